@@ -1,0 +1,7 @@
+//! From the initramfs to a machine with a root file system and a network.
+
+mod network;
+mod root;
+
+pub use network::connect_network;
+pub use root::mount_root;

@@ -1,0 +1,64 @@
+//! The routes that only the daemon calls. `guest_protocol` lists them.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+use axum::extract::{DefaultBodyLimit, Path, Request, State};
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use guest_protocol::{Identity, JournalEntry, Sample};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+
+use crate::agent::Agent;
+use crate::error::{Code, Error};
+
+pub fn router(agent: Arc<Agent>) -> Router {
+    Router::new()
+        .route("/ready", get(StatusCode::NO_CONTENT))
+        .route("/identity", post(identity))
+        .route("/metrics", get(metrics))
+        .route("/journal", get(journal))
+        .route("/tunnel/{port}", get(tunnel))
+        .layer(DefaultBodyLimit::disable())
+        .with_state(agent)
+}
+
+async fn identity(
+    State(agent): State<Arc<Agent>>,
+    Json(identity): Json<Identity>,
+) -> Result<StatusCode, Error> {
+    match agent.assume(identity) {
+        Ok(()) => Ok(StatusCode::NO_CONTENT),
+        Err(error) => Err(Error::new(Code::Internal, format!("{error:#}"))),
+    }
+}
+
+async fn metrics(State(agent): State<Arc<Agent>>) -> Result<Json<Vec<Sample>>, Error> {
+    let history = agent.metrics.history();
+    history.map(Json).map_err(|error| Error::io("sampling", error))
+}
+
+async fn journal(State(agent): State<Arc<Agent>>) -> Json<Vec<JournalEntry>> {
+    Json(agent.journal.entries())
+}
+
+/// Reaches a server that listens on loopback alone, as most development servers do.
+async fn tunnel(Path(port): Path<u16>, request: Request) -> Result<impl IntoResponse, Error> {
+    let loopback = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
+    let addresses = loopback.map(|ip| SocketAddr::new(ip, port));
+    let mut server = TcpStream::connect(&addresses[..])
+        .await
+        .and_then(|server| server.set_nodelay(true).map(|()| server))
+        .map_err(|error| Error::new(Code::NotFound, error))?;
+    tokio::spawn(async move {
+        if let Ok(daemon) = hyper::upgrade::on(request).await {
+            // Either side learns of a failure when its connection closes.
+            let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(daemon), &mut server).await;
+        }
+    });
+    let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, "tcp")];
+    Ok((StatusCode::SWITCHING_PROTOCOLS, headers))
+}

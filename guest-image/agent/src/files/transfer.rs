@@ -1,0 +1,35 @@
+//! What uploads and downloads share: admission by token or by signature.
+
+use axum::extract::Query;
+use axum::http::request::Parts;
+use guest_protocol::{Access, SignedUrl};
+
+use crate::agent::Agent;
+use crate::envd::{TOKEN_HEADER, authorize};
+use crate::error::{Code, Error, blocking};
+use crate::users::User;
+
+/// The request's user, and its `path` parameter if it has one.
+pub async fn admit(
+    agent: &Agent,
+    request: &Parts,
+    access: Access,
+) -> Result<(User, Option<String>), Error> {
+    let Query(url) = Query::<SignedUrl>::try_from_uri(&request.uri)
+        .map_err(|error| Error::invalid(error.body_text()))?;
+    let identity = agent.identity()?;
+    match &identity.access_token {
+        Some(token) if url.signature.is_some() && !request.headers.contains_key(TOKEN_HEADER) => {
+            if !url.is_signed_by(token, access) {
+                return Err(Error::new(Code::Unauthenticated, "invalid signature"));
+            }
+            let now = jiff::Timestamp::now().as_second();
+            if url.signature_expiration.is_some_and(|expiry| expiry < now) {
+                return Err(Error::new(Code::Unauthenticated, "signature is already expired"));
+            }
+        }
+        _ => drop(authorize(agent, &request.headers)?),
+    }
+    let user = blocking(move || User::find(url.username.as_deref(), &identity)).await?;
+    Ok((user, url.path.filter(|path| !path.is_empty())))
+}

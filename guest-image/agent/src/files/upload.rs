@@ -1,0 +1,135 @@
+//! `POST /files`: one file as the body, or several as a multipart form. Either may be gzipped.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use async_compression::tokio::bufread::GzipDecoder;
+use axum::Json;
+use axum::body::BodyDataStream;
+use axum::extract::{Request, State};
+use axum::http::request::Parts;
+use axum::http::{HeaderName, header};
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use guest_protocol::Access;
+use tokio_util::io::{ReaderStream, StreamReader};
+
+use super::metadata::Labels;
+use super::transfer::admit;
+use super::writer::{Writer, Written};
+use crate::agent::Agent;
+use crate::error::{Error, HttpError, blocking};
+use crate::users::User;
+
+const CHUNK_BYTES: usize = 256 << 10;
+
+pub async fn upload(
+    State(agent): State<Arc<Agent>>,
+    request: Request,
+) -> Result<Json<Vec<Written>>, HttpError> {
+    let (request, body) = request.into_parts();
+    let mut body = body.into_data_stream();
+    let (user, path) = admit(&agent, &request, Access::Write).await?;
+    let written = receive(&request, &mut body, user, path).await;
+    // Clients send the whole body before they read. If we hung up now, they would report a broken
+    // connection and never see why the upload failed.
+    while let Some(Ok(_)) = body.next().await {}
+    Ok(Json(written?))
+}
+
+async fn receive(
+    request: &Parts,
+    body: &mut BodyDataStream,
+    user: User,
+    path: Option<String>,
+) -> Result<Vec<Written>, Error> {
+    let text = |name: HeaderName| request.headers.get(name).and_then(|value| value.to_str().ok());
+    let labels = Labels::from_headers(&request.headers)?;
+    let body = decode(body, text(header::CONTENT_ENCODING).unwrap_or("identity"))?;
+    let content_type = text(header::CONTENT_TYPE).unwrap_or_default();
+
+    if !content_type.to_ascii_lowercase().starts_with("multipart/") {
+        let path = path.ok_or_else(|| Error::invalid("a raw upload needs the path parameter"))?;
+        return Ok(vec![store(user.resolve(&path), &user, &labels, body).await?]);
+    }
+
+    // The parser buffers all that is ready, so a pause comes before each chunk. It also takes a
+    // form for cut short if the start and the end arrive together, so one comes before the end.
+    let body = body.chain(stream::iter([Ok(Bytes::new())])).then(|chunk| async {
+        tokio::task::yield_now().await;
+        chunk
+    });
+    let mut form =
+        multer::Multipart::new(body, multer::parse_boundary(content_type).map_err(malformed)?);
+    let mut written = Vec::new();
+    while let Some(part) = form.next_field().await.map_err(malformed)? {
+        if part.name() != Some("file") {
+            continue;
+        }
+        let name = match &path {
+            Some(_) if !written.is_empty() => {
+                return Err(Error::invalid(
+                    "the path parameter names one file, but more were sent",
+                ));
+            }
+            Some(path) => path.clone(),
+            None => {
+                unescape(part.file_name().ok_or_else(|| Error::invalid("a part has no filename"))?)
+            }
+        };
+        written.push(store(user.resolve(&name), &user, &labels, part).await?);
+    }
+    if written.is_empty() {
+        return Err(Error::invalid("the form has no part named 'file'"));
+    }
+    Ok(written)
+}
+
+fn decode<'a>(
+    body: &'a mut BodyDataStream,
+    encoding: &str,
+) -> Result<BoxStream<'a, io::Result<Bytes>>, Error> {
+    let body = body.map_err(io::Error::other);
+    match encoding.to_ascii_lowercase().as_str() {
+        "identity" => Ok(body.boxed()),
+        "gzip" => {
+            let mut decoder = GzipDecoder::new(StreamReader::new(body));
+            decoder.multiple_members(true);
+            Ok(ReaderStream::with_capacity(decoder, CHUNK_BYTES).boxed())
+        }
+        other => {
+            Err(Error::invalid(format!("Content-Encoding '{other}' is not supported; use gzip")))
+        }
+    }
+}
+
+async fn store<E: std::fmt::Display>(
+    path: PathBuf,
+    owner: &User,
+    labels: &Labels,
+    mut content: impl Stream<Item = Result<Bytes, E>> + Unpin,
+) -> Result<Written, Error> {
+    let (owner, labels) = (owner.clone(), labels.clone());
+    let mut writer = blocking(move || Writer::open(path, owner)).await?;
+    let mut batch = Vec::new();
+    while let Some(chunk) = content.next().await {
+        batch.extend_from_slice(&chunk.map_err(malformed)?);
+        if batch.len() >= CHUNK_BYTES {
+            (writer, batch) =
+                blocking(move || writer.append(&batch[..]).map(|()| (writer, batch))).await?;
+            batch.clear();
+        }
+    }
+    blocking(move || writer.append(&batch[..]).and_then(|()| writer.finish(&labels))).await
+}
+
+/// Undoes what browsers and HTTP libraries do to a filename in a form.
+fn unescape(name: &str) -> String {
+    name.replace("%22", "\"").replace("%0A", "\n").replace("%0D", "\r").replace("\\\\", "\\")
+}
+
+fn malformed(error: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("the upload is malformed or incomplete: {error}"))
+}

@@ -1,0 +1,177 @@
+//! Writes files so that a failure, such as a full disk or a lost connection, changes nothing.
+
+use std::fs::{self, File};
+use std::io::{self, Seek, Write};
+use std::os::unix::fs::{chown, fchown};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
+use serde::Serialize;
+use tempfile::SpooledTempFile;
+
+use super::metadata::Labels;
+use crate::error::{Code, Error};
+use crate::users::User;
+
+/// Replacement content up to this size waits in memory; more waits in a file with no name.
+const SPOOL_BYTES: usize = 256 << 10;
+
+/// Directories that are removed again unless they are kept.
+#[must_use]
+pub struct NewDirectories(Vec<PathBuf>);
+
+impl NewDirectories {
+    /// Creates `path` and what is missing above it, for `owner`.
+    pub fn create(path: &Path, owner: &User) -> Result<Self, Error> {
+        let missing: Vec<_> = path.ancestors().take_while(|path| !path.is_dir()).collect();
+        let mut created = Self(Vec::new());
+        for directory in missing.into_iter().rev() {
+            let failed = |error| failure(directory, error);
+            match fs::create_dir(directory) {
+                Ok(()) => {
+                    created.0.push(directory.into());
+                    chown(directory, Some(owner.uid), Some(owner.gid)).map_err(failed)?;
+                }
+                // Another request got there first.
+                Err(_) if directory.is_dir() => {}
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                    let message =
+                        format!("path '{}' exists and is not a directory", directory.display());
+                    return Err(Error::invalid(message));
+                }
+                Err(error) => return Err(failed(error)),
+            }
+        }
+        Ok(created)
+    }
+
+    pub fn above(path: &Path, owner: &User) -> Result<Self, Error> {
+        Self::create(path.parent().unwrap_or(path), owner)
+    }
+
+    pub fn keep(mut self) {
+        self.0.clear();
+    }
+}
+
+impl Drop for NewDirectories {
+    fn drop(&mut self) {
+        for directory in self.0.iter().rev() {
+            // One that somebody has put a file in stays.
+            let _ = fs::remove_dir(directory);
+        }
+    }
+}
+
+/// What the HTTP routes say of a file that they wrote.
+#[derive(Debug, Serialize)]
+pub struct Written {
+    name: String,
+    r#type: &'static str,
+    path: String,
+    #[serde(skip_serializing_if = "Labels::is_empty")]
+    metadata: Labels,
+}
+
+/// A file on its way to `path`. Every method blocks.
+///
+/// A new file is written in place, and removed if the writer is dropped unfinished. An existing
+/// one is touched only once all of its new content has arrived and room for it is reserved. It is
+/// then overwritten, not replaced, so that its links, its mode and whoever watches it stay.
+pub struct Writer {
+    path: PathBuf,
+    owner: User,
+    /// Taken when the writer finishes.
+    target: Option<Target>,
+}
+
+enum Target {
+    New { file: File, parents: NewDirectories },
+    Existing { content: SpooledTempFile },
+}
+
+impl Writer {
+    pub fn open(path: PathBuf, owner: User) -> Result<Self, Error> {
+        let refuse = |what| Err(Error::invalid(format!("path '{}' is {what}", path.display())));
+        let target = match fs::metadata(&path) {
+            Ok(found) if found.is_dir() => return refuse("a directory"),
+            Ok(found) if !found.is_file() => return refuse("not a regular file"),
+            Ok(_) => Target::Existing { content: SpooledTempFile::new_in(SPOOL_BYTES, "/") },
+            Err(_) => {
+                let parents = NewDirectories::above(&path, &owner)?;
+                let file = File::create(&path).map_err(|error| failure(&path, error))?;
+                fchown(&file, Some(owner.uid), Some(owner.gid))
+                    .map_err(|error| failure(&path, error))?;
+                Target::New { file, parents }
+            }
+        };
+        Ok(Self { path, owner, target: Some(target) })
+    }
+
+    pub fn append(&mut self, mut source: impl io::Read) -> Result<(), Error> {
+        let sink: &mut dyn Write = match self.target.as_mut().expect("only `finish` takes it") {
+            Target::New { file, .. } => file,
+            Target::Existing { content } => content,
+        };
+        let mut sink = io::BufWriter::with_capacity(SPOOL_BYTES, sink);
+        io::copy(&mut source, &mut sink)
+            .and_then(|_| sink.flush())
+            .map_err(|error| failure(&self.path, error))
+    }
+
+    pub fn finish(mut self, labels: &Labels) -> Result<Written, Error> {
+        let failed = |error| failure(&self.path, error);
+        if let Some(Target::Existing { content }) = &mut self.target {
+            overwrite(&self.path, content, &self.owner).map_err(failed)?;
+        }
+        labels.write(&self.path).map_err(|error| failed(error.into()))?;
+        if let Some(Target::New { parents, .. }) = self.target.take() {
+            parents.keep();
+        }
+        Ok(Written {
+            name: self.path.file_name().unwrap_or_default().to_string_lossy().into(),
+            r#type: "file",
+            path: self.path.to_string_lossy().into(),
+            metadata: labels.clone(),
+        })
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        if let Some(Target::New { .. }) = self.target {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+fn overwrite(path: &Path, content: &mut SpooledTempFile, owner: &User) -> io::Result<()> {
+    let length = content.stream_position()?;
+    let mut file = File::options().write(true).open(path)?;
+    let old_length = file.metadata()?.len();
+    match fallocate(&file, FallocateFlags::KEEP_SIZE, 0, length.max(1)) {
+        Ok(()) => fchown(&file, Some(owner.uid), Some(owner.gid))?,
+        // A setting in /proc or /sys: it needs no room, and keeps its owner.
+        Err(Errno::OPNOTSUPP) => {}
+        Err(error) => {
+            // Gives back whatever part was reserved.
+            file.set_len(old_length)?;
+            return Err(error.into());
+        }
+    }
+    content.rewind()?;
+    io::copy(&mut io::BufReader::with_capacity(SPOOL_BYTES, content), &mut file)?;
+    if old_length > length {
+        file.set_len(length)?;
+    }
+    Ok(())
+}
+
+fn failure(path: &Path, error: io::Error) -> Error {
+    let mut error = Error::io(format!("writing '{}'", path.display()), error);
+    if error.code == Code::DiskFull {
+        error.message = format!("the sandbox's disk is full: {}", error.message);
+    }
+    error
+}

@@ -1,0 +1,82 @@
+//! Applies an identity to the kernel: clock, entropy, hostname and machine id.
+#![expect(unsafe_code, reason = "the entropy ioctls have no safe wrapper")]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use guest_protocol::Identity;
+use rustix::time::{ClockId, clock_settime};
+
+// From linux/random.h.
+const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+
+/// `struct rand_pool_info`, with its buffer.
+#[repr(C)]
+struct Entropy {
+    bits: libc::c_int,
+    len: libc::c_int,
+    bytes: [u8; 32],
+}
+
+/// Holds the files that an identity goes to, opened once in the template.
+pub struct Machine {
+    random: File,
+    hostname: File,
+    machine_id: File,
+}
+
+impl Machine {
+    pub fn open() -> Result<Self> {
+        Ok(Self {
+            random: File::open("/dev/urandom")?,
+            hostname: cover("hostname")?,
+            machine_id: cover("machine-id")?,
+        })
+    }
+
+    pub fn apply(&self, identity: &Identity) -> Result<()> {
+        let now = Duration::from_nanos(identity.unix_nanos).try_into()?;
+        clock_settime(ClockId::Realtime, now).context("setting the clock")?;
+        self.reseed(identity.entropy).context("reseeding the kernel")?;
+        rustix::system::sethostname(identity.hostname.as_bytes())
+            .context("setting the hostname")?;
+        replace(&self.hostname, &identity.hostname).context("writing /etc/hostname")?;
+        replace(&self.machine_id, &identity.machine_id).context("writing /etc/machine-id")
+    }
+
+    /// Adding entropy is not enough: the generator goes on with its old key for up to a minute.
+    fn reseed(&self, bytes: [u8; 32]) -> io::Result<()> {
+        let entropy = Entropy { bits: 256, len: 32, bytes };
+        // SAFETY: the kernel reads two ints and then `len` bytes, all of which `Entropy` holds.
+        if unsafe { libc::ioctl(self.random.as_raw_fd(), RNDADDENTROPY, &raw const entropy) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: this request takes no argument.
+        if unsafe { libc::ioctl(self.random.as_raw_fd(), RNDRESEEDCRNG) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(())
+    }
+}
+
+/// Mounts a file in memory over `/etc/<name>`, so that starting a sandbox writes to no disk.
+fn cover(name: &str) -> Result<File> {
+    let (source, target) = (format!("/run/{name}"), format!("/etc/{name}"));
+    let file = File::create(&source)?;
+    if !std::fs::exists(&target)? {
+        File::create(&target)?;
+    }
+    rustix::mount::mount_bind(&source, &target).with_context(|| format!("covering {target}"))?;
+    Ok(file)
+}
+
+fn replace(file: &File, line: &str) -> io::Result<()> {
+    let text = format!("{line}\n");
+    file.write_all_at(text.as_bytes(), 0)?;
+    file.set_len(text.len() as u64)
+}

@@ -1,0 +1,59 @@
+//! The guest's first process. It mounts the root, then serves E2B's envd protocol to users and
+//! a control protocol to the daemon.
+//!
+//! Being PID 1 keeps it answering: the kernel delivers it no fatal signal and never picks it when
+//! memory runs out, and its code lies in the initramfs, which can't be paged out.
+
+mod agent;
+mod boot;
+mod connect;
+mod control;
+mod envd;
+mod error;
+mod files;
+mod identity;
+mod journal;
+mod metrics;
+mod process;
+mod reactor;
+mod server;
+mod users;
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use guest_protocol::{CONTROL_PORT, ENVD_PORT, GATEWAY_IP, GUEST_IP};
+
+use crate::agent::Agent;
+
+fn main() -> Result<()> {
+    ensure!(
+        std::process::id() == 1,
+        "this program is the init of a sandboxd guest and runs nowhere else"
+    );
+    boot::mount_root()?;
+    process::set_up_cgroups()?;
+
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        // Threads that the template started stay, so that no clone pays to start its own.
+        .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
+        .max_blocking_threads(64)
+        .build()?
+        .block_on(serve())
+}
+
+async fn serve() -> Result<()> {
+    boot::connect_network().await?;
+    let agent = Arc::new(Agent::new()?);
+    let envd = server::listen(Ipv4Addr::UNSPECIFIED, ENVD_PORT)?;
+    let control = server::listen(GUEST_IP, CONTROL_PORT)?;
+    tokio::select! {
+        never = server::serve(envd, envd::router(agent.clone()), None) => match never {},
+        never = server::serve(control, control::router(agent.clone()), Some(GATEWAY_IP)) => match never {},
+        never = agent.metrics.keep_sampling() => match never {},
+        error = agent.processes.reaper.run() => Err(error.into()),
+    }
+}

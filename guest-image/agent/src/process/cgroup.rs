@@ -1,0 +1,79 @@
+//! Keeps commands from starving the agent or each other, and finds all of a command's children.
+//!
+//! ```text
+//! /agent          the agent: first call on the CPU, and memory that is never reclaimed
+//! /commands       at most the memory and the pids that the agent can spare
+//! /commands/<n>   one command and whatever it starts
+//! ```
+
+use std::fs::{self, File};
+use std::io;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+
+use crate::metrics::meminfo_bytes;
+
+const ROOT: &str = "/sys/fs/cgroup";
+const RESERVED_BYTES: u64 = 32 << 20;
+const RESERVED_PIDS: u64 = 256;
+
+pub fn set_up_cgroups() -> Result<()> {
+    let available = meminfo_bytes(&fs::read_to_string("/proc/meminfo")?, "MemAvailable:");
+    let threads: u64 = fs::read_to_string("/proc/sys/kernel/threads-max")?.trim().parse()?;
+    fs::create_dir(format!("{ROOT}/agent"))?;
+    fs::create_dir(format!("{ROOT}/commands"))?;
+    for (file, value) in [
+        ("cgroup.subtree_control", "+cpu +memory +pids".to_owned()),
+        ("agent/cgroup.procs", "0".to_owned()),
+        ("agent/cpu.weight", "10000".to_owned()),
+        ("agent/memory.min", RESERVED_BYTES.to_string()),
+        ("commands/cgroup.subtree_control", "+cpu".to_owned()),
+        ("commands/memory.max", available.saturating_sub(RESERVED_BYTES).to_string()),
+        ("commands/pids.max", threads.saturating_sub(RESERVED_PIDS).to_string()),
+    ] {
+        fs::write(format!("{ROOT}/{file}"), value).with_context(|| format!("setting {file}"))?;
+    }
+    Ok(())
+}
+
+/// How many processes have been killed so far for want of memory.
+pub fn oom_kills() -> u64 {
+    let events = fs::read_to_string(format!("{ROOT}/commands/memory.events")).unwrap_or_default();
+    events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+}
+
+pub struct Cgroup(PathBuf);
+
+/// Cgroups whose command has ended while some child of it lived on.
+static INHABITED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+impl Cgroup {
+    pub fn create() -> io::Result<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        let path = format!("{ROOT}/commands/{}", NEXT.fetch_add(1, Ordering::Relaxed));
+        fs::create_dir(&path)?;
+        Ok(Self(path.into()))
+    }
+
+    /// A process joins by writing `0` to this.
+    pub fn door(&self) -> io::Result<File> {
+        File::options().write(true).open(self.0.join("cgroup.procs"))
+    }
+
+    pub fn kill(&self) -> io::Result<()> {
+        fs::write(self.0.join("cgroup.kill"), "1")
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        let mut inhabited = INHABITED.lock();
+        inhabited.push(std::mem::take(&mut self.0));
+        inhabited.retain(|path| {
+            fs::remove_dir(path).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
+        });
+    }
+}

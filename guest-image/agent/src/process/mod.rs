@@ -1,0 +1,25 @@
+//! Commands and terminals.
+//!
+//! ```text
+//!           exits            pipes close, or it had a terminal or was signalled
+//! running --------> exited ----------------------------------------------------> ended
+//!    |                 |                                                           |
+//!    +-----------------+-- deadline or SIGKILL: its whole cgroup is killed         | 30 s
+//!                                                                             forgotten
+//! ```
+//!
+//! A command that has ended has no deadline any more, so a server that it left in the background,
+//! with its output redirected, lives on.
+
+mod cgroup;
+mod command;
+mod pipe;
+mod reaper;
+mod rpc;
+mod spawn;
+mod table;
+mod wire;
+
+pub use cgroup::set_up_cgroups;
+pub use rpc::routes;
+pub use table::Processes;

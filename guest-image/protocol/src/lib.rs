@@ -1,0 +1,91 @@
+//! What the daemon and the guest agent agree on.
+//!
+//! The agent listens on two ports. [`ENVD_PORT`] speaks E2B's protocol, and users reach it
+//! through the proxy. [`CONTROL_PORT`] answers the daemon alone:
+//!
+//! | Call | Body | Reply |
+//! |---|---|---|
+//! | `GET /ready` | | 204 |
+//! | `POST /identity` | [`Identity`] | 204 |
+//! | `GET /metrics` | | [`Sample`]s, oldest first |
+//! | `GET /journal` | | [`JournalEntry`]s, oldest first |
+//! | `GET /tunnel/{port}` | | 101, then a byte stream to that port on the guest's loopback |
+//!
+//! An agent lives as long as its guest, so a new daemon meets old agents. Fields may be added
+//! with a default; any other change raises [`VERSION`].
+
+mod signature;
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+pub use signature::{Access, SignedUrl, secrets_match};
+
+/// The version of the control protocol. Each template records it.
+pub const VERSION: u32 = 1;
+/// The envd version whose features the agent has. E2B's clients gate on it.
+pub const ENVD_VERSION: &str = "0.6.4";
+
+pub const ENVD_PORT: u16 = 49983;
+pub const CONTROL_PORT: u16 = 49982;
+
+// Each guest is alone in a network namespace, so all of them have the same addresses.
+pub const GUEST_IP: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 21);
+pub const GATEWAY_IP: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 22);
+pub const PREFIX_LEN: u8 = 30;
+pub const GUEST_MAC: [u8; 6] = [0x02, 0x73, 0x62, 0x78, 0x00, 0x21];
+pub const GATEWAY_MAC: [u8; 6] = [0x02, 0x73, 0x62, 0x78, 0x00, 0x22];
+
+/// Where in the initramfs the agent finds the kernel modules. It loads them in order of name.
+pub const MODULE_DIR: &str = "modules";
+/// The kernel parameter that tells the agent how many pmem layers make up the root.
+pub const LAYER_COUNT_PARAMETER: &str = "SANDBOXD_LAYERS";
+
+/// Everything that makes one clone of a template differ from the next.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Identity {
+    pub unix_nanos: u64,
+    pub entropy: [u8; 32],
+    pub hostname: String,
+    pub machine_id: String,
+    /// With none, envd asks for no token.
+    pub access_token: Option<String>,
+    pub env: BTreeMap<String, String>,
+    /// Who runs a command that names no user.
+    pub user: String,
+    /// Where a command starts that names no folder. With none, in its user's home.
+    pub workdir: Option<String>,
+}
+
+/// The guest's own view of its resources. Sizes are in bytes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sample {
+    pub unix_seconds: i64,
+    pub cpu_count: u32,
+    pub cpu_used_pct: f32,
+    pub mem_total: u64,
+    pub mem_used: u64,
+    pub mem_cache: u64,
+    pub disk_total: u64,
+    pub disk_used: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Debug,
+    Info,
+    Warn,
+    Error,
+}
+
+/// One line of a sandbox's log.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JournalEntry {
+    pub unix_millis: i64,
+    pub level: Level,
+    pub message: String,
+    pub fields: BTreeMap<String, String>,
+}

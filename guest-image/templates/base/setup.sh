@@ -1,0 +1,51 @@
+# Turns a fresh Debian tree into the `base` template. Runs inside that tree, as root.
+set -eu
+
+useradd --create-home --uid 1000 --shell /bin/bash --groups sudo user
+chmod 755 /home/user
+echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
+chmod 440 /etc/sudoers.d/user
+
+# As on E2B, `user` installs packages system-wide with no sudo and no venv. The setting lives in
+# pip.conf because an upgrade of Python would bring a deleted EXTERNALLY-MANAGED marker back.
+cat > /etc/pip.conf <<'END'
+[global]
+break-system-packages = true
+root-user-action = ignore
+disable-pip-version-check = true
+END
+mkdir -p /code /usr/local/lib/node_modules \
+    "$(python3 -c 'import sysconfig; print(sysconfig.get_path("purelib"))')"
+chmod -R a+rwX /code /usr/local
+
+# Every command runs in a login shell. Debian's profile would drop the caller's PATH, and it
+# starts two programs to do so.
+cat > /etc/profile <<'END'
+if [ -n "${PS1-}" ] && [ -n "${BASH-}" ] && [ -f /etc/bash.bashrc ]; then
+    . /etc/bash.bashrc
+fi
+for script in /etc/profile.d/*.sh; do
+    if [ -r "$script" ]; then
+        . "$script"
+    fi
+done
+unset script
+END
+
+# The bootstrap copies these from the build host, or fills them with its mirror.
+rm -f /etc/apt/sources.list /etc/apt/sources.list.d/* \
+    /etc/dpkg/dpkg.cfg.d/99mmdebstrap /etc/resolv.conf /etc/hostname /etc/machine-id
+cp /usr/share/doc/apt/examples/debian.sources /etc/apt/sources.list.d/
+touch /etc/resolv.conf /etc/hostname /etc/machine-id
+printf '127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n' > /etc/hosts
+
+find /usr/share/doc -type f ! -name copyright -delete
+rm -rf /usr/share/man/*/* /usr/share/info/* /usr/share/locale/*/
+rm -f /var/cache/debconf/*-old /var/lib/dpkg/*-old /etc/shadow- /etc/passwd- /etc/group- /etc/gshadow-
+
+# Bytecode names its source's time, so sources get the time that they will have in the image
+# first. Without valid bytecode every sandbox would compile, and hold, a copy of its own.
+find /usr -name __pycache__ -prune -exec rm -rf {} +
+find /usr /etc -name '*.py' -newermt "@$SOURCE_DATE_EPOCH" \
+    -exec touch --no-dereference --date="@$SOURCE_DATE_EPOCH" {} +
+PYTHONHASHSEED=0 python3 -B -m compileall -qq --invalidation-mode timestamp /usr/lib/python3*

@@ -1,0 +1,11 @@
+//! A guest's storage: read-only erofs bases that are mapped through virtio-pmem with DAX, and the
+//! writable disk that lies over them.
+
+mod erofs;
+mod ext4;
+mod qcow2;
+pub mod tool;
+
+pub use erofs::build_base;
+pub use ext4::create_disk;
+pub use qcow2::{Backing, create_overlay};
