@@ -1,0 +1,155 @@
+//! Each slot's cgroup, on hosts with cgroup v2 and on hybrid ones.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+const ROOT: &str = "/sys/fs/cgroup";
+const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
+/// Hybrid hosts have these too. A VMM leaves the daemon's group there as well, or systemd would
+/// kill it with the service.
+const TRACKING: [&str; 2] = ["unified", "systemd"];
+const CPU_PERIOD_MICROS: u64 = 100_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub memory_bytes: u64,
+    pub millicores: u32,
+    pub threads: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hierarchy {
+    V2,
+    /// The controllers are on v1.
+    Hybrid,
+}
+
+impl Hierarchy {
+    pub fn detect() -> Result<Self> {
+        let offered = fs::read_to_string(format!("{ROOT}/cgroup.controllers")).unwrap_or_default();
+        if CONTROLLERS.iter().all(|name| offered.split_whitespace().any(|word| word == *name)) {
+            return Ok(Self::V2);
+        }
+        if CONTROLLERS.iter().all(|name| Path::new(ROOT).join(name).join("cgroup.procs").exists()) {
+            return Ok(Self::Hybrid);
+        }
+        bail!("{ROOT} lacks one of the memory, cpu and pids controllers; enable or delegate them")
+    }
+}
+
+/// One group, as a folder in each hierarchy. Those of [`CONTROLLERS`] come first.
+#[derive(Clone, Debug)]
+pub struct Cgroup {
+    hierarchy: Hierarchy,
+    folders: Vec<PathBuf>,
+}
+
+impl Cgroup {
+    /// Creates or finds a top-level group whose children can be limited.
+    pub fn parent(name: &str) -> Result<Self> {
+        let hierarchy = Hierarchy::detect()?;
+        let root = Path::new(ROOT);
+        let folders = match hierarchy {
+            Hierarchy::V2 => vec![root.to_owned()],
+            Hierarchy::Hybrid => (CONTROLLERS.iter().chain(&TRACKING).map(|name| root.join(name)))
+                .filter(|mount| mount.join("cgroup.procs").exists())
+                .collect(),
+        };
+        let root = Self { hierarchy, folders };
+        let parent = root.child(name);
+        parent.create()?;
+        if hierarchy == Hierarchy::V2 {
+            for group in [&root, &parent] {
+                group.set("cgroup.subtree_control", "+memory +cpu +pids")?;
+            }
+        }
+        Ok(parent)
+    }
+
+    pub fn child(&self, name: &str) -> Self {
+        let folders = self.folders.iter().map(|folder| folder.join(name)).collect();
+        Self { hierarchy: self.hierarchy, folders }
+    }
+
+    pub fn folders(&self) -> &[PathBuf] {
+        &self.folders
+    }
+
+    pub fn create(&self) -> Result<()> {
+        self.folders.iter().try_for_each(|folder| {
+            fs::create_dir_all(folder)
+                .with_context(|| format!("creating the cgroup {}", folder.display()))
+        })
+    }
+
+    pub fn remove(&self) -> io::Result<()> {
+        self.folders.iter().try_for_each(|folder| match fs::remove_dir(folder) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            other => other,
+        })
+    }
+
+    pub fn pids(&self) -> Vec<u32> {
+        let lists = self
+            .folders
+            .iter()
+            .filter_map(|folder| fs::read_to_string(folder.join("cgroup.procs")).ok());
+        let mut pids: Vec<u32> =
+            lists.collect::<String>().lines().filter_map(|pid| pid.parse().ok()).collect();
+        pids.sort_unstable();
+        pids.dedup();
+        pids
+    }
+
+    pub fn limit(&self, limits: Limits) -> Result<()> {
+        let quota = u64::from(limits.millicores) * CPU_PERIOD_MICROS / 1000;
+        self.set("pids.max", limits.threads)?;
+        match self.hierarchy {
+            Hierarchy::V2 => {
+                self.set("cpu.max", format!("{quota} {CPU_PERIOD_MICROS}"))?;
+                self.set("memory.max", limits.memory_bytes)?;
+                self.set_if_offered("memory.swap.max", limits.memory_bytes)
+            }
+            Hierarchy::Hybrid => {
+                self.set("cpu.cfs_quota_us", quota)?;
+                // The limit on memory and swap together may never lie below the one on memory.
+                self.set_if_offered("memory.memsw.limit_in_bytes", -1)?;
+                self.set("memory.limit_in_bytes", limits.memory_bytes)?;
+                self.set_if_offered("memory.memsw.limit_in_bytes", 2 * limits.memory_bytes)
+            }
+        }
+    }
+
+    /// Resets the counters that the kernel lets us reset. No guest can read the others.
+    pub fn reset_counters(&self) -> Result<()> {
+        self.set_if_offered("memory.max_usage_in_bytes", 0)?;
+        self.set_if_offered("memory.failcnt", 0)
+    }
+
+    pub fn oom_kills(&self) -> u64 {
+        let name = match self.hierarchy {
+            Hierarchy::V2 => "memory.events",
+            Hierarchy::Hybrid => "memory.oom_control",
+        };
+        let text = fs::read_to_string(self.file(name)).unwrap_or_default();
+        text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+    }
+
+    fn file(&self, name: &str) -> PathBuf {
+        let controller = CONTROLLERS.iter().position(|controller| name.starts_with(controller));
+        let index = controller.filter(|_| self.hierarchy == Hierarchy::Hybrid).unwrap_or(0);
+        self.folders[index].join(name)
+    }
+
+    fn set(&self, name: &str, value: impl ToString) -> Result<()> {
+        let (path, value) = (self.file(name), value.to_string());
+        fs::write(&path, &value).with_context(|| format!("writing '{value}' to {}", path.display()))
+    }
+
+    fn set_if_offered(&self, name: &str, value: impl ToString) -> Result<()> {
+        if self.file(name).exists() { self.set(name, value) } else { Ok(()) }
+    }
+}

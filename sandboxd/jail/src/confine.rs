@@ -1,0 +1,80 @@
+//! The steps by which a process gives up root. Each acts on the calling thread, so they run before
+//! a second one exists.
+#![expect(unsafe_code, reason = "close_range has no safe wrapper")]
+
+use std::io;
+
+use anyhow::{Context, Result};
+use landlock::{
+    ABI, Access, AccessFs, BitFlags, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_rules,
+};
+use rustix::process::{Gid, Uid};
+use rustix::thread::{self, CapabilitySet};
+
+use crate::seccomp;
+
+/// Confines a helper that needs the host's network and nothing else of it.
+pub fn confine_service(uid: u32) -> Result<()> {
+    close_from(3).context("closing descriptors")?;
+    // Ctrl-C is for the daemon, which then ends us.
+    rustix::process::setsid()?;
+    clear_bounding_set().context("dropping capabilities")?;
+    become_user(uid).with_context(|| format!("switching to uid {uid}"))?;
+    let read = BitFlags::from(AccessFs::ReadFile);
+    restrict_files(&[("/etc/resolv.conf", read), ("/etc/hosts", read)])?;
+    Ok(seccompiler::apply_filter(&seccomp::for_service()?)?)
+}
+
+/// Closes whatever was inherited. Call it before this process has opened anything.
+pub fn close_from(first: u32) -> io::Result<()> {
+    // SAFETY: no Rust value owns any of these descriptors yet.
+    if unsafe { libc::syscall(libc::SYS_close_range, first, u32::MAX, 0) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
+}
+
+pub fn clear_bounding_set() -> io::Result<()> {
+    for bit in 0..u64::BITS {
+        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit))
+        {
+            // Past the last capability that this kernel has.
+            Err(rustix::io::Errno::INVAL) => break,
+            other => other?,
+        }
+    }
+    Ok(())
+}
+
+/// Leaves root and every capability, for good. The group has the same number as the user.
+pub fn become_user(id: u32) -> io::Result<()> {
+    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+    thread::set_thread_groups(&[])?;
+    thread::set_thread_res_gid(gid, gid, gid)?;
+    thread::set_thread_res_uid(uid, uid, uid)?;
+    let none = CapabilitySet::empty();
+    thread::set_capabilities(
+        None,
+        thread::CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?;
+    Ok(thread::set_no_new_privs(true)?)
+}
+
+/// Allows these paths and no others. On a kernel without Landlock it does nothing, which
+/// `sandboxd doctor` reports.
+pub fn restrict_files(allowed: &[(&str, BitFlags<AccessFs>)]) -> Result<()> {
+    let mut rules = Ruleset::default().handle_access(AccessFs::from_all(ABI::V5))?.create()?;
+    for &(path, access) in allowed {
+        rules = rules.add_rules(path_beneath_rules([path], access))?;
+    }
+    rules.restrict_self().map(drop).context("applying Landlock")
+}
+
+/// The kernel's version of Landlock, if it is on.
+pub fn landlock_version() -> Option<i64> {
+    const ASK_VERSION: u32 = 1;
+    // SAFETY: with this flag the kernel reads no memory.
+    let version =
+        unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, ASK_VERSION) };
+    (version > 0).then_some(version)
+}

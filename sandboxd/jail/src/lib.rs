@@ -1,0 +1,41 @@
+//! Jails for VMMs, built ahead of need and reused.
+//!
+//! A *slot* is a uid, a cgroup, a network namespace and a folder. A ready slot also has a process
+//! that waits inside all of those, in a root of its own, to become a VMM.
+//!
+//! ```text
+//!  new or cleaned          take           launch             drop
+//! ----------------> ready ------> ReadySlot ------> Jailed ---------> cleaning --+--> ready
+//!                                     |               ^                  ^       |
+//!                                     +-- drop -------|------------------+       +--> destroyed, if it is
+//!                                                     |                               spare or not provably clean
+//!                        found at start, with an owner
+//! ```
+//!
+//! Only cleaning makes a [`ReadySlot`], so a used slot can't be handed out.
+
+mod cgroup;
+mod confine;
+mod jailer;
+mod log;
+mod pool;
+mod process;
+mod seccomp;
+mod slot;
+mod stock;
+mod tenancy;
+
+pub use cgroup::{Hierarchy, Limits};
+pub use confine::{confine_service, landlock_version};
+pub use jailer::{JAILER_COMMAND, inside, run_jailer};
+pub use pool::{Config, Pool};
+pub use slot::Lease;
+pub use stock::Counts;
+pub use tenancy::{Jailed, Launch, ReadySlot};
+
+/// Creates a folder that a jailed process can enter, whatever the daemon's umask.
+pub fn create_open_dir(path: &std::path::Path) -> std::io::Result<()> {
+    use std::os::unix::fs::PermissionsExt;
+    std::fs::create_dir(path)?;
+    std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o755))
+}

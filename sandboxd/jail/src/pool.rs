@@ -1,0 +1,221 @@
+//! Hands out ready slots. One task cleans and refills behind it, a slot at a time, so that a wave
+//! of kills can't take the CPU and the kernel's locks from the sandboxes that are starting.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use sandboxd_net::Namespace;
+use sha2::{Digest, Sha256};
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::sync::oneshot;
+
+use crate::cgroup::Cgroup;
+use crate::process::Process;
+use crate::slot::{Lease, Place, Slot};
+use crate::stock::{Counts, Stock};
+use crate::tenancy::{Jailed, ReadySlot};
+
+const SLOT_PREFIX: &str = "slot-";
+const RETRY_DELAY: Duration = Duration::from_secs(1);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Holds a folder for each slot. Its path also names the cgroups, so it must be canonical.
+    pub folder: PathBuf,
+    /// Every jail's root: the VMM, its libraries, and a mount point for each path in `inside`.
+    pub root: PathBuf,
+    pub kvm: bool,
+    /// The path of that program.
+    pub nft: PathBuf,
+    /// Slot n runs as this plus n.
+    pub first_uid: u32,
+    pub spare: usize,
+}
+
+#[derive(Debug)]
+pub(crate) enum Job {
+    Clean(Slot, Arc<Process>),
+    Refill,
+    Close(oneshot::Sender<()>),
+}
+
+#[derive(Debug)]
+pub struct Pool {
+    config: Config,
+    cgroup: Cgroup,
+    stock: Mutex<Stock<ReadySlot>>,
+    jobs: UnboundedSender<Job>,
+    built: AtomicUsize,
+}
+
+impl Pool {
+    /// Adopts the processes that run under the `owned` leases, and removes all else that an
+    /// earlier daemon left. The caller must hold the lock on the folder.
+    pub async fn open(config: Config, owned: &HashSet<Lease>) -> Result<(Arc<Self>, Vec<Jailed>)> {
+        fs::create_dir_all(&config.folder)
+            .with_context(|| format!("creating {}", config.folder.display()))?;
+        let digest = Sha256::digest(config.folder.as_os_str().as_encoded_bytes());
+        let cgroup =
+            Cgroup::parent(&format!("sandboxd-{}", data_encoding::HEXLOWER.encode(&digest[..6])))?;
+        let (jobs, queue) = mpsc::unbounded_channel();
+        let stock = Stock::new(config.spare).into();
+        let pool = Arc::new(Self { config, cgroup, stock, jobs, built: 0.into() });
+
+        let mut adopted = Vec::new();
+        if let Err(error) = pool.recover(owned, &mut adopted).await {
+            // A daemon that can't start must not take the sandboxes with it.
+            adopted.into_iter().for_each(Jailed::abandon);
+            return Err(error);
+        }
+        tokio::spawn(pool.clone().work(queue));
+        Ok((pool, adopted))
+    }
+
+    async fn recover(&self, owned: &HashSet<Lease>, adopted: &mut Vec<Jailed>) -> Result<()> {
+        let mut numbers = BTreeSet::new();
+        for folder in self.cgroup.folders().iter().chain([&self.config.folder]) {
+            for entry in fs::read_dir(folder)? {
+                let name = entry?.file_name();
+                numbers.extend(
+                    name.to_str()
+                        .and_then(|name| name.strip_prefix(SLOT_PREFIX)?.parse::<u32>().ok()),
+                );
+            }
+        }
+        for number in numbers {
+            let place = self.place(number);
+            self.stock.lock().reserve(number);
+            let lease = place.lease().filter(|lease| owned.contains(lease));
+            match lease.map(|lease| Jailed::adopt(&place, lease, self.jobs.clone())).transpose()? {
+                Some(Some(jailed)) => adopted.push(jailed),
+                _ => self.destroy(&place).await,
+            }
+        }
+        Ok(())
+    }
+
+    /// A ready slot. Only when a burst has used up the spares is one built here.
+    pub async fn take(self: &Arc<Self>) -> Result<ReadySlot> {
+        let slot = std::iter::from_fn(|| self.stock.lock().take()).find(ReadySlot::is_alive);
+        let _ = self.jobs.send(Job::Refill);
+        match slot {
+            Some(slot) => Ok(slot),
+            None => {
+                // In a task, so that a caller that gives up leaves no half of a slot.
+                let pool = self.clone();
+                tokio::spawn(async move { pool.build().await }).await?
+            }
+        }
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.stock.lock().counts()
+    }
+
+    /// How many slots have been built, as opposed to reused.
+    pub fn built(&self) -> usize {
+        self.built.load(Ordering::Relaxed)
+    }
+
+    /// Removes the spare slots and all that have been dropped so far.
+    pub async fn close(&self) {
+        let (sender, closed) = oneshot::channel();
+        let _ = self.jobs.send(Job::Close(sender));
+        let _ = closed.await;
+    }
+
+    async fn work(self: Arc<Self>, mut queue: UnboundedReceiver<Job>) {
+        let closed = loop {
+            // A slot that comes back is better than a new one, so the queue goes first.
+            if queue.is_empty() && self.stock.lock().wants_new() {
+                match self.build().await {
+                    Ok(slot) => self.stock.lock().put(slot),
+                    Err(error) => {
+                        tracing::warn!("building a spare slot: {error:#}");
+                        tokio::time::sleep(RETRY_DELAY).await;
+                    }
+                }
+                continue;
+            }
+            match queue.recv().await.expect("the pool holds a sender") {
+                Job::Clean(slot, process) => self.recycle(slot, &process).await,
+                Job::Refill => {}
+                Job::Close(closed) => break closed,
+            }
+        };
+        let spares = self.stock.lock().close();
+        drop(spares);
+        while let Ok(job) = queue.try_recv() {
+            if let Job::Clean(slot, process) = job {
+                self.recycle(slot, &process).await;
+            }
+        }
+        // It stays if abandoned processes are in it.
+        let _ = self.cgroup.remove();
+        let _ = closed.send(());
+    }
+
+    async fn recycle(&self, slot: Slot, process: &Process) {
+        // If this times out, so does cleaning, which reports it.
+        let _ = tokio::time::timeout(EXIT_TIMEOUT, process.end()).await;
+        let place = slot.place.clone();
+        if self.stock.lock().has_room() {
+            let ready = async {
+                slot.clean().await?;
+                ReadySlot::arm(slot, &self.config, self.jobs.clone()).await
+            };
+            match ready.await {
+                Ok(ready) => return self.stock.lock().put(ready),
+                Err(error) => tracing::info!(slot = place.index, "replacing a slot: {error:#}"),
+            }
+            self.stock.lock().lost_one();
+        }
+        self.destroy(&place).await;
+    }
+
+    async fn build(&self) -> Result<ReadySlot> {
+        let place = self.place(self.stock.lock().claim());
+        let ready = async {
+            let cgroup = place.cgroup.clone();
+            tokio::task::spawn_blocking(move || cgroup.create()).await??;
+            let namespace = Namespace::create(&self.config.nft).await?.into();
+            ReadySlot::arm(
+                Slot { place: place.clone(), namespace },
+                &self.config,
+                self.jobs.clone(),
+            )
+            .await
+        };
+        let ready = ready.await;
+        match ready {
+            Ok(_) => drop(self.built.fetch_add(1, Ordering::Relaxed)),
+            Err(_) => self.destroy(&place).await,
+        }
+        ready
+    }
+
+    /// A slot that can't be removed keeps its number, so that nobody gets its uid.
+    async fn destroy(&self, place: &Place) {
+        match place.remove().await {
+            Ok(()) => self.stock.lock().release(place.index),
+            Err(error) => tracing::error!(slot = place.index, "a slot can't be removed: {error:#}"),
+        }
+    }
+
+    fn place(&self, index: u32) -> Place {
+        let name = format!("{SLOT_PREFIX}{index}");
+        Place {
+            index,
+            uid: self.config.first_uid + index,
+            folder: self.config.folder.join(&name),
+            cgroup: self.cgroup.child(&name),
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! A process, held by a pidfd so that no signal can reach a stranger that got its pid.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
+};
+use tokio::io::unix::AsyncFd;
+
+#[derive(Debug)]
+pub struct Process {
+    pub pid: u32,
+    pidfd: AsyncFd<OwnedFd>,
+}
+
+impl Process {
+    pub fn open(pid: u32) -> io::Result<Self> {
+        let raw = Pid::from_raw(pid.cast_signed()).ok_or(io::ErrorKind::InvalidInput)?;
+        let pidfd = sandboxd_net::register(pidfd_open(raw, PidfdFlags::empty())?)?;
+        Ok(Self { pid, pidfd })
+    }
+
+    pub fn kill(&self) {
+        // It fails only if the process is dead already.
+        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+    }
+
+    pub async fn exited(&self) {
+        // Readiness is never cleared, so every later call returns at once.
+        let _ = self.pidfd.readable().await;
+    }
+
+    /// How it ended. Only a parent learns that, so for an adopted process this is none.
+    pub fn fate(&self) -> Option<String> {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let status = waitid(WaitId::PidFd(self.pidfd.as_fd()), options).ok()??;
+        let exited = status.exit_status().map(|code| format!("exited with status {code}"));
+        exited
+            .or(status.terminating_signal().map(|signal| format!("was killed by signal {signal}")))
+    }
+
+    pub async fn end(&self) {
+        self.kill();
+        self.exited().await;
+        // Only a parent has anything to collect.
+        let _ = waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED);
+    }
+}

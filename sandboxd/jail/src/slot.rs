@@ -1,0 +1,130 @@
+//! What outlives a tenant: a number, and with it a uid, a cgroup, a namespace and a folder.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use sandboxd_net::Namespace;
+
+use crate::cgroup::Cgroup;
+use crate::process::Process;
+
+const LEASE_FILE: &str = "lease";
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
+const SOCKET_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// Names one tenancy of one slot. After a restart, it tells a sandbox's own VMM from a later one.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Lease {
+    pub slot: u32,
+    pub id: String,
+}
+
+/// The parts of a slot that have names on the host. They can be found, and removed, after a crash.
+#[derive(Clone, Debug)]
+pub struct Place {
+    pub index: u32,
+    pub uid: u32,
+    pub folder: PathBuf,
+    pub cgroup: Cgroup,
+}
+
+impl Place {
+    /// What the VMM sees of the folder.
+    pub fn vm_folder(&self) -> PathBuf {
+        self.folder.join("vm")
+    }
+
+    /// Calls `open` with a path of the VMM's control socket. That path is short, whereas the
+    /// folder's may not fit a socket address.
+    pub fn with_control_path<T>(&self, open: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
+        let folder = File::open(&self.folder)?;
+        open(&format!("/proc/self/fd/{}/control.sock", folder.as_raw_fd()))
+    }
+
+    /// Makes the empty folder of a new tenancy.
+    pub fn new_lease(&self) -> Result<Lease> {
+        let id = uuid::Uuid::new_v4().simple().to_string();
+        fs::create_dir(&self.folder)
+            .and_then(|()| crate::create_open_dir(&self.vm_folder()))
+            .and_then(|()| fs::write(self.folder.join(LEASE_FILE), &id))
+            .with_context(|| format!("creating {}", self.folder.display()))?;
+        Ok(Lease { slot: self.index, id })
+    }
+
+    pub fn lease(&self) -> Option<Lease> {
+        let id = fs::read_to_string(self.folder.join(LEASE_FILE)).ok()?;
+        Some(Lease { slot: self.index, id })
+    }
+
+    /// The processes in the cgroup.
+    pub fn processes(&self) -> Vec<Process> {
+        let mut processes: Vec<_> =
+            self.cgroup.pids().into_iter().filter_map(|pid| Process::open(pid).ok()).collect();
+        // A pid may have passed to a stranger before it was opened.
+        let members = self.cgroup.pids();
+        processes.retain(|process| members.contains(&process.pid));
+        processes
+    }
+
+    /// Ends every process and removes every file.
+    pub async fn empty(&self) -> Result<()> {
+        let started = Instant::now();
+        while !self.cgroup.pids().is_empty() {
+            ensure!(started.elapsed() < KILL_TIMEOUT, "a process in it won't die");
+            self.processes().iter().for_each(Process::kill);
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        match tokio::fs::remove_dir_all(&self.folder).await {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                Err(error).with_context(|| format!("removing {}", self.folder.display()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn remove(&self) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            self.empty().await?;
+            let cgroup = self.cgroup.clone();
+            match tokio::task::spawn_blocking(move || cgroup.remove()).await? {
+                Ok(()) => return Ok(()),
+                // The kernel may still be taking a dead process out.
+                Err(_) if started.elapsed() < KILL_TIMEOUT => {
+                    tokio::time::sleep(POLL_INTERVAL).await
+                }
+                Err(error) => return Err(error).context("removing its cgroup"),
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Slot {
+    pub place: Place,
+    pub namespace: Arc<Namespace>,
+}
+
+impl Slot {
+    /// Succeeds only if nothing of the last tenant is left.
+    pub async fn clean(&self) -> Result<()> {
+        self.place.empty().await?;
+        self.place.cgroup.reset_counters()?;
+        // A closed socket with unsent data would send it to the next guest, which has the same
+        // address as the last.
+        let started = Instant::now();
+        while self.namespace.has_sockets()? {
+            if started.elapsed() > SOCKET_TIMEOUT {
+                bail!("a connection of its last tenant is still open");
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! The pool's bookkeeping: which slot numbers are taken, and when to build or keep a slot.
+
+use std::collections::BTreeSet;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub ready: usize,
+    /// Ready, in use, being built or being cleaned.
+    pub all: usize,
+}
+
+#[derive(Debug)]
+pub struct Stock<T> {
+    spare: usize,
+    ready: Vec<T>,
+    numbers: BTreeSet<u32>,
+    refilling: bool,
+}
+
+impl<T> Stock<T> {
+    pub fn new(spare: usize) -> Self {
+        Self { spare, ready: Vec::new(), numbers: BTreeSet::new(), refilling: true }
+    }
+
+    pub fn counts(&self) -> Counts {
+        Counts { ready: self.ready.len(), all: self.numbers.len() }
+    }
+
+    /// The lowest number that no slot has.
+    pub fn claim(&mut self) -> u32 {
+        let free =
+            (0..).find(|number| !self.numbers.contains(number)).expect("fewer than 2^32 slots");
+        self.reserve(free);
+        free
+    }
+
+    pub fn reserve(&mut self, number: u32) {
+        self.numbers.insert(number);
+    }
+
+    pub fn release(&mut self, number: u32) {
+        self.numbers.remove(&number);
+    }
+
+    /// The slot that became ready last. Refilling starts only when half of the spares are gone, so
+    /// that in steady use the slots that come back fill the gap and none is built.
+    pub fn take(&mut self) -> Option<T> {
+        let slot = self.ready.pop();
+        self.refilling |= self.ready.len() < self.spare.div_ceil(2);
+        slot
+    }
+
+    pub fn put(&mut self, slot: T) {
+        self.ready.push(slot);
+        self.refilling &= self.has_room();
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.ready.len() < self.spare
+    }
+
+    /// A slot that came back could not be used again.
+    pub fn lost_one(&mut self) {
+        self.refilling = true;
+    }
+
+    pub fn wants_new(&self) -> bool {
+        self.refilling && self.has_room()
+    }
+
+    /// Wants no slot from now on, and gives up the ready ones.
+    pub fn close(&mut self) -> Vec<T> {
+        self.spare = 0;
+        std::mem::take(&mut self.ready)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[derive(Clone, Debug)]
+    enum Step {
+        Take,
+        Return(prop::sample::Index, bool),
+        Refill,
+    }
+
+    fn refill(stock: &mut Stock<u32>) -> bool {
+        stock.wants_new().then(|| stock.claim()).map(|number| stock.put(number)).is_some()
+    }
+
+    fn give_back(stock: &mut Stock<u32>, number: u32, is_clean: bool) {
+        if is_clean && stock.has_room() {
+            return stock.put(number);
+        }
+        stock.release(number);
+        if !is_clean {
+            stock.lost_one();
+        }
+    }
+
+    #[test]
+    fn steady_use_builds_nothing() {
+        let mut stock = Stock::new(4);
+        while refill(&mut stock) {}
+        for _ in 0..10 {
+            let taken = [stock.take().unwrap(), stock.take().unwrap()];
+            assert!(!stock.wants_new());
+            taken.into_iter().for_each(|number| give_back(&mut stock, number, true));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn no_number_is_shared_and_the_pool_returns_to_its_size(
+            spare in 0..6_usize,
+            steps in prop::collection::vec(prop_oneof![
+                Just(Step::Take),
+                Just(Step::Refill),
+                any::<(prop::sample::Index, bool)>().prop_map(|(which, clean)| Step::Return(which, clean)),
+            ], 0..80),
+        ) {
+            let (mut stock, mut used) = (Stock::new(spare), Vec::new());
+            for step in steps {
+                match step {
+                    Step::Take => used.push(stock.take().unwrap_or_else(|| stock.claim())),
+                    Step::Refill => drop(refill(&mut stock)),
+                    Step::Return(which, clean) if !used.is_empty() => {
+                        give_back(&mut stock, used.swap_remove(which.index(used.len())), clean);
+                    }
+                    Step::Return(..) => {}
+                }
+                let distinct: BTreeSet<_> = used.iter().chain(&stock.ready).copied().collect();
+                prop_assert_eq!(distinct.len(), used.len() + stock.ready.len());
+                prop_assert_eq!(&distinct, &stock.numbers);
+                prop_assert!(stock.ready.len() <= spare);
+            }
+            used.into_iter().for_each(|number| give_back(&mut stock, number, true));
+            while refill(&mut stock) {}
+            prop_assert_eq!(stock.counts(), Counts { ready: spare, all: spare });
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! One use of a slot, from the waiting jailer to the running VMM.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::{OpenOptionsExt, lchown};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use command_fds::{CommandFdExt, FdMapping};
+use rustix::fs::CWD;
+use rustix::mount::{OpenTreeFlags, open_tree};
+use rustix::thread::UnshareFlags;
+use sandboxd_net::Namespace;
+use sandboxd_net::channel::{self, Channel};
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::cgroup::Limits;
+use crate::jailer::{Go, JAILER_COMMAND, Setup, inside};
+use crate::log::Log;
+use crate::pool::{Config, Job};
+use crate::process::Process;
+use crate::slot::{Lease, Place, Slot};
+
+/// What to run in a slot.
+#[derive(Debug)]
+pub struct Launch<'a> {
+    /// A path inside the jail.
+    pub program: &'a str,
+    pub arguments: Vec<String>,
+    /// The folder to mount at [`inside::TEMPLATE`].
+    pub template: &'a Path,
+    pub limits: Limits,
+    pub max_file_bytes: u64,
+}
+
+/// A clean slot whose jailer is waiting.
+#[derive(Debug)]
+pub struct ReadySlot {
+    jailed: Jailed,
+    jailer: Channel,
+}
+
+/// A process in a slot. Dropping this kills it and sends the slot to be cleaned.
+#[derive(Debug)]
+pub struct Jailed {
+    slot: Slot,
+    lease: Lease,
+    process: Arc<Process>,
+    console: Log,
+    errors: Log,
+    oom_kills_before: u64,
+    cleaner: Option<UnboundedSender<Job>>,
+}
+
+impl ReadySlot {
+    /// Starts a jailer in the clean `slot`, and waits for it. After a failure, the slot is the
+    /// caller's to remove.
+    pub(crate) async fn arm(
+        slot: Slot,
+        config: &Config,
+        cleaner: UnboundedSender<Job>,
+    ) -> Result<Self> {
+        let place = &slot.place;
+        let lease = place.new_lease()?;
+        let control = place
+            .with_control_path(|path| UnixListener::bind(path))
+            .context("creating the control socket")?;
+        let tap = slot.namespace.plug_in().await?;
+        let (console, errors) = (Log::new("console")?, Log::new("errors")?);
+        let (ours, theirs) = channel::pair()?;
+        let setup = Setup {
+            uid: place.uid,
+            cgroups: place.cgroup.folders().to_vec(),
+            root: config.root.clone(),
+            folder: place.vm_folder(),
+            kvm: config.kvm,
+        };
+        channel::send(&ours, &setup, &[])?;
+        let jailer = Channel::new(ours)?;
+
+        // This path still works after an upgrade has replaced the file.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("sandboxd").arg(JAILER_COMMAND).env_clear();
+        command.stdin(theirs).stdout(console.writer()?).stderr(errors.writer()?);
+        let pass = |parent_fd: OwnedFd, child_fd| FdMapping { parent_fd, child_fd };
+        command.fd_mappings(vec![
+            pass(tap, inside::TAP_FD),
+            pass(control.into(), inside::CONTROL_FD),
+        ])?;
+        let pid =
+            spawn_as_init(command, slot.namespace.clone()).await.context("starting the jailer")?;
+
+        let process = Process::open(pid)?;
+        if jailer.receive::<()>().await.is_err() {
+            process.end().await;
+            return Err(anyhow!(errors.summary()).context("the jailer failed"));
+        }
+        let jailed = Jailed::new(slot, lease, process, [console, errors], cleaner);
+        Ok(Self { jailed, jailer })
+    }
+
+    pub(crate) fn is_alive(&self) -> bool {
+        self.jailed.process.fate().is_none()
+    }
+
+    /// Where the host sees [`inside::VM`]. The VMM can't create, rename or remove anything there.
+    pub fn folder(&self) -> PathBuf {
+        self.jailed.folder()
+    }
+
+    /// Creates an empty file in that folder, for the VMM to read and write.
+    pub fn create_file(&self, name: &str) -> Result<File> {
+        let path = self.folder().join(name);
+        let file = File::options().write(true).create_new(true).mode(0o600).open(&path);
+        let file = file.with_context(|| format!("creating {}", path.display()))?;
+        self.hand_over(name).map(|()| file)
+    }
+
+    /// Makes something in that folder the VMM's own.
+    pub fn hand_over(&self, name: &str) -> Result<()> {
+        let (path, id) = (self.folder().join(name), Some(self.jailed.slot.place.uid));
+        lchown(&path, id, id).with_context(|| format!("handing over {}", path.display()))
+    }
+
+    pub async fn launch(self, launch: Launch<'_>) -> Result<Jailed> {
+        self.jailed.slot.place.cgroup.limit(launch.limits)?;
+        let template = open_tree(
+            CWD,
+            launch.template,
+            OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
+        )
+        .with_context(|| format!("mounting {}", launch.template.display()))?;
+        let go = Go {
+            program: launch.program.into(),
+            arguments: launch.arguments,
+            max_file_bytes: launch.max_file_bytes,
+        };
+        self.jailer.send(&go, &[template.as_fd()]).await.context("the slot's jailer has died")?;
+        Ok(self.jailed)
+    }
+}
+
+/// Starts the command as the first process of a new PID namespace. When that one dies, the kernel
+/// kills all others in it.
+#[expect(unsafe_code, reason = "unshare is unsafe for some of its flags")]
+async fn spawn_as_init(mut command: Command, namespace: Arc<Namespace>) -> Result<u32> {
+    let (sender, spawned) = tokio::sync::oneshot::channel();
+    // A thread can do this only once, so it gets one of its own.
+    std::thread::Builder::new().spawn(move || {
+        let child = namespace.enter(|| {
+            // SAFETY: only unsharing the descriptor table can break Rust's assumptions.
+            unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWPID) }?;
+            command.spawn()
+        });
+        // The command holds the child's end of the channel, and the tap.
+        drop(command);
+        sender.send(child.map(|child| child.id()))
+    })?;
+    Ok(spawned.await??)
+}
+
+impl Jailed {
+    fn new(
+        slot: Slot,
+        lease: Lease,
+        process: Process,
+        [console, errors]: [Log; 2],
+        cleaner: UnboundedSender<Job>,
+    ) -> Self {
+        let oom_kills_before = slot.place.cgroup.oom_kills();
+        Self {
+            slot,
+            lease,
+            process: process.into(),
+            console,
+            errors,
+            oom_kills_before,
+            cleaner: Some(cleaner),
+        }
+    }
+
+    /// Takes over the VMM that an earlier daemon left in `place`, if it is still there.
+    pub(crate) fn adopt(
+        place: &Place,
+        lease: Lease,
+        cleaner: UnboundedSender<Job>,
+    ) -> Result<Option<Self>> {
+        // The cgroup may also hold a jailer that the last daemon started just before it died.
+        let is_vmm = |process: &Process| {
+            rustix::fs::stat(format!("/proc/{}/", process.pid))
+                .is_ok_and(|found| found.st_uid == place.uid)
+        };
+        let mut processes = place.processes();
+        processes.sort_by_key(is_vmm);
+        let Some(process) = processes.pop() else {
+            return Ok(None);
+        };
+        let pid = process.pid;
+        let open = || {
+            io::Result::Ok((
+                Namespace::of_process(pid)?,
+                [Log::of_process(pid, 1)?, Log::of_process(pid, 2)?],
+            ))
+        };
+        let (namespace, logs) = match open() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            other => other.with_context(|| format!("adopting process {pid}"))?,
+        };
+        let slot = Slot { place: place.clone(), namespace: namespace.into() };
+        Ok(Some(Self::new(slot, lease, process, logs, cleaner)))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.pid
+    }
+
+    pub fn lease(&self) -> &Lease {
+        &self.lease
+    }
+
+    pub fn namespace(&self) -> &Arc<Namespace> {
+        &self.slot.namespace
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        self.slot.place.vm_folder()
+    }
+
+    /// Connects to the socket that the VMM has at [`inside::CONTROL_FD`]. That works from the
+    /// moment of launch: the connection waits until the VMM accepts it.
+    pub fn connect(&self) -> io::Result<tokio::net::UnixStream> {
+        use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+        let socket =
+            rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        self.slot.place.with_control_path(|path| {
+            Ok(rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?)
+        })?;
+        tokio::net::UnixStream::from_std(UnixStream::from(socket))
+    }
+
+    pub fn kill(&self) {
+        self.process.kill();
+    }
+
+    /// Waits for the process to end, and says how it did, in words that follow "the VMM".
+    pub async fn exited(&self) -> String {
+        self.process.exited().await;
+        if self.slot.place.cgroup.oom_kills() > self.oom_kills_before {
+            return "was killed for want of memory".into();
+        }
+        self.process.fate().unwrap_or_else(|| "exited".into())
+    }
+
+    /// What the VMM last wrote of itself. It may name the host's files, so it is for the operator.
+    pub fn errors(&self) -> String {
+        self.errors.summary()
+    }
+
+    /// What the guest last wrote to its console.
+    pub fn console(&self) -> String {
+        self.console.summary()
+    }
+
+    /// Lets the process run on, for the next daemon to adopt.
+    pub fn abandon(mut self) {
+        self.cleaner = None;
+    }
+}
+
+impl Drop for Jailed {
+    fn drop(&mut self) {
+        if let Some(cleaner) = &self.cleaner {
+            self.process.kill();
+            // Once the pool has closed, the next start does the cleaning.
+            let _ = cleaner.send(Job::Clean(self.slot.clone(), self.process.clone()));
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The daemon's side of the egress process.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::process::Command;
+use std::time::Duration;
+
+use nix::sys::socket::{setsockopt, sockopt};
+use socket2::{Domain, Protocol, SockFilter, Socket, Type};
+use tokio::process::Child;
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+
+use super::{INTERCEPT, Rules, Settings};
+use crate::Namespace;
+use crate::channel::{self, Channel};
+
+const REPLY_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// Starts the egress process when it is first needed, and again whenever it has died.
+#[derive(Debug)]
+pub struct Egress {
+    settings: Settings,
+    command: Mutex<(tokio::process::Command, Option<(Child, Channel)>)>,
+}
+
+impl Egress {
+    /// `command` must run [`serve`](super::serve) on its standard input.
+    pub fn new(command: Command, settings: Settings) -> Self {
+        let mut command = tokio::process::Command::from(command);
+        command.kill_on_drop(true);
+        Self { settings, command: Mutex::new((command, None)) }
+    }
+
+    /// Starts the process unless it is running.
+    pub async fn start(&self) -> io::Result<()> {
+        self.send(None).await
+    }
+
+    /// Gives the guest in `namespace` its way out, for as long as the attachment lives.
+    pub async fn attach(&self, namespace: &Namespace, rules: &Rules) -> io::Result<Attachment> {
+        let [listener, datagrams, raw] = namespace.enter(open_sockets)?;
+        let (ours, theirs) = channel::pair()?;
+        let fds = [theirs.as_fd(), listener.as_fd(), datagrams.as_fd(), raw.as_fd()];
+        self.send(Some((rules, &fds))).await?;
+        Channel::new(ours).map(Attachment)
+    }
+
+    async fn send(
+        &self,
+        sandbox: Option<(&Rules, &[std::os::fd::BorrowedFd<'_>])>,
+    ) -> io::Result<()> {
+        let (command, running) = &mut *self.command.lock().await;
+        if let Some((child, _)) = running
+            && let Some(status) = child.try_wait()?
+        {
+            tracing::error!("the egress process ended ({status}); starting another");
+            *running = None;
+        }
+        let (_, channel) = match running {
+            Some(running) => running,
+            None => {
+                let (ours, theirs) = channel::pair()?;
+                let child = command.stdin(theirs).spawn();
+                command.stdin(std::process::Stdio::null());
+                channel::send(&ours, &self.settings, &[])?;
+                running.insert((child?, Channel::new(ours)?))
+            }
+        };
+        let Some((rules, fds)) = sandbox else {
+            return Ok(());
+        };
+        let sent = async { timeout(REPLY_TIMEOUT, channel.send(rules, fds)).await? }.await;
+        sent.inspect_err(|_| *running = None)
+    }
+}
+
+#[derive(Debug)]
+pub struct Attachment(Channel);
+
+impl Attachment {
+    /// Returns once the rules are in force, for open connections too. After an error, the
+    /// attachment must be dropped.
+    pub async fn update(&self, rules: &Rules) -> io::Result<()> {
+        let exchange = async {
+            self.0.send(rules, &[]).await?;
+            self.0.receive::<()>().await.map(drop)
+        };
+        timeout(REPLY_TIMEOUT, exchange).await?
+    }
+
+    /// Resolves if the egress process dies. The guest has no way out until it is attached again.
+    pub async fn lost(&self) {
+        while self.0.receive::<()>().await.is_ok() {}
+    }
+}
+
+/// The TCP listener, the socket that receives UDP, and the raw one that sends it.
+fn open_sockets() -> io::Result<[Socket; 3]> {
+    let open = |kind: Type, protocol| {
+        let socket = Socket::new(Domain::IPV4, kind.nonblocking(), Some(protocol))?;
+        socket.set_ip_transparent_v4(true)?;
+        // The sockets of an egress process that has just died may not be closed yet.
+        socket.set_reuse_address(true)?;
+        io::Result::Ok(socket)
+    };
+    let listener = open(Type::STREAM, Protocol::TCP)?;
+    listener.bind(&INTERCEPT.into())?;
+    listener.listen(512)?;
+
+    let datagrams = open(Type::DGRAM, Protocol::UDP)?;
+    setsockopt(&datagrams, sockopt::Ipv4OrigDstAddr, &true)?;
+    datagrams.bind(&INTERCEPT.into())?;
+
+    let raw = open(Type::RAW, Protocol::UDP)?;
+    // It would get a copy of every datagram. This program, `BPF_RET 0`, drops them.
+    raw.attach_filter(&[SockFilter::new(0x06, 0, 0, 0)])?;
+    Ok([listener, datagrams, raw])
+}

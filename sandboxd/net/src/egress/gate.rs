@@ -1,0 +1,54 @@
+//! What all of one sandbox's connections share: its rules and its caps.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+
+use super::dns::Resolver;
+use super::fence::Fence;
+use super::throttle::Throttle;
+use super::{Rules, Settings};
+
+/// What all sandboxes share.
+pub struct Host {
+    pub settings: Settings,
+    pub fence: Fence,
+    pub resolver: Resolver,
+}
+
+pub struct Gate {
+    pub host: Arc<Host>,
+    pub rules: watch::Sender<Rules>,
+    pub outbound: Throttle,
+    pub inbound: Throttle,
+    connections: Arc<Semaphore>,
+}
+
+impl Gate {
+    pub fn new(host: Arc<Host>, rules: Rules) -> Self {
+        let rate = host.settings.max_mbit_per_second.get();
+        Self {
+            rules: watch::Sender::new(rules),
+            outbound: Throttle::new(rate),
+            inbound: Throttle::new(rate),
+            connections: Arc::new(Semaphore::new(host.settings.max_connections.get() as usize)),
+            host,
+        }
+    }
+
+    /// None when the sandbox is at its cap.
+    pub fn ticket(&self) -> Option<OwnedSemaphorePermit> {
+        self.connections.clone().try_acquire_owned().ok()
+    }
+
+    pub fn allows(&self, address: Ipv4Addr) -> bool {
+        self.rules.borrow().allow_address(address)
+    }
+
+    /// Resolves when the rules no longer pass `test`.
+    pub async fn revoked(&self, test: impl Fn(&Rules) -> bool) {
+        // The sender is ours, so waiting can't fail.
+        let _ = self.rules.subscribe().wait_for(|rules| !test(rules)).await;
+    }
+}

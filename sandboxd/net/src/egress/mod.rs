@@ -1,0 +1,59 @@
+//! The way out of a sandbox.
+//!
+//! ```text
+//! guest -- tap -- tproxy -- sockets in the namespace == egress process == sockets on the host
+//! ```
+//!
+//! The root daemon only opens the sockets and passes them on, with the sandbox's rules. One
+//! unprivileged process parses whatever guests send, applies the rules and dials.
+
+mod client;
+mod dns;
+mod fence;
+mod gate;
+mod rules;
+mod server;
+mod sniff;
+mod tcp;
+mod throttle;
+mod udp;
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+pub use client::{Attachment, Egress};
+pub use rules::Rules;
+pub use server::serve;
+
+/// Where, in each namespace, the guest's outbound traffic is delivered.
+pub(crate) const INTERCEPT: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 15001);
+
+/// The operator's settings, which no sandbox's own rules can loosen.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Private ranges that sandboxes may reach all the same.
+    pub allow: Vec<IpNet>,
+    /// Ranges that no sandbox may reach. This beats `allow`.
+    pub deny: Vec<IpNet>,
+    /// With none, those of `/etc/resolv.conf`.
+    pub dns_servers: Vec<std::net::IpAddr>,
+    /// TCP connections, UDP flows and DNS queries under way, for each sandbox.
+    pub max_connections: std::num::NonZeroU32,
+    /// For each sandbox, in each direction.
+    pub max_mbit_per_second: std::num::NonZeroU32,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            allow: Vec::new(),
+            deny: Vec::new(),
+            dns_servers: Vec::new(),
+            max_connections: 512.try_into().expect("not zero"),
+            max_mbit_per_second: 1000.try_into().expect("not zero"),
+        }
+    }
+}

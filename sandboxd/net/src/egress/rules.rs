@@ -1,0 +1,181 @@
+//! One sandbox's rules, as E2B defines them: allowed beats denied, and the rest is allowed.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use ipnet::{IpNet, Ipv4Net};
+use serde::{Deserialize, Serialize};
+
+const MAX_ENTRIES: usize = 256;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rules {
+    allowed: Vec<Ipv4Net>,
+    /// In lower case. `*.example.com` covers every name below `example.com`, but not itself.
+    domains: Vec<String>,
+    /// Merged, so that two halves count as everything.
+    denied: Vec<Ipv4Net>,
+}
+
+impl Rules {
+    /// The error names the entry that is wrong. IPv6 entries are valid, and change nothing.
+    pub fn parse(
+        allow_out: &[String],
+        deny_out: &[String],
+        internet: bool,
+    ) -> Result<Self, String> {
+        if allow_out.len().max(deny_out.len()) > MAX_ENTRIES {
+            return Err(format!(
+                "allowOut and denyOut may each have at most {MAX_ENTRIES} entries"
+            ));
+        }
+        let mut rules = Self::default();
+        for entry in allow_out {
+            match range(entry) {
+                Some(IpNet::V4(range)) => rules.allowed.push(range),
+                Some(IpNet::V6(_)) => {}
+                None => rules.domains.push(domain(entry).ok_or_else(|| {
+                    format!("allowOut has '{entry}', which is no IP address, CIDR range or domain")
+                })?),
+            }
+        }
+        for entry in deny_out {
+            match range(entry) {
+                Some(IpNet::V4(range)) => rules.denied.push(range),
+                Some(IpNet::V6(_)) => {}
+                None => {
+                    return Err(format!(
+                        "denyOut has '{entry}', which is no IP address or CIDR range; \
+                         to allow only some domains, deny 0.0.0.0/0 and list them in allowOut"
+                    ));
+                }
+            }
+        }
+        if !internet {
+            rules.denied.push(Ipv4Net::default());
+        }
+        rules.denied = Ipv4Net::aggregate(&rules.denied);
+        Ok(rules)
+    }
+
+    pub(super) fn allow_address(&self, address: Ipv4Addr) -> bool {
+        let within = |ranges: &[Ipv4Net]| ranges.iter().any(|range| range.contains(&address));
+        within(&self.allowed) || !within(&self.denied)
+    }
+
+    pub(super) fn have_domains(&self) -> bool {
+        !self.domains.is_empty()
+    }
+
+    pub(super) fn allow_domain(&self, name: &str) -> bool {
+        let Some(name) = host_name(name) else {
+            return false;
+        };
+        self.domains.iter().any(|pattern| match pattern.strip_prefix('*') {
+            Some(suffix) => name.ends_with(suffix),
+            None => name == *pattern,
+        })
+    }
+
+    /// A query carries data out. So a sandbox that is denied everything may look up only the
+    /// names that it is allowed.
+    pub(super) fn allow_lookup(&self, name: &str) -> bool {
+        let everything = [Ipv4Net::default()];
+        self.denied != everything
+            || self.allowed.contains(&everything[0])
+            || self.allow_domain(name)
+    }
+}
+
+fn range(entry: &str) -> Option<IpNet> {
+    let entry = entry.trim();
+    entry.parse().or_else(|_| entry.parse::<IpAddr>().map(IpNet::from)).ok()
+}
+
+fn domain(entry: &str) -> Option<String> {
+    match entry.trim() {
+        "*" => Some("*".into()),
+        entry => match entry.strip_prefix("*.") {
+            Some(parent) => Some(format!("*.{}", host_name(parent)?)),
+            None => host_name(entry),
+        },
+    }
+}
+
+/// The name in lower case and without a final dot, if it is a host's name.
+fn host_name(name: &str) -> Option<String> {
+    let name = name.strip_suffix('.').unwrap_or(name);
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len())
+            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+    };
+    // No top-level domain is a number, so this is a mistyped address.
+    let is_numeric = name.rsplit('.').next()?.bytes().all(|byte| byte.is_ascii_digit());
+    (name.len() <= 253 && name.split('.').all(is_label) && !is_numeric)
+        .then(|| name.to_ascii_lowercase())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn parse(allow: &[&str], deny: &[&str]) -> Result<Rules, String> {
+        let owned = |entries: &[&str]| entries.iter().map(ToString::to_string).collect::<Vec<_>>();
+        Rules::parse(&owned(allow), &owned(deny), true)
+    }
+
+    #[test]
+    fn a_wildcard_covers_whole_labels_below_its_domain() {
+        let rules = parse(&["*.Example.COM", " exact.org. "], &["0.0.0.0/0"]).unwrap();
+        for name in ["a.example.com", "A.b.EXAMPLE.com.", "exact.org"] {
+            assert!(rules.allow_domain(name), "{name}");
+        }
+        for name in [
+            "example.com",
+            "badexample.com",
+            "a.exact.org",
+            "a\\.example.com",
+            "evil.org/.example.com",
+        ] {
+            assert!(!rules.allow_domain(name), "{name}");
+        }
+    }
+
+    #[test]
+    fn denying_both_halves_closes_dns_too() {
+        let rules = parse(&["ok.org"], &["0.0.0.0/1", "128.0.0.0/1"]).unwrap();
+        assert!(rules.allow_lookup("ok.org.") && !rules.allow_lookup("secret.evil.org."));
+        assert!(parse(&[], &["8.8.8.8"]).unwrap().allow_lookup("any.org."));
+    }
+
+    #[test]
+    fn a_wrong_entry_is_named() {
+        for entry in ["", "1.2.3.400", "1.2.3.4/33", "https://a.org", "a.*.org", "a.org:443"] {
+            assert!(parse(&[entry], &[]).unwrap_err().contains(&format!("'{entry}'")), "{entry}");
+        }
+        assert!(parse(&[], &["a.org"]).unwrap_err().contains("'a.org'"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn allowed_beats_denied_and_the_rest_is_open(
+            allow in prop::collection::vec((any::<u32>(), 0..5_u8), 0..3),
+            deny in prop::collection::vec((any::<u32>(), 0..5_u8), 0..5),
+            address: u32,
+            internet: bool,
+        ) {
+            let text = |ranges: &[(u32, u8)]| -> Vec<String> {
+                ranges.iter().map(|&(base, bits)| format!("{}/{bits}", Ipv4Addr::from(base))).collect()
+            };
+            let hits = |ranges: &[(u32, u8)]| {
+                ranges.iter().any(|&(base, bits)| (base ^ address).leading_zeros() >= bits.into())
+            };
+            let rules = Rules::parse(&text(&allow), &text(&deny), internet).unwrap();
+            prop_assert_eq!(rules.allow_address(address.into()), hits(&allow) || (internet && !hits(&deny)));
+        }
+    }
+}

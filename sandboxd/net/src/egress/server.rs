@@ -1,0 +1,59 @@
+//! The egress process's main loop.
+//!
+//! The daemon sends one message for each sandbox: its rules, a channel of its own, and its three
+//! sockets. New rules come over that channel and are acknowledged once they are in force. When the
+//! channel closes, the sandbox's sockets and connections close.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use tokio::net::{TcpListener, UdpSocket};
+
+use super::dns::Resolver;
+use super::fence::Fence;
+use super::gate::{Gate, Host};
+use super::{Rules, Settings, tcp, udp};
+use crate::channel::Channel;
+
+/// Serves the daemon at the other end of `socket`, until it goes away.
+pub async fn serve(socket: OwnedFd) -> io::Result<()> {
+    let daemon = Channel::new(socket)?;
+    let (settings, _): (Settings, _) = daemon.receive().await?;
+    let host = Arc::new(Host {
+        fence: Fence::new(&settings)?,
+        resolver: Resolver::new(&settings),
+        settings,
+    });
+    loop {
+        let (rules, fds) = match daemon.receive().await {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
+            other => other?,
+        };
+        // Descriptors go missing when this process is at its limit. The daemon then attaches anew.
+        if let Ok(fds) = fds.try_into() {
+            tokio::spawn(serve_sandbox(Arc::new(Gate::new(host.clone(), rules)), fds));
+        }
+    }
+}
+
+async fn serve_sandbox(
+    gate: Arc<Gate>,
+    [channel, listener, datagrams, raw]: [OwnedFd; 4],
+) -> io::Result<()> {
+    let channel = Channel::new(channel)?;
+    let listener = TcpListener::from_std(listener.into())?;
+    let datagrams = UdpSocket::from_std(datagrams.into())?;
+    let updates = async {
+        loop {
+            let (rules, _): (Rules, _) = channel.receive().await?;
+            gate.rules.send_replace(rules);
+            channel.send(&(), &[]).await?;
+        }
+    };
+    tokio::select! {
+        closed = updates => closed,
+        () = tcp::accept(gate.clone(), listener) => Ok(()),
+        () = udp::receive(gate.clone(), datagrams, raw) => Ok(()),
+    }
+}

@@ -1,0 +1,187 @@
+//! Carries a guest's TCP connections. One that is refused, or fails, is reset.
+
+use std::io;
+use std::net::{SocketAddr, SocketAddrV4};
+use std::sync::Arc;
+use std::time::Duration;
+
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use super::gate::Gate;
+use super::sniff::{Sniffed, sniff};
+use super::throttle::Throttle;
+use super::{Rules, dns};
+
+const CHUNK_BYTES: usize = 64 << 10;
+const MAX_GREETING_BYTES: usize = 32 << 10;
+const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
+const DNS_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(120));
+
+/// Runs until it is dropped, and takes its connections with it.
+pub async fn accept(gate: Arc<Gate>, listener: TcpListener) {
+    let mut connections = JoinSet::new();
+    loop {
+        let accepted = listener.accept().await;
+        while connections.try_join_next().is_some() {}
+        let Ok((guest, _)) = accepted else {
+            // Out of descriptors, for now.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let guest = Connection::new(guest);
+        if let Some(ticket) = gate.ticket() {
+            let gate = gate.clone();
+            connections.spawn(async move {
+                if let Err(error) = carry(&gate, guest).await {
+                    tracing::debug!("a connection from a sandbox ended: {error}");
+                }
+                drop(ticket);
+            });
+        }
+    }
+}
+
+/// A stream that is reset when dropped, unless it has ended well. A plain close would pass a cut
+/// transfer off as a whole one.
+struct Connection {
+    stream: TcpStream,
+    ended_well: bool,
+}
+
+impl Connection {
+    fn new(stream: TcpStream) -> Self {
+        Self { stream, ended_well: false }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if !self.ended_well {
+            let _ = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
+        }
+    }
+}
+
+async fn carry(gate: &Gate, mut guest: Connection) -> io::Result<()> {
+    // Under tproxy, our end of the socket has the address that the guest dialled.
+    let SocketAddr::V4(target) = guest.stream.local_addr()? else {
+        return Err(denied());
+    };
+    if target == dns::ADDRESS {
+        serve_dns(gate, &mut guest.stream).await?;
+        guest.ended_well = true;
+        return Ok(());
+    }
+
+    let mut greeting = Vec::new();
+    let (name, addresses) = if gate.allows(*target.ip()) {
+        let open = gate.host.fence.admits(*target.ip()).await;
+        (None, Vec::from_iter(open.then_some(*target.ip())))
+    } else if gate.rules.borrow().have_domains() {
+        let name = timeout(GREETING_TIMEOUT, read_name(&mut guest.stream, &mut greeting)).await??;
+        if !gate.rules.borrow().allow_domain(&name) {
+            return Err(denied());
+        }
+        // The guest chose both the name and the address. Only the name is allowed, so we go to
+        // where the name leads.
+        let addresses = dns::addresses(gate, &name).await;
+        (Some(name), addresses)
+    } else {
+        return Err(denied());
+    };
+
+    let addresses: Vec<SocketAddr> =
+        addresses.into_iter().map(|ip| SocketAddrV4::new(ip, target.port()).into()).collect();
+    let is_allowed = |rules: &Rules| {
+        rules.allow_address(*target.ip())
+            || name.as_ref().is_some_and(|name| rules.allow_domain(name))
+    };
+    tokio::select! {
+        biased;
+        () = gate.revoked(is_allowed) => Err(denied()),
+        result = relay(gate, guest, &greeting, &addresses) => result,
+    }
+}
+
+async fn read_name(guest: &mut TcpStream, greeting: &mut Vec<u8>) -> io::Result<String> {
+    greeting.reserve(4096);
+    while greeting.len() < MAX_GREETING_BYTES && guest.read_buf(greeting).await? > 0 {
+        match sniff(greeting) {
+            Sniffed::Name(name) => return Ok(name),
+            Sniffed::Nameless => break,
+            Sniffed::NeedMore => {}
+        }
+    }
+    Err(denied())
+}
+
+async fn relay(
+    gate: &Gate,
+    mut guest: Connection,
+    greeting: &[u8],
+    addresses: &[SocketAddr],
+) -> io::Result<()> {
+    if addresses.is_empty() {
+        return Err(denied());
+    }
+    let mut server = Connection::new(timeout(DIAL_TIMEOUT, TcpStream::connect(addresses)).await??);
+    for stream in [&guest.stream, &server.stream] {
+        stream.set_nodelay(true)?;
+        SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)?;
+    }
+    gate.outbound.pass(greeting.len()).await;
+    server.stream.write_all(greeting).await?;
+
+    let (from_guest, to_guest) = guest.stream.split();
+    let (from_server, to_server) = server.stream.split();
+    tokio::try_join!(
+        pour(from_guest, to_server, &gate.outbound),
+        pour(from_server, to_guest, &gate.inbound)
+    )?;
+    (guest.ended_well, server.ended_well) = (true, true);
+    Ok(())
+}
+
+async fn pour(from: ReadHalf<'_>, mut to: WriteHalf<'_>, throttle: &Throttle) -> io::Result<()> {
+    loop {
+        // An idle connection holds no buffer.
+        from.readable().await?;
+        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+        match from.try_read_buf(&mut chunk) {
+            Ok(0) => break,
+            Ok(_) => {}
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+            Err(error) => return Err(error),
+        }
+        throttle.pass(chunk.len()).await;
+        to.write_all(&chunk).await?;
+    }
+    let shut = to.shutdown().await;
+    // The other side may have sent all that it had and gone.
+    shut.or_else(
+        |error| if error.kind() == io::ErrorKind::NotConnected { Ok(()) } else { Err(error) },
+    )
+}
+
+async fn serve_dns(gate: &Gate, guest: &mut TcpStream) -> io::Result<()> {
+    while let Ok(Ok(length)) = timeout(DNS_IDLE_TIMEOUT, guest.read_u16()).await {
+        let mut query = vec![0; length.into()];
+        timeout(DNS_IDLE_TIMEOUT, guest.read_exact(&mut query)).await??;
+        gate.outbound.pass(query.len()).await;
+        let reply = dns::answer(gate, &query, false).await.ok_or(io::ErrorKind::InvalidData)?;
+        let length = u16::try_from(reply.len()).map_err(io::Error::other)?;
+        guest.write_all(&[&length.to_be_bytes()[..], &reply].concat()).await?;
+    }
+    Ok(())
+}
+
+fn denied() -> io::Error {
+    io::ErrorKind::PermissionDenied.into()
+}

@@ -1,0 +1,52 @@
+//! Limits a rate of bytes, over any number of connections.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+/// After a pause, this long's worth of bytes may pass at once.
+const BURST: Duration = Duration::from_millis(100);
+
+pub struct Throttle {
+    bytes_per_second: f64,
+    /// When everything so far would have been sent at the set rate.
+    paid_until: Mutex<Instant>,
+}
+
+impl Throttle {
+    pub fn new(mbit_per_second: u32) -> Self {
+        Self {
+            bytes_per_second: f64::from(mbit_per_second) * 125_000.0,
+            paid_until: Instant::now().into(),
+        }
+    }
+
+    pub async fn pass(&self, bytes: usize) {
+        let now = Instant::now();
+        let wait = self.book(bytes, now);
+        if !wait.is_zero() {
+            tokio::time::sleep_until(now + wait).await;
+        }
+    }
+
+    fn book(&self, bytes: usize, now: Instant) -> Duration {
+        let mut paid_until = self.paid_until.lock();
+        *paid_until =
+            now.max(*paid_until) + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second);
+        paid_until.saturating_duration_since(now + BURST)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_pause_earns_only_one_burst() {
+        let throttle = Throttle::new(8);
+        let later = Instant::now() + Duration::from_secs(60);
+        assert_eq!(throttle.book(100_000, later), Duration::ZERO);
+        assert_eq!(throttle.book(2_000_000, later), Duration::from_secs(2));
+    }
+}

@@ -1,0 +1,140 @@
+//! Carries a guest's UDP. A datagram that is refused is dropped.
+//!
+//! A reply must seem to come from the address and port that the guest wrote to. A UDP socket can
+//! choose only the address, so replies leave through a raw socket.
+
+use std::collections::HashMap;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use guest_protocol::GUEST_IP;
+use nix::sys::socket::{
+    ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, sendmsg,
+};
+use tokio::io::Interest;
+use tokio::net::UdpSocket;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use super::dns;
+use super::gate::Gate;
+
+const MAX_DATAGRAM_BYTES: usize = 65_535;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How many datagrams may wait in one flow.
+const FLOW_QUEUE: usize = 16;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Flow {
+    guest_port: u16,
+    target: SocketAddrV4,
+}
+
+/// Runs until it is dropped, and takes its flows with it.
+pub async fn receive(gate: Arc<Gate>, socket: UdpSocket, raw: OwnedFd) {
+    let raw = Arc::new(raw);
+    let mut flows: HashMap<Flow, mpsc::Sender<Vec<u8>>> = HashMap::new();
+    let mut tasks = JoinSet::new();
+    loop {
+        let Ok((flow, datagram)) = socket.async_io(Interest::READABLE, || read(&socket)).await
+        else {
+            continue;
+        };
+        gate.outbound.pass(datagram.len()).await;
+        while tasks.try_join_next().is_some() {}
+        let (gate, raw) = (gate.clone(), raw.clone());
+
+        if flow.target == dns::ADDRESS {
+            let Some(ticket) = gate.ticket() else { continue };
+            tasks.spawn(async move {
+                if let Some(answer) = dns::answer(&gate, &datagram, true).await {
+                    let _ = reply(&raw, flow, &answer);
+                }
+                drop(ticket);
+            });
+            continue;
+        }
+        if flows.get(&flow).is_none_or(mpsc::Sender::is_closed) {
+            let Some(ticket) = gate.ticket() else { continue };
+            let (sender, datagrams) = mpsc::channel(FLOW_QUEUE);
+            flows.retain(|_, sender| !sender.is_closed());
+            flows.insert(flow, sender);
+            tasks.spawn(async move {
+                tokio::select! {
+                    biased;
+                    () = gate.revoked(|rules| rules.allow_address(*flow.target.ip())) => {}
+                    _ = carry(&gate, flow, datagrams, &raw) => {}
+                }
+                drop(ticket);
+            });
+        }
+        // A full queue holds back the reader, and the kernel drops what then doesn't fit.
+        let _ = flows[&flow].send(datagram).await;
+    }
+}
+
+async fn carry(
+    gate: &Gate,
+    flow: Flow,
+    mut datagrams: mpsc::Receiver<Vec<u8>>,
+    raw: &OwnedFd,
+) -> io::Result<()> {
+    if !gate.host.fence.admits(*flow.target.ip()).await {
+        return Ok(());
+    }
+    let server = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;
+    // From here on the kernel drops whatever others send to this socket.
+    server.connect(flow.target).await?;
+    loop {
+        tokio::select! {
+            Some(datagram) = datagrams.recv() => drop(server.send(&datagram).await?),
+            ready = server.readable() => {
+                ready?;
+                let mut datagram = Vec::with_capacity(MAX_DATAGRAM_BYTES);
+                if server.try_recv_buf_from(&mut datagram).is_ok_and(|(_, from)| from == flow.target.into()) {
+                    gate.inbound.pass(datagram.len()).await;
+                    let _ = reply(raw, flow, &datagram);
+                }
+            }
+            () = tokio::time::sleep(IDLE_TIMEOUT) => return Ok(()),
+        }
+    }
+}
+
+fn read(socket: &UdpSocket) -> io::Result<(Flow, Vec<u8>)> {
+    let mut buffer = [0; MAX_DATAGRAM_BYTES];
+    let mut space = nix::cmsg_space!(libc::sockaddr_in);
+    let buffers = &mut [IoSliceMut::new(&mut buffer)];
+    let message =
+        recvmsg::<SockaddrIn>(socket.as_raw_fd(), buffers, Some(&mut space), MsgFlags::empty())?;
+    let target = message.cmsgs()?.find_map(|control| match control {
+        ControlMessageOwned::Ipv4OrigDstAddr(target) => Some(SockaddrIn::from(target).into()),
+        _ => None,
+    });
+    let (source, target) = message.address.zip(target).ok_or(io::ErrorKind::InvalidData)?;
+    let length = message.bytes;
+    Ok((Flow { guest_port: source.port(), target }, buffer[..length].to_vec()))
+}
+
+/// Never waits: when the guest doesn't read, this fails and the datagram is lost.
+fn reply(raw: &OwnedFd, flow: Flow, payload: &[u8]) -> io::Result<()> {
+    let length = u16::try_from(payload.len() + 8).map_err(io::Error::other)?;
+    // Over IPv4, a checksum of zero means that there is none.
+    let header = [flow.target.port(), flow.guest_port, length, 0].map(u16::to_be_bytes);
+    let source = libc::in_pktinfo {
+        ipi_ifindex: 0,
+        ipi_spec_dst: libc::in_addr { s_addr: flow.target.ip().to_bits().to_be() },
+        ipi_addr: libc::in_addr { s_addr: 0 },
+    };
+    sendmsg(
+        raw.as_raw_fd(),
+        &[IoSlice::new(header.as_flattened()), IoSlice::new(payload)],
+        &[ControlMessage::Ipv4PacketInfo(&source)],
+        MsgFlags::MSG_DONTWAIT,
+        Some(&SockaddrIn::from(SocketAddrV4::new(GUEST_IP, 0))),
+    )?;
+    Ok(())
+}

@@ -1,0 +1,140 @@
+//! Furnishes a namespace: its routes and rules once, and a new tap for each guest.
+#![expect(unsafe_code, reason = "creating a tap takes an ioctl")]
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::net::Ipv4Addr;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use guest_protocol::{GATEWAY_IP, GATEWAY_MAC, GUEST_IP, GUEST_MAC, PREFIX_LEN};
+use rtnetlink::packet_route::route::{RouteScope, RouteType};
+use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
+
+use crate::Namespace;
+use crate::egress::INTERCEPT;
+
+const TAP: &str = "tap0";
+const LOOPBACK_INDEX: u32 = 1;
+
+const SYSCTLS: &[(&str, &str)] = &[
+    ("ipv4/ip_forward", "0"),
+    // A closed connection leaves nothing for the slot's next guest to meet.
+    ("ipv4/tcp_max_tw_buckets", "0"),
+    ("ipv4/tcp_no_metrics_save", "1"),
+    ("ipv6/conf/all/disable_ipv6", "1"),
+    ("ipv6/conf/default/disable_ipv6", "1"),
+];
+
+impl Namespace {
+    /// A namespace in which all of a guest's TCP and UDP, to any address, ends at the egress
+    /// sockets. `nft` is the path of that program.
+    ///
+    /// The rules are the same for every guest, and use no connection tracking, so they hold no
+    /// state that a guest could leave behind.
+    pub async fn create(nft: &Path) -> Result<Self> {
+        let nft = nft.to_owned();
+        let namespace = tokio::task::spawn_blocking(move || -> Result<Self> {
+            let namespace = Self::empty().context("creating a network namespace")?;
+            namespace.enter(apply_sysctls).context("setting the namespace's sysctls")?;
+            namespace.load_rules(&nft).context("loading the namespace's nftables rules")?;
+            Ok(namespace)
+        })
+        .await??;
+
+        let netlink = namespace.netlink()?;
+        let loopback = LinkUnspec::new_with_index(LOOPBACK_INDEX).up().build();
+        netlink.link().set(loopback).execute().await.context("bringing up loopback")?;
+        let everything_is_local = RouteMessageBuilder::<Ipv4Addr>::new()
+            .kind(RouteType::Local)
+            .scope(RouteScope::Host)
+            .output_interface(LOOPBACK_INDEX)
+            .build();
+        netlink.route().add(everything_is_local).execute().await.context("adding the route")?;
+        Ok(namespace)
+    }
+
+    /// Creates the tap. It goes, with its queue, counters and settings, when the VMM that holds
+    /// this descriptor exits.
+    pub async fn plug_in(&self) -> Result<OwnedFd> {
+        let (tap, index) = self.enter(open_tap).context("creating a tap through /dev/net/tun")?;
+        let netlink = self.netlink()?;
+        let link = LinkUnspec::new_with_index(index).address(GATEWAY_MAC.into()).up().build();
+        netlink.link().set(link).execute().await.context("bringing up the tap")?;
+        let address = netlink.address().add(index, GATEWAY_IP.into(), PREFIX_LEN);
+        address.execute().await.context("setting the tap's address")?;
+        let guest = netlink.neighbours().add(index, GUEST_IP.into()).link_layer_address(&GUEST_MAC);
+        guest.execute().await.context("adding the guest as a neighbour")?;
+        Ok(tap)
+    }
+
+    fn netlink(&self) -> io::Result<Handle> {
+        let (connection, handle, _) = self.enter(rtnetlink::new_connection)?;
+        // This ends when the handle is dropped.
+        tokio::spawn(connection);
+        Ok(handle)
+    }
+
+    fn load_rules(&self, nft: &Path) -> Result<()> {
+        let rules = format!(
+            r#"table ip sandboxd {{
+                chain guest {{
+                    type filter hook prerouting priority mangle; policy drop;
+                    iifname "lo" accept
+                    ip saddr != {GUEST_IP} drop
+                    meta l4proto {{ tcp, udp }} tproxy to {INTERCEPT} accept
+                    meta l4proto tcp accept
+                }}
+            }}
+            "#
+        );
+        let mut command = Command::new(nft);
+        command.args(["-f", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = self.enter(|| command.spawn())?;
+        child.stdin.take().context("nft has no stdin")?.write_all(rules.as_bytes())?;
+        let output = child.wait_with_output()?;
+        ensure!(
+            output.status.success(),
+            "the kernel needs nf_tables and nft_tproxy; nft said: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        Ok(())
+    }
+}
+
+fn apply_sysctls() -> io::Result<()> {
+    for (name, value) in SYSCTLS {
+        match fs::write(format!("/proc/sys/net/{name}"), value) {
+            // A kernel without IPv6.
+            Err(error) if error.kind() == io::ErrorKind::NotFound && name.starts_with("ipv6") => {}
+            other => other?,
+        }
+    }
+    Ok(())
+}
+
+/// `struct ifreq`, as `TUNSETIFF` reads it.
+#[repr(C, align(8))]
+struct TapRequest {
+    name: [u8; libc::IFNAMSIZ],
+    flags: u16,
+    rest: [u8; 22],
+}
+
+const _: () = assert!(size_of::<TapRequest>() == size_of::<libc::ifreq>());
+
+fn open_tap() -> io::Result<(OwnedFd, u32)> {
+    let tun = File::options().read(true).write(true).open("/dev/net/tun")?;
+    // With EXCL, a tap that the last VMM has made persistent is an error and not reused.
+    let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_TUN_EXCL;
+    let flags = u16::try_from(flags).expect("these flags have 16 bits");
+    let mut request = TapRequest { name: [0; libc::IFNAMSIZ], flags, rest: [0; 22] };
+    request.name[..TAP.len()].copy_from_slice(TAP.as_bytes());
+    // SAFETY: the kernel reads and writes one `ifreq`, whose size and layout `request` has.
+    if unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok((tun.into(), nix::net::if_::if_nametoindex(TAP)?))
+}

@@ -1,0 +1,68 @@
+//! A network namespace, held by a descriptor. It has no name, so nothing on the host leaks.
+#![expect(unsafe_code, reason = "unshare is unsafe for some of its flags")]
+
+use std::fs::{self, File};
+use std::io;
+use std::net::SocketAddrV4;
+use std::os::fd::AsFd;
+
+use guest_protocol::GUEST_IP;
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+use tokio::net::{TcpSocket, TcpStream};
+
+const THIS_THREAD: &str = "/proc/thread-self/ns/net";
+
+#[derive(Debug)]
+pub struct Namespace(File);
+
+/// Takes this thread back to where it was.
+struct Return(Namespace);
+
+impl Drop for Return {
+    fn drop(&mut self) {
+        if let Err(error) = self.0.join() {
+            // Whatever ran on this thread next would open its sockets beside a guest.
+            tracing::error!("leaving a sandbox's network namespace: {error}");
+            std::process::abort();
+        }
+    }
+}
+
+impl Namespace {
+    pub(crate) fn empty() -> io::Result<Self> {
+        let _return = Return(Self(File::open(THIS_THREAD)?));
+        // SAFETY: only unsharing the descriptor table can break Rust's assumptions.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
+        File::open(THIS_THREAD).map(Self)
+    }
+
+    pub fn of_process(pid: u32) -> io::Result<Self> {
+        File::open(format!("/proc/{pid}/ns/net")).map(Self)
+    }
+
+    /// Runs `work` on this thread, inside the namespace. Sockets and children that it creates
+    /// stay there.
+    pub fn enter<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        let _return = Return(Self(File::open(THIS_THREAD)?));
+        self.join()?;
+        work()
+    }
+
+    fn join(&self) -> io::Result<()> {
+        Ok(move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network))?)
+    }
+
+    /// Connects to a port of whichever guest is behind the tap.
+    pub async fn connect(&self, port: u16) -> io::Result<TcpStream> {
+        let socket = self.enter(TcpSocket::new_v4)?;
+        socket.set_nodelay(true)?;
+        socket.connect(SocketAddrV4::new(GUEST_IP, port).into()).await
+    }
+
+    /// Whether any socket is left, including one that is closed but still has data to send.
+    pub fn has_sockets(&self) -> io::Result<bool> {
+        let counts = self.enter(|| fs::read_to_string("/proc/thread-self/net/sockstat"))?;
+        let words: Vec<_> = counts.split_whitespace().collect();
+        Ok(words.windows(2).any(|pair| matches!(pair[0], "inuse" | "tw") && pair[1] != "0"))
+    }
+}
