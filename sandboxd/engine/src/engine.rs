@@ -1,0 +1,238 @@
+//! The engine's own life, and finding sandboxes and templates.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use guest_image::{BASE, Cache, Debian};
+use jiff::{SignedDuration, Timestamp};
+use parking_lot::RwLock;
+use sandboxd_jail::Pool;
+use sandboxd_net::egress::Egress;
+use sandboxd_runtime::Runtime;
+use sandboxd_store::{Store, TeamId, now};
+use tokio::sync::watch;
+use tokio_util::task::TaskTracker;
+
+use crate::admission::Admission;
+use crate::create::KeyLocks;
+use crate::machine::Cloner;
+use crate::metrics::Metrics;
+use crate::recover::Claims;
+use crate::standby::keep_stocked;
+use crate::templates::{Library, Served};
+use crate::{Error, Sandbox, Settings};
+
+/// How long, and for how many sandboxes, the reason for their end is kept.
+const ENDED_KEPT_FOR: SignedDuration = SignedDuration::from_hours(24);
+const ENDED_KEPT: u32 = 10_000;
+const FORGET_INTERVAL: Duration = Duration::from_secs(60);
+
+/// What an engine is made from.
+#[derive(Debug)]
+pub struct Parts {
+    pub settings: Settings,
+    pub store: Store,
+    pub runtime: Arc<dyn Runtime>,
+    pub egress: Egress,
+    pub cache: Cache,
+    pub debian: Debian,
+    /// These two must be on one file system.
+    pub templates: PathBuf,
+    pub slots: PathBuf,
+    pub first_uid: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    KillSandboxes,
+    /// They run on, for the next daemon to adopt.
+    KeepSandboxes,
+}
+
+#[derive(Debug)]
+pub struct Engine {
+    pub store: Store,
+    pub(crate) settings: Settings,
+    pub(crate) admission: Admission,
+    pub(crate) cloner: Cloner,
+    pub(crate) egress: Egress,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) running: RwLock<HashMap<String, Arc<Sandbox>>>,
+    pub(crate) key_locks: KeyLocks,
+    pub(crate) tasks: TaskTracker,
+    library: Library,
+    templates: RwLock<HashMap<String, Arc<Served>>>,
+    stop: watch::Sender<Option<Stop>>,
+}
+
+impl Engine {
+    /// Adopts the sandboxes that still run, and removes whatever has no owner.
+    pub async fn open(parts: Parts) -> Result<Arc<Self>> {
+        let Parts { settings, store, runtime, egress, cache, debian, templates, slots, first_uid } =
+            parts;
+        let metrics = Arc::new(Metrics::default());
+        let admission = Admission::new(settings.limits.clone(), metrics.clone())?;
+        std::fs::create_dir_all(&templates)
+            .with_context(|| format!("creating {}", templates.display()))?;
+        egress.start().await.context("starting the egress process")?;
+        let claims = Claims::load(&store).await?;
+        let jails = sandboxd_jail::Config {
+            folder: slots,
+            root: runtime.root().to_owned(),
+            kvm: runtime.hypervisor().kvm,
+            nft: pmem_base::tool::find("nft")?,
+            first_uid,
+            spare: settings.start.spare_slots,
+        };
+        // Nothing after this may fail: dropping a survivor would kill it.
+        let (pool, survivors) = Pool::open(jails, &claims.leases()).await?;
+
+        let timeout = Duration::from_secs(settings.start.timeout_seconds.get().into());
+        let engine = Arc::new(Self {
+            store,
+            settings,
+            admission,
+            cloner: Cloner { runtime, pool, timeout },
+            egress,
+            metrics,
+            running: RwLock::default(),
+            key_locks: KeyLocks::default(),
+            tasks: TaskTracker::new(),
+            library: Library { folder: templates, cache, debian },
+            templates: RwLock::default(),
+            stop: watch::Sender::new(None),
+        });
+        claims.settle(&engine, survivors).await;
+        engine.until_stopped(engine.clone().forget_ended());
+        Ok(engine)
+    }
+
+    /// Makes the stock template available. The first time, that takes minutes.
+    pub async fn prepare(self: &Arc<Self>) -> Result<()> {
+        let base =
+            Arc::new(self.library.stock(&BASE, &self.settings, &self.cloner, &self.store).await?);
+        let in_use = self.all().into_iter().map(|sandbox| sandbox.record().build_id.clone());
+        self.library.keep_only(&in_use.chain([base.build_id.clone()]).collect())?;
+        self.templates.write().insert(base.id.clone(), base.clone());
+        self.until_stopped(keep_stocked(self.clone(), base));
+        Ok(())
+    }
+
+    /// Returns when nothing is left but the sandboxes that were to be kept.
+    pub async fn stop(&self, how: Stop) {
+        self.stop.send_replace(Some(how));
+        self.tasks.close();
+        self.tasks.wait().await;
+        self.templates.read().values().for_each(|served| served.standbys.clear());
+        self.cloner.pool.close().await;
+    }
+
+    pub(crate) async fn stopping(&self) -> Stop {
+        let mut stop = self.stop.subscribe();
+        let how = stop.wait_for(Option::is_some).await.ok().and_then(|how| *how);
+        how.expect("the engine holds the sender")
+    }
+
+    fn until_stopped(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) {
+        let engine = self.clone();
+        self.tasks.spawn(async move {
+            tokio::select! {
+                _ = engine.stopping() => {}
+                () = work => {}
+            }
+        });
+    }
+
+    async fn forget_ended(self: Arc<Self>) {
+        loop {
+            if let Err(error) = self.store.forget_ended(now() - ENDED_KEPT_FOR, ENDED_KEPT).await {
+                tracing::warn!("forgetting ended sandboxes: {error:#}");
+            }
+            tokio::time::sleep(FORGET_INTERVAL).await;
+        }
+    }
+
+    /// The id of the template that goes by `name`.
+    pub fn template_id(name: &str) -> &str {
+        name.strip_suffix(":default").unwrap_or(name)
+    }
+
+    pub(crate) fn template(&self, name: &str) -> Result<Arc<Served>, Error> {
+        let templates = self.templates.read();
+        templates.get(Self::template_id(name)).cloned().ok_or_else(|| {
+            let known: Vec<_> = templates.keys().map(String::as_str).collect();
+            Error::NotFound(format!(
+                "template '{name}' not found; this server has: {}",
+                known.join(", ")
+            ))
+        })
+    }
+
+    /// The time that many seconds from now, if a sandbox may live so long.
+    pub fn deadline(&self, seconds: u32) -> Result<Timestamp, Error> {
+        let longest = self.settings.limits.max_timeout_seconds;
+        if seconds > longest {
+            return Err(Error::Invalid(format!(
+                "a timeout may be at most {longest} seconds (limits.max_timeout_seconds)"
+            )));
+        }
+        Ok(now() + SignedDuration::from_secs(seconds.into()))
+    }
+
+    /// A running sandbox, of any team.
+    pub fn find(&self, id: &str) -> Option<Arc<Sandbox>> {
+        self.running.read().get(id).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Sandbox>> {
+        self.running.read().values().cloned().collect()
+    }
+
+    /// A running sandbox of this team. Another team's is answered like one that never was.
+    pub async fn sandbox(&self, team: &TeamId, id: &str) -> Result<Arc<Sandbox>, Error> {
+        match self.find(id) {
+            Some(sandbox) if sandbox.record().team == *team => Ok(sandbox),
+            _ => Err(Error::NotFound(self.explain_missing(Some(team), id).await)),
+        }
+    }
+
+    /// Says that a sandbox was not found, in the words that E2B's clients look for, and why.
+    /// Only its team learns what the guest last said.
+    pub async fn explain_missing(&self, team: Option<&TeamId>, id: &str) -> String {
+        let record = self.store.sandbox(id).await.ok().flatten();
+        let ended = record
+            .filter(|record| team.is_none_or(|team| record.team == *team))
+            .and_then(|record| record.ended);
+        match (ended, team) {
+            (None, _) => format!("sandbox {id} was not found"),
+            (Some(ended), Some(_)) => format!("sandbox {id} was not found: {}", ended.reason),
+            (Some(ended), None) => {
+                format!(
+                    "sandbox {id} was not found: {}",
+                    ended.reason.split(';').next().unwrap_or_default()
+                )
+            }
+        }
+    }
+
+    /// In the OpenMetrics text format.
+    pub fn metrics(&self) -> String {
+        let (metrics, slots) = (&self.metrics, self.cloner.pool.counts());
+        for (gauge, count) in [
+            (&metrics.sandboxes, self.running.read().len()),
+            (
+                &metrics.standbys,
+                self.templates.read().values().map(|served| served.standbys.count()).sum(),
+            ),
+            (&metrics.ready_slots, slots.ready),
+            (&metrics.slots, slots.all),
+            (&metrics.slots_built, self.cloner.pool.built()),
+        ] {
+            gauge.set(count.try_into().unwrap_or(i64::MAX));
+        }
+        metrics.encode()
+    }
+}

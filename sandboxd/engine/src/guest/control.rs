@@ -1,0 +1,88 @@
+//! One connection to the agent. `guest_protocol` describes the calls.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bytes::Bytes;
+use guest_protocol::{CONTROL_PORT, Identity};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper::http::request::Builder;
+use hyper::{Request, StatusCode, header};
+use hyper_util::rt::TokioIo;
+use serde::de::DeserializeOwned;
+
+use super::link::{Link, Stream};
+
+/// A full journal is under half of this.
+const MAX_REPLY_BYTES: usize = 8 << 20;
+const MAX_QUOTED_BYTES: usize = 500;
+
+#[derive(Debug)]
+pub struct Control(SendRequest<Full<Bytes>>);
+
+impl Control {
+    pub async fn connect(link: &Link) -> Result<Self> {
+        Self::connect_to(link, CONTROL_PORT).await
+    }
+
+    pub(super) async fn connect_to(link: &Link, port: u16) -> Result<Self> {
+        let stream = link.connect(port).await.context("connecting to the guest's agent")?;
+        // A template must hold no trace of a connection, or a clone's first one could clash with it.
+        stream.close_abruptly()?;
+        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection.with_upgrades());
+        Ok(Self(sender))
+    }
+
+    pub async fn ready(&mut self) -> Result<()> {
+        self.call(Request::get("/ready"), Vec::new()).await.map(drop)
+    }
+
+    pub async fn identify(&mut self, identity: &Identity) -> Result<()> {
+        let request = Request::post("/identity").header(header::CONTENT_TYPE, "application/json");
+        self.call(request, serde_json::to_vec(identity)?).await.map(drop)
+    }
+
+    pub async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T> {
+        let body = self.call(Request::get(path), Vec::new()).await?;
+        serde_json::from_slice(&body).context("the guest's agent sent a malformed reply")
+    }
+
+    /// A stream to a port on the guest's loopback, or none if nothing listens there.
+    pub(super) async fn tunnel(mut self, port: u16) -> Result<Option<Stream>> {
+        let request = Request::get(format!("/tunnel/{port}"))
+            .header(header::CONNECTION, "upgrade")
+            .header(header::UPGRADE, "tcp");
+        self.0.ready().await?;
+        let response = self.0.send_request(request.body(Full::default())?).await?;
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            return Ok(None);
+        }
+        // An HTTP server never speaks first, so nothing has been read past the upgrade.
+        let parts = hyper::upgrade::on(response).await?.downcast::<TokioIo<Stream>>();
+        let stream = parts.expect("that is what it was made from").io.into_inner();
+        stream.close_gracefully()?;
+        Ok(Some(stream))
+    }
+
+    pub(super) async fn call(&mut self, request: Builder, body: Vec<u8>) -> Result<Bytes> {
+        self.0.ready().await?;
+        let (head, body) = self.0.send_request(request.body(body.into())?).await?.into_parts();
+        let body = Limited::new(body, MAX_REPLY_BYTES)
+            .collect()
+            .await
+            .map_err(|error| anyhow!(error))?
+            .to_bytes();
+        ensure!(
+            head.status.is_success(),
+            "the guest's agent answered {}: {}",
+            head.status,
+            quote(&body)
+        );
+        Ok(body)
+    }
+}
+
+/// The start of a guest's bytes, safe to log.
+pub(super) fn quote(bytes: &[u8]) -> String {
+    bytes[..bytes.len().min(MAX_QUOTED_BYTES)].escape_ascii().to_string()
+}

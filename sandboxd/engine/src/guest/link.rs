@@ -1,0 +1,118 @@
+//! Connections to one guest, which all fail the moment that it ends.
+//!
+//! A killed VM sends no reset, so its connections would hang. And the slot's next guest has the
+//! same address, so a connection made late would reach another tenant.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use hyper_util::client::legacy::connect::{Connected, Connection};
+use sandboxd_net::Namespace;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio_util::sync::{CancellationToken, DropGuard, WaitForCancellationFutureOwned};
+
+#[derive(Clone, Debug)]
+pub struct Link {
+    namespace: Arc<Namespace>,
+    cut: CancellationToken,
+}
+
+impl Link {
+    /// The link is cut when the guard is dropped. That must come before the slot is given back.
+    pub fn new(namespace: Arc<Namespace>) -> (Self, DropGuard) {
+        let cut = CancellationToken::new();
+        (Self { namespace, cut: cut.clone() }, cut.drop_guard())
+    }
+
+    pub async fn connect(&self, port: u16) -> io::Result<Stream> {
+        let tcp = self
+            .cut
+            .run_until_cancelled(self.namespace.connect(port))
+            .await
+            .ok_or_else(ended)??;
+        Ok(Stream { tcp, cut: Box::pin(self.cut.clone().cancelled_owned()) })
+    }
+
+    pub async fn ended(&self) {
+        self.cut.cancelled().await;
+    }
+}
+
+#[derive(Debug)]
+pub struct Stream {
+    tcp: TcpStream,
+    cut: Pin<Box<WaitForCancellationFutureOwned>>,
+}
+
+impl Stream {
+    /// Makes closing send a reset, which leaves no state on either side.
+    pub fn close_abruptly(&self) -> io::Result<()> {
+        socket2::SockRef::from(&self.tcp).set_linger(Some(Duration::ZERO))
+    }
+
+    pub fn close_gracefully(&self) -> io::Result<()> {
+        socket2::SockRef::from(&self.tcp).set_linger(None)
+    }
+
+    fn live(&mut self, context: &mut Context) -> io::Result<Pin<&mut TcpStream>> {
+        if self.cut.as_mut().poll(context).is_ready() {
+            self.close_abruptly()?;
+            return Err(ended());
+        }
+        Ok(Pin::new(&mut self.tcp))
+    }
+}
+
+fn ended() -> io::Error {
+    io::Error::new(io::ErrorKind::ConnectionAborted, "the sandbox has ended")
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        self.live(context)?.poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.live(context)?.poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        slices: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        self.live(context)?.poll_write_vectored(context, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        self.live(context)?.poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        self.live(context)?.poll_shutdown(context)
+    }
+}
+
+impl Connection for Stream {
+    fn connected(&self) -> Connected {
+        Connected::new()
+    }
+}

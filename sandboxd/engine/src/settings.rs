@@ -1,0 +1,105 @@
+//! The engine's part of the config file. `docs/configuration.md` explains each key.
+
+use std::num::{NonZeroU32, NonZeroUsize};
+
+use anyhow::{Result, ensure};
+use sandboxd_snapshot::Memory;
+use serde::Deserialize;
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    pub base: BaseSettings,
+    pub start: StartSettings,
+    pub limits: Limits,
+}
+
+/// The shape of the `base` template.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct BaseSettings {
+    /// With none, 2 on KVM and 1 on an emulated CPU.
+    pub cpus: Option<u32>,
+    pub memory_mib: u32,
+    pub disk_mib: u32,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct StartSettings {
+    pub restore: Memory,
+    pub prefetch: bool,
+    pub standbys: usize,
+    /// A template that nobody has used for this long loses its standbys.
+    pub standby_idle_seconds: u32,
+    pub spare_slots: usize,
+    pub timeout_seconds: NonZeroU32,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub sandboxes: u32,
+    pub sandboxes_per_team: u32,
+    /// How many times the host's memory the guests' sizes may add up to.
+    pub memory_overcommit: f64,
+    /// No sandbox starts while the host has less available.
+    pub memory_reserve_mib: u32,
+    pub concurrent_starts: NonZeroUsize,
+    pub queued_starts: usize,
+    pub queue_seconds: u32,
+    pub max_timeout_seconds: u32,
+    /// A VMM that takes this long to answer is killed.
+    pub hung_seconds: NonZeroU32,
+}
+
+impl Default for BaseSettings {
+    fn default() -> Self {
+        Self { cpus: None, memory_mib: 512, disk_mib: 10_240 }
+    }
+}
+
+const MINUTE: NonZeroU32 = NonZeroU32::new(60).expect("not zero");
+
+impl Default for StartSettings {
+    fn default() -> Self {
+        Self {
+            restore: Memory::Mmap,
+            prefetch: true,
+            standbys: 2,
+            standby_idle_seconds: 600,
+            spare_slots: 16,
+            timeout_seconds: MINUTE,
+        }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        Self {
+            sandboxes: 1000,
+            sandboxes_per_team: 1000,
+            memory_overcommit: 8.0,
+            memory_reserve_mib: 256,
+            concurrent_starts: cores.saturating_add(cores.get()),
+            queued_starts: 128,
+            queue_seconds: 20,
+            max_timeout_seconds: 30 * 24 * 3600,
+            hung_seconds: MINUTE,
+        }
+    }
+}
+
+impl Settings {
+    pub fn check(&self) -> Result<()> {
+        let BaseSettings { cpus, memory_mib, disk_mib } = self.base;
+        ensure!(cpus.is_none_or(|cpus| (1..=64).contains(&cpus)), "base.cpus must be from 1 to 64");
+        ensure!(
+            (256..=262_144).contains(&memory_mib) && memory_mib % 2 == 0,
+            "base.memory_mib must be an even number from 256 to 262144"
+        );
+        ensure!((64..=4_194_304).contains(&disk_mib), "base.disk_mib must be from 64 to 4194304");
+        ensure!(self.limits.memory_overcommit > 0.0, "limits.memory_overcommit must be above 0");
+        Ok(())
+    }
+}

@@ -1,0 +1,75 @@
+//! Keeps a few warm clones of a template for as long as it is busy.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::Engine;
+use crate::machine::Standby;
+use crate::metrics::Stopwatch;
+use crate::templates::Served;
+
+/// The sandbox that was just handed out is about to run its first command.
+const HEAD_START: Duration = Duration::from_millis(100);
+const RETRY_DELAY: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Default)]
+pub struct Standbys {
+    waiting: Mutex<Vec<Standby>>,
+    wanted: Notify,
+}
+
+impl Standbys {
+    /// Also counts as a use of the template, whether there was one or not.
+    pub fn take(&self) -> Option<Standby> {
+        self.wanted.notify_one();
+        self.waiting.lock().pop()
+    }
+
+    pub fn count(&self) -> usize {
+        self.waiting.lock().len()
+    }
+
+    pub fn clear(&self) {
+        self.waiting.lock().clear();
+    }
+}
+
+/// Never returns. It makes one standby at a time, and none while a caller is waiting for a start.
+pub async fn keep_stocked(engine: Arc<Engine>, served: Arc<Served>) {
+    let settings = &engine.settings.start;
+    let (standbys, cloner) = (&served.standbys, &engine.cloner);
+    loop {
+        let idle_at = Instant::now() + Duration::from_secs(settings.standby_idle_seconds.into());
+        while standbys.count() < settings.standbys && Instant::now() < idle_at {
+            sleep(HEAD_START).await;
+            if !engine.admission.is_quiet() || !engine.admission.has_memory() {
+                continue;
+            }
+            let warmed = cloner.in_time(async {
+                let clone = cloner
+                    .restore(&served.template, served.working_set.clone(), &mut Stopwatch::start())
+                    .await?;
+                clone.warm(&served.template.manifest.defaults).await
+            });
+            match warmed.await {
+                Ok(standby) => standbys.waiting.lock().push(standby),
+                Err(error) => {
+                    tracing::warn!(template = served.id, "making a standby: {error:#}");
+                    sleep(RETRY_DELAY).await;
+                }
+            }
+        }
+        tokio::select! {
+            biased;
+            () = standbys.wanted.notified() => {}
+            () = sleep_until(idle_at) => {
+                standbys.clear();
+                standbys.wanted.notified().await;
+            }
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! What this host offers, and which runtime follows from that.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use guest_image::{Cache, Debian};
+use kvm_ioctls::Kvm;
+use serde::Deserialize;
+
+use crate::cloud_hypervisor::{self, CloudHypervisor};
+use crate::qemu::{self, Qemu};
+use crate::{Bundle, Runtime};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Choice {
+    #[default]
+    Auto,
+    CloudHypervisor,
+    Qemu,
+}
+
+impl FromStr for Choice {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name.to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            cloud_hypervisor::NAME => Ok(Self::CloudHypervisor),
+            qemu::NAME => Ok(Self::Qemu),
+            _ => Err(format!("there is no runtime '{name}'; use auto, cloud-hypervisor or qemu")),
+        }
+    }
+}
+
+impl TryFrom<String> for Choice {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        name.parse()
+    }
+}
+
+/// An installed hypervisor that is new enough.
+#[derive(Clone, Debug)]
+pub struct Program {
+    pub path: PathBuf,
+    pub version: String,
+}
+
+impl Program {
+    fn find(name: &str, oldest: u32) -> Result<Self, String> {
+        let path = which::which(name).map_err(|_| format!("no {name} is on PATH"))?;
+        let version =
+            version_of(std::slice::from_ref(&path)).map_err(|error| format!("{error:#}"))?;
+        if version.split('.').next().and_then(|major| major.parse().ok()) < Some(oldest) {
+            return Err(format!(
+                "{} is version {version}, and {oldest} or later is needed",
+                path.display()
+            ));
+        }
+        Ok(Self { path, version })
+    }
+}
+
+/// The first number that the program prints for `--version`.
+pub(crate) fn version_of(command_line: &[PathBuf]) -> Result<String> {
+    let doing = || format!("asking {} for its version", command_line[0].display());
+    let output = Command::new(&command_line[0]).args(&command_line[1..]).arg("--version").output();
+    let text = String::from_utf8_lossy(&output.with_context(doing)?.stdout).into_owned();
+    let mut words = text.split_whitespace().map(|word| word.trim_start_matches('v'));
+    words
+        .find(|word| word.starts_with(|c: char| c.is_ascii_digit()))
+        .map(str::to_owned)
+        .with_context(doing)
+}
+
+/// Each error says why that part can't be used.
+#[derive(Debug)]
+pub struct Host {
+    pub kvm: Result<(), String>,
+    pub cloud_hypervisor: Result<Program, String>,
+    pub qemu: Result<Program, String>,
+}
+
+#[derive(Debug)]
+pub enum Selection {
+    CloudHypervisor(Program),
+    /// Without an installed one that is new enough, Debian's is fetched into the cache.
+    Qemu {
+        installed: Option<Program>,
+        kvm: bool,
+        why: String,
+    },
+}
+
+impl Host {
+    pub fn probe() -> Self {
+        Self {
+            kvm: probe_kvm(),
+            cloud_hypervisor: Program::find(cloud_hypervisor::NAME, cloud_hypervisor::OLDEST),
+            qemu: Program::find(qemu::PROGRAM, qemu::OLDEST),
+        }
+    }
+
+    pub fn select(&self, choice: Choice) -> Result<Selection> {
+        let why = match (choice, self.kvm.clone().and(self.cloud_hypervisor.clone())) {
+            (Choice::Qemu, _) => "it was asked for".to_owned(),
+            (_, Ok(program)) => return Ok(Selection::CloudHypervisor(program)),
+            (Choice::CloudHypervisor, Err(why)) => {
+                bail!("Cloud Hypervisor can't run here: {why}; see `sandboxd doctor`")
+            }
+            (Choice::Auto, Err(why)) => why,
+        };
+        Ok(Selection::Qemu { installed: self.qemu.clone().ok(), kvm: self.kvm.is_ok(), why })
+    }
+}
+
+impl Selection {
+    pub fn is_emulated(&self) -> bool {
+        matches!(self, Self::Qemu { kvm: false, .. })
+    }
+
+    /// The VMM's files. The first time, this may download them. It blocks.
+    pub fn bundle(&self, cache: &Cache, debian: &Debian) -> Result<Bundle> {
+        match self {
+            Self::CloudHypervisor(program) => {
+                Bundle::of_host_program(cache, cloud_hypervisor::NAME, &program.path, &[])
+            }
+            Self::Qemu { installed: Some(program), .. } => {
+                qemu::bundle_installed(cache, &program.path)
+            }
+            Self::Qemu { installed: None, .. } => qemu::bundle_debians(cache, debian),
+        }
+    }
+
+    pub fn open(&self, bundle: Bundle) -> Result<Arc<dyn Runtime>> {
+        let version = version_of(&bundle.command_line())?;
+        Ok(match self {
+            Self::CloudHypervisor(_) => {
+                Arc::new(CloudHypervisor::new(bundle, version, cpu_flags()?))
+            }
+            Self::Qemu { kvm, .. } => {
+                Arc::new(Qemu::new(bundle, version, kvm.then(cpu_flags).transpose()?))
+            }
+        })
+    }
+}
+
+impl fmt::Display for Selection {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::CloudHypervisor(program) => {
+                write!(f, "Cloud Hypervisor {} on KVM", program.version)
+            }
+            Self::Qemu { kvm: true, why, .. } => write!(f, "QEMU on KVM, because {why}"),
+            Self::Qemu { kvm: false, why, .. } => {
+                write!(f, "QEMU with an emulated CPU, because {why}")
+            }
+        }
+    }
+}
+
+fn probe_kvm() -> Result<(), String> {
+    let created = Kvm::new().and_then(|kvm| kvm.create_vm());
+    created.map_err(|error| format!("/dev/kvm can't be used: {error}"))?;
+    // Some clouds offer /dev/kvm through PVM, which runs only kernels that were built for it.
+    if !cpu_flags().is_ok_and(|flags| flags.iter().any(|flag| flag == "vmx" || flag == "svm")) {
+        return Err("/dev/kvm has no hardware virtualization (vmx or svm) behind it".into());
+    }
+    Ok(())
+}
+
+fn cpu_flags() -> Result<Vec<String>> {
+    let text = std::fs::read_to_string("/proc/cpuinfo")?;
+    let line = text.lines().find_map(|line| line.strip_prefix("flags")?.split_once(':'));
+    let mut flags: Vec<_> = line
+        .context("/proc/cpuinfo lists no flags")?
+        .1
+        .split_whitespace()
+        .map(str::to_owned)
+        .collect();
+    flags.sort();
+    Ok(flags)
+}

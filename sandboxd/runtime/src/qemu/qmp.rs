@@ -1,0 +1,119 @@
+//! A thin client of QEMU's machine protocol: JSON, a line at a time.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use async_trait::async_trait;
+use sandboxd_jail::Jailed;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::sync::Mutex;
+
+use crate::vm::Monitor;
+
+const MAX_LINE_BYTES: u64 = 64 << 10;
+const STREAM_FILE: &str = "stream";
+
+#[derive(Clone, Debug, Default)]
+pub struct Qmp(Arc<Mutex<Option<Connection>>>);
+
+#[derive(Debug)]
+struct Connection(BufReader<UnixStream>);
+
+impl Qmp {
+    pub async fn load(&self, vmm: &Jailed, folder: &str) -> Result<()> {
+        self.migrate(vmm, "migrate-incoming", folder).await.context("loading the template's state")
+    }
+
+    async fn migrate(&self, vmm: &Jailed, command: &str, folder: &str) -> Result<()> {
+        let capabilities =
+            ["x-ignore-shared", "events"].map(|name| json!({"capability": name, "state": true}));
+        let commands = [
+            ("migrate-set-capabilities", json!({"capabilities": capabilities})),
+            // No switch needs to hear where the guest is, and no link needs sparing.
+            ("migrate-set-parameters", json!({"announce-rounds": 0, "max-bandwidth": 1_u64 << 40})),
+            (command, json!({"uri": format!("file:{folder}/{STREAM_FILE}")})),
+        ];
+        self.run(vmm, &commands, true).await
+    }
+
+    /// Sends all commands at once and waits for their replies, and for a migration to end.
+    async fn run(
+        &self,
+        vmm: &Jailed,
+        commands: &[(&str, Value)],
+        mut migrating: bool,
+    ) -> Result<()> {
+        let mut kept = self.0.lock().await;
+        // The connection goes back only after a whole exchange, so a cancelled one leaves no reply
+        // behind for the next to take as its own.
+        let mut connection = match kept.take() {
+            Some(connection) => connection,
+            None => Connection::open(vmm).await?,
+        };
+        connection.send(commands).await?;
+        let mut replies = commands.len();
+        while replies > 0 || migrating {
+            let message = connection.receive().await?;
+            if message.get("return").is_some() {
+                replies = replies.saturating_sub(1);
+            } else if message["event"] == "MIGRATION" {
+                ensure!(message["data"]["status"] != "failed", "the migration failed");
+                migrating &= message["data"]["status"] != "completed";
+            }
+        }
+        *kept = Some(connection);
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Monitor for Qmp {
+    async fn pause(&self, vmm: &Jailed) -> Result<()> {
+        self.run(vmm, &[("stop", json!({}))], false).await
+    }
+
+    async fn resume(&self, vmm: &Jailed) -> Result<()> {
+        self.run(vmm, &[("cont", json!({}))], false).await
+    }
+
+    async fn save(&self, vmm: &Jailed, folder: &str) -> Result<()> {
+        self.migrate(vmm, "migrate", folder).await
+    }
+
+    async fn ping(&self, vmm: &Jailed) -> Result<()> {
+        self.run(vmm, &[("query-status", json!({}))], false).await
+    }
+}
+
+impl Connection {
+    async fn open(vmm: &Jailed) -> Result<Self> {
+        let mut connection =
+            Self(BufReader::with_capacity(1024, vmm.connect().context("connecting to QEMU")?));
+        while connection.receive().await?.get("QMP").is_none() {}
+        connection.send(&[("qmp_capabilities", json!({}))]).await?;
+        while connection.receive().await?.get("return").is_none() {}
+        Ok(connection)
+    }
+
+    async fn send(&mut self, commands: &[(&str, Value)]) -> Result<()> {
+        // QEMU reads a byte at a time, so what needn't be sent isn't.
+        let line = |(name, arguments): &(&str, Value)| match arguments.as_object() {
+            Some(none) if none.is_empty() => json!({"execute": name}).to_string(),
+            _ => json!({"execute": name, "arguments": arguments}).to_string(),
+        };
+        Ok(self.0.write_all(commands.iter().map(line).collect::<String>().as_bytes()).await?)
+    }
+
+    async fn receive(&mut self) -> Result<Value> {
+        let mut line = Vec::new();
+        (&mut self.0).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await?;
+        ensure!(!line.is_empty(), "QEMU closed its monitor");
+        let message: Value = serde_json::from_slice(&line).context("reading QEMU's reply")?;
+        if let Some(error) = message.get("error") {
+            bail!("QEMU refused: {}", error["desc"]);
+        }
+        Ok(message)
+    }
+}

@@ -1,0 +1,99 @@
+//! What is the same on every hypervisor: a VM's files, its limits and its kernel's command line.
+
+use anyhow::{Context, Result};
+use guest_protocol::{GUEST_MAC, LAYER_COUNT_PARAMETER};
+use pmem_base::Backing;
+use sandboxd_jail::{Launch, Limits, ReadySlot, create_open_dir, inside};
+use sandboxd_snapshot::{Manifest, Memory, Template, files};
+
+/// A clone's own disk.
+pub(crate) const OVERLAY: &str = "disk.qcow2";
+/// For the VMM's own heap, QEMU's translated code, page tables and the host kernel's share.
+const MEMORY_OVERHEAD_BYTES: u64 = 256 << 20;
+/// For the threads that serve the devices.
+const EXTRA_MILLICORES: u32 = 500;
+const EXTRA_THREADS: u32 = 64;
+
+/// What a booting VM writes in its slot. These become the template's files of the same names.
+#[derive(Debug)]
+pub struct BootFiles(pub Vec<String>);
+
+impl BootFiles {
+    pub(crate) const STATE: &str = files::STATE;
+}
+
+/// Gives a slot an empty disk, empty memory and a place for the state. It blocks.
+pub fn prepare_boot(slot: &ReadySlot, manifest: &Manifest) -> Result<BootFiles> {
+    let mut names = vec![manifest.disk.file.clone(), BootFiles::STATE.into()];
+    pmem_base::create_disk(&slot.folder().join(&manifest.disk.file), manifest.shape.disk_bytes())?;
+    create_open_dir(&slot.folder().join(BootFiles::STATE))?;
+    names.iter().try_for_each(|name| slot.hand_over(name))?;
+    if manifest.memory == Memory::Mmap {
+        slot.create_file(files::MEMORY)?.set_len(manifest.shape.memory_bytes())?;
+        names.push(files::MEMORY.into());
+    }
+    Ok(BootFiles(names))
+}
+
+pub(crate) fn create_overlay(slot: &ReadySlot, manifest: &Manifest) -> Result<()> {
+    let path = in_template(&manifest.disk.file);
+    let backing =
+        Backing { path: &path, format: &manifest.disk.format, bytes: manifest.shape.disk_bytes() };
+    pmem_base::create_overlay(&slot.create_file(OVERLAY)?, backing)
+        .context("creating the sandbox's disk")
+}
+
+pub(crate) fn launch<'a>(
+    program: &'a str,
+    arguments: Vec<String>,
+    template: &'a Template,
+) -> Launch<'a> {
+    let shape = template.manifest.shape;
+    let largest = shape.disk_bytes().max(shape.memory_bytes());
+    Launch {
+        program,
+        arguments,
+        template: &template.folder,
+        limits: Limits {
+            memory_bytes: shape.memory_bytes() + shape.memory_bytes() / 64 + MEMORY_OVERHEAD_BYTES,
+            millicores: shape.cpus * 1000 + EXTRA_MILLICORES,
+            threads: shape.cpus + EXTRA_THREADS,
+        },
+        // A full overlay is a little larger than its disk, and a full snapshot than its memory.
+        max_file_bytes: largest + largest / 64 + (64 << 20),
+    }
+}
+
+pub(crate) fn kernel_command_line(manifest: &Manifest) -> String {
+    let mut line = format!(
+        // A panic or a reboot ends the VM. With huge pages on by default, one byte written would
+        // make 2 MiB private. The timer and clock checks fail by chance on a busy host.
+        "console=ttyS0 loglevel=3 panic=-1 reboot=t transparent_hugepage=madvise nowatchdog \
+         no_timer_check tsc=reliable rcupdate.rcu_cpu_stall_suppress=1 audit=0 cryptomgr.notests \
+         i8042.noaux i8042.nokbd {LAYER_COUNT_PARAMETER}={}",
+        manifest.layers.len()
+    );
+    if !manifest.hypervisor.kvm {
+        // An emulated CPU doesn't speculate, and pays dearly for the defences.
+        line += " mitigations=off";
+    }
+    line
+}
+
+pub(crate) fn guest_mac() -> String {
+    GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":")
+}
+
+pub(crate) fn in_template(name: &str) -> String {
+    format!("{}/{name}", inside::TEMPLATE)
+}
+
+pub(crate) fn in_slot(name: &str) -> String {
+    format!("{}/{name}", inside::VM)
+}
+
+/// Pairs of a flag and its value, as a list of arguments.
+pub(crate) fn arguments(options: Vec<(&str, String)>) -> Vec<String> {
+    let words = options.into_iter().flat_map(|(flag, value)| [flag.to_owned(), value]);
+    words.filter(|word| !word.is_empty()).collect()
+}

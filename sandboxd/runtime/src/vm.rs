@@ -1,0 +1,68 @@
+//! A running VMM.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use async_trait::async_trait;
+use sandboxd_jail::Jailed;
+
+/// How long to wait for a VMM to die, once its control socket has failed.
+const DEATH_GRACE: Duration = Duration::from_millis(300);
+
+/// A hypervisor's own API. Its replies are as hostile as the guest that may have taken it over.
+#[async_trait]
+pub(crate) trait Monitor: std::fmt::Debug + Send + Sync {
+    async fn pause(&self, vmm: &Jailed) -> Result<()>;
+    async fn resume(&self, vmm: &Jailed) -> Result<()>;
+    async fn save(&self, vmm: &Jailed, folder: &str) -> Result<()>;
+    async fn ping(&self, vmm: &Jailed) -> Result<()>;
+}
+
+/// Dropping this kills the VM. No call has a time limit of its own, and each may be cancelled.
+#[derive(Debug)]
+pub struct Vm {
+    pub jailed: Jailed,
+    pub(crate) monitor: Box<dyn Monitor>,
+}
+
+impl Vm {
+    pub async fn pause(&self) -> Result<()> {
+        self.watching(self.monitor.pause(&self.jailed)).await.context("pausing the VM")
+    }
+
+    pub async fn resume(&self) -> Result<()> {
+        self.watching(self.monitor.resume(&self.jailed)).await.context("resuming the VM")
+    }
+
+    /// Writes a paused VM's state to the slot's state folder. Memory that lies in a file is left out.
+    pub async fn save(&self) -> Result<()> {
+        let folder = crate::spec::in_slot(crate::BootFiles::STATE);
+        self.watching(self.monitor.save(&self.jailed, &folder)).await.context("saving the VM")
+    }
+
+    /// Succeeds if the VMM answers. The guest is not involved.
+    pub async fn ping(&self) -> Result<()> {
+        self.monitor.ping(&self.jailed).await
+    }
+
+    /// Runs `work`. If the VMM dies first, or is why it failed, the error says so.
+    pub async fn watching<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let fate = tokio::select! {
+            fate = self.jailed.exited() => fate,
+            result = work => match result {
+                Ok(value) => return Ok(value),
+                Err(error) => tokio::time::timeout(DEATH_GRACE, self.jailed.exited()).await.map_err(|_| error)?,
+            },
+        };
+        Err(anyhow!("the VMM {fate}{}", self.last_words()))
+    }
+
+    /// What the VMM and the guest's console last said, ready to append to a sentence.
+    pub fn last_words(&self) -> String {
+        let logs = [("it said", self.jailed.errors()), ("the guest said", self.jailed.console())];
+        logs.iter()
+            .filter(|(_, text)| !text.is_empty())
+            .map(|(who, text)| format!("; {who}: {text}"))
+            .collect()
+    }
+}

@@ -1,0 +1,129 @@
+//! `template.json`: everything that a snapshot has frozen.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// The version of this file and of the folder around it.
+    pub format: u32,
+    pub shape: Shape,
+    pub hypervisor: Hypervisor,
+    pub agent: Agent,
+    pub memory: Memory,
+    /// The files of the pmem devices, lowest layer first.
+    pub layers: Vec<String>,
+    /// What lies under each clone's overlay.
+    pub disk: Disk,
+    pub defaults: Defaults,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shape {
+    pub cpus: u32,
+    pub memory_mib: u32,
+    pub disk_mib: u32,
+}
+
+/// Device state loads only into the machine that saved it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hypervisor {
+    /// `cloud-hypervisor` or `qemu`.
+    pub name: String,
+    pub version: String,
+    /// A versioned name for the machine type and its set of devices.
+    pub machine: String,
+    /// False when the CPU is emulated.
+    pub kvm: bool,
+    /// The host's CPU flags under KVM; the name of the emulated model otherwise.
+    pub cpu: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Agent {
+    pub protocol: u32,
+    pub envd_version: String,
+}
+
+/// How a clone gets its memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Memory {
+    /// It maps the memory file copy-on-write.
+    #[default]
+    Mmap,
+    /// The hypervisor reads it from its own full snapshot. This is the benchmarks' baseline.
+    Copy,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Disk {
+    pub file: String,
+    /// `raw` or `qcow2`.
+    pub format: String,
+}
+
+/// What a command gets unless it says otherwise.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Defaults {
+    pub user: String,
+    pub workdir: Option<String>,
+    pub env: BTreeMap<String, String>,
+}
+
+impl Shape {
+    pub fn memory_bytes(self) -> u64 {
+        u64::from(self.memory_mib) << 20
+    }
+
+    pub fn disk_bytes(self) -> u64 {
+        u64::from(self.disk_mib) << 20
+    }
+}
+
+impl Manifest {
+    pub const FORMAT: u32 = 1;
+
+    pub(crate) fn parse(json: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        let Versioned { format } = serde_json::from_slice(json)?;
+        ensure!(
+            format == Self::FORMAT,
+            "it has format {format}, and this sandboxd reads format {}; upgrade sandboxd",
+            Self::FORMAT
+        );
+        Ok(serde_json::from_slice(json)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_stays_readable() {
+        let stored = br#"{
+            "format": 1,
+            "shape": {"cpus": 2, "memory_mib": 512, "disk_mib": 10240},
+            "hypervisor": {"name": "qemu", "version": "10.0.2", "machine": "m", "kvm": false, "cpu": ["max"]},
+            "agent": {"protocol": 1, "envd_version": "0.6.4"},
+            "memory": "mmap",
+            "layers": ["layer0.erofs"],
+            "disk": {"file": "disk.raw", "format": "raw"},
+            "defaults": {"user": "user", "workdir": null, "env": {"LANG": "C.UTF-8"}}
+        }"#;
+        let manifest = Manifest::parse(stored).unwrap();
+        assert_eq!((manifest.shape.memory_bytes(), manifest.memory), (512 << 20, Memory::Mmap));
+    }
+
+    #[test]
+    fn a_later_format_is_refused_by_its_number() {
+        let error = Manifest::parse(br#"{"format": 2, "shape": "new"}"#).unwrap_err();
+        assert!(error.to_string().contains("format 2"), "{error}");
+    }
+}

@@ -1,0 +1,121 @@
+//! Where a VMM has a template's files mapped, and how much of them it has made its own.
+
+use std::fs;
+use std::io;
+use std::ops::Range;
+
+use serde::Serialize;
+
+pub(crate) const PAGE: u64 = 4096;
+
+/// One line of `/proc/<pid>/maps`.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Mapping<'a> {
+    pub addresses: Range<u64>,
+    pub offset: u64,
+    pub path: &'a str,
+}
+
+impl<'a> Mapping<'a> {
+    pub fn parse(line: &'a str) -> Option<Self> {
+        let hex = |text| u64::from_str_radix(text, 16).ok();
+        let mut fields = line.splitn(6, ' ');
+        let (start, end) = fields.next()?.split_once('-')?;
+        let addresses = hex(start)?..hex(end)?;
+        let offset = hex(fields.nth(1)?)?;
+        Some(Self { addresses, offset, path: fields.nth(2).unwrap_or_default().trim() })
+    }
+
+    /// The file's name, if it lies directly in `folder`.
+    pub fn file_in(&self, folder: &str) -> Option<&'a str> {
+        self.path.strip_prefix(folder)?.strip_prefix('/')
+    }
+}
+
+/// What a VMM costs the host, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MemoryUse {
+    /// The pages of the template that the guest has written to.
+    pub guest_private_bytes: u64,
+    /// The pages of the template that it has only read.
+    pub guest_shared_bytes: u64,
+    /// All that the process shares with nobody: the guest's private pages and the VMM's own.
+    pub private_bytes: u64,
+    /// Its private memory, plus its share of each page that others map too.
+    pub proportional_bytes: u64,
+    pub page_table_bytes: u64,
+}
+
+impl MemoryUse {
+    /// `folder` is the template's folder as the process sees it.
+    pub fn of(pid: u32, folder: &str) -> io::Result<Self> {
+        let mut used = Self::parse(&fs::read_to_string(format!("/proc/{pid}/smaps"))?, folder);
+        let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+        used.page_table_bytes = status
+            .lines()
+            .filter_map(size)
+            .find(|field| field.0 == "VmPTE")
+            .map_or(0, |field| field.1);
+        Ok(used)
+    }
+
+    fn parse(smaps: &str, folder: &str) -> Self {
+        let (mut used, mut in_template) = (Self::default(), false);
+        for line in smaps.lines() {
+            if let Some(mapping) = Mapping::parse(line) {
+                in_template = mapping.file_in(folder).is_some();
+            }
+            // `Private_Dirty` would also count file pages that only this process maps.
+            match size(line) {
+                Some(("Pss", bytes)) => used.proportional_bytes += bytes,
+                Some(("Rss", bytes)) if in_template => used.guest_shared_bytes += bytes,
+                Some((field @ ("Anonymous" | "Swap"), bytes)) => {
+                    used.private_bytes += bytes;
+                    if in_template {
+                        used.guest_private_bytes += bytes;
+                        used.guest_shared_bytes -= if field == "Swap" { 0 } else { bytes };
+                    }
+                }
+                _ => {}
+            }
+        }
+        used
+    }
+}
+
+fn size(line: &str) -> Option<(&str, u64)> {
+    let (name, kib) = line.strip_suffix(" kB")?.split_once(':')?;
+    Some((name, kib.trim().parse::<u64>().ok()? << 10))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_written_pages_of_the_template_are_the_guests_own() {
+        let smaps = "\
+7f00-8f00 rw-p 00001000 fe:00 12      /template/memory
+Rss:   100 kB
+Pss:    40 kB
+Anonymous: 30 kB
+Swap:    2 kB
+9000-a000 rw-p 00000000 00:00 0 
+Rss:    8 kB
+Pss:    8 kB
+Anonymous: 8 kB
+a000-b000 r--p 00000000 fe:00 13      /templates-are-not-this
+Rss:    64 kB
+Pss:    1 kB
+";
+        let expected = MemoryUse {
+            guest_private_bytes: 32 << 10,
+            guest_shared_bytes: 70 << 10,
+            private_bytes: 40 << 10,
+            proportional_bytes: 49 << 10,
+            page_table_bytes: 0,
+        };
+        assert_eq!(MemoryUse::parse(smaps, "/template"), expected);
+    }
+}

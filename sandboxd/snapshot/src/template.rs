@@ -1,0 +1,98 @@
+//! A template's folder. Once sealed it never changes.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{Manifest, Memory};
+
+/// The names in a template's folder, apart from those that its manifest gives.
+pub mod files {
+    pub const MANIFEST: &str = "template.json";
+    pub const SIZES: &str = "sizes.json";
+    pub const KERNEL: &str = "vmlinux";
+    pub const INITRAMFS: &str = "initramfs";
+    pub const MEMORY: &str = "memory";
+    /// A folder, in the hypervisor's own format.
+    pub const STATE: &str = "state";
+    pub const WORKING_SET: &str = "working-set.json";
+}
+
+#[derive(Clone, Debug)]
+pub struct Template {
+    pub folder: PathBuf,
+    pub manifest: Manifest,
+}
+
+impl Template {
+    /// Opens a sealed template, and checks that none of its files is missing or cut short.
+    pub fn open(folder: PathBuf) -> Result<Self> {
+        let read = || -> Result<Manifest> {
+            let manifest = Manifest::parse(&fs::read(folder.join(files::MANIFEST))?)?;
+            let sizes: BTreeMap<PathBuf, u64> =
+                serde_json::from_slice(&fs::read(folder.join(files::SIZES))?)?;
+            for (name, size) in sizes {
+                let found =
+                    fs::metadata(folder.join(&name)).with_context(|| name.display().to_string())?;
+                ensure!(
+                    found.len() == size,
+                    "{} has {} bytes, not {size}",
+                    name.display(),
+                    found.len()
+                );
+            }
+            Ok(manifest)
+        };
+        let manifest =
+            read().with_context(|| format!("opening the template in {}", folder.display()))?;
+        Ok(Self { folder, manifest })
+    }
+
+    /// Writes the manifest, makes every file read-only and root's, and syncs it all to disk.
+    pub fn seal(&self) -> Result<()> {
+        let seal = || -> Result<()> {
+            fs::write(
+                self.folder.join(files::MANIFEST),
+                serde_json::to_vec_pretty(&self.manifest)?,
+            )?;
+            let mut sizes = BTreeMap::new();
+            freeze(&self.folder, Path::new(""), &mut sizes)?;
+            sizes.remove(Path::new(files::SIZES));
+            fs::write(self.folder.join(files::SIZES), serde_json::to_vec_pretty(&sizes)?)?;
+            freeze(&self.folder, Path::new(files::SIZES), &mut sizes)?;
+            Ok(File::open(&self.folder)?.sync_all()?)
+        };
+        seal().with_context(|| format!("saving the template in {}", self.folder.display()))
+    }
+
+    /// The files that clones map.
+    pub fn mapped_files(&self) -> impl Iterator<Item = &str> {
+        let memory = (self.manifest.memory == Memory::Mmap).then_some(files::MEMORY);
+        memory.into_iter().chain(self.manifest.layers.iter().map(String::as_str))
+    }
+}
+
+fn freeze(root: &Path, name: &Path, sizes: &mut BTreeMap<PathBuf, u64>) -> io::Result<()> {
+    let path = root.join(name);
+    let found = fs::symlink_metadata(&path)?;
+    let mode = if found.is_dir() {
+        for child in fs::read_dir(&path)? {
+            freeze(root, &name.join(child?.file_name()), sizes)?;
+        }
+        0o755
+    } else if found.is_file() {
+        sizes.insert(name.into(), found.len());
+        0o444
+    } else {
+        // A VMM wrote part of this folder.
+        return Err(io::Error::other(format!("{} is not a regular file", path.display())));
+    };
+    let file = File::open(&path)?;
+    fchown(&file, Some(0), Some(0))?;
+    file.set_permissions(Permissions::from_mode(mode))?;
+    file.sync_all()
+}

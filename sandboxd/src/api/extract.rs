@@ -1,0 +1,124 @@
+//! Reads the parts of a request. Every failure is an [`ApiError`] that names its cause.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Bytes;
+use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use sandboxd_engine::Sandbox;
+use sandboxd_store::TeamId;
+use serde::de::DeserializeOwned;
+
+use super::ApiError;
+use crate::proxy::refuse;
+use crate::server::App;
+
+const MAX_BODY_BYTES: usize = 1 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The team whose key the request carries.
+pub struct Team(pub TeamId);
+
+impl FromRequestParts<Arc<App>> for Team {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
+        let refuse = |why| {
+            ApiError::new(
+                StatusCode::UNAUTHORIZED,
+                format!("{why}; `sandboxd env` prints a valid one"),
+            )
+        };
+        let key = parts
+            .headers
+            .get("x-api-key")
+            .ok_or_else(|| refuse("the X-API-Key header has no API key"))?;
+        let team = app.engine.store.team_of_key(key.as_bytes()).await?;
+        team.map(Self).ok_or_else(|| refuse("this server does not know the API key"))
+    }
+}
+
+/// The sandbox id in the path.
+pub struct Id(pub String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Id {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let path = Path::from_request_parts(parts, state).await;
+        path.map(|Path(id)| Self(id)).map_err(|error| ApiError::bad_request(error.body_text()))
+    }
+}
+
+/// That sandbox, if it runs and is the caller's.
+pub struct Owned(pub Arc<Sandbox>);
+
+impl FromRequestParts<Arc<App>> for Owned {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
+        let Team(team) = Team::from_request_parts(parts, app).await?;
+        let Id(id) = Id::from_request_parts(parts, app).await?;
+        Ok(Self(app.engine.sandbox(&team, &id).await?))
+    }
+}
+
+pub struct Params<T>(pub T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequestParts<S> for Params<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let query = Query::try_from_uri(&parts.uri);
+        query
+            .map(|Query(params)| Self(params))
+            .map_err(|error| ApiError::bad_request(error.body_text()))
+    }
+}
+
+/// A JSON object, whatever the Content-Type says. No body counts as an empty object.
+pub struct Object<T>(pub T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Object<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(mut request: Request, _: &S) -> Result<Self, ApiError> {
+        let collecting = Limited::new(request.body_mut(), MAX_BODY_BYTES).collect();
+        let bytes = match tokio::time::timeout(BODY_TIMEOUT, collecting).await {
+            Ok(Ok(body)) => body.to_bytes(),
+            Ok(Err(error)) if error.is::<LengthLimitError>() => {
+                let message =
+                    format!("the request's body is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
+                return Err(
+                    refuse(request, ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)).await
+                );
+            }
+            Ok(Err(error)) => {
+                return Err(ApiError::bad_request(format!(
+                    "the request's body broke off: {error}"
+                )));
+            }
+            Err(_) => {
+                return Err(ApiError::new(
+                    StatusCode::REQUEST_TIMEOUT,
+                    "the request's body did not arrive in time",
+                ));
+            }
+        };
+        parse(&bytes).map(Self)
+    }
+}
+
+fn parse<T: DeserializeOwned>(bytes: &Bytes) -> Result<T, ApiError> {
+    // Editors on Windows put a byte order mark before JSON too.
+    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
+    let object: serde_json::Map<_, _> =
+        serde_json::from_slice(if json.is_empty() { b"{}" } else { json }).map_err(|error| {
+            ApiError::bad_request(format!("the body is not a valid JSON object: {error}"))
+        })?;
+    serde_path_to_error::deserialize(serde_json::Value::Object(object))
+        .map_err(|error| ApiError::bad_request(format!("the body is invalid: {error}")))
+}

@@ -1,0 +1,90 @@
+//! What sandboxes use: as the guest sees it, as the host sees it, and for Prometheus.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::http::header;
+use axum::response::IntoResponse;
+use futures_util::future::join_all;
+use guest_protocol::Sample;
+use jiff::Timestamp;
+use sandboxd_snapshot::MemoryUse;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::extract::{Owned, Params, Team};
+use super::{ApiError, Shared};
+
+const MAX_IDS: usize = 100;
+
+pub async fn prometheus(app: Shared) -> impl IntoResponse {
+    (
+        [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        app.engine.metrics(),
+    )
+}
+
+pub async fn memory(Owned(sandbox): Owned) -> Result<Json<MemoryUse>, ApiError> {
+    Ok(Json(sandbox.memory().await?))
+}
+
+/// In Unix seconds, both included.
+#[derive(Deserialize)]
+pub struct Window {
+    start: Option<i64>,
+    end: Option<i64>,
+}
+
+pub async fn history(
+    Owned(sandbox): Owned,
+    Params(window): Params<Window>,
+) -> Result<Json<Vec<Value>>, ApiError> {
+    let window = window.start.unwrap_or(i64::MIN)..=window.end.unwrap_or(i64::MAX);
+    if window.is_empty() {
+        return Err(ApiError::bad_request("start is after end"));
+    }
+    let samples = sandbox.samples().await?;
+    Ok(Json(
+        samples.iter().filter(|sample| window.contains(&sample.unix_seconds)).map(view).collect(),
+    ))
+}
+
+#[derive(Deserialize)]
+pub struct Ids {
+    sandbox_ids: String,
+}
+
+/// A sandbox that has ended or doesn't answer is left out.
+pub async fn latest(
+    app: Shared,
+    Team(team): Team,
+    Params(ids): Params<Ids>,
+) -> Result<Json<Value>, ApiError> {
+    let ids: Vec<_> = ids.sandbox_ids.split(',').collect();
+    if ids.len() > MAX_IDS {
+        return Err(ApiError::bad_request(format!(
+            "sandbox_ids may name at most {MAX_IDS} sandboxes"
+        )));
+    }
+    let last = async |id| {
+        let samples = app.engine.sandbox(&team, id).await.ok()?.samples().await.ok()?;
+        Some((id, view(samples.last()?)))
+    };
+    let found: BTreeMap<_, _> =
+        join_all(ids.into_iter().map(last)).await.into_iter().flatten().collect();
+    Ok(Json(json!({"sandboxes": found})))
+}
+
+fn view(sample: &Sample) -> Value {
+    json!({
+        "timestamp": Timestamp::from_second(sample.unix_seconds.max(0)).unwrap_or_default(),
+        "timestampUnix": sample.unix_seconds,
+        "cpuCount": sample.cpu_count,
+        "cpuUsedPct": (f64::from(sample.cpu_used_pct) * 100.0).round() / 100.0,
+        "memUsed": sample.mem_used,
+        "memTotal": sample.mem_total,
+        "memCache": sample.mem_cache,
+        "diskUsed": sample.disk_used,
+        "diskTotal": sample.disk_total,
+    })
+}

@@ -1,0 +1,137 @@
+//! A sandbox as E2B's clients expect to see it. They fail on a missing key, even a null one.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use sandboxd_store::SandboxRecord;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Names {
+    #[serde(rename = "sandboxID")]
+    sandbox_id: String,
+    #[serde(rename = "templateID")]
+    template_id: String,
+    alias: String,
+    /// Deprecated, and still required.
+    #[serde(rename = "clientID")]
+    client_id: &'static str,
+    envd_version: String,
+}
+
+impl Names {
+    fn of(record: &SandboxRecord) -> Self {
+        Self {
+            sandbox_id: record.id.clone(),
+            template_id: record.template_id.clone(),
+            alias: record.template_id.clone(),
+            client_id: "sandboxd",
+            envd_version: record.envd_version.clone(),
+        }
+    }
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Access {
+    domain: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    envd_access_token: Option<String>,
+    traffic_access_token: Option<String>,
+}
+
+impl Access {
+    fn of(record: &SandboxRecord, domain: &str) -> Self {
+        Self {
+            domain: domain.to_owned(),
+            envd_access_token: record.access_token.clone(),
+            traffic_access_token: record.traffic_token.clone(),
+        }
+    }
+}
+
+/// The answer to create and connect.
+#[derive(Debug, Serialize)]
+pub struct Connection {
+    #[serde(flatten)]
+    names: Names,
+    #[serde(flatten)]
+    access: Access,
+}
+
+impl Connection {
+    pub fn of(record: &SandboxRecord, domain: &str) -> Self {
+        Self { names: Names::of(record), access: Access::of(record, domain) }
+    }
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Listed {
+    #[serde(flatten)]
+    names: Names,
+    state: &'static str,
+    started_at: Timestamp,
+    end_at: Timestamp,
+    cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    memory_mb: u32,
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: u32,
+    metadata: BTreeMap<String, String>,
+    paused_retention_seconds: Option<u32>,
+    expires_at: Option<Timestamp>,
+}
+
+impl Listed {
+    pub fn of(record: &SandboxRecord) -> Self {
+        Self {
+            names: Names::of(record),
+            state: "running",
+            started_at: record.started_at,
+            end_at: record.end_at,
+            cpu_count: record.cpus,
+            memory_mb: record.memory_mib,
+            disk_size_mb: record.disk_mib,
+            metadata: record.metadata.clone(),
+            paused_retention_seconds: None,
+            expires_at: None,
+        }
+    }
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Detail {
+    #[serde(flatten)]
+    listed: Listed,
+    #[serde(flatten)]
+    access: Access,
+    allow_internet_access: Option<bool>,
+    network: Value,
+    lifecycle: Value,
+}
+
+impl Detail {
+    pub fn of(record: &SandboxRecord, domain: &str) -> Self {
+        let settings = &record.network;
+        let mut network = json!({
+            "allowPublicTraffic": record.traffic_token.is_none(),
+            "exposeLocalhostPorts": !settings.hide_localhost_ports,
+            "allowOut": settings.allow_out,
+            "denyOut": settings.deny_out,
+        });
+        if let Some(mask) = &settings.mask_request_host {
+            network["maskRequestHost"] = json!(mask);
+        }
+        Self {
+            listed: Listed::of(record),
+            access: Access::of(record, domain),
+            allow_internet_access: settings.allow_internet_access,
+            network,
+            lifecycle: json!({"onTimeout": "kill", "autoResume": false}),
+        }
+    }
+}

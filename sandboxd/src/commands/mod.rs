@@ -1,0 +1,89 @@
+//! The command line, one file for each verb.
+
+mod doctor;
+mod egress;
+mod env;
+mod key;
+mod prepare;
+mod serve;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use tracing_subscriber::EnvFilter;
+
+use crate::config::{HostOptions, Options};
+
+/// A Linux microVM for every AI agent, behind the E2B API
+#[derive(Debug, clap::Parser)]
+#[command(name = "sandboxd", version)]
+pub enum Cli {
+    /// Run the daemon. The first start builds the base template and makes an API key
+    Serve(serve::Serve),
+    /// Print the `export` lines that point E2B's SDKs at the daemon
+    Env(Options),
+    /// Report what this host has, what will be used, and how to fix what is missing
+    Doctor(HostOptions),
+    /// Create, list and remove API keys
+    Key(key::Key),
+    /// Download and build the images that the first start needs, and print their paths
+    Prepare(HostOptions),
+    #[command(hide = true, name = sandboxd_jail::JAILER_COMMAND)]
+    Jailer,
+    #[command(hide = true)]
+    Egress(egress::Egress),
+}
+
+impl Cli {
+    pub fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Serve(serve) => serve.run(),
+            Self::Env(options) => env::run(&options),
+            Self::Doctor(options) => return doctor::run(&options),
+            Self::Key(key) => key.run(),
+            Self::Prepare(options) => prepare::run(&options),
+            Self::Jailer => match sandboxd_jail::run_jailer()? {},
+            Self::Egress(egress) => egress.run(),
+        }
+        .map(|()| ExitCode::SUCCESS)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+enum LogFormat {
+    #[default]
+    Text,
+    /// One object to a line
+    Json,
+}
+
+impl LogFormat {
+    fn install(self) {
+        let filter = std::env::var("SANDBOXD_LOG")
+            .unwrap_or_else(|_| "info,sqlx=error,hickory=error,netlink=error".into());
+        let logs = tracing_subscriber::fmt()
+            .with_env_filter(EnvFilter::new(filter))
+            .with_writer(std::io::stderr);
+        // A closed standard error is no reason to panic.
+        let logs = logs.log_internal_errors(false);
+        match self {
+            Self::Text => logs.with_target(false).with_ansi(std::io::stderr().is_terminal()).init(),
+            Self::Json => logs.json().flatten_event(true).with_span_list(false).init(),
+        }
+    }
+}
+
+fn require_root() -> Result<()> {
+    ensure!(
+        rustix::process::geteuid().is_root(),
+        "this takes root, to build jails and root file systems; run it with sudo"
+    );
+    // Bases keep the modes that their files get here.
+    rustix::process::umask(0o022.into());
+    Ok(())
+}
+
+fn single_thread() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}

@@ -1,0 +1,146 @@
+//! `sandboxd serve`.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sandboxd_engine::{Engine, Parts, Stop};
+use sandboxd_net::egress::Egress;
+use sandboxd_runtime::{Host, Runtime};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{LogFormat, egress, require_root};
+use crate::config::{Config, HostOptions};
+use crate::data_dir::{DataDir, Endpoint};
+use crate::server::{self, App};
+
+#[derive(Debug, clap::Args)]
+pub struct Serve {
+    #[command(flatten)]
+    options: HostOptions,
+    /// The address and port of the API and the proxy [default: 127.0.0.1:3000]
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<SocketAddr>,
+    /// On SIGINT or SIGTERM, leave sandboxes running for the next start to adopt
+    #[arg(long)]
+    keep_sandboxes: bool,
+    #[arg(long, value_enum, default_value_t)]
+    log_format: LogFormat,
+}
+
+impl Serve {
+    pub fn run(self) -> Result<()> {
+        let mut config = self.options.load()?;
+        config.listen = self.listen.unwrap_or(config.listen);
+        require_root()?;
+        self.log_format.install();
+        let open_files = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: open_files, maximum: open_files })?;
+
+        let selection = Host::probe().select(config.runtime)?;
+        let (data, _lock) = DataDir::claim(&config.data_dir)?;
+        // A port that is taken should fail now, not after the first build.
+        let socket =
+            bind(config.listen).with_context(|| format!("listening on {}", config.listen))?;
+        tracing::info!("using {selection}");
+        if selection.is_emulated() {
+            tracing::warn!(
+                "emulation is for development: it is slow, and QEMU does not count it as a security boundary"
+            );
+        }
+        let runtime = selection.open(selection.bundle(&config.cache(), &config.debian())?)?;
+
+        let tokio = tokio::runtime::Runtime::new()?;
+        let served = tokio.block_on(self.serve(config, &data, runtime, socket));
+        // An image build may still be running on a thread. Its programs die with this process.
+        tokio.shutdown_background();
+        served
+    }
+
+    async fn serve(
+        &self,
+        config: Config,
+        data: &DataDir,
+        runtime: Arc<dyn Runtime>,
+        socket: TcpSocket,
+    ) -> Result<()> {
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let store = data.store().await?;
+        data.ensure_first_key(&store).await?;
+        let endpoint = endpoint(&config, socket.local_addr()?);
+        data.save_endpoint(&endpoint)?;
+        let engine = Engine::open(Parts {
+            settings: config.engine(),
+            store,
+            runtime,
+            egress: Egress::new(
+                egress::command(config.first_uid, self.log_format),
+                config.egress.clone(),
+            ),
+            cache: config.cache(),
+            debian: config.debian(),
+            templates: data.templates(),
+            slots: data.slots(),
+            first_uid: config.first_uid + 1,
+        })
+        .await?;
+
+        let work = async {
+            engine.prepare().await?;
+            let listener: TcpListener =
+                socket.listen(4096).with_context(|| format!("listening on {}", config.listen))?;
+            tracing::info!(
+                url = endpoint.url,
+                "ready; `sandboxd env` prints the settings for clients"
+            );
+            match server::serve(
+                listener,
+                Arc::new(App { engine: engine.clone(), domain: endpoint.domain }),
+            )
+            .await {}
+        };
+        let result: Result<()> = tokio::select! {
+            failure = work => failure,
+            _ = interrupt.recv() => Ok(()),
+            _ = terminate.recv() => Ok(()),
+        };
+        // A daemon that fails to start must not take the sandboxes that it adopted with it.
+        let how = if self.keep_sandboxes || result.is_err() {
+            Stop::KeepSandboxes
+        } else {
+            Stop::KillSandboxes
+        };
+        engine.stop(how).await;
+        tracing::info!(
+            left_running = if how == Stop::KeepSandboxes { engine.all().len() } else { 0 },
+            "stopped"
+        );
+        result
+    }
+}
+
+fn bind(address: SocketAddr) -> std::io::Result<TcpSocket> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    // Accepted sockets inherit both.
+    socket.set_nodelay(true)?;
+    socket.set_keepalive(true)?;
+    socket.bind(address).map(|()| socket)
+}
+
+fn endpoint(config: &Config, mut address: SocketAddr) -> Endpoint {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            Ipv6Addr::LOCALHOST.into()
+        });
+    }
+    // Browsers and curl send every name under `localhost` to loopback.
+    let domain =
+        config.domain.clone().unwrap_or_else(|| format!("sbx.localhost:{}", address.port()));
+    Endpoint { url: format!("http://{address}"), domain }
+}

@@ -1,0 +1,170 @@
+//! The config file, and the flags that override it. `docs/configuration.md` explains each key.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use axum::http::uri::Authority;
+use guest_image::{Cache, Debian};
+use sandboxd_engine::{BaseSettings, Limits, Settings, StartSettings};
+use sandboxd_net::egress;
+use sandboxd_runtime::Choice;
+use serde::Deserialize;
+
+/// Leaves room above it for a uid for each slot.
+const MAX_FIRST_UID: u32 = 2_140_000_000;
+
+#[derive(Debug, Default, clap::Args)]
+pub struct Options {
+    /// A TOML file of settings. Flags override it
+    #[arg(long, global = true, env = "SANDBOXD_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Holds the database, the templates and the sandboxes' disks [default: /var/lib/sandboxd]
+    #[arg(long, global = true, env = "SANDBOXD_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+}
+
+/// For the commands that build or run guests.
+#[derive(Debug, clap::Args)]
+pub struct HostOptions {
+    #[command(flatten)]
+    options: Options,
+    /// Holds downloads and built images [default: /var/cache/sandboxd]
+    #[arg(long, env = "SANDBOXD_CACHE_DIR", value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+    /// auto, cloud-hypervisor or qemu [default: auto]
+    #[arg(long)]
+    runtime: Option<Choice>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub data_dir: PathBuf,
+    pub cache_dir: PathBuf,
+    pub listen: SocketAddr,
+    /// Sandboxes' ports are at `<port>-<id>.<domain>`.
+    pub domain: Option<String>,
+    pub runtime: Choice,
+    pub debian_mirrors: Vec<String>,
+    /// The egress process runs as this uid, and slot n as this plus 1 plus n.
+    pub first_uid: u32,
+    pub base: BaseSettings,
+    pub start: StartSettings,
+    pub limits: Limits,
+    pub egress: egress::Settings,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            data_dir: "/var/lib/sandboxd".into(),
+            cache_dir: "/var/cache/sandboxd".into(),
+            listen: (Ipv4Addr::LOCALHOST, 3000).into(),
+            domain: None,
+            runtime: Choice::Auto,
+            debian_mirrors: Vec::new(),
+            // Above the ranges that systemd and subordinate ids use.
+            first_uid: 1_900_000_000,
+            base: BaseSettings::default(),
+            start: StartSettings::default(),
+            limits: Limits::default(),
+            egress: egress::Settings::default(),
+        }
+    }
+}
+
+impl Options {
+    pub fn load(&self) -> Result<Config> {
+        let mut config = match &self.config {
+            None => Config::default(),
+            Some(path) => std::fs::read_to_string(path)
+                .map_err(anyhow::Error::from)
+                .and_then(|text| Config::parse(&text))
+                .with_context(|| format!("reading the config {}", path.display()))?,
+        };
+        config.data_dir = self.data_dir.clone().unwrap_or(config.data_dir);
+        Ok(config)
+    }
+}
+
+impl HostOptions {
+    pub fn load(&self) -> Result<Config> {
+        let mut config = self.options.load()?;
+        config.cache_dir =
+            std::path::absolute(self.cache_dir.as_ref().unwrap_or(&config.cache_dir))?;
+        config.runtime = self.runtime.unwrap_or(config.runtime);
+        Ok(config)
+    }
+}
+
+impl Config {
+    fn parse(text: &str) -> Result<Self> {
+        let config: Self = toml::from_str(text)?;
+        config.engine().check()?;
+        ensure!(
+            (65_536..=MAX_FIRST_UID).contains(&config.first_uid),
+            "first_uid must be from 65536 to {MAX_FIRST_UID}"
+        );
+        if let Some(domain) = &config.domain {
+            let is_host = domain.parse::<Authority>().is_ok() && !domain.contains(['@', '*']);
+            ensure!(
+                is_host,
+                "domain must be a host name with an optional port, such as sbx.example.com, not '{domain}'"
+            );
+        }
+        Ok(config)
+    }
+
+    pub fn engine(&self) -> Settings {
+        Settings { base: self.base.clone(), start: self.start.clone(), limits: self.limits.clone() }
+    }
+
+    pub fn cache(&self) -> Cache {
+        Cache::new(self.cache_dir.clone())
+    }
+
+    pub fn debian(&self) -> Debian {
+        Debian { mirrors: self.debian_mirrors.clone() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_saved_on_windows_reads_like_any_other() {
+        let config = Config::parse("\u{feff}runtime = \"QEMU\"\r\n[base]\r\ncpus = 4\r\n").unwrap();
+        assert_eq!(
+            (config.runtime, config.base.cpus, config.base.memory_mib),
+            (Choice::Qemu, Some(4), 512)
+        );
+    }
+
+    #[test]
+    fn a_mistake_is_named() {
+        for (text, named) in [
+            ("lisen = \"x\"", "unknown field `lisen`"),
+            ("[limits]\nsandbox = 1", "unknown field `sandbox`"),
+            ("runtime = \"docker\"", "no runtime 'docker'"),
+            ("domain = \"https://a.org\"", "'https://a.org'"),
+            ("[base]\nmemory_mib = 1", "base.memory_mib"),
+            ("[egress]\nallow = [\"10.0.0.0/33\"]", "10.0.0.0/33"),
+            ("first_uid = 0", "first_uid"),
+        ] {
+            let error = Config::parse(text).unwrap_err().to_string();
+            assert!(error.contains(named), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_manuals_example_shows_the_defaults() {
+        let manual = include_str!("../../docs/configuration.md");
+        let example = manual.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
+        assert_eq!(
+            format!("{:?}", Config::parse(example).unwrap()),
+            format!("{:?}", Config::default())
+        );
+    }
+}

@@ -1,0 +1,114 @@
+//! Carries requests to envd and to any other port of a sandbox, with streams and WebSockets.
+//!
+//! E2B's clients choose their exception by the words of a 502, so those are kept as they are.
+
+mod headers;
+mod target;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::{StatusCode, Version, header};
+use axum::response::{IntoResponse, Response};
+use guest_protocol::{ENVD_PORT, secrets_match};
+use http_body_util::BodyExt;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use sandboxd_engine::{Sandbox, Unreachable};
+
+pub use self::target::Target;
+use crate::api::ApiError;
+use crate::server::App;
+
+const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+/// A VMM's death breaks its connections a moment before it is noticed.
+const DEATH_GRACE: Duration = Duration::from_millis(200);
+
+pub async fn forward(app: &App, target: Target, request: Request) -> Response {
+    let Some(sandbox) = app.engine.find(&target.id) else {
+        return refuse(request, missing(app, &target).await).await.into_response();
+    };
+    if let Some(token) =
+        sandbox.record().traffic_token.as_ref().filter(|_| target.port != ENVD_PORT)
+    {
+        let given = request.headers().get(TRAFFIC_TOKEN);
+        if !given.is_some_and(|given| secrets_match(given.as_bytes(), token.as_bytes())) {
+            let message = "this sandbox needs its traffic access token in the E2B-Traffic-Access-Token header";
+            return refuse(request, ApiError::new(StatusCode::FORBIDDEN, message))
+                .await
+                .into_response();
+        }
+    }
+    let (id, port) = (&target.id, target.port);
+    let message = match exchange(&sandbox, &target, request).await {
+        Ok(response) => return response,
+        Err(Unreachable::PortClosed) => {
+            format!("sandbox {id} is running, but the port is not open: nothing listens on {port}")
+        }
+        Err(Unreachable::Failed(_))
+            if tokio::time::timeout(DEATH_GRACE, sandbox.ended()).await.is_ok() =>
+        {
+            return missing(app, &target).await.into_response();
+        }
+        Err(Unreachable::Failed(why)) => {
+            format!("port {port} of sandbox {id} gave no answer: {why}")
+        }
+    };
+    ApiError::new(StatusCode::BAD_GATEWAY, message).into_response()
+}
+
+/// Clients send a whole body before they read, and would miss an answer that came with a reset.
+pub async fn refuse(request: Request, error: ApiError) -> ApiError {
+    let mut body = request.into_body();
+    let _ = tokio::time::timeout(DRAIN_TIMEOUT, async {
+        while let Some(Ok(_)) = body.frame().await {}
+    })
+    .await;
+    error
+}
+
+async fn missing(app: &App, target: &Target) -> ApiError {
+    ApiError::new(StatusCode::BAD_GATEWAY, app.engine.explain_missing(None, &target.id).await)
+}
+
+async fn exchange(
+    sandbox: &Arc<Sandbox>,
+    target: &Target,
+    mut request: Request,
+) -> Result<Response, Unreachable> {
+    let client =
+        request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
+    headers::for_guest(
+        request.headers_mut(),
+        target,
+        sandbox.record().network.mask_request_host.as_deref(),
+    );
+    *request.version_mut() = Version::HTTP_11;
+
+    let request = request.map(|body| body.map_err(Into::into).boxed_unsync());
+    let mut response = sandbox.send(target.port, request).await?;
+    let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+    if is_upgrade {
+        let client =
+            client.ok_or_else(|| Unreachable::Failed("it switched protocols unasked".into()))?;
+        tokio::spawn(splice(client, hyper::upgrade::on(&mut response), sandbox.clone()));
+    }
+    headers::for_client(response.headers_mut(), target, is_upgrade);
+    // An HTTP/1.0 server in the guest is no reason to close the client's connection.
+    *response.version_mut() = Version::HTTP_11;
+    Ok(response.map(Body::new))
+}
+
+async fn splice(client: OnUpgrade, guest: OnUpgrade, sandbox: Arc<Sandbox>) {
+    let Ok((client, guest)) = tokio::try_join!(client, guest) else {
+        return;
+    };
+    let (mut client, mut guest) = (TokioIo::new(client), TokioIo::new(guest));
+    tokio::select! {
+        _ = tokio::io::copy_bidirectional(&mut client, &mut guest) => {}
+        () = sandbox.ended() => {}
+    }
+}

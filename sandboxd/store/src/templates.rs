@@ -1,0 +1,34 @@
+//! Which build each template starts from.
+
+use anyhow::Result;
+
+use crate::Store;
+
+#[derive(Clone, Debug, sqlx::FromRow)]
+pub struct TemplateRecord {
+    pub id: String,
+    pub build_id: String,
+    pub fingerprint: String,
+}
+
+impl Store {
+    pub async fn template(&self, id: &str) -> Result<Option<TemplateRecord>> {
+        let query = sqlx::query_as("SELECT id, build_id, fingerprint FROM templates WHERE id = $1")
+            .bind(id);
+        Ok(query.fetch_optional(&self.readers).await?)
+    }
+
+    /// The build's files must be on disk, and synced, before this.
+    pub async fn put_stock_template(&self, record: &TemplateRecord) -> Result<()> {
+        sqlx::query(
+            "INSERT INTO templates (id, build_id, fingerprint) VALUES ($1, $2, $3) \
+             ON CONFLICT (id) DO UPDATE SET build_id = $2, fingerprint = $3",
+        )
+        .bind(&record.id)
+        .bind(&record.build_id)
+        .bind(&record.fingerprint)
+        .execute(&self.durable)
+        .await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,93 @@
+//! The store, on a real database file.
+#![cfg(test)]
+
+use jiff::Timestamp;
+use sandboxd_store::{Cursor, Filter, Network, SandboxRecord, Store, TeamId};
+
+async fn open() -> (tempfile::TempDir, Store, TeamId) {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(&folder.path().join("db")).await.unwrap();
+    let key = Store::generate_key();
+    store.add_key("one", &key).await.unwrap();
+    let team = store.team_of_key(key.as_bytes()).await.unwrap().unwrap();
+    (folder, store, team)
+}
+
+fn record(team: &TeamId, id: &str, second: i64) -> SandboxRecord {
+    SandboxRecord {
+        id: id.into(),
+        team: team.clone(),
+        template_id: "base".into(),
+        build_id: "build".into(),
+        hypervisor: "qemu".into(),
+        envd_version: "0.6.4".into(),
+        cpus: 1,
+        memory_mib: 512,
+        disk_mib: 1024,
+        slot: 7,
+        lease: "lease".into(),
+        access_token: Some("token".into()),
+        traffic_token: None,
+        metadata: [("it's".into(), "\"; DROP TABLE teams; --".into())].into(),
+        network: Network { deny_out: vec!["0.0.0.0/0".into()], ..Network::default() },
+        idempotency_key: None,
+        request_digest: None,
+        started_at: Timestamp::from_second(second).unwrap(),
+        end_at: Timestamp::from_second(second + 300).unwrap(),
+        ended: None,
+    }
+}
+
+#[tokio::test]
+async fn pages_cover_every_sandbox_once_even_when_start_times_tie() {
+    let (_folder, store, team) = open().await;
+    let records = [("a", 1), ("b", 2), ("c", 2), ("d", 2), ("e", 3)]
+        .map(|(id, second)| record(&team, id, second));
+    for record in &records {
+        store.insert_sandbox(record).await.unwrap();
+    }
+    for oldest_first in [true, false] {
+        let (mut filter, mut seen) = (Filter { oldest_first, ..Filter::default() }, Vec::new());
+        while let page = store.running(&team, &filter, 2).await.unwrap()
+            && let Some(last) = page.last()
+        {
+            filter.after = Some(Cursor { started_at: last.started_at, id: last.id.clone() });
+            seen.extend(page);
+        }
+        if !oldest_first {
+            seen.reverse();
+        }
+        assert_eq!(seen, records);
+    }
+}
+
+#[tokio::test]
+async fn an_ended_sandbox_keeps_its_first_reason_and_no_token_until_it_is_forgotten() {
+    let (_folder, store, team) = open().await;
+    for id in ["old", "new", "running"] {
+        store.insert_sandbox(&record(&team, id, 1)).await.unwrap();
+    }
+    for (id, reason) in [("old", "first"), ("new", "first"), ("new", "second")] {
+        store.end_sandbox(id, reason).await.unwrap();
+    }
+    store.forget_ended(Timestamp::UNIX_EPOCH, 1).await.unwrap();
+    assert_eq!(store.sandbox("old").await.unwrap(), None);
+    let ended = store.sandbox("new").await.unwrap().unwrap();
+    assert_eq!((ended.ended.unwrap().reason.as_str(), ended.access_token), ("first", None));
+
+    store.forget_ended(Timestamp::MAX, 100).await.unwrap();
+    assert_eq!(store.sandbox("new").await.unwrap(), None);
+    assert_eq!(store.all_running().await.unwrap(), [record(&team, "running", 1)]);
+}
+
+#[tokio::test]
+async fn a_database_from_a_later_release_is_refused() {
+    let (folder, _store, _) = open().await;
+    let path = folder.path().join("db");
+    let pool = sqlx::SqlitePool::connect(path.to_str().unwrap()).await.unwrap();
+    let insert = "INSERT INTO _sqlx_migrations (version, description, success, checksum, execution_time) \
+                  VALUES (9999, '', TRUE, x'00', 0)";
+    sqlx::query(insert).execute(&pool).await.unwrap();
+    let error = Store::open(&path).await.unwrap_err().to_string();
+    assert!(error.contains("newer sandboxd (schema 9999)"), "{error}");
+}
