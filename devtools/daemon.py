@@ -1,0 +1,161 @@
+"""Starts and stops a daemon, and looks at it from outside."""
+
+import hashlib
+import json
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import httpx
+
+from .host import Host, Process, wait_for
+
+Config = Mapping[str, Any]
+
+#: With this, nothing that a guest sends leaves the machine.
+NO_EGRESS: Config = {"egress.deny": ["0.0.0.0/0"]}
+#: Under nested emulation, all is some ten times slower, and a second vCPU only adds to that.
+LAB_CONFIG: Config = {
+    "base.cpus": 1,
+    "start.spare_slots": 4,
+    "start.timeout_seconds": 300,
+    "limits.queue_seconds": 300,
+    "limits.memory_overcommit": 40,
+}
+
+
+class Daemon:
+    """`config` has dotted keys, such as `{"base.cpus": 2}`."""
+
+    def __init__(
+        self, host: Host, runtime: str, config: Config | None = None, data_dir: Path | None = None
+    ) -> None:
+        self.host = host
+        self.runtime = runtime
+        self.config = {**NO_EGRESS, **(LAB_CONFIG if host.is_lab else {}), **(config or {})}
+        self.data_dir = data_dir or host.new_path("data")
+        self.log: Path | None = host.new_path("log")
+        self.port = host.take_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        #: Goes before the daemon's command line, and where it listens if not at `url`.
+        self.wrapper = ""
+        self.listen = f"{host.listen_ip}:{self.port}"
+        self.env: dict[str, str] = {}
+        self.api = httpx.Client(base_url=self.url, timeout=600, trust_env=False)
+        self.process: Process | None = None
+
+    def __enter__(self) -> Self:
+        try:
+            return self.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def command(self, arguments: str) -> str:
+        data_dir = shlex.quote(str(self.data_dir))
+        return f"{shlex.quote(str(self.host.binary))} {arguments} --data-dir {data_dir}"
+
+    def serve_command(self, flags: str = "") -> str:
+        path = self.host.new_path("config")
+        self.host.write(path, "".join(f"{k} = {json.dumps(v)}\n" for k, v in self.config.items()))
+        paths = shlex.join(["--config", str(path), "--cache-dir", str(self.host.image_cache)])
+        return self.command(
+            f"serve --runtime {self.runtime} --listen {self.listen} {paths} {flags}"
+        )
+
+    def launch(self, flags: str = "") -> Process:
+        self.process = Process(self.host, f"{self.wrapper} {self.serve_command(flags)}", self.log)
+        return self.process
+
+    def start(self, flags: str = "") -> Self:
+        process = self.launch(flags)
+
+        def is_ready() -> bool:
+            if not process.is_running():
+                raise RuntimeError(f"the daemon exited:\n{self.logs()}")
+            try:
+                return self.api.get("/health", timeout=5).is_success
+            except httpx.TransportError:
+                return False
+
+        wait_for("the daemon", is_ready, seconds=1800)
+        if not self.env:
+            exports = shlex.split(self.host.run(self.command("env")))
+            self.env = dict(word.split("=", 1) for word in exports if word != "export")
+            self.api.headers["X-API-Key"] = self.env["E2B_API_KEY"]
+        return self
+
+    def stop(self, signal: str = "TERM") -> int:
+        assert self.process
+        return self.process.end(signal)
+
+    def close(self) -> None:
+        if self.process:
+            self.stop()
+        self.api.close()
+        self.host.give_back_port(self.port)
+
+    def use(self) -> None:
+        """Points E2B's clients in this process at the daemon."""
+        os.environ.update(self.env)
+
+    def logs(self) -> str:
+        return self.host.read(self.log) if self.log else ""
+
+    def copy_state_from(self, other: "Daemon") -> None:
+        """Takes a stopped daemon's database and templates, which spares a boot."""
+        source, target = shlex.quote(str(other.data_dir)), shlex.quote(str(self.data_dir))
+        self.host.run(
+            f"mkdir {target} && cp -al {source}/templates {target} "
+            f"&& cp -a {source}/sandboxd.db* {source}/api-key {target}"
+        )
+
+    def metrics(self) -> dict[str, float]:
+        lines = self.api.get("/metrics").raise_for_status().text.splitlines()
+        pairs = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
+        return {name.removeprefix("sandboxd_"): float(value) for name, value in pairs}
+
+    def settle(self, standbys: int | None = None) -> dict[str, float]:
+        """Waits until no slot is being built, cleaned or warmed, and returns the metrics."""
+        wanted = self.config.get("start.standbys", 2) if standbys is None else standbys
+
+        def settled() -> dict[str, float] | None:
+            now = self.metrics()
+            at_rest = now["slots"] == now["ready_slots"] + now["standbys"] + now["sandboxes"]
+            return now if at_rest and now["standbys"] == wanted else None
+
+        return wait_for("the daemon to settle", settled, seconds=600)
+
+    def memory(self, sandbox_id: str) -> dict[str, int]:
+        reply = self.api.get(f"/sandboxd/v1/sandboxes/{sandbox_id}/memory").raise_for_status()
+        return dict(reply.json())
+
+    @property
+    def cgroup(self) -> str:
+        """The name of its top-level cgroups."""
+        return "sandboxd-" + hashlib.sha256(bytes(self.data_dir / "slots")).hexdigest()[:12]
+
+    def cgroup_folders(self, below: str = "") -> str:
+        """A shell pattern that matches on v2 and on hybrid hosts."""
+        return f"/sys/fs/cgroup/{{,*/}}{self.cgroup}/{below}"
+
+    def jailed_pids(self, slot: str = "slot-*") -> set[int]:
+        lists = self.host.attempt(f"cat {self.cgroup_folders(slot)}/cgroup.procs").stdout
+        return set(map(int, lists.split()))
+
+    def slot_of(self, sandbox_id: str) -> str:
+        script = (
+            "import sqlite3, sys; print(*sqlite3.connect(sys.argv[1])"
+            ".execute('SELECT slot FROM sandboxes WHERE id = ?', sys.argv[2:]).fetchone())"
+        )
+        words = ["python3", "-Sc", script, str(self.data_dir / "sandboxd.db"), sandbox_id]
+        return "slot-" + self.host.run(shlex.join(words)).strip()
+
+    def vmm_pid(self, sandbox_id: str) -> int:
+        (pid,) = self.jailed_pids(self.slot_of(sandbox_id))
+        return pid

@@ -1,0 +1,73 @@
+"""`./dev demo`: several sandboxes analyse a file each, through the unmodified E2B SDK."""
+
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from e2b import Sandbox
+
+from .daemon import Daemon
+from .host import IMAGE_CACHE, local_host
+
+CITIES = ["Oslo", "Cairo", "Lima", "Perth"]
+MIB = 1 << 20
+
+PROGRAM = """\
+import csv, socket, statistics, sys
+
+with open(sys.argv[1]) as file:
+    degrees = [float(row["celsius"]) for row in csv.DictReader(file)]
+print(f"mean {statistics.fmean(degrees):4.1f}, max {max(degrees):4.1f} of {len(degrees)} days")
+"""
+
+
+def made_up_year(city: str) -> str:
+    dice = random.Random(city)
+    mean = dice.uniform(8, 25)
+    return "day,celsius\n" + "".join(f"{day},{dice.gauss(mean, 5):.1f}\n" for day in range(365))
+
+
+def analyse(sandbox: Sandbox, city: str) -> str:
+    sandbox.files.write("weather.csv", made_up_year(city))
+    sandbox.files.write("analyse.py", PROGRAM)
+    return sandbox.commands.run("python analyse.py weather.csv").stdout.strip()
+
+
+def main() -> None:
+    with local_host() as host, ExitStack() as stack:
+        # The folder stays, so that a second demo finds its template built.
+        daemon = Daemon(host, "auto", data_dir=IMAGE_CACHE.resolve() / "demo")
+        daemon.log = None
+        stack.enter_context(daemon).use()
+        daemon.settle()
+
+        sandboxes, starts = [], []
+        for _ in CITIES:
+            began = time.perf_counter()
+            sandboxes.append(stack.enter_context(Sandbox.create()))
+            starts.append(time.perf_counter() - began)
+        idle = [daemon.memory(sandbox.sandbox_id) for sandbox in sandboxes]
+        with ThreadPoolExecutor() as threads:
+            results = list(threads.map(analyse, sandboxes, CITIES))
+        used = [daemon.memory(sandbox.sandbox_id) for sandbox in sandboxes]
+        size = sandboxes[0].get_info().memory_mb
+
+    print(f"\n{'':61}{'own guest RAM':>16}{'whole VMM':>12}")
+    print(
+        f"{'upload':8}{'start':>8}  {'what Python made of it':43}{'idle':>7}{'after':>9}{'after':>12}"
+    )
+    for city, start, result, before, after in zip(CITIES, starts, results, idle, used, strict=True):
+        print(
+            f"{city:8}{start * 1000:5.0f} ms  {result:41}"
+            f"{before['guestPrivateBytes'] / MIB:5.1f} MiB{after['guestPrivateBytes'] / MIB:5.1f} MiB"
+            f"{after['proportionalBytes'] / MIB:8.1f} MiB"
+        )
+    print(
+        f"\nEach guest has {size} MiB, and shares what it has not written with all the others."
+        "\nThe first two came from standbys; the rest were restored on demand."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+"""The lab host: an emulated machine whose CPU has AMD-V, so that real KVM runs inside it.
+
+It lets Cloud Hypervisor be tested where there is no KVM, and it has cgroup v2 alone. Its times are
+good only as ratios. It has no route out; ports on our loopback are forwarded into it.
+"""
+
+import hashlib
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from .host import BINARY, IMAGE_CACHE, Host, free_port, has_kvm, images, local_host, wait_for
+
+RECIPE = Path(__file__).with_name("lab_image")
+MEMORY_MIB = 12288
+FORWARDED_PORTS = 8
+
+
+class Lab(Host):
+    is_lab = True
+    listen_ip = "0.0.0.0"
+
+    def __init__(self, folder: Path, ssh_port: int, ports: list[int]) -> None:
+        super().__init__(Path("/lab/scratch"))
+        self.binary = Path("/lab/bin/sandboxd")
+        self.image_cache = Path("/lab/cache")
+        self._ports = ports
+        options = {
+            "IdentityFile": folder / "disk/key",
+            "IdentitiesOnly": "yes",
+            "BatchMode": "yes",
+            "ConnectTimeout": 20,
+            # Each lab is new, and listens on loopback alone.
+            "StrictHostKeyChecking": "no",
+            "UserKnownHostsFile": "/dev/null",
+            "LogLevel": "ERROR",
+            "ControlMaster": "auto",
+            "ControlPath": folder / "ssh",
+            "ControlPersist": "yes",
+        }
+        flags = [f"-o{name}={value}" for name, value in options.items()]
+        self.ssh = ["ssh", "-F/dev/null", *flags, f"-p{ssh_port}", "root@127.0.0.1"]
+
+    def shell(self, script: str) -> list[str]:
+        return [*self.ssh, script]
+
+    def take_port(self) -> int:
+        return self._ports.pop(0)
+
+    def give_back_port(self, port: int) -> None:
+        self._ports.append(port)
+
+
+def host_for(runtime: str, force_lab: bool = False) -> AbstractContextManager[Host]:
+    """This machine, unless the runtime needs a KVM that it lacks."""
+    needs_lab = force_lab or (runtime == "cloud-hypervisor" and not has_kvm())
+    return lab_host() if needs_lab else local_host()
+
+
+@contextmanager
+def lab_host() -> Iterator[Lab]:
+    qemu, system = images().qemu, build_system()
+    with TemporaryDirectory(prefix="lab-run-", dir=IMAGE_CACHE) as name:
+        folder = Path(name)
+        build_disks(folder, system)
+        ssh_port, *ports = (free_port() for _ in range(1 + FORWARDED_PORTS))
+        forwards = [(ssh_port, 22), *((port, port) for port in ports)]
+        network = "".join(f",hostfwd=tcp:127.0.0.1:{ours}-:{theirs}" for ours, theirs in forwards)
+        kernel_line = (
+            "root=/dev/vda rw console=ttyS0 quiet panic=-1 net.ifnames=0 mitigations=off "
+            "no_timer_check tsc=reliable nowatchdog init=/usr/bin/tini -- /init"
+        )
+        options = [
+            *shlex.split("-nodefaults -no-reboot -display none -machine q35 -accel tcg -cpu max"),
+            *("-smp", "2", "-m", str(MEMORY_MIB), "-serial", f"file:{folder / 'console'}"),
+            *("-kernel", str(system / "vmlinuz"), "-initrd", str(system / "initrd.img")),
+            *("-append", kernel_line),
+            *("-drive", f"file={folder / 'root.qcow2'},format=qcow2,if=virtio,cache=unsafe"),
+            *("-drive", f"file={folder / 'disk.raw'},format=raw,if=virtio,cache=unsafe"),
+            *("-netdev", f"user,id=net,restrict=on{network}"),
+            *("-device", "virtio-net-pci,netdev=net,romfile="),
+        ]
+        print("lab: booting", file=sys.stderr)
+        machine = subprocess.Popen(
+            ["setpriv", "--pdeathsig", "KILL", *qemu, *options],
+            stdin=subprocess.DEVNULL,
+            # Ctrl-C must leave it running until the daemons in it have stopped.
+            start_new_session=True,
+        )
+        lab = Lab(folder, ssh_port, ports)
+
+        def is_up() -> bool:
+            if machine.poll() is not None:
+                raise RuntimeError(f"the lab host died:\n{(folder / 'console').read_text()}")
+            quiet = subprocess.DEVNULL
+            ask = subprocess.run(lab.shell("true"), stdin=quiet, stdout=quiet, stderr=quiet)
+            return ask.returncode == 0
+
+        try:
+            wait_for("the lab host", is_up, seconds=600)
+            yield lab
+        finally:
+            machine.kill()
+            machine.wait()
+
+
+def build_system() -> Path:
+    """Debian with its stock kernel, which has KVM's modules. It is built once, and cached."""
+    recipe = b"".join(path.read_bytes() for path in sorted(RECIPE.iterdir()))
+    system = IMAGE_CACHE / f"lab-{hashlib.sha256(recipe).hexdigest()[:16]}"
+    if system.exists():
+        return system
+    print("lab: building its system (once; it is cached)", file=sys.stderr)
+    with TemporaryDirectory(prefix="lab-build-", dir=IMAGE_CACHE) as name:
+        tree, built = Path(name, "tree"), Path(name, "built")
+        packages = ",".join((RECIPE / "packages").read_text().split())
+        bootstrap = [
+            *shlex.split("unshare --mount-proc --pid --kill-child mmdebstrap --variant=minbase"),
+            *("--quiet", "--dpkgopt=force-unsafe-io", f"--include={packages}", "trixie", str(tree)),
+        ]
+        subprocess.run(bootstrap, check=True)
+        shutil.copy(RECIPE / "init", tree / "init")
+        (tree / "etc/resolv.conf").write_text("")
+        built.mkdir()
+        for file in ("vmlinuz", "initrd.img"):
+            shutil.copy(tree / file, built / file)
+        make_ext4(tree, built / "root.raw", "2G")
+        built.rename(system)
+    return system
+
+
+def build_disks(folder: Path, system: Path) -> None:
+    """An overlay on the system, and a disk with today's programs and the cached images."""
+    overlay = ["-f", "qcow2", "-F", "raw", "-b", system / "root.raw", folder / "root.qcow2"]
+    subprocess.run(["qemu-img", "create", "-q", *map(str, overlay)], check=True)
+    disk = folder / "disk"
+    for name in ("bin", "cache", "scratch"):
+        (disk / name).mkdir(parents=True)
+    for program in filter(None, [str(BINARY), shutil.which("cloud-hypervisor")]):
+        shutil.copy(program, disk / "bin")
+    subprocess.run(["cp", "-al", *map(str, images().entries), str(disk / "cache")], check=True)
+    subprocess.run(["ssh-keygen", "-q", "-ted25519", "-N", "", "-f", disk / "key"], check=True)
+    make_ext4(disk, folder / "disk.raw", "60G")
+
+
+def make_ext4(tree: Path, image: Path, size: str) -> None:
+    command = ["/usr/sbin/mke2fs", "-q", "-t", "ext4", "-d", str(tree), str(image), size]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

@@ -1,0 +1,60 @@
+# Run these through ./dev, which installs what they need.
+
+set positional-arguments
+
+export SANDBOXD_BINARY := env("CARGO_TARGET_DIR", justfile_directory() / "target") / "release/sandboxd"
+export PYTHONDONTWRITEBYTECODE := "1"
+
+# The daemon builds jails, so whatever starts it runs as root.
+root := if `id -u` == "0" { "" } else { 'sudo --preserve-env env "PATH=$PATH"' }
+
+[private]
+list:
+    @just --list --unsorted
+
+# Build the daemon, and print where it is
+build:
+    cargo build --release --locked --package sandboxd
+    @echo "$SANDBOXD_BINARY"
+
+# Run a Python program in several sandboxes, through the stock E2B SDK
+demo: build
+    @{{ root }} python -m devtools.demo
+
+# Run the daemon's command line, such as `./dev sandboxd serve`
+sandboxd *arguments:
+    @cargo build --release --locked --package sandboxd --quiet
+    @{{ root }} "$SANDBOXD_BINARY" "$@"
+
+# Run every check
+test: lint unit e2e
+
+# Check formatting, lints and types
+lint:
+    cargo fmt --all --check
+    cargo clippy --workspace --all-targets --locked -- -D warnings
+    ruff format --check
+    ruff check
+    mypy
+
+# Format all code
+fmt:
+    cargo fmt --all
+    ruff format
+    ruff check --fix
+
+# Run the Rust tests
+unit:
+    cargo test --workspace --locked
+
+# Run the end-to-end tests; the arguments go to pytest
+e2e *arguments: build
+    {{ root }} python -m pytest "$@"
+
+# Measure: `start`, `density` or `churn`; add --help for the options
+bench *arguments: build
+    @{{ root }} python -m bench "$@"
+
+# Use an emulated host that has KVM: `test`, `serve` or `shell`
+lab *arguments: build
+    @{{ root }} python -m devtools.lab_cli "$@"

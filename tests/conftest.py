@@ -1,0 +1,94 @@
+"""One suite, run on each runtime, with real VMs and the stock E2B client."""
+
+import contextlib
+
+import pytest
+from e2b import Sandbox
+
+from devtools.daemon import Daemon
+from devtools.host import why_not
+from devtools.lab import host_for
+from support.promises import assert_nothing_left, assert_slots_match
+
+RUNTIMES = ["qemu", "cloud-hypervisor"]
+# Standbys have tests of their own. Without them, a daemon is at rest sooner after each test.
+QUIET = {"start.standbys": 0, "start.spare_slots": 4}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--runtime", action="append", choices=RUNTIMES, help="default: each of them")
+    parser.addoption("--lab", action="store_true", help="use the lab host, needed or not")
+
+
+def pytest_generate_tests(metafunc):
+    if "runtime" in metafunc.fixturenames:
+        chosen = metafunc.config.getoption("runtime") or RUNTIMES
+        metafunc.parametrize("runtime", chosen, scope="session")
+
+
+@pytest.fixture(scope="session")
+def host(runtime, pytestconfig):
+    if reason := why_not(runtime):
+        pytest.skip(reason)
+    with host_for(runtime, force_lab=pytestconfig.getoption("lab")) as host:
+        yield host
+
+
+@pytest.fixture(scope="session")
+def seed(host, runtime):
+    """A stopped daemon, whose template the others start with."""
+    with Daemon(host, runtime, QUIET) as daemon:
+        pass
+    assert_nothing_left(daemon)
+    return daemon
+
+
+@contextlib.contextmanager
+def daemon_like(seed, config):
+    daemon = Daemon(seed.host, seed.runtime, {**QUIET, **config})
+    daemon.copy_state_from(seed)
+    try:
+        yield daemon
+    finally:
+        # A test that killed its daemon has left VMs, which only a daemon removes.
+        if daemon.jailed_pids() and not daemon.process.is_running():
+            daemon.start()
+        daemon.close()
+        print(daemon.logs()[-6000:] if daemon.process else "")
+    assert_nothing_left(daemon)
+    seed.host.run(f"rm -r {daemon.data_dir}")
+
+
+@pytest.fixture(scope="session")
+def shared_daemon(seed):
+    with daemon_like(seed, {}) as daemon:
+        yield daemon.start()
+
+
+@pytest.fixture
+def daemon(shared_daemon):
+    """The daemon that most tests share. E2B's client points at it."""
+    shared_daemon.use()
+    yield shared_daemon
+    for listed in shared_daemon.api.get("/sandboxes").json():
+        shared_daemon.api.delete(f"/sandboxes/{listed['sandboxID']}")
+    assert_slots_match(shared_daemon, sandboxes=0)
+
+
+@pytest.fixture
+def sandbox(daemon):
+    return Sandbox.create(timeout=1800)
+
+
+@pytest.fixture
+def new_daemon(seed):
+    """Makes daemons with settings of their own. E2B's client points at the last one started."""
+    with contextlib.ExitStack() as stack:
+
+        def make(config=None, start=True):
+            daemon = stack.enter_context(daemon_like(seed, config or {}))
+            if start:
+                daemon.start().use()
+            return daemon
+
+        yield make

@@ -1,0 +1,70 @@
+"""Short ways to use a sandbox, some of them below the SDK."""
+
+import json
+import shlex
+import struct
+
+import httpx
+
+from devtools.host import wait_for
+
+# Tests never race a clock, so commands get all the time that an emulated CPU may need.
+PATIENCE = 600
+
+
+def run(sandbox, command, **options):
+    return sandbox.commands.run(command, timeout=PATIENCE, **options).stdout.strip()
+
+
+def python(sandbox, program, **options):
+    return run(sandbox, f"python -c {shlex.quote(program)}", **options)
+
+
+def succeeds(sandbox, command, **options):
+    return run(sandbox, f"({command}) >/dev/null 2>&1; echo $?", **options) == "0"
+
+
+def background(sandbox, command, **options):
+    return sandbox.commands.run(command, background=True, timeout=0, **options)
+
+
+def wait_until(sandbox, command):
+    wait_for(f"`{command}` to succeed", lambda: succeeds(sandbox, command), PATIENCE)
+
+
+def envd(daemon, sandbox, **headers):
+    """An HTTP client of the sandbox's envd."""
+    routing = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": sandbox._envd_access_token}
+    return httpx.Client(
+        base_url=daemon.url, headers=routing | headers, timeout=PATIENCE, trust_env=False
+    )
+
+
+def visit(daemon, sandbox, port, path="/", method="GET", headers=None, **options):
+    """Requests `<port>-<id>.<domain>`, with no need for that name to resolve."""
+    headers = {"Host": sandbox.get_host(port), **(headers or {})}
+    return httpx.request(
+        method, daemon.url + path, headers=headers, timeout=PATIENCE, trust_env=False, **options
+    )
+
+
+STREAM = {"Content-Type": "application/connect+json"}
+
+
+def frame(message):
+    body = json.dumps(message).encode()
+    return struct.pack(">BI", 0, len(body)) + body
+
+
+def messages(chunks):
+    buffer = bytearray()
+    for chunk in chunks:
+        buffer += chunk
+        while len(buffer) >= 5 and len(buffer) >= (end := 5 + int.from_bytes(buffer[1:5])):
+            yield json.loads(buffer[5:end])
+            del buffer[:end]
+    assert not buffer
+
+
+def start_request(command, **fields):
+    return frame({"process": {"cmd": "/bin/bash", "args": ["-c", command]}, **fields})

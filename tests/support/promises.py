@@ -1,0 +1,31 @@
+"""What must hold after every test."""
+
+from devtools.host import wait_for
+
+
+def assert_slots_match(daemon, sandboxes):
+    """Each slot has one folder, one cgroup and one process, and a disk only if it holds a VM."""
+
+    def observe():
+        metrics = daemon.settle()
+        listing = daemon.host.attempt(
+            f"cd {daemon.data_dir}/slots; ls | wc -l; find . -path '*/vm/*' | wc -l; "
+            f"ls -d {daemon.cgroup_folders('slot-*')} | sed 's,.*/,,' | sort -u | wc -l; "
+            f"cat {daemon.cgroup_folders('slot-*')}/cgroup.procs | sort -u | wc -l"
+        )
+        # A spare may have been built between the two looks.
+        return (metrics, listing) if daemon.metrics()["slots"] == metrics["slots"] else None
+
+    metrics, listing = wait_for("a steady pool", observe)
+    slots, vms = int(metrics["slots"]), sandboxes + int(metrics["standbys"])
+    assert metrics["sandboxes"] == sandboxes
+    assert [int(count) for count in listing.stdout.split()] == [slots, vms, slots, slots]
+
+
+def assert_nothing_left(daemon):
+    """For a daemon that has been stopped."""
+    left = daemon.host.attempt(
+        f"ls -d {daemon.cgroup_folders()} {daemon.data_dir}/slots/*; "
+        f"grep {daemon.data_dir}/ /proc/mounts"
+    )
+    assert left.stdout == ""

@@ -1,0 +1,185 @@
+import asyncio
+import hashlib
+import io
+import random
+
+import httpx
+import pytest
+from e2b import (
+    AsyncSandbox,
+    FileNotFoundException,
+    FileType,
+    InvalidArgumentException,
+    NotEnoughSpaceException,
+    Sandbox,
+    SandboxException,
+)
+
+from support.guest import envd, run, succeeds, visit, wait_until
+
+AWKWARD_NAMES = ["a b+c&d=e%20#?.txt", "ünï/文字.txt", 'q"uo\\te', "-rf $(id);'x'", "line\nbreak"]
+
+
+@pytest.mark.parametrize("options", [{}, {"use_octet_stream": True}, {"gzip": True}], ids=str)
+def test_bytes_come_back_as_they_were_sent(sandbox, options):
+    for size in (3_000_000, 0, 700_000, 5):
+        content = random.Random(size).randbytes(size)
+        written = sandbox.files.write("deep/er/file", io.BytesIO(content), **options)
+        assert written.path == "/home/user/deep/er/file"
+        assert sandbox.files.read("~/deep/er/file", format="bytes") == content
+        assert run(sandbox, "md5sum < deep/er/file")[:32] == hashlib.md5(content).hexdigest()
+    assert run(sandbox, "stat -c %U:%a deep deep/er/file") == "user:755\nuser:644"
+
+
+def test_names_stay_text(sandbox):
+    sandbox.files.write_files([{"path": f"many/{n}", "data": n} for n in AWKWARD_NAMES])
+    for name in AWKWARD_NAMES:
+        sandbox.files.write(f"one/{name}", name)
+        assert sandbox.files.read(f"one/{name}") == sandbox.files.read(f"many/{name}") == name
+
+
+def test_overwriting_keeps_the_mode_and_the_links(sandbox):
+    run(sandbox, "echo a long first version > file; chmod 750 file; ln file hard; ln -s file soft")
+    sandbox.files.write("soft", "new")
+    assert run(sandbox, "cat hard; stat -c ' %a' file") == "new 750"
+
+
+def test_stat_list_move_and_remove(sandbox):
+    assert sandbox.files.make_dir("top/sub")
+    assert not sandbox.files.make_dir("top/sub")
+    sandbox.files.write("top/sub/file", "1234", metadata={"owner": "me"})
+    run(sandbox, "ln -s sub/file top/link; ln -s gone top/broken")
+
+    info = sandbox.files.get_info("top/sub/file")
+    assert (info.size, info.permissions, info.owner) == (4, "-rw-r--r--", "user")
+    assert info.metadata == {"owner": "me"}
+    listed = [(entry.name, entry.type) for entry in sandbox.files.list("top", depth=2)]
+    kinds = [FileType.SYMLINK, FileType.SYMLINK, FileType.DIR, FileType.FILE]
+    assert listed == list(zip(["broken", "link", "sub", "file"], kinds, strict=True))
+    assert sandbox.files.get_info("top/link").symlink_target == "/home/user/top/sub/file"
+
+    assert sandbox.files.rename("top/sub", "new/place").path == "/home/user/new/place"
+    assert sandbox.files.rename("/usr/share/doc", "/usr/share/moved").type == FileType.DIR
+    sandbox.files.remove("new")
+    sandbox.files.remove("new")
+    assert not sandbox.files.exists("new/place/file")
+
+
+def test_wrong_paths_are_named(sandbox):
+    run(sandbox, "touch file; mkfifo pipe")
+    for call, error, words in [
+        (lambda: sandbox.files.read("missing"), FileNotFoundException, "/home/user/missing"),
+        (lambda: sandbox.files.read("/tmp"), InvalidArgumentException, "is a directory"),
+        (lambda: sandbox.files.read("pipe"), InvalidArgumentException, "not a regular file"),
+        (lambda: sandbox.files.write("/tmp", "x"), InvalidArgumentException, "is a directory"),
+        (lambda: sandbox.files.write("file/x", "x"), InvalidArgumentException, "not a directory"),
+        (lambda: sandbox.files.list("file"), InvalidArgumentException, "not a directory"),
+        (lambda: sandbox.files.rename("missing", "a/b"), FileNotFoundException, "missing"),
+        (lambda: sandbox.files.remove(""), InvalidArgumentException, "is empty"),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
+    assert run(sandbox, "ls") == "file\npipe"
+
+
+def test_the_kernels_files_can_be_read_and_written(sandbox):
+    assert sandbox.files.read("/proc/version").startswith("Linux version")
+    sandbox.files.write("/proc/sys/vm/swappiness", "7\n", user="root")
+    assert sandbox.files.read("/proc/sys/vm/swappiness") == "7\n"
+
+
+def test_ranges_and_composing(daemon, sandbox):
+    client = envd(daemon, sandbox)
+    sandbox.files.write_files([{"path": "a", "data": "01234"}, {"path": "b", "data": "56789"}])
+    reply = client.post("/files/compose", json={"source_paths": ["a", "b"], "destination": "c"})
+    assert reply.json()["path"] == "/home/user/c"
+    assert run(sandbox, "ls") == "c"
+    part = client.get("/files", params={"path": "c"}, headers={"Range": "bytes=3-6"})
+    assert (part.status_code, part.text) == (206, "3456")
+
+
+def test_signed_urls_reach_their_own_sandbox_and_nothing_else(daemon, sandbox):
+    other = Sandbox.create()
+    for box in (sandbox, other):
+        httpx.post(box.upload_url("id"), files={"file": box.sandbox_id.encode()}).raise_for_status()
+    for box in (sandbox, other):
+        assert httpx.get(box.download_url("id", "user", 600)).text == box.sandbox_id
+
+    url = sandbox.download_url("id")
+    assert httpx.get(url.replace("path=id", "path=/etc/shadow")).status_code == 401
+    assert httpx.post(url, files={"file": b"a read signature"}).status_code == 401
+    assert visit(daemon, other, 49983, url.removeprefix(daemon.url)).status_code == 401
+    expired = httpx.get(sandbox.download_url("id", "user", -600))
+    assert expired.json() == {"code": 401, "message": "signature is already expired"}
+
+
+def test_a_full_disk_loses_nothing_and_leaves_nothing(sandbox):
+    sandbox.files.write("precious", "the old content")
+    run(sandbox, "fallocate -l $(( $(df --output=avail -B1 / | tail -1) - 2000000 )) filler")
+    for path in ("precious", "new/folder/file"):
+        with pytest.raises(NotEnoughSpaceException, match="disk is full"):
+            sandbox.files.write(path, b"x" * 30_000_000, request_timeout=600)
+    assert sandbox.files.read("precious") == "the old content"
+    assert run(sandbox, "ls") == "filler\nprecious"
+
+    assert not succeeds(sandbox, "head -c 30M /dev/zero > more")
+    sandbox.files.remove("filler")
+    sandbox.files.write("precious", "room again")
+    assert sandbox.files.read("precious") == "room again"
+
+
+def test_an_upload_that_breaks_off_changes_nothing(daemon, sandbox):
+    sandbox.files.write("precious", "the old content")
+
+    def half(path):
+        yield b"x" * 1_000_000
+        wait_until(sandbox, f"test -e {path}")
+        raise ConnectionAbortedError
+
+    for path in ("precious", "new"):
+        with pytest.raises((ConnectionAbortedError, httpx.TransportError)):
+            envd(daemon, sandbox).post("/files", params={"path": path}, content=half(path))
+    wait_until(sandbox, "! test -e new")
+    assert sandbox.files.read("precious") == "the old content"
+
+
+def test_a_polled_watch_follows_new_and_renamed_folders(sandbox):
+    sandbox.files.make_dir("top")
+    watch = sandbox.files.watch_dir("top", recursive=True)
+    run(sandbox, "mkdir -p top/a/b && echo 1 > top/a/b/file")
+    events = {(event.type.value, event.name) for event in watch.get_new_events()}
+    assert events >= {("create", "a"), ("create", "a/b/file"), ("write", "a/b/file")}
+
+    run(sandbox, "mv top/a top/z")
+    assert [(event.type.value, event.name) for event in watch.get_new_events()] == [
+        ("rename", "a"),
+        ("create", "z"),
+    ]
+    run(sandbox, "chmod 600 top/z/b/file; rm top/z/b/file")
+    assert [(event.type.value, event.name) for event in watch.get_new_events()] == [
+        ("chmod", "z/b/file"),
+        ("remove", "z/b/file"),
+    ]
+    watch.stop()
+
+
+def test_a_watch_that_nobody_reads_says_that_it_lost_events(sandbox):
+    sandbox.files.make_dir("top")
+    watch = sandbox.files.watch_dir("top")
+    run(sandbox, "cd top; exec 3>a 4>b; for i in {1..9000}; do echo >&3; echo >&4; done")
+    assert len(watch.get_new_events()) == 16_384
+    with pytest.raises(SandboxException, match="some were lost"):
+        watch.get_new_events()
+
+
+def test_a_streamed_watch(daemon):
+    async def main():
+        sandbox = await AsyncSandbox.create()
+        events = asyncio.Queue()
+        watch = await sandbox.files.watch_dir("/tmp", events.put_nowait, include_entry=True)
+        await sandbox.files.make_dir("/tmp/new")
+        event = await events.get()
+        await watch.stop()
+        return event.type.value, event.name, event.entry.path
+
+    assert asyncio.run(main()) == ("create", "new", "/tmp/new")

@@ -1,0 +1,102 @@
+"""A guest, or a client, that takes all it can."""
+
+import base64
+import time
+
+import pytest
+from e2b import CommandExitException, Sandbox, SandboxException
+
+from devtools.host import wait_for
+from support.guest import STREAM, background, envd, messages, run, start_request, wait_until
+
+MIB = 1 << 20
+
+
+def test_a_slow_reader_holds_back_only_its_own_command(daemon, sandbox):
+    def written():
+        return int(run(sandbox, "awk '/^wchar/ {print $2}' /proc/$(pgrep -x seq)/io"))
+
+    def stalled():
+        before = written()
+        time.sleep(2)
+        return before if written() == before else None
+
+    request = start_request("exec seq -f %0999.0f 1 1e9")
+    with envd(daemon, sandbox).stream(
+        "POST", "/process.Process/Start", content=request, headers=STREAM
+    ) as reply:
+        wait_until(sandbox, "pgrep -x seq")
+        held = wait_for("the writer to stall", stalled, 600)
+        # All of it is in socket buffers, which the kernels bound.
+        assert held < 48 * MIB
+        assert run(sandbox, "echo others run") == "others run"
+
+        output = bytearray()
+        for message in messages(reply.iter_bytes()):
+            output += base64.b64decode(message["event"].get("data", {}).get("stdout", ""))
+            if len(output) > held + MIB:
+                break
+    lines = output.split(b"\n")[:-1]
+    assert [int(line) for line in lines] == list(range(1, len(lines) + 1))
+
+
+def test_the_agent_answers_when_the_cpu_is_taken(sandbox):
+    hog = background(sandbox, "for i in {1..40}; do (while :; do :; done) & done; touch all; wait")
+    wait_for("the loops", lambda: sandbox.files.exists("all"), 600)
+    assert run(sandbox, "echo alive") == "alive"
+    wait_for("a busy sample", lambda: sandbox.get_metrics()[-1].cpu_used_pct > 90)
+    assert hog.kill()
+
+
+def test_the_agent_answers_when_memory_runs_out(sandbox):
+    bystander = background(sandbox, "sleep 3000")
+    with pytest.raises(CommandExitException) as failure:
+        run(sandbox, "exec tail /dev/zero")
+    assert "ran out of memory" in failure.value.error
+    assert [process.pid for process in sandbox.commands.list()] == [bystander.pid]
+    assert run(sandbox, "echo alive") == "alive"
+
+
+def test_the_agent_survives_root_killing_everything(sandbox):
+    with pytest.raises(CommandExitException):
+        run(sandbox, "kill -9 1; kill -9 -1; kill -9 $$", user="root")
+    assert run(sandbox, "echo alive") == "alive"
+
+
+def test_a_flooded_console_costs_the_host_nothing(daemon, sandbox):
+    run(sandbox, "head -c 100K /dev/zero | tr '\\0' x > /dev/ttyS0", user="root")
+    pid = daemon.vmm_pid(sandbox.sandbox_id)
+    assert daemon.host.run(f"stat -Lc %s /proc/{pid}/fd/[12]").split() == ["65536"] * 2
+    assert run(sandbox, "echo alive") == "alive"
+
+
+@pytest.mark.parametrize(
+    ("key", "words"), [("c", "sysrq triggered crash"), ("b", "its VMM"), ("o", "its VMM")]
+)
+def test_a_guest_that_panics_reboots_or_powers_off_has_ended(daemon, sandbox, key, words):
+    with pytest.raises(SandboxException):
+        run(sandbox, f"echo {key} > /proc/sysrq-trigger; sleep 3000", user="root")
+    reply = daemon.api.get(f"/sandboxes/{sandbox.sandbox_id}")
+    assert reply.status_code == 404
+    assert words in reply.json()["message"]
+
+
+def test_a_dead_vmm_ends_its_streams_and_is_reported(daemon, sandbox):
+    neighbour = Sandbox.create()
+    waiting = background(sandbox, "sleep 3000")
+    daemon.host.run(f"kill -9 {daemon.vmm_pid(sandbox.sandbox_id)}")
+    with pytest.raises(SandboxException, match="killed or reached its end of life"):
+        waiting.wait()
+    with pytest.raises(SandboxException, match="its VMM was killed by signal 9"):
+        sandbox.commands.run("true")
+    assert run(neighbour, "echo alive") == "alive"
+
+
+def test_a_hung_vmm_is_ended_and_reported(new_daemon):
+    daemon = new_daemon({"limits.hung_seconds": 5})
+    sandbox = Sandbox.create(timeout=1800)
+    daemon.host.run(f"kill -STOP {daemon.vmm_pid(sandbox.sandbox_id)}")
+    path = f"/sandboxes/{sandbox.sandbox_id}"
+    wait_for("its end", lambda: daemon.api.get(path).status_code == 404)
+    assert "did not answer for 5s" in daemon.api.get(path).json()["message"]
+    assert daemon.settle()['ended_total{cause="hang"}'] == 1
