@@ -1,0 +1,1 @@
+"""Benchmarks. Each compares variants within one run, since only ratios carry to other machines."""

@@ -53,18 +53,15 @@ def main() -> None:
         used = [daemon.memory(sandbox.sandbox_id) for sandbox in sandboxes]
         size = sandboxes[0].get_info().memory_mb
 
-    print(f"\n{'':61}{'own guest RAM':>16}{'whole VMM':>12}")
-    print(
-        f"{'upload':8}{'start':>8}  {'what Python made of it':43}{'idle':>7}{'after':>9}{'after':>12}"
-    )
+    print(f"\n{'':59}{'own guest RAM':>18}")
+    print(f"{'upload':8}{'start':>8}  {'what Python made of it':41}{'idle':>9}{'after':>9}  VMM")
     for city, start, result, before, after in zip(CITIES, starts, results, idle, used, strict=True):
-        print(
-            f"{city:8}{start * 1000:5.0f} ms  {result:41}"
-            f"{before['guestPrivateBytes'] / MIB:5.1f} MiB{after['guestPrivateBytes'] / MIB:5.1f} MiB"
-            f"{after['proportionalBytes'] / MIB:8.1f} MiB"
-        )
+        sizes = before["guestPrivateBytes"], after["guestPrivateBytes"], after["privateBytes"]
+        costs = "".join(f"{size / MIB:5.1f} MiB" for size in sizes)
+        print(f"{city:8}{start * 1000:5.0f} ms  {result:41}{costs}")
     print(
         f"\nEach guest has {size} MiB, and shares what it has not written with all the others."
+        "\nThe last column is all that its VMM holds alone; emulated, mostly translated code."
         "\nThe first two came from standbys; the rest were restored on demand."
     )
 

@@ -73,10 +73,13 @@ def lab_host() -> Iterator[Lab]:
         network = "".join(f",hostfwd=tcp:127.0.0.1:{ours}-:{theirs}" for ours, theirs in forwards)
         kernel_line = (
             "root=/dev/vda rw console=ttyS0 quiet panic=-1 net.ifnames=0 mitigations=off "
-            "no_timer_check tsc=reliable nowatchdog init=/usr/bin/tini -- /init"
+            "no_timer_check tsc=reliable nowatchdog cryptomgr.notests init=/bin/sh -- "
+            '-c "mount --mkdir -o noatime /dev/vdb /lab && exec tini /lab/init"'
         )
         options = [
-            *shlex.split("-nodefaults -no-reboot -display none -machine q35 -accel tcg -cpu max"),
+            *shlex.split("-nodefaults -no-reboot -display none -machine q35 -accel tcg"),
+            # A fifth level of page tables would slow every nested walk.
+            *("-cpu", "max,la57=off"),
             *("-smp", "2", "-m", str(MEMORY_MIB), "-serial", f"file:{folder / 'console'}"),
             *("-kernel", str(system / "vmlinuz"), "-initrd", str(system / "initrd.img")),
             *("-append", kernel_line),
@@ -111,20 +114,18 @@ def lab_host() -> Iterator[Lab]:
 
 def build_system() -> Path:
     """Debian with its stock kernel, which has KVM's modules. It is built once, and cached."""
-    recipe = b"".join(path.read_bytes() for path in sorted(RECIPE.iterdir()))
-    system = IMAGE_CACHE / f"lab-{hashlib.sha256(recipe).hexdigest()[:16]}"
+    packages = ",".join((RECIPE / "packages").read_text().split())
+    system = IMAGE_CACHE / f"lab-{hashlib.sha256(packages.encode()).hexdigest()[:16]}"
     if system.exists():
         return system
     print("lab: building its system (once; it is cached)", file=sys.stderr)
     with TemporaryDirectory(prefix="lab-build-", dir=IMAGE_CACHE) as name:
         tree, built = Path(name, "tree"), Path(name, "built")
-        packages = ",".join((RECIPE / "packages").read_text().split())
         bootstrap = [
             *shlex.split("unshare --mount-proc --pid --kill-child mmdebstrap --variant=minbase"),
             *("--quiet", "--dpkgopt=force-unsafe-io", f"--include={packages}", "trixie", str(tree)),
         ]
         subprocess.run(bootstrap, check=True)
-        shutil.copy(RECIPE / "init", tree / "init")
         (tree / "etc/resolv.conf").write_text("")
         built.mkdir()
         for file in ("vmlinuz", "initrd.img"):
@@ -141,6 +142,7 @@ def build_disks(folder: Path, system: Path) -> None:
     disk = folder / "disk"
     for name in ("bin", "cache", "scratch"):
         (disk / name).mkdir(parents=True)
+    shutil.copy(RECIPE / "init", disk)
     for program in filter(None, [str(BINARY), shutil.which("cloud-hypervisor")]):
         shutil.copy(program, disk / "bin")
     subprocess.run(["cp", "-al", *map(str, images().entries), str(disk / "cache")], check=True)

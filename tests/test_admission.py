@@ -4,9 +4,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.promises import assert_slots_match
 
 from devtools.host import wait_for
-from support.promises import assert_slots_match
 
 BODY = {"templateID": "base", "timeout": 1800}
 
@@ -42,9 +42,10 @@ def test_a_team_and_the_node_each_have_a_limit(new_daemon):
 
 
 @pytest.mark.parametrize(
-    ("limit", "value"), [("memory_overcommit", 1e-4), ("memory_reserve_mib", 2**31)]
+    ("limit", "value"),
+    [("memory_overcommit", 1e-4), ("memory_reserve_mib", 2**31), ("disk_reserve_mib", 2**31)],
 )
-def test_memory_has_limits(new_daemon, limit, value):
+def test_memory_and_disk_have_limits(new_daemon, limit, value):
     assert_refused(create(new_daemon({f"limits.{limit}": value})), 503, limit)
 
 

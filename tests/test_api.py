@@ -12,9 +12,9 @@ from e2b import (
     SandboxQuery,
     SandboxState,
 )
+from support.guest import background, run
 
 from devtools.host import wait_for
-from support.guest import background, run
 
 
 def listed(query=None, **options):

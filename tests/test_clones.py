@@ -4,7 +4,6 @@ import time
 
 import pytest
 from e2b import Sandbox
-
 from support.guest import python, run, succeeds
 
 MIB = 1 << 20
@@ -15,7 +14,7 @@ FINGERPRINT = (
 
 
 def template_digests(daemon):
-    # The sparse disk is read by its extents, which tar finds.
+    # tar skips the holes of the sparse files.
     script = "for f in $(find . -type f); do echo $f $(tar -cS $f | cksum); done"
     return daemon.host.run(f"cd {daemon.data_dir}/templates && {script}")
 
@@ -70,7 +69,7 @@ def test_reading_the_base_does_not_grow_the_page_cache(sandbox):
     program = """
 import mmap, os
 def cached():
-    return next(int(line.split()[1]) << 10 for line in open("/proc/meminfo") if line.startswith("Cached:"))
+    return int(open("/proc/meminfo").read().split("\\nCached:")[1].split()[0]) << 10
 before, total = cached(), 0
 for folder, _, names in os.walk("/usr/libexec/gcc"):
     for path in (os.path.join(folder, name) for name in names):

@@ -13,7 +13,6 @@ from e2b import (
     SandboxException,
     TimeoutException,
 )
-
 from support.guest import (
     STREAM,
     background,

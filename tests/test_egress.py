@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from conftest import daemon_like
 from e2b import CommandExitException, Sandbox, SandboxException
-
-from devtools.host import Process, wait_for
 from support import internet, packages
 from support.guest import background, python, run, succeeds, wait_until
 from support.internet import ALPHA, BANNED, BETA, HOST, LINK_LOCAL, MIRROR, PRIVATE
+
+from devtools.host import Process, wait_for
 
 EVERYTHING = ["0.0.0.0/0"]
 OPERATOR = {
@@ -121,7 +121,8 @@ def test_pip_npm_apt_and_git_work(sandbox):
         run(sandbox, f"git clone -q {url}/git/.git got && git -C got log --format=%s") == "from git"
     )
     apt = (
-        f"rm /etc/apt/sources.list.d/*; echo 'deb [trusted=yes] {url}/apt ./' > /etc/apt/sources.list; "
+        "rm /etc/apt/sources.list.d/*; "
+        f"echo 'deb [trusted=yes] {url}/apt ./' > /etc/apt/sources.list; "
         "(apt-get update && apt-get install -y standin) >&2; cat /opt/standin"
     )
     assert run(sandbox, apt, user="root") == "from apt"

@@ -14,8 +14,7 @@ from e2b import (
     Sandbox,
     SandboxException,
 )
-
-from support.guest import envd, run, succeeds, visit, wait_until
+from support.guest import envd, python, run, succeeds, visit, wait_until
 
 AWKWARD_NAMES = ["a b+c&d=e%20#?.txt", "ünï/文字.txt", 'q"uo\\te', "-rf $(id);'x'", "line\nbreak"]
 
@@ -143,6 +142,26 @@ def test_an_upload_that_breaks_off_changes_nothing(daemon, sandbox):
     assert sandbox.files.read("precious") == "the old content"
 
 
+def test_a_first_attempt_that_fails_late_does_not_undo_its_retry(daemon, sandbox):
+    def stalled():
+        yield b"x" * 1_000_000
+        wait_until(sandbox, "test -e file")
+        sandbox.files.write("file", "from the retry")
+        yield b"x" * 1_000_000
+
+    reply = envd(daemon, sandbox).post("/files", params={"path": "file"}, content=stalled())
+    assert "a later upload" in reply.json()["message"]
+    assert sandbox.files.read("file") == "from the retry"
+
+
+def test_the_most_metadata_that_is_accepted_fits(sandbox):
+    sandbox.files.write("file", "first", metadata={"k": "x" * 4036})
+    with pytest.raises(InvalidArgumentException, match="at most 4096"):
+        sandbox.files.write("file", "second", metadata={"k": "x" * 4037})
+    run(sandbox, "touch -d 1969-01-01 file")
+    assert sandbox.files.read("file") == "first"
+
+
 def test_a_polled_watch_follows_new_and_renamed_folders(sandbox):
     sandbox.files.make_dir("top")
     watch = sandbox.files.watch_dir("top", recursive=True)
@@ -166,7 +185,8 @@ def test_a_polled_watch_follows_new_and_renamed_folders(sandbox):
 def test_a_watch_that_nobody_reads_says_that_it_lost_events(sandbox):
     sandbox.files.make_dir("top")
     watch = sandbox.files.watch_dir("top")
-    run(sandbox, "cd top; exec 3>a 4>b; for i in {1..9000}; do echo >&3; echo >&4; done")
+    files = "files = [open(name, 'wb', 0) for name in 'ab']"
+    python(sandbox, f"{files}\nfor file in files * 9000: file.write(b'x')", cwd="top")
     assert len(watch.get_new_events()) == 16_384
     with pytest.raises(SandboxException, match="some were lost"):
         watch.get_new_events()

@@ -3,10 +3,10 @@
 import re
 
 from e2b import Sandbox
-
-from devtools.host import wait_for
 from support.guest import background, run, succeeds, wait_until
 from support.promises import assert_slots_match
+
+from devtools.host import wait_for
 
 NAMESPACES = ["mnt", "pid", "net", "ipc", "uts", "cgroup"]
 
@@ -60,7 +60,7 @@ def test_its_root_holds_only_what_it_needs_and_shared_files_are_read_only(daemon
     assert flags["/vm"] >= {"rw", "nosuid", "nodev", "noexec"}
 
     root = f"/proc/{pid}/root"
-    assert host.run(f"ls {root}").split() == "bin dev firmware lib lib64 template vm".split()
+    assert host.run(f"cd {root}; echo *") == "bin dev firmware lib lib64 template vm\n"
     assert len(host.run(f"ls {root}/bin").split()) == 1
     assert set(host.run(f"ls {root}/dev").split()) - {"kvm"} == {"null", "urandom"}
     uid = status(host, pid)["Uid"][0]
@@ -87,7 +87,7 @@ def test_its_cgroup_limits_cpu_memory_and_pids(daemon, sandbox):
 
 
 def test_a_guest_can_use_all_of_its_memory_within_that_limit(sandbox):
-    assert succeeds(sandbox, "head -c 380M /dev/zero | tail -c 380M | wc -c")
+    assert succeeds(sandbox, "dd if=/dev/zero of=/dev/null bs=380M count=1")
 
 
 def test_the_egress_process_has_no_privilege(daemon):
@@ -107,7 +107,7 @@ def test_a_reused_slot_shows_nothing_of_its_last_tenant(new_daemon):
     wait_until(last, "pgrep -x yes")
     slot, old_pid = daemon.slot_of(last.sandbox_id), daemon.vmm_pid(last.sandbox_id)
     network = host.run(f"readlink /proc/{old_pid}/ns/net")
-    rules = host.run(f"nsenter -nt {old_pid} nft list ruleset")
+    rules = host.run(f"nsenter -n -t {old_pid} nft list ruleset")
     assert "s3cret" in host.read(f"/proc/{old_pid}/fd/1")
     last.kill()
     assert_slots_match(daemon, sandboxes=0)
@@ -115,7 +115,7 @@ def test_a_reused_slot_shows_nothing_of_its_last_tenant(new_daemon):
     (waiting,) = daemon.jailed_pids(slot)
     assert host.attempt(f"test -e /proc/{old_pid}").returncode == 1
     assert host.run(f"readlink /proc/{waiting}/ns/net") == network
-    inside = f"nsenter -nt {waiting}"
+    inside = f"nsenter -n -t {waiting}"
     assert host.run(f"{inside} ss -Hantuw") == ""
     assert host.run(f"{inside} nft list ruleset") == rules
     assert host.attempt(f"cat /proc/{waiting}/net/nf_conntrack").stdout == ""

@@ -4,7 +4,6 @@ import json
 import re
 
 from e2b import Sandbox
-
 from support.guest import run
 
 

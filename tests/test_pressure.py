@@ -5,9 +5,9 @@ import time
 
 import pytest
 from e2b import CommandExitException, Sandbox, SandboxException
+from support.guest import STREAM, background, envd, messages, run, start_request, wait_until
 
 from devtools.host import wait_for
-from support.guest import STREAM, background, envd, messages, run, start_request, wait_until
 
 MIB = 1 << 20
 
@@ -40,6 +40,18 @@ def test_a_slow_reader_holds_back_only_its_own_command(daemon, sandbox):
     assert [int(line) for line in lines] == list(range(1, len(lines) + 1))
 
 
+def test_a_killed_command_ends_even_if_its_reader_has_stalled(daemon, sandbox):
+    request = start_request("exec yes")
+    with envd(daemon, sandbox).stream(
+        "POST", "/process.Process/Start", content=request, headers=STREAM
+    ):
+        before = "a=$(cat /proc/$(pgrep -x yes)/io); sleep 2"
+        wait_until(sandbox, f'{before}; [ "$a" = "$(cat /proc/$(pgrep -x yes)/io)" ]')
+        (process,) = sandbox.commands.list()
+        assert sandbox.commands.kill(process.pid)
+        wait_for("its end", lambda: sandbox.commands.list() == [])
+
+
 def test_the_agent_answers_when_the_cpu_is_taken(sandbox):
     hog = background(sandbox, "for i in {1..40}; do (while :; do :; done) & done; touch all; wait")
     wait_for("the loops", lambda: sandbox.files.exists("all"), 600)
@@ -51,7 +63,7 @@ def test_the_agent_answers_when_the_cpu_is_taken(sandbox):
 def test_the_agent_answers_when_memory_runs_out(sandbox):
     bystander = background(sandbox, "sleep 3000")
     with pytest.raises(CommandExitException) as failure:
-        run(sandbox, "exec tail /dev/zero")
+        run(sandbox, "exec dd if=/dev/zero of=/dev/null bs=450M count=1")
     assert "ran out of memory" in failure.value.error
     assert [process.pid for process in sandbox.commands.list()] == [bystander.pid]
     assert run(sandbox, "echo alive") == "alive"

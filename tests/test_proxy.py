@@ -4,10 +4,9 @@ from pathlib import Path
 import httpx
 import pytest
 from e2b import Sandbox
+from support.guest import background, envd, succeeds, visit
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
-
-from support.guest import background, envd, succeeds, visit
 
 SERVER = (Path(__file__).parent / "support/guest_server.py").read_text()
 EVERYWHERE, LOOPBACK, LOOPBACK_6 = 8000, 8001, 8002

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 from e2b import Sandbox
-
-from devtools.host import wait_for
 from support.guest import STREAM, background, messages, run, start_request
 from support.promises import assert_nothing_left, assert_slots_match
+
+from devtools.host import wait_for
 
 
 def reason(daemon, sandbox):

@@ -1,5 +1,4 @@
 from e2b import Sandbox
-
 from support.guest import run
 from support.promises import assert_slots_match
 

@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::Mutex;
 use sandboxd_store::{Network, SandboxRecord, TeamId, now, random_bytes, random_hex};
 use tokio::sync::{OwnedMutexGuard, oneshot};
+use tokio::time::timeout;
 
 use crate::machine::{Machine, Persona};
 use crate::metrics::Stopwatch;
@@ -90,7 +92,12 @@ impl Engine {
         self.check(&request, &served)?;
         let mut _turn = None;
         if let Some(idempotency) = &request.idempotency {
-            _turn = Some(self.key_locks.lock(&request.team, &idempotency.key).await);
+            let patience = Duration::from_secs(self.settings.limits.queue_seconds.into());
+            let turn =
+                timeout(patience, self.key_locks.lock(&request.team, &idempotency.key)).await;
+            let busy =
+                |_| Error::Busy("a create with this Idempotency-Key is still under way".into());
+            _turn = Some(turn.map_err(busy)?);
             if let Some(earlier) = self.earlier(&request.team, idempotency).await? {
                 return Ok(earlier);
             }
@@ -185,7 +192,8 @@ impl Engine {
             );
             return Err(Error::Conflict(message));
         }
-        Ok(self.find(&record.id))
+        let ending = || Error::Busy("the sandbox with this Idempotency-Key is just ending".into());
+        self.find(&record.id).map(Some).ok_or_else(ending)
     }
 
     async fn start(

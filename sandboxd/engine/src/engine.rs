@@ -74,7 +74,7 @@ impl Engine {
         let Parts { settings, store, runtime, egress, cache, debian, templates, slots, first_uid } =
             parts;
         let metrics = Arc::new(Metrics::default());
-        let admission = Admission::new(settings.limits.clone(), metrics.clone())?;
+        let admission = Admission::new(settings.limits.clone(), slots.clone(), metrics.clone())?;
         std::fs::create_dir_all(&templates)
             .with_context(|| format!("creating {}", templates.display()))?;
         egress.start().await.context("starting the egress process")?;

@@ -44,6 +44,8 @@ pub struct Limits {
     pub memory_overcommit: f64,
     /// No sandbox starts while the host has less available.
     pub memory_reserve_mib: u32,
+    /// Nor while the data folder has less free.
+    pub disk_reserve_mib: u32,
     pub concurrent_starts: NonZeroUsize,
     pub queued_starts: usize,
     pub queue_seconds: u32,
@@ -81,6 +83,7 @@ impl Default for Limits {
             sandboxes_per_team: 1000,
             memory_overcommit: 8.0,
             memory_reserve_mib: 256,
+            disk_reserve_mib: 1024,
             concurrent_starts: cores.saturating_add(cores.get()),
             queued_starts: 128,
             queue_seconds: 20,

@@ -116,6 +116,7 @@ impl Slot {
     pub async fn clean(&self) -> Result<()> {
         self.place.empty().await?;
         self.place.cgroup.reset_counters()?;
+        ensure!(!self.namespace.has_fragments()?, "part of its last tenant's packet is waiting");
         // A closed socket with unsent data would send it to the next guest, which has the same
         // address as the last.
         let started = Instant::now();

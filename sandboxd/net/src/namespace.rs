@@ -61,8 +61,18 @@ impl Namespace {
 
     /// Whether any socket is left, including one that is closed but still has data to send.
     pub fn has_sockets(&self) -> io::Result<bool> {
+        self.counts_any(|line| !line.starts_with("FRAG"))
+    }
+
+    /// Whether a piece of a packet waits for its other pieces, which it does for 30 seconds.
+    pub fn has_fragments(&self) -> io::Result<bool> {
+        self.counts_any(|line| line.starts_with("FRAG"))
+    }
+
+    fn counts_any(&self, is_wanted: fn(&&str) -> bool) -> io::Result<bool> {
         let counts = self.enter(|| fs::read_to_string("/proc/thread-self/net/sockstat"))?;
-        let words: Vec<_> = counts.split_whitespace().collect();
+        let words: Vec<_> =
+            counts.lines().filter(is_wanted).flat_map(str::split_whitespace).collect();
         Ok(words.windows(2).any(|pair| matches!(pair[0], "inuse" | "tw") && pair[1] != "0"))
     }
 }

@@ -15,7 +15,7 @@ pub(crate) trait Monitor: std::fmt::Debug + Send + Sync {
     async fn pause(&self, vmm: &Jailed) -> Result<()>;
     async fn resume(&self, vmm: &Jailed) -> Result<()>;
     async fn save(&self, vmm: &Jailed, folder: &str) -> Result<()>;
-    async fn ping(&self, vmm: &Jailed) -> Result<()>;
+    async fn is_running(&self, vmm: &Jailed) -> Result<bool>;
 }
 
 /// Dropping this kills the VM. No call has a time limit of its own, and each may be cancelled.
@@ -40,9 +40,9 @@ impl Vm {
         self.watching(self.monitor.save(&self.jailed, &folder)).await.context("saving the VM")
     }
 
-    /// Succeeds if the VMM answers. The guest is not involved.
-    pub async fn ping(&self) -> Result<()> {
-        self.monitor.ping(&self.jailed).await
+    /// Asks the VMM, not the guest. After an error of KVM's, a VMM may live on with its VM stopped.
+    pub async fn is_running(&self) -> Result<bool> {
+        self.monitor.is_running(&self.jailed).await
     }
 
     /// Runs `work`. If the VMM dies first, or is why it failed, the error says so.

@@ -20,11 +20,11 @@ pub async fn kill(Owned(sandbox): Owned) -> Result<StatusCode, ApiError> {
     Ok(StatusCode::NO_CONTENT)
 }
 
+/// E2B's `memory` says how to resume, so for a running sandbox it means nothing.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Connect {
     timeout: Option<u32>,
-    memory: Option<bool>,
     cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
     memory_mb: Option<u32>,
@@ -36,9 +36,6 @@ pub async fn connect(
     Object(body): Object<Connect>,
 ) -> Result<Json<Connection>, ApiError> {
     let record = sandbox.record();
-    if body.memory == Some(false) {
-        return Err(ApiError::unsupported("booting from disk (memory: false)"));
-    }
     if body.cpu_count.is_some_and(|cpus| cpus != record.cpus)
         || body.memory_mb.is_some_and(|mib| mib != record.memory_mib)
     {

@@ -3,7 +3,6 @@
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -81,10 +80,10 @@ fn load_modules() -> Result<()> {
     Ok(())
 }
 
-/// Drivers probe in the background.
+/// Drivers probe in the background, and a device has its name a moment before it can be opened.
 fn wait_for(device: &str) -> Result<()> {
     let started = Instant::now();
-    while !Path::new(device).exists() {
+    while File::open(device).is_err() {
         ensure!(started.elapsed() < DEVICE_TIMEOUT, "{device} did not appear");
         std::thread::sleep(Duration::from_millis(5));
     }

@@ -12,7 +12,10 @@ use crate::error::Error;
 const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
 fn too_large() -> Error {
-    Error::invalid(format!("a message may have at most {} MiB", MAX_MESSAGE_BYTES >> 20))
+    Error::invalid(format!(
+        "a message may have at most {} MiB, in base64; send input in smaller pieces",
+        MAX_MESSAGE_BYTES >> 20
+    ))
 }
 
 /// The message with no fields.

@@ -1,5 +1,6 @@
 //! `GET /files`.
 
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -17,6 +18,7 @@ use crate::agent::Agent;
 use crate::error::{Error, HttpError};
 
 const CHUNK_BYTES: usize = 256 << 10;
+const YEAR_10000: i64 = 253_402_300_800;
 
 pub async fn download(
     State(agent): State<Arc<Agent>>,
@@ -33,8 +35,10 @@ pub async fn download(
         return Err(Error::invalid(format!("path '{}' is {what}", path.display())).into());
     }
     // The files in /proc and /sys occupy no blocks, and their stated size means nothing.
-    let is_generated = std::os::unix::fs::MetadataExt::blocks(&file) == 0 && file.len() <= 4096;
-    let mut response = if is_generated {
+    let is_generated = file.blocks() == 0 && file.len() <= 4096;
+    // `ServeFile` panics on a time that an HTTP date can't express.
+    let has_http_date = (0..YEAR_10000).contains(&file.mtime());
+    let mut response = if is_generated || !has_http_date {
         let file = tokio::fs::File::open(&path).await.map_err(failed)?;
         Body::from_stream(ReaderStream::new(file)).into_response()
     } else {

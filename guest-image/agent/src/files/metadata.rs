@@ -13,15 +13,17 @@ use crate::error::Error;
 const HEADER_PREFIX: &str = "x-metadata-";
 const ATTRIBUTE_PREFIX: &str = "user.e2b.";
 const MAX_NAME_BYTES: usize = 255;
-/// For all names and values together. It is also the most that ext4 keeps for one file.
+/// ext4 keeps a file's attributes in one block, which has a header, as each entry in it has.
 const MAX_BYTES: usize = 4096;
+const BLOCK_HEADER_BYTES: usize = 36;
+const ENTRY_HEADER_BYTES: usize = 16;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Labels(BTreeMap<String, String>);
 
 impl Labels {
     pub fn from_headers(headers: &HeaderMap) -> Result<Self, Error> {
-        let (mut labels, mut bytes) = (BTreeMap::new(), 0);
+        let (mut labels, mut bytes) = (BTreeMap::new(), BLOCK_HEADER_BYTES);
         for name in headers.keys() {
             let Some(key) = name.as_str().strip_prefix(HEADER_PREFIX) else {
                 continue;
@@ -35,12 +37,16 @@ impl Labels {
                     "a metadata key must have 1 to {longest} bytes"
                 )));
             }
-            bytes += ATTRIBUTE_PREFIX.len() + key.len() + value.len();
+            // Of the prefix, `user.` is stored as a number.
+            let stored = ["e2b.".len() + key.len(), value.len()];
+            bytes += ENTRY_HEADER_BYTES
+                + stored.iter().map(|length| length.next_multiple_of(4)).sum::<usize>();
             labels.insert(key.to_owned(), value.to_owned());
         }
         if bytes > MAX_BYTES {
-            let message =
-                format!("the metadata has {bytes} bytes; a file holds at most {MAX_BYTES}");
+            let message = format!(
+                "the metadata takes {bytes} bytes on disk; a file holds at most {MAX_BYTES}"
+            );
             return Err(Error::invalid(message));
         }
         Ok(Self(labels))

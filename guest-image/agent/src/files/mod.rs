@@ -4,6 +4,7 @@
 mod compose;
 mod download;
 mod entry;
+mod form;
 mod metadata;
 mod rpc;
 mod transfer;

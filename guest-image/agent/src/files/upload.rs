@@ -11,11 +11,12 @@ use axum::extract::{Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderName, header};
 use bytes::Bytes;
-use futures_util::stream::{self, BoxStream};
+use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use guest_protocol::Access;
 use tokio_util::io::{ReaderStream, StreamReader};
 
+use super::form::Form;
 use super::metadata::Labels;
 use super::transfer::admit;
 use super::writer::{Writer, Written};
@@ -31,8 +32,7 @@ pub async fn upload(
 ) -> Result<Json<Vec<Written>>, HttpError> {
     let (request, body) = request.into_parts();
     let mut body = body.into_data_stream();
-    let (user, path) = admit(&agent, &request, Access::Write).await?;
-    let written = receive(&request, &mut body, user, path).await;
+    let written = receive(&agent, &request, &mut body).await;
     // Clients send the whole body before they read. If we hung up now, they would report a broken
     // connection and never see why the upload failed.
     while let Some(Ok(_)) = body.next().await {}
@@ -40,11 +40,11 @@ pub async fn upload(
 }
 
 async fn receive(
+    agent: &Agent,
     request: &Parts,
     body: &mut BodyDataStream,
-    user: User,
-    path: Option<String>,
 ) -> Result<Vec<Written>, Error> {
+    let (user, path) = admit(agent, request, Access::Write).await?;
     let text = |name: HeaderName| request.headers.get(name).and_then(|value| value.to_str().ok());
     let labels = Labels::from_headers(&request.headers)?;
     let body = decode(body, text(header::CONTENT_ENCODING).unwrap_or("identity"))?;
@@ -55,17 +55,11 @@ async fn receive(
         return Ok(vec![store(user.resolve(&path), &user, &labels, body).await?]);
     }
 
-    // The parser buffers all that is ready, so a pause comes before each chunk. It also takes a
-    // form for cut short if the start and the end arrive together, so one comes before the end.
-    let body = body.chain(stream::iter([Ok(Bytes::new())])).then(|chunk| async {
-        tokio::task::yield_now().await;
-        chunk
-    });
-    let mut form =
-        multer::Multipart::new(body, multer::parse_boundary(content_type).map_err(malformed)?);
+    let mut form = Form::new(body, multer::parse_boundary(content_type).map_err(malformed)?);
     let mut written = Vec::new();
-    while let Some(part) = form.next_field().await.map_err(malformed)? {
+    while let Some(part) = form.next_part().await.map_err(malformed)? {
         if part.name() != Some("file") {
+            form.content(part).try_for_each(async |_| Ok(())).await.map_err(malformed)?;
             continue;
         }
         let name = match &path {
@@ -79,7 +73,7 @@ async fn receive(
                 unescape(part.file_name().ok_or_else(|| Error::invalid("a part has no filename"))?)
             }
         };
-        written.push(store(user.resolve(&name), &user, &labels, part).await?);
+        written.push(store(user.resolve(&name), &user, &labels, form.content(part)).await?);
     }
     if written.is_empty() {
         return Err(Error::invalid("the form has no part named 'file'"));

@@ -248,6 +248,12 @@ impl Watch {
 
 impl State {
     fn push(&mut self, name: PathBuf, kind: Kind) -> Result<(), Error> {
+        // The kernel merges these only while they are unread, and we read at once.
+        if kind == Kind::Write
+            && self.waiting.last().is_some_and(|last| last.0 == name && last.1 == kind)
+        {
+            return Ok(());
+        }
         if self.waiting.len() == MAX_WAITING {
             return Err(overflow());
         }

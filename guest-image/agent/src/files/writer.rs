@@ -4,7 +4,9 @@ use std::fs::{self, File};
 use std::io::{self, Seek, Write};
 use std::os::unix::fs::{chown, fchown};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use serde::Serialize;
@@ -82,12 +84,11 @@ pub struct Written {
 pub struct Writer {
     path: PathBuf,
     owner: User,
-    /// Taken when the writer finishes.
-    target: Option<Target>,
+    target: Target,
 }
 
 enum Target {
-    New { file: File, parents: NewDirectories },
+    New { file: File, claim: Claim, parents: NewDirectories },
     Existing { content: SpooledTempFile },
 }
 
@@ -101,17 +102,22 @@ impl Writer {
             Err(_) => {
                 let parents = NewDirectories::above(&path, &owner)?;
                 let file = File::create(&path).map_err(|error| failure(&path, error))?;
+                let claim = Claim::new(&path).map_err(|error| failure(&path, error))?;
                 fchown(&file, Some(owner.uid), Some(owner.gid))
                     .map_err(|error| failure(&path, error))?;
-                Target::New { file, parents }
+                Target::New { file, claim, parents }
             }
         };
-        Ok(Self { path, owner, target: Some(target) })
+        Ok(Self { path, owner, target })
     }
 
     pub fn append(&mut self, mut source: impl io::Read) -> Result<(), Error> {
-        let sink: &mut dyn Write = match self.target.as_mut().expect("only `finish` takes it") {
-            Target::New { file, .. } => file,
+        let sink: &mut dyn Write = match &mut self.target {
+            Target::New { file, claim, .. } if claim.holds() => file,
+            Target::New { .. } => {
+                let message = format!("a later upload has written '{}'", self.path.display());
+                return Err(Error::new(Code::AlreadyExists, message));
+            }
             Target::Existing { content } => content,
         };
         let mut sink = io::BufWriter::with_capacity(SPOOL_BYTES, sink);
@@ -122,11 +128,13 @@ impl Writer {
 
     pub fn finish(mut self, labels: &Labels) -> Result<Written, Error> {
         let failed = |error| failure(&self.path, error);
-        if let Some(Target::Existing { content }) = &mut self.target {
+        if let Target::Existing { content } = &mut self.target {
+            Claim::lift(&self.path);
             overwrite(&self.path, content, &self.owner).map_err(failed)?;
         }
         labels.write(&self.path).map_err(|error| failed(error.into()))?;
-        if let Some(Target::New { parents, .. }) = self.target.take() {
+        if let Target::New { parents, .. } = self.target {
+            Claim::lift(&self.path);
             parents.keep();
         }
         Ok(Written {
@@ -138,10 +146,35 @@ impl Writer {
     }
 }
 
-impl Drop for Writer {
+/// The new files that are still being written, by their real paths.
+static UNFINISHED: Mutex<Vec<Arc<Path>>> = Mutex::new(Vec::new());
+
+/// Removes a new file when dropped, unless some upload to it has finished by then. A client's
+/// retry may well finish before its first attempt is seen to have failed.
+struct Claim(Arc<Path>);
+
+impl Claim {
+    fn new(path: &Path) -> io::Result<Self> {
+        let claim = Self(path.canonicalize()?.into());
+        UNFINISHED.lock().push(claim.0.clone());
+        Ok(claim)
+    }
+
+    fn holds(&self) -> bool {
+        UNFINISHED.lock().iter().any(|path| Arc::ptr_eq(path, &self.0))
+    }
+
+    fn lift(path: &Path) {
+        if let Ok(path) = path.canonicalize() {
+            UNFINISHED.lock().retain(|unfinished| **unfinished != path);
+        }
+    }
+}
+
+impl Drop for Claim {
     fn drop(&mut self) {
-        if let Some(Target::New { .. }) = self.target {
-            let _ = fs::remove_file(&self.path);
+        if UNFINISHED.lock().extract_if(.., |path| Arc::ptr_eq(path, &self.0)).count() > 0 {
+            let _ = fs::remove_file(&self.0);
         }
     }
 }

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::{OptionFuture, join_all};
+use futures_util::stream::{self, BoxStream, StreamExt};
 use guest_protocol::Level;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitStatus, kill_process};
 use rustix::termios::Winsize;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -39,15 +40,31 @@ pub struct Command {
 }
 
 enum State {
-    Live { cgroup: Cgroup, terminal: Option<Arc<Pipe>>, readers: Vec<mpsc::Sender<Bytes>> },
+    Live { cgroup: Cgroup, terminal: Option<Arc<Pipe>>, readers: Vec<Reader> },
     Ended { end: Bytes, at: Instant },
 }
+
+/// One client's queue of frames. Each takes a credit, and gives it back once it is read.
+#[derive(Clone)]
+struct Reader {
+    queue: mpsc::UnboundedSender<(Bytes, Option<OwnedSemaphorePermit>)>,
+    credits: Arc<Semaphore>,
+}
+
+impl Reader {
+    fn push(&self, frame: Bytes, credit: Option<OwnedSemaphorePermit>) {
+        // A client may hang up at any time.
+        let _ = self.queue.send((frame, credit));
+    }
+}
+
+pub type Frames = BoxStream<'static, Bytes>;
 
 type Source = (Arc<Pipe>, fn(Payload) -> Output);
 
 impl Command {
     /// Starts a command and returns its first reader. Must not be cancelled.
-    pub async fn start(call: Call, request: StartRequest) -> Result<mpsc::Receiver<Bytes>, Error> {
+    pub async fn start(call: Call, request: StartRequest) -> Result<Frames, Error> {
         let agent = call.agent.clone();
         let deadline = call.deadline;
         let hold = agent.processes.reaper.hold().await;
@@ -170,12 +187,20 @@ impl Command {
     async fn broadcast(&self, frame: Bytes) {
         let readers = match &mut *self.state.lock() {
             State::Live { readers, .. } => {
-                readers.retain(|reader| !reader.is_closed());
+                readers.retain(|reader| !reader.queue.is_closed());
                 readers.clone()
             }
             State::Ended { .. } => return,
         };
-        join_all(readers.iter().map(|reader| reader.send(frame.clone()))).await;
+        for reader in readers {
+            // What a dead command has left is bounded, and no stalled reader may delay its end.
+            let credit = tokio::select! {
+                biased;
+                credit = reader.credits.clone().acquire_owned() => credit.ok(),
+                () = self.last_call() => None,
+            };
+            reader.push(frame.clone(), credit);
+        }
     }
 
     async fn finish(&self, end: End) {
@@ -183,7 +208,7 @@ impl Command {
         let ended = State::Ended { end: end.clone(), at: Instant::now() };
         let before = std::mem::replace(&mut *self.state.lock(), ended);
         if let State::Live { readers, cgroup, .. } = before {
-            join_all(readers.into_iter().map(async |reader| reader.send(end.clone()).await)).await;
+            readers.into_iter().for_each(|reader| reader.push(end.clone(), None));
             // The readers' connections go first, since removing a cgroup is slow.
             tokio::task::yield_now().await;
             drop(cgroup);
@@ -192,18 +217,18 @@ impl Command {
     }
 
     /// The events from now on, after a `start`.
-    pub fn subscribe(&self) -> mpsc::Receiver<Bytes> {
-        let (sender, receiver) = mpsc::channel(READER_LAG);
-        let send = |frame| sender.try_send(frame).expect("a new channel has room");
-        send(Event::Start { pid: self.pid }.frame());
+    pub fn subscribe(&self) -> Frames {
+        let (queue, mut frames) = mpsc::unbounded_channel();
+        let reader = Reader { queue, credits: Semaphore::new(READER_LAG).into() };
+        reader.push(Event::Start { pid: self.pid }.frame(), None);
         match &mut *self.state.lock() {
             State::Live { readers, .. } => {
-                readers.retain(|reader| !reader.is_closed());
-                readers.push(sender);
+                readers.retain(|reader| !reader.queue.is_closed());
+                readers.push(reader);
             }
-            State::Ended { end, .. } => send(end.clone()),
+            State::Ended { end, .. } => reader.push(end.clone(), None),
         }
-        receiver
+        stream::poll_fn(move |context| frames.poll_recv(context)).map(|(frame, _)| frame).boxed()
     }
 
     pub fn ended_at(&self) -> Option<Instant> {

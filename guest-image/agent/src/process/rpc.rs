@@ -4,12 +4,10 @@ use std::sync::Arc;
 
 use axum::routing::post;
 use axum::{Json, Router};
-use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
-use tokio::sync::mpsc;
 
-use super::command::Command;
+use super::command::{Command, Frames};
 use super::wire::{
     Event, For, Listed, Reply, SendInput, SendSignal, StartRequest, StreamInput, Update,
 };
@@ -46,8 +44,7 @@ async fn connect(ServerStream(call, request): ServerStream<For>) -> Result<Event
     Ok(events(call, reader))
 }
 
-fn events(call: Call, mut reader: mpsc::Receiver<Bytes>) -> Events {
-    let frames = stream::poll_fn(move |context| reader.poll_recv(context));
+fn events(call: Call, frames: Frames) -> Events {
     Events::new(call, &Reply { event: Event::Keepalive {} }, frames.map(Ok))
 }
 

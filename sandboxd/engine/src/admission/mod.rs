@@ -2,6 +2,7 @@
 
 mod ledger;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +18,8 @@ use crate::{Error, Limits};
 #[derive(Debug)]
 pub struct Admission {
     limits: Limits,
+    /// Where the sandboxes' disks lie.
+    disks: PathBuf,
     ledger: Arc<Mutex<Ledger>>,
     starting: Semaphore,
     queue: Semaphore,
@@ -38,7 +41,7 @@ impl Drop for Reservation {
 }
 
 impl Admission {
-    pub fn new(limits: Limits, metrics: Arc<Metrics>) -> Result<Self> {
+    pub fn new(limits: Limits, disks: PathBuf, metrics: Arc<Metrics>) -> Result<Self> {
         #[expect(
             clippy::cast_possible_truncation,
             clippy::cast_sign_loss,
@@ -56,6 +59,7 @@ impl Admission {
             starting: permits(limits.concurrent_starts.get()),
             queue: permits(limits.queued_starts),
             limits,
+            disks,
             metrics,
         })
     }
@@ -66,6 +70,11 @@ impl Admission {
             let why =
                 format!("the host has under {} MiB of memory available", limits.memory_reserve_mib);
             return Err(self.busy("memory_reserve_mib", &why));
+        }
+        let space = rustix::fs::statvfs(&self.disks).context("asking for the free disk space")?;
+        if (space.f_bavail * space.f_frsize) >> 20 < limits.disk_reserve_mib.into() {
+            let why = format!("the data folder has under {} MiB free", limits.disk_reserve_mib);
+            return Err(self.busy("disk_reserve_mib", &why));
         }
         let mut ledger = self.ledger.lock();
         match ledger.admit(team.as_str(), memory_mib) {

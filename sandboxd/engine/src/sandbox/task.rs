@@ -23,6 +23,7 @@ const ORDER_QUEUE: usize = 16;
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 /// A timeout is a time of day, and the host's clock may be set meanwhile.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
+const RECORD_RETRY_DELAY: Duration = Duration::from_secs(2);
 const REATTACH_DELAY: Duration = Duration::from_millis(500);
 
 type Reply = oneshot::Sender<Result<(), Error>>;
@@ -31,7 +32,7 @@ enum Ending {
     Killed(Reply),
     TimedOut,
     Exited(String),
-    Hung(Duration),
+    Hung(String),
     Stopping(Stop),
 }
 
@@ -89,7 +90,7 @@ impl Task {
                     order => drop(reply.send(self.change(order).await)),
                 },
                 () = sleep(left.min(LONGEST_SLEEP)) => {}
-                () = &mut hung => return Ending::Hung(patience),
+                how = &mut hung => return Ending::Hung(how),
                 Some(()) = OptionFuture::from(self.egress.as_ref().map(Attachment::lost)) => self.egress = None,
                 () = sleep(REATTACH_DELAY), if self.egress.is_none() => self.attach(vm).await,
             }
@@ -137,16 +138,16 @@ impl Task {
             Ending::Killed(_) => ("kill", "it was killed".into()),
             Ending::TimedOut => ("timeout", "its timeout passed".into()),
             Ending::Exited(fate) => ("crash", format!("its VMM {fate}{}", machine.vm.last_words())),
-            Ending::Hung(patience) => ("hang", format!("its VMM did not answer for {patience:?}")),
+            Ending::Hung(how) => ("hang", format!("its VMM {how}{}", machine.vm.last_words())),
         };
         // The row goes first, so that whoever misses the sandbox finds the reason. A client whose
         // stream breaks asks at once, so the link goes last.
         let id = &self.sandbox.record().id;
-        if let Err(error) = self.engine.store.end_sandbox(id, &reason).await {
-            tracing::error!("recording the end: {error:#}");
-        }
+        let mut recorded = self.engine.store.end_sandbox(id, &reason).await;
         self.engine.running.write().remove(id);
         self.egress = None;
+        // Whoever has queued an order learns that it came too late.
+        drop(self.orders);
         drop((machine, reservation));
 
         self.engine.metrics.ended(cause);
@@ -157,17 +158,26 @@ impl Task {
         if let Ending::Killed(reply) = ending {
             let _ = reply.send(Ok(()));
         }
+        // On a full disk, cleaning this very slot may be what makes room.
+        while let Err(error) = recorded {
+            tracing::error!("recording the end: {error:#}");
+            if timeout(RECORD_RETRY_DELAY, self.engine.stopping()).await.is_ok() {
+                return;
+            }
+            recorded = self.engine.store.end_sandbox(id, &reason).await;
+        }
     }
 }
 
-/// Only silence counts. A ping that fails may be our own fault, as when descriptors run out.
-async fn until_hung(vm: &Vm, patience: Duration) {
+/// A question that fails doesn't count: that may be our own fault, as when descriptors run out.
+async fn until_hung(vm: &Vm, patience: Duration) -> String {
     loop {
         sleep(PING_INTERVAL.min(patience)).await;
-        match timeout(patience, vm.ping()).await {
-            Ok(Ok(())) => {}
+        match timeout(patience, vm.is_running()).await {
+            Ok(Ok(true)) => {}
+            Ok(Ok(false)) => return "has stopped the VM".into(),
             Ok(Err(error)) => tracing::warn!("pinging the VMM: {error:#}"),
-            Err(_) => return,
+            Err(_) => return format!("did not answer for {patience:?}"),
         }
     }
 }

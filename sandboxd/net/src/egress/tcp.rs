@@ -18,6 +18,8 @@ use super::throttle::Throttle;
 use super::{Rules, dns};
 
 const CHUNK_BYTES: usize = 64 << 10;
+/// What the kernel holds for a side that has stopped reading. That memory is the host's.
+const UNSENT_BYTES: u32 = 128 << 10;
 const MAX_GREETING_BYTES: usize = 32 << 10;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -135,7 +137,10 @@ async fn relay(
     for stream in [&guest.stream, &server.stream] {
         stream.set_nodelay(true)?;
         SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)?;
+        SockRef::from(stream).set_tcp_notsent_lowat(UNSENT_BYTES)?;
     }
+    // This leg is short, so a small window costs no speed.
+    SockRef::from(&guest.stream).set_recv_buffer_size(2 * CHUNK_BYTES)?;
     gate.outbound.pass(greeting.len()).await;
     server.stream.write_all(greeting).await?;
 

@@ -8,6 +8,9 @@ use tokio::time::Instant;
 /// After a pause, this long's worth of bytes may pass at once.
 const BURST: Duration = Duration::from_millis(100);
 
+/// A tiny packet costs as much work as one of this size.
+const LEAST_BYTES: usize = 1024;
+
 pub struct Throttle {
     bytes_per_second: f64,
     /// When everything so far would have been sent at the set rate.
@@ -23,8 +26,10 @@ impl Throttle {
     }
 
     pub async fn pass(&self, bytes: usize) {
+        // A loop over a socket that is never empty would otherwise keep its thread.
+        tokio::task::coop::consume_budget().await;
         let now = Instant::now();
-        let wait = self.book(bytes, now);
+        let wait = self.book(bytes.max(LEAST_BYTES), now);
         if !wait.is_zero() {
             tokio::time::sleep_until(now + wait).await;
         }

@@ -16,7 +16,7 @@ use nix::sys::socket::{
 };
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
 
 use super::dns;
@@ -26,6 +26,10 @@ const MAX_DATAGRAM_BYTES: usize = 65_535;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How many datagrams may wait in one flow.
 const FLOW_QUEUE: usize = 16;
+/// Each flow takes one of the host's ephemeral ports, of which Linux has 28,232 by default. These
+/// are the shares of one sandbox and of all.
+const MAX_FLOWS: usize = 128;
+static PORTS: Semaphore = Semaphore::const_new(16_384);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Flow {
@@ -59,8 +63,11 @@ pub async fn receive(gate: Arc<Gate>, socket: UdpSocket, raw: OwnedFd) {
         }
         if flows.get(&flow).is_none_or(mpsc::Sender::is_closed) {
             let Some(ticket) = gate.ticket() else { continue };
-            let (sender, datagrams) = mpsc::channel(FLOW_QUEUE);
             flows.retain(|_, sender| !sender.is_closed());
+            if flows.len() == MAX_FLOWS {
+                continue;
+            }
+            let (sender, datagrams) = mpsc::channel(FLOW_QUEUE);
             flows.insert(flow, sender);
             tasks.spawn(async move {
                 tokio::select! {
@@ -85,6 +92,7 @@ async fn carry(
     if !gate.host.fence.admits(*flow.target.ip()).await {
         return Ok(());
     }
+    let _port = PORTS.try_acquire().map_err(io::Error::other)?;
     let server = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;
     // From here on the kernel drops whatever others send to this socket.
     server.connect(flow.target).await?;

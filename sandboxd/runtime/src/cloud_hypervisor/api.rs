@@ -45,8 +45,10 @@ impl Monitor for Api {
         demand(vmm, Method::PUT, "vm.snapshot", body.to_string()).await
     }
 
-    async fn ping(&self, vmm: &Jailed) -> Result<()> {
-        demand(vmm, Method::GET, "vmm.ping", String::new()).await
+    async fn is_running(&self, vmm: &Jailed) -> Result<bool> {
+        let (_, info) = call(vmm, Method::GET, "vm.info", String::new()).await?;
+        Ok(serde_json::from_slice::<serde_json::Value>(&info)
+            .is_ok_and(|info| info["state"] == "Running"))
     }
 }
 

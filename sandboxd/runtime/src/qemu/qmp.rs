@@ -35,16 +35,17 @@ impl Qmp {
             ("migrate-set-parameters", json!({"announce-rounds": 0, "max-bandwidth": 1_u64 << 40})),
             (command, json!({"uri": format!("file:{folder}/{STREAM_FILE}")})),
         ];
-        self.run(vmm, &commands, true).await
+        self.run(vmm, &commands, true).await.map(drop)
     }
 
-    /// Sends all commands at once and waits for their replies, and for a migration to end.
+    /// Sends all commands at once and waits for their replies, and for a migration to end. Returns
+    /// the last reply.
     async fn run(
         &self,
         vmm: &Jailed,
         commands: &[(&str, Value)],
         mut migrating: bool,
-    ) -> Result<()> {
+    ) -> Result<Value> {
         let mut kept = self.0.lock().await;
         // The connection goes back only after a whole exchange, so a cancelled one leaves no reply
         // behind for the next to take as its own.
@@ -53,10 +54,11 @@ impl Qmp {
             None => Connection::open(vmm).await?,
         };
         connection.send(commands).await?;
-        let mut replies = commands.len();
+        let (mut replies, mut last) = (commands.len(), Value::Null);
         while replies > 0 || migrating {
             let message = connection.receive().await?;
-            if message.get("return").is_some() {
+            if let Some(reply) = message.get("return") {
+                last = reply.clone();
                 replies = replies.saturating_sub(1);
             } else if message["event"] == "MIGRATION" {
                 ensure!(message["data"]["status"] != "failed", "the migration failed");
@@ -64,26 +66,26 @@ impl Qmp {
             }
         }
         *kept = Some(connection);
-        Ok(())
+        Ok(last)
     }
 }
 
 #[async_trait]
 impl Monitor for Qmp {
     async fn pause(&self, vmm: &Jailed) -> Result<()> {
-        self.run(vmm, &[("stop", json!({}))], false).await
+        self.run(vmm, &[("stop", json!({}))], false).await.map(drop)
     }
 
     async fn resume(&self, vmm: &Jailed) -> Result<()> {
-        self.run(vmm, &[("cont", json!({}))], false).await
+        self.run(vmm, &[("cont", json!({}))], false).await.map(drop)
     }
 
     async fn save(&self, vmm: &Jailed, folder: &str) -> Result<()> {
         self.migrate(vmm, "migrate", folder).await
     }
 
-    async fn ping(&self, vmm: &Jailed) -> Result<()> {
-        self.run(vmm, &[("query-status", json!({}))], false).await
+    async fn is_running(&self, vmm: &Jailed) -> Result<bool> {
+        Ok(self.run(vmm, &[("query-status", json!({}))], false).await?["running"] == true)
     }
 }
 

@@ -1,0 +1,32 @@
+"""`./dev bench`."""
+
+import argparse
+
+from devtools.host import why_not
+from devtools.lab import host_for
+
+from . import churn, density, start
+
+RUNTIMES = ["qemu", "cloud-hypervisor"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev bench")
+    verbs = parser.add_subparsers(required=True)
+    for name, module in [("start", start), ("density", density), ("churn", churn)]:
+        verb = verbs.add_parser(name, help=module.__doc__)
+        verb.add_argument("--runtime", action="append", choices=RUNTIMES, help="default: each")
+        verb.add_argument("--lab", action="store_true", help="use the lab host, needed or not")
+        module.add_options(verb)
+        verb.set_defaults(run=module.run)
+    options = parser.parse_args()
+    for runtime in options.runtime or RUNTIMES:
+        if reason := why_not(runtime):
+            print(f"\n== {runtime} is skipped: {reason}")
+            continue
+        with host_for(runtime, options.lab) as host:
+            options.run(host, runtime, options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""The least HTTP that starts a sandbox and runs a command, so that no SDK's time is counted."""
+
+import json
+import struct
+import time
+from http.client import HTTPConnection
+from typing import Any
+
+
+def call(
+    connection: HTTPConnection, method: str, path: str, body: bytes = b"", **headers: str
+) -> bytes:
+    named = {name.replace("_", "-"): value for name, value in headers.items()}
+    connection.request(method, path, body, {"content-type": "application/json"} | named)
+    reply = connection.getresponse()
+    content = reply.read()
+    if reply.status >= 300:
+        raise RuntimeError(f"{method} {path}: {reply.status} {content!r}")
+    return content
+
+
+def run_command(connection: HTTPConnection, command: str, **headers: str) -> None:
+    """As E2B's SDKs do: through a login shell."""
+    process = {"cmd": "/bin/bash", "args": ["-l", "-c", command]}
+    message = json.dumps({"process": process, "stdin": False}).encode()
+    frame = struct.pack(">BI", 0, len(message)) + message
+    headers["content_type"] = "application/connect+json"
+    reply = call(connection, "POST", "/process.Process/Start", frame, **headers)
+    if b'"exitCode":0' not in reply:
+        raise RuntimeError(f"`{command}` failed: {reply!r}")
+
+
+class Session:
+    """One sandbox of a daemon on this machine."""
+
+    def __init__(self, port: int, key: str) -> None:
+        self.connection = HTTPConnection("127.0.0.1", port)
+        self.connection.connect()
+        self.key = key
+        self.created: dict[str, Any] = {}
+
+    def create(self) -> None:
+        body = b'{"templateID": "base", "timeout": 86400}'
+        reply = call(self.connection, "POST", "/v2/sandboxes", body, x_api_key=self.key)
+        self.created = json.loads(reply)
+
+    def run(self, command: str) -> None:
+        sandbox, token = self.created["sandboxID"], self.created["envdAccessToken"]
+        run_command(self.connection, command, e2b_sandbox_id=sandbox, x_access_token=token)
+
+    def kill(self) -> None:
+        path = f"/sandboxes/{self.created['sandboxID']}"
+        call(self.connection, "DELETE", path, x_api_key=self.key)
+
+    def settle(self, standbys: int) -> None:
+        """Waits until the daemon has no work of its own under way."""
+        while True:
+            lines = call(self.connection, "GET", "/metrics").decode().splitlines()
+            now = dict(line.removeprefix("sandboxd_").rsplit(" ", 1) for line in lines)
+            at_rest = sum(int(now[name]) for name in ("ready_slots", "standbys", "sandboxes"))
+            if int(now["slots"]) == at_rest and int(now["standbys"]) == standbys:
+                return
+            time.sleep(0.1)

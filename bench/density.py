@@ -1,0 +1,85 @@
+"""What idle sandboxes cost the host."""
+
+import argparse
+import time
+from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
+
+from devtools.daemon import Daemon
+from devtools.host import Host
+
+from .client import Session
+from .report import MIB, heading, kib_field, line
+
+IDLE_SECONDS = 10
+PYTHON = "python -c 'import json; print(json.dumps(sum(range(10**5))))'"
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--python", type=int, default=10, help="how many then run Python")
+
+
+def cpu_seconds(daemon: Daemon) -> float:
+    """Of the daemon, its egress process and every VMM."""
+    assert daemon.process
+    pids = ",".join(map(str, daemon.jailed_pids()))
+    children = f"$(pgrep -P {daemon.process.pid} -f 'sandboxd egress')"
+    stats = daemon.host.run(
+        f"cat /proc/{{{pids},{daemon.process.pid},{children}}}/task/*/schedstat"
+    )
+    return sum(int(row.split()[0]) for row in stats.splitlines()) / 1e9
+
+
+def own_memory(daemon: Daemon) -> int:
+    """Of the daemon and its egress process."""
+    assert daemon.process
+    egress = daemon.host.run(f"pgrep -P {daemon.process.pid} -f 'sandboxd egress'").strip()
+    files = (f"/proc/{pid}/status" for pid in (daemon.process.pid, egress))
+    return sum(kib_field(daemon.host.read(file), "RssAnon") for file in files)
+
+
+def report_memory(daemon: Daemon, sessions: list[Session], when: str) -> None:
+    used = [daemon.memory(session.created["sandboxID"]) for session in sessions]
+    for label, field in [
+        ("private guest RAM", "guestPrivateBytes"),
+        ("VMM, private", "privateBytes"),
+        ("VMM, proportional (Pss)", "proportionalBytes"),
+        ("page tables", "pageTableBytes"),
+    ]:
+        sizes = [memory[field] / MIB for memory in used]
+        line(f"{when}: {label}", f"{fmean(sizes):.1f} MiB each, at most {max(sizes):.1f}")
+
+
+def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
+    heading(f"density of {options.count}", host, runtime)
+    with Daemon(host, runtime, {"start.standbys": 0, "limits.memory_overcommit": 1000}) as daemon:
+
+        def start(_: int) -> Session:
+            session = Session(daemon.port, daemon.env["E2B_API_KEY"])
+            session.create()
+            session.run("/bin/true")
+            return session
+
+        def available() -> int:
+            return kib_field(host.read("/proc/meminfo"), "MemAvailable")
+
+        start(0).kill()
+        daemon.settle()
+        available_before, own_before = available(), own_memory(daemon)
+        with ThreadPoolExecutor(2) as threads:
+            sessions = list(threads.map(start, range(options.count)))
+        time.sleep(IDLE_SECONDS)
+
+        fall, growth = available_before - available(), own_memory(daemon) - own_before
+        report_memory(daemon, sessions, "idle")
+        line("fall in the host's available memory", f"{fall / options.count / MIB:.1f} MiB each")
+        line("the daemon's own growth", f"{growth / options.count / MIB:.2f} MiB each")
+        began, cpu_before = time.monotonic(), cpu_seconds(daemon)
+        time.sleep(IDLE_SECONDS)
+        cores = (cpu_seconds(daemon) - cpu_before) / (time.monotonic() - began)
+        line("CPU of all of them, idle", f"{cores:.2f} cores")
+
+        for session in sessions[: options.python]:
+            session.run(PYTHON)
+        report_memory(daemon, sessions[: options.python], "after Python")
