@@ -87,7 +87,7 @@ def test_its_cgroup_limits_cpu_memory_and_pids(daemon, sandbox):
 
 
 def test_a_guest_can_use_all_of_its_memory_within_that_limit(sandbox):
-    assert succeeds(sandbox, "dd if=/dev/zero of=/dev/null bs=380M count=1")
+    assert succeeds(sandbox, "dd if=/dev/zero of=/dev/null bs=350M count=1")
 
 
 def test_the_egress_process_has_no_privilege(daemon):

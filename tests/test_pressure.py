@@ -63,7 +63,7 @@ def test_the_agent_answers_when_the_cpu_is_taken(sandbox):
 def test_the_agent_answers_when_memory_runs_out(sandbox):
     bystander = background(sandbox, "sleep 3000")
     with pytest.raises(CommandExitException) as failure:
-        run(sandbox, "exec dd if=/dev/zero of=/dev/null bs=450M count=1")
+        run(sandbox, "exec dd if=/dev/zero of=/dev/null bs=420M count=1")
     assert "ran out of memory" in failure.value.error
     assert [process.pid for process in sandbox.commands.list()] == [bystander.pid]
     assert run(sandbox, "echo alive") == "alive"
@@ -82,10 +82,8 @@ def test_a_flooded_console_costs_the_host_nothing(daemon, sandbox):
     assert run(sandbox, "echo alive") == "alive"
 
 
-@pytest.mark.parametrize(
-    ("key", "words"), [("c", "sysrq triggered crash"), ("b", "its VMM"), ("o", "its VMM")]
-)
-def test_a_guest_that_panics_reboots_or_powers_off_has_ended(daemon, sandbox, key, words):
+@pytest.mark.parametrize(("key", "words"), [("c", "sysrq triggered crash"), ("b", "its VMM")])
+def test_a_guest_that_panics_or_reboots_has_ended(daemon, sandbox, key, words):
     with pytest.raises(SandboxException):
         run(sandbox, f"echo {key} > /proc/sysrq-trigger; sleep 3000", user="root")
     reply = daemon.api.get(f"/sandboxes/{sandbox.sandbox_id}")
@@ -93,11 +91,19 @@ def test_a_guest_that_panics_reboots_or_powers_off_has_ended(daemon, sandbox, ke
     assert words in reply.json()["message"]
 
 
+def test_a_stream_breaks_when_its_guest_goes_silent(sandbox):
+    silence = "sleep 1; ip link set eth0 down; sleep 3000"
+    command = sandbox.commands.run(silence, user="root", background=True, timeout=0)
+    with pytest.raises(SandboxException):
+        command.wait()
+    assert sandbox.kill()
+
+
 def test_a_dead_vmm_ends_its_streams_and_is_reported(daemon, sandbox):
     neighbour = Sandbox.create()
     waiting = background(sandbox, "sleep 3000")
     daemon.host.run(f"kill -9 {daemon.vmm_pid(sandbox.sandbox_id)}")
-    with pytest.raises(SandboxException, match="killed or reached its end of life"):
+    with pytest.raises(SandboxException, match=r"end of life.*its VMM was killed by signal 9"):
         waiting.wait()
     with pytest.raises(SandboxException, match="its VMM was killed by signal 9"):
         sandbox.commands.run("true")

@@ -67,10 +67,11 @@ pub(crate) fn launch<'a>(
 pub(crate) fn kernel_command_line(manifest: &Manifest) -> String {
     let mut line = format!(
         // A panic or a reboot ends the VM. With huge pages on by default, one byte written would
-        // make 2 MiB private. The timer and clock checks fail by chance on a busy host.
+        // make 2 MiB private. The timer and clock checks fail by chance on a busy host. No device
+        // needs the 64 MiB of bounce buffers.
         "console=ttyS0 loglevel=3 panic=-1 reboot=t transparent_hugepage=madvise nowatchdog \
          no_timer_check tsc=reliable rcupdate.rcu_cpu_stall_suppress=1 audit=0 cryptomgr.notests \
-         i8042.noaux i8042.nokbd {LAYER_COUNT_PARAMETER}={}",
+         swiotlb=noforce i8042.noaux i8042.nokbd {LAYER_COUNT_PARAMETER}={}",
         manifest.layers.len()
     );
     if !manifest.hypervisor.kvm {

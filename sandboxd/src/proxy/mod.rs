@@ -3,6 +3,7 @@
 //! E2B's clients choose their exception by the words of a 502, so those are kept as they are.
 
 mod headers;
+mod streams;
 mod target;
 
 use std::sync::Arc;
@@ -44,13 +45,14 @@ pub async fn forward(app: &App, target: Target, request: Request) -> Response {
     }
     let (id, port) = (&target.id, target.port);
     let message = match exchange(&sandbox, &target, request).await {
+        Ok(response) if port == ENVD_PORT && is_rpc_stream(&response) => {
+            return response.map(|body| streams::explain_breaks(body, app.engine.clone(), sandbox));
+        }
         Ok(response) => return response,
         Err(Unreachable::PortClosed) => {
             format!("sandbox {id} is running, but the port is not open: nothing listens on {port}")
         }
-        Err(Unreachable::Failed(_))
-            if tokio::time::timeout(DEATH_GRACE, sandbox.ended()).await.is_ok() =>
-        {
+        Err(Unreachable::Failed(_)) if has_just_ended(&sandbox).await => {
             return missing(app, &target).await.into_response();
         }
         Err(Unreachable::Failed(why)) => {
@@ -58,6 +60,16 @@ pub async fn forward(app: &App, target: Target, request: Request) -> Response {
         }
     };
     ApiError::new(StatusCode::BAD_GATEWAY, message).into_response()
+}
+
+fn is_rpc_stream(response: &Response) -> bool {
+    let headers = response.headers();
+    headers.get(header::CONTENT_TYPE).is_some_and(|name| name == streams::CONTENT_TYPE)
+        && !headers.contains_key(header::CONTENT_LENGTH)
+}
+
+async fn has_just_ended(sandbox: &Sandbox) -> bool {
+    tokio::time::timeout(DEATH_GRACE, sandbox.ended()).await.is_ok()
 }
 
 /// Clients send a whole body before they read, and would miss an answer that came with a reset.

@@ -15,6 +15,11 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_util::sync::{CancellationToken, DropGuard, WaitForCancellationFutureOwned};
 
+/// A guest whose kernel has halted looks alive to its VMM. This breaks its streams within a minute.
+const KEEPALIVE: socket2::TcpKeepalive = socket2::TcpKeepalive::new()
+    .with_time(Duration::from_secs(20))
+    .with_interval(Duration::from_secs(4));
+
 #[derive(Clone, Debug)]
 pub struct Link {
     namespace: Arc<Namespace>,
@@ -34,6 +39,7 @@ impl Link {
             .run_until_cancelled(self.namespace.connect(port))
             .await
             .ok_or_else(ended)??;
+        socket2::SockRef::from(&tcp).set_tcp_keepalive(&KEEPALIVE)?;
         Ok(Stream { tcp, cut: Box::pin(self.cut.clone().cancelled_owned()) })
     }
 

@@ -1,0 +1,101 @@
+//! Ends an RPC stream that its guest has cut off with an error frame, which says why. A connection
+//! that just breaks would tell the client nothing.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use futures_util::{StreamExt, stream};
+use sandboxd_engine::{Engine, Sandbox};
+use serde_json::json;
+
+use super::has_just_ended;
+
+pub const CONTENT_TYPE: &str = "application/connect+json";
+const END_OF_STREAM: u8 = 2;
+
+/// Follows the frames of a stream: a flag byte, a big-endian length, and that many bytes.
+#[derive(Debug, Default)]
+struct Position {
+    header: Vec<u8>,
+    unread: usize,
+}
+
+impl Position {
+    fn advance(&mut self, mut bytes: &[u8]) {
+        loop {
+            let skipped = self.unread.min(bytes.len());
+            (self.unread, bytes) = (self.unread - skipped, &bytes[skipped..]);
+            let Some(&byte) = bytes.split_off_first() else {
+                return;
+            };
+            self.header.push(byte);
+            if let [_, a, b, c, d] = self.header[..] {
+                self.unread = u32::from_be_bytes([a, b, c, d]) as usize;
+                self.header.clear();
+            }
+        }
+    }
+
+    fn is_between_frames(&self) -> bool {
+        self.header.is_empty() && self.unread == 0
+    }
+}
+
+pub fn explain_breaks(body: Body, engine: Arc<Engine>, sandbox: Arc<Sandbox>) -> Body {
+    let start = (body.into_data_stream(), Position::default(), engine, sandbox);
+    Body::from_stream(stream::unfold(Some(start), async |state| {
+        let (mut chunks, mut position, engine, sandbox) = state?;
+        match chunks.next().await? {
+            Ok(chunk) => {
+                position.advance(&chunk);
+                Some((Ok(chunk), Some((chunks, position, engine, sandbox))))
+            }
+            Err(_) if position.is_between_frames() => {
+                Some((Ok(last_frame(&engine, &sandbox).await.into()), None))
+            }
+            Err(error) => Some((Err(error), None)),
+        }
+    }))
+}
+
+async fn last_frame(engine: &Engine, sandbox: &Sandbox) -> Vec<u8> {
+    let id = &sandbox.record().id;
+    let message = if has_just_ended(sandbox).await {
+        format!(
+            "the sandbox was killed or reached its end of life; {}",
+            engine.explain_missing(None, id).await
+        )
+    } else {
+        format!("the connection to sandbox {id} broke before the stream ended")
+    };
+    let json = json!({"error": {"code": "unavailable", "message": message}}).to_string();
+    let length = u32::try_from(json.len()).expect("the message is short").to_be_bytes();
+    [&[END_OF_STREAM], &length[..], json.as_bytes()].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn the_edges_of_frames_are_found_in_any_chunking(lengths in prop::collection::vec(0..20_u8, 0..9), size in 1..30_usize) {
+            let (mut wire, mut edges) = (Vec::new(), Vec::new());
+            for length in lengths {
+                wire.extend([0, 0, 0, 0, length].into_iter().chain(0..length));
+                edges.push(wire.len());
+            }
+            let (mut position, mut passed) = (Position::default(), 0);
+            for chunk in wire.chunks(size) {
+                position.advance(chunk);
+                passed += chunk.len();
+                prop_assert_eq!(position.is_between_frames(), edges.contains(&passed));
+            }
+        }
+    }
+}
