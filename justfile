@@ -6,7 +6,7 @@ export SANDBOXD_BINARY := env("CARGO_TARGET_DIR", justfile_directory() / "target
 export PYTHONDONTWRITEBYTECODE := "1"
 
 # The daemon builds jails, so whatever starts it runs as root.
-root := if `id -u` == "0" { "" } else { 'sudo --preserve-env env "PATH=$PATH"' }
+root := if `id -u` == "0" { "" } else { 'sudo --preserve-env env "PATH=$PATH:/usr/sbin:/sbin"' }
 
 [private]
 list:

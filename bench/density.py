@@ -25,10 +25,10 @@ def cpu_seconds(daemon: Daemon) -> float:
     assert daemon.process
     pids = ",".join(map(str, daemon.jailed_pids()))
     children = f"$(pgrep -P {daemon.process.pid} -f 'sandboxd egress')"
-    stats = daemon.host.run(
-        f"cat /proc/{{{pids},{daemon.process.pid},{children}}}/task/*/schedstat"
-    )
-    return sum(int(row.split()[0]) for row in stats.splitlines()) / 1e9
+    stats = daemon.host.run(f"cat /proc/{{{pids},{daemon.process.pid},{children}}}/stat")
+    # User and system time, in hundredths of a second.
+    ticks = (row.rpartition(")")[2].split()[11:13] for row in stats.splitlines())
+    return sum(int(user) + int(system) for user, system in ticks) / 100
 
 
 def own_memory(daemon: Daemon) -> int:
@@ -59,6 +59,8 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
             session = Session(daemon.port, daemon.env["E2B_API_KEY"])
             session.create()
             session.run("/bin/true")
+            # It reconnects when it is used again.
+            session.connection.close()
             return session
 
         def available() -> int:

@@ -70,6 +70,9 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         bench = Bench(host, runtime, stack)
         mmap = bench.daemon({**ON_DEMAND, "start.spare_slots": 16})
         unfetched = bench.daemon({**ON_DEMAND, "start.prefetch": False}, like=mmap)
+        # This goes first, because a page that any VM has mapped can't be evicted.
+        if "cold" in parts:
+            compare_cold(bench, mmap, unfetched, rounds)
         if {"main", "burst"} & set(parts):
             body = {"templateID": "base", "timeout": 86400}
             model = unfetched.api.post("/v2/sandboxes", json=body).json()["sandboxID"]
@@ -82,8 +85,6 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
                 )
                 ratio(times, "mmap", "bare", COMMAND, 95)
             unfetched.api.delete(f"/sandboxes/{model}")
-        if "cold" in parts:
-            compare_cold(bench, mmap, unfetched, rounds)
         if "sizes" in parts:
             compare_sizes(bench, mmap, rounds)
 
@@ -103,6 +104,7 @@ def compare_methods(
         ratio(times, slow, fast, CREATE)
         ratio(times, slow, fast, COMMAND)
     ratio(times, "mmap", "bare", COMMAND)
+    ratio(times, "mmap, no prefetch", "bare", COMMAND)
     ratio(times, "mmap, no prefetch", "mmap", COMMAND)
 
 

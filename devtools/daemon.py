@@ -103,6 +103,8 @@ class Daemon:
     def use(self) -> None:
         """Points E2B's clients in this process at the daemon."""
         os.environ.update(self.env)
+        if "127.0.0.1" not in (direct := os.environ.get("no_proxy", "")):
+            os.environ["no_proxy"] = f"127.0.0.1,{direct}"
 
     def logs(self) -> str:
         return self.host.read(self.log) if self.log else ""

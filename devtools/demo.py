@@ -37,7 +37,7 @@ def analyse(sandbox: Sandbox, city: str) -> str:
 def main() -> None:
     with local_host() as host, ExitStack() as stack:
         # The folder stays, so that a second demo finds its template built.
-        daemon = Daemon(host, "auto", data_dir=IMAGE_CACHE.resolve() / "demo")
+        daemon = Daemon(host, "auto", data_dir=IMAGE_CACHE / "demo")
         daemon.log = None
         stack.enter_context(daemon).use()
         daemon.settle()

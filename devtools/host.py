@@ -8,7 +8,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -20,7 +20,7 @@ T = TypeVar("T")
 CHECKOUT = Path(__file__).resolve().parent.parent
 BINARY = Path(os.environ.get("SANDBOXD_BINARY", CHECKOUT / "target/release/sandboxd"))
 DEV_CACHE = Path(os.environ.get("SANDBOXD_DEV_CACHE", Path.home() / ".cache/sandboxd-dev"))
-IMAGE_CACHE = Path(os.environ.get("SANDBOXD_CACHE_DIR", "/var/cache/sandboxd"))
+IMAGE_CACHE = Path(os.environ.get("SANDBOXD_CACHE_DIR", "/var/cache/sandboxd")).resolve()
 
 
 def wait_for(what: str, check: Callable[[], T | None], seconds: float = 120) -> T:
@@ -33,9 +33,10 @@ def wait_for(what: str, check: Callable[[], T | None], seconds: float = 120) -> 
     return found
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+        return [stack.enter_context(server).getsockname()[1] for server in servers]
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Host:
         return self.scratch / f"{kind}-{self._names}"
 
     def take_port(self) -> int:
-        return free_port()
+        return free_ports(1)[0]
 
     def give_back_port(self, port: int) -> None:
         pass

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from .host import BINARY, IMAGE_CACHE, Host, free_port, has_kvm, images, local_host, wait_for
+from .host import BINARY, IMAGE_CACHE, Host, free_ports, has_kvm, images, local_host, wait_for
 
 RECIPE = Path(__file__).with_name("lab_image")
 MEMORY_MIB = 12288
@@ -68,7 +68,7 @@ def lab_host() -> Iterator[Lab]:
     with TemporaryDirectory(prefix="lab-run-", dir=IMAGE_CACHE) as name:
         folder = Path(name)
         build_disks(folder, system)
-        ssh_port, *ports = (free_port() for _ in range(1 + FORWARDED_PORTS))
+        ssh_port, *ports = free_ports(1 + FORWARDED_PORTS)
         forwards = [(ssh_port, 22), *((port, port) for port in ports)]
         network = "".join(f",hostfwd=tcp:127.0.0.1:{ours}-:{theirs}" for ours, theirs in forwards)
         kernel_line = (

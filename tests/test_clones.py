@@ -1,9 +1,10 @@
 """Clones share their template, and nothing else."""
 
+import contextlib
 import time
 
 import pytest
-from e2b import Sandbox
+from e2b import Sandbox, SandboxException
 from support.guest import python, run, succeeds
 
 MIB = 1 << 20
@@ -36,11 +37,8 @@ def test_clones_that_write_change_neither_the_template_nor_each_other(daemon):
         assert succeeds(other, "git --version")
 
     # Root can also write to the base's device, below the file system. That may end the guest.
-    writer.commands.run(
-        "head -c 4M /dev/zero > /dev/pmem0; : > /run/done", user="root", background=True
-    )
-    while writer.is_running() and not writer.files.exists("/run/done"):
-        time.sleep(0.1)
+    with contextlib.suppress(SandboxException):
+        writer.commands.run("head -c 4M /dev/zero > /dev/pmem0", user="root", timeout=30)
     assert python(neighbour, "print(6 * 7)") == "42"
     writer.kill()
     assert template_digests(daemon) == before

@@ -91,6 +91,8 @@ def test_streamed_input_keeps_its_order(daemon, sandbox):
 
 def test_a_timeout_ends_the_children_too(sandbox):
     tree = "setsid sleep 7001 & (nohup sleep 7002 >/dev/null 2>&1 &); touch started; sleep 7003"
+    # With the shell warm, the timeout is many times what the tree needs to start.
+    run(sandbox, "setsid nohup sleep 0; touch warm")
     with pytest.raises(TimeoutException):
         sandbox.commands.run(tree, timeout=10)
     assert sandbox.files.exists("started")
@@ -98,6 +100,7 @@ def test_a_timeout_ends_the_children_too(sandbox):
 
 
 def test_a_server_left_in_the_background_outlives_its_commands_timeout(sandbox):
+    run(sandbox, "nohup sleep 0")
     sandbox.commands.run("nohup sleep 7001 >/dev/null 2>&1 &", timeout=8)
     run(sandbox, "sleep 9")
     assert succeeds(sandbox, "pgrep -x sleep")

@@ -56,7 +56,9 @@ def shared_daemon(connected):
 
 def from_host(daemon, url):
     program = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read().decode())"
-    return daemon.host.run(f"{daemon.wrapper} python3 -Sc '{program}' {shlex.quote(url)}").strip()
+    return daemon.host.run(
+        f"no_proxy='*' {daemon.wrapper} python3 -Sc '{program}' {shlex.quote(url)}"
+    ).strip()
 
 
 def seen(daemon):

@@ -115,12 +115,12 @@ class Load:
                     self.kill(victim)
                 else:
                     self.create(f"key-{next(self.numbers)}")
-        except httpx.TransportError:
-            pass
+        except httpx.TransportError as error:
+            with self.lock:
+                self.counts["cut"] += not isinstance(error, httpx.ConnectError)
 
     def reconcile(self):
         """Repeats what was cut, as a client would. The daemon must then agree with us exactly."""
-        self.counts["cut"] += len(self.unanswered) + len(self.dying)
         for key in list(self.unanswered):
             self.create(key)
         for sandbox_id in list(self.dying):

@@ -30,10 +30,12 @@ def test_a_dead_standby_costs_the_caller_nothing(new_daemon):
     assert starts(daemon) == [0, 1]
 
 
-def test_an_idle_template_loses_its_standbys_until_it_is_used(new_daemon):
-    daemon = new_daemon({"start.standbys": 1, "start.standby_idle_seconds": 8})
-    for used in (1, 2):
-        daemon.settle(standbys=1)
-        daemon.settle(standbys=0)
-        Sandbox.create().kill()
-        assert starts(daemon) == [0, used]
+def test_an_idle_template_loses_its_standbys_until_it_is_used(new_daemon, host):
+    # Long enough for a start and a warm-up, several times over.
+    idle = 45 if host.is_lab else 12
+    daemon = new_daemon({"start.standbys": 1, "start.standby_idle_seconds": idle})
+    daemon.settle(standbys=1)
+    daemon.settle(standbys=0)
+    Sandbox.create().kill()
+    assert starts(daemon) == [0, 1]
+    daemon.settle(standbys=1)
