@@ -76,9 +76,12 @@ def test_the_agent_survives_root_killing_everything(sandbox):
 
 
 def test_a_flooded_console_costs_the_host_nothing(daemon, sandbox):
-    run(sandbox, "head -c 100K /dev/zero | tr '\\0' x > /dev/ttyS0", user="root")
+    # When the log is full, QEMU drops the rest and Cloud Hypervisor leaves the writer waiting.
+    flood = background(sandbox, "yes > /dev/ttyS0", user="root")
     pid = daemon.vmm_pid(sandbox.sandbox_id)
+    wait_for("a full log", lambda: "\0" not in daemon.host.read(f"/proc/{pid}/fd/1"), 600)
     assert daemon.host.run(f"stat -Lc %s /proc/{pid}/fd/[12]").split() == ["65536"] * 2
+    assert flood.kill()
     assert run(sandbox, "echo alive") == "alive"
 
 
