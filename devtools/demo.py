@@ -14,11 +14,11 @@ CITIES = ["Oslo", "Cairo", "Lima", "Perth"]
 MIB = 1 << 20
 
 PROGRAM = """\
-import csv, socket, statistics, sys
+import csv, sys
 
 with open(sys.argv[1]) as file:
     degrees = [float(row["celsius"]) for row in csv.DictReader(file)]
-print(f"mean {statistics.fmean(degrees):4.1f}, max {max(degrees):4.1f} of {len(degrees)} days")
+print(f"mean {sum(degrees) / len(degrees):4.1f}, max {max(degrees):4.1f} of {len(degrees)} days")
 """
 
 
