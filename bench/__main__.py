@@ -2,12 +2,10 @@
 
 import argparse
 
-from devtools.host import why_not
+from devtools.host import RUNTIMES, why_not
 from devtools.lab import host_for
 
 from . import churn, density, start
-
-RUNTIMES = ["qemu", "cloud-hypervisor"]
 
 
 def main() -> None:

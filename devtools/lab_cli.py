@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from .daemon import Daemon
-from .host import why_not
+from .host import RUNTIMES, why_not
 from .lab import lab_host
 
 
@@ -30,9 +30,7 @@ def main() -> int:
         description="test: run the end-to-end suite, passing the arguments to pytest. "
         "serve: run a daemon and print its settings. shell: open a shell, or run a command.",
     )
-    parser.add_argument(
-        "--runtime", default="cloud-hypervisor", choices=["cloud-hypervisor", "qemu"]
-    )
+    parser.add_argument("--runtime", default="cloud-hypervisor", choices=RUNTIMES)
     parser.add_argument("verb", choices=["test", "serve", "shell"])
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()

@@ -7,10 +7,9 @@ from e2b import Sandbox
 from support.promises import assert_nothing_left, assert_slots_match
 
 from devtools.daemon import Daemon
-from devtools.host import why_not
+from devtools.host import RUNTIMES, why_not
 from devtools.lab import host_for
 
-RUNTIMES = ["qemu", "cloud-hypervisor"]
 # Standbys have tests of their own. Without them, a daemon is at rest sooner after each test.
 QUIET = {"start.standbys": 0, "start.spare_slots": 4}
 

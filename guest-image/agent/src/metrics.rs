@@ -6,7 +6,7 @@ use std::fs;
 use std::io;
 use std::time::Duration;
 
-use guest_protocol::Sample;
+use guest_protocol::{Meminfo, Sample};
 use parking_lot::Mutex;
 
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -55,13 +55,13 @@ impl Metrics {
             return Ok(());
         }
         let (ticks, cpu_count) = parse_stat(&fs::read_to_string("/proc/stat")?);
-        let meminfo = fs::read_to_string("/proc/meminfo")?;
+        let meminfo = Meminfo::read()?;
         let disk = rustix::fs::statvfs("/")?;
 
         let before = std::mem::replace(&mut history.ticks, ticks);
         let all = ticks.all.saturating_sub(before.all).max(1);
         let busy = ticks.busy.saturating_sub(before.busy).min(all);
-        let mem_total = meminfo_bytes(&meminfo, "MemTotal:");
+        let mem_total = meminfo.bytes("MemTotal")?;
         if history.samples.len() == MAX_SAMPLES {
             history.samples.pop_front();
         }
@@ -70,18 +70,13 @@ impl Metrics {
             cpu_count,
             cpu_used_pct: (busy * 10_000 / all) as f32 / 100.0,
             mem_total,
-            mem_used: mem_total.saturating_sub(meminfo_bytes(&meminfo, "MemAvailable:")),
-            mem_cache: meminfo_bytes(&meminfo, "Cached:"),
+            mem_used: mem_total.saturating_sub(meminfo.bytes("MemAvailable")?),
+            mem_cache: meminfo.bytes("Cached")?,
             disk_total: disk.f_blocks * disk.f_frsize,
             disk_used: (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
         });
         Ok(())
     }
-}
-
-pub fn meminfo_bytes(meminfo: &str, key: &str) -> u64 {
-    let line = meminfo.lines().find_map(|line| line.strip_prefix(key));
-    line.and_then(|line| numbers(line).next()).unwrap_or(0) * 1024
 }
 
 /// The ticks and the number of CPUs in `/proc/stat`.
@@ -106,10 +101,5 @@ mod tests {
     fn waiting_for_the_disk_is_not_busy_and_guest_time_is_not_counted_twice() {
         let stat = "cpu  10 1 5 100 20 2 3 4 7 0\ncpu0 1 2\ncpu1 1 2\nintr 5\n";
         assert_eq!(parse_stat(stat), (Ticks { busy: 25, all: 145 }, 2));
-    }
-
-    #[test]
-    fn a_meminfo_key_matches_from_the_start_of_its_line() {
-        assert_eq!(meminfo_bytes("SwapCached: 9 kB\nCached:   4 kB\n", "Cached:"), 4096);
     }
 }

@@ -14,6 +14,8 @@
 //! An agent lives as long as its guest, so a new daemon meets old agents. Fields may be added
 //! with a default; any other change raises [`VERSION`].
 
+pub mod frame;
+mod meminfo;
 mod signature;
 
 use std::collections::BTreeMap;
@@ -21,6 +23,7 @@ use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 
+pub use meminfo::Meminfo;
 pub use signature::{Access, SignedUrl, secrets_match};
 
 /// The version of the control protocol. Each template records it.

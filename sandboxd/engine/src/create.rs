@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::Mutex;
+use sandboxd_net::Namespace;
+use sandboxd_net::egress::{Attachment, Rules};
 use sandboxd_store::{Network, SandboxRecord, TeamId, now, random_bytes, random_hex};
 use tokio::sync::{OwnedMutexGuard, oneshot};
 use tokio::time::timeout;
 
-use crate::machine::{Machine, Persona};
+use crate::machine::{Machine, Nameless, Persona};
 use crate::metrics::Stopwatch;
 use crate::sandbox::{rules, supervise};
 use crate::templates::Served;
@@ -90,6 +92,7 @@ impl Engine {
         let mut watch = Stopwatch::start();
         let served = self.template(&request.template)?;
         self.check(&request, &served)?;
+        let rules = rules(&request.network)?;
         let mut _turn = None;
         if let Some(idempotency) = &request.idempotency {
             let patience = Duration::from_secs(self.settings.limits.queue_seconds.into());
@@ -114,10 +117,10 @@ impl Engine {
         );
         env.extend(request.env);
         let persona = Persona { hostname: id.clone(), access_token: access_token.clone(), env };
-        let (machine, kind) = tokio::select! {
+        let (machine, egress, kind) = tokio::select! {
             biased;
             () = abandoned => return Err(Error::stopping()),
-            started = self.start(&served, persona, &mut watch) => started?,
+            started = self.start(&served, persona, &rules, &mut watch) => started?,
         };
 
         let (lease, started_at) = (machine.vm.jailed.lease(), now());
@@ -147,7 +150,7 @@ impl Engine {
         };
         self.store.insert_sandbox(&record).await.context("recording the sandbox")?;
         let (id, slot, pid) = (record.id.clone(), record.slot, machine.vm.jailed.pid());
-        let sandbox = supervise(self, record, machine, reservation).await;
+        let sandbox = supervise(self, record, machine, egress, reservation);
         watch.lap("record");
         self.metrics.started(kind, &watch);
         tracing::info!(
@@ -164,7 +167,6 @@ impl Engine {
 
     fn check(&self, request: &Create, served: &Served) -> Result<(), Error> {
         self.deadline(request.timeout_seconds)?;
-        rules(&request.network)?;
         let shape = served.template.manifest.shape;
         if request.cpus.is_some_and(|cpus| cpus != shape.cpus)
             || request.memory_mib.is_some_and(|mib| mib != shape.memory_mib)
@@ -200,20 +202,26 @@ impl Engine {
         &self,
         served: &Served,
         persona: Persona,
+        rules: &Rules,
         watch: &mut Stopwatch,
-    ) -> Result<(Machine, &'static str), Error> {
-        let defaults = &served.template.manifest.defaults;
+    ) -> Result<(Machine, Option<Attachment>, &'static str), Error> {
+        let hand_out = async |clone: Nameless| {
+            let namespace = clone.jailed().namespace().clone();
+            let identify = clone.identify(persona.clone(), &served.template.manifest.defaults);
+            let attach = async {
+                // The guest gets its call first, and works on it meanwhile.
+                tokio::task::yield_now().await;
+                self.attach(&namespace, rules).await
+            };
+            let (machine, egress) = tokio::join!(identify, attach);
+            anyhow::Ok((machine?, egress))
+        };
         watch.lap("admit");
         if let Some(standby) = served.standbys.take() {
-            let woken = self.cloner.in_time(async {
-                let clone = standby.wake().await?;
-                watch.lap("resume");
-                clone.identify(persona.clone(), defaults).await
-            });
-            match woken.await {
-                Ok(machine) => {
+            match self.cloner.in_time(hand_out(standby)).await {
+                Ok((machine, egress)) => {
                     watch.lap("identity");
-                    return Ok((machine, "standby"));
+                    return Ok((machine, egress, "standby"));
                 }
                 Err(error) => {
                     tracing::warn!("a standby failed, so a new clone takes its place: {error:#}")
@@ -223,12 +231,19 @@ impl Engine {
         let _turn = self.admission.turn().await?;
         watch.lap("queue");
         let restored = self.cloner.in_time(async {
-            let clone =
-                self.cloner.restore(&served.template, served.working_set.clone(), watch).await?;
-            clone.identify(persona, defaults).await
+            hand_out(
+                self.cloner.restore(&served.template, served.working_set.clone(), watch).await?,
+            )
+            .await
         });
-        let machine = restored.await.context("starting the sandbox")?;
+        let (machine, egress) = restored.await.context("starting the sandbox")?;
         watch.lap("identity");
-        Ok((machine, "on_demand"))
+        Ok((machine, egress, "on_demand"))
+    }
+
+    /// A sandbox starts even if this fails, and its task tries again.
+    pub(crate) async fn attach(&self, namespace: &Namespace, rules: &Rules) -> Option<Attachment> {
+        let attached = self.egress.attach(namespace, rules).await;
+        attached.inspect_err(|error| tracing::warn!("connecting egress: {error}")).ok()
     }
 }

@@ -2,8 +2,9 @@
 //! with the clock, the random numbers or the token that all the others have.
 //!
 //! ```text
-//! restore --> Nameless ------------------------------- identify --> Machine
-//!                \-- warm, pause --> Standby -- wake --/
+//! restore --> Nameless -- identify --> Machine
+//!              ^    |
+//!              +----+ warm: it waits, paused, as a standby
 //! ```
 
 use std::collections::BTreeMap;
@@ -12,7 +13,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use guest_protocol::Identity;
-use sandboxd_jail::{Pool, inside};
+use sandboxd_jail::{Jailed, Pool, inside};
 use sandboxd_runtime::{Runtime, Vm};
 use sandboxd_snapshot::{Defaults, Template, WorkingSet};
 use sandboxd_store::{random_bytes, random_hex};
@@ -46,12 +47,8 @@ impl Machine {
         defaults: &Defaults,
         script: &str,
     ) -> Result<()> {
-        let token = random_hex::<32>();
-        let persona = Persona {
-            hostname: "sandbox".into(),
-            access_token: Some(token.clone()),
-            env: BTreeMap::new(),
-        };
+        let persona = Persona::nobody();
+        let token = persona.access_token.clone().unwrap_or_default();
         let steps = async {
             control.identify(&persona.identity(defaults)?).await?;
             run_script(&self.link, &token, script).await
@@ -69,6 +66,14 @@ pub struct Persona {
 }
 
 impl Persona {
+    fn nobody() -> Self {
+        Self {
+            hostname: "sandbox".into(),
+            access_token: Some(random_hex::<32>()),
+            env: BTreeMap::new(),
+        }
+    }
+
     fn identity(self, defaults: &Defaults) -> Result<Identity> {
         Ok(Identity {
             unix_nanos: SystemTime::UNIX_EPOCH.elapsed()?.as_nanos().try_into()?,
@@ -116,7 +121,7 @@ impl Cloner {
         watch.lap("resume");
         let control = machine.vm.watching(Control::connect(&machine.link)).await?;
         watch.lap("connect");
-        Ok(Nameless { machine, control })
+        Ok(Nameless { machine, control, is_paused: false })
     }
 
     /// Gives up on `work` when the time for a start has passed.
@@ -127,45 +132,50 @@ impl Cloner {
     }
 }
 
-/// A running clone that is still the same as every other.
+/// A clone that is still the same as every other, with a connection to its agent.
 #[derive(Debug)]
 pub struct Nameless {
     machine: Machine,
     control: Control,
+    is_paused: bool,
 }
 
 impl Nameless {
+    pub fn jailed(&self) -> &Jailed {
+        &self.machine.vm.jailed
+    }
+
     pub async fn identify(mut self, persona: Persona, defaults: &Defaults) -> Result<Machine> {
-        let identity = persona.identity(defaults)?;
-        self.machine
-            .vm
-            .watching(self.control.identify(&identity))
-            .await
-            .context("giving the guest its identity")?;
+        self.wake_as(persona, defaults).await?;
         Ok(self.machine)
     }
 
-    /// Runs a first command, so that its page faults and its translation are behind it.
-    pub async fn warm(mut self, defaults: &Defaults) -> Result<Standby> {
+    /// Goes through a hand-out and a first command, so that their page faults and their translation
+    /// are behind it. It ends up paused.
+    pub async fn warm(mut self, defaults: &Defaults) -> Result<Self> {
         self.machine.rehearse(&mut self.control, defaults, FIRST_COMMAND).await?;
-        // The guest is still tidying up after the command. This is answered after that.
+        self.sleep().await?;
+        self.wake_as(Persona::nobody(), defaults).await?;
+        self.sleep().await?;
+        Ok(self)
+    }
+
+    async fn sleep(&mut self) -> Result<()> {
+        // The guest is still tidying up after its last answer. This is answered after that.
         self.machine.vm.watching(self.control.ready()).await?;
-        self.machine.vm.pause().await?;
-        Ok(Standby(self))
-    }
-}
-
-/// A warm, paused clone, with a connection to its agent already open.
-#[derive(Debug)]
-pub struct Standby(Nameless);
-
-impl Standby {
-    pub fn pid(&self) -> u32 {
-        self.0.machine.vm.jailed.pid()
+        self.is_paused = true;
+        self.machine.vm.pause().await
     }
 
-    pub async fn wake(self) -> Result<Nameless> {
-        self.0.machine.vm.resume().await?;
-        Ok(self.0)
+    /// The call waits in the tap until the guest runs, so it needn't wait for the VMM's answer.
+    async fn wake_as(&mut self, persona: Persona, defaults: &Defaults) -> Result<()> {
+        let (vm, identity) = (&self.machine.vm, persona.identity(defaults)?);
+        let resume = async { if self.is_paused { vm.resume().await } else { Ok(()) } };
+        let identify = async {
+            vm.watching(self.control.identify(&identity))
+                .await
+                .context("giving the guest its identity")
+        };
+        tokio::try_join!(biased; resume, identify).map(drop)
     }
 }

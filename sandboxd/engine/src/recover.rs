@@ -9,7 +9,7 @@ use sandboxd_store::{SandboxRecord, Store};
 
 use crate::Engine;
 use crate::machine::Machine;
-use crate::sandbox::supervise;
+use crate::sandbox::{rules, supervise};
 
 /// The sandboxes that the database holds to be running.
 pub struct Claims(HashMap<Lease, SandboxRecord>);
@@ -35,7 +35,11 @@ impl Claims {
                     let record = self.0.remove(&lease).expect("it was just read");
                     tracing::info!(id = record.id, slot = record.slot, "adopted");
                     let reservation = engine.admission.count(&record.team, record.memory_mib);
-                    supervise(engine, record, Machine::of(vm), reservation).await;
+                    let egress = match rules(&record.network) {
+                        Ok(rules) => engine.attach(vm.jailed.namespace(), &rules).await,
+                        Err(_) => None,
+                    };
+                    supervise(engine, record, Machine::of(vm), egress, reservation);
                 }
                 Err(error) => tracing::error!(slot = lease.slot, "adopting a VMM: {error:#}"),
             }

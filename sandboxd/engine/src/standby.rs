@@ -8,23 +8,22 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::Engine;
-use crate::machine::Standby;
+use crate::machine::Nameless;
 use crate::metrics::Stopwatch;
 use crate::templates::Served;
 
-/// The sandbox that was just handed out is about to run its first command.
-const HEAD_START: Duration = Duration::from_millis(100);
+const BUSY_DELAY: Duration = Duration::from_millis(100);
 const RETRY_DELAY: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default)]
 pub struct Standbys {
-    waiting: Mutex<Vec<Standby>>,
+    waiting: Mutex<Vec<Nameless>>,
     wanted: Notify,
 }
 
 impl Standbys {
     /// Also counts as a use of the template, whether there was one or not.
-    pub fn take(&self) -> Option<Standby> {
+    pub fn take(&self) -> Option<Nameless> {
         self.wanted.notify_one();
         self.waiting.lock().pop()
     }
@@ -42,18 +41,25 @@ impl Standbys {
 pub async fn keep_stocked(engine: Arc<Engine>, served: Arc<Served>) {
     let settings = &engine.settings.start;
     let (standbys, cloner) = (&served.standbys, &engine.cloner);
+    // The sandbox that was just handed out gets the CPU for as long as a warm-up takes here, since
+    // it is about to run its first command.
+    let mut head_start = Duration::ZERO;
     loop {
+        sleep(head_start).await;
         let idle_at = Instant::now() + Duration::from_secs(settings.standby_idle_seconds.into());
         while standbys.count() < settings.standbys && Instant::now() < idle_at {
-            sleep(HEAD_START).await;
             if !engine.admission.is_quiet() || !engine.admission.has_memory() {
+                sleep(BUSY_DELAY).await;
                 continue;
             }
             let warmed = cloner.in_time(async {
                 let clone = cloner
                     .restore(&served.template, served.working_set.clone(), &mut Stopwatch::start())
                     .await?;
-                clone.warm(&served.template.manifest.defaults).await
+                let began = Instant::now();
+                let standby = clone.warm(&served.template.manifest.defaults).await?;
+                head_start = began.elapsed();
+                Ok(standby)
             });
             match warmed.await {
                 Ok(standby) => standbys.waiting.lock().push(standby),

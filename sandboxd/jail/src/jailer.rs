@@ -56,6 +56,7 @@ pub(crate) struct Go {
     pub program: String,
     pub arguments: Vec<String>,
     pub max_file_bytes: u64,
+    pub huge_pages: bool,
 }
 
 pub fn run_jailer() -> Result<Infallible> {
@@ -92,6 +93,7 @@ pub fn run_jailer() -> Result<Infallible> {
         })
         .context("mounting the template")?;
     limit(Resource::Fsize, go.max_file_bytes)?;
+    rustix::thread::disable_transparent_huge_pages(!go.huge_pages)?;
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     confine::become_user(setup.uid).with_context(|| format!("switching to uid {}", setup.uid))?;
     confine::restrict_files(&[

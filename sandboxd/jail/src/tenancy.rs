@@ -36,6 +36,8 @@ pub struct Launch<'a> {
     pub template: &'a Path,
     pub limits: Limits,
     pub max_file_bytes: u64,
+    /// Whether it may have transparent huge pages.
+    pub huge_pages: bool,
 }
 
 /// A clean slot whose jailer is waiting.
@@ -139,6 +141,7 @@ impl ReadySlot {
             program: launch.program.into(),
             arguments: launch.arguments,
             max_file_bytes: launch.max_file_bytes,
+            huge_pages: launch.huge_pages,
         };
         self.jailer.send(&go, &[template.as_fd()]).await.context("the slot's jailer has died")?;
         Ok(self.jailed)

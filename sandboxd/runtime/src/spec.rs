@@ -61,6 +61,8 @@ pub(crate) fn launch<'a>(
         },
         // A full overlay is a little larger than its disk, and a full snapshot than its memory.
         max_file_bytes: largest + largest / 64 + (64 << 20),
+        // A mapped guest has no use for them, and each rounds some small buffer of the VMM up to 2 MiB.
+        huge_pages: template.manifest.memory == Memory::Copy,
     }
 }
 
@@ -68,10 +70,12 @@ pub(crate) fn kernel_command_line(manifest: &Manifest) -> String {
     let mut line = format!(
         // A panic or a reboot ends the VM. With huge pages on by default, one byte written would
         // make 2 MiB private. The timer and clock checks fail by chance on a busy host. No device
-        // needs the 64 MiB of bounce buffers.
+        // needs the 64 MiB of bounce buffers. Security modules that have no policy, and pressure
+        // accounting, only lengthen each system call.
         "console=ttyS0 loglevel=3 panic=-1 reboot=t transparent_hugepage=madvise nowatchdog \
          no_timer_check tsc=reliable rcupdate.rcu_cpu_stall_suppress=1 audit=0 cryptomgr.notests \
-         swiotlb=noforce i8042.noaux i8042.nokbd {LAYER_COUNT_PARAMETER}={}",
+         swiotlb=noforce i8042.noaux i8042.nokbd lsm=landlock,yama psi=0 \
+         {LAYER_COUNT_PARAMETER}={}",
         manifest.layers.len()
     );
     if !manifest.hypervisor.kvm {

@@ -13,7 +13,7 @@ use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{StatusCode, Version, header};
 use axum::response::{IntoResponse, Response};
-use guest_protocol::{ENVD_PORT, secrets_match};
+use guest_protocol::{ENVD_PORT, frame, secrets_match};
 use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
@@ -64,7 +64,7 @@ pub async fn forward(app: &App, target: Target, request: Request) -> Response {
 
 fn is_rpc_stream(response: &Response) -> bool {
     let headers = response.headers();
-    headers.get(header::CONTENT_TYPE).is_some_and(|name| name == streams::CONTENT_TYPE)
+    headers.get(header::CONTENT_TYPE).is_some_and(|name| name == frame::CONTENT_TYPE)
         && !headers.contains_key(header::CONTENT_LENGTH)
 }
 

@@ -5,15 +5,13 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use futures_util::{StreamExt, stream};
+use guest_protocol::frame;
 use sandboxd_engine::{Engine, Sandbox};
 use serde_json::json;
 
 use super::has_just_ended;
 
-pub const CONTENT_TYPE: &str = "application/connect+json";
-const END_OF_STREAM: u8 = 2;
-
-/// Follows the frames of a stream: a flag byte, a big-endian length, and that many bytes.
+/// Follows the frames of a stream without holding any of them.
 #[derive(Debug, Default)]
 struct Position {
     header: Vec<u8>,
@@ -29,8 +27,8 @@ impl Position {
                 return;
             };
             self.header.push(byte);
-            if let [_, a, b, c, d] = self.header[..] {
-                self.unread = u32::from_be_bytes([a, b, c, d]) as usize;
+            if let Some((_, length)) = frame::header(&self.header) {
+                self.unread = length;
                 self.header.clear();
             }
         }
@@ -69,8 +67,7 @@ async fn last_frame(engine: &Engine, sandbox: &Sandbox) -> Vec<u8> {
         format!("the connection to sandbox {id} broke before the stream ended")
     };
     let json = json!({"error": {"code": "unavailable", "message": message}}).to_string();
-    let length = u32::try_from(json.len()).expect("the message is short").to_be_bytes();
-    [&[END_OF_STREAM], &length[..], json.as_bytes()].concat()
+    frame::encode(frame::END_OF_STREAM, json.as_bytes())
 }
 
 #[cfg(test)]

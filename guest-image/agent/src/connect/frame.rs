@@ -1,16 +1,13 @@
-//! Connect's stream framing: a flag byte, a big-endian length, and that many bytes of JSON.
+//! Puts our messages into frames, and takes a client's out of them.
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
+use guest_protocol::frame::{self, END_OF_STREAM, HEADER_BYTES, MESSAGE};
 use serde::Serialize;
 use serde_json::json;
 use tokio_util::codec::Decoder;
 
 use super::{MAX_MESSAGE_BYTES, too_large};
 use crate::error::{Code, Error};
-
-const HEADER_BYTES: usize = 5;
-const MESSAGE: u8 = 0;
-const END_OF_STREAM: u8 = 2;
 
 pub fn message(message: &impl Serialize) -> Bytes {
     encode(MESSAGE, message)
@@ -21,11 +18,8 @@ pub fn end_of_stream(error: Option<&Error>) -> Bytes {
 }
 
 fn encode(flag: u8, value: &impl Serialize) -> Bytes {
-    let mut frame = vec![flag, 0, 0, 0, 0];
-    serde_json::to_writer(&mut frame, value).expect("our messages have only string keys");
-    let length = u32::try_from(frame.len() - HEADER_BYTES).expect("our messages are small");
-    (&mut frame[1..]).put_u32(length);
-    frame.into()
+    let json = serde_json::to_vec(value).expect("our messages have only string keys");
+    frame::encode(flag, &json).into()
 }
 
 /// Splits a request body into its messages.
@@ -36,10 +30,9 @@ impl Decoder for Messages {
     type Error = Error;
 
     fn decode(&mut self, buffer: &mut BytesMut) -> Result<Option<Bytes>, Error> {
-        let Some(mut header) = buffer.get(..HEADER_BYTES) else {
+        let Some((flag, length)) = frame::header(buffer) else {
             return Ok(None);
         };
-        let (flag, length) = (header.get_u8(), header.get_u32() as usize);
         if flag != MESSAGE {
             let message = format!("a frame has the flags {flag:#x}; send uncompressed JSON frames");
             return Err(Error::new(Code::Unimplemented, message));

@@ -75,5 +75,5 @@ impl IntoResponse for StreamError {
 }
 
 fn respond(body: Body) -> Response {
-    ([(header::CONTENT_TYPE, "application/connect+json")], body).into_response()
+    ([(header::CONTENT_TYPE, guest_protocol::frame::CONTENT_TYPE)], body).into_response()
 }

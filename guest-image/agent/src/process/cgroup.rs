@@ -12,16 +12,15 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result};
+use guest_protocol::Meminfo;
 use parking_lot::Mutex;
-
-use crate::metrics::meminfo_bytes;
 
 const ROOT: &str = "/sys/fs/cgroup";
 const RESERVED_BYTES: u64 = 32 << 20;
 const RESERVED_PIDS: u64 = 256;
 
 pub fn set_up_cgroups() -> Result<()> {
-    let available = meminfo_bytes(&fs::read_to_string("/proc/meminfo")?, "MemAvailable:");
+    let available = Meminfo::read()?.bytes("MemAvailable")?;
     let threads: u64 = fs::read_to_string("/proc/sys/kernel/threads-max")?.trim().parse()?;
     fs::create_dir(format!("{ROOT}/agent"))?;
     fs::create_dir(format!("{ROOT}/commands"))?;

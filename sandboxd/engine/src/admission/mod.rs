@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use guest_protocol::Meminfo;
 use parking_lot::Mutex;
 use sandboxd_store::TeamId;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -47,7 +48,7 @@ impl Admission {
             clippy::cast_sign_loss,
             reason = "the cast saturates"
         )]
-        let memory_mib = (host_memory_mib("MemTotal:")? as f64 * limits.memory_overcommit) as u64;
+        let memory_mib = (host_memory_mib("MemTotal")? as f64 * limits.memory_overcommit) as u64;
         let capacity = Capacity {
             sandboxes: limits.sandboxes,
             sandboxes_per_team: limits.sandboxes_per_team,
@@ -130,7 +131,7 @@ impl Admission {
     }
 
     pub fn has_memory(&self) -> bool {
-        host_memory_mib("MemAvailable:")
+        host_memory_mib("MemAvailable")
             .is_ok_and(|available| available >= self.limits.memory_reserve_mib.into())
     }
 
@@ -145,9 +146,5 @@ impl Admission {
 }
 
 fn host_memory_mib(key: &str) -> Result<u64> {
-    let text = std::fs::read_to_string("/proc/meminfo")?;
-    let kib = text
-        .lines()
-        .find_map(|line| line.strip_prefix(key)?.trim_end_matches("kB").trim().parse::<u64>().ok());
-    Ok(kib.with_context(|| format!("/proc/meminfo has no {key}"))? >> 10)
+    Ok(Meminfo::read()?.bytes(key)? >> 20)
 }

@@ -45,10 +45,11 @@ struct Task {
 }
 
 /// Starts the task for a sandbox whose row is in the database, and lists the sandbox as running.
-pub(crate) async fn supervise(
+pub(crate) fn supervise(
     engine: &Arc<Engine>,
     record: SandboxRecord,
     machine: Machine,
+    egress: Option<Attachment>,
     reservation: Reservation,
 ) -> Arc<Sandbox> {
     let span = tracing::info_span!(parent: None, "sandbox", id = record.id);
@@ -60,8 +61,7 @@ pub(crate) async fn supervise(
         record: Arc::new(record).into(),
         orders: sender,
     });
-    let mut task = Task { engine: engine.clone(), sandbox: sandbox.clone(), orders, egress: None };
-    task.attach(&machine.vm).instrument(span.clone()).await;
+    let mut task = Task { engine: engine.clone(), sandbox: sandbox.clone(), orders, egress };
     engine.running.write().insert(sandbox.record().id.clone(), sandbox.clone());
     let life = async move {
         let ending = task.serve(&machine.vm).await;
@@ -123,12 +123,9 @@ impl Task {
     }
 
     async fn attach(&mut self, vm: &Vm) {
-        let attached = async {
-            let rules = rules(&self.sandbox.record().network)?;
-            anyhow::Ok(self.engine.egress.attach(vm.jailed.namespace(), &rules).await?)
-        };
-        self.egress =
-            attached.await.inspect_err(|error| tracing::warn!("connecting egress: {error:#}")).ok();
+        if let Ok(rules) = rules(&self.sandbox.record().network) {
+            self.egress = self.engine.attach(vm.jailed.namespace(), &rules).await;
+        }
     }
 
     async fn end(mut self, ending: Ending, machine: Machine, reservation: Reservation) {

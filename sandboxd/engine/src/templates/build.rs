@@ -120,7 +120,7 @@ async fn record_working_set(template: &Template, cloner: &Cloner) -> Result<Work
             .await
     });
     let clone = clone.await?;
-    Ok(WorkingSet::record(clone.pid(), inside::TEMPLATE)?)
+    Ok(WorkingSet::record(clone.jailed().pid(), inside::TEMPLATE)?)
 }
 
 async fn seal(template: &Template) -> Result<()> {

@@ -1,86 +1,93 @@
 //! A thin client of Cloud Hypervisor's HTTP API.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
+use hyper::client::conn::http1::{self, SendRequest};
 use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use sandboxd_jail::Jailed;
 use serde_json::json;
+use tokio::sync::Mutex;
 
 use crate::vm::Monitor;
 
 const MAX_REPLY_BYTES: usize = 1 << 20;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-#[derive(Debug)]
-pub struct Api;
+#[derive(Clone, Debug, Default)]
+pub struct Api(Arc<Mutex<Option<SendRequest<Full<Bytes>>>>>);
 
 impl Api {
     /// The API opens a moment before the restore on the command line begins. A request that comes
     /// during the restore is answered after it, so this seldom asks twice.
     pub async fn wait_for_vm(&self, vmm: &Jailed) -> Result<()> {
-        while !call(vmm, Method::GET, "vm.info", String::new()).await?.0.is_success() {
+        while !self.call(vmm, Method::GET, "vm.info", String::new()).await?.0.is_success() {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
         Ok(())
+    }
+
+    async fn demand(&self, vmm: &Jailed, route: &str, body: String) -> Result<()> {
+        let (status, reply) = self.call(vmm, Method::PUT, route, body).await?;
+        ensure!(
+            status.is_success(),
+            "Cloud Hypervisor refused {route}: {:?}",
+            String::from_utf8_lossy(&reply)
+        );
+        Ok(())
+    }
+
+    async fn call(
+        &self,
+        vmm: &Jailed,
+        method: Method,
+        route: &str,
+        body: String,
+    ) -> Result<(StatusCode, Bytes)> {
+        let mut kept = self.0.lock().await;
+        // The connection goes back only after a whole exchange. It ends when its sender is dropped.
+        let mut sender = match kept.take().filter(|sender| !sender.is_closed()) {
+            Some(sender) => sender,
+            None => {
+                let socket = vmm.connect().context("connecting to Cloud Hypervisor")?;
+                let (sender, connection) = http1::handshake(TokioIo::new(socket)).await?;
+                tokio::spawn(connection);
+                sender
+            }
+        };
+        let request = Request::builder().method(method).uri(format!("/api/v1/{route}"));
+        sender.ready().await?;
+        let (head, body) = sender.send_request(request.body(body.into())?).await?.into_parts();
+        let body =
+            Limited::new(body, MAX_REPLY_BYTES).collect().await.map_err(|error| anyhow!(error))?;
+        *kept = Some(sender);
+        Ok((head.status, body.to_bytes()))
     }
 }
 
 #[async_trait]
 impl Monitor for Api {
     async fn pause(&self, vmm: &Jailed) -> Result<()> {
-        demand(vmm, Method::PUT, "vm.pause", String::new()).await
+        self.demand(vmm, "vm.pause", String::new()).await
     }
 
     async fn resume(&self, vmm: &Jailed) -> Result<()> {
-        demand(vmm, Method::PUT, "vm.resume", String::new()).await
+        self.demand(vmm, "vm.resume", String::new()).await
     }
 
     async fn save(&self, vmm: &Jailed, folder: &str) -> Result<()> {
         let body = json!({"destination_url": format!("file://{folder}")});
-        demand(vmm, Method::PUT, "vm.snapshot", body.to_string()).await
+        self.demand(vmm, "vm.snapshot", body.to_string()).await
     }
 
     async fn is_running(&self, vmm: &Jailed) -> Result<bool> {
-        let (_, info) = call(vmm, Method::GET, "vm.info", String::new()).await?;
+        let (_, info) = self.call(vmm, Method::GET, "vm.info", String::new()).await?;
         Ok(serde_json::from_slice::<serde_json::Value>(&info)
             .is_ok_and(|info| info["state"] == "Running"))
     }
-}
-
-async fn demand(vmm: &Jailed, method: Method, route: &str, body: String) -> Result<()> {
-    let (status, reply) = call(vmm, method, route, body).await?;
-    ensure!(
-        status.is_success(),
-        "Cloud Hypervisor refused {route}: {:?}",
-        String::from_utf8_lossy(&reply)
-    );
-    Ok(())
-}
-
-async fn call(
-    vmm: &Jailed,
-    method: Method,
-    route: &str,
-    body: String,
-) -> Result<(StatusCode, Bytes)> {
-    let socket = vmm.connect().context("connecting to Cloud Hypervisor")?;
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
-    let request = Request::builder()
-        .method(method)
-        .uri(format!("/api/v1/{route}"))
-        .body(Full::<Bytes>::from(body))?;
-    let exchange = async move {
-        let (head, body) = sender.send_request(request).await?.into_parts();
-        let body =
-            Limited::new(body, MAX_REPLY_BYTES).collect().await.map_err(|error| anyhow!(error))?;
-        Ok((head.status, body.to_bytes()))
-    };
-    // The connection ends when the exchange drops its sender.
-    tokio::join!(exchange, connection).0
 }

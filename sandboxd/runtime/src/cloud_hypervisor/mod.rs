@@ -31,7 +31,7 @@ pub(crate) struct CloudHypervisor {
 }
 
 pub(crate) fn control(jailed: Jailed) -> Vm {
-    Vm { jailed, monitor: Box::new(Api) }
+    Vm { jailed, monitor: Box::new(Api::default()) }
 }
 
 impl CloudHypervisor {
@@ -46,10 +46,10 @@ impl CloudHypervisor {
         slot: ReadySlot,
         template: &Template,
         mut options: Vec<(&str, String)>,
-    ) -> Result<Vm> {
+    ) -> Result<Jailed> {
         options.push(("--api-socket", format!("fd={}", inside::CONTROL_FD)));
         let launch = spec::launch(&self.bundle.program, spec::arguments(options), template);
-        slot.launch(launch).await.map(control)
+        slot.launch(launch).await
     }
 }
 
@@ -96,7 +96,7 @@ impl Runtime for CloudHypervisor {
             .map(|name| ("", format!("file={},discard_writes=on", in_template(name))));
         options.push(("--pmem", String::new()));
         options.extend(layers);
-        self.start(slot, template, options).await
+        self.start(slot, template, options).await.map(control)
     }
 
     fn adapt_state(&self, template: &Template) -> Result<()> {
@@ -129,8 +129,10 @@ impl Runtime for CloudHypervisor {
             in_template(files::STATE),
             inside::TAP_FD
         );
-        let vm = self.start(slot, template, vec![("--restore", source)]).await?;
-        vm.watching(Api.wait_for_vm(&vm.jailed)).await?;
+        let (api, jailed) =
+            (Api::default(), self.start(slot, template, vec![("--restore", source)]).await?);
+        let vm = Vm { jailed, monitor: Box::new(api.clone()) };
+        vm.watching(api.wait_for_vm(&vm.jailed)).await?;
         Ok(vm)
     }
 }

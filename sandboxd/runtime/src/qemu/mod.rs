@@ -23,7 +23,7 @@ pub(crate) const PROGRAM: &str = "qemu-system-x86_64";
 /// Earlier ones open the memory file for writing, and emulate some instructions wrongly.
 pub(crate) const OLDEST: u32 = 10;
 /// QEMU's machine type, and after the slash the version of our set of devices.
-const MACHINE: &str = "pc-i440fx-10.0/1";
+const MACHINE: &str = "pc-i440fx-10.0/2";
 const EMULATED_CPU: &str = "max";
 
 #[derive(Debug)]
@@ -126,10 +126,11 @@ fn options(template: &Template, start: Start) -> Result<Vec<(&'static str, Strin
             "-sandbox",
             "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny".into(),
         ),
+        // Linux leaves the HPET's periodic timer behind, which would wake QEMU 250 times a second.
         (
             "-machine",
             format!(
-                "{machine},memory-backend=ram,smm=off,vmport=off,i8042=off,usb=off,dump-guest-core=off,mem-merge=off"
+                "{machine},memory-backend=ram,smm=off,hpet=off,vmport=off,i8042=off,usb=off,dump-guest-core=off,mem-merge=off"
             ),
         ),
         ("-accel", accelerator.into()),
