@@ -5,14 +5,14 @@ import argparse
 from devtools.host import RUNTIMES, why_not
 from devtools.lab import host_for
 
-from . import churn, density, start
+from . import churn, density, snapshot, start, tiers
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench")
     verbs = parser.add_subparsers(required=True)
-    for name, module in [("start", start), ("density", density), ("churn", churn)]:
-        verb = verbs.add_parser(name, help=module.__doc__)
+    for module in (start, density, churn, snapshot, tiers):
+        verb = verbs.add_parser(module.__name__.removeprefix("bench."), help=module.__doc__)
         verb.add_argument("--runtime", action="append", choices=RUNTIMES, help="default: each")
         verb.add_argument("--lab", action="store_true", help="use the lab host, needed or not")
         module.add_options(verb)

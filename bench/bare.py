@@ -94,8 +94,7 @@ class BareVm:
     def create(self) -> None:
         """To the guest's first reply, which is to the call that lets it run commands."""
         self.signal.send(b".")
-        with socket.socket(socket.AF_UNIX) as control:
-            control.connect(self.control_address)
+        with self.control() as control:
             (resume_qemu if self.is_qemu else resume_cloud_hypervisor)(control)
         identity = {
             "unix_nanos": time.time_ns(),
@@ -110,6 +109,21 @@ class BareVm:
     def run(self, command: str) -> None:
         run_command(self.connect(ENVD_PORT), command)
 
+    def save_whole(self) -> None:
+        """The hypervisor's own snapshot, synced to disk."""
+        folder = Path(self.folder.name, "full")
+        folder.mkdir()
+        with self.control() as control:
+            (save_qemu if self.is_qemu else save_cloud_hypervisor)(control, "/vm/full")
+        for path in [*folder.iterdir(), folder]:
+            os.fsync(descriptor := os.open(path, os.O_RDONLY))
+            os.close(descriptor)
+
+    def control(self) -> socket.socket:
+        control = socket.socket(socket.AF_UNIX)
+        control.connect(self.control_address)
+        return control
+
     def connect(self, port: int) -> HTTPConnection:
         connection = HTTPConnection(GUEST, port)
         connection.sock = self.sockets.pop()
@@ -123,14 +137,33 @@ class BareVm:
         self.folder.cleanup()
 
 
+class Qmp:
+    def __init__(self, control: socket.socket) -> None:
+        self.control, self.lines = control, control.makefile("rb")
+        self.execute("qmp_capabilities")
+
+    def execute(self, name: str, until: bytes = b'"return"', **arguments: object) -> None:
+        self.control.sendall(json.dumps({"execute": name, "arguments": arguments}).encode())
+        next(line for line in self.lines if until in line)
+
+
+def save_qemu(control: socket.socket, folder: str) -> None:
+    execute = Qmp(control).execute
+    execute("stop")
+    execute("migrate-set-parameters", b'"return"', **{"max-bandwidth": 1 << 40})
+    execute("migrate", until=b'"completed"', uri=f"file:{folder}/stream")
+
+
+def save_cloud_hypervisor(control: socket.socket, folder: str) -> None:
+    connection = HTTPConnection("vmm")
+    connection.sock = control
+    call(connection, "PUT", "/api/v1/vm.pause")
+    destination = json.dumps({"destination_url": f"file://{folder}"})
+    call(connection, "PUT", "/api/v1/vm.snapshot", destination.encode())
+
+
 def resume_qemu(control: socket.socket) -> None:
-    lines = control.makefile("rb")
-
-    def execute(name: str, until: bytes = b'"return"', **arguments: object) -> None:
-        control.sendall(json.dumps({"execute": name, "arguments": arguments}).encode())
-        next(line for line in lines if until in line)
-
-    execute("qmp_capabilities")
+    execute = Qmp(control).execute
     wanted = [{"capability": name, "state": True} for name in ("x-ignore-shared", "events")]
     execute("migrate-set-capabilities", capabilities=wanted)
     execute("migrate-incoming", until=b'"completed"', uri="file:/template/state/stream")

@@ -19,7 +19,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def holdings(daemon: Daemon) -> dict[str, int]:
     assert daemon.process
     daemon.settle()
-    time.sleep(2)
+    # The daemon tidies its database once a minute.
+    time.sleep(61)
     scripts = {
         "processes": f"pgrep -cP {daemon.process.pid}",
         "descriptors": f"ls /proc/{daemon.process.pid}/fd | wc -l",

@@ -39,14 +39,18 @@ class Session:
         self.key = key
         self.created: dict[str, Any] = {}
 
-    def create(self) -> None:
-        body = b'{"templateID": "base", "timeout": 86400}'
+    def create(self, memory_mib: int | None = None) -> None:
+        body = json.dumps({"templateID": "base", "timeout": 86400, "memoryMB": memory_mib}).encode()
         reply = call(self.connection, "POST", "/v2/sandboxes", body, x_api_key=self.key)
         self.created = json.loads(reply)
 
     def run(self, command: str) -> None:
         sandbox, token = self.created["sandboxID"], self.created["envdAccessToken"]
         run_command(self.connection, command, e2b_sandbox_id=sandbox, x_access_token=token)
+
+    def post(self, route: str, **body: object) -> bytes:
+        path = f"/sandboxes/{self.created['sandboxID']}/{route}"
+        return call(self.connection, "POST", path, json.dumps(body).encode(), x_api_key=self.key)
 
     def kill(self) -> None:
         path = f"/sandboxes/{self.created['sandboxID']}"

@@ -85,3 +85,4 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         for session in sessions[: options.python]:
             session.run(PYTHON)
         report_memory(daemon, sessions[: options.python], "after Python")
+        daemon.kill_all()

@@ -23,8 +23,8 @@ def measure(vm: Session | BareVm, began: float) -> tuple[float, float]:
     return created - began, time.perf_counter() - began
 
 
-def evict(templates: str) -> None:
-    for path in Path(templates).glob("*/*"):
+def evict(folder: str) -> None:
+    for path in Path(folder).rglob("*"):
         if path.is_file():
             with path.open() as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -34,8 +34,8 @@ def one_round(
     variant: dict[str, Any], model: Model | None, count: int
 ) -> list[tuple[float, float]]:
     daemon = Session(variant["port"], variant["key"])
-    if "evict" in variant:
-        evict(variant["evict"])
+    for folder in variant.get("evict", []):
+        evict(folder)
     vms = [
         BareVm(model) if model else Session(variant["port"], variant["key"]) for _ in range(count)
     ]

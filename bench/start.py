@@ -27,7 +27,7 @@ class Bench:
         self.host, self.runtime, self.stack = host, runtime, stack
         self.code = host.new_path("code")
         host.run(f"mkdir -p {self.code}/bench")
-        for name in ("__init__.py", "bare.py", "client.py", "driver.py"):
+        for name in ("__init__.py", "bare.py", "client.py", "driver.py", "snapshot_driver.py"):
             host.write(self.code / "bench" / name, Path(__file__).with_name(name).read_text())
 
     def daemon(self, config: Config, like: Daemon | None = None) -> Daemon:
@@ -120,7 +120,7 @@ def compare_sizes(bench: Bench, mmap: Daemon, rounds: int) -> None:
 
 def compare_cold(bench: Bench, mmap: Daemon, unfetched: Daemon, rounds: int) -> None:
     """With the template out of the page cache. Only the lab's own disk is ever retuned."""
-    evict = str(mmap.data_dir / "templates")
+    evict = [str(mmap.data_dir / "templates")]
     variants = {
         "cold, no prefetch": variant(unfetched, evict=evict),
         "cold, prefetch": variant(mmap, evict=evict),

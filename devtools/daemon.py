@@ -26,6 +26,12 @@ LAB_CONFIG: Config = {
 }
 
 
+def toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + "}"
+    return f"[{', '.join(map(toml, value))}]" if isinstance(value, list) else json.dumps(value)
+
+
 class Daemon:
     """`config` has dotted keys, such as `{"base.cpus": 2}`."""
 
@@ -60,10 +66,15 @@ class Daemon:
         data_dir = shlex.quote(str(self.data_dir))
         return f"{shlex.quote(str(self.host.binary))} {arguments} --data-dir {data_dir}"
 
-    def serve_command(self, flags: str = "") -> str:
+    def config_file(self) -> str:
         path = self.host.new_path("config")
-        self.host.write(path, "".join(f"{k} = {json.dumps(v)}\n" for k, v in self.config.items()))
-        paths = shlex.join(["--config", str(path), "--cache-dir", str(self.host.image_cache)])
+        self.host.write(path, "".join(f"{k} = {toml(v)}\n" for k, v in self.config.items()))
+        return str(path)
+
+    def serve_command(self, flags: str = "") -> str:
+        paths = shlex.join(
+            ["--config", self.config_file(), "--cache-dir", str(self.host.image_cache)]
+        )
         return self.command(
             f"serve --runtime {self.runtime} --listen {self.listen} {paths} {flags}"
         )
@@ -97,6 +108,9 @@ class Daemon:
     def close(self) -> None:
         if self.process:
             self.stop()
+            if self.config.get("pool.tiers"):
+                *tiers, _ = self.pool()["tiers"]
+                self.host.run(shlex.join(["rm", "-rf", *(tier["folder"] for tier in tiers)]))
         self.api.close()
         self.host.give_back_port(self.port)
 
@@ -136,6 +150,18 @@ class Daemon:
     def memory(self, sandbox_id: str) -> dict[str, int]:
         reply = self.api.get(f"/sandboxd/v1/sandboxes/{sandbox_id}/memory").raise_for_status()
         return dict(reply.json())
+
+    def pool(self) -> dict[str, Any]:
+        command = self.command(f"pool --json --config {self.config_file()}")
+        return dict(json.loads(self.host.run(command)))
+
+    def kill_all(self) -> None:
+        """Removes the sandboxes and the snapshots of the first team."""
+        while sandboxes := self.api.get("/v2/sandboxes").raise_for_status().json():
+            for listed in sandboxes:
+                self.api.delete(f"/sandboxes/{listed['sandboxID']}")
+        for listed in self.api.get("/snapshots").json():
+            self.api.delete(f"/templates/{listed['snapshotID']}")
 
     @property
     def cgroup(self) -> str:

@@ -95,6 +95,11 @@ class Host:
         self._names += 1
         return self.scratch / f"{kind}-{self._names}"
 
+    def tier(self, kind: str) -> dict[str, object]:
+        """The settings for a tier of the pool. Only the lab host has `dax` and `numa`."""
+        path = self.scratch if kind == "disk" else "/dev/shm"
+        return {"kind": kind, "path": str(path), "size_mib": 1700}
+
     def take_port(self) -> int:
         return free_ports(1)[0]
 

@@ -4,21 +4,27 @@ It lets Cloud Hypervisor be tested where there is no KVM, and it has cgroup v2 a
 good only as ratios. It has no route out; ports on our loopback are forwarded into it.
 """
 
+import ctypes
 import hashlib
+import os
 import shlex
 import shutil
+import socket
+import stat
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from .host import BINARY, IMAGE_CACHE, Host, free_ports, has_kvm, images, local_host, wait_for
 
 RECIPE = Path(__file__).with_name("lab_image")
-MEMORY_MIB = 12288
+#: Of node 0. Its top 2 GiB are persistent memory, and node 1 has no CPU, like CXL memory.
+MEMORY_GIB, FAR_GIB = 12, 2
 FORWARDED_PORTS = 8
+PIDFD_GETFD = 438
 
 
 class Lab(Host):
@@ -49,6 +55,17 @@ class Lab(Host):
     def shell(self, script: str) -> list[str]:
         return [*self.ssh, script]
 
+    def tier(self, kind: str) -> dict[str, object]:
+        """The settings for a tier of the pool, of any kind."""
+        if kind != "dax":
+            return super().tier(kind) | ({"node": 1} if kind == "numa" else {})
+        self.run(
+            "mountpoint -q /mnt || { modprobe --all nd_e820 nd_pmem; "
+            "until [ -b /dev/pmem0 ]; do sleep 0.1; done; "
+            "mke2fs -qF -t ext4 -b 4096 -m 0 /dev/pmem0 && mount -o dax=always /dev/pmem0 /mnt; }"
+        )
+        return super().tier(kind) | {"path": "/mnt"}
+
     def take_port(self) -> int:
         return self._ports.pop(0)
 
@@ -73,14 +90,25 @@ def lab_host() -> Iterator[Lab]:
         network = "".join(f",hostfwd=tcp:127.0.0.1:{ours}-:{theirs}" for ours, theirs in forwards)
         kernel_line = (
             "root=/dev/vda rw console=ttyS0 quiet panic=-1 net.ifnames=0 mitigations=off "
-            "no_timer_check tsc=reliable nowatchdog cryptomgr.notests init=/bin/sh -- "
+            f"no_timer_check tsc=reliable nowatchdog cryptomgr.notests memmap=2G!{MEMORY_GIB}G "
+            "numa_balancing=disable init=/bin/sh -- "
             '-c "mount --mkdir -o noatime /dev/vdb /lab && exec tini /lab/init"'
         )
         options = [
             *shlex.split("-nodefaults -no-reboot -display none -machine q35 -accel tcg"),
             # A fifth level of page tables would slow every nested walk.
             *("-cpu", "max,la57=off"),
-            *("-smp", "2", "-m", str(MEMORY_MIB), "-serial", f"file:{folder / 'console'}"),
+            *(
+                "-smp",
+                "2",
+                "-m",
+                f"{MEMORY_GIB + FAR_GIB}G",
+                "-serial",
+                f"file:{folder / 'console'}",
+            ),
+            *("-object", f"memory-backend-ram,id=near,size={MEMORY_GIB}G"),
+            *("-object", f"memory-backend-ram,id=far,size={FAR_GIB}G"),
+            *("-numa", "node,memdev=near,cpus=0-1", "-numa", "node,memdev=far"),
             *("-kernel", str(system / "vmlinuz"), "-initrd", str(system / "initrd.img")),
             *("-append", kernel_line),
             *("-drive", f"file={folder / 'root.qcow2'},format=qcow2,if=virtio,cache=unsafe"),
@@ -106,10 +134,27 @@ def lab_host() -> Iterator[Lab]:
 
         try:
             wait_for("the lab host", is_up, seconds=600)
+            deepen_backlogs(machine.pid)
             yield lab
         finally:
             machine.kill()
             machine.wait()
+
+
+def deepen_backlogs(pid: int) -> None:
+    """QEMU listens on forwarded ports with a backlog of one, which resets a burst of clients."""
+    with ExitStack() as stack:
+        process = os.pidfd_open(pid)
+        stack.callback(os.close, process)
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            if (copy := ctypes.CDLL(None).syscall(PIDFD_GETFD, process, int(number), 0)) < 0:
+                continue
+            if not stat.S_ISSOCK(os.fstat(copy).st_mode):
+                os.close(copy)
+                continue
+            found = stack.enter_context(socket.socket(fileno=copy))
+            if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                found.listen(1024)
 
 
 def build_system() -> Path:

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 from e2b import Sandbox
-from support.promises import assert_nothing_left, assert_slots_match
+from support.promises import assert_no_snapshot_left, assert_nothing_left, assert_slots_match
 
 from devtools.daemon import Daemon
 from devtools.host import RUNTIMES, why_not
@@ -69,9 +69,9 @@ def daemon(shared_daemon):
     """The daemon that most tests share. E2B's client points at it."""
     shared_daemon.use()
     yield shared_daemon
-    for listed in shared_daemon.api.get("/sandboxes").json():
-        shared_daemon.api.delete(f"/sandboxes/{listed['sandboxID']}")
+    shared_daemon.kill_all()
     assert_slots_match(shared_daemon, sandboxes=0)
+    assert_no_snapshot_left(shared_daemon)
 
 
 @pytest.fixture

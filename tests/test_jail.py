@@ -54,7 +54,7 @@ def test_its_root_holds_only_what_it_needs_and_shared_files_are_read_only(daemon
     host, pid = daemon.host, daemon.vmm_pid(sandbox.sandbox_id)
     mounts = [line.split() for line in host.read(f"/proc/{pid}/mountinfo").splitlines()]
     flags = {mount[4]: set(mount[5].split(",")) for mount in mounts}
-    assert set(flags) == {"/", "/dev", "/template", "/vm"}
+    assert set(flags) == {"/", "/dev", "/dev/saving", "/template", "/vm"}
     assert flags["/"] >= {"ro", "nosuid", "nodev"}
     assert flags["/template"] >= {"ro", "nosuid", "nodev", "noexec"}
     assert flags["/vm"] >= {"rw", "nosuid", "nodev", "noexec"}
@@ -62,7 +62,7 @@ def test_its_root_holds_only_what_it_needs_and_shared_files_are_read_only(daemon
     root = f"/proc/{pid}/root"
     assert host.run(f"cd {root}; echo *") == "bin dev firmware lib lib64 template vm\n"
     assert len(host.run(f"ls {root}/bin").split()) == 1
-    assert set(host.run(f"ls {root}/dev").split()) - {"kvm"} == {"null", "urandom"}
+    assert set(host.run(f"ls {root}/dev").split()) - {"kvm"} == {"null", "saving", "urandom"}
     uid = status(host, pid)["Uid"][0]
     assert host.run(f"cd {root}; find . -uid {uid} ! -path './dev/*'") == "./vm/disk.qcow2\n"
     assert host.run(f"cd {root}; find . -perm /022") == ""

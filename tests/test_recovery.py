@@ -52,7 +52,7 @@ def test_the_next_start_adopts_what_runs_and_reports_what_does_not(new_daemon):
     wait_for("its end", lambda: "its VMM" in reason(daemon, kept))
 
 
-def test_a_stop_ends_the_sandboxes_unless_told_to_keep_them(new_daemon):
+def test_a_stop_pauses_the_sandboxes_unless_told_to_keep_them(new_daemon):
     daemon = new_daemon({"start.standbys": 1}, start=False)
     daemon.start("--keep-sandboxes").use()
     sandbox = Sandbox.create(timeout=3000)
@@ -60,11 +60,16 @@ def test_a_stop_ends_the_sandboxes_unless_told_to_keep_them(new_daemon):
     assert daemon.jailed_pids() == {daemon.vmm_pid(sandbox.sandbox_id)}
 
     daemon.start()
-    assert run(sandbox, "echo kept") == "kept"
+    assert run(sandbox, "echo kept | tee /dev/shm/note") == "kept"
+    sandbox.set_timeout(50_000)
     assert daemon.stop("TERM") == 0
     assert_nothing_left(daemon)
     daemon.start()
-    assert "the daemon was stopped" in reason(daemon, sandbox)
+    assert sandbox.get_info().state == "paused"
+    # Its owner never asked for the pause, so the next call undoes it.
+    assert run(sandbox, "cat /dev/shm/note") == "kept"
+    info = sandbox.get_info()
+    assert (info.state, info.end_at.timestamp() > time.time() + 40_000) == ("running", True)
 
 
 class Load:

@@ -15,6 +15,7 @@ const MODULES: &[&str] = &[
     "virtio_pci",
     "virtio_blk",
     "virtio_net",
+    "virtio_balloon",
     "nd_pmem",
     "virtio_pmem",
     "erofs",

@@ -3,9 +3,8 @@
 
 mod erofs;
 mod ext4;
-mod qcow2;
+pub mod qcow2;
 pub mod tool;
 
 pub use erofs::build_base;
 pub use ext4::create_disk;
-pub use qcow2::{Backing, create_overlay};

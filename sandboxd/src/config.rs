@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use axum::http::uri::Authority;
 use guest_image::{Cache, Debian};
-use sandboxd_engine::{BaseSettings, Limits, Settings, StartSettings};
+use sandboxd_engine::{BaseSettings, Limits, PauseSettings, PoolSettings, Settings, StartSettings};
 use sandboxd_net::egress;
 use sandboxd_runtime::Choice;
 use serde::Deserialize;
@@ -51,6 +51,8 @@ pub struct Config {
     pub first_uid: u32,
     pub base: BaseSettings,
     pub start: StartSettings,
+    pub pause: PauseSettings,
+    pub pool: PoolSettings,
     pub limits: Limits,
     pub egress: egress::Settings,
 }
@@ -68,6 +70,8 @@ impl Default for Config {
             first_uid: 1_900_000_000,
             base: BaseSettings::default(),
             start: StartSettings::default(),
+            pause: PauseSettings::default(),
+            pool: PoolSettings::default(),
             limits: Limits::default(),
             egress: egress::Settings::default(),
         }
@@ -117,7 +121,13 @@ impl Config {
     }
 
     pub fn engine(&self) -> Settings {
-        Settings { base: self.base.clone(), start: self.start.clone(), limits: self.limits.clone() }
+        Settings {
+            base: self.base.clone(),
+            start: self.start.clone(),
+            pause: self.pause.clone(),
+            pool: self.pool.clone(),
+            limits: self.limits.clone(),
+        }
     }
 
     pub fn cache(&self) -> Cache {

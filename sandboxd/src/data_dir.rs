@@ -47,7 +47,7 @@ impl DataDir {
             std::thread::sleep(Duration::from_millis(20));
         }
         // What is inside is closed to others, whatever the folder's own mode.
-        for name in [folder.templates(), folder.slots()] {
+        for name in [folder.templates(), folder.slots(), folder.snapshots()] {
             fs::create_dir_all(&name)?;
             fs::set_permissions(&name, Permissions::from_mode(0o700))?;
         }
@@ -60,7 +60,7 @@ impl DataDir {
     /// Opens a folder that a daemon has used.
     pub fn existing(path: &Path) -> Result<Self> {
         match File::open(path.join(DATABASE)) {
-            Ok(_) => Ok(Self(path.to_owned())),
+            Ok(_) => Ok(Self(path.canonicalize()?)),
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
                 bail!(
                     "{} holds no sandboxd data; run `sandboxd serve` first, or pass its --data-dir",
@@ -79,6 +79,14 @@ impl DataDir {
 
     pub fn slots(&self) -> PathBuf {
         self.0.join("slots")
+    }
+
+    pub fn snapshots(&self) -> PathBuf {
+        self.0.join("snapshots")
+    }
+
+    pub fn pool(&self) -> PathBuf {
+        self.0.join("pool")
     }
 
     pub async fn store(&self) -> Result<Store> {

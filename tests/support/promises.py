@@ -9,7 +9,8 @@ def assert_slots_match(daemon, sandboxes):
     def observe():
         metrics = daemon.settle()
         listing = daemon.host.attempt(
-            f"cd {daemon.data_dir}/slots; ls | wc -l; find . -path '*/vm/*' | wc -l; "
+            f"cd {daemon.data_dir}/slots; ls | wc -l; "
+            "find . -path '*/vm/*' -printf '%h\\n' | sort -u | wc -l; "
             f"ls -d {daemon.cgroup_folders('slot-*')} | sed 's,.*/,,' | sort -u | wc -l; "
             f"cat {daemon.cgroup_folders('slot-*')}/cgroup.procs | sort -u | wc -l"
         )
@@ -20,6 +21,12 @@ def assert_slots_match(daemon, sandboxes):
     slots, vms = int(metrics["slots"]), sandboxes + int(metrics["standbys"])
     assert metrics["sandboxes"] == sandboxes
     assert [int(count) for count in listing.stdout.split()] == [slots, vms, slots, slots]
+
+
+def assert_no_snapshot_left(daemon):
+    """For a daemon whose sandboxes and snapshots have all been deleted."""
+    script = f"find {daemon.data_dir}/snapshots {daemon.data_dir}/pool -type f"
+    wait_for("the snapshots' files to go", lambda: daemon.host.attempt(script).stdout == "")
 
 
 def assert_nothing_left(daemon):

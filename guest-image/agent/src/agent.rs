@@ -1,21 +1,27 @@
 //! The state that all requests share.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
-use guest_protocol::Identity;
+use guest_protocol::{GATEWAY_IP, Identity};
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use crate::error::{Code, Error};
 use crate::files::Watchers;
-use crate::identity::Machine;
+use crate::identity::{Machine, set_clock};
 use crate::journal::Journal;
 use crate::metrics::Metrics;
 use crate::process::Processes;
+use crate::settling::Settling;
 
 pub struct Agent {
     identity: Mutex<Option<Arc<Identity>>>,
     machine: Machine,
+    /// Ends the connections that the host has made to envd.
+    host_connections: Mutex<CancellationToken>,
+    pub settling: Settling,
     pub journal: Journal,
     pub metrics: Metrics,
     pub processes: Processes,
@@ -23,10 +29,12 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub fn new() -> Result<Self> {
+    pub fn new(settling: Settling) -> Result<Self> {
         Ok(Self {
             identity: Mutex::default(),
             machine: Machine::open()?,
+            host_connections: Mutex::default(),
+            settling,
             journal: Journal::default(),
             metrics: Metrics::default(),
             processes: Processes::default(),
@@ -40,12 +48,26 @@ impl Agent {
         identity.ok_or_else(|| Error::new(Code::Unavailable, "the sandbox is still starting"))
     }
 
-    /// Becomes a new sandbox, with no record of what ran before.
+    pub fn lifetime_of(&self, peer: IpAddr) -> CancellationToken {
+        if peer == GATEWAY_IP {
+            self.host_connections.lock().clone()
+        } else {
+            CancellationToken::new()
+        }
+    }
+
+    /// Goes on as the sandbox that it was, or becomes a new one, with no record of what ran before.
     pub fn assume(&self, identity: Identity) -> Result<()> {
-        self.machine.apply(&identity)?;
-        self.journal.clear();
-        self.metrics.clear();
-        self.processes.forget_ended();
+        set_clock(identity.unix_nanos)?;
+        self.machine.reseed(identity.entropy)?;
+        // Their other ends went with the last VMM. A command would wait for them to read.
+        std::mem::take(&mut *self.host_connections.lock()).cancel();
+        if !self.identity().is_ok_and(|own| own.hostname == identity.hostname) {
+            self.machine.name(&identity)?;
+            self.journal.clear();
+            self.metrics.clear();
+            self.processes.forget_ended();
+        }
         *self.identity.lock() = Some(Arc::new(identity));
         Ok(())
     }

@@ -3,22 +3,26 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
+use anyhow::Context;
 use axum::extract::{DefaultBodyLimit, Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use guest_protocol::{Identity, JournalEntry, Sample};
+use guest_protocol::{Identity, JournalEntry, Sample, Settle, Wake};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 
 use crate::agent::Agent;
 use crate::error::{Code, Error};
+use crate::identity::set_clock;
 
 pub fn router(agent: Arc<Agent>) -> Router {
     Router::new()
         .route("/ready", get(StatusCode::NO_CONTENT))
         .route("/identity", post(identity))
+        .route("/settle", post(settle))
+        .route("/wake", post(wake))
         .route("/metrics", get(metrics))
         .route("/journal", get(journal))
         .route("/tunnel/{port}", get(tunnel))
@@ -30,10 +34,31 @@ async fn identity(
     State(agent): State<Arc<Agent>>,
     Json(identity): Json<Identity>,
 ) -> Result<StatusCode, Error> {
-    match agent.assume(identity) {
-        Ok(()) => Ok(StatusCode::NO_CONTENT),
-        Err(error) => Err(Error::new(Code::Internal, format!("{error:#}"))),
-    }
+    let assumed = agent.assume(identity);
+    agent.settling.release().await;
+    done(assumed)
+}
+
+async fn settle(
+    State(agent): State<Arc<Agent>>,
+    Json(settle): Json<Settle>,
+) -> Result<StatusCode, Error> {
+    done(agent.settling.settle(settle.whole).await.context("flushing the disk"))
+}
+
+async fn wake(
+    State(agent): State<Arc<Agent>>,
+    Json(wake): Json<Wake>,
+) -> Result<StatusCode, Error> {
+    let set = set_clock(wake.unix_nanos);
+    agent.settling.release().await;
+    done(set)
+}
+
+fn done(result: anyhow::Result<()>) -> Result<StatusCode, Error> {
+    result
+        .map(|()| StatusCode::NO_CONTENT)
+        .map_err(|error| Error::new(Code::Internal, format!("{error:#}")))
 }
 
 async fn metrics(State(agent): State<Arc<Agent>>) -> Result<Json<Vec<Sample>>, Error> {

@@ -39,10 +39,7 @@ impl Machine {
         })
     }
 
-    pub fn apply(&self, identity: &Identity) -> Result<()> {
-        let now = Duration::from_nanos(identity.unix_nanos).try_into()?;
-        clock_settime(ClockId::Realtime, now).context("setting the clock")?;
-        self.reseed(identity.entropy).context("reseeding the kernel")?;
+    pub fn name(&self, identity: &Identity) -> Result<()> {
         rustix::system::sethostname(identity.hostname.as_bytes())
             .context("setting the hostname")?;
         replace(&self.hostname, &identity.hostname).context("writing /etc/hostname")?;
@@ -50,18 +47,23 @@ impl Machine {
     }
 
     /// Adding entropy is not enough: the generator goes on with its old key for up to a minute.
-    fn reseed(&self, bytes: [u8; 32]) -> io::Result<()> {
+    pub fn reseed(&self, bytes: [u8; 32]) -> Result<()> {
         let entropy = Entropy { bits: 256, len: 32, bytes };
         // SAFETY: the kernel reads two ints and then `len` bytes, all of which `Entropy` holds.
         if unsafe { libc::ioctl(self.random.as_raw_fd(), RNDADDENTROPY, &raw const entropy) } < 0 {
-            return Err(io::Error::last_os_error());
+            return Err(io::Error::last_os_error()).context("adding entropy");
         }
         // SAFETY: this request takes no argument.
         if unsafe { libc::ioctl(self.random.as_raw_fd(), RNDRESEEDCRNG) } < 0 {
-            return Err(io::Error::last_os_error());
+            return Err(io::Error::last_os_error()).context("reseeding the kernel");
         }
         Ok(())
     }
+}
+
+pub fn set_clock(unix_nanos: u64) -> Result<()> {
+    clock_settime(ClockId::Realtime, Duration::from_nanos(unix_nanos).try_into()?)
+        .context("setting the clock")
 }
 
 /// Mounts a file in memory over `/etc/<name>`, so that starting a sandbox writes to no disk.

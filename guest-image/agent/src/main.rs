@@ -17,6 +17,7 @@ mod metrics;
 mod process;
 mod reactor;
 mod server;
+mod settling;
 mod users;
 
 use std::net::Ipv4Addr;
@@ -27,13 +28,14 @@ use anyhow::{Result, ensure};
 use guest_protocol::{CONTROL_PORT, ENVD_PORT, GATEWAY_IP, GUEST_IP};
 
 use crate::agent::Agent;
+use crate::settling::Settling;
 
 fn main() -> Result<()> {
     ensure!(
         std::process::id() == 1,
         "this program is the init of a sandboxd guest and runs nowhere else"
     );
-    boot::mount_root()?;
+    let settling = Settling::new(boot::mount_root()?)?;
     process::set_up_cgroups()?;
 
     tokio::runtime::Builder::new_current_thread()
@@ -42,17 +44,17 @@ fn main() -> Result<()> {
         .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
         .max_blocking_threads(64)
         .build()?
-        .block_on(serve())
+        .block_on(serve(settling))
 }
 
-async fn serve() -> Result<()> {
+async fn serve(settling: Settling) -> Result<()> {
     boot::connect_network().await?;
-    let agent = Arc::new(Agent::new()?);
+    let agent = Arc::new(Agent::new(settling)?);
     let envd = server::listen(Ipv4Addr::UNSPECIFIED, ENVD_PORT)?;
     let control = server::listen(GUEST_IP, CONTROL_PORT)?;
     tokio::select! {
-        never = server::serve(envd, envd::router(agent.clone()), None) => match never {},
-        never = server::serve(control, control::router(agent.clone()), Some(GATEWAY_IP)) => match never {},
+        never = server::serve(envd, envd::router(agent.clone()), |peer| Some(agent.lifetime_of(peer))) => match never {},
+        never = server::serve(control, control::router(agent.clone()), |peer| (peer == GATEWAY_IP).then(Default::default)) => match never {},
         never = agent.metrics.keep_sampling() => match never {},
         error = agent.processes.reaper.run() => Err(error.into()),
     }

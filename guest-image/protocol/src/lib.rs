@@ -7,6 +7,8 @@
 //! |---|---|---|
 //! | `GET /ready` | | 204 |
 //! | `POST /identity` | [`Identity`] | 204 |
+//! | `POST /settle` | [`Settle`] | 204 |
+//! | `POST /wake` | [`Wake`] | 204 |
 //! | `GET /metrics` | | [`Sample`]s, oldest first |
 //! | `GET /journal` | | [`JournalEntry`]s, oldest first |
 //! | `GET /tunnel/{port}` | | 101, then a byte stream to that port on the guest's loopback |
@@ -46,7 +48,8 @@ pub const MODULE_DIR: &str = "modules";
 /// The kernel parameter that tells the agent how many pmem layers make up the root.
 pub const LAYER_COUNT_PARAMETER: &str = "SANDBOXD_LAYERS";
 
-/// Everything that makes one clone of a template differ from the next.
+/// Everything that makes one clone differ from the next. It comes at each start of a VMM. A guest
+/// that has this hostname already is being resumed, and keeps its records.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Identity {
     pub unix_nanos: u64,
@@ -60,6 +63,21 @@ pub struct Identity {
     pub user: String,
     /// Where a command starts that names no folder. With none, in its user's home.
     pub workdir: Option<String>,
+}
+
+/// Readies the guest for a snapshot, until the next [`Wake`] or [`Identity`]. Commands are frozen, so
+/// that none runs in a clone before its clock and its entropy are fresh. Each write is flushed, since
+/// Cloud Hypervisor otherwise keeps its qcow2 tables in memory, even while it is paused.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Settle {
+    /// Whether to wait for all that the guest has yet to write, or for a few seconds at most.
+    pub whole: bool,
+}
+
+/// Follows a stop after which the same VMM runs on.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Wake {
+    pub unix_nanos: u64,
 }
 
 /// The guest's own view of its resources. Sizes are in bytes.

@@ -1,29 +1,30 @@
-//! The start path: admit, take a standby or restore a clone, give it its identity, write its row.
+//! A new sandbox: find what it starts from, admit it, start it, and write its row.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::Context;
+use guest_image::BASE;
 use parking_lot::Mutex;
-use sandboxd_net::Namespace;
-use sandboxd_net::egress::{Attachment, Rules};
-use sandboxd_store::{Network, SandboxRecord, TeamId, now, random_bytes, random_hex};
+use sandboxd_snapshot::Memory;
+use sandboxd_store::{
+    Keep, Lifecycle, Network, SandboxRecord, TeamId, now, random_bytes, random_hex,
+};
 use tokio::sync::{OwnedMutexGuard, oneshot};
 use tokio::time::timeout;
 
-use crate::machine::{Machine, Nameless, Persona};
 use crate::metrics::Stopwatch;
-use crate::sandbox::{rules, supervise};
-use crate::templates::Served;
+use crate::sandbox::{Run, copied_memory, rules, supervise};
+use crate::seed::{Seed, Way};
 use crate::{Engine, Error, Sandbox};
 
 #[derive(Clone, Debug)]
 pub struct Create {
     pub team: TeamId,
     pub template: String,
-    pub timeout_seconds: u32,
-    /// If given, these must be the template's own.
+    pub lifecycle: Lifecycle,
+    /// For a snapshot, these must be its own if they are given.
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
     pub metadata: BTreeMap<String, String>,
@@ -65,7 +66,40 @@ impl KeyLocks {
 
 impl Engine {
     /// If the caller gives up, so does the start, unless it has a key by which to ask again.
-    pub async fn create(self: &Arc<Self>, request: Create) -> Result<Arc<Sandbox>, Error> {
+    pub async fn create(self: &Arc<Self>, mut request: Create) -> Result<Arc<Sandbox>, Error> {
+        self.deadline(request.lifecycle.timeout_seconds)?;
+        rules(&request.network)?;
+        if request.lifecycle.auto_pause == Some(Keep::Memory)
+            && self.settings.start.restore == Memory::Copy
+        {
+            return Err(copied_memory());
+        }
+        request.template = Self::template_id(&request.template);
+        if request.template == BASE.name {
+            let served = self.stock(&request.team, request.cpus, request.memory_mib).await?;
+            return self.create_from(Seed::Template(served), request).await;
+        }
+        let (named, saved) = self.named_snapshot(&request.team, &request.template).await?;
+        let shape = saved.template.manifest.shape;
+        if request.cpus.is_some_and(|cpus| cpus != shape.cpus)
+            || request.memory_mib.is_some_and(|mib| mib != shape.memory_mib)
+        {
+            return Err(Error::Invalid(format!(
+                "the snapshot {} has cpuCount {} and memoryMB {}, and can't start with others",
+                named.id(),
+                shape.cpus,
+                shape.memory_mib
+            )));
+        }
+        request.env = named.env.into_iter().chain(request.env).collect();
+        self.create_from(Seed::Snapshot(saved, Way::Shared), request).await
+    }
+
+    pub(crate) async fn create_from(
+        self: &Arc<Self>,
+        seed: Seed,
+        request: Create,
+    ) -> Result<Arc<Sandbox>, Error> {
         let (mut reply, created) = oneshot::channel();
         let engine = self.clone();
         self.tasks.spawn(async move {
@@ -76,7 +110,7 @@ impl Engine {
                     () = reply.closed(), if !can_ask_again => {}
                 }
             };
-            let result = engine.create_unless(request, abandoned).await;
+            let result = engine.create_unless(seed, request, abandoned).await;
             if let (Err(Ok(unwanted)), false) = (reply.send(result), can_ask_again) {
                 let _ = unwanted.kill().await;
             }
@@ -86,13 +120,11 @@ impl Engine {
 
     async fn create_unless(
         self: &Arc<Self>,
+        seed: Seed,
         request: Create,
         abandoned: impl Future<Output = ()>,
     ) -> Result<Arc<Sandbox>, Error> {
         let mut watch = Stopwatch::start();
-        let served = self.template(&request.template)?;
-        self.check(&request, &served)?;
-        let rules = rules(&request.network)?;
         let mut _turn = None;
         if let Some(idempotency) = &request.idempotency {
             let patience = Duration::from_secs(self.settings.limits.queue_seconds.into());
@@ -105,78 +137,55 @@ impl Engine {
                 return Ok(earlier);
             }
         }
-        let manifest = &served.template.manifest;
-        let reservation = self.admission.reserve(&request.team, manifest.shape.memory_mib)?;
+        if request.lifecycle.auto_pause.is_some() {
+            self.check_quota(&request.team).await?;
+        }
+        let shape = seed.template().manifest.shape;
+        let reservation = self.admission.reserve(&request.team, shape.memory_mib)?;
 
-        // Some of E2B's calls carry nothing but the id, so it must be as hard to guess as a key.
-        let id = data_encoding::BASE32_NOPAD.encode(&random_bytes::<15>()).to_ascii_lowercase();
-        let access_token = request.secure.then(random_hex::<32>);
-        let mut env = BTreeMap::from(
-            [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &id), ("E2B_TEMPLATE_ID", &served.id)]
-                .map(|(name, value)| (name.to_owned(), value.to_owned())),
-        );
-        env.extend(request.env);
-        let persona = Persona { hostname: id.clone(), access_token: access_token.clone(), env };
-        let (machine, egress, kind) = tokio::select! {
-            biased;
-            () = abandoned => return Err(Error::stopping()),
-            started = self.start(&served, persona, &rules, &mut watch) => started?,
-        };
-
-        let (lease, started_at) = (machine.vm.jailed.lease(), now());
         let (idempotency_key, request_digest) =
             request.idempotency.map(|given| (given.key, given.request_digest)).unzip();
-        let record = SandboxRecord {
-            id,
+        let mut record = SandboxRecord {
+            id: random_id(),
             team: request.team,
-            template_id: served.id.clone(),
-            build_id: served.build_id.clone(),
-            hypervisor: manifest.hypervisor.name.clone(),
-            envd_version: manifest.agent.envd_version.clone(),
-            cpus: manifest.shape.cpus,
-            memory_mib: manifest.shape.memory_mib,
-            disk_mib: manifest.shape.disk_mib,
-            slot: lease.slot,
-            lease: lease.id.clone(),
-            access_token,
+            template_id: request.template,
+            cpus: shape.cpus,
+            memory_mib: shape.memory_mib,
+            access_token: request.secure.then(random_hex::<32>),
             traffic_token: (!request.public).then(random_hex::<32>),
             metadata: request.metadata,
+            env: request.env,
             network: request.network,
+            lifecycle: request.lifecycle,
             idempotency_key,
             request_digest,
-            started_at,
-            end_at: self.deadline(request.timeout_seconds)?,
-            ended: None,
+            ..SandboxRecord::default()
         };
+        let started = tokio::select! {
+            biased;
+            () = abandoned => return Err(Error::stopping()),
+            started = self.start(&seed, &mut record, &mut watch) => started?,
+        };
+        (record.started_at, record.end_at) =
+            (now(), self.deadline(record.lifecycle.timeout_seconds)?);
         self.store.insert_sandbox(&record).await.context("recording the sandbox")?;
-        let (id, slot, pid) = (record.id.clone(), record.slot, machine.vm.jailed.pid());
-        let sandbox = supervise(self, record, machine, egress, reservation);
         watch.lap("record");
-        self.metrics.started(kind, &watch);
+        self.metrics.started(started.kind, &watch);
         tracing::info!(
-            id,
-            template = served.id,
-            kind,
-            slot,
-            pid,
+            id = record.id,
+            template = record.template_id,
+            kind = started.kind,
+            slot = record.slot,
+            pid = started.machine.vm.jailed.pid(),
             millis = watch.millis(),
             "started"
         );
-        Ok(sandbox)
-    }
-
-    fn check(&self, request: &Create, served: &Served) -> Result<(), Error> {
-        self.deadline(request.timeout_seconds)?;
-        let shape = served.template.manifest.shape;
-        if request.cpus.is_some_and(|cpus| cpus != shape.cpus)
-            || request.memory_mib.is_some_and(|mib| mib != shape.memory_mib)
-        {
-            return Err(Error::Unsupported(format!(
-                "the {} template has cpuCount {} and memoryMB {}; other sizes are not supported yet",
-                served.id, shape.cpus, shape.memory_mib
-            )));
-        }
-        Ok(())
+        Ok(supervise(
+            self,
+            record,
+            Some(Run::new(started.machine, started.egress)),
+            Some(reservation),
+        ))
     }
 
     async fn earlier(
@@ -197,53 +206,9 @@ impl Engine {
         let ending = || Error::Busy("the sandbox with this Idempotency-Key is just ending".into());
         self.find(&record.id).map(Some).ok_or_else(ending)
     }
+}
 
-    async fn start(
-        &self,
-        served: &Served,
-        persona: Persona,
-        rules: &Rules,
-        watch: &mut Stopwatch,
-    ) -> Result<(Machine, Option<Attachment>, &'static str), Error> {
-        let hand_out = async |clone: Nameless| {
-            let namespace = clone.jailed().namespace().clone();
-            let identify = clone.identify(persona.clone(), &served.template.manifest.defaults);
-            let attach = async {
-                // The guest gets its call first, and works on it meanwhile.
-                tokio::task::yield_now().await;
-                self.attach(&namespace, rules).await
-            };
-            let (machine, egress) = tokio::join!(identify, attach);
-            anyhow::Ok((machine?, egress))
-        };
-        watch.lap("admit");
-        if let Some(standby) = served.standbys.take() {
-            match self.cloner.in_time(hand_out(standby)).await {
-                Ok((machine, egress)) => {
-                    watch.lap("identity");
-                    return Ok((machine, egress, "standby"));
-                }
-                Err(error) => {
-                    tracing::warn!("a standby failed, so a new clone takes its place: {error:#}")
-                }
-            }
-        }
-        let _turn = self.admission.turn().await?;
-        watch.lap("queue");
-        let restored = self.cloner.in_time(async {
-            hand_out(
-                self.cloner.restore(&served.template, served.working_set.clone(), watch).await?,
-            )
-            .await
-        });
-        let (machine, egress) = restored.await.context("starting the sandbox")?;
-        watch.lap("identity");
-        Ok((machine, egress, "on_demand"))
-    }
-
-    /// A sandbox starts even if this fails, and its task tries again.
-    pub(crate) async fn attach(&self, namespace: &Namespace, rules: &Rules) -> Option<Attachment> {
-        let attached = self.egress.attach(namespace, rules).await;
-        attached.inspect_err(|error| tracing::warn!("connecting egress: {error}")).ok()
-    }
+/// Some of E2B's calls carry nothing but an id, so it must be as hard to guess as a key.
+pub(crate) fn random_id() -> String {
+    data_encoding::BASE32_NOPAD.encode(&random_bytes::<15>()).to_ascii_lowercase()
 }

@@ -1,4 +1,4 @@
-//! The engine's own life, and finding sandboxes and templates.
+//! The engine's own life, and finding sandboxes.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use guest_image::{BASE, Cache, Debian};
+use guest_image::{Cache, Debian};
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::RwLock;
 use sandboxd_jail::Pool;
 use sandboxd_net::egress::Egress;
 use sandboxd_runtime::Runtime;
+use sandboxd_snapshot::Tier;
 use sandboxd_store::{Store, TeamId, now};
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
@@ -21,8 +22,9 @@ use crate::create::KeyLocks;
 use crate::machine::Cloner;
 use crate::metrics::Metrics;
 use crate::recover::Claims;
-use crate::standby::keep_stocked;
-use crate::templates::{Library, Served};
+use crate::sandbox::explain_pause;
+use crate::snapshots::Shelves;
+use crate::templates::{Catalog, Library};
 use crate::{Error, Sandbox, Settings};
 
 /// How long, and for how many sandboxes, the reason for their end is kept.
@@ -42,12 +44,14 @@ pub struct Parts {
     /// These two must be on one file system.
     pub templates: PathBuf,
     pub slots: PathBuf,
+    pub snapshots: PathBuf,
+    pub pool: PathBuf,
     pub first_uid: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
-    KillSandboxes,
+    PauseSandboxes,
     /// They run on, for the next daemon to adopt.
     KeepSandboxes,
 }
@@ -60,19 +64,35 @@ pub struct Engine {
     pub(crate) cloner: Cloner,
     pub(crate) egress: Egress,
     pub(crate) metrics: Arc<Metrics>,
-    pub(crate) running: RwLock<HashMap<String, Arc<Sandbox>>>,
+    /// The running and the paused.
+    pub(crate) sandboxes: RwLock<HashMap<String, Arc<Sandbox>>>,
     pub(crate) key_locks: KeyLocks,
     pub(crate) tasks: TaskTracker,
-    library: Library,
-    templates: RwLock<HashMap<String, Arc<Served>>>,
+    pub(crate) library: Library,
+    pub(crate) catalog: Catalog,
+    pub(crate) shelves: Shelves,
+    pub(crate) pool: sandboxd_snapshot::Pool,
     stop: watch::Sender<Option<Stop>>,
 }
 
 impl Engine {
     /// Adopts the sandboxes that still run, and removes whatever has no owner.
     pub async fn open(parts: Parts) -> Result<Arc<Self>> {
-        let Parts { settings, store, runtime, egress, cache, debian, templates, slots, first_uid } =
-            parts;
+        let Parts {
+            settings,
+            store,
+            runtime,
+            egress,
+            cache,
+            debian,
+            templates,
+            slots,
+            snapshots,
+            pool,
+            first_uid,
+        } = parts;
+        let tiers = sandboxd_snapshot::Pool::open(Tier::list(&settings.pool.tiers, &pool))?;
+        let shelves = Shelves::open(snapshots)?;
         let metrics = Arc::new(Metrics::default());
         let admission = Admission::new(settings.limits.clone(), slots.clone(), metrics.clone())?;
         std::fs::create_dir_all(&templates)
@@ -98,27 +118,20 @@ impl Engine {
             cloner: Cloner { runtime, pool, timeout },
             egress,
             metrics,
-            running: RwLock::default(),
+            sandboxes: RwLock::default(),
             key_locks: KeyLocks::default(),
             tasks: TaskTracker::new(),
             library: Library { folder: templates, cache, debian },
-            templates: RwLock::default(),
+            catalog: Catalog::default(),
+            shelves,
+            pool: tiers,
             stop: watch::Sender::new(None),
         });
         claims.settle(&engine, survivors).await;
         engine.until_stopped(engine.clone().forget_ended());
+        engine.until_stopped(engine.clone().keep_collecting());
+        engine.until_stopped(engine.clone().keep_compressing());
         Ok(engine)
-    }
-
-    /// Makes the stock template available. The first time, that takes minutes.
-    pub async fn prepare(self: &Arc<Self>) -> Result<()> {
-        let base =
-            Arc::new(self.library.stock(&BASE, &self.settings, &self.cloner, &self.store).await?);
-        let in_use = self.all().into_iter().map(|sandbox| sandbox.record().build_id.clone());
-        self.library.keep_only(&in_use.chain([base.build_id.clone()]).collect())?;
-        self.templates.write().insert(base.id.clone(), base.clone());
-        self.until_stopped(keep_stocked(self.clone(), base));
-        Ok(())
     }
 
     /// Returns when nothing is left but the sandboxes that were to be kept.
@@ -126,7 +139,7 @@ impl Engine {
         self.stop.send_replace(Some(how));
         self.tasks.close();
         self.tasks.wait().await;
-        self.templates.read().values().for_each(|served| served.standbys.clear());
+        self.catalog.all().iter().for_each(|served| served.standbys.clear());
         self.cloner.pool.close().await;
     }
 
@@ -136,7 +149,7 @@ impl Engine {
         how.expect("the engine holds the sender")
     }
 
-    fn until_stopped(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) {
+    pub(crate) fn until_stopped(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) {
         let engine = self.clone();
         self.tasks.spawn(async move {
             tokio::select! {
@@ -148,7 +161,8 @@ impl Engine {
 
     async fn forget_ended(self: Arc<Self>) {
         loop {
-            if let Err(error) = self.store.forget_ended(now() - ENDED_KEPT_FOR, ENDED_KEPT).await {
+            let forgotten = self.store.forget_ended(now() - ENDED_KEPT_FOR, ENDED_KEPT).await;
+            if let Err(error) = forgotten.and(self.store.shrink_log().await) {
                 tracing::warn!("forgetting ended sandboxes: {error:#}");
             }
             tokio::time::sleep(FORGET_INTERVAL).await;
@@ -156,19 +170,9 @@ impl Engine {
     }
 
     /// The id of the template that goes by `name`.
-    pub fn template_id(name: &str) -> &str {
-        name.strip_suffix(":default").unwrap_or(name)
-    }
-
-    pub(crate) fn template(&self, name: &str) -> Result<Arc<Served>, Error> {
-        let templates = self.templates.read();
-        templates.get(Self::template_id(name)).cloned().ok_or_else(|| {
-            let known: Vec<_> = templates.keys().map(String::as_str).collect();
-            Error::NotFound(format!(
-                "template '{name}' not found; this server has: {}",
-                known.join(", ")
-            ))
-        })
+    pub fn template_id(name: &str) -> String {
+        let name = name.trim().to_ascii_lowercase();
+        name.strip_suffix(":default").unwrap_or(&name).to_owned()
     }
 
     /// The time that many seconds from now, if a sandbox may live so long.
@@ -182,16 +186,16 @@ impl Engine {
         Ok(now() + SignedDuration::from_secs(seconds.into()))
     }
 
-    /// A running sandbox, of any team.
+    /// A running or paused sandbox, of any team.
     pub fn find(&self, id: &str) -> Option<Arc<Sandbox>> {
-        self.running.read().get(id).cloned()
+        self.sandboxes.read().get(id).cloned()
     }
 
     pub fn all(&self) -> Vec<Arc<Sandbox>> {
-        self.running.read().values().cloned().collect()
+        self.sandboxes.read().values().cloned().collect()
     }
 
-    /// A running sandbox of this team. Another team's is answered like one that never was.
+    /// A running or paused sandbox of this team. Another team's is answered like one that never was.
     pub async fn sandbox(&self, team: &TeamId, id: &str) -> Result<Arc<Sandbox>, Error> {
         match self.find(id) {
             Some(sandbox) if sandbox.record().team == *team => Ok(sandbox),
@@ -203,29 +207,43 @@ impl Engine {
     /// Only its team learns what the guest last said.
     pub async fn explain_missing(&self, team: Option<&TeamId>, id: &str) -> String {
         let record = self.store.sandbox(id).await.ok().flatten();
-        let ended = record
-            .filter(|record| team.is_none_or(|team| record.team == *team))
-            .and_then(|record| record.ended);
-        match (ended, team) {
+        let record = record.filter(|record| team.is_none_or(|team| record.team == *team));
+        let reason = record.and_then(|record| match (record.ended, record.paused) {
+            (Some(ended), _) => Some(ended.reason),
+            (None, paused) => paused.as_ref().map(explain_pause),
+        });
+        match (reason, team) {
             (None, _) => format!("sandbox {id} was not found"),
-            (Some(ended), Some(_)) => format!("sandbox {id} was not found: {}", ended.reason),
-            (Some(ended), None) => {
-                format!(
-                    "sandbox {id} was not found: {}",
-                    ended.reason.split(';').next().unwrap_or_default()
-                )
-            }
+            (Some(reason), Some(_)) => format!("sandbox {id} was not found: {reason}"),
+            (Some(reason), None) => format!(
+                "sandbox {id} was not found: {}",
+                reason.split(';').next().unwrap_or_default()
+            ),
         }
+    }
+
+    /// How many sandboxes have a VM, and how many have none.
+    pub fn counts(&self) -> (usize, usize) {
+        let sandboxes = self.sandboxes.read();
+        let paused = sandboxes.values().filter(|sandbox| sandbox.record().paused.is_some()).count();
+        (sandboxes.len() - paused, paused)
+    }
+
+    /// For a create that says nothing of it.
+    pub fn default_retention(&self) -> Option<u32> {
+        self.settings.pause.retention_seconds.map(Into::into)
     }
 
     /// In the OpenMetrics text format.
     pub fn metrics(&self) -> String {
         let (metrics, slots) = (&self.metrics, self.cloner.pool.counts());
+        let (running, paused) = self.counts();
         for (gauge, count) in [
-            (&metrics.sandboxes, self.running.read().len()),
+            (&metrics.sandboxes, running),
+            (&metrics.paused, paused),
             (
                 &metrics.standbys,
-                self.templates.read().values().map(|served| served.standbys.count()).sum(),
+                self.catalog.all().iter().map(|served| served.standbys.count()).sum(),
             ),
             (&metrics.ready_slots, slots.ready),
             (&metrics.slots, slots.all),

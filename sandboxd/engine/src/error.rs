@@ -1,5 +1,9 @@
 //! Why a request to the engine failed, in words for the caller.
 
+use std::io;
+
+use sandboxd_snapshot::Refused;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
@@ -16,8 +20,28 @@ pub enum Error {
     /// The node is at one of its limits, or stopping.
     #[error("{0}")]
     Busy(String),
+    /// The guest's agent did not get its disk ready for a snapshot.
+    #[error("{0}")]
+    Unresponsive(String),
+    #[error("{0}")]
+    DiskFull(String),
     #[error("{0:#}")]
-    Internal(#[from] anyhow::Error),
+    Internal(anyhow::Error),
+}
+
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        if error.is::<Refused>() {
+            return Self::Conflict(format!(
+                "{error:#}. It was left as it is; a connect or a rollback with memory: false boots from its disk"
+            ));
+        }
+        let is_full = |cause: &io::Error| cause.kind() == io::ErrorKind::StorageFull;
+        if error.chain().filter_map(|cause| cause.downcast_ref()).any(is_full) {
+            return Self::DiskFull(format!("{error:#}"));
+        }
+        Self::Internal(error)
+    }
 }
 
 impl Error {

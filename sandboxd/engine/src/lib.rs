@@ -1,21 +1,27 @@
 //! Builds templates, admits and starts sandboxes, and runs one task for each until it ends.
 
 mod admission;
+mod crash_point;
 mod create;
 mod engine;
 mod error;
+mod fork;
 mod guest;
 mod machine;
 mod metrics;
 mod recover;
 mod sandbox;
+mod seed;
 mod settings;
+mod snapshots;
 mod standby;
+mod start;
 mod templates;
 
 pub use create::{Create, Idempotency};
 pub use engine::{Engine, Parts, Stop};
 pub use error::Error;
 pub use guest::{GuestBody, Unreachable};
-pub use sandbox::Sandbox;
-pub use settings::{BaseSettings, Limits, Settings, StartSettings};
+pub use sandbox::{Connect, Live, Sandbox};
+pub use settings::{BaseSettings, Limits, PauseSettings, PoolSettings, Settings, StartSettings};
+pub use snapshots::SnapshotName;

@@ -12,11 +12,12 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
-use guest_protocol::Identity;
+use guest_protocol::{Identity, Wake};
 use sandboxd_jail::{Jailed, Pool, inside};
-use sandboxd_runtime::{Runtime, Vm};
-use sandboxd_snapshot::{Defaults, Template, WorkingSet};
+use sandboxd_runtime::{Origin, Runtime, State, Vm};
+use sandboxd_snapshot::{Defaults, Placed, WorkingSet};
 use sandboxd_store::{random_bytes, random_hex};
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::DropGuard;
 
 use crate::guest::{Control, Link, run_script};
@@ -25,19 +26,52 @@ use crate::metrics::Stopwatch;
 /// The least that a user can run. It takes every step that all commands share.
 pub const FIRST_COMMAND: &str = "/bin/true";
 
+const WAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const KNOCK_INTERVAL: Duration = Duration::from_millis(200);
+
 /// A VM with the link to it. Dropping this cuts the link and then kills the VM.
 #[derive(Debug)]
 pub struct Machine {
     pub link: Link,
     _cut: DropGuard,
     pub vm: Vm,
+    /// The files of the pool that it maps.
+    _mapped: Vec<Arc<Placed>>,
 }
 
 impl Machine {
     /// For a VM that has its identity, or is not a clone.
     pub fn of(vm: Vm) -> Self {
         let (link, _cut) = Link::new(vm.jailed.namespace().clone());
-        Self { link, _cut, vm }
+        Self { link, _cut, vm, _mapped: Vec::new() }
+    }
+
+    /// Connects to the agent of a guest that is booting.
+    pub async fn wait_for_agent(&self) -> Result<Control> {
+        let knock = async {
+            let mut patience = KNOCK_INTERVAL;
+            loop {
+                // A new attempt, because TCP's own retries soon come seconds apart.
+                match timeout(patience, Control::connect(&self.link)).await {
+                    Ok(Ok(control)) => return Ok(control),
+                    Ok(Err(_)) => sleep(KNOCK_INTERVAL).await,
+                    Err(_) => patience += patience / 20,
+                }
+            }
+        };
+        self.vm.watching(knock).await
+    }
+
+    /// Undoes whatever a snapshot has done to it, however far that got.
+    pub async fn carry_on(&self) -> Result<()> {
+        if !self.vm.is_running().await? {
+            self.vm.resume().await?;
+        }
+        let wake = async {
+            Control::connect(&self.link).await?.wake(Wake { unix_nanos: unix_nanos()? }).await
+        };
+        let late = |_| anyhow!("its agent did not answer in {WAKE_TIMEOUT:?}");
+        timeout(WAKE_TIMEOUT, self.vm.watching(wake)).await.map_err(late)?
     }
 
     /// Gives the guest an identity that no user has, and runs `script` in it.
@@ -68,7 +102,7 @@ pub struct Persona {
 impl Persona {
     fn nobody() -> Self {
         Self {
-            hostname: "sandbox".into(),
+            hostname: random_hex::<8>(),
             access_token: Some(random_hex::<32>()),
             env: BTreeMap::new(),
         }
@@ -76,16 +110,21 @@ impl Persona {
 
     fn identity(self, defaults: &Defaults) -> Result<Identity> {
         Ok(Identity {
-            unix_nanos: SystemTime::UNIX_EPOCH.elapsed()?.as_nanos().try_into()?,
+            unix_nanos: unix_nanos()?,
+            // The same after a boot from disk.
+            machine_id: blake3::hash(self.hostname.as_bytes()).to_hex()[..32].into(),
             entropy: random_bytes(),
             hostname: self.hostname,
-            machine_id: random_hex::<16>(),
             access_token: self.access_token,
             env: defaults.env.clone().into_iter().chain(self.env).collect(),
             user: defaults.user.clone(),
             workdir: defaults.workdir.clone(),
         })
     }
+}
+
+fn unix_nanos() -> Result<u64> {
+    Ok(SystemTime::UNIX_EPOCH.elapsed()?.as_nanos().try_into()?)
 }
 
 /// Makes clones.
@@ -97,17 +136,32 @@ pub struct Cloner {
 }
 
 impl Cloner {
-    /// Restores a clone and lets it run. Its `working_set` is mapped meanwhile.
+    /// Restores or boots a clone and lets it run. Its `working_set` is mapped meanwhile.
     pub async fn restore(
         &self,
-        template: &Template,
+        origin: &Origin,
         working_set: Option<Arc<WorkingSet>>,
         watch: &mut Stopwatch,
     ) -> Result<Nameless> {
         let slot = self.pool.take().await.context("getting a jail")?;
         watch.lap("slot");
-        let machine = Machine::of(self.runtime.restore(slot, template).await?);
+        let _mapped = origin
+            .stand_ins
+            .iter()
+            .map(|(_, file)| file)
+            .chain(origin.extents.iter().flat_map(|extents| &extents.placed))
+            .cloned()
+            .collect();
+        let machine = Machine { _mapped, ..Machine::of(self.runtime.start(slot, origin).await?) };
+        if origin.disk.is_some() {
+            machine.vm.note_hypervisor(self.runtime.hypervisor())?;
+        }
         watch.lap("restore");
+        if let State::Off = origin.state {
+            let control = machine.wait_for_agent().await?;
+            watch.lap("boot");
+            return Ok(Nameless { machine, control, is_paused: false });
+        }
         if let Some(working_set) = working_set {
             let pid = machine.vm.jailed.pid();
             tokio::task::spawn_blocking(move || {

@@ -14,9 +14,11 @@ type Labels<const N: usize> = [(&'static str, &'static str); N];
 pub struct Metrics {
     registry: Registry,
     phases: Family<Labels<2>, Histogram, fn() -> Histogram>,
+    saves: Family<Labels<1>, Histogram, fn() -> Histogram>,
     refused: Family<Labels<1>, Counter>,
     ended: Family<Labels<1>, Counter>,
     pub sandboxes: Gauge,
+    pub paused: Gauge,
     pub standbys: Gauge,
     pub ready_slots: Gauge,
     pub slots: Gauge,
@@ -32,6 +34,8 @@ impl Default for Metrics {
             gauge
         };
         let sandboxes = gauge("sandboxes", "Running sandboxes");
+        let paused =
+            gauge("paused", "Paused sandboxes, with those that were paused for being idle");
         let standbys = gauge("standbys", "Clones that wait to be handed out");
         let ready_slots = gauge("ready_slots", "Clean slots that wait for a VMM");
         let slots = gauge("slots", "Slots in any state");
@@ -42,11 +46,15 @@ impl Default for Metrics {
         let (phases, refused, ended) =
             (Family::new_with_constructor(histogram), Family::default(), Family::default());
         registry.register("start_seconds", "The time of each phase of a start", phases.clone());
+        let saves = Family::new_with_constructor(histogram);
+        registry.register("save_seconds", "The time of each phase of a snapshot", saves.clone());
         registry.register("refused", "Creates that a limit refused", refused.clone());
         registry.register("ended", "Sandboxes that have ended", ended.clone());
         Self {
             registry,
             phases,
+            saves,
+            paused,
             refused,
             ended,
             sandboxes,
@@ -59,11 +67,15 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    /// `kind` is `standby` or `on_demand`.
     pub fn started(&self, kind: &'static str, watch: &Stopwatch) {
-        let total = ("total", watch.laps.iter().map(|lap| lap.1).sum());
-        for &(phase, seconds) in watch.laps.iter().chain([&total]) {
+        for (phase, seconds) in watch.phases() {
             self.phases.get_or_create(&[("kind", kind), ("phase", phase)]).observe(seconds);
+        }
+    }
+
+    pub fn saved(&self, watch: &Stopwatch) {
+        for (phase, seconds) in watch.phases() {
+            self.saves.get_or_create(&[("phase", phase)]).observe(seconds);
         }
     }
 
@@ -83,7 +95,7 @@ impl Metrics {
     }
 }
 
-/// Times the phases of one start.
+/// Times the phases of one start or snapshot.
 #[derive(Debug)]
 pub struct Stopwatch {
     last: Instant,
@@ -99,6 +111,10 @@ impl Stopwatch {
         let now = Instant::now();
         self.laps.push((phase, (now - self.last).as_secs_f64()));
         self.last = now;
+    }
+
+    fn phases(&self) -> impl Iterator<Item = (&'static str, f64)> {
+        self.laps.iter().copied().chain([("total", self.laps.iter().map(|lap| lap.1).sum())])
     }
 
     pub fn millis(&self) -> f64 {

@@ -3,13 +3,15 @@
 use std::num::{NonZeroU32, NonZeroUsize};
 
 use anyhow::{Result, ensure};
-use sandboxd_snapshot::Memory;
+use sandboxd_snapshot::{Memory, TierSettings};
 use serde::Deserialize;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     pub base: BaseSettings,
     pub start: StartSettings,
+    pub pause: PauseSettings,
+    pub pool: PoolSettings,
     pub limits: Limits,
 }
 
@@ -37,9 +39,31 @@ pub struct StartSettings {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+pub struct PauseSettings {
+    pub idle_seconds: Option<NonZeroU32>,
+    /// For a sandbox whose create says nothing of it.
+    pub retention_seconds: Option<NonZeroU32>,
+    pub compress_after_seconds: NonZeroU32,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PoolSettings {
+    /// Fastest first.
+    pub tiers: Vec<TierSettings>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Limits {
     pub sandboxes: u32,
     pub sandboxes_per_team: u32,
+    /// Named snapshots and paused sandboxes, together.
+    pub snapshots_per_team: u32,
+    /// The largest sandbox that a create may ask for, and how many sizes are kept built.
+    pub max_cpus: u32,
+    pub max_memory_mib: u32,
+    pub variants: usize,
     /// How many times the host's memory the guests' sizes may add up to.
     pub memory_overcommit: f64,
     /// No sandbox starts while the host has less available.
@@ -75,12 +99,26 @@ impl Default for StartSettings {
     }
 }
 
+impl Default for PauseSettings {
+    fn default() -> Self {
+        Self {
+            idle_seconds: None,
+            retention_seconds: None,
+            compress_after_seconds: MINUTE.saturating_mul(MINUTE),
+        }
+    }
+}
+
 impl Default for Limits {
     fn default() -> Self {
         let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
         Self {
             sandboxes: 1000,
             sandboxes_per_team: 1000,
+            snapshots_per_team: 100_000,
+            max_cpus: 8,
+            max_memory_mib: 8192,
+            variants: 32,
             memory_overcommit: 8.0,
             memory_reserve_mib: 256,
             disk_reserve_mib: 1024,
@@ -102,6 +140,14 @@ impl Settings {
             "base.memory_mib must be an even number from 256 to 262144"
         );
         ensure!((64..=4_194_304).contains(&disk_mib), "base.disk_mib must be from 64 to 4194304");
+        ensure!(
+            self.limits.max_cpus <= 64 && self.limits.max_memory_mib <= 262_144,
+            "limits.max_cpus may be at most 64, and limits.max_memory_mib at most 262144"
+        );
+        ensure!(
+            self.start.restore == Memory::Mmap || self.pause.idle_seconds.is_none(),
+            "pause.idle_seconds needs start.restore = \"mmap\""
+        );
         ensure!(self.limits.memory_overcommit > 0.0, "limits.memory_overcommit must be above 0");
         Ok(())
     }

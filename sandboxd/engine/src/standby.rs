@@ -32,6 +32,11 @@ impl Standbys {
         self.waiting.lock().len()
     }
 
+    pub fn replace(&self) {
+        self.clear();
+        self.wanted.notify_one();
+    }
+
     pub fn clear(&self) {
         self.waiting.lock().clear();
     }
@@ -53,8 +58,9 @@ pub async fn keep_stocked(engine: Arc<Engine>, served: Arc<Served>) {
                 continue;
             }
             let warmed = cloner.in_time(async {
+                let origin = engine.served_origin(&served)?;
                 let clone = cloner
-                    .restore(&served.template, served.working_set.clone(), &mut Stopwatch::start())
+                    .restore(&origin, served.working_set.clone(), &mut Stopwatch::start())
                     .await?;
                 let began = Instant::now();
                 let standby = clone.warm(&served.template.manifest.defaults).await?;

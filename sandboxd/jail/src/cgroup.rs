@@ -48,8 +48,7 @@ pub struct Cgroup {
 }
 
 impl Cgroup {
-    /// Creates or finds a top-level group whose children can be limited.
-    pub fn parent(name: &str) -> Result<Self> {
+    pub fn root() -> Result<Self> {
         let hierarchy = Hierarchy::detect()?;
         let root = Path::new(ROOT);
         let folders = match hierarchy {
@@ -58,15 +57,18 @@ impl Cgroup {
                 .filter(|mount| mount.join("cgroup.procs").exists())
                 .collect(),
         };
-        let root = Self { hierarchy, folders };
-        let parent = root.child(name);
-        parent.create()?;
-        if hierarchy == Hierarchy::V2 {
-            for group in [&root, &parent] {
+        Ok(Self { hierarchy, folders })
+    }
+
+    /// Creates or finds a top-level group whose children can be limited.
+    pub fn create_as_parent(&self) -> Result<()> {
+        self.create()?;
+        if self.hierarchy == Hierarchy::V2 {
+            for group in [&Self::root()?, self] {
                 group.set("cgroup.subtree_control", "+memory +cpu +pids")?;
             }
         }
-        Ok(parent)
+        Ok(())
     }
 
     pub fn child(&self, name: &str) -> Self {

@@ -6,6 +6,7 @@
 
 use std::convert::Infallible;
 use std::fs::{self, File};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -20,6 +21,7 @@ use rustix::thread::UnshareFlags;
 use sandboxd_net::channel;
 use serde::{Deserialize, Serialize};
 
+use crate::mount::Target;
 use crate::{confine, seccomp};
 
 /// The hidden subcommand that must call [`run_jailer`].
@@ -32,6 +34,8 @@ pub mod inside {
     /// The slot's own files.
     pub const VM: &str = "/vm";
     pub const DEV: &str = "/dev";
+    /// A small tmpfs, for the VMM to write its state to.
+    pub const SAVING: &str = "/dev/saving";
     pub const LIBRARIES: &str = "/lib";
     pub const TAP_FD: i32 = 3;
     /// A listening socket, for the VMM's API.
@@ -50,11 +54,12 @@ pub(crate) struct Setup {
     pub kvm: bool,
 }
 
-/// Its second, which comes with a detached mount of the template.
+/// Its second, which comes with a detached mount for each target.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Go {
     pub program: String,
     pub arguments: Vec<String>,
+    pub targets: Vec<Target>,
     pub max_file_bytes: u64,
     pub huge_pages: bool,
 }
@@ -83,15 +88,10 @@ pub fn run_jailer() -> Result<Infallible> {
     channel::send(&daemon, &(), &[])?;
     let (go, mounts): (Go, _) = channel::receive(&daemon)?;
 
-    let template = mounts.first().context("no template came")?;
-    mount::move_mount(template, "", CWD, inside::TEMPLATE, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
-        .and_then(|()| {
-            restrict_mount(
-                inside::TEMPLATE,
-                MountFlags::RDONLY | MountFlags::NODEV | MountFlags::NOEXEC,
-            )
-        })
-        .context("mounting the template")?;
+    anyhow::ensure!(mounts.len() == go.targets.len(), "a mount did not come");
+    for (tree, target) in mounts.iter().zip(&go.targets) {
+        attach(tree, target).with_context(|| format!("mounting {}", target.path))?;
+    }
     limit(Resource::Fsize, go.max_file_bytes)?;
     rustix::thread::disable_transparent_huge_pages(!go.huge_pages)?;
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
@@ -99,6 +99,7 @@ pub fn run_jailer() -> Result<Infallible> {
     confine::restrict_files(&[
         ("/", AccessFs::ReadFile | AccessFs::ReadDir | AccessFs::Execute),
         (inside::DEV, AccessFs::WriteFile | AccessFs::IoctlDev),
+        (inside::SAVING, AccessFs::Truncate | AccessFs::MakeReg),
         (inside::VM, AccessFs::WriteFile | AccessFs::Truncate | AccessFs::MakeReg),
     ])?;
     seccompiler::apply_filter(&filter).context("applying seccomp")?;
@@ -136,6 +137,11 @@ fn enter_root(setup: &Setup) -> Result<()> {
         )?;
         chown(dev.join(name), Some(setup.uid), Some(setup.uid))?;
     }
+    let (saving, inert) =
+        (at(inside::SAVING), MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC);
+    fs::create_dir(&saving)?;
+    mount::mount("tmpfs", &saving, "tmpfs", inert, c"mode=700,size=32m,nr_inodes=8")?;
+    chown(&saving, Some(setup.uid), Some(setup.uid))?;
     restrict_mount(&dev, MountFlags::RDONLY | MountFlags::NOEXEC)?;
 
     // With both arguments equal, the old root ends up on top of the new one, and can be detached.
@@ -143,6 +149,14 @@ fn enter_root(setup: &Setup) -> Result<()> {
     rustix::process::pivot_root(".", ".").context("pivot_root")?;
     mount::unmount(".", UnmountFlags::DETACH)?;
     Ok(std::env::set_current_dir("/")?)
+}
+
+fn attach(tree: &OwnedFd, Target { path, is_shared }: &Target) -> rustix::io::Result<()> {
+    mount::move_mount(tree, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    // It is a peer of the host's mount, where whatever is mounted over it here would appear too.
+    mount::mount_change(path, MountPropagationFlags::PRIVATE)?;
+    let access = if *is_shared { MountFlags::RDONLY } else { MountFlags::empty() };
+    restrict_mount(path, access | MountFlags::NODEV | MountFlags::NOEXEC)
 }
 
 fn bind(source: &Path, target: &Path, flags: MountFlags) -> Result<()> {

@@ -18,6 +18,7 @@ mod cgroup;
 mod confine;
 mod jailer;
 mod log;
+mod mount;
 mod pool;
 mod process;
 mod seccomp;
@@ -28,10 +29,11 @@ mod tenancy;
 pub use cgroup::{Hierarchy, Limits};
 pub use confine::{confine_service, landlock_version};
 pub use jailer::{JAILER_COMMAND, inside, run_jailer};
-pub use pool::{Config, Pool};
+pub use mount::Mount;
+pub use pool::{Config, Pool, jailed_pids};
 pub use slot::Lease;
 pub use stock::Counts;
-pub use tenancy::{Jailed, Launch, ReadySlot};
+pub use tenancy::{Activity, Jailed, Launch, ReadySlot};
 
 /// Creates a folder that a jailed process can enter, whatever the daemon's umask.
 pub fn create_open_dir(path: &std::path::Path) -> std::io::Result<()> {

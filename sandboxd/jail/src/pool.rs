@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -55,15 +55,25 @@ pub struct Pool {
     built: AtomicUsize,
 }
 
+fn parent_cgroup(folder: &Path) -> Result<Cgroup> {
+    let digest = Sha256::digest(folder.as_os_str().as_encoded_bytes());
+    Ok(Cgroup::root()?.child(&format!("sandboxd-{}", data_encoding::HEXLOWER.encode(&digest[..6]))))
+}
+
+/// The processes in the slots in `folder`, which another process may be serving.
+pub fn jailed_pids(folder: &Path) -> Result<Vec<u32>> {
+    let (parent, slots) = (parent_cgroup(folder)?, fs::read_dir(folder)?.flatten());
+    Ok(slots.flat_map(|slot| parent.child(&slot.file_name().to_string_lossy()).pids()).collect())
+}
+
 impl Pool {
     /// Adopts the processes that run under the `owned` leases, and removes all else that an
     /// earlier daemon left. The caller must hold the lock on the folder.
     pub async fn open(config: Config, owned: &HashSet<Lease>) -> Result<(Arc<Self>, Vec<Jailed>)> {
         fs::create_dir_all(&config.folder)
             .with_context(|| format!("creating {}", config.folder.display()))?;
-        let digest = Sha256::digest(config.folder.as_os_str().as_encoded_bytes());
-        let cgroup =
-            Cgroup::parent(&format!("sandboxd-{}", data_encoding::HEXLOWER.encode(&digest[..6])))?;
+        let cgroup = parent_cgroup(&config.folder)?;
+        cgroup.create_as_parent()?;
         let (jobs, queue) = mpsc::unbounded_channel();
         let stock = Stock::new(config.spare).into();
         let pool = Arc::new(Self { config, cgroup, stock, jobs, built: 0.into() });

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
@@ -38,6 +39,16 @@ impl Process {
         let exited = status.exit_status().map(|code| format!("exited with status {code}"));
         exited
             .or(status.terminating_signal().map(|signal| format!("was killed by signal {signal}")))
+    }
+
+    /// Of all its threads, in the kernel and outside it.
+    pub fn cpu_time(&self) -> io::Result<Duration> {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid))?;
+        // The process chooses its name, which ends at the last bracket. Times are in hundredths.
+        let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+        let ticks: u64 =
+            fields.skip(11).take(2).filter_map(|ticks| ticks.parse::<u64>().ok()).sum();
+        Ok(Duration::from_millis(ticks * 10))
     }
 
     pub async fn end(&self) {

@@ -6,14 +6,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{OpenOptionsExt, lchown};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use command_fds::{CommandFdExt, FdMapping};
-use rustix::fs::CWD;
-use rustix::mount::{OpenTreeFlags, open_tree};
 use rustix::thread::UnshareFlags;
 use sandboxd_net::Namespace;
 use sandboxd_net::channel::{self, Channel};
@@ -22,6 +21,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use crate::cgroup::Limits;
 use crate::jailer::{Go, JAILER_COMMAND, Setup, inside};
 use crate::log::Log;
+use crate::mount::Mount;
 use crate::pool::{Config, Job};
 use crate::process::Process;
 use crate::slot::{Lease, Place, Slot};
@@ -32,12 +32,21 @@ pub struct Launch<'a> {
     /// A path inside the jail.
     pub program: &'a str,
     pub arguments: Vec<String>,
-    /// The folder to mount at [`inside::TEMPLATE`].
-    pub template: &'a Path,
+    /// In order, the one for [`inside::TEMPLATE`] first.
+    pub mounts: Vec<Mount>,
     pub limits: Limits,
     pub max_file_bytes: u64,
     /// Whether it may have transparent huge pages.
     pub huge_pages: bool,
+}
+
+/// What a guest has done since it started, as the host sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct Activity {
+    pub cpu: Duration,
+    pub packets: u64,
+    /// Whether a TCP connection is open, into it or out of it.
+    pub has_connections: bool,
 }
 
 /// A clean slot whose jailer is waiting.
@@ -131,19 +140,17 @@ impl ReadySlot {
 
     pub async fn launch(self, launch: Launch<'_>) -> Result<Jailed> {
         self.jailed.slot.place.cgroup.limit(launch.limits)?;
-        let template = open_tree(
-            CWD,
-            launch.template,
-            OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
-        )
-        .with_context(|| format!("mounting {}", launch.template.display()))?;
+        let (trees, targets): (Vec<_>, _) =
+            launch.mounts.into_iter().map(|mount| (mount.tree, mount.target)).unzip();
         let go = Go {
             program: launch.program.into(),
             arguments: launch.arguments,
+            targets,
             max_file_bytes: launch.max_file_bytes,
             huge_pages: launch.huge_pages,
         };
-        self.jailer.send(&go, &[template.as_fd()]).await.context("the slot's jailer has died")?;
+        let trees: Vec<_> = trees.iter().map(AsFd::as_fd).collect();
+        self.jailer.send(&go, &trees).await.context("the slot's jailer has died")?;
         Ok(self.jailed)
     }
 }
@@ -232,6 +239,15 @@ impl Jailed {
 
     pub fn folder(&self) -> PathBuf {
         self.slot.place.vm_folder()
+    }
+
+    pub fn activity(&self) -> io::Result<Activity> {
+        let namespace = &self.slot.namespace;
+        Ok(Activity {
+            cpu: self.process.cpu_time()?,
+            packets: namespace.packets()?,
+            has_connections: namespace.has_connections()?,
+        })
     }
 
     /// Connects to the socket that the VMM has at [`inside::CONTROL_FD`]. That works from the

@@ -15,7 +15,7 @@ use tokio::io::unix::AsyncFd;
 
 /// Within what the kernel allows one message by default.
 const MAX_MESSAGE_BYTES: usize = 128 << 10;
-const MAX_FDS: usize = 4;
+const MAX_FDS: usize = 32;
 
 pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
     let kind = SocketType::SEQPACKET;

@@ -16,7 +16,7 @@ use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
 use crate::Namespace;
 use crate::egress::INTERCEPT;
 
-const TAP: &str = "tap0";
+pub(crate) const TAP: &str = "tap0";
 const LOOPBACK_INDEX: u32 = 1;
 
 const SYSCTLS: &[(&str, &str)] = &[

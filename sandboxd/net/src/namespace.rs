@@ -10,6 +10,8 @@ use guest_protocol::GUEST_IP;
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use tokio::net::{TcpSocket, TcpStream};
 
+use crate::link::TAP;
+
 const THIS_THREAD: &str = "/proc/thread-self/ns/net";
 
 #[derive(Debug)]
@@ -69,8 +71,29 @@ impl Namespace {
         self.counts_any(|line| line.starts_with("FRAG"))
     }
 
+    /// Whether there is any TCP socket but the one on which egress listens.
+    pub fn has_connections(&self) -> io::Result<bool> {
+        let counts = self.read("sockstat")?;
+        let open =
+            counts.lines().find_map(|line| line.strip_prefix("TCP: inuse ")?.split(' ').next());
+        Ok(!matches!(open, Some("0" | "1")))
+    }
+
+    /// How many the guest has sent.
+    pub fn packets(&self) -> io::Result<u64> {
+        let links = self.read("dev")?;
+        let tap =
+            links.lines().find_map(|line| line.trim_start().strip_prefix(TAP)?.strip_prefix(':'));
+        tap.and_then(|counts| counts.split_whitespace().nth(1)?.parse().ok())
+            .ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    fn read(&self, table: &str) -> io::Result<String> {
+        self.enter(|| fs::read_to_string(format!("/proc/thread-self/net/{table}")))
+    }
+
     fn counts_any(&self, is_wanted: fn(&&str) -> bool) -> io::Result<bool> {
-        let counts = self.enter(|| fs::read_to_string("/proc/thread-self/net/sockstat"))?;
+        let counts = self.read("sockstat")?;
         let words: Vec<_> =
             counts.lines().filter(is_wanted).flat_map(str::split_whitespace).collect();
         Ok(words.windows(2).any(|pair| matches!(pair[0], "inuse" | "tw") && pair[1] != "0"))

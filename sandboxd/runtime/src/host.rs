@@ -53,6 +53,11 @@ pub struct Program {
 }
 
 impl Program {
+    /// Those of `hypervisor-patches/` that a Cloud Hypervisor has.
+    pub fn patches(&self) -> Vec<String> {
+        cloud_hypervisor::patches_of(std::slice::from_ref(&self.path)).unwrap_or_default()
+    }
+
     fn find(name: &str, oldest: u32) -> Result<Self, String> {
         let path = which::which(name).map_err(|_| format!("no {name} is on PATH"))?;
         let version =
@@ -142,7 +147,7 @@ impl Selection {
         let version = version_of(&bundle.command_line())?;
         Ok(match self {
             Self::CloudHypervisor(_) => {
-                Arc::new(CloudHypervisor::new(bundle, version, cpu_flags()?))
+                Arc::new(CloudHypervisor::new(bundle, version, cpu_flags()?)?)
             }
             Self::Qemu { kvm, .. } => {
                 Arc::new(Qemu::new(bundle, version, kvm.then(cpu_flags).transpose()?))
@@ -155,7 +160,11 @@ impl fmt::Display for Selection {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::CloudHypervisor(program) => {
-                write!(f, "Cloud Hypervisor {} on KVM", program.version)
+                write!(f, "Cloud Hypervisor {} on KVM", program.version)?;
+                match program.patches().join(", ") {
+                    none if none.is_empty() => Ok(()),
+                    patches => write!(f, ", with the patches {patches}"),
+                }
             }
             Self::Qemu { kvm: true, why, .. } => write!(f, "QEMU on KVM, because {why}"),
             Self::Qemu { kvm: false, why, .. } => {

@@ -3,8 +3,10 @@
 mod bundle;
 mod cloud_hypervisor;
 mod host;
+mod origin;
 mod qemu;
 mod spec;
+mod state_folder;
 mod vm;
 
 use std::path::Path;
@@ -16,6 +18,7 @@ use sandboxd_snapshot::{Hypervisor, Template};
 
 pub use bundle::Bundle;
 pub use host::{Choice, Host, Program, Selection};
+pub use origin::{DISK_PATHS, Origin, State};
 pub use spec::{BootFiles, prepare_boot};
 pub use vm::Vm;
 
@@ -30,13 +33,18 @@ pub trait Runtime: std::fmt::Debug + Send + Sync {
     /// Boots a template that has no snapshot yet, in a slot that [`prepare_boot`] has filled.
     async fn boot(&self, slot: ReadySlot, template: &Template) -> Result<Vm>;
 
+    /// Whether an [`Origin`] may have extents.
+    fn maps_extents(&self) -> bool {
+        false
+    }
+
     /// Makes the state that [`Vm::save`] wrote, now in the template's folder, fit for clones.
     fn adapt_state(&self, _template: &Template) -> Result<()> {
         Ok(())
     }
 
-    /// Starts a clone. It is paused, and has the template's files mapped.
-    async fn restore(&self, slot: ReadySlot, template: &Template) -> Result<Vm>;
+    /// Starts a clone, which has the template's files mapped. It is paused, unless it boots.
+    async fn start(&self, slot: ReadySlot, origin: &Origin) -> Result<Vm>;
 }
 
 /// Takes control of a VMM that an earlier daemon started, on whichever runtime that one used.

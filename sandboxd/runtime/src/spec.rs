@@ -1,9 +1,8 @@
 //! What is the same on every hypervisor: a VM's files, its limits and its kernel's command line.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use guest_protocol::{GUEST_MAC, LAYER_COUNT_PARAMETER};
-use pmem_base::Backing;
-use sandboxd_jail::{Launch, Limits, ReadySlot, create_open_dir, inside};
+use sandboxd_jail::{Launch, Limits, Mount, ReadySlot, create_open_dir, inside};
 use sandboxd_snapshot::{Manifest, Memory, Template, files};
 
 /// A clone's own disk.
@@ -35,25 +34,20 @@ pub fn prepare_boot(slot: &ReadySlot, manifest: &Manifest) -> Result<BootFiles> 
     Ok(BootFiles(names))
 }
 
-pub(crate) fn create_overlay(slot: &ReadySlot, manifest: &Manifest) -> Result<()> {
-    let path = in_template(&manifest.disk.file);
-    let backing =
-        Backing { path: &path, format: &manifest.disk.format, bytes: manifest.shape.disk_bytes() };
-    pmem_base::create_overlay(&slot.create_file(OVERLAY)?, backing)
-        .context("creating the sandbox's disk")
-}
-
+/// `mounts` come on top of the template's folder.
 pub(crate) fn launch<'a>(
     program: &'a str,
     arguments: Vec<String>,
-    template: &'a Template,
-) -> Launch<'a> {
+    template: &Template,
+    mut mounts: Vec<Mount>,
+) -> Result<Launch<'a>> {
+    mounts.insert(0, Mount::shared(&template.folder, inside::TEMPLATE.into())?);
     let shape = template.manifest.shape;
     let largest = shape.disk_bytes().max(shape.memory_bytes());
-    Launch {
+    Ok(Launch {
         program,
         arguments,
-        template: &template.folder,
+        mounts,
         limits: Limits {
             memory_bytes: shape.memory_bytes() + shape.memory_bytes() / 64 + MEMORY_OVERHEAD_BYTES,
             millicores: shape.cpus * 1000 + EXTRA_MILLICORES,
@@ -63,10 +57,10 @@ pub(crate) fn launch<'a>(
         max_file_bytes: largest + largest / 64 + (64 << 20),
         // A mapped guest has no use for them, and each rounds some small buffer of the VMM up to 2 MiB.
         huge_pages: template.manifest.memory == Memory::Copy,
-    }
+    })
 }
 
-pub(crate) fn kernel_command_line(manifest: &Manifest) -> String {
+pub(crate) fn kernel_command_line(manifest: &Manifest, kvm: bool) -> String {
     let mut line = format!(
         // A panic or a reboot ends the VM. With huge pages on by default, one byte written would
         // make 2 MiB private. The timer and clock checks fail by chance on a busy host. No device
@@ -78,7 +72,7 @@ pub(crate) fn kernel_command_line(manifest: &Manifest) -> String {
          {LAYER_COUNT_PARAMETER}={}",
         manifest.layers.len()
     );
-    if !manifest.hypervisor.kvm {
+    if !kvm {
         // An emulated CPU doesn't speculate, and pays dearly for the defences.
         line += " mitigations=off";
     }

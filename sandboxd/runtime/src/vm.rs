@@ -1,11 +1,16 @@
 //! A running VMM.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
-use sandboxd_jail::Jailed;
+use sandboxd_jail::{Jailed, inside};
+use sandboxd_snapshot::{GuestRam, Hypervisor, Shape, Template};
 
+use crate::state_folder::StateFolder;
+
+const HYPERVISOR_FILE: &str = "hypervisor.json";
 /// How long to wait for a VMM to die, once its control socket has failed.
 const DEATH_GRACE: Duration = Duration::from_millis(300);
 
@@ -15,6 +20,7 @@ pub(crate) trait Monitor: std::fmt::Debug + Send + Sync {
     async fn pause(&self, vmm: &Jailed) -> Result<()>;
     async fn resume(&self, vmm: &Jailed) -> Result<()>;
     async fn save(&self, vmm: &Jailed, folder: &str) -> Result<()>;
+    async fn save_devices(&self, vmm: &Jailed, folder: &StateFolder) -> Result<Vec<u8>>;
     async fn is_running(&self, vmm: &Jailed) -> Result<bool>;
 }
 
@@ -38,6 +44,43 @@ impl Vm {
     pub async fn save(&self) -> Result<()> {
         let folder = crate::spec::in_slot(crate::BootFiles::STATE);
         self.watching(self.monitor.save(&self.jailed, &folder)).await.context("saving the VM")
+    }
+
+    /// The state of a paused clone, without its memory.
+    pub async fn save_devices(&self) -> Result<Vec<u8>> {
+        let folder =
+            StateFolder::open(&self.jailed).context("opening the VMM's folder for its state")?;
+        self.watching(self.monitor.save_devices(&self.jailed, &folder))
+            .await
+            .context("saving the devices' state")
+    }
+
+    /// For a VM that was not started from its template's own state. The note outlives the daemon,
+    /// whose successor may have another hypervisor.
+    pub fn note_hypervisor(&self, hypervisor: &Hypervisor) -> Result<()> {
+        Ok(std::fs::write(
+            self.jailed.folder().join(HYPERVISOR_FILE),
+            serde_json::to_vec(hypervisor)?,
+        )?)
+    }
+
+    /// The machine that it runs on.
+    pub fn hypervisor(&self, template: &Template) -> Result<Hypervisor> {
+        match std::fs::read(self.jailed.folder().join(HYPERVISOR_FILE)) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                Ok(template.manifest.hypervisor.clone())
+            }
+            note => Ok(serde_json::from_slice(&note?)?),
+        }
+    }
+
+    pub fn ram(&self, shape: Shape) -> Result<GuestRam> {
+        GuestRam::of(self.jailed.pid(), inside::TEMPLATE, shape.memory_bytes())
+    }
+
+    /// Where the host sees a clone's own disk.
+    pub fn overlay(&self) -> PathBuf {
+        self.jailed.folder().join(crate::spec::OVERLAY)
     }
 
     /// Asks the VMM, not the guest. After an error of KVM's, a VMM may live on with its VM stopped.

@@ -1,11 +1,33 @@
-//! A template on disk, and the memory of the clones that map it. `docs/formats.md` has the layout.
+//! Templates and snapshots on disk, and the memory of the clones that map them. `docs/formats.md`
+//! has the layouts.
 
+mod capture;
+mod disk;
+mod draft;
+mod extents;
+mod guest_ram;
 mod manifest;
 mod mappings;
+mod pack;
+mod page_map;
+mod pool;
+mod saved_memory;
+mod shelf;
+mod snapshot;
 mod template;
+#[cfg(test)]
+mod tests;
 mod working_set;
 
+pub use disk::DiskPaths;
+pub use draft::{Draft, MemorySource, Source};
+pub use extents::{Extent, Extents};
+pub use guest_ram::{GuestRam, Ram};
 pub use manifest::{Agent, Defaults, Disk, Hypervisor, Manifest, Memory, Shape};
 pub use mappings::MemoryUse;
+pub use pool::{Placed, Pool, Tier, TierKind, TierSettings};
+pub use saved_memory::SavedMemory;
+pub use shelf::{Shelf, Usage};
+pub use snapshot::{Refused, Snapshot};
 pub use template::{Template, files};
 pub use working_set::WorkingSet;

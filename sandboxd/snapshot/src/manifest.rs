@@ -39,6 +39,9 @@ pub struct Hypervisor {
     pub kvm: bool,
     /// The host's CPU flags under KVM; the name of the emulated model otherwise.
     pub cpu: Vec<String>,
+    /// Those of `hypervisor-patches/` that it has. State loads with or without them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub patches: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,8 +81,44 @@ impl Shape {
         u64::from(self.memory_mib) << 20
     }
 
+    pub(crate) fn pages(self) -> u64 {
+        self.memory_bytes() / crate::mappings::PAGE
+    }
+
     pub fn disk_bytes(self) -> u64 {
         u64::from(self.disk_mib) << 20
+    }
+}
+
+impl Hypervisor {
+    /// Whether the state that this one saved loads into `here`. The error says why not.
+    pub fn fits(&self, here: &Self) -> Result<()> {
+        let describe = |it: &Self| {
+            format!(
+                "{} {} ({}, {})",
+                it.name,
+                it.version,
+                it.machine,
+                if it.kvm { "KVM" } else { "emulated" }
+            )
+        };
+        let major =
+            |it: &Self| it.version.split('.').next().and_then(|major| major.parse::<u32>().ok());
+        ensure!(
+            (&self.name, &self.machine, self.kvm) == (&here.name, &here.machine, here.kvm)
+                && major(self) <= major(here),
+            "it was saved by {}, and this host runs {}",
+            describe(self),
+            describe(here)
+        );
+        let missing: Vec<_> =
+            self.cpu.iter().filter(|flag| !here.cpu.contains(flag)).cloned().collect();
+        ensure!(
+            missing.is_empty(),
+            "it needs CPU features that this host lacks: {}",
+            missing.join(" ")
+        );
+        Ok(())
     }
 }
 
@@ -102,12 +141,10 @@ impl Manifest {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
-    #[test]
-    fn format_1_stays_readable() {
-        let stored = br#"{
+    pub const FORMAT_1: &[u8] = br#"{
             "format": 1,
             "shape": {"cpus": 2, "memory_mib": 512, "disk_mib": 10240},
             "hypervisor": {"name": "qemu", "version": "10.0.2", "machine": "m", "kvm": false, "cpu": ["max"]},
@@ -117,7 +154,25 @@ mod tests {
             "disk": {"file": "disk.raw", "format": "raw"},
             "defaults": {"user": "user", "workdir": null, "env": {"LANG": "C.UTF-8"}}
         }"#;
-        let manifest = Manifest::parse(stored).unwrap();
+
+    #[test]
+    fn state_fits_the_same_machine_in_a_later_release_on_a_cpu_with_no_less() {
+        let saved = Manifest::parse(FORMAT_1).unwrap().hypervisor;
+        let refusal = |change: fn(&mut Hypervisor)| {
+            let mut here = saved.clone();
+            change(&mut here);
+            saved.fits(&here).err().map(|error| error.to_string()).unwrap_or_default()
+        };
+        assert_eq!(refusal(|here| here.version = "11.1".into()), "");
+        assert_eq!(refusal(|here| here.cpu.push("avx".into())), "");
+        assert!(refusal(|here| here.version = "9.2".into()).contains("runs qemu 9.2"));
+        assert!(refusal(|here| here.kvm = true).contains("KVM"));
+        assert!(refusal(|here| here.cpu.clear()).ends_with("lacks: max"));
+    }
+
+    #[test]
+    fn format_1_stays_readable() {
+        let manifest = Manifest::parse(FORMAT_1).unwrap();
         assert_eq!((manifest.shape.memory_bytes(), manifest.memory), (512 << 20, Memory::Mmap));
     }
 

@@ -6,7 +6,14 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-pub(crate) const PAGE: u64 = 4096;
+use crate::Extents;
+
+pub(crate) const PAGE_BYTES: usize = 4096;
+pub(crate) const PAGE: u64 = PAGE_BYTES as u64;
+pub(crate) type Page = [u8; PAGE_BYTES];
+
+/// The file that is mounted there may have lost its name on the host.
+const DELETED: &str = " (deleted)";
 
 /// One line of `/proc/<pid>/maps`.
 #[derive(Debug, PartialEq)]
@@ -28,7 +35,7 @@ impl<'a> Mapping<'a> {
 
     /// The file's name, if it lies directly in `folder`.
     pub fn file_in(&self, folder: &str) -> Option<&'a str> {
-        self.path.strip_prefix(folder)?.strip_prefix('/')
+        Some(self.path.strip_prefix(folder)?.strip_prefix('/')?.trim_end_matches(DELETED))
     }
 }
 
@@ -45,6 +52,8 @@ pub struct MemoryUse {
     /// Its private memory, plus its share of each page that others map too.
     pub proportional_bytes: u64,
     pub page_table_bytes: u64,
+    /// What it would cost more, if it had a copy of each page of the template that it maps.
+    pub saved_bytes: u64,
 }
 
 impl MemoryUse {
@@ -64,12 +73,19 @@ impl MemoryUse {
         let (mut used, mut in_template) = (Self::default(), false);
         for line in smaps.lines() {
             if let Some(mapping) = Mapping::parse(line) {
-                in_template = mapping.file_in(folder).is_some();
+                in_template = mapping.file_in(folder).is_some()
+                    || mapping.path.trim_end_matches(DELETED).ends_with(Extents::SUFFIX);
             }
             // `Private_Dirty` would also count file pages that only this process maps.
             match size(line) {
-                Some(("Pss", bytes)) => used.proportional_bytes += bytes,
-                Some(("Rss", bytes)) if in_template => used.guest_shared_bytes += bytes,
+                Some(("Pss", bytes)) => {
+                    used.proportional_bytes += bytes;
+                    used.saved_bytes -= if in_template { bytes } else { 0 };
+                }
+                Some(("Rss", bytes)) if in_template => {
+                    used.guest_shared_bytes += bytes;
+                    used.saved_bytes += bytes;
+                }
                 Some((field @ ("Anonymous" | "Swap"), bytes)) => {
                     used.private_bytes += bytes;
                     if in_template {
@@ -115,6 +131,7 @@ Pss:    1 kB
             private_bytes: 40 << 10,
             proportional_bytes: 49 << 10,
             page_table_bytes: 0,
+            saved_bytes: 60 << 10,
         };
         assert_eq!(MemoryUse::parse(smaps, "/template"), expected);
     }

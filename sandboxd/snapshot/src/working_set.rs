@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, IoSliceMut};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
@@ -16,11 +16,11 @@ use nix::unistd::Pid;
 use rustix::fs::{Advice, fadvise};
 use serde::{Deserialize, Serialize};
 
+use crate::guest_ram::present;
 use crate::mappings::{Mapping, PAGE};
 use crate::{Template, files};
 
 const FORMAT: u32 = 1;
-const PAGEMAP_PRESENT: u64 = 1 << 63;
 const IOV_MAX: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -40,13 +40,9 @@ impl WorkingSet {
             let Some(name) = mapping.file_in(folder) else {
                 continue;
             };
-            let count = (mapping.addresses.end - mapping.addresses.start) / PAGE;
-            let mut entries = vec![0; usize::try_from(count * 8).map_err(io::Error::other)?];
-            pagemap.read_exact_at(&mut entries, mapping.addresses.start / PAGE * 8)?;
-            let present = (mapping.offset / PAGE..)
-                .zip(entries.as_chunks().0)
-                .filter(|(_, entry)| u64::from_ne_bytes(**entry) & PAGEMAP_PRESENT != 0);
-            pages.entry(name).or_default().extend(present.map(|(page, _)| page));
+            let present = present(&pagemap, mapping.addresses.clone())?;
+            let page = |address| (mapping.offset + (address - mapping.addresses.start)) / PAGE;
+            pages.entry(name).or_default().extend(present.map(page));
         }
         let files = pages.into_iter().map(|(name, pages)| (name.to_owned(), ranges(pages)));
         Ok(Self { format: FORMAT, files: files.collect() })
@@ -67,15 +63,19 @@ impl WorkingSet {
         read().with_context(|| format!("reading {}", path.display()))
     }
 
+    pub fn pages_of(&self, name: &str) -> &[Range<u64>] {
+        self.files.get(name).map_or(&[], Vec::as_slice)
+    }
+
     pub fn bytes(&self) -> u64 {
         self.files.values().flatten().map(|pages| (pages.end - pages.start) * PAGE).sum()
     }
 
-    /// Starts reading these pages, and no others, into the page cache. They are then charged to
+    /// Starts reading one file's pages from `path`, and no others, into the page cache. They are then charged to
     /// this process, and not to whichever sandbox would have touched them first.
-    pub fn read_ahead(&self, template: &Template) -> io::Result<()> {
-        for (name, ranges) in &self.files {
-            let file = File::open(template.folder.join(name))?;
+    pub fn read_ahead(&self, name: &str, path: &Path) -> io::Result<()> {
+        if let Some(ranges) = self.files.get(name) {
+            let file = File::open(path)?;
             // The kernel reads only so much for one call; no device's limit is lower than this.
             for first in ranges
                 .iter()

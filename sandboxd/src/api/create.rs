@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
 use sandboxd_engine::{Create, Idempotency};
-use sandboxd_store::TeamId;
-use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
+use sandboxd_store::{Keep, Lifecycle, TeamId};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::extract::{Object, Team};
+use super::lifecycle::{check_retention, keep};
 use super::network::NetworkRequest;
 use super::unbuilt::Others;
 use super::views::Connection;
@@ -36,11 +36,23 @@ pub struct NewSandbox {
     #[serde(rename = "allow_internet_access", alias = "allowInternetAccess")]
     allow_internet_access: Option<bool>,
     network: Option<NetworkRequest>,
-    /// It says how to pause, which means nothing unless `autoPause` asks for that.
-    #[serde(default, rename = "autoPauseMemory", skip_serializing)]
-    _auto_pause_memory: IgnoredAny,
+    auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<AutoResume>,
+    /// Null is for ever, whereas with no field the operator's setting applies.
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    paused_retention_seconds: Option<Option<u32>>,
     #[serde(flatten)]
     others: Others,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct AutoResume {
+    enabled: bool,
+}
+
+fn present<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Option<u32>>, D::Error> {
+    Option::deserialize(field).map(Some)
 }
 
 type Created = Result<(StatusCode, Json<Connection>), ApiError>;
@@ -51,7 +63,7 @@ pub async fn v1(
     headers: HeaderMap,
     Object(body): Object<NewSandbox>,
 ) -> Created {
-    create(app, body.into_request(team, &headers, V1_TIMEOUT_SECONDS)?).await
+    create(&app, body.into_request(&app, team, &headers, V1_TIMEOUT_SECONDS)?).await
 }
 
 pub async fn v2(
@@ -65,10 +77,10 @@ pub async fn v2(
             "this route always secures a sandbox; secure can't be false",
         ));
     }
-    create(app, body.into_request(team, &headers, V2_TIMEOUT_SECONDS)?).await
+    create(&app, body.into_request(&app, team, &headers, V2_TIMEOUT_SECONDS)?).await
 }
 
-async fn create(app: Shared, request: Create) -> Created {
+async fn create(app: &Shared, request: Create) -> Created {
     let sandbox = app.engine.create(request).await?;
     Ok((StatusCode::CREATED, Json(Connection::of(&sandbox.record(), &app.domain))))
 }
@@ -76,12 +88,26 @@ async fn create(app: Shared, request: Create) -> Created {
 impl NewSandbox {
     fn into_request(
         self,
+        app: &Shared,
         team: TeamId,
         headers: &HeaderMap,
         default_timeout: u32,
     ) -> Result<Create, ApiError> {
         self.others.refuse_any_in_use("")?;
         let idempotency = self.idempotency(headers)?;
+        let lifecycle = Lifecycle {
+            auto_pause: (self.auto_pause == Some(true)).then_some(keep(self.auto_pause_memory)),
+            auto_resume: self.auto_resume.is_some_and(|resume| resume.enabled),
+            timeout_seconds: self.timeout.unwrap_or(default_timeout),
+            retention_seconds: self
+                .paused_retention_seconds
+                .map_or(Ok(app.engine.default_retention()), check_retention)?,
+        };
+        if lifecycle.auto_resume && lifecycle.auto_pause == Some(Keep::Disk) {
+            return Err(ApiError::bad_request(
+                "autoResume needs the memory, so autoPauseMemory can't be false",
+            ));
+        }
         let (metadata, env) =
             (self.metadata.unwrap_or_default(), self.env_vars.unwrap_or_default());
         if metadata.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>()
@@ -97,7 +123,7 @@ impl NewSandbox {
         Ok(Create {
             team,
             template: self.template_id,
-            timeout_seconds: self.timeout.unwrap_or(default_timeout),
+            lifecycle,
             cpus: self.cpu_count,
             memory_mib: self.memory_mb,
             metadata,

@@ -4,7 +4,7 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use sandboxd_engine::Error;
-use serde_json::json;
+use serde_json::{Value, json};
 
 const RETRY_AFTER_SECONDS: &str = "1";
 /// A message may quote the caller's input.
@@ -14,17 +14,27 @@ const MAX_MESSAGE_BYTES: usize = 2000;
 pub struct ApiError {
     status: StatusCode,
     message: String,
+    /// For the few errors that E2B's clients tell apart by more than their status.
+    error_code: Option<&'static str>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         let mut message = message.into();
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
-        Self { status, message }
+        Self { status, message, error_code: None }
     }
 
     pub fn bad_request(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn body(&self) -> Value {
+        let mut body = json!({"code": self.status.as_u16(), "message": self.message});
+        if let Some(code) = self.error_code {
+            body["error_code"] = code.into();
+        }
+        body
     }
 
     pub fn unsupported(what: &str) -> Self {
@@ -40,13 +50,16 @@ impl From<Error> for ApiError {
             Error::Conflict(_) => StatusCode::CONFLICT,
             Error::Unsupported(_) => StatusCode::NOT_IMPLEMENTED,
             Error::OverQuota(_) => StatusCode::TOO_MANY_REQUESTS,
-            Error::Busy(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Error::Busy(_) | Error::Unresponsive(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Error::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
             Error::Internal(_) => {
                 tracing::error!("{error}");
                 StatusCode::INTERNAL_SERVER_ERROR
             }
         };
-        Self::new(status, error.to_string())
+        let error_code = matches!(error, Error::Unresponsive(_))
+            .then_some("sandbox_snapshot_guest_agent_unresponsive");
+        Self { error_code, ..Self::new(status, error.to_string()) }
     }
 }
 
@@ -58,9 +71,14 @@ impl From<anyhow::Error> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let body = Json(json!({"code": self.status.as_u16(), "message": self.message}));
-        let mut response = (self.status, body).into_response();
-        if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+        let mut response = (self.status, Json(self.body())).into_response();
+        if self.error_code.is_some() {
+            // The client has already waited long for this answer.
+            response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));
+        } else if matches!(
+            self.status,
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
+        ) {
             response
                 .headers_mut()
                 .insert(header::RETRY_AFTER, HeaderValue::from_static(RETRY_AFTER_SECONDS));

@@ -53,7 +53,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Id {
     }
 }
 
-/// That sandbox, if it runs and is the caller's.
+/// That sandbox, if it runs or is paused, and is the caller's.
 pub struct Owned(pub Arc<Sandbox>);
 
 impl FromRequestParts<Arc<App>> for Owned {

@@ -76,9 +76,13 @@ async fn entries(app: &Shared, team: &TeamId, id: &str) -> Result<Vec<JournalEnt
         fields: BTreeMap::from([("template".into(), record.template_id.clone())]),
     };
     let mut entries = vec![entry(record.started_at, "sandbox started".into())];
-    if let Some(sandbox) = app.engine.find(id) {
-        entries.extend(sandbox.journal().await?);
+    if let Some(live) = app.engine.find(id).and_then(|sandbox| sandbox.live()) {
+        entries.extend(live.journal().await?);
     }
+    entries.extend(record.paused.as_ref().map(|paused| {
+        let fault = paused.fault.as_ref().map(|fault| format!(": {fault}"));
+        entry(paused.at, format!("sandbox paused{}", fault.unwrap_or_default()))
+    }));
     entries.extend(
         record
             .ended

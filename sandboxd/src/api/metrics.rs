@@ -25,7 +25,10 @@ pub async fn prometheus(app: Shared) -> impl IntoResponse {
 }
 
 pub async fn memory(Owned(sandbox): Owned) -> Result<Json<MemoryUse>, ApiError> {
-    Ok(Json(sandbox.memory().await?))
+    Ok(Json(match sandbox.live() {
+        Some(live) => live.memory().await?,
+        None => MemoryUse::default(),
+    }))
 }
 
 /// In Unix seconds, both included.
@@ -43,7 +46,11 @@ pub async fn history(
     if window.is_empty() {
         return Err(ApiError::bad_request("start is after end"));
     }
-    let samples = sandbox.samples().await?;
+    // They are in the guest, and no reason to wake it.
+    let samples = match sandbox.live() {
+        Some(live) => live.samples().await?,
+        None => Vec::new(),
+    };
     Ok(Json(
         samples.iter().filter(|sample| window.contains(&sample.unix_seconds)).map(view).collect(),
     ))
@@ -54,7 +61,7 @@ pub struct Ids {
     sandbox_ids: String,
 }
 
-/// A sandbox that has ended or doesn't answer is left out.
+/// A sandbox that has ended, is paused or doesn't answer is left out.
 pub async fn latest(
     app: Shared,
     Team(team): Team,
@@ -67,7 +74,7 @@ pub async fn latest(
         )));
     }
     let last = async |id| {
-        let samples = app.engine.sandbox(&team, id).await.ok()?.samples().await.ok()?;
+        let samples = app.engine.sandbox(&team, id).await.ok()?.live()?.samples().await.ok()?;
         Some((id, view(samples.last()?)))
     };
     let found: BTreeMap<_, _> =

@@ -3,18 +3,21 @@
 mod create;
 mod error;
 mod extract;
+mod lifecycle;
 mod list;
 mod logs;
 mod metrics;
 mod network;
+mod paging;
 mod sandboxes;
+mod snapshots;
 mod unbuilt;
 mod views;
 
 use std::sync::Arc;
 
 use axum::Router;
-use axum::routing::{get, post, put};
+use axum::routing::{any, delete, get, post, put};
 
 pub use self::error::ApiError;
 use crate::server::App;
@@ -29,8 +32,17 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/v2/sandboxes", post(create::v2).get(list::v2))
         .route("/sandboxes/metrics", get(metrics::latest))
         .route("/sandboxes/{id}", get(sandboxes::get).delete(sandboxes::kill))
-        .route("/sandboxes/{id}/connect", post(sandboxes::connect))
-        .route("/v2/sandboxes/{id}/connect", post(sandboxes::connect))
+        .route("/sandboxes/{id}/connect", post(lifecycle::connect))
+        .route("/v2/sandboxes/{id}/connect", post(lifecycle::connect))
+        .route("/sandboxes/{id}/pause", post(lifecycle::pause))
+        .route("/sandboxes/{id}/resume", post(lifecycle::resume))
+        .route("/sandboxes/{id}/paused-retention", put(lifecycle::set_retention))
+        .route("/sandboxes/{id}/fork", post(snapshots::fork))
+        .route("/sandboxes/{id}/snapshots", post(snapshots::create))
+        .route("/snapshots", get(snapshots::list))
+        .route("/templates/{id}", delete(snapshots::delete).fallback(unbuilt::no_route))
+        .route("/templates/tags", any(unbuilt::no_route))
+        .route("/sandboxd/v1/sandboxes/{id}/rollback", post(snapshots::roll_back))
         .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
         .route("/sandboxes/{id}/refreshes", post(sandboxes::refresh))
         .route("/sandboxes/{id}/network", put(network::update))

@@ -89,15 +89,19 @@ impl Listed {
     pub fn of(record: &SandboxRecord) -> Self {
         Self {
             names: Names::of(record),
-            state: "running",
+            state: if record.seems_paused() { "paused" } else { "running" },
             started_at: record.started_at,
-            end_at: record.end_at,
+            end_at: record
+                .paused
+                .as_ref()
+                .filter(|_| record.seems_paused())
+                .map_or(record.end_at, |paused| paused.at),
             cpu_count: record.cpus,
             memory_mb: record.memory_mib,
             disk_size_mb: record.disk_mib,
             metadata: record.metadata.clone(),
-            paused_retention_seconds: None,
-            expires_at: None,
+            paused_retention_seconds: record.lifecycle.retention_seconds,
+            expires_at: record.expires_at(),
         }
     }
 }
@@ -131,7 +135,7 @@ impl Detail {
             access: Access::of(record, domain),
             allow_internet_access: settings.allow_internet_access,
             network,
-            lifecycle: json!({"onTimeout": "kill", "autoResume": false}),
+            lifecycle: json!({"onTimeout": record.lifecycle.auto_pause.map_or("kill", |_| "pause"), "autoResume": record.lifecycle.auto_resume}),
         }
     }
 }

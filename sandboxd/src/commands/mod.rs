@@ -4,6 +4,7 @@ mod doctor;
 mod egress;
 mod env;
 mod key;
+mod pool;
 mod prepare;
 mod serve;
 
@@ -27,6 +28,8 @@ pub enum Cli {
     Doctor(HostOptions),
     /// Create, list and remove API keys
     Key(key::Key),
+    /// Show what lies in each tier of the memory pool, and what sharing saves
+    Pool(pool::Pool),
     /// Download and build the images that the first start needs, and print their paths
     Prepare(HostOptions),
     #[command(hide = true, name = sandboxd_jail::JAILER_COMMAND)]
@@ -42,6 +45,7 @@ impl Cli {
             Self::Env(options) => env::run(&options),
             Self::Doctor(options) => return doctor::run(&options),
             Self::Key(key) => key.run(),
+            Self::Pool(pool) => pool.run(),
             Self::Prepare(options) => prepare::run(&options),
             Self::Jailer => match sandboxd_jail::run_jailer()? {},
             Self::Egress(egress) => egress.run(),

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sandboxd_engine::{Engine, Parts, Stop};
 use sandboxd_net::egress::Egress;
@@ -23,9 +23,12 @@ pub struct Serve {
     /// The address and port of the API and the proxy [default: 127.0.0.1:3000]
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<SocketAddr>,
-    /// On SIGINT or SIGTERM, leave sandboxes running for the next start to adopt
+    /// On SIGINT or SIGTERM, leave sandboxes running for the next start to adopt, and don't pause them
     #[arg(long)]
     keep_sandboxes: bool,
+    /// Build the stock template anew. Sandboxes and snapshots keep the build that they have
+    #[arg(long)]
+    rebuild_templates: bool,
     #[arg(long, value_enum, default_value_t)]
     log_format: LogFormat,
 }
@@ -70,6 +73,9 @@ impl Serve {
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let store = data.store().await?;
         data.ensure_first_key(&store).await?;
+        if self.rebuild_templates {
+            store.forget_stock_templates().await?;
+        }
         let endpoint = endpoint(&config, socket.local_addr()?);
         data.save_endpoint(&endpoint)?;
         let engine = Engine::open(Parts {
@@ -84,6 +90,8 @@ impl Serve {
             debian: config.debian(),
             templates: data.templates(),
             slots: data.slots(),
+            snapshots: data.snapshots(),
+            pool: data.pool(),
             first_uid: config.first_uid + 1,
         })
         .await?;
@@ -111,12 +119,14 @@ impl Serve {
         let how = if self.keep_sandboxes || result.is_err() {
             Stop::KeepSandboxes
         } else {
-            Stop::KillSandboxes
+            Stop::PauseSandboxes
         };
         engine.stop(how).await;
-        tracing::info!(
-            left_running = if how == Stop::KeepSandboxes { engine.all().len() } else { 0 },
-            "stopped"
+        let (left_running, paused) = engine.counts();
+        tracing::info!(left_running, paused, "stopped");
+        ensure!(
+            how == Stop::KeepSandboxes || left_running == 0,
+            "{left_running} sandboxes could not be paused, and run on for the next start to adopt"
         );
         result
     }

@@ -10,14 +10,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::extract::Request;
+use axum::extract::{Query, Request};
 use axum::http::{StatusCode, Version, header};
 use axum::response::{IntoResponse, Response};
 use guest_protocol::{ENVD_PORT, frame, secrets_match};
 use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use sandboxd_engine::{Sandbox, Unreachable};
+use sandboxd_engine::{Error, Live, Unreachable};
+use sandboxd_store::SandboxRecord;
 
 pub use self::target::Target;
 use crate::api::ApiError;
@@ -43,16 +44,44 @@ pub async fn forward(app: &App, target: Target, request: Request) -> Response {
                 .into_response();
         }
     }
-    let (id, port) = (&target.id, target.port);
-    let message = match exchange(&sandbox, &target, request).await {
+    let reached = match sandbox.live() {
+        Some(live) => Ok(live),
+        None if may_wake(&sandbox.record(), &target, &request) => sandbox.reach().await,
+        None => Err(Error::NotFound(String::new())),
+    };
+    let live = match reached {
+        Ok(live) => live,
+        Err(Error::NotFound(_)) => {
+            return refuse(request, missing(app, &target).await).await.into_response();
+        }
+        Err(error) => {
+            // The caller may hold nothing but the id, so what went wrong is for the log.
+            tracing::warn!(id = target.id, "resuming for traffic: {error}");
+            let message =
+                format!("sandbox {} is paused and did not resume; connect says why", target.id);
+            return refuse(request, ApiError::new(StatusCode::BAD_GATEWAY, message))
+                .await
+                .into_response();
+        }
+    };
+    let (id, port, record) = (&target.id, target.port, sandbox.record());
+    let message = match exchange(
+        &live,
+        &target,
+        record.network.mask_request_host.as_deref(),
+        request,
+    )
+    .await
+    {
         Ok(response) if port == ENVD_PORT && is_rpc_stream(&response) => {
-            return response.map(|body| streams::explain_breaks(body, app.engine.clone(), sandbox));
+            return response
+                .map(|body| streams::explain_breaks(body, app.engine.clone(), target.id, live));
         }
         Ok(response) => return response,
         Err(Unreachable::PortClosed) => {
             format!("sandbox {id} is running, but the port is not open: nothing listens on {port}")
         }
-        Err(Unreachable::Failed(_)) if has_just_ended(&sandbox).await => {
+        Err(Unreachable::Failed(_)) if has_just_ended(&live).await => {
             return missing(app, &target).await.into_response();
         }
         Err(Unreachable::Failed(why)) => {
@@ -62,14 +91,24 @@ pub async fn forward(app: &App, target: Target, request: Request) -> Response {
     ApiError::new(StatusCode::BAD_GATEWAY, message).into_response()
 }
 
+/// envd checks its token itself, but only once it runs.
+fn may_wake(record: &SandboxRecord, target: &Target, request: &Request) -> bool {
+    let Some(token) = record.access_token.as_ref().filter(|_| target.port == ENVD_PORT) else {
+        return true;
+    };
+    let given = request.headers().get("x-access-token");
+    given.is_some_and(|given| secrets_match(given.as_bytes(), token.as_bytes()))
+        || Query::try_from_uri(request.uri()).is_ok_and(|Query(url)| target::is_signed(&url, token))
+}
+
 fn is_rpc_stream(response: &Response) -> bool {
     let headers = response.headers();
     headers.get(header::CONTENT_TYPE).is_some_and(|name| name == frame::CONTENT_TYPE)
         && !headers.contains_key(header::CONTENT_LENGTH)
 }
 
-async fn has_just_ended(sandbox: &Sandbox) -> bool {
-    tokio::time::timeout(DEATH_GRACE, sandbox.ended()).await.is_ok()
+async fn has_just_ended(live: &Live) -> bool {
+    tokio::time::timeout(DEATH_GRACE, live.ended()).await.is_ok()
 }
 
 /// Clients send a whole body before they read, and would miss an answer that came with a reset.
@@ -87,26 +126,23 @@ async fn missing(app: &App, target: &Target) -> ApiError {
 }
 
 async fn exchange(
-    sandbox: &Arc<Sandbox>,
+    live: &Arc<Live>,
     target: &Target,
+    host_mask: Option<&str>,
     mut request: Request,
 ) -> Result<Response, Unreachable> {
     let client =
         request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
-    headers::for_guest(
-        request.headers_mut(),
-        target,
-        sandbox.record().network.mask_request_host.as_deref(),
-    );
+    headers::for_guest(request.headers_mut(), target, host_mask);
     *request.version_mut() = Version::HTTP_11;
 
     let request = request.map(|body| body.map_err(Into::into).boxed_unsync());
-    let mut response = sandbox.send(target.port, request).await?;
+    let mut response = live.send(target.port, request).await?;
     let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     if is_upgrade {
         let client =
             client.ok_or_else(|| Unreachable::Failed("it switched protocols unasked".into()))?;
-        tokio::spawn(splice(client, hyper::upgrade::on(&mut response), sandbox.clone()));
+        tokio::spawn(splice(client, hyper::upgrade::on(&mut response), live.clone()));
     }
     headers::for_client(response.headers_mut(), target, is_upgrade);
     // An HTTP/1.0 server in the guest is no reason to close the client's connection.
@@ -114,13 +150,13 @@ async fn exchange(
     Ok(response.map(Body::new))
 }
 
-async fn splice(client: OnUpgrade, guest: OnUpgrade, sandbox: Arc<Sandbox>) {
+async fn splice(client: OnUpgrade, guest: OnUpgrade, live: Arc<Live>) {
     let Ok((client, guest)) = tokio::try_join!(client, guest) else {
         return;
     };
     let (mut client, mut guest) = (TokioIo::new(client), TokioIo::new(guest));
     tokio::select! {
         _ = tokio::io::copy_bidirectional(&mut client, &mut guest) => {}
-        () = sandbox.ended() => {}
+        () = live.ended() => {}
     }
 }

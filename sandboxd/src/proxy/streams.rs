@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::body::Body;
 use futures_util::{StreamExt, stream};
 use guest_protocol::frame;
-use sandboxd_engine::{Engine, Sandbox};
+use sandboxd_engine::{Engine, Live};
 use serde_json::json;
 
 use super::has_just_ended;
@@ -39,32 +39,33 @@ impl Position {
     }
 }
 
-pub fn explain_breaks(body: Body, engine: Arc<Engine>, sandbox: Arc<Sandbox>) -> Body {
-    let start = (body.into_data_stream(), Position::default(), engine, sandbox);
+pub fn explain_breaks(body: Body, engine: Arc<Engine>, id: String, live: Arc<Live>) -> Body {
+    let start = (body.into_data_stream(), Position::default(), (engine, id, live));
     Body::from_stream(stream::unfold(Some(start), async |state| {
-        let (mut chunks, mut position, engine, sandbox) = state?;
+        let (mut chunks, mut position, source) = state?;
         match chunks.next().await? {
             Ok(chunk) => {
                 position.advance(&chunk);
-                Some((Ok(chunk), Some((chunks, position, engine, sandbox))))
+                Some((Ok(chunk), Some((chunks, position, source))))
             }
             Err(_) if position.is_between_frames() => {
-                Some((Ok(last_frame(&engine, &sandbox).await.into()), None))
+                Some((Ok(last_frame(&source.0, &source.1, &source.2).await.into()), None))
             }
             Err(error) => Some((Err(error), None)),
         }
     }))
 }
 
-async fn last_frame(engine: &Engine, sandbox: &Sandbox) -> Vec<u8> {
-    let id = &sandbox.record().id;
-    let message = if has_just_ended(sandbox).await {
-        format!(
+async fn last_frame(engine: &Engine, id: &str, live: &Live) -> Vec<u8> {
+    let message = match (has_just_ended(live).await, engine.find(id)) {
+        (false, _) => format!("the connection to sandbox {id} broke before the stream ended"),
+        (true, None) => format!(
             "the sandbox was killed or reached its end of life; {}",
             engine.explain_missing(None, id).await
-        )
-    } else {
-        format!("the connection to sandbox {id} broke before the stream ended")
+        ),
+        (true, Some(_)) => format!(
+            "sandbox {id} was paused or rolled back; connect to the command again by its pid"
+        ),
     };
     let json = json!({"error": {"code": "unavailable", "message": message}}).to_string();
     frame::encode(frame::END_OF_STREAM, json.as_bytes())

@@ -80,10 +80,7 @@ impl Target {
                 "a signed URL's path and user may have at most 4096 bytes",
             ));
         }
-        // A browser's preflight doesn't say which of the two it is for; the agent checks that.
-        let signed = |token: &String| {
-            [Access::Read, Access::Write].iter().any(|&access| url.is_signed_by(token, access))
-        };
+        let signed = |token: &String| is_signed(&url, token);
         let mut records = app.engine.all().into_iter().map(|sandbox| sandbox.record());
         match records.find(|record| record.access_token.as_ref().is_some_and(signed)) {
             Some(record) => Self::new(&record.id, ENVD_PORT, true),
@@ -93,6 +90,11 @@ impl Target {
             )),
         }
     }
+}
+
+/// For reading or for writing. A browser's preflight doesn't say which; the agent checks that.
+pub fn is_signed(url: &SignedUrl, token: &str) -> bool {
+    [Access::Read, Access::Write].iter().any(|&access| url.is_signed_by(token, access))
 }
 
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {

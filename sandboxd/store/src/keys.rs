@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 
 use crate::{Store, now, random_hex};
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, sqlx::Type)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, sqlx::Type)]
 #[sqlx(transparent)]
 pub struct TeamId(String);
 

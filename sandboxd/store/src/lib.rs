@@ -1,7 +1,9 @@
 //! The database. It is the truth about what exists; no traffic to a sandbox waits on it.
 
 mod keys;
+mod record;
 mod sandboxes;
+mod snapshots;
 mod templates;
 
 use std::path::Path;
@@ -14,7 +16,9 @@ use sqlx::migrate::MigrateError;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
 
 pub use keys::{KeyRecord, TeamId};
-pub use sandboxes::{Cursor, Ended, Filter, Network, SandboxRecord};
+pub use record::{Base, Cause, Ended, Keep, Lifecycle, Network, Paused, SandboxRecord};
+pub use sandboxes::{Cursor, Filter};
+pub use snapshots::{NamedSnapshot, SnapshotFilter};
 pub use templates::TemplateRecord;
 
 #[derive(Clone, Debug)]
@@ -37,6 +41,8 @@ impl Store {
                 .create_if_missing(true)
                 .journal_mode(SqliteJournalMode::Wal)
                 .synchronous(synchronous)
+                // In KiB. The host caches the file as well.
+                .pragma("cache_size", "-128")
                 .busy_timeout(Duration::from_secs(30));
             // A file doesn't hang up, so connections are neither tested nor retired.
             let pool = SqlitePoolOptions::new()
@@ -60,6 +66,14 @@ impl Store {
             quick: connect(SqliteSynchronous::Normal, 1).await.with_context(doing)?,
             readers: connect(SqliteSynchronous::Normal, 2).await.with_context(doing)?,
         })
+    }
+
+    /// Gives back the room of the write-ahead log, unless somebody is using it just now.
+    pub async fn shrink_log(&self) -> Result<()> {
+        let sql =
+            "PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE); PRAGMA busy_timeout = 30000";
+        sqlx::raw_sql(sql).execute(&self.durable).await?;
+        Ok(())
     }
 }
 

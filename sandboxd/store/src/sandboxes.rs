@@ -1,58 +1,14 @@
-//! Sandboxes, running and lately ended.
-
-use std::collections::BTreeMap;
+//! Sandboxes, running, paused and lately ended.
 
 use anyhow::Result;
 use futures_util::TryStreamExt;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
-use sqlx::sqlite::SqliteRow;
+use sqlx::query::Query;
+use sqlx::sqlite::{Sqlite, SqliteArguments, SqliteRow};
 use sqlx::types::Json;
-use sqlx::{QueryBuilder, Row};
+use sqlx::{QueryBuilder, Row, SqlitePool};
 
-use crate::{Store, TeamId, now};
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct SandboxRecord {
-    pub id: String,
-    pub team: TeamId,
-    pub template_id: String,
-    pub build_id: String,
-    pub hypervisor: String,
-    pub envd_version: String,
-    pub cpus: u32,
-    pub memory_mib: u32,
-    pub disk_mib: u32,
-    pub slot: u32,
-    pub lease: String,
-    pub access_token: Option<String>,
-    pub traffic_token: Option<String>,
-    pub metadata: BTreeMap<String, String>,
-    pub network: Network,
-    pub idempotency_key: Option<String>,
-    /// Tells a retry from another request that has the same key.
-    pub request_digest: Option<String>,
-    pub started_at: Timestamp,
-    pub end_at: Timestamp,
-    pub ended: Option<Ended>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Ended {
-    pub at: Timestamp,
-    pub reason: String,
-}
-
-/// A sandbox's network settings, as its owner wrote them. New fields need a default.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Network {
-    pub allow_internet_access: Option<bool>,
-    pub allow_out: Vec<String>,
-    pub deny_out: Vec<String>,
-    pub mask_request_host: Option<String>,
-    pub hide_localhost_ports: bool,
-}
+use crate::{Base, Ended, SandboxRecord, Store, TeamId, now};
 
 /// A place in the order of sandboxes.
 #[derive(Clone, Debug, PartialEq)]
@@ -67,6 +23,8 @@ pub struct Filter {
     pub started_after: Option<Timestamp>,
     /// Each of these pairs must be there.
     pub metadata: Vec<(String, String)>,
+    /// Whether it must seem paused, or must not.
+    pub is_paused: Option<bool>,
     pub oldest_first: bool,
     /// The last one of the page before.
     pub after: Option<Cursor>,
@@ -74,59 +32,57 @@ pub struct Filter {
 
 impl Store {
     pub async fn insert_sandbox(&self, record: &SandboxRecord) -> Result<()> {
-        sqlx::query(
-            "INSERT INTO sandboxes (id, team_id, template_id, build_id, hypervisor, envd_version, cpus, \
-             memory_mib, disk_mib, slot, lease, access_token, traffic_token, metadata, network, \
-             idempotency_key, request_digest, started_at, end_at) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19)",
-        )
-        .bind(&record.id)
-        .bind(&record.team)
-        .bind(&record.template_id)
-        .bind(&record.build_id)
-        .bind(&record.hypervisor)
-        .bind(&record.envd_version)
-        .bind(record.cpus)
-        .bind(record.memory_mib)
-        .bind(record.disk_mib)
-        .bind(record.slot)
-        .bind(&record.lease)
-        .bind(&record.access_token)
-        .bind(&record.traffic_token)
-        .bind(Json(&record.metadata))
-        .bind(Json(&record.network))
-        .bind(&record.idempotency_key)
-        .bind(&record.request_digest)
-        .bind(record.started_at.as_microsecond())
-        .bind(record.end_at.as_microsecond())
-        .execute(&self.quick)
-        .await?;
-        Ok(())
-    }
-
-    /// Saves the fields that change while a sandbox runs.
-    pub async fn update_sandbox(&self, record: &SandboxRecord) -> Result<()> {
-        sqlx::query("UPDATE sandboxes SET end_at = $2, network = $3 WHERE id = $1")
-            .bind(&record.id)
-            .bind(record.end_at.as_microsecond())
-            .bind(Json(&record.network))
-            .execute(&self.quick)
+        let sql = "INSERT INTO sandboxes (id, build_id, hypervisor, envd_version, disk_mib, slot, lease, \
+            network, lifecycle, snapshot_id, snapshot_is_own, snapshot_is_mapped, paused, started_at, \
+            end_at, team_id, template_id, cpus, memory_mib, access_token, traffic_token, metadata, env, \
+            idempotency_key, request_digest) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, \
+            $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25)";
+        bind_state(sql, record)
+            .bind(&record.team)
+            .bind(&record.template_id)
+            .bind(record.cpus)
+            .bind(record.memory_mib)
+            .bind(&record.access_token)
+            .bind(&record.traffic_token)
+            .bind(Json(&record.metadata))
+            .bind(Json(&record.env))
+            .bind(&record.idempotency_key)
+            .bind(&record.request_digest)
+            .execute(self.writer_for(record))
             .await?;
         Ok(())
     }
 
-    /// The first reason stays.
-    pub async fn end_sandbox(&self, id: &str, reason: &str) -> Result<()> {
+    /// Saves the fields that change in a sandbox's life.
+    pub async fn update_sandbox(&self, record: &SandboxRecord) -> Result<()> {
+        let sql = "UPDATE sandboxes SET build_id = $2, hypervisor = $3, envd_version = $4, disk_mib = $5, \
+            slot = $6, lease = $7, network = $8, lifecycle = $9, snapshot_id = $10, snapshot_is_own = $11, \
+            snapshot_is_mapped = $12, paused = $13, started_at = $14, end_at = $15 WHERE id = $1";
+        bind_state(sql, record).execute(self.writer_for(record)).await?;
+        Ok(())
+    }
+
+    /// The first reason stays. Its secrets go, and its hold on a snapshot.
+    pub async fn end_sandbox(&self, record: &SandboxRecord, reason: &str) -> Result<()> {
         sqlx::query(
-            "UPDATE sandboxes SET ended_at = $2, end_reason = $3, access_token = NULL, traffic_token = NULL \
-             WHERE id = $1 AND ended_at IS NULL",
+            "UPDATE sandboxes SET ended_at = $2, end_reason = $3, access_token = NULL, traffic_token = NULL, \
+             env = '{}', snapshot_id = NULL, paused = NULL WHERE id = $1 AND ended_at IS NULL",
         )
-        .bind(id)
+        .bind(&record.id)
         .bind(now().as_microsecond())
         .bind(reason)
-        .execute(&self.quick)
+        .execute(self.writer_for(record))
         .await?;
         Ok(())
+    }
+
+    /// A sandbox that has a snapshot of its own outlives a power cut, so its row must.
+    fn writer_for(&self, record: &SandboxRecord) -> &SqlitePool {
+        if record.base.as_ref().is_some_and(|base| base.is_own) {
+            &self.durable
+        } else {
+            &self.quick
+        }
     }
 
     /// Forgets the sandboxes that ended before `time`, and of the rest all but the last `most`.
@@ -163,16 +119,16 @@ impl Store {
         row.as_ref().map(decode).transpose()
     }
 
-    /// Those of every team.
-    pub async fn all_running(&self) -> Result<Vec<SandboxRecord>> {
+    /// The running and paused ones of every team.
+    pub async fn all_sandboxes(&self) -> Result<Vec<SandboxRecord>> {
         let rows = sqlx::query("SELECT * FROM sandboxes WHERE ended_at IS NULL")
             .fetch_all(&self.readers)
             .await?;
         rows.iter().map(decode).collect()
     }
 
-    /// The first `limit` of a team's running sandboxes that pass the filter.
-    pub async fn running(
+    /// The first `limit` of a team's running and paused sandboxes that pass the filter.
+    pub async fn sandboxes(
         &self,
         team: &TeamId,
         filter: &Filter,
@@ -203,12 +159,41 @@ impl Store {
             && let Some(row) = rows.try_next().await?
         {
             let record = decode(&row)?;
-            if filter.metadata.iter().all(|(key, value)| record.metadata.get(key) == Some(value)) {
+            if filter.is_paused.is_none_or(|wanted| record.seems_paused() == wanted)
+                && filter
+                    .metadata
+                    .iter()
+                    .all(|(key, value)| record.metadata.get(key) == Some(value))
+            {
                 page.push(record);
             }
         }
         Ok(page)
     }
+}
+
+/// Binds the id, and then all that may change.
+fn bind_state<'a>(
+    sql: &'static str,
+    record: &'a SandboxRecord,
+) -> Query<'a, Sqlite, SqliteArguments> {
+    let base = record.base.as_ref();
+    sqlx::query(sql)
+        .bind(&record.id)
+        .bind(&record.build_id)
+        .bind(&record.hypervisor)
+        .bind(&record.envd_version)
+        .bind(record.disk_mib)
+        .bind(record.slot)
+        .bind(&record.lease)
+        .bind(Json(&record.network))
+        .bind(Json(&record.lifecycle))
+        .bind(base.map(|base| &base.snapshot))
+        .bind(base.is_some_and(|base| base.is_own))
+        .bind(base.is_some_and(|base| base.is_mapped))
+        .bind(record.paused.as_ref().map(Json))
+        .bind(record.started_at.as_microsecond())
+        .bind(record.end_at.as_microsecond())
 }
 
 fn decode(row: &SqliteRow) -> Result<SandboxRecord> {
@@ -218,6 +203,12 @@ fn decode(row: &SqliteRow) -> Result<SandboxRecord> {
         }
         None => None,
     };
+    let (is_own, is_mapped) = (row.try_get("snapshot_is_own")?, row.try_get("snapshot_is_mapped")?);
+    let base = row.try_get::<Option<_>, _>("snapshot_id")?.map(|snapshot| Base {
+        snapshot,
+        is_own,
+        is_mapped,
+    });
     Ok(SandboxRecord {
         id: row.try_get("id")?,
         team: row.try_get("team_id")?,
@@ -234,6 +225,10 @@ fn decode(row: &SqliteRow) -> Result<SandboxRecord> {
         traffic_token: row.try_get("traffic_token")?,
         metadata: row.try_get::<Json<_>, _>("metadata")?.0,
         network: row.try_get::<Json<_>, _>("network")?.0,
+        env: row.try_get::<Json<_>, _>("env")?.0,
+        lifecycle: row.try_get::<Json<_>, _>("lifecycle")?.0,
+        base,
+        paused: row.try_get::<Option<Json<_>>, _>("paused")?.map(|paused| paused.0),
         idempotency_key: row.try_get("idempotency_key")?,
         request_digest: row.try_get("request_digest")?,
         started_at: Timestamp::from_microsecond(row.try_get("started_at")?)?,

@@ -18,6 +18,23 @@ impl Store {
         Ok(query.fetch_optional(&self.readers).await?)
     }
 
+    pub async fn stock_templates(&self) -> Result<Vec<TemplateRecord>> {
+        let query =
+            sqlx::query_as("SELECT id, build_id, fingerprint FROM templates WHERE team_id IS NULL");
+        Ok(query.fetch_all(&self.readers).await?)
+    }
+
+    pub async fn forget_template(&self, id: &str) -> Result<()> {
+        sqlx::query("DELETE FROM templates WHERE id = $1").bind(id).execute(&self.durable).await?;
+        Ok(())
+    }
+
+    /// Their builds stay for as long as a sandbox or a snapshot uses them.
+    pub async fn forget_stock_templates(&self) -> Result<()> {
+        sqlx::query("DELETE FROM templates WHERE team_id IS NULL").execute(&self.durable).await?;
+        Ok(())
+    }
+
     /// The build's files must be on disk, and synced, before this.
     pub async fn put_stock_template(&self, record: &TemplateRecord) -> Result<()> {
         sqlx::query(

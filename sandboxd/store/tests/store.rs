@@ -2,7 +2,7 @@
 #![cfg(test)]
 
 use jiff::Timestamp;
-use sandboxd_store::{Cursor, Filter, Network, SandboxRecord, Store, TeamId};
+use sandboxd_store::*;
 
 async fn open() -> (tempfile::TempDir, Store, TeamId) {
     let folder = tempfile::tempdir().unwrap();
@@ -30,6 +30,15 @@ fn record(team: &TeamId, id: &str, second: i64) -> SandboxRecord {
         traffic_token: None,
         metadata: [("it's".into(), "\"; DROP TABLE teams; --".into())].into(),
         network: Network { deny_out: vec!["0.0.0.0/0".into()], ..Network::default() },
+        env: [("SECRET".into(), "s".into())].into(),
+        lifecycle: Lifecycle { auto_pause: Some(Keep::Disk), ..Lifecycle::default() },
+        base: Some(Base { snapshot: id.into(), is_own: true, is_mapped: false }),
+        paused: Some(Paused {
+            at: Timestamp::UNIX_EPOCH,
+            cause: Cause::Idle,
+            keep: Keep::Memory,
+            fault: None,
+        }),
         idempotency_key: None,
         request_digest: None,
         started_at: Timestamp::from_second(second).unwrap(),
@@ -48,7 +57,7 @@ async fn pages_cover_every_sandbox_once_even_when_start_times_tie() {
     }
     for oldest_first in [true, false] {
         let (mut filter, mut seen) = (Filter { oldest_first, ..Filter::default() }, Vec::new());
-        while let page = store.running(&team, &filter, 2).await.unwrap()
+        while let page = store.sandboxes(&team, &filter, 2).await.unwrap()
             && let Some(last) = page.last()
         {
             filter.after = Some(Cursor { started_at: last.started_at, id: last.id.clone() });
@@ -68,16 +77,18 @@ async fn an_ended_sandbox_keeps_its_first_reason_and_no_token_until_it_is_forgot
         store.insert_sandbox(&record(&team, id, 1)).await.unwrap();
     }
     for (id, reason) in [("old", "first"), ("new", "first"), ("new", "second")] {
-        store.end_sandbox(id, reason).await.unwrap();
+        store.end_sandbox(&record(&team, id, 1), reason).await.unwrap();
     }
     store.forget_ended(Timestamp::UNIX_EPOCH, 1).await.unwrap();
     assert_eq!(store.sandbox("old").await.unwrap(), None);
     let ended = store.sandbox("new").await.unwrap().unwrap();
     assert_eq!((ended.ended.unwrap().reason.as_str(), ended.access_token), ("first", None));
+    assert!(ended.env.is_empty());
+    assert_eq!(store.snapshots_in_use().await.unwrap(), ["running".to_owned()].into());
 
     store.forget_ended(Timestamp::MAX, 100).await.unwrap();
     assert_eq!(store.sandbox("new").await.unwrap(), None);
-    assert_eq!(store.all_running().await.unwrap(), [record(&team, "running", 1)]);
+    assert_eq!(store.all_sandboxes().await.unwrap(), [record(&team, "running", 1)]);
 }
 
 #[tokio::test]
@@ -90,4 +101,20 @@ async fn a_database_from_a_later_release_is_refused() {
     sqlx::query(insert).execute(&pool).await.unwrap();
     let error = Store::open(&path).await.unwrap_err().to_string();
     assert!(error.contains("newer sandboxd (schema 9999)"), "{error}");
+}
+
+#[tokio::test]
+async fn a_sandbox_from_schema_1_is_still_there_after_the_migration() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("db");
+    let pool = sqlx::SqlitePool::connect(&format!("{}?mode=rwc", path.display())).await.unwrap();
+    sqlx::migrate!().run_to(1, &pool).await.unwrap();
+    let rows = "INSERT INTO teams VALUES ('t', 'one', 0); INSERT INTO sandboxes VALUES ('a', 't', 'base', \
+        'build', 'qemu', '0.6.4', 1, 512, 1024, 7, 'lease', 'token', NULL, '{}', '{}', NULL, NULL, 1, 2, NULL, NULL)";
+    sqlx::raw_sql(rows).execute(&pool).await.unwrap();
+    let found = Store::open(&path).await.unwrap().sandbox("a").await.unwrap().unwrap();
+    assert_eq!(
+        (found.slot, found.base, found.paused, found.lifecycle),
+        (7, None, None, Lifecycle::default())
+    );
 }

@@ -28,7 +28,8 @@ const SYSCTLS: &[(&str, &str)] = &[
     ("fs/inotify/max_user_watches", "131072"),
 ];
 
-pub fn mount_root() -> Result<()> {
+/// Returns a file on the disk that lies outside the root.
+pub fn mount_root() -> Result<File> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, "")?;
     load_modules()?;
 
@@ -47,6 +48,7 @@ pub fn mount_root() -> Result<()> {
     mount("/dev/vda", "/disk", "ext4", MountFlags::NOATIME, "noinit_itable")?;
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
+    let outside = File::options().write(true).create(true).truncate(false).open("/disk/barrier")?;
     // Without redirect_dir, renaming a folder of the base fails with EXDEV.
     let options = format!(
         "lowerdir={},upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on",
@@ -62,7 +64,7 @@ pub fn mount_root() -> Result<()> {
     std::env::set_current_dir("/")?;
 
     mount_kernel_file_systems()?;
-    configure()
+    configure().map(|()| outside)
 }
 
 fn load_modules() -> Result<()> {

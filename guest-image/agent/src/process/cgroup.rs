@@ -38,6 +38,11 @@ pub fn set_up_cgroups() -> Result<()> {
     Ok(())
 }
 
+/// Stops every command, or lets them all go on.
+pub fn freeze_commands(is_frozen: bool) -> io::Result<()> {
+    fs::write(format!("{ROOT}/commands/cgroup.freeze"), if is_frozen { "1" } else { "0" })
+}
+
 /// How many processes have been killed so far for want of memory.
 pub fn oom_kills() -> u64 {
     let events = fs::read_to_string(format!("{ROOT}/commands/memory.events")).unwrap_or_default();

@@ -20,6 +20,6 @@ mod spawn;
 mod table;
 mod wire;
 
-pub use cgroup::set_up_cgroups;
+pub use cgroup::{freeze_commands, set_up_cgroups};
 pub use rpc::routes;
 pub use table::Processes;

@@ -23,6 +23,7 @@ pub struct Admission {
     disks: PathBuf,
     ledger: Arc<Mutex<Ledger>>,
     starting: Semaphore,
+    saving: Semaphore,
     queue: Semaphore,
     metrics: Arc<Metrics>,
 }
@@ -58,6 +59,7 @@ impl Admission {
         Ok(Self {
             ledger: Arc::new(Ledger::new(capacity).into()),
             starting: permits(limits.concurrent_starts.get()),
+            saving: permits(limits.concurrent_starts.get()),
             queue: permits(limits.queued_starts),
             limits,
             disks,
@@ -72,11 +74,7 @@ impl Admission {
                 format!("the host has under {} MiB of memory available", limits.memory_reserve_mib);
             return Err(self.busy("memory_reserve_mib", &why));
         }
-        let space = rustix::fs::statvfs(&self.disks).context("asking for the free disk space")?;
-        if (space.f_bavail * space.f_frsize) >> 20 < limits.disk_reserve_mib.into() {
-            let why = format!("the data folder has under {} MiB free", limits.disk_reserve_mib);
-            return Err(self.busy("disk_reserve_mib", &why));
-        }
+        self.check_disk()?;
         let mut ledger = self.ledger.lock();
         match ledger.admit(team.as_str(), memory_mib) {
             Ok(()) => Ok(self.reservation(team, memory_mib)),
@@ -99,6 +97,23 @@ impl Admission {
                 Err(self.busy("memory_overcommit", &why))
             }
         }
+    }
+
+    pub fn check_disk(&self) -> Result<(), Error> {
+        let (space, reserve) = (rustix::fs::statvfs(&self.disks), self.limits.disk_reserve_mib);
+        let space = space.context("asking for the free disk space")?;
+        if (space.f_bavail * space.f_frsize) >> 20 < reserve.into() {
+            return Err(self.busy(
+                "disk_reserve_mib",
+                &format!("the data folder has under {reserve} MiB free"),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Waits for a turn to save a VM, which runs on meanwhile.
+    pub async fn turn_to_save(&self) -> SemaphorePermit<'_> {
+        self.saving.acquire().await.expect("it is never closed")
     }
 
     /// For a sandbox that is running already.

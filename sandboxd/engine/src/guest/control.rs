@@ -2,12 +2,13 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
-use guest_protocol::{CONTROL_PORT, Identity};
+use guest_protocol::{CONTROL_PORT, Identity, Settle, Wake};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::http::request::Builder;
 use hyper::{Request, StatusCode, header};
 use hyper_util::rt::TokioIo;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::link::{Link, Stream};
@@ -38,8 +39,20 @@ impl Control {
     }
 
     pub async fn identify(&mut self, identity: &Identity) -> Result<()> {
-        let request = Request::post("/identity").header(header::CONTENT_TYPE, "application/json");
-        self.call(request, serde_json::to_vec(identity)?).await.map(drop)
+        self.post("/identity", identity).await
+    }
+
+    pub async fn settle(&mut self, settle: Settle) -> Result<()> {
+        self.post("/settle", &settle).await
+    }
+
+    pub async fn wake(&mut self, wake: Wake) -> Result<()> {
+        self.post("/wake", &wake).await
+    }
+
+    async fn post(&mut self, path: &str, body: &impl Serialize) -> Result<()> {
+        let request = Request::post(path).header(header::CONTENT_TYPE, "application/json");
+        self.call(request, serde_json::to_vec(body)?).await.map(drop)
     }
 
     pub async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T> {

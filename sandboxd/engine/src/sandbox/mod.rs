@@ -1,56 +1,80 @@
-//! A running sandbox. One task owns it; everybody else queues requests and reads what it publishes.
+//! A sandbox. One task owns it; everybody else queues requests and reads what it publishes.
 //!
 //! ```text
-//!  create --> starting --> running --+-- killed, or its timeout passes --+
-//!               |             ^      +-- its VMM exits or hangs ---------+--> ended --> forgotten
-//!               v             |      +-- the daemon stops ---------------+
-//!         no row, no trace    |      |
-//!                             |      v  the daemon dies, or stops and keeps sandboxes
-//!                             +-- unattended -- its VMM is gone at the next start --> ended
+//!                              pause, timeout, idleness, or the daemon stops
+//!  create --> running ----------------------------------------------------> paused
+//!     |        |  ^  \-- its VM is lost, and it was paused before --------> |  |
+//!     v        |  '------------------- connect, rollback or traffic --------'  |
+//!  no trace    | kill, timeout, or its VM is lost                              | kill, or its
+//!              '--------------------------------> ended <----------------------' retention passes
 //! ```
 //!
-//! A change is in the database before it is acknowledged, so a daemon that dies loses none.
+//! A pause or a resume that fails changes nothing. A change is in the database before it is
+//! acknowledged, so a daemon that dies loses none, and the next one adopts what runs.
 
+mod live;
+mod policy;
+mod run;
+mod save;
 mod task;
+mod transitions;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, anyhow};
-use guest_protocol::{JournalEntry, Sample};
-use hyper::body::Incoming;
-use hyper::{Request, Response};
 use jiff::Timestamp;
 use parking_lot::RwLock;
-use sandboxd_jail::inside;
 use sandboxd_net::egress::Rules;
-use sandboxd_snapshot::MemoryUse;
-use sandboxd_store::{Network, SandboxRecord};
-use serde::de::DeserializeOwned;
+use sandboxd_store::{Cause, Keep, Network, Paused, SandboxRecord};
 use tokio::sync::{mpsc, oneshot};
 
+pub use self::live::Live;
+pub(crate) use self::run::Run;
+pub(crate) use self::save::copied_memory;
 pub(crate) use self::task::supervise;
 use crate::Error;
-use crate::guest::{Control, GuestBody, Http, Link, Unreachable};
-
-const AGENT_TIMEOUT: Duration = Duration::from_secs(20);
+use crate::seed::Saved;
 
 #[derive(Debug)]
 pub struct Sandbox {
     record: RwLock<Arc<SandboxRecord>>,
-    orders: mpsc::Sender<(Order, oneshot::Sender<Result<(), Error>>)>,
-    link: Link,
-    http: Http,
-    pid: u32,
+    /// None from the moment that a pause begins.
+    live: RwLock<Option<Arc<Live>>>,
+    orders: mpsc::Sender<Order>,
+    /// Whether its task has left it for the next daemon.
+    is_left: AtomicBool,
 }
+
+#[derive(Clone, Copy, Debug)]
+pub struct Connect {
+    /// Never shortens what a running sandbox has left.
+    pub timeout_seconds: u32,
+    /// What a paused one gets back.
+    pub keep: Keep,
+}
+
+type Reply<T = ()> = oneshot::Sender<Result<T, Error>>;
 
 #[derive(Debug)]
 enum Order {
+    Change(Change, Reply),
+    Pause(Keep, Reply),
+    Connect(Connect, Reply<bool>),
+    Reach(Reply<Arc<Live>>),
+    Checkpoint(Keep, Reply<Saved>),
+    RollBack(Saved, Keep, Reply),
+    Kill(Reply),
+    /// Is answered when all before it has been done.
+    Nothing(Reply),
+}
+
+#[derive(Debug)]
+enum Change {
     EndAt(Timestamp),
     EndNoSoonerThan(Timestamp),
     /// Only the fields on egress count.
-    SetEgress(Network),
-    Kill,
+    Egress(Network),
+    Retention(Option<u32>),
 }
 
 impl Sandbox {
@@ -58,17 +82,44 @@ impl Sandbox {
         self.record.read().clone()
     }
 
+    /// Its VM, if it has one now.
+    pub fn live(&self) -> Option<Arc<Live>> {
+        self.live.read().clone()
+    }
+
+    /// Its VM, for a user's traffic. That waits out a pause, and resumes a sandbox that allows it.
+    pub async fn reach(&self) -> Result<Arc<Live>, Error> {
+        match self.live() {
+            Some(live) => Ok(live),
+            None => self.order(Order::Reach).await,
+        }
+    }
+
     pub async fn end_at(&self, time: Timestamp) -> Result<(), Error> {
-        self.order(Order::EndAt(time)).await
+        self.change(Change::EndAt(time)).await
     }
 
     pub async fn end_no_sooner_than(&self, time: Timestamp) -> Result<(), Error> {
-        self.order(Order::EndNoSoonerThan(time)).await
+        self.change(Change::EndNoSoonerThan(time)).await
     }
 
     /// Replaces the egress rules. Open connections that the new ones forbid are reset.
     pub async fn set_egress(&self, network: Network) -> Result<(), Error> {
-        self.order(Order::SetEgress(network)).await
+        self.change(Change::Egress(network)).await
+    }
+
+    pub async fn set_retention(&self, seconds: Option<u32>) -> Result<(), Error> {
+        self.change(Change::Retention(seconds)).await
+    }
+
+    /// Returns once the snapshot would survive a power cut.
+    pub async fn pause(&self, keep: Keep) -> Result<(), Error> {
+        self.order(|reply| Order::Pause(keep, reply)).await
+    }
+
+    /// Says whether it had seemed paused.
+    pub async fn connect(&self, connect: Connect) -> Result<bool, Error> {
+        self.order(|reply| Order::Connect(connect, reply)).await
     }
 
     /// Returns once the VMM has been sent its signal. Its slot is cleaned afterwards.
@@ -76,55 +127,54 @@ impl Sandbox {
         self.order(Order::Kill).await
     }
 
-    async fn order(&self, order: Order) -> Result<(), Error> {
-        let (sender, done) = oneshot::channel();
-        // If the task has ended, the sender is dropped here.
-        let _ = self.orders.send((order, sender)).await;
-        let ended = |_| {
-            Error::NotFound(format!(
+    /// A snapshot of it as it is now, which a paused sandbox has already.
+    pub(crate) async fn checkpoint(&self, keep: Keep) -> Result<Saved, Error> {
+        self.order(|reply| Order::Checkpoint(keep, reply)).await
+    }
+
+    pub(crate) async fn roll_back(&self, saved: Saved, keep: Keep) -> Result<(), Error> {
+        self.order(|reply| Order::RollBack(saved, keep, reply)).await
+    }
+
+    /// Waits until its task has done what it had to do.
+    pub async fn settled(&self) {
+        let _ = self.order(Order::Nothing).await;
+    }
+
+    async fn change(&self, change: Change) -> Result<(), Error> {
+        self.order(|reply| Order::Change(change, reply)).await
+    }
+
+    async fn order<T>(&self, order: impl FnOnce(Reply<T>) -> Order) -> Result<T, Error> {
+        let (reply, done) = oneshot::channel();
+        // If the task has ended, the reply is dropped here.
+        let _ = self.orders.send(order(reply)).await;
+        done.await.map_err(|_| match self.is_left.load(Ordering::SeqCst) {
+            true => Error::stopping(),
+            false => Error::NotFound(format!(
                 "sandbox {} was not found: it has just ended",
                 self.record().id
-            ))
-        };
-        done.await.map_err(ended)?
-    }
-
-    /// Sends a user's request to a port of the guest.
-    pub async fn send(
-        &self,
-        port: u16,
-        request: Request<GuestBody>,
-    ) -> Result<Response<Incoming>, Unreachable> {
-        self.http.send(port, request).await
-    }
-
-    pub async fn ended(&self) {
-        self.link.ended().await;
-    }
-
-    pub async fn samples(&self) -> Result<Vec<Sample>, Error> {
-        self.ask("/metrics").await
-    }
-
-    pub async fn journal(&self) -> Result<Vec<JournalEntry>, Error> {
-        self.ask("/journal").await
-    }
-
-    async fn ask<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
-        let call = async { Control::connect(&self.link).await?.get(path).await };
-        let late = |_| anyhow!("the guest's agent did not answer in {AGENT_TIMEOUT:?}");
-        Ok(tokio::time::timeout(AGENT_TIMEOUT, call).await.map_err(late)??)
-    }
-
-    /// What it costs the host.
-    pub async fn memory(&self) -> Result<MemoryUse, Error> {
-        let pid = self.pid;
-        let used = tokio::task::spawn_blocking(move || MemoryUse::of(pid, inside::TEMPLATE)).await;
-        Ok(used.map_err(anyhow::Error::from)?.context("reading the VMM's memory use")?)
+            )),
+        })?
     }
 }
 
 pub(crate) fn rules(network: &Network) -> Result<Rules, Error> {
     let internet = network.allow_internet_access.unwrap_or(true);
     Rules::parse(&network.allow_out, &network.deny_out, internet).map_err(Error::Invalid)
+}
+
+pub(crate) fn explain_pause(paused: &Paused) -> String {
+    match (paused.cause, &paused.fault) {
+        (Cause::Crash, Some(fault)) => format!(
+            "it is paused, and connect resumes it as it was at its last pause or rollback, because {fault}"
+        ),
+        (_, Some(fault)) if paused.keep == Keep::Memory => {
+            format!("it is paused and can't resume, after {fault}")
+        }
+        (_, Some(fault)) => {
+            format!("it is paused, and connect boots it from its disk, because {fault}")
+        }
+        (_, None) => "it is paused, and connect resumes it".into(),
+    }
 }

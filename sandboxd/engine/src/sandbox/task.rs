@@ -1,180 +1,311 @@
-//! The task that owns a sandbox.
+//! The task that owns a sandbox: it takes one event at a time, and does what the policy says.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::future::OptionFuture;
 use jiff::Timestamp;
-use sandboxd_net::egress::Attachment;
-use sandboxd_runtime::Vm;
-use sandboxd_store::{Network, SandboxRecord};
-use tokio::sync::{mpsc, oneshot};
-use tokio::time::{sleep, timeout};
+use sandboxd_store::{Cause, Keep, Network, SandboxRecord};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until};
 use tracing::Instrument;
 
-use super::{Order, Sandbox, rules};
+use super::policy::{Event, Move, deadline, decide};
+use super::run::Finding;
+use super::save::{ASKED_PATIENCE, Then, What};
+use super::{Change, Connect, Live, Order, Run, Sandbox, rules};
 use crate::admission::Reservation;
-use crate::guest::Http;
-use crate::machine::Machine;
-use crate::{Engine, Error, Stop};
+use crate::seed::Saved;
+use crate::{Engine, Error};
 
 const ORDER_QUEUE: usize = 16;
-const PING_INTERVAL: Duration = Duration::from_secs(10);
-/// A timeout is a time of day, and the host's clock may be set meanwhile.
+/// A deadline is a time of day, and the host's clock may be set meanwhile.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
-const RECORD_RETRY_DELAY: Duration = Duration::from_secs(2);
-const REATTACH_DELAY: Duration = Duration::from_millis(500);
+const RETRY_DELAY: Duration = Duration::from_secs(10);
+/// As on E2B, a sandbox that traffic has resumed gets at least this long.
+const LEAST_WOKEN_SECONDS: u32 = 300;
 
-type Reply = oneshot::Sender<Result<(), Error>>;
-
-enum Ending {
-    Killed(Reply),
-    TimedOut,
-    Exited(String),
-    Hung(String),
-    Stopping(Stop),
+pub(super) struct Task {
+    pub engine: Arc<Engine>,
+    pub sandbox: Arc<Sandbox>,
+    pub run: Option<Run>,
+    /// Held for as long as it seems to run, so that one that is idle can always wake.
+    pub reservation: Option<Reservation>,
+    orders: mpsc::Receiver<Order>,
+    /// After a pause at its timeout has failed, when to try again.
+    retry_at: Instant,
+    /// How many orders were waiting when its deadline was seen to have passed. They came in time.
+    timely_orders: Option<usize>,
 }
 
-struct Task {
-    engine: Arc<Engine>,
-    sandbox: Arc<Sandbox>,
-    orders: mpsc::Receiver<(Order, Reply)>,
-    /// None while the egress process is being replaced. The guest has no way out then.
-    egress: Option<Attachment>,
-}
-
-/// Starts the task for a sandbox whose row is in the database, and lists the sandbox as running.
+/// Starts the task for a sandbox whose row is in the database, and lists the sandbox.
 pub(crate) fn supervise(
     engine: &Arc<Engine>,
     record: SandboxRecord,
-    machine: Machine,
-    egress: Option<Attachment>,
-    reservation: Reservation,
+    run: Option<Run>,
+    reservation: Option<Reservation>,
 ) -> Arc<Sandbox> {
     let span = tracing::info_span!(parent: None, "sandbox", id = record.id);
     let (sender, orders) = mpsc::channel(ORDER_QUEUE);
     let sandbox = Arc::new(Sandbox {
-        http: Http::new(machine.link.clone(), !record.network.hide_localhost_ports),
-        link: machine.link.clone(),
-        pid: machine.vm.jailed.pid(),
         record: Arc::new(record).into(),
+        live: None.into(),
         orders: sender,
+        is_left: false.into(),
     });
-    let mut task = Task { engine: engine.clone(), sandbox: sandbox.clone(), orders, egress };
-    engine.running.write().insert(sandbox.record().id.clone(), sandbox.clone());
-    let life = async move {
-        let ending = task.serve(&machine.vm).await;
-        task.end(ending, machine, reservation).await;
+    let task = Task {
+        engine: engine.clone(),
+        sandbox: sandbox.clone(),
+        run,
+        reservation,
+        orders,
+        retry_at: Instant::now(),
+        timely_orders: None,
     };
-    engine.tasks.spawn(life.instrument(span));
+    task.publish_vm();
+    engine.sandboxes.write().insert(sandbox.record().id.clone(), sandbox.clone());
+    engine.tasks.spawn(task.live().instrument(span));
     sandbox
 }
 
+enum Input {
+    Order(Order),
+    /// The cause for the metrics, and the reason, should the sandbox end of it.
+    Event(Event, &'static str, String),
+}
+
 impl Task {
-    async fn serve(&mut self, vm: &Vm) -> Ending {
-        let patience = Duration::from_secs(self.engine.settings.limits.hung_seconds.get().into());
-        let mut hung = std::pin::pin!(until_hung(vm, patience));
+    async fn live(mut self) {
+        if let Some(run) = self.run.as_mut().filter(|run| run.may_be_stopped) {
+            Box::pin(run.carry_on(&self.engine)).await;
+        }
         loop {
-            let Ok(left) =
-                Duration::try_from(Timestamp::now().duration_until(self.sandbox.record().end_at))
-            else {
-                return Ending::TimedOut;
+            // Boxed, so that a sandbox that only waits takes little memory.
+            let flow = match self.next().await {
+                Input::Order(order) => Box::pin(self.obey(order)).await,
+                Input::Event(event, cause, reason) => {
+                    Box::pin(self.react(event, cause, &reason)).await
+                }
             };
-            tokio::select! {
-                biased;
-                fate = vm.jailed.exited() => return Ending::Exited(fate),
-                stop = self.engine.stopping() => return Ending::Stopping(stop),
-                Some((order, reply)) = self.orders.recv() => match order {
-                    Order::Kill => return Ending::Killed(reply),
-                    order => drop(reply.send(self.change(order).await)),
-                },
-                () = sleep(left.min(LONGEST_SLEEP)) => {}
-                how = &mut hung => return Ending::Hung(how),
-                Some(()) = OptionFuture::from(self.egress.as_ref().map(Attachment::lost)) => self.egress = None,
-                () = sleep(REATTACH_DELAY), if self.egress.is_none() => self.attach(vm).await,
+            if flow.is_break() {
+                return;
             }
         }
     }
 
-    async fn change(&mut self, order: Order) -> Result<(), Error> {
-        let mut record = SandboxRecord::clone(&self.sandbox.record());
-        let mut new_rules = None;
+    async fn next(&mut self) -> Input {
+        let record = self.sandbox.record();
+        if self.run.is_none() && record.paused.is_none() {
+            return Input::Event(
+                Event::Lost,
+                "lost",
+                "its VMM ended while the daemon was not running".into(),
+            );
+        }
+        let due = async {
+            sleep_until(self.retry_at).await;
+            let Some(deadline) = deadline(&record) else {
+                return std::future::pending().await;
+            };
+            while let Ok(left) = Duration::try_from(Timestamp::now().duration_until(deadline)) {
+                sleep(left.min(LONGEST_SLEEP)).await;
+            }
+        };
+        let is_due = self.retry_at <= Instant::now()
+            && deadline(&record).is_some_and(|at| at <= Timestamp::now());
+        self.timely_orders = is_due.then(|| self.timely_orders.unwrap_or(self.orders.len()));
+        if let Some(count @ 1..) = &mut self.timely_orders
+            && let Ok(order) = self.orders.try_recv()
+        {
+            *count -= 1;
+            return Input::Order(order);
+        }
+        let watch = self.run.as_mut().map(|run| Box::pin(run.watch(&self.engine, &record.network)));
+        tokio::select! {
+            biased;
+            Some(finding) = OptionFuture::from(watch) => match finding {
+                Finding::Lost(cause, reason) => Input::Event(Event::Lost, cause, reason),
+                Finding::Idle => Input::Event(Event::Idle, "idle", "it was idle".into()),
+            },
+            () = async { if !is_due { due.await } } => match record.seems_paused() {
+                true => Input::Event(Event::Deadline, "retention", "it was paused for longer than its retention".into()),
+                false => Input::Event(Event::Deadline, "timeout", "its timeout passed".into()),
+            },
+            stop = self.engine.stopping() => Input::Event(Event::Stop(stop), "shutdown", "the daemon was stopped".into()),
+            Some(order) = self.orders.recv() => Input::Order(order),
+        }
+    }
+
+    async fn react(&mut self, event: Event, cause: &'static str, reason: &str) -> ControlFlow<()> {
+        let done = match self.decide(event) {
+            Move::End => return self.end(cause, reason, || ()).await,
+            Move::Leave => return self.leave(),
+            Move::FallBack => return self.fall_back(reason).await,
+            Move::Pause(keep, cause) => self.pause_unasked(keep, cause).await,
+            Move::Own(keep) => self.own(keep).await,
+            Move::Stay | Move::Refuse | Move::Resume => Ok(()),
+        };
+        if let Err(error) = done {
+            tracing::error!("it runs on although {reason}, because the pause failed: {error}");
+            if event == Event::Deadline {
+                self.retry_at = Instant::now() + RETRY_DELAY;
+            }
+        }
+        if let Event::Stop(_) = event { self.leave() } else { ControlFlow::Continue(()) }
+    }
+
+    /// The caller may have gone, so no reply has to arrive.
+    async fn obey(&mut self, order: Order) -> ControlFlow<()> {
         match order {
-            Order::EndAt(time) => record.end_at = time,
-            Order::EndNoSoonerThan(time) => record.end_at = record.end_at.max(time),
-            Order::SetEgress(Network { allow_internet_access, allow_out, deny_out, .. }) => {
+            Order::Kill(reply) => {
+                debug_assert_eq!(self.decide(Event::Kill), Move::End);
+                return self.end("kill", "it was killed", || drop(reply.send(Ok(())))).await;
+            }
+            Order::Change(change, reply) => drop(reply.send(self.change(change).await)),
+            Order::Pause(keep, reply) => drop(reply.send(self.pause_as_asked(keep).await)),
+            Order::Connect(connect, reply) => drop(reply.send(self.connect(connect).await)),
+            Order::Reach(reply) if reply.is_closed() => {}
+            Order::Reach(reply) => drop(reply.send(self.reach().await)),
+            Order::Checkpoint(keep, reply) => drop(reply.send(self.checkpoint(keep).await)),
+            Order::RollBack(saved, keep, reply) => {
+                drop(reply.send(self.roll_back(saved, keep).await))
+            }
+            Order::Nothing(reply) => drop(reply.send(Ok(()))),
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn decide(&self, event: Event) -> Move {
+        decide(&self.sandbox.record(), event)
+    }
+
+    async fn change(&mut self, change: Change) -> Result<(), Error> {
+        if let Change::EndAt(_) | Change::EndNoSoonerThan(_) = change {
+            match self.decide(Event::SetTimeout) {
+                Move::Refuse => return Err(self.is_paused().await),
+                Move::Resume => self.resume(Keep::Memory, 0).await?,
+                _ => {}
+            }
+        }
+        let (mut record, mut new_rules) = (self.copy_of_record(), None);
+        match change {
+            Change::EndAt(time) => record.end_at = time,
+            Change::EndNoSoonerThan(time) => record.end_at = record.end_at.max(time),
+            Change::Retention(seconds) => record.lifecycle.retention_seconds = seconds,
+            Change::Egress(Network { allow_internet_access, allow_out, deny_out, .. }) => {
                 record.network =
                     Network { allow_internet_access, allow_out, deny_out, ..record.network };
                 new_rules = Some(rules(&record.network)?);
             }
-            Order::Kill => unreachable!("a kill ends the loop"),
         }
-        self.engine.store.update_sandbox(&record).await.context("saving the change")?;
-        *self.sandbox.record.write() = Arc::new(record);
-        if let (Some(rules), Some(egress)) = (new_rules, &self.egress)
+        self.commit(record).await?;
+        if let (Some(rules), Some(run)) = (new_rules, &mut self.run)
+            && let Some(egress) = &run.egress
             && let Err(error) = egress.update(&rules).await
         {
             // The old rules go with the attachment, and the next one has the new.
             tracing::warn!("updating the egress rules: {error}");
-            self.egress = None;
+            run.egress = None;
         }
         Ok(())
     }
 
-    async fn attach(&mut self, vm: &Vm) {
-        if let Ok(rules) = rules(&self.sandbox.record().network) {
-            self.egress = self.engine.attach(vm.jailed.namespace(), &rules).await;
-        }
-    }
-
-    async fn end(mut self, ending: Ending, machine: Machine, reservation: Reservation) {
-        let (cause, reason) = match &ending {
-            Ending::Stopping(Stop::KeepSandboxes) => return machine.vm.jailed.abandon(),
-            Ending::Stopping(Stop::KillSandboxes) => ("shutdown", "the daemon was stopped".into()),
-            Ending::Killed(_) => ("kill", "it was killed".into()),
-            Ending::TimedOut => ("timeout", "its timeout passed".into()),
-            Ending::Exited(fate) => ("crash", format!("its VMM {fate}{}", machine.vm.last_words())),
-            Ending::Hung(how) => ("hang", format!("its VMM {how}{}", machine.vm.last_words())),
-        };
-        // The row goes first, so that whoever misses the sandbox finds the reason. A client whose
-        // stream breaks asks at once, so the link goes last.
-        let id = &self.sandbox.record().id;
-        let mut recorded = self.engine.store.end_sandbox(id, &reason).await;
-        self.engine.running.write().remove(id);
-        self.egress = None;
-        // Whoever has queued an order learns that it came too late.
-        drop(self.orders);
-        drop((machine, reservation));
-
-        self.engine.metrics.ended(cause);
-        match ending {
-            Ending::Exited(_) | Ending::Hung(_) => tracing::warn!(cause, "ended: {reason}"),
-            _ => tracing::info!(cause, "ended: {reason}"),
-        }
-        if let Ending::Killed(reply) = ending {
-            let _ = reply.send(Ok(()));
-        }
-        // On a full disk, cleaning this very slot may be what makes room.
-        while let Err(error) = recorded {
-            tracing::error!("recording the end: {error:#}");
-            if timeout(RECORD_RETRY_DELAY, self.engine.stopping()).await.is_ok() {
-                return;
+    async fn pause_as_asked(&mut self, keep: Keep) -> Result<(), Error> {
+        let (step, record) = (self.decide(Event::Pause(keep)), self.sandbox.record());
+        match step {
+            Move::Pause(keep, cause) => {
+                self.engine.check_quota(&record.team).await?;
+                self.engine.admission.check_disk()?;
+                self.pause(What::Settled(keep, ASKED_PATIENCE), cause, None).await
             }
-            recorded = self.engine.store.end_sandbox(id, &reason).await;
+            Move::Own(keep) => self.own(keep).await,
+            _ => Err(Error::Conflict(format!("sandbox {} is already paused", record.id))),
         }
     }
-}
 
-/// A question that fails doesn't count: that may be our own fault, as when descriptors run out.
-async fn until_hung(vm: &Vm, patience: Duration) -> String {
-    loop {
-        sleep(PING_INTERVAL.min(patience)).await;
-        match timeout(patience, vm.is_running()).await {
-            Ok(Ok(true)) => {}
-            Ok(Ok(false)) => return "has stopped the VM".into(),
-            Ok(Err(error)) => tracing::warn!("pinging the VMM: {error:#}"),
-            Err(_) => return format!("did not answer for {patience:?}"),
+    async fn connect(&mut self, Connect { timeout_seconds, keep }: Connect) -> Result<bool, Error> {
+        let seemed_paused = self.sandbox.record().seems_paused();
+        if self.decide(Event::Connect) == Move::Resume {
+            self.resume(if seemed_paused { keep } else { Keep::Memory }, timeout_seconds).await?;
         }
+        if !seemed_paused {
+            self.change(Change::EndNoSoonerThan(self.engine.deadline(timeout_seconds)?)).await?;
+        }
+        Ok(seemed_paused)
+    }
+
+    async fn reach(&mut self) -> Result<Arc<Live>, Error> {
+        if self.decide(Event::Traffic) == Move::Resume {
+            self.resume(Keep::Memory, self.woken_seconds()).await?;
+        }
+        match self.sandbox.live() {
+            Some(live) => Ok(live),
+            None => Err(self.is_paused().await),
+        }
+    }
+
+    async fn checkpoint(&mut self, keep: Keep) -> Result<Saved, Error> {
+        let record = self.sandbox.record();
+        if let Some(paused) = record.paused.as_ref().filter(|paused| paused.keep != keep) {
+            if record.seems_paused() {
+                let has = if paused.keep == Keep::Disk { "without" } else { "with" };
+                return Err(Error::Conflict(format!(
+                    "sandbox {} was paused {has} its memory; connect to it first",
+                    record.id
+                )));
+            }
+            self.resume(Keep::Memory, 0).await?;
+        }
+        match &mut self.run {
+            Some(run) => {
+                run.save(
+                    &self.engine,
+                    &self.sandbox.record(),
+                    What::Settled(keep, ASKED_PATIENCE),
+                    Then::RunOn,
+                )
+                .await
+            }
+            None => self.saved(),
+        }
+    }
+
+    /// How long a paused sandbox runs when whatever resumes it names no timeout. One that the
+    /// daemon paused gets what it had left.
+    pub fn woken_seconds(&self) -> u32 {
+        let record = self.sandbox.record();
+        if record.paused.as_ref().is_some_and(|paused| paused.cause == Cause::Shutdown) {
+            return 0;
+        }
+        let seconds = record.lifecycle.timeout_seconds.max(LEAST_WOKEN_SECONDS);
+        seconds.min(self.engine.settings.limits.max_timeout_seconds)
+    }
+
+    pub fn copy_of_record(&self) -> SandboxRecord {
+        SandboxRecord::clone(&self.sandbox.record())
+    }
+
+    pub async fn commit(&self, record: SandboxRecord) -> Result<(), Error> {
+        self.engine.store.update_sandbox(&record).await.context("saving the change")?;
+        *self.sandbox.record.write() = Arc::new(record);
+        Ok(())
+    }
+
+    pub fn publish_vm(&self) {
+        let network = &self.sandbox.record().network;
+        *self.sandbox.live.write() =
+            self.run.as_ref().map(|run| Arc::new(Live::new(&run.machine, network)));
+    }
+
+    /// Whoever has queued an order learns that it came too late.
+    pub fn refuse_orders(&mut self) {
+        self.orders.close();
+        while self.orders.try_recv().is_ok() {}
+    }
+
+    async fn is_paused(&self) -> Error {
+        Error::NotFound(self.engine.explain_missing(None, &self.sandbox.record().id).await)
     }
 }

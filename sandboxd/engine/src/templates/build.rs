@@ -7,19 +7,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use guest_image::{Kernel, Stock, link_or_copy, write_initramfs};
 use sandboxd_jail::{create_open_dir, inside};
-use sandboxd_runtime::prepare_boot;
+use sandboxd_runtime::{Origin, prepare_boot};
 use sandboxd_snapshot::{Template, WorkingSet, files};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use super::Library;
-use crate::guest::Control;
 use crate::machine::{Cloner, Machine};
 use crate::metrics::Stopwatch;
 
 /// Enough for a guest under nested emulation on a busy host.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(600);
-const KNOCK_INTERVAL: Duration = Duration::from_millis(200);
 /// For the guest to finish what the warm-up left it to do, which every clone would repeat.
 const SETTLING_TIME: Duration = Duration::from_millis(500);
 
@@ -47,6 +45,8 @@ impl Library {
         .await??;
 
         tracing::info!(
+            cpus = template.manifest.shape.cpus,
+            memory_mib = template.manifest.shape.memory_mib,
             "booting the {} template (once; sandboxes are restored from it)",
             stock.name
         );
@@ -78,7 +78,7 @@ async fn boot_and_save(stock: &Stock, template: &Template, cloner: &Cloner) -> R
     let vm = &machine.vm;
 
     let steps = async {
-        let mut control = vm.watching(wait_for_agent(&machine)).await?;
+        let mut control = machine.wait_for_agent().await?;
         // What is still dirty at the snapshot would be written to disk by every clone.
         let script = format!("{}; sync", stock.warm_up);
         machine.rehearse(&mut control, &template.manifest.defaults, &script).await?;
@@ -99,22 +99,10 @@ async fn boot_and_save(stock: &Stock, template: &Template, cloner: &Cloner) -> R
     Ok(())
 }
 
-async fn wait_for_agent(machine: &Machine) -> Result<Control> {
-    let mut patience = KNOCK_INTERVAL;
-    loop {
-        // A new attempt, because TCP's own retries soon come seconds apart.
-        match timeout(patience, Control::connect(&machine.link)).await {
-            Ok(Ok(control)) => return Ok(control),
-            Ok(Err(_)) => sleep(KNOCK_INTERVAL).await,
-            Err(_) => patience += patience / 20,
-        }
-    }
-}
-
 async fn record_working_set(template: &Template, cloner: &Cloner) -> Result<WorkingSet> {
     let clone = cloner.in_time(async {
         cloner
-            .restore(template, None, &mut Stopwatch::start())
+            .restore(&Origin::of(template.clone().into()), None, &mut Stopwatch::start())
             .await?
             .warm(&template.manifest.defaults)
             .await

@@ -1,17 +1,22 @@
 //! Finds a stock template's current build, or makes one.
 
 mod build;
+mod catalog;
 
 use std::collections::HashSet;
 use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use guest_image::{AGENT, Cache, Debian, Kernel, Stock, digest};
+use parking_lot::Mutex;
 use sandboxd_snapshot::{Agent, Defaults, Disk, Manifest, Shape, Template, WorkingSet};
 use sandboxd_store::{Store, TemplateRecord};
+use tokio_util::sync::CancellationToken;
 
+pub use self::catalog::Catalog;
 use crate::Settings;
 use crate::machine::Cloner;
 use crate::standby::Standbys;
@@ -21,10 +26,13 @@ use crate::standby::Standbys;
 pub struct Served {
     pub id: String,
     pub build_id: String,
-    pub template: Template,
+    pub template: Arc<Template>,
     /// None when prefetch is off.
     pub working_set: Option<Arc<WorkingSet>>,
     pub standbys: Standbys,
+    pub asked_at: Mutex<Instant>,
+    /// A variant makes way for another.
+    pub retired: CancellationToken,
 }
 
 #[derive(Debug)]
@@ -40,11 +48,12 @@ impl Library {
     pub async fn stock(
         &self,
         stock: &'static Stock,
+        variant: Option<Shape>,
         settings: &Settings,
         cloner: &Cloner,
         store: &Store,
     ) -> Result<Served> {
-        let manifest = manifest(stock, settings, cloner);
+        let (id, manifest) = (row_id(stock, variant), manifest(stock, variant, settings, cloner));
         let fingerprint = digest(&[
             AGENT,
             Kernel::cache_key().as_bytes(),
@@ -52,48 +61,51 @@ impl Library {
             stock.warm_up.as_bytes(),
             &serde_json::to_vec(&manifest)?,
         ]);
-        if let Some(record) = store.template(stock.name).await? {
+        if let Some(record) = store.template(&id).await? {
             if record.fingerprint != fingerprint {
                 tracing::info!(
                     "the {} template was built with other settings or software",
                     stock.name
                 );
             } else {
-                match self.open(record, settings) {
+                match self.serve(stock, record, settings) {
                     Ok(served) => return Ok(served),
                     Err(error) => tracing::warn!("{error:#}"),
                 }
             }
         }
 
-        let record = TemplateRecord {
-            id: stock.name.into(),
-            build_id: uuid::Uuid::new_v4().to_string(),
-            fingerprint,
-        };
+        let record = TemplateRecord { id, build_id: uuid::Uuid::new_v4().to_string(), fingerprint };
         let template = Template { folder: self.folder.join(&record.build_id), manifest };
         if let Err(error) = self.build(stock, &template, cloner).await {
             // If this fails too, the next start removes the folder.
             let _ = fs::remove_dir_all(&template.folder);
             return Err(error.context(format!("building the {} template", stock.name)));
         }
+        if variant.is_none() {
+            // Whatever has outdated the template has outdated its variants.
+            store.forget_stock_templates().await?;
+        }
         store.put_stock_template(&record).await?;
-        self.open(record, settings)
+        self.serve(stock, record, settings)
     }
 
-    fn open(&self, record: TemplateRecord, settings: &Settings) -> Result<Served> {
-        let template = Template::open(self.folder.join(&record.build_id))?;
+    pub fn open(&self, build_id: &str) -> Result<Arc<Template>> {
+        Template::open(self.folder.join(build_id)).map(Arc::new)
+    }
+
+    fn serve(&self, stock: &Stock, record: TemplateRecord, settings: &Settings) -> Result<Served> {
+        let template = self.open(&record.build_id)?;
         let working_set =
             settings.start.prefetch.then(|| WorkingSet::load(&template)).transpose()?;
-        if let Some(working_set) = &working_set {
-            working_set.read_ahead(&template).context("reading the working set")?;
-        }
         Ok(Served {
-            id: record.id,
+            id: stock.name.into(),
             build_id: record.build_id,
             template,
             working_set: working_set.map(Arc::new),
             standbys: Standbys::default(),
+            asked_at: Instant::now().into(),
+            retired: CancellationToken::new(),
         })
     }
 
@@ -111,16 +123,26 @@ impl Library {
     }
 }
 
-fn manifest(stock: &Stock, settings: &Settings, cloner: &Cloner) -> Manifest {
+fn row_id(stock: &Stock, variant: Option<Shape>) -> String {
+    let suffix = variant.map(|shape| format!("@{}x{}", shape.cpus, shape.memory_mib));
+    stock.name.to_owned() + &suffix.unwrap_or_default()
+}
+
+fn manifest(
+    stock: &Stock,
+    variant: Option<Shape>,
+    settings: &Settings,
+    cloner: &Cloner,
+) -> Manifest {
     let hypervisor = cloner.runtime.hypervisor().clone();
     let base = &settings.base;
     Manifest {
         format: Manifest::FORMAT,
-        shape: Shape {
+        shape: variant.unwrap_or(Shape {
             cpus: base.cpus.unwrap_or(if hypervisor.kvm { 2 } else { 1 }),
             memory_mib: base.memory_mib,
             disk_mib: base.disk_mib,
-        },
+        }),
         hypervisor,
         agent: Agent {
             protocol: guest_protocol::VERSION,

@@ -10,10 +10,12 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::TokioIo;
-use sandboxd_jail::Jailed;
+use sandboxd_jail::{Jailed, inside};
 use serde_json::json;
 use tokio::sync::Mutex;
 
+use super::state::{Devices, MEMORY_FILE, STATE_ONLY_FILE};
+use crate::state_folder::StateFolder;
 use crate::vm::Monitor;
 
 const MAX_REPLY_BYTES: usize = 1 << 20;
@@ -27,6 +29,13 @@ impl Api {
     /// during the restore is answered after it, so this seldom asks twice.
     pub async fn wait_for_vm(&self, vmm: &Jailed) -> Result<()> {
         while !self.call(vmm, Method::GET, "vm.info", String::new()).await?.0.is_success() {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        Ok(())
+    }
+
+    pub async fn wait_until_running(&self, vmm: &Jailed) -> Result<()> {
+        while !self.is_running(vmm).await? {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
         Ok(())
@@ -83,6 +92,16 @@ impl Monitor for Api {
     async fn save(&self, vmm: &Jailed, folder: &str) -> Result<()> {
         let body = json!({"destination_url": format!("file://{folder}")});
         self.demand(vmm, "vm.snapshot", body.to_string()).await
+    }
+
+    /// Cloud Hypervisor writes the memory last, and won't replace a file. So with one in its way it
+    /// fails just after the part that we want. So we go by whether that part is whole.
+    /// With the state-only patch, it stops there because we ask.
+    async fn save_devices(&self, vmm: &Jailed, folder: &StateFolder) -> Result<Vec<u8>> {
+        [MEMORY_FILE, STATE_ONLY_FILE].into_iter().try_for_each(|name| folder.touch(name))?;
+        let saved = self.save(vmm, inside::SAVING).await;
+        let devices = Devices::read(folder).map_err(|error| saved.err().unwrap_or(error))?;
+        Ok(serde_json::to_vec(&devices)?)
     }
 
     async fn is_running(&self, vmm: &Jailed) -> Result<bool> {

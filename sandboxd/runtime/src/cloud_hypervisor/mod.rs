@@ -1,23 +1,27 @@
-//! Cloud Hypervisor, unmodified, on KVM.
+//! Cloud Hypervisor on KVM. It needs no patch, and makes use of those that it has.
 //!
 //! A template boots with its memory in a shared mapping of a file, which a snapshot then skips.
 //! In the saved configuration that mapping is made private, so a clone maps the file
 //! copy-on-write. Every jail has the same paths, so one configuration serves all clones.
 
 mod api;
+mod patches;
+mod state;
 
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use sandboxd_jail::{Jailed, ReadySlot, inside};
+use sandboxd_jail::{Jailed, Mount, ReadySlot, inside};
 use sandboxd_snapshot::{Hypervisor, Memory, Template, files};
-use serde_json::{Value, json};
+use tokio::task::spawn_blocking;
 
 use self::api::Api;
+pub(crate) use self::patches::patches_of;
+use crate::origin::restore_folder;
 use crate::spec::{self, OVERLAY, in_slot, in_template};
-use crate::{Bundle, Runtime, Vm};
+use crate::{Bundle, Origin, Runtime, State, Vm};
 
 pub(crate) const NAME: &str = "cloud-hypervisor";
 pub(crate) const OLDEST: u32 = 53;
@@ -35,21 +39,92 @@ pub(crate) fn control(jailed: Jailed) -> Vm {
 }
 
 impl CloudHypervisor {
-    pub fn new(bundle: Bundle, version: String, cpu: Vec<String>) -> Self {
-        let hypervisor =
-            Hypervisor { name: NAME.into(), version, machine: MACHINE.into(), kvm: true, cpu };
-        Self { bundle, hypervisor }
+    pub fn new(bundle: Bundle, version: String, cpu: Vec<String>) -> Result<Self> {
+        let patches = patches_of(&bundle.command_line())?;
+        let hypervisor = Hypervisor {
+            name: NAME.into(),
+            version,
+            machine: MACHINE.into(),
+            kvm: true,
+            cpu,
+            patches,
+        };
+        Ok(Self { bundle, hypervisor })
     }
 
-    async fn start(
+    fn has(&self, patch: &str) -> bool {
+        self.hypervisor.patches.iter().any(|name| name == patch)
+    }
+
+    async fn launch(
         &self,
         slot: ReadySlot,
         template: &Template,
         mut options: Vec<(&str, String)>,
-    ) -> Result<Jailed> {
+        mounts: Vec<Mount>,
+    ) -> Result<(Vm, Api)> {
         options.push(("--api-socket", format!("fd={}", inside::CONTROL_FD)));
-        let launch = spec::launch(&self.bundle.program, spec::arguments(options), template);
-        slot.launch(launch).await
+        let launch =
+            spec::launch(&self.bundle.program, spec::arguments(options), template, mounts)?;
+        let (jailed, api) = (slot.launch(launch).await?, Api::default());
+        Ok((Vm { jailed, monitor: Box::new(api.clone()) }, api))
+    }
+
+    /// With no `mounts`, it is the template's own first boot.
+    async fn power_on(
+        &self,
+        slot: ReadySlot,
+        template: &Template,
+        mounts: Option<Vec<Mount>>,
+    ) -> Result<Vm> {
+        let manifest = &template.manifest;
+        let (disk, memory) = if mounts.is_some() {
+            let disk = format!("{},image_type=qcow2,backing_files=on", in_slot(OVERLAY));
+            (disk, format!("{},shared=off", in_template(files::MEMORY)))
+        } else {
+            let disk =
+                format!("{},image_type={}", in_slot(&manifest.disk.file), manifest.disk.format);
+            (disk, format!("{},shared=on", in_slot(files::MEMORY)))
+        };
+        let mut options = vec![
+            ("--kernel", in_slot(files::KERNEL)),
+            ("--initramfs", in_template(files::INITRAMFS)),
+            ("--cmdline", spec::kernel_command_line(manifest, true)),
+            ("--cpus", format!("boot={},nested=off", manifest.shape.cpus)),
+            ("--disk", format!("path={disk},direct=on")),
+            ("--net", format!("id=net,fd={},mac={}", inside::TAP_FD, spec::guest_mac())),
+            ("--serial", "tty".into()),
+            ("--console", "off".into()),
+        ];
+        let size = manifest.shape.memory_bytes();
+        match manifest.memory {
+            Memory::Copy => options.push(("--memory", format!("size={size}"))),
+            Memory::Mmap => options.extend([
+                ("--memory", "size=0".into()),
+                ("--memory-zone", format!("id=ram,size={size},file={memory}")),
+            ]),
+        }
+        // Unpatched, it frees nothing in a clone.
+        if self.has(patches::PAGE_REPORTING) {
+            options.push(("--balloon", "size=0,free_page_reporting=on".into()));
+        }
+        // With discard_writes the file is opened read-only and mapped privately.
+        let layers = manifest
+            .layers
+            .iter()
+            .map(|name| ("", format!("file={},discard_writes=on", in_template(name))));
+        options.push(("--pmem", String::new()));
+        options.extend(layers);
+
+        // A guest that resets would be booted anew, with no identity. So the kernel is there only
+        // until it has been loaded, and without one the VMM exits.
+        let kernel = slot.folder().join(files::KERNEL);
+        fs::hard_link(template.folder.join(files::KERNEL), &kernel)
+            .context("linking the kernel")?;
+        let (vm, api) = self.launch(slot, template, options, mounts.unwrap_or_default()).await?;
+        vm.watching(api.wait_until_running(&vm.jailed)).await?;
+        fs::remove_file(kernel)?;
+        Ok(vm)
     }
 }
 
@@ -64,75 +139,45 @@ impl Runtime for CloudHypervisor {
     }
 
     async fn boot(&self, slot: ReadySlot, template: &Template) -> Result<Vm> {
-        let manifest = &template.manifest;
-        let (disk, size) = (&manifest.disk, manifest.shape.memory_bytes());
-        let mut options = vec![
-            ("--kernel", in_template(files::KERNEL)),
-            ("--initramfs", in_template(files::INITRAMFS)),
-            ("--cmdline", spec::kernel_command_line(manifest)),
-            ("--cpus", format!("boot={},nested=off", manifest.shape.cpus)),
-            (
-                "--disk",
-                format!("path={},direct=on,image_type={}", in_slot(&disk.file), disk.format),
-            ),
-            ("--net", format!("id=net,fd={},mac={}", inside::TAP_FD, spec::guest_mac())),
-            ("--serial", "tty".into()),
-            ("--console", "off".into()),
-        ];
-        match manifest.memory {
-            Memory::Copy => options.push(("--memory", format!("size={size}"))),
-            Memory::Mmap => options.extend([
-                ("--memory", "size=0".into()),
-                (
-                    "--memory-zone",
-                    format!("id=ram,size={size},file={},shared=on", in_slot(files::MEMORY)),
-                ),
-            ]),
-        }
-        // With discard_writes the file is opened read-only and mapped privately.
-        let layers = manifest
-            .layers
-            .iter()
-            .map(|name| ("", format!("file={},discard_writes=on", in_template(name))));
-        options.push(("--pmem", String::new()));
-        options.extend(layers);
-        self.start(slot, template, options).await.map(control)
+        self.power_on(slot, template, None).await
+    }
+
+    fn maps_extents(&self) -> bool {
+        self.has(patches::EXTENTS)
     }
 
     fn adapt_state(&self, template: &Template) -> Result<()> {
-        let path = template.folder.join(files::STATE).join("config.json");
-        let mut config: Value = serde_json::from_slice(&fs::read(&path)?)?;
-        let mut changes = vec![
-            ("/disks/0/path", json!(in_slot(OVERLAY))),
-            ("/disks/0/image_type", json!("Qcow2")),
-            ("/disks/0/backing_files", json!(true)),
-            // A guest that resets would be booted anew, with no identity. With no kernel to load,
-            // the VMM exits.
-            ("/payload/kernel", json!("/the-guest-rebooted")),
-        ];
-        if template.manifest.memory == Memory::Mmap {
-            changes.push(("/memory/zones/0/file", json!(in_template(files::MEMORY))));
-            changes.push(("/memory/zones/0/shared", json!(false)));
-        }
-        for (pointer, value) in changes {
-            *config
-                .pointer_mut(pointer)
-                .with_context(|| format!("{} has no {pointer}", path.display()))? = value;
-        }
-        Ok(fs::write(path, serde_json::to_vec(&config)?)?)
+        state::adapt(template)
     }
 
-    async fn restore(&self, slot: ReadySlot, template: &Template) -> Result<Vm> {
-        spec::create_overlay(&slot, &template.manifest)?;
-        let source = format!(
-            "source_url=file://{},net_fds=[net@[{}]]",
-            in_template(files::STATE),
-            inside::TAP_FD
-        );
-        let (api, jailed) =
-            (Api::default(), self.start(slot, template, vec![("--restore", source)]).await?);
-        let vm = Vm { jailed, monitor: Box::new(api.clone()) };
+    async fn start(&self, slot: ReadySlot, origin: &Origin) -> Result<Vm> {
+        let (template, mut mounts) = (&origin.template, origin.furnish(&slot)?);
+        let (mut source, mut pages) = (in_template(files::STATE), None);
+        if let State::Off = origin.state {
+            return self.power_on(slot, template, Some(mounts)).await;
+        } else if origin.extents.is_some() || !matches!(origin.state, State::Template) {
+            let folder;
+            (folder, source) = restore_folder(&slot)?;
+            if let State::Saved(memory) = origin.state.clone() {
+                let file =
+                    state::lay_out(&folder, &memory, template.manifest.shape.memory_bytes())?;
+                pages =
+                    Some(spawn_blocking(move || memory.write_into(&file).map(|()| file)).await??);
+            } else {
+                state::copy_from_template(&folder, template)?;
+            }
+            let files = origin
+                .extents
+                .as_ref()
+                .map(|extents| state::list_extents(&folder, &source, extents));
+            mounts.extend([folder].into_iter().chain(files.transpose()?.into_iter().flatten()));
+        }
+        let restore = format!("source_url=file://{source},net_fds=[net@[{}]]", inside::TAP_FD);
+        let (vm, api) = self.launch(slot, template, vec![("--restore", restore)], mounts).await?;
         vm.watching(api.wait_for_vm(&vm.jailed)).await?;
+        if let Some(file) = pages {
+            spawn_blocking(move || file.set_len(0)).await??;
+        }
         Ok(vm)
     }
 }

@@ -4,16 +4,17 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
-use sandboxd_jail::Jailed;
+use sandboxd_jail::{Jailed, inside};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 
+use crate::state_folder::StateFolder;
 use crate::vm::Monitor;
 
 const MAX_LINE_BYTES: u64 = 64 << 10;
-const STREAM_FILE: &str = "stream";
+pub const STREAM_FILE: &str = "stream";
 
 #[derive(Clone, Debug, Default)]
 pub struct Qmp(Arc<Mutex<Option<Connection>>>);
@@ -24,6 +25,11 @@ struct Connection(BufReader<UnixStream>);
 impl Qmp {
     pub async fn load(&self, vmm: &Jailed, folder: &str) -> Result<()> {
         self.migrate(vmm, "migrate-incoming", folder).await.context("loading the template's state")
+    }
+
+    /// Returns once QEMU has set up its machine, and so mapped its memory.
+    pub async fn ready(&self, vmm: &Jailed) -> Result<()> {
+        self.run(vmm, &[], false).await.map(drop)
     }
 
     async fn migrate(&self, vmm: &Jailed, command: &str, folder: &str) -> Result<()> {
@@ -82,6 +88,14 @@ impl Monitor for Qmp {
 
     async fn save(&self, vmm: &Jailed, folder: &str) -> Result<()> {
         self.migrate(vmm, "migrate", folder).await
+    }
+
+    /// Despite its name the command needs no Xen. It writes a migration stream that has no RAM.
+    async fn save_devices(&self, vmm: &Jailed, folder: &StateFolder) -> Result<Vec<u8>> {
+        let arguments =
+            json!({"filename": format!("{}/{STREAM_FILE}", inside::SAVING), "live": false});
+        self.run(vmm, &[("xen-save-devices-state", arguments)], false).await?;
+        folder.read(STREAM_FILE)
     }
 
     async fn is_running(&self, vmm: &Jailed) -> Result<bool> {

@@ -1,0 +1,80 @@
+//! Readies the guest for a snapshot, and puts it back afterwards. `guest_protocol::Settle` says why.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+use tokio::task::{JoinHandle, spawn_blocking};
+
+use crate::process::freeze_commands;
+
+const CACHE_TYPE: &str = "/sys/block/vda/cache_type";
+/// What hasn't been written by then is in the snapshot's memory.
+const SYNC_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Commands don't stay frozen for longer, should the daemon never call again.
+const LONGEST_FREEZE: Duration = Duration::from_secs(30);
+
+pub struct Settling {
+    cache: Arc<Mutex<Cache>>,
+    /// While commands are frozen, the task that would thaw them.
+    freeze: parking_lot::Mutex<Option<JoinHandle<()>>>,
+}
+
+struct Cache {
+    /// A file of one block, beside the root and not in it.
+    barrier: File,
+    writes_through: bool,
+}
+
+impl Settling {
+    pub fn new(barrier: File) -> io::Result<Self> {
+        let cache = Cache { barrier, writes_through: false };
+        // Its block is allocated now, so that a full disk can still be saved.
+        cache.write_barrier()?;
+        Ok(Self { cache: Arc::new(cache.into()), freeze: None.into() })
+    }
+
+    pub async fn settle(&self, whole: bool) -> io::Result<()> {
+        let patience = if whole { Duration::MAX } else { SYNC_PATIENCE };
+        let _ = tokio::time::timeout(patience, spawn_blocking(rustix::fs::sync)).await;
+        freeze_commands(true)?;
+        let thaw = tokio::spawn(async {
+            tokio::time::sleep(LONGEST_FREEZE).await;
+            let _ = freeze_commands(false);
+        });
+        self.freeze.lock().replace(thaw).inspect(JoinHandle::abort);
+        let mut cache = self.cache.clone().lock_owned().await;
+        let settle = move || {
+            cache.writes_through = true;
+            fs::write(CACHE_TYPE, "write through")?;
+            // The flush that follows this write covers all earlier ones.
+            cache.write_barrier()
+        };
+        spawn_blocking(settle).await?
+    }
+
+    pub async fn release(&self) {
+        if self.freeze.lock().take().inspect(JoinHandle::abort).is_some() {
+            // This fails only if root in the guest has removed the cgroup.
+            let _ = freeze_commands(false);
+        }
+        let mut cache = self.cache.clone().lock_owned().await;
+        if cache.writes_through {
+            // Nobody waits for this: until it is done, writes are merely slower.
+            spawn_blocking(move || {
+                cache.writes_through = fs::write(CACHE_TYPE, "write back").is_err()
+            });
+        }
+    }
+}
+
+impl Cache {
+    fn write_barrier(&self) -> io::Result<()> {
+        self.barrier.write_all_at(&[1; 4096], 0)?;
+        self.barrier.sync_data()
+    }
+}

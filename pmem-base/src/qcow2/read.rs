@@ -1,0 +1,117 @@
+//! Reads the clusters that one file holds. A VMM may have written it, so nothing in it is trusted,
+//! and the backing path in its header is never followed.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use super::{
+    CLUSTER, CLUSTER_BITS, CLUSTER_BYTES, ENTRIES, L2_SPAN, MAGIC, MAX_DISK_BYTES, VERSION,
+    ZERO_FLAG,
+};
+
+const OFFSET_MASK: u64 = 0x00ff_ffff_ffff_fe00;
+const COMPRESSED_FLAG: u64 = 1 << 62;
+/// The one incompatible feature that leaves the tables as they are: refcounts may be stale.
+const DIRTY_FEATURE: u64 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cluster {
+    Zeros,
+    At(u64),
+}
+
+#[derive(Debug)]
+pub struct Layer {
+    file: File,
+    clusters: Vec<(u64, Cluster)>,
+}
+
+impl Layer {
+    pub fn open(path: &Path, disk_bytes: u64) -> io::Result<Self> {
+        let mut layer = Self { file: File::open(path)?, clusters: Vec::new() };
+        let mut header = [0; 80];
+        layer.file.read_exact_at(&mut header, 0)?;
+        let field = |at: usize, size: usize| {
+            header[at..at + size].iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
+        };
+        check(
+            header.starts_with(MAGIC) && field(4, 4) == VERSION.into(),
+            "it is not qcow2 version 3",
+        )?;
+        check(
+            field(24, 8) == disk_bytes && disk_bytes <= MAX_DISK_BYTES,
+            "its size is not the disk's",
+        )?;
+        check(
+            field(20, 4) == CLUSTER_BITS.into()
+                && field(32, 4) == 0
+                && field(72, 8) & !DIRTY_FEATURE == 0,
+            "it is marked as corrupt, or uses a feature that ours don't",
+        )?;
+        let (tables, length) = (disk_bytes.div_ceil(L2_SPAN), layer.file.metadata()?.len());
+        check(field(36, 4) >= tables, "its L1 table is too short")?;
+        let inside = |offset: u64| {
+            check(offset.is_multiple_of(CLUSTER) && offset < length, "a table points outside it")
+                .map(|()| offset)
+        };
+
+        let mut room = length.div_ceil(CLUSTER);
+        for (table, entry) in (0..tables).zip(layer.table(inside(field(40, 8))?)?) {
+            if entry & OFFSET_MASK == 0 {
+                continue;
+            }
+            let indexes = table * ENTRIES..disk_bytes.div_ceil(CLUSTER);
+            for (index, entry) in indexes.zip(layer.table(inside(entry & OFFSET_MASK)?)?) {
+                check(entry & COMPRESSED_FLAG == 0, "it has a compressed cluster")?;
+                if entry & ZERO_FLAG != 0 {
+                    layer.clusters.push((index, Cluster::Zeros));
+                } else if entry & OFFSET_MASK != 0 {
+                    // Or else a small file could have us copy one cluster until the disk is full.
+                    check(room > 0, "its tables name more clusters than it holds")?;
+                    room -= 1;
+                    layer.clusters.push((index, Cluster::At(inside(entry & OFFSET_MASK)?)));
+                }
+            }
+        }
+        Ok(layer)
+    }
+
+    /// By their place on the disk, in rising order.
+    pub fn clusters(&self) -> &[(u64, Cluster)] {
+        &self.clusters
+    }
+
+    pub fn find(&self, index: u64) -> Option<Cluster> {
+        let found = self.clusters.binary_search_by_key(&index, |entry| entry.0);
+        found.ok().map(|place| self.clusters[place].1)
+    }
+
+    pub fn read(&self, cluster: Cluster, buffer: &mut [u8; CLUSTER_BYTES]) -> io::Result<()> {
+        let mut done = 0;
+        // The file may end within its last cluster, whose rest is then zeros.
+        while let Cluster::At(offset) = cluster
+            && done < CLUSTER_BYTES
+            && let count @ 1.. = self.file.read_at(&mut buffer[done..], offset + done as u64)?
+        {
+            done += count;
+        }
+        buffer[done..].fill(0);
+        Ok(())
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    fn table(&self, offset: u64) -> io::Result<Vec<u64>> {
+        let mut bytes = [0; CLUSTER_BYTES];
+        self.read(Cluster::At(offset), &mut bytes)?;
+        Ok(bytes.as_chunks().0.iter().map(|entry| u64::from_be_bytes(*entry)).collect())
+    }
+}
+
+fn check(holds: bool, fault: &str) -> io::Result<()> {
+    if holds { Ok(()) } else { Err(io::Error::new(io::ErrorKind::InvalidData, fault)) }
+}

@@ -1,0 +1,74 @@
+//! The way to a sandbox's VM, for as long as that one runs.
+
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use guest_protocol::{JournalEntry, Sample};
+use hyper::body::Incoming;
+use hyper::{Request, Response};
+use sandboxd_jail::inside;
+use sandboxd_snapshot::MemoryUse;
+use sandboxd_store::Network;
+use serde::de::DeserializeOwned;
+
+use crate::Error;
+use crate::guest::{Control, GuestBody, Http, Link, Unreachable};
+use crate::machine::Machine;
+
+const AGENT_TIMEOUT: Duration = Duration::from_secs(20);
+
+#[derive(Debug)]
+pub struct Live {
+    link: Link,
+    http: Http,
+    pid: u32,
+}
+
+impl Live {
+    pub(super) fn new(machine: &Machine, network: &Network) -> Self {
+        Self {
+            http: Http::new(machine.link.clone(), !network.hide_localhost_ports),
+            link: machine.link.clone(),
+            pid: machine.vm.jailed.pid(),
+        }
+    }
+
+    /// Sends a user's request to a port of the guest.
+    pub async fn send(
+        &self,
+        port: u16,
+        request: Request<GuestBody>,
+    ) -> Result<Response<Incoming>, Unreachable> {
+        self.http.send(port, request).await
+    }
+
+    /// Resolves when the VM is gone, by a pause or a rollback too.
+    pub async fn ended(&self) {
+        self.link.ended().await;
+    }
+
+    pub async fn samples(&self) -> Result<Vec<Sample>, Error> {
+        self.ask("/metrics").await
+    }
+
+    pub async fn journal(&self) -> Result<Vec<JournalEntry>, Error> {
+        self.ask("/journal").await
+    }
+
+    async fn ask<T: DeserializeOwned + Default>(&self, path: &str) -> Result<T, Error> {
+        let call = async { Control::connect(&self.link).await?.get(path).await };
+        let late = |_| anyhow!("the guest's agent did not answer in {AGENT_TIMEOUT:?}");
+        tokio::select! {
+            biased;
+            () = self.ended() => Ok(T::default()),
+            answer = tokio::time::timeout(AGENT_TIMEOUT, call) => Ok(answer.map_err(late)??),
+        }
+    }
+
+    /// What it costs the host.
+    pub async fn memory(&self) -> Result<MemoryUse, Error> {
+        let pid = self.pid;
+        let used = tokio::task::spawn_blocking(move || MemoryUse::of(pid, inside::TEMPLATE)).await;
+        Ok(used.map_err(anyhow::Error::from)?.context("reading the VMM's memory use")?)
+    }
+}

@@ -1,0 +1,137 @@
+//! One run of a sandbox, from a start of its VM to the end of that VM, and the watch on it.
+
+use std::time::Duration;
+
+use futures_util::future::OptionFuture;
+use sandboxd_jail::Activity;
+use sandboxd_net::egress::Attachment;
+use sandboxd_store::Network;
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use super::rules;
+use crate::Engine;
+use crate::machine::Machine;
+
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+const REATTACH_DELAY: Duration = Duration::from_millis(500);
+/// A guest is idle while it uses less than this part of a core.
+const IDLE_SHARE: u32 = 20;
+
+/// Its fields are dropped in this order: the egress sockets must go before the slot does.
+#[derive(Debug)]
+pub struct Run {
+    /// None while the egress process is being replaced. The guest has no way out then.
+    pub egress: Option<Attachment>,
+    pub machine: Machine,
+    /// The last snapshot that was taken of it, which may be gone.
+    pub checkpoint: Option<String>,
+    /// Whether a snapshot may have left it stopped.
+    pub may_be_stopped: bool,
+    detached_at: Instant,
+    answered_at: Instant,
+    asked_at: Option<Instant>,
+    looked: (Instant, Option<Activity>),
+    busy_at: Instant,
+}
+
+pub enum Finding {
+    /// The cause for the metrics, and the reason.
+    Lost(&'static str, String),
+    Idle,
+}
+
+impl Run {
+    pub fn new(machine: Machine, egress: Option<Attachment>) -> Self {
+        let now = Instant::now();
+        Self {
+            egress,
+            machine,
+            checkpoint: None,
+            may_be_stopped: false,
+            detached_at: now,
+            answered_at: now,
+            asked_at: None,
+            looked: (now, None),
+            busy_at: now,
+        }
+    }
+
+    pub fn adopted(self) -> Self {
+        Self { may_be_stopped: true, ..self }
+    }
+
+    /// Lets it run on after a snapshot. If that fails, the next ping finds it stopped or hung.
+    pub async fn carry_on(&mut self, engine: &Engine) {
+        if let Err(error) = engine.cloner.in_time(self.machine.carry_on()).await {
+            tracing::warn!("waking the guest: {error:#}");
+        }
+        (self.may_be_stopped, self.asked_at) = (false, None);
+    }
+
+    /// Looks after the VM until there is something to decide. It may be cancelled at any time.
+    pub async fn watch(&mut self, engine: &Engine, network: &Network) -> Finding {
+        let seconds = |seconds: std::num::NonZeroU32| Duration::from_secs(seconds.get().into());
+        let (patience, idle) = (
+            seconds(engine.settings.limits.hung_seconds),
+            engine.settings.pause.idle_seconds.map(seconds),
+        );
+        loop {
+            let vm = &self.machine.vm;
+            let ping = async {
+                sleep_until(self.answered_at + PING_INTERVAL.min(patience)).await;
+                // An order may have cut the last question short, and taken long itself.
+                let late = *self.asked_at.get_or_insert_with(Instant::now) + patience;
+                timeout_at(late.max(Instant::now() + PING_INTERVAL.min(patience)), vm.is_running())
+                    .await
+            };
+            tokio::select! {
+                biased;
+                fate = vm.jailed.exited() => return Finding::Lost("crash", format!("its VMM {fate}{}", vm.last_words())),
+                answer = ping => {
+                    let hung = |how| Finding::Lost("hang", format!("its VMM {how}{}", vm.last_words()));
+                    match answer {
+                        Ok(Ok(true)) => {}
+                        Ok(Ok(false)) => return hung("has stopped the VM".into()),
+                        // That may be our own fault, as when descriptors run out.
+                        Ok(Err(error)) => tracing::warn!("pinging the VMM: {error:#}"),
+                        Err(_) => return hung(format!("did not answer for {patience:?}")),
+                    }
+                    (self.answered_at, self.asked_at) = (Instant::now(), None);
+                }
+                Some(()) = OptionFuture::from(self.egress.as_ref().map(Attachment::lost)) => {
+                    (self.egress, self.detached_at) = (None, Instant::now());
+                }
+                () = sleep_until(self.detached_at + REATTACH_DELAY), if self.egress.is_none() => {
+                    if let Ok(rules) = rules(network) {
+                        self.egress = engine.attach(vm.jailed.namespace(), &rules).await;
+                    }
+                    self.detached_at = Instant::now();
+                }
+                Some(()) = OptionFuture::from(idle.map(|idle| sleep_until(self.looked.0 + idle / 4))) => {
+                    if !self.has_been_quiet() {
+                        self.busy_at = Instant::now();
+                    } else if idle.is_some_and(|idle| self.busy_at.elapsed() >= idle) {
+                        self.busy_at = Instant::now();
+                        return Finding::Idle;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Since the last look. A command that is being waited for, or a call to a model, holds a
+    /// connection open, and so doesn't count as quiet.
+    pub fn has_been_quiet(&mut self) -> bool {
+        let look = (Instant::now(), self.machine.vm.jailed.activity().ok());
+        let ((then, Some(before)), (_, Some(now))) =
+            (std::mem::replace(&mut self.looked, look), look)
+        else {
+            return false;
+        };
+        // The kernel counts CPU time in hundredths of a second.
+        let allowed = then.elapsed() / IDLE_SHARE + Duration::from_millis(20);
+        !now.has_connections
+            && now.packets == before.packets
+            && now.cpu.saturating_sub(before.cpu) <= allowed
+    }
+}

@@ -1,0 +1,152 @@
+//! Takes a snapshot of a running sandbox.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use guest_protocol::Settle;
+use sandboxd_runtime::DISK_PATHS;
+use sandboxd_snapshot::{Draft, Memory, MemorySource, Source};
+use sandboxd_store::{Keep, SandboxRecord};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::Run;
+use crate::crash_point::crash_point;
+use crate::guest::Control;
+use crate::metrics::Stopwatch;
+use crate::seed::Saved;
+use crate::{Engine, Error};
+
+/// Half of what E2B's clients wait.
+pub const ASKED_PATIENCE: Duration = Duration::from_secs(30);
+/// How long a slow guest may hold a turn to save, before the next one in line gets it.
+const TURN_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug)]
+pub enum What {
+    /// The guest gets that long to ready its disk, and at most `limits.hung_seconds`.
+    Settled(Keep, Duration),
+    /// The disk as a power cut would leave it, which needs nothing of the guest.
+    BareDisk,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Then {
+    RunOn,
+    StayStopped,
+}
+
+pub(crate) fn copied_memory() -> Error {
+    Error::Unsupported(
+        "memory can't be saved with start.restore = \"copy\"; only the disk can".into(),
+    )
+}
+
+impl Run {
+    /// After a failure, the VM runs on.
+    pub async fn save(
+        &mut self,
+        engine: &Engine,
+        record: &SandboxRecord,
+        what: What,
+        then: Then,
+    ) -> Result<Saved, Error> {
+        let template = engine.library.open(&record.build_id)?;
+        let with_memory = matches!(what, What::Settled(Keep::Memory, _));
+        if with_memory && template.manifest.memory == Memory::Copy {
+            return Err(copied_memory());
+        }
+        let shelf = engine.shelves.of(&record.team)?;
+        let base = record
+            .base
+            .as_ref()
+            .map(|base| engine.shelves.get(&record.team, &base.snapshot))
+            .transpose()?;
+        let mapped =
+            base.clone().filter(|_| record.base.as_ref().is_some_and(|base| base.is_mapped));
+        let parent = self.checkpoint.as_ref().and_then(|id| shelf.get(id)).or(base);
+
+        let mut turn = Some(engine.admission.turn_to_save().await);
+        let mut watch = Stopwatch::start();
+        let mut step = |name| {
+            watch.lap(name);
+            crash_point(name);
+        };
+        let read = async {
+            if let What::Settled(keep, patience) = what {
+                let mut settled = std::pin::pin!(self.settle(engine, keep, patience));
+                if timeout(TURN_PATIENCE, &mut settled).await.ok().transpose()?.is_none() {
+                    turn = None;
+                    settled.await?;
+                    turn = Some(engine.admission.turn_to_save().await);
+                }
+            }
+            step("settle");
+            let vm = &self.machine.vm;
+            engine.cloner.in_time(vm.pause()).await?;
+            step("stop");
+            let mut memory = None;
+            if with_memory {
+                let (ram, hypervisor) =
+                    (vm.ram(template.manifest.shape)?, vm.hypervisor(&template)?);
+                let devices = engine.cloner.in_time(vm.save_devices()).await?;
+                memory = Some(MemorySource { ram, mapped, hypervisor, devices });
+            }
+            step("devices");
+            let (build, template) = (record.build_id.clone(), template.clone());
+            let source = Source {
+                build,
+                template,
+                parent,
+                overlay: vm.overlay(),
+                paths: DISK_PATHS,
+                memory,
+            };
+            let draft = vm
+                .watching(async { spawn_blocking(move || Draft::read(shelf, source)).await? })
+                .await?;
+            step("read");
+            Ok::<_, Error>(draft)
+        };
+        let draft = read.await;
+        let is_stopped = draft.is_ok() && then == Then::StayStopped;
+        let commit = async {
+            let _turn = turn;
+            let draft = draft?;
+            Ok::<_, Error>(
+                spawn_blocking(move || draft.commit()).await.map_err(anyhow::Error::from)??,
+            )
+        };
+        let carry_on = async {
+            if !is_stopped {
+                self.carry_on(engine).await;
+            }
+        };
+        let (snapshot, ()) = tokio::join!(commit, carry_on);
+        if snapshot.is_err() && is_stopped {
+            self.carry_on(engine).await;
+        }
+        let snapshot: Arc<_> = snapshot?;
+        step("sync");
+        engine.metrics.saved(&watch);
+        self.checkpoint = Some(snapshot.id.clone());
+        Ok(Saved { snapshot, build_id: record.build_id.clone(), template })
+    }
+
+    async fn settle(&self, engine: &Engine, keep: Keep, patience: Duration) -> Result<(), Error> {
+        let patience =
+            patience.min(Duration::from_secs(engine.settings.limits.hung_seconds.get().into()));
+        let call = async {
+            Control::connect(&self.machine.link)
+                .await?
+                .settle(Settle { whole: keep == Keep::Disk })
+                .await
+        };
+        let answer = timeout(patience, self.machine.vm.watching(call)).await;
+        let answer = answer.map_err(|_| anyhow!("it did not answer in {patience:?}")).flatten();
+        answer
+            .context("the guest's agent did not get its disk ready")
+            .map_err(|error| Error::Unresponsive(format!("{error:#}")))
+    }
+}

@@ -1,0 +1,136 @@
+//! What a sandbox starts from, and the checks and the files that it takes to start from that.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use sandboxd_runtime::{Origin, State};
+use sandboxd_snapshot::{Extents, Memory, Refused, Snapshot, Template, WorkingSet, files};
+use tokio::task::spawn_blocking;
+
+use crate::Engine;
+use crate::templates::Served;
+
+#[derive(Clone, Debug)]
+pub enum Seed {
+    Template(Arc<Served>),
+    Snapshot(Saved, Way),
+}
+
+/// A snapshot, with the build that it differs from.
+#[derive(Clone, Debug)]
+pub struct Saved {
+    pub snapshot: Arc<Snapshot>,
+    pub build_id: String,
+    pub template: Arc<Template>,
+}
+
+/// How a VM gets a snapshot's memory, unless it can map the packs in place. From a snapshot that
+/// has none, it boots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    /// The pages that differ are copied, and the template's stay shared with all its clones.
+    Private,
+    /// It maps an image of the whole, which pays when there are several.
+    Shared,
+    Boot,
+}
+
+impl Seed {
+    pub fn template(&self) -> &Arc<Template> {
+        match self {
+            Self::Template(served) => &served.template,
+            Self::Snapshot(saved, _) => &saved.template,
+        }
+    }
+
+    pub fn build_id(&self) -> &str {
+        match self {
+            Self::Template(served) => &served.build_id,
+            Self::Snapshot(saved, _) => &saved.build_id,
+        }
+    }
+}
+
+impl Engine {
+    pub(crate) async fn origin(self: &Arc<Self>, seed: &Seed) -> Result<Origin> {
+        let (saved, way) = match seed {
+            Seed::Template(served) => return self.served_origin(served),
+            Seed::Snapshot(saved, way) => (saved, way),
+        };
+        let origin = self.template_origin(saved.template.clone())?;
+        let (engine, snapshot, way) = (self.clone(), saved.snapshot.clone(), *way);
+        spawn_blocking(move || engine.add_snapshot(origin, snapshot, way)).await?
+    }
+
+    pub(crate) fn served_origin(&self, served: &Served) -> Result<Origin> {
+        let mut origin = self.template_origin(served.template.clone())?;
+        if let Some((set, memory)) = self.separable_working_set(served)
+            && let Some(part) = self.pool.part_of(&memory)?
+        {
+            origin.extents =
+                Some(Extents::of_working_set(set, part, served.template.manifest.shape)?.into());
+        }
+        Ok(origin)
+    }
+
+    /// The working set and the memory file, if the one can lie in another tier than the other.
+    pub(crate) fn separable_working_set<'a>(
+        &self,
+        served: &'a Served,
+    ) -> Option<(&'a WorkingSet, PathBuf)> {
+        let is_separable = self.pool.has_tiers()
+            && self.cloner.runtime.maps_extents()
+            && served.template.manifest.memory == Memory::Mmap;
+        Some((
+            served.working_set.as_ref().filter(|_| is_separable)?,
+            served.template.folder.join(files::MEMORY),
+        ))
+    }
+
+    fn template_origin(&self, template: Arc<Template>) -> Result<Origin> {
+        let mut origin = Origin::of(template.clone());
+        if self.pool.has_tiers() {
+            for name in template.mapped_files() {
+                let copy = self.pool.copy_of(&template.folder.join(name))?;
+                origin.stand_ins.extend(copy.map(|copy| (name.to_owned(), copy)));
+            }
+            self.catalog.used.notify_one();
+        }
+        Ok(origin)
+    }
+
+    fn add_snapshot(
+        &self,
+        mut origin: Origin,
+        snapshot: Arc<Snapshot>,
+        way: Way,
+    ) -> Result<Origin> {
+        // A boot is the way to the files of a damaged snapshot, so it checks nothing.
+        let memory = match way {
+            Way::Boot => None,
+            Way::Private | Way::Shared => snapshot.check_disk().and_then(|()| snapshot.memory())?,
+        };
+        origin.state = State::Off;
+        if let Some(mut memory) = memory {
+            let runtime = &self.cloner.runtime;
+            memory
+                .hypervisor
+                .fits(runtime.hypervisor())
+                .context(Refused::Incompatible(snapshot.id.clone()))?;
+            // A compressed pack can't be mapped, and is better copied to an image than to each VM.
+            if runtime.maps_extents() && !(way == Way::Shared && memory.has_compressed_packs()) {
+                origin.extents =
+                    Some(snapshot.extents(&mut memory, origin.template.manifest.shape)?.into());
+            } else if way == Way::Shared {
+                origin.stand_ins.retain(|(name, _)| name != files::MEMORY);
+                origin
+                    .stand_ins
+                    .push((files::MEMORY.into(), self.pool.image(&origin.template, &memory)?));
+                memory.forget_pages();
+            }
+            origin.state = State::Saved(memory.into());
+        }
+        Ok(Origin { disk: Some(snapshot), ..origin })
+    }
+}

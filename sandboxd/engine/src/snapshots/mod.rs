@@ -1,0 +1,118 @@
+//! Every team's snapshots, and the task that removes those that nothing needs.
+
+mod names;
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use sandboxd_snapshot::{Refused, Shelf, Snapshot};
+use sandboxd_store::TeamId;
+use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+pub use self::names::SnapshotName;
+use crate::Engine;
+use crate::seed::Saved;
+
+/// For whoever has just let go of a snapshot to finish doing so.
+const COLLECT_DELAY: Duration = Duration::from_millis(200);
+const COLLECT_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+pub struct Shelves {
+    folder: PathBuf,
+    by_team: Mutex<HashMap<String, Arc<Shelf>>>,
+    /// Something may have become garbage.
+    pub released: Notify,
+}
+
+impl Shelves {
+    pub fn open(folder: PathBuf) -> Result<Self> {
+        let mut by_team = HashMap::new();
+        for team in
+            fs::read_dir(&folder).with_context(|| format!("reading {}", folder.display()))?
+        {
+            let team = team?;
+            if let Some(id) =
+                team.file_name().to_str().filter(|name| name.parse::<uuid::Uuid>().is_ok())
+            {
+                by_team.insert(id.to_owned(), Shelf::open(team.path())?);
+            }
+        }
+        Ok(Self { folder, by_team: by_team.into(), released: Notify::new() })
+    }
+
+    pub fn of(&self, team: &TeamId) -> Result<Arc<Shelf>> {
+        let (mut by_team, id) = (self.by_team.lock(), team.as_str());
+        if !by_team.contains_key(id) {
+            by_team.insert(id.to_owned(), Shelf::open(self.folder.join(id))?);
+        }
+        Ok(by_team[id].clone())
+    }
+
+    pub fn get(&self, team: &TeamId, id: &str) -> Result<Arc<Snapshot>> {
+        self.of(team)?.get(id).context("its folder is missing").context(Refused::Damaged(id.into()))
+    }
+
+    fn all(&self) -> Vec<Arc<Shelf>> {
+        self.by_team.lock().values().cloned().collect()
+    }
+}
+
+impl Engine {
+    pub(crate) fn saved(&self, team: &TeamId, snapshot: &str, build_id: &str) -> Result<Saved> {
+        Ok(Saved {
+            snapshot: self.shelves.get(team, snapshot)?,
+            template: self.library.open(build_id)?,
+            build_id: build_id.into(),
+        })
+    }
+
+    pub(crate) async fn keep_collecting(self: Arc<Self>) {
+        loop {
+            if let Err(error) = self.collect().await {
+                tracing::warn!("removing unused snapshots: {error:#}");
+            }
+            let _ = timeout(COLLECT_INTERVAL, self.shelves.released.notified()).await;
+            sleep(COLLECT_DELAY).await;
+        }
+    }
+
+    async fn collect(self: &Arc<Self>) -> Result<()> {
+        let condemned: Vec<_> =
+            self.shelves.all().into_iter().map(|shelf| (shelf.condemn(), shelf)).collect();
+        if condemned.is_empty() {
+            return Ok(());
+        }
+        let (in_use, engine) = (self.store.snapshots_in_use().await?, self.clone());
+        spawn_blocking(move || {
+            let unused_for = Duration::from_secs(engine.settings.start.standby_idle_seconds.into());
+            engine.pool.trim_images(unused_for, |id| in_use.contains(id));
+            for (mut ids, shelf) in condemned {
+                ids.retain(|id| !in_use.contains(id));
+                shelf.remove(&ids)?;
+            }
+            Ok(())
+        })
+        .await?
+    }
+
+    pub(crate) async fn keep_compressing(self: Arc<Self>) {
+        let unused_for =
+            Duration::from_secs(self.settings.pause.compress_after_seconds.get().into());
+        loop {
+            sleep(unused_for / 8).await;
+            for shelf in self.shelves.all() {
+                if let Ok(Err(error)) = spawn_blocking(move || shelf.compress(unused_for)).await {
+                    tracing::warn!("{error:#}");
+                }
+            }
+        }
+    }
+}

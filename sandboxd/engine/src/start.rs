@@ -1,0 +1,114 @@
+//! Gets a sandbox a VM: a standby or a new clone, with the sandbox's identity and its way out.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::Context;
+use sandboxd_net::Namespace;
+use sandboxd_net::egress::{Attachment, Rules};
+use sandboxd_runtime::State;
+use sandboxd_store::{Base, SandboxRecord};
+
+use crate::machine::{Machine, Nameless, Persona};
+use crate::metrics::Stopwatch;
+use crate::sandbox::rules;
+use crate::seed::{Seed, Way};
+use crate::{Engine, Error};
+
+#[derive(Debug)]
+pub struct Started {
+    pub machine: Machine,
+    pub egress: Option<Attachment>,
+    /// For the metrics.
+    pub kind: &'static str,
+}
+
+impl Engine {
+    /// Brings `record` up to date with the VM. Saving it is up to the caller.
+    pub(crate) async fn start(
+        self: &Arc<Self>,
+        seed: &Seed,
+        record: &mut SandboxRecord,
+        watch: &mut Stopwatch,
+    ) -> Result<Started, Error> {
+        let (started, is_mapped) = self.launch(seed, record, watch).await?;
+        watch.lap("identity");
+        let (manifest, lease) = (&seed.template().manifest, started.machine.vm.jailed.lease());
+        (record.slot, record.lease) = (lease.slot, lease.id.clone());
+        record.build_id = seed.build_id().to_owned();
+        record.hypervisor = self.cloner.runtime.hypervisor().name.clone();
+        record.envd_version = manifest.agent.envd_version.clone();
+        record.disk_mib = manifest.shape.disk_mib;
+        if let Seed::Snapshot(saved, _) = seed {
+            record.base =
+                Some(Base { snapshot: saved.snapshot.id.clone(), is_own: false, is_mapped });
+        }
+        Ok(started)
+    }
+
+    async fn launch(
+        self: &Arc<Self>,
+        seed: &Seed,
+        record: &SandboxRecord,
+        watch: &mut Stopwatch,
+    ) -> Result<(Started, bool), Error> {
+        let rules = rules(&record.network)?;
+        let hand_out = async |clone: Nameless, kind| {
+            let namespace = clone.jailed().namespace().clone();
+            let identify = clone.identify(persona(record), &seed.template().manifest.defaults);
+            let attach = async {
+                // The guest gets its call first, and works on it meanwhile.
+                tokio::task::yield_now().await;
+                self.attach(&namespace, &rules).await
+            };
+            let (machine, egress) = tokio::join!(identify, attach);
+            anyhow::Ok(Started { machine: machine?, egress, kind })
+        };
+        watch.lap("admit");
+        if let Seed::Template(served) = seed
+            && let Some(standby) = served.standbys.take()
+        {
+            match self.cloner.in_time(hand_out(standby, "standby")).await {
+                Ok(started) => return Ok((started, false)),
+                Err(error) => {
+                    tracing::warn!("a standby failed, so a new clone takes its place: {error:#}")
+                }
+            }
+        }
+        let _turn = self.admission.turn().await?;
+        watch.lap("queue");
+        let origin = self.origin(seed).await?;
+        let is_mapped = matches!(origin.state, State::Saved(_))
+            && (origin.extents.is_some() || matches!(seed, Seed::Snapshot(_, Way::Shared)));
+        let kind = match origin.state {
+            State::Template => "on_demand",
+            State::Saved(_) if is_mapped => "mapped_snapshot",
+            State::Saved(_) => "copied_snapshot",
+            State::Off => "boot",
+        };
+        let served =
+            self.catalog.all().into_iter().find(|served| served.build_id == seed.build_id());
+        let working_set = served.and_then(|served| served.working_set.clone());
+        let restored = self.cloner.in_time(async {
+            hand_out(self.cloner.restore(&origin, working_set, watch).await?, kind).await
+        });
+        Ok((restored.await.context("starting the sandbox")?, is_mapped))
+    }
+
+    /// A sandbox starts even if this fails, and its task tries again.
+    pub(crate) async fn attach(&self, namespace: &Namespace, rules: &Rules) -> Option<Attachment> {
+        let attached = self.egress.attach(namespace, rules).await;
+        attached.inspect_err(|error| tracing::warn!("connecting egress: {error}")).ok()
+    }
+}
+
+fn persona(record: &SandboxRecord) -> Persona {
+    let ours = [
+        ("E2B_SANDBOX", "true"),
+        ("E2B_SANDBOX_ID", &record.id),
+        ("E2B_TEMPLATE_ID", &record.template_id),
+    ];
+    let mut env = BTreeMap::from(ours.map(|(name, value)| (name.to_owned(), value.to_owned())));
+    env.extend(record.env.clone());
+    Persona { hostname: record.id.clone(), access_token: record.access_token.clone(), env }
+}

@@ -1,0 +1,104 @@
+//! The files of a Cloud Hypervisor snapshot.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+
+use anyhow::{Context, Result};
+use sandboxd_jail::Mount;
+use sandboxd_snapshot::{Extent, Extents, Memory, SavedMemory, Template, files};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::spec::{OVERLAY, in_slot, in_template};
+use crate::state_folder::StateFolder;
+
+const CONFIG_FILE: &str = "config.json";
+const STATE_FILE: &str = "state.json";
+pub const MEMORY_FILE: &str = "memory-ranges";
+// These two mean something only to the patches.
+pub const STATE_ONLY_FILE: &str = "state-only";
+const EXTENTS_FILE: &str = "memory-extents";
+
+/// What a snapshot of ours stores of them.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Devices {
+    config: String,
+    state: String,
+}
+
+impl Devices {
+    /// It fails on a file that was cut short.
+    pub fn read(folder: &StateFolder) -> Result<Self> {
+        let read = |name| -> Result<String> {
+            let text = String::from_utf8(folder.read(name)?)?;
+            serde_json::from_str::<serde::de::IgnoredAny>(&text).context(name)?;
+            Ok(text)
+        };
+        Ok(Self { config: read(CONFIG_FILE)?, state: read(STATE_FILE)? })
+    }
+}
+
+/// Fills `folder` for a restore, and returns the file of pages. Cloud Hypervisor copies that file's
+/// data over the guest's memory and skips its holes. A tmpfs has those exactly where nothing was
+/// written; other file systems may differ, over zeros or around a write.
+pub fn lay_out(folder: &Mount, memory: &SavedMemory, bytes: u64) -> Result<File> {
+    let Devices { config, state } = serde_json::from_slice(&memory.devices)?;
+    for (name, text) in [(CONFIG_FILE, config), (STATE_FILE, state)] {
+        folder.create_file(name)?.write_all(text.as_bytes())?;
+    }
+    let pages = folder.create_file(MEMORY_FILE)?;
+    pages.set_len(bytes)?;
+    Ok(pages)
+}
+
+/// Lists the extents in `folder`, which the jail sees at `path`, and returns the mounts of their files.
+pub fn list_extents(folder: &Mount, path: &str, extents: &Extents) -> Result<Vec<Mount>> {
+    let name = |file: usize| format!("{file}{}", Extents::SUFFIX);
+    let line = |extent: &Extent| {
+        format!("{} {} {} {}\n", extent.start, extent.bytes, name(extent.file), extent.offset)
+    };
+    folder
+        .create_file(EXTENTS_FILE)?
+        .write_all(extents.list.iter().map(line).collect::<String>().as_bytes())?;
+    let mount = |(number, file): (usize, &File)| {
+        folder.create_file(&name(number))?;
+        // The very file that was found to be uncompressed.
+        Mount::shared(
+            format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref(),
+            format!("{path}/{}", name(number)),
+        )
+    };
+    extents.files.iter().enumerate().map(mount).collect()
+}
+
+pub fn copy_from_template(folder: &Mount, template: &Template) -> Result<()> {
+    for name in [CONFIG_FILE, STATE_FILE] {
+        std::io::copy(
+            &mut File::open(template.folder.join(files::STATE).join(name))?,
+            &mut folder.create_file(name)?,
+        )?;
+    }
+    Ok(())
+}
+
+/// Turns the configuration that a template booted with into that of its clones.
+pub fn adapt(template: &Template) -> Result<()> {
+    let path = template.folder.join(files::STATE).join(CONFIG_FILE);
+    let mut config: Value = serde_json::from_slice(&std::fs::read(&path)?)?;
+    let mut changes = vec![
+        ("/disks/0/path", json!(in_slot(OVERLAY))),
+        ("/disks/0/image_type", json!("Qcow2")),
+        ("/disks/0/backing_files", json!(true)),
+    ];
+    if template.manifest.memory == Memory::Mmap {
+        changes.push(("/memory/zones/0/file", json!(in_template(files::MEMORY))));
+        changes.push(("/memory/zones/0/shared", json!(false)));
+    }
+    for (pointer, value) in changes {
+        *config
+            .pointer_mut(pointer)
+            .with_context(|| format!("{} has no {pointer}", path.display()))? = value;
+    }
+    Ok(std::fs::write(path, serde_json::to_vec(&config)?)?)
+}

@@ -1,0 +1,70 @@
+//! What a VM starts from, and how its jail gets to see that.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use pmem_base::qcow2::{Backing, create_overlay};
+use sandboxd_jail::{Mount, ReadySlot, create_open_dir, inside};
+use sandboxd_snapshot::{DiskPaths, Extents, Placed, SavedMemory, Snapshot, Template};
+
+use crate::spec::{OVERLAY, in_slot, in_template};
+
+const LAYERS: &str = "layers";
+pub const DISK_PATHS: DiskPaths = DiskPaths { template: inside::TEMPLATE, layers: "/vm/layers" };
+/// Holds a snapshot's state until the VMM has read it.
+const RESTORE: &str = "restore";
+
+#[derive(Clone, Debug)]
+pub struct Origin {
+    pub template: Arc<Template>,
+    /// Files of the pool that take the place of the template's, by the names of those.
+    pub stand_ins: Vec<(String, Arc<Placed>)>,
+    /// Parts of files that are mapped over the memory file.
+    pub extents: Option<Arc<Extents>>,
+    /// Whose layers lie on the template's disk.
+    pub disk: Option<Arc<Snapshot>>,
+    pub state: State,
+}
+
+#[derive(Clone, Debug)]
+pub enum State {
+    Template,
+    /// A snapshot's, with those of its pages that no stand-in or extent has. They are copied.
+    Saved(Arc<SavedMemory>),
+    /// There is none: the VM boots.
+    Off,
+}
+
+impl Origin {
+    pub fn of(template: Arc<Template>) -> Self {
+        Self { template, stand_ins: Vec::new(), extents: None, disk: None, state: State::Template }
+    }
+
+    pub(crate) fn disk_layers(&self) -> usize {
+        self.disk.as_ref().map_or(0, |snapshot| snapshot.disk_layers())
+    }
+
+    /// Gives the slot its disk, and returns what must be mounted over the template.
+    pub(crate) fn furnish(&self, slot: &ReadySlot) -> Result<Vec<Mount>> {
+        let (path, format) = DISK_PATHS.below(self.disk_layers(), &self.template);
+        let backing =
+            Backing { path: &path, format, bytes: self.template.manifest.shape.disk_bytes() };
+        create_overlay(&slot.create_file(OVERLAY)?, backing)
+            .context("creating the sandbox's disk")?;
+
+        let stand_ins =
+            self.stand_ins.iter().map(|(name, file)| Mount::shared(&file.path, in_template(name)));
+        let mut mounts = stand_ins.collect::<Result<Vec<_>>>()?;
+        if let Some(snapshot) = &self.disk {
+            create_open_dir(&slot.folder().join(LAYERS))?;
+            mounts.push(Mount::shared(&snapshot.disk_folder(), in_slot(LAYERS))?);
+        }
+        Ok(mounts)
+    }
+}
+
+/// An empty folder in memory, and its path in the jail.
+pub(crate) fn restore_folder(slot: &ReadySlot) -> Result<(Mount, String)> {
+    create_open_dir(&slot.folder().join(RESTORE))?;
+    Ok((Mount::scratch(in_slot(RESTORE))?, in_slot(RESTORE)))
+}

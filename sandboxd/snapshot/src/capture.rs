@@ -1,0 +1,180 @@
+//! Works out which of a guest's pages need storing. A page that the template has is left out, one
+//! of zeros takes no data, and one that the team has stored before is named and not stored again.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use crate::Ram;
+use crate::mappings::{PAGE, PAGE_BYTES, Page};
+use crate::pack::{Digest, Pack, PackReader, PackWriter, digest};
+use crate::page_map::{PageMap, Place};
+use crate::saved_memory::BATCH_PAGES;
+
+/// A snapshot copies what it needs of a pack, rather than keep all of it alive for under an eighth.
+const LEAST_SHARE: u32 = 8;
+pub(crate) const MAX_PACKS: usize = 16;
+/// Stands for the pack that is being written, until the packs have their final numbers.
+const NEW: u32 = u32::MAX;
+
+/// What the guest's pages hold where it hasn't written them.
+#[derive(Debug)]
+pub(crate) enum Mapped {
+    Template,
+    Snapshot(PageMap, Vec<Arc<Pack>>),
+    /// A snapshot that can no longer be read, so every page is looked at.
+    Unknown,
+}
+
+#[derive(Debug)]
+pub(crate) struct Captured {
+    pub map: PageMap,
+    pub old_packs: Vec<Arc<Pack>>,
+    /// It comes after those.
+    pub new_pack: Option<PackWriter>,
+}
+
+struct Capture {
+    pages: BTreeMap<u32, Place>,
+    /// A pack that can't be opened has no reader.
+    old: Vec<(Arc<Pack>, Option<PackReader>)>,
+    writer: PackWriter,
+    written: HashMap<Digest, u32>,
+}
+
+/// `find` says where the team may have a page with that digest.
+pub(crate) fn capture(
+    ram: &dyn Ram,
+    template: &File,
+    mapped: Mapped,
+    find: impl Fn(&Digest) -> Option<(Arc<Pack>, u32)>,
+    folder: &Path,
+) -> Result<Captured> {
+    let mut this = Capture {
+        pages: BTreeMap::new(),
+        old: Vec::new(),
+        writer: PackWriter::new(folder)?,
+        written: HashMap::new(),
+    };
+    let mut ranges = ram.own_pages()?;
+    match mapped {
+        Mapped::Template => {}
+        Mapped::Snapshot(map, packs) => {
+            this.pages.extend(map.pages());
+            for pack in packs {
+                this.number_of(pack);
+            }
+        }
+        Mapped::Unknown => ranges = ram.all_pages(),
+    }
+
+    let (mut batch, mut original) = (Vec::new(), Vec::new());
+    for range in ranges {
+        for first in range.clone().step_by(BATCH_PAGES as usize) {
+            let count = usize::try_from((range.end - first).min(BATCH_PAGES.into()))?;
+            batch.resize(count, [0; PAGE_BYTES]);
+            original.resize(count, [0; PAGE_BYTES]);
+            ram.read(first, batch.as_flattened_mut())?;
+            template.read_exact_at(original.as_flattened_mut(), first * PAGE)?;
+            for ((number, page), original) in (u32::try_from(first)?..).zip(&batch).zip(&original) {
+                if page == original {
+                    this.pages.remove(&number);
+                } else {
+                    let place = this.place(page, &find)?;
+                    this.pages.insert(number, place);
+                }
+            }
+        }
+    }
+    this.compact(ram)
+}
+
+impl Capture {
+    fn place(
+        &mut self,
+        page: &Page,
+        find: impl Fn(&Digest) -> Option<(Arc<Pack>, u32)>,
+    ) -> Result<Place> {
+        if *page == [0; PAGE_BYTES] {
+            return Ok(Place::Zeros);
+        }
+        let digest = digest(page);
+        if let Some((pack, slot)) = find(&digest) {
+            // The bytes are compared, so that no damage on disk passes into a new snapshot.
+            let (pack, mut stored) = (self.number_of(pack), [[0; PAGE_BYTES]]);
+            if let Some(reader) = &mut self.old[pack as usize].1
+                && reader.read(slot, &mut stored).is_ok()
+                && stored[0] == *page
+            {
+                return Ok(Place::Stored { pack, slot });
+            }
+        }
+        self.store(page, digest)
+    }
+
+    fn store(&mut self, page: &Page, digest: Digest) -> Result<Place> {
+        let slot = match self.written.get(&digest) {
+            Some(&slot) => slot,
+            None => self.writer.push(page, digest)?,
+        };
+        self.written.insert(digest, slot);
+        Ok(Place::Stored { pack: NEW, slot })
+    }
+
+    fn number_of(&mut self, pack: Arc<Pack>) -> u32 {
+        let number =
+            self.old.iter().position(|(known, _)| Arc::ptr_eq(known, &pack)).unwrap_or_else(|| {
+                let reader = PackReader::open(&pack)
+                    .and_then(|reader| reader.digests(&pack).map(|_| reader));
+                self.old.push((pack, reader.ok()));
+                self.old.len() - 1
+            });
+        u32::try_from(number).expect("each was opened")
+    }
+
+    /// Keeps the old packs that it needs most, and stores anew what it needs of the others.
+    fn compact(mut self, ram: &dyn Ram) -> Result<Captured> {
+        let mut slots = vec![HashSet::new(); self.old.len()];
+        for place in self.pages.values() {
+            if let &Place::Stored { pack, slot } = place
+                && pack != NEW
+            {
+                slots[pack as usize].insert(slot);
+            }
+        }
+        let uses: Vec<_> = slots.into_iter().map(|slots| slots.len()).collect();
+        let is_worth_keeping = |&pack: &usize| {
+            self.old[pack]
+                .1
+                .as_ref()
+                .is_some_and(|reader| uses[pack] >= reader.pages.div_ceil(LEAST_SHARE) as usize)
+        };
+        let mut kept: Vec<_> = (0..self.old.len()).filter(is_worth_keeping).collect();
+        kept.sort_by_key(|&pack| std::cmp::Reverse(uses[pack]));
+        kept.truncate(MAX_PACKS - 1);
+
+        let (mut pages, mut page) = (std::mem::take(&mut self.pages), [0; PAGE_BYTES]);
+        for (&number, place) in &mut pages {
+            let number_in_kept = |pack| kept.iter().position(|&old| old == pack as usize);
+            if let Place::Stored { pack, .. } = *place
+                && pack != NEW
+                && number_in_kept(pack).is_none()
+            {
+                ram.read(number.into(), &mut page)?;
+                *place = self.store(&page, digest(&page))?;
+            }
+            if let Place::Stored { pack, .. } = place {
+                *pack = u32::try_from(number_in_kept(*pack).unwrap_or(kept.len()))?;
+            }
+        }
+        Ok(Captured {
+            map: PageMap::of(&pages),
+            old_packs: kept.iter().map(|&pack| self.old[pack].0.clone()).collect(),
+            new_pack: (!self.written.is_empty()).then_some(self.writer),
+        })
+    }
+}

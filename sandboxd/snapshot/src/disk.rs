@@ -1,0 +1,136 @@
+//! A snapshot's disk: a short chain of qcow2 layers on the template's.
+//!
+//! The layers that it has from its parent are hard links. We write the new one ourselves, from the
+//! clusters of the guest's overlay, so no hypervisor is ever given tables that another one wrote.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use pmem_base::qcow2::{Backing, CLUSTER_BYTES, Layer, LayerWriter};
+use rustix::fs::{Advice, fadvise};
+
+use crate::Template;
+
+/// Each layer costs every read that passes it. Cloud Hypervisor opens at most ten.
+pub(crate) const MAX_LAYERS: usize = 6;
+
+/// Where a VMM sees the template's folder, and the layers.
+#[derive(Clone, Copy, Debug)]
+pub struct DiskPaths {
+    pub template: &'static str,
+    pub layers: &'static str,
+}
+
+impl DiskPaths {
+    /// The path and the format of what lies under a layer, or an overlay, at this height.
+    pub fn below<'a>(&self, height: usize, template: &'a Template) -> (String, &'a str) {
+        let disk = &template.manifest.disk;
+        match height.checked_sub(1) {
+            Some(layer) => (format!("{}/{}", self.layers, layer_name(layer)), "qcow2"),
+            None => (format!("{}/{}", self.template, disk.file), &disk.format),
+        }
+    }
+}
+
+pub(crate) fn layer_name(layer: usize) -> String {
+    format!("{layer}.qcow2")
+}
+
+pub(crate) fn count(folder: &Path) -> usize {
+    (0..).take_while(|&layer| folder.join(layer_name(layer)).exists()).count()
+}
+
+fn open(folder: &Path, layer: usize, bytes: u64) -> Result<Layer> {
+    let name = layer_name(layer);
+    Layer::open(&folder.join(&name), bytes)
+        .with_context(|| format!("reading the disk layer {name}"))
+}
+
+/// It covers what the layer means, and so its tables too.
+pub(crate) fn digest(folder: &Path, layer: usize, bytes: u64) -> Result<String> {
+    let (layer, mut hasher, mut data) =
+        (open(folder, layer, bytes)?, blake3::Hasher::new(), [0; CLUSTER_BYTES]);
+    for &(index, cluster) in layer.clusters() {
+        layer.read(cluster, &mut data)?;
+        hasher.update(&index.to_le_bytes()).update(&data);
+    }
+    Ok(hasher.finalize().to_string())
+}
+
+#[derive(Debug)]
+pub(crate) struct SavedDisk {
+    /// How many of the parent's layers it has.
+    pub kept: usize,
+    /// The layer over those, which is yet to be synced, and its digest.
+    pub new: Option<(File, String)>,
+}
+
+/// Fills `folder` with what `overlay` shows, given that it lies on the layers in `parent`, or on
+/// older ones whose differences it holds.
+pub(crate) fn save(
+    overlay: &Path,
+    parent: Option<&Path>,
+    template: &Template,
+    paths: DiskPaths,
+    folder: &Path,
+) -> Result<SavedDisk> {
+    let bytes = template.manifest.shape.disk_bytes();
+    let (mut layers, mut kept) = (Vec::new(), 0);
+    if let Some(parent) = parent {
+        layers =
+            (0..count(parent)).map(|layer| open(parent, layer, bytes)).collect::<Result<_>>()?;
+        kept =
+            layers_to_keep(&layers.iter().map(|layer| layer.clusters().len()).collect::<Vec<_>>());
+        for name in (0..kept).map(layer_name) {
+            fs::hard_link(parent.join(&name), folder.join(&name))
+                .context("linking a disk layer")?;
+        }
+    }
+    layers.push(Layer::open(overlay, bytes).context("reading the sandbox's disk")?);
+    let (below, merged) = layers.split_at(kept);
+    let topmost: BTreeMap<_, _> = (merged.iter())
+        .flat_map(|layer| {
+            layer.clusters().iter().map(move |&(index, cluster)| (index, (layer, cluster)))
+        })
+        .collect();
+
+    let bottom = File::open(template.folder.join(&template.manifest.disk.file))?;
+    let path = folder.join(layer_name(kept));
+    let file = File::options().write(true).create_new(true).mode(0o444).open(&path)?;
+    let (backing, format) = paths.below(kept, template);
+    let mut writer = LayerWriter::new(&file, Backing { path: &backing, format, bytes })?;
+    let (mut hasher, mut new, mut old) =
+        (blake3::Hasher::new(), [0; CLUSTER_BYTES], [0; CLUSTER_BYTES]);
+    for (index, (layer, cluster)) in topmost {
+        layer.read(cluster, &mut new)?;
+        match below.iter().rev().find_map(|layer| Some((layer, layer.find(index)?))) {
+            Some((layer, cluster)) => layer.read(cluster, &mut old)?,
+            None => bottom.read_exact_at(&mut old, index * CLUSTER_BYTES as u64)?,
+        }
+        if new != old {
+            writer.put(index, &new)?;
+            hasher.update(&index.to_le_bytes()).update(&new);
+        }
+    }
+    writer.finish()?;
+    // The VMM writes past the page cache, so what we have read of its file is of no further use.
+    fadvise(layers[layers.len() - 1].file(), 0, None, Advice::DontNeed)?;
+    if hasher.count() == 0 {
+        fs::remove_file(path)?;
+        return Ok(SavedDisk { kept, new: None });
+    }
+    Ok(SavedDisk { kept, new: Some((file, hasher.finalize().to_string())) })
+}
+
+/// A full chain is merged from the lowest layer that is no larger than all above it together, so
+/// that a large layer is copied again only when as much has been written since.
+fn layers_to_keep(sizes: &[usize]) -> usize {
+    if sizes.len() < MAX_LAYERS {
+        return sizes.len();
+    }
+    let outgrown = (0..sizes.len()).find(|&layer| sizes[layer] <= sizes[layer + 1..].iter().sum());
+    outgrown.unwrap_or(usize::MAX).min(MAX_LAYERS - 1)
+}

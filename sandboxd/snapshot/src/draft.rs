@@ -1,0 +1,143 @@
+//! Makes a snapshot in two steps, so that the guest needn't wait for the disk: what is read from it
+//! while it is stopped, and what makes that durable. A draft that is dropped leaves nothing.
+
+use std::fs::{self, File, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+
+use crate::capture::{Captured, Mapped, capture};
+use crate::disk::{self, DiskPaths, SavedDisk};
+use crate::snapshot::{self, Contents, DiskKnowledge, MemoryContents, checksum};
+use crate::{Hypervisor, Ram, Shelf, Snapshot, Template, files};
+
+/// A stopped guest.
+#[derive(Debug)]
+pub struct Source<R> {
+    pub build: String,
+    pub template: Arc<Template>,
+    /// What it was started from, or a later snapshot of it.
+    pub parent: Option<Arc<Snapshot>>,
+    pub overlay: PathBuf,
+    pub paths: DiskPaths,
+    /// With none, only the disk is saved.
+    pub memory: Option<MemorySource<R>>,
+}
+
+#[derive(Debug)]
+pub struct MemorySource<R> {
+    pub ram: R,
+    /// The snapshot whose pages it maps, if it doesn't have them all as its own.
+    pub mapped: Option<Arc<Snapshot>>,
+    pub hypervisor: Hypervisor,
+    pub devices: Vec<u8>,
+}
+
+#[derive(Debug)]
+pub struct Draft {
+    shelf: Arc<Shelf>,
+    folder: TempDir,
+    contents: Contents,
+    disk: DiskKnowledge,
+    new_layer: Option<File>,
+    memory: Option<(Captured, Hypervisor, Vec<u8>)>,
+}
+
+impl Draft {
+    /// It blocks. The guest may run again when it returns.
+    pub fn read(shelf: Arc<Shelf>, source: Source<impl Ram>) -> Result<Self> {
+        let Source { build, template, parent, overlay, paths, memory } = source;
+        let shape = template.manifest.shape;
+        let folder = shelf.new_folder().context("creating the snapshot's folder")?;
+        let layers = folder.path().join(snapshot::DISK);
+        fs::create_dir(&layers)?;
+        fs::set_permissions(&layers, Permissions::from_mode(0o755))?;
+
+        let below = parent.as_ref().map(|parent| parent.disk_folder());
+        let SavedDisk { kept, new } =
+            disk::save(&overlay, below.as_deref(), &template, paths, &layers)
+                .context("saving the disk")?;
+        let mut disk = parent
+            .as_ref()
+            .map(|parent| parent.disk_knowledge(shape))
+            .transpose()?
+            .unwrap_or_default();
+        let (new_layer, digest) = new.unzip();
+        disk.digests.splice(kept.., digest);
+        disk.read = disk.read.min(kept);
+
+        let memory = memory.map(|MemorySource { ram, mapped, hypervisor, devices }| {
+            let mapped = match mapped.map(|snapshot| snapshot.memory()) {
+                None => Mapped::Template,
+                Some(Ok(Some(saved))) => Mapped::Snapshot(saved.map, saved.packs),
+                Some(_) => Mapped::Unknown,
+            };
+            let original = File::open(template.folder.join(files::MEMORY))?;
+            shelf.load_index();
+            let captured = capture(
+                &ram,
+                &original,
+                mapped,
+                |digest| shelf.find_page(digest),
+                &shelf.packs_folder(),
+            );
+            anyhow::Ok((captured.context("saving the memory")?, hypervisor, devices))
+        });
+        let parent = parent.map(|parent| parent.id.clone());
+        let contents = Contents { build, parent, shape, disk: disk.digests.clone(), memory: None };
+        Ok(Self { memory: memory.transpose()?, shelf, folder, contents, disk, new_layer })
+    }
+
+    /// Syncs it all to disk. It blocks.
+    pub fn commit(mut self) -> Result<Arc<Snapshot>> {
+        let path = self.folder.path().to_owned();
+        let mut unsynced = Vec::from_iter(self.new_layer);
+        let mut write = |name: &str, bytes: &[u8]| {
+            let mut file = File::create_new(path.join(name))?;
+            file.write_all(bytes).with_context(|| format!("writing the snapshot's {name}"))?;
+            unsynced.push(file);
+            anyhow::Ok(checksum(bytes))
+        };
+        let (mut packs, mut new_pack) = (Vec::new(), None);
+        if let Some((captured, hypervisor, devices)) = self.memory {
+            (packs, new_pack) = (captured.old_packs, captured.new_pack);
+            self.contents.memory = Some(MemoryContents {
+                hypervisor,
+                devices: write(snapshot::DEVICES, &devices)?,
+                map: write(snapshot::PAGE_MAP, &captured.map.encode())?,
+                packs: packs
+                    .iter()
+                    .map(|pack| pack.id.clone())
+                    .chain(new_pack.as_ref().map(|pack| pack.id()))
+                    .collect(),
+            });
+        }
+        write(snapshot::MANIFEST, self.contents.encode()?.as_bytes())?;
+        if let Some(writer) = new_pack {
+            packs.push(self.shelf.add_pack(writer).context("writing the snapshot's pages")?);
+        }
+        for folder in [
+            path.join(snapshot::DISK),
+            path.clone(),
+            self.shelf.packs_folder(),
+            self.shelf.folder.clone(),
+        ] {
+            unsynced.push(File::open(folder)?);
+        }
+        unsynced.iter().try_for_each(File::sync_all).context("syncing the snapshot")?;
+
+        let folder = self.folder.keep();
+        let id = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        Ok(self.shelf.add(Snapshot {
+            id,
+            folder,
+            packs: Some(packs),
+            disk: self.disk.into(),
+            are_pages_checked: false.into(),
+        }))
+    }
+}

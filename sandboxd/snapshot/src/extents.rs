@@ -1,0 +1,104 @@
+//! Parts of files that a VMM maps over its guest's memory file, where it can. A snapshot then needs
+//! no image: its packs are mapped in place, and shared with all else that has pages in them.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use crate::mappings::PAGE;
+use crate::pack::PackReader;
+use crate::page_map::{self, PageMap, Place};
+use crate::{Placed, SavedMemory, Shape, WorkingSet, files};
+
+/// Each takes up to two of a process's 65,530 mappings, and some microseconds of its start.
+const MAX_EXTENTS: usize = 8192;
+/// Where a large guest's memory is split around the hole below 4 GiB.
+const FIRST_REGION_PAGES: u64 = (3 << 30) / PAGE;
+
+#[derive(Debug, Default)]
+pub struct Extents {
+    pub files: Vec<File>,
+    pub list: Vec<Extent>,
+    /// What must stay in the pool while they are mapped.
+    pub placed: Option<Arc<Placed>>,
+}
+
+/// In bytes. `start` is a place in the memory file.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Extent {
+    pub start: u64,
+    pub bytes: u64,
+    pub file: usize,
+    pub offset: u64,
+}
+
+impl Extents {
+    /// Ends the names of their files, by which they are known among a VMM's mappings.
+    pub const SUFFIX: &str = ".pages";
+
+    /// For a copy of the memory file that has nothing but the working set.
+    pub fn of_working_set(set: &WorkingSet, copy: Arc<Placed>, shape: Shape) -> Result<Self> {
+        let ranges = set
+            .pages_of(files::MEMORY)
+            .iter()
+            .filter(|pages| may_map(pages, shape))
+            .take(MAX_EXTENTS);
+        let extent = |pages: &Range<u64>| Extent {
+            start: pages.start * PAGE,
+            bytes: (pages.end - pages.start) * PAGE,
+            file: 0,
+            offset: pages.start * PAGE,
+        };
+        Ok(Self {
+            files: vec![File::open(&copy.path)?],
+            list: ranges.map(extent).collect(),
+            placed: Some(copy),
+        })
+    }
+
+    pub(crate) fn take_from(memory: &mut SavedMemory, shape: Shape, check: bool) -> Result<Self> {
+        if check {
+            memory.replay(|_, _| Ok(()))?;
+        }
+        let mut this = Self::default();
+        let open = |pack| PackReader::open(pack).ok().filter(|reader| !reader.is_compressed());
+        let numbers: Vec<_> = (memory.packs.iter())
+            .map(|pack| {
+                open(pack).map(|reader| {
+                    this.files.push(reader.into_file());
+                    this.files.len() - 1
+                })
+            })
+            .collect();
+        let mut largest_first = std::mem::take(&mut memory.map.0);
+        largest_first.sort_by_key(|extent| std::cmp::Reverse(extent.count));
+        largest_first.retain(|&page_map::Extent { first, count, place }| {
+            let pages = u64::from(first)..u64::from(first) + u64::from(count);
+            if let Place::Stored { pack, slot } = place
+                && let Some(file) = numbers[pack as usize]
+                && may_map(&pages, shape)
+                && this.list.len() < MAX_EXTENTS
+            {
+                this.list.push(Extent {
+                    start: pages.start * PAGE,
+                    bytes: u64::from(count) * PAGE,
+                    file,
+                    offset: u64::from(slot) * PAGE,
+                });
+                return false;
+            }
+            true
+        });
+        memory.map = PageMap(largest_first);
+        Ok(this)
+    }
+}
+
+/// The pages at the ends of each region stay the memory file's, so that the region can be found.
+fn may_map(pages: &Range<u64>, shape: Shape) -> bool {
+    [0, FIRST_REGION_PAGES - 1, FIRST_REGION_PAGES, shape.pages() - 1]
+        .iter()
+        .all(|end| !pages.contains(end))
+}

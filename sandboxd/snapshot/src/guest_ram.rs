@@ -1,0 +1,228 @@
+//! A stopped guest's memory, reached through its VMM's process. Pages go by their number in the
+//! template's memory file.
+#![expect(unsafe_code, reason = "PAGEMAP_SCAN has no safe wrapper")]
+
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::files;
+use crate::mappings::{Mapping, PAGE};
+
+// From linux/fs.h.
+const PAGEMAP_SCAN: libc::Ioctl = 0xC060_6610;
+const PAGE_IS_FILE: u64 = 1 << 2;
+const PAGE_IS_PRESENT: u64 = 1 << 3;
+const PAGE_IS_SWAPPED: u64 = 1 << 4;
+// From the kernel's admin-guide/mm/pagemap.
+const ENTRY_IS_FILE: u64 = 1 << 61;
+const ENTRY_IS_SWAPPED: u64 = 1 << 62;
+const ENTRY_IS_PRESENT: u64 = 1 << 63;
+
+/// `struct pm_scan_arg`.
+#[repr(C)]
+#[derive(Default)]
+struct Scan {
+    size: u64,
+    flags: u64,
+    start: u64,
+    end: u64,
+    walk_end: u64,
+    found: u64,
+    found_capacity: u64,
+    max_pages: u64,
+    inverted: u64,
+    all_of: u64,
+    any_of: u64,
+    reported: u64,
+}
+
+/// What a snapshot needs of a guest's memory.
+pub trait Ram {
+    /// The pages that may differ from the file that it maps, in rising order.
+    fn own_pages(&self) -> io::Result<Vec<Range<u64>>>;
+    fn all_pages(&self) -> Vec<Range<u64>>;
+    /// Reads pages that lie within one of those ranges.
+    fn read(&self, first: u64, pages: &mut [u8]) -> io::Result<()>;
+}
+
+#[derive(Debug)]
+pub struct GuestRam {
+    memory: File,
+    pagemap: File,
+    /// Pages, and the address of the first. A large guest has two, around the hole below 4 GiB.
+    regions: Vec<(Range<u64>, u64)>,
+}
+
+impl GuestRam {
+    /// `folder` is the template's folder as the process sees it.
+    pub fn of(pid: u32, folder: &str, bytes: u64) -> Result<Self> {
+        let open = |name, write| {
+            File::options().read(true).write(write).open(format!("/proc/{pid}/{name}"))
+        };
+        let (memory, pagemap) = (open("mem", true)?, open("pagemap", false)?);
+        let maps = fs::read_to_string(format!("/proc/{pid}/maps"))?;
+        let mut regions: Vec<_> = (maps.lines().filter_map(Mapping::parse))
+            .filter(|mapping| mapping.file_in(folder) == Some(files::MEMORY))
+            .map(|Mapping { addresses, offset, .. }| {
+                let first = offset / PAGE;
+                (first..first + (addresses.end - addresses.start) / PAGE, addresses.start)
+            })
+            .collect();
+        regions.sort_by_key(|(pages, _)| pages.start);
+        // Extents may lie between the pieces of a region.
+        regions.dedup_by(|(pages, address), (before, base)| {
+            let is_same = *address == *base + (pages.start - before.start) * PAGE;
+            before.end = if is_same { pages.end } else { before.end };
+            is_same
+        });
+        let end =
+            regions.iter().try_fold(0, |end, (pages, _)| (pages.start == end).then_some(pages.end));
+        ensure!(
+            end == Some(bytes / PAGE),
+            "the VMM does not map the guest's memory once and whole"
+        );
+        Ok(Self { memory, pagemap, regions })
+    }
+
+    pub fn write(&self, mut first: u64, mut pages: &[u8]) -> Result<()> {
+        while !pages.is_empty() {
+            let (address, room) = self.locate(first)?;
+            let (now, later) = pages.split_at(pages.len().min(usize::try_from(room)?));
+            self.memory.write_all_at(now, address).context("writing the guest's memory")?;
+            (first, pages) = (first + now.len() as u64 / PAGE, later);
+        }
+        Ok(())
+    }
+
+    /// A page's address, and how many bytes of its region follow.
+    fn locate(&self, page: u64) -> io::Result<(u64, u64)> {
+        let region = self.regions.iter().find(|(pages, _)| pages.contains(&page));
+        let (pages, address) = region.ok_or(io::ErrorKind::InvalidInput)?;
+        Ok((address + (page - pages.start) * PAGE, (pages.end - page) * PAGE))
+    }
+
+    /// Visits only the page tables that exist, so its time doesn't grow with the guest's size.
+    fn scan(&self, addresses: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+        // Each is a `struct page_region`: start, end and categories.
+        let (mut batch, mut found) = ([[0_u64; 3]; 512], Vec::new());
+        let mut scan = Scan {
+            size: size_of::<Scan>() as u64,
+            start: addresses.start,
+            end: addresses.end,
+            found_capacity: batch.len() as u64,
+            inverted: PAGE_IS_FILE,
+            all_of: PAGE_IS_FILE,
+            any_of: PAGE_IS_PRESENT | PAGE_IS_SWAPPED,
+            ..Scan::default()
+        };
+        while scan.start < scan.end {
+            scan.found = batch.as_mut_ptr() as u64;
+            // SAFETY: the kernel writes `scan`, and at most `found_capacity` regions to `batch`.
+            let count =
+                unsafe { libc::ioctl(self.pagemap.as_raw_fd(), PAGEMAP_SCAN, &raw mut scan) };
+            let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
+            found.extend(batch[..count].iter().map(|&[start, end, _]| start..end));
+            // Some kernels report a `walk_end` that lies before the last region's end.
+            scan.start = scan.walk_end.max(found.last().map_or(0, |last| last.end));
+        }
+        Ok(found)
+    }
+
+    /// The same for kernels before 6.7, from an entry for each page.
+    fn list(&self, addresses: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+        let mut found: Vec<Range<u64>> = Vec::new();
+        for (address, entry) in entries(&self.pagemap, addresses)? {
+            if entry & (ENTRY_IS_PRESENT | ENTRY_IS_SWAPPED) != 0 && entry & ENTRY_IS_FILE == 0 {
+                match found.last_mut() {
+                    Some(last) if last.end == address => last.end += PAGE,
+                    _ => found.push(address..address + PAGE),
+                }
+            }
+        }
+        Ok(found)
+    }
+}
+
+impl Ram for GuestRam {
+    fn own_pages(&self) -> io::Result<Vec<Range<u64>>> {
+        let mut own = Vec::new();
+        for (pages, base) in &self.regions {
+            let addresses = *base..base + (pages.end - pages.start) * PAGE;
+            let found = match self.scan(addresses.clone()) {
+                Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => self.list(addresses),
+                other => other,
+            };
+            let page = |address| pages.start + (address - base) / PAGE;
+            own.extend(found?.into_iter().map(|range| page(range.start)..page(range.end)));
+        }
+        // A process that is dying has no pages, and only a read tells that apart.
+        self.read(0, &mut [0]).map(|()| own)
+    }
+
+    fn all_pages(&self) -> Vec<Range<u64>> {
+        self.regions.iter().map(|(pages, _)| pages.clone()).collect()
+    }
+
+    fn read(&self, first: u64, pages: &mut [u8]) -> io::Result<()> {
+        self.memory.read_exact_at(pages, self.locate(first)?.0)
+    }
+}
+
+/// The addresses of the pages that are in memory.
+pub(crate) fn present(
+    pagemap: &File,
+    addresses: Range<u64>,
+) -> io::Result<impl Iterator<Item = u64>> {
+    let present = entries(pagemap, addresses)?.filter(|(_, entry)| entry & ENTRY_IS_PRESENT != 0);
+    Ok(present.map(|(address, _)| address))
+}
+
+fn entries(
+    pagemap: &File,
+    addresses: Range<u64>,
+) -> io::Result<impl Iterator<Item = (u64, u64)> + use<>> {
+    let count =
+        usize::try_from((addresses.end - addresses.start) / PAGE).map_err(io::Error::other)?;
+    let mut entries = vec![[0; 8]; count];
+    pagemap.read_exact_at(entries.as_flattened_mut(), addresses.start / PAGE * 8)?;
+    let pages = (0..).map(move |page| addresses.start + page * PAGE);
+    Ok(pages.zip(entries.into_iter().map(u64::from_ne_bytes)))
+}
+
+#[cfg(test)]
+mod tests {
+    use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
+
+    use super::*;
+
+    #[test]
+    fn both_ways_find_the_written_pages_and_not_those_that_were_read() {
+        let (folder, size) = (tempfile::tempdir().unwrap(), 4096 * 4096);
+        let path = folder.path().join(files::MEMORY);
+        fs::write(&path, vec![7; size]).unwrap();
+        let file = FileOffset::new(File::open(path).unwrap(), 0);
+        let mapped = MmapRegion::<()>::build(
+            Some(file),
+            size,
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_PRIVATE,
+        )
+        .unwrap();
+        let ram =
+            GuestRam::of(std::process::id(), folder.path().to_str().unwrap(), size as u64).unwrap();
+
+        // More ranges than one scan returns.
+        let written: Vec<_> = (0..1300).map(|run| run * 3..run * 3 + 2).collect();
+        written.iter().for_each(|pages| ram.write(pages.start, &[1; 8192]).unwrap());
+        let bytes = mapped.as_volatile_slice();
+        assert_eq!([4096, 8192].map(|at| bytes.read_obj::<u8>(at).unwrap()), [1, 7]);
+        assert_eq!(ram.own_pages().unwrap(), written);
+        let addresses = ram.regions[0].1..ram.regions[0].1 + size as u64;
+        assert_eq!(ram.list(addresses).unwrap().len(), written.len());
+    }
+}

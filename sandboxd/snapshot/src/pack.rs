@@ -1,0 +1,197 @@
+//! A pack: the pages that one snapshot was the first of its team to store. It never changes, except
+//! that a cold one is compressed. `docs/formats.md` has the layout.
+
+use std::fs::{File, Permissions};
+use std::io::{BufWriter, Write};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+use tempfile::NamedTempFile;
+
+use crate::mappings::{PAGE, PAGE_BYTES, Page};
+
+pub(crate) type Digest = [u8; blake3::OUT_LEN];
+
+const PLAIN: [u8; 8] = *b"sbxpack1";
+const COMPRESSED: [u8; 8] = *b"sbxzstd1";
+const FOOTER_BYTES: u64 = 12;
+/// So that one page can be read without the rest.
+const FRAME_PAGES: u32 = 64;
+const FRAME_BYTES: usize = FRAME_PAGES as usize * PAGE_BYTES;
+
+/// Its file is named by the digest of its pages' digests.
+#[derive(Debug)]
+pub(crate) struct Pack {
+    pub id: String,
+    pub path: PathBuf,
+    pub last_used: Mutex<Instant>,
+}
+
+impl Pack {
+    pub fn new(folder: &Path, id: &str) -> Arc<Self> {
+        Arc::new(Self {
+            id: id.to_owned(),
+            path: folder.join(id),
+            last_used: Instant::now().into(),
+        })
+    }
+}
+
+pub(crate) fn digest(page: &Page) -> Digest {
+    blake3::hash(page).into()
+}
+
+fn id_of(digests: &[Digest]) -> String {
+    blake3::hash(digests.as_flattened()).to_string()
+}
+
+#[derive(Debug)]
+pub(crate) struct PackWriter {
+    file: BufWriter<NamedTempFile>,
+    pub digests: Vec<Digest>,
+}
+
+impl PackWriter {
+    pub fn new(folder: &Path) -> Result<Self> {
+        Ok(Self {
+            file: BufWriter::with_capacity(1 << 20, NamedTempFile::new_in(folder)?),
+            digests: Vec::new(),
+        })
+    }
+
+    /// Returns the page's slot.
+    pub fn push(&mut self, page: &Page, digest: Digest) -> Result<u32> {
+        self.file.write_all(page)?;
+        self.digests.push(digest);
+        Ok(u32::try_from(self.digests.len() - 1)?)
+    }
+
+    pub fn id(&self) -> String {
+        id_of(&self.digests)
+    }
+
+    /// The whole file, synced, with a temporary name.
+    pub fn finish(self) -> Result<NamedTempFile> {
+        end(self.file, &self.digests, PLAIN)
+    }
+}
+
+fn end(
+    mut file: BufWriter<NamedTempFile>,
+    digests: &[Digest],
+    magic: [u8; 8],
+) -> Result<NamedTempFile> {
+    file.write_all(digests.as_flattened())?;
+    file.write_all(&u32::try_from(digests.len())?.to_le_bytes())?;
+    file.write_all(&magic)?;
+    let file = file.into_inner().map_err(|error| error.into_error())?;
+    // A VMM may be given it to map.
+    file.as_file().set_permissions(Permissions::from_mode(0o444))?;
+    file.as_file().sync_all()?;
+    Ok(file)
+}
+
+#[derive(Debug)]
+pub(crate) struct PackReader {
+    file: File,
+    pub pages: u32,
+    digests_at: u64,
+    /// Where each frame ends, if it is compressed.
+    frames: Option<Vec<u64>>,
+    unpacked: Option<(u32, Vec<u8>)>,
+}
+
+impl PackReader {
+    pub fn open(pack: &Pack) -> Result<Self> {
+        *pack.last_used.lock() = Instant::now();
+        let file = File::open(&pack.path)?;
+        let footer_at =
+            file.metadata()?.len().checked_sub(FOOTER_BYTES).context("it is cut short")?;
+        let (mut count, mut magic) = ([0; 4], [0; 8]);
+        file.read_exact_at(&mut count, footer_at)?;
+        file.read_exact_at(&mut magic, footer_at + 4)?;
+        ensure!(magic == PLAIN || magic == COMPRESSED, "it is cut short, or from a newer sandboxd");
+        let pages = u32::from_le_bytes(count);
+        let before = |offset: u64, count: u32, size: u64| {
+            offset.checked_sub(u64::from(count) * size).context("it is cut short")
+        };
+        let digests_at = before(footer_at, pages, size_of::<Digest>() as u64)?;
+        let mut frames = None;
+        if magic == COMPRESSED {
+            let count = pages.div_ceil(FRAME_PAGES);
+            let table_at = before(digests_at, count, 8)?;
+            let mut ends = vec![[0; 8]; count as usize];
+            file.read_exact_at(ends.as_flattened_mut(), table_at)?;
+            frames = Some(ends.into_iter().map(u64::from_le_bytes).collect());
+        }
+        Ok(Self { file, pages, digests_at, frames, unpacked: None })
+    }
+
+    pub fn into_file(self) -> File {
+        self.file
+    }
+
+    pub fn is_compressed(&self) -> bool {
+        self.frames.is_some()
+    }
+
+    pub fn digests(&self, pack: &Pack) -> Result<Vec<Digest>> {
+        let mut digests = vec![Digest::default(); self.pages as usize];
+        self.file.read_exact_at(digests.as_flattened_mut(), self.digests_at)?;
+        ensure!(id_of(&digests) == pack.id, "its list of pages fails its checksum");
+        Ok(digests)
+    }
+
+    /// Reads pages from consecutive slots, and doesn't check them.
+    pub fn read(&mut self, first: u32, pages: &mut [Page]) -> Result<()> {
+        ensure!(u64::from(first) + pages.len() as u64 <= self.pages.into(), "it has too few pages");
+        let Some(ends) = &self.frames else {
+            return Ok(self
+                .file
+                .read_exact_at(pages.as_flattened_mut(), u64::from(first) * PAGE)?);
+        };
+        for (slot, page) in (first..).zip(pages) {
+            let number = slot / FRAME_PAGES;
+            let frame = match self.unpacked.take() {
+                Some((kept, frame)) if kept == number => frame,
+                _ => {
+                    let start = number.checked_sub(1).map_or(0, |before| ends[before as usize]);
+                    let length = usize::try_from(ends[number as usize].wrapping_sub(start))?;
+                    ensure!(
+                        length <= zstd::zstd_safe::compress_bound(FRAME_BYTES),
+                        "a frame is too long"
+                    );
+                    let mut packed = vec![0; length];
+                    self.file.read_exact_at(&mut packed, start)?;
+                    zstd::bulk::decompress(&packed, FRAME_BYTES)?
+                }
+            };
+            let found = frame.as_chunks().0.get((slot % FRAME_PAGES) as usize);
+            *page = *found.context("a frame is too short")?;
+            self.unpacked = Some((number, frame));
+        }
+        Ok(())
+    }
+
+    /// A compressed copy, synced, with a temporary name.
+    pub fn compress(&mut self, pack: &Pack, folder: &Path) -> Result<NamedTempFile> {
+        let digests = self.digests(pack)?;
+        let mut file = BufWriter::new(NamedTempFile::new_in(folder)?);
+        let mut compressor = zstd::bulk::Compressor::new(zstd::DEFAULT_COMPRESSION_LEVEL)?;
+        let (mut frame, mut ends, mut length) = (Vec::new(), Vec::new(), 0);
+        for first in (0..self.pages).step_by(FRAME_PAGES as usize) {
+            frame.resize((self.pages - first).min(FRAME_PAGES) as usize, [0; PAGE_BYTES]);
+            self.read(first, &mut frame)?;
+            let packed = compressor.compress(frame.as_flattened())?;
+            file.write_all(&packed)?;
+            length += packed.len() as u64;
+            ends.extend(length.to_le_bytes());
+        }
+        file.write_all(&ends)?;
+        end(file, &digests, COMPRESSED)
+    }
+}

@@ -1,0 +1,385 @@
+//! The files that guests map, each in the fastest tier that has room for it.
+//!
+//! The pool is a cache. It holds *copies* of templates' files, and *images*: a snapshot's memory
+//! laid out whole, so that its clones share it. The originals stay in the data folder, so a tier
+//! may be lost at any time that no guest maps it.
+
+mod tier;
+
+use std::collections::HashMap;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read, Seek};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use rustix::fs::{Advice, SeekFrom, fadvise, seek};
+use tempfile::NamedTempFile;
+
+pub use self::tier::{Tier, TierKind, TierSettings};
+use crate::mappings::{PAGE, PAGE_BYTES};
+use crate::{SavedMemory, Template, files};
+
+const COPY_PREFIX: &str = "template-";
+const IMAGE_PREFIX: &str = "snapshot-";
+const PART_SUFFIX: &str = "-working-set";
+const HALF_LIFE: Duration = Duration::from_secs(600);
+
+/// A file in a tier. It takes its room until it is evicted and no guest maps it.
+#[derive(Debug)]
+pub struct Placed {
+    pub path: PathBuf,
+    inode: u64,
+    tier: usize,
+    bytes: u64,
+    used: Arc<AtomicU64>,
+    is_evicted: AtomicBool,
+}
+
+impl Drop for Placed {
+    fn drop(&mut self) {
+        // A later copy may have taken its name.
+        if *self.is_evicted.get_mut()
+            && self.path.metadata().is_ok_and(|file| file.ino() == self.inode)
+        {
+            // What stays is found, and counted, at the next start.
+            let _ = fs::remove_file(&self.path);
+        }
+        self.used.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+#[derive(Debug)]
+struct Entry {
+    /// Its uses, each halved for every `HALF_LIFE` between it and the last.
+    uses: f64,
+    last_used: Instant,
+    placed: Option<Arc<Placed>>,
+    filling: Arc<Mutex<()>>,
+}
+
+impl Default for Entry {
+    fn default() -> Self {
+        Self { uses: 0.0, last_used: Instant::now(), placed: None, filling: Arc::default() }
+    }
+}
+
+impl Entry {
+    fn heat(&self) -> f64 {
+        self.uses * 0.5_f64.powf(self.last_used.elapsed().div_duration_f64(HALF_LIFE))
+    }
+
+    fn unmapped(&self) -> Option<&Placed> {
+        self.placed.as_ref().filter(|placed| Arc::strong_count(placed) == 1).map(Arc::as_ref)
+    }
+
+    fn evict(&mut self) -> Option<Arc<Placed>> {
+        self.placed.take().inspect(|placed| placed.is_evicted.store(true, Relaxed))
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Size<'a> {
+    /// The original's data, and that many bytes more.
+    WholeAnd(u64),
+    Only(&'a [Range<u64>]),
+}
+
+#[derive(Debug)]
+pub struct Pool {
+    tiers: Vec<(Tier, Arc<AtomicU64>)>,
+    entries: Mutex<HashMap<String, Entry>>,
+}
+
+impl Pool {
+    /// Copies were synced, and are kept from the last run. Images were not.
+    pub fn open(tiers: Vec<Tier>) -> Result<Self> {
+        tiers.iter().try_for_each(Tier::prepare)?;
+        let pool = Self {
+            tiers: tiers.into_iter().map(|tier| (tier, Arc::default())).collect(),
+            entries: Mutex::default(),
+        };
+        for (number, (tier, _)) in pool.tiers.iter().enumerate() {
+            for file in fs::read_dir(&tier.folder)? {
+                let (file, mut entries) = (file?, pool.entries.lock());
+                let key = file.file_name().to_string_lossy().into_owned();
+                if key.starts_with(COPY_PREFIX) && !entries.contains_key(&key) {
+                    let mut placed = pool.take_room(number, &key, file.metadata()?.blocks() * 512);
+                    placed.inode = file.metadata()?.ino();
+                    entries.entry(key).or_default().placed = Some(Arc::new(placed));
+                } else {
+                    fs::remove_file(file.path())
+                        .with_context(|| format!("removing {}", file.path().display()))?;
+                }
+            }
+        }
+        Ok(pool)
+    }
+
+    pub fn has_tiers(&self) -> bool {
+        self.tiers.len() > 1
+    }
+
+    /// The copy of one of a template's files, if there is one. This counts as a use.
+    pub fn copy_of(&self, original: &Path) -> Result<Option<Arc<Placed>>> {
+        Ok(self.note_use(&copy_key(original)?))
+    }
+
+    /// Copies it to a faster tier, if it is hot enough for one. Says whether it did. It blocks.
+    pub fn promote(&self, original: &Path) -> Result<bool> {
+        let key = copy_key(original)?;
+        let fill = |copy: &File| {
+            let original = File::open(original)?;
+            copy_data(&original, copy)?;
+            // Guests map the copy from now on.
+            fadvise(&original, 0, None, Advice::DontNeed)?;
+            Ok(copy.sync_all()?)
+        };
+        let placed = self.place(&key, self.tier_of(&key), original, Size::WholeAnd(0), fill);
+        Ok(placed.with_context(|| format!("copying {} to the pool", original.display()))?.is_some())
+    }
+
+    /// The copy of some pages of a file, if it lies in a faster tier than the whole. This counts as a use.
+    pub fn part_of(&self, original: &Path) -> Result<Option<Arc<Placed>>> {
+        let key = copy_key(original)?;
+        Ok(self
+            .note_use(&format!("{key}{PART_SUFFIX}"))
+            .filter(|part| part.tier < self.tier_of(&key)))
+    }
+
+    /// Like [`Self::promote`], for a file that is too large for a tier in which these pages fit.
+    pub fn promote_part(&self, original: &Path, pages: &[Range<u64>]) -> Result<bool> {
+        let whole = copy_key(original)?;
+        let key = format!("{whole}{PART_SUFFIX}");
+        let fill = |copy: &File| {
+            let (original, mut page) = (File::open(original)?, [0; PAGE_BYTES]);
+            for number in pages.iter().cloned().flatten() {
+                original.read_exact_at(&mut page, number * PAGE)?;
+                copy.write_all_at(&page, number * PAGE)?;
+            }
+            Ok(copy.sync_all()?)
+        };
+        Ok(self
+            .place(
+                &key,
+                self.tier_of(&whole).min(self.tier_of(&key)),
+                original,
+                Size::Only(pages),
+                fill,
+            )?
+            .is_some())
+    }
+
+    /// The image of a snapshot's memory, which is made if there is none. It blocks.
+    pub fn image(&self, template: &Template, memory: &SavedMemory) -> Result<Arc<Placed>> {
+        let key = format!("{IMAGE_PREFIX}{}", memory.snapshot);
+        let filling = self.entries.lock().entry(key.clone()).or_default().filling.clone();
+        let _turn = filling.lock();
+        if let Some(image) = self.note_use(&key) {
+            return Ok(image);
+        }
+        let original = template.folder.join(files::MEMORY);
+        let fill = |image: &File| {
+            copy_data(&File::open(&original)?, image).context("copying the template's memory")?;
+            memory.write_into(image)
+        };
+        self.place(&key, self.tiers.len(), &original, Size::WholeAnd(memory.bytes()), fill)?
+            .context("the pool has no room")
+    }
+
+    /// Evicts each image that no guest maps, unless it was used lately and its snapshot `exists`.
+    pub fn trim_images(&self, unused_for: Duration, exists: impl Fn(&str) -> bool) {
+        self.evict_where(|key, entry| {
+            key.strip_prefix(IMAGE_PREFIX)
+                .is_some_and(|id| entry.last_used.elapsed() >= unused_for || !exists(id))
+        });
+    }
+
+    /// Evicts the copies of all but these files.
+    pub fn trim_copies(&self, originals: &[PathBuf]) {
+        let keys: Vec<_> =
+            originals.iter().filter_map(|original| copy_key(original).ok()).collect();
+        self.evict_where(|key, _| {
+            key.starts_with(COPY_PREFIX)
+                && !keys.iter().any(|kept| kept == key.trim_end_matches(PART_SUFFIX))
+        });
+    }
+
+    fn evict_where(&self, is_unwanted: impl Fn(&str, &Entry) -> bool) {
+        let is_idle = |entry: &Entry| {
+            Arc::strong_count(&entry.filling) == 1
+                && (entry.placed.is_none() || entry.unmapped().is_some())
+        };
+        let gone: Vec<_> = self
+            .entries
+            .lock()
+            .extract_if(|key, entry| is_idle(entry) && is_unwanted(key, entry))
+            .collect();
+        gone.into_iter().for_each(|(_, mut entry)| drop(entry.evict()));
+    }
+
+    fn tier_of(&self, key: &str) -> usize {
+        let tier = self.entries.lock().get(key).and_then(|entry| Some(entry.placed.as_ref()?.tier));
+        tier.unwrap_or(self.tiers.len() - 1)
+    }
+
+    fn note_use(&self, key: &str) -> Option<Arc<Placed>> {
+        let mut entries = self.entries.lock();
+        let entry = entries.entry(key.to_owned()).or_default();
+        (entry.uses, entry.last_used) = (entry.heat() + 1.0, Instant::now());
+        entry.placed.clone()
+    }
+
+    /// Fills a file as long as `original`, in one of the first `tiers`.
+    fn place(
+        &self,
+        key: &str,
+        tiers: usize,
+        original: &Path,
+        size: Size,
+        fill: impl Fn(&File) -> Result<()>,
+    ) -> Result<Option<Arc<Placed>>> {
+        let original = original.metadata()?;
+        let whole = Vec::from_iter(std::iter::once(0..original.len().div_ceil(PAGE)));
+        for (number, (tier, _)) in self.tiers.iter().enumerate().take(tiers) {
+            let (bytes, allocated) = match size {
+                Size::Only(pages) => {
+                    (pages.iter().map(|pages| (pages.end - pages.start) * PAGE).sum(), pages)
+                }
+                Size::WholeAnd(_) if tier.is_volatile() => (original.len(), &whole[..]),
+                Size::WholeAnd(more) => (original.blocks() * 512 + more, &whole[..]),
+            };
+            let Some(mut placed) = self.make_room(number, key, bytes) else {
+                continue;
+            };
+            let write = || -> Result<u64> {
+                let file = NamedTempFile::new_in(&tier.folder)?;
+                file.as_file().set_len(original.len())?;
+                tier.allocate(file.as_file(), allocated)?;
+                fill(file.as_file())?;
+                file.as_file().set_permissions(Permissions::from_mode(0o444))?;
+                Ok(file.persist(&placed.path)?.metadata()?.ino())
+            };
+            let is_full = |error: &anyhow::Error| {
+                error
+                    .downcast_ref::<io::Error>()
+                    .is_some_and(|error| error.kind() == io::ErrorKind::StorageFull)
+            };
+            placed.inode = match write() {
+                // Others may use its file system too.
+                Err(error) if is_full(&error) && tier.capacity.is_some() => continue,
+                other => other?,
+            };
+            let (placed, mut entries) = (Arc::new(placed), self.entries.lock());
+            let entry = entries.entry(key.to_owned()).or_default();
+            let _slower = entry.evict();
+            entry.placed = Some(placed.clone());
+            return Ok(Some(placed));
+        }
+        Ok(None)
+    }
+
+    /// Only what no guest maps gives way, and only to a file that is twice as hot, so that two
+    /// don't take turns.
+    fn make_room(&self, number: usize, key: &str, bytes: u64) -> Option<Placed> {
+        let ((tier, used), mut entries) = (&self.tiers[number], self.entries.lock());
+        let heat = entries.get(key).map_or(0.0, Entry::heat);
+        let mut lacking =
+            (used.load(Relaxed) + bytes).saturating_sub(tier.capacity.unwrap_or(u64::MAX));
+        let mut colder: Vec<_> =
+            entries.values_mut().filter(|entry| entry.heat() * 2.0 <= heat).collect();
+        colder.sort_by(|a, b| a.heat().total_cmp(&b.heat()));
+        colder.retain(|entry| {
+            let placed = entry.unmapped().filter(|placed| placed.tier == number && lacking > 0);
+            placed.inspect(|placed| lacking = lacking.saturating_sub(placed.bytes)).is_some()
+        });
+        (lacking == 0).then(|| {
+            colder.into_iter().for_each(|entry| drop(entry.evict()));
+            self.take_room(number, key, bytes)
+        })
+    }
+
+    fn take_room(&self, tier: usize, key: &str, bytes: u64) -> Placed {
+        let (Tier { folder, .. }, used) = &self.tiers[tier];
+        used.fetch_add(bytes, Relaxed);
+        Placed {
+            path: folder.join(key),
+            inode: 0,
+            tier,
+            bytes,
+            used: used.clone(),
+            is_evicted: false.into(),
+        }
+    }
+}
+
+/// Builds that link to one file share its copy. A template's files never change.
+fn copy_key(original: &Path) -> Result<String> {
+    let (file, name) = (original.metadata()?, original.file_name().unwrap_or_default());
+    Ok(format!(
+        "{COPY_PREFIX}{}-{}.{}-{}",
+        file.ino(),
+        file.mtime(),
+        file.mtime_nsec(),
+        name.display()
+    ))
+}
+
+/// Leaves out the holes.
+fn copy_data(mut from: &File, mut to: &File) -> io::Result<()> {
+    let mut end = 0;
+    loop {
+        let start = match seek(from, SeekFrom::Data(end)) {
+            Err(rustix::io::Errno::NXIO) => return Ok(()),
+            start => start?,
+        };
+        end = seek(from, SeekFrom::Hole(start))?;
+        from.seek(io::SeekFrom::Start(start))?;
+        to.seek(io::SeekFrom::Start(start))?;
+        io::copy(&mut from.take(end - start), &mut to)?;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hot_file_takes_the_place_of_a_cold_one_that_nobody_maps() {
+        let scratch = tempfile::tempdir().unwrap();
+        let at = |name: &str| scratch.path().join(name);
+        let tier = |name| {
+            fs::create_dir(at(name)).unwrap();
+            TierSettings { kind: TierKind::Disk, path: at(name), size_mib: 1, node: None }
+        };
+        let settings = ["fast", "slow"].map(tier);
+        let open = || Pool::open(Tier::list(&settings, &at("home"))).unwrap();
+        let [cold, hot] = ["cold", "hot"]
+            .map(|name| fs::write(at(name), name.repeat(200_000)).map(|()| at(name)).unwrap());
+        let lies_in = |pool: &Pool, file, tier| {
+            pool.copy_of(file).unwrap().is_some_and(|copy| copy.path.starts_with(at(tier)))
+        };
+
+        let pool = open();
+        assert!(pool.promote(&cold).unwrap());
+        let mapped = pool.copy_of(&cold).unwrap().unwrap();
+        (0..9).for_each(|_| drop(pool.copy_of(&hot)));
+        assert!(pool.promote(&hot).unwrap() && lies_in(&pool, &hot, "slow"));
+        drop(mapped);
+        assert!(pool.promote(&hot).unwrap() && lies_in(&pool, &hot, "fast"));
+        assert!(pool.promote(&cold).unwrap() && !pool.promote(&cold).unwrap());
+
+        drop(pool);
+        let pool = open();
+        assert!(lies_in(&pool, &hot, "fast") && lies_in(&pool, &cold, "slow"));
+        let copy = pool.copy_of(&hot).unwrap().unwrap().path.clone();
+        assert!(fs::read(&copy).unwrap() == fs::read(&hot).unwrap());
+        pool.trim_copies(&[cold]);
+        assert!(!copy.exists());
+    }
+}

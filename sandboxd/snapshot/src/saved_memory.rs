@@ -1,0 +1,94 @@
+//! Gives back the memory that a snapshot has saved. No page leaves here unchecked.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::mappings::{PAGE, PAGE_BYTES, Page};
+use crate::pack::{Digest, Pack, PackReader, digest};
+use crate::page_map::{PageMap, Place};
+use crate::{Hypervisor, Refused};
+
+pub(crate) const BATCH_PAGES: u32 = 256;
+
+#[derive(Debug)]
+pub struct SavedMemory {
+    pub snapshot: String,
+    pub hypervisor: Hypervisor,
+    /// In the runtime's own form.
+    pub devices: Vec<u8>,
+    pub(crate) map: PageMap,
+    pub(crate) packs: Vec<Arc<Pack>>,
+}
+
+impl SavedMemory {
+    /// How much differs from the template.
+    pub fn bytes(&self) -> u64 {
+        self.map.0.iter().map(|extent| u64::from(extent.count) * PAGE).sum()
+    }
+
+    pub fn has_compressed_packs(&self) -> bool {
+        self.packs
+            .iter()
+            .any(|pack| PackReader::open(pack).is_ok_and(|reader| reader.is_compressed()))
+    }
+
+    /// For a VM that maps its image.
+    pub fn forget_pages(&mut self) {
+        self.map.0.clear();
+        self.packs.clear();
+    }
+
+    /// Calls `write` with runs of the pages that differ, each with the number of its first.
+    pub fn replay(&self, mut write: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+        let damaged = |pack: &Pack, error: anyhow::Error| {
+            error
+                .context(format!("pack {}", pack.id))
+                .context(Refused::Damaged(self.snapshot.clone()))
+        };
+        let open = |pack: &Pack| -> Result<_> {
+            let reader = PackReader::open(pack)?;
+            Ok((reader.digests(pack)?, reader))
+        };
+        let readers =
+            self.packs.iter().map(|pack| open(pack).map_err(|error| damaged(pack, error)));
+        let mut readers = readers.collect::<Result<Vec<_>>>()?;
+
+        let mut batch = Vec::new();
+        for extent in &self.map.0 {
+            for done in (0..extent.count).step_by(BATCH_PAGES as usize) {
+                batch.clear();
+                batch.resize((extent.count - done).min(BATCH_PAGES) as usize, [0; PAGE_BYTES]);
+                if let Place::Stored { pack, slot } = extent.place.plus(done) {
+                    let (digests, reader) = &mut readers[pack as usize];
+                    read_checked(reader, digests, slot, &mut batch)
+                        .map_err(|error| damaged(&self.packs[pack as usize], error))?;
+                }
+                write((extent.first + done).into(), batch.as_flattened())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes them to their places in a file that is laid out like the template's memory.
+    pub fn write_into(&self, file: &File) -> Result<()> {
+        self.replay(|first, pages| {
+            file.write_all_at(pages, first * PAGE).context("laying out the guest's memory")
+        })
+    }
+}
+
+fn read_checked(
+    reader: &mut PackReader,
+    digests: &[Digest],
+    first: u32,
+    pages: &mut [Page],
+) -> Result<()> {
+    reader.read(first, pages)?;
+    for (slot, page) in (first as usize..).zip(pages) {
+        ensure!(digest(page) == digests[slot], "page {slot} fails its checksum");
+    }
+    Ok(())
+}

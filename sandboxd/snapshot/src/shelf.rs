@@ -1,0 +1,291 @@
+//! One team's snapshots and packs. Nothing is shared between shelves.
+//!
+//! A pack stays while a snapshot names it. A snapshot stays while somebody holds it or the database
+//! names it, and goes in two steps, so that it can't pass from one of those to the other unseen:
+//!
+//! ```text
+//!  held --- condemn, if nobody holds it ---> condemned --- remove, if no row names it ---> gone
+//!    ^------------------- get -------------------'
+//! ```
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use tempfile::TempDir;
+
+use crate::Snapshot;
+use crate::pack::{Digest, Pack, PackReader, PackWriter};
+use crate::snapshot::Contents;
+
+const PACKS: &str = "packs";
+/// 16 GiB of pages, in about 200 MiB. A fuller index is rebuilt from the newest half.
+const MAX_INDEXED_PAGES: usize = 4 << 20;
+
+#[derive(Debug)]
+pub struct Shelf {
+    pub(crate) folder: PathBuf,
+    held: Mutex<Held>,
+}
+
+#[derive(Debug, Default)]
+struct Held {
+    snapshots: HashMap<String, Arc<Snapshot>>,
+    condemned: HashSet<String>,
+    packs: HashMap<String, Arc<Pack>>,
+    /// By the first bytes of a page's digest. It is a hint, which is loaded when first needed.
+    index: Option<Index>,
+}
+
+/// What a shelf takes of the disk, in bytes.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Usage {
+    pub snapshots: usize,
+    pub stored_bytes: u64,
+    /// What it would take if no snapshot shared a page or a layer, and nothing were compressed.
+    pub unshared_bytes: u64,
+    pub compressed_packs: usize,
+}
+
+impl std::iter::Sum for Usage {
+    fn sum<I: Iterator<Item = Self>>(shelves: I) -> Self {
+        shelves.fold(Self::default(), |all, one| Self {
+            snapshots: all.snapshots + one.snapshots,
+            stored_bytes: all.stored_bytes + one.stored_bytes,
+            unshared_bytes: all.unshared_bytes + one.unshared_bytes,
+            compressed_packs: all.compressed_packs + one.compressed_packs,
+        })
+    }
+}
+
+type Index = HashMap<u64, (Weak<Pack>, u32)>;
+
+fn key(digest: &Digest) -> u64 {
+    u64::from_le_bytes(digest.as_chunks().0[0])
+}
+
+fn add_to_index(index: &mut Index, pack: &Arc<Pack>, digests: &[Digest]) {
+    index.extend(
+        digests.iter().zip(0..).map(|(digest, slot)| (key(digest), (Arc::downgrade(pack), slot))),
+    );
+}
+
+impl Shelf {
+    /// Lists what is there, finished or not. The first collection removes what has no owner.
+    pub fn open(folder: PathBuf) -> Result<Arc<Self>> {
+        let (packs, mut held) = (folder.join(PACKS), Held::default());
+        let mut list = || -> io::Result<()> {
+            if !packs.exists() {
+                fs::create_dir_all(&packs)?;
+                folder.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())?;
+            }
+            let name = |entry: io::Result<fs::DirEntry>| {
+                io::Result::Ok(entry?.file_name().to_string_lossy().into_owned())
+            };
+            for id in fs::read_dir(&packs)?.map(name) {
+                let id = id?;
+                held.packs.insert(id.clone(), Pack::new(&packs, &id));
+            }
+            for id in fs::read_dir(&folder)?
+                .map(name)
+                .filter(|id| !id.as_ref().is_ok_and(|id| id == PACKS))
+            {
+                let (id, mut pack) = (id?, |id: String| {
+                    held.packs.entry(id).or_insert_with_key(|id| Pack::new(&packs, id)).clone()
+                });
+                let folder = folder.join(&id);
+                let packs = Contents::read(&folder).ok().map(|contents| {
+                    contents
+                        .memory
+                        .into_iter()
+                        .flat_map(|memory| memory.packs)
+                        .map(&mut pack)
+                        .collect()
+                });
+                held.snapshots.insert(
+                    id.clone(),
+                    Arc::new(Snapshot {
+                        id,
+                        folder,
+                        packs,
+                        disk: Mutex::default(),
+                        are_pages_checked: false.into(),
+                    }),
+                );
+            }
+            Ok(())
+        };
+        list().with_context(|| format!("reading {}", folder.display()))?;
+        Ok(Arc::new(Self { folder, held: held.into() }))
+    }
+
+    pub fn get(&self, id: &str) -> Option<Arc<Snapshot>> {
+        let mut held = self.held.lock();
+        held.condemned.remove(id);
+        held.snapshots.get(id).cloned()
+    }
+
+    /// The snapshots that nobody holds.
+    pub fn condemn(&self) -> Vec<String> {
+        let held = &mut *self.held.lock();
+        let unheld = held.snapshots.iter().filter(|(_, snapshot)| Arc::strong_count(snapshot) == 1);
+        held.condemned = unheld.map(|(id, _)| id.clone()).collect();
+        held.condemned.iter().cloned().collect()
+    }
+
+    /// Removes those of these that are still condemned, and each pack that is then unused. The
+    /// database must have been asked after they were condemned. It blocks.
+    pub fn remove(&self, unnamed: &[String]) -> io::Result<()> {
+        for id in unnamed {
+            let mut held = self.held.lock();
+            let snapshot = held.condemned.remove(id).then(|| held.snapshots.remove(id)).flatten();
+            drop(held);
+            snapshot.map_or(Ok(()), |snapshot| fs::remove_dir_all(&snapshot.folder))?;
+        }
+        // Blocks are freed when a file is closed, which then happens outside the lock.
+        let mut unlinked = Vec::new();
+        let held = &mut *self.held.lock();
+        // An unreadable manifest might name any of them.
+        if held.snapshots.values().all(|snapshot| snapshot.packs.is_some()) {
+            for (_, pack) in held.packs.extract_if(|_, pack| Arc::strong_count(pack) == 1) {
+                if let Ok(file) = File::open(&pack.path) {
+                    fs::remove_file(&pack.path)?;
+                    unlinked.push(file);
+                }
+            }
+        }
+        if let Some(index) = held.index.as_mut().filter(|_| !unlinked.is_empty()) {
+            index.retain(|_, (pack, _)| pack.strong_count() > 0);
+        }
+        Ok(())
+    }
+
+    /// Compresses the packs that nobody has read for so long. It blocks.
+    pub fn compress(&self, unused_for: Duration) -> Result<()> {
+        let is_cold = |pack: &Arc<Pack>| pack.last_used.lock().elapsed() >= unused_for;
+        let all: Vec<_> = self.held.lock().packs.values().map(Arc::downgrade).collect();
+        for pack in all.iter().filter_map(|pack| self.hold(pack)).filter(is_cold) {
+            let compress = || -> Result<()> {
+                let mut reader = PackReader::open(&pack)?;
+                let opened_at = *pack.last_used.lock();
+                if !reader.is_compressed() {
+                    let compressed = reader.compress(&pack, &self.packs_folder())?;
+                    // Whoever has opened it since may be about to mount it, which takes its name.
+                    let last_used = pack.last_used.lock();
+                    if *last_used == opened_at {
+                        compressed.persist(&pack.path)?;
+                    }
+                }
+                Ok(())
+            };
+            // Opening it counts as a use, so a pack that fails doesn't hold up the others next time.
+            compress().with_context(|| format!("compressing {}", pack.path.display()))?;
+        }
+        Ok(())
+    }
+
+    /// Files may come and go meanwhile, so what can't be read is left out. It blocks.
+    pub fn usage(&self) -> Usage {
+        let (snapshots, packs): (Vec<_>, Vec<_>) = {
+            let held = self.held.lock();
+            (held.snapshots.values().cloned().collect(), held.packs.values().cloned().collect())
+        };
+        let is_compressed =
+            |pack: &&Arc<Pack>| PackReader::open(pack).is_ok_and(|reader| reader.is_compressed());
+        let files = |folder: PathBuf| {
+            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+            entries
+                .filter_map(|entry| entry.metadata().ok())
+                .map(|file| (file.ino(), file.blocks() * 512))
+        };
+        let (mut stored, mut unshared_bytes) =
+            (files(self.packs_folder()).collect::<HashMap<_, _>>(), 0);
+        for snapshot in &snapshots {
+            for (inode, bytes) in
+                files(snapshot.folder.clone()).chain(files(snapshot.disk_folder()))
+            {
+                stored.insert(inode, bytes);
+                unshared_bytes += bytes;
+            }
+            unshared_bytes += snapshot.memory().ok().flatten().map_or(0, |memory| memory.bytes());
+        }
+        Usage {
+            snapshots: snapshots.len(),
+            stored_bytes: stored.values().sum(),
+            unshared_bytes,
+            compressed_packs: packs.iter().filter(is_compressed).count(),
+        }
+    }
+
+    pub(crate) fn packs_folder(&self) -> PathBuf {
+        self.folder.join(PACKS)
+    }
+
+    pub(crate) fn new_folder(&self) -> io::Result<TempDir> {
+        tempfile::Builder::new()
+            .prefix(&uuid::Uuid::new_v4().to_string())
+            .rand_bytes(0)
+            .tempdir_in(&self.folder)
+    }
+
+    pub(crate) fn add(&self, snapshot: Snapshot) -> Arc<Snapshot> {
+        let snapshot = Arc::new(snapshot);
+        self.held.lock().snapshots.insert(snapshot.id.clone(), snapshot.clone());
+        snapshot
+    }
+
+    pub(crate) fn add_pack(&self, writer: PackWriter) -> Result<Arc<Pack>> {
+        let (id, digests) = (writer.id(), writer.digests.clone());
+        let file = writer.finish()?;
+        let held = &mut *self.held.lock();
+        let pack = held
+            .packs
+            .entry(id)
+            .or_insert_with_key(|id| Pack::new(&self.packs_folder(), id))
+            .clone();
+        file.persist(&pack.path)?;
+        if let Some(index) = &mut held.index {
+            add_to_index(index, &pack, &digests);
+        }
+        held.index.take_if(|index| index.len() > MAX_INDEXED_PAGES);
+        Ok(pack)
+    }
+
+    pub(crate) fn find_page(&self, digest: &Digest) -> Option<(Arc<Pack>, u32)> {
+        let held = self.held.lock();
+        let (pack, slot) = held.index.as_ref()?.get(&key(digest))?;
+        Some((pack.upgrade()?, *slot))
+    }
+
+    pub(crate) fn load_index(&self) {
+        let mut packs: Vec<_> = match &*self.held.lock() {
+            Held { index: Some(_), .. } => return,
+            held => held.packs.values().cloned().collect(),
+        };
+        packs.sort_by_cached_key(|pack| {
+            std::cmp::Reverse(pack.path.metadata().and_then(|file| file.modified()).ok())
+        });
+        let mut index = Index::new();
+        for pack in &packs {
+            if index.len() < MAX_INDEXED_PAGES / 2
+                && let Ok(digests) = PackReader::open(pack).and_then(|reader| reader.digests(pack))
+            {
+                add_to_index(&mut index, pack, &digests);
+            }
+        }
+        self.held.lock().index.get_or_insert(index);
+    }
+
+    /// Under the lock, so that it isn't being removed just now.
+    fn hold(&self, pack: &Weak<Pack>) -> Option<Arc<Pack>> {
+        let _held = self.held.lock();
+        pack.upgrade()
+    }
+}

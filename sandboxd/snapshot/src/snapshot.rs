@@ -1,0 +1,216 @@
+//! One snapshot: a template's build, plus the pages and the disk clusters that differ from it.
+//!
+//! It names all that it needs, wherever an ancestor stored it, so it is read without them and
+//! outlives them.
+
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::pack::Pack;
+use crate::page_map::PageMap;
+use crate::{Extents, Hypervisor, SavedMemory, Shape, disk};
+
+const FORMAT: u32 = 1;
+pub(crate) const MANIFEST: &str = "manifest.jsonl";
+pub(crate) const PAGE_MAP: &str = "memory.map";
+pub(crate) const DEVICES: &str = "devices";
+pub(crate) const DISK: &str = "disk";
+
+/// In an error's chain, this says that the fault lies with a snapshot, which has been left as it is.
+#[derive(Debug, thiserror::Error)]
+pub enum Refused {
+    #[error("snapshot {0} is damaged")]
+    Damaged(String),
+    #[error("snapshot {0} can't be restored on this host")]
+    Incompatible(String),
+}
+
+/// The first line of the manifest.
+#[derive(Serialize, Deserialize)]
+struct Seal {
+    format: u32,
+    /// Of the second line.
+    #[serde(default)]
+    blake3: String,
+}
+
+/// Its second line. Every string but the ids is a BLAKE3 digest in hex.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Contents {
+    pub build: String,
+    pub parent: Option<String>,
+    pub shape: Shape,
+    /// Lowest layer first.
+    pub disk: Vec<String>,
+    pub memory: Option<MemoryContents>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct MemoryContents {
+    pub hypervisor: Hypervisor,
+    pub devices: String,
+    pub map: String,
+    pub packs: Vec<String>,
+}
+
+impl Contents {
+    pub fn encode(&self) -> Result<String> {
+        let body = serde_json::to_string(self)? + "\n";
+        let seal =
+            serde_json::to_string(&Seal { format: FORMAT, blake3: checksum(body.as_bytes()) })?;
+        Ok(format!("{seal}\n{body}"))
+    }
+
+    pub fn read(folder: &std::path::Path) -> Result<Self> {
+        let read = || -> Result<Self> {
+            let text = fs::read_to_string(folder.join(MANIFEST))?;
+            let (seal, body) = text.split_once('\n').context("it is cut short")?;
+            let Seal { format, blake3 } = serde_json::from_str(seal)?;
+            ensure!(
+                format == FORMAT,
+                "it has format {format}, and this sandboxd reads format {FORMAT}; upgrade sandboxd"
+            );
+            ensure!(checksum(body.as_bytes()) == blake3, "it fails its checksum");
+            Ok(serde_json::from_str(body)?)
+        };
+        read().context(MANIFEST)
+    }
+}
+
+pub(crate) fn checksum(bytes: &[u8]) -> String {
+    blake3::hash(bytes).to_string()
+}
+
+/// Its files stay for as long as anybody holds this, or the database names it.
+#[derive(Debug)]
+pub struct Snapshot {
+    pub id: String,
+    pub(crate) folder: PathBuf,
+    /// None if its manifest was unreadable when the daemon started.
+    pub(crate) packs: Option<Vec<Arc<Pack>>>,
+    pub(crate) disk: Mutex<DiskKnowledge>,
+    pub(crate) are_pages_checked: AtomicBool,
+}
+
+/// A layer is read whole only once while the daemon runs, however many snapshots have it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct DiskKnowledge {
+    /// Of the lowest layers, as they were written or last read.
+    pub digests: Vec<String>,
+    /// How many of those have been read.
+    pub read: usize,
+}
+
+impl Snapshot {
+    /// Its memory, unless it is of the disk alone. It blocks.
+    pub fn memory(&self) -> Result<Option<SavedMemory>> {
+        let open = || -> Result<_> {
+            let Contents { memory: Some(memory), shape, .. } = Contents::read(&self.folder)? else {
+                return Ok(None);
+            };
+            let read = |name, expected: &str| {
+                let bytes = fs::read(self.folder.join(name)).context(name)?;
+                ensure!(checksum(&bytes) == expected, "{name} fails its checksum");
+                Ok(bytes)
+            };
+            let packs = self
+                .packs
+                .clone()
+                .context("it was repaired after the daemon started; restart it")?;
+            let map = PageMap::decode(&read(PAGE_MAP, &memory.map)?, shape.pages(), packs.len());
+            Ok(Some(SavedMemory {
+                snapshot: self.id.clone(),
+                devices: read(DEVICES, &memory.devices)?,
+                hypervisor: memory.hypervisor,
+                map: map.context(PAGE_MAP)?,
+                packs,
+            }))
+        };
+        open().context(Refused::Damaged(self.id.clone()))
+    }
+
+    /// Takes from its `memory` the pages that can be mapped, and leaves those that must be copied.
+    /// They are checked for the first VM that maps them. It blocks.
+    pub fn extents(&self, memory: &mut SavedMemory, shape: Shape) -> Result<Extents> {
+        let extents = Extents::take_from(memory, shape, !self.are_pages_checked.load(Relaxed))?;
+        self.are_pages_checked.store(true, Relaxed);
+        Ok(extents)
+    }
+
+    /// Holds the layers, under the names that [`disk::layer_name`] gives.
+    pub fn disk_folder(&self) -> PathBuf {
+        self.folder.join(DISK)
+    }
+
+    /// Found without the manifest, so that a damaged snapshot can still be booted.
+    pub fn disk_layers(&self) -> usize {
+        disk::count(&self.disk_folder())
+    }
+
+    /// It blocks.
+    pub fn check_disk(&self) -> Result<()> {
+        let check = || -> Result<()> {
+            let contents = Contents::read(&self.folder)?;
+            let mut known = self.disk.lock();
+            let read = known.read;
+            known.digests.truncate(read);
+            self.learn_digests(&mut known, contents.shape)?;
+            for (layer, digest) in contents.disk.iter().enumerate() {
+                let name = disk::layer_name(layer);
+                let found = known
+                    .digests
+                    .get(layer)
+                    .with_context(|| format!("{DISK}/{name} is missing"))?;
+                ensure!(found == digest, "{DISK}/{name} fails its checksum");
+            }
+            known.read = known.digests.len();
+            Ok(())
+        };
+        check().context(Refused::Damaged(self.id.clone()))
+    }
+
+    /// What the layers hold now, which is what a guest that runs on them has seen.
+    pub(crate) fn disk_knowledge(&self, shape: Shape) -> Result<DiskKnowledge> {
+        let mut known = self.disk.lock();
+        self.learn_digests(&mut known, shape)?;
+        Ok(known.clone())
+    }
+
+    fn learn_digests(&self, known: &mut DiskKnowledge, shape: Shape) -> Result<()> {
+        for layer in known.digests.len()..self.disk_layers() {
+            known.digests.push(disk::digest(&self.disk_folder(), layer, shape.disk_bytes())?);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Result<Contents> {
+        let folder = tempfile::tempdir()?;
+        fs::write(folder.path().join(MANIFEST), text)?;
+        Contents::read(folder.path())
+    }
+
+    #[test]
+    fn format_1_stays_readable() {
+        let body = r#"{"build":"b","parent":null,"shape":{"cpus":1,"memory_mib":512,"disk_mib":64},"disk":["d"],"memory":{"hypervisor":{"name":"qemu","version":"10","machine":"m","kvm":false,"cpu":[]},"devices":"e","map":"m","packs":["p"]}}"#;
+        let contents =
+            read(&format!("{{\"format\":1,\"blake3\":\"{}\"}}\n{body}", checksum(body.as_bytes())));
+        assert_eq!(contents.unwrap().memory.unwrap().packs, ["p"]);
+    }
+
+    #[test]
+    fn a_later_format_is_refused_by_its_number() {
+        let error = read("{\"format\":2}\nanything").unwrap_err();
+        assert!(format!("{error:#}").contains("format 2"), "{error:#}");
+    }
+}

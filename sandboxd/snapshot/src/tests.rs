@@ -1,0 +1,318 @@
+//! Guests that are modelled in memory, saved to real shelves.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pmem_base::qcow2::{Backing, CLUSTER_BYTES, Layer, LayerWriter};
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
+
+use crate::mappings::PAGE_BYTES;
+use crate::*;
+
+const SHAPE: Shape = Shape { cpus: 1, memory_mib: 1, disk_mib: 1 };
+/// Each page and each cluster is one byte, repeated. The template's pages and clusters have this.
+const ORIGINAL: u8 = 1;
+
+#[derive(Clone, Debug, Default)]
+struct Guest {
+    pages: BTreeMap<u64, u8>,
+    clusters: BTreeMap<u64, u8>,
+    /// What it has written since it was started.
+    own_pages: BTreeMap<u64, u8>,
+    overlay: BTreeMap<u64, u8>,
+    parent: Option<Arc<Snapshot>>,
+    mapped: Option<Arc<Snapshot>>,
+}
+
+impl Ram for &Guest {
+    fn own_pages(&self) -> io::Result<Vec<Range<u64>>> {
+        Ok(self.own_pages.keys().map(|&page| page..page + 1).collect())
+    }
+
+    fn all_pages(&self) -> Vec<Range<u64>> {
+        std::iter::once(0..SHAPE.pages()).collect()
+    }
+
+    fn read(&self, first: u64, pages: &mut [u8]) -> io::Result<()> {
+        for (number, page) in (first..).zip(pages.chunks_mut(PAGE_BYTES)) {
+            page.fill(*self.pages.get(&number).unwrap_or(&ORIGINAL));
+        }
+        Ok(())
+    }
+}
+
+impl Guest {
+    fn write(
+        &mut self,
+        pages: impl IntoIterator<Item = (u64, u8)> + Clone,
+        clusters: &BTreeMap<u64, u8>,
+    ) {
+        self.pages.extend(pages.clone());
+        self.own_pages.extend(pages);
+        self.clusters.extend(clusters);
+        self.overlay.extend(clusters);
+    }
+
+    /// From what the snapshot's files say, and nothing else.
+    fn restore(snapshot: &Arc<Snapshot>, is_shared: bool) -> anyhow::Result<Self> {
+        let mut guest = Self { parent: Some(snapshot.clone()), ..Self::default() };
+        snapshot.check_disk()?;
+        snapshot.memory()?.expect("it has memory").replay(|first, pages| {
+            guest.pages.extend((first..).zip(pages.iter().step_by(PAGE_BYTES).copied()));
+            Ok(())
+        })?;
+        for layer in 0..snapshot.disk_layers() {
+            let layer = Layer::open(
+                &snapshot.disk_folder().join(disk::layer_name(layer)),
+                SHAPE.disk_bytes(),
+            )?;
+            for &(index, cluster) in layer.clusters() {
+                let mut data = [0; CLUSTER_BYTES];
+                layer.read(cluster, &mut data)?;
+                guest.clusters.insert(index, data[0]);
+            }
+        }
+        if is_shared {
+            guest.mapped = Some(snapshot.clone());
+        } else {
+            guest.own_pages = guest.pages.clone();
+        }
+        Ok(guest)
+    }
+
+    fn changes(&self) -> [Vec<(u64, u8)>; 2] {
+        [&self.pages, &self.clusters]
+            .map(|all| all.clone().into_iter().filter(|entry| entry.1 != ORIGINAL).collect())
+    }
+}
+
+struct Host {
+    folder: tempfile::TempDir,
+    template: Arc<Template>,
+    shelf: Arc<Shelf>,
+}
+
+impl Host {
+    fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        for name in [files::MEMORY, "disk.raw"] {
+            fs::write(folder.path().join(name), vec![ORIGINAL; 1 << 20]).unwrap();
+        }
+        let manifest =
+            Manifest { shape: SHAPE, ..Manifest::parse(manifest::tests::FORMAT_1).unwrap() };
+        let template = Arc::new(Template { folder: folder.path().into(), manifest });
+        Self { shelf: Shelf::open(folder.path().join("team")).unwrap(), template, folder }
+    }
+
+    fn restart(&mut self) {
+        self.shelf = Shelf::open(self.folder.path().join("team")).unwrap();
+    }
+
+    fn draft(&self, guest: &Guest) -> Draft {
+        let overlay = self.folder.path().join("overlay");
+        let file = File::create(&overlay).unwrap();
+        let mut writer = LayerWriter::new(
+            &file,
+            Backing { path: "x", format: "raw", bytes: SHAPE.disk_bytes() },
+        )
+        .unwrap();
+        guest
+            .overlay
+            .iter()
+            .for_each(|(&index, &byte)| writer.put(index, &[byte; CLUSTER_BYTES]).unwrap());
+        writer.finish().unwrap();
+        let hypervisor = self.template.manifest.hypervisor.clone();
+        let source = Source {
+            build: "build".into(),
+            template: self.template.clone(),
+            parent: guest.parent.clone(),
+            overlay,
+            paths: DiskPaths { template: "/template", layers: "/layers" },
+            memory: Some(MemorySource {
+                ram: guest,
+                mapped: guest.mapped.clone(),
+                hypervisor,
+                devices: b"devices".into(),
+            }),
+        };
+        Draft::read(self.shelf.clone(), source).unwrap()
+    }
+
+    fn save(&self, guest: &mut Guest) -> Arc<Snapshot> {
+        guest.parent.insert(self.draft(guest).commit().unwrap()).clone()
+    }
+
+    fn collect(&self, is_named: impl Fn(&String) -> bool) {
+        let unnamed: Vec<_> = self.shelf.condemn().into_iter().filter(|id| !is_named(id)).collect();
+        self.shelf.remove(&unnamed).unwrap();
+    }
+
+    fn stored_pages(&self) -> u64 {
+        files_in(&self.shelf.packs_folder())
+            .iter()
+            .map(|path| path.metadata().unwrap().len() / 4096)
+            .sum()
+    }
+}
+
+fn files_in(folder: &Path) -> Vec<std::path::PathBuf> {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| if path.is_dir() { files_in(&path) } else { vec![path] }).collect()
+}
+
+fn distinct(pages: Range<u8>) -> Vec<(u64, u8)> {
+    pages.map(|byte| (byte.into(), byte)).collect()
+}
+
+#[test]
+fn only_what_the_team_has_not_stored_takes_room() {
+    let (host, mut guest) = (Host::new(), Guest::default());
+    guest.write([(0, 0), (1, ORIGINAL), (2, 7), (3, 7)], &[(0, ORIGINAL)].into());
+    let first = host.save(&mut guest);
+    assert_eq!((host.stored_pages(), first.disk_layers()), (1, 0));
+    assert_eq!(first.memory().unwrap().unwrap().map.0[0].place, page_map::Place::Zeros);
+
+    guest.write([(4, 8)], &[(1, 5)].into());
+    host.save(&mut guest);
+    let unchanged = host.save(&mut guest);
+    assert_eq!((host.stored_pages(), unchanged.disk_layers()), (2, 1));
+
+    let mut stranger = Guest::default();
+    stranger.write([(9, 7), (10, 8)], &BTreeMap::new());
+    host.save(&mut stranger);
+    assert_eq!(host.stored_pages(), 2);
+}
+
+#[test]
+fn a_long_chain_stays_short_and_frees_what_it_has_outlived() {
+    let (host, mut guest) = (Host::new(), Guest::default());
+    guest.write(distinct(100..200), &BTreeMap::new());
+    for round in 2..60 {
+        guest.write([(round.into(), round)], &[(u64::from(round) % 16, round)].into());
+        let snapshot = host.save(&mut guest);
+        assert!(snapshot.disk_layers() <= disk::MAX_LAYERS);
+        assert!(snapshot.packs.as_ref().unwrap().len() <= capture::MAX_PACKS);
+        let restored = Guest::restore(&snapshot, true).unwrap();
+        assert_eq!(restored.changes(), guest.changes());
+        guest = restored;
+        guest.write((105..200).map(|page| (page, ORIGINAL)), &BTreeMap::new());
+    }
+    host.collect(|_| false);
+    assert_eq!(host.stored_pages(), 58 + 5);
+}
+
+#[test]
+fn damage_to_any_file_is_refused_by_name_and_passes_into_no_later_snapshot() {
+    for victim in 0..5 {
+        let (mut host, mut guest) = (Host::new(), Guest::default());
+        guest.write(distinct(2..9), &[(3, 3)].into());
+        let id = host.save(&mut guest).id.clone();
+        let mut files = files_in(&host.shelf.folder);
+        files.sort_by_key(|path| path.metadata().unwrap().len());
+        assert_eq!(files.len(), 5);
+        let (file, length) = (&files[victim], files[victim].metadata().unwrap().len());
+        fs::set_permissions(file, std::os::unix::fs::PermissionsExt::from_mode(0o600)).unwrap();
+        File::options().write(true).open(file).unwrap().write_all_at(b"?", length * 3 / 4).unwrap();
+
+        host.restart();
+        let error = Guest::restore(&host.shelf.get(&id).unwrap(), false).unwrap_err();
+        assert!(
+            matches!(error.downcast_ref(), Some(Refused::Damaged(name)) if *name == id),
+            "{error:#}"
+        );
+        host.collect(|_| true);
+        assert!(files.iter().all(|path| path.exists()));
+
+        guest.parent = host.shelf.get(&id);
+        assert_eq!(
+            Guest::restore(&host.save(&mut guest), false).unwrap().changes(),
+            guest.changes()
+        );
+    }
+}
+
+#[test]
+fn a_snapshot_that_is_taken_up_after_it_was_condemned_stays() {
+    let host = Host::new();
+    let id = host.save(&mut Guest::default()).id.clone();
+    let condemned = host.shelf.condemn();
+    drop(host.shelf.get(&id));
+    host.shelf.remove(&condemned).unwrap();
+    assert!(condemned == [id.clone()] && host.shelf.get(&id).is_some());
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Write(Index, BTreeMap<u64, u8>, BTreeMap<u64, u8>),
+    Save(Index),
+    /// As if the daemon died before the row was written, or even before the files were.
+    SaveAndDie(Index, bool),
+    Start(Index, bool),
+    Kill(Index),
+    Delete(Index),
+    Compress,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let writes = |places: u64| prop::collection::btree_map(0..places, 0..40_u8, 0..12);
+    prop_oneof![
+        4 => (any::<Index>(), writes(30), writes(16)).prop_map(|(who, pages, clusters)| Step::Write(who, pages, clusters)),
+        4 => any::<Index>().prop_map(Step::Save),
+        1 => any::<(Index, bool)>().prop_map(|(who, is_whole)| Step::SaveAndDie(who, is_whole)),
+        2 => any::<(Index, bool)>().prop_map(|(which, is_shared)| Step::Start(which, is_shared)),
+        1 => any::<Index>().prop_map(Step::Kill),
+        2 => any::<Index>().prop_map(Step::Delete),
+        1 => Just(Step::Compress),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 30, ..Default::default() })]
+
+    #[test]
+    fn whatever_is_deleted_in_any_order_the_rest_stays_whole_and_nothing_is_left(steps in prop::collection::vec(step(), 0..50)) {
+        let (mut host, mut guests, mut rows) = (Host::new(), vec![Guest::default()], Vec::new());
+        for step in steps {
+            match step {
+                Step::Write(who, pages, clusters) => who.get_mut(&mut guests).write(pages, &clusters),
+                Step::Save(who) => {
+                    let guest = who.get_mut(&mut guests);
+                    rows.push((host.save(guest).id.clone(), guest.changes()));
+                }
+                Step::SaveAndDie(who, is_whole) => {
+                    let draft = host.draft(who.get(&guests));
+                    if is_whole { drop(draft.commit().unwrap()) } else { std::mem::forget(draft) }
+                    host.restart();
+                    for held in guests.iter_mut().flat_map(|guest| [&mut guest.parent, &mut guest.mapped]).flatten() {
+                        *held = host.shelf.get(&held.id).unwrap();
+                    }
+                }
+                Step::Start(which, is_shared) if !rows.is_empty() => {
+                    let (id, changes) = which.get(&rows);
+                    guests.push(Guest::restore(&host.shelf.get(id).unwrap(), is_shared).unwrap());
+                    prop_assert_eq!(&guests[guests.len() - 1].changes(), changes);
+                }
+                Step::Kill(who) if guests.len() > 1 => drop(guests.swap_remove(who.index(guests.len()))),
+                Step::Delete(which) if !rows.is_empty() => drop(rows.swap_remove(which.index(rows.len()))),
+                Step::Compress => host.shelf.compress(Duration::ZERO).unwrap(),
+                _ => {}
+            }
+            host.collect(|id| rows.iter().any(|row| row.0 == *id));
+        }
+        drop(guests);
+        while let Some((id, changes)) = rows.pop() {
+            prop_assert_eq!(Guest::restore(&host.shelf.get(&id).unwrap(), false).unwrap().changes(), changes);
+            host.collect(|id| rows.iter().any(|row| row.0 == *id));
+        }
+        host.collect(|_| false);
+        prop_assert_eq!(files_in(&host.shelf.folder), Vec::<std::path::PathBuf>::new());
+    }
+}

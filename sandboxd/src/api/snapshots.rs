@@ -1,0 +1,115 @@
+//! Named snapshots, forks and rollbacks.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::Response;
+use sandboxd_engine::SnapshotName;
+use sandboxd_store::{Cursor, NamedSnapshot, SnapshotFilter};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::extract::{Id, Object, Owned, Params, Team};
+use super::lifecycle::keep;
+use super::paging::Paging;
+use super::unbuilt::Others;
+use super::views::Connection;
+use super::{ApiError, Shared};
+
+/// E2B's default. A fork that names no timeout gets its parent's, and no less than this.
+const LEAST_FORK_SECONDS: u32 = 15;
+
+#[derive(Deserialize)]
+pub struct NewSnapshot {
+    name: Option<String>,
+    memory: Option<bool>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+pub async fn create(
+    app: Shared,
+    Owned(sandbox): Owned,
+    Object(body): Object<NewSnapshot>,
+) -> Result<(StatusCode, Json<Value>), ApiError> {
+    body.others.refuse_any_in_use("")?;
+    let named = app.engine.snapshot(&sandbox, parse(body.name)?, keep(body.memory)).await?;
+    Ok((StatusCode::CREATED, Json(view(&named))))
+}
+
+#[derive(Deserialize)]
+pub struct Search {
+    #[serde(rename = "sandboxID")]
+    sandbox_id: Option<String>,
+    name: Option<String>,
+}
+
+pub async fn list(
+    app: Shared,
+    Team(team): Team,
+    Params(search): Params<Search>,
+    Params(paging): Params<Paging>,
+) -> Result<Response, ApiError> {
+    let (name, tag) = parse(search.name)?.map(|SnapshotName { name, tag }| (name, tag)).unzip();
+    let filter = SnapshotFilter {
+        name,
+        tag: tag.flatten(),
+        sandbox_id: search.sandbox_id,
+        after: paging.after()?,
+    };
+    let found = app.engine.store.snapshots(&team, &filter, paging.wanted()?).await?;
+    Ok(paging.reply(&found, |named| Cursor { started_at: named.created_at, id: named.id() }, view))
+}
+
+pub async fn delete(app: Shared, Team(team): Team, Id(name): Id) -> Result<StatusCode, ApiError> {
+    app.engine.delete_snapshot(&team, &name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize)]
+pub struct Fork {
+    count: Option<u32>,
+    timeout: Option<u32>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+pub async fn fork(
+    app: Shared,
+    Owned(sandbox): Owned,
+    Object(body): Object<Fork>,
+) -> Result<(StatusCode, Json<Vec<Value>>), ApiError> {
+    body.others.refuse_any_in_use("")?;
+    let timeout =
+        body.timeout.unwrap_or(sandbox.record().lifecycle.timeout_seconds.max(LEAST_FORK_SECONDS));
+    let children = app.engine.fork(&sandbox, body.count.unwrap_or(1), timeout).await?;
+    let views = children.into_iter().map(|child| match child {
+        Ok(child) => json!({"sandbox": Connection::of(&child.record(), &app.domain)}),
+        Err(error) => json!({"error": ApiError::from(error).body()}),
+    });
+    Ok((StatusCode::CREATED, Json(views.collect())))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rollback {
+    #[serde(rename = "snapshotID")]
+    snapshot_id: String,
+    memory: Option<bool>,
+}
+
+pub async fn roll_back(
+    app: Shared,
+    Owned(sandbox): Owned,
+    Object(body): Object<Rollback>,
+) -> Result<Json<Connection>, ApiError> {
+    app.engine.roll_back(&sandbox, &body.snapshot_id, keep(body.memory)).await?;
+    Ok(Json(Connection::of(&sandbox.record(), &app.domain)))
+}
+
+fn parse(name: Option<String>) -> Result<Option<SnapshotName>, ApiError> {
+    Ok(name.filter(|name| !name.is_empty()).map(|name| name.parse()).transpose()?)
+}
+
+fn view(named: &NamedSnapshot) -> Value {
+    json!({"snapshotID": named.id(), "names": [named.id()]})
+}

@@ -1,0 +1,116 @@
+//! All that the database knows of one sandbox. The JSON columns' new fields need a default.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::TeamId;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SandboxRecord {
+    pub id: String,
+    pub team: TeamId,
+    pub template_id: String,
+    pub build_id: String,
+    pub hypervisor: String,
+    pub envd_version: String,
+    pub cpus: u32,
+    pub memory_mib: u32,
+    pub disk_mib: u32,
+    pub slot: u32,
+    pub lease: String,
+    pub access_token: Option<String>,
+    pub traffic_token: Option<String>,
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+    pub network: Network,
+    pub lifecycle: Lifecycle,
+    /// What it was started from or, while it is paused, will be. None for a template.
+    pub base: Option<Base>,
+    pub paused: Option<Paused>,
+    pub idempotency_key: Option<String>,
+    /// Tells a retry from another request that has the same key.
+    pub request_digest: Option<String>,
+    pub started_at: Timestamp,
+    pub end_at: Timestamp,
+    pub ended: Option<Ended>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ended {
+    pub at: Timestamp,
+    pub reason: String,
+}
+
+/// A sandbox's network settings, as its owner wrote them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Network {
+    pub allow_internet_access: Option<bool>,
+    pub allow_out: Vec<String>,
+    pub deny_out: Vec<String>,
+    pub mask_request_host: Option<String>,
+    pub hide_localhost_ports: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Base {
+    pub snapshot: String,
+    /// Whether it was paused or rolled back to this, and not created or forked from it.
+    pub is_own: bool,
+    /// Whether its VMM maps the snapshot's pages, and doesn't have them all as its own.
+    pub is_mapped: bool,
+}
+
+/// What a snapshot saves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Keep {
+    Memory,
+    Disk,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lifecycle {
+    /// With none, its timeout kills it.
+    pub auto_pause: Option<Keep>,
+    pub auto_resume: bool,
+    /// The timeout that it was created with.
+    pub timeout_seconds: u32,
+    pub retention_seconds: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Paused {
+    pub at: Timestamp,
+    pub cause: Cause,
+    pub keep: Keep,
+    /// What went wrong, if anything did.
+    pub fault: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Cause {
+    /// By a call, or at its timeout.
+    Owner,
+    /// To its owner it still runs.
+    Idle,
+    Shutdown,
+    /// Its VM was lost, so it is back at its own last snapshot.
+    Crash,
+}
+
+impl SandboxRecord {
+    pub fn seems_paused(&self) -> bool {
+        self.paused.as_ref().is_some_and(|paused| paused.cause != Cause::Idle)
+    }
+
+    /// When a paused sandbox is deleted.
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        let (paused, seconds) = (self.paused.as_ref()?, self.lifecycle.retention_seconds?);
+        self.seems_paused().then(|| paused.at + jiff::SignedDuration::from_secs(seconds.into()))
+    }
+}

@@ -1,0 +1,114 @@
+"""The tiers that guests map their memory and their base from."""
+
+import json
+
+import pytest
+from e2b import Sandbox
+from support.guest import run
+
+from devtools.host import wait_for
+
+
+def names(tier):
+    return sorted(file["name"].split("-")[0] + ":" + file["name"][-5:] for file in tier["files"])
+
+
+@pytest.mark.parametrize("kind", ["tmpfs", "numa", "dax"])
+def test_guests_map_a_tier_in_place_and_it_holds_no_only_copy(new_daemon, host, kind):
+    if kind != "tmpfs" and not host.is_lab:
+        pytest.skip(f"only the lab host has a {kind} tier")
+    daemon = new_daemon({"pool.tiers": [host.tier(kind)]})
+    tier, _ = daemon.pool()["tiers"]
+    assert names(tier) == ["template:emory", "template:erofs"]
+    sandbox = Sandbox.create(timeout=1800)
+    digest = run(sandbox, "head -c 2M /dev/urandom | tee /dev/shm/data | md5sum")
+
+    pid = daemon.vmm_pid(sandbox.sandbox_id)
+    mapped = host.run(f"stat -c %d:%i /proc/{pid}/root/template/{{layer0.erofs,memory}} | sort")
+    assert mapped == host.run(f"stat -c %d:%i {tier['folder']}/* | sort")
+    assert "Read-only" in host.attempt(f"echo >> /proc/{pid}/root/template/memory").stderr
+    if kind == "numa":
+        (row,) = host.run(f"grep template/memory /proc/{pid}/numa_maps").splitlines()
+        counts = dict(word.split("=") for word in row.split() if "=" in word)
+        # What it has written lies beside its CPU, and the rest on the far node.
+        assert counts["N0"] == counts["anon"]
+        assert int(counts["N1"]) > 0
+
+    sandbox.pause()
+    assert daemon.pool()["snapshots"]["storedBytes"] < 12 << 20
+    daemon.stop()
+    host.run(f"rm -r {tier['folder']}")
+    daemon.start()
+    assert run(sandbox.connect(), "md5sum < /dev/shm/data") == digest
+
+
+def test_what_does_not_fit_goes_to_the_next_tier(new_daemon, host, patches):
+    if "extents" in patches:
+        pytest.skip("with the extents patch, forks need no image")
+    daemon = new_daemon({"pool.tiers": [host.tier("tmpfs") | {"size_mib": 520}]})
+    children = Sandbox.create(timeout=1800).fork(count=2)
+    fast, home = daemon.pool()["tiers"]
+    assert names(fast) == ["template:emory"]
+    assert [name.split(":")[0] for name in names(home)] == ["snapshot"]
+    assert "tmpfs tier" in host.run(daemon.command(f"pool --config {daemon.config_file()}"))
+    for child in children:
+        child.kill()
+    wait_for("the image to go", lambda: not daemon.pool()["tiers"][1]["files"])
+
+
+@pytest.fixture
+def patches(daemon):
+    manifest = daemon.host.run(f"cat {daemon.data_dir}/templates/*/template.json")
+    return json.loads(manifest)["hypervisor"].get("patches", [])
+
+
+def need(patches, name):
+    if name not in patches:
+        pytest.skip(f"this hypervisor lacks the {name} patch")
+
+
+def test_with_extents_a_working_set_alone_takes_a_small_tier(patches, new_daemon, host):
+    need(patches, "extents")
+    daemon = new_daemon({"pool.tiers": [host.tier("tmpfs") | {"size_mib": 64}]})
+    assert names(daemon.pool()["tiers"][0]) == ["template:g-set"]
+    sandbox = Sandbox.create(timeout=1800)
+    digest = run(sandbox, "head -c 2M /dev/urandom | tee /dev/shm/data | md5sum")
+    assert "/vm/restore/0.pages" in host.read(f"/proc/{daemon.vmm_pid(sandbox.sandbox_id)}/maps")
+    sandbox.pause()
+    assert run(sandbox.connect(), "md5sum < /dev/shm/data") == digest
+
+
+def test_with_extents_a_snapshot_is_mapped_in_place(patches, daemon, sandbox):
+    need(patches, "extents")
+    digest = run(sandbox, "head -c 24M /dev/urandom | tee /dev/shm/data | md5sum")
+    sandbox.pause()
+    for box in [sandbox.connect(), *sandbox.fork(count=2, timeout=1800)]:
+        assert run(box, "md5sum < /dev/shm/data") == digest
+        assert daemon.memory(box.sandbox_id)["guestPrivateBytes"] < 10 << 20
+    assert daemon.pool()["tiers"][0]["files"] == []
+
+
+def test_with_page_reporting_freed_memory_goes_back_to_the_host(patches, daemon, sandbox):
+    need(patches, "page-reporting")
+
+    def private_mib():
+        return daemon.memory(sandbox.sandbox_id)["guestPrivateBytes"] >> 20
+
+    run(sandbox, "head -c 64M /dev/zero > /dev/shm/data")
+    assert private_mib() >= 64
+    run(sandbox, "rm /dev/shm/data")
+    wait_for("its return", lambda: private_mib() < 32)
+    assert run(sandbox, "echo alive") == "alive"
+
+
+def test_a_tier_that_is_not_what_it_says_is_refused(new_daemon, host):
+    daemon = new_daemon(start=False)
+    for change, words in [
+        ({"kind": "dax", "path": "/dev/null"}, "daxctl reconfigure-device --mode=system-ram null"),
+        ({"kind": "DAX"}, "don't get DAX"),
+        ({"kind": "tmpfs"}, "not on a tmpfs"),
+        ({"kind": "numa"}, "needs a node"),
+        ({"kind": "cxl"}, "no kind of tier 'cxl'"),
+    ]:
+        daemon.config["pool.tiers"] = [host.tier("disk") | change]
+        assert words in host.attempt(daemon.serve_command()).stderr
