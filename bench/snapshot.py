@@ -29,7 +29,8 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         daemon = bench.daemon(ON_DEMAND)
         compare_pauses(bench, daemon, options.rounds)
         measure_idle(daemon)
-        measure_forks(daemon, options.forks)
+        if options.forks:
+            measure_forks(daemon, options.forks)
         daemon.kill_all()
 
 

@@ -48,7 +48,9 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
                 session = Session(daemon.port, daemon.env["E2B_API_KEY"])
                 session.create()
                 session.run("python -c 'import json'")
-            files = f"{daemon.data_dir}/templates/*/{{memory,*.erofs}} $(find {folder} -type f)"
+            files = f"{daemon.data_dir}/templates/*/{{memory,*.erofs}}"
+            # On Linux 6.12, asking that of a DAX file kills the asker. The next figure covers it.
+            files += "" if kind == "dax" else f" $(find {folder} -type f)"
             cached = int(host.run(f"python3 - {files}", CACHED))
             local = local_file_bytes(host, drop=False) - before
             line("  the template, in the page cache of any node", f"{cached / MIB:.0f} MiB")

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, anyhow};
 use guest_protocol::{Identity, Wake};
 use sandboxd_jail::{Jailed, Pool, inside};
 use sandboxd_runtime::{Origin, Runtime, State, Vm};
-use sandboxd_snapshot::{Defaults, Placed, WorkingSet};
+use sandboxd_snapshot::{Defaults, Placed};
 use sandboxd_store::{random_bytes, random_hex};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::DropGuard;
@@ -136,13 +136,8 @@ pub struct Cloner {
 }
 
 impl Cloner {
-    /// Restores or boots a clone and lets it run. Its `working_set` is mapped meanwhile.
-    pub async fn restore(
-        &self,
-        origin: &Origin,
-        working_set: Option<Arc<WorkingSet>>,
-        watch: &mut Stopwatch,
-    ) -> Result<Nameless> {
+    /// Restores or boots a clone and lets it run. Its working set is mapped meanwhile.
+    pub async fn restore(&self, origin: &Origin, watch: &mut Stopwatch) -> Result<Nameless> {
         let slot = self.pool.take().await.context("getting a jail")?;
         watch.lap("slot");
         let _mapped = origin
@@ -162,7 +157,7 @@ impl Cloner {
             watch.lap("boot");
             return Ok(Nameless { machine, control, is_paused: false });
         }
-        if let Some(working_set) = working_set {
+        if let Some(working_set) = origin.working_set.clone() {
             let pid = machine.vm.jailed.pid();
             tokio::task::spawn_blocking(move || {
                 // The clone takes its own faults if this fails.

@@ -58,13 +58,17 @@ impl Engine {
             Seed::Template(served) => return self.served_origin(served),
             Seed::Snapshot(saved, way) => (saved, way),
         };
-        let origin = self.template_origin(saved.template.clone())?;
+        let served =
+            self.catalog.all().into_iter().find(|served| served.build_id == saved.build_id);
+        let working_set = served.and_then(|served| served.working_set.clone());
+        let origin = Origin { working_set, ..self.template_origin(saved.template.clone())? };
         let (engine, snapshot, way) = (self.clone(), saved.snapshot.clone(), *way);
         spawn_blocking(move || engine.add_snapshot(origin, snapshot, way)).await?
     }
 
     pub(crate) fn served_origin(&self, served: &Served) -> Result<Origin> {
         let mut origin = self.template_origin(served.template.clone())?;
+        origin.working_set = served.working_set.clone();
         if let Some((set, memory)) = self.separable_working_set(served)
             && let Some(part) = self.pool.part_of(&memory)?
         {

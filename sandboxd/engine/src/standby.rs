@@ -59,9 +59,7 @@ pub async fn keep_stocked(engine: Arc<Engine>, served: Arc<Served>) {
             }
             let warmed = cloner.in_time(async {
                 let origin = engine.served_origin(&served)?;
-                let clone = cloner
-                    .restore(&origin, served.working_set.clone(), &mut Stopwatch::start())
-                    .await?;
+                let clone = cloner.restore(&origin, &mut Stopwatch::start()).await?;
                 let began = Instant::now();
                 let standby = clone.warm(&served.template.manifest.defaults).await?;
                 head_start = began.elapsed();

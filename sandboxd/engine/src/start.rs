@@ -86,12 +86,9 @@ impl Engine {
             State::Saved(_) => "copied_snapshot",
             State::Off => "boot",
         };
-        let served =
-            self.catalog.all().into_iter().find(|served| served.build_id == seed.build_id());
-        let working_set = served.and_then(|served| served.working_set.clone());
-        let restored = self.cloner.in_time(async {
-            hand_out(self.cloner.restore(&origin, working_set, watch).await?, kind).await
-        });
+        let restored = self
+            .cloner
+            .in_time(async { hand_out(self.cloner.restore(&origin, watch).await?, kind).await });
         Ok((restored.await.context("starting the sandbox")?, is_mapped))
     }
 

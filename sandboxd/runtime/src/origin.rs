@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use pmem_base::qcow2::{Backing, create_overlay};
 use sandboxd_jail::{Mount, ReadySlot, create_open_dir, inside};
-use sandboxd_snapshot::{DiskPaths, Extents, Placed, SavedMemory, Snapshot, Template};
+use sandboxd_snapshot::{DiskPaths, Extents, Placed, SavedMemory, Snapshot, Template, WorkingSet};
 
 use crate::spec::{OVERLAY, in_slot, in_template};
 
@@ -21,6 +21,8 @@ pub struct Origin {
     pub stand_ins: Vec<(String, Arc<Placed>)>,
     /// Parts of files that are mapped over the memory file.
     pub extents: Option<Arc<Extents>>,
+    /// The pages to map ahead. None when prefetch is off.
+    pub working_set: Option<Arc<WorkingSet>>,
     /// Whose layers lie on the template's disk.
     pub disk: Option<Arc<Snapshot>>,
     pub state: State,
@@ -37,7 +39,14 @@ pub enum State {
 
 impl Origin {
     pub fn of(template: Arc<Template>) -> Self {
-        Self { template, stand_ins: Vec::new(), extents: None, disk: None, state: State::Template }
+        Self {
+            template,
+            stand_ins: Vec::new(),
+            extents: None,
+            working_set: None,
+            disk: None,
+            state: State::Template,
+        }
     }
 
     pub(crate) fn disk_layers(&self) -> usize {

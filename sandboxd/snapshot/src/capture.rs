@@ -3,17 +3,15 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
-use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
 
 use crate::Ram;
-use crate::mappings::{PAGE, PAGE_BYTES, Page};
+use crate::mappings::{PAGE_BYTES, Page};
 use crate::pack::{Digest, Pack, PackReader, PackWriter, digest};
 use crate::page_map::{PageMap, Place};
-use crate::saved_memory::BATCH_PAGES;
+use crate::scan::{Content, scan};
 
 /// A snapshot copies what it needs of a pack, rather than keep all of it alive for under an eighth.
 const LEAST_SHARE: u32 = 8;
@@ -52,14 +50,10 @@ pub(crate) fn capture(
     template: &File,
     mapped: Mapped,
     find: impl Fn(&Digest) -> Option<(Arc<Pack>, u32)>,
-    folder: &Path,
+    writer: PackWriter,
 ) -> Result<Captured> {
-    let mut this = Capture {
-        pages: BTreeMap::new(),
-        old: Vec::new(),
-        writer: PackWriter::new(folder)?,
-        written: HashMap::new(),
-    };
+    let mut this =
+        Capture { pages: BTreeMap::new(), old: Vec::new(), writer, written: HashMap::new() };
     let mut ranges = ram.own_pages()?;
     match mapped {
         Mapped::Template => {}
@@ -72,24 +66,18 @@ pub(crate) fn capture(
         Mapped::Unknown => ranges = ram.all_pages(),
     }
 
-    let (mut batch, mut original) = (Vec::new(), Vec::new());
-    for range in ranges {
-        for first in range.clone().step_by(BATCH_PAGES as usize) {
-            let count = usize::try_from((range.end - first).min(BATCH_PAGES.into()))?;
-            batch.resize(count, [0; PAGE_BYTES]);
-            original.resize(count, [0; PAGE_BYTES]);
-            ram.read(first, batch.as_flattened_mut())?;
-            template.read_exact_at(original.as_flattened_mut(), first * PAGE)?;
-            for ((number, page), original) in (u32::try_from(first)?..).zip(&batch).zip(&original) {
-                if page == original {
-                    this.pages.remove(&number);
-                } else {
-                    let place = this.place(page, &find)?;
-                    this.pages.insert(number, place);
-                }
+    scan(ram, template, &ranges, |number, page, content| {
+        let number = u32::try_from(number)?;
+        match content {
+            Content::Original => this.pages.remove(&number),
+            Content::Zeros => this.pages.insert(number, Place::Zeros),
+            Content::Data(digest) => {
+                let place = this.place(page, digest, &find)?;
+                this.pages.insert(number, place)
             }
-        }
-    }
+        };
+        Ok(())
+    })?;
     this.compact(ram)
 }
 
@@ -97,12 +85,9 @@ impl Capture {
     fn place(
         &mut self,
         page: &Page,
+        digest: Digest,
         find: impl Fn(&Digest) -> Option<(Arc<Pack>, u32)>,
     ) -> Result<Place> {
-        if *page == [0; PAGE_BYTES] {
-            return Ok(Place::Zeros);
-        }
-        let digest = digest(page);
         if let Some((pack, slot)) = find(&digest) {
             // The bytes are compared, so that no damage on disk passes into a new snapshot.
             let (pack, mut stored) = (self.number_of(pack), [[0; PAGE_BYTES]]);

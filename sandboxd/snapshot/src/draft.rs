@@ -12,6 +12,7 @@ use tempfile::TempDir;
 
 use crate::capture::{Captured, Mapped, capture};
 use crate::disk::{self, DiskPaths, SavedDisk};
+use crate::pack::PackWriter;
 use crate::snapshot::{self, Contents, DiskKnowledge, MemoryContents, checksum};
 use crate::{Hypervisor, Ram, Shelf, Snapshot, Template, files};
 
@@ -35,6 +36,8 @@ pub struct MemorySource<R> {
     pub mapped: Option<Arc<Snapshot>>,
     pub hypervisor: Hypervisor,
     pub devices: Vec<u8>,
+    /// Whether clones are likely to start from it at once.
+    pub read_soon: bool,
 }
 
 #[derive(Debug)]
@@ -70,7 +73,7 @@ impl Draft {
         disk.digests.splice(kept.., digest);
         disk.read = disk.read.min(kept);
 
-        let memory = memory.map(|MemorySource { ram, mapped, hypervisor, devices }| {
+        let memory = memory.map(|MemorySource { ram, mapped, hypervisor, devices, read_soon }| {
             let mapped = match mapped.map(|snapshot| snapshot.memory()) {
                 None => Mapped::Template,
                 Some(Ok(Some(saved))) => Mapped::Snapshot(saved.map, saved.packs),
@@ -78,13 +81,9 @@ impl Draft {
             };
             let original = File::open(template.folder.join(files::MEMORY))?;
             shelf.load_index();
-            let captured = capture(
-                &ram,
-                &original,
-                mapped,
-                |digest| shelf.find_page(digest),
-                &shelf.packs_folder(),
-            );
+            let writer = PackWriter::new(&shelf.packs_folder(), read_soon)?;
+            let captured =
+                capture(&ram, &original, mapped, |digest| shelf.find_page(digest), writer);
             anyhow::Ok((captured.context("saving the memory")?, hypervisor, devices))
         });
         let parent = parent.map(|parent| parent.id.clone());

@@ -42,7 +42,7 @@ struct Scan {
 }
 
 /// What a snapshot needs of a guest's memory.
-pub trait Ram {
+pub trait Ram: Sync {
     /// The pages that may differ from the file that it maps, in rising order.
     fn own_pages(&self) -> io::Result<Vec<Range<u64>>>;
     fn all_pages(&self) -> Vec<Range<u64>>;

@@ -12,6 +12,7 @@ mod pack;
 mod page_map;
 mod pool;
 mod saved_memory;
+mod scan;
 mod shelf;
 mod snapshot;
 mod template;

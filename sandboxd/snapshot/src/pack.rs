@@ -10,6 +10,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
+use rustix::fs::{OFlags, fcntl_setfl};
 use tempfile::NamedTempFile;
 
 use crate::mappings::{PAGE, PAGE_BYTES, Page};
@@ -18,6 +19,7 @@ pub(crate) type Digest = [u8; blake3::OUT_LEN];
 
 const PLAIN: [u8; 8] = *b"sbxpack1";
 const COMPRESSED: [u8; 8] = *b"sbxzstd1";
+const WRITE_BYTES: usize = 2 << 20;
 const FOOTER_BYTES: u64 = 12;
 /// So that one page can be read without the rest.
 const FRAME_PAGES: u32 = 64;
@@ -51,21 +53,33 @@ fn id_of(digests: &[Digest]) -> String {
 
 #[derive(Debug)]
 pub(crate) struct PackWriter {
-    file: BufWriter<NamedTempFile>,
+    file: NamedTempFile,
+    /// Pages that are yet to be written follow `start`, which is aligned as O_DIRECT needs.
+    buffer: Vec<u8>,
+    start: usize,
     pub digests: Vec<Digest>,
 }
 
 impl PackWriter {
-    pub fn new(folder: &Path) -> Result<Self> {
-        Ok(Self {
-            file: BufWriter::with_capacity(1 << 20, NamedTempFile::new_in(folder)?),
-            digests: Vec::new(),
-        })
+    /// A pack that is not `read_soon` goes past the page cache, where it would only take room.
+    pub fn new(folder: &Path, read_soon: bool) -> Result<Self> {
+        let (file, mut buffer) =
+            (NamedTempFile::new_in(folder)?, Vec::<u8>::with_capacity(WRITE_BYTES + PAGE_BYTES));
+        if !read_soon {
+            // Where it is refused, the cache is merely used.
+            let _ = fcntl_setfl(&file, OFlags::DIRECT);
+        }
+        buffer.resize(buffer.as_ptr().align_offset(PAGE_BYTES), 0);
+        Ok(Self { file, start: buffer.len(), buffer, digests: Vec::new() })
     }
 
     /// Returns the page's slot.
     pub fn push(&mut self, page: &Page, digest: Digest) -> Result<u32> {
-        self.file.write_all(page)?;
+        self.buffer.extend_from_slice(page);
+        if self.buffer.len() - self.start == WRITE_BYTES {
+            self.file.write_all(&self.buffer[self.start..])?;
+            self.buffer.truncate(self.start);
+        }
         self.digests.push(digest);
         Ok(u32::try_from(self.digests.len() - 1)?)
     }
@@ -75,8 +89,10 @@ impl PackWriter {
     }
 
     /// The whole file, synced, with a temporary name.
-    pub fn finish(self) -> Result<NamedTempFile> {
-        end(self.file, &self.digests, PLAIN)
+    pub fn finish(mut self) -> Result<NamedTempFile> {
+        self.file.write_all(&self.buffer[self.start..])?;
+        fcntl_setfl(&self.file, OFlags::empty())?;
+        end(BufWriter::new(self.file), &self.digests, PLAIN)
     }
 }
 

@@ -11,7 +11,7 @@ use crate::pack::{Digest, Pack, PackReader, digest};
 use crate::page_map::{PageMap, Place};
 use crate::{Hypervisor, Refused};
 
-pub(crate) const BATCH_PAGES: u32 = 256;
+const BATCH_PAGES: u32 = 256;
 
 #[derive(Debug)]
 pub struct SavedMemory {

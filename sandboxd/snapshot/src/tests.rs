@@ -141,6 +141,7 @@ impl Host {
                 mapped: guest.mapped.clone(),
                 hypervisor,
                 devices: b"devices".into(),
+                read_soon: guest.mapped.is_some(),
             }),
         };
         Draft::read(self.shelf.clone(), source).unwrap()

@@ -91,7 +91,13 @@ impl Run {
                 let (ram, hypervisor) =
                     (vm.ram(template.manifest.shape)?, vm.hypervisor(&template)?);
                 let devices = engine.cloner.in_time(vm.save_devices()).await?;
-                memory = Some(MemorySource { ram, mapped, hypervisor, devices });
+                memory = Some(MemorySource {
+                    ram,
+                    mapped,
+                    hypervisor,
+                    devices,
+                    read_soon: then == Then::RunOn,
+                });
             }
             step("devices");
             let (build, template) = (record.build_id.clone(), template.clone());

@@ -51,7 +51,14 @@ impl Library {
             stock.name
         );
         let started = Instant::now();
-        boot_and_save(stock, template, cloner).await?;
+        if let Err(error) = boot_and_save(stock, template, cloner).await {
+            // Under nested emulation, a guest now and then resets as it boots.
+            if started.elapsed() >= BOOT_TIMEOUT {
+                return Err(error);
+            }
+            tracing::warn!("booting once more: {error:#}");
+            boot_and_save(stock, template, cloner).await?;
+        }
         // Sealing checks what the VMM wrote, so it comes before anything reads that.
         seal(template).await?;
         cloner.runtime.adapt_state(template)?;
@@ -102,7 +109,7 @@ async fn boot_and_save(stock: &Stock, template: &Template, cloner: &Cloner) -> R
 async fn record_working_set(template: &Template, cloner: &Cloner) -> Result<WorkingSet> {
     let clone = cloner.in_time(async {
         cloner
-            .restore(&Origin::of(template.clone().into()), None, &mut Stopwatch::start())
+            .restore(&Origin::of(template.clone().into()), &mut Stopwatch::start())
             .await?
             .warm(&template.manifest.defaults)
             .await

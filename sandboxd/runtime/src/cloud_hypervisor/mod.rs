@@ -153,9 +153,16 @@ impl Runtime for CloudHypervisor {
     async fn start(&self, slot: ReadySlot, origin: &Origin) -> Result<Vm> {
         let (template, mut mounts) = (&origin.template, origin.furnish(&slot)?);
         let (mut source, mut pages) = (in_template(files::STATE), None);
+        let prefault = origin
+            .working_set
+            .as_ref()
+            .filter(|_| self.has(patches::PREFAULT) && template.manifest.memory == Memory::Mmap);
         if let State::Off = origin.state {
             return self.power_on(slot, template, Some(mounts)).await;
-        } else if origin.extents.is_some() || !matches!(origin.state, State::Template) {
+        } else if origin.extents.is_some()
+            || prefault.is_some()
+            || !matches!(origin.state, State::Template)
+        {
             let folder;
             (folder, source) = restore_folder(&slot)?;
             if let State::Saved(memory) = origin.state.clone() {
@@ -166,6 +173,7 @@ impl Runtime for CloudHypervisor {
             } else {
                 state::copy_from_template(&folder, template)?;
             }
+            prefault.map(|set| state::list_working_set(&folder, set)).transpose()?;
             let files = origin
                 .extents
                 .as_ref()

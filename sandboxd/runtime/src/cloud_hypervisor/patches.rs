@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 
 const PREFIX: &str = "sandboxd-";
 pub const PAGE_REPORTING: &str = "page-reporting";
+pub const PREFAULT: &str = "prefault";
 pub const EXTENTS: &str = "extents";
 
 pub fn patches_of(command_line: &[PathBuf]) -> Result<Vec<String>> {

@@ -2,11 +2,12 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
 use sandboxd_jail::Mount;
-use sandboxd_snapshot::{Extent, Extents, Memory, SavedMemory, Template, files};
+use sandboxd_snapshot::{Extent, Extents, Memory, SavedMemory, Template, WorkingSet, files};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -16,8 +17,9 @@ use crate::state_folder::StateFolder;
 const CONFIG_FILE: &str = "config.json";
 const STATE_FILE: &str = "state.json";
 pub const MEMORY_FILE: &str = "memory-ranges";
-// These two mean something only to the patches.
+// These mean something only to the patches.
 pub const STATE_ONLY_FILE: &str = "state-only";
+const PREFAULT_FILE: &str = "memory-prefault";
 const EXTENTS_FILE: &str = "memory-extents";
 
 /// What a snapshot of ours stores of them.
@@ -70,6 +72,20 @@ pub fn list_extents(folder: &Mount, path: &str, extents: &Extents) -> Result<Vec
         )
     };
     extents.files.iter().enumerate().map(mount).collect()
+}
+
+/// By the guest's addresses, which skip the gibibyte below 4 GiB.
+pub fn list_working_set(folder: &Mount, set: &WorkingSet) -> Result<()> {
+    let line = |pages: &Range<u64>| {
+        let start = pages.start << 12;
+        format!(
+            "{} {}\n",
+            if start < 3 << 30 { start } else { start + (1 << 30) },
+            (pages.end - pages.start) << 12
+        )
+    };
+    let text: String = set.pages_of(files::MEMORY).iter().map(line).collect();
+    Ok(folder.create_file(PREFAULT_FILE)?.write_all(text.as_bytes())?)
 }
 
 pub fn copy_from_template(folder: &Mount, template: &Template) -> Result<()> {

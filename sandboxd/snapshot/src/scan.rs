@@ -1,0 +1,80 @@
+//! Reads a guest's pages and tells what each is, on several cores, since the guest is waiting.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::mpsc::sync_channel;
+
+use anyhow::Result;
+
+use crate::Ram;
+use crate::mappings::{PAGE, PAGE_BYTES, Page};
+use crate::pack::{Digest, digest};
+
+/// Small enough for a core's cache.
+const BATCH_PAGES: u8 = 64;
+const MAX_THREADS: usize = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Content {
+    /// The template has the same.
+    Original,
+    Zeros,
+    Data(Digest),
+}
+
+/// Calls `visit` for each page in `ranges`, in their order.
+pub(crate) fn scan(
+    ram: &dyn Ram,
+    template: &File,
+    ranges: &[Range<u64>],
+    mut visit: impl FnMut(u64, &Page, Content) -> Result<()>,
+) -> Result<()> {
+    let split = |range: &Range<u64>| {
+        let end = range.end;
+        range
+            .clone()
+            .step_by(BATCH_PAGES.into())
+            .map(move |first| first..end.min(first + u64::from(BATCH_PAGES)))
+    };
+    let batches: Vec<_> = ranges.iter().flat_map(split).collect();
+    let threads = std::thread::available_parallelism()?.get().min(MAX_THREADS);
+    std::thread::scope(|scope| {
+        let start = |number| {
+            let ((sender, results), batches) = (sync_channel(8), &batches);
+            let mut own = batches.iter().skip(number).step_by(threads);
+            // It ends early if the visitor has failed.
+            scope.spawn(move || {
+                own.try_for_each(|batch| sender.send(read(ram, template, batch))).is_ok()
+            });
+            results
+        };
+        let results: Vec<_> = (0..threads).map(start).collect();
+        for (batch, results) in batches.iter().zip(results.iter().cycle()) {
+            let (pages, contents) = results.recv()??;
+            for ((number, page), content) in batch.clone().zip(&pages).zip(contents) {
+                visit(number, page, content)?;
+            }
+        }
+        Ok(())
+    })
+}
+
+fn read(
+    ram: &dyn Ram,
+    template: &File,
+    batch: &Range<u64>,
+) -> io::Result<(Vec<Page>, Vec<Content>)> {
+    let mut pages = vec![[0; PAGE_BYTES]; batch.clone().count()];
+    let mut originals = pages.clone();
+    ram.read(batch.start, pages.as_flattened_mut())?;
+    template.read_exact_at(originals.as_flattened_mut(), batch.start * PAGE)?;
+    let content = |(page, original): (&Page, &Page)| match page {
+        _ if page == original => Content::Original,
+        _ if *page == [0; PAGE_BYTES] => Content::Zeros,
+        _ => Content::Data(digest(page)),
+    };
+    let contents = pages.iter().zip(&originals).map(content).collect();
+    Ok((pages, contents))
+}
