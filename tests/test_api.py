@@ -1,6 +1,9 @@
+import contextlib
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from http.client import HTTPConnection
 
 import httpx
 import pytest
@@ -135,6 +138,18 @@ def test_another_teams_sandbox_looks_like_none(daemon, sandbox):
         message = f"sandbox {sandbox.sandbox_id} was not found"
         assert reply.json() == {"code": 404, "message": message}
     assert sandbox.is_running()
+
+
+def test_a_refusal_leaves_its_connection_open(daemon):
+    def late_body():
+        time.sleep(0.3)
+        yield b"{}"
+
+    with contextlib.closing(HTTPConnection("127.0.0.1", daemon.port)) as connection:
+        for key, status in [("wrong", 401), (daemon.env["E2B_API_KEY"], 404)] * 2:
+            connection.request("POST", "/sandboxes/abc/pause", late_body(), {"X-API-Key": key})
+            reply = connection.getresponse()
+            assert (reply.status, json.load(reply)["code"]) == (status, status)
 
 
 def body(**fields):

@@ -4,6 +4,7 @@ mod api;
 mod commands;
 mod config;
 mod data_dir;
+mod drain;
 mod proxy;
 mod server;
 

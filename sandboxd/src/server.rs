@@ -14,6 +14,7 @@ use sandboxd_engine::Engine;
 use tokio::net::TcpListener;
 use tower::ServiceExt;
 
+use crate::drain::{drain, share};
 use crate::{api, proxy};
 
 /// What one connection may buffer each way. It also bounds a request's head.
@@ -55,7 +56,13 @@ pub async fn serve(listener: TcpListener, app: Arc<App>) -> Infallible {
 
 async fn dispatch(app: Arc<App>, api: Router, request: Request) -> Result<Response, Infallible> {
     match proxy::Target::of(&app, &request) {
-        Ok(None) => api.oneshot(request).await,
+        Ok(None) => {
+            let (parts, body) = request.into_parts();
+            let [body, rest] = share(body);
+            let response = api.oneshot(Request::from_parts(parts, body)).await;
+            drain(rest).await;
+            response
+        }
         Ok(Some(target)) => Ok(proxy::forward(&app, target, request).await),
         Err(error) => Ok(proxy::refuse(request, error).await.into_response()),
     }

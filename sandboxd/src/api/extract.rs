@@ -13,7 +13,6 @@ use sandboxd_store::TeamId;
 use serde::de::DeserializeOwned;
 
 use super::ApiError;
-use crate::proxy::refuse;
 use crate::server::App;
 
 const MAX_BODY_BYTES: usize = 1 << 20;
@@ -85,16 +84,14 @@ pub struct Object<T>(pub T);
 impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Object<T> {
     type Rejection = ApiError;
 
-    async fn from_request(mut request: Request, _: &S) -> Result<Self, ApiError> {
-        let collecting = Limited::new(request.body_mut(), MAX_BODY_BYTES).collect();
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        let collecting = Limited::new(request.into_body(), MAX_BODY_BYTES).collect();
         let bytes = match tokio::time::timeout(BODY_TIMEOUT, collecting).await {
             Ok(Ok(body)) => body.to_bytes(),
             Ok(Err(error)) if error.is::<LengthLimitError>() => {
                 let message =
                     format!("the request's body is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
-                return Err(
-                    refuse(request, ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)).await
-                );
+                return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
             }
             Ok(Err(error)) => {
                 return Err(ApiError::bad_request(format!(

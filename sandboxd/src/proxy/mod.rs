@@ -22,10 +22,10 @@ use sandboxd_store::SandboxRecord;
 
 pub use self::target::Target;
 use crate::api::ApiError;
+use crate::drain::drain;
 use crate::server::App;
 
 const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// A VMM's death breaks its connections a moment before it is noticed.
 const DEATH_GRACE: Duration = Duration::from_millis(200);
 
@@ -111,13 +111,8 @@ async fn has_just_ended(live: &Live) -> bool {
     tokio::time::timeout(DEATH_GRACE, live.ended()).await.is_ok()
 }
 
-/// Clients send a whole body before they read, and would miss an answer that came with a reset.
 pub async fn refuse(request: Request, error: ApiError) -> ApiError {
-    let mut body = request.into_body();
-    let _ = tokio::time::timeout(DRAIN_TIMEOUT, async {
-        while let Some(Ok(_)) = body.frame().await {}
-    })
-    .await;
+    drain(request.into_body()).await;
     error
 }
 
