@@ -1,0 +1,105 @@
+// Runs cells for node_kernel.py: a JSON string to a line on stdin, and for each a line of JSON on
+// the descriptor that the first argument names. V8's console mode lets a cell await at its top
+// level, and declare a name again.
+'use strict';
+
+const { spawnSync } = require('node:child_process');
+const fs = require('node:fs');
+const { Session } = require('node:inspector');
+const Module = require('node:module');
+const readline = require('node:readline');
+const util = require('node:util');
+const vm = require('node:vm');
+const acorn = require('acorn');
+const walk = require('acorn-walk');
+
+const [replies, language] = process.argv.slice(2);
+const session = new Session();
+session.connect();
+
+// Packages are found from the context's folder.
+const here = `${process.cwd()}/cell.js`;
+const importer = new Module(here);
+importer._compile('module.exports = (...names) => import(...names)', here);
+globalThis.require = Module.createRequire(here);
+const hidden = { import: importer.exports };
+Object.defineProperty(globalThis, '__kernel', { value: hidden });
+
+function withoutTypes(code) {
+  const settings = '--tsconfig-raw={"compilerOptions":{"verbatimModuleSyntax":true}}';
+  const options = { input: code, encoding: 'utf8', maxBuffer: Infinity };
+  const done = spawnSync('/usr/bin/esbuild', ['--loader=ts', '--log-level=error', settings], options);
+  if (done.status !== 0) throw done.error ?? new SyntaxError(done.stderr.trim());
+  return done.stdout;
+}
+
+// A cell is a script, so what only a module may say is said in other words.
+function asScript(code) {
+  const options = { ecmaVersion: 'latest', allowAwaitOutsideFunction: true, allowImportExportEverywhere: true };
+  const edits = [];
+  walk.simple(acorn.parse(code, options), {
+    ImportExpression: ({ start }) => edits.push([start, start + 'import'.length, '__kernel.import']),
+    ImportDeclaration({ start, end, source, specifiers }) {
+      const loaded = `(await __kernel.import(${source.raw}))`;
+      const names = specifiers.map(({ type, imported, local }) => {
+        const name = JSON.stringify(imported?.name ?? imported?.value ?? 'default');
+        return `${local.name} = ${loaded}${type === 'ImportNamespaceSpecifier' ? '' : `[${name}]`}`;
+      });
+      edits.push([start, end, names.length ? `var ${names.join(', ')};` : `void ${loaded};`]);
+    },
+    ExportNamedDeclaration: ({ start, end, declaration }) => edits.push([start, declaration?.start ?? end, '']),
+  });
+  edits.sort((a, b) => b[0] - a[0]);
+  return edits.reduce((text, [start, end, words]) => text.slice(0, start) + words + text.slice(end), code);
+}
+
+// The value that the inspector's handle stands for.
+function valueOf({ objectId, value, unserializableValue }) {
+  const call = {
+    functionDeclaration: 'function (value) { this.value = value }',
+    arguments: [{ objectId, value, unserializableValue }],
+  };
+  session.post('Runtime.evaluate', { expression: '__kernel', objectGroup: 'cell' }, (_, { result }) =>
+    session.post('Runtime.callFunctionOn', { ...call, objectId: result.objectId }));
+  return hidden.value;
+}
+
+let interrupt = () => {};
+process.on('SIGINT', () => interrupt());
+
+function evaluate(expression) {
+  return new Promise((resolve, reject) => {
+    interrupt = () => reject(new Error('the cell was interrupted'));
+    hidden.begin = () =>
+      session.post('Runtime.evaluate', { expression, replMode: true, objectGroup: 'cell' }, (error, done) => {
+        if (error) return reject(error);
+        if (done.exceptionDetails) return reject(valueOf(done.exceptionDetails.exception));
+        resolve(valueOf(done.result));
+      });
+    // This is what stops a loop that never yields.
+    vm.runInThisContext('__kernel.begin()', { breakOnSigint: true });
+  });
+}
+
+async function reply(code) {
+  try {
+    const value = await evaluate(asScript(language === 'typescript' ? withoutTypes(code) : code));
+    return value === undefined ? {} : { data: { 'text/plain': util.inspect(value) } };
+  } catch (error) {
+    const [ename, evalue] = util.types.isNativeError(error) ? [error.name, error.message] : ['Error', util.format('%s', error)];
+    return { error: { ename: String(ename), evalue: String(evalue), traceback: [util.inspect(error)] } };
+  } finally {
+    session.post('Runtime.releaseObjectGroup', { objectGroup: 'cell' });
+  }
+}
+
+// A timer or a promise that fails later doesn't end the context.
+process.on('uncaughtException', (error) => console.error(error));
+
+const send = (message) => fs.writeFileSync(Number(replies), `${JSON.stringify(message)}\n`);
+const cells = readline.createInterface({ input: process.stdin });
+cells.on('line', async (line) => send(await reply(JSON.parse(line))));
+cells.on('close', () => process.exit());
+// Otherwise what a full pipe refuses is written later, after its cell's reply.
+for (const stream of [process.stdout, process.stderr]) stream._handle.setBlocking(true);
+send({});
