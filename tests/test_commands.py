@@ -44,7 +44,7 @@ def test_user_folder_and_environment(daemon):
 def test_a_bad_start_names_its_cause_and_leaves_nothing(daemon, sandbox):
     with pytest.raises(InvalidArgumentException, match="'/nowhere' does not exist"):
         sandbox.commands.run("true", cwd="/nowhere")
-    with pytest.raises(AuthenticationException, match="no user 'ghost'"):
+    with pytest.raises(AuthenticationException, match="invalid username: 'ghost'"):
         sandbox.commands.run("true", user="ghost")
     request = frame({"process": {"cmd": "/no/such/program"}})
     reply = envd(daemon, sandbox).post("/process.Process/Start", content=request, headers=STREAM)

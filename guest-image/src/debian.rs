@@ -10,6 +10,8 @@ use pmem_base::tool;
 pub struct Debian {
     /// URLs or `sources.list` lines. With none, Debian's own servers are used, security included.
     pub mirrors: Vec<String>,
+    /// Where pip looks for the packages of stock templates, if not at its default.
+    pub python_index: Option<String>,
 }
 
 impl Debian {

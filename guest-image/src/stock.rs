@@ -4,44 +4,107 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::{Cache, Debian, digest};
+use crate::{Cache, Debian, digest, layer};
 
 const IMAGE: &str = "root.erofs";
 
 #[derive(Debug)]
 pub struct Stock {
     pub name: &'static str,
+    pub description: &'static str,
+    /// Whose files lie under its own.
+    pub parent: Option<&'static Stock>,
+    pub least_memory_mib: u32,
     pub user: &'static str,
     pub env: &'static [(&'static str, &'static str)],
-    /// Runs once before the snapshot, so that the kernel's caches of these programs are shared.
-    pub warm_up: &'static str,
-    packages: &'static str,
-    setup: &'static str,
+    /// As in a manifest's recipe.
+    pub start: Option<&'static str>,
+    pub ready: &'static str,
+    pub rehearsal: Option<&'static str>,
+    pub(crate) packages: &'static str,
+    /// By name. `setup.sh` is among them.
+    pub(crate) files: &'static [(&'static str, &'static str)],
 }
+
+macro_rules! recipe_files {
+    ($template:literal: $($name:literal),+) => {
+        &[$(($name, include_str!(concat!("../templates/", $template, "/", $name)))),+]
+    };
+}
+
+pub const STOCK: [&Stock; 2] = [&BASE, &INTERPRETER];
 
 pub const BASE: Stock = Stock {
     name: "base",
+    description: "Debian with Python, Node, git and compilers",
+    parent: None,
+    least_memory_mib: 0,
     user: "user",
     env: &[("LANG", "C.UTF-8")],
-    warm_up: "ls / | cat; python3 -c 'import json, os, re, subprocess'; /bin/true",
+    start: None,
+    // So that the kernel's caches of these programs are shared.
+    ready: "ls / | cat; python3 -c 'import json, os, re, subprocess'; /bin/true",
+    rehearsal: None,
     packages: include_str!("../templates/base/packages"),
-    setup: include_str!("../templates/base/setup.sh"),
+    files: recipe_files!("base": "setup.sh"),
+};
+
+pub const INTERPRETER: Stock = Stock {
+    name: "code-interpreter-v1",
+    description: "base, with warm Jupyter kernels on port 49999",
+    parent: Some(&BASE),
+    least_memory_mib: 1024,
+    start: Some("/opt/sandboxd/start-interpreter"),
+    ready: "curl -fsS -X POST localhost:49999/rehearse",
+    // Bash alone sends the request, which spares each standby the pages of another program.
+    rehearsal: Some(r"exec 3<>/dev/tcp/127.0.0.1/49999 && printf 'POST /rehearse HTTP/1.0\r\n\r\n' >&3 && cat <&3"),
+    packages: include_str!("../templates/code-interpreter-v1/packages"),
+    files: recipe_files!("code-interpreter-v1": "requirements.txt",
+        "setup.sh",
+        "start.sh",
+        "interpreter/__init__.py",
+        "interpreter/__main__.py",
+        "interpreter/context.py",
+        "interpreter/evaluate.js",
+        "interpreter/kernel.py",
+        "interpreter/languages.py",
+        "interpreter/launch.py",
+        "interpreter/node_kernel.py",
+        "interpreter/outputs.py",
+        "interpreter/preload.py",
+        "interpreter/python_kernel.py",
+        "interpreter/server.py"),
+    ..BASE
 };
 
 impl Stock {
-    pub fn cache_key(&self) -> String {
-        let inputs = [Debian::SUITE, self.packages, self.setup];
-        format!("{}-{}", self.name, digest(&inputs.map(str::as_bytes)))
+    pub fn named(name: &str) -> Option<&'static Self> {
+        STOCK.into_iter().find(|stock| stock.name == name)
     }
 
-    /// The template's root file system, as a base.
+    pub fn cache_key(&self) -> String {
+        let below = self.parent.map_or(Debian::SUITE.into(), Self::cache_key);
+        let inputs = [&below, self.packages].into_iter().chain(self.files.iter().map(|file| file.1));
+        format!("{}-{}", self.name, digest(&inputs.map(str::as_bytes).collect::<Vec<_>>()))
+    }
+
+    /// The files that it has over its parent's, as a base.
     pub fn image(&self, cache: &Cache, debian: &Debian) -> Result<PathBuf> {
         let build = |entry: &Path, scratch: &Path| {
-            let packages: Vec<_> = self.packages.split_whitespace().collect();
             let doing = format!("building the {} template's files", self.name);
-            debian.install(&doing, &packages, self.setup, scratch)?;
-            pmem_base::build_base(scratch, &entry.join(IMAGE), Debian::EPOCH)
+            let (tree, height) = match self.parent {
+                Some(parent) => (layer::build(&doing, self, &parent.image(cache, debian)?, debian, scratch)?, 1),
+                None => {
+                    debian.install(&doing, &self.packages(), self.files[0].1, scratch)?;
+                    (scratch.to_owned(), 0)
+                }
+            };
+            pmem_base::build_base(&tree, &entry.join(IMAGE), Debian::EPOCH, height)
         };
         Ok(cache.entry(&self.cache_key(), build)?.join(IMAGE))
+    }
+
+    pub(crate) fn packages(&self) -> Vec<&str> {
+        self.packages.split_whitespace().collect()
     }
 }

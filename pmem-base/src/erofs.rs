@@ -13,14 +13,15 @@ const PMEM_ALIGNMENT: u64 = 2 << 20;
 /// Writes `tree` to `image` as an erofs on which every regular file gets DAX.
 ///
 /// Times later than `newest`, in Unix seconds, become `newest`. The image then depends on nothing
-/// but the tree: equal trees give equal bytes.
-pub fn build_base(tree: &Path, image: &Path, newest: u64) -> Result<()> {
+/// but the tree: equal trees give equal bytes. `height` is its place among a template's layers,
+/// which overlayfs tells apart by their UUIDs.
+pub fn build_base(tree: &Path, image: &Path, newest: u64, height: usize) -> Result<()> {
     let mut mkfs = tool::command("mkfs.erofs")?;
     mkfs.env("SOURCE_DATE_EPOCH", newest.to_string())
         // By default a file's last block is packed beside its inode, and such a file silently
         // goes through each guest's page cache. Compression would do the same.
         .args(["-E", "noinline_data"])
-        .args(["-U", "73616e64-626f-4864-a261-736500000000"])
+        .args(["-U", &format!("73616e64-626f-4864-a261-7365{height:08x}")])
         .arg("--quiet")
         .args([std::path::absolute(image)?, std::path::absolute(tree)?]);
     tool::run("packing the base", mkfs)?;
@@ -47,7 +48,7 @@ mod tests {
             fs::write(tree.join(name), format!("content of {name}")).unwrap();
             File::open(tree.join(name)).unwrap().set_modified(written).unwrap();
         }
-        build_base(&tree, &image, 1_700_000_000).unwrap();
+        build_base(&tree, &image, 1_700_000_000, 0).unwrap();
         fs::read(image).unwrap()
     }
 

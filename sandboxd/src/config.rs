@@ -47,6 +47,7 @@ pub struct Config {
     pub domain: Option<String>,
     pub runtime: Choice,
     pub debian_mirrors: Vec<String>,
+    pub python_index: Option<String>,
     /// The egress process runs as this uid, and slot n as this plus 1 plus n.
     pub first_uid: u32,
     pub base: BaseSettings,
@@ -66,6 +67,7 @@ impl Default for Config {
             domain: None,
             runtime: Choice::Auto,
             debian_mirrors: Vec::new(),
+            python_index: None,
             // Above the ranges that systemd and subordinate ids use.
             first_uid: 1_900_000_000,
             base: BaseSettings::default(),
@@ -135,7 +137,7 @@ impl Config {
     }
 
     pub fn debian(&self) -> Debian {
-        Debian { mirrors: self.debian_mirrors.clone() }
+        Debian { mirrors: self.debian_mirrors.clone(), python_index: self.python_index.clone() }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The state that all requests share.
 
+use std::fs::File;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -8,6 +9,7 @@ use guest_protocol::{GATEWAY_IP, Identity};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use crate::boot::Disk;
 use crate::error::{Code, Error};
 use crate::files::Watchers;
 use crate::identity::{Machine, set_clock};
@@ -22,6 +24,7 @@ pub struct Agent {
     /// Ends the connections that the host has made to envd.
     host_connections: Mutex<CancellationToken>,
     pub settling: Settling,
+    pub upper: File,
     pub journal: Journal,
     pub metrics: Metrics,
     pub processes: Processes,
@@ -29,12 +32,13 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub fn new(settling: Settling) -> Result<Self> {
+    pub fn new(disk: Disk) -> Result<Self> {
         Ok(Self {
             identity: Mutex::default(),
             machine: Machine::open()?,
             host_connections: Mutex::default(),
-            settling,
+            settling: Settling::new(disk.barrier)?,
+            upper: disk.upper,
             journal: Journal::default(),
             metrics: Metrics::default(),
             processes: Processes::default(),

@@ -14,6 +14,7 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 
 use crate::agent::Agent;
+use crate::build;
 use crate::error::{Code, Error};
 use crate::identity::set_clock;
 
@@ -26,6 +27,8 @@ pub fn router(agent: Arc<Agent>) -> Router {
         .route("/metrics", get(metrics))
         .route("/journal", get(journal))
         .route("/tunnel/{port}", get(tunnel))
+        .route("/copy", post(build::copy))
+        .route("/layer", get(build::layer))
         .layer(DefaultBodyLimit::disable())
         .with_state(agent)
 }

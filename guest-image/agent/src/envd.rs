@@ -7,15 +7,13 @@ use axum::extract::State;
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use guest_protocol::{Identity, secrets_match};
+use guest_protocol::{Identity, TOKEN_HEADER, secrets_match};
 use serde_json::{Value, json};
 use tower_http::cors::CorsLayer;
 
 use crate::agent::Agent;
 use crate::error::{Code, Error, HttpError};
 use crate::{files, process};
-
-pub const TOKEN_HEADER: &str = "x-access-token";
 
 pub fn router(agent: Arc<Agent>) -> Router {
     Router::new()

@@ -6,6 +6,7 @@
 
 mod agent;
 mod boot;
+mod build;
 mod connect;
 mod control;
 mod envd;
@@ -28,14 +29,14 @@ use anyhow::{Result, ensure};
 use guest_protocol::{CONTROL_PORT, ENVD_PORT, GATEWAY_IP, GUEST_IP};
 
 use crate::agent::Agent;
-use crate::settling::Settling;
+use crate::boot::Disk;
 
 fn main() -> Result<()> {
     ensure!(
         std::process::id() == 1,
         "this program is the init of a sandboxd guest and runs nowhere else"
     );
-    let settling = Settling::new(boot::mount_root()?)?;
+    let disk = boot::mount_root()?;
     process::set_up_cgroups()?;
 
     tokio::runtime::Builder::new_current_thread()
@@ -44,12 +45,12 @@ fn main() -> Result<()> {
         .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
         .max_blocking_threads(64)
         .build()?
-        .block_on(serve(settling))
+        .block_on(serve(disk))
 }
 
-async fn serve(settling: Settling) -> Result<()> {
+async fn serve(disk: Disk) -> Result<()> {
     boot::connect_network().await?;
-    let agent = Arc::new(Agent::new(settling)?);
+    let agent = Arc::new(Agent::new(disk)?);
     let envd = server::listen(Ipv4Addr::UNSPECIFIED, ENVD_PORT)?;
     let control = server::listen(GUEST_IP, CONTROL_PORT)?;
     tokio::select! {

@@ -12,6 +12,8 @@
 //! | `GET /metrics` | | [`Sample`]s, oldest first |
 //! | `GET /journal` | | [`JournalEntry`]s, oldest first |
 //! | `GET /tunnel/{port}` | | 101, then a byte stream to that port on the guest's loopback |
+//! | `POST /copy`, with [`Copy`] as its query | A tar, plain or gzipped | 204 |
+//! | `GET /layer` | | A tar of what the disk has over the pmem layers |
 //!
 //! An agent lives as long as its guest, so a new daemon meets old agents. Fields may be added
 //! with a default; any other change raises [`VERSION`].
@@ -35,6 +37,8 @@ pub const ENVD_VERSION: &str = "0.6.4";
 
 pub const ENVD_PORT: u16 = 49983;
 pub const CONTROL_PORT: u16 = 49982;
+/// The header that carries envd's token.
+pub const TOKEN_HEADER: &str = "x-access-token";
 
 // Each guest is alone in a network namespace, so all of them have the same addresses.
 pub const GUEST_IP: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 21);
@@ -42,6 +46,9 @@ pub const GATEWAY_IP: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 22);
 pub const PREFIX_LEN: u8 = 30;
 pub const GUEST_MAC: [u8; 6] = [0x02, 0x73, 0x62, 0x78, 0x00, 0x21];
 pub const GATEWAY_MAC: [u8; 6] = [0x02, 0x73, 0x62, 0x78, 0x00, 0x22];
+
+/// A command's PATH, unless it is given one.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Where in the initramfs the agent finds the kernel modules. It loads them in order of name.
 pub const MODULE_DIR: &str = "modules";
@@ -78,6 +85,18 @@ pub struct Settle {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Wake {
     pub unix_nanos: u64,
+}
+
+/// A build's COPY step.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Copy {
+    /// A path in the tar, or the pattern by which the tar's files were chosen.
+    pub source: String,
+    /// Absolute. With a slash at its end, it is a folder.
+    pub destination: String,
+    /// `user` or `user:group`, by name or by number.
+    pub owner: String,
+    pub mode: Option<u32>,
 }
 
 /// The guest's own view of its resources. Sizes are in bytes.

@@ -5,7 +5,6 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::Context;
-use guest_image::BASE;
 use parking_lot::Mutex;
 use sandboxd_snapshot::Memory;
 use sandboxd_store::{
@@ -17,7 +16,7 @@ use tokio::time::timeout;
 use crate::metrics::Stopwatch;
 use crate::sandbox::{Run, copied_memory, rules, supervise};
 use crate::seed::{Seed, Way};
-use crate::{Engine, Error, Sandbox};
+use crate::{Engine, Error, Name, Sandbox};
 
 #[derive(Clone, Debug)]
 pub struct Create {
@@ -74,12 +73,16 @@ impl Engine {
         {
             return Err(copied_memory());
         }
-        request.template = Self::template_id(&request.template);
-        if request.template == BASE.name {
-            let served = self.stock(&request.team, request.cpus, request.memory_mib).await?;
-            return self.create_from(Seed::Template(served), request).await;
+        let name = Name::existing(&request.template)?;
+        request.template = name.id();
+        if let Some(usual) = self.in_time_for_a_create(&name, self.template(&request.team, &name)).await? {
+            let sized = self.in_size(&request.team, usual, request.cpus, request.memory_mib);
+            let (served, team) = (self.in_time_for_a_create(&name, sized).await?, request.team.clone());
+            let sandbox = self.create_from(Seed::Template(served), request).await?;
+            self.count_spawn(team, name);
+            return Ok(sandbox);
         }
-        let (named, saved) = self.named_snapshot(&request.team, &request.template).await?;
+        let (named, saved) = self.named_snapshot(&request.team, &name).await?;
         let shape = saved.template.manifest.shape;
         if request.cpus.is_some_and(|cpus| cpus != shape.cpus)
             || request.memory_mib.is_some_and(|mib| mib != shape.memory_mib)
@@ -93,6 +96,13 @@ impl Engine {
         }
         request.env = named.env.into_iter().chain(request.env).collect();
         self.create_from(Seed::Snapshot(saved, Way::Shared), request).await
+    }
+
+    /// A template may have to be built first. That goes on when the caller is told to come back,
+    /// which is a little before E2B's clients would give up.
+    async fn in_time_for_a_create<T>(&self, name: &Name, served: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        let late = |_| Error::Busy(format!("the template '{}' is being prepared for its first use; try again shortly", name.id()));
+        timeout(self.cloner.timeout * 5 / 6, served).await.map_err(late)?
     }
 
     pub(crate) async fn create_from(

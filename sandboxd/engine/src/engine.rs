@@ -18,6 +18,7 @@ use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
 use crate::admission::Admission;
+use crate::builds::Builds;
 use crate::create::KeyLocks;
 use crate::machine::Cloner;
 use crate::metrics::Metrics;
@@ -25,11 +26,14 @@ use crate::recover::Claims;
 use crate::sandbox::explain_pause;
 use crate::snapshots::Shelves;
 use crate::templates::{Catalog, Library};
-use crate::{Error, Sandbox, Settings};
+use crate::{Error, Name, Sandbox, Settings};
 
 /// How long, and for how many sandboxes, the reason for their end is kept.
 const ENDED_KEPT_FOR: SignedDuration = SignedDuration::from_hours(24);
 const ENDED_KEPT: u32 = 10_000;
+/// For whoever has just let go of a snapshot or a template to finish doing so.
+const COLLECT_DELAY: Duration = Duration::from_millis(200);
+const COLLECT_INTERVAL: Duration = Duration::from_secs(5);
 const FORGET_INTERVAL: Duration = Duration::from_secs(60);
 
 /// What an engine is made from.
@@ -41,8 +45,9 @@ pub struct Parts {
     pub egress: Egress,
     pub cache: Cache,
     pub debian: Debian,
-    /// These two must be on one file system.
+    /// These three must be on one file system.
     pub templates: PathBuf,
+    pub builds: PathBuf,
     pub slots: PathBuf,
     pub snapshots: PathBuf,
     pub pool: PathBuf,
@@ -69,6 +74,7 @@ pub struct Engine {
     pub(crate) key_locks: KeyLocks,
     pub(crate) tasks: TaskTracker,
     pub(crate) library: Library,
+    pub(crate) builds: Builds,
     pub(crate) catalog: Catalog,
     pub(crate) shelves: Shelves,
     pub(crate) pool: sandboxd_snapshot::Pool,
@@ -86,6 +92,7 @@ impl Engine {
             cache,
             debian,
             templates,
+            builds,
             slots,
             snapshots,
             pool,
@@ -97,6 +104,7 @@ impl Engine {
         let admission = Admission::new(settings.limits.clone(), slots.clone(), metrics.clone())?;
         std::fs::create_dir_all(&templates)
             .with_context(|| format!("creating {}", templates.display()))?;
+        let builds = Builds::open(builds, &settings.builds, &store).await?;
         egress.start().await.context("starting the egress process")?;
         let claims = Claims::load(&store).await?;
         let jails = sandboxd_jail::Config {
@@ -121,7 +129,8 @@ impl Engine {
             sandboxes: RwLock::default(),
             key_locks: KeyLocks::default(),
             tasks: TaskTracker::new(),
-            library: Library { folder: templates, cache, debian },
+            library: Library::new(templates, cache, debian),
+            builds,
             catalog: Catalog::default(),
             shelves,
             pool: tiers,
@@ -131,6 +140,7 @@ impl Engine {
         engine.until_stopped(engine.clone().forget_ended());
         engine.until_stopped(engine.clone().keep_collecting());
         engine.until_stopped(engine.clone().keep_compressing());
+        engine.until_stopped(engine.clone().keep_trimming_cache());
         Ok(engine)
     }
 
@@ -159,6 +169,16 @@ impl Engine {
         });
     }
 
+    async fn keep_collecting(self: Arc<Self>) {
+        loop {
+            if let Err(error) = self.collect_snapshots().await.and(self.collect_templates().await) {
+                tracing::warn!("removing unused snapshots and templates: {error:#}");
+            }
+            let _ = tokio::time::timeout(COLLECT_INTERVAL, self.shelves.released.notified()).await;
+            tokio::time::sleep(COLLECT_DELAY).await;
+        }
+    }
+
     async fn forget_ended(self: Arc<Self>) {
         loop {
             let forgotten = self.store.forget_ended(now() - ENDED_KEPT_FOR, ENDED_KEPT).await;
@@ -171,8 +191,7 @@ impl Engine {
 
     /// The id of the template that goes by `name`.
     pub fn template_id(name: &str) -> String {
-        let name = name.trim().to_ascii_lowercase();
-        name.strip_suffix(":default").unwrap_or(&name).to_owned()
+        name.parse().map_or_else(|_| name.to_owned(), |name: Name| name.id())
     }
 
     /// The time that many seconds from now, if a sandbox may live so long.

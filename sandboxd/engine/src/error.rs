@@ -1,10 +1,11 @@
 //! Why a request to the engine failed, in words for the caller.
 
 use std::io;
+use std::sync::Arc;
 
 use sandboxd_snapshot::Refused;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
     Invalid(String),
@@ -14,6 +15,8 @@ pub enum Error {
     Conflict(String),
     #[error("{0}")]
     Unsupported(String),
+    #[error("{0}")]
+    TooLarge(String),
     /// The team is at its limit.
     #[error("{0}")]
     OverQuota(String),
@@ -26,7 +29,7 @@ pub enum Error {
     #[error("{0}")]
     DiskFull(String),
     #[error("{0:#}")]
-    Internal(anyhow::Error),
+    Internal(Arc<anyhow::Error>),
 }
 
 impl From<anyhow::Error> for Error {
@@ -40,7 +43,7 @@ impl From<anyhow::Error> for Error {
         if error.chain().filter_map(|cause| cause.downcast_ref()).any(is_full) {
             return Self::DiskFull(format!("{error:#}"));
         }
-        Self::Internal(error)
+        Self::Internal(error.into())
     }
 }
 

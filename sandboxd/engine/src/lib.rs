@@ -1,6 +1,7 @@
 //! Builds templates, admits and starts sandboxes, and runs one task for each until it ends.
 
 mod admission;
+mod builds;
 mod crash_point;
 mod create;
 mod engine;
@@ -9,6 +10,7 @@ mod fork;
 mod guest;
 mod machine;
 mod metrics;
+mod name;
 mod recover;
 mod sandbox;
 mod seed;
@@ -18,10 +20,11 @@ mod standby;
 mod start;
 mod templates;
 
+pub use builds::{NewBuild, Parent, Plan, Step, expand};
 pub use create::{Create, Idempotency};
 pub use engine::{Engine, Parts, Stop};
 pub use error::Error;
 pub use guest::{GuestBody, Unreachable};
 pub use sandbox::{Connect, Live, Sandbox};
-pub use settings::{BaseSettings, Limits, PauseSettings, PoolSettings, Settings, StartSettings};
-pub use snapshots::SnapshotName;
+pub use settings::{BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, Settings, StartSettings};
+pub use name::{DEFAULT_TAG, Name};

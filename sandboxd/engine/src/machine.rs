@@ -15,16 +15,16 @@ use anyhow::{Context, Result, anyhow};
 use guest_protocol::{Identity, Wake};
 use sandboxd_jail::{Jailed, Pool, inside};
 use sandboxd_runtime::{Origin, Runtime, State, Vm};
-use sandboxd_snapshot::{Defaults, Placed};
+use sandboxd_snapshot::{Defaults, Manifest, Placed};
 use sandboxd_store::{random_bytes, random_hex};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::DropGuard;
 
-use crate::guest::{Control, Link, run_script};
+use crate::guest::{Control, Link, Script, Session};
 use crate::metrics::Stopwatch;
 
 /// The least that a user can run. It takes every step that all commands share.
-pub const FIRST_COMMAND: &str = "/bin/true";
+const FIRST_COMMAND: &str = "/bin/true";
 
 const WAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const KNOCK_INTERVAL: Duration = Duration::from_millis(200);
@@ -74,20 +74,12 @@ impl Machine {
         timeout(WAKE_TIMEOUT, self.vm.watching(wake)).await.map_err(late)?
     }
 
-    /// Gives the guest an identity that no user has, and runs `script` in it.
-    pub async fn rehearse(
-        &self,
-        control: &mut Control,
-        defaults: &Defaults,
-        script: &str,
-    ) -> Result<()> {
+    /// Gives the guest an identity that no user has. It ends the streams of any earlier session.
+    pub async fn session(&self, control: &mut Control, defaults: &Defaults) -> Result<Session> {
         let persona = Persona::nobody();
         let token = persona.access_token.clone().unwrap_or_default();
-        let steps = async {
-            control.identify(&persona.identity(defaults)?).await?;
-            run_script(&self.link, &token, script).await
-        };
-        self.vm.watching(steps).await
+        self.vm.watching(control.identify(&persona.identity(defaults)?)).await?;
+        Ok(Session { link: self.link.clone(), token })
     }
 }
 
@@ -190,6 +182,11 @@ pub struct Nameless {
 }
 
 impl Nameless {
+    /// For a VM that has booted, and so is like no other.
+    pub fn into_machine(self) -> Machine {
+        self.machine
+    }
+
     pub fn jailed(&self) -> &Jailed {
         &self.machine.vm.jailed
     }
@@ -201,8 +198,11 @@ impl Nameless {
 
     /// Goes through a hand-out and a first command, so that their page faults and their translation
     /// are behind it. It ends up paused.
-    pub async fn warm(mut self, defaults: &Defaults) -> Result<Self> {
-        self.machine.rehearse(&mut self.control, defaults, FIRST_COMMAND).await?;
+    pub async fn warm(mut self, manifest: &Manifest) -> Result<Self> {
+        let (defaults, script) = (&manifest.defaults, manifest.recipe.rehearsal.as_deref().unwrap_or(FIRST_COMMAND));
+        let session = self.machine.session(&mut self.control, defaults).await?;
+        let rehearsal = self.machine.vm.watching(session.run(Script::bash(script), &|_| {}));
+        rehearsal.await.with_context(|| format!("running `{script}`"))?;
         self.sleep().await?;
         self.wake_as(Persona::nobody(), defaults).await?;
         self.sleep().await?;

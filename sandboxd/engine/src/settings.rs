@@ -1,8 +1,9 @@
 //! The engine's part of the config file. `docs/configuration.md` explains each key.
 
-use std::num::{NonZeroU32, NonZeroUsize};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 
 use anyhow::{Result, ensure};
+use sandboxd_oci::Mirrors;
 use sandboxd_snapshot::{Memory, TierSettings};
 use serde::Deserialize;
 
@@ -13,6 +14,7 @@ pub struct Settings {
     pub pause: PauseSettings,
     pub pool: PoolSettings,
     pub limits: Limits,
+    pub builds: BuildSettings,
 }
 
 /// The shape of the `base` template.
@@ -76,6 +78,47 @@ pub struct Limits {
     pub max_timeout_seconds: u32,
     /// A VMM that takes this long to answer is killed.
     pub hung_seconds: NonZeroU32,
+}
+
+/// For users' templates.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct BuildSettings {
+    pub concurrent: NonZeroU16,
+    /// Builds that are running or waiting to, for each team.
+    pub queued_per_team: u32,
+    /// Templates and tags, together.
+    pub names_per_team: u32,
+    pub timeout_seconds: NonZeroU32,
+    pub ready_seconds: NonZeroU32,
+    pub max_upload_mib: u32,
+    /// These two hold for an image, and for what a build adds to it.
+    pub max_unpacked_mib: u32,
+    pub max_files: u32,
+    pub max_disk_mib: u32,
+    /// For each team.
+    pub cache_mib: u32,
+    pub cache_days: u16,
+    pub mirrors: Mirrors,
+}
+
+impl Default for BuildSettings {
+    fn default() -> Self {
+        Self {
+            concurrent: NonZeroU16::new(2).expect("not zero"),
+            queued_per_team: 32,
+            names_per_team: 10_000,
+            timeout_seconds: MINUTE.saturating_mul(MINUTE),
+            ready_seconds: NonZeroU32::new(600).expect("not zero"),
+            max_upload_mib: 10_240,
+            max_unpacked_mib: 20_480,
+            max_files: 2_000_000,
+            max_disk_mib: 102_400,
+            cache_mib: 51_200,
+            cache_days: 30,
+            mirrors: Mirrors::default(),
+        }
+    }
 }
 
 impl Default for BaseSettings {
@@ -149,6 +192,7 @@ impl Settings {
             "pause.idle_seconds needs start.restore = \"mmap\""
         );
         ensure!(self.limits.memory_overcommit > 0.0, "limits.memory_overcommit must be above 0");
+        ensure!(self.builds.max_upload_mib <= self.builds.cache_mib, "builds.max_upload_mib may be at most builds.cache_mib");
         Ok(())
     }
 }

@@ -61,7 +61,7 @@ pub async fn keep_stocked(engine: Arc<Engine>, served: Arc<Served>) {
                 let origin = engine.served_origin(&served)?;
                 let clone = cloner.restore(&origin, &mut Stopwatch::start()).await?;
                 let began = Instant::now();
-                let standby = clone.warm(&served.template.manifest.defaults).await?;
+                let standby = clone.warm(&served.template.manifest).await?;
                 head_start = began.elapsed();
                 Ok(standby)
             });

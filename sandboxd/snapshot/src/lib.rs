@@ -24,7 +24,7 @@ pub use disk::DiskPaths;
 pub use draft::{Draft, MemorySource, Source};
 pub use extents::{Extent, Extents};
 pub use guest_ram::{GuestRam, Ram};
-pub use manifest::{Agent, Defaults, Disk, Hypervisor, Manifest, Memory, Shape};
+pub use manifest::{Agent, Defaults, Disk, Hypervisor, Manifest, Memory, Recipe, Shape};
 pub use mappings::MemoryUse;
 pub use pool::{Placed, Pool, Tier, TierKind, TierSettings};
 pub use saved_memory::SavedMemory;

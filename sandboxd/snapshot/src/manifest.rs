@@ -18,6 +18,23 @@ pub struct Manifest {
     /// What lies under each clone's overlay.
     pub disk: Disk,
     pub defaults: Defaults,
+    #[serde(default)]
+    pub recipe: Recipe,
+}
+
+/// The shell commands that bring a guest from its boot to the state that was saved. With them, the
+/// template can be saved again in another size or on another hypervisor.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recipe {
+    /// Who runs `start` and `ready`, and where, if not as the defaults say.
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    /// It is still running in the snapshot.
+    pub start: Option<String>,
+    /// It is tried until it succeeds.
+    pub ready: Option<String>,
+    /// Does what a first caller will, in each standby and to find the working set.
+    pub rehearsal: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

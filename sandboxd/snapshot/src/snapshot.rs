@@ -4,6 +4,7 @@
 //! outlives them.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -149,6 +150,12 @@ impl Snapshot {
     }
 
     /// Found without the manifest, so that a damaged snapshot can still be booted.
+    /// The size of the layers that it shares with no other snapshot.
+    pub fn own_disk_bytes(&self) -> std::io::Result<u64> {
+        let size = |layer: std::fs::Metadata| if layer.nlink() == 1 { layer.len() } else { 0 };
+        std::fs::read_dir(self.disk_folder())?.map(|layer| layer?.metadata().map(size)).sum()
+    }
+
     pub fn disk_layers(&self) -> usize {
         disk::count(&self.disk_folder())
     }

@@ -69,6 +69,16 @@ impl Template {
         seal().with_context(|| format!("saving the template in {}", self.folder.display()))
     }
 
+    /// The name of its folder.
+    pub fn id(&self) -> String {
+        self.folder.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// Lowest first.
+    pub fn layer_paths(&self) -> Vec<PathBuf> {
+        self.manifest.layers.iter().map(|name| self.folder.join(name)).collect()
+    }
+
     /// The files that clones map.
     pub fn mapped_files(&self) -> impl Iterator<Item = &str> {
         let memory = (self.manifest.memory == Memory::Mmap).then_some(files::MEMORY);

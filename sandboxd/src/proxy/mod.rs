@@ -13,7 +13,7 @@ use axum::body::Body;
 use axum::extract::{Query, Request};
 use axum::http::{StatusCode, Version, header};
 use axum::response::{IntoResponse, Response};
-use guest_protocol::{ENVD_PORT, frame, secrets_match};
+use guest_protocol::{ENVD_PORT, TOKEN_HEADER, frame, secrets_match};
 use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
@@ -96,7 +96,7 @@ fn may_wake(record: &SandboxRecord, target: &Target, request: &Request) -> bool 
     let Some(token) = record.access_token.as_ref().filter(|_| target.port == ENVD_PORT) else {
         return true;
     };
-    let given = request.headers().get("x-access-token");
+    let given = request.headers().get(TOKEN_HEADER);
     given.is_some_and(|given| secrets_match(given.as_bytes(), token.as_bytes()))
         || Query::try_from_uri(request.uri()).is_ok_and(|Query(url)| target::is_signed(&url, token))
 }

@@ -18,6 +18,12 @@ pub struct KeyRecord {
     pub created_at: Timestamp,
 }
 
+impl From<String> for TeamId {
+    fn from(id: String) -> Self {
+        Self(id)
+    }
+}
+
 impl TeamId {
     pub fn as_str(&self) -> &str {
         &self.0

@@ -1,25 +1,32 @@
 //! The database. It is the truth about what exists; no traffic to a sandbox waits on it.
 
+mod build_cache;
+mod build_logs;
+mod builds;
 mod keys;
 mod record;
 mod sandboxes;
 mod snapshots;
 mod templates;
+mod user_templates;
 
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
-use sqlx::SqlitePool;
+use sqlx::{Row, SqlitePool};
 use sqlx::migrate::MigrateError;
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous};
 
+pub use build_logs::{LogLine, LogQuery};
+pub use builds::{BuildRecord, BuildStatus};
 pub use keys::{KeyRecord, TeamId};
 pub use record::{Base, Cause, Ended, Keep, Lifecycle, Network, Paused, SandboxRecord};
 pub use sandboxes::{Cursor, Filter};
 pub use snapshots::{NamedSnapshot, SnapshotFilter};
 pub use templates::TemplateRecord;
+pub use user_templates::{TagRecord, UserTemplate};
 
 #[derive(Clone, Debug)]
 pub struct Store {
@@ -81,6 +88,14 @@ impl Store {
 pub fn now() -> Timestamp {
     Timestamp::from_microsecond(Timestamp::now().as_microsecond())
         .expect("it came from a timestamp")
+}
+
+fn time(row: &SqliteRow, column: &str) -> Result<Timestamp> {
+    Ok(Timestamp::from_microsecond(row.try_get(column)?)?)
+}
+
+fn optional_time(row: &SqliteRow, column: &str) -> Result<Option<Timestamp>> {
+    Ok(row.try_get::<Option<i64>, _>(column)?.map(Timestamp::from_microsecond).transpose()?)
 }
 
 pub fn random_bytes<const N: usize>() -> [u8; N] {

@@ -8,7 +8,7 @@ use sqlx::sqlite::SqliteRow;
 use sqlx::types::Json;
 use sqlx::{QueryBuilder, Row};
 
-use crate::{Cursor, Store, TeamId};
+use crate::{Cursor, Store, TeamId, time};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct NamedSnapshot {
@@ -112,7 +112,8 @@ impl Store {
     }
 
     pub async fn snapshots_in_use(&self) -> Result<HashSet<String>> {
-        self.ids("SELECT snapshot_id FROM snapshot_names UNION SELECT snapshot_id FROM sandboxes WHERE snapshot_id IS NOT NULL").await
+        self.ids("SELECT snapshot_id FROM snapshot_names UNION SELECT snapshot_id FROM sandboxes WHERE snapshot_id IS NOT NULL \
+            UNION SELECT id FROM build_cache").await
     }
 
     /// Those that a sandbox or a snapshot differs from.
@@ -123,7 +124,7 @@ impl Store {
         .await
     }
 
-    async fn ids(&self, sql: &'static str) -> Result<HashSet<String>> {
+    pub(crate) async fn ids(&self, sql: &'static str) -> Result<HashSet<String>> {
         Ok(sqlx::query_scalar(sql).fetch_all(&self.readers).await?.into_iter().collect())
     }
 }
@@ -137,6 +138,6 @@ fn decode(row: &SqliteRow) -> Result<NamedSnapshot> {
         build_id: row.try_get("build_id")?,
         sandbox_id: row.try_get("sandbox_id")?,
         env: row.try_get::<Json<_>, _>("env")?.0,
-        created_at: Timestamp::from_microsecond(row.try_get("created_at")?)?,
+        created_at: time(row, "created_at")?,
     })
 }

@@ -1,4 +1,4 @@
-//! Which build each template starts from.
+//! The templates that the daemon builds by itself: the stock ones, and any one in another size.
 
 use anyhow::Result;
 

@@ -4,4 +4,4 @@ mod network;
 mod root;
 
 pub use network::connect_network;
-pub use root::mount_root;
+pub use root::{Disk, mount_root};

@@ -28,8 +28,14 @@ const SYSCTLS: &[(&str, &str)] = &[
     ("fs/inotify/max_user_watches", "131072"),
 ];
 
-/// Returns a file on the disk that lies outside the root.
-pub fn mount_root() -> Result<File> {
+/// What the disk has outside the root, where no path leads once that is mounted.
+pub struct Disk {
+    pub barrier: File,
+    /// The overlay's upper folder.
+    pub upper: File,
+}
+
+pub fn mount_root() -> Result<Disk> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, "")?;
     load_modules()?;
 
@@ -48,7 +54,8 @@ pub fn mount_root() -> Result<File> {
     mount("/dev/vda", "/disk", "ext4", MountFlags::NOATIME, "noinit_itable")?;
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
-    let outside = File::options().write(true).create(true).truncate(false).open("/disk/barrier")?;
+    let barrier = File::options().write(true).create(true).truncate(false).open("/disk/barrier")?;
+    let outside = Disk { barrier, upper: File::open("/disk/upper")? };
     // Without redirect_dir, renaming a folder of the base fails with EXDEV.
     let options = format!(
         "lowerdir={},upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on",
@@ -114,6 +121,13 @@ fn mount_kernel_file_systems() -> Result<()> {
 fn configure() -> Result<()> {
     for (name, value) in SYSCTLS {
         fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("setting {name}"))?;
+    }
+    fs::create_dir_all("/etc")?;
+    // In an image, these may be links to what only its own init makes.
+    for name in ["/etc/resolv.conf", "/etc/hostname", "/etc/machine-id"] {
+        if fs::read_link(name).is_ok() {
+            fs::remove_file(name)?;
+        }
     }
     fs::write("/etc/resolv.conf", format!("nameserver {GATEWAY_IP}\n"))
         .context("writing /etc/resolv.conf")?;

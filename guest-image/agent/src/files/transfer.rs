@@ -2,10 +2,10 @@
 
 use axum::extract::Query;
 use axum::http::request::Parts;
-use guest_protocol::{Access, SignedUrl};
+use guest_protocol::{Access, SignedUrl, TOKEN_HEADER};
 
 use crate::agent::Agent;
-use crate::envd::{TOKEN_HEADER, authorize};
+use crate::envd::authorize;
 use crate::error::{Code, Error, blocking};
 use crate::users::User;
 

@@ -32,6 +32,7 @@ pub struct Command {
     pub pid: u32,
     pub config: Config,
     pub tag: Option<String>,
+    sweeps: bool,
     state: Mutex<State>,
     /// Held for the length of a write, so that inputs don't interleave.
     input: tokio::sync::Mutex<Option<Arc<Pipe>>>,
@@ -106,6 +107,7 @@ impl Command {
             pid: spawned.pid,
             config: request.process,
             tag: request.tag,
+            sweeps: request.sweep,
             state: Mutex::new(State::Live {
                 cgroup: spawned.cgroup,
                 terminal,
@@ -129,6 +131,10 @@ impl Command {
             let exit = async {
                 let status = exit.await.expect("the reaper outlives every command");
                 self.exited.cancel();
+                if let (true, State::Live { cgroup, .. }) = (self.sweeps, &*self.state.lock()) {
+                    // This fails only if root in the guest has removed the cgroup.
+                    let _ = cgroup.kill();
+                }
                 status
             };
             tokio::join!(exit, join_all(sources.into_iter().map(|source| self.pump(source)))).0

@@ -9,6 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use guest_protocol::DEFAULT_PATH;
 use rustix::process::{Gid, Uid};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{self, InputModes, OptionalActions, Winsize};
@@ -19,8 +20,6 @@ use super::wire::StartRequest;
 use crate::connect::Call;
 use crate::error::Error;
 use crate::users::User;
-
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub struct Spawned {
     pub pid: u32,

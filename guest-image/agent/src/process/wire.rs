@@ -34,6 +34,9 @@ pub struct StartRequest {
     pub pty: Option<Pty>,
     pub tag: Option<String>,
     pub stdin: Option<bool>,
+    /// Ours, for a build's steps: what the command leaves running is killed when it exits.
+    #[serde(default)]
+    pub sweep: bool,
 }
 
 #[derive(Debug, Deserialize)]

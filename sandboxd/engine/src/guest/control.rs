@@ -1,9 +1,10 @@
 //! One connection to the agent. `guest_protocol` describes the calls.
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
-use guest_protocol::{CONTROL_PORT, Identity, Settle, Wake};
+use guest_protocol::{CONTROL_PORT, Copy, Identity, Settle, Wake};
 use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::http::request::Builder;
 use hyper::{Request, StatusCode, header};
@@ -11,14 +12,15 @@ use hyper_util::rt::TokioIo;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::GuestBody;
+use super::script::printable;
 use super::link::{Link, Stream};
 
 /// A full journal is under half of this.
 const MAX_REPLY_BYTES: usize = 8 << 20;
-const MAX_QUOTED_BYTES: usize = 500;
 
 #[derive(Debug)]
-pub struct Control(SendRequest<Full<Bytes>>);
+pub struct Control(SendRequest<GuestBody>);
 
 impl Control {
     pub async fn connect(link: &Link) -> Result<Self> {
@@ -50,6 +52,15 @@ impl Control {
         self.post("/wake", &wake).await
     }
 
+    pub async fn copy(&mut self, copy: &Copy, tar: GuestBody) -> Result<()> {
+        let path = format!("/copy?{}", serde_urlencoded::to_string(copy)?);
+        self.open(Request::post(path), tar).await.map(drop)
+    }
+
+    pub async fn layer(&mut self) -> Result<Incoming> {
+        self.open(Request::get("/layer"), whole(Vec::new())).await
+    }
+
     async fn post(&mut self, path: &str, body: &impl Serialize) -> Result<()> {
         let request = Request::post(path).header(header::CONTENT_TYPE, "application/json");
         self.call(request, serde_json::to_vec(body)?).await.map(drop)
@@ -66,7 +77,7 @@ impl Control {
             .header(header::CONNECTION, "upgrade")
             .header(header::UPGRADE, "tcp");
         self.0.ready().await?;
-        let response = self.0.send_request(request.body(Full::default())?).await?;
+        let response = self.0.send_request(request.body(whole(Vec::new()))?).await?;
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             return Ok(None);
         }
@@ -77,25 +88,27 @@ impl Control {
         Ok(Some(stream))
     }
 
-    pub(super) async fn call(&mut self, request: Builder, body: Vec<u8>) -> Result<Bytes> {
+    async fn call(&mut self, request: Builder, body: Vec<u8>) -> Result<Bytes> {
+        read(self.open(request, whole(body)).await?).await
+    }
+
+    pub(super) async fn open(&mut self, request: Builder, body: GuestBody) -> Result<Incoming> {
         self.0.ready().await?;
-        let (head, body) = self.0.send_request(request.body(body.into())?).await?.into_parts();
-        let body = Limited::new(body, MAX_REPLY_BYTES)
-            .collect()
-            .await
-            .map_err(|error| anyhow!(error))?
-            .to_bytes();
-        ensure!(
-            head.status.is_success(),
-            "the guest's agent answered {}: {}",
-            head.status,
-            quote(&body)
-        );
+        let (head, body) = self.0.send_request(request.body(body)?).await?.into_parts();
+        if !head.status.is_success() {
+            let error: serde_json::Value = serde_json::from_slice(&read(body).await?).unwrap_or_default();
+            let message = printable(error["message"].as_str().unwrap_or_default().as_bytes());
+            bail!("the guest's agent answered {}: {message}", head.status);
+        }
         Ok(body)
     }
 }
 
-/// The start of a guest's bytes, safe to log.
-pub(super) fn quote(bytes: &[u8]) -> String {
-    bytes[..bytes.len().min(MAX_QUOTED_BYTES)].escape_ascii().to_string()
+async fn read(body: Incoming) -> Result<Bytes> {
+    let body = Limited::new(body, MAX_REPLY_BYTES).collect().await;
+    Ok(body.map_err(|error| anyhow!(error))?.to_bytes())
+}
+
+pub(super) fn whole(bytes: Vec<u8>) -> GuestBody {
+    Full::from(bytes).map_err(Into::into).boxed_unsync()
 }

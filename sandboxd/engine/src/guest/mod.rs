@@ -3,9 +3,9 @@
 mod control;
 mod http;
 mod link;
-mod warm_up;
+mod script;
 
 pub use control::Control;
 pub use http::{GuestBody, Http, Unreachable};
 pub use link::Link;
-pub use warm_up::run_script;
+pub use script::{Say, Script, Session};

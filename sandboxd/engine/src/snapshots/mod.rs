@@ -1,4 +1,4 @@
-//! Every team's snapshots, and the task that removes those that nothing needs.
+//! Every team's snapshots, and the removal of those that nothing needs.
 
 mod names;
 
@@ -14,15 +14,10 @@ use sandboxd_snapshot::{Refused, Shelf, Snapshot};
 use sandboxd_store::TeamId;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
-pub use self::names::SnapshotName;
 use crate::Engine;
 use crate::seed::Saved;
-
-/// For whoever has just let go of a snapshot to finish doing so.
-const COLLECT_DELAY: Duration = Duration::from_millis(200);
-const COLLECT_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub struct Shelves {
@@ -74,17 +69,7 @@ impl Engine {
         })
     }
 
-    pub(crate) async fn keep_collecting(self: Arc<Self>) {
-        loop {
-            if let Err(error) = self.collect().await {
-                tracing::warn!("removing unused snapshots: {error:#}");
-            }
-            let _ = timeout(COLLECT_INTERVAL, self.shelves.released.notified()).await;
-            sleep(COLLECT_DELAY).await;
-        }
-    }
-
-    async fn collect(self: &Arc<Self>) -> Result<()> {
+    pub(crate) async fn collect_snapshots(self: &Arc<Self>) -> Result<()> {
         let condemned: Vec<_> =
             self.shelves.all().into_iter().map(|shelf| (shelf.condemn(), shelf)).collect();
         if condemned.is_empty() {

@@ -1,64 +1,31 @@
 //! The snapshots that users take and name. Each serves as a template of its team's.
 
-use std::str::FromStr;
-
-use guest_image::BASE;
 use sandboxd_store::{Keep, NamedSnapshot, SnapshotFilter, TeamId, now};
 
 use crate::create::random_id;
 use crate::seed::Saved;
-use crate::{Engine, Error, Sandbox};
-
-const DEFAULT_TAG: &str = "default";
-
-/// `name` or `name:tag`, in any letter case.
-#[derive(Clone, Debug, PartialEq)]
-pub struct SnapshotName {
-    pub name: String,
-    pub tag: Option<String>,
-}
-
-impl FromStr for SnapshotName {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let lower = text.trim().to_ascii_lowercase();
-        let (name, tag) =
-            lower.split_once(':').map_or((&*lower, None), |(name, tag)| (name, Some(tag)));
-        let is_plain = |part: &str| {
-            part.len() <= 128
-                && part.starts_with(|first: char| first.is_ascii_alphanumeric())
-                && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-        };
-        if !is_plain(name) || !tag.is_none_or(is_plain) {
-            return Err(Error::Invalid(format!(
-                "a snapshot is called name or name:tag, each a letter or digit and then up to 127 of those, dots, - or _; not '{text}'"
-            )));
-        }
-        Ok(Self { name: name.into(), tag: tag.map(Into::into) })
-    }
-}
+use crate::{Engine, Error, Name, Sandbox};
 
 impl Engine {
     /// The sandbox runs on.
     pub async fn snapshot(
         &self,
         sandbox: &Sandbox,
-        name: Option<SnapshotName>,
+        name: Option<Name>,
         keep: Keep,
     ) -> Result<NamedSnapshot, Error> {
-        let SnapshotName { name, tag } =
-            name.unwrap_or_else(|| SnapshotName { name: random_id(), tag: None });
-        if name == BASE.name {
-            return Err(Error::Invalid(format!("'{name}' is the name of the stock template")));
+        let name = name.unwrap_or_else(|| Name { name: random_id(), tag: None });
+        name.check_unreserved()?;
+        if self.store.user_template(&sandbox.record().team, &name.name).await?.is_some() {
+            return Err(Error::Conflict(format!("'{}' is the name of a template", name.name)));
         }
         self.check_quota(&sandbox.record().team).await?;
         self.admission.check_disk()?;
         let (saved, record) = (sandbox.checkpoint(keep).await?, sandbox.record());
         let named = NamedSnapshot {
             team: record.team.clone(),
-            name,
-            tag: tag.unwrap_or_else(|| DEFAULT_TAG.into()),
+            tag: name.tag().into(),
+            name: name.name,
             snapshot_id: saved.snapshot.id.clone(),
             build_id: saved.build_id.clone(),
             sandbox_id: record.id.clone(),
@@ -70,17 +37,6 @@ impl Engine {
         Ok(named)
     }
 
-    /// A name with no tag stands for all its tags. Sandboxes that were started from it go on.
-    pub async fn delete_snapshot(&self, team: &TeamId, text: &str) -> Result<(), Error> {
-        let SnapshotName { name, tag } = text.parse().map_err(|_| not_found(text))?;
-        if name == BASE.name {
-            return Err(Error::Invalid(format!("the stock template '{name}' can't be deleted")));
-        }
-        let was_there = self.store.unname_snapshots(team, &name, tag.as_deref()).await?;
-        self.shelves.released.notify_one();
-        was_there.then_some(()).ok_or_else(|| not_found(text))
-    }
-
     pub async fn roll_back(
         &self,
         sandbox: &Sandbox,
@@ -88,7 +44,7 @@ impl Engine {
         keep: Keep,
     ) -> Result<(), Error> {
         let record = sandbox.record();
-        let (named, saved) = self.named_snapshot(&record.team, snapshot).await?;
+        let (named, saved) = self.named_snapshot(&record.team, &Name::existing(snapshot)?).await?;
         let shape = saved.template.manifest.shape;
         if (shape.cpus, shape.memory_mib) != (record.cpus, record.memory_mib) {
             return Err(Error::Invalid(format!(
@@ -104,16 +60,15 @@ impl Engine {
     pub(crate) async fn named_snapshot(
         &self,
         team: &TeamId,
-        text: &str,
+        name: &Name,
     ) -> Result<(NamedSnapshot, Saved), Error> {
-        let SnapshotName { name, tag } = text.parse().map_err(|_| not_found(text))?;
         let filter = SnapshotFilter {
-            name: Some(name),
-            tag: tag.or(Some(DEFAULT_TAG.into())),
+            name: Some(name.name.clone()),
+            tag: Some(name.tag().into()),
             ..SnapshotFilter::default()
         };
         let find = async || {
-            self.store.snapshots(team, &filter, 1).await?.pop().ok_or_else(|| not_found(text))
+            self.store.snapshots(team, &filter, 1).await?.pop().ok_or_else(|| name.missing())
         };
         let mut named = find().await?;
         loop {
@@ -138,11 +93,4 @@ impl Engine {
         }
         Ok(())
     }
-}
-
-fn not_found(name: &str) -> Error {
-    Error::NotFound(format!(
-        "template '{name}' not found; this server has: {}, and the team's snapshots",
-        BASE.name
-    ))
 }

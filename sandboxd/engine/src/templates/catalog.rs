@@ -1,31 +1,30 @@
-//! The templates that are being served: `base`, and its variants in other sizes.
+//! The templates that are being served. Each is opened, or built, when it is first asked for.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use futures_util::FutureExt;
-use guest_image::BASE;
-use parking_lot::RwLock;
-use sandboxd_snapshot::{Shape, Template, files};
-use sandboxd_store::{TeamId, TemplateRecord};
-use tokio::sync::{Mutex, Notify};
+use futures_util::future::{BoxFuture, Shared};
+use guest_image::{BASE, Stock};
+use parking_lot::{Mutex, RwLock};
+use sandboxd_snapshot::{Defaults, Manifest, Recipe, Shape, Template, WorkingSet};
+use sandboxd_store::TemplateRecord;
+use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
-use super::{Served, row_id};
+use super::{Served, fingerprint};
 use crate::standby::keep_stocked;
 use crate::{Engine, Error};
 
-const LEAST_MEMORY_MIB: u32 = 256;
-const PROMOTE_INTERVAL: Duration = Duration::from_secs(10);
+type Loaded = Result<Arc<Served>, Error>;
 
 #[derive(Debug, Default)]
 pub struct Catalog {
-    /// By the ids of their rows.
     served: RwLock<HashMap<String, Arc<Served>>>,
-    building: Mutex<()>,
+    loading: Mutex<HashMap<String, Shared<BoxFuture<'static, Loaded>>>>,
     /// A template was used, so it may deserve a faster tier.
     pub used: Notify,
 }
@@ -35,184 +34,158 @@ impl Catalog {
         self.served.read().values().cloned().collect()
     }
 
-    fn get(&self, variant: Option<Shape>) -> Option<Arc<Served>> {
-        let served = self.served.read().get(&row_id(&BASE, variant)).cloned();
-        served.inspect(|served| *served.asked_at.lock() = Instant::now())
+    pub(super) fn peek(&self, id: &str) -> Option<Arc<Served>> {
+        self.served.read().get(id).cloned()
+    }
+
+    pub(super) fn get(&self, id: &str) -> Option<Arc<Served>> {
+        self.peek(id).inspect(|served| *served.asked_at.lock() = Instant::now())
+    }
+
+    pub(super) fn retire(&self, id: &str) {
+        let served = self.served.write().remove(id);
+        served.inspect(|served| served.retired.cancel());
     }
 }
 
-fn mapped_paths(template: &Template) -> Vec<PathBuf> {
-    template.mapped_files().map(|name| template.folder.join(name)).collect()
-}
-
 impl Engine {
-    /// Makes the stock template available. The first time, that takes minutes.
+    /// Makes `base` available. The first time, that takes minutes.
     pub async fn prepare(self: &Arc<Self>) -> Result<()> {
-        let base = self.load(None).await?;
-        let mut builds = self.store.builds_needed().await?;
-        builds.extend(self.store.stock_templates().await?.into_iter().map(|row| row.build_id));
-        self.library.keep_only(&builds)?;
-        let templates = builds.iter().filter_map(|build| self.library.open(build).ok());
-        self.pool.trim_copies(
-            &templates.flat_map(|template| mapped_paths(&template)).collect::<Vec<_>>(),
-        );
-        self.promote(&base).await;
-        self.read_ahead(&base)?;
-        self.until_stopped(keep_stocked(self.clone(), base));
+        self.stock(&BASE).await?;
+        self.collect_templates().await?;
         if self.pool.has_tiers() {
             self.until_stopped(self.clone().keep_promoting());
         }
         Ok(())
     }
 
-    /// `base`, in the size that was asked for. The first create of a size waits for it to be built.
-    pub(crate) async fn stock(
-        self: &Arc<Self>,
-        team: &TeamId,
-        cpus: Option<u32>,
-        memory_mib: Option<u32>,
-    ) -> Result<Arc<Served>, Error> {
-        let base =
-            self.catalog.get(None).ok_or_else(|| Error::Busy("the daemon is starting".into()))?;
-        let (usual, limits) = (base.template.manifest.shape, &self.settings.limits);
-        let shape = Shape {
-            cpus: cpus.unwrap_or(usual.cpus),
-            memory_mib: memory_mib.unwrap_or(usual.memory_mib),
-            ..usual
-        };
-        if shape == usual {
-            return Ok(base);
-        }
-        let (most_cpus, most_mib) =
-            (limits.max_cpus.max(usual.cpus), limits.max_memory_mib.max(usual.memory_mib));
-        if !(1..=most_cpus).contains(&shape.cpus) {
-            return Err(Error::Invalid(format!(
-                "cpuCount must be from 1 to {most_cpus} (limits.max_cpus)"
-            )));
-        }
-        if !(LEAST_MEMORY_MIB..=most_mib).contains(&shape.memory_mib)
-            || !shape.memory_mib.is_multiple_of(2)
-        {
-            return Err(Error::Invalid(format!(
-                "memoryMB must be an even number from {LEAST_MEMORY_MIB} to {most_mib} (limits.max_memory_mib)"
-            )));
-        }
-        if let Some(served) = self.catalog.get(Some(shape)) {
-            return Ok(served);
-        }
-        // Nothing is built for a create that would be refused.
-        drop(self.admission.reserve(team, shape.memory_mib)?);
-        // In a task, so that a caller that gives up finds it built the next time.
-        let engine = self.clone();
-        let building = self.tasks.spawn(async move {
-            tokio::select! {
-                _ = engine.stopping() => Err(Error::stopping()),
-                served = engine.variant(shape) => served,
+    /// However many ask, `load` runs once, and to its end even if they all give up.
+    pub(super) async fn serve(self: &Arc<Self>, id: &str, load: impl Future<Output = Result<Arc<Template>, Error>> + Send + 'static) -> Loaded {
+        let loaded = {
+            let mut loading = self.catalog.loading.lock();
+            if let Some(served) = self.catalog.get(id) {
+                return Ok(served);
             }
-        });
-        building.await.context("building a variant")?
+            let start = |id: &String| {
+                let (engine, id) = (self.clone(), id.clone());
+                let task = self.tasks.spawn(async move {
+                    let loaded = tokio::select! {
+                        _ = engine.stopping() => Err(Error::stopping()),
+                        served = async { Ok(engine.begin_serving(&id, load.await?).await?) } => served,
+                    };
+                    engine.catalog.loading.lock().remove(&id);
+                    loaded
+                });
+                task.map(|joined| joined.context("loading a template")?).boxed().shared()
+            };
+            loading.entry(id.into()).or_insert_with_key(start).clone()
+        };
+        loaded.await
     }
 
-    async fn variant(self: &Arc<Self>, shape: Shape) -> Result<Arc<Served>, Error> {
-        let _turn = self.catalog.building.lock().await;
-        if let Some(served) = self.catalog.get(Some(shape)) {
-            return Ok(served);
+    async fn begin_serving(self: &Arc<Self>, id: &str, template: Arc<Template>) -> Result<Arc<Served>> {
+        let working_set = self.settings.start.prefetch.then(|| WorkingSet::load(&template)).transpose()?;
+        let served = Arc::new(Served {
+            id: id.into(),
+            build_id: template.id(),
+            template,
+            working_set: working_set.map(Arc::new),
+            standbys: Default::default(),
+            asked_at: Instant::now().into(),
+            retired: Default::default(),
+        });
+        if id == BASE.name {
+            self.trim_copies()?;
+            self.promote(&served).await;
         }
-        let (rows, most) = (self.store.stock_templates().await?, self.settings.limits.variants);
-        if rows.len() > most && rows.iter().all(|row| row.id != row_id(&BASE, Some(shape))) {
-            self.retire_one(&rows).await?;
-        }
-        let served = self.load(Some(shape)).await?;
         self.read_ahead(&served)?;
-        let stocking = served
-            .retired
-            .clone()
-            .run_until_cancelled_owned(keep_stocked(self.clone(), served.clone()));
+        self.catalog.served.write().insert(id.into(), served.clone());
+        let stocking = served.retired.clone().run_until_cancelled_owned(keep_stocked(self.clone(), served.clone()));
         self.until_stopped(stocking.map(drop));
         Ok(served)
     }
 
-    /// Removes the variant that was asked for longest ago, of those that nothing was started from.
-    async fn retire_one(&self, rows: &[TemplateRecord]) -> Result<(), Error> {
-        let needed = self.store.builds_needed().await?;
-        let asked_at = |row: &&TemplateRecord| {
-            self.catalog.served.read().get(&row.id).map(|served| *served.asked_at.lock())
+    pub(crate) fn stock(self: &Arc<Self>, stock: &'static Stock) -> BoxFuture<'_, Loaded> {
+        let engine = self.clone();
+        let load = async move {
+            let parent = match stock.parent {
+                Some(parent) => engine.stock(parent).await?.template.layer_paths(),
+                None => Vec::new(),
+            };
+            let (library, manifest) = (&engine.library, engine.stock_manifest(stock, parent.len() + 1));
+            let (cache, debian) = (library.cache.clone(), library.debian.clone());
+            let layers = async {
+                if stock.parent.is_none() {
+                    // Whatever has outdated `base` has outdated all that has a row.
+                    engine.store.forget_stock_templates().await?;
+                }
+                Ok([parent, vec![spawn_blocking(move || stock.image(&cache, &debian)).await??]].concat())
+            };
+            Ok(engine.current(stock.name, &stock.cache_key(), manifest, layers).await?)
         };
-        let variants = rows.iter().filter(|row| row.id.contains('@'));
-        let Some(row) =
-            variants.clone().filter(|row| !needed.contains(&row.build_id)).min_by_key(asked_at)
-        else {
-            let built: Vec<_> =
-                variants.filter_map(|row| Some(row.id.split_once('@')?.1)).collect();
-            return Err(Error::Invalid(format!(
-                "this server builds no more sizes (limits.variants); as cpuCount x memoryMB, it has the default and [{}]",
-                built.join(", ")
-            )));
-        };
-        self.store.forget_template(&row.id).await?;
-        let served = self.catalog.served.write().remove(&row.id);
-        if let Some(served) = served {
-            served.retired.cancel();
-            // A create that has it already may yet make a sandbox of it.
-            while Arc::strong_count(&served) > 1 {
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
-        }
-        if !self.store.builds_needed().await?.contains(&row.build_id) {
-            tokio::fs::remove_dir_all(self.library.folder.join(&row.build_id))
-                .await
-                .context("removing a variant")?;
-        }
-        Ok(())
+        self.serve(stock.name, load).boxed()
     }
 
-    async fn load(&self, variant: Option<Shape>) -> Result<Arc<Served>> {
-        let served = Arc::new(
-            self.library.stock(&BASE, variant, &self.settings, &self.cloner, &self.store).await?,
-        );
-        self.catalog.served.write().insert(row_id(&BASE, variant), served.clone());
-        Ok(served)
+    pub fn stock_shape(&self, stock: &Stock) -> Shape {
+        let usual = self.usual_shape();
+        Shape { memory_mib: usual.memory_mib.max(stock.least_memory_mib), ..usual }
     }
 
-    fn read_ahead(&self, served: &Served) -> Result<()> {
-        let (Some(working_set), template) = (&served.working_set, &served.template) else {
+    fn stock_manifest(&self, stock: &Stock, layers: usize) -> Manifest {
+        let env = stock.env.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        let recipe = Recipe {
+            user: stock.start.map(|_| "root".into()),
+            workdir: None,
+            start: stock.start.map(Into::into),
+            ready: Some(stock.ready.into()),
+            rehearsal: stock.rehearsal.map(Into::into),
+        };
+        self.manifest(self.stock_shape(stock), layers, Defaults { user: stock.user.into(), workdir: None, env }, recipe)
+    }
+
+    /// What the row `id` names, unless that was made of anything else. Then it is built anew.
+    pub(super) async fn current(&self, id: &str, files: &str, manifest: Manifest, layers: impl Future<Output = Result<Vec<PathBuf>>>) -> Result<Arc<Template>> {
+        let fingerprint = fingerprint(files, &manifest)?;
+        match self.store.template(id).await? {
+            Some(row) if row.fingerprint == fingerprint => match self.library.open(&row.build_id) {
+                Ok(template) => return Ok(template),
+                Err(error) => tracing::warn!("{error:#}"),
+            },
+            Some(_) => tracing::info!("the {id} template was built with other settings or software"),
+            None => {}
+        }
+        let build = async {
+            let (layers, started, Shape { cpus, memory_mib, .. }) = (layers.await?, Instant::now(), manifest.shape);
+            tracing::info!(cpus, memory_mib, "booting the {id} template (once; sandboxes are restored from it)");
+            let template = self.bake(manifest, layers, &|line| tracing::debug!("{id}: {line}")).await?;
+            self.store.put_stock_template(&TemplateRecord { id: id.into(), build_id: template.id(), fingerprint }).await?;
+            tracing::info!("the {id} template is ready after {:.1?}", started.elapsed());
+            anyhow::Ok(template)
+        };
+        build.await.with_context(|| format!("building the {id} template"))
+    }
+
+    /// Stops serving what has lost its last tag, and removes the folders that nothing needs.
+    pub(crate) async fn collect_templates(self: &Arc<Self>) -> Result<()> {
+        let (served, mut condemned) = (self.catalog.all(), self.library.condemn()?);
+        if condemned.is_empty() && served.len() <= 1 {
             return Ok(());
+        }
+        let (rows, mut kept) = (self.store.stock_templates().await?, self.store.tagged_folders().await?);
+        let is_orphan = |id: &str| {
+            let root = id.split('@').next().unwrap_or(id);
+            Stock::named(root).is_none() && !kept.contains(root)
         };
-        for name in template.mapped_files() {
-            let original = template.folder.join(name);
-            let path = self.pool.copy_of(&original)?.map_or(original, |copy| copy.path.clone());
-            working_set.read_ahead(name, &path).context("reading the working set")?;
+        served.iter().filter(|served| is_orphan(&served.id)).for_each(|served| self.catalog.retire(&served.id));
+        for row in rows.iter().filter(|row| is_orphan(&row.id)) {
+            self.store.forget_template(&row.id).await?;
         }
-        Ok(())
-    }
-
-    async fn keep_promoting(self: Arc<Self>) {
-        loop {
-            self.catalog.used.notified().await;
-            for served in self.catalog.all() {
-                self.promote(&served).await;
-            }
-            tokio::time::sleep(PROMOTE_INTERVAL).await;
+        kept.extend(rows.into_iter().map(|row| row.build_id).chain(self.store.builds_needed().await?));
+        condemned.retain(|id| !kept.contains(id));
+        if condemned.is_empty() {
+            return Ok(());
         }
-    }
-
-    async fn promote(self: &Arc<Self>, served: &Arc<Served>) {
-        let (engine, template) = (self.clone(), served.clone());
-        let promote = move || -> Result<bool> {
-            let mut has_moved = false;
-            for path in mapped_paths(&template.template) {
-                has_moved |= engine.pool.promote(&path)?;
-            }
-            if let Some((set, memory)) = engine.separable_working_set(&template) {
-                has_moved |= engine.pool.promote_part(&memory, set.pages_of(files::MEMORY))?;
-            }
-            Ok(has_moved)
-        };
-        match spawn_blocking(promote).await {
-            // Those that wait still map the slower files.
-            Ok(Ok(true)) => served.standbys.replace(),
-            Ok(Err(error)) => tracing::warn!("{error:#}"),
-            _ => {}
-        }
+        let engine = self.clone();
+        spawn_blocking(move || condemned.iter().try_for_each(|id| engine.library.remove(id)).and_then(|()| engine.trim_copies())).await?
     }
 }

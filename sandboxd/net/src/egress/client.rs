@@ -32,6 +32,11 @@ impl Egress {
         Self { settings, command: Mutex::new((command, None)) }
     }
 
+    /// For the connections that the daemon itself makes at a tenant's word.
+    pub fn fence(&self) -> io::Result<super::Fence> {
+        super::Fence::new(&self.settings)
+    }
+
     /// Starts the process unless it is running.
     pub async fn start(&self) -> io::Result<()> {
         self.send(None).await

@@ -30,6 +30,7 @@ const PRIVATE: &[Ipv4Net] = &[
 const UNROUTABLE: &[Ipv4Net] =
     &[range(0, 0, 0, 0, 8), range(127, 0, 0, 0, 8), range(224, 0, 0, 0, 3)];
 
+#[derive(Debug)]
 pub struct Fence {
     allow: Vec<IpNet>,
     deny: Vec<IpNet>,

@@ -24,6 +24,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 pub use client::{Attachment, Egress};
+pub use fence::Fence;
 pub use rules::Rules;
 pub use server::serve;
 

@@ -1,0 +1,221 @@
+//! Finds an image's x86-64 manifest, and applies its layers. Every part is checked against its digest.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use sha2::{Digest as _, Sha256};
+use tokio_util::io::ReaderStream;
+
+use crate::digest::Digest;
+use crate::unpacker::unpack_and_digest;
+use crate::{Chunks, Kind, Repository, Room};
+
+/// What the distribution protocol asks a manifest to stay under.
+const MAX_DOCUMENT_BYTES: usize = 4 << 20;
+const MAX_INDEX_DEPTH: usize = 4;
+const MAX_LAYERS: usize = 256;
+
+#[derive(Debug)]
+pub enum Source {
+    Registry(Box<Repository>),
+    /// An unpacked OCI layout, or the output of `docker save`.
+    Folder(PathBuf),
+}
+
+#[derive(Debug)]
+pub struct Image {
+    source: Source,
+    /// Each with the digest that it has after decompression.
+    layers: Vec<(Blob, Digest)>,
+    pub settings: Settings,
+}
+
+/// What an image says of the commands that run in it.
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Settings {
+    pub env: Option<Vec<String>>,
+    pub user: Option<String>,
+    pub working_dir: Option<String>,
+}
+
+#[derive(Debug)]
+enum Blob {
+    Described(Descriptor),
+    Named(String),
+}
+
+/// An index has only the first field, and a manifest only the others.
+#[derive(Deserialize)]
+struct Document {
+    manifests: Option<Vec<Descriptor>>,
+    config: Option<Descriptor>,
+    layers: Option<Vec<Descriptor>>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Descriptor {
+    digest: Digest,
+    size: u64,
+    platform: Option<Platform>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Platform {
+    os: String,
+    architecture: String,
+    variant: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Config {
+    #[serde(flatten)]
+    platform: Platform,
+    config: Option<Settings>,
+    rootfs: RootFs,
+}
+
+#[derive(Deserialize)]
+struct RootFs {
+    diff_ids: Vec<Digest>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct DockerSaved {
+    config: String,
+    layers: Vec<String>,
+}
+
+impl Platform {
+    fn is_ours(&self) -> bool {
+        self.os == "linux" && self.architecture == "amd64"
+    }
+
+    fn name(&self) -> String {
+        format!("{}/{}", self.os, self.architecture)
+    }
+}
+
+impl Image {
+    pub async fn open(source: Source) -> Result<Self> {
+        let (config, layers) = match &source {
+            Source::Registry(repository) => {
+                let top = read_small(repository.get("manifests", &repository.version).await?).await?;
+                if repository.version.contains(':') {
+                    let asked = Digest::try_from(repository.version.clone()).map_err(anyhow::Error::msg)?;
+                    asked.expect(&Digest::of(&top)).context("the manifest is damaged")?;
+                }
+                source.descend(parse(&top, "manifest")?).await?
+            }
+            Source::Folder(folder) => match (read_file(folder, "index.json"), read_file(folder, "manifest.json")) {
+                (Ok(index), _) => source.descend(parse(&read_small(index).await?, "index")?).await?,
+                (_, Ok(list)) => {
+                    let [saved]: [DockerSaved; 1] = parse(&read_small(list).await?, "list, which must name one image")?;
+                    (Blob::Named(saved.config), saved.layers.into_iter().map(Blob::Named).collect())
+                }
+                _ => bail!("the archive has no index.json and no manifest.json; `docker save` makes one that does"),
+            },
+        };
+        let config: Config = parse(&read_small(source.read("blobs", &config).await?).await.context("reading the config")?, "config")?;
+        ensure!(config.platform.is_ours(), "it is for {}, and not for linux/amd64", config.platform.name());
+        ensure!(layers.len() <= MAX_LAYERS, "it has over {MAX_LAYERS} layers");
+        ensure!(layers.len() == config.rootfs.diff_ids.len(), "its manifest and its config list different layers");
+        let layers = layers.into_iter().zip(config.rootfs.diff_ids).collect();
+        Ok(Self { source, layers, settings: config.config.unwrap_or_default() })
+    }
+
+    /// Equal for images whose files are equal.
+    pub fn files_id(&self) -> String {
+        let ids: Vec<_> = self.layers.iter().map(|(_, id)| id.hex()).collect();
+        Digest::of(ids.concat().as_bytes()).hex().to_owned()
+    }
+
+    pub async fn unpack(&self, tree: &Path, mut room: Room, say: impl Fn(&str)) -> Result<()> {
+        for (index, (blob, id)) in self.layers.iter().enumerate() {
+            let name = format!("layer {} of {}", index + 1, self.layers.len());
+            let apply = async {
+                if let Blob::Described(Descriptor { size, .. }) = blob {
+                    ensure!(*size <= room.bytes, "it is too large (builds.max_unpacked_mib)");
+                    say(&format!("Unpacking {name} ({} KiB)", size >> 10));
+                }
+                let found = unpack_and_digest(Kind::Layer, self.source.read("blobs", blob).await?, tree, &mut room).await?;
+                id.expect(&found).context("unpacked, it is not what the config lists")
+            };
+            apply.await.context(name)?;
+        }
+        Ok(())
+    }
+}
+
+impl Source {
+    /// From an index or a manifest to the config and the layers.
+    async fn descend(&self, mut document: Document) -> Result<(Blob, Vec<Blob>)> {
+        for _ in 0..MAX_INDEX_DEPTH {
+            let Some(listed) = document.manifests else {
+                let config = document.config.context("its manifest has no config; schema 1 is not supported")?;
+                return Ok((Blob::Described(config), document.layers.into_iter().flatten().map(Blob::Described).collect()));
+            };
+            let platforms: Vec<_> = listed.iter().flat_map(|one| &one.platform).map(Platform::name).collect();
+            let fitting = listed.into_iter().filter(|one| one.platform.as_ref().is_none_or(Platform::is_ours));
+            // The plainest variant runs on any CPU.
+            let chosen = fitting.min_by_key(|one| one.platform.as_ref().and_then(|platform| platform.variant.clone()));
+            let chosen = chosen.with_context(|| format!("it is for {}, and not for linux/amd64", platforms.join(", ")))?;
+            let bytes = read_small(self.read("manifests", &Blob::Described(chosen)).await?).await;
+            document = parse(&bytes.context("reading the manifest")?, "manifest")?;
+        }
+        bail!("its indexes are nested over {MAX_INDEX_DEPTH} deep")
+    }
+
+    async fn read(&self, kind: &str, blob: &Blob) -> Result<Chunks> {
+        match (self, blob) {
+            (Self::Registry(repository), Blob::Described(it)) => Ok(checked(repository.get(kind, &it.digest.to_string()).await?, it)),
+            (Self::Folder(folder), Blob::Described(it)) => Ok(checked(read_file(folder, &format!("blobs/sha256/{}", it.digest.hex()))?, it)),
+            (Self::Folder(folder), Blob::Named(name)) => read_file(folder, name),
+            (Self::Registry(_), Blob::Named(_)) => unreachable!("only an archive names its files"),
+        }
+    }
+}
+
+/// Fails before the last chunk, if the whole is not what was described.
+fn checked(chunks: Chunks, described: &Descriptor) -> Chunks {
+    let start = (chunks, Sha256::new(), described.size, described.digest.clone());
+    let step = async |(mut chunks, mut hasher, left, digest): (Chunks, Sha256, u64, Digest)| {
+        let Some(chunk) = chunks.try_next().await? else {
+            return digest.expect(&hasher.into()).context("it is damaged").map(|()| None);
+        };
+        hasher.update(&chunk);
+        let left = left.checked_sub(chunk.len() as u64).context("it is damaged: it is larger than its manifest says")?;
+        if left == 0 {
+            digest.expect(&hasher.clone().into()).context("it is damaged")?;
+        }
+        Ok(Some((chunk, (chunks, hasher, left, digest))))
+    };
+    stream::try_unfold(start, step).boxed()
+}
+
+/// The name, and any link on its way, is the archive's own.
+fn read_file(folder: &Path, name: &str) -> Result<Chunks> {
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+    let file = openat2(File::open(folder)?, name, flags, Mode::empty(), ResolveFlags::IN_ROOT);
+    let file = File::from(file.with_context(|| format!("opening {name:?} in the archive"))?);
+    Ok(ReaderStream::with_capacity(tokio::fs::File::from(file), 256 << 10).err_into().boxed())
+}
+
+pub(crate) async fn read_small(mut chunks: Chunks) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    while let Some(chunk) = chunks.try_next().await? {
+        bytes.extend_from_slice(&chunk);
+        ensure!(bytes.len() <= MAX_DOCUMENT_BYTES, "a document of it is over {} MiB", MAX_DOCUMENT_BYTES >> 20);
+    }
+    Ok(bytes)
+}
+
+fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
+    serde_json::from_slice(bytes).with_context(|| format!("reading its {what}"))
+}

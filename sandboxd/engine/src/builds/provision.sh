@@ -1,0 +1,41 @@
+# Gives an image what E2B's clients count on. $1 is its working folder.
+set -eu
+
+missing=
+for pair in bash:bash sudo:sudo curl:curl pgrep:procps ss:iproute2; do
+    command -v "${pair%:*}" >/dev/null || missing="$missing ${pair#*:}"
+done
+[ -e /etc/ssl/certs/ca-certificates.crt ] || missing="$missing ca-certificates"
+install_tools() {
+    if command -v apt-get >/dev/null; then
+        export DEBIAN_FRONTEND=noninteractive
+        apt-get -qq -o Acquire::Retries=0 update && apt-get -qq --no-install-recommends install "$@" >/dev/null
+    elif command -v apk >/dev/null; then
+        apk add --quiet --no-cache "$@"
+    elif command -v dnf >/dev/null; then
+        dnf -qy install $(echo "$@" | sed 's/procps/procps-ng/; s/iproute2/iproute/')
+    else
+        false
+    fi
+}
+[ -z "$missing" ] || install_tools $missing || echo "Going on without:$missing"
+
+# Clients run every command with `/bin/bash -l -c`.
+if [ ! -e /bin/bash ]; then
+    printf '#!/bin/sh\nexec %s "$@"\n' "$(command -v bash || echo /bin/sh)" >/bin/bash
+    chmod 755 /bin/bash
+fi
+# A login shell would drop the image's PATH.
+[ ! -e /etc/profile ] || sed -i -E 's,^([[:space:]]*)(export )?PATH="?/[^$;]*$,\1:,' /etc/profile
+
+has_line /etc/passwd root || echo 'root:x:0:0::/root:/bin/sh' >>/etc/passwd
+has_line /etc/group root || echo 'root:x:0:' >>/etc/group
+add_account user
+mkdir -p /root /tmp /code /usr/local /etc/sudoers.d "$1"
+chmod 1777 /tmp
+printf 'Defaults !fqdn\nuser ALL=(ALL:ALL) NOPASSWD: ALL\n' >/etc/sudoers.d/user
+chmod 440 /etc/sudoers.d/user
+# Folders alone, since a file whose mode changes is copied, and no longer shared.
+chmod 777 /code /usr/local
+! command -v find >/dev/null || find /usr/local -type d -exec chmod a+rwx {} +
+[ -s /etc/hosts ] || printf '127.0.0.1\tlocalhost\n::1\tlocalhost\n' >/etc/hosts

@@ -1,0 +1,187 @@
+//! The user, the folder and the variables that a build's steps have set so far.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail, ensure};
+use guest_protocol::DEFAULT_PATH;
+use sandboxd_snapshot::Defaults;
+
+const USUAL_USER: &str = "user";
+/// What Linux allows one string in a program's environment.
+const MAX_VALUE_BYTES: usize = 128 << 10;
+const MAX_ENVIRONMENT_BYTES: usize = 1 << 20;
+const MAX_NESTING: usize = 16;
+
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    pub docker_defaults: bool,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub args: BTreeMap<String, String>,
+}
+
+impl Scope {
+    pub fn inherit(&mut self, parent: Defaults) {
+        (self.user, self.workdir, self.env) = (Some(parent.user).filter(|user| user != USUAL_USER), parent.workdir, parent.env);
+    }
+
+    pub fn for_sandboxes(&self) -> Defaults {
+        Defaults { user: self.user.as_deref().unwrap_or(USUAL_USER).into(), workdir: self.workdir.clone(), env: self.env.clone() }
+    }
+
+    pub fn for_steps(&self) -> Defaults {
+        let (user, workdir) = if self.docker_defaults { ("root", Some("/".into())) } else { (USUAL_USER, None) };
+        Defaults {
+            user: self.user.as_deref().unwrap_or(user).into(),
+            workdir: self.workdir.clone().or(workdir),
+            env: self.args.clone().into_iter().chain(self.env.clone()).collect(),
+        }
+    }
+
+    pub fn expand(&self, text: &str) -> Result<String> {
+        let Defaults { user, env, .. } = self.for_steps();
+        expand(text, &|name| match (env.get(name), name) {
+            (Some(value), _) => Some(value.clone()),
+            (None, "PATH") => Some(DEFAULT_PATH.into()),
+            (None, "USER") => Some(user.clone()),
+            (None, "HOME") => Some(home(&user)),
+            (None, _) => None,
+        })
+    }
+
+    /// As in a Dockerfile, no value sees another of the same step.
+    pub fn evaluate(&self, pairs: &[(String, String)]) -> Result<Vec<(String, String)>> {
+        let mut bytes: usize = self.env.iter().chain(&self.args).map(|(name, value)| name.len() + value.len()).sum();
+        let evaluate = |(name, text): &(String, String)| {
+            let value = self.expand(text)?;
+            bytes += name.len() + value.len();
+            ensure!(!name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0'), "no program can be given the variable {name:?} as it is");
+            ensure!(bytes <= MAX_ENVIRONMENT_BYTES, "the variables have over {} KiB together", MAX_ENVIRONMENT_BYTES >> 10);
+            Ok((name.clone(), value))
+        };
+        pairs.iter().map(evaluate).collect()
+    }
+
+    /// Makes it absolute. `.` and a slash at the end both say that it is a folder.
+    pub fn path(&self, text: &str) -> Result<String> {
+        let (text, Defaults { user, workdir, .. }) = (self.expand(text)?, self.for_steps());
+        let whole = match text.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')) {
+            Some(rest) => home(&user) + rest,
+            None if text.starts_with('/') => text,
+            None => format!("{}/{text}", workdir.unwrap_or_else(|| home(&user))),
+        };
+        let mut parts = Vec::new();
+        for part in whole.split('/').filter(|part| !["", "."].contains(part)) {
+            if part == ".." {
+                parts.pop();
+            } else {
+                parts.push(part);
+            }
+        }
+        parts.extend(["/", "/.", "/.."].iter().any(|end| whole.ends_with(end)).then_some(""));
+        Ok(format!("/{}", parts.join("/")))
+    }
+}
+
+/// Where our own accounts have it.
+fn home(user: &str) -> String {
+    match user.split(':').next().unwrap_or(user) {
+        "root" | "0" => "/root".into(),
+        name => format!("/home/{name}"),
+    }
+}
+
+/// Replaces `$NAME`, `${NAME}`, `${NAME:-word}` and `${NAME:+word}`, the last two also with no colon.
+/// `\$` is a dollar sign, and all else stands for itself.
+pub fn expand(text: &str, value_of: &dyn Fn(&str) -> Option<String>) -> Result<String> {
+    expand_until(&mut { text }, value_of, 0)
+}
+
+fn expand_until(rest: &mut &str, value_of: &dyn Fn(&str) -> Option<String>, depth: usize) -> Result<String> {
+    ensure!(depth <= MAX_NESTING, "variables are nested over {MAX_NESTING} deep");
+    let take = |rest: &mut &str, prefix: &str| rest.strip_prefix(prefix).map(|after| *rest = after).is_some();
+    let take_name = |rest: &mut &str| {
+        let length = rest.find(|it: char| !it.is_ascii_alphanumeric() && it != '_').unwrap_or(rest.len());
+        let name = rest[..length].to_owned();
+        *rest = &rest[length..];
+        name
+    };
+    let mut out = String::new();
+    loop {
+        ensure!(out.len() < MAX_VALUE_BYTES, "a value is over Linux's limit of 128 KiB");
+        if depth > 0 && take(rest, "}") {
+            return Ok(out);
+        } else if take(rest, r"\$") {
+            out.push('$');
+        } else if take(rest, "${") {
+            let name = take_name(rest);
+            let empty_is_unset = take(rest, ":");
+            let value = value_of(&name).filter(|value| !(empty_is_unset && value.is_empty()));
+            out += &if !empty_is_unset && take(rest, "}") {
+                value.unwrap_or_default()
+            } else if take(rest, "-") {
+                value.unwrap_or(expand_until(rest, value_of, depth + 1)?)
+            } else if take(rest, "+") {
+                value.and(Some(expand_until(rest, value_of, depth + 1)?)).unwrap_or_default()
+            } else {
+                bail!("'${{{name}' must go on with }}, :- or :+; write \\$ for a dollar sign")
+            };
+        } else if rest.strip_prefix('$').is_some_and(|name| name.starts_with(|it: char| it.is_ascii_alphabetic() || it == '_')) {
+            take(rest, "$");
+            out += &value_of(&take_name(rest)).unwrap_or_default();
+        } else if let Some(character) = rest.chars().next() {
+            out.push(character);
+            *rest = &rest[character.len_utf8()..];
+        } else {
+            ensure!(depth == 0, "a '${{' has no '}}'");
+            return Ok(out);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn scope() -> Scope {
+        let env = [("A", "1"), ("EMPTY", ""), ("D", "$A")].map(|(name, value)| (name.into(), value.into()));
+        Scope { env: env.into(), workdir: Some("/app".into()), ..Scope::default() }
+    }
+
+    #[test]
+    fn variables_expand_as_in_a_dockerfile() {
+        for (text, expanded) in [
+            ("$A/${A}x$B.$D", "1/1x.$A"),
+            ("${B:-${A}2}${EMPTY:-3}${EMPTY-4}", "123"),
+            ("${A:+yes}${B:+no}${EMPTY+!}", "yes!"),
+            (r"\$A $ $1 $(id) `id` a\b }", r"$A $ $1 $(id) `id` a\b }"),
+            ("$HOME", "/home/user"),
+        ] {
+            assert_eq!(scope().expand(text).unwrap(), expanded, "{text}");
+        }
+        for text in ["${A", "${A#x}", "${A:-x", &"${A:-".repeat(99)] {
+            assert!(scope().expand(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn paths_keep_the_sign_of_a_folder() {
+        for (text, path) in [(".", "/app/"), ("a/../b", "/app/b"), ("/", "/"), ("../../x/", "/x/"), ("~/$A", "/home/user/1")] {
+            assert_eq!(scope().path(text).unwrap(), path, "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn any_text_can_be_escaped(text in r"[$\\{}:+Aé-]{0,12}") {
+            let _ = scope().expand(&text);
+            prop_assert_eq!(scope().expand(&text.replace('$', r"\$")).unwrap(), text);
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! The VM in which a build's steps run. It boots from the parent's layers and the last step's disk.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use futures_util::{StreamExt, TryStreamExt};
+use guest_protocol::{Copy, Settle};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
+use sandboxd_net::egress::Attachment;
+use sandboxd_oci::{Kind, Room, unpack};
+use sandboxd_runtime::{DISK_PATHS, Origin, State};
+use sandboxd_snapshot::{Defaults, Draft, GuestRam, Manifest, Memory, Shelf, Snapshot, Source, Template};
+use sandboxd_store::Network;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+use tokio_util::io::ReaderStream;
+
+use crate::Engine;
+use crate::guest::{Control, Say, Script};
+use crate::machine::Machine;
+use crate::metrics::Stopwatch;
+use crate::sandbox::rules;
+use crate::templates::BOOT_TIMEOUT;
+
+/// Its fields are dropped in this order: the egress sockets must go before the slot does.
+#[derive(Debug)]
+pub struct Workbench {
+    _egress: Attachment,
+    machine: Machine,
+    template: Arc<Template>,
+}
+
+impl Workbench {
+    pub async fn boot(engine: &Engine, manifest: Manifest, layers: Vec<PathBuf>, empty_disk: &Path, disk: Option<Arc<Snapshot>>) -> Result<Self> {
+        // No memory is saved, so none need lie in a file.
+        let template = engine.library.draft(Manifest { memory: Memory::Copy, ..manifest }, layers).await?;
+        fs::set_permissions(empty_disk, Permissions::from_mode(0o444))?;
+        fs::hard_link(empty_disk, template.folder.join(&template.manifest.disk.file))?;
+        let origin = Origin { disk, state: State::Off, ..Origin::of(template.clone()) };
+        let boot = async || timeout(BOOT_TIMEOUT, engine.cloner.restore(&origin, &mut Stopwatch::start())).await;
+        let booted = match boot().await {
+            // Under nested emulation, a guest now and then resets as it boots.
+            Ok(Err(_)) => boot().await,
+            booted => booted,
+        };
+        let machine = booted.context("booting the build's VM")??.into_machine();
+        let _egress = engine.egress.attach(machine.vm.jailed.namespace(), &rules(&Network::default())?).await?;
+        Ok(Self { _egress, machine, template })
+    }
+
+    async fn control(&self) -> Result<Control> {
+        self.machine.vm.watching(Control::connect(&self.machine.link)).await
+    }
+
+    pub async fn run(&self, defaults: &Defaults, script: Script<'_>, say: Say<'_>) -> Result<()> {
+        let session = self.machine.session(&mut self.control().await?, defaults).await?;
+        self.machine.vm.watching(session.run(Script { sweep: true, ..script }, say)).await
+    }
+
+    /// With no tar, it only makes the destination, as a folder.
+    pub async fn copy(&self, copy: &Copy, tar: Option<&Path>) -> Result<()> {
+        let file = tokio::fs::File::open(tar.unwrap_or(Path::new("/dev/null"))).await?;
+        let frames = ReaderStream::with_capacity(file, 256 << 10).map_ok(Frame::data).err_into();
+        let mut control = self.control().await?;
+        self.machine.vm.watching(control.copy(copy, StreamBody::new(frames).boxed_unsync())).await
+    }
+
+    /// `parent` is what it was booted from, or what this last returned.
+    pub async fn save_disk(&self, shelf: Arc<Shelf>, parent: Option<Arc<Snapshot>>) -> Result<Arc<Snapshot>> {
+        let (vm, mut control) = (&self.machine.vm, self.control().await?);
+        vm.watching(control.settle(Settle { whole: true })).await?;
+        vm.pause().await?;
+        let template = self.template.clone();
+        let source = Source::<GuestRam> { build: template.id(), template, parent, overlay: vm.overlay(), paths: DISK_PATHS, memory: None };
+        let snapshot = spawn_blocking(move || Draft::read(shelf, source)?.commit()).await??;
+        vm.resume().await?;
+        self.machine.session(&mut control, &self.template.manifest.defaults).await?;
+        Ok(snapshot)
+    }
+
+    /// Fills `tree` with what the steps have changed. The guest packs that, since we never read its
+    /// file system.
+    pub async fn export(&self, tree: &Path, mut room: Room) -> Result<()> {
+        let mut control = self.control().await?;
+        let export = async {
+            let chunks = control.layer().await?.into_data_stream().err_into().boxed();
+            unpack(Kind::Overlay, chunks, tree, &mut room).await
+        };
+        self.machine.vm.watching(export).await
+    }
+}

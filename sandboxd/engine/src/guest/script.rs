@@ -1,0 +1,130 @@
+//! Runs a script through envd, by the same path as a user's command.
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytes::{Buf, BytesMut};
+use data_encoding::BASE64;
+use guest_protocol::{ENVD_PORT, TOKEN_HEADER, frame};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::{Request, header};
+use serde_json::{Value, json};
+
+use super::control::whole;
+use super::{Control, Link};
+
+const MAX_FRAME_BYTES: usize = 4 << 20;
+const MAX_LINE_BYTES: usize = 2000;
+
+/// Takes each line of output.
+pub type Say<'a> = &'a (dyn Fn(&str) + Sync);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Script<'a> {
+    /// The command line, up to the text.
+    pub shell: &'a [&'a str],
+    pub text: &'a str,
+    /// Whether what it leaves running is killed when it exits.
+    pub sweep: bool,
+}
+
+impl<'a> Script<'a> {
+    /// As E2B's clients run one.
+    pub fn bash(text: &'a str) -> Self {
+        Self { shell: &["/bin/bash", "-l", "-c"], text, sweep: false }
+    }
+}
+
+/// A guest whose token we have set. Scripts get the user, the folder and the variables of its identity.
+#[derive(Debug)]
+pub struct Session {
+    pub link: Link,
+    pub token: String,
+}
+
+impl Session {
+    pub async fn run(&self, script: Script<'_>, say: Say<'_>) -> Result<()> {
+        self.start(script).await?.finish(say).await
+    }
+
+    pub async fn start(&self, script: Script<'_>) -> Result<Running> {
+        let arguments = [&script.shell[1..], &[script.text]].concat();
+        let message = json!({"process": {"cmd": script.shell[0], "args": arguments}, "stdin": false, "sweep": script.sweep});
+        let body = whole(frame::encode(frame::MESSAGE, message.to_string().as_bytes()));
+        let request = Request::post("/process.Process/Start").header(header::CONTENT_TYPE, frame::CONTENT_TYPE).header(TOKEN_HEADER, &self.token);
+        let body = Control::connect_to(&self.link, ENVD_PORT).await?.open(request, body).await?;
+        let mut running = Running { body, buffer: BytesMut::new() };
+        running.event().await?;
+        Ok(running)
+    }
+}
+
+/// If this is dropped, the script runs on.
+#[derive(Debug)]
+pub struct Running {
+    body: Incoming,
+    buffer: BytesMut,
+}
+
+impl Running {
+    /// Fails unless it exits with 0.
+    pub async fn finish(mut self, say: Say<'_>) -> Result<()> {
+        let mut streams = [("stdout", Lines::default()), ("stderr", Lines::default())];
+        loop {
+            let event = self.event().await?;
+            for (name, lines) in &mut streams {
+                if let Some(data) = event["data"][*name].as_str() {
+                    lines.add(&BASE64.decode(data.as_bytes())?, say);
+                }
+            }
+            if let Some(end) = event.get("end") {
+                streams.iter_mut().for_each(|(_, lines)| lines.add(b"\n", say));
+                ensure!(end["exitCode"] == 0, "{}", text(&end["error"]));
+                return Ok(());
+            }
+        }
+    }
+
+    async fn event(&mut self) -> Result<Value> {
+        loop {
+            if let Some((flag, length)) = frame::header(&self.buffer) {
+                ensure!(length <= MAX_FRAME_BYTES, "the guest's agent sent a frame of {length} bytes");
+                if self.buffer.len() >= frame::HEADER_BYTES + length {
+                    self.buffer.advance(frame::HEADER_BYTES);
+                    let message: Value = serde_json::from_slice(&self.buffer.split_to(length))?;
+                    if flag == frame::END_OF_STREAM {
+                        bail!("command failed: {}: {}", text(&message["error"]["code"]), text(&message["error"]["message"]));
+                    }
+                    return Ok(message["event"].clone());
+                }
+            }
+            let next = self.body.frame().await.ok_or_else(|| anyhow!("it ended early")).and_then(|next| Ok(next?));
+            self.buffer.extend(next.context("the command's stream broke off")?.into_data());
+        }
+    }
+}
+
+fn text(value: &Value) -> String {
+    printable(value.as_str().unwrap_or_default().as_bytes())
+}
+
+/// It will reach terminals and logs, so it keeps no control character.
+pub(super) fn printable(bytes: &[u8]) -> String {
+    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_LINE_BYTES)]);
+    text.chars().filter(|&character| character == '\t' || !character.is_control()).collect()
+}
+
+/// The line that has not ended yet. A progress bar ends each of its states with a carriage return.
+#[derive(Default)]
+struct Lines(Vec<u8>);
+
+impl Lines {
+    fn add(&mut self, bytes: &[u8], say: Say) {
+        for &byte in bytes {
+            let is_end = matches!(byte, b'\n' | b'\r');
+            self.0.extend((!is_end).then_some(byte));
+            if (is_end && !self.0.is_empty()) || self.0.len() == MAX_LINE_BYTES {
+                say(&printable(&std::mem::take(&mut self.0)));
+            }
+        }
+    }
+}

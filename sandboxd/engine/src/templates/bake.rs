@@ -1,0 +1,138 @@
+//! Makes a template of its layers: boots it once, follows its recipe, saves it, and tries a clone.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use guest_protocol::Settle;
+use parking_lot::Mutex;
+use sandboxd_jail::inside;
+use sandboxd_runtime::{BootFiles, Origin, prepare_boot};
+use sandboxd_snapshot::{Defaults, Manifest, Recipe, Template, WorkingSet};
+use sandboxd_store::Network;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use crate::Engine;
+use crate::guest::{Control, Say, Script, Session};
+use crate::machine::Machine;
+use crate::metrics::Stopwatch;
+use crate::sandbox::rules;
+
+/// Enough for a guest under nested emulation on a busy host.
+pub const BOOT_TIMEOUT: Duration = Duration::from_secs(600);
+/// For the guest to finish what the recipe left it to do, which every clone would repeat.
+const SETTLING_TIME: Duration = Duration::from_millis(500);
+const READY_INTERVAL: Duration = Duration::from_secs(2);
+
+impl Engine {
+    /// The folder is removed again unless a row names it before the result is dropped.
+    pub(crate) async fn bake(&self, manifest: Manifest, layers: Vec<PathBuf>, say: Say<'_>) -> Result<Arc<Template>> {
+        let (template, started) = (self.library.draft(manifest, layers).await?, Instant::now());
+        let booted = match self.boot(&template).await {
+            // Under nested emulation, a guest now and then resets as it boots.
+            Err(error) if started.elapsed() < BOOT_TIMEOUT => {
+                tracing::warn!("booting once more: {error:#}");
+                self.boot(&template).await
+            }
+            booted => booted,
+        };
+        let (machine, control, written) = booted?;
+        self.follow_recipe(&machine, control, &template.manifest, say).await?;
+        let vm = &machine.vm;
+        let save = async {
+            vm.pause().await?;
+            vm.save().await
+        };
+        timeout(BOOT_TIMEOUT, save).await.context("saving the guest")??;
+        vm.jailed.kill();
+        vm.jailed.exited().await;
+        for name in written.0 {
+            fs::rename(vm.jailed.folder().join(&name), template.folder.join(&name))
+                .with_context(|| format!("moving {name} into {}", template.folder.display()))?;
+        }
+        drop(machine);
+        // Sealing checks what the VMM wrote, so it comes before anything reads that.
+        seal(&template).await?;
+        self.cloner.runtime.adapt_state(&template)?;
+
+        self.record_working_set(&template).await.context("trying a clone")?.save(&template)?;
+        seal(&template).await?;
+        File::open(&self.library.folder)?.sync_all()?;
+        Ok(template)
+    }
+
+    async fn boot(&self, template: &Template) -> Result<(Machine, Control, BootFiles)> {
+        let (slot, manifest) = (self.cloner.pool.take().await?, template.manifest.clone());
+        let (written, slot) = spawn_blocking(move || prepare_boot(&slot, &manifest).map(|files| (files, slot))).await??;
+        let machine = Machine::of(self.cloner.runtime.boot(slot, template).await?);
+        let late = |_| anyhow!("the guest was not ready in {BOOT_TIMEOUT:?}{}", machine.vm.last_words());
+        let control = timeout(BOOT_TIMEOUT, machine.wait_for_agent()).await.map_err(late)??;
+        Ok((machine, control, written))
+    }
+
+    async fn follow_recipe(&self, machine: &Machine, mut control: Control, manifest: &Manifest, say: Say<'_>) -> Result<()> {
+        let (recipe, usual) = (&manifest.recipe, manifest.defaults.clone());
+        let defaults = match &recipe.user {
+            Some(user) => Defaults { user: user.clone(), workdir: recipe.workdir.clone(), ..usual },
+            None => usual,
+        };
+        let _egress = self.egress.attach(machine.vm.jailed.namespace(), &rules(&Network::default())?).await?;
+        let patience = Duration::from_secs(self.settings.builds.ready_seconds.get().into());
+        let steps = async {
+            let session = machine.session(&mut control, &defaults).await?;
+            machine.vm.watching(start(&session, recipe, patience, say)).await?;
+            // What is still dirty at the snapshot would be written to disk by every clone. Commands
+            // stay frozen, so that none runs in a clone before its clock and its entropy are fresh.
+            machine.vm.watching(control.settle(Settle { whole: true })).await?;
+            drop(control);
+            match recipe.start {
+                Some(_) => Ok(()),
+                None => machine.carry_on().await,
+            }
+        };
+        timeout(patience + BOOT_TIMEOUT, steps).await.context("the guest stopped answering")??;
+        sleep(SETTLING_TIME).await;
+        Ok(())
+    }
+
+    async fn record_working_set(&self, template: &Arc<Template>) -> Result<WorkingSet> {
+        let clone = self.cloner.in_time(async {
+            let clone = self.cloner.restore(&Origin::of(template.clone()), &mut Stopwatch::start()).await?;
+            clone.warm(&template.manifest).await
+        });
+        Ok(WorkingSet::record(clone.await?.jailed().pid(), inside::TEMPLATE)?)
+    }
+}
+
+async fn start(session: &Session, recipe: &Recipe, patience: Duration, say: Say<'_>) -> Result<()> {
+    let failed = || format!("the start command '{}' failed", recipe.start.as_deref().unwrap_or_default());
+    let running = match &recipe.start {
+        Some(text) => Some(session.start(Script::bash(text)).await.with_context(failed)?),
+        None => None,
+    };
+    let Some(ready) = &recipe.ready else {
+        return Ok(());
+    };
+    let (output, last_words) = (Mutex::new(String::new()), Mutex::new("it has not ended".to_owned()));
+    let keep_asking = async {
+        while let Err(error) = session.run(Script::bash(ready), &|line| *output.lock() = format!(": {line}")).await {
+            *last_words.lock() = format!("{error:#}{}", std::mem::take(&mut *output.lock()));
+            sleep(READY_INTERVAL).await;
+        }
+    };
+    tokio::select! {
+        // One that exits with 0 may have left a daemon.
+        Some(Err(error)) = async { Some(running?.finish(say).await) } => Err(error.context(failed())),
+        asked = timeout(patience, keep_asking) => asked.map_err(|_| {
+            anyhow!("the ready command '{ready}' did not succeed in {patience:?} (builds.ready_seconds): {}", last_words.lock())
+        }),
+    }
+}
+
+async fn seal(template: &Arc<Template>) -> Result<()> {
+    let template = template.clone();
+    spawn_blocking(move || template.seal()).await?
+}

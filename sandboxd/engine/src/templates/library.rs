@@ -1,0 +1,94 @@
+//! The templates' folders. One stays while somebody holds its [`Template`] or the database names
+//! it, and goes in the same two steps as a snapshot.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use anyhow::{Context, Result};
+use guest_image::{Cache, Debian, Kernel, link_or_copy, write_initramfs};
+use parking_lot::Mutex;
+use sandboxd_jail::create_open_dir;
+use sandboxd_snapshot::{Manifest, Template, files};
+use tokio::task::spawn_blocking;
+
+#[derive(Debug)]
+pub struct Library {
+    pub folder: PathBuf,
+    pub cache: Cache,
+    pub debian: Debian,
+    held: Mutex<Held>,
+}
+
+#[derive(Debug, Default)]
+struct Held {
+    templates: HashMap<String, Vec<Weak<Template>>>,
+    condemned: HashSet<String>,
+}
+
+impl Held {
+    fn hold(&mut self, template: Template) -> Arc<Template> {
+        let (id, template) = (template.id(), Arc::new(template));
+        self.condemned.remove(&id);
+        self.templates.entry(id).or_default().push(Arc::downgrade(&template));
+        template
+    }
+}
+
+impl Library {
+    pub fn new(folder: PathBuf, cache: Cache, debian: Debian) -> Self {
+        Self { folder, cache, debian, held: Mutex::default() }
+    }
+
+    pub fn open(&self, id: &str) -> Result<Arc<Template>> {
+        let mut held = self.held.lock();
+        Ok(held.hold(Template::open(self.folder.join(id))?))
+    }
+
+    /// A new folder, with all that a guest boots from but its disk. Links share their pages.
+    pub async fn draft(&self, manifest: Manifest, layers: Vec<PathBuf>) -> Result<Arc<Template>> {
+        let folder = self.folder.join(uuid::Uuid::new_v4().to_string());
+        let template = self.held.lock().hold(Template { folder, manifest });
+        let (cache, debian) = (self.cache.clone(), self.debian.clone());
+        spawn_blocking(move || {
+            let (kernel, folder) = (Kernel::get(&cache, &debian)?, &template.folder);
+            create_open_dir(folder).with_context(|| format!("creating {}", folder.display()))?;
+            link_or_copy(&kernel.image(), &folder.join(files::KERNEL))?;
+            layers.iter().zip(template.layer_paths()).try_for_each(|(from, to)| link_or_copy(from, &to))?;
+            write_initramfs(&kernel, &folder.join(files::INITRAMFS)).context("writing the initramfs")?;
+            for file in fs::read_dir(folder)? {
+                fs::set_permissions(file?.path(), Permissions::from_mode(0o444))?;
+            }
+            Ok(template)
+        })
+        .await?
+    }
+
+    /// The folders that nobody holds, finished or not.
+    pub fn condemn(&self) -> Result<Vec<String>> {
+        let listed = fs::read_dir(&self.folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+        let listed = listed.collect::<Result<Vec<_>>>()?;
+        let held = &mut *self.held.lock();
+        held.templates.retain(|_, holders| {
+            holders.retain(|holder| holder.strong_count() > 0);
+            !holders.is_empty()
+        });
+        let is_unheld = |id: &String| id.parse::<uuid::Uuid>().is_ok() && !held.templates.contains_key(id);
+        held.condemned = listed.into_iter().filter(is_unheld).collect();
+        Ok(held.condemned.iter().cloned().collect())
+    }
+
+    /// Removes it if it is still condemned. The database must have been asked since. It blocks.
+    pub fn remove(&self, id: &str) -> Result<()> {
+        let (folder, mut held) = (self.folder.join(id), self.held.lock());
+        if !held.condemned.remove(id) {
+            return Ok(());
+        }
+        // Now it can't be opened. An unfinished one has no manifest.
+        let _ = fs::remove_file(folder.join(files::MANIFEST));
+        drop(held);
+        fs::remove_dir_all(&folder).with_context(|| format!("removing {}", folder.display()))
+    }
+}
