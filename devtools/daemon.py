@@ -28,7 +28,7 @@ LAB_CONFIG: Config = {
 
 def toml(value: object) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f'"{key}" = {toml(item)}' for key, item in value.items()) + "}"
     return f"[{', '.join(map(toml, value))}]" if isinstance(value, list) else json.dumps(value)
 
 
@@ -156,12 +156,18 @@ class Daemon:
         return dict(json.loads(self.host.run(command)))
 
     def kill_all(self) -> None:
-        """Removes the sandboxes and the snapshots of the first team."""
+        """Removes all that the first team has: sandboxes, snapshots, templates and their cache."""
         while sandboxes := self.api.get("/v2/sandboxes").raise_for_status().json():
             for listed in sandboxes:
                 self.api.delete(f"/sandboxes/{listed['sandboxID']}")
         for listed in self.api.get("/snapshots").json():
             self.api.delete(f"/templates/{listed['snapshotID']}")
+        for listed in self.api.get("/templates").json():
+            self.api.delete(f"/templates/{listed['templateID']}")
+        self.api.delete("/sandboxd/v1/build-cache")
+
+    def prepare(self, template: str) -> None:
+        self.api.post(f"/sandboxd/v1/templates/{template}/prepare", timeout=None).raise_for_status()
 
     @property
     def cgroup(self) -> str:

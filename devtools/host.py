@@ -50,12 +50,13 @@ class Images:
 
 @cache
 def images() -> Images:
-    command = [str(BINARY), "prepare", "--runtime=qemu", f"--cache-dir={IMAGE_CACHE}"]
+    flags = ["--runtime=qemu", "--interpreter", f"--cache-dir={IMAGE_CACHE}"]
+    command = [str(BINARY), "prepare", *flags]
     paths = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     root = Path(paths["vmm_root"])
     return Images(
         qemu=[*paths["vmm_command"], "-L", str(root / "firmware")],
-        entries=[root, Path(paths["kernel"]).parent, Path(paths["base"]).parent],
+        entries=[root, *(Path(paths[name]).parent for name in ("kernel", "base", "interpreter"))],
     )
 
 
@@ -84,6 +85,9 @@ class Host:
         if done.returncode != 0:
             raise RuntimeError(f"`{script}` exited with {done.returncode}: {done.stderr}")
         return done.stdout
+
+    def share_port(self, port: int) -> None:
+        """Makes a server on our loopback answer on the host's."""
 
     def read(self, path: Path | str) -> str:
         return self.run(f"cat {shlex.quote(str(path))}")

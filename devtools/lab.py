@@ -55,6 +55,10 @@ class Lab(Host):
     def shell(self, script: str) -> list[str]:
         return [*self.ssh, script]
 
+    def share_port(self, port: int) -> None:
+        forward = ["-Oforward", f"-R{port}:127.0.0.1:{port}"]
+        subprocess.run([self.ssh[0], *forward, *self.ssh[1:]], check=True, capture_output=True)
+
     def tier(self, kind: str) -> dict[str, object]:
         """The settings for a tier of the pool, of any kind."""
         if kind != "dax":

@@ -9,7 +9,13 @@ use pmem_base::tool;
 use crate::{Debian, Stock};
 
 /// Returns the tree that the recipe has filled. The host's settings reach only the copy around it.
-pub fn build(doing: &str, stock: &Stock, parent: &Path, debian: &Debian, scratch: &Path) -> Result<PathBuf> {
+pub fn build(
+    doing: &str,
+    stock: &Stock,
+    parent: &Path,
+    debian: &Debian,
+    scratch: &Path,
+) -> Result<PathBuf> {
     let root = std::path::absolute(scratch)?.join("root");
     let mut extract = tool::command("fsck.erofs")?;
     extract.arg(format!("--extract={}", root.display())).arg(parent);
@@ -21,13 +27,16 @@ pub fn build(doing: &str, stock: &Stock, parent: &Path, debian: &Debian, scratch
         fs::write(path, text)?;
     }
     for setting in ["etc/resolv.conf", "etc/hosts", "etc/ssl/certs/ca-certificates.crt"] {
-        fs::copy(Path::new("/").join(setting), root.join(setting)).with_context(|| format!("reading /{setting}"))?;
+        fs::copy(Path::new("/").join(setting), root.join(setting))
+            .with_context(|| format!("reading /{setting}"))?;
     }
 
     let mut setup = tool::command("unshare")?;
     setup.args(["--mount-proc", "--pid", "--kill-child", "--root"]).arg(&root);
     setup.args(["sh", "-c", "mount -t tmpfs none /dev && mkdir /dev/shm && mknod /dev/null c 1 3 && exec bash /recipe/setup.sh"]);
-    setup.env("SOURCE_DATE_EPOCH", Debian::EPOCH.to_string()).env("PIP_CERT", "/etc/ssl/certs/ca-certificates.crt");
+    setup
+        .env("SOURCE_DATE_EPOCH", Debian::EPOCH.to_string())
+        .env("PIP_CERT", "/etc/ssl/certs/ca-certificates.crt");
     setup.envs(debian.python_index.as_ref().map(|url| ("PIP_INDEX_URL", url)));
     tool::run(doing, setup)?;
     Ok(root.join("layer"))

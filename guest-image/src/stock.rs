@@ -57,7 +57,9 @@ pub const INTERPRETER: Stock = Stock {
     start: Some("/opt/sandboxd/start-interpreter"),
     ready: "curl -fsS -X POST localhost:49999/rehearse",
     // Bash alone sends the request, which spares each standby the pages of another program.
-    rehearsal: Some(r"exec 3<>/dev/tcp/127.0.0.1/49999 && printf 'POST /rehearse HTTP/1.0\r\n\r\n' >&3 && cat <&3"),
+    rehearsal: Some(
+        r"exec 3<>/dev/tcp/127.0.0.1/49999 && printf 'POST /rehearse HTTP/1.0\r\n\r\n' >&3 && cat <&3",
+    ),
     packages: include_str!("../templates/code-interpreter-v1/packages"),
     files: recipe_files!("code-interpreter-v1": "requirements.txt",
         "setup.sh",
@@ -84,7 +86,8 @@ impl Stock {
 
     pub fn cache_key(&self) -> String {
         let below = self.parent.map_or(Debian::SUITE.into(), Self::cache_key);
-        let inputs = [&below, self.packages].into_iter().chain(self.files.iter().map(|file| file.1));
+        let inputs =
+            [&below, self.packages].into_iter().chain(self.files.iter().map(|file| file.1));
         format!("{}-{}", self.name, digest(&inputs.map(str::as_bytes).collect::<Vec<_>>()))
     }
 
@@ -93,7 +96,9 @@ impl Stock {
         let build = |entry: &Path, scratch: &Path| {
             let doing = format!("building the {} template's files", self.name);
             let (tree, height) = match self.parent {
-                Some(parent) => (layer::build(&doing, self, &parent.image(cache, debian)?, debian, scratch)?, 1),
+                Some(parent) => {
+                    (layer::build(&doing, self, &parent.image(cache, debian)?, debian, scratch)?, 1)
+                }
                 None => {
                     debian.install(&doing, &self.packages(), self.files[0].1, scratch)?;
                     (scratch.to_owned(), 0)

@@ -6,10 +6,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use axum::http::uri::Authority;
 use guest_image::{Cache, Debian};
-use sandboxd_engine::{BaseSettings, Limits, PauseSettings, PoolSettings, Settings, StartSettings};
+use sandboxd_engine::{
+    BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, Settings, StartSettings,
+};
 use sandboxd_net::egress;
 use sandboxd_runtime::Choice;
 use serde::Deserialize;
+
+use crate::tls;
 
 /// Leaves room above it for a uid for each slot.
 const MAX_FIRST_UID: u32 = 2_140_000_000;
@@ -55,7 +59,9 @@ pub struct Config {
     pub pause: PauseSettings,
     pub pool: PoolSettings,
     pub limits: Limits,
+    pub builds: BuildSettings,
     pub egress: egress::Settings,
+    pub tls: tls::Settings,
 }
 
 impl Default for Config {
@@ -75,12 +81,18 @@ impl Default for Config {
             pause: PauseSettings::default(),
             pool: PoolSettings::default(),
             limits: Limits::default(),
+            builds: BuildSettings::default(),
             egress: egress::Settings::default(),
+            tls: tls::Settings::default(),
         }
     }
 }
 
 impl Options {
+    pub fn names_a_daemon(&self) -> bool {
+        self.config.is_some() || self.data_dir.is_some()
+    }
+
     pub fn load(&self) -> Result<Config> {
         let mut config = match &self.config {
             None => Config::default(),
@@ -129,6 +141,7 @@ impl Config {
             pause: self.pause.clone(),
             pool: self.pool.clone(),
             limits: self.limits.clone(),
+            builds: self.builds.clone(),
         }
     }
 

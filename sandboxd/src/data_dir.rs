@@ -25,6 +25,9 @@ pub struct DataDir(PathBuf);
 pub struct Endpoint {
     pub url: String,
     pub domain: String,
+    /// The local CA's certificate, unless the operator has given one of their own.
+    #[serde(default)]
+    pub ca_file: Option<PathBuf>,
 }
 
 impl DataDir {
@@ -47,7 +50,7 @@ impl DataDir {
             std::thread::sleep(Duration::from_millis(20));
         }
         // What is inside is closed to others, whatever the folder's own mode.
-        for name in [folder.templates(), folder.slots(), folder.snapshots()] {
+        for name in [folder.templates(), folder.slots(), folder.snapshots(), folder.builds()] {
             fs::create_dir_all(&name)?;
             fs::set_permissions(&name, Permissions::from_mode(0o700))?;
         }
@@ -83,6 +86,14 @@ impl DataDir {
 
     pub fn snapshots(&self) -> PathBuf {
         self.0.join("snapshots")
+    }
+
+    pub fn builds(&self) -> PathBuf {
+        self.0.join("builds")
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.join(name)
     }
 
     pub fn pool(&self) -> PathBuf {
@@ -123,7 +134,7 @@ impl DataDir {
     }
 
     /// Replaces a file whole, with one that only its owner can read.
-    fn write(&self, name: &str, content: &[u8]) -> Result<()> {
+    pub fn write(&self, name: &str, content: &[u8]) -> Result<()> {
         let write = || {
             let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
             file.write_all(content)?;

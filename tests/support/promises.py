@@ -29,6 +29,21 @@ def assert_no_snapshot_left(daemon):
     wait_for("the snapshots' files to go", lambda: daemon.host.attempt(script).stdout == "")
 
 
+def assert_no_build_left(daemon):
+    """For a daemon whose templates have been deleted, and whose cache has been emptied."""
+    script = (
+        "import sqlite3, sys; "
+        "print(*sqlite3.connect(sys.argv[1]).execute('SELECT COUNT(*) FROM templates').fetchone())"
+    )
+    check = (
+        f'cd {daemon.data_dir}; [ $(ls templates | wc -l) = $(python3 -Sc "{script}" sandboxd.db) ] '
+        '&& [ -z "$(find builds -mindepth 2)" ]'
+    )
+    wait_for("the builds' files to go", lambda: daemon.host.attempt(check).returncode == 0)
+    assert_slots_match(daemon, sandboxes=0)
+    assert_no_snapshot_left(daemon)
+
+
 def assert_nothing_left(daemon):
     """For a daemon that has been stopped."""
     left = daemon.host.attempt(

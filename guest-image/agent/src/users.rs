@@ -32,18 +32,32 @@ impl User {
 
     /// `user` or `user:group`, as an image may name them. A number needs no account.
     pub fn named(name: &str) -> Result<Self, Error> {
-        let (name, group) = name.split_once(':').map_or((name, None), |(name, group)| (name, Some(group)));
+        let (name, group) =
+            name.split_once(':').map_or((name, None), |(name, group)| (name, Some(group)));
         let (passwd, id) = (read("/etc/passwd"), name.parse().ok().filter(|&id| id != u32::MAX));
         let found = match id {
-            Some(id) => Self::parse(&passwd, &name_of(&passwd, id)).or_else(|| Self::parse(&format!("{id}:x:{id}:0::/:/bin/sh"), &id.to_string())),
+            Some(id) => Self::parse(&passwd, &name_of(&passwd, id))
+                .or_else(|| Self::parse(&format!("{id}:x:{id}:0::/:/bin/sh"), &id.to_string())),
             None => Self::parse(&passwd, name),
         };
-        let unknown = |what, name| Error::new(Code::Unauthenticated, format!("invalid {what}: '{name}'; the sandbox has no such account"));
+        let unknown = |what, name| {
+            Error::new(
+                Code::Unauthenticated,
+                format!("invalid {what}: '{name}'; the sandbox has no such account"),
+            )
+        };
         let mut user = found.ok_or_else(|| unknown("username", name))?;
         if let Some(group) = group {
             let groups = read("/etc/group");
-            let listed = records(&groups).find(|fields| fields[0] == group).and_then(|fields| fields.get(2).copied());
-            user.gid = listed.unwrap_or(group).parse().ok().filter(|&id| id != u32::MAX).ok_or_else(|| unknown("group", group))?;
+            let listed = records(&groups)
+                .find(|fields| fields[0] == group)
+                .and_then(|fields| fields.get(2).copied());
+            user.gid = listed
+                .unwrap_or(group)
+                .parse()
+                .ok()
+                .filter(|&id| id != u32::MAX)
+                .ok_or_else(|| unknown("group", group))?;
         }
         Ok(user)
     }

@@ -38,9 +38,11 @@ impl TryFrom<String> for Digest {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let is_hex = |hex: &&str| hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let is_hex =
+            |hex: &&str| hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit());
         let hex = text.strip_prefix(PREFIX).filter(is_hex);
-        hex.map(|hex| Self(hex.to_ascii_lowercase())).ok_or_else(|| format!("{text:?} is not a SHA-256 digest"))
+        hex.map(|hex| Self(hex.to_ascii_lowercase()))
+            .ok_or_else(|| format!("{text:?} is not a SHA-256 digest"))
     }
 }
 

@@ -9,7 +9,9 @@ use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags, lsetxattr, mknodat, utimensat};
+use rustix::fs::{
+    AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags, lsetxattr, mknodat, utimensat,
+};
 use serde::{Deserialize, Serialize};
 use tar::{Archive, Entry, EntryType};
 
@@ -61,7 +63,10 @@ struct Extraction<'a> {
 
 impl Extraction<'_> {
     fn apply(&mut self, name: &Path, entry: &mut Entry<impl Read>) -> Result<()> {
-        ensure!(name.components().all(|part| part != Component::ParentDir), "its name leads out of the tree");
+        ensure!(
+            name.components().all(|part| part != Component::ParentDir),
+            "its name leads out of the tree"
+        );
         self.take(entry.size())?;
         let header = entry.header().clone();
         let (Some(folder), Some(leaf)) = (name.parent(), name.file_name()) else {
@@ -95,9 +100,12 @@ impl Extraction<'_> {
             }
             EntryType::Symlink => symlink(target, &path)?,
             EntryType::Link => {
-                return fs::hard_link(&target, &path).with_context(|| format!("linking it to {target:?}"));
+                return fs::hard_link(&target, &path)
+                    .with_context(|| format!("linking it to {target:?}"));
             }
-            EntryType::Fifo if self.kind != Kind::Plain => mknodat(CWD, &path, FileType::Fifo, Mode::RUSR, 0)?,
+            EntryType::Fifo if self.kind != Kind::Plain => {
+                mknodat(CWD, &path, FileType::Fifo, Mode::RUSR, 0)?
+            }
             // Device 0 is overlayfs's whiteout. It opens nothing, and takes no privilege.
             EntryType::Char if self.kind == Kind::Overlay => {
                 return Ok(mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), 0)?);
@@ -126,8 +134,10 @@ impl Extraction<'_> {
     fn take(&mut self, bytes: u64) -> Result<()> {
         let bytes = bytes.div_ceil(BLOCK).max(1).saturating_mul(BLOCK);
         let Room { bytes: left, files } = *self.room;
-        self.room.bytes = left.checked_sub(bytes).context("the files are too large (builds.max_unpacked_mib)")?;
-        self.room.files = files.checked_sub(1).context("there are too many files (builds.max_files)")?;
+        self.room.bytes =
+            left.checked_sub(bytes).context("the files are too large (builds.max_unpacked_mib)")?;
+        self.room.files =
+            files.checked_sub(1).context("there are too many files (builds.max_files)")?;
         Ok(())
     }
 
@@ -137,14 +147,19 @@ impl Extraction<'_> {
         for part in name.components().filter(|part| matches!(part, Component::Normal(_))) {
             folder.push(part);
             match fs::symlink_metadata(&folder) {
-                Ok(found) if found.is_symlink() => folder = folder.canonicalize().context("following a link on its way")?,
+                Ok(found) if found.is_symlink() => {
+                    folder = folder.canonicalize().context("following a link on its way")?
+                }
                 Ok(_) => {}
                 Err(_) => {
                     self.take(0)?;
                     fs::create_dir(&folder)?;
                 }
             }
-            ensure!(folder.components().count() <= MAX_DEPTH, "it is over {MAX_DEPTH} folders deep");
+            ensure!(
+                folder.components().count() <= MAX_DEPTH,
+                "it is over {MAX_DEPTH} folders deep"
+            );
             self.written.insert(folder.clone());
         }
         Ok(folder)
@@ -164,12 +179,16 @@ impl Extraction<'_> {
 
     fn set_attributes(&self, path: &Path, entry: &mut Entry<impl Read>) -> Result<()> {
         for record in entry.pax_extensions()?.into_iter().flatten() {
-            let record = record.context("an extended attribute of it is malformed, or holds a line break")?;
-            let Some(name) = record.key().ok().and_then(|key| key.strip_prefix("SCHILY.xattr.")) else {
+            let record = record
+                .context("an extended attribute of it is malformed, or holds a line break")?;
+            let Some(name) = record.key().ok().and_then(|key| key.strip_prefix("SCHILY.xattr."))
+            else {
                 continue;
             };
             let is_kept = match name {
-                "security.capability" | "system.posix_acl_access" | "system.posix_acl_default" => true,
+                "security.capability" | "system.posix_acl_access" | "system.posix_acl_default" => {
+                    true
+                }
                 "trusted.overlay.opaque" | "trusted.overlay.redirect" => self.kind == Kind::Overlay,
                 _ => name.starts_with("user."),
             };

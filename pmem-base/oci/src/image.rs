@@ -106,26 +106,50 @@ impl Image {
     pub async fn open(source: Source) -> Result<Self> {
         let (config, layers) = match &source {
             Source::Registry(repository) => {
-                let top = read_small(repository.get("manifests", &repository.version).await?).await?;
+                let top =
+                    read_small(repository.get("manifests", &repository.version).await?).await?;
                 if repository.version.contains(':') {
-                    let asked = Digest::try_from(repository.version.clone()).map_err(anyhow::Error::msg)?;
+                    let asked =
+                        Digest::try_from(repository.version.clone()).map_err(anyhow::Error::msg)?;
                     asked.expect(&Digest::of(&top)).context("the manifest is damaged")?;
                 }
                 source.descend(parse(&top, "manifest")?).await?
             }
-            Source::Folder(folder) => match (read_file(folder, "index.json"), read_file(folder, "manifest.json")) {
-                (Ok(index), _) => source.descend(parse(&read_small(index).await?, "index")?).await?,
-                (_, Ok(list)) => {
-                    let [saved]: [DockerSaved; 1] = parse(&read_small(list).await?, "list, which must name one image")?;
-                    (Blob::Named(saved.config), saved.layers.into_iter().map(Blob::Named).collect())
+            Source::Folder(folder) => {
+                match (read_file(folder, "index.json"), read_file(folder, "manifest.json")) {
+                    (Ok(index), _) => {
+                        source.descend(parse(&read_small(index).await?, "index")?).await?
+                    }
+                    (_, Ok(list)) => {
+                        let [saved]: [DockerSaved; 1] =
+                            parse(&read_small(list).await?, "list, which must name one image")?;
+                        (
+                            Blob::Named(saved.config),
+                            saved.layers.into_iter().map(Blob::Named).collect(),
+                        )
+                    }
+                    _ => bail!(
+                        "the archive has no index.json and no manifest.json; `docker save` makes one that does"
+                    ),
                 }
-                _ => bail!("the archive has no index.json and no manifest.json; `docker save` makes one that does"),
-            },
+            }
         };
-        let config: Config = parse(&read_small(source.read("blobs", &config).await?).await.context("reading the config")?, "config")?;
-        ensure!(config.platform.is_ours(), "it is for {}, and not for linux/amd64", config.platform.name());
+        let config: Config = parse(
+            &read_small(source.read("blobs", &config).await?)
+                .await
+                .context("reading the config")?,
+            "config",
+        )?;
+        ensure!(
+            config.platform.is_ours(),
+            "it is for {}, and not for linux/amd64",
+            config.platform.name()
+        );
         ensure!(layers.len() <= MAX_LAYERS, "it has over {MAX_LAYERS} layers");
-        ensure!(layers.len() == config.rootfs.diff_ids.len(), "its manifest and its config list different layers");
+        ensure!(
+            layers.len() == config.rootfs.diff_ids.len(),
+            "its manifest and its config list different layers"
+        );
         let layers = layers.into_iter().zip(config.rootfs.diff_ids).collect();
         Ok(Self { source, layers, settings: config.config.unwrap_or_default() })
     }
@@ -144,7 +168,13 @@ impl Image {
                     ensure!(*size <= room.bytes, "it is too large (builds.max_unpacked_mib)");
                     say(&format!("Unpacking {name} ({} KiB)", size >> 10));
                 }
-                let found = unpack_and_digest(Kind::Layer, self.source.read("blobs", blob).await?, tree, &mut room).await?;
+                let found = unpack_and_digest(
+                    Kind::Layer,
+                    self.source.read("blobs", blob).await?,
+                    tree,
+                    &mut room,
+                )
+                .await?;
                 id.expect(&found).context("unpacked, it is not what the config lists")
             };
             apply.await.context(name)?;
@@ -158,14 +188,26 @@ impl Source {
     async fn descend(&self, mut document: Document) -> Result<(Blob, Vec<Blob>)> {
         for _ in 0..MAX_INDEX_DEPTH {
             let Some(listed) = document.manifests else {
-                let config = document.config.context("its manifest has no config; schema 1 is not supported")?;
-                return Ok((Blob::Described(config), document.layers.into_iter().flatten().map(Blob::Described).collect()));
+                let config = document
+                    .config
+                    .context("its manifest has no config; schema 1 is not supported")?;
+                return Ok((
+                    Blob::Described(config),
+                    document.layers.into_iter().flatten().map(Blob::Described).collect(),
+                ));
             };
-            let platforms: Vec<_> = listed.iter().flat_map(|one| &one.platform).map(Platform::name).collect();
-            let fitting = listed.into_iter().filter(|one| one.platform.as_ref().is_none_or(Platform::is_ours));
+            let platforms: Vec<_> =
+                listed.iter().flat_map(|one| &one.platform).map(Platform::name).collect();
+            let fitting = listed
+                .into_iter()
+                .filter(|one| one.platform.as_ref().is_none_or(Platform::is_ours));
             // The plainest variant runs on any CPU.
-            let chosen = fitting.min_by_key(|one| one.platform.as_ref().and_then(|platform| platform.variant.clone()));
-            let chosen = chosen.with_context(|| format!("it is for {}, and not for linux/amd64", platforms.join(", ")))?;
+            let chosen = fitting.min_by_key(|one| {
+                one.platform.as_ref().and_then(|platform| platform.variant.clone())
+            });
+            let chosen = chosen.with_context(|| {
+                format!("it is for {}, and not for linux/amd64", platforms.join(", "))
+            })?;
             let bytes = read_small(self.read("manifests", &Blob::Described(chosen)).await?).await;
             document = parse(&bytes.context("reading the manifest")?, "manifest")?;
         }
@@ -174,8 +216,12 @@ impl Source {
 
     async fn read(&self, kind: &str, blob: &Blob) -> Result<Chunks> {
         match (self, blob) {
-            (Self::Registry(repository), Blob::Described(it)) => Ok(checked(repository.get(kind, &it.digest.to_string()).await?, it)),
-            (Self::Folder(folder), Blob::Described(it)) => Ok(checked(read_file(folder, &format!("blobs/sha256/{}", it.digest.hex()))?, it)),
+            (Self::Registry(repository), Blob::Described(it)) => {
+                Ok(checked(repository.get(kind, &it.digest.to_string()).await?, it))
+            }
+            (Self::Folder(folder), Blob::Described(it)) => {
+                Ok(checked(read_file(folder, &format!("blobs/sha256/{}", it.digest.hex()))?, it))
+            }
             (Self::Folder(folder), Blob::Named(name)) => read_file(folder, name),
             (Self::Registry(_), Blob::Named(_)) => unreachable!("only an archive names its files"),
         }
@@ -190,7 +236,9 @@ fn checked(chunks: Chunks, described: &Descriptor) -> Chunks {
             return digest.expect(&hasher.into()).context("it is damaged").map(|()| None);
         };
         hasher.update(&chunk);
-        let left = left.checked_sub(chunk.len() as u64).context("it is damaged: it is larger than its manifest says")?;
+        let left = left
+            .checked_sub(chunk.len() as u64)
+            .context("it is damaged: it is larger than its manifest says")?;
         if left == 0 {
             digest.expect(&hasher.clone().into()).context("it is damaged")?;
         }
@@ -211,7 +259,11 @@ pub(crate) async fn read_small(mut chunks: Chunks) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     while let Some(chunk) = chunks.try_next().await? {
         bytes.extend_from_slice(&chunk);
-        ensure!(bytes.len() <= MAX_DOCUMENT_BYTES, "a document of it is over {} MiB", MAX_DOCUMENT_BYTES >> 20);
+        ensure!(
+            bytes.len() <= MAX_DOCUMENT_BYTES,
+            "a document of it is over {} MiB",
+            MAX_DOCUMENT_BYTES >> 20
+        );
     }
     Ok(bytes)
 }

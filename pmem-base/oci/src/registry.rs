@@ -40,8 +40,12 @@ impl TryFrom<BTreeMap<String, String>> for Mirrors {
 
     fn try_from(given: BTreeMap<String, String>) -> Result<Self, String> {
         let parse = |(registry, text): (String, String)| {
-            let url = Url::parse(&text).ok().filter(|url| ["http", "https"].contains(&url.scheme()) && url.username().is_empty());
-            let url = url.ok_or(format!("the mirror of {registry} must be an http or https URL with no user, not '{text}'"))?;
+            let url = Url::parse(&text).ok().filter(|url| {
+                ["http", "https"].contains(&url.scheme()) && url.username().is_empty()
+            });
+            let url = url.ok_or(format!(
+                "the mirror of {registry} must be an http or https URL with no user, not '{text}'"
+            ))?;
             Ok((registry.to_ascii_lowercase(), url))
         };
         given.into_iter().map(parse).collect::<Result<_, _>>().map(Self)
@@ -85,35 +89,63 @@ enum Pass {
 }
 
 impl Repository {
-    pub fn new(image: &str, credentials: Option<Credentials>, mirrors: &Mirrors, gate: Gate) -> Result<Self> {
+    pub fn new(
+        image: &str,
+        credentials: Option<Credentials>,
+        mirrors: &Mirrors,
+        gate: Gate,
+    ) -> Result<Self> {
         let reference: Reference = image.parse().context("that is not the name of an image")?;
-        let client = Client::builder().user_agent("sandboxd").connect_timeout(CONNECT_TIMEOUT).read_timeout(READ_TIMEOUT);
-        let (mut url, client, gate) = match mirrors.0.get(&reference.registry().to_ascii_lowercase()) {
-            Some(mirror) => (mirror.clone(), client, None),
-            None => {
-                // Neither a proxy nor an address in a redirect would pass our resolver.
-                let redirects = Policy::custom(|attempt| match attempt.url().domain() {
-                    Some(_) if attempt.previous().len() < MAX_REDIRECTS => attempt.follow(),
-                    _ => attempt.error("it redirects too often, or to a bare address"),
-                });
-                let client = client.https_only(true).no_proxy().redirect(redirects).dns_resolver(Arc::new(Gated(gate.clone())));
-                (Url::parse(&format!("https://{}", reference.resolve_registry()))?, client, Some(gate))
-            }
-        };
-        let name = format!("{}/{}", url.path().trim_end_matches('/'), reference.repository())[1..].to_owned();
+        let client = Client::builder()
+            .user_agent("sandboxd")
+            .connect_timeout(CONNECT_TIMEOUT)
+            .read_timeout(READ_TIMEOUT);
+        let (mut url, client, gate) =
+            match mirrors.0.get(&reference.registry().to_ascii_lowercase()) {
+                Some(mirror) => (mirror.clone(), client, None),
+                None => {
+                    // Neither a proxy nor an address in a redirect would pass our resolver.
+                    let redirects = Policy::custom(|attempt| match attempt.url().domain() {
+                        Some(_) if attempt.previous().len() < MAX_REDIRECTS => attempt.follow(),
+                        _ => attempt.error("it redirects too often, or to a bare address"),
+                    });
+                    let client = client
+                        .https_only(true)
+                        .no_proxy()
+                        .redirect(redirects)
+                        .dns_resolver(Arc::new(Gated(gate.clone())));
+                    (
+                        Url::parse(&format!("https://{}", reference.resolve_registry()))?,
+                        client,
+                        Some(gate),
+                    )
+                }
+            };
+        let name = format!("{}/{}", url.path().trim_end_matches('/'), reference.repository())[1..]
+            .to_owned();
         url.set_path(&format!("/v2/{name}/"));
         let version = reference.digest().or(reference.tag()).unwrap_or("latest").to_owned();
-        Ok(Self { client: client.build()?, gate, url, name, version, credentials, pass: Pass::None.into() })
+        Ok(Self {
+            client: client.build()?,
+            gate,
+            url,
+            name,
+            version,
+            credentials,
+            pass: Pass::None.into(),
+        })
     }
 
     /// `kind` is `manifests` or `blobs`.
     pub(crate) async fn get(&self, kind: &str, name: &str) -> Result<Chunks> {
         let (url, mut pass) = (self.url.join(&format!("{kind}/{name}"))?, self.pass.lock().await);
-        let mut reply = self.send(&url, &pass, |request| request.header(header::ACCEPT, ACCEPTED)).await?;
+        let mut reply =
+            self.send(&url, &pass, |request| request.header(header::ACCEPT, ACCEPTED)).await?;
         // A token may also run out between two layers.
         if reply.status() == StatusCode::UNAUTHORIZED {
             *pass = self.answer(&reply).await?;
-            reply = self.send(&url, &pass, |request| request.header(header::ACCEPT, ACCEPTED)).await?;
+            reply =
+                self.send(&url, &pass, |request| request.header(header::ACCEPT, ACCEPTED)).await?;
         }
         self.accept(reply)
     }
@@ -124,20 +156,44 @@ impl Repository {
             token: Option<String>,
             access_token: Option<String>,
         }
-        let header = refusal.headers().get(header::WWW_AUTHENTICATE).and_then(|value| value.to_str().ok());
-        let challenges = http_auth::parse_challenges(header.unwrap_or_default()).unwrap_or_default();
-        let Some(bearer) = challenges.iter().find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer")) else {
+        let header =
+            refusal.headers().get(header::WWW_AUTHENTICATE).and_then(|value| value.to_str().ok());
+        let challenges =
+            http_auth::parse_challenges(header.unwrap_or_default()).unwrap_or_default();
+        let Some(bearer) =
+            challenges.iter().find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"))
+        else {
             return Ok(Pass::Basic);
         };
-        let field = |name: &str| Some(bearer.params.iter().find(|field| field.0.eq_ignore_ascii_case(name))?.1.to_unescaped());
-        let realm = field("realm").and_then(|realm| Url::parse(&realm).ok()).context("the registry names no URL for its tokens")?;
-        let query = [("service", field("service")), ("scope", Some(format!("repository:{}:pull", self.name)))];
+        let field = |name: &str| {
+            Some(
+                bearer
+                    .params
+                    .iter()
+                    .find(|field| field.0.eq_ignore_ascii_case(name))?
+                    .1
+                    .to_unescaped(),
+            )
+        };
+        let realm = field("realm")
+            .and_then(|realm| Url::parse(&realm).ok())
+            .context("the registry names no URL for its tokens")?;
+        let query = [
+            ("service", field("service")),
+            ("scope", Some(format!("repository:{}:pull", self.name))),
+        ];
         let reply = self.send(&realm, &Pass::Basic, |request| request.query(&query)).await?;
-        let grant: Grant = serde_json::from_slice(&read_small(self.accept(reply)?).await?).context("reading the registry's token")?;
+        let grant: Grant = serde_json::from_slice(&read_small(self.accept(reply)?).await?)
+            .context("reading the registry's token")?;
         grant.token.or(grant.access_token).map(Pass::Bearer).context("the registry gave no token")
     }
 
-    async fn send(&self, url: &Url, pass: &Pass, complete: impl FnOnce(RequestBuilder) -> RequestBuilder) -> Result<Response> {
+    async fn send(
+        &self,
+        url: &Url,
+        pass: &Pass,
+        complete: impl FnOnce(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response> {
         let host = url.host_str().unwrap_or_default();
         if let (Some(gate), Ok(address)) = (&self.gate, host.trim_matches(['[', ']']).parse()) {
             ensure!(gate(address).await, closed(host));
@@ -145,27 +201,40 @@ impl Repository {
         let request = complete(self.client.get(url.clone()));
         let request = match (pass, &self.credentials) {
             (Pass::Bearer(token), _) => request.bearer_auth(token),
-            (Pass::Basic, Some(given)) => request.basic_auth(&given.username, Some(&given.password)),
+            (Pass::Basic, Some(given)) => {
+                request.basic_auth(&given.username, Some(&given.password))
+            }
             _ => request,
         };
-        request.send().await.map_err(reqwest::Error::without_url).with_context(|| format!("the registry at {host} can't be reached"))
+        request
+            .send()
+            .await
+            .map_err(reqwest::Error::without_url)
+            .with_context(|| format!("the registry at {host} can't be reached"))
     }
 
     fn accept(&self, reply: Response) -> Result<Chunks> {
         match (reply.status(), &self.credentials) {
-            (StatusCode::OK, _) => {
-                Ok(reply.bytes_stream().map_err(|error| anyhow!(error.without_url()).context("the download broke off")).boxed())
-            }
+            (StatusCode::OK, _) => Ok(reply
+                .bytes_stream()
+                .map_err(|error| anyhow!(error.without_url()).context("the download broke off"))
+                .boxed()),
             (StatusCode::NOT_FOUND, _) => bail!("it was not found in the registry"),
-            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, Some(_)) => bail!("the registry refuses the user name and password"),
-            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, None) => bail!("it was not found in the registry, or needs a user name and password"),
+            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, Some(_)) => {
+                bail!("the registry refuses the user name and password")
+            }
+            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, None) => {
+                bail!("it was not found in the registry, or needs a user name and password")
+            }
             (status, _) => bail!("the registry answered {status}"),
         }
     }
 }
 
 fn closed(host: &str) -> String {
-    format!("{host} is closed to builds; the operator can open it with builds.mirrors or egress.allow")
+    format!(
+        "{host} is closed to builds; the operator can open it with builds.mirrors or egress.allow"
+    )
 }
 
 struct Gated(Gate);

@@ -7,7 +7,9 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::TryStreamExt;
-use rustix::process::{Resource, Rlimit, Signal, chdir, chroot, set_parent_process_death_signal, setrlimit};
+use rustix::process::{
+    Resource, Rlimit, Signal, chdir, chroot, set_parent_process_death_signal, setrlimit,
+};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
@@ -40,7 +42,12 @@ pub async fn unpack(kind: Kind, chunks: Chunks, tree: &Path, room: &mut Room) ->
 }
 
 /// The digest is of the tar after decompression.
-pub(crate) async fn unpack_and_digest(kind: Kind, mut chunks: Chunks, tree: &Path, room: &mut Room) -> Result<Digest> {
+pub(crate) async fn unpack_and_digest(
+    kind: Kind,
+    mut chunks: Chunks,
+    tree: &Path,
+    room: &mut Room,
+) -> Result<Digest> {
     let order = serde_json::to_string(&Order { kind, tree: tree.into(), room: *room })?;
     let mut command = tokio::process::Command::new("/proc/self/exe");
     command.arg0("sandboxd").args([UNPACK_COMMAND, &order]).env_clear().kill_on_drop(true);
@@ -56,9 +63,14 @@ pub(crate) async fn unpack_and_digest(kind: Kind, mut chunks: Chunks, tree: &Pat
     };
     let (fed, output) = tokio::join!(feed, child.wait_with_output());
     let output = fed.and(output.map_err(Into::into))?;
-    let report: Result<Report, String> = serde_json::from_slice(&output.stdout).with_context(|| {
-        format!("the unpacker failed ({}): {}", output.status, String::from_utf8_lossy(&output.stderr).trim())
-    })?;
+    let report: Result<Report, String> =
+        serde_json::from_slice(&output.stdout).with_context(|| {
+            format!(
+                "the unpacker failed ({}): {}",
+                output.status,
+                String::from_utf8_lossy(&output.stderr).trim()
+            )
+        })?;
     let report = report.map_err(|why| anyhow!(why))?;
     *room = report.room;
     Ok(report.digest)
@@ -75,15 +87,25 @@ pub fn run_unpacker(order: &str) -> Result<()> {
 fn confine(kind: Kind, tree: &Path) -> io::Result<()> {
     chroot(tree)?;
     chdir("/")?;
-    setrlimit(Resource::Data, Rlimit { current: Some(MAX_HEAP_BYTES), maximum: Some(MAX_HEAP_BYTES) })?;
-    let for_files = CapabilitySet::CHOWN | CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER | CapabilitySet::FSETID | CapabilitySet::SETFCAP;
+    setrlimit(
+        Resource::Data,
+        Rlimit { current: Some(MAX_HEAP_BYTES), maximum: Some(MAX_HEAP_BYTES) },
+    )?;
+    let for_files = CapabilitySet::CHOWN
+        | CapabilitySet::DAC_OVERRIDE
+        | CapabilitySet::FOWNER
+        | CapabilitySet::FSETID
+        | CapabilitySet::SETFCAP;
     let kept = match kind {
         Kind::Plain => CapabilitySet::empty(),
         Kind::Layer => for_files,
         // For attributes under `trusted.`.
         Kind::Overlay => for_files | CapabilitySet::SYS_ADMIN,
     };
-    set_capabilities(None, CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() })?;
+    set_capabilities(
+        None,
+        CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
+    )?;
     set_no_new_privs(true)?;
     Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
 }

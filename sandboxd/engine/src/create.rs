@@ -75,9 +75,12 @@ impl Engine {
         }
         let name = Name::existing(&request.template)?;
         request.template = name.id();
-        if let Some(usual) = self.in_time_for_a_create(&name, self.template(&request.team, &name)).await? {
+        if let Some(usual) =
+            self.in_time_for_a_create(&name, self.template(&request.team, &name)).await?
+        {
             let sized = self.in_size(&request.team, usual, request.cpus, request.memory_mib);
-            let (served, team) = (self.in_time_for_a_create(&name, sized).await?, request.team.clone());
+            let (served, team) =
+                (self.in_time_for_a_create(&name, sized).await?, request.team.clone());
             let sandbox = self.create_from(Seed::Template(served), request).await?;
             self.count_spawn(team, name);
             return Ok(sandbox);
@@ -100,8 +103,17 @@ impl Engine {
 
     /// A template may have to be built first. That goes on when the caller is told to come back,
     /// which is a little before E2B's clients would give up.
-    async fn in_time_for_a_create<T>(&self, name: &Name, served: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        let late = |_| Error::Busy(format!("the template '{}' is being prepared for its first use; try again shortly", name.id()));
+    async fn in_time_for_a_create<T>(
+        &self,
+        name: &Name,
+        served: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let late = |_| {
+            Error::Busy(format!(
+                "the template '{}' is being prepared for its first use; try again shortly",
+                name.id()
+            ))
+        };
         timeout(self.cloner.timeout * 5 / 6, served).await.map_err(late)?
     }
 

@@ -25,6 +25,8 @@ pub use create::{Create, Idempotency};
 pub use engine::{Engine, Parts, Stop};
 pub use error::Error;
 pub use guest::{GuestBody, Unreachable};
-pub use sandbox::{Connect, Live, Sandbox};
-pub use settings::{BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, Settings, StartSettings};
 pub use name::{DEFAULT_TAG, Name};
+pub use sandbox::{Connect, Live, Sandbox};
+pub use settings::{
+    BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, Settings, StartSettings,
+};

@@ -199,7 +199,8 @@ impl Nameless {
     /// Goes through a hand-out and a first command, so that their page faults and their translation
     /// are behind it. It ends up paused.
     pub async fn warm(mut self, manifest: &Manifest) -> Result<Self> {
-        let (defaults, script) = (&manifest.defaults, manifest.recipe.rehearsal.as_deref().unwrap_or(FIRST_COMMAND));
+        let (defaults, script) =
+            (&manifest.defaults, manifest.recipe.rehearsal.as_deref().unwrap_or(FIRST_COMMAND));
         let session = self.machine.session(&mut self.control, defaults).await?;
         let rehearsal = self.machine.vm.watching(session.run(Script::bash(script), &|_| {}));
         rehearsal.await.with_context(|| format!("running `{script}`"))?;

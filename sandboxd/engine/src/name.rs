@@ -23,7 +23,10 @@ impl FromStr for Name {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let lower = text.trim().to_ascii_lowercase();
-        let own = lower.split_once('/').filter(|(team, _)| is_plain(team)).map_or(&*lower, |(_, own)| own);
+        let own = lower
+            .split_once('/')
+            .filter(|(team, _)| is_plain(team))
+            .map_or(&*lower, |(_, own)| own);
         let (name, tag) = own.split_once(':').map_or((own, None), |(name, tag)| (name, Some(tag)));
         if !is_plain(name) || !tag.is_none_or(is_plain) {
             return Err(Error::Invalid(format!(
@@ -59,7 +62,9 @@ impl Name {
     pub(crate) fn check_unreserved(&self) -> Result<(), Error> {
         let name = &self.name;
         if Stock::named(name).is_some() {
-            return Err(Error::Invalid(format!("'{name}' is the name of a stock template, which can't be changed or deleted")));
+            return Err(Error::Invalid(format!(
+                "'{name}' is the name of a stock template, which can't be changed or deleted"
+            )));
         }
         if ROUTES.contains(&name.as_str()) {
             return Err(Error::Invalid(format!("the name '{name}' is reserved")));
@@ -72,9 +77,12 @@ pub(crate) fn parse_tags(given: &[String]) -> Result<Vec<String>, Error> {
     let parse = |text: &String| {
         let tag = text.trim().to_ascii_lowercase();
         // One may be given with its template's name.
-        let tag = tag.split_once(':').filter(|(name, _)| is_plain(name)).map_or(&*tag, |(_, tag)| tag);
+        let tag =
+            tag.split_once(':').filter(|(name, _)| is_plain(name)).map_or(&*tag, |(_, tag)| tag);
         is_plain(tag).then(|| tag.to_owned()).ok_or_else(|| {
-            Error::Invalid(format!("a tag is a letter or digit and then up to 127 of those, dots, - or _; not '{text}'"))
+            Error::Invalid(format!(
+                "a tag is a letter or digit and then up to 127 of those, dots, - or _; not '{text}'"
+            ))
         })
     };
     let mut tags = given.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
@@ -91,5 +99,7 @@ fn is_plain(part: &str) -> bool {
 
 fn not_found(name: &str) -> Error {
     let stock = guest_image::STOCK.map(|stock| stock.name).join(", ");
-    Error::NotFound(format!("template '{name}' not found; this server has: {stock}, and the team's templates and snapshots"))
+    Error::NotFound(format!(
+        "template '{name}' not found; this server has: {stock}, and the team's templates and snapshots"
+    ))
 }

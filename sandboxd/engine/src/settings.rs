@@ -192,7 +192,10 @@ impl Settings {
             "pause.idle_seconds needs start.restore = \"mmap\""
         );
         ensure!(self.limits.memory_overcommit > 0.0, "limits.memory_overcommit must be above 0");
-        ensure!(self.builds.max_upload_mib <= self.builds.cache_mib, "builds.max_upload_mib may be at most builds.cache_mib");
+        ensure!(
+            self.builds.max_upload_mib <= self.builds.cache_mib,
+            "builds.max_upload_mib may be at most builds.cache_mib"
+        );
         Ok(())
     }
 }

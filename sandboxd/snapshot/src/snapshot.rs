@@ -149,13 +149,13 @@ impl Snapshot {
         self.folder.join(DISK)
     }
 
-    /// Found without the manifest, so that a damaged snapshot can still be booted.
     /// The size of the layers that it shares with no other snapshot.
     pub fn own_disk_bytes(&self) -> std::io::Result<u64> {
         let size = |layer: std::fs::Metadata| if layer.nlink() == 1 { layer.len() } else { 0 };
         std::fs::read_dir(self.disk_folder())?.map(|layer| layer?.metadata().map(size)).sum()
     }
 
+    /// Found without the manifest, so that a damaged snapshot can still be booted.
     pub fn disk_layers(&self) -> usize {
         disk::count(&self.disk_folder())
     }

@@ -48,6 +48,7 @@ impl From<Error> for ApiError {
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
             Error::NotFound(_) => StatusCode::NOT_FOUND,
             Error::Conflict(_) => StatusCode::CONFLICT,
+            Error::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             Error::Unsupported(_) => StatusCode::NOT_IMPLEMENTED,
             Error::OverQuota(_) => StatusCode::TOO_MANY_REQUESTS,
             Error::Busy(_) | Error::Unresponsive(_) => StatusCode::SERVICE_UNAVAILABLE,

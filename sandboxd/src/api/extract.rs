@@ -40,10 +40,10 @@ impl FromRequestParts<Arc<App>> for Team {
     }
 }
 
-/// The sandbox id in the path.
-pub struct Id(pub String);
+/// The variable part of the path, or a tuple of them.
+pub struct Id<T = String>(pub T);
 
-impl<S: Send + Sync> FromRequestParts<S> for Id {
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Id<T> {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
@@ -60,7 +60,7 @@ impl FromRequestParts<Arc<App>> for Owned {
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
         let Team(team) = Team::from_request_parts(parts, app).await?;
-        let Id(id) = Id::from_request_parts(parts, app).await?;
+        let Id(id) = Id::<String>::from_request_parts(parts, app).await?;
         Ok(Self(app.engine.sandbox(&team, &id).await?))
     }
 }

@@ -1,5 +1,6 @@
 //! E2B's control plane, and our own routes under `/sandboxd/v1/`.
 
+mod builds;
 mod create;
 mod error;
 mod extract;
@@ -9,15 +10,19 @@ mod logs;
 mod metrics;
 mod network;
 mod paging;
+mod plan;
 mod sandboxes;
 mod snapshots;
+mod tags;
+mod templates;
 mod unbuilt;
+mod uploads;
 mod views;
 
 use std::sync::Arc;
 
 use axum::Router;
-use axum::routing::{any, delete, get, post, put};
+use axum::routing::{delete, get, post, put};
 
 pub use self::error::ApiError;
 use crate::server::App;
@@ -40,8 +45,31 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/sandboxes/{id}/fork", post(snapshots::fork))
         .route("/sandboxes/{id}/snapshots", post(snapshots::create))
         .route("/snapshots", get(snapshots::list))
-        .route("/templates/{id}", delete(snapshots::delete).fallback(unbuilt::no_route))
-        .route("/templates/tags", any(unbuilt::no_route))
+        .route("/default-templates", get(templates::stock))
+        .route("/templates", get(templates::list_v1).fallback(unbuilt::no_route))
+        .route("/v2/templates", get(templates::list_v2).fallback(unbuilt::no_route))
+        .route("/v3/templates", post(builds::create))
+        .route("/templates/aliases/{id}", get(templates::alias))
+        .route("/templates/tags", post(tags::add).delete(tags::remove))
+        .route(
+            "/templates/{id}",
+            get(templates::get_v1)
+                .patch(templates::update)
+                .delete(templates::delete)
+                .fallback(unbuilt::no_route),
+        )
+        .route("/v2/templates/{id}", get(templates::get_v2).patch(templates::update))
+        .route("/templates/{id}/tags", get(tags::list))
+        .route("/templates/{id}/tags/count", get(tags::count))
+        .route("/templates/{id}/tags/exists", get(tags::exists))
+        .route("/templates/{id}/files/{hash}", get(uploads::link))
+        .route("/templates/{id}/builds", get(templates::builds))
+        .route("/v2/templates/{id}/builds/{build}", post(builds::start))
+        .route("/templates/{id}/builds/{build}/status", get(builds::status))
+        .route("/templates/{id}/builds/{build}/logs", get(builds::logs))
+        .route("/sandboxd/v1/templates/{id}/prepare", post(templates::prepare))
+        .route("/sandboxd/v1/uploads/{id}", put(uploads::receive))
+        .route("/sandboxd/v1/build-cache", delete(builds::empty_cache))
         .route("/sandboxd/v1/sandboxes/{id}/rollback", post(snapshots::roll_back))
         .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
         .route("/sandboxes/{id}/refreshes", post(sandboxes::refresh))

@@ -37,14 +37,24 @@ impl Paging {
         &self,
         found: &[T],
         cursor: fn(&T) -> Cursor,
-        view: fn(&T) -> V,
+        view: impl Fn(&T) -> V,
+    ) -> Response {
+        self.reply_within(found, cursor, |page| page.iter().map(&view).collect::<Vec<_>>())
+    }
+
+    /// For a page that is part of something else.
+    pub fn reply_within<T, V: Serialize>(
+        &self,
+        found: &[T],
+        cursor: fn(&T) -> Cursor,
+        view: impl Fn(&[T]) -> V,
     ) -> Response {
         let (page, more) = found.split_at(found.len().min(self.limit.unwrap_or(MAX_PAGE) as usize));
         let next = page
             .last()
             .filter(|_| !more.is_empty())
             .map(|last| ("x-next-token", encode(&cursor(last))));
-        (AppendHeaders(next), Json(page.iter().map(view).collect::<Vec<_>>())).into_response()
+        (AppendHeaders(next), Json(view(page))).into_response()
     }
 }
 

@@ -3,12 +3,12 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use sandboxd_engine::SnapshotName;
+use sandboxd_engine::Name;
 use sandboxd_store::{Cursor, NamedSnapshot, SnapshotFilter};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::extract::{Id, Object, Owned, Params, Team};
+use super::extract::{Object, Owned, Params, Team};
 use super::lifecycle::keep;
 use super::paging::Paging;
 use super::unbuilt::Others;
@@ -49,7 +49,7 @@ pub async fn list(
     Params(search): Params<Search>,
     Params(paging): Params<Paging>,
 ) -> Result<Response, ApiError> {
-    let (name, tag) = parse(search.name)?.map(|SnapshotName { name, tag }| (name, tag)).unzip();
+    let (name, tag) = parse(search.name)?.map(|Name { name, tag }| (name, tag)).unzip();
     let filter = SnapshotFilter {
         name,
         tag: tag.flatten(),
@@ -58,11 +58,6 @@ pub async fn list(
     };
     let found = app.engine.store.snapshots(&team, &filter, paging.wanted()?).await?;
     Ok(paging.reply(&found, |named| Cursor { started_at: named.created_at, id: named.id() }, view))
-}
-
-pub async fn delete(app: Shared, Team(team): Team, Id(name): Id) -> Result<StatusCode, ApiError> {
-    app.engine.delete_snapshot(&team, &name).await?;
-    Ok(StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize)]
@@ -106,7 +101,7 @@ pub async fn roll_back(
     Ok(Json(Connection::of(&sandbox.record(), &app.domain)))
 }
 
-fn parse(name: Option<String>) -> Result<Option<SnapshotName>, ApiError> {
+fn parse(name: Option<String>) -> Result<Option<Name>, ApiError> {
     Ok(name.filter(|name| !name.is_empty()).map(|name| name.parse()).transpose()?)
 }
 

@@ -17,7 +17,7 @@ const FEATURES: &[(&str, &str)] = &[
     ("nodes", "clusters"),
     ("secrets", "secrets"),
     ("teams", "E2B's team routes"),
-    ("templates", "managing templates"),
+    ("templates", "this route for templates"),
     ("volumecontent", "volumes"),
     ("volumes", "volumes"),
 ];

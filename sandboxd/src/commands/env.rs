@@ -1,26 +1,62 @@
 //! `sandboxd env`.
 
+use std::fs::{self, Permissions};
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
 use crate::config::Options;
 use crate::data_dir::DataDir;
 
-pub fn run(options: &Options) -> Result<()> {
-    let data = DataDir::existing(&options.load()?.data_dir)?;
-    let (endpoint, key) = (data.endpoint()?, data.first_key()?);
-    // All of them, because E2B's clients send to E2B's cloud whatever has no URL of its own.
-    for (name, value) in [
-        ("E2B_API_URL", &endpoint.url),
-        ("E2B_SANDBOX_URL", &endpoint.url),
-        ("E2B_VOLUME_API_URL", &endpoint.url),
-        ("E2B_DOMAIN", &endpoint.domain),
-        ("E2B_API_KEY", &key),
-        ("SANDBOXD_URL", &endpoint.url),
-        ("SANDBOXD_API_KEY", &key),
-    ] {
-        writeln!(std::io::stdout(), "export {name}={}", shlex::try_quote(value)?)?;
+const URLS: [&str; 3] = ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"];
+const BUNDLE: &str = "ca-bundle.pem";
+
+#[derive(Debug, clap::Args)]
+pub struct Env {
+    #[command(flatten)]
+    options: Options,
+    /// Use https://api.<domain> and https://<port>-<id>.<domain>, as clients do on E2B
+    #[arg(long)]
+    https: bool,
+}
+
+impl Env {
+    pub fn run(self) -> Result<()> {
+        let data = DataDir::existing(&self.options.load()?.data_dir)?;
+        let (endpoint, key, mut out) = (data.endpoint()?, data.first_key()?, std::io::stdout());
+        let (mut variables, mut url) = (Vec::new(), endpoint.url);
+        if self.https {
+            url = format!("https://api.{}", endpoint.domain);
+            writeln!(out, "unset {}", URLS.join(" "))?;
+            if let Some(ca) = endpoint.ca_file {
+                variables.push(("SSL_CERT_FILE", bundle(&data, &ca)?.display().to_string()));
+                variables.push(("NODE_EXTRA_CA_CERTS", ca.display().to_string()));
+            }
+        } else {
+            variables.extend(URLS.map(|name| (name, url.clone())));
+        }
+        // Without the domain, E2B's clients would send to E2B's cloud whatever has no URL of its own.
+        variables.extend([
+            ("E2B_DOMAIN", endpoint.domain),
+            ("E2B_API_KEY", key.clone()),
+            ("SANDBOXD_URL", url),
+            ("SANDBOXD_API_KEY", key),
+        ]);
+        for (name, value) in variables {
+            writeln!(out, "export {name}={}", shlex::try_quote(&value)?)?;
+        }
+        Ok(())
     }
-    Ok(())
+}
+
+/// `SSL_CERT_FILE` replaces the system's authorities, so this file has those too.
+fn bundle(data: &DataDir, ca: &Path) -> Result<PathBuf> {
+    let ours = fs::read_to_string(ca)?;
+    let system =
+        openssl_probe::probe().cert_file.map(fs::read_to_string).transpose()?.unwrap_or_default();
+    data.write(BUNDLE, format!("{}\n{ours}", system.replace(&ours, "").trim_end()).as_bytes())?;
+    fs::set_permissions(data.path(BUNDLE), Permissions::from_mode(0o644))?;
+    Ok(data.path(BUNDLE))
 }

@@ -7,6 +7,7 @@ mod key;
 mod pool;
 mod prepare;
 mod serve;
+mod template;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -14,7 +15,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use tracing_subscriber::EnvFilter;
 
-use crate::config::{HostOptions, Options};
+use crate::config::HostOptions;
 
 /// A Linux microVM for every AI agent, behind the E2B API
 #[derive(Debug, clap::Parser)]
@@ -23,30 +24,36 @@ pub enum Cli {
     /// Run the daemon. The first start builds the base template and makes an API key
     Serve(serve::Serve),
     /// Print the `export` lines that point E2B's SDKs at the daemon
-    Env(Options),
+    Env(env::Env),
     /// Report what this host has, what will be used, and how to fix what is missing
     Doctor(HostOptions),
     /// Create, list and remove API keys
     Key(key::Key),
+    /// Build, list and remove templates
+    Template(template::Template),
     /// Show what lies in each tier of the memory pool, and what sharing saves
     Pool(pool::Pool),
     /// Download and build the images that the first start needs, and print their paths
-    Prepare(HostOptions),
+    Prepare(prepare::Prepare),
     #[command(hide = true, name = sandboxd_jail::JAILER_COMMAND)]
     Jailer,
     #[command(hide = true)]
     Egress(egress::Egress),
+    #[command(hide = true, name = sandboxd_oci::UNPACK_COMMAND)]
+    Unpack { order: String },
 }
 
 impl Cli {
     pub fn run(self) -> Result<ExitCode> {
         match self {
             Self::Serve(serve) => serve.run(),
-            Self::Env(options) => env::run(&options),
+            Self::Env(env) => env.run(),
             Self::Doctor(options) => return doctor::run(&options),
             Self::Key(key) => key.run(),
             Self::Pool(pool) => pool.run(),
-            Self::Prepare(options) => prepare::run(&options),
+            Self::Prepare(prepare) => prepare.run(),
+            Self::Template(template) => template.run(),
+            Self::Unpack { order } => sandboxd_oci::run_unpacker(&order),
             Self::Jailer => match sandboxd_jail::run_jailer()? {},
             Self::Egress(egress) => egress.run(),
         }

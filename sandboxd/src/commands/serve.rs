@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use axum::http::uri::Authority;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sandboxd_engine::{Engine, Parts, Stop};
 use sandboxd_net::egress::Egress;
@@ -15,6 +16,7 @@ use super::{LogFormat, egress, require_root};
 use crate::config::{Config, HostOptions};
 use crate::data_dir::{DataDir, Endpoint};
 use crate::server::{self, App};
+use crate::tls;
 
 #[derive(Debug, clap::Args)]
 pub struct Serve {
@@ -26,7 +28,7 @@ pub struct Serve {
     /// On SIGINT or SIGTERM, leave sandboxes running for the next start to adopt, and don't pause them
     #[arg(long)]
     keep_sandboxes: bool,
-    /// Build the stock template anew. Sandboxes and snapshots keep the build that they have
+    /// Build the stock templates anew. Sandboxes and snapshots keep the build that they have
     #[arg(long)]
     rebuild_templates: bool,
     #[arg(long, value_enum, default_value_t)]
@@ -76,7 +78,10 @@ impl Serve {
         if self.rebuild_templates {
             store.forget_stock_templates().await?;
         }
-        let endpoint = endpoint(&config, socket.local_addr()?);
+        let mut endpoint = endpoint(&config, socket.local_addr()?);
+        let host = endpoint.domain.parse::<Authority>()?.host().to_ascii_lowercase();
+        let (tls, ca_file) = tls::acceptor(&config.tls, host.trim_end_matches('.'), data)?;
+        endpoint.ca_file = ca_file;
         data.save_endpoint(&endpoint)?;
         let engine = Engine::open(Parts {
             settings: config.engine(),
@@ -89,6 +94,7 @@ impl Serve {
             cache: config.cache(),
             debian: config.debian(),
             templates: data.templates(),
+            builds: data.builds(),
             slots: data.slots(),
             snapshots: data.snapshots(),
             pool: data.pool(),
@@ -104,11 +110,14 @@ impl Serve {
                 url = endpoint.url,
                 "ready; `sandboxd env` prints the settings for clients"
             );
-            match server::serve(
-                listener,
-                Arc::new(App { engine: engine.clone(), domain: endpoint.domain }),
-            )
-            .await {}
+            let app = App {
+                engine: engine.clone(),
+                domain: endpoint.domain,
+                tls,
+                allow_http: config.tls.allow_http,
+                signing_key: sandboxd_store::random_bytes(),
+            };
+            match server::serve(listener, app.into()).await {}
         };
         let result: Result<()> = tokio::select! {
             failure = work => failure,
@@ -152,5 +161,5 @@ fn endpoint(config: &Config, mut address: SocketAddr) -> Endpoint {
     // Browsers and curl send every name under `localhost` to loopback.
     let domain =
         config.domain.clone().unwrap_or_else(|| format!("sbx.localhost:{}", address.port()));
-    Endpoint { url: format!("http://{address}"), domain }
+    Endpoint { url: format!("http://{address}"), domain, ca_file: None }
 }

@@ -35,6 +35,18 @@ impl Target {
         if request.uri().path() == "/files" {
             return Self::from_signature(app, request).map(Some);
         }
+        // A reply that a guest gave on the API's host has the origin `null`.
+        let is_guests = |origin: &str| {
+            origin
+                .split_once("://")
+                .is_none_or(|(_, host)| !matches!(Self::from_host(host, &app.domain), Ok(None)))
+        };
+        if text(headers, header::ORIGIN.as_str()).is_some_and(is_guests) {
+            return Err(ApiError::new(
+                StatusCode::FORBIDDEN,
+                "a sandbox's pages may not call the API",
+            ));
+        }
         Ok(None)
     }
 

@@ -55,8 +55,17 @@ impl Store {
         } else {
             "SELECT * FROM build_logs WHERE build_id = $1 AND level >= $2 AND at >= COALESCE($3, at) ORDER BY number LIMIT $4 OFFSET $5"
         };
-        let rows = sqlx::query(sql).bind(build_id).bind(query.least_level).bind(query.from.map(Timestamp::as_microsecond));
-        rows.bind(query.limit).bind(query.offset).fetch_all(&self.readers).await?.iter().map(decode).collect()
+        let rows = sqlx::query(sql)
+            .bind(build_id)
+            .bind(query.least_level)
+            .bind(query.from.map(Timestamp::as_microsecond));
+        rows.bind(query.limit)
+            .bind(query.offset)
+            .fetch_all(&self.readers)
+            .await?
+            .iter()
+            .map(decode)
+            .collect()
     }
 }
 

@@ -17,17 +17,18 @@ use crate::{Store, TeamId, now, optional_time, time};
 /// For each template, besides those that have a tag or are under way.
 const KEPT_BUILDS: u32 = 100;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, sqlx::Type)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, sqlx::Type)]
 #[serde(rename_all = "lowercase")]
 #[sqlx(rename_all = "lowercase")]
 pub enum BuildStatus {
+    #[default]
     Waiting,
     Building,
     Ready,
     Error,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct BuildRecord {
     pub id: String,
     pub team: TeamId,
@@ -75,24 +76,42 @@ impl Store {
     }
 
     pub async fn build(&self, team: &TeamId, name: &str, id: &str) -> Result<Option<BuildRecord>> {
-        let query = sqlx::query("SELECT * FROM builds WHERE team_id = $1 AND name = $2 AND id = $3");
-        query.bind(team).bind(name).bind(id).fetch_optional(&self.readers).await?.as_ref().map(decode).transpose()
+        let query =
+            sqlx::query("SELECT * FROM builds WHERE team_id = $1 AND name = $2 AND id = $3");
+        query
+            .bind(team)
+            .bind(name)
+            .bind(id)
+            .fetch_optional(&self.readers)
+            .await?
+            .as_ref()
+            .map(decode)
+            .transpose()
     }
 
     /// Newest first.
     pub async fn builds(&self, team: &TeamId, name: &str) -> Result<Vec<BuildRecord>> {
-        let query = sqlx::query("SELECT * FROM builds WHERE team_id = $1 AND name = $2 ORDER BY created_at DESC, id DESC");
+        let query = sqlx::query(
+            "SELECT * FROM builds WHERE team_id = $1 AND name = $2 ORDER BY created_at DESC, id DESC",
+        );
         query.bind(team).bind(name).fetch_all(&self.readers).await?.iter().map(decode).collect()
     }
 
     /// False if it has been begun before.
     pub async fn begin_build(&self, id: &str) -> Result<bool> {
-        let query = sqlx::query("UPDATE builds SET status = 'building' WHERE id = $1 AND status = 'waiting'");
+        let query = sqlx::query(
+            "UPDATE builds SET status = 'building' WHERE id = $1 AND status = 'waiting'",
+        );
         Ok(query.bind(id).execute(&self.durable).await?.rows_affected() > 0)
     }
 
     /// The folder must be synced before this. A tag stays with a build that was asked for later.
-    pub async fn finish_build(&self, build: &BuildRecord, folder: &str, fingerprint: &str) -> Result<()> {
+    pub async fn finish_build(
+        &self,
+        build: &BuildRecord,
+        folder: &str,
+        fingerprint: &str,
+    ) -> Result<()> {
         let (mut transaction, at) = (self.durable.begin().await?, now().as_microsecond());
         sqlx::query("UPDATE builds SET status = 'ready', folder = $2, fingerprint = $3, finished_at = $4 WHERE id = $1")
             .bind(&build.id)
@@ -123,7 +142,12 @@ impl Store {
         let sql = "UPDATE builds SET status = 'error', reason = $2, finished_at = $3, failed_step = \
             (SELECT step FROM build_logs WHERE build_id = builds.id ORDER BY number DESC LIMIT 1) \
             WHERE status = 'building' AND id = COALESCE($1, id)";
-        sqlx::query(sql).bind(id).bind(reason).bind(now().as_microsecond()).execute(&self.durable).await?;
+        sqlx::query(sql)
+            .bind(id)
+            .bind(reason)
+            .bind(now().as_microsecond())
+            .execute(&self.durable)
+            .await?;
         Ok(())
     }
 
@@ -131,7 +155,11 @@ impl Store {
     pub async fn folder_like(&self, team: &TeamId, fingerprint: &str) -> Result<Option<String>> {
         let sql = "SELECT folder FROM builds JOIN template_tags ON build_id = id \
             WHERE builds.team_id = $1 AND fingerprint = $2 ORDER BY builds.created_at DESC LIMIT 1";
-        Ok(sqlx::query_scalar(sql).bind(team).bind(fingerprint).fetch_optional(&self.readers).await?)
+        Ok(sqlx::query_scalar(sql)
+            .bind(team)
+            .bind(fingerprint)
+            .fetch_optional(&self.readers)
+            .await?)
     }
 }
 

@@ -28,15 +28,37 @@ pub struct TagRecord {
 impl Store {
     pub async fn user_template(&self, team: &TeamId, name: &str) -> Result<Option<UserTemplate>> {
         let query = sqlx::query("SELECT * FROM user_templates WHERE team_id = $1 AND name = $2");
-        query.bind(team).bind(name).fetch_optional(&self.readers).await?.as_ref().map(decode).transpose()
+        query
+            .bind(team)
+            .bind(name)
+            .fetch_optional(&self.readers)
+            .await?
+            .as_ref()
+            .map(decode)
+            .transpose()
     }
 
     /// Newest first.
-    pub async fn user_templates(&self, team: &TeamId, after: Option<Cursor>, limit: u32) -> Result<Vec<UserTemplate>> {
-        let (at, name) = after.map_or((i64::MAX, String::new()), |last| (last.started_at.as_microsecond(), last.id));
+    pub async fn user_templates(
+        &self,
+        team: &TeamId,
+        after: Option<Cursor>,
+        limit: u32,
+    ) -> Result<Vec<UserTemplate>> {
+        let (at, name) = after
+            .map_or((i64::MAX, String::new()), |last| (last.started_at.as_microsecond(), last.id));
         let sql = "SELECT * FROM user_templates WHERE team_id = $1 AND (created_at, name) < ($2, $3) \
             ORDER BY created_at DESC, name DESC LIMIT $4";
-        sqlx::query(sql).bind(team).bind(at).bind(name).bind(limit).fetch_all(&self.readers).await?.iter().map(decode).collect()
+        sqlx::query(sql)
+            .bind(team)
+            .bind(at)
+            .bind(name)
+            .bind(limit)
+            .fetch_all(&self.readers)
+            .await?
+            .iter()
+            .map(decode)
+            .collect()
     }
 
     /// With its builds, their logs and its tags. False if there was none.
@@ -47,7 +69,12 @@ impl Store {
 
     pub async fn note_spawn(&self, team: &TeamId, name: &str) -> Result<()> {
         let sql = "UPDATE user_templates SET spawn_count = spawn_count + 1, spawned_at = $3 WHERE team_id = $1 AND name = $2";
-        sqlx::query(sql).bind(team).bind(name).bind(now().as_microsecond()).execute(&self.quick).await?;
+        sqlx::query(sql)
+            .bind(team)
+            .bind(name)
+            .bind(now().as_microsecond())
+            .execute(&self.quick)
+            .await?;
         Ok(())
     }
 
@@ -59,18 +86,37 @@ impl Store {
     }
 
     pub async fn tags(&self, team: &TeamId, name: &str) -> Result<Vec<TagRecord>> {
-        let query = sqlx::query("SELECT * FROM template_tags WHERE team_id = $1 AND name = $2 ORDER BY tag");
+        let query = sqlx::query(
+            "SELECT * FROM template_tags WHERE team_id = $1 AND name = $2 ORDER BY tag",
+        );
         let decode = |row: &SqliteRow| {
-            Ok(TagRecord { tag: row.try_get("tag")?, build_id: row.try_get("build_id")?, created_at: time(row, "created_at")? })
+            Ok(TagRecord {
+                tag: row.try_get("tag")?,
+                build_id: row.try_get("build_id")?,
+                created_at: time(row, "created_at")?,
+            })
         };
         query.bind(team).bind(name).fetch_all(&self.readers).await?.iter().map(decode).collect()
     }
 
     /// The id of a build that has a tag serves as a tag too.
-    pub async fn tagged_build(&self, team: &TeamId, name: &str, tag: &str) -> Result<Option<BuildRecord>> {
+    pub async fn tagged_build(
+        &self,
+        team: &TeamId,
+        name: &str,
+        tag: &str,
+    ) -> Result<Option<BuildRecord>> {
         let sql = "SELECT * FROM builds WHERE id = (SELECT build_id FROM template_tags \
             WHERE team_id = $1 AND name = $2 AND $3 IN (tag, build_id) ORDER BY tag = $3 DESC LIMIT 1)";
-        sqlx::query(sql).bind(team).bind(name).bind(tag).fetch_optional(&self.readers).await?.as_ref().map(builds::decode).transpose()
+        sqlx::query(sql)
+            .bind(team)
+            .bind(name)
+            .bind(tag)
+            .fetch_optional(&self.readers)
+            .await?
+            .as_ref()
+            .map(builds::decode)
+            .transpose()
     }
 
     /// False if the build has lost its last tag, and with it its folder.
@@ -82,7 +128,14 @@ impl Store {
                  SELECT DISTINCT team_id, name, $2, build_id, $3 FROM template_tags WHERE build_id = $1 \
                  ON CONFLICT (team_id, name, tag) DO UPDATE SET build_id = $1, created_at = $3",
             );
-            is_there &= query.bind(build_id).bind(tag).bind(now().as_microsecond()).execute(&mut *transaction).await?.rows_affected() > 0;
+            is_there &= query
+                .bind(build_id)
+                .bind(tag)
+                .bind(now().as_microsecond())
+                .execute(&mut *transaction)
+                .await?
+                .rows_affected()
+                > 0;
         }
         transaction.commit().await?;
         Ok(is_there)
@@ -90,7 +143,8 @@ impl Store {
 
     /// False if there was none.
     pub async fn remove_tag(&self, team: &TeamId, name: &str, tag: &str) -> Result<bool> {
-        let query = sqlx::query("DELETE FROM template_tags WHERE team_id = $1 AND name = $2 AND tag = $3");
+        let query =
+            sqlx::query("DELETE FROM template_tags WHERE team_id = $1 AND name = $2 AND tag = $3");
         Ok(query.bind(team).bind(name).bind(tag).execute(&self.durable).await?.rows_affected() > 0)
     }
 

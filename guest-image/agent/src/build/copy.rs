@@ -17,7 +17,8 @@ use crate::error::{Error, blocking};
 use crate::users::User;
 
 pub async fn copy(Query(copy): Query<Copy>, body: Body) -> Result<StatusCode, Error> {
-    let body = SyncIoBridge::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
+    let body =
+        SyncIoBridge::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
     blocking(move || {
         let mut body = BufReader::with_capacity(256 << 10, body);
         let copied = receive(&copy, &mut body);
@@ -32,7 +33,8 @@ fn receive(copy: &Copy, body: &mut impl BufRead) -> Result<(), Error> {
     let owner = User::named(&copy.owner)?;
     let staged = tempfile::tempdir_in("/").map_err(|error| Error::io("making room", error))?;
     // The library's own message is only the outermost of a chain.
-    let unreadable = |error| Error::invalid(format!("unpacking the upload: {:#}", anyhow::Error::new(error)));
+    let unreadable =
+        |error| Error::invalid(format!("unpacking the upload: {:#}", anyhow::Error::new(error)));
     stage(body, staged.path(), &owner, copy.mode).map_err(unreadable)?;
     let source = find(staged.path(), &copy.source)?;
     let mut destination = PathBuf::from(&copy.destination);
@@ -50,7 +52,12 @@ fn receive(copy: &Copy, body: &mut impl BufRead) -> Result<(), Error> {
     place().map_err(|error| Error::io(format!("copying to {}", copy.destination), error))
 }
 
-fn stage(body: &mut impl BufRead, folder: &Path, owner: &User, mode: Option<u32>) -> io::Result<()> {
+fn stage(
+    body: &mut impl BufRead,
+    folder: &Path,
+    owner: &User,
+    mode: Option<u32>,
+) -> io::Result<()> {
     let tar: Box<dyn Read> = match body.fill_buf()? {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(body)),
         _ => Box::new(body),
@@ -68,14 +75,17 @@ fn stage(body: &mut impl BufRead, folder: &Path, owner: &User, mode: Option<u32>
 
 /// The upload holds only what a pattern matched, so that needn't be matched again.
 fn find(staged: &Path, source: &str) -> Result<PathBuf, Error> {
-    let parts = || Path::new(source).components().filter(|part| matches!(part, Component::Normal(_)));
+    let parts =
+        || Path::new(source).components().filter(|part| matches!(part, Component::Normal(_)));
     let exact = staged.join(parts().collect::<PathBuf>());
     if exact.symlink_metadata().is_ok() {
         return Ok(exact);
     }
-    let is_plain = |part: &Component| !part.as_os_str().to_string_lossy().contains(['*', '?', '[', '{']);
+    let is_plain =
+        |part: &Component| !part.as_os_str().to_string_lossy().contains(['*', '?', '[', '{']);
     let above = staged.join(parts().take_while(is_plain).collect::<PathBuf>());
-    let matches: Vec<_> = fs::read_dir(&above).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let matches: Vec<_> =
+        fs::read_dir(&above).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
     match &matches[..] {
         [] => Err(Error::invalid(format!("the upload has no file that matches '{source}'"))),
         // `app-*.jar` may be given a new name, whereas `folder/*` stands for its folder.
@@ -98,7 +108,9 @@ fn merge(from: &Path, to: &Path) -> io::Result<()> {
     if !(is_folder(from) && to.is_dir()) {
         return fs::rename(from, to);
     }
-    fs::read_dir(from)?.try_for_each(|child| child.and_then(|child| merge(&child.path(), &to.join(child.file_name()))))
+    fs::read_dir(from)?.try_for_each(|child| {
+        child.and_then(|child| merge(&child.path(), &to.join(child.file_name())))
+    })
 }
 
 fn is_folder(path: &Path) -> bool {

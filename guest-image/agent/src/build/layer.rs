@@ -26,7 +26,9 @@ pub async fn layer(State(agent): State<Arc<Agent>>) -> Body {
     let (sender, mut chunks) = mpsc::channel(2);
     tokio::task::spawn_blocking(move || {
         let upper = PathBuf::from(format!("/proc/self/fd/{}/", agent.upper.as_raw_fd()));
-        if let Err(error) = pack(&upper, BufWriter::with_capacity(CHUNK_BYTES, Chunks(sender.clone()))) {
+        if let Err(error) =
+            pack(&upper, BufWriter::with_capacity(CHUNK_BYTES, Chunks(sender.clone())))
+        {
             // This breaks the connection, so that half a layer can't pass for a whole one.
             eprintln!("packing the layer: {error}");
             let _ = sender.blocking_send(Err(error));
@@ -43,7 +45,8 @@ fn pack(upper: &Path, out: impl Write) -> io::Result<()> {
         let (path, found) = (entry.path(), entry.metadata()?);
         let (name, kind) = (path.strip_prefix(upper).map_err(io::Error::other)?, found.file_type());
         let is_whiteout = kind.is_char_device() && found.rdev() == 0;
-        if !(kind.is_file() || kind.is_dir() || kind.is_symlink() || kind.is_fifo() || is_whiteout) {
+        if !(kind.is_file() || kind.is_dir() || kind.is_symlink() || kind.is_fifo() || is_whiteout)
+        {
             continue;
         }
         let mut header = Header::new_gnu();
@@ -69,12 +72,19 @@ fn pack(upper: &Path, out: impl Write) -> io::Result<()> {
     tar.into_inner()?.flush()
 }
 
-fn append_attributes(tar: &mut Builder<impl Write>, path: &Path, [names, value]: &mut [Vec<u8>; 2]) -> io::Result<()> {
+fn append_attributes(
+    tar: &mut Builder<impl Write>,
+    path: &Path,
+    [names, value]: &mut [Vec<u8>; 2],
+) -> io::Result<()> {
     let length = llistxattr(path, &mut names[..])?;
     let mut records = Vec::new();
     for name in String::from_utf8_lossy(&names[..length]).split_terminator('\0') {
         // The rest of overlayfs's notes hold for this mount alone.
-        if name.strip_prefix("trusted.overlay.").is_none_or(|note| ["opaque", "redirect"].contains(&note)) {
+        if name
+            .strip_prefix("trusted.overlay.")
+            .is_none_or(|note| ["opaque", "redirect"].contains(&note))
+        {
             let length = lgetxattr(path, name, &mut value[..])?;
             records.push((format!("SCHILY.xattr.{name}"), value[..length].to_vec()));
         }
@@ -86,7 +96,9 @@ struct Chunks(mpsc::Sender<io::Result<Bytes>>);
 
 impl Write for Chunks {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.blocking_send(Ok(Bytes::copy_from_slice(bytes))).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        self.0
+            .blocking_send(Ok(Bytes::copy_from_slice(bytes)))
+            .map_err(|_| io::ErrorKind::BrokenPipe)?;
         Ok(bytes.len())
     }
 

@@ -37,13 +37,18 @@ pub enum Ends {
 pub fn spawn(call: &Call, request: &StartRequest) -> Result<Spawned, Error> {
     let config = &request.process;
     let user = call.user()?;
-    let cwd = user.resolve(config.cwd.as_deref().unwrap_or_default());
-    if !cwd.is_dir() {
-        return Err(Error::invalid(format!(
-            "cwd '{}' does not exist as a directory",
-            cwd.display()
-        )));
-    }
+    let asked = config.cwd.as_deref().unwrap_or_default();
+    let cwd = match user.resolve(asked) {
+        cwd if cwd.is_dir() => cwd,
+        // Accounts such as `nobody` have no home.
+        cwd if asked.is_empty() && cwd == user.home => "/".into(),
+        cwd => {
+            return Err(Error::invalid(format!(
+                "cwd '{}' does not exist as a directory",
+                cwd.display()
+            )));
+        }
+    };
     if let Some(name) = config.envs.keys().find(|name| name.is_empty() || name.contains('=')) {
         return Err(Error::invalid(format!("'{name}' can't name an environment variable")));
     }

@@ -75,7 +75,10 @@ def show_pictures() -> None:
     def save_and_show(image: Any, fp: Any, *arguments: Any, **options: Any) -> None:
         save(image, fp, *arguments, **options)
         # Not for the libraries, such as matplotlib, that save through this one.
-        if isinstance(fp, str | os.PathLike) and sys._getframe(1).f_globals["__name__"] == "__main__":
+        if (
+            isinstance(fp, str | os.PathLike)
+            and sys._getframe(1).f_globals["__name__"] == "__main__"
+        ):
             display(image)
 
     Image.Image.save = save_and_show

@@ -32,10 +32,20 @@ const USUAL_READY: &str = "sleep 20";
 /// What takes a VM. All that decides its result is in here, so this is also its key in the cache.
 #[derive(Debug, Serialize)]
 pub enum Work {
-    Bash { defaults: Defaults, text: String },
+    Bash {
+        defaults: Defaults,
+        text: String,
+    },
     /// One of our own scripts.
-    Shell { defaults: Defaults, text: String, argument: String },
-    Copy { copy: Copy, upload: Option<String> },
+    Shell {
+        defaults: Defaults,
+        text: String,
+        argument: String,
+    },
+    Copy {
+        copy: Copy,
+        upload: Option<String>,
+    },
 }
 
 pub struct Builder<'a> {
@@ -60,7 +70,12 @@ pub struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     /// Returns the template and its fingerprint.
-    pub async fn build(engine: &'a Arc<Engine>, build: &'a BuildRecord, plan: &Plan, log: &'a Log) -> Result<(Arc<Template>, String)> {
+    pub async fn build(
+        engine: &'a Arc<Engine>,
+        build: &'a BuildRecord,
+        plan: &Plan,
+        log: &'a Log,
+    ) -> Result<(Arc<Template>, String)> {
         let started = Instant::now();
         let mut builder = Self {
             engine,
@@ -105,8 +120,14 @@ impl<'a> Builder<'a> {
                 Some(Work::Bash { defaults, text: command.clone() })
             }
             Step::Copy { source, destination, owner, mode, upload } => {
-                let owner = owner.as_deref().map_or(Ok(defaults.user), |owner| scope.expand(owner))?;
-                let copy = Copy { source: source.clone(), destination: scope.path(destination)?, owner, mode: *mode };
+                let owner =
+                    owner.as_deref().map_or(Ok(defaults.user), |owner| scope.expand(owner))?;
+                let copy = Copy {
+                    source: source.clone(),
+                    destination: scope.path(destination)?,
+                    owner,
+                    mode: *mode,
+                };
                 Some(Work::Copy { copy, upload: Some(upload.clone()) })
             }
             Step::Env(pairs) => {
@@ -120,27 +141,55 @@ impl<'a> Builder<'a> {
             Step::Workdir(text) => {
                 let destination = scope.path(text)?;
                 self.scope.workdir = Some(format!("/{}", destination.trim_matches('/')));
-                let copy = Copy { source: ".".into(), destination, owner: defaults.user, mode: None };
+                let copy =
+                    Copy { source: ".".into(), destination, owner: defaults.user, mode: None };
                 (copy.destination != "/").then_some(Work::Copy { copy, upload: None })
             }
             Step::User(text) => {
                 let user = scope.expand(text)?;
-                let is_plain = |part: &str| part.starts_with(|first| first != '-' && first != '.') && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-                ensure!(user.splitn(2, ':').all(is_plain), "'{user}' is not a user, or a user, a colon and a group");
+                let is_plain = |part: &str| {
+                    part.starts_with(|first| first != '-' && first != '.')
+                        && part
+                            .bytes()
+                            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+                };
+                ensure!(
+                    user.splitn(2, ':').all(is_plain),
+                    "'{user}' is not a user, or a user, a colon and a group"
+                );
                 let name = user.split(':').next().unwrap_or_default().to_owned();
                 self.scope.user = Some(user);
-                let may_be_new = !["root", "user"].contains(&&*name) && name.parse::<u32>().is_err();
-                let defaults = Defaults { user: "0:0".into(), workdir: Some("/".into()), env: Default::default() };
-                may_be_new.then_some(Work::Shell { defaults, text: ADD_ACCOUNT.into(), argument: name })
+                let may_be_new =
+                    !["root", "user"].contains(&&*name) && name.parse::<u32>().is_err();
+                let defaults = Defaults {
+                    user: "0:0".into(),
+                    workdir: Some("/".into()),
+                    env: Default::default(),
+                };
+                may_be_new.then_some(Work::Shell {
+                    defaults,
+                    text: ADD_ACCOUNT.into(),
+                    argument: name,
+                })
             }
         })
     }
 
     pub(super) async fn work(&mut self, title: &str, work: Work) -> Result<()> {
-        let (team, log, disk_id) = (&self.build.team, self.log, self.empty_disk().await?.id.clone());
-        let key = format!("step {}", digest(&[self.lineage.as_bytes(), disk_id.as_bytes(), &serde_json::to_vec(&work)?]));
+        let (team, log, disk_id) =
+            (&self.build.team, self.log, self.empty_disk().await?.id.clone());
+        let key = format!(
+            "step {}",
+            digest(&[self.lineage.as_bytes(), disk_id.as_bytes(), &serde_json::to_vec(&work)?])
+        );
         let shelf = self.engine.shelves.of(team)?;
-        let found = self.engine.store.cached(team, &key).await?.filter(|_| !self.is_forced).and_then(|id| shelf.get(&id));
+        let found = self
+            .engine
+            .store
+            .cached(team, &key)
+            .await?
+            .filter(|_| !self.is_forced)
+            .and_then(|id| shelf.get(&id));
         if let Some(snapshot) = found {
             log.say(&format!("CACHED {title}"));
             (self.lineage, self.disk) = (snapshot.id.clone(), Some(snapshot));
@@ -150,19 +199,30 @@ impl<'a> Builder<'a> {
         log.say(title);
         let (workbench, say) = (self.workbench().await?, |line: &str| log.output(line));
         match &work {
-            Work::Bash { defaults, text } => {
-                workbench.run(defaults, Script::bash(text), &say).await.with_context(|| format!("failed to run command '{text}'"))?
-            }
+            Work::Bash { defaults, text } => workbench
+                .run(defaults, Script::bash(text), &say)
+                .await
+                .with_context(|| format!("failed to run command '{text}'"))?,
             Work::Shell { defaults, text, argument } => {
-                workbench.run(defaults, Script { shell: &["/bin/sh", "-c", text, "sh"], ..Script::bash(argument) }, &say).await?
+                workbench
+                    .run(
+                        defaults,
+                        Script { shell: &["/bin/sh", "-c", text, "sh"], ..Script::bash(argument) },
+                        &say,
+                    )
+                    .await?
             }
             Work::Copy { copy, upload: None } => workbench.copy(copy, None).await?,
-            Work::Copy { copy, upload: Some(hash) } => workbench.copy(copy, Some(&self.upload(hash).await?.path)).await?,
+            Work::Copy { copy, upload: Some(hash) } => {
+                workbench.copy(copy, Some(&self.upload(hash).await?.path)).await?
+            }
         }
         self.engine.admission.check_disk()?;
-        let snapshot = workbench.save_disk(shelf, self.disk.clone()).await.context("saving the step")?;
+        let snapshot =
+            workbench.save_disk(shelf, self.disk.clone()).await.context("saving the step")?;
         self.engine.store.cache(team, &key, &snapshot.id, snapshot.own_disk_bytes()?).await?;
-        (self.lineage, self.disk, self.workbench) = (snapshot.id.clone(), Some(snapshot), Some(workbench));
+        (self.lineage, self.disk, self.workbench) =
+            (snapshot.id.clone(), Some(snapshot), Some(workbench));
         Ok(())
     }
 
@@ -172,22 +232,37 @@ impl<'a> Builder<'a> {
         }
         if plan.start.is_some() {
             let Defaults { user, workdir, .. } = self.scope.for_steps();
-            self.recipe = Recipe { user: Some(user), workdir, start: plan.start.clone(), ready: Some(USUAL_READY.into()), rehearsal: None };
+            self.recipe = Recipe {
+                user: Some(user),
+                workdir,
+                start: plan.start.clone(),
+                ready: Some(USUAL_READY.into()),
+                rehearsal: None,
+            };
         }
         self.recipe.ready = plan.ready.clone().or(self.recipe.ready.take());
         let (engine, log, manifest) = (self.engine, self.log, self.manifest());
         let fingerprint = fingerprint(&self.lineage, &manifest)?;
-        let folder = engine.store.folder_like(&self.build.team, &fingerprint).await?.filter(|_| !self.is_forced);
+        let folder = engine
+            .store
+            .folder_like(&self.build.team, &fingerprint)
+            .await?
+            .filter(|_| !self.is_forced);
         if let Some(template) = folder.and_then(|folder| engine.library.open(&folder).ok()) {
             log.say("CACHED [finalize] Saving the running guest");
             return Ok((template, fingerprint));
         }
         match &self.recipe.start {
-            Some(start) => log.say(&format!("[finalize] Starting `{start}`, and saving the guest once it is ready")),
+            Some(start) => log.say(&format!(
+                "[finalize] Starting `{start}`, and saving the guest once it is ready"
+            )),
             None => log.say("[finalize] Saving the running guest"),
         }
         self.reserve()?;
-        Ok((engine.bake(manifest, self.layers.clone(), &|line| log.output(line)).await?, fingerprint))
+        Ok((
+            engine.bake(manifest, self.layers.clone(), &|line| log.output(line)).await?,
+            fingerprint,
+        ))
     }
 
     async fn add_layer(&mut self) -> Result<()> {
@@ -211,7 +286,10 @@ impl<'a> Builder<'a> {
         if let Some(workbench) = self.workbench.take() {
             return Ok(workbench);
         }
-        ensure!(self.layers.len() < MAX_LAYERS, "a template has at most {MAX_LAYERS} layers, and its parent has them all");
+        ensure!(
+            self.layers.len() < MAX_LAYERS,
+            "a template has at most {MAX_LAYERS} layers, and its parent has them all"
+        );
         self.reserve()?;
         if let Some(disk) = self.disk.clone() {
             let checked = spawn_blocking(move || disk.check_disk()).await?;
@@ -225,14 +303,24 @@ impl<'a> Builder<'a> {
     /// Its VMs count as one sandbox of the team's.
     fn reserve(&mut self) -> Result<()> {
         if self.reservation.is_none() {
-            self.reservation = Some(self.engine.admission.reserve(&self.build.team, self.build.memory_mib)?);
+            self.reservation =
+                Some(self.engine.admission.reserve(&self.build.team, self.build.memory_mib)?);
         }
         Ok(())
     }
 
     fn manifest(&self) -> Manifest {
-        let shape = Shape { cpus: self.build.cpus, memory_mib: self.build.memory_mib, disk_mib: self.build.disk_mib };
-        self.engine.manifest(shape, self.layers.len(), self.scope.for_sandboxes(), self.recipe.clone())
+        let shape = Shape {
+            cpus: self.build.cpus,
+            memory_mib: self.build.memory_mib,
+            disk_mib: self.build.disk_mib,
+        };
+        self.engine.manifest(
+            shape,
+            self.layers.len(),
+            self.scope.for_sandboxes(),
+            self.recipe.clone(),
+        )
     }
 
     /// Steps are stored as differences from this very file.
@@ -243,26 +331,36 @@ impl<'a> Builder<'a> {
         }
         if self.empty_disk.is_none() {
             let (path, bytes) = (self.scratch.new_path(), self.manifest().shape.disk_bytes());
-            let path = spawn_blocking(move || pmem_base::create_disk(&path, bytes).map(|()| path)).await??;
+            let path = spawn_blocking(move || pmem_base::create_disk(&path, bytes).map(|()| path))
+                .await??;
             self.empty_disk = Some(self.engine.cache_file(team, &key, &path).await?);
         }
         Ok(self.empty_disk.as_ref().expect("it was just set"))
     }
 
     pub(super) async fn cached(&self, key: &str) -> Result<Option<CachedFile>> {
-        Ok(self.engine.cached_file(&self.build.team, key, &self.scratch).await?.filter(|_| !self.is_forced))
+        Ok(self
+            .engine
+            .cached_file(&self.build.team, key, &self.scratch)
+            .await?
+            .filter(|_| !self.is_forced))
     }
 
     pub(super) async fn upload(&self, hash: &str) -> Result<CachedFile> {
-        let found = self.engine.cached_file(&self.build.team, &upload_key(hash), &self.scratch).await?;
+        let found =
+            self.engine.cached_file(&self.build.team, &upload_key(hash), &self.scratch).await?;
         found.with_context(|| format!("the files with the hash {hash} were not uploaded"))
     }
 
     /// Makes the next layer of `tree`.
     pub(super) async fn pack(&self, key: &str, tree: PathBuf) -> Result<CachedFile> {
         self.engine.admission.check_disk()?;
-        let (image, height, newest) = (self.scratch.new_path(), self.layers.len(), now().as_second().try_into()?);
-        let image = spawn_blocking(move || pmem_base::build_base(&tree, &image, newest, height).map(|()| image)).await??;
+        let (image, height, newest) =
+            (self.scratch.new_path(), self.layers.len(), now().as_second().try_into()?);
+        let image = spawn_blocking(move || {
+            pmem_base::build_base(&tree, &image, newest, height).map(|()| image)
+        })
+        .await??;
         self.engine.cache_file(&self.build.team, key, &image).await
     }
 

@@ -83,12 +83,24 @@ pub fn upload_key(hash: &str) -> String {
 }
 
 impl Engine {
-    pub(super) async fn cached_file(&self, team: &TeamId, key: &str, scratch: &Scratch) -> Result<Option<CachedFile>> {
+    pub(super) async fn cached_file(
+        &self,
+        team: &TeamId,
+        key: &str,
+        scratch: &Scratch,
+    ) -> Result<Option<CachedFile>> {
         let (found, path) = (self.store.cached(team, key).await?, scratch.new_path());
-        Ok(found.filter(|id| fs::hard_link(self.builds.files.kept.join(id), &path).is_ok()).map(|id| CachedFile { id, path }))
+        Ok(found
+            .filter(|id| fs::hard_link(self.builds.files.kept.join(id), &path).is_ok())
+            .map(|id| CachedFile { id, path }))
     }
 
-    pub(super) async fn cache_file(&self, team: &TeamId, key: &str, path: &Path) -> Result<CachedFile> {
+    pub(super) async fn cache_file(
+        &self,
+        team: &TeamId,
+        key: &str,
+        path: &Path,
+    ) -> Result<CachedFile> {
         let (files, id) = (&self.builds.files, uuid::Uuid::new_v4().to_string());
         let file = tokio::fs::File::open(path).await?;
         file.sync_all().await?;
@@ -100,21 +112,40 @@ impl Engine {
     }
 
     pub async fn has_upload(&self, team: &TeamId, hash: &str) -> Result<bool> {
-        Ok(self.store.cached(team, &upload_key(hash)).await?.is_some_and(|id| self.builds.files.kept.join(id).exists()))
+        Ok(self
+            .store
+            .cached(team, &upload_key(hash))
+            .await?
+            .is_some_and(|id| self.builds.files.kept.join(id).exists()))
     }
 
     /// It is stored as it comes. Only a guest or the confined unpacker ever reads it.
-    pub async fn upload(&self, team: &TeamId, hash: &str, stated_bytes: u64, mut chunks: Chunks) -> Result<(), Error> {
+    pub async fn upload(
+        &self,
+        team: &TeamId,
+        hash: &str,
+        stated_bytes: u64,
+        mut chunks: Chunks,
+    ) -> Result<(), Error> {
         let most = self.settings.builds.max_upload_mib;
         let check = |bytes: u64| match bytes > u64::from(most) << 20 {
-            true => Err(Error::TooLarge(format!("an upload may have at most {most} MiB (builds.max_upload_mib)"))),
+            true => Err(Error::TooLarge(format!(
+                "an upload may have at most {most} MiB (builds.max_upload_mib)"
+            ))),
             false => Ok(()),
         };
         check(stated_bytes)?;
         let scratch = self.builds.files.scratch()?;
         let (path, mut bytes, mut checked) = (scratch.new_path(), 0, 0);
-        let mut file = BufWriter::with_capacity(1 << 20, tokio::fs::File::create(&path).await.context("storing the upload")?);
-        while let Some(chunk) = chunks.try_next().await.map_err(|error| Error::Invalid(format!("the upload broke off: {error:#}")))? {
+        let mut file = BufWriter::with_capacity(
+            1 << 20,
+            tokio::fs::File::create(&path).await.context("storing the upload")?,
+        );
+        while let Some(chunk) = chunks
+            .try_next()
+            .await
+            .map_err(|error| Error::Invalid(format!("the upload broke off: {error:#}")))?
+        {
             bytes += chunk.len() as u64;
             check(bytes)?;
             if bytes > checked {

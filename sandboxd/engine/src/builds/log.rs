@@ -32,7 +32,13 @@ struct State {
 impl State {
     fn push(&mut self, level: Level, message: &str) {
         let step = self.step.clone().unwrap_or("base".into());
-        self.unsaved.push(LogLine { number: self.count, at: now(), level: level as u8, step, message: message.into() });
+        self.unsaved.push(LogLine {
+            number: self.count,
+            at: now(),
+            level: level as u8,
+            step,
+            message: message.into(),
+        });
         self.count += 1;
     }
 }

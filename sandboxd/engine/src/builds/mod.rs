@@ -71,7 +71,10 @@ impl Builds {
 
     pub fn cancel(&self, team: &TeamId, name: &str) {
         let running = self.running.lock();
-        running.values().filter(|(build, _)| build.team == *team && build.name == name).for_each(|(_, token)| token.cancel());
+        running
+            .values()
+            .filter(|(build, _)| build.team == *team && build.name == name)
+            .for_each(|(_, token)| token.cancel());
     }
 }
 
@@ -84,12 +87,21 @@ impl Engine {
             tags.push(DEFAULT_TAG.into());
         }
         let (name, usual) = (new.name.name, self.usual_shape());
-        let shape = self.resized(usual, new.cpus, new.memory_mib.or(Some(USUAL_MEMORY_MIB.min(self.settings.limits.max_memory_mib))))?;
+        let shape = self.resized(
+            usual,
+            new.cpus,
+            new.memory_mib.or(Some(USUAL_MEMORY_MIB.min(self.settings.limits.max_memory_mib))),
+        )?;
         self.resized(usual, new.most_cpus, new.most_memory_mib)?;
         // The template's own files take none of the disk, and ext4 takes this much.
-        let disk_mib = new.free_disk_mib.map_or(0, |free| free.saturating_add(free / 16 + 128)).max(usual.disk_mib);
+        let disk_mib = new
+            .free_disk_mib
+            .map_or(0, |free| free.saturating_add(free / 16 + 128))
+            .max(usual.disk_mib);
         if disk_mib > self.settings.builds.max_disk_mib.max(usual.disk_mib) {
-            return Err(Error::Invalid(format!("minFreeDiskMb would take a disk of {disk_mib} MiB, which is over builds.max_disk_mib")));
+            return Err(Error::Invalid(format!(
+                "minFreeDiskMb would take a disk of {disk_mib} MiB, which is over builds.max_disk_mib"
+            )));
         }
         let filter = SnapshotFilter { name: Some(name.clone()), ..SnapshotFilter::default() };
         if !self.store.snapshots(team, &filter, 1).await?.is_empty() {
@@ -105,18 +117,19 @@ impl Engine {
             memory_mib: shape.memory_mib,
             disk_mib,
             tags,
-            folder: None,
-            failed_step: None,
-            reason: None,
             created_at: now(),
-            finished_at: None,
+            ..BuildRecord::default()
         };
         self.store.add_build(&build).await?;
         Ok(build)
     }
 
     /// Returns once it is under way.
-    pub async fn start_build(self: &Arc<Self>, build: BuildRecord, plan: Plan) -> Result<(), Error> {
+    pub async fn start_build(
+        self: &Arc<Self>,
+        build: BuildRecord,
+        plan: Plan,
+    ) -> Result<(), Error> {
         plan.check()?;
         self.admission.check_disk()?;
         let (engine, (reply, begun)) = (self.clone(), tokio::sync::oneshot::channel());
@@ -127,7 +140,8 @@ impl Engine {
                 Err(error) => return drop(reply.send(Err(error))),
             };
             let is_begun = engine.store.begin_build(&build.id).await.map_err(Error::from);
-            let result = is_begun.and_then(|is_begun| is_begun.then_some(()).ok_or_else(|| started_before(&build)));
+            let result = is_begun
+                .and_then(|is_begun| is_begun.then_some(()).ok_or_else(|| started_before(&build)));
             let goes_ahead = result.is_ok();
             let _ = reply.send(result);
             if goes_ahead && let Err(error) = engine.run_build(&build, &plan, cancelled).await {
@@ -140,17 +154,29 @@ impl Engine {
     }
 
     fn enlist(&self, build: &BuildRecord) -> Result<CancellationToken, Error> {
-        let (mut running, most) = (self.builds.running.lock(), self.settings.builds.queued_per_team);
+        let (mut running, most) =
+            (self.builds.running.lock(), self.settings.builds.queued_per_team);
         if running.contains_key(&build.id) {
             return Err(started_before(build));
         }
         if running.values().filter(|(other, _)| other.team == build.team).count() >= most as usize {
-            return Err(Error::OverQuota(format!("the team already has {most} builds under way (builds.queued_per_team)")));
+            return Err(Error::OverQuota(format!(
+                "the team already has {most} builds under way (builds.queued_per_team)"
+            )));
         }
-        Ok(running.entry(build.id.clone()).or_insert((build.clone(), CancellationToken::new())).1.clone())
+        Ok(running
+            .entry(build.id.clone())
+            .or_insert((build.clone(), CancellationToken::new()))
+            .1
+            .clone())
     }
 
-    async fn run_build(self: &Arc<Self>, build: &BuildRecord, plan: &Plan, cancelled: CancellationToken) -> Result<()> {
+    async fn run_build(
+        self: &Arc<Self>,
+        build: &BuildRecord,
+        plan: &Plan,
+        cancelled: CancellationToken,
+    ) -> Result<()> {
         let (log, done) = (Log::default(), CancellationToken::new());
         let patience = Duration::from_secs(self.settings.builds.timeout_seconds.get().into());
         let steps = async {
@@ -172,9 +198,16 @@ impl Engine {
         };
         // Clients stop reading once it has ended, so the last line comes first.
         let (result, ()) = tokio::join!(work, log.keep_saving(&self.store, &build.id, &done));
-        tracing::info!(template = build.name, build = build.id, succeeded = result.is_ok(), "a build has ended");
+        tracing::info!(
+            template = build.name,
+            build = build.id,
+            succeeded = result.is_ok(),
+            "a build has ended"
+        );
         match result {
-            Ok((template, fingerprint)) => self.store.finish_build(build, &template.id(), &fingerprint).await,
+            Ok((template, fingerprint)) => {
+                self.store.finish_build(build, &template.id(), &fingerprint).await
+            }
             Err(reason) => self.store.fail_builds(Some(&build.id), &reason).await,
         }
     }

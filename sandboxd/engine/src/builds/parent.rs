@@ -24,14 +24,24 @@ impl Builder<'_> {
             }
             Parent::Image(name, credentials) => {
                 self.log.say(&format!("[base] FROM {name}"));
-                let repository = Repository::new(name, credentials.clone(), &self.engine.settings.builds.mirrors, self.gate()?);
+                let repository = Repository::new(
+                    name,
+                    credentials.clone(),
+                    &self.engine.settings.builds.mirrors,
+                    self.gate()?,
+                );
                 Source::Registry(repository.with_context(|| format!("pulling {name}"))?.into())
             }
             Parent::Archive(hash) => {
                 self.log.say("[base] FROM an uploaded archive");
-                let (file, folder) = (tokio::fs::File::open(self.upload(hash).await?.path).await?, self.scratch.new_folder()?);
+                let (file, folder) = (
+                    tokio::fs::File::open(self.upload(hash).await?.path).await?,
+                    self.scratch.new_folder()?,
+                );
                 let chunks = ReaderStream::with_capacity(file, 256 << 10).err_into().boxed();
-                unpack(Kind::Plain, chunks, &folder, &mut self.room()).await.context("reading the archive")?;
+                unpack(Kind::Plain, chunks, &folder, &mut self.room())
+                    .await
+                    .context("reading the archive")?;
                 Source::Folder(folder)
             }
         };
@@ -40,25 +50,35 @@ impl Builder<'_> {
             _ => "reading the archive".into(),
         })?;
 
-        let defaults = Defaults { user: "0:0".into(), workdir: Some("/".into()), env: Default::default() };
-        let provision = Work::Shell { defaults, text: PROVISION.into(), argument: self.scope.workdir.clone().unwrap_or("/".into()) };
-        self.work("[base] Adding the account `user` and the usual tools", provision).await.map_err(|error| {
-            match format!("{error:#}").contains("starting '/bin/sh'") {
-                true => error.context("the image has no shell that runs at /bin/sh, and sandboxes need one"),
+        let defaults =
+            Defaults { user: "0:0".into(), workdir: Some("/".into()), env: Default::default() };
+        let provision = Work::Shell {
+            defaults,
+            text: PROVISION.into(),
+            argument: self.scope.workdir.clone().unwrap_or("/".into()),
+        };
+        self.work("[base] Adding the account `user` and the usual tools", provision).await.map_err(
+            |error| match format!("{error:#}").contains("starting '/bin/sh'") {
+                true => error
+                    .context("the image has no shell that runs at /bin/sh, and sandboxes need one"),
                 false => error.context("preparing the image"),
-            }
-        })
+            },
+        )
     }
 
     async fn inherit(&mut self, name: &Name) -> Result<()> {
         let Some(served) = self.engine.template(&self.build.team, name).await? else {
             if self.engine.named_snapshot(&self.build.team, name).await.is_ok() {
-                bail!("'{}' is a snapshot, and a build starts only from a template or an image", name.id());
+                bail!(
+                    "'{}' is a snapshot, and a build starts only from a template or an image",
+                    name.id()
+                );
             }
             return Err(name.missing().into());
         };
         let parent = &served.template;
-        (self.layers, self.lineage, self.recipe) = (parent.layer_paths(), parent.id(), parent.manifest.recipe.clone());
+        (self.layers, self.lineage, self.recipe) =
+            (parent.layer_paths(), parent.id(), parent.manifest.recipe.clone());
         self.scope.inherit(parent.manifest.defaults.clone());
         self.parent = Some(parent.clone());
         Ok(())
@@ -80,7 +100,11 @@ impl Builder<'_> {
         let variables = image.settings.env.iter().flatten().filter_map(|pair| pair.split_once('='));
         self.scope.env = variables.map(|(name, value)| (name.into(), value.into())).collect();
         self.scope.user = image.settings.user.filter(|user| !user.is_empty());
-        self.scope.workdir = image.settings.working_dir.filter(|folder| !folder.is_empty()).map(|folder| format!("/{}", folder.trim_start_matches('/')));
+        self.scope.workdir = image
+            .settings
+            .working_dir
+            .filter(|folder| !folder.is_empty())
+            .map(|folder| format!("/{}", folder.trim_start_matches('/')));
         Ok(())
     }
 
@@ -89,7 +113,8 @@ impl Builder<'_> {
         let fence = Arc::new(self.engine.egress.fence()?);
         Ok(Arc::new(move |address| {
             let fence = fence.clone();
-            async move { matches!(address, IpAddr::V4(address) if fence.admits(address).await) }.boxed()
+            async move { matches!(address, IpAddr::V4(address) if fence.admits(address).await) }
+                .boxed()
         }))
     }
 }

@@ -29,8 +29,17 @@ pub enum Parent {
 
 #[derive(Clone, Debug, Serialize)]
 pub enum Step {
-    Run { command: String, user: Option<String> },
-    Copy { source: String, destination: String, owner: Option<String>, mode: Option<u32>, upload: String },
+    Run {
+        command: String,
+        user: Option<String>,
+    },
+    Copy {
+        source: String,
+        destination: String,
+        owner: Option<String>,
+        mode: Option<u32>,
+        upload: String,
+    },
     Env(Vec<(String, String)>),
     /// Variables for later steps, which sandboxes don't get.
     Arg(Vec<(String, String)>),
@@ -62,7 +71,9 @@ impl Plan {
 impl std::fmt::Display for Step {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         // Values may be secrets.
-        let names = |pairs: &[(String, String)]| pairs.iter().map(|pair| pair.0.as_str()).collect::<Vec<_>>().join(" ");
+        let names = |pairs: &[(String, String)]| {
+            pairs.iter().map(|pair| pair.0.as_str()).collect::<Vec<_>>().join(" ")
+        };
         match self {
             Self::Run { command, .. } => write!(out, "RUN {command}"),
             Self::Copy { source, destination, .. } => write!(out, "COPY {source} {destination}"),

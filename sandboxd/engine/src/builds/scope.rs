@@ -23,15 +23,21 @@ pub struct Scope {
 
 impl Scope {
     pub fn inherit(&mut self, parent: Defaults) {
-        (self.user, self.workdir, self.env) = (Some(parent.user).filter(|user| user != USUAL_USER), parent.workdir, parent.env);
+        (self.user, self.workdir, self.env) =
+            (Some(parent.user).filter(|user| user != USUAL_USER), parent.workdir, parent.env);
     }
 
     pub fn for_sandboxes(&self) -> Defaults {
-        Defaults { user: self.user.as_deref().unwrap_or(USUAL_USER).into(), workdir: self.workdir.clone(), env: self.env.clone() }
+        Defaults {
+            user: self.user.as_deref().unwrap_or(USUAL_USER).into(),
+            workdir: self.workdir.clone(),
+            env: self.env.clone(),
+        }
     }
 
     pub fn for_steps(&self) -> Defaults {
-        let (user, workdir) = if self.docker_defaults { ("root", Some("/".into())) } else { (USUAL_USER, None) };
+        let (user, workdir) =
+            if self.docker_defaults { ("root", Some("/".into())) } else { (USUAL_USER, None) };
         Defaults {
             user: self.user.as_deref().unwrap_or(user).into(),
             workdir: self.workdir.clone().or(workdir),
@@ -52,12 +58,20 @@ impl Scope {
 
     /// As in a Dockerfile, no value sees another of the same step.
     pub fn evaluate(&self, pairs: &[(String, String)]) -> Result<Vec<(String, String)>> {
-        let mut bytes: usize = self.env.iter().chain(&self.args).map(|(name, value)| name.len() + value.len()).sum();
+        let mut bytes: usize =
+            self.env.iter().chain(&self.args).map(|(name, value)| name.len() + value.len()).sum();
         let evaluate = |(name, text): &(String, String)| {
             let value = self.expand(text)?;
             bytes += name.len() + value.len();
-            ensure!(!name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0'), "no program can be given the variable {name:?} as it is");
-            ensure!(bytes <= MAX_ENVIRONMENT_BYTES, "the variables have over {} KiB together", MAX_ENVIRONMENT_BYTES >> 10);
+            ensure!(
+                !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0'),
+                "no program can be given the variable {name:?} as it is"
+            );
+            ensure!(
+                bytes <= MAX_ENVIRONMENT_BYTES,
+                "the variables have over {} KiB together",
+                MAX_ENVIRONMENT_BYTES >> 10
+            );
             Ok((name.clone(), value))
         };
         pairs.iter().map(evaluate).collect()
@@ -66,11 +80,12 @@ impl Scope {
     /// Makes it absolute. `.` and a slash at the end both say that it is a folder.
     pub fn path(&self, text: &str) -> Result<String> {
         let (text, Defaults { user, workdir, .. }) = (self.expand(text)?, self.for_steps());
-        let whole = match text.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')) {
-            Some(rest) => home(&user) + rest,
-            None if text.starts_with('/') => text,
-            None => format!("{}/{text}", workdir.unwrap_or_else(|| home(&user))),
-        };
+        let whole =
+            match text.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')) {
+                Some(rest) => home(&user) + rest,
+                None if text.starts_with('/') => text,
+                None => format!("{}/{text}", workdir.unwrap_or_else(|| home(&user))),
+            };
         let mut parts = Vec::new();
         for part in whole.split('/').filter(|part| !["", "."].contains(part)) {
             if part == ".." {
@@ -98,11 +113,18 @@ pub fn expand(text: &str, value_of: &dyn Fn(&str) -> Option<String>) -> Result<S
     expand_until(&mut { text }, value_of, 0)
 }
 
-fn expand_until(rest: &mut &str, value_of: &dyn Fn(&str) -> Option<String>, depth: usize) -> Result<String> {
+fn expand_until(
+    rest: &mut &str,
+    value_of: &dyn Fn(&str) -> Option<String>,
+    depth: usize,
+) -> Result<String> {
     ensure!(depth <= MAX_NESTING, "variables are nested over {MAX_NESTING} deep");
-    let take = |rest: &mut &str, prefix: &str| rest.strip_prefix(prefix).map(|after| *rest = after).is_some();
+    let take = |rest: &mut &str, prefix: &str| {
+        rest.strip_prefix(prefix).map(|after| *rest = after).is_some()
+    };
     let take_name = |rest: &mut &str| {
-        let length = rest.find(|it: char| !it.is_ascii_alphanumeric() && it != '_').unwrap_or(rest.len());
+        let length =
+            rest.find(|it: char| !it.is_ascii_alphanumeric() && it != '_').unwrap_or(rest.len());
         let name = rest[..length].to_owned();
         *rest = &rest[length..];
         name
@@ -127,7 +149,10 @@ fn expand_until(rest: &mut &str, value_of: &dyn Fn(&str) -> Option<String>, dept
             } else {
                 bail!("'${{{name}' must go on with }}, :- or :+; write \\$ for a dollar sign")
             };
-        } else if rest.strip_prefix('$').is_some_and(|name| name.starts_with(|it: char| it.is_ascii_alphabetic() || it == '_')) {
+        } else if rest
+            .strip_prefix('$')
+            .is_some_and(|name| name.starts_with(|it: char| it.is_ascii_alphabetic() || it == '_'))
+        {
             take(rest, "$");
             out += &value_of(&take_name(rest)).unwrap_or_default();
         } else if let Some(character) = rest.chars().next() {
@@ -148,7 +173,8 @@ mod tests {
     use super::*;
 
     fn scope() -> Scope {
-        let env = [("A", "1"), ("EMPTY", ""), ("D", "$A")].map(|(name, value)| (name.into(), value.into()));
+        let env = [("A", "1"), ("EMPTY", ""), ("D", "$A")]
+            .map(|(name, value)| (name.into(), value.into()));
         Scope { env: env.into(), workdir: Some("/app".into()), ..Scope::default() }
     }
 
@@ -170,7 +196,13 @@ mod tests {
 
     #[test]
     fn paths_keep_the_sign_of_a_folder() {
-        for (text, path) in [(".", "/app/"), ("a/../b", "/app/b"), ("/", "/"), ("../../x/", "/x/"), ("~/$A", "/home/user/1")] {
+        for (text, path) in [
+            (".", "/app/"),
+            ("a/../b", "/app/b"),
+            ("/", "/"),
+            ("../../x/", "/x/"),
+            ("~/$A", "/home/user/1"),
+        ] {
             assert_eq!(scope().path(text).unwrap(), path, "{text}");
         }
     }

@@ -13,7 +13,9 @@ use hyper::body::Frame;
 use sandboxd_net::egress::Attachment;
 use sandboxd_oci::{Kind, Room, unpack};
 use sandboxd_runtime::{DISK_PATHS, Origin, State};
-use sandboxd_snapshot::{Defaults, Draft, GuestRam, Manifest, Memory, Shelf, Snapshot, Source, Template};
+use sandboxd_snapshot::{
+    Defaults, Draft, GuestRam, Manifest, Memory, Shelf, Snapshot, Source, Template,
+};
 use sandboxd_store::Network;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
@@ -35,20 +37,32 @@ pub struct Workbench {
 }
 
 impl Workbench {
-    pub async fn boot(engine: &Engine, manifest: Manifest, layers: Vec<PathBuf>, empty_disk: &Path, disk: Option<Arc<Snapshot>>) -> Result<Self> {
+    pub async fn boot(
+        engine: &Engine,
+        manifest: Manifest,
+        layers: Vec<PathBuf>,
+        empty_disk: &Path,
+        disk: Option<Arc<Snapshot>>,
+    ) -> Result<Self> {
         // No memory is saved, so none need lie in a file.
-        let template = engine.library.draft(Manifest { memory: Memory::Copy, ..manifest }, layers).await?;
+        let template =
+            engine.library.draft(Manifest { memory: Memory::Copy, ..manifest }, layers).await?;
         fs::set_permissions(empty_disk, Permissions::from_mode(0o444))?;
         fs::hard_link(empty_disk, template.folder.join(&template.manifest.disk.file))?;
         let origin = Origin { disk, state: State::Off, ..Origin::of(template.clone()) };
-        let boot = async || timeout(BOOT_TIMEOUT, engine.cloner.restore(&origin, &mut Stopwatch::start())).await;
+        let boot = async || {
+            timeout(BOOT_TIMEOUT, engine.cloner.restore(&origin, &mut Stopwatch::start())).await
+        };
         let booted = match boot().await {
             // Under nested emulation, a guest now and then resets as it boots.
             Ok(Err(_)) => boot().await,
             booted => booted,
         };
         let machine = booted.context("booting the build's VM")??.into_machine();
-        let _egress = engine.egress.attach(machine.vm.jailed.namespace(), &rules(&Network::default())?).await?;
+        let _egress = engine
+            .egress
+            .attach(machine.vm.jailed.namespace(), &rules(&Network::default())?)
+            .await?;
         Ok(Self { _egress, machine, template })
     }
 
@@ -70,12 +84,23 @@ impl Workbench {
     }
 
     /// `parent` is what it was booted from, or what this last returned.
-    pub async fn save_disk(&self, shelf: Arc<Shelf>, parent: Option<Arc<Snapshot>>) -> Result<Arc<Snapshot>> {
+    pub async fn save_disk(
+        &self,
+        shelf: Arc<Shelf>,
+        parent: Option<Arc<Snapshot>>,
+    ) -> Result<Arc<Snapshot>> {
         let (vm, mut control) = (&self.machine.vm, self.control().await?);
         vm.watching(control.settle(Settle { whole: true })).await?;
         vm.pause().await?;
         let template = self.template.clone();
-        let source = Source::<GuestRam> { build: template.id(), template, parent, overlay: vm.overlay(), paths: DISK_PATHS, memory: None };
+        let source = Source::<GuestRam> {
+            build: template.id(),
+            template,
+            parent,
+            overlay: vm.overlay(),
+            paths: DISK_PATHS,
+            memory: None,
+        };
         let snapshot = spawn_blocking(move || Draft::read(shelf, source)?.commit()).await??;
         vm.resume().await?;
         self.machine.session(&mut control, &self.template.manifest.defaults).await?;

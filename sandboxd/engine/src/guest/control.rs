@@ -13,8 +13,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::GuestBody;
-use super::script::printable;
 use super::link::{Link, Stream};
+use super::script::printable;
 
 /// A full journal is under half of this.
 const MAX_REPLY_BYTES: usize = 8 << 20;
@@ -96,7 +96,8 @@ impl Control {
         self.0.ready().await?;
         let (head, body) = self.0.send_request(request.body(body)?).await?.into_parts();
         if !head.status.is_success() {
-            let error: serde_json::Value = serde_json::from_slice(&read(body).await?).unwrap_or_default();
+            let error: serde_json::Value =
+                serde_json::from_slice(&read(body).await?).unwrap_or_default();
             let message = printable(error["message"].as_str().unwrap_or_default().as_bytes());
             bail!("the guest's agent answered {}: {message}", head.status);
         }

@@ -50,7 +50,9 @@ impl Session {
         let arguments = [&script.shell[1..], &[script.text]].concat();
         let message = json!({"process": {"cmd": script.shell[0], "args": arguments}, "stdin": false, "sweep": script.sweep});
         let body = whole(frame::encode(frame::MESSAGE, message.to_string().as_bytes()));
-        let request = Request::post("/process.Process/Start").header(header::CONTENT_TYPE, frame::CONTENT_TYPE).header(TOKEN_HEADER, &self.token);
+        let request = Request::post("/process.Process/Start")
+            .header(header::CONTENT_TYPE, frame::CONTENT_TYPE)
+            .header(TOKEN_HEADER, &self.token);
         let body = Control::connect_to(&self.link, ENVD_PORT).await?.open(request, body).await?;
         let mut running = Running { body, buffer: BytesMut::new() };
         running.event().await?;
@@ -87,17 +89,29 @@ impl Running {
     async fn event(&mut self) -> Result<Value> {
         loop {
             if let Some((flag, length)) = frame::header(&self.buffer) {
-                ensure!(length <= MAX_FRAME_BYTES, "the guest's agent sent a frame of {length} bytes");
+                ensure!(
+                    length <= MAX_FRAME_BYTES,
+                    "the guest's agent sent a frame of {length} bytes"
+                );
                 if self.buffer.len() >= frame::HEADER_BYTES + length {
                     self.buffer.advance(frame::HEADER_BYTES);
                     let message: Value = serde_json::from_slice(&self.buffer.split_to(length))?;
                     if flag == frame::END_OF_STREAM {
-                        bail!("command failed: {}: {}", text(&message["error"]["code"]), text(&message["error"]["message"]));
+                        bail!(
+                            "command failed: {}: {}",
+                            text(&message["error"]["code"]),
+                            text(&message["error"]["message"])
+                        );
                     }
                     return Ok(message["event"].clone());
                 }
             }
-            let next = self.body.frame().await.ok_or_else(|| anyhow!("it ended early")).and_then(|next| Ok(next?));
+            let next = self
+                .body
+                .frame()
+                .await
+                .ok_or_else(|| anyhow!("it ended early"))
+                .and_then(|next| Ok(next?));
             self.buffer.extend(next.context("the command's stream broke off")?.into_data());
         }
     }

@@ -29,7 +29,12 @@ const READY_INTERVAL: Duration = Duration::from_secs(2);
 
 impl Engine {
     /// The folder is removed again unless a row names it before the result is dropped.
-    pub(crate) async fn bake(&self, manifest: Manifest, layers: Vec<PathBuf>, say: Say<'_>) -> Result<Arc<Template>> {
+    pub(crate) async fn bake(
+        &self,
+        manifest: Manifest,
+        layers: Vec<PathBuf>,
+        say: Say<'_>,
+    ) -> Result<Arc<Template>> {
         let (template, started) = (self.library.draft(manifest, layers).await?, Instant::now());
         let booted = match self.boot(&template).await {
             // Under nested emulation, a guest now and then resets as it boots.
@@ -66,20 +71,30 @@ impl Engine {
 
     async fn boot(&self, template: &Template) -> Result<(Machine, Control, BootFiles)> {
         let (slot, manifest) = (self.cloner.pool.take().await?, template.manifest.clone());
-        let (written, slot) = spawn_blocking(move || prepare_boot(&slot, &manifest).map(|files| (files, slot))).await??;
+        let (written, slot) =
+            spawn_blocking(move || prepare_boot(&slot, &manifest).map(|files| (files, slot)))
+                .await??;
         let machine = Machine::of(self.cloner.runtime.boot(slot, template).await?);
-        let late = |_| anyhow!("the guest was not ready in {BOOT_TIMEOUT:?}{}", machine.vm.last_words());
+        let late =
+            |_| anyhow!("the guest was not ready in {BOOT_TIMEOUT:?}{}", machine.vm.last_words());
         let control = timeout(BOOT_TIMEOUT, machine.wait_for_agent()).await.map_err(late)??;
         Ok((machine, control, written))
     }
 
-    async fn follow_recipe(&self, machine: &Machine, mut control: Control, manifest: &Manifest, say: Say<'_>) -> Result<()> {
+    async fn follow_recipe(
+        &self,
+        machine: &Machine,
+        mut control: Control,
+        manifest: &Manifest,
+        say: Say<'_>,
+    ) -> Result<()> {
         let (recipe, usual) = (&manifest.recipe, manifest.defaults.clone());
         let defaults = match &recipe.user {
             Some(user) => Defaults { user: user.clone(), workdir: recipe.workdir.clone(), ..usual },
             None => usual,
         };
-        let _egress = self.egress.attach(machine.vm.jailed.namespace(), &rules(&Network::default())?).await?;
+        let _egress =
+            self.egress.attach(machine.vm.jailed.namespace(), &rules(&Network::default())?).await?;
         let patience = Duration::from_secs(self.settings.builds.ready_seconds.get().into());
         let steps = async {
             let session = machine.session(&mut control, &defaults).await?;
@@ -100,7 +115,8 @@ impl Engine {
 
     async fn record_working_set(&self, template: &Arc<Template>) -> Result<WorkingSet> {
         let clone = self.cloner.in_time(async {
-            let clone = self.cloner.restore(&Origin::of(template.clone()), &mut Stopwatch::start()).await?;
+            let clone =
+                self.cloner.restore(&Origin::of(template.clone()), &mut Stopwatch::start()).await?;
             clone.warm(&template.manifest).await
         });
         Ok(WorkingSet::record(clone.await?.jailed().pid(), inside::TEMPLATE)?)
@@ -108,7 +124,8 @@ impl Engine {
 }
 
 async fn start(session: &Session, recipe: &Recipe, patience: Duration, say: Say<'_>) -> Result<()> {
-    let failed = || format!("the start command '{}' failed", recipe.start.as_deref().unwrap_or_default());
+    let failed =
+        || format!("the start command '{}' failed", recipe.start.as_deref().unwrap_or_default());
     let running = match &recipe.start {
         Some(text) => Some(session.start(Script::bash(text)).await.with_context(failed)?),
         None => None,
@@ -116,9 +133,12 @@ async fn start(session: &Session, recipe: &Recipe, patience: Duration, say: Say<
     let Some(ready) = &recipe.ready else {
         return Ok(());
     };
-    let (output, last_words) = (Mutex::new(String::new()), Mutex::new("it has not ended".to_owned()));
+    let (output, last_words) =
+        (Mutex::new(String::new()), Mutex::new("it has not ended".to_owned()));
     let keep_asking = async {
-        while let Err(error) = session.run(Script::bash(ready), &|line| *output.lock() = format!(": {line}")).await {
+        while let Err(error) =
+            session.run(Script::bash(ready), &|line| *output.lock() = format!(": {line}")).await
+        {
             *last_words.lock() = format!("{error:#}{}", std::mem::take(&mut *output.lock()));
             sleep(READY_INTERVAL).await;
         }

@@ -60,7 +60,11 @@ impl Engine {
     }
 
     /// However many ask, `load` runs once, and to its end even if they all give up.
-    pub(super) async fn serve(self: &Arc<Self>, id: &str, load: impl Future<Output = Result<Arc<Template>, Error>> + Send + 'static) -> Loaded {
+    pub(super) async fn serve(
+        self: &Arc<Self>,
+        id: &str,
+        load: impl Future<Output = Result<Arc<Template>, Error>> + Send + 'static,
+    ) -> Loaded {
         let loaded = {
             let mut loading = self.catalog.loading.lock();
             if let Some(served) = self.catalog.get(id) {
@@ -83,8 +87,13 @@ impl Engine {
         loaded.await
     }
 
-    async fn begin_serving(self: &Arc<Self>, id: &str, template: Arc<Template>) -> Result<Arc<Served>> {
-        let working_set = self.settings.start.prefetch.then(|| WorkingSet::load(&template)).transpose()?;
+    async fn begin_serving(
+        self: &Arc<Self>,
+        id: &str,
+        template: Arc<Template>,
+    ) -> Result<Arc<Served>> {
+        let working_set =
+            self.settings.start.prefetch.then(|| WorkingSet::load(&template)).transpose()?;
         let served = Arc::new(Served {
             id: id.into(),
             build_id: template.id(),
@@ -100,7 +109,10 @@ impl Engine {
         }
         self.read_ahead(&served)?;
         self.catalog.served.write().insert(id.into(), served.clone());
-        let stocking = served.retired.clone().run_until_cancelled_owned(keep_stocked(self.clone(), served.clone()));
+        let stocking = served
+            .retired
+            .clone()
+            .run_until_cancelled_owned(keep_stocked(self.clone(), served.clone()));
         self.until_stopped(stocking.map(drop));
         Ok(served)
     }
@@ -112,14 +124,16 @@ impl Engine {
                 Some(parent) => engine.stock(parent).await?.template.layer_paths(),
                 None => Vec::new(),
             };
-            let (library, manifest) = (&engine.library, engine.stock_manifest(stock, parent.len() + 1));
+            let (library, manifest) =
+                (&engine.library, engine.stock_manifest(stock, parent.len() + 1));
             let (cache, debian) = (library.cache.clone(), library.debian.clone());
             let layers = async {
                 if stock.parent.is_none() {
                     // Whatever has outdated `base` has outdated all that has a row.
                     engine.store.forget_stock_templates().await?;
                 }
-                Ok([parent, vec![spawn_blocking(move || stock.image(&cache, &debian)).await??]].concat())
+                Ok([parent, vec![spawn_blocking(move || stock.image(&cache, &debian)).await??]]
+                    .concat())
             };
             Ok(engine.current(stock.name, &stock.cache_key(), manifest, layers).await?)
         };
@@ -140,25 +154,50 @@ impl Engine {
             ready: Some(stock.ready.into()),
             rehearsal: stock.rehearsal.map(Into::into),
         };
-        self.manifest(self.stock_shape(stock), layers, Defaults { user: stock.user.into(), workdir: None, env }, recipe)
+        self.manifest(
+            self.stock_shape(stock),
+            layers,
+            Defaults { user: stock.user.into(), workdir: None, env },
+            recipe,
+        )
     }
 
     /// What the row `id` names, unless that was made of anything else. Then it is built anew.
-    pub(super) async fn current(&self, id: &str, files: &str, manifest: Manifest, layers: impl Future<Output = Result<Vec<PathBuf>>>) -> Result<Arc<Template>> {
+    pub(super) async fn current(
+        &self,
+        id: &str,
+        files: &str,
+        manifest: Manifest,
+        layers: impl Future<Output = Result<Vec<PathBuf>>>,
+    ) -> Result<Arc<Template>> {
         let fingerprint = fingerprint(files, &manifest)?;
         match self.store.template(id).await? {
             Some(row) if row.fingerprint == fingerprint => match self.library.open(&row.build_id) {
                 Ok(template) => return Ok(template),
                 Err(error) => tracing::warn!("{error:#}"),
             },
-            Some(_) => tracing::info!("the {id} template was built with other settings or software"),
+            Some(_) => {
+                tracing::info!("the {id} template was built with other settings or software")
+            }
             None => {}
         }
         let build = async {
-            let (layers, started, Shape { cpus, memory_mib, .. }) = (layers.await?, Instant::now(), manifest.shape);
-            tracing::info!(cpus, memory_mib, "booting the {id} template (once; sandboxes are restored from it)");
-            let template = self.bake(manifest, layers, &|line| tracing::debug!("{id}: {line}")).await?;
-            self.store.put_stock_template(&TemplateRecord { id: id.into(), build_id: template.id(), fingerprint }).await?;
+            let (layers, started, Shape { cpus, memory_mib, .. }) =
+                (layers.await?, Instant::now(), manifest.shape);
+            tracing::info!(
+                cpus,
+                memory_mib,
+                "booting the {id} template (once; sandboxes are restored from it)"
+            );
+            let template =
+                self.bake(manifest, layers, &|line| tracing::debug!("{id}: {line}")).await?;
+            self.store
+                .put_stock_template(&TemplateRecord {
+                    id: id.into(),
+                    build_id: template.id(),
+                    fingerprint,
+                })
+                .await?;
             tracing::info!("the {id} template is ready after {:.1?}", started.elapsed());
             anyhow::Ok(template)
         };
@@ -171,21 +210,33 @@ impl Engine {
         if condemned.is_empty() && served.len() <= 1 {
             return Ok(());
         }
-        let (rows, mut kept) = (self.store.stock_templates().await?, self.store.tagged_folders().await?);
+        let (rows, mut kept) =
+            (self.store.stock_templates().await?, self.store.tagged_folders().await?);
         let is_orphan = |id: &str| {
             let root = id.split('@').next().unwrap_or(id);
             Stock::named(root).is_none() && !kept.contains(root)
         };
-        served.iter().filter(|served| is_orphan(&served.id)).for_each(|served| self.catalog.retire(&served.id));
+        served
+            .iter()
+            .filter(|served| is_orphan(&served.id))
+            .for_each(|served| self.catalog.retire(&served.id));
         for row in rows.iter().filter(|row| is_orphan(&row.id)) {
             self.store.forget_template(&row.id).await?;
         }
-        kept.extend(rows.into_iter().map(|row| row.build_id).chain(self.store.builds_needed().await?));
+        kept.extend(
+            rows.into_iter().map(|row| row.build_id).chain(self.store.builds_needed().await?),
+        );
         condemned.retain(|id| !kept.contains(id));
         if condemned.is_empty() {
             return Ok(());
         }
         let engine = self.clone();
-        spawn_blocking(move || condemned.iter().try_for_each(|id| engine.library.remove(id)).and_then(|()| engine.trim_copies())).await?
+        spawn_blocking(move || {
+            condemned
+                .iter()
+                .try_for_each(|id| engine.library.remove(id))
+                .and_then(|()| engine.trim_copies())
+        })
+        .await?
     }
 }

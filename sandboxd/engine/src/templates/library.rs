@@ -56,8 +56,12 @@ impl Library {
             let (kernel, folder) = (Kernel::get(&cache, &debian)?, &template.folder);
             create_open_dir(folder).with_context(|| format!("creating {}", folder.display()))?;
             link_or_copy(&kernel.image(), &folder.join(files::KERNEL))?;
-            layers.iter().zip(template.layer_paths()).try_for_each(|(from, to)| link_or_copy(from, &to))?;
-            write_initramfs(&kernel, &folder.join(files::INITRAMFS)).context("writing the initramfs")?;
+            layers
+                .iter()
+                .zip(template.layer_paths())
+                .try_for_each(|(from, to)| link_or_copy(from, &to))?;
+            write_initramfs(&kernel, &folder.join(files::INITRAMFS))
+                .context("writing the initramfs")?;
             for file in fs::read_dir(folder)? {
                 fs::set_permissions(file?.path(), Permissions::from_mode(0o444))?;
             }
@@ -68,14 +72,16 @@ impl Library {
 
     /// The folders that nobody holds, finished or not.
     pub fn condemn(&self) -> Result<Vec<String>> {
-        let listed = fs::read_dir(&self.folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+        let listed = fs::read_dir(&self.folder)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
         let listed = listed.collect::<Result<Vec<_>>>()?;
         let held = &mut *self.held.lock();
         held.templates.retain(|_, holders| {
             holders.retain(|holder| holder.strong_count() > 0);
             !holders.is_empty()
         });
-        let is_unheld = |id: &String| id.parse::<uuid::Uuid>().is_ok() && !held.templates.contains_key(id);
+        let is_unheld =
+            |id: &String| id.parse::<uuid::Uuid>().is_ok() && !held.templates.contains_key(id);
         held.condemned = listed.into_iter().filter(is_unheld).collect();
         Ok(held.condemned.iter().cloned().collect())
     }

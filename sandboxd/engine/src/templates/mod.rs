@@ -38,12 +38,21 @@ pub struct Served {
 
 impl Engine {
     /// For a template that is saved here and now.
-    pub(crate) fn manifest(&self, shape: Shape, layers: usize, defaults: Defaults, recipe: Recipe) -> Manifest {
+    pub(crate) fn manifest(
+        &self,
+        shape: Shape,
+        layers: usize,
+        defaults: Defaults,
+        recipe: Recipe,
+    ) -> Manifest {
         Manifest {
             format: Manifest::FORMAT,
             shape,
             hypervisor: self.cloner.runtime.hypervisor().clone(),
-            agent: Agent { protocol: guest_protocol::VERSION, envd_version: guest_protocol::ENVD_VERSION.into() },
+            agent: Agent {
+                protocol: guest_protocol::VERSION,
+                envd_version: guest_protocol::ENVD_VERSION.into(),
+            },
             memory: self.settings.start.restore,
             layers: (0..layers).map(|height| format!("layer{height}.erofs")).collect(),
             disk: Disk { file: "disk.raw".into(), format: "raw".into() },
@@ -55,11 +64,20 @@ impl Engine {
     /// The size of `base`, and of a build that asks for none.
     pub(crate) fn usual_shape(&self) -> Shape {
         let (base, kvm) = (&self.settings.base, self.cloner.runtime.hypervisor().kvm);
-        Shape { cpus: base.cpus.unwrap_or(if kvm { 2 } else { 1 }), memory_mib: base.memory_mib, disk_mib: base.disk_mib }
+        Shape {
+            cpus: base.cpus.unwrap_or(if kvm { 2 } else { 1 }),
+            memory_mib: base.memory_mib,
+            disk_mib: base.disk_mib,
+        }
     }
 }
 
 /// It differs whenever anything that a snapshot freezes would. `files` names the layers' content.
 pub fn fingerprint(files: &str, manifest: &Manifest) -> Result<String> {
-    Ok(digest(&[AGENT, Kernel::cache_key().as_bytes(), files.as_bytes(), &serde_json::to_vec(manifest)?]))
+    Ok(digest(&[
+        AGENT,
+        Kernel::cache_key().as_bytes(),
+        files.as_bytes(),
+        &serde_json::to_vec(manifest)?,
+    ]))
 }

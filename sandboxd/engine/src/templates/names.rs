@@ -11,11 +11,22 @@ use crate::{DEFAULT_TAG, Engine, Error, Name};
 
 impl Engine {
     /// In its own size. None if it is no stock template and no build of the team's.
-    pub(crate) async fn template(self: &Arc<Self>, team: &TeamId, name: &Name) -> Result<Option<Arc<Served>>, Error> {
+    pub(crate) async fn template(
+        self: &Arc<Self>,
+        team: &TeamId,
+        name: &Name,
+    ) -> Result<Option<Arc<Served>>, Error> {
         if let Some(stock) = Stock::named(&name.name).filter(|_| name.tag() == DEFAULT_TAG) {
             return self.stock(stock).await.map(Some);
         }
-        let find = async || Ok::<_, Error>(self.store.tagged_build(team, &name.name, name.tag()).await?.and_then(|build| build.folder));
+        let find = async || {
+            Ok::<_, Error>(
+                self.store
+                    .tagged_build(team, &name.name, name.tag())
+                    .await?
+                    .and_then(|build| build.folder),
+            )
+        };
         let mut found = find().await?;
         while let Some(folder) = &found {
             match self.built(team, folder).await {
@@ -36,14 +47,20 @@ impl Engine {
         }
         let template = self.library.open(folder)?;
         let manifest = &template.manifest;
-        if manifest.hypervisor.fits(self.cloner.runtime.hypervisor()).is_err() || manifest.memory != self.settings.start.restore {
+        if manifest.hypervisor.fits(self.cloner.runtime.hypervisor()).is_err()
+            || manifest.memory != self.settings.start.restore
+        {
             return self.variant(team, folder, template.clone(), manifest.shape).await;
         }
         self.serve(folder, async { Ok(template) }).await
     }
 
     /// Returns when a create from it will wait for no build.
-    pub async fn prepare_template(self: &Arc<Self>, team: &TeamId, name: &Name) -> Result<(), Error> {
+    pub async fn prepare_template(
+        self: &Arc<Self>,
+        team: &TeamId,
+        name: &Name,
+    ) -> Result<(), Error> {
         self.template(team, name).await?.map(drop).ok_or_else(|| name.missing())
     }
 
@@ -65,23 +82,38 @@ impl Engine {
                 self.store.delete_user_template(team, &name.name).await?
             }
         };
-        let was_snapshot = self.store.unname_snapshots(team, &name.name, name.tag.as_deref()).await?;
+        let was_snapshot =
+            self.store.unname_snapshots(team, &name.name, name.tag.as_deref()).await?;
         self.shelves.released.notify_one();
         (was_template || was_snapshot).then_some(()).ok_or_else(|| name.missing())
     }
 
     /// Gives the build that `target` names these tags too.
-    pub async fn add_tags(&self, team: &TeamId, target: &Name, tags: &[String]) -> Result<(BuildRecord, Vec<String>), Error> {
+    pub async fn add_tags(
+        &self,
+        team: &TeamId,
+        target: &Name,
+        tags: &[String],
+    ) -> Result<(BuildRecord, Vec<String>), Error> {
         target.check_unreserved()?;
         let tags = parse_tags(tags)?;
         self.check_names(team, tags.len()).await?;
-        let build = self.store.tagged_build(team, &target.name, target.tag()).await?.ok_or_else(|| target.missing())?;
+        let build = self
+            .store
+            .tagged_build(team, &target.name, target.tag())
+            .await?
+            .ok_or_else(|| target.missing())?;
         let is_there = self.store.add_tags(&build.id, &tags).await?;
         self.shelves.released.notify_one();
         is_there.then_some((build, tags)).ok_or_else(|| target.missing())
     }
 
-    pub async fn remove_tags(&self, team: &TeamId, name: &Name, tags: &[String]) -> Result<(), Error> {
+    pub async fn remove_tags(
+        &self,
+        team: &TeamId,
+        name: &Name,
+        tags: &[String],
+    ) -> Result<(), Error> {
         name.check_unreserved()?;
         self.store.user_template(team, &name.name).await?.ok_or_else(|| name.missing())?;
         for tag in parse_tags(tags)? {
@@ -94,7 +126,9 @@ impl Engine {
     pub(crate) async fn check_names(&self, team: &TeamId, more: usize) -> Result<(), Error> {
         let most = self.settings.builds.names_per_team;
         if self.store.count_names(team).await? as usize + more > most as usize {
-            return Err(Error::OverQuota(format!("a team has at most {most} templates and tags (builds.names_per_team); delete some")));
+            return Err(Error::OverQuota(format!(
+                "a team has at most {most} templates and tags (builds.names_per_team); delete some"
+            )));
         }
         Ok(())
     }

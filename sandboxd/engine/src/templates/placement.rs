@@ -22,7 +22,9 @@ impl Engine {
     pub(super) fn trim_copies(&self) -> Result<()> {
         let folders = std::fs::read_dir(&self.library.folder)?.flatten();
         let templates = folders.filter_map(|folder| Template::open(folder.path()).ok());
-        self.pool.trim_copies(&templates.flat_map(|template| mapped_paths(&template)).collect::<Vec<_>>());
+        self.pool.trim_copies(
+            &templates.flat_map(|template| mapped_paths(&template)).collect::<Vec<_>>(),
+        );
         Ok(())
     }
 

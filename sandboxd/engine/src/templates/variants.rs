@@ -12,7 +12,13 @@ const LEAST_MEMORY_MIB: u32 = 256;
 
 impl Engine {
     /// The first create of a size waits for it to be built.
-    pub(crate) async fn in_size(self: &Arc<Self>, team: &TeamId, usual: Arc<Served>, cpus: Option<u32>, memory_mib: Option<u32>) -> Result<Arc<Served>, Error> {
+    pub(crate) async fn in_size(
+        self: &Arc<Self>,
+        team: &TeamId,
+        usual: Arc<Served>,
+        cpus: Option<u32>,
+        memory_mib: Option<u32>,
+    ) -> Result<Arc<Served>, Error> {
         let own = usual.template.manifest.shape;
         let shape = self.resized(own, cpus, memory_mib)?;
         if shape == own {
@@ -22,14 +28,28 @@ impl Engine {
         self.variant(team, root, usual.template.clone(), shape).await
     }
 
-    pub(crate) fn resized(&self, usual: Shape, cpus: Option<u32>, memory_mib: Option<u32>) -> Result<Shape, Error> {
+    pub(crate) fn resized(
+        &self,
+        usual: Shape,
+        cpus: Option<u32>,
+        memory_mib: Option<u32>,
+    ) -> Result<Shape, Error> {
         let limits = &self.settings.limits;
-        let shape = Shape { cpus: cpus.unwrap_or(usual.cpus), memory_mib: memory_mib.unwrap_or(usual.memory_mib), ..usual };
-        let (most_cpus, most_mib) = (limits.max_cpus.max(usual.cpus), limits.max_memory_mib.max(usual.memory_mib));
+        let shape = Shape {
+            cpus: cpus.unwrap_or(usual.cpus),
+            memory_mib: memory_mib.unwrap_or(usual.memory_mib),
+            ..usual
+        };
+        let (most_cpus, most_mib) =
+            (limits.max_cpus.max(usual.cpus), limits.max_memory_mib.max(usual.memory_mib));
         if !(1..=most_cpus).contains(&shape.cpus) {
-            return Err(Error::Invalid(format!("cpuCount must be from 1 to {most_cpus} (limits.max_cpus)")));
+            return Err(Error::Invalid(format!(
+                "cpuCount must be from 1 to {most_cpus} (limits.max_cpus)"
+            )));
         }
-        if !(LEAST_MEMORY_MIB..=most_mib).contains(&shape.memory_mib) || !shape.memory_mib.is_multiple_of(2) {
+        if !(LEAST_MEMORY_MIB..=most_mib).contains(&shape.memory_mib)
+            || !shape.memory_mib.is_multiple_of(2)
+        {
             return Err(Error::Invalid(format!(
                 "memoryMB must be an even number from {LEAST_MEMORY_MIB} to {most_mib} (limits.max_memory_mib)"
             )));
@@ -37,7 +57,13 @@ impl Engine {
         Ok(shape)
     }
 
-    pub(super) async fn variant(self: &Arc<Self>, team: &TeamId, root: &str, source: Arc<Template>, shape: Shape) -> Result<Arc<Served>, Error> {
+    pub(super) async fn variant(
+        self: &Arc<Self>,
+        team: &TeamId,
+        root: &str,
+        source: Arc<Template>,
+        shape: Shape,
+    ) -> Result<Arc<Served>, Error> {
         let id = format!("{root}@{}x{}", shape.cpus, shape.memory_mib);
         let (engine, team, row) = (self.clone(), team.clone(), id.clone());
         let load = async move {
@@ -61,7 +87,9 @@ impl Engine {
         }
         let needed = self.store.builds_needed().await?;
         let unused = rows.iter().filter(|row| !needed.contains(&row.build_id));
-        let Some(row) = unused.min_by_key(|row| self.catalog.peek(&row.id).map(|served| *served.asked_at.lock())) else {
+        let Some(row) = unused
+            .min_by_key(|row| self.catalog.peek(&row.id).map(|served| *served.asked_at.lock()))
+        else {
             let root = &id[..=id.find('@').unwrap_or_default()];
             let built: Vec<_> = rows.iter().filter_map(|row| row.id.strip_prefix(root)).collect();
             return Err(Error::Invalid(format!(

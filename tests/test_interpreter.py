@@ -1,0 +1,86 @@
+"""`code-interpreter-v1`, through E2B's client for it."""
+
+import base64
+
+import pytest
+from e2b import TimeoutException
+from e2b_code_interpreter import Sandbox
+from support.builds import cli
+
+PLOT = """
+import matplotlib.pyplot as plt, pandas as pd
+sales = pd.read_csv("sales.csv").groupby("city", as_index=False).sum()
+plt.bar(sales.city, sales.units); plt.title("Units"); plt.show()
+sales
+"""
+
+
+@pytest.fixture
+def create(daemon):
+    assert cli(daemon, "prepare code-interpreter-v1").returncode == 0
+    return lambda **options: Sandbox.create(timeout=1800, request_timeout=600, **options)
+
+
+def value(sandbox, code, **options):
+    execution = sandbox.run_code(code, timeout=900, request_timeout=600, **options)
+    assert execution.error is None
+    return execution.text or "".join(execution.logs.stdout).strip()
+
+
+def test_a_csv_becomes_a_picture_a_chart_and_a_table(create):
+    sandbox = create()
+    loaded = (
+        "import sys; all(name in sys.modules for name in ('numpy', 'pandas', 'matplotlib.pyplot'))"
+    )
+    first = sandbox.run_code(loaded)
+    assert (first.text, first.execution_count) == ("True", 1)
+    sandbox.files.write("sales.csv", "city,units\nOslo,1\nLima,5\nOslo,2\n")
+    picture, table = sandbox.run_code(PLOT, timeout=900).results
+    assert base64.b64decode(picture.png).startswith(b"\x89PNG")
+    assert [(bar.label, bar.value) for bar in picture.chart.elements] == [("Lima", 5), ("Oslo", 3)]
+    assert table.data == {"city": ["Lima", "Oslo"], "units": [5, 3]}
+    assert "<table" in table.html
+    assert table.is_main_result
+
+
+def test_clones_and_forks_draw_different_numbers(create):
+    draw = "import random, numpy; print(random.random(), numpy.random.rand())"
+    first, second = create(), create()
+    numbers = [value(sandbox, draw) for sandbox in (first, second)]
+    (child,) = first.fork()
+    numbers += [value(sandbox, draw) for sandbox in (first, child)]
+    assert len(set(" ".join(numbers).split())) == 8
+
+
+def test_a_context_outlives_errors_timeouts_and_its_kernel(create):
+    sandbox, lines = create(envs={"WHO": "sandbox"}), []
+    failed = sandbox.run_code("x = 1; print('out', flush=True); 1 / 0", on_stdout=lines.append)
+    assert (failed.error.name, [it.line for it in lines]) == ("ZeroDivisionError", ["out\n"])
+    who = "import os; os.environ['WHO']"
+    assert [value(sandbox, who, envs={"WHO": "call"}), value(sandbox, who)] == ["call", "sandbox"]
+    with pytest.raises(TimeoutException):
+        sandbox.run_code("import time; time.sleep(999)", timeout=3)
+    assert value(sandbox, "x") == "1"
+
+    assert sandbox.run_code("os._exit(1)", timeout=900).error
+    assert value(sandbox, "'x' in dir()") == "False"
+
+
+def test_other_languages_and_contexts(create):
+    sandbox = create()
+    assert value(sandbox, "const a = await Promise.resolve(2); a * 21", language="js") == "42"
+    assert value(sandbox, "process.env.A + a", language="javascript", envs={"A": "a"}) == "a2"
+    assert sandbox.run_code("null.x", language="javascript").error.name == "TypeError"
+    assert value(sandbox, "cd /tmp; B=1", language="bash") == ""
+    assert value(sandbox, "echo $PWD $B", language="bash") == "/tmp 1"
+
+    context = sandbox.create_code_context(cwd="/code", language="javascript", request_timeout=600)
+    assert (
+        value(sandbox, "var b = 1; process.cwd() + typeof a", context=context) == "/codeundefined"
+    )
+    sandbox.restart_code_context(context)
+    assert value(sandbox, "typeof b", context=context) == "undefined"
+    sandbox.remove_code_context(context)
+    assert context.id not in [it.id for it in sandbox.list_code_contexts()]
+    with pytest.raises(Exception, match="no kernel for 'java'"):
+        sandbox.run_code("", language="java")

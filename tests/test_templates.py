@@ -1,0 +1,209 @@
+"""Templates that are built on `base`, with E2B's client and with our command."""
+
+import httpx
+import pytest
+from e2b import BuildException, Sandbox, SandboxException, Template, wait_for_port
+from support.builds import SMALL, build, cli, context, status, wait_for_line
+from support.guest import run, succeeds
+from support.images import symlink
+from support.promises import assert_no_build_left
+
+from devtools.host import wait_for
+
+DOCKERFILE = """\ufeff# As an editor on Windows saves it
+ARG PARENT
+from $PARENT
+arg WHO=nobody
+ENV GREETING="hello $WHO" \\
+    # between lines
+    PATH=/app/bin:$PATH
+workdir /app
+COPY . .
+COPY --chown=user --chmod=700 *.txt /srv/
+run echo "$WHO $(whoami) $PWD" > made \\
+    && rm /usr/bin/wget
+EXPOSE 80
+""".replace("\n", "\r\n")
+
+
+@pytest.fixture
+def daemon(daemon):
+    yield daemon
+    daemon.kill_all()
+    assert_no_build_left(daemon)
+
+
+def create(name):
+    return Sandbox.create(name, timeout=1800)
+
+
+def layer_inodes(daemon, height):
+    return daemon.host.run(f"stat -c %i {daemon.data_dir}/templates/*/layer{height}.erofs").split()
+
+
+def test_a_template_from_its_first_build_to_its_deletion(daemon, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/index.html").write_text("first")
+
+    def definition(last_step):
+        return (
+            Template(file_context_path=tmp_path)
+            .from_base_image()
+            .set_envs({"ANSWER": "42", "PATH": "/opt/bin:$PATH"})
+            .run_cmd(
+                "sleep 999 & rm -r /usr/share/zoneinfo/Asia; mv /usr/share/perl5 /opt", user="root"
+            )
+            .set_user("app")
+            .set_workdir("/srv/www")
+            .copy("site", ".")
+            .run_cmd(last_step)
+            .set_start_cmd(
+                "date +%N > /tmp/start; python3 -m http.server 8000", wait_for_port(8000)
+            )
+        )
+
+    log = build(definition("echo one | tee step"), "Web")
+    assert "  one" in log.splitlines()
+    assert "CACHED" not in log
+    first, second = create("web"), create("web")
+    assert (
+        run(first, "echo $USER $PWD $ANSWER ${PATH%%:*} $(cat step)")
+        == "app /srv/www 42 /opt/bin one"
+    )
+    assert run(first, "stat -c %U . index.html; curl -s localhost:8000") == "app\napp\nfirst"
+    assert run(first, "cat /tmp/start") == run(second, "cat /tmp/start")
+    assert succeeds(first, "[ ! -e /usr/share/zoneinfo/Asia -a ! -e /usr/share/perl5 ]")
+    assert succeeds(first, "[ -s /opt/perl5/Git.pm ] && ! pgrep -x sleep")
+    assert run(first, "df --output=used -m / | tail -1") < "9"
+    assert len(set(layer_inodes(daemon, 0))) == 1
+
+    again = build(definition("echo one | tee step"), "web", tags=["stable"])
+    assert again.count("CACHED") == 6
+    assert len(layer_inodes(daemon, 1)) == 1
+
+    with pytest.raises(BuildException, match=r"command 'echo why; exit 3': exit status 3\s+why"):
+        build(definition("echo why; exit 3"), "web")
+    failed = daemon.api.get("/templates/web/builds?statuses=error").json()[0]["buildID"]
+    assert daemon.api.get(f"/templates/web/builds/{failed}/status").json()["reason"]["step"] == "6"
+    assert run(create("web"), "cat step") == "one"
+
+    changed = build(definition("echo two | tee step"), "web")
+    assert changed.count("CACHED") == 4
+    assert [run(create(name), "cat step") for name in ("web", "web:stable")] == ["two", "one"]
+
+    Template.assign_tags("web:stable", ["old"])
+    Template.remove_tags("web", ["stable"])
+    assert [it.tag for it in Template.get_tags("web")] == ["default", "old"]
+    (listed,) = daemon.api.get("/v2/templates").json()
+    assert (listed["names"], listed["buildCount"], listed["spawnCount"]) == (["web"], 4, 5)
+    with pytest.raises(SandboxException, match="'web' is the name of a template"):
+        first.create_snapshot(name="web")
+
+    first.pause()
+    assert Template.exists("web")
+    assert daemon.api.delete("/templates/web").status_code == 204
+    assert not Template.exists("web")
+    wait_for("the build that nothing needs to go", lambda: len(layer_inodes(daemon, 1)) == 1)
+    assert run(first.connect(), "curl -s localhost:8000") == "first"
+
+
+def test_the_command_builds_a_dockerfile_and_a_child_shares_its_files(daemon):
+    files = {
+        "Dockerfile": DOCKERFILE,
+        ".dockerignore": "\ufeff# secrets\r\n**/*.key\r\nlogs\r\n!logs/keep\r\n",
+        "bin/tool": "#!/bin/sh\necho tool\n",
+        "bin/a.key": "",
+        "logs/drop": "",
+        "logs/keep": "",
+        "a b.txt": "",
+        "link": symlink("link", "/etc/passwd"),
+    }
+    arguments = "--cpus 1 --memory 512 --build-arg PARENT=e2bdev/base --build-arg WHO=you"
+    done = cli(daemon, f"build parent:v1 {context(daemon, files)} {arguments}")
+    assert (done.returncode, done.stdout) == (0, "parent:v1\n"), done.stderr
+    assert "line 13: EXPOSE has no effect" in done.stderr
+
+    build(
+        Template().from_template("parent:v1").run_cmd("rm -r logs; touch new", user="root"), "child"
+    )
+    parent, child = create("parent:v1"), create("child")
+    assert (
+        run(parent, "echo $USER $GREETING, ${WHO-unset}; cat made; tool")
+        == "user hello you, unset\nyou root /app\ntool"
+    )
+    assert run(parent, "echo bin/* logs/*; readlink link") == "bin/tool logs/keep\n/etc/passwd"
+    assert run(parent, "stat -c '%U %a' made /srv/*") == "root 644\nuser 700"
+    assert succeeds(child, "[ -e new -a ! -e logs -a ! -e /usr/bin/wget ] && tool")
+    assert layer_inodes(daemon, 1) == layer_inodes(daemon, 1)[:1] * 2
+
+    rows = [row.split() for row in cli(daemon, "list").stdout.splitlines()]
+    assert ["parent", "ready", "1", "512", "v1"] in rows
+    assert cli(daemon, "rm parent").returncode == 0
+    assert "'parent' not found" in cli(daemon, "rm parent").stderr
+    assert run(create("child"), "tool") == "tool"
+
+
+def test_a_build_that_is_cut_short_says_so_and_leaves_nothing(new_daemon):
+    daemon = new_daemon()
+    endless = Template().from_base_image().run_cmd("echo running; sleep 999")
+    started = Template.build_in_background(endless, "cut", **SMALL)
+    wait_for_line(daemon, started, "  running")
+    daemon.stop("KILL")
+    daemon.start()
+    reason = status(daemon, started)["reason"]
+    assert (reason["step"], reason["message"][:35]) == ("1", "the daemon stopped during the build")
+
+    Template.build_in_background(endless, "cut", **SMALL)
+    daemon.kill_all()
+    assert_no_build_left(daemon)
+
+
+def test_a_start_command_that_fails_ends_the_build(daemon):
+    template = Template().from_template("base").set_start_cmd("echo no port; exit 7", "false")
+    with pytest.raises(BuildException, match=r"start command .* failed: exit status 7\s+no port"):
+        build(template, "broken")
+    with pytest.raises(SandboxException, match="'broken' not found"):
+        create("broken")
+
+
+def test_bad_requests_are_refused_by_name(new_daemon):
+    daemon = new_daemon({"builds.max_upload_mib": 1})
+
+    def refusal(method, path, **body):
+        reply = daemon.api.request(method, path, json=body)
+        return f"{reply.status_code} {reply.json()['message']}"
+
+    assert refusal("POST", "/v3/templates", name="base").startswith("400 'base' is the name of a")
+    assert "not '../a'" in refusal("POST", "/v3/templates", name="../a")
+    assert "limits.max_cpus" in refusal("POST", "/v3/templates", name="a", cpuCount=99)
+    build_id = daemon.api.post("/v3/templates", json={"name": "a"}).json()["buildID"]
+    start = f"/v2/templates/a/builds/{build_id}"
+    assert "step 1: there is no step JUMP" in refusal(
+        "POST", start, fromImage="a", steps=[{"type": "jump"}]
+    )
+    assert refusal("POST", start, fromImage="a", fromImageRegistry={"type": "aws"})[:3] == "501"
+    assert refusal("PATCH", "/v2/templates/a", public=True)[:3] == "501"
+    assert daemon.api.post(start, json={"fromTemplate": "missing"}).status_code == 202
+    assert "started before" in refusal("POST", start, fromTemplate="base")
+
+    url = daemon.api.get("/templates/a/files/abc").json()["url"]
+    assert httpx.put(url.replace(".abc.", ".abd."), content=b"x").status_code == 403
+    assert httpx.put(url, content=iter([bytes(2 << 20)])).status_code == 413
+    assert not daemon.api.get("/templates/a/files/abc").json()["present"]
+    assert httpx.put(url, content=b"x").status_code == 200
+    assert daemon.api.get("/templates/a/files/abc").json()["present"]
+
+    other = {"X-API-Key": daemon.host.run(daemon.command("key create --team other")).strip()}
+    assert not daemon.api.get("/templates/a/files/abc", headers=other).json()["present"]
+    assert daemon.api.get("/templates", headers=other).json() == []
+    for path in ("/templates/aliases/a", f"/templates/a/builds/{build_id}/status"):
+        assert daemon.api.get(path, headers=other).status_code == 404
+
+    for text, named in [
+        ("FROM a\nCOPY ../x /", "line 2: COPY: ../x is outside"),
+        ("FROM a\nCOPY out /", "leads out of"),
+        ("FROM a\n\nonbuild RUN x", "line 3: ONBUILD: this instruction is not supported"),
+        ("FROM template:base\nUSER a/b", "line 2: 'a/b' is not a user"),
+    ]:
+        folder = context(daemon, {"Dockerfile": text, "out": symlink("out", "/etc/passwd")})
+        assert named in cli(daemon, f"build a {folder}").stderr
