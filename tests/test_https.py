@@ -19,7 +19,8 @@ from e2b import Sandbox
 sandbox = Sandbox.create(timeout=900, request_timeout=600)
 sandbox.files.write("big", "x" * 3_000_000)
 print(sandbox.commands.run("wc -c < big", timeout=600).stdout, end="")
-print(len(httpx.get(sandbox.download_url("big"), timeout=600).text), len(Sandbox.list().next_items()))
+download = httpx.get(sandbox.download_url("big"), timeout=600)
+print(len(download.text), len(Sandbox.list().next_items()))
 print(sandbox.kill())
 """
 ECHO = r"""
@@ -93,7 +94,8 @@ def test_the_local_ca_vouches_for_its_own_domain_alone(daemon):
 def certify(folder, name):
     return (
         f"mkdir -p {folder}; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc "
-        f"-subj /CN=test -addext 'subjectAltName=DNS:{name}' -keyout {folder}/key -out {folder}/cert"
+        f"-subj /CN=test -addext 'subjectAltName=DNS:{name}' "
+        f"-keyout {folder}/key -out {folder}/cert"
     )
 
 
@@ -129,7 +131,10 @@ def test_plain_http_can_be_kept_to_loopback(new_daemon):
     process = daemon.launch()
 
     def get(host):
-        script = f"import http.client as h; c = h.HTTPConnection('{host}', 3000); c.request('GET', '/health'); print(c.getresponse().status)"
+        script = (
+            f"import http.client as h; c = h.HTTPConnection('{host}', 3000); "
+            "c.request('GET', '/health'); print(c.getresponse().status)"
+        )
         return daemon.host.attempt(
             f"nsenter -n -t {process.pid} python3 -Sc {shlex.quote(script)}"
         ).stdout

@@ -100,6 +100,8 @@ def test_a_template_from_its_first_build_to_its_deletion(daemon, tmp_path):
         first.create_snapshot(name="web")
 
     first.pause()
+    for running in daemon.api.get("/v2/sandboxes?state=running").json():
+        Sandbox.kill(running["sandboxID"])
     assert Template.exists("web")
     assert daemon.api.delete("/templates/web").status_code == 204
     assert not Template.exists("web")

@@ -36,7 +36,8 @@ def assert_no_build_left(daemon):
         "print(*sqlite3.connect(sys.argv[1]).execute('SELECT COUNT(*) FROM templates').fetchone())"
     )
     check = (
-        f'cd {daemon.data_dir}; [ $(ls templates | wc -l) = $(python3 -Sc "{script}" sandboxd.db) ] '
+        f"cd {daemon.data_dir}; "
+        f'[ $(ls templates | wc -l) = $(python3 -Sc "{script}" sandboxd.db) ] '
         '&& [ -z "$(find builds -mindepth 2)" ]'
     )
     wait_for("the builds' files to go", lambda: daemon.host.attempt(check).returncode == 0)

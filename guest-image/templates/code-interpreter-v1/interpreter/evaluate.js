@@ -20,7 +20,7 @@ session.connect();
 // Packages are found from the context's folder.
 const here = `${process.cwd()}/cell.js`;
 const importer = new Module(here);
-importer._compile('module.exports = (...names) => import(...names)', here);
+importer._compile('module.exports = (name, options) => import(name, options)', here);
 globalThis.require = Module.createRequire(here);
 const hidden = { import: importer.exports };
 Object.defineProperty(globalThis, '__kernel', { value: hidden });

@@ -11,7 +11,7 @@ import signal
 import tempfile
 from collections.abc import Awaitable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import zmq
 from jupyter_client.asynchronous.client import AsyncKernelClient
@@ -89,7 +89,8 @@ class Kernel:
 
     async def _while_alive(self, work: Awaitable[T]) -> T:
         task = asyncio.ensure_future(work)
-        await asyncio.wait([task, self.died], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [task, self.died]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self.died.done():
             task.cancel()
             raise KernelDiedError(self.died.result())

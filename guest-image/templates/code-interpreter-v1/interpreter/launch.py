@@ -20,6 +20,7 @@ def launch(kernel: str, connection_file: str, cwd: str) -> None:
     config = Config()
     config.HistoryManager.enabled = False
     config.IPKernelApp.kernel_class = kernel
+    config.IPKernelApp.matplotlib = "inline"
     sys.argv = ["ipykernel_launcher", "-f", connection_file]
     IPKernelApp.launch_instance(config=config)
 

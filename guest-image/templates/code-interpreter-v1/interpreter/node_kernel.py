@@ -17,7 +17,7 @@ class JavaScript(Kernel):
     implementation_version = banner = "1"
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+        super().__init__(**options)  # type: ignore[no-untyped-call]
         self.language_info = {"name": self.language}
         replies, theirs = os.pipe()
         self._node = subprocess.Popen(
@@ -79,7 +79,7 @@ class JavaScript(Kernel):
             del self._streams[pipe]
 
     def _publish(self, kind: str, content: dict[str, Any]) -> None:
-        self.send_response(self.iopub_socket, kind, content)
+        self.send_response(self.iopub_socket, kind, content)  # type: ignore[no-untyped-call]
 
 
 class TypeScript(JavaScript):

@@ -3,7 +3,6 @@
 import gc
 import importlib
 import io
-import os
 
 import matplotlib.figure
 import pandas
@@ -20,8 +19,6 @@ figure = matplotlib.figure.Figure()
 frame.plot(ax=figure.subplots(), title="warm")
 figure.savefig(io.BytesIO(), format="png", bbox_inches="tight")
 python_kernel.chart_of(figure)
-os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
-matplotlib.rcParams["backend"] = os.environ["MPLBACKEND"]
 
 # A collection writes to every object that it looks at, and so would end the sharing of its page.
 gc.collect()

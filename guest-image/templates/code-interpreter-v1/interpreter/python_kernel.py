@@ -17,6 +17,7 @@ from IPython.core.formatters import BaseFormatter
 from IPython.display import display
 from matplotlib.figure import Figure
 from PIL import Image
+from traitlets import ObjectName
 
 from .languages import Changes
 from .outputs import CHART, DATA
@@ -64,8 +65,8 @@ def optional(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 class Structured(BaseFormatter):
-    print_method = "_repr_structured_"
-    _return_type = (dict, list)  # type: ignore[assignment]
+    print_method = ObjectName("_repr_structured_")
+    _return_type = (dict, list)
 
 
 def show_pictures() -> None:
@@ -87,7 +88,7 @@ def show_pictures() -> None:
 
 class Python(IPythonKernel):
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+        super().__init__(**options)  # type: ignore[no-untyped-call]
         assert self.shell
         self._seeded_as = ""
         self.shell.events.register("pre_execute", self._reseed)
