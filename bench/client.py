@@ -39,14 +39,27 @@ class Session:
         self.key = key
         self.created: dict[str, Any] = {}
 
-    def create(self, memory_mib: int | None = None) -> None:
-        body = json.dumps({"templateID": "base", "timeout": 86400, "memoryMB": memory_mib}).encode()
+    def create(self, memory_mib: int | None = None, template: str = "base") -> None:
+        body = json.dumps(
+            {"templateID": template, "timeout": 86400, "memoryMB": memory_mib}
+        ).encode()
         reply = call(self.connection, "POST", "/v2/sandboxes", body, x_api_key=self.key)
         self.created = json.loads(reply)
 
     def run(self, command: str) -> None:
         sandbox, token = self.created["sandboxID"], self.created["envdAccessToken"]
         run_command(self.connection, command, e2b_sandbox_id=sandbox, x_access_token=token)
+
+    def run_cell(self, code: str) -> None:
+        headers = {
+            "e2b_sandbox_id": self.created["sandboxID"],
+            "e2b_sandbox_port": "49999",
+            "x_access_token": self.created["envdAccessToken"],
+        }
+        body = json.dumps({"code": code}).encode()
+        reply = call(self.connection, "POST", "/execute", body, **headers)
+        if any(json.loads(line)["type"] == "error" for line in reply.splitlines()):
+            raise RuntimeError(f"`{code}` failed: {reply!r}")
 
     def post(self, route: str, **body: object) -> bytes:
         path = f"/sandboxes/{self.created['sandboxID']}/{route}"

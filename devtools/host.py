@@ -49,14 +49,13 @@ class Images:
 
 
 @cache
-def images() -> Images:
-    flags = ["--runtime=qemu", "--interpreter", f"--cache-dir={IMAGE_CACHE}"]
-    command = [str(BINARY), "prepare", *flags]
+def images(*flags: str) -> Images:
+    command = [str(BINARY), "prepare", "--runtime=qemu", f"--cache-dir={IMAGE_CACHE}", *flags]
     paths = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    root = Path(paths["vmm_root"])
+    root, files = Path(paths["vmm_root"]), (paths[it] for it in ("kernel", "base", "interpreter"))
     return Images(
         qemu=[*paths["vmm_command"], "-L", str(root / "firmware")],
-        entries=[root, *(Path(paths[name]).parent for name in ("kernel", "base", "interpreter"))],
+        entries=[root, *(Path(file).parent for file in files if file)],
     )
 
 
