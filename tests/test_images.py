@@ -119,6 +119,7 @@ def test_what_is_wrong_with_an_image_is_named(start, registry):
         ("padded", Image([tar() + bytes(9 << 20)]), "builds.max_unpacked_mib"),
         ("many", Image([tar(*(entry(str(n)) for n in range(501)))]), "builds.max_files"),
         ("deep", Image([tar(entry("d/" * 300 + "x"))]), "folders deep"),
+        ("long", Image([tar(entry("x" * 5000))]), "over 4096 bytes"),
         ("bare", Image([tar(entry("program"))]), "the image has no shell"),
     ]:
         registry.push(f"library/{name}", "latest", image)

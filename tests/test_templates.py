@@ -21,7 +21,7 @@ workdir /app
 COPY . .
 COPY --chown=user --chmod=700 *.txt /srv/
 run echo "$WHO $(whoami) $PWD" > made \\
-    && rm /usr/bin/wget
+    && rm /usr/bin/wget && mkdir /var/run/app
 EXPOSE 80
 """.replace("\n", "\r\n")
 
@@ -135,7 +135,7 @@ def test_the_command_builds_a_dockerfile_and_a_child_shares_its_files(daemon):
     )
     assert run(parent, "echo bin/* logs/*; readlink link") == "bin/tool logs/keep\n/etc/passwd"
     assert run(parent, "stat -c '%U %a' made /srv/*") == "root 644\nuser 700"
-    assert succeeds(child, "[ -e new -a ! -e logs -a ! -e /usr/bin/wget ] && tool")
+    assert succeeds(child, "[ -d /run/app -a -e new -a ! -e logs -a ! -e /usr/bin/wget ] && tool")
     assert layer_inodes(daemon, 1) == layer_inodes(daemon, 1)[:1] * 2
 
     rows = [row.split() for row in cli(daemon, "list").stdout.splitlines()]
@@ -209,3 +209,19 @@ def test_bad_requests_are_refused_by_name(new_daemon):
     ]:
         folder = context(daemon, {"Dockerfile": text, "out": symlink("out", "/etc/passwd")})
         assert named in cli(daemon, f"build a {folder}").stderr
+
+
+def test_a_template_is_saved_again_where_its_state_does_not_fit(new_daemon):
+    daemon = new_daemon({"limits.variants": 0})
+    template = Template().from_base_image().set_start_cmd("exec sleep 999", "pgrep -x sleep")
+    build(template, "kept")
+    daemon.stop()
+    daemon.host.run(
+        f"cd {daemon.data_dir}/templates; "
+        """sed -i 's/"machine": "./"machine": "?/' $(grep -l 'sleep 999' */template.json)"""
+    )
+    daemon.start().prepare("kept")
+    assert len(layer_inodes(daemon, 0)) == 3
+    assert succeeds(create("kept"), "pgrep -x sleep")
+    daemon.kill_all()
+    assert_no_build_left(daemon)

@@ -68,7 +68,7 @@ pub fn set_clock(unix_nanos: u64) -> Result<()> {
 
 /// Mounts a file in memory over `/etc/<name>`, so that starting a sandbox writes to no disk.
 fn cover(name: &str) -> Result<File> {
-    let (source, target) = (format!("/run/{name}"), format!("/etc/{name}"));
+    let (source, target) = (format!("/dev/.{name}"), format!("/etc/{name}"));
     let file = File::create(&source)?;
     if !std::fs::exists(&target)? {
         File::create(&target)?;

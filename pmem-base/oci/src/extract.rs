@@ -17,6 +17,7 @@ use tar::{Archive, Entry, EntryType};
 
 /// Far below what overflows the stack of a program that walks the tree.
 const MAX_DEPTH: usize = 256;
+const MAX_PATH_BYTES: usize = 4096;
 const BLOCK: u64 = 4096;
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
@@ -42,6 +43,9 @@ pub fn extract(kind: Kind, tar: impl Read, room: &mut Room) -> Result<()> {
     let mut layer = Extraction { kind, room, written: HashSet::new(), folders: Vec::new() };
     for entry in Archive::new(tar).entries()? {
         let mut entry = entry.context("reading the archive")?;
+        let longest =
+            entry.path_bytes().len().max(entry.link_name_bytes().unwrap_or_default().len());
+        ensure!(longest <= MAX_PATH_BYTES, "a name in the archive has over {MAX_PATH_BYTES} bytes");
         let name = entry.path()?.into_owned();
         layer.apply(&name, &mut entry).with_context(|| format!("unpacking {name:?}"))?;
     }
@@ -134,8 +138,9 @@ impl Extraction<'_> {
     fn take(&mut self, bytes: u64) -> Result<()> {
         let bytes = bytes.div_ceil(BLOCK).max(1).saturating_mul(BLOCK);
         let Room { bytes: left, files } = *self.room;
-        self.room.bytes =
-            left.checked_sub(bytes).context("the files are too large (builds.max_unpacked_mib)")?;
+        self.room.bytes = left
+            .checked_sub(bytes)
+            .context("the files are too large for builds.max_unpacked_mib, or for the free disk")?;
         self.room.files =
             files.checked_sub(1).context("there are too many files (builds.max_files)")?;
         Ok(())
@@ -194,7 +199,7 @@ impl Extraction<'_> {
             };
             if is_kept {
                 lsetxattr(path, name, record.value_bytes(), XattrFlags::empty())
-                    .with_context(|| format!("setting its attribute {name:?}"))?;
+                    .with_context(|| format!("setting its attribute '{name:.255}'"))?;
             }
         }
         Ok(())

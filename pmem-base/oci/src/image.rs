@@ -165,7 +165,10 @@ impl Image {
             let name = format!("layer {} of {}", index + 1, self.layers.len());
             let apply = async {
                 if let Blob::Described(Descriptor { size, .. }) = blob {
-                    ensure!(*size <= room.bytes, "it is too large (builds.max_unpacked_mib)");
+                    ensure!(
+                        *size <= room.bytes,
+                        "it is too large for builds.max_unpacked_mib, or for the free disk"
+                    );
                     say(&format!("Unpacking {name} ({} KiB)", size >> 10));
                 }
                 let found = unpack_and_digest(

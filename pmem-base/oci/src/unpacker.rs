@@ -125,7 +125,10 @@ fn read_all(kind: Kind, mut room: Room) -> Result<Report> {
     let mut tar = Hashing(tar.take(room.bytes.saturating_mul(2)), Sha256::new());
     extract(kind, &mut tar, &mut room)?;
     io::copy(&mut tar, &mut io::sink()).context("reading the archive's end")?;
-    ensure!(tar.0.limit() > 0, "the archive is too large (builds.max_unpacked_mib)");
+    ensure!(
+        tar.0.limit() > 0,
+        "the archive is too large for builds.max_unpacked_mib, or for the free disk"
+    );
     Ok(Report { room, digest: tar.1.into() })
 }
 

@@ -43,14 +43,14 @@ pub struct Idempotency {
     pub request_digest: String,
 }
 
-/// Makes creates with one key take turns.
+/// Makes a team's requests with one key take turns.
 #[derive(Debug, Default)]
 pub(crate) struct KeyLocks(Mutex<HashMap<(TeamId, String), Weak<KeyLock>>>);
 
 type KeyLock = tokio::sync::Mutex<()>;
 
 impl KeyLocks {
-    async fn lock(&self, team: &TeamId, key: &str) -> OwnedMutexGuard<()> {
+    pub async fn lock(&self, team: &TeamId, key: &str) -> OwnedMutexGuard<()> {
         let lock = {
             let mut locks = self.0.lock();
             locks.retain(|_, lock| lock.strong_count() > 0);

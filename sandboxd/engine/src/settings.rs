@@ -33,6 +33,8 @@ pub struct StartSettings {
     pub restore: Memory,
     pub prefetch: bool,
     pub standbys: usize,
+    /// Of all templates together, but for the stock ones in their own size.
+    pub other_standbys: usize,
     /// A template that nobody has used for this long loses its standbys.
     pub standby_idle_seconds: u32,
     pub spare_slots: usize,
@@ -135,6 +137,7 @@ impl Default for StartSettings {
             restore: Memory::Mmap,
             prefetch: true,
             standbys: 2,
+            other_standbys: 16,
             standby_idle_seconds: 600,
             spare_slots: 16,
             timeout_seconds: MINUTE,

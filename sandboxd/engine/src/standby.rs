@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use guest_image::Stock;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -49,10 +50,20 @@ pub async fn keep_stocked(engine: Arc<Engine>, served: Arc<Served>) {
     // The sandbox that was just handed out gets the CPU for as long as a warm-up takes here, since
     // it is about to run its first command.
     let mut head_start = Duration::ZERO;
+    let is_stock = |served: &Served| Stock::named(&served.id).is_some();
+    // Tenants decide how many other templates there are, and what runs in them.
+    let has_room = || {
+        let others = engine.catalog.all().into_iter().filter(|other| !is_stock(other));
+        is_stock(&served)
+            || others.map(|other| other.standbys.count()).sum::<usize>() < settings.other_standbys
+    };
+    if !is_stock(&served) {
+        standbys.wanted.notified().await;
+    }
     loop {
         sleep(head_start).await;
         let idle_at = Instant::now() + Duration::from_secs(settings.standby_idle_seconds.into());
-        while standbys.count() < settings.standbys && Instant::now() < idle_at {
+        while standbys.count() < settings.standbys && Instant::now() < idle_at && has_room() {
             if !engine.admission.is_quiet() || !engine.admission.has_memory() {
                 sleep(BUSY_DELAY).await;
                 continue;

@@ -62,7 +62,7 @@ pub fn translate(text: &str, build_args: &BTreeMap<String, String>) -> Result<Tr
             .map_or('\\', |directive| directive.value.value),
         given: build_args,
         globals: BTreeMap::new(),
-        variables: BTreeMap::new(),
+        variables: platform_arguments(),
         shell: None,
         entrypoint: None,
         command: None,
@@ -332,6 +332,13 @@ fn keyword<'a>(instruction: &'a Instruction) -> Result<&'a Keyword> {
         Instruction::Workdir(it) => &it.workdir,
         other => bail!("{other:?} is not supported"),
     })
+}
+
+/// Docker defines these before the first line.
+fn platform_arguments() -> BTreeMap<String, String> {
+    let facts = [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
+    let of = |side| facts.map(|(name, value)| (format!("{side}{name}"), value.to_owned()));
+    ["TARGET", "BUILD"].into_iter().flat_map(of).collect()
 }
 
 fn exec(argv: &[String]) -> Result<String> {

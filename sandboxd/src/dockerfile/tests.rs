@@ -3,7 +3,7 @@ use super::*;
 const FILE: &str = r#"# A comment
 ARG TAG=1 OTHER=$TAG
 from debian:${TAG}
-arg OTHER
+arg OTHER TARGETARCH
 ENV A="x y" \
     # between lines
     B='$A'
@@ -32,7 +32,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
         .map(|it| format!("{} {} {}{}", it.line, it.kind, it.args.join("|"), it.sources.concat()))
         .collect();
     let expected = [
-        "4 ARG OTHER|12",
+        "4 ARG OTHER|12|TARGETARCH|amd64",
         r"5 ENV A|x y|B|\$A",
         "8 ENV OLD|a  b",
         "9 RUN apt-get update &&   apt-get install x",

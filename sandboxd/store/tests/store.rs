@@ -118,3 +118,43 @@ async fn a_sandbox_from_schema_1_is_still_there_after_the_migration() {
         (7, None, None, Lifecycle::default())
     );
 }
+
+#[tokio::test]
+async fn a_tag_stays_with_the_build_that_was_asked_for_last() {
+    let (_folder, store, team) = open().await;
+    let build = |id: &str, second| BuildRecord {
+        id: id.into(),
+        team: team.clone(),
+        name: "app".into(),
+        tags: vec!["default".into()],
+        created_at: Timestamp::from_second(second).unwrap(),
+        ..BuildRecord::default()
+    };
+    for build in [build("new", 2), build("old", 1)] {
+        store.add_build(&build).await.unwrap();
+        store.finish_build(&build, &build.id, "").await.unwrap();
+    }
+    // Old records make way for these, but not one that has a tag.
+    for second in 3..110 {
+        store.add_build(&build(&second.to_string(), second)).await.unwrap();
+    }
+    assert_eq!(store.tagged_folders().await.unwrap(), ["new".into()].into());
+    assert_eq!(store.builds(&team, "app").await.unwrap().len(), 101);
+    assert!(!store.add_tags("old", &["v1".into()]).await.unwrap());
+    assert!(store.delete_user_template(&team, "app").await.unwrap());
+    assert!(store.tagged_folders().await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn a_full_cache_loses_what_was_used_longest_ago() {
+    let (_folder, store, team) = open().await;
+    for key in ["a", "b", "c"] {
+        store.cache(&team, key, key, 10).await.unwrap();
+    }
+    assert_eq!(store.cached(&team, "a").await.unwrap().as_deref(), Some("a"));
+    assert_eq!(
+        store.trim_cache(Timestamp::UNIX_EPOCH, 20).await.unwrap(),
+        ["a".into(), "c".into()].into()
+    );
+    assert!(store.trim_cache(Timestamp::MAX, 20).await.unwrap().is_empty());
+}

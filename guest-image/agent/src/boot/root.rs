@@ -109,7 +109,7 @@ fn mount_kernel_file_systems() -> Result<()> {
     mount("cgroup2", "/sys/fs/cgroup", "cgroup2", inert, "favordynmods")?;
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, terminals)?;
     mount("tmpfs", "/dev/shm", "tmpfs", data, "mode=1777,size=50%")?;
-    mount("tmpfs", "/run", "tmpfs", data, "mode=755,size=10%")?;
+    // /run itself stays on the root, since images keep their servers' folders there.
     mount("tmpfs", "/run/lock", "tmpfs", inert, "mode=1777,size=5m")?;
     symlink("/proc/self/fd", "/dev/fd")?;
     for (fd, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {

@@ -99,10 +99,16 @@ impl Admission {
         }
     }
 
+    /// What the data folder has free beyond its reserve.
+    pub fn spare_disk_bytes(&self) -> Result<Option<u64>> {
+        let space = rustix::fs::statvfs(&self.disks).context("asking for the free disk space")?;
+        Ok((space.f_bavail * space.f_frsize)
+            .checked_sub(u64::from(self.limits.disk_reserve_mib) << 20))
+    }
+
     pub fn check_disk(&self) -> Result<(), Error> {
-        let (space, reserve) = (rustix::fs::statvfs(&self.disks), self.limits.disk_reserve_mib);
-        let space = space.context("asking for the free disk space")?;
-        if (space.f_bavail * space.f_frsize) >> 20 < reserve.into() {
+        let reserve = self.limits.disk_reserve_mib;
+        if self.spare_disk_bytes()?.is_none() {
             return Err(self.busy(
                 "disk_reserve_mib",
                 &format!("the data folder has under {reserve} MiB free"),

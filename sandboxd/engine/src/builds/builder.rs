@@ -272,7 +272,7 @@ impl<'a> Builder<'a> {
             None => {
                 self.log.say("[finalize] Packing the files");
                 let tree = self.scratch.new_folder()?;
-                self.workbench().await?.export(&tree, self.room()).await?;
+                self.workbench().await?.export(&tree, self.room()?).await?;
                 self.pack(&key, tree).await?
             }
         };
@@ -364,8 +364,11 @@ impl<'a> Builder<'a> {
         self.engine.cache_file(&self.build.team, key, &image).await
     }
 
-    pub(super) fn room(&self) -> Room {
-        let settings = &self.engine.settings.builds;
-        Room { bytes: u64::from(settings.max_unpacked_mib) << 20, files: settings.max_files.into() }
+    pub(super) fn room(&self) -> Result<Room> {
+        let (settings, spare) =
+            (&self.engine.settings.builds, self.engine.admission.spare_disk_bytes()?);
+        // The tree and its layer lie side by side.
+        let bytes = (u64::from(settings.max_unpacked_mib) << 20).min(spare.unwrap_or(0) / 2);
+        Ok(Room { bytes, files: settings.max_files.into() })
     }
 }

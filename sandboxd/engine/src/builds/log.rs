@@ -51,7 +51,7 @@ impl Log {
     }
 
     pub fn say(&self, message: &str) {
-        self.0.lock().push(Level::Info, &message[..message.floor_char_boundary(MAX_TITLE_BYTES)]);
+        self.0.lock().push(Level::Info, shortened(message));
     }
 
     pub fn output(&self, line: &str) {
@@ -71,7 +71,10 @@ impl Log {
 
     /// Returns the reason, with the step's last output.
     pub fn fail(&self, error: &anyhow::Error) -> String {
-        let (mut state, message) = (self.0.lock(), format!("{error:#}"));
+        // A cause may quote a command, or a name in an image, of any length.
+        let causes: Vec<_> =
+            error.chain().map(|cause| shortened(&cause.to_string()).to_owned()).collect();
+        let (mut state, message) = (self.0.lock(), causes.join(": "));
         state.push(Level::Error, &format!("Build failed: {message}"));
         state.tail.iter().fold(message, |reason, line| reason + "\n  " + line)
     }
@@ -89,4 +92,8 @@ impl Log {
             }
         }
     }
+}
+
+fn shortened(text: &str) -> &str {
+    &text[..text.floor_char_boundary(MAX_TITLE_BYTES)]
 }

@@ -31,6 +31,7 @@ use self::cache::Files;
 use self::log::Log;
 pub use self::plan::{Parent, Plan, Step};
 pub use self::scope::expand;
+use crate::create::KeyLocks;
 use crate::name::parse_tags;
 use crate::{BuildSettings, DEFAULT_TAG, Engine, Error, Name};
 
@@ -53,7 +54,8 @@ pub struct NewBuild {
 pub struct Builds {
     files: Files,
     turns: Semaphore,
-    pub variant_turn: tokio::sync::Mutex<()>,
+    /// So that no team stands in line more than once.
+    pub team_turns: KeyLocks,
     /// By id.
     running: Mutex<HashMap<String, (BuildRecord, CancellationToken)>>,
 }
@@ -64,7 +66,7 @@ impl Builds {
         Ok(Self {
             files: Files::open(folder)?,
             turns: Semaphore::new(settings.concurrent.get().into()),
-            variant_turn: Default::default(),
+            team_turns: KeyLocks::default(),
             running: Mutex::default(),
         })
     }
@@ -183,7 +185,9 @@ impl Engine {
             if self.builds.turns.available_permits() == 0 {
                 log.say("Waiting for other builds (builds.concurrent)");
             }
+            let place = self.builds.team_turns.lock(&build.team, "build").await;
             let _turn = self.builds.turns.acquire().await?;
+            drop(place);
             let late = |_| anyhow!("the build took over {patience:?} (builds.timeout_seconds)");
             timeout(patience, Builder::build(self, build, plan, &log)).await.map_err(late)?
         };

@@ -39,7 +39,7 @@ impl Builder<'_> {
                     self.scratch.new_folder()?,
                 );
                 let chunks = ReaderStream::with_capacity(file, 256 << 10).err_into().boxed();
-                unpack(Kind::Plain, chunks, &folder, &mut self.room())
+                unpack(Kind::Plain, chunks, &folder, &mut self.room()?)
                     .await
                     .context("reading the archive")?;
                 Source::Folder(folder)
@@ -92,7 +92,7 @@ impl Builder<'_> {
             Some(layer) => layer,
             None => {
                 let tree = self.scratch.new_folder()?;
-                image.unpack(&tree, self.room(), |line| self.log.output(line)).await?;
+                image.unpack(&tree, self.room()?, |line| self.log.output(line)).await?;
                 self.pack(&key, tree).await?
             }
         };

@@ -10,6 +10,7 @@ const USUAL_USER: &str = "user";
 /// What Linux allows one string in a program's environment.
 const MAX_VALUE_BYTES: usize = 128 << 10;
 const MAX_ENVIRONMENT_BYTES: usize = 1 << 20;
+const MAX_VARIABLES: usize = 2000;
 const MAX_NESTING: usize = 16;
 
 #[derive(Clone, Debug, Default)]
@@ -35,29 +36,33 @@ impl Scope {
         }
     }
 
+    fn step_user(&self) -> &str {
+        self.user.as_deref().unwrap_or(if self.docker_defaults { "root" } else { USUAL_USER })
+    }
+
     pub fn for_steps(&self) -> Defaults {
-        let (user, workdir) =
-            if self.docker_defaults { ("root", Some("/".into())) } else { (USUAL_USER, None) };
+        let workdir = self.docker_defaults.then(|| "/".into());
         Defaults {
-            user: self.user.as_deref().unwrap_or(user).into(),
+            user: self.step_user().into(),
             workdir: self.workdir.clone().or(workdir),
             env: self.args.clone().into_iter().chain(self.env.clone()).collect(),
         }
     }
 
     pub fn expand(&self, text: &str) -> Result<String> {
-        let Defaults { user, env, .. } = self.for_steps();
-        expand(text, &|name| match (env.get(name), name) {
+        expand(text, &|name| match (self.env.get(name).or(self.args.get(name)), name) {
             (Some(value), _) => Some(value.clone()),
             (None, "PATH") => Some(DEFAULT_PATH.into()),
-            (None, "USER") => Some(user.clone()),
-            (None, "HOME") => Some(home(&user)),
+            (None, "USER") => Some(self.step_user().into()),
+            (None, "HOME") => Some(home(self.step_user())),
             (None, _) => None,
         })
     }
 
     /// As in a Dockerfile, no value sees another of the same step.
     pub fn evaluate(&self, pairs: &[(String, String)]) -> Result<Vec<(String, String)>> {
+        let count = self.env.len() + self.args.len() + pairs.len();
+        ensure!(count <= MAX_VARIABLES, "a build has at most {MAX_VARIABLES} variables");
         let mut bytes: usize =
             self.env.iter().chain(&self.args).map(|(name, value)| name.len() + value.len()).sum();
         let evaluate = |(name, text): &(String, String)| {
@@ -192,6 +197,13 @@ mod tests {
         for text in ["${A", "${A#x}", "${A:-x", &"${A:-".repeat(99)] {
             assert!(scope().expand(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn variables_cannot_grow_without_end() {
+        let many = vec![("A".to_owned(), String::new()); MAX_VARIABLES];
+        assert!(scope().evaluate(&many).unwrap_err().to_string().contains("2000 variables"));
+        assert!(scope().expand(&"$PATH".repeat(9999)).unwrap_err().to_string().contains("128 KiB"));
     }
 
     #[test]

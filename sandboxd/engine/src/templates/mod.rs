@@ -25,7 +25,7 @@ use crate::standby::Standbys;
 /// A template that sandboxes are started from.
 #[derive(Debug)]
 pub struct Served {
-    /// A stock template's name or a user's folder, with `@<cpus>x<MiB>` for a variant of it.
+    /// A stock template's name or a user's folder, with `@` and a size for a variant of it.
     pub id: String,
     pub build_id: String,
     pub template: Arc<Template>,

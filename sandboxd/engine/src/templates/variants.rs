@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use sandboxd_snapshot::{Shape, Template};
 use sandboxd_store::TeamId;
 
@@ -9,6 +10,8 @@ use super::Served;
 use crate::{Engine, Error};
 
 const LEAST_MEMORY_MIB: u32 = 256;
+/// Ends the id of one that stands in for a template whose state doesn't fit. It counts against no limit.
+const OWN_SIZE: &str = "@own";
 
 impl Engine {
     /// The first create of a size waits for it to be built.
@@ -64,14 +67,21 @@ impl Engine {
         source: Arc<Template>,
         shape: Shape,
     ) -> Result<Arc<Served>, Error> {
-        let id = format!("{root}@{}x{}", shape.cpus, shape.memory_mib);
+        let id = match shape == source.manifest.shape {
+            true => format!("{root}{OWN_SIZE}"),
+            false => format!("{root}@{}x{}", shape.cpus, shape.memory_mib),
+        };
         let (engine, team, row) = (self.clone(), team.clone(), id.clone());
         let load = async move {
             // Nothing is built for a create that would be refused.
             let _reservation = engine.admission.reserve(&team, shape.memory_mib)?;
             let (old, layers) = (source.manifest.clone(), source.layer_paths());
             let manifest = engine.manifest(shape, layers.len(), old.defaults, old.recipe);
-            let _turn = engine.builds.variant_turn.lock().await;
+            let is_built = engine.store.template(&row).await?.is_some();
+            let _turn = OptionFuture::from(
+                (!is_built).then(|| engine.builds.team_turns.lock(&team, "variant")),
+            )
+            .await;
             engine.make_room_for(&row).await?;
             Ok(engine.current(&row, &source.id(), manifest, async { Ok(layers) }).await?)
         };
@@ -81,8 +91,11 @@ impl Engine {
     /// Removes the variant that was asked for longest ago, of those that nothing was started from.
     async fn make_room_for(&self, id: &str) -> Result<(), Error> {
         let mut rows = self.store.stock_templates().await?;
-        rows.retain(|row| row.id.contains('@'));
-        if rows.len() < self.settings.limits.variants || rows.iter().any(|row| row.id == id) {
+        rows.retain(|row| row.id.contains('@') && !row.id.ends_with(OWN_SIZE));
+        if id.ends_with(OWN_SIZE)
+            || rows.len() < self.settings.limits.variants
+            || rows.iter().any(|row| row.id == id)
+        {
             return Ok(());
         }
         let needed = self.store.builds_needed().await?;
