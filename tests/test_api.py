@@ -199,7 +199,7 @@ def test_a_bad_route_or_query_names_its_cause(daemon):
         ("GET", "/v2/sandboxes?nextToken=zzz", 400, "nextToken"),
         ("GET", "/sandboxes/%ff", 400, "UTF-8"),
         ("POST", "/sandboxes/abc/pause", 404, "abc was not found"),
-        ("GET", "/snapshots?name=a/b", 400, "'a/b'"),
+        ("GET", "/snapshots?name=../b", 400, "'../b'"),
         ("DELETE", "/templates/base", 400, "stock template"),
         ("GET", "/templates/base/tags/groups", 501, "templates"),
         ("POST", "/v2/templates", 501, "templates"),
