@@ -13,7 +13,7 @@ use parse_dockerfile::{
 use sandboxd_engine::expand;
 
 pub use self::context::Context;
-use self::words::{join_lines, literal, words};
+use self::words::{announce_here_documents, join_lines, literal, words};
 
 const ARCHIVES: [&str; 8] =
     [".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst"];
@@ -51,7 +51,7 @@ struct Translator<'a, 'text> {
 }
 
 pub fn translate(text: &str, build_args: &BTreeMap<String, String>) -> Result<Translation> {
-    let text = &text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let text = &announce_here_documents(text.trim_start_matches('\u{feff}'));
     let file = parse_dockerfile::parse(text)?;
     let mut translator = Translator {
         text,
@@ -97,7 +97,7 @@ impl<'a, 'text> Translator<'a, 'text> {
     fn take(&mut self, instruction: &'a Instruction<'text>, line: usize, name: &str) -> Result<()> {
         let mut sources = Vec::new();
         let (kind, args) = match instruction {
-            Instruction::Arg(it) => ("ARG", self.arguments(&it.arguments.value)?),
+            Instruction::Arg(it) => return self.arguments(&it.arguments.value, line),
             Instruction::Env(it) => ("ENV", self.environment(&it.arguments.value)?),
             Instruction::Run(it) => ("RUN", vec![self.run(it)?]),
             Instruction::Workdir(it) => ("WORKDIR", vec![self.word(&it.arguments)?]),
@@ -122,9 +122,7 @@ impl<'a, 'text> Translator<'a, 'text> {
             }
             other => return self.take_setting(other, line, name),
         };
-        if !self.out.from.is_empty() && !args.is_empty() {
-            self.out.steps.push(Step { line, kind, args, sources });
-        }
+        self.out.steps.push(Step { line, kind, args, sources });
         Ok(())
     }
 
@@ -188,22 +186,25 @@ impl<'a, 'text> Translator<'a, 'text> {
         Ok(())
     }
 
-    fn arguments(&mut self, text: &str) -> Result<Vec<String>> {
-        let mut pairs = Vec::new();
+    /// Unlike ENV's, each sees those before it. Those before FROM are no steps.
+    fn arguments(&mut self, text: &str, line: usize) -> Result<()> {
         for word in words(text, self.escape, true)? {
             let (name, usual) = word
                 .split_once('=')
                 .map_or((&*word, None), |(name, usual)| (name, Some(usual.to_owned())));
             let known =
                 |values: &BTreeMap<String, String>| values.get(name).map(|value| literal(value));
-            pairs.extend(
-                known(self.given)
-                    .or(usual)
-                    .or(known(&self.globals))
-                    .map(|value| [name.to_owned(), value]),
-            );
+            if let Some(value) = known(self.given).or(usual).or(known(&self.globals)) {
+                let step = Step {
+                    line,
+                    kind: "ARG",
+                    args: self.set(vec![[name.into(), value]])?,
+                    sources: Vec::new(),
+                };
+                self.out.steps.extend((!self.out.from.is_empty()).then_some(step));
+            }
         }
-        self.set(pairs)
+        Ok(())
     }
 
     fn environment(&mut self, text: &str) -> Result<Vec<String>> {
@@ -236,16 +237,17 @@ impl<'a, 'text> Translator<'a, 'text> {
         let (Command::Shell(first), Some(last)) = (&run.arguments, run.here_docs.last()) else {
             return self.script(&run.arguments);
         };
-        if first.value.starts_with("<<") && !first.value.trim().contains(char::is_whitespace) {
+        let command = first.value.trim();
+        if command.starts_with("<<") && !command.contains(char::is_whitespace) {
             ensure!(
                 !last.value.starts_with("#!"),
                 "a here-document with #! is not supported; name the program before <<"
             );
             return self.in_shell(last.value.to_string());
         }
-        // The shell reads these itself, up to the last one's closing line.
+        // The shell reads it itself, up to its closing line.
         let closing = self.text[last.span.end..].lines().next().unwrap_or_default();
-        self.in_shell(format!("{}{closing}\n", &self.text[first.span.start..last.span.end]))
+        self.in_shell(format!("{command}\n{}{closing}\n", &self.text[last.span.clone()]))
     }
 
     fn sources(&self, sources: &[Source]) -> Result<Vec<String>> {

@@ -32,7 +32,8 @@ fn a_file_reads_the_same_however_it_was_saved() {
         .map(|it| format!("{} {} {}{}", it.line, it.kind, it.args.join("|"), it.sources.concat()))
         .collect();
     let expected = [
-        "4 ARG OTHER|12|TARGETARCH|amd64",
+        "4 ARG OTHER|12",
+        "4 ARG TARGETARCH|amd64",
         r"5 ENV A|x y|B|\$A",
         "8 ENV OLD|a  b",
         "9 RUN apt-get update &&   apt-get install x",
@@ -50,6 +51,15 @@ fn a_file_reads_the_same_however_it_was_saved() {
         translate(&format!("\u{feff}{}", FILE.replace('\n', "\r\n")), &given).unwrap(),
         clean
     );
+}
+
+#[test]
+fn a_bare_here_document_is_the_script() {
+    let steps =
+        translate("FROM a\nrun <<'END'\necho $A\nEND\nRUN echo $((1<<4))", &BTreeMap::new())
+            .unwrap()
+            .steps;
+    assert_eq!([&steps[0].args[0], &steps[1].args[0]], ["echo $A\n", "echo $((1<<4))"]);
 }
 
 #[test]

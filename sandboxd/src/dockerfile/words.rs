@@ -49,6 +49,25 @@ pub fn join_lines(text: &str, escape: char) -> String {
     lines.map(|(_, line)| line.trim_end().strip_suffix(escape).unwrap_or(line)).collect()
 }
 
+/// The parser sees a here-document only right after RUN, so its marker is repeated there. Lines keep
+/// their numbers, and lose their carriage returns.
+pub fn announce_here_documents(text: &str) -> String {
+    let announce = |line: &str| {
+        let (_, command) = line
+            .trim_start()
+            .split_once([' ', '\t'])
+            .filter(|(word, _)| word.eq_ignore_ascii_case("run"))?;
+        let marker = command.split_once("<<")?.1.split([' ', '\t', '>', '|', ';', '&']).next()?;
+        let closing = marker.trim_start_matches('-').trim_matches(['"', '\'']);
+        let is_closed = !closing.is_empty()
+            && text.lines().any(|line| line.trim_start_matches('\t') == closing);
+        // A flag must stay first, to be refused by its name.
+        (is_closed && !command.trim_start().starts_with("--"))
+            .then(|| format!("RUN <<{marker} {command}"))
+    };
+    text.lines().map(|line| announce(line).unwrap_or(line.into()) + "\n").collect()
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
