@@ -139,5 +139,9 @@ def test_plain_http_can_be_kept_to_loopback(new_daemon):
             f"nsenter -n -t {process.pid} python3 -Sc {shlex.quote(script)}"
         ).stdout
 
-    wait_for("the daemon", lambda: "ready;" in daemon.logs(), seconds=600)
-    assert (get("127.0.0.1"), get(address)) == ("200\n", "403\n")
+    # Once this file is there, the process is in its namespace.
+    wait_for(
+        "the daemon", lambda: daemon.host.attempt(f"cat {daemon.data_dir}/endpoint.json").stdout
+    )
+    assert wait_for("an answer", lambda: get("127.0.0.1"), seconds=600) == "200\n"
+    assert get(address) == "403\n"
