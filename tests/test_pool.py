@@ -58,7 +58,8 @@ def test_what_does_not_fit_goes_to_the_next_tier(new_daemon, host, patches):
 
 @pytest.fixture
 def patches(daemon):
-    manifest = daemon.host.run(f"cat {daemon.data_dir}/templates/*/template.json")
+    build = daemon.api.get("/v2/templates/base").json()["buildID"]
+    manifest = daemon.host.read(daemon.data_dir / "templates" / build / "template.json")
     return json.loads(manifest)["hypervisor"].get("patches", [])
 
 

@@ -38,7 +38,12 @@ def create(name):
 
 
 def layer_inodes(daemon, height):
-    return daemon.host.run(f"stat -c %i {daemon.data_dir}/templates/*/layer{height}.erofs").split()
+    """Of all but the interpreter, which the daemon has only if another test has used it."""
+    other = daemon.api.get("/v2/templates/code-interpreter-v1").json()["buildID"]
+    files = f"-name layer{height}.erofs ! -path '*/{other}/*'"
+    return daemon.host.attempt(
+        f"find {daemon.data_dir}/templates {files} -printf '%i '"
+    ).stdout.split()
 
 
 def test_a_template_from_its_first_build_to_its_deletion(daemon, tmp_path):
