@@ -53,9 +53,10 @@ def images(*flags: str) -> Images:
     command = [str(BINARY), "prepare", "--runtime=qemu", f"--cache-dir={IMAGE_CACHE}", *flags]
     paths = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     root, files = Path(paths["vmm_root"]), (paths[it] for it in ("kernel", "base", "interpreter"))
+    browser = [Path(paths["browser"])] if paths["browser"] else []
     return Images(
         qemu=[*paths["vmm_command"], "-L", str(root / "firmware")],
-        entries=[root, *(Path(file).parent for file in files if file)],
+        entries=[root, *(Path(file).parent for file in files if file), *browser],
     )
 
 

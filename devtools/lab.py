@@ -194,7 +194,7 @@ def build_disks(folder: Path, system: Path) -> None:
     shutil.copy(RECIPE / "init", disk)
     for program in filter(None, [str(BINARY), shutil.which("cloud-hypervisor")]):
         shutil.copy(program, disk / "bin")
-    cached = images("--interpreter").entries
+    cached = images("--interpreter", "--browser").entries
     subprocess.run(["cp", "-al", *map(str, cached), str(disk / "cache")], check=True)
     subprocess.run(["ssh-keygen", "-q", "-ted25519", "-N", "", "-f", disk / "key"], check=True)
     make_ext4(disk, folder / "disk.raw", "60G")

@@ -4,10 +4,13 @@ import contextlib
 
 import pytest
 from e2b import Sandbox
+from playwright.sync_api import sync_playwright
+from support.browser import Cdp, cdp_url
+from support.guest import PATIENCE
 from support.promises import assert_no_snapshot_left, assert_nothing_left, assert_slots_match
 
 from devtools.daemon import Daemon
-from devtools.host import RUNTIMES, why_not
+from devtools.host import RUNTIMES, wait_for, why_not
 from devtools.lab import host_for
 
 # Standbys have tests of their own. Without them, a daemon is at rest sooner after each test.
@@ -72,6 +75,7 @@ def daemon(shared_daemon):
     shared_daemon.kill_all()
     assert_slots_match(shared_daemon, sandboxes=0)
     assert_no_snapshot_left(shared_daemon)
+    wait_for("every seat to be free", lambda: shared_daemon.metrics()["browser_agents"] == 0)
 
 
 @pytest.fixture
@@ -91,3 +95,29 @@ def new_daemon(seed):
             return daemon
 
         yield make
+
+
+@pytest.fixture
+def cdp():
+    """Connects a bare client to a sandbox's browser."""
+    with contextlib.ExitStack() as stack:
+
+        def connect(daemon, sandbox, **options):
+            client = Cdp(cdp_url(daemon, sandbox), **options)
+            stack.enter_context(client.socket)
+            return client
+
+        yield connect
+
+
+@pytest.fixture
+def playwright():
+    """Connects Playwright to a sandbox's browser."""
+    with sync_playwright() as driver:
+
+        def connect(daemon, sandbox):
+            browser = driver.chromium.connect_over_cdp(cdp_url(daemon, sandbox), timeout=0)
+            browser.contexts[0].set_default_timeout(PATIENCE * 1000)
+            return browser
+
+        yield connect

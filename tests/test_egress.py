@@ -8,6 +8,7 @@ import pytest
 from conftest import daemon_like
 from e2b import CommandExitException, Sandbox, SandboxException
 from support import internet, packages
+from support.browser import Refused, start_site
 from support.guest import background, python, run, succeeds, wait_until
 from support.internet import ALPHA, BANNED, BETA, HOST, LINK_LOCAL, MIRROR, PRIVATE
 
@@ -278,3 +279,43 @@ def test_the_hosts_network_is_untouched(daemon, sandbox):
     links = daemon.host.run(f"{daemon.wrapper} ip -br link").splitlines()
     assert [link.split("@")[0].split()[0] for link in links if "UP" in link] == ["lo", "out"]
     assert daemon.host.run(f"{daemon.wrapper} nft list ruleset") == ""
+
+
+def browse(client, *addresses, **context):
+    """For each, the address that answered, or nothing."""
+    session = client.open(**context)[1]
+    client.call("Security.setIgnoreCertificateErrors", ignore=True)
+
+    def load(address):
+        if "errorText" in client.call("Page.navigate", session, url=address):
+            return ""
+        return client.evaluate(session, "fetch('/').then(it => it.text())")
+
+    return [load(address) for address in addresses]
+
+
+def test_the_browser_has_its_sandboxs_rules_whatever_proxy_is_asked_for(daemon, sandbox, cdp):
+    narrow = Sandbox.create(network={"allow_out": ["alpha.example.org"], "deny_out": EVERYTHING})
+    free, bound = cdp(daemon, sandbox), cdp(daemon, narrow)
+    assert daemon.metrics()["browsers"] == 1
+    public = ["http://alpha.example.org", "https://beta.example.net", f"http://{BETA}"]
+    closed = [BANNED, PRIVATE, HOST, LINK_LOCAL, "private.example.org", "loopback.example.org"]
+    assert browse(free, *public) == [ALPHA, BETA, BETA]
+    assert not any(browse(free, *(f"http://{host}" for host in closed)))
+    seen(daemon)
+    assert browse(bound, *public) == [ALPHA, "", ""]
+
+    proxied = bound.call("Target.createBrowserContext", proxyServer=f"http://{BETA}:80")
+    assert browse(bound, *public, **proxied) == ["", "", ""]
+    assert seen(daemon) == {"dns alpha.example.org", f"http {ALPHA}"}
+    for asked in ({"proxyServer": "direct://"}, {"proxyBypassList": "*"}):
+        with pytest.raises(Refused, match="proxy"):
+            bound.call("Target.createBrowserContext", **asked)
+    # A proxy that the sandbox may reach is used.
+    start_site(narrow)
+    proxied = bound.call("Target.createBrowserContext", proxyServer="localhost:8000")
+    session = bound.open("http://far.example.com/target", **proxied)[1]
+    assert bound.evaluate(session, "document.body.innerText") == "http://far.example.com/target"
+
+    sandbox.update_network({"deny_out": [BETA]})
+    assert browse(free, *public) == [ALPHA, "", ""]

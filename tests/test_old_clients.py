@@ -1,10 +1,8 @@
-import os
 import subprocess
 import sys
 
 import pytest
-
-from devtools.host import DEV_CACHE
+from support.clients import from_pypi
 
 SCRIPT = """
 from importlib.metadata import version
@@ -18,18 +16,8 @@ print(sandbox.kill(), sandbox.is_running())
 """
 
 
-def install(version):
-    folder = DEV_CACHE / f"e2b-{version}-python-{sys.version_info.minor}"
-    if not folder.exists():
-        staged = f"{folder}.partial"
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--target", staged]
-        subprocess.run([*pip, f"e2b=={version}"], check=True)
-        os.rename(staged, folder)
-    return folder
-
-
 @pytest.mark.parametrize("version", ["2.31.0", "2.45.1"])
 def test_create_run_and_kill(daemon, version):
-    env = daemon.env | {"PYTHONPATH": str(install(version))}
+    env = daemon.env | {"PYTHONPATH": str(from_pypi("e2b", version))}
     done = subprocess.run([sys.executable, "-Sc", SCRIPT], env=env, capture_output=True, text=True)
     assert done.stdout == f"{version} hello 1\nTrue False\n", done.stderr

@@ -82,12 +82,13 @@ pub fn link_or_copy(from: &Path, to: &Path) -> Result<()> {
 }
 
 fn sync_tree(path: &Path) -> io::Result<()> {
-    if path.is_dir() {
+    let kind = fs::symlink_metadata(path)?.file_type();
+    if kind.is_dir() {
         for child in fs::read_dir(path)? {
             sync_tree(&child?.path())?;
         }
     }
-    File::open(path)?.sync_all()
+    if kind.is_symlink() { Ok(()) } else { File::open(path)?.sync_all() }
 }
 
 #[cfg(test)]

@@ -15,8 +15,10 @@ use serde::Deserialize;
 
 use crate::tls;
 
-/// Leaves room above it for a uid for each slot.
+/// Leaves room above it for a uid for each slot and each browser.
 const MAX_FIRST_UID: u32 = 2_140_000_000;
+/// Browser n runs as `first_uid` plus this plus n.
+pub const BROWSER_UIDS: u32 = 1_000_000;
 
 #[derive(Debug, Default, clap::Args)]
 pub struct Options {
@@ -60,6 +62,7 @@ pub struct Config {
     pub pool: PoolSettings,
     pub limits: Limits,
     pub builds: BuildSettings,
+    pub browser: browser_pool::Settings,
     pub egress: egress::Settings,
     pub tls: tls::Settings,
 }
@@ -82,6 +85,7 @@ impl Default for Config {
             pool: PoolSettings::default(),
             limits: Limits::default(),
             builds: BuildSettings::default(),
+            browser: browser_pool::Settings::default(),
             egress: egress::Settings::default(),
             tls: tls::Settings::default(),
         }
@@ -142,6 +146,7 @@ impl Config {
             pool: self.pool.clone(),
             limits: self.limits.clone(),
             builds: self.builds.clone(),
+            browser: self.browser,
         }
     }
 

@@ -23,7 +23,7 @@ mod meminfo;
 mod signature;
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use serde::{Deserialize, Serialize};
 
@@ -46,6 +46,9 @@ pub const GATEWAY_IP: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 22);
 pub const PREFIX_LEN: u8 = 30;
 pub const GUEST_MAC: [u8; 6] = [0x02, 0x73, 0x62, 0x78, 0x00, 0x21];
 pub const GATEWAY_MAC: [u8; 6] = [0x02, 0x73, 0x62, 0x78, 0x00, 0x22];
+
+/// Where a guest finds its browser. The host knows a caller by its slot, so this holds no secret.
+pub const BROWSER: SocketAddrV4 = SocketAddrV4::new(GATEWAY_IP, 9222);
 
 /// A command's PATH, unless it is given one.
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

@@ -10,6 +10,7 @@ use guest_image::{Cache, Debian};
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::RwLock;
 use sandboxd_jail::Pool;
+use sandboxd_jail::cell::Cells;
 use sandboxd_net::egress::Egress;
 use sandboxd_runtime::Runtime;
 use sandboxd_snapshot::Tier;
@@ -52,6 +53,8 @@ pub struct Parts {
     pub snapshots: PathBuf,
     pub pool: PathBuf,
     pub first_uid: u32,
+    pub first_browser_uid: u32,
+    pub browser_command: browser_pool::Launcher,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +71,7 @@ pub struct Engine {
     pub(crate) admission: Admission,
     pub(crate) cloner: Cloner,
     pub(crate) egress: Egress,
+    pub(crate) browsers: Arc<browser_pool::Pool>,
     pub(crate) metrics: Arc<Metrics>,
     /// The running and the paused.
     pub(crate) sandboxes: RwLock<HashMap<String, Arc<Sandbox>>>,
@@ -97,6 +101,8 @@ impl Engine {
             snapshots,
             pool,
             first_uid,
+            first_browser_uid,
+            browser_command,
         } = parts;
         let tiers = sandboxd_snapshot::Pool::open(Tier::list(&settings.pool.tiers, &pool))?;
         let shelves = Shelves::open(snapshots)?;
@@ -107,6 +113,15 @@ impl Engine {
         let builds = Builds::open(builds, &settings.builds, &store).await?;
         egress.start().await.context("starting the egress process")?;
         let claims = Claims::load(&store).await?;
+        let timeout = Duration::from_secs(settings.start.timeout_seconds.get().into());
+        let browsers = browser_pool::Pool::new(browser_pool::Parts {
+            settings: settings.browser,
+            cache: cache.clone(),
+            debian: debian.clone(),
+            cells: Cells::open(&slots, first_browser_uid).await?,
+            command: browser_command,
+            start_timeout: timeout,
+        });
         let jails = sandboxd_jail::Config {
             folder: slots,
             root: runtime.root().to_owned(),
@@ -118,13 +133,13 @@ impl Engine {
         // Nothing after this may fail: dropping a survivor would kill it.
         let (pool, survivors) = Pool::open(jails, &claims.leases()).await?;
 
-        let timeout = Duration::from_secs(settings.start.timeout_seconds.get().into());
         let engine = Arc::new(Self {
             store,
             settings,
             admission,
             cloner: Cloner { runtime, pool, timeout },
             egress,
+            browsers,
             metrics,
             sandboxes: RwLock::default(),
             key_locks: KeyLocks::default(),
@@ -150,6 +165,7 @@ impl Engine {
         self.tasks.close();
         self.tasks.wait().await;
         self.catalog.all().iter().for_each(|served| served.standbys.clear());
+        self.browsers.close().await;
         self.cloner.pool.close().await;
     }
 
@@ -256,7 +272,7 @@ impl Engine {
     /// In the OpenMetrics text format.
     pub fn metrics(&self) -> String {
         let (metrics, slots) = (&self.metrics, self.cloner.pool.counts());
-        let (running, paused) = self.counts();
+        let ((running, paused), browsers) = (self.counts(), self.browsers.counts());
         for (gauge, count) in [
             (&metrics.sandboxes, running),
             (&metrics.paused, paused),
@@ -264,6 +280,8 @@ impl Engine {
                 &metrics.standbys,
                 self.catalog.all().iter().map(|served| served.standbys.count()).sum(),
             ),
+            (&metrics.browsers, browsers.browsers),
+            (&metrics.browser_agents, browsers.agents),
             (&metrics.ready_slots, slots.ready),
             (&metrics.slots, slots.all),
             (&metrics.slots_built, self.cloner.pool.built()),

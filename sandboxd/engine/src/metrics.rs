@@ -20,6 +20,8 @@ pub struct Metrics {
     pub sandboxes: Gauge,
     pub paused: Gauge,
     pub standbys: Gauge,
+    pub browsers: Gauge,
+    pub browser_agents: Gauge,
     pub ready_slots: Gauge,
     pub slots: Gauge,
     pub slots_built: Gauge,
@@ -37,6 +39,8 @@ impl Default for Metrics {
         let paused =
             gauge("paused", "Paused sandboxes, with those that were paused for being idle");
         let standbys = gauge("standbys", "Clones that wait to be handed out");
+        let browsers = gauge("browsers", "Running browsers");
+        let browser_agents = gauge("browser_agents", "Sandboxes that have a seat in a browser");
         let ready_slots = gauge("ready_slots", "Clean slots that wait for a VMM");
         let slots = gauge("slots", "Slots in any state");
         let slots_built = gauge("slots_built", "Slots built since the start, as opposed to reused");
@@ -59,6 +63,8 @@ impl Default for Metrics {
             ended,
             sandboxes,
             standbys,
+            browsers,
+            browser_agents,
             ready_slots,
             slots,
             slots_built,

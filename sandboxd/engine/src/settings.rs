@@ -15,6 +15,7 @@ pub struct Settings {
     pub pool: PoolSettings,
     pub limits: Limits,
     pub builds: BuildSettings,
+    pub browser: browser_pool::Settings,
 }
 
 /// The shape of the `base` template.
@@ -199,6 +200,6 @@ impl Settings {
             self.builds.max_upload_mib <= self.builds.cache_mib,
             "builds.max_upload_mib may be at most builds.cache_mib"
         );
-        Ok(())
+        self.browser.check()
     }
 }

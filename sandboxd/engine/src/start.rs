@@ -101,6 +101,7 @@ impl Engine {
 
 fn persona(record: &SandboxRecord) -> Persona {
     let ours = [
+        ("BROWSER_CDP_URL", &*format!("http://{}", guest_protocol::BROWSER)),
         ("E2B_SANDBOX", "true"),
         ("E2B_SANDBOX_ID", &record.id),
         ("E2B_TEMPLATE_ID", &record.template_id),

@@ -1,10 +1,13 @@
-//! Each slot's cgroup, on hosts with cgroup v2 and on hybrid ones.
+//! Each jail's cgroup, on hosts with cgroup v2 and on hybrid ones.
 
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::process::Process;
 
 const ROOT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
@@ -12,6 +15,8 @@ const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 /// kill it with the service.
 const TRACKING: [&str; 2] = ["unified", "systemd"];
 const CPU_PERIOD_MICROS: u64 = 100_000;
+pub const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
@@ -104,6 +109,53 @@ impl Cgroup {
         pids.sort_unstable();
         pids.dedup();
         pids
+    }
+
+    pub fn processes(&self) -> Vec<Process> {
+        let mut processes: Vec<_> =
+            self.pids().into_iter().filter_map(|pid| Process::open(pid).ok()).collect();
+        // A pid may have passed to a stranger before it was opened.
+        let members = self.pids();
+        processes.retain(|process| members.contains(&process.pid));
+        processes
+    }
+
+    /// Ends every process.
+    pub async fn empty(&self) -> Result<()> {
+        let started = Instant::now();
+        while !self.pids().is_empty() {
+            ensure!(started.elapsed() < KILL_TIMEOUT, "a process in it won't die");
+            self.processes().iter().for_each(Process::kill);
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        Ok(())
+    }
+
+    pub async fn destroy(&self) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            self.empty().await?;
+            let cgroup = self.clone();
+            match tokio::task::spawn_blocking(move || cgroup.remove()).await? {
+                Ok(()) => return Ok(()),
+                // The kernel may still be taking a dead process out.
+                Err(_) if started.elapsed() < KILL_TIMEOUT => {
+                    tokio::time::sleep(POLL_INTERVAL).await
+                }
+                Err(error) => return Err(error).context("removing its cgroup"),
+            }
+        }
+    }
+
+    /// Its anonymous and shared memory.
+    pub fn held_bytes(&self) -> u64 {
+        let text = fs::read_to_string(self.file("memory.stat")).unwrap_or_default();
+        let counts = text.lines().filter_map(|line| line.split_once(' '));
+        // The first has one name in each version.
+        counts
+            .filter(|(name, _)| ["anon", "rss", "shmem"].contains(name))
+            .filter_map(|(_, bytes)| bytes.parse::<u64>().ok())
+            .sum()
     }
 
     pub fn limit(&self, limits: Limits) -> Result<()> {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use landlock::{
     ABI, Access, AccessFs, BitFlags, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_rules,
 };
-use rustix::process::{Gid, Uid};
+use rustix::process::{Gid, Resource, Rlimit, Uid, setrlimit};
 use rustix::thread::{self, CapabilitySet};
 
 use crate::seccomp;
@@ -32,6 +32,11 @@ pub fn close_from(first: u32) -> io::Result<()> {
         return Err(io::Error::last_os_error());
     }
     Ok(())
+}
+
+pub fn limit(resource: Resource, most: u64) -> Result<()> {
+    setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })
+        .with_context(|| format!("limiting {resource:?} to {most}"))
 }
 
 pub fn clear_bounding_set() -> io::Result<()> {

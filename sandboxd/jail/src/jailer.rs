@@ -9,20 +9,21 @@ use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use landlock::AccessFs;
-use rustix::fs::{CWD, FileType, Mode, mknodat};
-use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags};
-use rustix::process::{Resource, Rlimit, setrlimit};
-use rustix::thread::UnshareFlags;
+use rustix::fs::CWD;
+use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags};
+use rustix::process::Resource;
 use sandboxd_net::channel;
 use serde::{Deserialize, Serialize};
 
+use crate::confine::{self, limit};
 use crate::mount::Target;
-use crate::{confine, seccomp};
+use crate::root::{self, restrict_mount};
+use crate::seccomp;
 
 /// The hidden subcommand that must call [`run_jailer`].
 pub const JAILER_COMMAND: &str = "jailer";
@@ -33,7 +34,7 @@ pub mod inside {
     pub const TEMPLATE: &str = "/template";
     /// The slot's own files.
     pub const VM: &str = "/vm";
-    pub const DEV: &str = "/dev";
+    pub const DEV: &str = crate::root::DEV;
     /// A small tmpfs, for the VMM to write its state to.
     pub const SAVING: &str = "/dev/saving";
     pub const LIBRARIES: &str = "/lib";
@@ -69,13 +70,7 @@ pub fn run_jailer() -> Result<Infallible> {
     let daemon = std::io::stdin();
     let (setup, _): (Setup, _) = channel::receive(&daemon)?;
 
-    for cgroup in &setup.cgroups {
-        fs::write(cgroup.join("cgroup.procs"), "0")
-            .with_context(|| format!("joining {}", cgroup.display()))?;
-    }
-    rustix::process::setsid()?;
-    unshare().context("creating namespaces")?;
-    rustix::system::sethostname(b"jail")?;
+    root::leave_host(&setup.cgroups)?;
     enter_root(&setup).context("building the root")?;
     for (resource, most) in
         [(Resource::Core, 0), (Resource::Nofile, MAX_OPEN_FILES), (Resource::Msgqueue, 0)]
@@ -109,46 +104,20 @@ pub fn run_jailer() -> Result<Infallible> {
     Err(vmm.exec()).with_context(|| format!("starting {}", go.program))
 }
 
-#[expect(unsafe_code, reason = "unshare is unsafe for some of its flags")]
-fn unshare() -> rustix::io::Result<()> {
-    let namespaces =
-        UnshareFlags::NEWNS | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS | UnshareFlags::NEWCGROUP;
-    // SAFETY: only unsharing the descriptor table can break Rust's assumptions.
-    unsafe { rustix::thread::unshare_unsafe(namespaces) }
-}
-
 fn enter_root(setup: &Setup) -> Result<()> {
-    let at = |path: &str| setup.root.join(path.trim_start_matches('/'));
-    mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    bind(&setup.root, &setup.root, MountFlags::RDONLY | MountFlags::NODEV)?;
-    bind(&setup.folder, &at(inside::VM), MountFlags::NODEV | MountFlags::NOEXEC)?;
+    let at = |path| root::at(&setup.root, path);
+    root::begin(&setup.root)?;
+    root::bind(&setup.folder, &at(inside::VM), MountFlags::NODEV | MountFlags::NOEXEC)?;
 
-    let dev = at(inside::DEV);
-    mount::mount("tmpfs", &dev, "tmpfs", MountFlags::empty(), c"mode=755,size=4k,nr_inodes=8")?;
-    for name in ["null", "urandom"].into_iter().chain(setup.kvm.then_some("kvm")) {
-        let host = rustix::fs::stat(format!("/dev/{name}"))
-            .with_context(|| format!("finding /dev/{name}"))?;
-        mknodat(
-            CWD,
-            dev.join(name),
-            FileType::CharacterDevice,
-            Mode::RUSR | Mode::WUSR,
-            host.st_rdev,
-        )?;
-        chown(dev.join(name), Some(setup.uid), Some(setup.uid))?;
-    }
-    let (saving, inert) =
-        (at(inside::SAVING), MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC);
+    let devices: Vec<_> =
+        ["null", "urandom"].into_iter().chain(setup.kvm.then_some("kvm")).collect();
+    root::add_devices(&setup.root, &devices, setup.uid)?;
+    let saving = at(inside::SAVING);
     fs::create_dir(&saving)?;
-    mount::mount("tmpfs", &saving, "tmpfs", inert, c"mode=700,size=32m,nr_inodes=8")?;
+    mount::mount("tmpfs", &saving, "tmpfs", root::INERT, c"mode=700,size=32m,nr_inodes=8")?;
     chown(&saving, Some(setup.uid), Some(setup.uid))?;
-    restrict_mount(&dev, MountFlags::RDONLY | MountFlags::NOEXEC)?;
-
-    // With both arguments equal, the old root ends up on top of the new one, and can be detached.
-    std::env::set_current_dir(&setup.root)?;
-    rustix::process::pivot_root(".", ".").context("pivot_root")?;
-    mount::unmount(".", UnmountFlags::DETACH)?;
-    Ok(std::env::set_current_dir("/")?)
+    restrict_mount(at(inside::DEV), MountFlags::RDONLY | MountFlags::NOEXEC)?;
+    root::pivot(&setup.root)
 }
 
 fn attach(tree: &OwnedFd, Target { path, is_shared }: &Target) -> rustix::io::Result<()> {
@@ -157,19 +126,4 @@ fn attach(tree: &OwnedFd, Target { path, is_shared }: &Target) -> rustix::io::Re
     mount::mount_change(path, MountPropagationFlags::PRIVATE)?;
     let access = if *is_shared { MountFlags::RDONLY } else { MountFlags::empty() };
     restrict_mount(path, access | MountFlags::NODEV | MountFlags::NOEXEC)
-}
-
-fn bind(source: &Path, target: &Path, flags: MountFlags) -> Result<()> {
-    mount::mount_bind(source, target)
-        .and_then(|()| restrict_mount(target, flags))
-        .with_context(|| format!("mounting {}", source.display()))
-}
-
-fn restrict_mount(path: impl AsRef<Path>, flags: MountFlags) -> rustix::io::Result<()> {
-    mount::mount_remount(path.as_ref(), flags | MountFlags::BIND | MountFlags::NOSUID, "")
-}
-
-fn limit(resource: Resource, most: u64) -> Result<()> {
-    setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })
-        .with_context(|| format!("limiting {resource:?} to {most}"))
 }

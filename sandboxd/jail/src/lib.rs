@@ -1,4 +1,4 @@
-//! Jails for VMMs, built ahead of need and reused.
+//! Jails for VMMs, built ahead of need and reused. Browsers get a [`cell`].
 //!
 //! A *slot* is a uid, a cgroup, a network namespace and a folder. A ready slot also has a process
 //! that waits inside all of those, in a root of its own, to become a VMM.
@@ -14,6 +14,7 @@
 //!
 //! Only cleaning makes a [`ReadySlot`], so a used slot can't be handed out.
 
+pub mod cell;
 mod cgroup;
 mod confine;
 mod jailer;
@@ -21,6 +22,7 @@ mod log;
 mod mount;
 mod pool;
 mod process;
+mod root;
 mod seccomp;
 mod slot;
 mod stock;

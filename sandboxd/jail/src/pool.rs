@@ -55,7 +55,7 @@ pub struct Pool {
     built: AtomicUsize,
 }
 
-fn parent_cgroup(folder: &Path) -> Result<Cgroup> {
+pub(crate) fn parent_cgroup(folder: &Path) -> Result<Cgroup> {
     let digest = Sha256::digest(folder.as_os_str().as_encoded_bytes());
     Ok(Cgroup::root()?.child(&format!("sandboxd-{}", data_encoding::HEXLOWER.encode(&digest[..6]))))
 }

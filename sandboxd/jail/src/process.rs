@@ -2,11 +2,16 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Result;
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
 };
+use rustix::thread::UnshareFlags;
+use sandboxd_net::Namespace;
 use tokio::io::unix::AsyncFd;
 
 #[derive(Debug)]
@@ -57,4 +62,23 @@ impl Process {
         // Only a parent has anything to collect.
         let _ = waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED);
     }
+}
+
+/// Starts the command as the first process of a new PID namespace. When that one dies, the kernel
+/// kills all others in it.
+#[expect(unsafe_code, reason = "unshare is unsafe for some of its flags")]
+pub async fn spawn_as_init(mut command: Command, namespace: Arc<Namespace>) -> Result<u32> {
+    let (sender, spawned) = tokio::sync::oneshot::channel();
+    // A thread can do this only once, so it gets one of its own.
+    std::thread::Builder::new().spawn(move || {
+        let child = namespace.enter(|| {
+            // SAFETY: only unsharing the descriptor table can break Rust's assumptions.
+            unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWPID) }?;
+            command.spawn()
+        });
+        // The command holds the child's end of the channel.
+        drop(command);
+        sender.send(child.map(|child| child.id()))
+    })?;
+    Ok(spawned.await??)
 }

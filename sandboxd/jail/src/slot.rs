@@ -10,12 +10,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use sandboxd_net::Namespace;
 
-use crate::cgroup::Cgroup;
-use crate::process::Process;
+use crate::cgroup::{Cgroup, POLL_INTERVAL};
 
 const LEASE_FILE: &str = "lease";
-const POLL_INTERVAL: Duration = Duration::from_millis(10);
-const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 const SOCKET_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Names one tenancy of one slot. After a restart, it tells a sandbox's own VMM from a later one.
@@ -62,24 +59,9 @@ impl Place {
         Some(Lease { slot: self.index, id })
     }
 
-    /// The processes in the cgroup.
-    pub fn processes(&self) -> Vec<Process> {
-        let mut processes: Vec<_> =
-            self.cgroup.pids().into_iter().filter_map(|pid| Process::open(pid).ok()).collect();
-        // A pid may have passed to a stranger before it was opened.
-        let members = self.cgroup.pids();
-        processes.retain(|process| members.contains(&process.pid));
-        processes
-    }
-
     /// Ends every process and removes every file.
     pub async fn empty(&self) -> Result<()> {
-        let started = Instant::now();
-        while !self.cgroup.pids().is_empty() {
-            ensure!(started.elapsed() < KILL_TIMEOUT, "a process in it won't die");
-            self.processes().iter().for_each(Process::kill);
-            tokio::time::sleep(POLL_INTERVAL).await;
-        }
+        self.cgroup.empty().await?;
         match tokio::fs::remove_dir_all(&self.folder).await {
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
                 Err(error).with_context(|| format!("removing {}", self.folder.display()))
@@ -89,19 +71,8 @@ impl Place {
     }
 
     pub async fn remove(&self) -> Result<()> {
-        let started = Instant::now();
-        loop {
-            self.empty().await?;
-            let cgroup = self.cgroup.clone();
-            match tokio::task::spawn_blocking(move || cgroup.remove()).await? {
-                Ok(()) => return Ok(()),
-                // The kernel may still be taking a dead process out.
-                Err(_) if started.elapsed() < KILL_TIMEOUT => {
-                    tokio::time::sleep(POLL_INTERVAL).await
-                }
-                Err(error) => return Err(error).context("removing its cgroup"),
-            }
-        }
+        self.empty().await?;
+        self.cgroup.destroy().await
     }
 }
 

@@ -13,7 +13,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use command_fds::{CommandFdExt, FdMapping};
-use rustix::thread::UnshareFlags;
 use sandboxd_net::Namespace;
 use sandboxd_net::channel::{self, Channel};
 use tokio::sync::mpsc::UnboundedSender;
@@ -23,7 +22,7 @@ use crate::jailer::{Go, JAILER_COMMAND, Setup, inside};
 use crate::log::Log;
 use crate::mount::Mount;
 use crate::pool::{Config, Job};
-use crate::process::Process;
+use crate::process::{Process, spawn_as_init};
 use crate::slot::{Lease, Place, Slot};
 
 /// What to run in a slot.
@@ -155,25 +154,6 @@ impl ReadySlot {
     }
 }
 
-/// Starts the command as the first process of a new PID namespace. When that one dies, the kernel
-/// kills all others in it.
-#[expect(unsafe_code, reason = "unshare is unsafe for some of its flags")]
-async fn spawn_as_init(mut command: Command, namespace: Arc<Namespace>) -> Result<u32> {
-    let (sender, spawned) = tokio::sync::oneshot::channel();
-    // A thread can do this only once, so it gets one of its own.
-    std::thread::Builder::new().spawn(move || {
-        let child = namespace.enter(|| {
-            // SAFETY: only unsharing the descriptor table can break Rust's assumptions.
-            unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWPID) }?;
-            command.spawn()
-        });
-        // The command holds the child's end of the channel, and the tap.
-        drop(command);
-        sender.send(child.map(|child| child.id()))
-    })?;
-    Ok(spawned.await??)
-}
-
 impl Jailed {
     fn new(
         slot: Slot,
@@ -205,7 +185,7 @@ impl Jailed {
             rustix::fs::stat(format!("/proc/{}/", process.pid))
                 .is_ok_and(|found| found.st_uid == place.uid)
         };
-        let mut processes = place.processes();
+        let mut processes = place.cgroup.processes();
         processes.sort_by_key(is_vmm);
         let Some(process) = processes.pop() else {
             return Ok(None);

@@ -22,12 +22,18 @@ pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok(rustix::net::socketpair(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)?)
 }
 
+/// It never waits, since the socket may be one that a less trusted process has chosen.
 pub fn send(socket: impl AsFd, message: &impl Serialize, fds: &[BorrowedFd]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
     let mut attached = SendAncillaryBuffer::new(&mut space);
     assert!(attached.push(SendAncillaryMessage::ScmRights(fds)), "too many descriptors");
     let json = serde_json::to_vec(message)?;
-    rustix::net::sendmsg(socket, &[IoSlice::new(&json)], &mut attached, SendFlags::NOSIGNAL)?;
+    rustix::net::sendmsg(
+        socket,
+        &[IoSlice::new(&json)],
+        &mut attached,
+        SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
+    )?;
     Ok(())
 }
 
@@ -74,5 +80,17 @@ impl Channel {
 
     pub async fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
         self.0.async_io(Interest::READABLE, |socket| receive(socket)).await
+    }
+
+    /// Closes it for both sides, whoever else holds it.
+    pub fn shut_down(&self) {
+        // It fails only if it is closed already.
+        let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both);
+    }
+
+    /// Resolves once the other side has closed it, and reads nothing.
+    pub async fn closed(&self) {
+        // Readiness for priority data, of which there is none, comes only with a hang-up.
+        let _ = self.0.ready(Interest::PRIORITY).await;
     }
 }

@@ -44,9 +44,7 @@ impl Namespace {
         })
         .await??;
 
-        let netlink = namespace.netlink()?;
-        let loopback = LinkUnspec::new_with_index(LOOPBACK_INDEX).up().build();
-        netlink.link().set(loopback).execute().await.context("bringing up loopback")?;
+        let netlink = namespace.bring_up_loopback().await?;
         let everything_is_local = RouteMessageBuilder::<Ipv4Addr>::new()
             .kind(RouteType::Local)
             .scope(RouteScope::Host)
@@ -54,6 +52,22 @@ impl Namespace {
             .build();
         netlink.route().add(everything_is_local).execute().await.context("adding the route")?;
         Ok(namespace)
+    }
+
+    /// A namespace with nothing but loopback.
+    pub async fn closed() -> Result<Self> {
+        let namespace = tokio::task::spawn_blocking(Self::empty)
+            .await?
+            .context("creating a network namespace")?;
+        namespace.bring_up_loopback().await?;
+        Ok(namespace)
+    }
+
+    async fn bring_up_loopback(&self) -> Result<Handle> {
+        let (netlink, loopback) =
+            (self.netlink()?, LinkUnspec::new_with_index(LOOPBACK_INDEX).up().build());
+        netlink.link().set(loopback).execute().await.context("bringing up loopback")?;
+        Ok(netlink)
     }
 
     /// Creates the tap. It goes, with its queue, counters and settings, when the VMM that holds

@@ -56,9 +56,18 @@ impl Namespace {
 
     /// Connects to a port of whichever guest is behind the tap.
     pub async fn connect(&self, port: u16) -> io::Result<TcpStream> {
+        self.dial(SocketAddrV4::new(GUEST_IP, port)).await
+    }
+
+    /// Connects to the egress process, for [`dial_by_name`](crate::egress::dial_by_name).
+    pub async fn connect_to_egress(&self) -> io::Result<TcpStream> {
+        self.dial(crate::egress::INTERCEPT).await
+    }
+
+    async fn dial(&self, address: SocketAddrV4) -> io::Result<TcpStream> {
         let socket = self.enter(TcpSocket::new_v4)?;
         socket.set_nodelay(true)?;
-        socket.connect(SocketAddrV4::new(GUEST_IP, port).into()).await
+        socket.connect(address.into()).await
     }
 
     /// Whether any socket is left, including one that is closed but still has data to send.

@@ -102,6 +102,7 @@ impl NewSandbox {
             retention_seconds: self
                 .paused_retention_seconds
                 .map_or(Ok(app.engine.default_retention()), check_retention)?,
+            own_browser: false,
         };
         if lifecycle.auto_resume && lifecycle.auto_pause == Some(Keep::Disk) {
             return Err(ApiError::bad_request(

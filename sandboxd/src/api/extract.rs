@@ -5,15 +5,16 @@ use std::time::Duration;
 
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
-use axum::http::StatusCode;
 use axum::http::request::Parts;
+use axum::http::uri::Authority;
+use axum::http::{StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use sandboxd_engine::Sandbox;
 use sandboxd_store::TeamId;
 use serde::de::DeserializeOwned;
 
 use super::ApiError;
-use crate::server::App;
+use crate::server::{App, FORWARDED_PROTO};
 
 const MAX_BODY_BYTES: usize = 1 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -62,6 +63,21 @@ impl FromRequestParts<Arc<App>> for Owned {
         let Team(team) = Team::from_request_parts(parts, app).await?;
         let Id(id) = Id::<String>::from_request_parts(parts, app).await?;
         Ok(Self(app.engine.sandbox(&team, &id).await?))
+    }
+}
+
+/// The scheme, host and port at which the caller has reached us.
+pub struct Origin(pub String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Origin {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let text = |name: &str| parts.headers.get(name).and_then(|value| value.to_str().ok());
+        let host = text(header::HOST.as_str()).and_then(|host| host.parse::<Authority>().ok());
+        let host = host.ok_or_else(|| ApiError::bad_request("the request has no valid Host"))?;
+        let scheme = if text(FORWARDED_PROTO) == Some("https") { "https" } else { "http" };
+        Ok(Self(format!("{scheme}://{host}")))
     }
 }
 

@@ -1,5 +1,6 @@
 //! E2B's control plane, and our own routes under `/sandboxd/v1/`.
 
+mod browser;
 mod builds;
 mod create;
 mod error;
@@ -78,6 +79,10 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/sandboxes/{id}/logs", get(logs::v1))
         .route("/v2/sandboxes/{id}/logs", get(logs::v2))
         .route("/sandboxd/v1/sandboxes/{id}/memory", get(metrics::memory))
+        .route("/sandboxd/v1/sandboxes/{id}/browser", post(browser::open))
+        .route("/sandboxd/v1/sandboxes/{id}/browser/{token}", get(browser::forward))
+        .route("/sandboxd/v1/sandboxes/{id}/browser/{token}/", get(browser::forward))
+        .route("/sandboxd/v1/sandboxes/{id}/browser/{token}/{*rest}", get(browser::forward))
         .fallback(unbuilt::no_route)
         .method_not_allowed_fallback(unbuilt::wrong_method)
         .with_state(app)

@@ -13,7 +13,6 @@ const FEATURES: &[(&str, &str)] = &[
     ("access-tokens", "access tokens"),
     ("admin", "E2B's admin routes"),
     ("api-keys", "managing keys over HTTP (use `sandboxd key`)"),
-    ("browser", "the shared browser"),
     ("nodes", "clusters"),
     ("secrets", "secrets"),
     ("teams", "E2B's team routes"),

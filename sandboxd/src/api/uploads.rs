@@ -8,9 +8,8 @@ use guest_protocol::secrets_match;
 use sandboxd_store::now;
 use serde_json::{Value, json};
 
-use super::extract::{Id, Team};
+use super::extract::{Id, Origin, Team};
 use super::{ApiError, Shared};
-use crate::server::FORWARDED_PROTO;
 
 const LINK_SECONDS: i64 = 3600;
 const CHUNK_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(120);
@@ -19,17 +18,13 @@ pub async fn link(
     app: Shared,
     Team(team): Team,
     Id((_, hash)): Id<(String, String)>,
-    headers: HeaderMap,
+    Origin(origin): Origin,
 ) -> Result<(StatusCode, Json<Value>), ApiError> {
     if hash.len() > 128 || !hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
         return Err(ApiError::bad_request("a hash of files has up to 128 letters and digits"));
     }
-    let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
-    let host = text(header::HOST.as_str())
-        .ok_or_else(|| ApiError::bad_request("the request has no Host"))?;
-    let scheme = if text(FORWARDED_PROTO) == Some("https") { "https" } else { "http" };
     let claim = format!("{}.{hash}.{}", team.as_str(), now().as_second() + LINK_SECONDS);
-    let url = format!("{scheme}://{host}/sandboxd/v1/uploads/{claim}.{}", sign(&app, &claim));
+    let url = format!("{origin}/sandboxd/v1/uploads/{claim}.{}", sign(&app, &claim));
     Ok((
         StatusCode::CREATED,
         Json(json!({"present": app.engine.has_upload(&team, &hash).await?, "url": url})),

@@ -1,8 +1,8 @@
 //! The command line, one file for each verb.
 
 mod doctor;
-mod egress;
 mod env;
+mod helper;
 mod key;
 mod pool;
 mod prepare;
@@ -38,7 +38,9 @@ pub enum Cli {
     #[command(hide = true, name = sandboxd_jail::JAILER_COMMAND)]
     Jailer,
     #[command(hide = true)]
-    Egress(egress::Egress),
+    Egress(helper::Egress),
+    #[command(hide = true)]
+    BrowserService(helper::Browser),
     #[command(hide = true, name = sandboxd_oci::UNPACK_COMMAND)]
     Unpack { order: String },
 }
@@ -56,6 +58,7 @@ impl Cli {
             Self::Unpack { order } => sandboxd_oci::run_unpacker(&order),
             Self::Jailer => match sandboxd_jail::run_jailer()? {},
             Self::Egress(egress) => egress.run(),
+            Self::BrowserService(browser) => browser.run(),
         }
         .map(|()| ExitCode::SUCCESS)
     }

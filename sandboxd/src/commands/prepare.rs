@@ -15,6 +15,9 @@ pub struct Prepare {
     /// Also build the files of code-interpreter-v1
     #[arg(long)]
     interpreter: bool,
+    /// Also fetch Chromium
+    #[arg(long)]
+    browser: bool,
 }
 
 impl Prepare {
@@ -30,6 +33,7 @@ impl Prepare {
             "kernel": Kernel::get(&cache, &debian)?.image(),
             "base": BASE.image(&cache, &debian)?,
             "interpreter": self.interpreter.then(|| INTERPRETER.image(&cache, &debian)).transpose()?,
+            "browser": self.browser.then(|| browser_pool::install(&cache, &debian)).transpose()?,
         });
         println!("{paths:#}");
         Ok(())

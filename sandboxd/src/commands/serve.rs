@@ -12,8 +12,8 @@ use sandboxd_runtime::{Host, Runtime};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{LogFormat, egress, require_root};
-use crate::config::{Config, HostOptions};
+use super::{LogFormat, helper, require_root};
+use crate::config::{BROWSER_UIDS, Config, HostOptions};
 use crate::data_dir::{DataDir, Endpoint};
 use crate::server::{self, App};
 use crate::tls;
@@ -76,7 +76,7 @@ impl Serve {
         let store = data.store().await?;
         data.ensure_first_key(&store).await?;
         if self.rebuild_templates {
-            store.forget_stock_templates().await?;
+            store.forget_baked_templates().await?;
         }
         let mut endpoint = endpoint(&config, socket.local_addr()?);
         let host = endpoint.domain.parse::<Authority>()?.host().to_ascii_lowercase();
@@ -88,7 +88,7 @@ impl Serve {
             store,
             runtime,
             egress: Egress::new(
-                egress::command(config.first_uid, self.log_format),
+                helper::Egress::command(config.first_uid, self.log_format),
                 config.egress.clone(),
             ),
             cache: config.cache(),
@@ -99,6 +99,8 @@ impl Serve {
             snapshots: data.snapshots(),
             pool: data.pool(),
             first_uid: config.first_uid + 1,
+            first_browser_uid: config.first_uid + BROWSER_UIDS,
+            browser_command: helper::Browser::launcher(self.log_format),
         })
         .await?;
 

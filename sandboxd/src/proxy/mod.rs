@@ -137,7 +137,10 @@ async fn exchange(
     if is_upgrade {
         let client =
             client.ok_or_else(|| Unreachable::Failed("it switched protocols unasked".into()))?;
-        tokio::spawn(splice(client, hyper::upgrade::on(&mut response), live.clone()));
+        let live = live.clone();
+        tokio::spawn(splice(client, hyper::upgrade::on(&mut response), async move {
+            live.ended().await
+        }));
     }
     headers::for_client(response.headers_mut(), target, is_upgrade);
     // An HTTP/1.0 server in the guest is no reason to close the client's connection.
@@ -145,13 +148,13 @@ async fn exchange(
     Ok(response.map(Body::new))
 }
 
-async fn splice(client: OnUpgrade, guest: OnUpgrade, live: Arc<Live>) {
+pub async fn splice(client: OnUpgrade, guest: OnUpgrade, end: impl Future<Output = ()>) {
     let Ok((client, guest)) = tokio::try_join!(client, guest) else {
         return;
     };
     let (mut client, mut guest) = (TokioIo::new(client), TokioIo::new(guest));
     tokio::select! {
         _ = tokio::io::copy_bidirectional(&mut client, &mut guest) => {}
-        () = live.ended() => {}
+        () = end => {}
     }
 }

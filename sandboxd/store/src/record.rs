@@ -80,6 +80,8 @@ pub struct Lifecycle {
     /// The timeout that it was created with.
     pub timeout_seconds: u32,
     pub retention_seconds: Option<u32>,
+    /// Whether it shares its browser with no other sandbox.
+    pub own_browser: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

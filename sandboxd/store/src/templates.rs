@@ -1,4 +1,4 @@
-//! The templates that the daemon builds by itself: the stock ones, and any one in another size.
+//! *Baked* templates, which the daemon builds by itself: the stock ones, and any one in another size.
 
 use anyhow::Result;
 
@@ -18,7 +18,7 @@ impl Store {
         Ok(query.fetch_optional(&self.readers).await?)
     }
 
-    pub async fn stock_templates(&self) -> Result<Vec<TemplateRecord>> {
+    pub async fn baked_templates(&self) -> Result<Vec<TemplateRecord>> {
         let query =
             sqlx::query_as("SELECT id, build_id, fingerprint FROM templates WHERE team_id IS NULL");
         Ok(query.fetch_all(&self.readers).await?)
@@ -30,13 +30,13 @@ impl Store {
     }
 
     /// Their builds stay for as long as a sandbox or a snapshot uses them.
-    pub async fn forget_stock_templates(&self) -> Result<()> {
+    pub async fn forget_baked_templates(&self) -> Result<()> {
         sqlx::query("DELETE FROM templates WHERE team_id IS NULL").execute(&self.durable).await?;
         Ok(())
     }
 
     /// The build's files must be on disk, and synced, before this.
-    pub async fn put_stock_template(&self, record: &TemplateRecord) -> Result<()> {
+    pub async fn put_baked_template(&self, record: &TemplateRecord) -> Result<()> {
         sqlx::query(
             "INSERT INTO templates (id, build_id, fingerprint) VALUES ($1, $2, $3) \
              ON CONFLICT (id) DO UPDATE SET build_id = $2, fingerprint = $3",

@@ -6,18 +6,17 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use guest_image::digest;
-use guest_protocol::Copy;
 use sandboxd_oci::Room;
 use sandboxd_snapshot::{Defaults, Manifest, Recipe, Shape, Snapshot, Template};
 use sandboxd_store::{BuildRecord, now};
-use serde::Serialize;
 use tokio::task::spawn_blocking;
 
+use super::Plan;
 use super::cache::{CachedFile, Scratch, upload_key};
 use super::log::Log;
 use super::scope::Scope;
+use super::work::Work;
 use super::workbench::Workbench;
-use super::{Plan, Step};
 use crate::Engine;
 use crate::admission::Reservation;
 use crate::guest::Script;
@@ -25,28 +24,8 @@ use crate::templates::fingerprint;
 
 /// Each is a PCI device, of which a guest has 31.
 const MAX_LAYERS: usize = 16;
-const ADD_ACCOUNT: &str = concat!(include_str!("account.sh"), "set -e; add_account \"$1\"");
 /// As on E2B.
 const USUAL_READY: &str = "sleep 20";
-
-/// What takes a VM. All that decides its result is in here, so this is also its key in the cache.
-#[derive(Debug, Serialize)]
-pub enum Work {
-    Bash {
-        defaults: Defaults,
-        text: String,
-    },
-    /// One of our own scripts.
-    Shell {
-        defaults: Defaults,
-        text: String,
-        argument: String,
-    },
-    Copy {
-        copy: Copy,
-        upload: Option<String>,
-    },
-}
 
 pub struct Builder<'a> {
     pub engine: &'a Arc<Engine>,
@@ -98,7 +77,7 @@ impl<'a> Builder<'a> {
             log.begin(index + 1);
             builder.is_forced |= is_forced;
             let title = format!("[{}/{}] {step}", index + 1, plan.steps.len());
-            match builder.interpret(step) {
+            match Work::of(step, &mut builder.scope) {
                 Ok(Some(work)) => builder.work(&title, work).await?,
                 other => {
                     log.say(&title);
@@ -110,69 +89,6 @@ impl<'a> Builder<'a> {
         let built = builder.finish(plan).await?;
         log.say(&format!("Built {} in {:.1?}", build.name, started.elapsed()));
         Ok(built)
-    }
-
-    fn interpret(&mut self, step: &Step) -> Result<Option<Work>> {
-        let (scope, mut defaults) = (self.scope.clone(), self.scope.for_steps());
-        Ok(match step {
-            Step::Run { command, user } => {
-                defaults.user = user.clone().unwrap_or(defaults.user);
-                Some(Work::Bash { defaults, text: command.clone() })
-            }
-            Step::Copy { source, destination, owner, mode, upload } => {
-                let owner =
-                    owner.as_deref().map_or(Ok(defaults.user), |owner| scope.expand(owner))?;
-                let copy = Copy {
-                    source: source.clone(),
-                    destination: scope.path(destination)?,
-                    owner,
-                    mode: *mode,
-                };
-                Some(Work::Copy { copy, upload: Some(upload.clone()) })
-            }
-            Step::Env(pairs) => {
-                self.scope.env.extend(scope.evaluate(pairs)?);
-                None
-            }
-            Step::Arg(pairs) => {
-                self.scope.args.extend(scope.evaluate(pairs)?);
-                None
-            }
-            Step::Workdir(text) => {
-                let destination = scope.path(text)?;
-                self.scope.workdir = Some(format!("/{}", destination.trim_matches('/')));
-                let copy =
-                    Copy { source: ".".into(), destination, owner: defaults.user, mode: None };
-                (copy.destination != "/").then_some(Work::Copy { copy, upload: None })
-            }
-            Step::User(text) => {
-                let user = scope.expand(text)?;
-                let is_plain = |part: &str| {
-                    part.starts_with(|first| first != '-' && first != '.')
-                        && part
-                            .bytes()
-                            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-                };
-                ensure!(
-                    user.splitn(2, ':').all(is_plain),
-                    "'{user}' is not a user, or a user, a colon and a group"
-                );
-                let name = user.split(':').next().unwrap_or_default().to_owned();
-                self.scope.user = Some(user);
-                let may_be_new =
-                    !["root", "user"].contains(&&*name) && name.parse::<u32>().is_err();
-                let defaults = Defaults {
-                    user: "0:0".into(),
-                    workdir: Some("/".into()),
-                    env: Default::default(),
-                };
-                may_be_new.then_some(Work::Shell {
-                    defaults,
-                    text: ADD_ACCOUNT.into(),
-                    argument: name,
-                })
-            }
-        })
     }
 
     pub(super) async fn work(&mut self, title: &str, work: Work) -> Result<()> {

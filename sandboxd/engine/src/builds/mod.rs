@@ -12,6 +12,7 @@ mod log;
 mod parent;
 mod plan;
 mod scope;
+mod work;
 mod workbench;
 
 use std::collections::HashMap;

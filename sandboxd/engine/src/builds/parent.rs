@@ -6,11 +6,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use sandboxd_oci::{Gate, Image, Kind, Repository, Source, unpack};
-use sandboxd_snapshot::Defaults;
 use tokio_util::io::ReaderStream;
 
 use super::Parent;
-use super::builder::{Builder, Work};
+use super::builder::Builder;
+use super::work::Work;
 use crate::Name;
 
 const PROVISION: &str = concat!(include_str!("account.sh"), include_str!("provision.sh"));
@@ -50,13 +50,7 @@ impl Builder<'_> {
             _ => "reading the archive".into(),
         })?;
 
-        let defaults =
-            Defaults { user: "0:0".into(), workdir: Some("/".into()), env: Default::default() };
-        let provision = Work::Shell {
-            defaults,
-            text: PROVISION.into(),
-            argument: self.scope.workdir.clone().unwrap_or("/".into()),
-        };
+        let provision = Work::as_root(PROVISION, self.scope.workdir.clone().unwrap_or("/".into()));
         self.work("[base] Adding the account `user` and the usual tools", provision).await.map_err(
             |error| match format!("{error:#}").contains("starting '/bin/sh'") {
                 true => error

@@ -16,7 +16,6 @@ use sandboxd_runtime::{DISK_PATHS, Origin, State};
 use sandboxd_snapshot::{
     Defaults, Draft, GuestRam, Manifest, Memory, Shelf, Snapshot, Source, Template,
 };
-use sandboxd_store::Network;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tokio_util::io::ReaderStream;
@@ -25,8 +24,7 @@ use crate::Engine;
 use crate::guest::{Control, Say, Script};
 use crate::machine::Machine;
 use crate::metrics::Stopwatch;
-use crate::sandbox::rules;
-use crate::templates::BOOT_TIMEOUT;
+use crate::templates::{BOOT_TIMEOUT, boot_twice_at_most};
 
 /// Its fields are dropped in this order: the egress sockets must go before the slot does.
 #[derive(Debug)]
@@ -50,19 +48,12 @@ impl Workbench {
         fs::set_permissions(empty_disk, Permissions::from_mode(0o444))?;
         fs::hard_link(empty_disk, template.folder.join(&template.manifest.disk.file))?;
         let origin = Origin { disk, state: State::Off, ..Origin::of(template.clone()) };
-        let boot = async || {
-            timeout(BOOT_TIMEOUT, engine.cloner.restore(&origin, &mut Stopwatch::start())).await
+        let boot = || async {
+            timeout(BOOT_TIMEOUT, engine.cloner.restore(&origin, &mut Stopwatch::start())).await?
         };
-        let booted = match boot().await {
-            // Under nested emulation, a guest now and then resets as it boots.
-            Ok(Err(_)) => boot().await,
-            booted => booted,
-        };
-        let machine = booted.context("booting the build's VM")??.into_machine();
-        let _egress = engine
-            .egress
-            .attach(machine.vm.jailed.namespace(), &rules(&Network::default())?)
-            .await?;
+        let machine =
+            boot_twice_at_most(boot).await.context("booting the build's VM")?.into_machine();
+        let _egress = engine.attach_for_build(&machine).await?;
         Ok(Self { _egress, machine, template })
     }
 

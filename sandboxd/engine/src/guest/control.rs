@@ -72,7 +72,7 @@ impl Control {
     }
 
     /// A stream to a port on the guest's loopback, or none if nothing listens there.
-    pub(super) async fn tunnel(mut self, port: u16) -> Result<Option<Stream>> {
+    pub async fn tunnel(mut self, port: u16) -> Result<Option<Stream>> {
         let request = Request::get(format!("/tunnel/{port}"))
             .header(header::CONNECTION, "upgrade")
             .header(header::UPGRADE, "tcp");

@@ -4,6 +4,7 @@
 //! same address, so a connection made late would reach another tenant.
 
 use std::io::{self, IoSlice};
+use std::os::fd::OwnedFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -34,11 +35,18 @@ impl Link {
     }
 
     pub async fn connect(&self, port: u16) -> io::Result<Stream> {
-        let tcp = self
-            .cut
-            .run_until_cancelled(self.namespace.connect(port))
-            .await
-            .ok_or_else(ended)??;
+        self.open(self.namespace.connect(port)).await
+    }
+
+    pub async fn connect_to_egress(&self) -> io::Result<Stream> {
+        self.open(self.namespace.connect_to_egress()).await
+    }
+
+    async fn open(
+        &self,
+        connect: impl Future<Output = io::Result<TcpStream>>,
+    ) -> io::Result<Stream> {
+        let tcp = self.cut.run_until_cancelled(connect).await.ok_or_else(ended)??;
         socket2::SockRef::from(&tcp).set_tcp_keepalive(&KEEPALIVE)?;
         Ok(Stream { tcp, cut: Box::pin(self.cut.clone().cancelled_owned()) })
     }
@@ -62,6 +70,12 @@ impl Stream {
 
     pub fn close_gracefully(&self) -> io::Result<()> {
         socket2::SockRef::from(&self.tcp).set_linger(None)
+    }
+
+    /// Whoever takes it must close it when the guest ends.
+    pub fn hand_over(self) -> io::Result<OwnedFd> {
+        self.close_abruptly()?;
+        Ok(self.tcp.into_std()?.into())
     }
 
     fn live(&mut self, context: &mut Context) -> io::Result<Pin<&mut TcpStream>> {

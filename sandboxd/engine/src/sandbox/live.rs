@@ -1,5 +1,6 @@
 //! The way to a sandbox's VM, for as long as that one runs.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -8,26 +9,29 @@ use hyper::body::Incoming;
 use hyper::{Request, Response};
 use sandboxd_jail::inside;
 use sandboxd_snapshot::MemoryUse;
-use sandboxd_store::Network;
+use sandboxd_store::SandboxRecord;
 use serde::de::DeserializeOwned;
 
-use crate::Error;
+use super::Browser;
 use crate::guest::{Control, GuestBody, Http, Link, Unreachable};
 use crate::machine::Machine;
+use crate::{Engine, Error};
 
 const AGENT_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Debug)]
 pub struct Live {
+    pub browser: Arc<Browser>,
     link: Link,
     http: Http,
     pid: u32,
 }
 
 impl Live {
-    pub(super) fn new(machine: &Machine, network: &Network) -> Self {
+    pub(super) fn new(engine: &Engine, machine: &Machine, record: &SandboxRecord) -> Self {
         Self {
-            http: Http::new(machine.link.clone(), !network.hide_localhost_ports),
+            browser: Browser::new(engine.browsers.clone(), machine.link.clone(), record),
+            http: Http::new(machine.link.clone(), !record.network.hide_localhost_ports),
             link: machine.link.clone(),
             pid: machine.vm.jailed.pid(),
         }

@@ -12,6 +12,7 @@
 //! A pause or a resume that fails changes nothing. A change is in the database before it is
 //! acknowledged, so a daemon that dies loses none, and the next one adopts what runs.
 
+mod browser;
 mod live;
 mod policy;
 mod run;
@@ -28,6 +29,7 @@ use sandboxd_net::egress::Rules;
 use sandboxd_store::{Cause, Keep, Network, Paused, SandboxRecord};
 use tokio::sync::{mpsc, oneshot};
 
+pub use self::browser::Browser;
 pub use self::live::Live;
 pub(crate) use self::run::Run;
 pub(crate) use self::save::copied_memory;
@@ -75,6 +77,7 @@ enum Change {
     /// Only the fields on egress count.
     Egress(Network),
     Retention(Option<u32>),
+    OwnBrowser(bool),
 }
 
 impl Sandbox {
@@ -110,6 +113,11 @@ impl Sandbox {
 
     pub async fn set_retention(&self, seconds: Option<u32>) -> Result<(), Error> {
         self.change(Change::Retention(seconds)).await
+    }
+
+    /// Whether it is to have a browser to itself. Its next client finds it moved.
+    pub async fn set_own_browser(&self, is_own: bool) -> Result<(), Error> {
+        self.change(Change::OwnBrowser(is_own)).await
     }
 
     /// Returns once the snapshot would survive a power cut.

@@ -111,7 +111,7 @@ mod tests {
             retention_seconds: Option<u32>,
             events in prop::collection::vec((select(EVENTS), prop::bool::weighted(0.8)), 0..40),
         ) {
-            let lifecycle = Lifecycle { auto_pause, auto_resume, retention_seconds, timeout_seconds: 1 };
+            let lifecycle = Lifecycle { auto_pause, auto_resume, retention_seconds, ..Lifecycle::default() };
             let (mut record, mut was_saved) = (SandboxRecord { lifecycle, ..SandboxRecord::default() }, false);
             for (event, succeeds) in events {
                 prop_assert_eq!(decide(&record, Event::Kill), Move::End);

@@ -1,5 +1,6 @@
 //! One run of a sandbox, from a start of its VM to the end of that VM, and the watch on it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
@@ -8,7 +9,7 @@ use sandboxd_net::egress::Attachment;
 use sandboxd_store::Network;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::rules;
+use super::{Browser, rules};
 use crate::Engine;
 use crate::machine::Machine;
 
@@ -69,14 +70,19 @@ impl Run {
     }
 
     /// Looks after the VM until there is something to decide. It may be cancelled at any time.
-    pub async fn watch(&mut self, engine: &Engine, network: &Network) -> Finding {
+    pub async fn watch(
+        &mut self,
+        engine: &Engine,
+        network: &Network,
+        browser: &Arc<Browser>,
+    ) -> Finding {
         let seconds = |seconds: std::num::NonZeroU32| Duration::from_secs(seconds.get().into());
         let (patience, idle) = (
             seconds(engine.settings.limits.hung_seconds),
             engine.settings.pause.idle_seconds.map(seconds),
         );
         loop {
-            let vm = &self.machine.vm;
+            let (vm, is_detached) = (&self.machine.vm, self.egress.is_none());
             let ping = async {
                 sleep_until(self.answered_at + PING_INTERVAL.min(patience)).await;
                 // An order may have cut the last question short, and taken long itself.
@@ -98,10 +104,11 @@ impl Run {
                     }
                     (self.answered_at, self.asked_at) = (Instant::now(), None);
                 }
-                Some(()) = OptionFuture::from(self.egress.as_ref().map(Attachment::lost)) => {
-                    (self.egress, self.detached_at) = (None, Instant::now());
-                }
-                () = sleep_until(self.detached_at + REATTACH_DELAY), if self.egress.is_none() => {
+                Some(caller) = OptionFuture::from(self.egress.as_mut().map(Attachment::next_caller)) => match caller {
+                    Some(socket) => browser.take_caller(socket),
+                    None => (self.egress, self.detached_at) = (None, Instant::now()),
+                },
+                () = sleep_until(self.detached_at + REATTACH_DELAY), if is_detached => {
                     if let Ok(rules) = rules(network) {
                         self.egress = engine.attach(vm.jailed.namespace(), &rules).await;
                     }

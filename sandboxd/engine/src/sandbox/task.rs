@@ -9,7 +9,7 @@ use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use sandboxd_store::{Cause, Keep, Network, SandboxRecord};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::Instrument;
 
 use super::policy::{Event, Move, deadline, decide};
@@ -122,7 +122,10 @@ impl Task {
             *count -= 1;
             return Input::Order(order);
         }
-        let watch = self.run.as_mut().map(|run| Box::pin(run.watch(&self.engine, &record.network)));
+        let browser = self.sandbox.live().map(|live| live.browser.clone());
+        let watch = self.run.as_mut().zip(browser.as_ref());
+        let watch =
+            watch.map(|(run, browser)| Box::pin(run.watch(&self.engine, &record.network, browser)));
         tokio::select! {
             biased;
             Some(finding) = OptionFuture::from(watch) => match finding {
@@ -139,7 +142,15 @@ impl Task {
     }
 
     async fn react(&mut self, event: Event, cause: &'static str, reason: &str) -> ControlFlow<()> {
-        let done = match self.decide(event) {
+        let step = self.decide(event);
+        // Nobody is there to be told no. One that has a seat in a browser is not paused for idleness.
+        if matches!(step, Move::Leave | Move::Pause(..))
+            && event != Event::Idle
+            && let Err(error) = self.save_browser().await
+        {
+            tracing::warn!("its browser goes back to the state that was last saved: {error}");
+        }
+        let done = match step {
             Move::End => return self.end(cause, reason, || ()).await,
             Move::Leave => return self.leave(),
             Move::FallBack => return self.fall_back(reason).await,
@@ -194,6 +205,7 @@ impl Task {
             Change::EndAt(time) => record.end_at = time,
             Change::EndNoSoonerThan(time) => record.end_at = record.end_at.max(time),
             Change::Retention(seconds) => record.lifecycle.retention_seconds = seconds,
+            Change::OwnBrowser(is_own) => record.lifecycle.own_browser = is_own,
             Change::Egress(Network { allow_internet_access, allow_out, deny_out, .. }) => {
                 record.network =
                     Network { allow_internet_access, allow_out, deny_out, ..record.network };
@@ -201,8 +213,11 @@ impl Task {
             }
         }
         self.commit(record).await?;
+        if let Some(live) = self.sandbox.live() {
+            live.browser.desk().want_own(self.sandbox.record().lifecycle.own_browser);
+        }
         if let (Some(rules), Some(run)) = (new_rules, &mut self.run)
-            && let Some(egress) = &run.egress
+            && let Some(egress) = &mut run.egress
             && let Err(error) = egress.update(&rules).await
         {
             // The old rules go with the attachment, and the next one has the new.
@@ -218,6 +233,7 @@ impl Task {
             Move::Pause(keep, cause) => {
                 self.engine.check_quota(&record.team).await?;
                 self.engine.admission.check_disk()?;
+                self.save_browser().await?;
                 self.pause(What::Settled(keep, ASKED_PATIENCE), cause, None).await
             }
             Move::Own(keep) => self.own(keep).await,
@@ -258,6 +274,7 @@ impl Task {
             }
             self.resume(Keep::Memory, 0).await?;
         }
+        self.save_browser().await?;
         match &mut self.run {
             Some(run) => {
                 run.save(
@@ -269,6 +286,20 @@ impl Task {
                 .await
             }
             None => self.saved(),
+        }
+    }
+
+    /// Puts the browser's state on the guest's disk, where a snapshot gets it.
+    async fn save_browser(&self) -> Result<(), Error> {
+        let Some(browser) = self.sandbox.live().map(|live| live.browser.clone()) else {
+            return Ok(());
+        };
+        // Not a conflict, which E2B's clients would take for a sandbox that is paused already.
+        match timeout(ASKED_PATIENCE, browser.desk().save()).await {
+            Ok(saved) => saved.map_err(|error| Error::Busy(error.to_string())),
+            Err(_) => {
+                Err(Error::Busy(format!("the browser's state was not saved in {ASKED_PATIENCE:?}")))
+            }
         }
     }
 
@@ -294,9 +325,9 @@ impl Task {
     }
 
     pub fn publish_vm(&self) {
-        let network = &self.sandbox.record().network;
+        let record = self.sandbox.record();
         *self.sandbox.live.write() =
-            self.run.as_ref().map(|run| Arc::new(Live::new(&run.machine, network)));
+            self.run.as_ref().map(|run| Arc::new(Live::new(&self.engine, &run.machine, &record)));
     }
 
     /// Whoever has queued an order learns that it came too late.

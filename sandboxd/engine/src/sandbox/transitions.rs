@@ -32,8 +32,9 @@ impl Task {
         // From here on, traffic waits for the outcome.
         let live = self.sandbox.live.write().take();
         let is_wanted = cause == Cause::Idle
-            && (live.as_ref().is_some_and(|live| Arc::strong_count(live) > 1)
-                || !run.has_been_quiet());
+            && (live.as_ref().is_some_and(|live| {
+                Arc::strong_count(live) > 1 || live.browser.desk().is_seated()
+            }) || !run.has_been_quiet());
         if is_wanted {
             *self.sandbox.live.write() = live;
             return Ok(());

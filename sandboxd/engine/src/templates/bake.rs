@@ -9,9 +9,9 @@ use anyhow::{Context, Result, anyhow};
 use guest_protocol::Settle;
 use parking_lot::Mutex;
 use sandboxd_jail::inside;
+use sandboxd_net::egress::{Attachment, Rules};
 use sandboxd_runtime::{BootFiles, Origin, prepare_boot};
 use sandboxd_snapshot::{Defaults, Manifest, Recipe, Template, WorkingSet};
-use sandboxd_store::Network;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
@@ -19,7 +19,6 @@ use crate::Engine;
 use crate::guest::{Control, Say, Script, Session};
 use crate::machine::Machine;
 use crate::metrics::Stopwatch;
-use crate::sandbox::rules;
 
 /// Enough for a guest under nested emulation on a busy host.
 pub const BOOT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -35,16 +34,8 @@ impl Engine {
         layers: Vec<PathBuf>,
         say: Say<'_>,
     ) -> Result<Arc<Template>> {
-        let (template, started) = (self.library.draft(manifest, layers).await?, Instant::now());
-        let booted = match self.boot(&template).await {
-            // Under nested emulation, a guest now and then resets as it boots.
-            Err(error) if started.elapsed() < BOOT_TIMEOUT => {
-                tracing::warn!("booting once more: {error:#}");
-                self.boot(&template).await
-            }
-            booted => booted,
-        };
-        let (machine, control, written) = booted?;
+        let template = self.library.draft(manifest, layers).await?;
+        let (machine, control, written) = boot_twice_at_most(|| self.boot(&template)).await?;
         self.follow_recipe(&machine, control, &template.manifest, say).await?;
         let vm = &machine.vm;
         let save = async {
@@ -81,6 +72,11 @@ impl Engine {
         Ok((machine, control, written))
     }
 
+    /// Only the operator's limits apply to it.
+    pub(crate) async fn attach_for_build(&self, machine: &Machine) -> Result<Attachment> {
+        Ok(self.egress.attach(machine.vm.jailed.namespace(), &Rules::default()).await?)
+    }
+
     async fn follow_recipe(
         &self,
         machine: &Machine,
@@ -93,8 +89,7 @@ impl Engine {
             Some(user) => Defaults { user: user.clone(), workdir: recipe.workdir.clone(), ..usual },
             None => usual,
         };
-        let _egress =
-            self.egress.attach(machine.vm.jailed.namespace(), &rules(&Network::default())?).await?;
+        let _egress = self.attach_for_build(machine).await?;
         let patience = Duration::from_secs(self.settings.builds.ready_seconds.get().into());
         let steps = async {
             let session = machine.session(&mut control, &defaults).await?;
@@ -120,6 +115,20 @@ impl Engine {
             clone.warm(&template.manifest).await
         });
         Ok(WorkingSet::record(clone.await?.jailed().pid(), inside::TEMPLATE)?)
+    }
+}
+
+/// Under nested emulation, a guest now and then resets as it boots.
+pub async fn boot_twice_at_most<T, F: Future<Output = Result<T>>>(
+    boot: impl Fn() -> F,
+) -> Result<T> {
+    let started = Instant::now();
+    match boot().await {
+        Err(error) if started.elapsed() < BOOT_TIMEOUT => {
+            tracing::warn!("booting once more: {error:#}");
+            boot().await
+        }
+        booted => booted,
     }
 }
 

@@ -15,6 +15,7 @@ use sandboxd_store::TemplateRecord;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
+use super::variants::root_of;
 use super::{Served, fingerprint};
 use crate::standby::keep_stocked;
 use crate::{Engine, Error};
@@ -130,7 +131,7 @@ impl Engine {
             let layers = async {
                 if stock.parent.is_none() {
                     // Whatever has outdated `base` has outdated all that has a row.
-                    engine.store.forget_stock_templates().await?;
+                    engine.store.forget_baked_templates().await?;
                 }
                 Ok([parent, vec![spawn_blocking(move || stock.image(&cache, &debian)).await??]]
                     .concat())
@@ -192,7 +193,7 @@ impl Engine {
             let template =
                 self.bake(manifest, layers, &|line| tracing::debug!("{id}: {line}")).await?;
             self.store
-                .put_stock_template(&TemplateRecord {
+                .put_baked_template(&TemplateRecord {
                     id: id.into(),
                     build_id: template.id(),
                     fingerprint,
@@ -211,11 +212,9 @@ impl Engine {
             return Ok(());
         }
         let (rows, mut kept) =
-            (self.store.stock_templates().await?, self.store.tagged_folders().await?);
-        let is_orphan = |id: &str| {
-            let root = id.split('@').next().unwrap_or(id);
-            Stock::named(root).is_none() && !kept.contains(root)
-        };
+            (self.store.baked_templates().await?, self.store.tagged_folders().await?);
+        let is_orphan =
+            |id: &str| Stock::named(root_of(id)).is_none() && !kept.contains(root_of(id));
         served
             .iter()
             .filter(|served| is_orphan(&served.id))

@@ -43,8 +43,12 @@ impl Library {
     }
 
     pub fn open(&self, id: &str) -> Result<Arc<Template>> {
-        let mut held = self.held.lock();
-        Ok(held.hold(Template::open(self.folder.join(id))?))
+        let template = Template::open(self.folder.join(id))?;
+        let template = self.held.lock().hold(template);
+        // From here on it can't be removed, but it may have been since it was read.
+        let manifest = template.folder.join(files::MANIFEST);
+        fs::metadata(&manifest).with_context(|| format!("reading {}", manifest.display()))?;
+        Ok(template)
     }
 
     /// A new folder, with all that a guest boots from but its disk. Links share their pages.

@@ -6,6 +6,7 @@ use guest_image::Stock;
 use sandboxd_store::{BuildRecord, TeamId};
 
 use super::Served;
+use super::variants::OWN_SIZE;
 use crate::name::parse_tags;
 use crate::{DEFAULT_TAG, Engine, Error, Name};
 
@@ -42,7 +43,9 @@ impl Engine {
     }
 
     async fn built(self: &Arc<Self>, team: &TeamId, folder: &str) -> Result<Arc<Served>, Error> {
-        if let Some(served) = self.catalog.get(folder) {
+        if let Some(served) =
+            self.catalog.get(folder).or_else(|| self.catalog.get(&format!("{folder}{OWN_SIZE}")))
+        {
             return Ok(served);
         }
         let template = self.library.open(folder)?;

@@ -11,7 +11,12 @@ use crate::{Engine, Error};
 
 const LEAST_MEMORY_MIB: u32 = 256;
 /// Ends the id of one that stands in for a template whose state doesn't fit. It counts against no limit.
-const OWN_SIZE: &str = "@own";
+pub(super) const OWN_SIZE: &str = "@own";
+
+/// The id of the template of which `id` is a variant, or else `id` itself.
+pub(super) fn root_of(id: &str) -> &str {
+    id.split_once('@').map_or(id, |(root, _)| root)
+}
 
 impl Engine {
     /// The first create of a size waits for it to be built.
@@ -27,8 +32,7 @@ impl Engine {
         if shape == own {
             return Ok(usual);
         }
-        let root = usual.id.split('@').next().unwrap_or_default();
-        self.variant(team, root, usual.template.clone(), shape).await
+        self.variant(team, root_of(&usual.id), usual.template.clone(), shape).await
     }
 
     pub(crate) fn resized(
@@ -90,7 +94,7 @@ impl Engine {
 
     /// Removes the variant that was asked for longest ago, of those that nothing was started from.
     async fn make_room_for(&self, id: &str) -> Result<(), Error> {
-        let mut rows = self.store.stock_templates().await?;
+        let mut rows = self.store.baked_templates().await?;
         rows.retain(|row| row.id.contains('@') && !row.id.ends_with(OWN_SIZE));
         if id.ends_with(OWN_SIZE)
             || rows.len() < self.settings.limits.variants
@@ -103,7 +107,7 @@ impl Engine {
         let Some(row) = unused
             .min_by_key(|row| self.catalog.peek(&row.id).map(|served| *served.asked_at.lock()))
         else {
-            let root = &id[..=id.find('@').unwrap_or_default()];
+            let root = &format!("{}@", root_of(id));
             let built: Vec<_> = rows.iter().filter_map(|row| row.id.strip_prefix(root)).collect();
             return Err(Error::Invalid(format!(
                 "this server builds no more sizes (limits.variants); as cpuCount x memoryMB, it has the default and [{}]",

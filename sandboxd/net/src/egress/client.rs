@@ -1,7 +1,8 @@
 //! The daemon's side of the egress process.
 
+use std::collections::VecDeque;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::process::Command;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use tokio::process::Child;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use super::{INTERCEPT, Rules, Settings};
+use super::{INTERCEPT, MAX_CALLERS, Notice, Rules, Settings};
 use crate::Namespace;
 use crate::channel::{self, Channel};
 
@@ -48,7 +49,7 @@ impl Egress {
         let (ours, theirs) = channel::pair()?;
         let fds = [theirs.as_fd(), listener.as_fd(), datagrams.as_fd(), raw.as_fd()];
         self.send(Some((rules, &fds))).await?;
-        Channel::new(ours).map(Attachment)
+        Ok(Attachment { channel: Channel::new(ours)?, callers: VecDeque::new() })
     }
 
     async fn send(
@@ -81,22 +82,34 @@ impl Egress {
 }
 
 #[derive(Debug)]
-pub struct Attachment(Channel);
+pub struct Attachment {
+    channel: Channel,
+    /// Those that came during an update.
+    callers: VecDeque<OwnedFd>,
+}
 
 impl Attachment {
     /// Returns once the rules are in force, for open connections too. After an error, the
     /// attachment must be dropped.
-    pub async fn update(&self, rules: &Rules) -> io::Result<()> {
+    pub async fn update(&mut self, rules: &Rules) -> io::Result<()> {
         let exchange = async {
-            self.0.send(rules, &[]).await?;
-            self.0.receive::<()>().await.map(drop)
+            self.channel.send(rules, &[]).await?;
+            while let (Notice::Caller, sockets) = self.channel.receive().await? {
+                self.callers.extend(sockets);
+                self.callers.truncate(MAX_CALLERS);
+            }
+            Ok(())
         };
         timeout(REPLY_TIMEOUT, exchange).await?
     }
 
-    /// Resolves if the egress process dies. The guest has no way out until it is attached again.
-    pub async fn lost(&self) {
-        while self.0.receive::<()>().await.is_ok() {}
+    /// The guest's next connection to its browser. None if the egress process has died, and the
+    /// guest then has no way out until it is attached again.
+    pub async fn next_caller(&mut self) -> Option<OwnedFd> {
+        while self.callers.is_empty() {
+            self.callers.extend(self.channel.receive::<Notice>().await.ok()?.1);
+        }
+        self.callers.pop_front()
     }
 }
 

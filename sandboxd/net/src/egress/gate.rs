@@ -1,9 +1,10 @@
 //! What all of one sandbox's connections share: its rules and its caps.
 
 use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
 use super::dns::Resolver;
 use super::fence::Fence;
@@ -22,11 +23,13 @@ pub struct Gate {
     pub rules: watch::Sender<Rules>,
     pub outbound: Throttle,
     pub inbound: Throttle,
+    /// Takes the guest's connections to its browser.
+    pub callers: mpsc::Sender<OwnedFd>,
     connections: Arc<Semaphore>,
 }
 
 impl Gate {
-    pub fn new(host: Arc<Host>, rules: Rules) -> Self {
+    pub fn new(host: Arc<Host>, rules: Rules, callers: mpsc::Sender<OwnedFd>) -> Self {
         let rate = host.settings.max_mbit_per_second.get();
         Self {
             rules: watch::Sender::new(rules),
@@ -34,6 +37,7 @@ impl Gate {
             inbound: Throttle::new(rate),
             connections: Arc::new(Semaphore::new(host.settings.max_connections.get() as usize)),
             host,
+            callers,
         }
     }
 

@@ -7,6 +7,7 @@
 //! The root daemon only opens the sockets and passes them on, with the sandbox's rules. One
 //! unprivileged process parses whatever guests send, applies the rules and dials.
 
+mod by_name;
 mod client;
 mod dns;
 mod fence;
@@ -23,6 +24,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+pub use by_name::dial_by_name;
 pub use client::{Attachment, Egress};
 pub use fence::Fence;
 pub use rules::Rules;
@@ -30,6 +32,17 @@ pub use server::serve;
 
 /// Where, in each namespace, the guest's outbound traffic is delivered.
 pub(crate) const INTERCEPT: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 15001);
+
+/// How many of a guest's connections may wait, at each step on their way to its browser.
+const MAX_CALLERS: usize = 32;
+
+/// What the egress process says on a sandbox's channel.
+#[derive(Debug, Serialize, Deserialize)]
+enum Notice {
+    RulesInForce,
+    /// Comes with a connection that the guest has made to its browser's address.
+    Caller,
+}
 
 /// The operator's settings, which no sandbox's own rules can loosen.
 #[derive(Clone, Debug, Serialize, Deserialize)]

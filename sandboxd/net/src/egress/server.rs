@@ -1,19 +1,20 @@
 //! The egress process's main loop.
 //!
 //! The daemon sends one message for each sandbox: its rules, a channel of its own, and its three
-//! sockets. New rules come over that channel and are acknowledged once they are in force. When the
-//! channel closes, the sandbox's sockets and connections close.
+//! sockets. New rules come over that channel and are acknowledged once they are in force. The guest's
+//! connections to its browser go back over it. When it closes, the sandbox's sockets and connections close.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use tokio::net::{TcpListener, UdpSocket};
+use tokio::sync::mpsc;
 
 use super::dns::Resolver;
 use super::fence::Fence;
 use super::gate::{Gate, Host};
-use super::{Rules, Settings, tcp, udp};
+use super::{MAX_CALLERS, Notice, Rules, Settings, tcp, udp};
 use crate::channel::Channel;
 
 /// Serves the daemon at the other end of `socket`, until it goes away.
@@ -32,15 +33,18 @@ pub async fn serve(socket: OwnedFd) -> io::Result<()> {
         };
         // Descriptors go missing when this process is at its limit. The daemon then attaches anew.
         if let Ok(fds) = fds.try_into() {
-            tokio::spawn(serve_sandbox(Arc::new(Gate::new(host.clone(), rules)), fds));
+            tokio::spawn(serve_sandbox(host.clone(), rules, fds));
         }
     }
 }
 
 async fn serve_sandbox(
-    gate: Arc<Gate>,
+    host: Arc<Host>,
+    rules: Rules,
     [channel, listener, datagrams, raw]: [OwnedFd; 4],
 ) -> io::Result<()> {
+    let (callers, mut waiting) = mpsc::channel(MAX_CALLERS);
+    let gate = Arc::new(Gate::new(host, rules, callers));
     let channel = Channel::new(channel)?;
     let listener = TcpListener::from_std(listener.into())?;
     let datagrams = UdpSocket::from_std(datagrams.into())?;
@@ -48,11 +52,18 @@ async fn serve_sandbox(
         loop {
             let (rules, _): (Rules, _) = channel.receive().await?;
             gate.rules.send_replace(rules);
-            channel.send(&(), &[]).await?;
+            channel.send(&Notice::RulesInForce, &[]).await?;
+        }
+    };
+    let calls = async {
+        while let Some(caller) = waiting.recv().await {
+            // Or else the guest finds its connection closed.
+            let _ = channel.send(&Notice::Caller, &[caller.as_fd()]).await;
         }
     };
     tokio::select! {
         closed = updates => closed,
+        () = calls => Ok(()),
         () = tcp::accept(gate.clone(), listener) => Ok(()),
         () = udp::receive(gate.clone(), datagrams, raw) => Ok(()),
     }

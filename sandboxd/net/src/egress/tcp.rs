@@ -1,10 +1,12 @@
 //! Carries a guest's TCP connections. One that is refused, or fails, is reset.
 
 use std::io;
-use std::net::{SocketAddr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use guest_protocol::BROWSER;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
@@ -15,7 +17,7 @@ use tokio::time::timeout;
 use super::gate::Gate;
 use super::sniff::{Sniffed, sniff};
 use super::throttle::Throttle;
-use super::{Rules, dns};
+use super::{INTERCEPT, Rules, by_name, dns};
 
 const CHUNK_BYTES: usize = 64 << 10;
 /// What the kernel holds for a side that has stopped reading. That memory is the host's.
@@ -81,6 +83,14 @@ async fn carry(gate: &Gate, mut guest: Connection) -> io::Result<()> {
         guest.ended_well = true;
         return Ok(());
     }
+    if target == BROWSER {
+        let caller = guest.stream.as_fd().try_clone_to_owned()?;
+        guest.ended_well = gate.callers.try_send(caller).is_ok();
+        return Ok(());
+    }
+    if target == INTERCEPT {
+        return carry_by_name(gate, guest).await;
+    }
 
     let mut greeting = Vec::new();
     let (name, addresses) = if gate.allows(*target.ip()) {
@@ -99,17 +109,48 @@ async fn carry(gate: &Gate, mut guest: Connection) -> io::Result<()> {
         return Err(denied());
     };
 
-    let addresses: Vec<SocketAddr> =
-        addresses.into_iter().map(|ip| SocketAddrV4::new(ip, target.port()).into()).collect();
     let is_allowed = |rules: &Rules| {
         rules.allow_address(*target.ip())
             || name.as_ref().is_some_and(|name| rules.allow_domain(name))
     };
+    let carry =
+        async { relay(gate, guest, &greeting, dial(&addresses, target.port()).await?).await };
+    while_allowed(gate, is_allowed, carry).await
+}
+
+async fn carry_by_name(gate: &Gate, mut browser: Connection) -> io::Result<()> {
+    let (host, port) =
+        timeout(GREETING_TIMEOUT, by_name::read_request(&mut browser.stream)).await??;
+    let server = dial(&by_name::addresses(gate, &host).await, port).await?;
+    let SocketAddr::V4(target) = server.stream.peer_addr()? else {
+        return Err(denied());
+    };
+    let is_allowed = |rules: &Rules| rules.allow_address(*target.ip()) || rules.allow_domain(&host);
+    let carry = async {
+        browser.stream.write_u8(by_name::CONNECTED).await?;
+        relay(gate, browser, &[], server).await
+    };
+    while_allowed(gate, is_allowed, carry).await
+}
+
+async fn while_allowed(
+    gate: &Gate,
+    is_allowed: impl Fn(&Rules) -> bool,
+    carry: impl Future<Output = io::Result<()>>,
+) -> io::Result<()> {
     tokio::select! {
         biased;
         () = gate.revoked(is_allowed) => Err(denied()),
-        result = relay(gate, guest, &greeting, &addresses) => result,
+        result = carry => result,
     }
+}
+
+async fn dial(addresses: &[Ipv4Addr], port: u16) -> io::Result<Connection> {
+    if addresses.is_empty() {
+        return Err(denied());
+    }
+    let addresses: Vec<SocketAddr> = addresses.iter().map(|&ip| (ip, port).into()).collect();
+    Ok(Connection::new(timeout(DIAL_TIMEOUT, TcpStream::connect(&addresses[..])).await??))
 }
 
 async fn read_name(guest: &mut TcpStream, greeting: &mut Vec<u8>) -> io::Result<String> {
@@ -128,12 +169,8 @@ async fn relay(
     gate: &Gate,
     mut guest: Connection,
     greeting: &[u8],
-    addresses: &[SocketAddr],
+    mut server: Connection,
 ) -> io::Result<()> {
-    if addresses.is_empty() {
-        return Err(denied());
-    }
-    let mut server = Connection::new(timeout(DIAL_TIMEOUT, TcpStream::connect(addresses)).await??);
     for stream in [&guest.stream, &server.stream] {
         stream.set_nodelay(true)?;
         SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)?;

@@ -1,0 +1,295 @@
+//! Starts, shares and stops browsers.
+//!
+//! ```text
+//!  a sandbox finds no room --> open --- age, use or memory ---> retired
+//!                               | empty for the idle time,        | empty
+//!                               | or its place is needed          |
+//!                               '----------> stopped <------------'<-- a crash, from either
+//! ```
+//!
+//! A sandbox's own browser starts out retired.
+
+use std::os::fd::AsFd;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow};
+use guest_image::{Cache, Debian};
+use parking_lot::Mutex;
+use sandboxd_jail::Limits;
+use sandboxd_jail::cell::{Cell, Cells};
+use sandboxd_net::channel::{self, Channel};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::settings::mib;
+use crate::wire::Verdict;
+use crate::{Identity, Settings, install};
+
+const MAX_THREADS: u32 = 8192;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("this server has no browsers (browser.browsers)")]
+    Off,
+    #[error("your team has its {0} browsers, and none has room (browser.browsers_per_team)")]
+    TeamFull(u32),
+    #[error("this server has its {0} browsers, and none has room for you (browser.browsers)")]
+    Full(u32),
+    /// In the service's words.
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0:#}")]
+    Failed(#[from] anyhow::Error),
+}
+
+/// Makes commands that enter a cell and run [`serve`](crate::serve).
+pub struct Launcher(pub Box<dyn Fn() -> Command + Send + Sync>);
+
+impl std::fmt::Debug for Launcher {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.0().fmt(formatter)
+    }
+}
+
+#[derive(Debug)]
+pub struct Parts {
+    pub settings: Settings,
+    pub cache: Cache,
+    pub debian: Debian,
+    pub cells: Cells,
+    pub command: Launcher,
+    pub start_timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    pub browsers: usize,
+    pub agents: usize,
+}
+
+#[derive(Debug)]
+pub struct Pool {
+    parts: Parts,
+    browsers: Mutex<Vec<Arc<Browser>>>,
+    /// A burst waits for one browser, and doesn't start one each.
+    turn: tokio::sync::Mutex<()>,
+    closing: CancellationToken,
+    tasks: TaskTracker,
+}
+
+#[derive(Debug)]
+struct Browser {
+    team: String,
+    cell: Cell,
+    channel: Channel,
+    started: Instant,
+    tally: Mutex<Tally>,
+    changed: Notify,
+}
+
+#[derive(Debug, Default)]
+struct Tally {
+    seated: u32,
+    served: u32,
+    is_retired: bool,
+}
+
+/// A sandbox's place in a browser, until it is dropped.
+#[derive(Debug)]
+pub(crate) struct Place(Arc<Browser>);
+
+impl Place {
+    /// For a browser that has not answered.
+    pub fn condemn(&self) {
+        self.0.retire();
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.tally.lock().seated -= 1;
+        self.0.changed.notify_one();
+    }
+}
+
+impl Browser {
+    fn retire(&self) {
+        self.tally.lock().is_retired = true;
+        self.changed.notify_one();
+    }
+
+    fn is_worn(&self, settings: &Settings) -> bool {
+        self.started.elapsed().as_secs() >= settings.retire_seconds.into()
+            || self.tally.lock().served >= settings.retire_agents
+            || self.cell.memory_bytes() >= mib(settings.retire_memory_mib) as u64
+    }
+
+    fn admit(self: &Arc<Self>, settings: &Settings) -> Option<Place> {
+        let mut tally = self.tally.lock();
+        if tally.is_retired || tally.seated >= settings.agents {
+            return None;
+        }
+        (tally.seated, tally.served) = (tally.seated + 1, tally.served + 1);
+        Some(Place(self.clone()))
+    }
+
+    /// Retires it and says so, if nobody is in it.
+    fn retire_if_empty(&self) -> bool {
+        let mut tally = self.tally.lock();
+        tally.is_retired |= tally.seated == 0;
+        tally.seated == 0
+    }
+}
+
+impl Pool {
+    pub fn new(parts: Parts) -> Arc<Self> {
+        Arc::new(Self {
+            parts,
+            browsers: Mutex::default(),
+            turn: tokio::sync::Mutex::default(),
+            closing: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        })
+    }
+
+    pub fn counts(&self) -> Counts {
+        let browsers = self.browsers.lock();
+        let agents = browsers.iter().map(|browser| browser.tally.lock().seated as usize).sum();
+        Counts { browsers: browsers.len(), agents }
+    }
+
+    /// Returns when no browser is left.
+    pub async fn close(&self) {
+        self.closing.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    /// Returns the daemon's end of the seat's channel, which is closed if the browser has just died.
+    pub(crate) async fn seat(
+        self: &Arc<Self>,
+        team: &str,
+        is_own: bool,
+        identity: &Identity,
+    ) -> Result<(Place, Channel), Error> {
+        // In a task, so that a caller that gives up leaves no half of a browser.
+        let (pool, team) = (self.clone(), team.to_owned());
+        let placed = self.tasks.spawn(async move { pool.place(&team, is_own).await });
+        let place = placed.await.context("finding a browser")??;
+        let (ours, theirs) = channel::pair().context("making a channel")?;
+        let _ = place.0.channel.send(identity, &[theirs.as_fd()]).await;
+        Ok((place, Channel::new(ours).context("making a channel")?))
+    }
+
+    async fn place(self: &Arc<Self>, team: &str, is_own: bool) -> Result<Place, Error> {
+        let settings = &self.parts.settings;
+        if settings.browsers == 0 {
+            return Err(Error::Off);
+        }
+        if !is_own && let Some(place) = self.find_room(team) {
+            return Ok(place);
+        }
+        let _turn = self.turn.lock().await;
+        if !is_own && let Some(place) = self.find_room(team) {
+            return Ok(place);
+        }
+        if !self.make_room(settings.browsers_per_team, |browser| browser.team == team) {
+            return Err(Error::TeamFull(settings.browsers_per_team));
+        }
+        if !self.make_room(settings.browsers, |_| true) {
+            return Err(Error::Full(settings.browsers));
+        }
+        let browser = Arc::new(self.start(team).await?);
+        let place = browser.admit(settings).expect("it is new");
+        browser.tally.lock().is_retired = is_own;
+        self.browsers.lock().push(browser.clone());
+        self.tasks.spawn(self.clone().keep(browser));
+        Ok(place)
+    }
+
+    /// The oldest browsers are filled first, so that the others can drain.
+    fn find_room(&self, team: &str) -> Option<Place> {
+        let (browsers, settings) = (self.browsers.lock().clone(), &self.parts.settings);
+        browsers.iter().filter(|browser| browser.team == team).find_map(|browser| {
+            if browser.is_worn(settings) {
+                browser.retire();
+            }
+            browser.admit(settings)
+        })
+    }
+
+    /// Whether one more of that kind may start. An empty one gives way.
+    fn make_room(&self, most: u32, counts: impl Fn(&Browser) -> bool) -> bool {
+        let mut browsers = self.browsers.lock();
+        if browsers.iter().filter(|browser| counts(browser)).count() < most as usize {
+            return true;
+        }
+        let empty =
+            browsers.iter().position(|browser| counts(browser) && browser.retire_if_empty());
+        empty.map(|index| browsers.remove(index).retire()).is_some()
+    }
+
+    async fn start(&self, team: &str) -> anyhow::Result<Browser> {
+        let Parts { settings, cache, debian, cells, command, start_timeout } = &self.parts;
+        let (cache, debian) = (cache.clone(), debian.clone());
+        let installing = tokio::task::spawn_blocking(move || install(&cache, &debian));
+        let root = self
+            .closing
+            .run_until_cancelled(installing)
+            .await
+            .context("the daemon is stopping")???;
+        let limits = Limits {
+            memory_bytes: mib(settings.memory_mib) as u64,
+            millicores: settings.cpus * 1000,
+            threads: MAX_THREADS,
+        };
+        let (cell, channel) = cells.start(command.0(), root, limits).await?;
+        let greet = async {
+            channel.send(settings, &[]).await?;
+            let (verdict, _): (Verdict, _) =
+                channel.receive().await.context("its service ended; the daemon's log says why")?;
+            verdict.map_err(|why| anyhow!(why))
+        };
+        let late = |_| anyhow!("it did not answer in {start_timeout:?} (start.timeout_seconds)");
+        if let Err(error) = timeout(*start_timeout, greet).await.map_err(late).flatten() {
+            cell.remove().await;
+            return Err(error.context("starting a browser"));
+        }
+        tracing::info!(browser = cell.number(), pid = cell.pid(), "started a browser");
+        Ok(Browser {
+            team: team.to_owned(),
+            cell,
+            channel,
+            started: Instant::now(),
+            tally: Mutex::default(),
+            changed: Notify::new(),
+        })
+    }
+
+    async fn keep(self: Arc<Self>, browser: Arc<Browser>) {
+        let settings = &self.parts.settings;
+        let why = loop {
+            tokio::select! {
+                () = browser.cell.exited() => break "it has crashed",
+                () = self.closing.cancelled() => break "the daemon is stopping",
+                () = sleep(settings.idle()) => if browser.retire_if_empty() {
+                    break "it is idle";
+                },
+                () = browser.changed.notified() => {
+                    let is_done = browser.is_worn(settings) || browser.tally.lock().is_retired;
+                    if is_done && browser.retire_if_empty() {
+                        break "it is retired";
+                    }
+                }
+            }
+        };
+        browser.retire();
+        self.browsers.lock().retain(|other| !Arc::ptr_eq(other, &browser));
+        browser.cell.remove().await;
+        tracing::info!(browser = browser.cell.number(), "stopped a browser: {why}");
+    }
+}

@@ -1,0 +1,155 @@
+//! The methods that clients may call, and the URLs that they may open.
+//!
+//! `page_methods.txt` lists those that reach no further than the page, frame or worker of their
+//! session, or its context. They are passed on. Those that could reach further are in [`kind`], and
+//! the router has a rule for each. All others are refused, so one that a new Chromium adds is too.
+
+use std::collections::HashSet;
+use std::sync::LazyLock;
+
+use url::Url;
+
+use super::message::Fault;
+
+static PAGE_METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
+    let mut domain = "";
+    let words = include_str!("page_methods.txt").split_whitespace();
+    let methods = words.filter_map(|word| match word.strip_suffix(':') {
+        Some(name) => {
+            domain = name;
+            None
+        }
+        None => Some(format!("{domain}.{word}")),
+    });
+    methods.collect()
+});
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    /// Only for the session of a page, a frame or a worker.
+    Page,
+    /// It is safe once its ids have been checked.
+    Plain,
+    /// The same, once it names a context.
+    InContext,
+    Attach,
+    AttachToBrowser,
+    AutoAttach,
+    Close,
+    Contexts,
+    Detach,
+    Discover,
+    DisposeContext,
+    Downloads,
+    IgnoreCertificates,
+    NewContext,
+    NewTarget,
+    Targets,
+    Window,
+}
+
+pub fn kind(method: &str) -> Option<Kind> {
+    Some(match method {
+        "Browser.getVersion"
+        | "Browser.getWindowBounds"
+        | "Browser.setContentsSize"
+        | "Browser.setWindowBounds"
+        | "Target.activateTarget"
+        | "Target.closeTarget"
+        | "Target.getTargetInfo" => Kind::Plain,
+        "Browser.cancelDownload"
+        | "Browser.grantPermissions"
+        | "Browser.resetPermissions"
+        | "Browser.setPermission"
+        | "Storage.clearCookies"
+        | "Storage.getCookies"
+        | "Storage.setCookies" => Kind::InContext,
+        "Browser.close" => Kind::Close,
+        "Browser.getWindowForTarget" => Kind::Window,
+        "Browser.setDownloadBehavior" | "Page.setDownloadBehavior" => Kind::Downloads,
+        "Security.setIgnoreCertificateErrors" => Kind::IgnoreCertificates,
+        "Target.attachToBrowserTarget" => Kind::AttachToBrowser,
+        "Target.attachToTarget" => Kind::Attach,
+        "Target.createBrowserContext" => Kind::NewContext,
+        "Target.createTarget" => Kind::NewTarget,
+        "Target.detachFromTarget" => Kind::Detach,
+        "Target.disposeBrowserContext" => Kind::DisposeContext,
+        "Target.getBrowserContexts" => Kind::Contexts,
+        "Target.getTargets" => Kind::Targets,
+        "Target.setAutoAttach" => Kind::AutoAttach,
+        "Target.setDiscoverTargets" => Kind::Discover,
+        _ if PAGE_METHODS.contains(method) => Kind::Page,
+        _ => return None,
+    })
+}
+
+/// Chromium's own pages show the whole browser, and some crash it. `file:` is safe here because
+/// the service answers every such request.
+pub fn check_page_url(text: &str) -> Result<Url, Fault> {
+    let url = parse(text)?;
+    let is_open = match url.scheme() {
+        "http" | "https" | "data" | "file" => true,
+        "about" => url.path() == "blank",
+        "blob" | "view-source" => parse(url.path())
+            .map_or(url.path().starts_with("null/"), |inner| {
+                matches!(inner.scheme(), "http" | "https" | "file")
+            }),
+        _ => false,
+    };
+    if is_open { Ok(url) } else { Err(closed(text)) }
+}
+
+/// For a request whose URL is given after the service would have seen it.
+pub fn check_web_url(text: &str) -> Result<Url, Fault> {
+    Some(parse(text)?).filter(is_web).ok_or_else(|| closed(text))
+}
+
+pub fn is_web(url: &Url) -> bool {
+    matches!(url.scheme(), "http" | "https")
+}
+
+fn parse(text: &str) -> Result<Url, Fault> {
+    Url::parse(text)
+        .map_err(|error| Fault::refused(format!("Cannot navigate to invalid URL: {error}")))
+}
+
+fn closed(text: &str) -> Fault {
+    Fault::refused(format!("A shared browser does not open this kind of URL here: {text:.100}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn chromiums_own_pages_stay_closed_however_they_are_written() {
+        for url in [
+            "chrome://gpu",
+            " CHROME://inducebrowsercrashforrealz",
+            "chr\tome://quit",
+            "about:crash",
+            "view-source:chrome://gpu",
+            "view-source:view-source:about:gpu",
+            "blob:chrome://gpu/1",
+            "devtools://devtools/",
+            "filesystem:file:///temporary/",
+            "/etc/passwd",
+        ] {
+            assert!(check_page_url(url).is_err(), "{url}");
+        }
+        for url in
+            ["about:blank#a", "view-source:file:///a", "data:,a", "HTTP://localhost", "blob:null/1"]
+        {
+            assert!(check_page_url(url).is_ok(), "{url}");
+        }
+        assert!(check_web_url("file:///etc/passwd").is_err());
+    }
+
+    #[test]
+    fn no_method_that_spans_the_browser_is_listed_as_a_pages() {
+        for domain in ["Browser.", "Target.", "Tracing.", "SystemInfo.", "Extensions."] {
+            assert!(!PAGE_METHODS.iter().any(|method| method.starts_with(domain)), "{domain}");
+        }
+        assert_eq!(kind("Runtime.evaluate"), Some(Kind::Page));
+    }
+}

@@ -1,0 +1,247 @@
+//! Commands that Chromium has yet to answer, and what follows when it does.
+
+use serde::Deserialize;
+use serde_json::json;
+use serde_json::value::RawValue;
+
+use super::contexts::Context;
+use super::message::{Address, Incoming, Raw, field, parse};
+use super::target::Filter;
+use super::{AgentId, ClientId, Effect, Fault, Params, ROOT, Router, Target, raw};
+
+#[derive(Debug)]
+pub(super) struct Pending {
+    pub session: String,
+    pub asker: Asker,
+    pub then: Then,
+}
+
+#[derive(Debug)]
+pub(super) enum Asker {
+    Client(Call),
+    Service,
+    Nobody,
+}
+
+#[derive(Debug)]
+pub(super) struct Call {
+    pub client: ClientId,
+    pub agent: AgentId,
+    pub address: Address,
+    pub bytes: usize,
+}
+
+#[derive(Debug)]
+pub(super) enum Then {
+    Relay,
+    Replace(Raw),
+    AwaitAttaching,
+    KeepOwnTargets(Filter),
+    AddWindow(String),
+    AddContext(Box<Context>),
+    RemoveContext(String),
+    Detach { parent: String },
+}
+
+/// A hidden page's events come before the answer that names it. So from the first new target until
+/// that answer, all messages wait.
+#[derive(Debug)]
+pub(super) struct Hiding {
+    call: i64,
+    held: Vec<String>,
+}
+
+impl Router {
+    /// Opens a blank page of which no client hears. One such call may be open at a time.
+    pub fn call_hidden_page(&mut self, context: &str) -> i64 {
+        self.stop_hiding(None);
+        let call = self.call(
+            ROOT,
+            "Target.createTarget",
+            json!({"url": "about:blank", "browserContextId": context}),
+        );
+        self.hiding = Some(Hiding { call, held: Vec::new() });
+        call
+    }
+
+    pub fn hear_browser(&mut self, text: &str) {
+        let Ok(message) = serde_json::from_str::<Incoming>(text) else {
+            return tracing::debug!("the browser sent no message of CDP: {text:.200}");
+        };
+        if let Some(hiding) = &mut self.hiding {
+            if message.id == Some(hiding.call) && message.session == ROOT {
+                self.stop_hiding(
+                    message
+                        .result
+                        .and_then(|result| parse::<Params>(result)?.need("targetId").ok()),
+                );
+            } else if !hiding.held.is_empty()
+                || (message.method, message.session) == (Some("Target.targetCreated"), ROOT)
+            {
+                return hiding.held.push(text.to_owned());
+            }
+        }
+        match (message.id, message.method, message.params) {
+            // A renderer writes its own answers, and could put any id in them.
+            (Some(id), ..)
+                if self.pending.get(&id).is_some_and(|it| it.session == message.session) =>
+            {
+                self.settle(
+                    id,
+                    message.result.ok_or_else(|| {
+                        message
+                            .error
+                            .map_or_else(|| raw(Fault::refused("No answer")), ToOwned::to_owned)
+                    }),
+                );
+            }
+            (None, Some(method), Some(params)) => self.hear_event(message.session, method, params),
+            _ => {}
+        }
+    }
+
+    /// For a message that was not read whole, of which these are the two ends.
+    pub fn hear_oversized(&mut self, start: &str, end: &str) {
+        let id =
+            start.strip_prefix("{\"id\":").and_then(|rest| rest.split(',').next()?.parse().ok());
+        let Some((id, pending)) = id.and_then(|id| Some((id, self.pending.get(&id)?))) else {
+            return;
+        };
+        if pending.session == ROOT || end.contains(&pending.session) {
+            let most = self.settings.max_message_mib;
+            self.settle(
+                id,
+                Err(raw(Fault::refused(format!(
+                    "The answer is over {most} MiB (browser.max_message_mib)"
+                )))),
+            );
+        }
+    }
+
+    fn stop_hiding(&mut self, page: Option<String>) {
+        let held = self.hiding.take().map(|hiding| hiding.held).unwrap_or_default();
+        let created = held.iter().filter_map(|text| {
+            let event: Incoming = serde_json::from_str(text).ok()?;
+            let params: Params =
+                parse(event.params.filter(|_| event.method == Some("Target.targetCreated"))?)?;
+            Target::parse(&params.need::<Raw>("targetInfo").ok()?)
+        });
+        if let Some(page) = page {
+            // A page's tab is created just before it.
+            let tab =
+                created.take_while(|target| target.id != page).last().filter(|it| it.kind == "tab");
+            self.hidden.extend(tab.map(|tab| tab.id).into_iter().chain([page]));
+        }
+        held.iter().for_each(|text| self.hear_browser(text));
+    }
+
+    /// Chromium answers in order, so this follows the events of all the attaching that has been asked
+    /// for. Clients expect to have heard of a target by then.
+    pub(super) fn answer_after_attaching(&mut self, call: Call, result: Raw) {
+        self.send(
+            ROOT,
+            "Browser.getVersion",
+            json!({}),
+            Asker::Client(call),
+            Then::Replace(result),
+        );
+    }
+
+    pub(super) fn count_pending(&self, agent: AgentId, test: impl Fn(&Then) -> bool) -> usize {
+        let is_agents = |asker: &Asker| matches!(asker, Asker::Client(call) if call.agent == agent);
+        self.pending.values().filter(|it| is_agents(&it.asker) && test(&it.then)).count()
+    }
+
+    /// Chromium drops a session's commands with it, and clients know that.
+    pub(super) fn abandon_commands_on(&mut self, session: &str) {
+        let ids: Vec<_> = self
+            .pending
+            .iter()
+            .filter(|(_, it)| it.session == session)
+            .map(|(id, _)| *id)
+            .collect();
+        for id in ids {
+            if let Some(Pending { asker: Asker::Service, .. }) = self.take_pending(id) {
+                self.effects.push(Effect::Answer(id, Err("the page has closed".into())));
+            }
+        }
+    }
+
+    fn take_pending(&mut self, id: i64) -> Option<Pending> {
+        let pending = self.pending.remove(&id)?;
+        if let Asker::Client(call) = &pending.asker
+            && let Some(agent) = self.agents.get_mut(&call.agent)
+        {
+            (agent.commands, agent.bytes) = (agent.commands - 1, agent.bytes - call.bytes);
+        }
+        Some(pending)
+    }
+
+    fn settle(&mut self, id: i64, outcome: Result<&RawValue, Raw>) {
+        let Some(Pending { session, asker, then }) = self.take_pending(id) else {
+            return;
+        };
+        let read =
+            || outcome.as_ref().ok().and_then(|result| parse::<Params>(result)).unwrap_or_default();
+        let mut replacement = None;
+        let asker = match (&then, &outcome, asker) {
+            (Then::AwaitAttaching, Ok(result), Asker::Client(call)) => {
+                return self.answer_after_attaching(call, (*result).to_owned());
+            }
+            (.., asker) => asker,
+        };
+        match (then, &asker) {
+            (Then::Replace(result), _) => replacement = Some(result),
+            (Then::KeepOwnTargets(filter), Asker::Client(call)) => {
+                let mut infos: Vec<Raw> = read().need("targetInfos").unwrap_or_default();
+                infos.retain(|info| {
+                    Target::parse(info).is_some_and(|it| {
+                        self.owner(&it) == Some(call.agent) && filter.passes(&it.kind)
+                    })
+                });
+                replacement = Some(field("targetInfos", infos));
+            }
+            (Then::AddWindow(target), Asker::Client(call)) => {
+                if let (Ok(window), Some(agent)) =
+                    (read().need("windowId"), self.agents.get_mut(&call.agent))
+                {
+                    agent.windows.insert(window, target);
+                }
+            }
+            (Then::AddContext(context), _) => {
+                if let Ok(id) = read().need("browserContextId") {
+                    self.add_context(id, *context);
+                }
+            }
+            (Then::RemoveContext(id), _) => {
+                self.contexts.remove(&id);
+                self.effects.push(Effect::ContextGone(id));
+            }
+            (Then::Detach { parent }, _) => {
+                self.tell(&parent, "Target.detachFromTarget", json!({"sessionId": session}))
+            }
+            (
+                Then::Relay | Then::AwaitAttaching | Then::KeepOwnTargets(_) | Then::AddWindow(_),
+                _,
+            ) => {}
+        }
+        let outcome = outcome.map(|result| replacement.as_deref().unwrap_or(result));
+        match asker {
+            Asker::Client(Call { client, address, .. }) if self.clients.contains_key(&client) => {
+                let answer = outcome
+                    .map_or_else(|error| address.error(&error), |result| address.result(result));
+                self.effects.push(Effect::ToClient(client, answer));
+            }
+            Asker::Service => {
+                #[derive(Deserialize)]
+                struct Failure {
+                    message: String,
+                }
+                let why =
+                    |error: Raw| parse::<Failure>(&error).map(|it| it.message).unwrap_or_default();
+                self.effects.push(Effect::Answer(id, outcome.map(ToOwned::to_owned).map_err(why)));
+            }
+            Asker::Client(_) | Asker::Nobody => {}
+        }
+    }
+}

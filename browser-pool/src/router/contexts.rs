@@ -1,0 +1,214 @@
+//! Contexts: who owns each, where its traffic goes, and where its downloads do.
+
+use std::collections::VecDeque;
+
+use serde::Serialize;
+use serde_json::json;
+use url::Url;
+
+use super::allowlist::is_web;
+use super::answers::{Asker, Then};
+use super::message::{Params, raw};
+use super::{AgentId, ClientId, ROOT, Router, Target, keys};
+
+/// For each agent.
+pub const MAX_CONTEXTS: usize = 32;
+/// For each context. The most recent ones are kept.
+pub const MAX_ORIGINS: usize = 256;
+
+/// The only way out of a context.
+#[derive(Clone, Debug, Default)]
+pub struct Proxy {
+    /// One of the agent's listeners.
+    pub server: String,
+    /// The client's own proxy, if that is where the listener leads.
+    pub asked: Option<String>,
+}
+
+/// Where in its sandbox a client wants downloads.
+#[derive(Clone, Debug)]
+pub struct Saving {
+    pub folder: String,
+    pub is_named_by_guid: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Context {
+    pub agent: AgentId,
+    pub proxy: Proxy,
+    pub goes_with: Option<ClientId>,
+    pub is_disposed: bool,
+    /// The client that last set how it downloads.
+    pub downloads: Option<(ClientId, Option<Saving>)>,
+    /// Of the pages that it has shown.
+    pub origins: VecDeque<String>,
+}
+
+/// What there is to save of one.
+#[derive(Debug)]
+pub struct ContextView {
+    pub id: String,
+    pub proxy: Option<String>,
+    pub origins: Vec<String>,
+    pub urls: Vec<String>,
+}
+
+impl Router {
+    /// An agent's first is its default one. The answer is that of `Target.createBrowserContext`.
+    pub fn call_new_context(&mut self, agent: AgentId, proxy: Proxy) -> i64 {
+        self.new_context(agent, proxy, None, Asker::Service)
+    }
+
+    pub(super) fn new_context(
+        &mut self,
+        agent: AgentId,
+        proxy: Proxy,
+        goes_with: Option<ClientId>,
+        asker: Asker,
+    ) -> i64 {
+        // Chromium would otherwise reach `localhost` directly.
+        let params = json!({"proxyServer": proxy.server, "proxyBypassList": "<-loopback>"});
+        let context = Context {
+            agent,
+            proxy,
+            goes_with,
+            is_disposed: false,
+            downloads: None,
+            origins: VecDeque::new(),
+        };
+        self.send(
+            ROOT,
+            "Target.createBrowserContext",
+            params,
+            asker,
+            Then::AddContext(context.into()),
+        )
+    }
+
+    pub(super) fn add_context(&mut self, id: String, context: Context) {
+        let has_client =
+            context.goes_with.as_ref().is_none_or(|client| self.clients.contains_key(client));
+        match self.agents.get_mut(&context.agent).filter(|_| has_client) {
+            Some(agent) => {
+                if agent.default_context.is_empty() {
+                    agent.default_context = id.clone();
+                }
+                self.contexts.insert(id.clone(), context);
+                self.allow_downloads(&id, true, Asker::Nobody);
+            }
+            None => self.dispose(&id, Asker::Nobody),
+        }
+    }
+
+    /// It stays its owner's until the answer, so that clients hear its targets go.
+    pub(super) fn dispose(&mut self, id: &str, asker: Asker) {
+        if let Some(context) = self.contexts.get_mut(id) {
+            context.is_disposed = true;
+        }
+        let (params, then) = (json!({"browserContextId": id}), Then::RemoveContext(id.to_owned()));
+        self.send(ROOT, "Target.disposeBrowserContext", params, asker, then);
+    }
+
+    pub(super) fn allow_downloads(&mut self, id: &str, is_allowed: bool, asker: Asker) {
+        let params = json!({
+            "behavior": if is_allowed { "allowAndName" } else { "deny" },
+            "browserContextId": id,
+            "downloadPath": format!("{}/{id}", self.downloads),
+            "eventsEnabled": true,
+        });
+        self.send(ROOT, "Browser.setDownloadBehavior", params, asker, Then::Relay);
+    }
+
+    pub(super) fn undo_contexts_of(&mut self, client: &str) {
+        for id in keys(&self.contexts, |context| !context.is_disposed) {
+            let context = self.contexts.get_mut(&id).expect("it was just listed");
+            if context.goes_with.as_deref() == Some(client) {
+                self.dispose(&id, Asker::Nobody);
+            } else if context.downloads.take_if(|(setter, _)| setter == client).is_some() {
+                self.allow_downloads(&id, true, Asker::Nobody);
+            }
+        }
+    }
+
+    pub fn agent_of_context(&self, id: &str) -> Option<AgentId> {
+        self.contexts.get(id).map(|context| context.agent)
+    }
+
+    pub fn context_ids(&self) -> impl Iterator<Item = &String> {
+        self.contexts.keys()
+    }
+
+    pub fn saving(&self, context: &str) -> Option<Saving> {
+        self.contexts.get(context)?.downloads.as_ref()?.1.clone()
+    }
+
+    /// Tells the context's owner of a download. Once that is over, so are the pages that began it.
+    pub fn announce_download(&mut self, context: &str, method: &str, params: impl Serialize) {
+        let (owner, params) = (self.agent_of_context(context), raw(params));
+        for id in
+            keys(&self.sessions, |session| Some(session.agent) == owner && session.hears_downloads)
+        {
+            self.emit(&id, method, &params);
+        }
+        let read = |name| super::parse::<Params>(&params)?.get::<String>(name).ok()?;
+        if let (Some(guid), Some("completed" | "canceled")) =
+            (read("guid"), read("state").as_deref())
+        {
+            for id in keys(&self.sessions, |session| Some(session.agent) == owner) {
+                if self.sessions.get_mut(&id).is_some_and(|session| session.downloads.remove(&guid))
+                {
+                    self.emit(&id, "Page.downloadProgress", &params);
+                }
+            }
+        }
+    }
+
+    pub(super) fn note_visit(&mut self, page: &Target) {
+        if page.is_page() && self.owner(page).is_some() {
+            self.note_origin(&page.context, &page.url);
+        }
+    }
+
+    pub fn note_origin(&mut self, context: &str, url: &str) {
+        if let (Some(context), Some(origin)) = (self.contexts.get_mut(context), origin(url)) {
+            context.origins.retain(|other| *other != origin);
+            context.origins.push_front(origin);
+            context.origins.truncate(MAX_ORIGINS);
+        }
+    }
+
+    /// For one that has stored nothing. It stays if a page shows it now.
+    pub fn forget_origin(&mut self, context: &str, gone: &str) {
+        let is_shown = self
+            .pages()
+            .any(|page| page.context == context && origin(&page.url).as_deref() == Some(gone));
+        if let Some(context) = self.contexts.get_mut(context).filter(|_| !is_shown) {
+            context.origins.retain(|other| other != gone);
+        }
+    }
+
+    /// The contexts that outlast the agent's clients, its default one first.
+    pub fn lasting_contexts(&self, agent: AgentId) -> Vec<ContextView> {
+        let mut ids = keys(&self.contexts, |it| {
+            it.agent == agent && it.goes_with.is_none() && !it.is_disposed
+        });
+        ids.sort_by_key(|id| {
+            self.agents.get(&agent).is_none_or(|agent| agent.default_context != *id)
+        });
+        let view = |id: String| ContextView {
+            proxy: self.contexts[&id].proxy.asked.clone(),
+            origins: self.contexts[&id].origins.iter().cloned().collect(),
+            urls: self
+                .pages()
+                .filter(|page| page.context == id)
+                .map(|page| page.url.clone())
+                .collect(),
+            id,
+        };
+        ids.into_iter().map(view).collect()
+    }
+}
+
+fn origin(url: &str) -> Option<String> {
+    Url::parse(url).ok().filter(is_web).map(|url| url.origin().ascii_serialization())
+}

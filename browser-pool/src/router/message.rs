@@ -1,0 +1,279 @@
+//! CDP's messages. A command is taken apart and put together again, so that Chromium can't read
+//! another method or id in it than we did. Values that we don't look at stay as they were written.
+
+use std::collections::BTreeMap;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use serde_json::value::{RawValue, to_raw_value};
+
+/// Chromium's own limit is 300. What it can't parse it answers without an id.
+const MAX_DEPTH: usize = 256;
+const MAX_METHOD_BYTES: usize = 128;
+
+pub type Raw = Box<RawValue>;
+
+pub fn raw(value: impl Serialize) -> Raw {
+    to_raw_value(&value).expect("it has only strings as keys")
+}
+
+#[derive(Debug, PartialEq, Serialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Fault {
+    code: i32,
+    message: String,
+}
+
+impl Fault {
+    pub fn refused(message: impl Into<String>) -> Self {
+        Self { code: -32000, message: message.into() }
+    }
+
+    pub fn no_session() -> Self {
+        Self { code: -32001, message: "Session with given id not found.".into() }
+    }
+
+    pub fn no_method(method: &str, why: &str) -> Self {
+        Self { code: -32601, message: format!("'{method}' wasn't found: {why}") }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self { code: -32602, message: message.into() }
+    }
+
+    fn malformed(why: impl std::fmt::Display) -> Self {
+        Self { code: -32700, message: format!("The message is malformed: {why:.200}") }
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Params(BTreeMap<String, Raw>);
+
+impl Params {
+    pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Fault> {
+        let parsed = self.0.get(name).map_or(Ok(None), |value| serde_json::from_str(value.get()));
+        parsed.map_err(|error| {
+            Fault::invalid(format!("Invalid parameter {name}: {:.200}", error.to_string()))
+        })
+    }
+
+    pub fn need<T: DeserializeOwned>(&self, name: &str) -> Result<T, Fault> {
+        self.get(name)?.ok_or_else(|| Fault::invalid(format!("The parameter {name} is missing")))
+    }
+
+    pub fn is_true(&self, name: &str) -> Result<bool, Fault> {
+        Ok(self.get(name)? == Some(true))
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Serialize) {
+        self.0.insert(name.to_owned(), raw(value));
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.iter().map(|(name, value)| name.len() + value.get().len()).sum()
+    }
+}
+
+/// What an answer repeats of its command.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Address {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<i64>,
+    #[serde(rename = "sessionId", skip_serializing_if = "Option::is_none")]
+    pub session: Option<String>,
+}
+
+impl Address {
+    pub fn result(&self, result: &RawValue) -> String {
+        Outgoing { result: Some(result), ..self.envelope() }.text()
+    }
+
+    pub fn error(&self, error: &RawValue) -> String {
+        Outgoing { error: Some(error), ..self.envelope() }.text()
+    }
+
+    pub fn fault(&self, fault: &Fault) -> String {
+        self.error(&raw(fault))
+    }
+
+    fn envelope(&self) -> Outgoing<'_> {
+        Outgoing { id: self.id, session: self.session.as_deref(), ..Outgoing::default() }
+    }
+}
+
+#[derive(Debug)]
+pub struct Command {
+    pub address: Address,
+    pub method: String,
+    pub params: Params,
+}
+
+impl Command {
+    /// The error is the answer for the client.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let mut address = Address::default();
+        let mut read = || {
+            let fields: Params =
+                serde_json::from_str(text).map_err(|error| Fault::malformed(error.to_string()))?;
+            address.id = Some(fields.need("id")?);
+            address.session = fields.get::<String>("sessionId")?.filter(|id| !id.is_empty());
+            check_shape(text)?;
+            let method: String = fields.need("method")?;
+            if method.len() > MAX_METHOD_BYTES {
+                return Err(Fault::malformed("its method is too long"));
+            }
+            Ok((method, fields.get("params")?.unwrap_or_default()))
+        };
+        match read() {
+            Ok((method, params)) => Ok(Self { address, method, params }),
+            Err(fault) => Err(address.fault(&fault)),
+        }
+    }
+}
+
+/// Finds, in valid JSON, what Chromium would not take.
+fn check_shape(json: &str) -> Result<(), Fault> {
+    let (mut rest, mut depth) = (json, 0_usize);
+    while let Some(at) = rest.find(|c: char| "[]{}\"-".contains(c) || c.is_ascii_digit()) {
+        let (first, after) = (rest.as_bytes()[at], &rest[at + 1..]);
+        rest = match first {
+            b'"' => past_string(after),
+            b'[' | b'{' if depth == MAX_DEPTH => {
+                return Err(Fault::malformed(format!("it is nested over {MAX_DEPTH} deep")));
+            }
+            b'[' | b'{' => {
+                depth += 1;
+                after
+            }
+            b']' | b'}' => {
+                depth -= 1;
+                after
+            }
+            _ => {
+                let after =
+                    after.trim_start_matches(|c: char| c.is_ascii_digit() || "+-.eE".contains(c));
+                let number = &rest[at..rest.len() - after.len()];
+                if !number.parse().is_ok_and(f64::is_finite) {
+                    return Err(Fault::malformed("a number is out of range"));
+                }
+                after
+            }
+        };
+    }
+    Ok(())
+}
+
+fn past_string(mut rest: &str) -> &str {
+    while let Some((before, after)) = rest.split_once('"') {
+        let backslashes = before.len() - before.trim_end_matches('\\').len();
+        rest = after;
+        if backslashes % 2 == 0 {
+            break;
+        }
+    }
+    rest
+}
+
+/// An answer or an event from Chromium.
+#[derive(Debug, Deserialize)]
+pub struct Incoming<'a> {
+    pub id: Option<i64>,
+    pub method: Option<&'a str>,
+    #[serde(rename = "sessionId", default)]
+    pub session: &'a str,
+    #[serde(borrow)]
+    pub params: Option<&'a RawValue>,
+    #[serde(borrow)]
+    pub result: Option<&'a RawValue>,
+    #[serde(borrow)]
+    pub error: Option<&'a RawValue>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Outgoing<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub method: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub params: Option<&'a RawValue>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub result: Option<&'a RawValue>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<&'a RawValue>,
+    #[serde(rename = "sessionId", skip_serializing_if = "Option::is_none")]
+    pub session: Option<&'a str>,
+}
+
+impl Outgoing<'_> {
+    pub fn text(&self) -> String {
+        serde_json::to_string(self).expect("it has only strings as keys")
+    }
+}
+
+pub fn nothing() -> Raw {
+    raw(json!({}))
+}
+
+/// An object of one field, whose value stays as it was written.
+pub fn field(name: &str, value: impl Serialize) -> Raw {
+    raw(BTreeMap::from([(name, value)]))
+}
+
+pub fn parse<T: DeserializeOwned>(value: &RawValue) -> Option<T> {
+    serde_json::from_str(value.get()).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde_json::Value;
+
+    use super::*;
+
+    fn command(params: &str) -> Result<Command, String> {
+        Command::parse(&format!(r#"{{"id":7,"method":"A.b","params":{params}}}"#))
+    }
+
+    #[test]
+    fn a_repeated_or_escaped_name_reaches_chromium_once() {
+        let command = command(r#"{"targetId":"mine","target\u0049d":"theirs"}"#).unwrap();
+        assert_eq!(command.params.need::<String>("targetId").unwrap(), "theirs");
+        assert_eq!(raw(&command.params).get(), r#"{"targetId":"theirs"}"#);
+    }
+
+    #[test]
+    fn half_an_emoji_and_a_long_number_pass_unchanged() {
+        let params = r#"{"a":"\ud83d \\","b":[0.30000000000000004,"1e999 [[["]}"#;
+        assert_eq!(raw(&command(params).unwrap().params).get(), params);
+    }
+
+    #[test]
+    fn what_chromium_could_not_parse_is_answered_by_its_id() {
+        let deep = format!(r#"{{"a":{}{}}}"#, "[".repeat(100_000), "]".repeat(100_000));
+        for params in [&deep, r#"{"a":-1e999}"#, "[]", "3"] {
+            let answer: Value = serde_json::from_str(&command(params).unwrap_err()).unwrap();
+            assert!(answer["id"] == 7 && answer["error"]["message"].is_string(), "{answer}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 4000, ..Default::default() })]
+
+        #[test]
+        fn any_text_is_a_command_or_gets_an_error(text in r#"(\{"id":1,"method":"A.b","params":\{"a":)?([\[\]{}",:\\\x00é]|1e9|-|99|null){0,8}(\}\})?"#) {
+            match Command::parse(&text) {
+                Ok(command) => prop_assert!(!raw(&command.params).get().contains('\0')),
+                Err(answer) => prop_assert!(serde_json::from_str::<Value>(&answer).unwrap()["error"]["code"].is_i64()),
+            }
+        }
+
+        #[test]
+        fn what_a_string_holds_never_counts_as_shape(text in r#"([\[\]{}"\\é]|1e999){0,12}"#) {
+            let params = json!({"a": text, "b": [text]}).to_string();
+            prop_assert!(command(&params).is_ok());
+        }
+    }
+}

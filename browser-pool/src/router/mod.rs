@@ -1,0 +1,221 @@
+//! Decides who may see and do what in one browser. It does no I/O: messages go in, and [`Effect`]s
+//! come out.
+//!
+//! An *agent* owns contexts, the first of which stands in for the default one, and with them their
+//! targets. Each of its *clients* has a browser session of its own, so Chromium undoes what a client
+//! has set when it goes. Only the root session discovers targets and attaches to new ones. It tells
+//! their owner's clients, and gives the session that a new page waits on to one of them.
+//!
+//! Chromium's ids are random, and reach clients as they are. Another agent's id is answered like
+//! one that never was.
+
+mod allowlist;
+mod answers;
+mod commands;
+mod contexts;
+mod events;
+mod message;
+mod sessions;
+mod target;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use serde::Serialize;
+use serde_json::json;
+use serde_json::value::RawValue;
+
+pub use self::allowlist::{check_page_url, check_web_url};
+use self::answers::{Asker, Hiding, Pending, Then};
+use self::contexts::Context;
+pub use self::contexts::{ContextView, MAX_CONTEXTS, MAX_ORIGINS, Proxy, Saving};
+use self::message::Outgoing;
+pub use self::message::{Command, Fault, Params, Raw, parse, raw};
+use self::sessions::{Client, Session};
+pub use self::target::Target;
+use crate::Settings;
+
+pub type AgentId = u64;
+/// The id of its browser session.
+pub type ClientId = String;
+/// The session of the pipe itself.
+pub const ROOT: &str = "";
+
+#[derive(Debug)]
+pub enum Effect {
+    ToBrowser(String),
+    ToClient(ClientId, String),
+    HangUp(ClientId, &'static str),
+    /// To one of the service's own calls.
+    Answer(i64, Result<Raw, String>),
+    /// The parameters of the root session's events that the service acts on.
+    FileRequest(Raw),
+    DownloadBegins(Raw),
+    DownloadProgress(Raw),
+    ContextGone(String),
+}
+
+#[derive(Debug, Default)]
+struct Agent {
+    default_context: String,
+    /// By id, with the target that is in each.
+    windows: HashMap<i64, String>,
+    /// Its commands that have no answer yet, and their size.
+    commands: usize,
+    bytes: usize,
+}
+
+#[derive(Debug)]
+pub struct Router {
+    settings: Settings,
+    /// Each context downloads into a folder in this one, named by its id.
+    downloads: String,
+    agents: HashMap<AgentId, Agent>,
+    clients: HashMap<ClientId, Client>,
+    sessions: BTreeMap<String, Session>,
+    contexts: BTreeMap<String, Context>,
+    /// Oldest first.
+    targets: Vec<Target>,
+    /// The service's own pages, of which no client hears, and their sessions.
+    hidden: HashSet<String>,
+    blanked: HashSet<String>,
+    hiding: Option<Hiding>,
+    pending: HashMap<i64, Pending>,
+    last_id: i64,
+    effects: Vec<Effect>,
+}
+
+impl Router {
+    pub fn new(settings: Settings, downloads: &str) -> Self {
+        let mut router = Self {
+            settings,
+            downloads: downloads.to_owned(),
+            agents: HashMap::new(),
+            clients: HashMap::new(),
+            sessions: BTreeMap::new(),
+            contexts: BTreeMap::new(),
+            targets: Vec::new(),
+            hidden: HashSet::new(),
+            blanked: HashSet::new(),
+            hiding: None,
+            pending: HashMap::new(),
+            last_id: 0,
+            effects: Vec::new(),
+        };
+        router.tell(ROOT, "Target.setDiscoverTargets", json!({"discover": true, "filter": [{}]}));
+        let waiting = json!({"autoAttach": true, "waitForDebuggerOnStart": true, "flatten": true});
+        router.tell(ROOT, "Target.setAutoAttach", waiting);
+        router
+    }
+
+    pub fn take_effects(&mut self) -> Vec<Effect> {
+        std::mem::take(&mut self.effects)
+    }
+
+    pub fn add_agent(&mut self, agent: AgentId) {
+        self.agents.insert(agent, Agent::default());
+    }
+
+    /// Hangs up on its clients, and disposes of all that it has.
+    pub fn remove_agent(&mut self, agent: AgentId, why: &'static str) {
+        for client in keys(&self.clients, |client| client.agent == agent) {
+            self.hang_up(&client, why);
+        }
+        for context in keys(&self.contexts, |context| context.agent == agent) {
+            self.dispose(&context, Asker::Nobody);
+        }
+        self.agents.remove(&agent);
+    }
+
+    /// A call of the service's own, which nothing checks. Its [`Effect::Answer`] has this id.
+    pub fn call(&mut self, session: &str, method: &str, params: impl Serialize) -> i64 {
+        self.send(session, method, params, Asker::Service, Then::Relay)
+    }
+
+    /// The same, when the answer doesn't matter.
+    pub fn tell(&mut self, session: &str, method: &str, params: impl Serialize) {
+        self.send(session, method, params, Asker::Nobody, Then::Relay);
+    }
+
+    /// From now on, each request that this session of the service's pauses gets an empty page.
+    pub fn blank(&mut self, session: &str) {
+        self.blanked.insert(session.to_owned());
+    }
+
+    pub fn target(&self, id: &str) -> Option<&Target> {
+        self.targets.iter().find(|target| target.id == id)
+    }
+
+    /// Those of all agents.
+    pub fn pages(&self) -> impl Iterator<Item = &Target> {
+        self.targets.iter().filter(|target| target.is_page() && self.owner(target).is_some())
+    }
+
+    /// None for a target that no client may know of.
+    pub fn owner(&self, target: &Target) -> Option<AgentId> {
+        self.agent_of_context(&target.context).filter(|_| !self.hidden.contains(&target.id))
+    }
+
+    pub fn owns_target(&self, agent: AgentId, id: &str) -> bool {
+        self.target(id).and_then(|target| self.owner(target)) == Some(agent)
+    }
+
+    fn tabs(&self, agent: AgentId) -> usize {
+        self.pages().filter(|page| self.owner(page) == Some(agent)).count()
+    }
+
+    fn send(
+        &mut self,
+        session: &str,
+        method: &str,
+        params: impl Serialize,
+        asker: Asker,
+        then: Then,
+    ) -> i64 {
+        // Chromium's ids have 31 bits.
+        let id = loop {
+            self.last_id = self.last_id % i64::from(i32::MAX) + 1;
+            if !self.pending.contains_key(&self.last_id) {
+                break self.last_id;
+            }
+        };
+        let command = Outgoing {
+            id: Some(id),
+            method: Some(method),
+            params: Some(&raw(params)),
+            session: Some(session).filter(|session| *session != ROOT),
+            ..Outgoing::default()
+        };
+        self.effects.push(Effect::ToBrowser(command.text()));
+        if let Asker::Client(call) = &asker
+            && let Some(agent) = self.agents.get_mut(&call.agent)
+        {
+            (agent.commands, agent.bytes) = (agent.commands + 1, agent.bytes + call.bytes);
+        }
+        self.pending.insert(id, Pending { session: session.to_owned(), asker, then });
+        id
+    }
+
+    /// Sends an event to the client that has this session, if one has.
+    fn emit(&mut self, session: &str, method: &str, params: &RawValue) {
+        let Some(Session { client, .. }) = self.sessions.get(session) else {
+            return;
+        };
+        let event = Outgoing {
+            method: Some(method),
+            params: Some(params),
+            session: Some(session).filter(|session| *session != self.clients[client].root),
+            ..Outgoing::default()
+        };
+        self.effects.push(Effect::ToClient(client.clone(), event.text()));
+    }
+}
+
+/// The keys of the values that pass `test`, for a loop that changes the router.
+fn keys<'a, V: 'a>(
+    map: impl IntoIterator<Item = (&'a String, &'a V)>,
+    test: impl Fn(&V) -> bool,
+) -> Vec<String> {
+    map.into_iter().filter(|(_, value)| test(value)).map(|(key, _)| key.clone()).collect()
+}

@@ -1,0 +1,197 @@
+//! Moves each download into its sandbox, and only then says that it is complete.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use sandboxd_jail::cell;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::Hub;
+use super::sandbox::{Sandbox, User};
+use crate::router::{ROOT, Raw, parse};
+use crate::settings::mib;
+
+/// For a client that has named no folder.
+const FOLDER: &str = "~/Downloads";
+const MAX_NAMESAKES: usize = 100;
+
+pub enum Event {
+    Begins(Raw),
+    Progress(Raw),
+    ContextGone(String),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Beginning {
+    guid: String,
+    frame_id: String,
+    suggested_filename: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Progress {
+    guid: String,
+    total_bytes: u64,
+    received_bytes: u64,
+    state: String,
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    file_path: Option<String>,
+}
+
+struct Download {
+    beginning: Beginning,
+    /// Its first event, until we know whose it is.
+    unannounced: Option<Raw>,
+    context: Option<String>,
+    bytes: u64,
+}
+
+pub async fn follow(hub: Arc<Hub>, mut events: UnboundedReceiver<Event>) {
+    let mut downloads = HashMap::new();
+    while let Some(event) = events.recv().await {
+        match event {
+            Event::Begins(event) => {
+                if let Some(beginning) = parse::<Beginning>(&event) {
+                    let mut download =
+                        Download { beginning, unannounced: Some(event), context: None, bytes: 0 };
+                    download.find_context(&hub);
+                    downloads.insert(download.beginning.guid.clone(), download);
+                }
+            }
+            Event::ContextGone(id) => {
+                downloads
+                    .retain(|_, download: &mut Download| download.context.as_ref() != Some(&id));
+                // It has none unless it has downloaded.
+                let _ = std::fs::remove_dir_all(Path::new(cell::FILES).join(id));
+            }
+            Event::Progress(event) => {
+                parse(&event).into_iter().for_each(|it| advance(&hub, &mut downloads, it))
+            }
+        }
+    }
+}
+
+fn advance(hub: &Arc<Hub>, downloads: &mut HashMap<String, Download>, progress: Progress) {
+    let Some(mut download) = downloads.remove(&progress.guid) else {
+        return;
+    };
+    download.bytes = progress.total_bytes.max(progress.received_bytes);
+    let Some(context) = download.find_context(hub) else {
+        downloads.extend((progress.state == "inProgress").then_some((progress.guid, download)));
+        return;
+    };
+    let sandbox = hub.sandbox_of(&context);
+    let owner = |context: &str| hub.route(|router| router.agent_of_context(context));
+    let others = downloads
+        .values()
+        .filter(|other| other.context.as_deref().map(owner) == Some(owner(&context)));
+    let fits = others.fold(download.bytes, |sum, other| sum.saturating_add(other.bytes))
+        <= mib(hub.settings.max_transfer_mib) as u64;
+    if progress.state == "completed" {
+        tokio::spawn(finish(
+            hub.clone(),
+            sandbox.filter(|_| fits),
+            context,
+            download.beginning,
+            progress,
+        ));
+        return;
+    }
+    hub.route(|router| router.announce_download(&context, "Browser.downloadProgress", &progress));
+    if progress.state == "inProgress" {
+        if !fits {
+            let cancel = json!({"guid": progress.guid, "browserContextId": context});
+            hub.route(|router| router.tell(ROOT, "Browser.cancelDownload", cancel));
+        }
+        downloads.insert(progress.guid, download);
+    }
+}
+
+impl Download {
+    /// Its events name only a frame. One that is no target is known by the folder that its file is in.
+    fn find_context(&mut self, hub: &Arc<Hub>) -> Option<String> {
+        if self.context.is_none() {
+            let Beginning { guid, frame_id, .. } = &self.beginning;
+            let holds = |context: &&String| {
+                let file = file(context, guid);
+                file.with_extension("crdownload").exists() || file.exists()
+            };
+            self.context = hub.route(|router| {
+                router
+                    .target(frame_id)
+                    .map(|frame| &frame.context)
+                    .or_else(|| router.context_ids().find(holds))
+                    .cloned()
+            });
+        }
+        let context = self.context.clone()?;
+        if let Some(event) = self.unannounced.take() {
+            hub.route(|router| {
+                router.announce_download(&context, "Browser.downloadWillBegin", event)
+            });
+        }
+        Some(context)
+    }
+}
+
+fn file(context: &str, guid: &str) -> PathBuf {
+    Path::new(cell::FILES).join(context).join(guid)
+}
+
+async fn finish(
+    hub: Arc<Hub>,
+    sandbox: Option<Arc<Sandbox>>,
+    context: String,
+    beginning: Beginning,
+    mut progress: Progress,
+) {
+    let file = file(&context, &beginning.guid);
+    if let Some(sandbox) = sandbox {
+        let deliver = async {
+            let path = match hub.route(|router| router.saving(&context)) {
+                Some(saving) if saving.is_named_by_guid => {
+                    format!("{}/{}", saving.folder, beginning.guid)
+                }
+                Some(saving) => format!("{}/{}", saving.folder, name(&beginning)),
+                None => unused_path(&sandbox, name(&beginning)).await?,
+            };
+            sandbox.copy_in(&file, &path).await
+        };
+        let failed = |error: &anyhow::Error| {
+            tracing::info!(id = sandbox.id(), "a download is lost: {error:#}")
+        };
+        progress.file_path = deliver.await.inspect_err(failed).ok();
+    }
+    if progress.file_path.is_none() {
+        progress.state = "canceled".into();
+    }
+    // It may have gone with its context.
+    let _ = std::fs::remove_file(file);
+    hub.route(|router| router.announce_download(&context, "Browser.downloadProgress", progress));
+}
+
+fn name(beginning: &Beginning) -> &str {
+    Path::new(&beginning.suggested_filename)
+        .file_name()
+        .and_then(|name| name.to_str())
+        .unwrap_or("download")
+}
+
+/// Numbers a name that is taken, as desktop browsers do.
+async fn unused_path(sandbox: &Sandbox, name: &str) -> Result<String> {
+    let (stem, extension) = name.split_at(name.rfind('.').unwrap_or(name.len()));
+    let numbered = (1..MAX_NAMESAKES).map(|number| format!("{stem} ({number}){extension}"));
+    for name in [name.to_owned()].into_iter().chain(numbered) {
+        let path = format!("{FOLDER}/{name}");
+        if sandbox.open(&path, User::Default).await?.is_none() {
+            return Ok(path);
+        }
+    }
+    bail!("{FOLDER} has {MAX_NAMESAKES} files of its name")
+}

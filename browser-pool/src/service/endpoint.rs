@@ -1,0 +1,157 @@
+//! The HTTP that a client finds at a sandbox's endpoint, which is what Chromium's own port offers.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use axum::extract::{Path, Request, State, WebSocketUpgrade};
+use axum::http::{StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use guest_protocol::BROWSER;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use serde_json::json;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::seat::Seat;
+use super::socket;
+use crate::Door;
+use crate::router::{Params, ROOT, Raw, Target, raw};
+use crate::settings::mib;
+
+const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
+const BUFFER_BYTES: usize = 32 << 10;
+
+/// It counts as one of the seat's clients for as long as any copy lives.
+#[derive(Clone)]
+struct Visit {
+    seat: Arc<Seat>,
+    door: Door,
+    _ticket: Arc<OwnedSemaphorePermit>,
+}
+
+type Refusal = (StatusCode, String);
+
+pub async fn serve(
+    seat: Arc<Seat>,
+    door: Door,
+    socket: OwnedFd,
+    ticket: OwnedSemaphorePermit,
+) -> Result<()> {
+    let stream = super::sandbox::stream(socket)?;
+    let visit = Visit { seat, door, _ticket: ticket.into() };
+    let routes = Router::new()
+        .route("/", get(browser))
+        .route("/devtools/browser", get(browser))
+        .route("/devtools/page/{id}", get(page))
+        .route("/json/version", get(version))
+        .route("/json/version/", get(version))
+        .route("/json", get(list))
+        .route("/json/", get(list))
+        .route("/json/list", get(list))
+        .route("/json/list/", get(list))
+        .fallback((
+            StatusCode::NOT_FOUND,
+            "this endpoint has a WebSocket, /json/version and /json/list\n",
+        ))
+        .layer(middleware::from_fn_with_state(visit.clone(), refuse_pages))
+        .with_state(visit);
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(BUFFER_BYTES);
+    Ok(builder
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes))
+        .with_upgrades()
+        .await?)
+}
+
+/// The guest's address asks for no token, so a page in a browser of the guest's own must not use it.
+async fn refuse_pages(State(visit): State<Visit>, request: Request, next: Next) -> Response {
+    let origin = request.headers().get(header::ORIGIN);
+    if matches!(visit.door, Door::Guest)
+        && origin.is_some_and(|origin| *origin != format!("http://{BROWSER}"))
+    {
+        return (StatusCode::FORBIDDEN, "web pages may not use this endpoint\n").into_response();
+    }
+    next.run(request).await
+}
+
+impl Visit {
+    fn url(&self, path: &str) -> String {
+        match &self.door {
+            Door::Guest => format!("ws://{BROWSER}/devtools/{path}"),
+            Door::Outside(url) => format!("{url}/devtools/{path}"),
+        }
+    }
+
+    fn accept(self, upgrade: WebSocketUpgrade, page: Option<Target>) -> Response {
+        let most = mib(self.seat.hub.settings.max_message_mib);
+        let upgrade =
+            upgrade.max_message_size(most).max_frame_size(most).read_buffer_size(BUFFER_BYTES);
+        upgrade.on_upgrade(async move |socket| {
+            if let Err(error) = socket::converse(self.seat.clone(), socket, page).await {
+                tracing::debug!("connecting a client: {error:#}");
+            }
+            drop(self);
+        })
+    }
+}
+
+async fn browser(State(visit): State<Visit>, upgrade: WebSocketUpgrade) -> Response {
+    visit.accept(upgrade, None)
+}
+
+async fn page(
+    State(visit): State<Visit>,
+    Path(id): Path<String>,
+    upgrade: WebSocketUpgrade,
+) -> Result<Response, Refusal> {
+    let Seat { hub, agent, .. } = &*visit.seat;
+    let page =
+        hub.route(|router| router.target(&id).filter(|_| router.owns_target(*agent, &id)).cloned());
+    let page = page.ok_or((StatusCode::NOT_FOUND, "No such target id\n".into()))?;
+    Ok(visit.accept(upgrade, Some(page)))
+}
+
+async fn version(State(visit): State<Visit>) -> Result<Json<Raw>, Refusal> {
+    let version =
+        visit.seat.hub.call(ROOT, "Browser.getVersion", json!({})).await.map_err(failed)?;
+    let text = |name| version.need::<String>(name).unwrap_or_default();
+    Ok(Json(raw(json!({
+        "Browser": text("product"),
+        "Protocol-Version": text("protocolVersion"),
+        "User-Agent": text("userAgent"),
+        "V8-Version": text("jsVersion"),
+        "webSocketDebuggerUrl": visit.url("browser"),
+    }))))
+}
+
+async fn list(State(visit): State<Visit>) -> Result<Json<Vec<Params>>, Refusal> {
+    let Seat { hub, agent, .. } = &*visit.seat;
+    // No event tells of a new title.
+    let infos: Vec<Raw> =
+        hub.get(hub.side(), "Target.getTargets", json!({}), "targetInfos").await.map_err(failed)?;
+    let own = infos.iter().filter_map(|info| Target::parse(info));
+    let own = own.filter(|target| hub.route(|router| router.owner(target)) == Some(*agent));
+    let entry = |target: Target| {
+        let mut entry = Params::default();
+        let title = crate::router::parse::<Params>(&target.info)
+            .and_then(|info| info.need::<Raw>("title").ok());
+        entry.set("title", title);
+        entry.set("description", "");
+        entry.set("webSocketDebuggerUrl", visit.url(&format!("page/{}", target.id)));
+        entry.set("id", target.id);
+        entry.set("type", target.kind);
+        entry.set("url", target.url);
+        entry
+    };
+    Ok(Json(own.map(entry).collect()))
+}
+
+fn failed(error: anyhow::Error) -> Refusal {
+    (StatusCode::BAD_GATEWAY, format!("{error:#}\n"))
+}

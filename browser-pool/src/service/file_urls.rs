@@ -1,0 +1,85 @@
+//! Answers every `file:` request in the browser from the sandbox whose page made it, so that none
+//! reaches the cell's own files.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use data_encoding::BASE64;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use url::Url;
+
+use super::Hub;
+use super::sandbox::User;
+use crate::router::{ROOT, Raw, parse};
+
+/// It goes to Chromium in one message.
+const MAX_FILE_MIB: u32 = 64;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Paused {
+    request_id: String,
+    #[serde(default)]
+    frame_id: String,
+    request: Request,
+}
+
+#[derive(Deserialize)]
+struct Request {
+    url: String,
+}
+
+pub async fn answer(hub: Arc<Hub>, event: Raw) {
+    let Some(paused) = parse::<Paused>(&event) else {
+        return;
+    };
+    if let Err(error) = fulfill(&hub, &paused).await {
+        tracing::debug!("answering a file: URL: {error:#}");
+        let failure = json!({"requestId": paused.request_id, "errorReason": "Failed"});
+        hub.route(|router| router.tell(ROOT, "Fetch.failRequest", failure));
+    }
+}
+
+async fn fulfill(hub: &Arc<Hub>, paused: &Paused) -> Result<()> {
+    let context = context_of(hub, &paused.frame_id).await.context("its frame is gone")?;
+    let sandbox = hub.sandbox_of(&context).context("its sandbox is gone")?;
+    let path =
+        Url::parse(&paused.request.url)?.to_file_path().map_err(|()| anyhow!("it names a host"))?;
+    let _turn = sandbox.file_urls.acquire().await?;
+    let content = sandbox
+        .read(path.to_str().context("it is not UTF-8")?, User::Default, MAX_FILE_MIB)
+        .await?;
+    let body = BASE64.encode(&content.context("there is no such file")?);
+    // With no type, Chromium goes by the content.
+    let kind = mime_guess::from_path(&path).first_raw();
+    let headers: Vec<Value> =
+        kind.iter().map(|kind| json!({"name": "content-type", "value": kind})).collect();
+    let response = json!({"requestId": paused.request_id, "responseCode": 200, "responseHeaders": headers, "body": body});
+    hub.call(ROOT, "Fetch.fulfillRequest", response).await.map(drop)
+}
+
+/// A frame that is no target is in a page that shows a file, since no other may embed one.
+async fn context_of(hub: &Arc<Hub>, frame: &str) -> Option<String> {
+    if let Some(context) =
+        hub.route(|router| router.target(frame).map(|target| target.context.clone()))
+    {
+        return Some(context);
+    }
+    let pages: Vec<_> = hub.route(|router| {
+        router.pages().filter(|page| page.url.starts_with("file:")).cloned().collect()
+    });
+    for page in pages {
+        let Ok(session) = hub.attach_to(hub.side(), &page.id).await else {
+            continue;
+        };
+        // The browser's own process answers this, so a busy page doesn't hold it up.
+        let key =
+            hub.call(&session, "Storage.getStorageKeyForFrame", json!({"frameId": frame})).await;
+        hub.detach(hub.side(), &session);
+        if key.is_ok() {
+            return Some(page.context);
+        }
+    }
+    None
+}

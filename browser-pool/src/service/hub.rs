@@ -1,0 +1,224 @@
+//! Holds the router, and carries out its effects.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use parking_lot::Mutex;
+use sandboxd_jail::cell;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+
+use super::sandbox::Sandbox;
+use super::socket::Outbox;
+use super::{downloads, file_urls};
+use crate::Settings;
+use crate::router::{AgentId, ClientId, Effect, Params, ROOT, Raw, Router};
+use crate::settings::mib;
+
+/// A browser that takes this long for any call of ours is taken to be hung.
+const CALL_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub struct Hub {
+    pub settings: Settings,
+    pub sandboxes: Mutex<HashMap<AgentId, Arc<Sandbox>>>,
+    /// The router can hide only one new page at a time.
+    pub hiding: tokio::sync::Mutex<()>,
+    pub abandoned: CancellationToken,
+    /// The browser session on which the service attaches to pages.
+    side: OnceLock<String>,
+    state: Mutex<State>,
+    commands: UnboundedSender<String>,
+    downloads: UnboundedSender<downloads::Event>,
+}
+
+struct State {
+    router: Router,
+    calls: HashMap<i64, oneshot::Sender<Result<Raw, String>>>,
+    outboxes: HashMap<ClientId, Outbox>,
+}
+
+impl Hub {
+    pub fn new(
+        settings: Settings,
+        commands: UnboundedSender<String>,
+        downloads: UnboundedSender<downloads::Event>,
+    ) -> Arc<Self> {
+        let router = Router::new(settings, cell::FILES);
+        Arc::new(Self {
+            settings,
+            sandboxes: Mutex::default(),
+            hiding: tokio::sync::Mutex::default(),
+            abandoned: CancellationToken::new(),
+            side: OnceLock::new(),
+            state: Mutex::new(State { router, calls: HashMap::new(), outboxes: HashMap::new() }),
+            commands,
+            downloads,
+        })
+    }
+
+    /// No client may come before this has returned.
+    pub async fn greet(self: &Arc<Self>) -> Result<()> {
+        self.call(ROOT, "Fetch.enable", json!({"patterns": [{"urlPattern": "file:*"}]})).await?;
+        let side = self.browser_session().await?;
+        self.side.get_or_init(|| side);
+        Ok(())
+    }
+
+    pub fn abandon(self: &Arc<Self>, why: &'static str) {
+        self.abandoned.cancel();
+        let agents: Vec<_> = self.sandboxes.lock().keys().copied().collect();
+        self.route(|router| agents.iter().for_each(|&agent| router.remove_agent(agent, why)));
+    }
+
+    pub fn route<T>(self: &Arc<Self>, work: impl FnOnce(&mut Router) -> T) -> T {
+        self.change(|state| work(&mut state.router))
+    }
+
+    /// `connect` must tell the router of the client.
+    pub fn add_client(
+        self: &Arc<Self>,
+        client: &str,
+        outbox: Outbox,
+        connect: impl FnOnce(&mut Router),
+    ) {
+        self.change(|state| {
+            state.outboxes.insert(client.to_owned(), outbox);
+            connect(&mut state.router);
+        });
+    }
+
+    pub fn remove_client(self: &Arc<Self>, client: &str) {
+        self.change(|state| {
+            state.outboxes.remove(client);
+            state.router.disconnect(client);
+        });
+        self.detach(ROOT, client);
+    }
+
+    pub fn answer_client(self: &Arc<Self>, client: &str, answer: String) {
+        self.change(|state| self.deliver(state, client, answer));
+    }
+
+    /// `start` must return the id of a call to the router.
+    pub async fn call_with(
+        self: &Arc<Self>,
+        start: impl FnOnce(&mut Router) -> i64,
+    ) -> Result<Params> {
+        let (sender, answer) = oneshot::channel();
+        self.change(|state| state.calls.insert(start(&mut state.router), sender));
+        let answer = tokio::time::timeout(CALL_TIMEOUT, answer).await;
+        let answer =
+            answer.map_err(|_| anyhow!("the browser did not answer in {CALL_TIMEOUT:?}"))??;
+        Ok(serde_json::from_str(answer.map_err(|why| anyhow!(why))?.get())?)
+    }
+
+    pub async fn call(
+        self: &Arc<Self>,
+        session: &str,
+        method: &str,
+        params: impl Serialize,
+    ) -> Result<Params> {
+        self.call_with(|router| router.call(session, method, params))
+            .await
+            .with_context(|| method.to_owned())
+    }
+
+    /// One field of the answer.
+    pub async fn get<T: DeserializeOwned>(
+        self: &Arc<Self>,
+        session: &str,
+        method: &str,
+        params: impl Serialize,
+        field: &str,
+    ) -> Result<T> {
+        Ok(self.call(session, method, params).await?.need(field)?)
+    }
+
+    pub async fn browser_session(self: &Arc<Self>) -> Result<String> {
+        self.get(ROOT, "Target.attachToBrowserTarget", json!({}), "sessionId").await
+    }
+
+    pub async fn attach_to(self: &Arc<Self>, parent: &str, target: &str) -> Result<String> {
+        self.get(
+            parent,
+            "Target.attachToTarget",
+            json!({"targetId": target, "flatten": true}),
+            "sessionId",
+        )
+        .await
+    }
+
+    pub fn side(&self) -> &str {
+        self.side.get().expect("it was greeted")
+    }
+
+    pub fn detach(self: &Arc<Self>, parent: &str, session: &str) {
+        self.route(|router| {
+            router.tell(parent, "Target.detachFromTarget", json!({"sessionId": session}))
+        });
+    }
+
+    pub fn sandbox_of(self: &Arc<Self>, context: &str) -> Option<Arc<Sandbox>> {
+        let agent = self.route(|router| router.agent_of_context(context))?;
+        self.sandboxes.lock().get(&agent).cloned()
+    }
+
+    /// A task may have gone, so nothing that is sent here has to arrive.
+    fn change<T>(self: &Arc<Self>, work: impl FnOnce(&mut State) -> T) -> T {
+        let state = &mut *self.state.lock();
+        let result = work(state);
+        while let effects = state.router.take_effects()
+            && !effects.is_empty()
+        {
+            for effect in effects {
+                match effect {
+                    Effect::ToBrowser(command) => drop(self.commands.send(command)),
+                    Effect::ToClient(client, text) => self.deliver(state, &client, text),
+                    Effect::HangUp(client, why) => {
+                        state.outboxes.remove(&client).into_iter().for_each(|it| it.close(why))
+                    }
+                    Effect::Answer(id, answer) => {
+                        drop(state.calls.remove(&id).map(|it| it.send(answer)))
+                    }
+                    Effect::ContextGone(id) => {
+                        drop(self.downloads.send(downloads::Event::ContextGone(id)))
+                    }
+                    Effect::FileRequest(event) => {
+                        drop(tokio::spawn(file_urls::answer(self.clone(), event)))
+                    }
+                    Effect::DownloadBegins(event) => {
+                        drop(self.downloads.send(downloads::Event::Begins(event)))
+                    }
+                    Effect::DownloadProgress(event) => {
+                        drop(self.downloads.send(downloads::Event::Progress(event)))
+                    }
+                }
+            }
+        }
+        result
+    }
+
+    /// It never waits, so a client that doesn't read holds up nobody. When an agent's clients have
+    /// too much unread, the one with the most is cut off.
+    fn deliver(&self, state: &mut State, client: &str, text: String) {
+        let Some(outbox) = state.outboxes.get(client) else {
+            return;
+        };
+        outbox.push(text);
+        let agent = outbox.agent;
+        let siblings = || state.outboxes.iter().filter(|(_, other)| other.agent == agent);
+        if siblings().map(|(_, it)| it.bytes()).sum::<usize>() > mib(self.settings.max_queued_mib)
+            && let Some(slowest) =
+                siblings().max_by_key(|(_, it)| it.bytes()).map(|(id, _)| id.clone())
+        {
+            state.outboxes.remove(&slowest).into_iter().for_each(Outbox::overflow);
+            state.router.disconnect(&slowest);
+        }
+    }
+}

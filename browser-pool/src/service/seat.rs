@@ -1,0 +1,160 @@
+//! One sandbox's stay in the browser.
+//!
+//! ```text
+//!  first order: restore --> serving --- no client for the idle time: save ---> gone
+//!                              '------- the daemon closes the channel -------'
+//! ```
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use sandboxd_net::channel::Channel;
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use super::proxy::Proxies;
+use super::sandbox::Sandbox;
+use super::uploads::Uploads;
+use super::{Hub, endpoint, state};
+use crate::Identity;
+use crate::router::{AgentId, Command, Fault, Params, Proxy};
+use crate::wire::{self, Order};
+
+const MAX_CLIENTS: usize = 32;
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Seat {
+    pub hub: Arc<Hub>,
+    pub agent: AgentId,
+    pub sandbox: Arc<Sandbox>,
+    pub proxies: Proxies,
+    uploads: Uploads,
+}
+
+pub async fn run(
+    hub: Arc<Hub>,
+    agent: AgentId,
+    identity: Identity,
+    channel: OwnedFd,
+) -> Result<()> {
+    let sandbox = Arc::new(Sandbox::new(identity, Channel::new(channel)?));
+    let proxies = Proxies::new(sandbox.clone());
+    sandbox.channel.send(&(), &[]).await?;
+    hub.sandboxes.lock().insert(agent, sandbox.clone());
+    let seat = Arc::new(Seat {
+        hub: hub.clone(),
+        agent,
+        sandbox: sandbox.clone(),
+        proxies,
+        uploads: Uploads::default(),
+    });
+    tokio::select! {
+        biased;
+        () = hub.abandoned.cancelled() => {}
+        () = sandbox.channel.closed() => {}
+        () = seat.clone().obey() => {}
+    }
+    sandbox.leave();
+    hub.route(|router| {
+        router.remove_agent(agent, "the sandbox has stopped, or moved to another browser")
+    });
+    hub.sandboxes.lock().remove(&agent);
+    Ok(())
+}
+
+impl Seat {
+    async fn obey(self: Arc<Self>) {
+        let (tickets, mut visits) = (Arc::new(Semaphore::new(MAX_CLIENTS)), JoinSet::new());
+        let (mut is_open, mut used_at) = (false, Instant::now());
+        loop {
+            let asked = tokio::select! {
+                asked = wire::next(&self.sandbox.channel) => asked,
+                () = sleep(LOOK_INTERVAL) => {
+                    if tickets.available_permits() < MAX_CLIENTS {
+                        used_at = Instant::now();
+                    } else if used_at.elapsed() >= self.hub.settings.idle() {
+                        match if is_open { state::save(&self).await } else { Ok(()) } {
+                            Ok(()) => return,
+                            Err(error) => tracing::warn!(id = self.sandbox.id(), "it keeps its seat: {error:#}"),
+                        }
+                        used_at = Instant::now();
+                    }
+                    continue;
+                }
+            };
+            let Ok((order, asker, socket)) = asked else {
+                return;
+            };
+            while visits.try_join_next().is_some() {}
+            if !matches!(order, Order::Save) {
+                if !is_open {
+                    self.hub.route(|router| router.add_agent(self.agent));
+                    if let Err(error) = state::restore(&self).await {
+                        return asker.answer(Err(error));
+                    }
+                }
+                (is_open, used_at) = (true, Instant::now());
+            }
+            let done = match order {
+                Order::Save if is_open => state::save(&self).await,
+                Order::Save | Order::Open => Ok(()),
+                Order::Serve(door) => {
+                    let full = |_| {
+                        anyhow!(
+                            "this sandbox has {MAX_CLIENTS} connections to its browser, which is the limit"
+                        )
+                    };
+                    tickets.clone().try_acquire_owned().map_err(full).and_then(|ticket| {
+                        let socket = socket.context("the client's socket did not come")?;
+                        visits.spawn(endpoint::serve(self.clone(), door, socket, ticket));
+                        Ok(())
+                    })
+                }
+            };
+            asker.answer(done.map(|()| None));
+        }
+    }
+
+    /// Gives the paths and the proxy in a command the meaning that they have in the sandbox.
+    pub async fn localize(&self, command: &mut Command) -> Result<Proxy, Fault> {
+        let params = &mut command.params;
+        match command.method.as_str() {
+            "DOM.setFileInputFiles" => self.stage(params).await?,
+            "Input.dispatchDragEvent" => {
+                let mut data: Params = params.need("data")?;
+                self.stage(&mut data).await?;
+                params.set("data", data);
+            }
+            "Target.createBrowserContext" => {
+                if params
+                    .get::<String>("proxyBypassList")?
+                    .is_some_and(|list| !["", "<-loopback>"].contains(&list.as_str()))
+                {
+                    return Err(Fault::invalid(
+                        "A shared browser does not offer a proxy's bypass list",
+                    ));
+                }
+                let asked =
+                    params.get::<String>("proxyServer")?.filter(|server| !server.is_empty());
+                return self
+                    .proxies
+                    .get(asked)
+                    .map_err(|error| Fault::invalid(format!("{error:#}")));
+            }
+            _ => {}
+        }
+        Ok(Proxy::default())
+    }
+
+    async fn stage(&self, params: &mut Params) -> Result<(), Fault> {
+        if let Some(paths) = params.get::<Vec<String>>("files")? {
+            let staged =
+                self.uploads.stage(&self.sandbox, &paths, self.hub.settings.max_transfer_mib).await;
+            params.set("files", staged.map_err(|error| Fault::refused(format!("{error:#}")))?);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,160 @@
+//! One client's WebSocket.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::extract::ws::{CloseFrame, Message, WebSocket, close_code};
+use futures_util::stream::{SplitSink, SplitStream};
+use futures_util::{SinkExt, StreamExt};
+use serde_json::json;
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::seat::Seat;
+use crate::router::{AgentId, Command, Raw, Target};
+
+/// For a client to read why it is being cut off.
+const CLOSE_PATIENCE: Duration = Duration::from_secs(10);
+const ERROR_PATIENCE: Duration = Duration::from_secs(1);
+const OVERFLOW: &str = "the client read too slowly (browser.max_queued_mib)";
+
+/// What waits for one client.
+pub struct Outbox {
+    pub agent: AgentId,
+    sender: UnboundedSender<Message>,
+    backlog: Arc<Backlog>,
+    _open: DropGuard,
+}
+
+#[derive(Default)]
+struct Backlog {
+    bytes: AtomicUsize,
+    is_dropped: AtomicBool,
+}
+
+impl Outbox {
+    pub fn push(&self, text: String) {
+        self.backlog.bytes.fetch_add(text.len(), Relaxed);
+        let _ = self.sender.send(Message::text(text));
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.backlog.bytes.load(Relaxed)
+    }
+
+    pub fn close(self, why: &str) {
+        let _ = self.sender.send(farewell(close_code::AWAY, why));
+    }
+
+    pub fn overflow(self) {
+        self.backlog.is_dropped.store(true, Relaxed);
+        let _ = self.sender.send(farewell(close_code::POLICY, OVERFLOW));
+    }
+}
+
+fn farewell(code: u16, why: &str) -> Message {
+    // A frame has room for no more.
+    Message::Close(Some(CloseFrame { code, reason: why[..why.floor_char_boundary(123)].into() }))
+}
+
+/// With a `page`, commands that name no session go to that one.
+pub async fn converse(seat: Arc<Seat>, socket: WebSocket, page: Option<Target>) -> Result<()> {
+    let hub = &seat.hub;
+    let client = hub.browser_session().await?;
+    let talk = async {
+        let info: Raw = hub.get(&client, "Target.getTargetInfo", json!({}), "targetInfo").await?;
+        let browser = Target::parse(&info).context("the browser did not describe itself")?;
+        let page = match page {
+            Some(page) => Some((hub.attach_to(&client, &page.id).await?, page)),
+            None => None,
+        };
+        let ((sender, queue), backlog, closed) =
+            (mpsc::unbounded_channel(), Arc::<Backlog>::default(), CancellationToken::new());
+        let outbox = Outbox {
+            agent: seat.agent,
+            sender: sender.clone(),
+            backlog: backlog.clone(),
+            _open: closed.clone().drop_guard(),
+        };
+        hub.add_client(&client, outbox, |router| {
+            router.connect(seat.agent, &client, browser, page)
+        });
+
+        let (sink, mut stream) = socket.split();
+        let listen = async {
+            if let Some(Err(farewell)) =
+                closed.run_until_cancelled(listen(&seat, &client, &mut stream)).await
+            {
+                hub.route(|router| router.disconnect(&client));
+                let _ = sender.send(farewell);
+                // The rest can't be read, so all that we can do is give the client time.
+                return sleep(ERROR_PATIENCE).await;
+            }
+            // Until the client has answered our farewell, or we its own.
+            let _ = timeout(CLOSE_PATIENCE, stream.count()).await;
+        };
+        tokio::select! {
+            () = listen => {}
+            Err(_) = speak(sink, queue, &backlog) => {}
+        }
+        Ok(())
+    };
+    let result = talk.await;
+    hub.remove_client(&client);
+    result
+}
+
+/// One command at a time, so that those after an upload wait for its files. The error is a farewell.
+async fn listen(
+    seat: &Seat,
+    client: &str,
+    stream: &mut SplitStream<WebSocket>,
+) -> Result<(), Message> {
+    let hub = &seat.hub;
+    while let Some(message) = stream.next().await {
+        let text = match message {
+            Ok(Message::Text(text)) => text,
+            Ok(Message::Ping(_) | Message::Pong(_)) => continue,
+            Ok(Message::Close(_)) => break,
+            Ok(Message::Binary(_)) => {
+                return Err(farewell(close_code::UNSUPPORTED, "CDP's messages are text"));
+            }
+            Err(error) => {
+                let most = hub.settings.max_message_mib;
+                let why = format!(
+                    "a message is broken or over {most} MiB (browser.max_message_mib): {error}"
+                );
+                return Err(farewell(close_code::POLICY, &why));
+            }
+        };
+        match Command::parse(&text) {
+            Err(answer) => hub.answer_client(client, answer),
+            Ok(mut command) => match seat.localize(&mut command).await {
+                Ok(proxy) => hub.route(|router| router.hear_client(client, command, &proxy)),
+                Err(fault) => hub.answer_client(client, command.address.fault(&fault)),
+            },
+        }
+    }
+    Ok(())
+}
+
+async fn speak(
+    mut sink: SplitSink<WebSocket, Message>,
+    mut queue: UnboundedReceiver<Message>,
+    backlog: &Backlog,
+) -> Result<(), axum::Error> {
+    while let Some(message) = queue.recv().await {
+        let bytes = if let Message::Text(text) = &message { text.len() } else { 0 };
+        if bytes == 0 || !backlog.is_dropped.load(Relaxed) {
+            sink.feed(message).await?;
+        }
+        if queue.is_empty() {
+            sink.flush().await?;
+        }
+        backlog.bytes.fetch_sub(bytes, Relaxed);
+    }
+    Ok(())
+}

@@ -1,0 +1,134 @@
+//! Kills renderers that spin or eat memory, and finds a browser that hangs.
+//!
+//! It goes by `/proc`, which a stuck page can't hold up. No renderer serves two contexts, so a kill
+//! hits one agent alone, and Chromium then says which pages were in it.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::fs;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::Hub;
+use crate::Settings;
+use crate::router::ROOT;
+use crate::settings::mib;
+
+const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+const PAGE_BYTES: usize = 4096;
+/// The unit of `/proc/<pid>/stat`.
+const TICKS_PER_SECOND: u64 = 100;
+
+#[derive(Default)]
+struct Record {
+    ticks: u64,
+    /// The CPU time that it has used without rest.
+    strain: u64,
+}
+
+impl Record {
+    /// Even a busy page is often caught asleep, and one that spins only by rare chance.
+    fn note(&mut self, ticks: u64, is_running: impl FnOnce() -> bool) {
+        let used = ticks.saturating_sub(std::mem::replace(&mut self.ticks, ticks));
+        self.strain = if used > 0 && is_running() { self.strain + used } else { self.strain / 2 };
+    }
+}
+
+pub async fn watch(hub: &Arc<Hub>) -> Result<Infallible> {
+    let mut records = HashMap::new();
+    let look = async {
+        loop {
+            sleep(LOOK_INTERVAL).await;
+            // We are the cell's first process, so its orphans are ours.
+            while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
+            records = look(&hub.settings, std::mem::take(&mut records));
+        }
+    };
+    let ping = async {
+        loop {
+            sleep(PING_INTERVAL).await;
+            hub.call(ROOT, "Browser.getVersion", json!({})).await.context("Chromium hangs")?;
+        }
+    };
+    tokio::select! {
+        never = look => never,
+        hung = ping => hung,
+    }
+}
+
+fn look(settings: &Settings, mut records: HashMap<Pid, Record>) -> HashMap<Pid, Record> {
+    let names = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = names.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
+    let judge = |pid: Pid| {
+        let read =
+            |name: &str| fs::read_to_string(format!("/proc/{}/{name}", pid.as_raw_nonzero())).ok();
+        let known = records.remove(&pid);
+        let mut record =
+            known.or_else(|| read("cmdline")?.contains("--type=renderer").then(Record::default))?;
+        let numbers = |text: &str, first| {
+            text.split_whitespace()
+                .skip(first)
+                .take(2)
+                .map(|it| it.parse().ok())
+                .collect::<Option<Vec<u64>>>()
+        };
+        record.note(numbers(after_name(&read("stat")?), 11)?.iter().sum(), || is_running(pid));
+        // Resident pages, less those of files, which all renderers share.
+        let [resident, shared] = numbers(&read("statm")?, 1)?[..] else { return None };
+        let why =
+            if resident.saturating_sub(shared) > (mib(settings.max_page_mib) / PAGE_BYTES) as u64 {
+                "max_page_mib"
+            } else if record.strain > u64::from(settings.spin_seconds) * TICKS_PER_SECOND {
+                "spin_seconds"
+            } else {
+                return Some((pid, record));
+            };
+        tracing::info!("closing a page that is past browser.{why}");
+        // It may have ended by itself.
+        let _ = kill_process(pid, Signal::KILL);
+        None
+    };
+    pids.filter_map(judge).collect()
+}
+
+/// Whether any of its threads runs or wants to.
+fn is_running(pid: Pid) -> bool {
+    let threads = fs::read_dir(format!("/proc/{}/task", pid.as_raw_nonzero()))
+        .into_iter()
+        .flatten()
+        .flatten();
+    threads
+        .filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok())
+        .any(|stat| after_name(&stat).starts_with(" R"))
+}
+
+fn after_name(stat: &str) -> &str {
+    stat.rsplit(')').next().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The most strain in ten minutes, of a page that is caught asleep at every nth look.
+    fn strain(every: u64) -> u64 {
+        let mut record = Record::default();
+        let look = |look: u64| {
+            record.note(look * 50, || !look.is_multiple_of(every));
+            record.strain
+        };
+        (1..1200).map(look).max().unwrap() / TICKS_PER_SECOND
+    }
+
+    #[test]
+    fn a_busy_page_stays_and_one_that_hardly_ever_rests_goes() {
+        let limit = Settings::default().spin_seconds.into();
+        assert!(strain(10) < limit && strain(50) > limit);
+    }
+}

@@ -1,0 +1,183 @@
+//! Jails for browsers. Unlike a slot, a *cell* is built when it is needed and never reused, and its
+//! first process may start others. It has a uid, a cgroup, a read-only root, and loopback as its only
+//! network.
+//!
+//! It has no seccomp filter: Chromium builds its own sandbox from namespaces, and filters its renderers.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use rustix::mount::{self, MountFlags};
+use rustix::process::{DumpableBehavior, Resource};
+use sandboxd_net::Namespace;
+use sandboxd_net::channel::{self, Channel};
+use serde::{Deserialize, Serialize};
+
+use crate::cgroup::{Cgroup, Limits};
+use crate::pool::parent_cgroup;
+use crate::process::{Process, spawn_as_init};
+use crate::{confine, root};
+
+pub const TMP: &str = "/tmp";
+/// For files on their way in or out. It can't be listed, so their names are their secrets.
+pub const FILES: &str = "/files";
+const PROC: &str = "/proc";
+/// The folders that a cell's root must have.
+pub const MOUNT_POINTS: [&str; 4] = [root::DEV, FILES, PROC, TMP];
+
+const PREFIX: &str = "browser-";
+
+/// The daemon's first message.
+#[derive(Debug, Serialize, Deserialize)]
+struct Setup {
+    uid: u32,
+    cgroups: Vec<PathBuf>,
+    root: PathBuf,
+    memory_bytes: u64,
+}
+
+#[derive(Debug)]
+pub struct Cells {
+    cgroup: Cgroup,
+    first_uid: u32,
+    numbers: Arc<Mutex<BTreeSet<u32>>>,
+}
+
+#[derive(Debug)]
+pub struct Cell {
+    number: u32,
+    numbers: Arc<Mutex<BTreeSet<u32>>>,
+    cgroup: Cgroup,
+    process: Process,
+}
+
+impl Cells {
+    /// Removes what an earlier daemon left. Their cgroups lie beside those of the slots in `slots`,
+    /// whose pool must be open before a cell starts, and close after the last has gone.
+    pub async fn open(slots: &Path, first_uid: u32) -> Result<Self> {
+        let cgroup = parent_cgroup(slots)?;
+        let entries =
+            cgroup.folders().iter().filter_map(|folder| fs::read_dir(folder).ok()).flatten();
+        let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        for name in names.filter(|name| name.starts_with(PREFIX)).collect::<BTreeSet<_>>() {
+            cgroup.child(&name).destroy().await.with_context(|| format!("removing {name}"))?;
+        }
+        Ok(Self { cgroup, first_uid, numbers: Arc::default() })
+    }
+
+    /// `command` must call [`enter`] first. The channel leads to what that returns.
+    pub async fn start(
+        &self,
+        mut command: Command,
+        root: PathBuf,
+        limits: Limits,
+    ) -> Result<(Cell, Channel)> {
+        let number = {
+            let mut numbers = self.numbers.lock();
+            (0..)
+                .find(|&number| numbers.insert(number))
+                .expect("there are fewer cells than numbers")
+        };
+        let cgroup = self.cgroup.child(&format!("{PREFIX}{number}"));
+        let start = async {
+            cgroup.create()?;
+            cgroup.limit(limits)?;
+            let (ours, theirs) = channel::pair()?;
+            let cgroups = cgroup.folders().to_vec();
+            channel::send(
+                &ours,
+                &Setup {
+                    uid: self.first_uid + number,
+                    cgroups,
+                    root,
+                    memory_bytes: limits.memory_bytes,
+                },
+                &[],
+            )?;
+            command.stdin(theirs).stdout(Stdio::null());
+            let pid = spawn_as_init(command, Namespace::closed().await?.into()).await?;
+            anyhow::Ok((Process::open(pid)?, Channel::new(ours)?))
+        };
+        match start.await {
+            Ok((process, channel)) => {
+                Ok((Cell { number, numbers: self.numbers.clone(), cgroup, process }, channel))
+            }
+            Err(error) => {
+                release(&cgroup, number, &self.numbers).await;
+                Err(error.context("building a browser's jail"))
+            }
+        }
+    }
+}
+
+impl Cell {
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.pid
+    }
+
+    /// Without the page cache, which the kernel can take back.
+    pub fn memory_bytes(&self) -> u64 {
+        self.cgroup.held_bytes()
+    }
+
+    pub async fn exited(&self) {
+        self.process.exited().await;
+    }
+
+    pub async fn remove(&self) {
+        self.process.end().await;
+        release(&self.cgroup, self.number, &self.numbers).await;
+    }
+}
+
+/// A cell that can't be removed keeps its number, so that nobody gets its uid.
+async fn release(cgroup: &Cgroup, number: u32, numbers: &Mutex<BTreeSet<u32>>) {
+    match cgroup.destroy().await {
+        Ok(()) => drop(numbers.lock().remove(&number)),
+        Err(error) => tracing::error!(browser = number, "its jail can't be removed: {error:#}"),
+    }
+}
+
+/// Builds the cell around this process, which must have one thread, and gives up root. Returns the
+/// channel to the daemon.
+pub fn enter() -> Result<OwnedFd> {
+    confine::close_from(3).context("closing descriptors")?;
+    let daemon = std::io::stdin().as_fd().try_clone_to_owned()?;
+    let (setup, _): (Setup, _) = channel::receive(&daemon)?;
+    let (uid, at) = (setup.uid, |path| root::at(&setup.root, path));
+
+    root::leave_host(&setup.cgroups)?;
+    root::begin(&setup.root)?;
+    root::add_devices(&setup.root, &["null", "zero", "random", "urandom"], uid)?;
+    root::restrict_mount(at(root::DEV), MountFlags::RDONLY | MountFlags::NOEXEC)?;
+    mount::mount("proc", at(PROC), "proc", root::INERT, None).context("mounting /proc")?;
+    for (path, mode) in [(TMP, "700"), (FILES, "300")] {
+        let options = format!("mode={mode},uid={uid},gid={uid},size={}", setup.memory_bytes / 2);
+        mount::mount(
+            "tmpfs",
+            at(path),
+            "tmpfs",
+            root::INERT,
+            std::ffi::CString::new(options)?.as_c_str(),
+        )?;
+    }
+    root::pivot(&setup.root)?;
+
+    rustix::stdio::dup2_stdin(fs::File::open("/dev/null")?)?;
+    confine::limit(Resource::Core, 0)?;
+    confine::clear_bounding_set().context("dropping capabilities")?;
+    confine::become_user(uid).with_context(|| format!("switching to uid {uid}"))?;
+    // So that its children, which have its uid, can't read its memory or take its descriptors.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    Ok(daemon)
+}

@@ -1,0 +1,64 @@
+//! The hidden commands that the daemon starts: its egress process, and each browser's service.
+
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::{LogFormat, single_thread};
+
+#[derive(Debug, clap::Args)]
+pub struct Egress {
+    uid: u32,
+    #[arg(value_enum)]
+    log_format: LogFormat,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Browser {
+    #[arg(value_enum)]
+    log_format: LogFormat,
+}
+
+fn command(arguments: &[&str], log_format: LogFormat) -> Command {
+    let format = if log_format == LogFormat::Json { "json" } else { "text" };
+    // This path still works after an upgrade has replaced the file.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("sandboxd").args(arguments).arg(format);
+    command
+        .env_clear()
+        .envs(std::env::var_os("SANDBOXD_LOG").map(|filter| ("SANDBOXD_LOG", filter)));
+    command.current_dir("/").stdout(std::process::Stdio::null());
+    command
+}
+
+impl Egress {
+    pub(super) fn command(uid: u32, log_format: LogFormat) -> Command {
+        command(&["egress", &uid.to_string()], log_format)
+    }
+
+    pub fn run(self) -> Result<()> {
+        sandboxd_jail::confine_service(self.uid)?;
+        self.log_format.install();
+        let daemon = std::io::stdin().as_fd().try_clone_to_owned()?;
+        Ok(tokio::runtime::Runtime::new()?.block_on(sandboxd_net::egress::serve(daemon))?)
+    }
+}
+
+impl Browser {
+    pub(super) fn launcher(log_format: LogFormat) -> browser_pool::Launcher {
+        browser_pool::Launcher(Box::new(move || command(&["browser-service"], log_format)))
+    }
+
+    pub fn run(self) -> Result<()> {
+        self.log_format.install();
+        let daemon = sandboxd_jail::cell::enter()?;
+        let tokio = single_thread()?;
+        if let Err(error) = tokio.block_on(browser_pool::serve(daemon)) {
+            tracing::error!("a browser has failed: {error:#}");
+        }
+        tokio.shutdown_background();
+        Ok(())
+    }
+}

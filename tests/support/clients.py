@@ -1,0 +1,28 @@
+"""Clients whose own dependencies clash with ours, or are not Python's. Each is installed once."""
+
+import os
+import subprocess
+import sys
+
+from devtools.host import DEV_CACHE
+
+
+def _install(name, command):
+    folder = DEV_CACHE / name
+    if not folder.exists():
+        subprocess.run(command(f"{folder}.partial"), check=True)
+        os.rename(f"{folder}.partial", folder)
+    return folder
+
+
+def from_pypi(name, version):
+    """A folder for PYTHONPATH."""
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", f"{name}=={version}"]
+    key = f"{name}-{version}-python-{sys.version_info.minor}"
+    return _install(key, lambda folder: [*pip, "--target", folder])
+
+
+def from_npm(name, version):
+    """A folder for NODE_PATH."""
+    npm = ["npm", "install", "--silent", "--ignore-scripts", "--no-audit", f"{name}@{version}"]
+    return _install(f"{name}-{version}", lambda folder: [*npm, "--prefix", folder]) / "node_modules"

@@ -1,0 +1,167 @@
+"""The pool's sizes, each agent's limits, and crashes."""
+
+import json
+
+import pytest
+from e2b import Sandbox
+from support.browser import Refused, ask, attachment, browser_pids, start_site, wait_for_counts
+from support.guest import PATIENCE, run
+from websockets.exceptions import ConnectionClosed
+
+from devtools.host import wait_for
+
+TIGHT = {
+    "browser.max_tabs": 4,
+    "browser.max_message_mib": 1,
+    "browser.max_queued_mib": 4,
+    "browser.max_transfer_mib": 1,
+    "browser.max_page_mib": 200,
+    "browser.spin_seconds": 3,
+}
+MAIN_PROCESS = "remote-debugging-pipe.--user"
+
+
+def create(count, **options):
+    return [Sandbox.create(timeout=1800, **options) for _ in range(count)]
+
+
+def test_browsers_fill_up_stay_within_a_team_and_have_a_limit(new_daemon):
+    daemon = new_daemon(
+        {"browser.agents": 2, "browser.browsers": 3, "browser.browsers_per_team": 2}
+    )
+    assert daemon.metrics()["browsers"] == 0
+    ours = create(4)
+    for sandbox, browsers in zip(ours[:3], (1, 1, 2), strict=True):
+        ask(daemon, sandbox).raise_for_status()
+        assert daemon.metrics()["browsers"] == browsers
+    refused = ask(daemon, ours[3], dedicated=True)
+    assert (refused.status_code, "browsers_per_team" in refused.text) == (429, True)
+
+    key = daemon.host.run(daemon.command("key create --team other")).split()[-1]
+    theirs = create(2, api_key=key)
+    assert ask(daemon, theirs[0]).status_code == 404
+    first_key, daemon.api.headers["X-API-Key"] = daemon.api.headers["X-API-Key"], key
+    ask(daemon, theirs[0]).raise_for_status()
+    wait_for_counts(daemon, browsers=3, agents=4)
+    uids = daemon.host.run(f"ps -o uid= {' '.join(map(str, browser_pids(daemon)))}; true").split()
+    assert len(set(uids)) == 3
+    assert ask(daemon, theirs[1], dedicated=True).status_code == 503
+    # An empty browser gives way, and is not handed to the other team.
+    ours[2].kill()
+    wait_for_counts(daemon, browsers=3, agents=3)
+    before = browser_pids(daemon, "browser-service")
+    ask(daemon, theirs[1]).raise_for_status()
+    wait_for(
+        "a new browser",
+        lambda: len(set(browser_pids(daemon, "browser-service")) & set(before)) == 2,
+    )
+    for sandbox in theirs:
+        sandbox.kill()
+    daemon.api.headers["X-API-Key"] = first_key
+    daemon.kill_all()
+
+
+@pytest.mark.parametrize("limit", ["retire_agents", "retire_seconds", "retire_memory_mib"])
+def test_a_worn_browser_takes_nobody_new_and_stops_once_drained(new_daemon, cdp, limit):
+    daemon = new_daemon({f"browser.{limit}": 1})
+    first, second = create(2)
+    client = cdp(daemon, first)
+    client.evaluate(client.open()[1], "new Promise(done => setTimeout(done, 1000))")
+    ask(daemon, second).raise_for_status()
+    wait_for_counts(daemon, browsers=2, agents=2)
+    assert len(client.pages()) == 2
+    first.kill()
+    wait_for_counts(daemon, browsers=1, agents=1)
+    daemon.kill_all()
+
+
+def test_an_idle_sandbox_gives_up_its_seat_and_loses_nothing(new_daemon, cdp):
+    daemon = new_daemon({"browser.idle_seconds": 2, "pause.idle_seconds": 2})
+    (sandbox,) = create(1)
+    client = cdp(daemon, sandbox)
+    client.open("data:,kept")
+    client.socket.close()
+    wait_for_counts(daemon, browsers=0, agents=0)
+    wait_for("its processes to go", lambda: not browser_pids(daemon))
+    wait_for("the sandbox to be paused", lambda: daemon.metrics()["paused"] == 1, PATIENCE)
+    assert "data:,kept" in cdp(daemon, sandbox).pages().values()
+    daemon.kill_all()
+
+
+def test_each_limit_stops_one_agent_and_not_its_neighbour(new_daemon, cdp):
+    daemon = new_daemon(TIGHT)
+    greedy, modest = create(2)
+    start_site(greedy)
+    client, neighbour = cdp(daemon, greedy), cdp(daemon, modest)
+    alive = neighbour.open("data:,alive")[1]
+    client.call("Target.setDiscoverTargets", discover=True)
+    _, session = client.open("data:text/html,<input type=file>")
+
+    client.evaluate(session, "popups = Array.from({length: 5}, () => open()); 0")
+    wait_for("the excess to close", lambda: len(client.pages()) == 4, PATIENCE)
+    with pytest.raises(Refused, match="max_tabs"):
+        client.open()
+    client.evaluate(session, "popups.forEach(popup => popup?.close())")
+    wait_for("the popups to close", lambda: len(client.pages()) == 2, PATIENCE)
+
+    for hog in [
+        "while (true) {}",
+        "new Worker(URL.createObjectURL(new Blob(['while (true) {}'])))",
+        "kept = Array.from({length: 30}, () => new Uint8Array(1e7).fill(1)); 0",
+    ]:
+        target, hogs = client.open("data:,hog")
+        client.send("Runtime.evaluate", hogs, expression=hog)
+        client.event("Target.targetDestroyed", targetId=target)
+
+    with pytest.raises(Refused, match="max_message_mib"):
+        client.evaluate(session, "'x'.repeat(3e6)")
+    run(greedy, "head -c 2000000 /dev/zero > big")
+    with pytest.raises(Refused, match="max_transfer_mib"):
+        client.call("DOM.setFileInputFiles", session, files=["big"], nodeId=1)
+    client.call("Browser.setDownloadBehavior", behavior="default", eventsEnabled=True)
+    client.call("Page.navigate", session, url=attachment("huge", "x" * 100, times=20_000))
+    client.event("Browser.downloadProgress", state="canceled")
+    assert not greedy.files.exists("Downloads/huge")
+
+    client.send("Runtime.evaluate", session, expression=" " * (1 << 20))
+    with pytest.raises(ConnectionClosed, match="max_message_mib"):
+        client.wait(lambda _: False)
+
+    # This one stops reading, so its events pile up in the service.
+    deaf, witness = cdp(daemon, greedy, max_queue=1), cdp(daemon, greedy)
+    context = deaf.call("Target.createBrowserContext", disposeOnDetach=True)
+    target, noisy = deaf.open(**context)
+    witness.call("Target.setDiscoverTargets", discover=True)
+    deaf.call("Runtime.addBinding", noisy, name="say")
+    deaf.send("Runtime.evaluate", noisy, expression="setInterval(() => say('x'.repeat(5e5)), 20)")
+    witness.event("Target.targetDestroyed", targetId=target)
+
+    assert neighbour.evaluate(alive, "document.body.innerText") == "alive"
+    assert witness.evaluate(witness.open()[1], "1 + 1") == 2
+    daemon.kill_all()
+
+
+def test_after_a_crash_clients_are_told_and_can_come_back_at_once(daemon, cdp):
+    sandboxes = create(2)
+    clients = [cdp(daemon, sandbox) for sandbox in sandboxes]
+    clients[0].open("data:,saved")
+    sandboxes[0].create_snapshot()
+    clients[0].open("data:,lost")
+    daemon.host.run(f"kill -KILL {browser_pids(daemon, MAIN_PROCESS)[0]}")
+    for client in clients:
+        list(client.socket)
+        assert (client.socket.close_code, client.socket.close_reason) == (
+            1001,
+            "the browser has crashed",
+        )
+    assert (
+        json.loads(run(sandboxes[1], 'curl -fsS "$BROWSER_CDP_URL/json/list"'))[0]["type"] == "page"
+    )
+    client = cdp(daemon, sandboxes[0])
+    assert sorted(client.pages().values()) == ["about:blank", "data:,saved"]
+
+    daemon.host.run(f"kill -KILL {browser_pids(daemon, 'browser-service')[0]}")
+    with pytest.raises(ConnectionClosed):
+        client.wait(lambda _: False)
+    assert len(cdp(daemon, sandboxes[0]).pages()) == 2
+    wait_for_counts(daemon, browsers=1, agents=1)
