@@ -51,7 +51,7 @@ unit:
 e2e *arguments: build
     {{ root }} python -m pytest "$@"
 
-# Measure: `start`, `density`, `churn`, `snapshot`, `tiers` or `interpreter`; add --help for the options
+# Measure: `start`, `density`, `churn`, `snapshot`, `tiers`, `interpreter` or `browser`; add --help for the options
 bench *arguments: build
     @{{ root }} python -m bench "$@"
 

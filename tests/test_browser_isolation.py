@@ -284,7 +284,7 @@ def test_the_browser_is_jailed_and_its_renderers_are_sandboxed(daemon, sandbox, 
     access = {mount[4]: mount[5][:2] for mount in mounts}
     assert access == {"/": "ro", "/dev": "ro", "/proc": "rw", "/tmp": "rw", "/files": "rw"}
     assert (
-        host.run(f"cd /proc/{chromium}/root; ls usr; find usr -perm /6000") == "lib\nlib64\nshare\n"
+        host.run(f"cd /proc/{chromium}/root; ls usr; find usr -perm /6000") == "include\nlib\nlib64\nshare\n"
     )
     # The service holds the sandboxes' tokens, so it is closed to the uid that it shares.
     assert host.run(f"stat -c %u /proc/{service}/mem") == "0\n"

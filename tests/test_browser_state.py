@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from e2b import Sandbox, SandboxException
+from e2b import Sandbox, ServiceBusyException
 from support.browser import OTHER_SITE, SITE, ask, cdp_url, start_site, url, wait_for_counts
 from support.guest import run
 
@@ -96,7 +96,7 @@ def test_state_that_cannot_be_read_or_written_is_named_and_kept(daemon, sandbox,
     assert [cookie["name"] for cookie in client.call("Storage.getCookies")["cookies"]] == ["good"]
 
     run(sandbox, f"rm {STATE}; mkdir {STATE}", user="root")
-    with pytest.raises(SandboxException, match=r"saving the browser's state.*is a directory"):
+    with pytest.raises(ServiceBusyException, match=r"saving the browser's state.*is a directory"):
         sandbox.pause()
     assert list(client.pages().values()) == ["data:,a"]
 

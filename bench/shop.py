@@ -1,0 +1,101 @@
+"""A small shop with a blog, and an agent's task there. As a program, it is the server."""
+
+import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from playwright.async_api import Page
+
+PRODUCTS = 24
+PARAGRAPHS = 40
+STYLE = """
+body { font: 16px/1.5 sans-serif; margin: 0 auto; max-width: 70em }
+nav a { margin: 1em } .grid { display: grid; grid-template-columns: repeat(4, 1fr); gap: 1em }
+.card { border: 1px solid #ccc; border-radius: 8px; padding: 1em }
+"""
+SCRIPT = """
+const cart = JSON.parse(localStorage.cart ?? "[]");
+function add(price) { localStorage.cart = JSON.stringify([...cart, price]); }
+document.querySelector("#total")?.append(cart.reduce((sum, price) => sum + price, 0));
+"""
+
+
+def price(product: int) -> int:
+    return 5 + product * 7 % 31
+
+
+def card(product: int) -> str:
+    link = f"<a href=/product/{product}>Lamp {product}</a>"
+    return (
+        f"<div class=card><img src=/picture/{product % 6} height=90>{link} ${price(product)}</div>"
+    )
+
+
+def respond(path: str) -> tuple[str, str]:
+    """A type and a body."""
+    kind, _, rest = path.strip("/").partition("/")
+    number = int(rest or 0)
+    if kind == "style":
+        return "text/css", STYLE
+    if kind == "script":
+        return "text/javascript", SCRIPT
+    if kind == "picture":
+        circle = f"<circle cx='5' cy='5' r='4' fill='hsl({number * 60} 70% 50%)'/>"
+        svg = f"<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 10 10'>{circle}</svg>"
+        return "image/svg+xml", svg
+    if kind == "product":
+        body = f"{card(number)}<button onclick='add({price(number)})'>Add to cart</button>"
+    elif kind == "cart":
+        body = "<p>Total: <span id=total></span></p>"
+    elif kind == "post":
+        text = f"<p>{f'Post {number} compares lamps by their light and their cost. ' * 8}</p>"
+        body = f"<article>{text * PARAGRAPHS}</article>"
+    else:
+        body = f"<div class=grid>{''.join(map(card, range(PRODUCTS)))}</div>"
+    menu = "<nav><a href=/>Shop</a><a href=/cart>Cart</a><a href=/post/1>Blog</a></nav>"
+    head = "<!doctype html><link rel=stylesheet href=/style>"
+    return "text/html", f"{head}{menu}{body}<script src=/script></script>"
+
+
+async def task(page: Page, site: str, agent: int) -> None:
+    """Buys two lamps, reads two posts and takes a picture. It checks what it finds."""
+    wanted = [agent % PRODUCTS, (agent + 9) % PRODUCTS]
+    for product in wanted:
+        await page.goto(site)
+        await page.click(f"a[href='/product/{product}']")
+        await page.wait_for_load_state()
+        await page.click("button")
+    await page.goto(f"{site}/cart")
+    assert await page.inner_text("#total") == str(sum(map(price, wanted)))
+    for post in (1, 2):
+        await page.goto(f"{site}/post/{post}")
+        assert (await page.inner_text("article")).count(f"Post {post} ") == 8 * PARAGRAPHS
+    assert (await page.screenshot()).startswith(b"\x89PNG")
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    wbufsize = 1 << 16
+
+    def do_GET(self) -> None:
+        kind, text = respond(self.path)
+        self.send_response_only(200)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(text)))
+        if kind != "text/html":
+            self.send_header("Cache-Control", "max-age=3600")
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 512
+
+    def handle_error(self, *_: object) -> None:
+        """A browser that is killed resets its connections."""
+
+
+if __name__ == "__main__":
+    with Server((sys.argv[1], 80), Handler) as server:
+        print("ready", flush=True)
+        server.serve_forever()
