@@ -11,6 +11,7 @@ from support.browser import (
     Refused,
     attachment,
     browser_pids,
+    cdp_url,
     script,
     start_site,
     url,
@@ -20,7 +21,11 @@ from support.guest import run
 from test_jail import namespaces, status
 from websockets.exceptions import ConnectionClosed
 
+from devtools.host import wait_for
+
 SECRET = "s3cret"
+ALT, CONTROL = 1, 2
+FIELD = "data:text/html,<textarea id=field></textarea><script>field.focus()</script>"
 CHOOSER = "data:text/html,<input type=file style='width:99vw;height:99vh'>"
 FIRST_FILE = "document.querySelector('input').files[0]"
 
@@ -35,10 +40,17 @@ def pair(daemon, sandbox, cdp):
     return list(zip(sandboxes, clients, strict=True))
 
 
+def attempt(client, method, session=None, **params):
+    try:
+        return client.call(method, session, **params)
+    except Refused as refused:
+        return refused
+
+
 def refusal(client, method, session=None, **params):
-    with pytest.raises(Refused) as refused:
-        client.call(method, session, **params)
-    return str(refused.value)
+    refused = attempt(client, method, session, **params)
+    assert isinstance(refused, Refused), refused
+    return str(refused)
 
 
 def test_one_hears_nothing_of_what_the_other_does(pair):
@@ -147,6 +159,19 @@ def test_one_cannot_use_the_others_ids_or_act_on_the_whole_browser(daemon, pair)
         assert "does not open" in refusal(thief, "Page.navigate", own_session, url=address)
         assert "does not open" in refusal(thief, "Target.createTarget", url=address)
 
+    # Each of these would crash Chromium, if it were passed on as it is.
+    assert "2 MiB" in refusal(thief, "Page.navigate", own_session, url="http://a/" + "é" * 10**7)
+    doomed = thief.call("Target.createBrowserContext")
+    page, _ = thief.open(**doomed)
+    thief.send("Target.disposeBrowserContext", **doomed)
+    thief.send("Browser.getWindowForTarget", targetId=page)
+    for _ in range(100):
+        thief.send("Target.attachToBrowserTarget")
+    wait_for(
+        "the limit",
+        lambda: thief.pages() and "limit" in str(attempt(thief, "Target.attachToBrowserTarget")),
+    )
+
     thief.call("Browser.close", own_session)
     list(thief.socket)
     assert thief.socket.close_reason == "Browser.close was called"
@@ -213,6 +238,72 @@ def test_paths_and_file_urls_mean_the_sandboxs_own_files(daemon, pair):
             choose("/tmp/id")
             assert client.evaluate(session, f"{FIRST_FILE}.name") == "id"
             assert client.evaluate(session, f"{FIRST_FILE}.text()") == box.sandbox_id
+
+
+def test_neither_a_download_nor_a_worker_gets_at_the_browsers_files(daemon, sandbox, cdp):
+    client = cdp(daemon, sandbox)
+    service = browser_pids(daemon, "browser-service")[0]
+    daemon.host.run(f"echo 'self.got = 1' > /proc/{service}/root/tmp/cell.js")
+    sandbox.files.write("/tmp/a.html", "<a href=cell.js style='font-size:200px'>link</a>")
+    session = client.open("file:///tmp/a.html")[1]
+    client.call("Browser.setDownloadBehavior", behavior="default", eventsEnabled=True)
+    for step in ("mousePressed", "mouseReleased"):
+        click = {"x": 50, "y": 100, "button": "left", "clickCount": 1, "modifiers": ALT}
+        client.call("Input.dispatchMouseEvent", session, type=step, **click)
+    assert client.event("Browser.downloadProgress", state="canceled")["totalBytes"] == 0
+    assert not sandbox.files.exists("Downloads/cell.js")
+
+    program = "try { importScripts('file:///tmp/cell.js') } finally { postMessage(self.got ?? 0) }"
+    worker = f"new Worker(URL.createObjectURL(new Blob([{json.dumps(program)}])))"
+    assert client.evaluate(session, f"new Promise(r => {worker}.onmessage = e => r(e.data))") == 0
+
+
+def test_the_clipboard_is_read_only_in_a_browser_of_ones_own(daemon, sandbox, cdp):
+    other = Sandbox.create(timeout=1800)
+    paste = {"type": "keyDown", "windowsVirtualKeyCode": ord("V"), "modifiers": CONTROL}
+
+    def copy(client):
+        session = client.open(FIELD)[1]
+        client.call("Input.insertText", session, text=SECRET)
+        client.call(
+            "Input.dispatchKeyEvent", session, type="keyDown", commands=["selectAll", "cut"]
+        )
+        return session
+
+    copy(cdp(daemon, other))
+    thief = cdp(daemon, sandbox)
+    session = thief.open(FIELD)[1]
+    for key in [
+        paste,
+        paste | {"windowsVirtualKeyCode": 45, "modifiers": 8},
+        paste | {"windowsVirtualKeyCode": CONTROL << 16 | ord("V"), "modifiers": 0},
+        {"type": "rawKeyDown", "commands": ["PasteAndMatchStyle"]},
+        {"type": "keyDown", "key": "Paste"},
+    ]:
+        refusal(thief, "Input.dispatchKeyEvent", session, **key)
+    assert "clipboard" in refusal(
+        thief, "Browser.grantPermissions", permissions=["clipboardReadWrite"]
+    )
+    assert "clipboard" in refusal(
+        thief, "Browser.setPermission", permission={"name": "clipboard-read"}, setting="granted"
+    )
+    for step in ("mousePressed", "mouseReleased"):
+        thief.call(
+            "Input.dispatchMouseEvent",
+            session,
+            type=step,
+            x=30,
+            y=20,
+            button="middle",
+            clickCount=1,
+        )
+    assert thief.evaluate(session, "document.execCommand('paste'); field.value") == ""
+
+    cdp_url(daemon, sandbox, dedicated=True)
+    alone = cdp(daemon, sandbox)
+    session = copy(alone)
+    alone.call("Input.dispatchKeyEvent", session, **paste)
+    assert alone.evaluate(session, "field.value") == SECRET
 
 
 def test_pages_reach_neither_the_agent_nor_the_endpoint_nor_each_other(pair):
@@ -284,7 +375,8 @@ def test_the_browser_is_jailed_and_its_renderers_are_sandboxed(daemon, sandbox, 
     access = {mount[4]: mount[5][:2] for mount in mounts}
     assert access == {"/": "ro", "/dev": "ro", "/proc": "rw", "/tmp": "rw", "/files": "rw"}
     assert (
-        host.run(f"cd /proc/{chromium}/root; ls usr; find usr -perm /6000") == "include\nlib\nlib64\nshare\n"
+        host.run(f"cd /proc/{chromium}/root; ls usr; find usr -perm /6000")
+        == "include\nlib\nlib64\nshare\n"
     )
     # The service holds the sandboxes' tokens, so it is closed to the uid that it shares.
     assert host.run(f"stat -c %u /proc/{service}/mem") == "0\n"

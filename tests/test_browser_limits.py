@@ -30,12 +30,13 @@ def test_browsers_fill_up_stay_within_a_team_and_have_a_limit(new_daemon):
         {"browser.agents": 2, "browser.browsers": 3, "browser.browsers_per_team": 2}
     )
     assert daemon.metrics()["browsers"] == 0
-    ours = create(4)
-    for sandbox, browsers in zip(ours[:3], (1, 1, 2), strict=True):
+    ours = create(3)
+    for sandbox, browsers in zip(ours, (1, 1, 2), strict=True):
         ask(daemon, sandbox).raise_for_status()
         assert daemon.metrics()["browsers"] == browsers
-    refused = ask(daemon, ours[3], dedicated=True)
+    refused = ask(daemon, ours[2], dedicated=True)
     assert (refused.status_code, "browsers_per_team" in refused.text) == (429, True)
+    assert ask(daemon, ours[2]).json()["dedicated"] is False
 
     key = daemon.host.run(daemon.command("key create --team other")).split()[-1]
     theirs = create(2, api_key=key)
@@ -50,7 +51,7 @@ def test_browsers_fill_up_stay_within_a_team_and_have_a_limit(new_daemon):
     ours[2].kill()
     wait_for_counts(daemon, browsers=3, agents=3)
     before = browser_pids(daemon, "browser-service")
-    ask(daemon, theirs[1]).raise_for_status()
+    ask(daemon, theirs[1], dedicated=True).raise_for_status()
     wait_for(
         "a new browser",
         lambda: len(set(browser_pids(daemon, "browser-service")) & set(before)) == 2,
@@ -127,6 +128,13 @@ def test_each_limit_stops_one_agent_and_not_its_neighbour(new_daemon, cdp):
     with pytest.raises(ConnectionClosed, match="max_message_mib"):
         client.wait(lambda _: False)
 
+    loud = cdp(daemon, greedy)
+    context = loud.call("Target.createBrowserContext", disposeOnDetach=True)
+    session = loud.open(**context)[1]
+    loud.call("Runtime.addBinding", session, name="say")
+    with pytest.raises(ConnectionClosed, match="event was too large"):
+        loud.evaluate(session, "say('x'.repeat(2e6))")
+
     # This one stops reading, so its events pile up in the service.
     deaf, witness = cdp(daemon, greedy, max_queue=1), cdp(daemon, greedy)
     context = deaf.call("Target.createBrowserContext", disposeOnDetach=True)
@@ -135,6 +143,7 @@ def test_each_limit_stops_one_agent_and_not_its_neighbour(new_daemon, cdp):
     deaf.call("Runtime.addBinding", noisy, name="say")
     deaf.send("Runtime.evaluate", noisy, expression="setInterval(() => say('x'.repeat(5e5)), 20)")
     witness.event("Target.targetDestroyed", targetId=target)
+    deaf.socket.socket.close()
 
     assert neighbour.evaluate(alive, "document.body.innerText") == "alive"
     assert witness.evaluate(witness.open()[1], "1 + 1") == 2

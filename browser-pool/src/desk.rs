@@ -115,18 +115,18 @@ impl Desk {
     async fn seat(&self) -> Result<Arc<Seat>, Error> {
         let _turn = self.seating.lock().await;
         let (is_own, old) = (self.wants_own.load(Ordering::Relaxed), self.present_seat());
-        if let Some(old) = old {
-            if old.is_own == is_own {
-                return Ok(old);
-            }
-            self.save().await?;
-            old.end();
+        if let Some(old) = old.clone().filter(|old| old.is_own == is_own) {
+            return Ok(old);
         }
         let (place, channel) = tokio::select! {
             biased;
             () = self.guest.ended() => return Err(Error::Refused("the sandbox has just stopped".into())),
             seated = self.pool.seat(&self.team, is_own, &self.identity) => seated?,
         };
+        if let Some(old) = old {
+            self.save().await?;
+            old.end();
+        }
         // The service greets each seat.
         if channel.receive::<()>().await.is_err() {
             place.condemn();

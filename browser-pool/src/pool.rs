@@ -203,7 +203,7 @@ impl Pool {
         if !self.make_room(settings.browsers, |_| true) {
             return Err(Error::Full(settings.browsers));
         }
-        let browser = Arc::new(self.start(team).await?);
+        let browser = Arc::new(self.start(team, is_own).await?);
         let place = browser.admit(settings).expect("it is new");
         browser.tally.lock().is_retired = is_own;
         self.browsers.lock().push(browser.clone());
@@ -233,7 +233,7 @@ impl Pool {
         empty.map(|index| browsers.remove(index).retire()).is_some()
     }
 
-    async fn start(&self, team: &str) -> anyhow::Result<Browser> {
+    async fn start(&self, team: &str, is_own: bool) -> anyhow::Result<Browser> {
         let Parts { settings, cache, debian, cells, command, start_timeout } = &self.parts;
         let (cache, debian) = (cache.clone(), debian.clone());
         let installing = tokio::task::spawn_blocking(move || install(&cache, &debian));
@@ -249,7 +249,8 @@ impl Pool {
         };
         let (cell, channel) = cells.start(command.0(), root, limits).await?;
         let greet = async {
-            channel.send(settings, &[]).await?;
+            let retire_agents = if is_own { 1 } else { settings.retire_agents };
+            channel.send(&Settings { retire_agents, ..*settings }, &[]).await?;
             let (verdict, _): (Verdict, _) =
                 channel.receive().await.context("its service ended; the daemon's log says why")?;
             verdict.map_err(|why| anyhow!(why))

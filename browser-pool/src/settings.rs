@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 /// Chromium ends when a message on its pipe is over 100 MiB.
-const MOST_MESSAGE_MIB: u32 = 96;
+pub(crate) const MOST_MESSAGE_MIB: u32 = 96;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -76,6 +76,11 @@ impl Settings {
             ensure!(value <= *range.end(), "browser.{name} may be at most {}", range.end());
         }
         Ok(())
+    }
+
+    /// Whether a browser may ever serve a second sandbox.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.retire_agents > 1
     }
 
     pub(crate) fn idle(&self) -> Duration {

@@ -11,6 +11,9 @@ use url::Url;
 
 use super::message::Fault;
 
+/// Chromium's own limit.
+const MAX_URL_BYTES: usize = 2 << 20;
+
 static PAGE_METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
     let mut domain = "";
     let words = include_str!("page_methods.txt").split_whitespace();
@@ -109,8 +112,13 @@ pub fn is_web(url: &Url) -> bool {
 }
 
 fn parse(text: &str) -> Result<Url, Fault> {
-    Url::parse(text)
-        .map_err(|error| Fault::refused(format!("Cannot navigate to invalid URL: {error}")))
+    let invalid = |why: &dyn std::fmt::Display| {
+        Fault::refused(format!("Cannot navigate to invalid URL: {why}"))
+    };
+    if text.len() > MAX_URL_BYTES {
+        return Err(invalid(&"it is over 2 MiB"));
+    }
+    Url::parse(text).map_err(|error| invalid(&error))
 }
 
 fn closed(text: &str) -> Fault {

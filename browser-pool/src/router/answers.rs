@@ -104,10 +104,14 @@ impl Router {
     pub fn hear_oversized(&mut self, start: &str, end: &str) {
         let id =
             start.strip_prefix("{\"id\":").and_then(|rest| rest.split(',').next()?.parse().ok());
-        let Some((id, pending)) = id.and_then(|id| Some((id, self.pending.get(&id)?))) else {
+        let Some(id) = id else {
+            let session = self.sessions.iter().find(|(id, _)| end.contains(*id));
+            if let Some(client) = session.map(|(_, session)| session.client.clone()) {
+                self.hang_up(&client, "an event was too large (browser.max_message_mib)");
+            }
             return;
         };
-        if pending.session == ROOT || end.contains(&pending.session) {
+        if self.pending.get(&id).is_some_and(|it| it.session == ROOT || end.contains(&it.session)) {
             let most = self.settings.max_message_mib;
             self.settle(
                 id,
@@ -177,7 +181,7 @@ impl Router {
         Some(pending)
     }
 
-    fn settle(&mut self, id: i64, outcome: Result<&RawValue, Raw>) {
+    pub(super) fn settle(&mut self, id: i64, outcome: Result<&RawValue, Raw>) {
         let Some(Pending { session, asker, then }) = self.take_pending(id) else {
             return;
         };

@@ -5,14 +5,13 @@ use serde_json::json;
 use super::allowlist::{self, Kind, check_page_url, check_web_url};
 use super::answers::{Asker, Call, Then};
 use super::message::{Raw, field, nothing, raw};
-use super::sessions::AutoAttach;
+use super::sessions::{AutoAttach, MAX_BROWSER_SESSIONS, MAX_SESSIONS};
 use super::target::Filter;
 use super::{Command, Effect, Fault, MAX_CONTEXTS, Params, Proxy, ROOT, Router, Saving, keys};
 use crate::settings::mib;
 
-/// These two hold for each agent.
+/// For each agent.
 const MAX_UNANSWERED: usize = 2048;
-const MAX_SESSIONS: usize = 2048;
 const MAX_FILTER_BYTES: usize = 4096;
 const MAX_PATH_BYTES: usize = 4096;
 
@@ -66,6 +65,9 @@ impl Router {
         }
         self.check_room(&call)?;
         self.check_ids(&call, kind, &params)?;
+        if self.settings.is_shared() {
+            super::clipboard::check(method, &params)?;
+        }
         let default = &self.agents[&call.agent].default_context;
         let context = params.get::<String>("browserContextId")?;
         let context =
@@ -97,10 +99,17 @@ impl Router {
                     (call.client.clone(), Then::KeepOwnTargets(asked.unwrap_or_default()));
             }
             Kind::Window => {
-                let asked = params.get("targetId")?.or(target.map(|target| target.id));
-                then = Then::AddWindow(
-                    asked.ok_or_else(|| Fault::invalid("The parameter targetId is missing"))?,
-                );
+                // Chromium crashes if the target has just gone, which a session's own can't have.
+                let asked: Option<String> = params.get("targetId")?.or(target.map(|it| it.id));
+                let asked =
+                    asked.ok_or_else(|| Fault::invalid("The parameter targetId is missing"))?;
+                let on_it =
+                    keys(&self.sessions, |it| it.client == call.client && it.is_on(&asked)).pop();
+                params.remove("targetId");
+                via = on_it.ok_or_else(|| {
+                    Fault::refused("A shared browser tells this only of a target that is attached")
+                })?;
+                then = Then::AddWindow(asked);
             }
             Kind::NewTarget => {
                 self.check_new_target(&call, &mut params)?;
@@ -204,11 +213,9 @@ impl Router {
         if kind == Kind::Attach {
             check_flat(params)?;
         }
-        if self.sessions.values().filter(|session| session.agent == call.agent).count()
-            >= MAX_SESSIONS
-        {
+        if !self.has_room_for_session(call.agent, kind == Kind::AttachToBrowser) {
             return Err(Fault::refused(format!(
-                "This sandbox has {MAX_SESSIONS} sessions, which is the limit"
+                "This sandbox has {MAX_SESSIONS} sessions, or {MAX_BROWSER_SESSIONS} on the browser, which is the limit"
             )));
         }
         Ok(())

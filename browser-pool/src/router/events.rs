@@ -163,7 +163,8 @@ impl Router {
             // The service's own, or that of a client which has just left.
             None => return,
         };
-        match announcer {
+        match announcer.filter(|it| self.has_room_for_session(self.sessions[it].agent, is_browser))
+        {
             Some(announcer) => {
                 let Session { client, agent, .. } = &self.sessions[&announcer];
                 let session = Session {

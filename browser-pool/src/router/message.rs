@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use serde_json::value::{RawValue, to_raw_value};
 
-/// Chromium's own limit is 300. What it can't parse it answers without an id.
-const MAX_DEPTH: usize = 256;
+use super::check_shape;
+
 const MAX_METHOD_BYTES: usize = 128;
 
 pub type Raw = Box<RawValue>;
@@ -70,6 +70,10 @@ impl Params {
         self.0.insert(name.to_owned(), raw(value));
     }
 
+    pub fn remove(&mut self, name: &str) {
+        self.0.remove(name);
+    }
+
     pub fn bytes(&self) -> usize {
         self.0.iter().map(|(name, value)| name.len() + value.get().len()).sum()
     }
@@ -114,11 +118,14 @@ impl Command {
     pub fn parse(text: &str) -> Result<Self, String> {
         let mut address = Address::default();
         let mut read = || {
-            let fields: Params =
-                serde_json::from_str(text).map_err(|error| Fault::malformed(error.to_string()))?;
+            let malformed = |error: serde_json::Error| Fault::malformed(error.to_string());
+            if let Err(why) = check_shape(text) {
+                address = serde_json::from_str(text).map_err(malformed)?;
+                return Err(Fault::malformed(why));
+            }
+            let fields: Params = serde_json::from_str(text).map_err(malformed)?;
             address.id = Some(fields.need("id")?);
             address.session = fields.get::<String>("sessionId")?.filter(|id| !id.is_empty());
-            check_shape(text)?;
             let method: String = fields.need("method")?;
             if method.len() > MAX_METHOD_BYTES {
                 return Err(Fault::malformed("its method is too long"));
@@ -130,49 +137,6 @@ impl Command {
             Err(fault) => Err(address.fault(&fault)),
         }
     }
-}
-
-/// Finds, in valid JSON, what Chromium would not take.
-fn check_shape(json: &str) -> Result<(), Fault> {
-    let (mut rest, mut depth) = (json, 0_usize);
-    while let Some(at) = rest.find(|c: char| "[]{}\"-".contains(c) || c.is_ascii_digit()) {
-        let (first, after) = (rest.as_bytes()[at], &rest[at + 1..]);
-        rest = match first {
-            b'"' => past_string(after),
-            b'[' | b'{' if depth == MAX_DEPTH => {
-                return Err(Fault::malformed(format!("it is nested over {MAX_DEPTH} deep")));
-            }
-            b'[' | b'{' => {
-                depth += 1;
-                after
-            }
-            b']' | b'}' => {
-                depth -= 1;
-                after
-            }
-            _ => {
-                let after =
-                    after.trim_start_matches(|c: char| c.is_ascii_digit() || "+-.eE".contains(c));
-                let number = &rest[at..rest.len() - after.len()];
-                if !number.parse().is_ok_and(f64::is_finite) {
-                    return Err(Fault::malformed("a number is out of range"));
-                }
-                after
-            }
-        };
-    }
-    Ok(())
-}
-
-fn past_string(mut rest: &str) -> &str {
-    while let Some((before, after)) = rest.split_once('"') {
-        let backslashes = before.len() - before.trim_end_matches('\\').len();
-        rest = after;
-        if backslashes % 2 == 0 {
-            break;
-        }
-    }
-    rest
 }
 
 /// An answer or an event from Chromium.
@@ -253,7 +217,8 @@ mod tests {
     #[test]
     fn what_chromium_could_not_parse_is_answered_by_its_id() {
         let deep = format!(r#"{{"a":{}{}}}"#, "[".repeat(100_000), "]".repeat(100_000));
-        for params in [&deep, r#"{"a":-1e999}"#, "[]", "3"] {
+        let wide = format!(r#"{{"files":[{}0]}}"#, "0,".repeat(300_000));
+        for params in [&deep, &wide, r#"{"a":-1e999}"#, "[]", "3"] {
             let answer: Value = serde_json::from_str(&command(params).unwrap_err()).unwrap();
             assert!(answer["id"] == 7 && answer["error"]["message"].is_string(), "{answer}");
         }

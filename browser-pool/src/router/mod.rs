@@ -11,11 +11,13 @@
 
 mod allowlist;
 mod answers;
+mod clipboard;
 mod commands;
 mod contexts;
 mod events;
 mod message;
 mod sessions;
+mod shape;
 mod target;
 #[cfg(test)]
 mod tests;
@@ -33,8 +35,10 @@ pub use self::contexts::{ContextView, MAX_CONTEXTS, MAX_ORIGINS, Proxy, Saving};
 use self::message::Outgoing;
 pub use self::message::{Command, Fault, Params, Raw, parse, raw};
 use self::sessions::{Client, Session};
+pub use self::shape::check_shape;
 pub use self::target::Target;
 use crate::Settings;
+use crate::settings::{MOST_MESSAGE_MIB, mib};
 
 pub type AgentId = u64;
 /// The id of its browser session.
@@ -187,13 +191,21 @@ impl Router {
             session: Some(session).filter(|session| *session != ROOT),
             ..Outgoing::default()
         };
-        self.effects.push(Effect::ToBrowser(command.text()));
+        let text = command.text();
         if let Asker::Client(call) = &asker
             && let Some(agent) = self.agents.get_mut(&call.agent)
         {
             (agent.commands, agent.bytes) = (agent.commands + 1, agent.bytes + call.bytes);
         }
         self.pending.insert(id, Pending { session: session.to_owned(), asker, then });
+        if text.len() > mib(MOST_MESSAGE_MIB) {
+            self.settle(
+                id,
+                Err(raw(Fault::refused(format!("The command is over {MOST_MESSAGE_MIB} MiB")))),
+            );
+        } else {
+            self.effects.push(Effect::ToBrowser(text));
+        }
         id
     }
 

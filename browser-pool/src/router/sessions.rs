@@ -8,6 +8,10 @@ use super::answers::{Asker, Then};
 use super::target::Filter;
 use super::{AgentId, ClientId, Effect, ROOT, Router, Target, keys};
 
+/// For each agent.
+pub(super) const MAX_SESSIONS: usize = 2048;
+pub(super) const MAX_BROWSER_SESSIONS: usize = 64;
+
 #[derive(Debug)]
 pub(super) struct Client {
     pub agent: AgentId,
@@ -119,6 +123,13 @@ impl Router {
         self.sessions.remove(id);
         self.blanked.remove(id);
         self.abandon_commands_on(id);
+    }
+
+    pub(super) fn has_room_for_session(&self, agent: AgentId, is_browser: bool) -> bool {
+        let own = || self.sessions.values().filter(|session| session.agent == agent);
+        own().count() < MAX_SESSIONS
+            && (!is_browser
+                || own().filter(|it| it.target.is_none()).count() < MAX_BROWSER_SESSIONS)
     }
 
     pub(super) fn add_session(&mut self, id: &str, session: Session) {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, bail};
 use sandboxd_jail::cell;
@@ -17,6 +18,7 @@ use crate::settings::mib;
 
 /// For a client that has named no folder.
 const FOLDER: &str = "~/Downloads";
+const LEAST_COST: u64 = 256 << 10;
 const MAX_NAMESAKES: usize = 100;
 
 pub enum Event {
@@ -30,6 +32,7 @@ pub enum Event {
 struct Beginning {
     guid: String,
     frame_id: String,
+    url: String,
     suggested_filename: String,
 }
 
@@ -77,7 +80,7 @@ pub async fn follow(hub: Arc<Hub>, mut events: UnboundedReceiver<Event>) {
     }
 }
 
-fn advance(hub: &Arc<Hub>, downloads: &mut HashMap<String, Download>, progress: Progress) {
+fn advance(hub: &Arc<Hub>, downloads: &mut HashMap<String, Download>, mut progress: Progress) {
     let Some(mut download) = downloads.remove(&progress.guid) else {
         return;
     };
@@ -86,21 +89,24 @@ fn advance(hub: &Arc<Hub>, downloads: &mut HashMap<String, Download>, progress: 
         downloads.extend((progress.state == "inProgress").then_some((progress.guid, download)));
         return;
     };
-    let sandbox = hub.sandbox_of(&context);
+    let mut sandbox = hub.sandbox_of(&context);
+    // Chromium reads such a file by itself, from the cell, without asking us.
+    if download.beginning.url.starts_with("file:") {
+        (sandbox, progress.total_bytes, progress.received_bytes) = (None, 0, 0);
+    }
     let owner = |context: &str| hub.route(|router| router.agent_of_context(context));
     let others = downloads
         .values()
         .filter(|other| other.context.as_deref().map(owner) == Some(owner(&context)));
-    let fits = others.fold(download.bytes, |sum, other| sum.saturating_add(other.bytes))
-        <= mib(hub.settings.max_transfer_mib) as u64;
+    let bytes = others.fold(download.bytes, |sum, other| sum.saturating_add(other.bytes));
+    let most = mib(hub.settings.max_transfer_mib) as u64;
+    let sandbox = sandbox.filter(|it| bytes.saturating_add(it.arriving.load(Relaxed)) <= most);
+    let fits = sandbox.is_some();
     if progress.state == "completed" {
-        tokio::spawn(finish(
-            hub.clone(),
-            sandbox.filter(|_| fits),
-            context,
-            download.beginning,
-            progress,
-        ));
+        if let Some(sandbox) = &sandbox {
+            sandbox.arriving.fetch_add(cost(&progress), Relaxed);
+        }
+        tokio::spawn(finish(hub.clone(), sandbox, context, download.beginning, progress));
         return;
     }
     hub.route(|router| router.announce_download(&context, "Browser.downloadProgress", &progress));
@@ -167,6 +173,7 @@ async fn finish(
             tracing::info!(id = sandbox.id(), "a download is lost: {error:#}")
         };
         progress.file_path = deliver.await.inspect_err(failed).ok();
+        sandbox.arriving.fetch_sub(cost(&progress), Relaxed);
     }
     if progress.file_path.is_none() {
         progress.state = "canceled".into();
@@ -174,6 +181,11 @@ async fn finish(
     // It may have gone with its context.
     let _ = std::fs::remove_file(file);
     hub.route(|router| router.announce_download(&context, "Browser.downloadProgress", progress));
+}
+
+/// An empty file counts too, so that their number has a limit.
+fn cost(progress: &Progress) -> u64 {
+    progress.received_bytes.max(LEAST_COST)
 }
 
 fn name(beginning: &Beginning) -> &str {

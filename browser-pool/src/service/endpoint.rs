@@ -17,6 +17,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use serde_json::json;
 use tokio::sync::OwnedSemaphorePermit;
+use tokio_util::io::InspectReader;
 
 use super::seat::Seat;
 use super::socket;
@@ -32,6 +33,7 @@ const BUFFER_BYTES: usize = 32 << 10;
 struct Visit {
     seat: Arc<Seat>,
     door: Door,
+    inbox: Arc<socket::Inbox>,
     _ticket: Arc<OwnedSemaphorePermit>,
 }
 
@@ -43,8 +45,11 @@ pub async fn serve(
     socket: OwnedFd,
     ticket: OwnedSemaphorePermit,
 ) -> Result<()> {
-    let stream = super::sandbox::stream(socket)?;
-    let visit = Visit { seat, door, _ticket: ticket.into() };
+    let inbox = Arc::new(socket::Inbox::new(seat.clone()));
+    let counter = inbox.clone();
+    let stream =
+        InspectReader::new(super::sandbox::stream(socket)?, move |bytes| counter.add(bytes.len()));
+    let visit = Visit { seat, door, inbox, _ticket: ticket.into() };
     let routes = Router::new()
         .route("/", get(browser))
         .route("/devtools/browser", get(browser))
@@ -93,7 +98,7 @@ impl Visit {
         let upgrade =
             upgrade.max_message_size(most).max_frame_size(most).read_buffer_size(BUFFER_BYTES);
         upgrade.on_upgrade(async move |socket| {
-            if let Err(error) = socket::converse(self.seat.clone(), socket, page).await {
+            if let Err(error) = socket::converse(&self.inbox, socket, page).await {
                 tracing::debug!("connecting a client: {error:#}");
             }
             drop(self);

@@ -15,6 +15,7 @@ use crate::router::{ROOT, Raw, parse};
 
 /// It goes to Chromium in one message.
 const MAX_FILE_MIB: u32 = 64;
+const KEPT_FRAMES: usize = 256;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -66,6 +67,17 @@ async fn context_of(hub: &Arc<Hub>, frame: &str) -> Option<String> {
     {
         return Some(context);
     }
+    let mut known = hub.file_frames.lock().await;
+    if let Some((_, context)) = known.iter().find(|(id, _)| id == frame) {
+        return context.clone();
+    }
+    let context = search(hub, frame).await;
+    known.push_front((frame.to_owned(), context.clone()));
+    known.truncate(KEPT_FRAMES);
+    context
+}
+
+async fn search(hub: &Arc<Hub>, frame: &str) -> Option<String> {
     let pages: Vec<_> = hub.route(|router| {
         router.pages().filter(|page| page.url.starts_with("file:")).cloned().collect()
     });

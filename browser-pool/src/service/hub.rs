@@ -1,6 +1,6 @@
 //! Holds the router, and carries out its effects.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -29,6 +29,8 @@ pub struct Hub {
     pub sandboxes: Mutex<HashMap<AgentId, Arc<Sandbox>>>,
     /// The router can hide only one new page at a time.
     pub hiding: tokio::sync::Mutex<()>,
+    /// The frames that have lately asked for a file, each with its context.
+    pub file_frames: tokio::sync::Mutex<VecDeque<(String, Option<String>)>>,
     pub abandoned: CancellationToken,
     /// The browser session on which the service attaches to pages.
     side: OnceLock<String>,
@@ -54,6 +56,7 @@ impl Hub {
             settings,
             sandboxes: Mutex::default(),
             hiding: tokio::sync::Mutex::default(),
+            file_frames: tokio::sync::Mutex::default(),
             abandoned: CancellationToken::new(),
             side: OnceLock::new(),
             state: Mutex::new(State { router, calls: HashMap::new(), outboxes: HashMap::new() }),

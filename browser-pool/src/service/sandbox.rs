@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -26,12 +27,14 @@ use crate::{Dial, Identity, wire};
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_ANSWER_BYTES: usize = 64 << 10;
 const CHUNK_BYTES: usize = 256 << 10;
-const MAX_FILE_URLS: usize = 4;
+const MAX_FILE_URLS: usize = 2;
 
 pub struct Sandbox {
     pub channel: Channel,
     /// Each `file:` request holds its whole file in memory.
     pub file_urls: Semaphore,
+    /// The size of the downloads that are on their way into it.
+    pub arriving: AtomicU64,
     identity: Identity,
     left: CancellationToken,
 }
@@ -54,6 +57,7 @@ impl Sandbox {
         Self {
             channel,
             file_urls: Semaphore::new(MAX_FILE_URLS),
+            arriving: 0.into(),
             identity,
             left: CancellationToken::new(),
         }

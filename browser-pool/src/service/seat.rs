@@ -7,6 +7,7 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -31,6 +32,8 @@ pub struct Seat {
     pub agent: AgentId,
     pub sandbox: Arc<Sandbox>,
     pub proxies: Proxies,
+    /// The bytes of messages that its clients have not finished sending.
+    pub unfinished: AtomicUsize,
     uploads: Uploads,
 }
 
@@ -49,6 +52,7 @@ pub async fn run(
         agent,
         sandbox: sandbox.clone(),
         proxies,
+        unfinished: 0.into(),
         uploads: Uploads::default(),
     });
     tokio::select! {
@@ -93,7 +97,9 @@ impl Seat {
                 if !is_open {
                     self.hub.route(|router| router.add_agent(self.agent));
                     if let Err(error) = state::restore(&self).await {
-                        return asker.answer(Err(error));
+                        self.hub.route(|router| router.remove_agent(self.agent, ""));
+                        asker.answer(Err(error));
+                        continue;
                     }
                 }
                 (is_open, used_at) = (true, Instant::now());

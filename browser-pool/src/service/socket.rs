@@ -15,10 +15,12 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::seat::Seat;
 use crate::router::{AgentId, Command, Raw, Target};
+use crate::settings::mib;
 
 /// For a client to read why it is being cut off.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(10);
 const ERROR_PATIENCE: Duration = Duration::from_secs(1);
+const FRAME_HEAD_BYTES: usize = 6;
 const OVERFLOW: &str = "the client read too slowly (browser.max_queued_mib)";
 
 /// What waits for one client.
@@ -55,14 +57,48 @@ impl Outbox {
     }
 }
 
+/// What one connection has read of a message that has not ended.
+pub struct Inbox {
+    seat: Arc<Seat>,
+    bytes: AtomicUsize,
+    overflowed: CancellationToken,
+}
+
+impl Inbox {
+    pub fn new(seat: Arc<Seat>) -> Self {
+        Self { seat, bytes: 0.into(), overflowed: CancellationToken::new() }
+    }
+
+    pub fn add(&self, bytes: usize) {
+        self.bytes.fetch_add(bytes, Relaxed);
+        if self.seat.unfinished.fetch_add(bytes, Relaxed)
+            > mib(self.seat.hub.settings.max_queued_mib)
+        {
+            self.overflowed.cancel();
+        }
+    }
+
+    fn remove(&self, most: usize) {
+        let bytes = self.bytes.load(Relaxed).min(most);
+        self.bytes.fetch_sub(bytes, Relaxed);
+        self.seat.unfinished.fetch_sub(bytes, Relaxed);
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        self.remove(usize::MAX);
+    }
+}
+
 fn farewell(code: u16, why: &str) -> Message {
     // A frame has room for no more.
     Message::Close(Some(CloseFrame { code, reason: why[..why.floor_char_boundary(123)].into() }))
 }
 
 /// With a `page`, commands that name no session go to that one.
-pub async fn converse(seat: Arc<Seat>, socket: WebSocket, page: Option<Target>) -> Result<()> {
-    let hub = &seat.hub;
+pub async fn converse(inbox: &Inbox, socket: WebSocket, page: Option<Target>) -> Result<()> {
+    let (seat, hub) = (&inbox.seat, &inbox.seat.hub);
     let client = hub.browser_session().await?;
     let talk = async {
         let info: Raw = hub.get(&client, "Target.getTargetInfo", json!({}), "targetInfo").await?;
@@ -86,7 +122,7 @@ pub async fn converse(seat: Arc<Seat>, socket: WebSocket, page: Option<Target>) 
         let (sink, mut stream) = socket.split();
         let listen = async {
             if let Some(Err(farewell)) =
-                closed.run_until_cancelled(listen(&seat, &client, &mut stream)).await
+                closed.run_until_cancelled(listen(inbox, &client, &mut stream)).await
             {
                 hub.route(|router| router.disconnect(&client));
                 let _ = sender.send(farewell);
@@ -109,15 +145,27 @@ pub async fn converse(seat: Arc<Seat>, socket: WebSocket, page: Option<Target>) 
 
 /// One command at a time, so that those after an upload wait for its files. The error is a farewell.
 async fn listen(
-    seat: &Seat,
+    inbox: &Inbox,
     client: &str,
     stream: &mut SplitStream<WebSocket>,
 ) -> Result<(), Message> {
-    let hub = &seat.hub;
-    while let Some(message) = stream.next().await {
+    let (seat, hub) = (&inbox.seat, &inbox.seat.hub);
+    let flooded = || {
+        farewell(
+            close_code::POLICY,
+            "the sandbox's clients send too much at once (browser.max_queued_mib)",
+        )
+    };
+    while let Some(message) =
+        inbox.overflowed.run_until_cancelled(stream.next()).await.ok_or_else(flooded)?
+    {
         let text = match message {
             Ok(Message::Text(text)) => text,
-            Ok(Message::Ping(_) | Message::Pong(_)) => continue,
+            // These may come between the parts of a message, so only their own frames are counted off.
+            Ok(Message::Ping(data) | Message::Pong(data)) => {
+                inbox.remove(data.len() + FRAME_HEAD_BYTES);
+                continue;
+            }
             Ok(Message::Close(_)) => break,
             Ok(Message::Binary(_)) => {
                 return Err(farewell(close_code::UNSUPPORTED, "CDP's messages are text"));
@@ -137,6 +185,7 @@ async fn listen(
                 Err(fault) => hub.answer_client(client, command.address.fault(&fault)),
             },
         }
+        inbox.remove(usize::MAX);
     }
     Ok(())
 }

@@ -10,17 +10,30 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::Hub;
 use super::sandbox::User;
 use super::seat::Seat;
-use crate::router::{ContextView, MAX_CONTEXTS, MAX_ORIGINS, ROOT, check_page_url, check_web_url};
+use crate::router::{
+    ContextView, MAX_CONTEXTS, MAX_ORIGINS, Params, ROOT, Raw, check_page_url, check_shape,
+    check_web_url,
+};
 use crate::settings::mib;
 
 const PATH: &str = "/var/lib/sandboxd/browser.json";
 const FORMAT: u32 = 1;
 const MAX_MIB: u32 = 64;
+/// In the file, quotes take more room.
+const MAX_STORAGE_MIB: u32 = 24;
+/// For local storage. A pause waits a little longer.
+const SAVE_PATIENCE: Duration = Duration::from_secs(25);
+const RESTORE_PATIENCE: Duration = Duration::from_secs(120);
+const READ_STORAGE: &str = "JSON.stringify(
+    Array.from({length: localStorage.length}, (_, index) => localStorage.key(index))
+        .map(key => [key, localStorage.getItem(key)]))";
+/// How often a list of cookies is offered, whole or in parts.
+const MAX_COOKIE_CALLS: usize = 1000;
 /// How long the first client waits for the tabs to show their pages.
 const LOAD_PATIENCE: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
@@ -37,38 +50,46 @@ struct State {
 #[serde(default, rename_all = "camelCase")]
 struct Context {
     proxy: Option<String>,
-    cookies: Vec<Value>,
+    cookies: Vec<Raw>,
     /// By origin, as the JSON of a list of pairs. That keeps strings that are not Unicode.
     local_storage: BTreeMap<String, String>,
     urls: Vec<String>,
 }
 
+/// If not all local storage can be saved, the rest of the state is, and this still fails.
 pub async fn save(seat: &Seat) -> Result<()> {
+    let (hub, deadline) = (&seat.hub, Instant::now() + SAVE_PATIENCE);
     let save = async {
-        let mut state = State { format: FORMAT, contexts: Vec::new() };
-        for view in seat.hub.route(|router| router.lasting_contexts(seat.agent)) {
-            state.contexts.push(read_context(&seat.hub, view).await?);
+        let (mut contexts, mut room, mut outcome) = (Vec::new(), mib(MAX_STORAGE_MIB), Ok(()));
+        for view in hub.route(|router| router.lasting_contexts(seat.agent)) {
+            let ContextView { id, proxy, origins, mut urls } = view;
+            let cookies = hub
+                .get(ROOT, "Storage.getCookies", json!({"browserContextId": id}), "cookies")
+                .await?;
+            urls.retain(|url| !url.starts_with("blob:"));
+            let mut local_storage = BTreeMap::new();
+            let keep = |origin: String, pairs: &str| {
+                if pairs == "[]" {
+                    hub.route(|router| router.forget_origin(&id, &origin));
+                } else {
+                    room = room.checked_sub(pairs.len()).with_context(|| {
+                        format!("its local storage is over {MAX_STORAGE_MIB} MiB")
+                    })?;
+                    local_storage.insert(origin, pairs.to_owned());
+                }
+                Ok(())
+            };
+            let scripts =
+                origins.into_iter().map(|origin| (origin, READ_STORAGE.to_owned())).collect();
+            outcome = outcome.and(visit(hub, &id, scripts, deadline, keep).await);
+            contexts.push(Context { proxy, cookies, local_storage, urls });
         }
-        let json = serde_json::to_vec(&state)?;
-        ensure!(json.len() <= mib(MAX_MIB), "its cookies and local storage are over {MAX_MIB} MiB");
-        seat.sandbox.write(PATH, User::Root, json.into()).await.map(drop)
+        let json = serde_json::to_vec(&State { format: FORMAT, contexts })?;
+        ensure!(json.len() <= mib(MAX_MIB), "it is over {MAX_MIB} MiB");
+        seat.sandbox.write(PATH, User::Root, json.into()).await?;
+        outcome
     };
     save.await.context("saving the browser's state")
-}
-
-async fn read_context(hub: &Arc<Hub>, view: ContextView) -> Result<Context> {
-    let ContextView { id, proxy, origins, mut urls } = view;
-    let cookies =
-        hub.get(ROOT, "Storage.getCookies", json!({"browserContextId": id}), "cookies").await?;
-    let script = "JSON.stringify(Array.from({length: localStorage.length}, (_, i) => localStorage.key(i)).map(key => [key, localStorage.getItem(key)]))";
-    let mut local_storage =
-        visit(hub, &id, origins.into_iter().map(|origin| (origin, script.to_owned())).collect())
-            .await?;
-    for (origin, _) in local_storage.extract_if(.., |_, pairs| pairs == "[]") {
-        hub.route(|router| router.forget_origin(&id, &origin));
-    }
-    urls.retain(|url| !url.starts_with("blob:"));
-    Ok(Context { proxy, cookies, local_storage, urls })
 }
 
 /// A sandbox that has no state gets one blank tab.
@@ -100,12 +121,11 @@ pub async fn restore(seat: &Seat) -> Result<()> {
             format!("JSON.parse({}).forEach(pair => localStorage.setItem(...pair))", json!(pairs))
         };
         local_storage.keys().for_each(|origin| hub.route(|router| router.note_origin(&id, origin)));
-        visit(
-            hub,
-            &id,
-            local_storage.into_iter().map(|(origin, pairs)| (origin, fill(pairs))).collect(),
-        )
-        .await?;
+        let scripts =
+            local_storage.into_iter().map(|(origin, pairs)| (origin, fill(pairs))).collect();
+        visit(hub, &id, scripts, Instant::now() + RESTORE_PATIENCE, |_, _| Ok(()))
+            .await
+            .with_context(unreadable)?;
         for url in urls.iter().filter_map(|url| check_page_url(url).ok()).take(tabs_left) {
             let tab = json!({"url": url.as_str(), "browserContextId": id});
             let page: String = hub.get(ROOT, "Target.createTarget", tab, "targetId").await?;
@@ -131,6 +151,7 @@ fn parse(bytes: &[u8]) -> Result<Vec<Context>> {
     struct Seal {
         format: u32,
     }
+    check_shape(std::str::from_utf8(bytes)?).map_err(anyhow::Error::msg)?;
     let Seal { format } = serde_json::from_slice(bytes)?;
     ensure!(format == FORMAT, "it has format {format}, and this sandboxd reads format {FORMAT}");
     let State { contexts, .. } = serde_json::from_slice(bytes)?;
@@ -145,10 +166,13 @@ fn parse(bytes: &[u8]) -> Result<Vec<Context>> {
 }
 
 /// One cookie that Chromium won't take back, such as one that has expired, fails its whole call.
-async fn set_cookies(hub: &Arc<Hub>, context: &str, cookies: &[Value]) {
+async fn set_cookies(hub: &Arc<Hub>, context: &str, cookies: &[Raw]) {
     let mut batches = vec![cookies];
-    while let Some(batch) = batches.pop() {
-        let params = json!({"cookies": batch, "browserContextId": context});
+    for _ in 0..MAX_COOKIE_CALLS {
+        let Some(batch) = batches.pop() else { break };
+        let mut params = Params::default();
+        params.set("cookies", batch);
+        params.set("browserContextId", context);
         if !batch.is_empty()
             && hub.call(ROOT, "Storage.setCookies", params).await.is_err()
             && batch.len() > 1
@@ -158,15 +182,17 @@ async fn set_cookies(hub: &Arc<Hub>, context: &str, cookies: &[Value]) {
     }
 }
 
-/// Runs each script in an empty, hidden page of its origin, with no request to that site. Returns
+/// Runs each script in an empty, hidden page of its origin, with no request to that site. `take` gets
 /// the strings that they give.
 async fn visit(
     hub: &Arc<Hub>,
     context: &str,
     scripts: Vec<(String, String)>,
-) -> Result<BTreeMap<String, String>> {
+    deadline: Instant,
+    mut take: impl FnMut(String, &str) -> Result<()>,
+) -> Result<()> {
     if scripts.is_empty() {
-        return Ok(BTreeMap::new());
+        return Ok(());
     }
     let page: String = {
         let _turn = hub.hiding.lock().await;
@@ -178,7 +204,6 @@ async fn visit(
         hub.call(&session, "Network.enable", json!({})).await?;
         hub.call(&session, "Network.setBypassServiceWorker", json!({"bypass": true})).await?;
         hub.call(&session, "Fetch.enable", json!({})).await?;
-        let mut results = BTreeMap::new();
         for (origin, script) in scripts {
             hub.call(&session, "Page.navigate", json!({"url": check_web_url(&origin)?.as_str()}))
                 .await?;
@@ -187,15 +212,16 @@ async fn visit(
             let result: Value = hub
                 .get(&session, "Runtime.evaluate", json!({"expression": expression}), "result")
                 .await?;
-            results.extend(result["value"].as_str().map(|value| (origin, value.to_owned())));
-            let bytes: usize = results.values().map(String::len).sum();
-            ensure!(bytes <= mib(MAX_MIB), "its local storage is over {MAX_MIB} MiB");
+            if let Some(value) = result["value"].as_str() {
+                take(origin, value)?;
+            }
         }
-        Ok(results)
+        Ok(())
     };
-    let results = run.await;
+    let result =
+        timeout_at(deadline, run).await.context("its local storage took too long").flatten();
     hub.route(|router| router.tell(ROOT, "Target.closeTarget", json!({"targetId": page})));
-    results
+    result
 }
 
 #[cfg(test)]

@@ -21,7 +21,6 @@ use crate::settings::mib;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 const PING_INTERVAL: Duration = Duration::from_secs(10);
-const PAGE_BYTES: usize = 4096;
 /// The unit of `/proc/<pid>/stat`.
 const TICKS_PER_SECOND: u64 = 100;
 
@@ -71,30 +70,33 @@ fn look(settings: &Settings, mut records: HashMap<Pid, Record>) -> HashMap<Pid, 
         let known = records.remove(&pid);
         let mut record =
             known.or_else(|| read("cmdline")?.contains("--type=renderer").then(Record::default))?;
-        let numbers = |text: &str, first| {
-            text.split_whitespace()
-                .skip(first)
-                .take(2)
-                .map(|it| it.parse().ok())
-                .collect::<Option<Vec<u64>>>()
+        let ticks = after_name(&read("stat")?)
+            .split_whitespace()
+            .skip(11)
+            .take(2)
+            .filter_map(|it| it.parse::<u64>().ok())
+            .sum();
+        record.note(ticks, || is_running(pid));
+        let why = if held_bytes(&read("status")?) > mib(settings.max_page_mib) {
+            "max_page_mib"
+        } else if record.strain > u64::from(settings.spin_seconds) * TICKS_PER_SECOND {
+            "spin_seconds"
+        } else {
+            return Some((pid, record));
         };
-        record.note(numbers(after_name(&read("stat")?), 11)?.iter().sum(), || is_running(pid));
-        // Resident pages, less those of files, which all renderers share.
-        let [resident, shared] = numbers(&read("statm")?, 1)?[..] else { return None };
-        let why =
-            if resident.saturating_sub(shared) > (mib(settings.max_page_mib) / PAGE_BYTES) as u64 {
-                "max_page_mib"
-            } else if record.strain > u64::from(settings.spin_seconds) * TICKS_PER_SECOND {
-                "spin_seconds"
-            } else {
-                return Some((pid, record));
-            };
         tracing::info!("closing a page that is past browser.{why}");
         // It may have ended by itself.
         let _ = kill_process(pid, Signal::KILL);
         None
     };
     pids.filter_map(judge).collect()
+}
+
+/// Without the pages of files, which all renderers share.
+fn held_bytes(status: &str) -> usize {
+    let fields = status.lines().filter_map(|line| line.strip_suffix("kB")?.split_once(':'));
+    let held = fields.filter(|(name, _)| ["RssAnon", "RssShmem", "VmSwap"].contains(name));
+    held.filter_map(|(_, kib)| kib.trim().parse::<usize>().ok()).sum::<usize>() << 10
 }
 
 /// Whether any of its threads runs or wants to.

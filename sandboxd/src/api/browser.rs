@@ -42,10 +42,17 @@ pub async fn open(
     Object(body): Object<Open>,
 ) -> Result<Json<Value>, ApiError> {
     body.others.refuse_any_in_use("")?;
-    if let Some(is_own) = body.dedicated {
-        sandbox.set_own_browser(is_own).await?;
+    let (live, was_own) = (sandbox.reach().await?, sandbox.record().lifecycle.own_browser);
+    let is_changed = body.dedicated == Some(!was_own);
+    if is_changed {
+        sandbox.set_own_browser(!was_own).await?;
     }
-    sandbox.reach().await?.browser.open().await?;
+    if let Err(error) = live.browser.open().await {
+        if is_changed {
+            sandbox.set_own_browser(was_own).await?;
+        }
+        return Err(error.into());
+    }
     let record = sandbox.record();
     let url = url(&origin, &record);
     Ok(Json(
