@@ -28,6 +28,7 @@ CLONE_NEWNET = 0x40000000
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--agents", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--laps", type=int, default=2, help="products bought, and posts read")
 
 
 @contextmanager
@@ -46,7 +47,9 @@ def private_network(host: Host) -> Iterator[None]:
             assert libc.setns(usual.fileno(), CLONE_NEWNET) == 0
 
 
-async def burst(chromium: BrowserType, way: Way, agents: int) -> tuple[list[float], float, int]:
+async def burst(
+    chromium: BrowserType, way: Way, agents: int, laps: int
+) -> tuple[list[float], float, int]:
     """All at once, each from asking for a browser to the end of its task."""
     began = time.monotonic()
 
@@ -55,7 +58,7 @@ async def burst(chromium: BrowserType, way: Way, agents: int) -> tuple[list[floa
         context = browser.contexts[0]
         context.set_default_timeout(0)
         page = context.pages[0] if context.pages else await context.wait_for_event("page")
-        await shop.task(page, SITE, agent)
+        await shop.task(page, SITE, agent, laps)
         return browser, time.monotonic() - began
 
     done = await asyncio.gather(*map(work, range(agents)))
@@ -65,17 +68,17 @@ async def burst(chromium: BrowserType, way: Way, agents: int) -> tuple[list[floa
     return [seconds for _, seconds in done], *cost
 
 
-async def alone(chromium: BrowserType, endpoint: str) -> float:
+async def alone(chromium: BrowserType, endpoint: str, laps: int) -> float:
     """In a browser that is running."""
     began = time.monotonic()
     browser = await chromium.connect_over_cdp(endpoint)
-    await shop.task(await browser.new_page(), SITE, 0)
+    await shop.task(await browser.new_page(), SITE, 0, laps)
     seconds = time.monotonic() - began
     await browser.close()
     return seconds
 
 
-async def measure(daemon: Daemon, agents: int, rounds: int) -> None:
+async def measure(daemon: Daemon, agents: int, rounds: int, laps: int) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(agents))
     ways: dict[str, Callable[[], Way]] = {
         "separate headless shells": lambda: Separate(SHELL),
@@ -87,10 +90,10 @@ async def measure(daemon: Daemon, agents: int, rounds: int) -> None:
         # The first round fills the page cache, and is not counted.
         for name in [*ways] * (rounds + 1):
             with closing(ways[name]()) as way:
-                results[name].append(await burst(playwright.chromium, way, agents))
+                results[name].append(await burst(playwright.chromium, way, agents, laps))
         with closing(Separate(SHELL)) as direct, closing(Shared(daemon, 1)) as pool:
             endpoints = [await direct.endpoint(0), await pool.endpoint(0)]
-            times = [await alone(playwright.chromium, it) for it in endpoints * (4 * rounds)]
+            times = [await alone(playwright.chromium, it, laps) for it in endpoints * (4 * rounds)]
 
     first = None
     for name, (_, *counted) in results.items():
@@ -126,4 +129,4 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         "browser.idle_seconds": 5,
     }
     with private_network(host), Daemon(host, runtime, config) as daemon:
-        asyncio.run(measure(daemon, options.agents, options.rounds))
+        asyncio.run(measure(daemon, options.agents, options.rounds, options.laps))

@@ -128,7 +128,7 @@ class Shared(Way):
         self.sandboxes = [Sandbox.create(timeout=1800) for _ in range(agents)]
         for sandbox in self.sandboxes:
             # An agent has used its sandbox by the time that it wants a browser.
-            sandbox.files.write("task", "buy two lamps")
+            sandbox.files.write("task", "buy lamps")
             sandbox.files.read("task")
         daemon.settle()
         assert daemon.process

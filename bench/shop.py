@@ -56,9 +56,9 @@ def respond(path: str) -> tuple[str, str]:
     return "text/html", f"{head}{menu}{body}<script src=/script></script>"
 
 
-async def task(page: Page, site: str, agent: int) -> None:
-    """Buys two lamps, reads two posts and takes a picture. It checks what it finds."""
-    wanted = [agent % PRODUCTS, (agent + 9) % PRODUCTS]
+async def task(page: Page, site: str, agent: int, laps: int) -> None:
+    """Buys that many lamps, reads as many posts, and takes a picture. It checks what it finds."""
+    wanted = [(agent + 7 * lap) % PRODUCTS for lap in range(laps)]
     for product in wanted:
         await page.goto(site)
         await page.click(f"a[href='/product/{product}']")
@@ -66,7 +66,7 @@ async def task(page: Page, site: str, agent: int) -> None:
         await page.click("button")
     await page.goto(f"{site}/cart")
     assert await page.inner_text("#total") == str(sum(map(price, wanted)))
-    for post in (1, 2):
+    for post in range(laps):
         await page.goto(f"{site}/post/{post}")
         assert (await page.inner_text("article")).count(f"Post {post} ") == 8 * PARAGRAPHS
     assert (await page.screenshot()).startswith(b"\x89PNG")

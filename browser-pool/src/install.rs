@@ -33,7 +33,7 @@ pub fn install(cache: &Cache, debian: &Debian) -> Result<PathBuf> {
 
 fn fill(root: &Path, debian: &Debian) -> Result<()> {
     debian.unpack("fetching Chromium", PACKAGES, root)?;
-    for name in ["lib", "lib64"] {
+    for name in ["lib", "lib64"].into_iter().filter(|name| !root.join(name).exists()) {
         symlink(Path::new("usr").join(name), root.join(name))?;
     }
     // Or else each browser would read every font as it starts.
