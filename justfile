@@ -27,7 +27,7 @@ sandboxd *arguments:
     @{{ root }} "$SANDBOXD_BINARY" "$@"
 
 # Run every check
-test: lint unit e2e
+test: lint unit (e2e "--runtime=qemu" "--numprocesses=2" "--dist=loadfile") (e2e "--runtime=cloud-hypervisor")
 
 # Check formatting, lints and types
 lint:
