@@ -10,6 +10,7 @@ from support.browser import (
     SITE,
     Refused,
     attachment,
+    attempt,
     browser_pids,
     cdp_url,
     script,
@@ -38,13 +39,6 @@ def pair(daemon, sandbox, cdp):
     clients = [cdp(daemon, it) for it in sandboxes]
     wait_for_counts(daemon, browsers=1, agents=2)
     return list(zip(sandboxes, clients, strict=True))
-
-
-def attempt(client, method, session=None, **params):
-    try:
-        return client.call(method, session, **params)
-    except Refused as refused:
-        return refused
 
 
 def refusal(client, method, session=None, **params):

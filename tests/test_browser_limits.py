@@ -4,7 +4,15 @@ import json
 
 import pytest
 from e2b import Sandbox
-from support.browser import Refused, ask, attachment, browser_pids, start_site, wait_for_counts
+from support.browser import (
+    Refused,
+    ask,
+    attachment,
+    attempt,
+    browser_pids,
+    start_site,
+    wait_for_counts,
+)
 from support.guest import PATIENCE, run
 from websockets.exceptions import ConnectionClosed
 
@@ -59,6 +67,14 @@ def test_browsers_fill_up_stay_within_a_team_and_have_a_limit(new_daemon):
     for sandbox in theirs:
         sandbox.kill()
     daemon.api.headers["X-API-Key"] = first_key
+    daemon.kill_all()
+
+
+def test_an_operator_can_turn_it_off(new_daemon):
+    daemon = new_daemon({"browser.browsers": 0})
+    (sandbox,) = create(1)
+    assert ask(daemon, sandbox).status_code == 501
+    assert "browser.browsers" in run(sandbox, 'curl -sS "$BROWSER_CDP_URL/json/version"')
     daemon.kill_all()
 
 
@@ -123,6 +139,28 @@ def test_each_limit_stops_one_agent_and_not_its_neighbour(new_daemon, cdp):
     client.call("Page.navigate", session, url=attachment("huge", "x" * 100, times=20_000))
     client.event("Browser.downloadProgress", state="canceled")
     assert not greedy.files.exists("Downloads/huge")
+    client.heard.clear()
+    nowhere = {"behavior": "allow", "downloadPath": "/proc/nowhere", "eventsEnabled": True}
+    client.call("Browser.setDownloadBehavior", **nowhere)
+    client.call("Page.navigate", session, url=attachment("small", "x"))
+    client.event("Browser.downloadProgress", state="canceled", receivedBytes=1)
+
+    waiting = cdp(daemon, greedy)
+    stuck = waiting.attach(next(iter(waiting.pages())))
+    for _ in range(2048):
+        waiting.send(
+            "Runtime.evaluate",
+            stuck,
+            expression="self.p ??= new Promise(() => {})",
+            awaitPromise=True,
+        )
+    with pytest.raises(Refused, match="unanswered"):
+        waiting.pages()
+    assert len(neighbour.pages()) == 2
+    waiting.socket.close()
+    wait_for(
+        "room for commands", lambda: not isinstance(attempt(client, "Browser.getVersion"), Refused)
+    )
 
     client.send("Runtime.evaluate", session, expression=" " * (1 << 20))
     with pytest.raises(ConnectionClosed, match="max_message_mib"):

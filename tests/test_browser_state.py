@@ -80,6 +80,26 @@ def test_a_rollback_takes_the_browser_back_too(daemon, sandbox, cdp):
     assert read(cdp(daemon, sandbox), SITE + "/") == ["note=before", "before"]
 
 
+def test_a_later_save_sees_what_has_changed_in_origins_that_are_closed(daemon, sandbox, cdp):
+    start_site(sandbox)
+    client = cdp(daemon, sandbox)
+    session = client.open()[1]
+    sites = [f"http://{name}.localhost:8000" for name in ("kept", "changed", "emptied")]
+
+    def save(*scripts):
+        for site, script in scripts:
+            client.call("Page.navigate", session, url=site)
+            client.evaluate(session, script)
+        client.call("Page.navigate", session, url="about:blank")
+        sandbox.create_snapshot()
+        return json.loads(sandbox.files.read(STATE))["contexts"][0]["localStorage"]
+
+    first = save(*((site, "localStorage.n = 1") for site in sites))
+    assert first == dict.fromkeys(sites, '[["n","1"]]')
+    second = save((sites[1], "localStorage.n = 2"), (sites[2], "localStorage.clear()"))
+    assert second == {sites[0]: '[["n","1"]]', sites[1]: '[["n","2"]]'}
+
+
 def test_state_that_cannot_be_read_or_written_is_named_and_kept(daemon, sandbox, cdp):
     for text, why in [("{", "EOF"), ('{"format": 9}', "format 9")]:
         sandbox.files.write(STATE, text, user="root")

@@ -2,6 +2,8 @@ from e2b import Sandbox
 from support.guest import run
 from support.promises import assert_slots_match
 
+from devtools.host import wait_for
+
 
 def starts(daemon):
     metrics = daemon.metrics()
@@ -39,3 +41,13 @@ def test_an_idle_template_loses_its_standbys_until_it_is_used(new_daemon, host):
     Sandbox.create().kill()
     assert starts(daemon) == [0, 1]
     daemon.settle(standbys=1)
+
+
+def test_other_templates_and_sizes_share_a_limit(new_daemon):
+    daemon = new_daemon({"start.standbys": 2, "start.other_standbys": 1})
+    request = {"templateID": "base", "memoryMB": 256}
+    for _ in range(2):
+        wait_for("the size", lambda: daemon.api.post("/sandboxes", json=request).is_success, 900)
+        daemon.kill_all()
+        daemon.settle(standbys=2 + 1)
+    assert starts(daemon) == [1, 1]

@@ -70,6 +70,13 @@ class Refused(Exception):
     pass
 
 
+def attempt(client, method, session=None, **params):
+    try:
+        return client.call(method, session, **params)
+    except Refused as refused:
+        return refused
+
+
 class Cdp:
     """A client that sends what it is told to, and keeps all that it hears."""
 

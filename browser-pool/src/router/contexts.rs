@@ -4,17 +4,13 @@ use std::collections::VecDeque;
 
 use serde::Serialize;
 use serde_json::json;
-use url::Url;
 
-use super::allowlist::is_web;
 use super::answers::{Asker, Then};
 use super::message::{Params, raw};
-use super::{AgentId, ClientId, ROOT, Router, Target, keys};
+use super::{AgentId, ClientId, Origin, ROOT, Router, keys};
 
 /// For each agent.
 pub const MAX_CONTEXTS: usize = 32;
-/// For each context. The most recent ones are kept.
-pub const MAX_ORIGINS: usize = 256;
 
 /// The only way out of a context.
 #[derive(Clone, Debug, Default)]
@@ -40,8 +36,8 @@ pub(super) struct Context {
     pub is_disposed: bool,
     /// The client that last set how it downloads.
     pub downloads: Option<(ClientId, Option<Saving>)>,
-    /// Of the pages that it has shown.
-    pub origins: VecDeque<String>,
+    /// Of the pages that it has shown, the latest first.
+    pub origins: VecDeque<Origin>,
 }
 
 /// What there is to save of one.
@@ -49,7 +45,7 @@ pub(super) struct Context {
 pub struct ContextView {
     pub id: String,
     pub proxy: Option<String>,
-    pub origins: Vec<String>,
+    pub origins: Vec<Origin>,
     pub urls: Vec<String>,
 }
 
@@ -163,30 +159,6 @@ impl Router {
         }
     }
 
-    pub(super) fn note_visit(&mut self, page: &Target) {
-        if page.is_page() && self.owner(page).is_some() {
-            self.note_origin(&page.context, &page.url);
-        }
-    }
-
-    pub fn note_origin(&mut self, context: &str, url: &str) {
-        if let (Some(context), Some(origin)) = (self.contexts.get_mut(context), origin(url)) {
-            context.origins.retain(|other| *other != origin);
-            context.origins.push_front(origin);
-            context.origins.truncate(MAX_ORIGINS);
-        }
-    }
-
-    /// For one that has stored nothing. It stays if a page shows it now.
-    pub fn forget_origin(&mut self, context: &str, gone: &str) {
-        let is_shown = self
-            .pages()
-            .any(|page| page.context == context && origin(&page.url).as_deref() == Some(gone));
-        if let Some(context) = self.contexts.get_mut(context).filter(|_| !is_shown) {
-            context.origins.retain(|other| other != gone);
-        }
-    }
-
     /// The contexts that outlast the agent's clients, its default one first.
     pub fn lasting_contexts(&self, agent: AgentId) -> Vec<ContextView> {
         let mut ids = keys(&self.contexts, |it| {
@@ -207,8 +179,4 @@ impl Router {
         };
         ids.into_iter().map(view).collect()
     }
-}
-
-fn origin(url: &str) -> Option<String> {
-    Url::parse(url).ok().filter(is_web).map(|url| url.origin().ascii_serialization())
 }

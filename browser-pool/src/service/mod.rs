@@ -6,6 +6,7 @@ mod downloads;
 mod endpoint;
 mod file_urls;
 mod hub;
+mod local_storage;
 mod proxy;
 mod sandbox;
 mod seat;

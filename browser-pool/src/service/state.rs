@@ -3,35 +3,25 @@
 //! It is a file on the guest's own disk, so every kind of snapshot has it. The guest may write
 //! anything there, and gains by that only what a client could do.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use serde_json::json;
+use tokio::time::{Instant, sleep, timeout};
 
-use super::Hub;
 use super::sandbox::User;
 use super::seat::Seat;
+use super::{Hub, local_storage};
 use crate::router::{
     ContextView, MAX_CONTEXTS, MAX_ORIGINS, Params, ROOT, Raw, check_page_url, check_shape,
-    check_web_url,
 };
 use crate::settings::mib;
 
 const PATH: &str = "/var/lib/sandboxd/browser.json";
 const FORMAT: u32 = 1;
 const MAX_MIB: u32 = 64;
-/// In the file, quotes take more room.
-const MAX_STORAGE_MIB: u32 = 24;
-/// For local storage. A pause waits a little longer.
-const SAVE_PATIENCE: Duration = Duration::from_secs(25);
-const RESTORE_PATIENCE: Duration = Duration::from_secs(120);
-const READ_STORAGE: &str = "JSON.stringify(
-    Array.from({length: localStorage.length}, (_, index) => localStorage.key(index))
-        .map(key => [key, localStorage.getItem(key)]))";
 /// How often a list of cookies is offered, whole or in parts.
 const MAX_COOKIE_CALLS: usize = 1000;
 /// How long the first client waits for the tabs to show their pages.
@@ -51,37 +41,25 @@ struct State {
 struct Context {
     proxy: Option<String>,
     cookies: Vec<Raw>,
-    /// By origin, as the JSON of a list of pairs. That keeps strings that are not Unicode.
-    local_storage: BTreeMap<String, String>,
+    local_storage: local_storage::LocalStorage,
     urls: Vec<String>,
 }
 
 /// If not all local storage can be saved, the rest of the state is, and this still fails.
 pub async fn save(seat: &Seat) -> Result<()> {
-    let (hub, deadline) = (&seat.hub, Instant::now() + SAVE_PATIENCE);
+    let (hub, began) = (&seat.hub, Instant::now());
     let save = async {
-        let (mut contexts, mut room, mut outcome) = (Vec::new(), mib(MAX_STORAGE_MIB), Ok(()));
+        let (mut contexts, mut room, mut outcome) =
+            (Vec::new(), mib(local_storage::MAX_MIB), Ok(()));
         for view in hub.route(|router| router.lasting_contexts(seat.agent)) {
             let ContextView { id, proxy, origins, mut urls } = view;
             let cookies = hub
                 .get(ROOT, "Storage.getCookies", json!({"browserContextId": id}), "cookies")
                 .await?;
             urls.retain(|url| !url.starts_with("blob:"));
-            let mut local_storage = BTreeMap::new();
-            let keep = |origin: String, pairs: &str| {
-                if pairs == "[]" {
-                    hub.route(|router| router.forget_origin(&id, &origin));
-                } else {
-                    room = room.checked_sub(pairs.len()).with_context(|| {
-                        format!("its local storage is over {MAX_STORAGE_MIB} MiB")
-                    })?;
-                    local_storage.insert(origin, pairs.to_owned());
-                }
-                Ok(())
-            };
-            let scripts =
-                origins.into_iter().map(|origin| (origin, READ_STORAGE.to_owned())).collect();
-            outcome = outcome.and(visit(hub, &id, scripts, deadline, keep).await);
+            let (local_storage, read) =
+                local_storage::read(hub, &id, origins, began, &mut room).await;
+            outcome = outcome.and(read);
             contexts.push(Context { proxy, cookies, local_storage, urls });
         }
         let json = serde_json::to_vec(&State { format: FORMAT, contexts })?;
@@ -117,15 +95,7 @@ pub async fn restore(seat: &Seat) -> Result<()> {
             .await?
             .need("browserContextId")?;
         set_cookies(hub, &id, &cookies).await;
-        let fill = |pairs| {
-            format!("JSON.parse({}).forEach(pair => localStorage.setItem(...pair))", json!(pairs))
-        };
-        local_storage.keys().for_each(|origin| hub.route(|router| router.note_origin(&id, origin)));
-        let scripts =
-            local_storage.into_iter().map(|(origin, pairs)| (origin, fill(pairs))).collect();
-        visit(hub, &id, scripts, Instant::now() + RESTORE_PATIENCE, |_, _| Ok(()))
-            .await
-            .with_context(unreadable)?;
+        local_storage::write(hub, &id, local_storage).await.with_context(unreadable)?;
         for url in urls.iter().filter_map(|url| check_page_url(url).ok()).take(tabs_left) {
             let tab = json!({"url": url.as_str(), "browserContextId": id});
             let page: String = hub.get(ROOT, "Target.createTarget", tab, "targetId").await?;
@@ -180,48 +150,6 @@ async fn set_cookies(hub: &Arc<Hub>, context: &str, cookies: &[Raw]) {
             batches.extend(batch.chunks(batch.len().div_ceil(2)));
         }
     }
-}
-
-/// Runs each script in an empty, hidden page of its origin, with no request to that site. `take` gets
-/// the strings that they give.
-async fn visit(
-    hub: &Arc<Hub>,
-    context: &str,
-    scripts: Vec<(String, String)>,
-    deadline: Instant,
-    mut take: impl FnMut(String, &str) -> Result<()>,
-) -> Result<()> {
-    if scripts.is_empty() {
-        return Ok(());
-    }
-    let page: String = {
-        let _turn = hub.hiding.lock().await;
-        hub.call_with(|router| router.call_hidden_page(context)).await?.need("targetId")?
-    };
-    let run = async {
-        let session = hub.attach_to(hub.side(), &page).await?;
-        hub.route(|router| router.blank(&session));
-        hub.call(&session, "Network.enable", json!({})).await?;
-        hub.call(&session, "Network.setBypassServiceWorker", json!({"bypass": true})).await?;
-        hub.call(&session, "Fetch.enable", json!({})).await?;
-        for (origin, script) in scripts {
-            hub.call(&session, "Page.navigate", json!({"url": check_web_url(&origin)?.as_str()}))
-                .await?;
-            // HSTS may have led to another origin.
-            let expression = format!("location.origin == {} ? {script} : undefined", json!(origin));
-            let result: Value = hub
-                .get(&session, "Runtime.evaluate", json!({"expression": expression}), "result")
-                .await?;
-            if let Some(value) = result["value"].as_str() {
-                take(origin, value)?;
-            }
-        }
-        Ok(())
-    };
-    let result =
-        timeout_at(deadline, run).await.context("its local storage took too long").flatten();
-    hub.route(|router| router.tell(ROOT, "Target.closeTarget", json!({"targetId": page})));
-    result
 }
 
 #[cfg(test)]

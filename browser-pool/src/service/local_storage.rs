@@ -1,0 +1,116 @@
+//! Reads and writes a context's local storage, which only a page of each origin can do.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout_at};
+
+use super::Hub;
+use crate::router::{Origin, ROOT, check_web_url};
+
+/// For all of a sandbox's contexts.
+pub const MAX_MIB: u32 = 24;
+/// A pause waits a little longer.
+const READ_PATIENCE: Duration = Duration::from_secs(25);
+/// Frames may have changed an origin that no tab has shown. Those are read again for this long.
+const REREAD_TIME: Duration = Duration::from_secs(3);
+const WRITE_PATIENCE: Duration = Duration::from_secs(120);
+const READ: &str = "JSON.stringify(
+    Array.from({length: localStorage.length}, (_, index) => localStorage.key(index))
+        .map(key => [key, localStorage.getItem(key)]))";
+
+/// By origin, the JSON of a list of pairs. That keeps strings that are not Unicode.
+pub type LocalStorage = BTreeMap<String, String>;
+
+/// Returns what it has also after a failure. What it has read by then, the next call needn't.
+pub async fn read(
+    hub: &Arc<Hub>,
+    context: &str,
+    mut origins: Vec<Origin>,
+    began: Instant,
+    room: &mut usize,
+) -> (LocalStorage, Result<()>) {
+    origins.sort_by_key(|origin| origin.storage.is_some());
+    let mut unread = origins.iter().filter(|origin| origin.storage.is_none()).count();
+    let scripts = origins.iter().map(|origin| (origin.name.clone(), READ.to_owned())).collect();
+    let mut found: LocalStorage =
+        origins.into_iter().filter_map(|it| Some((it.name, it.storage?))).collect();
+    *room = room.saturating_sub(found.values().map(String::len).sum());
+    let keep = |origin: String, pairs: &str| {
+        let pairs = Some(pairs).filter(|pairs| *pairs != "[]");
+        *room += found.remove(&origin).map_or(0, |old| old.len());
+        *room = room
+            .checked_sub(pairs.map_or(0, str::len))
+            .with_context(|| format!("its local storage is over {MAX_MIB} MiB"))?;
+        hub.route(|router| router.note_storage(context, &origin, pairs));
+        found.extend(pairs.map(|pairs| (origin, pairs.to_owned())));
+        unread = unread.saturating_sub(1);
+        Ok(unread > 0 || began.elapsed() < REREAD_TIME)
+    };
+    let outcome = visit(hub, context, scripts, began + READ_PATIENCE, keep).await;
+    (found, outcome)
+}
+
+pub async fn write(hub: &Arc<Hub>, context: &str, storage: LocalStorage) -> Result<()> {
+    let script = |(origin, pairs): (String, String)| {
+        let script =
+            format!("JSON.parse({}).forEach(pair => localStorage.setItem(...pair))", json!(pairs));
+        hub.route(|router| router.add_origin(context, &origin, Some(pairs)));
+        (origin, script)
+    };
+    visit(
+        hub,
+        context,
+        storage.into_iter().map(script).collect(),
+        Instant::now() + WRITE_PATIENCE,
+        |_, _| Ok(true),
+    )
+    .await
+}
+
+/// Runs each script in an empty, hidden page of its origin, with no request to that site. `take` gets
+/// the strings that they give, and says whether to go on.
+async fn visit(
+    hub: &Arc<Hub>,
+    context: &str,
+    scripts: Vec<(String, String)>,
+    deadline: Instant,
+    mut take: impl FnMut(String, &str) -> Result<bool>,
+) -> Result<()> {
+    if scripts.is_empty() {
+        return Ok(());
+    }
+    let page: String = {
+        let _turn = hub.hiding.lock().await;
+        hub.call_with(|router| router.call_hidden_page(context)).await?.need("targetId")?
+    };
+    let run = async {
+        let session = hub.attach_to(hub.side(), &page).await?;
+        hub.route(|router| router.blank(&session));
+        hub.call(&session, "Network.enable", json!({})).await?;
+        hub.call(&session, "Network.setBypassServiceWorker", json!({"bypass": true})).await?;
+        hub.call(&session, "Fetch.enable", json!({})).await?;
+        for (origin, script) in scripts {
+            hub.call(&session, "Page.navigate", json!({"url": check_web_url(&origin)?.as_str()}))
+                .await?;
+            // HSTS may have led to another origin.
+            let expression = format!("location.origin == {} ? {script} : undefined", json!(origin));
+            let result: Value = hub
+                .get(&session, "Runtime.evaluate", json!({"expression": expression}), "result")
+                .await?;
+            if let Some(value) = result["value"].as_str()
+                && !take(origin, value)?
+            {
+                break;
+            }
+        }
+        Ok(())
+    };
+    let result =
+        timeout_at(deadline, run).await.context("its local storage took too long").flatten();
+    hub.route(|router| router.tell(ROOT, "Target.closeTarget", json!({"targetId": page})));
+    result
+}
