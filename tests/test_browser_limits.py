@@ -24,7 +24,6 @@ TIGHT = {
     "browser.max_queued_mib": 4,
     "browser.max_transfer_mib": 1,
     "browser.max_page_mib": 200,
-    "browser.spin_seconds": 3,
 }
 MAIN_PROCESS = "remote-debugging-pipe.--user"
 
@@ -105,8 +104,9 @@ def test_an_idle_sandbox_gives_up_its_seat_and_loses_nothing(new_daemon, cdp):
     daemon.kill_all()
 
 
-def test_each_limit_stops_one_agent_and_not_its_neighbour(new_daemon, cdp):
-    daemon = new_daemon(TIGHT)
+def test_each_limit_stops_one_agent_and_not_its_neighbour(new_daemon, host, cdp):
+    # In the lab host, a renderer is busy for seconds just to start.
+    daemon = new_daemon(TIGHT | {"browser.spin_seconds": 30 if host.is_lab else 3})
     greedy, modest = create(2)
     start_site(greedy)
     client, neighbour = cdp(daemon, greedy), cdp(daemon, modest)
