@@ -24,7 +24,7 @@ def test_any_port_is_reached_by_its_host_name(daemon, sandbox):
     for port in (EVERYWHERE, LOOPBACK, LOOPBACK_6):
         reply = visit(daemon, sandbox, port, "/sandboxes/a%2Fb?c=d%20e")
         assert reply.json()["path"] == "/sandboxes/a%2Fb?c=d%20e"
-        assert reply.json()["headers"]["host"] == sandbox.get_host(port)
+        assert reply.json()["headers"]["Host"] == sandbox.get_host(port)
         assert reply.headers["set-cookie"] == "session=from-the-guest"
         content = bytes(range(256)) * 4000
         assert visit(daemon, sandbox, port, method="POST", content=content).content == content
@@ -55,7 +55,7 @@ def test_a_websocket_works_and_ends_with_its_sandbox(daemon, sandbox, port):
 def test_on_the_apis_host_a_guest_gets_no_credentials_and_no_say(daemon, sandbox):
     routing = {"E2b-Sandbox-Id": serve(sandbox).sandbox_id, "E2b-Sandbox-Port": str(EVERYWHERE)}
     reply = daemon.api.get("/", headers=routing | {"Cookie": "dashboard=secret"})
-    assert not {"x-api-key", "cookie"} & set(reply.json()["headers"])
+    assert not {"X-Api-Key", "Cookie"} & set(reply.json()["headers"])
     assert "set-cookie" not in reply.headers
     assert reply.headers["content-security-policy"] == "sandbox"
     assert reply.headers["x-content-type-options"] == "nosniff"
@@ -91,13 +91,13 @@ def test_a_private_sandbox_needs_its_traffic_token(daemon):
     for token, status in [("", 403), ("wrong", 403), (sandbox.traffic_access_token, 200)]:
         reply = visit(daemon, sandbox, EVERYWHERE, headers={"E2B-Traffic-Access-Token": token})
         assert reply.status_code == status
-    assert "e2b-traffic-access-token" not in reply.json()["headers"]
+    assert "E2b-Traffic-Access-Token" not in reply.json()["headers"]
 
 
 def test_the_host_can_be_masked_and_loopback_hidden(daemon):
     network = {"mask_request_host": "localhost:${PORT}", "expose_localhost_ports": False}
     sandbox = serve(Sandbox.create(network=network, timeout=1800))
     seen = visit(daemon, sandbox, EVERYWHERE).json()["headers"]
-    assert seen["host"] == f"localhost:{EVERYWHERE}"
-    assert seen["x-forwarded-host"] == sandbox.get_host(EVERYWHERE)
+    assert seen["Host"] == f"localhost:{EVERYWHERE}"
+    assert seen["X-Forwarded-Host"] == sandbox.get_host(EVERYWHERE)
     assert visit(daemon, sandbox, LOOPBACK).status_code == 502

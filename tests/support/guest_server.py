@@ -19,8 +19,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.echo_frames()
         if self.path == "/events":
             return self.send_events()
-        headers = {name.lower(): value for name, value in self.headers.items()}
-        self.reply(json.dumps({"path": self.path, "headers": headers}).encode())
+        self.reply(json.dumps({"path": self.path, "headers": dict(self.headers)}).encode())
 
     def do_POST(self):
         self.reply(self.rfile.read(int(self.headers["Content-Length"])))

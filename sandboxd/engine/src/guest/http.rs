@@ -44,6 +44,8 @@ impl Http {
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIMEOUT)
             .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
+            // As E2B's proxy writes them, which small servers rely on.
+            .http1_title_case_headers(true)
             .http1_max_buf_size(BUFFER_BYTES);
         Self(client.build(Connector { link, to_loopback }))
     }
