@@ -26,6 +26,11 @@ sandboxd *arguments:
     @cargo build --release --locked --package sandboxd --quiet
     @{{ root }} "$SANDBOXD_BINARY" "$@"
 
+# Put a .deb and the SDK's wheel in dist/
+package: build
+    @packaging/deb.sh "$SANDBOXD_BINARY" dist
+    @cd sdk-python && hatchling build --target wheel --directory ../dist
+
 # Run every check
 test: lint unit (e2e "--runtime=qemu" "--numprocesses=2" "--dist=loadfile") (e2e "--runtime=cloud-hypervisor")
 
@@ -51,7 +56,7 @@ unit:
 e2e *arguments: build
     {{ root }} python -m pytest "$@"
 
-# Measure: `start`, `density`, `churn`, `snapshot`, `tiers`, `interpreter` or `browser`; add --help for the options
+# Measure: `start`, `density`, `churn`, `snapshot`, `tiers`, `interpreter`, `browser` or `io`; add --help for the options
 bench *arguments: build
     @{{ root }} python -m bench "$@"
 

@@ -1,9 +1,9 @@
 //! The config file, and the flags that override it. `docs/configuration.md` explains each key.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use axum::http::uri::Authority;
 use guest_image::{Cache, Debian};
 use sandboxd_engine::{
@@ -15,6 +15,7 @@ use serde::Deserialize;
 
 use crate::tls;
 
+const USUAL_FILE: &str = "/etc/sandboxd/config.toml";
 /// Leaves room above it for a uid for each slot and each browser.
 const MAX_FIRST_UID: u32 = 2_140_000_000;
 /// Browser n runs as `first_uid` plus this plus n.
@@ -22,7 +23,7 @@ pub const BROWSER_UIDS: u32 = 1_000_000;
 
 #[derive(Debug, Default, clap::Args)]
 pub struct Options {
-    /// A TOML file of settings. Flags override it
+    /// A TOML file of settings, which flags override [default: /etc/sandboxd/config.toml, if it exists]
     #[arg(long, global = true, env = "SANDBOXD_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// Holds the database, the templates and the sandboxes' disks [default: /var/lib/sandboxd]
@@ -98,7 +99,9 @@ impl Options {
     }
 
     pub fn load(&self) -> Result<Config> {
-        let mut config = match &self.config {
+        // Another data folder is another daemon's, which must not take this one's port and uids.
+        let usual = Some(Path::new(USUAL_FILE)).filter(|it| self.data_dir.is_none() && it.exists());
+        let mut config = match self.config.as_deref().or(usual) {
             None => Config::default(),
             Some(path) => std::fs::read_to_string(path)
                 .map_err(anyhow::Error::from)
@@ -122,7 +125,10 @@ impl HostOptions {
 
 impl Config {
     fn parse(text: &str) -> Result<Self> {
-        let config: Self = toml::from_str(text)?;
+        let config: Self = toml::from_str(text).map_err(|error: toml::de::Error| {
+            let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
+            anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message().trim())
+        })?;
         config.engine().check()?;
         ensure!(
             (65_536..=MAX_FIRST_UID).contains(&config.first_uid),
@@ -176,7 +182,10 @@ mod tests {
     fn a_mistake_is_named() {
         for (text, named) in [
             ("lisen = \"x\"", "unknown field `lisen`"),
-            ("[limits]\nsandbox = 1", "unknown field `sandbox`"),
+            (
+                "[limits]\nsandbox = 1",
+                "line 2: unknown field `sandbox`, expected one of `sandboxes`",
+            ),
             ("runtime = \"docker\"", "no runtime 'docker'"),
             ("domain = \"https://a.org\"", "'https://a.org'"),
             ("[base]\nmemory_mib = 1", "base.memory_mib"),
@@ -189,12 +198,17 @@ mod tests {
     }
 
     #[test]
-    fn the_manuals_example_shows_the_defaults() {
-        let manual = include_str!("../../docs/configuration.md");
-        let example = manual.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
-        assert_eq!(
-            format!("{:?}", Config::parse(example).unwrap()),
-            format!("{:?}", Config::default())
-        );
+    fn the_packaged_file_shows_the_defaults() {
+        let with = |is_wanted: fn(&str) -> bool| {
+            let lines = include_str!("../../packaging/config.toml").lines();
+            let open = |line: &'static str| match line.starts_with("# ") || !is_wanted(line) {
+                true => line,
+                false => line.trim_start_matches('#'),
+            };
+            format!("{:?}", Config::parse(&lines.map(open).collect::<Vec<_>>().join("\n")).unwrap())
+        };
+        let defaults = format!("{:?}", Config::default());
+        assert_eq!(with(|line| !line.contains("default:")), defaults);
+        assert_ne!(with(|_| true), defaults);
     }
 }

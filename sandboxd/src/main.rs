@@ -7,6 +7,7 @@ mod config;
 mod data_dir;
 mod dockerfile;
 mod drain;
+mod mcp;
 mod proxy;
 mod server;
 mod tls;
@@ -17,8 +18,5 @@ use clap::Parser;
 
 fn main() -> ExitCode {
     rustls::crypto::aws_lc_rs::default_provider().install_default().expect("it is the first");
-    commands::Cli::parse().run().unwrap_or_else(|error| {
-        eprintln!("sandboxd: {error:#}");
-        ExitCode::FAILURE
-    })
+    commands::Cli::parse().run().unwrap_or_else(commands::fail)
 }

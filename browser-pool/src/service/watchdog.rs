@@ -21,21 +21,20 @@ use crate::settings::mib;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 const PING_INTERVAL: Duration = Duration::from_secs(10);
-/// The unit of `/proc/<pid>/stat`.
-const TICKS_PER_SECOND: u64 = 100;
 
 #[derive(Default)]
 struct Record {
-    ticks: u64,
+    used: Duration,
     /// The CPU time that it has used without rest.
-    strain: u64,
+    strain: Duration,
 }
 
 impl Record {
     /// Even a busy page is often caught asleep, and one that spins only by rare chance.
-    fn note(&mut self, ticks: u64, is_running: impl FnOnce() -> bool) {
-        let used = ticks.saturating_sub(std::mem::replace(&mut self.ticks, ticks));
-        self.strain = if used > 0 && is_running() { self.strain + used } else { self.strain / 2 };
+    fn note(&mut self, used: Duration, is_running: impl FnOnce() -> bool) {
+        let new = used.saturating_sub(std::mem::replace(&mut self.used, used));
+        self.strain =
+            if !new.is_zero() && is_running() { self.strain + new } else { self.strain / 2 };
     }
 }
 
@@ -70,16 +69,11 @@ fn look(settings: &Settings, mut records: HashMap<Pid, Record>) -> HashMap<Pid, 
         let known = records.remove(&pid);
         let mut record =
             known.or_else(|| read("cmdline")?.contains("--type=renderer").then(Record::default))?;
-        let ticks = after_name(&read("stat")?)
-            .split_whitespace()
-            .skip(11)
-            .take(2)
-            .filter_map(|it| it.parse::<u64>().ok())
-            .sum();
-        record.note(ticks, || is_running(pid));
+        let used = sandboxd_jail::cpu_time(pid.as_raw_nonzero().get().cast_unsigned()).ok()?;
+        record.note(used, || is_running(pid));
         let why = if held_bytes(&read("status")?) > mib(settings.max_page_mib) {
             "max_page_mib"
-        } else if record.strain > u64::from(settings.spin_seconds) * TICKS_PER_SECOND {
+        } else if record.strain > Duration::from_secs(settings.spin_seconds.into()) {
             "spin_seconds"
         } else {
             return Some((pid, record));
@@ -107,11 +101,7 @@ fn is_running(pid: Pid) -> bool {
         .flatten();
     threads
         .filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok())
-        .any(|stat| after_name(&stat).starts_with(" R"))
-}
-
-fn after_name(stat: &str) -> &str {
-    stat.rsplit(')').next().unwrap_or_default()
+        .any(|stat| stat.rsplit(')').next().is_some_and(|fields| fields.starts_with(" R")))
 }
 
 #[cfg(test)]
@@ -119,13 +109,13 @@ mod tests {
     use super::*;
 
     /// The most strain in ten minutes, of a page that is caught asleep at every nth look.
-    fn strain(every: u64) -> u64 {
+    fn strain(every: u32) -> u64 {
         let mut record = Record::default();
-        let look = |look: u64| {
-            record.note(look * 50, || !look.is_multiple_of(every));
+        let look = |look: u32| {
+            record.note(LOOK_INTERVAL * look, || !look.is_multiple_of(every));
             record.strain
         };
-        (1..1200).map(look).max().unwrap() / TICKS_PER_SECOND
+        (1..1200).map(look).max().unwrap().as_secs()
     }
 
     #[test]

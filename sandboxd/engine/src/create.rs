@@ -8,7 +8,7 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use sandboxd_snapshot::Memory;
 use sandboxd_store::{
-    Keep, Lifecycle, Network, SandboxRecord, TeamId, now, random_bytes, random_hex,
+    Birth, Keep, Lifecycle, Network, SandboxRecord, TeamId, now, random_bytes, random_hex,
 };
 use tokio::sync::{OwnedMutexGuard, oneshot};
 use tokio::time::timeout;
@@ -34,6 +34,8 @@ pub struct Create {
     pub public: bool,
     pub network: Network,
     pub idempotency: Option<Idempotency>,
+    /// The sandbox that it is a fork of.
+    pub parent: Option<String>,
 }
 
 /// While a sandbox runs, a create with its key returns it.
@@ -190,6 +192,8 @@ impl Engine {
         };
         (record.started_at, record.end_at) =
             (now(), self.deadline(record.lifecycle.timeout_seconds)?);
+        let (kind, millis) = (started.kind.to_owned(), watch.millis());
+        record.birth = Some(Birth { at: record.started_at, kind, millis, parent: request.parent });
         self.store.insert_sandbox(&record).await.context("recording the sandbox")?;
         watch.lap("record");
         self.metrics.started(started.kind, &watch);

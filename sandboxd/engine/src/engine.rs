@@ -13,7 +13,7 @@ use sandboxd_jail::Pool;
 use sandboxd_jail::cell::Cells;
 use sandboxd_net::egress::Egress;
 use sandboxd_runtime::Runtime;
-use sandboxd_snapshot::Tier;
+use sandboxd_snapshot::{Hypervisor, Tier};
 use sandboxd_store::{Store, TeamId, now};
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
@@ -262,6 +262,10 @@ impl Engine {
         let sandboxes = self.sandboxes.read();
         let paused = sandboxes.values().filter(|sandbox| sandbox.record().paused.is_some()).count();
         (sandboxes.len() - paused, paused)
+    }
+
+    pub fn hypervisor(&self) -> &Hypervisor {
+        self.cloner.runtime.hypervisor()
     }
 
     /// For a create that says nothing of it.

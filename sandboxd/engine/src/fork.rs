@@ -40,6 +40,7 @@ impl Engine {
             public: parent.traffic_token.is_none(),
             network: parent.network.clone(),
             idempotency: None,
+            parent: Some(parent.id.clone()),
         };
         // They join the queue a few at a time, so that they neither fill it nor time out in it.
         let children =

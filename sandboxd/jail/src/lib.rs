@@ -33,6 +33,7 @@ pub use confine::{confine_service, landlock_version};
 pub use jailer::{JAILER_COMMAND, inside, run_jailer};
 pub use mount::Mount;
 pub use pool::{Config, Pool, jailed_pids};
+pub use process::cpu_time;
 pub use slot::Lease;
 pub use stock::Counts;
 pub use tenancy::{Activity, Jailed, Launch, ReadySlot};

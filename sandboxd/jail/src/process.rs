@@ -46,22 +46,21 @@ impl Process {
             .or(status.terminating_signal().map(|signal| format!("was killed by signal {signal}")))
     }
 
-    /// Of all its threads, in the kernel and outside it.
-    pub fn cpu_time(&self) -> io::Result<Duration> {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid))?;
-        // The process chooses its name, which ends at the last bracket. Times are in hundredths.
-        let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
-        let ticks: u64 =
-            fields.skip(11).take(2).filter_map(|ticks| ticks.parse::<u64>().ok()).sum();
-        Ok(Duration::from_millis(ticks * 10))
-    }
-
     pub async fn end(&self) {
         self.kill();
         self.exited().await;
         // Only a parent has anything to collect.
         let _ = waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED);
     }
+}
+
+/// Of all a process's threads, in the kernel and outside it.
+pub fn cpu_time(pid: u32) -> io::Result<Duration> {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    // The process chooses its name, which ends at the last bracket. Times are in hundredths.
+    let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+    let ticks: u64 = fields.skip(11).take(2).filter_map(|ticks| ticks.parse::<u64>().ok()).sum();
+    Ok(Duration::from_millis(ticks * 10))
 }
 
 /// Starts the command as the first process of a new PID namespace. When that one dies, the kernel

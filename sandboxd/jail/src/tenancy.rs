@@ -224,7 +224,7 @@ impl Jailed {
     pub fn activity(&self) -> io::Result<Activity> {
         let namespace = &self.slot.namespace;
         Ok(Activity {
-            cpu: self.process.cpu_time()?,
+            cpu: crate::cpu_time(self.process.pid)?,
             packets: namespace.packets()?,
             has_connections: namespace.has_connections()?,
         })

@@ -133,6 +133,7 @@ impl NewSandbox {
             public: network.allow_public_traffic.unwrap_or(true),
             network: network.into_settings(self.allow_internet_access)?,
             idempotency,
+            parent: None,
         })
     }
 

@@ -10,6 +10,8 @@ mod list;
 mod logs;
 mod metrics;
 mod network;
+mod overview;
+mod pages;
 mod paging;
 mod plan;
 mod sandboxes;
@@ -33,6 +35,12 @@ type Shared = axum::extract::State<Arc<App>>;
 pub fn router(app: Arc<App>) -> Router {
     Router::new()
         .route("/health", get("Health check successful"))
+        .route("/", get(pages::to_dashboard))
+        .route("/dashboard", get(pages::to_dashboard))
+        .route("/dashboard/", get(pages::index))
+        .route("/dashboard/{name}", get(pages::dashboard))
+        .route("/sandboxd/v1/openapi.json", get(pages::openapi))
+        .route("/sandboxd/v1/overview", get(overview::get))
         .route("/metrics", get(metrics::prometheus))
         .route("/sandboxes", post(create::v1).get(list::v1))
         .route("/v2/sandboxes", post(create::v2).get(list::v2))

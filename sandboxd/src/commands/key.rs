@@ -1,11 +1,10 @@
 //! `sandboxd key`. It works on the database, so the daemon may be running or not.
 
-use std::io::Write;
-
 use anyhow::{Result, ensure};
 use sandboxd_store::Store;
+use serde_json::json;
 
-use super::single_thread;
+use super::{print, single_thread};
 use crate::config::Options;
 use crate::data_dir::DataDir;
 
@@ -24,9 +23,17 @@ enum Verb {
         /// The team that owns the key and its sandboxes. It is created if it is new
         #[arg(long, default_value = "default")]
         team: String,
+        /// Print it in a JSON object
+        #[arg(long)]
+        json: bool,
     },
     /// List the keys
-    Ls,
+    #[command(visible_alias = "list")]
+    Ls {
+        /// Print a JSON list
+        #[arg(long)]
+        json: bool,
+    },
     /// Revoke a key
     Rm {
         /// The id that `ls` shows
@@ -43,9 +50,8 @@ impl Key {
 
 impl Verb {
     async fn run(self, store: &Store) -> Result<()> {
-        let mut out = std::io::stdout();
         match self {
-            Self::Create { team } => {
+            Self::Create { team, json } => {
                 let is_plain =
                     team.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
                 ensure!(
@@ -53,17 +59,27 @@ impl Verb {
                     "a team's name has 1 to 64 letters, digits, dots, - or _"
                 );
                 let key = Store::generate_key();
-                store.add_key(&team.to_ascii_lowercase(), &key).await?;
-                writeln!(out, "{key}")?;
+                let team = team.to_ascii_lowercase();
+                store.add_key(&team, &key).await?;
+                if json {
+                    print::json(&json!({"key": key, "team": team}))?
+                } else {
+                    print::line(&key)?
+                }
             }
-            Self::Ls => {
-                writeln!(out, "{:14}{:14}{:22}TEAM", "ID", "KEY", "CREATED")?;
-                for key in store.keys().await? {
-                    writeln!(
-                        out,
-                        "{:14}e2b_...{:7}{:.0}  {}",
-                        key.id, key.suffix, key.created_at, key.team
-                    )?;
+            Self::Ls { json } => {
+                let rows = store.keys().await?.into_iter().map(|key| {
+                    [
+                        key.id,
+                        format!("e2b_...{}", key.suffix),
+                        format!("{:.0}", key.created_at),
+                        key.team,
+                    ]
+                });
+                let view = |[id, key, created, team]: [String; 4]| json!({"id": id, "key": key, "createdAt": created, "team": team});
+                match json {
+                    true => print::json(&rows.map(view).collect::<Vec<_>>())?,
+                    false => print::table(["ID", "KEY", "CREATED", "TEAM"], rows)?,
                 }
             }
             Self::Rm { id } => ensure!(

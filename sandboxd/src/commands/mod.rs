@@ -4,15 +4,20 @@ mod doctor;
 mod env;
 mod helper;
 mod key;
+mod mcp;
 mod pool;
 mod prepare;
+mod print;
+mod sandbox;
 mod serve;
 mod template;
 
-use std::io::IsTerminal;
+use std::collections::BTreeMap;
+use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use clap::CommandFactory;
 use tracing_subscriber::EnvFilter;
 
 use crate::config::HostOptions;
@@ -21,9 +26,13 @@ use crate::config::HostOptions;
 #[derive(Debug, clap::Parser)]
 #[command(name = "sandboxd", version)]
 pub enum Cli {
+    #[command(flatten)]
+    Sandbox(sandbox::Verb),
+    /// Serve a sandbox's tools to an MCP client
+    Mcp(mcp::Mcp),
     /// Run the daemon. The first start builds the base template and makes an API key
     Serve(serve::Serve),
-    /// Print the `export` lines that point E2B's SDKs at the daemon
+    /// Print the `export` lines that point the SDKs, and these commands, at the daemon
     Env(env::Env),
     /// Report what this host has, what will be used, and how to fix what is missing
     Doctor(HostOptions),
@@ -35,6 +44,8 @@ pub enum Cli {
     Pool(pool::Pool),
     /// Download and build the images that the first start needs, and print their paths
     Prepare(prepare::Prepare),
+    /// Print a shell's script for completing these commands
+    Completions { shell: clap_complete::Shell },
     #[command(hide = true, name = sandboxd_jail::JAILER_COMMAND)]
     Jailer,
     #[command(hide = true)]
@@ -48,6 +59,13 @@ pub enum Cli {
 impl Cli {
     pub fn run(self) -> Result<ExitCode> {
         match self {
+            Self::Sandbox(verb) => return verb.run(),
+            Self::Mcp(mcp) => mcp.run(),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "sandboxd", &mut script);
+                Ok(std::io::stdout().write_all(&script)?)
+            }
             Self::Serve(serve) => serve.run(),
             Self::Env(env) => env.run(),
             Self::Doctor(options) => return doctor::run(&options),
@@ -62,6 +80,24 @@ impl Cli {
         }
         .map(|()| ExitCode::SUCCESS)
     }
+}
+
+pub fn fail(error: anyhow::Error) -> ExitCode {
+    // As if SIGPIPE had ended us, after `| head`.
+    if error.chain().count() == 1 && print::is_broken_pipe(&error) {
+        return ExitCode::from(128 + 13);
+    }
+    print::complain(&error);
+    ExitCode::FAILURE
+}
+
+/// From flags of the form `NAME=VALUE`, or `NAME` for its value here.
+fn variables(flags: &[String]) -> BTreeMap<String, String> {
+    let read = |flag: &String| match flag.split_once('=') {
+        Some((name, value)) => Some((name.to_owned(), value.to_owned())),
+        None => Some((flag.clone(), std::env::var(flag).ok()?)),
+    };
+    flags.iter().filter_map(read).collect()
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]

@@ -24,7 +24,7 @@ use sqlx::{Row, SqlitePool};
 pub use build_logs::{LogLine, LogQuery};
 pub use builds::{BuildRecord, BuildStatus};
 pub use keys::{KeyRecord, TeamId};
-pub use record::{Base, Cause, Ended, Keep, Lifecycle, Network, Paused, SandboxRecord};
+pub use record::{Base, Birth, Cause, Ended, Keep, Lifecycle, Network, Paused, SandboxRecord};
 pub use sandboxes::{Cursor, Filter};
 pub use snapshots::{NamedSnapshot, SnapshotFilter};
 pub use templates::TemplateRecord;

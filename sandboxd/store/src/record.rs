@@ -32,9 +32,21 @@ pub struct SandboxRecord {
     pub idempotency_key: Option<String>,
     /// Tells a retry from another request that has the same key.
     pub request_digest: Option<String>,
+    pub birth: Option<Birth>,
     pub started_at: Timestamp,
     pub end_at: Timestamp,
     pub ended: Option<Ended>,
+}
+
+/// How a sandbox was first started.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Birth {
+    pub at: Timestamp,
+    /// As in the metrics.
+    pub kind: String,
+    pub millis: f64,
+    /// The sandbox that it is a fork of.
+    pub parent: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -8,7 +8,7 @@ use sqlx::sqlite::{Sqlite, SqliteArguments, SqliteRow};
 use sqlx::types::Json;
 use sqlx::{QueryBuilder, Row, SqlitePool};
 
-use crate::{Base, Ended, SandboxRecord, Store, TeamId, now};
+use crate::{Base, Birth, Ended, SandboxRecord, Store, TeamId, now};
 
 /// A place in the order of sandboxes.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,8 +35,8 @@ impl Store {
         let sql = "INSERT INTO sandboxes (id, build_id, hypervisor, envd_version, disk_mib, slot, lease, \
             network, lifecycle, snapshot_id, snapshot_is_own, snapshot_is_mapped, paused, started_at, \
             end_at, team_id, template_id, cpus, memory_mib, access_token, traffic_token, metadata, env, \
-            idempotency_key, request_digest) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, \
-            $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25)";
+            idempotency_key, request_digest, birth) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, \
+            $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25, $26)";
         bind_state(sql, record)
             .bind(&record.team)
             .bind(&record.template_id)
@@ -48,6 +48,7 @@ impl Store {
             .bind(Json(&record.env))
             .bind(&record.idempotency_key)
             .bind(&record.request_digest)
+            .bind(record.birth.as_ref().map(Json))
             .execute(self.writer_for(record))
             .await?;
         Ok(())
@@ -117,6 +118,16 @@ impl Store {
             .fetch_optional(&self.readers)
             .await?;
         row.as_ref().map(decode).transpose()
+    }
+
+    /// Of a team's sandboxes, with those that have lately ended. Oldest first.
+    pub async fn latest_starts(&self, team: &TeamId, limit: u32) -> Result<Vec<Birth>> {
+        let sql = "SELECT birth FROM sandboxes WHERE team_id = $1 AND birth IS NOT NULL \
+            ORDER BY started_at DESC LIMIT $2";
+        let found = sqlx::query_scalar(sql).bind(team).bind(limit).fetch_all(&self.readers).await?;
+        let mut births: Vec<Birth> = found.into_iter().map(|Json(birth)| birth).collect();
+        births.sort_by_key(|birth| birth.at);
+        Ok(births)
     }
 
     /// The running and paused ones of every team.
@@ -231,6 +242,7 @@ fn decode(row: &SqliteRow) -> Result<SandboxRecord> {
         paused: row.try_get::<Option<Json<_>>, _>("paused")?.map(|paused| paused.0),
         idempotency_key: row.try_get("idempotency_key")?,
         request_digest: row.try_get("request_digest")?,
+        birth: row.try_get::<Option<Json<_>>, _>("birth")?.map(|birth| birth.0),
         started_at: Timestamp::from_microsecond(row.try_get("started_at")?)?,
         end_at: Timestamp::from_microsecond(row.try_get("end_at")?)?,
         ended,

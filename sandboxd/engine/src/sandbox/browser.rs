@@ -50,6 +50,10 @@ impl Browser {
         Ok(ours)
     }
 
+    pub fn is_seated(&self) -> bool {
+        self.desk.is_seated()
+    }
+
     pub(super) fn desk(&self) -> &Desk {
         &self.desk
     }

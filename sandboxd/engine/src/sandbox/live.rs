@@ -69,6 +69,11 @@ impl Live {
         }
     }
 
+    /// Of its VMM.
+    pub fn cpu_time(&self) -> std::io::Result<Duration> {
+        sandboxd_jail::cpu_time(self.pid)
+    }
+
     /// What it costs the host.
     pub async fn memory(&self) -> Result<MemoryUse, Error> {
         let pid = self.pid;

@@ -11,8 +11,8 @@ use reqwest::{Body, Method, header};
 use serde_json::{Value, json};
 use tokio_util::io::ReaderStream;
 
-use super::text;
-use crate::client::{Client, send};
+use crate::client::{Client, items, send, text};
+use crate::commands::variables;
 use crate::dockerfile::{Context, Step, translate};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -60,14 +60,10 @@ impl Build {
             ["Dockerfile", "e2b.Dockerfile", "dockerfile"].map(|name| self.context.join(name));
         let file =
             self.file.as_ref().or(usual.iter().find(|file| file.exists())).unwrap_or(&usual[0]);
-        let given = self.build_arg.iter().filter_map(|given| match given.split_once('=') {
-            Some((name, value)) => Some((name.to_owned(), value.to_owned())),
-            None => Some((given.clone(), std::env::var(given).ok()?)),
-        });
         let source =
             fs::read_to_string(file).with_context(|| format!("reading {}", file.display()))?;
-        let plan =
-            translate(&source, &given.collect()).with_context(|| file.display().to_string())?;
+        let plan = translate(&source, &variables(&self.build_arg))
+            .with_context(|| file.display().to_string())?;
         plan.notes.iter().for_each(|note| eprintln!("{}: {note}", file.display()));
 
         let (context, progress) =
@@ -103,7 +99,7 @@ impl Build {
             bail!("{}{}", place.unwrap_or_default(), text(&reason["message"]));
         }
         drop(progress);
-        for tag in build["tags"].as_array().into_iter().flatten() {
+        for tag in items(&build["tags"]) {
             writeln!(std::io::stdout(), "{name}:{}", text(tag))?;
         }
         Ok(())
@@ -175,7 +171,7 @@ async fn follow(
     loop {
         let request = client.request(Method::GET, &["templates", name, "builds", id, "status"]);
         let status = send(request.query(&[("logsOffset", offset)])).await?;
-        let lines = status["logEntries"].as_array().map_or(&[][..], Vec::as_slice);
+        let lines = items(&status["logEntries"]);
         offset += lines.len();
         // The error is the command's own last word.
         for line in lines.iter().filter(|line| line["level"] != "error") {

@@ -2,14 +2,11 @@
 
 mod build;
 
-use std::io::Write;
-
 use anyhow::Result;
-use reqwest::Method;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::single_thread;
-use crate::client::{Client, send};
+use super::{print, single_thread};
+use crate::client::{Client, items, text};
 use crate::config::Options;
 
 #[derive(Debug, clap::Args)]
@@ -30,7 +27,7 @@ enum Verb {
         #[arg(long)]
         json: bool,
     },
-    /// Remove templates, or one tag of each. Their sandboxes run on
+    /// Remove templates or snapshots, or one tag of each. Their sandboxes run on
     Rm {
         #[arg(required = true, value_name = "NAME[:TAG]")]
         names: Vec<String>,
@@ -49,56 +46,42 @@ impl Template {
 
 impl Verb {
     async fn run(self, client: &Client) -> Result<()> {
-        let call = async |method, path: &[&str]| send(client.request(method, path)).await;
         match self {
             Self::Build(build) => build.run(client).await?,
             Self::List { json } => {
-                let lists = [
-                    call(Method::GET, &["default-templates"]).await?,
-                    call(Method::GET, &["templates"]).await?,
-                ];
-                let all: Vec<_> = lists.iter().filter_map(Value::as_array).flatten().collect();
-                let text = if json { serde_json::to_string_pretty(&all)? } else { table(&all) };
-                writeln!(std::io::stdout(), "{text}")?;
+                let lists =
+                    [client.get(&["default-templates"]).await?, client.get(&["templates"]).await?];
+                let all: Vec<_> = lists.iter().flat_map(items).collect();
+                match json {
+                    true => print::json(&all)?,
+                    false => print::table(
+                        ["NAME", "STATUS", "CPUS", "MIB", "TAGS"],
+                        all.into_iter().map(row),
+                    )?,
+                }
             }
             Self::Rm { names } => {
                 for name in names {
-                    call(Method::DELETE, &["templates", &name]).await?;
+                    client.delete(&["templates", &name]).await?;
                 }
             }
             Self::Prepare { name } => {
                 let _spinner =
                     build::spinner(format!("preparing {name}; the daemon's log has the details"));
-                call(Method::POST, &["sandboxd", "v1", "templates", &name, "prepare"]).await?;
+                client.post(&["sandboxd", "v1", "templates", &name, "prepare"], json!({})).await?;
             }
-            Self::Prune => drop(call(Method::DELETE, &["sandboxd", "v1", "build-cache"]).await?),
+            Self::Prune => client.delete(&["sandboxd", "v1", "build-cache"]).await?,
         }
         Ok(())
     }
 }
 
-fn table(templates: &[&Value]) -> String {
-    let width = templates.iter().map(|it| text(&it["templateID"]).len()).max().unwrap_or(0);
-    let row = |[name, status, cpus, memory, tags]: [&str; 5]| {
-        format!("{name:width$}  {status:10}{cpus:6}{memory:8}{tags}").trim_end().to_owned()
-    };
-    let rows = templates.iter().map(|it| {
-        let tags: Vec<_> = it["tags"].as_array().into_iter().flatten().map(text).collect();
-        row([
-            text(&it["templateID"]),
-            text(&it["buildStatus"]),
-            &it["cpuCount"].to_string(),
-            &it["memoryMB"].to_string(),
-            &tags.join(","),
-        ])
-    });
-    [row(["NAME", "STATUS", "CPUS", "MIB", "TAGS"])]
-        .into_iter()
-        .chain(rows)
-        .collect::<Vec<_>>()
-        .join("\n")
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
+fn row(template: &Value) -> [String; 5] {
+    [
+        text(&template["templateID"]).into(),
+        text(&template["buildStatus"]).into(),
+        template["cpuCount"].to_string(),
+        template["memoryMB"].to_string(),
+        items(&template["tags"]).iter().map(text).collect::<Vec<_>>().join(","),
+    ]
 }

@@ -1,0 +1,26 @@
+// Calls to the daemon. The key is a header, never a cookie, so no other page can act with it.
+
+const KEY = "sandboxd.key";
+
+export const hasKey = () => Boolean(sessionStorage.getItem(KEY));
+export const setKey = (key) => sessionStorage.setItem(KEY, key.trim());
+
+/** A template tag whose values stay one segment each. */
+export const path = (texts, ...values) => String.raw({ raw: texts }, ...values.map(encodeURIComponent));
+
+/** A guest answers some of these, and must not lead them elsewhere. */
+export async function request(url, options) {
+  const reply = await fetch(url, { redirect: "error", cache: "no-store", ...options }).catch((error) => {
+    if (error.name === "AbortError") throw error;
+    throw new Error("The daemon does not answer; check that it is running.");
+  });
+  if (reply.ok) return reply;
+  const body = await reply.json().catch(() => ({}));
+  throw Object.assign(new Error(body?.message ?? reply.statusText), { status: reply.status });
+}
+
+export async function call(method, url, body) {
+  const headers = { "X-API-Key": encodeURIComponent(sessionStorage.getItem(KEY)) };
+  const reply = await request(url, { method, headers, body: JSON.stringify(body) });
+  return reply.status === 204 ? null : reply.json();
+}

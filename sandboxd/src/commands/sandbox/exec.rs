@@ -1,0 +1,126 @@
+//! `sandboxd exec` and `sandboxd shell`.
+
+use std::collections::BTreeMap;
+use std::io::IsTerminal;
+
+use anyhow::Result;
+
+use super::attach::{attach, terminal_size};
+use super::logs::OUTPUT;
+use super::run::{New, Run};
+use crate::client::{Client, Guest, Spawn};
+
+const SHELL: [&str; 3] = ["sh", "-c", r#"exec "$(command -v bash || echo sh)" -l"#];
+
+/// How a command is run.
+#[derive(Debug, Default, clap::Args)]
+pub struct How {
+    /// Give the command our stdin
+    #[arg(short, long)]
+    interactive: bool,
+    /// Give it a terminal
+    #[arg(short, long)]
+    tty: bool,
+    /// Leave it running; `sandboxd logs` shows its output
+    #[arg(short, long, conflicts_with_all = ["interactive", "tty"])]
+    pub detach: bool,
+    #[command(flatten)]
+    pub place: Place,
+}
+
+#[derive(Debug, Default, clap::Args)]
+pub struct Place {
+    /// Set a variable. With no value, it has the one that it has here
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+    /// The folder to start in [default: the template's]
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<String>,
+    /// The user to run as [default: the template's]
+    #[arg(short, long, value_name = "NAME")]
+    user: Option<String>,
+}
+
+impl Place {
+    pub fn variables(&self) -> BTreeMap<String, String> {
+        crate::commands::variables(&self.env)
+    }
+}
+
+impl How {
+    /// With no words, it is a shell.
+    pub async fn run(&self, guest: &Guest, words: &[String]) -> Result<u8> {
+        let shell = SHELL.map(String::from);
+        let words = if words.is_empty() { &shell } else { words };
+        let mut spawn = match self.detach {
+            true => Spawn::script(&format!(r#"exec "$@" >>{OUTPUT} 2>&1"#), words),
+            false => Spawn::program(words),
+        };
+        if self.tty {
+            spawn.env = [("TERM", "xterm-256color"), ("LANG", "C.UTF-8")]
+                .map(|(name, value)| (name.into(), value.into()))
+                .into();
+            spawn.terminal = Some(terminal_size());
+        }
+        spawn.env.extend(self.place.variables());
+        (spawn.cwd, spawn.stdin) = (self.place.workdir.clone(), self.interactive);
+        let user = guest.as_user(self.place.user.as_deref());
+        if !self.detach {
+            return attach(&user, spawn).await;
+        }
+        // Every user's commands add to the one file.
+        let make = Spawn::script(r#"umask 0; mkdir -pm 755 "${1%/*}" && : >>"$1""#, &[OUTPUT]);
+        guest.as_user(Some("root")).spawn(make).await?.check(async |_| Ok(())).await?;
+        user.spawn(spawn).await.map(|_| 0)
+    }
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Exec {
+    #[command(flatten)]
+    how: How,
+    /// A sandbox's id or the start of one, then the command and its arguments
+    #[arg(required = true, num_args = 2.., trailing_var_arg = true, value_names = ["SANDBOX", "COMMAND"])]
+    words: Vec<String>,
+}
+
+/// The first word, and the command after it, with or without `--` between them.
+pub fn split(words: &[String]) -> (&str, &[String]) {
+    match words {
+        [] => ("base", words),
+        [first, dashes, command @ ..] if dashes == "--" => (first, command),
+        [first, command @ ..] => (first, command),
+    }
+}
+
+impl Exec {
+    pub async fn run(self, client: &Client) -> Result<u8> {
+        let (sandbox, command) = split(&self.words);
+        self.how.run(&client.guest(sandbox).await?, command).await
+    }
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Shell {
+    /// A sandbox's id, or the start of one
+    sandbox: Option<String>,
+    /// For the new sandbox [default: base]
+    #[arg(long, conflicts_with = "sandbox")]
+    template: Option<String>,
+    #[command(flatten)]
+    place: Place,
+}
+
+impl Shell {
+    pub async fn run(self, client: &Client) -> Result<u8> {
+        let tty = std::io::stdin().is_terminal();
+        let how = How { interactive: true, tty, detach: false, place: self.place };
+        match self.sandbox {
+            Some(sandbox) => how.run(&client.guest(&sandbox).await?, &[]).await,
+            None => {
+                let words = Vec::from_iter(self.template);
+                Run { how, new: New::default(), rm: true, json: false, words }.run(client).await
+            }
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The verbs for sandboxes. They call a running daemon, and have Docker's habits.
+
+mod attach;
+mod cp;
+mod exec;
+mod lifecycle;
+mod logs;
+mod ls;
+mod run;
+mod top;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use super::print::complain;
+use super::single_thread;
+use crate::client::Client;
+use crate::config::Options;
+
+/// As in Docker, so that a script can tell our failure from its command's.
+const OWN_FAILURE: u8 = 125;
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Verb {
+    /// Run a command in a new sandbox, which is paused afterwards unless --rm or -d is given
+    Run(Remote<run::Run>),
+    /// Run a command in a sandbox
+    Exec(Remote<exec::Exec>),
+    /// Open a shell in a sandbox, or in a new one that is removed afterwards
+    Shell(Remote<exec::Shell>),
+    /// List sandboxes
+    #[command(visible_alias = "ps")]
+    Ls(Remote<ls::Ls>),
+    /// Copy a file or a folder into a sandbox, or out of one
+    Cp(Remote<cp::Cp>),
+    /// Show a sandbox's events on stderr, and the output of its detached commands on stdout
+    Logs(Remote<logs::Logs>),
+    /// Save sandboxes' processes and files, and free their VMs
+    Pause(Remote<lifecycle::Pause>),
+    /// Let paused sandboxes go on
+    Resume(Remote<lifecycle::Resume>),
+    /// Copy a sandbox as it is now, with its processes
+    Fork(Remote<lifecycle::Fork>),
+    /// Save a sandbox as a template for others
+    Snapshot(Remote<lifecycle::Snapshot>),
+    /// End sandboxes for good, running or paused
+    #[command(visible_alias = "kill")]
+    Rm(Remote<lifecycle::Rm>),
+    /// Show what each running sandbox costs the host
+    Top(Remote<top::Top>),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Remote<T: clap::Args> {
+    #[command(flatten)]
+    verb: T,
+    #[command(flatten)]
+    options: Options,
+}
+
+impl<T: clap::Args> Remote<T> {
+    fn call<R>(self, run: impl AsyncFnOnce(T, &Client) -> Result<R>) -> Result<R> {
+        let tokio = single_thread()?;
+        let result = tokio.block_on(async { run(self.verb, &Client::find(&self.options)?).await });
+        // A read of stdin can't be cancelled.
+        tokio.shutdown_background();
+        result
+    }
+
+    fn command(self, run: impl AsyncFnOnce(T, &Client) -> Result<u8>) -> Result<u8> {
+        Ok(self.call(run).inspect_err(complain).unwrap_or(OWN_FAILURE))
+    }
+
+    fn plain(self, run: impl AsyncFnOnce(T, &Client) -> Result<()>) -> Result<u8> {
+        self.call(run).map(|()| 0)
+    }
+}
+
+impl Verb {
+    pub fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Run(it) => it.command(run::Run::run),
+            Self::Exec(it) => it.command(exec::Exec::run),
+            Self::Shell(it) => it.command(exec::Shell::run),
+            Self::Ls(it) => it.plain(ls::Ls::run),
+            Self::Cp(it) => it.plain(cp::Cp::run),
+            Self::Logs(it) => it.plain(logs::Logs::run),
+            Self::Pause(it) => it.call(lifecycle::Pause::run),
+            Self::Resume(it) => it.call(lifecycle::Resume::run),
+            Self::Fork(it) => it.call(lifecycle::Fork::run),
+            Self::Snapshot(it) => it.plain(lifecycle::Snapshot::run),
+            Self::Rm(it) => it.call(lifecycle::Rm::run),
+            Self::Top(it) => it.plain(top::Top::run),
+        }
+        .map(ExitCode::from)
+    }
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("use KEY=VALUE")
+}

@@ -1,0 +1,149 @@
+//! The browser tool. Each call connects anew, and finds the tab as the last one left it.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures_util::{SinkExt, TryStreamExt};
+use reqwest::{Upgraded, header};
+use rmcp::model::ContentBlock;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::handshake::client::generate_key;
+use tokio_tungstenite::tungstenite::protocol::Role;
+
+use super::content::{clip, image_of_base64};
+use crate::client::{Guest, items, open, text};
+
+const PAGE_JS: &str = include_str!("../../../sdk-python/src/sandboxd/langchain/page.js");
+const PATIENCE: Duration = Duration::from_secs(90);
+/// A page that redirects takes each script down with it.
+const READ_ATTEMPTS: usize = 5;
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Action {
+    Open,
+    Read,
+    Click,
+    Type,
+    Back,
+    Screenshot,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    action: Action,
+    url: String,
+    element: u32,
+    text: String,
+    submit: bool,
+    part: u32,
+}
+
+pub async fn run(guest: &Guest, order: Order) -> Result<ContentBlock> {
+    let path = ["sandboxd", "v1", "sandboxes", &guest.id, "browser"];
+    let endpoint = guest.client.post(&path, json!({})).await?;
+    let request = (guest.client.http.get(text(&endpoint["httpUrl"])))
+        .header(header::CONNECTION, "upgrade")
+        .header(header::UPGRADE, "websocket")
+        .header(header::SEC_WEBSOCKET_VERSION, 13)
+        .header(header::SEC_WEBSOCKET_KEY, generate_key());
+    let socket = open(request).await?.upgrade().await?;
+    let socket = WebSocketStream::from_raw_socket(socket, Role::Client, None).await;
+    let late = |_| anyhow!("the page gave no answer in {} s", PATIENCE.as_secs());
+    let tab = Tab { socket, last_id: 0, session: None };
+    tokio::time::timeout(PATIENCE, tab.act(order)).await.map_err(late)?
+}
+
+struct Tab {
+    socket: WebSocketStream<Upgraded>,
+    last_id: u32,
+    session: Option<Value>,
+}
+
+impl Tab {
+    async fn post(&mut self, method: &str, params: Value) -> Result<u32> {
+        self.last_id += 1;
+        let mut command = json!({"id": self.last_id, "method": method, "params": params});
+        if let Some(session) = &self.session {
+            command["sessionId"] = session.clone();
+        }
+        self.socket.send(command.to_string().into()).await?;
+        Ok(self.last_id)
+    }
+
+    async fn call(&mut self, method: &str, params: Value) -> Result<Value> {
+        let wanted = self.post(method, params).await?;
+        loop {
+            let frame = self.socket.try_next().await?.context("the browser hung up; try again")?;
+            let message: Value = serde_json::from_slice(&frame.into_data()).unwrap_or_default();
+            if message["method"] == "Page.javascriptDialogOpening" {
+                self.post("Page.handleJavaScriptDialog", json!({"accept": true})).await?;
+            } else if message["id"] == wanted {
+                let error = &message["error"];
+                ensure!(error.is_null(), "the browser refused: {}", text(&error["message"]));
+                return Ok(message["result"].clone());
+            }
+        }
+    }
+
+    async fn attach(&mut self) -> Result<()> {
+        let targets = self.call("Target.getTargets", json!({})).await?;
+        let pages = items(&targets["targetInfos"]).iter().filter(|it| it["type"] == "page");
+        let page = match pages.min_by_key(|it| (it["openerId"].is_string(), text(&it["targetId"])))
+        {
+            Some(page) => page.clone(),
+            None => self.call("Target.createTarget", json!({"url": "about:blank"})).await?,
+        };
+        let params = json!({"targetId": page["targetId"], "flatten": true});
+        self.session = Some(self.call("Target.attachToTarget", params).await?["sessionId"].clone());
+        // A page that spins does not answer, and `open` must still lead away from it.
+        self.post("Page.enable", json!({})).await.map(drop)
+    }
+
+    async fn perform(&mut self, order: &Order) -> Result<String> {
+        let script = format!("({PAGE_JS})({})", json!(order));
+        let params = json!({"expression": script, "awaitPromise": true, "returnByValue": true, "userGesture": true});
+        let result = &self.call("Runtime.evaluate", params).await?["result"];
+        Ok(clip(result["value"].as_str().unwrap_or(text(&result["description"]))))
+    }
+
+    async fn open(&mut self, url: &str) -> Result<()> {
+        ensure!(!url.is_empty(), "`open` needs a url");
+        let has_scheme =
+            url.contains("://") || url.starts_with("about:") || url.starts_with("data:");
+        let full = if has_scheme { url.to_owned() } else { format!("http://{url}") };
+        match self.call("Page.navigate", json!({"url": full})).await?["errorText"].as_str() {
+            None => Ok(()),
+            Some(why) if why.contains("SOCKS") => bail!(
+                "{url} did not open: nothing listens there, or the sandbox's network rules forbid it"
+            ),
+            Some(why) => bail!("{url} did not open: {why}"),
+        }
+    }
+
+    async fn act(mut self, order: Order) -> Result<ContentBlock> {
+        self.attach().await?;
+        match order.action {
+            Action::Screenshot => {
+                let params = json!({"format": "jpeg", "quality": 80});
+                let shot = self.call("Page.captureScreenshot", params).await?;
+                return Ok(image_of_base64(text(&shot["data"])));
+            }
+            Action::Open => self.open(&order.url).await?,
+            Action::Read => {}
+            Action::Click | Action::Type | Action::Back => {
+                let failure = self.perform(&order).await?;
+                ensure!(failure.is_empty(), "{failure}");
+            }
+        }
+        let read = Order { action: Action::Read, ..order };
+        for _ in 1..READ_ATTEMPTS {
+            if let Ok(listing) = self.perform(&read).await {
+                return Ok(ContentBlock::text(listing));
+            }
+        }
+        self.perform(&read).await.map(ContentBlock::text)
+    }
+}

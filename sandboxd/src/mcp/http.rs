@@ -1,0 +1,87 @@
+//! MCP over HTTP. The protocol has no sessions, so the URL names the sandbox.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use reqwest::Method;
+use rmcp::RoleServer;
+use rmcp::service::RequestContext;
+use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
+use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
+use tokio::net::TcpListener;
+
+use super::{Caller, Place, Places, Server, Settings};
+use crate::client::{Client, Refusal, send};
+
+const MAX_REQUEST_BYTES: usize = 32 << 20;
+const MAX_NAME_BYTES: usize = 256;
+
+pub async fn serve_http(
+    client: Client,
+    settings: Settings,
+    address: SocketAddr,
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
+    let server = Server { places: Arc::new(Places::new(settings)), caller: None };
+    // A page that rebinds its name to us still has no key.
+    let config = StreamableHttpServerConfig::default()
+        .with_legacy_session_mode(false)
+        // Clients limit the size of an event to less than an image may have.
+        .with_json_response(true)
+        .with_max_request_body_bytes(MAX_REQUEST_BYTES)
+        .disable_allowed_hosts();
+    let sessions = Arc::new(NeverSessionManager::default());
+    let service = StreamableHttpService::new(move || Ok(server.clone()), sessions, config);
+    let router = Router::new()
+        .route_service("/mcp", service.clone())
+        .route_service("/mcp/{name}", service)
+        .route_layer(from_fn_with_state(client, admit));
+    let listener =
+        TcpListener::bind(address).await.with_context(|| format!("listening on {address}"))?;
+    eprintln!("serving MCP at http://{}/mcp", listener.local_addr()?);
+    tokio::select! {
+        served = axum::serve(listener, router).into_future() => Ok(served?),
+        () = stop => Ok(()),
+    }
+}
+
+/// The daemon judges the key.
+async fn admit(State(client): State<Client>, mut request: Request, next: Next) -> Response {
+    let refuse = |why: &str| {
+        let message = format!("{why}\n");
+        (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], message).into_response()
+    };
+    let given = request.headers().get(header::AUTHORIZATION).and_then(|it| it.to_str().ok());
+    let Some((_, key)) = (given.and_then(|it| it.split_once(' ')))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+    else {
+        return refuse("send the header `Authorization: Bearer <API key>`");
+    };
+    let client = client.with_key(key.trim());
+    match send(client.request(Method::GET, &["v2", "sandboxes"]).query(&[("limit", 1)])).await {
+        Ok(_) => {}
+        Err(error) if Refusal::is(&error, StatusCode::UNAUTHORIZED) => {
+            return refuse(&error.to_string());
+        }
+        Err(error) => return (StatusCode::BAD_GATEWAY, format!("{error:#}\n")).into_response(),
+    }
+    let name = request.uri().path().strip_prefix("/mcp/").unwrap_or("default");
+    if name.len() > MAX_NAME_BYTES {
+        let message = format!("a name has at most {MAX_NAME_BYTES} bytes\n");
+        return (StatusCode::BAD_REQUEST, message).into_response();
+    }
+    let caller = Caller { client, place: Place::Named(name.into()) };
+    request.extensions_mut().insert(caller);
+    next.run(request).await
+}
+
+pub(super) fn caller(context: &RequestContext<RoleServer>) -> Option<&Caller> {
+    context.extensions.get::<Parts>()?.extensions.get()
+}

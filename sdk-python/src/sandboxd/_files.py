@@ -1,0 +1,189 @@
+"""A sandbox's files."""
+
+import builtins
+import os
+import secrets
+import tempfile
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from . import _archive, _process
+from ._errors import ConflictError, NotFoundError, NotRunningError, untrusted
+from ._guest import CHUNK_BYTES, Data, Guest, pieces
+from ._http import Reply
+from ._modes import Async, Modal, Mode, operation, streaming
+from ._results import FileInfo
+
+#: A file in /proc, or one that the guest makes up, may have no end.
+MAX_READ = 1 << 30
+_SERVICE = "/filesystem.Filesystem/"
+_TYPES: dict[str, Literal["file", "directory", "symlink"]] = {
+    "FILE_TYPE_FILE": "file",
+    "FILE_TYPE_DIRECTORY": "directory",
+    "FILE_TYPE_SYMLINK": "symlink",
+}
+
+LocalPath = str | os.PathLike[str]
+
+
+class Files(Modal[Mode]):
+    """Relative paths start at the user's home. `user` names that one, who owns new files."""
+
+    def __init__(self, mode: type[Mode], guest: Guest) -> None:
+        self._mode, self._guest = mode, guest
+
+    @property
+    def _async(self) -> "Files[Async]":
+        return Files(Async, self._guest)
+
+    async def _open(self, path: str, user: str | None) -> Reply:
+        return await self._guest.request("GET", "/files", params={"path": path, "username": user})
+
+    @operation
+    async def read(self, path: str, *, user: str | None = None) -> str:
+        """Its text, as UTF-8. Other bytes become U+FFFD."""
+        return (await self._async.read_bytes(path, user=user)).decode(errors="replace")
+
+    @operation
+    async def read_bytes(
+        self, path: str, *, user: str | None = None, max_bytes: int = MAX_READ
+    ) -> bytes:
+        return await (await self._open(path, user)).read(max_bytes)
+
+    @streaming
+    async def stream(self, path: str, *, user: str | None = None) -> AsyncGenerator[bytes, None]:
+        """Its bytes, piece by piece."""
+        async with aclosing((await self._open(path, user)).chunks()) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    @operation
+    async def write(self, path: str, data: Data, *, user: str | None = None) -> None:
+        """Creates the folders above it. If it fails, the old file stays as it was."""
+        data = data.encode() if isinstance(data, str) else data
+        content = data if isinstance(data, bytes) else pieces(self._guest.wire, data)
+        params = {"path": path, "username": user}
+        await (await self._guest.request("POST", "/files", params=params, content=content)).read()
+
+    @operation
+    async def stat(self, path: str, *, user: str | None = None) -> FileInfo:
+        answer = await self._guest.call(_SERVICE + "Stat", {"path": path}, user)
+        with untrusted():
+            return _info(answer["entry"])
+
+    @operation
+    async def exists(self, path: str, *, user: str | None = None) -> bool:
+        try:
+            return bool(await self._async.stat(path, user=user))
+        except NotRunningError:
+            raise
+        except NotFoundError:
+            return False
+
+    @operation
+    async def list(
+        self, path: str = ".", *, depth: int = 1, user: str | None = None
+    ) -> builtins.list[FileInfo]:
+        answer = await self._guest.call(_SERVICE + "ListDir", {"path": path, "depth": depth}, user)
+        with untrusted():
+            return [_info(entry) for entry in answer["entries"]]
+
+    @operation
+    async def mkdir(self, path: str, *, user: str | None = None) -> None:
+        """Creates the folders above it too. It may exist already."""
+        with suppress(ConflictError):
+            await self._guest.call(_SERVICE + "MakeDir", {"path": path}, user)
+
+    @operation
+    async def move(self, source: str, destination: str, *, user: str | None = None) -> None:
+        message = {"source": source, "destination": destination}
+        await self._guest.call(_SERVICE + "Move", message, user)
+
+    @operation
+    async def remove(self, path: str, *, user: str | None = None) -> None:
+        """Removes a file, or a folder with all that is in it. It need not exist."""
+        await self._guest.call(_SERVICE + "Remove", {"path": path}, user)
+
+    @operation
+    async def upload(self, local: LocalPath, path: str, *, user: str | None = None) -> None:
+        """Copies a local file to `path`, or what is in a local folder into `path`."""
+        source = Path(local).resolve(strict=True)
+        if not source.is_dir():
+            with source.open("rb") as file:
+                await self._async.write(path, file, user=user)
+            if source.stat().st_mode & 0o100:
+                found = await self._async.stat(path, user=user)
+                await _process.run(
+                    self._guest, ["chmod", "+x", found.path], user="root", check=True
+                )
+            return
+        await self._async.mkdir(path, user=user)
+        archive = _archive.batched(_archive.pack(source, "."))
+        command = ["tar", "-xof", "-"]
+        await _process.run(self._guest, command, stdin=archive, cwd=path, user=user, check=True)
+
+    @operation
+    async def download(self, path: str, local: LocalPath, *, user: str | None = None) -> None:
+        """Copies a file to `local`, or what is in a folder into `local`."""
+        found, target = await self._async.stat(path, user=user), Path(local).absolute()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if found.type == "directory":
+            with tempfile.TemporaryFile(dir=target.parent) as archive:
+                await self._save_tar(path, user, archive)
+                archive.seek(0)
+                await self._guest.wire.offload(partial(_archive.unpack, archive, target))
+            return
+        partial_file = target.with_name(f".sandboxd-{secrets.token_hex(8)}")
+        try:
+            with partial_file.open("xb") as file:
+                await self._save(self._async.stream(path, user=user), file)
+            partial_file.chmod(found.mode & 0o755 | 0o600)
+            partial_file.replace(target)
+        finally:
+            partial_file.unlink(missing_ok=True)
+
+    async def _save_tar(self, path: str, user: str | None, file: IO[bytes]) -> None:
+        events = await _process.start(self._guest, ["tar", "-cf", "-", "."], cwd=path, user=user)
+        process, complaint = _process.Process(Async, self._guest, events, False), bytearray()
+
+        async def stdout() -> AsyncGenerator[bytes, None]:
+            async for output in process.output():
+                if output.stream == "stdout":
+                    yield output.data
+                else:
+                    complaint.extend(output.data[: 1000 - len(complaint)])
+
+        try:
+            await self._save(stdout(), file)
+            result = await process.wait()
+        finally:
+            await process.detach()
+        _process.checked(replace(result, stderr=complaint.decode(errors="replace")))
+
+    async def _save(self, chunks: AsyncGenerator[bytes, None], file: IO[bytes]) -> None:
+        batch = bytearray()
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                batch += chunk
+                if len(batch) >= CHUNK_BYTES:
+                    await self._guest.wire.offload(partial(file.write, batch))
+                    batch = bytearray()
+        file.write(batch)
+
+
+def _info(entry: Any) -> FileInfo:
+    return FileInfo(
+        name=str(entry["name"]),
+        path=str(entry["path"]),
+        type=_TYPES.get(entry["type"], "other"),
+        size=int(entry["size"]),
+        mode=int(entry["mode"]),
+        owner=str(entry["owner"]),
+        modified=datetime.fromisoformat(entry["modifiedTime"]),
+        symlink_target=entry.get("symlinkTarget"),
+    )

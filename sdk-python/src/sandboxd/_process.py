@@ -1,0 +1,257 @@
+"""Commands and terminals."""
+
+import codecs
+from base64 import b64decode, b64encode
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import aclosing, suppress
+from typing import Any
+
+from ._capture import MAX_OUTPUT, Capture
+from ._errors import (
+    CommandError,
+    DisconnectedError,
+    InvalidRequestError,
+    NotFoundError,
+    SandboxdError,
+    TimedOutError,
+    untrusted,
+)
+from ._frames import Frames
+from ._guest import Data, Guest, pieces
+from ._http import Reply
+from ._modes import Async, Modal, Mode, operation, streaming
+from ._results import CommandResult, Output
+from ._wire import notify
+
+#: Text is run by bash. A list is a program and its arguments, which no shell reads.
+Command = str | Sequence[str]
+OnText = Callable[[str], object] | None
+
+_SERVICE = "/process.Process/"
+#: For the guest's own word on a timeout to arrive.
+_GRACE_SECONDS = 30
+_SIGNALS = {"killed": 9, "terminated": 15}
+#: Finds the program on the sandbox's PATH, and exits with 127 if it is missing.
+_EXEC = ["/bin/sh", "-c", 'exec "$@"', "sh"]
+
+
+class Events:
+    """One process's stream, from its pid to its end."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply, self.pid = reply, 0
+        self.end: tuple[int, str | None] | None = None
+        self.items = self._read()
+
+    @classmethod
+    async def open(cls, reply: Reply) -> "Events":
+        events = cls(reply)
+        await anext(events.items)
+        return events
+
+    async def _read(self) -> AsyncGenerator[Output, None]:
+        frames = Frames()
+        async with aclosing(self.reply.chunks()) as chunks:
+            async for chunk in chunks:
+                for message in frames.feed(chunk):
+                    with untrusted():
+                        output = self._take(message["event"])
+                    if output:
+                        yield output
+        if not self.end:
+            raise DisconnectedError("the stream ended before the process did")
+
+    def _take(self, event: Any) -> Output | None:
+        if not self.pid:
+            self.pid = int(event["start"]["pid"])
+            return Output("stdout", b"")
+        if "data" in event:
+            ((name, data),) = event["data"].items()
+            return Output("stderr" if name == "stderr" else "stdout", b64decode(data))
+        if end := event.get("end"):
+            code = int(end["exitCode"])
+            if code < 0:
+                signal = end["status"].removeprefix("signal: ")
+                code = 128 + (_SIGNALS.get(signal) or int(signal))
+            self.end = code, end.get("error") and str(end["error"])
+        return None
+
+
+async def start(
+    guest: Guest,
+    command: Command,
+    *,
+    stdin: bool = False,
+    terminal: tuple[int, int] | None = None,
+    timeout: float | None = None,
+    cwd: str | None = None,
+    env: Mapping[str, str] | None = None,
+    user: str | None = None,
+) -> Events:
+    if timeout is not None and timeout <= 0:
+        raise ValueError("a timeout is a number of seconds above 0, or None")
+    program, *args = (
+        ["/bin/bash", "-lc", command] if isinstance(command, str) else [*_EXEC, *command]
+    )
+    request = {
+        "process": {"cmd": program, "args": args, "envs": dict(env or {}), "cwd": cwd},
+        "stdin": stdin,
+        "pty": terminal and _pty(*terminal),
+    }
+    reply = await guest.open(_SERVICE + "Start", request, user, timeout)
+    if timeout:
+        reply.limit(timeout + _GRACE_SECONDS)
+    return await Events.open(reply)
+
+
+async def attach(guest: Guest, pid: int) -> Events:
+    return await Events.open(await guest.open(_SERVICE + "Connect", {"process": {"pid": pid}}))
+
+
+def _pty(columns: int, rows: int) -> dict[str, object]:
+    return {"size": {"cols": columns, "rows": rows}}
+
+
+class Process(Modal[Mode]):
+    """A command or a terminal that has started.
+
+    No output is dropped, so a process whose output nobody reads has to wait once some MiB have
+    piled up. Read it, or `detach`.
+    """
+
+    def __init__(self, mode: type[Mode], guest: Guest, events: Events, is_terminal: bool) -> None:
+        self._mode, self._guest, self._events = mode, guest, events
+        self._input = "pty" if is_terminal else "stdin"
+        self.pid = events.pid
+
+    def __repr__(self) -> str:
+        return f"<Process {self.pid} of sandbox {self._guest.id}>"
+
+    async def _call(self, name: str, **fields: object) -> None:
+        message = {"process": {"pid": self.pid}, **fields}
+        await self._guest.call(_SERVICE + name, message, patience=None)
+
+    @streaming
+    async def output(self) -> AsyncGenerator[Output, None]:
+        """Its output as it comes, until it ends. A later call goes on where this one was left."""
+        async for output in self._events.items:
+            yield output
+
+    @operation
+    async def wait(
+        self, *, on_stdout: OnText = None, on_stderr: OnText = None, max_output: int = MAX_OUTPUT
+    ) -> CommandResult:
+        """Waits for its end. The result has the output that was not read before."""
+        callbacks = {"stdout": on_stdout, "stderr": on_stderr}
+        kept = {name: Capture(max_output) for name in callbacks}
+        decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in callbacks}
+        try:
+            async for output in self._events.items:
+                kept[output.stream].add(output.data)
+                callback = callbacks[output.stream]
+                if callback and (text := decoders[output.stream].decode(output.data)):
+                    await notify(callback, text)
+        except TimedOutError:
+            late = TimedOutError("the command's timeout passed, so it and its children were killed")
+            late.stdout, late.stderr = (capture.text() for capture in kept.values())
+            raise late from None
+        if not self._events.end:
+            raise DisconnectedError(f"no stream leads to process {self.pid}; attach to it again")
+        (code, error), (stdout, stderr) = self._events.end, kept.values()
+        is_truncated = stdout.is_truncated or stderr.is_truncated
+        return CommandResult(code, stdout.text(), stderr.text(), is_truncated, error)
+
+    @operation
+    async def write(self, data: Data) -> None:
+        """Sends to its stdin, or types into its terminal."""
+        async for piece in pieces(self._guest.wire, data):
+            await self._call("SendInput", input={self._input: b64encode(piece).decode()})
+
+    @operation
+    async def close_stdin(self) -> None:
+        await self._call("CloseStdin")
+
+    @operation
+    async def resize(self, columns: int, rows: int) -> None:
+        await self._call("Update", pty=_pty(columns, rows))
+
+    @operation
+    async def terminate(self) -> None:
+        """Sends SIGTERM to the process alone."""
+        with suppress(NotFoundError):
+            await self._call("SendSignal", signal="SIGNAL_SIGTERM")
+
+    @operation
+    async def kill(self) -> None:
+        """Ends it and all its children."""
+        with suppress(NotFoundError):
+            await self._call("SendSignal", signal="SIGNAL_SIGKILL")
+
+    @operation
+    async def detach(self) -> None:
+        """Lets it run on, with its output dropped until somebody attaches."""
+        await self._events.items.aclose()
+
+
+async def run(
+    guest: Guest,
+    command: Command,
+    *,
+    stdin: Data | None = None,
+    check: bool = False,
+    on_stdout: OnText = None,
+    on_stderr: OnText = None,
+    max_output: int = MAX_OUTPUT,
+    **options: Any,
+) -> CommandResult:
+    events = await start(guest, command, stdin=stdin is not None, **options)
+    process, failures = Process(Async, guest, events, False), []
+
+    async def feed(data: Data) -> None:
+        try:
+            async for piece in pieces(guest.wire, data):
+                if not await _is_taken(process.write(piece)):
+                    return
+            await _is_taken(process.close_stdin())
+        except Exception as error:
+            # It must not take a part of its input for the whole.
+            failures.append(error)
+            await abandon(process)
+
+    feeder = None if stdin is None else guest.wire.beside(feed(stdin))
+    try:
+        result = await process.wait(on_stdout=on_stdout, on_stderr=on_stderr, max_output=max_output)
+    except BaseException as error:
+        await process.detach()
+        # After a pause it may be picked up again.
+        if not isinstance(error, DisconnectedError | TimedOutError):
+            await abandon(process)
+        raise
+    finally:
+        if feeder:
+            feeder.cancel()
+    if failures:
+        raise failures[0]
+    return checked(result) if check else result
+
+
+async def _is_taken(sending: Any) -> bool:
+    """A command need not read all of its input."""
+    with suppress(InvalidRequestError, NotFoundError):
+        await sending
+        return True
+    return False
+
+
+async def abandon(process: Process[Async]) -> None:
+    with suppress(SandboxdError):
+        await process.kill()
+
+
+def checked(result: CommandResult) -> CommandResult:
+    if result.ok:
+        return result
+    last_words = result.stderr.strip()[-1000:]
+    error = CommandError(f"the command failed with {result.error}{last_words and ': '}{last_words}")
+    error.result = result
+    raise error

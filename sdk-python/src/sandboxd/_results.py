@@ -1,0 +1,148 @@
+"""What calls return. A notebook shows a sandbox's HTML in a frame in which no script runs."""
+
+from base64 import b64encode
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from html import escape
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Output:
+    """A piece of a process's output. All of a terminal's is `stdout`."""
+
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    #: 128 plus its number, if a signal ended the command.
+    exit_code: int
+    stdout: str
+    stderr: str
+    #: Whether the middle of either stream was left out, for being past `max_output`.
+    truncated: bool = False
+    #: Why it failed, such as `signal: killed (the sandbox ran out of memory)`.
+    error: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0
+
+    def _repr_html_(self) -> str:
+        return _pre(self.stdout) + _pre(self.stderr, "#b45309") + _pre(self.error, "#dc2626")
+
+
+@dataclass(frozen=True)
+class Result:
+    """A value that a cell has displayed, or ended with, in each form that it has."""
+
+    is_main: bool = False
+    text: str | None = None
+    html: str | None = field(default=None, repr=False)
+    markdown: str | None = field(default=None, repr=False)
+    latex: str | None = field(default=None, repr=False)
+    svg: str | None = field(default=None, repr=False)
+    png: bytes | None = field(default=None, repr=False)
+    jpeg: bytes | None = field(default=None, repr=False)
+    pdf: bytes | None = field(default=None, repr=False)
+    json: Any = field(default=None, repr=False)
+    #: A data frame's columns.
+    data: Any = field(default=None, repr=False)
+    #: A matplotlib figure's type, labels and points.
+    chart: Any = field(default=None, repr=False)
+
+    def _repr_html_(self) -> str:
+        pictures = {"png": self.png, "jpeg": self.jpeg, "svg+xml": (self.svg or "").encode()}
+        for kind, picture in pictures.items():
+            if picture:
+                source = f"data:image/{kind};base64,{b64encode(picture).decode()}"
+                return f'<img src="{source}" alt="{escape(self.text or "")}">'
+        if self.html:
+            height = min(600, 40 + 26 * (self.text or self.html).count("\n") + 26)
+            page = escape(_FRAME_HEAD + self.html)
+            style = f"width:100%;height:{height}px;border:0;resize:vertical;background:#fff"
+            return f'<iframe sandbox srcdoc="{page}" style="{style}"></iframe>'
+        return _pre(self.markdown or self.text)
+
+
+@dataclass(frozen=True)
+class CellError:
+    name: str
+    value: str
+    traceback: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Execution:
+    """What a cell gave. If its code raised, that is in `error`."""
+
+    results: list[Result]
+    stdout: str
+    stderr: str
+    error: CellError | None = None
+    #: Whether output or results were left out, for being past `max_output`.
+    truncated: bool = False
+
+    @property
+    def text(self) -> str | None:
+        """The value of its last expression."""
+        return next((result.text for result in self.results if result.is_main), None)
+
+    def _repr_html_(self) -> str:
+        shown = "".join(result._repr_html_() for result in self.results)
+        failure = _pre(self.error.traceback if self.error else None, "#dc2626")
+        return _pre(self.stdout) + _pre(self.stderr, "#b45309") + shown + failure
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    name: str
+    path: str
+    #: For a link, that of what it leads to. Only a broken one is a `symlink`.
+    type: Literal["file", "directory", "symlink", "other"]
+    size: int
+    mode: int
+    owner: str
+    modified: datetime
+    symlink_target: str | None
+
+
+@dataclass(frozen=True)
+class SandboxInfo:
+    id: str
+    template: str
+    state: Literal["running", "paused"]
+    cpus: int
+    memory_mib: int
+    metadata: Mapping[str, str]
+    started_at: datetime
+    #: When its timeout passes, or when it was paused.
+    ends_at: datetime
+
+    def _repr_html_(self) -> str:
+        rows = (f"<tr><th>{k}<td>{escape(str(v))}" for k, v in vars(self).items())
+        return f"<table>{''.join(rows)}</table>"
+
+
+@dataclass(frozen=True)
+class TemplateInfo:
+    name: str
+    tags: list[str]
+    status: Literal["waiting", "building", "ready", "error"]
+    cpus: int
+    memory_mib: int
+
+
+_FRAME_HEAD = (
+    '<meta http-equiv="Content-Security-Policy" '
+    "content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:\">"
+    "<style>body{font:13px sans-serif}table{border:0;border-collapse:collapse}"
+    "td,th{border:0;border-bottom:1px solid #ddd;padding:4px 10px;text-align:right}</style>"
+)
+
+
+def _pre(text: str | None, colour: str = "inherit") -> str:
+    return f'<pre style="color:{colour}">{escape(text)}</pre>' if text else ""

@@ -1,0 +1,127 @@
+"""A team's templates and snapshots."""
+
+import builtins
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from . import _archive, _lifecycle
+from ._daemon import Daemon
+from ._errors import BuildError
+from ._guest import pieces
+from ._http import Http, route
+from ._lifecycle import connect_to
+from ._modes import Async, Blocking, Modal, Mode, class_operation
+from ._recipe import Recipe, Step
+from ._results import TemplateInfo
+from ._wire import notify
+
+_POLL_SECONDS = 0.1
+
+
+class BaseTemplate(Modal[Mode]):
+    @class_operation
+    async def build(
+        cls: Any,
+        name: str,
+        recipe: Recipe,
+        *,
+        cpus: int | None = None,
+        memory_mib: int | None = None,
+        cache: bool = True,
+        on_log: Callable[[str], object] | None = None,
+        daemon: Daemon | None = None,
+    ) -> str:
+        """Builds `name` or `name:tag`, and returns that. `on_log` gets each line as it comes.
+
+        If the build fails, the version before it stays in service.
+        """
+        http = connect_to(cls._mode, daemon)
+        plan = {
+            **recipe._parent,
+            "steps": [await _send(http, name, step) for step in recipe._steps],
+            "force": not cache,
+            "startCmd": recipe._start,
+            "readyCmd": recipe._ready,
+        }
+        wish = {"name": name, "cpuCount": cpus, "memoryMB": memory_mib}
+        build = await http.call("POST", "/v3/templates", wish)
+        path = route("templates", build["templateID"], "builds", build["buildID"])
+        await http.call("POST", "/v2" + path, plan)
+        await _follow(http, path, on_log)
+        return name
+
+    @class_operation
+    async def list(cls: Any, *, daemon: Daemon | None = None) -> builtins.list[TemplateInfo]:
+        """The stock templates, and then the team's."""
+        http = connect_to(cls._mode, daemon)
+        views = await http.call("GET", "/default-templates") + await http.pages("/v2/templates")
+        keys = "templateID", "tags", "buildStatus", "cpuCount", "memoryMB"
+        return [TemplateInfo(*(view[key] for key in keys)) for view in views]
+
+    @class_operation
+    async def snapshots(cls: Any, *, daemon: Daemon | None = None) -> builtins.list[str]:
+        """The team's snapshots, each of which serves as a template."""
+        return [it["snapshotID"] for it in await connect_to(cls._mode, daemon).pages("/snapshots")]
+
+    @class_operation
+    async def prepare(cls: Any, name: str, *, daemon: Daemon | None = None) -> None:
+        """Does now what the first create from a template would wait for."""
+        await _lifecycle.prepare(connect_to(cls._mode, daemon), name)
+
+    @class_operation
+    async def remove(cls: Any, name: str, *, daemon: Daemon | None = None) -> None:
+        """Removes a template or a snapshot, or one tag of it. Its sandboxes run on."""
+        await connect_to(cls._mode, daemon).call("DELETE", route("templates", name))
+
+
+class Template(BaseTemplate[Blocking]):
+    """Builds, lists and removes what sandboxes start from."""
+
+    _mode = Blocking
+
+
+class AsyncTemplate(BaseTemplate[Async]):
+    """`Template` for asyncio."""
+
+    _mode = Async
+
+
+async def _send(http: Http, template: str, step: Step) -> dict[str, object]:
+    """Uploads a step's files, unless the daemon has them, and returns the step for the plan."""
+    if not step.source:
+        return {"type": step.kind, "args": step.args}
+    source = step.source.resolve(strict=True)
+    name = "folder" if source.is_dir() else step.source.name
+    digest = await http.wire.offload(lambda: _digest(source, name))
+    link = await http.call("GET", route("templates", template, "files", digest))
+    if not link["present"]:
+        content = pieces(http.wire, _archive.batched(_archive.pack(source, name)))
+        reply = await http.send("PUT", urlsplit(link["url"]).path, {}, content=content)
+        await (await http.check(reply)).read()
+    return {"type": step.kind, "args": [name, *step.args], "filesHash": digest}
+
+
+def _digest(source: Path, name: str) -> str:
+    digest = hashlib.sha256()
+    for chunk in _archive.pack(source, name, with_times=False):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+async def _follow(http: Http, build: str, on_log: Callable[[str], object] | None) -> None:
+    offset = 0
+    while True:
+        status = await http.call("GET", build + "/status", params={"logsOffset": offset})
+        offset += len(status["logs"])
+        for line in status["logs"]:
+            await notify(on_log, line)
+        if status["logs"]:
+            continue
+        if status["status"] == "error":
+            raise BuildError(status["reason"]["message"])
+        if status["status"] == "ready":
+            return
+        await http.wire.sleep(_POLL_SECONDS)

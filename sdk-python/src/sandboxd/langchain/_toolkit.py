@@ -1,0 +1,160 @@
+"""The tools of `tools.json`, as LangChain wants them."""
+
+import inspect
+import json
+from collections.abc import Iterable
+from importlib.resources import files
+from typing import Any, Literal, Self
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool, BaseToolkit, ToolException
+from pydantic import BaseModel, Field, PrivateAttr, ValidationError, create_model
+
+from .. import AsyncSandbox, AuthenticationError, Sandbox, SandboxdError, UnreachableError
+from .._code import TEMPLATE
+from .._modes import finish
+from ._content import Block, clip, text
+from ._threads import OnBlockingWire, Threads
+from ._tools import TOOLS
+
+_SPECS = {
+    it["name"]: it for it in json.loads(files(__package__).joinpath("tools.json").read_text())
+}
+_TYPES = {"string": str, "integer": int, "boolean": bool}
+_NO_THREAD = ""
+_REPLACED = "[Your earlier sandbox has ended. This one is new, without its files or variables.]\n"
+
+
+def _schema(spec: Any) -> type[BaseModel]:
+    fields: dict[str, Any] = {}
+    for name, it in spec["inputSchema"]["properties"].items():
+        kind: Any = Literal[*it["enum"]] if "enum" in it else _TYPES[it["type"]]
+        bounds = {"ge": it.get("minimum"), "le": it.get("maximum")}
+        fields[name] = kind, Field(it.get("default", ...), description=it["description"], **bounds)
+    return create_model(spec["name"], **fields)
+
+
+def _explain(error: Any) -> str:
+    assert isinstance(error, ValidationError)
+    faults = (f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors())
+    return f"the arguments are invalid: {'; '.join(faults)}"
+
+
+class SandboxTool(BaseTool):
+    """One of a toolkit's tools. What a model can mend comes back to it as an error message."""
+
+    _threads: Threads = PrivateAttr()
+
+    def _run(self, config: RunnableConfig, **arguments: Any) -> str | list[Block]:
+        return finish(self._call(OnBlockingWire, config, arguments))
+
+    async def _arun(self, config: RunnableConfig, **arguments: Any) -> str | list[Block]:
+        return await self._call(AsyncSandbox, config, arguments)
+
+    def _parse_input(self, tool_input: Any, tool_call_id: str | None) -> dict[str, Any]:
+        """Fills the defaults in, also for a bare string."""
+        if isinstance(tool_input, str):
+            tool_input = {next(iter(self.args)): tool_input}
+        schema: Any = self.args_schema
+        return dict(schema.model_validate(tool_input))
+
+    async def _call(
+        self, kind: type[AsyncSandbox], config: RunnableConfig, arguments: dict[str, Any]
+    ) -> str | list[Block]:
+        thread = str(config.get("configurable", {}).get("thread_id", _NO_THREAD))
+        # If there is no sandbox to be had, no model can help it.
+        sandbox, is_new = await self._threads.sandbox(kind, thread, arguments.get("timeout", 0))
+        notice = _REPLACED if is_new else ""
+        try:
+            blocks = await TOOLS[self.name](sandbox, **arguments)
+        except (UnreachableError, AuthenticationError):
+            raise
+        except SandboxdError as error:
+            raise ToolException(notice + clip(str(error))) from error
+        except ToolException as error:
+            raise ToolException(f"{notice}{error}") from None
+        if all(block["type"] == "text" for block in blocks):
+            return notice + "\n".join(block["text"] for block in blocks)
+        return [text(notice), *blocks] if notice else blocks
+
+
+class SandboxToolkit(BaseToolkit):
+    """A shell, Python, files, a browser and checkpoints, in one sandbox for each LangGraph thread.
+
+    A sandbox starts at its thread's first tool call, pauses after `idle_seconds` without one, and
+    resumes at the next. `close` kills them all, unless the toolkit has a `name`: then they stay,
+    and a toolkit of that name in any process finds them. With a `sandbox`, all threads use that.
+    The other keywords go to `Sandbox.create`.
+    """
+
+    _threads: Threads = PrivateAttr()
+
+    def __init__(
+        self,
+        template: str = TEMPLATE,
+        *,
+        name: str | None = None,
+        idle_seconds: int = 300,
+        sandbox: Sandbox | AsyncSandbox | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        inspect.signature(Sandbox.create).bind(**options)
+        if sandbox and (name or options or template != TEMPLATE):
+            raise TypeError("a toolkit that is given a sandbox takes no options for new ones")
+        if taken := {"timeout", "idempotency_key"} & options.keys():
+            raise TypeError(f"the toolkit sets {taken.pop()} itself; it has idle_seconds and name")
+        self._threads = Threads(name, idle_seconds, sandbox, {"template": template, **options})
+
+    def get_tools(self, names: Iterable[str] | None = None) -> list[BaseTool]:
+        """All of them, or those named."""
+        return [self._tool(name) for name in (_SPECS if names is None else names)]
+
+    def _tool(self, name: str) -> SandboxTool:
+        if name not in _SPECS:
+            raise ValueError(f"there is no tool {name!r}; there are {', '.join(_SPECS)}")
+        tool = SandboxTool(
+            name=name,
+            description=_SPECS[name]["description"],
+            args_schema=_schema(_SPECS[name]),
+            handle_tool_error=True,
+            handle_validation_error=_explain,
+        )
+        tool._threads = self._threads
+        return tool
+
+    def sandbox(self, thread_id: object = _NO_THREAD) -> Sandbox:
+        """That thread's sandbox, to put files in or take them out."""
+        sandbox, _ = finish(self._threads.sandbox(OnBlockingWire, str(thread_id)))
+        return Sandbox(sandbox._guest)
+
+    async def asandbox(self, thread_id: object = _NO_THREAD) -> AsyncSandbox:
+        sandbox, _ = await self._threads.sandbox(AsyncSandbox, str(thread_id))
+        return sandbox
+
+    def forget(self, thread_id: object = _NO_THREAD) -> None:
+        """Kills that thread's sandbox, and removes its checkpoints."""
+        finish(self._threads.forget(OnBlockingWire, str(thread_id)))
+
+    async def aforget(self, thread_id: object = _NO_THREAD) -> None:
+        await self._threads.forget(AsyncSandbox, str(thread_id))
+
+    def close(self) -> None:
+        if self._threads.is_nameless:
+            finish(self._threads.forget(OnBlockingWire, None))
+
+    async def aclose(self) -> None:
+        if self._threads.is_nameless:
+            await self._threads.forget(AsyncSandbox, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()

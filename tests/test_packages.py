@@ -1,0 +1,61 @@
+"""What users install works with no checkout."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from devtools.host import BINARY, CHECKOUT
+
+JOB = """
+import importlib.util, sandboxd
+assert "site-packages" in sandboxd.__file__ and not importlib.util.find_spec("e2b")
+with sandboxd.Sandbox.create() as sandbox:
+    print(sandbox.run("echo $((6 * 7))").stdout)
+"""
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def test_the_sdk_runs_from_its_wheel(daemon, tmp_path):
+    source = shutil.copytree(CHECKOUT / "sdk-python", tmp_path / "source")
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=source)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert wheel.name.split("-")[1] == run(BINARY, "--version").split()[1]
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
+    python = tmp_path / "env/bin/python"
+    run(
+        sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile", wheel
+    )
+    assert run(python, "-c", JOB, cwd=tmp_path).strip() == "42"
+    shipped = {it.name for it in tmp_path.glob("env/lib/*/site-packages/sandboxd/**/*")}
+    assert {"py.typed", "tools.json", "page.js"} <= shipped
+
+
+def test_the_deb_serves_with_its_own_config(new_daemon, tmp_path, monkeypatch):
+    daemon = new_daemon(start=False)
+    if daemon.host.is_lab:
+        pytest.skip("the lab host can't see this machine's files")
+    deb = run(CHECKOUT / "packaging/deb.sh", BINARY, tmp_path).strip()
+    run("dpkg-deb", "--extract", deb, root := tmp_path / "root")
+    needed = re.findall(
+        r'^    \(".+", "(.+)"\),', (CHECKOUT / "pmem-base/src/tool.rs").read_text(), re.M
+    )
+    assert {"libc6", "nftables", *needed} <= set(
+        re.split("[ ,\n]", run("dpkg-deb", "-f", deb, "Depends"))
+    )
+    unit = (root / "lib/systemd/system/sandboxd.service").read_text()
+    binary, config = re.search(r"ExecStart=/(\S+) serve --config /(\S+)", unit).groups()
+
+    edited = (root / config).read_text().replace("#standbys = 2", "standbys = 0")
+    (root / config).write_text(edited.replace("#deny = []", 'deny = ["0.0.0.0/0"]'))
+    monkeypatch.setattr(daemon.host, "binary", root / binary)
+    monkeypatch.setattr(daemon, "config_file", lambda: str(root / config))
+    monkeypatch.chdir(tmp_path)
+    daemon.start()
+    assert run(root / binary, "run", "--rm", "base", "echo", "hi", env=daemon.env) == "hi\n"
+    assert "<title>sandboxd" in daemon.api.get("/", follow_redirects=True).text
