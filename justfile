@@ -3,10 +3,11 @@
 set positional-arguments
 
 export SANDBOXD_BINARY := env("CARGO_TARGET_DIR", justfile_directory() / "target") / "release/sandboxd"
+export PYTHONPATH := justfile_directory() / "sdk-python/src"
 export PYTHONDONTWRITEBYTECODE := "1"
 
 # The daemon builds jails, so whatever starts it runs as root.
-root := if `id -u` == "0" { "" } else { 'sudo --preserve-env env "PATH=$PATH:/usr/sbin:/sbin"' }
+root := if `id -u` == "0" { "" } else { 'sudo --preserve-env env "PATH=$PATH:/usr/sbin:/sbin" "PYTHONPATH=$PYTHONPATH"' }
 
 [private]
 list:

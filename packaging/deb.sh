@@ -15,6 +15,7 @@ put() { install -Dm644 /dev/stdin "$1"; }
 install -Ds "$binary" usr/bin/sandboxd
 put etc/sandboxd/config.toml <"$here/config.toml"
 put lib/systemd/system/sandboxd.service <"$here/sandboxd.service"
+put usr/share/doc/sandboxd/packaging/config.toml <"$here/config.toml"
 put usr/share/doc/sandboxd/copyright <"$here/../LICENSE"
 cp -r --no-preserve=mode "$here/../README.md" "$here/../docs" usr/share/doc/sandboxd/
 "$binary" completions bash | put usr/share/bash-completion/completions/sandboxd

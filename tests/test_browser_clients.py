@@ -24,8 +24,6 @@ from support.browser import (
 from support.clients import from_npm, from_pypi
 from support.guest import PATIENCE, run
 
-from devtools.host import CHECKOUT
-
 FORM = url("<title>Form</title><input type=file><button onclick='document.title=1'>Buy</button>")
 FIRST_FILE = "document.querySelector('input').files[0].text()"
 WORKER = script("postMessage('from a worker')")
@@ -275,10 +273,3 @@ def test_the_endpoint_describes_itself_and_takes_only_its_own_token(daemon, sand
         list(one.socket)
         assert one.socket.close_reason == "the page has closed"
     assert ask(daemon, sandbox, headless=True).status_code == 501
-
-
-def test_the_manuals_example_works(daemon):
-    manual = (CHECKOUT / "docs/browser.md").read_text()
-    example = manual.split("```python\n")[1].split("```")[0]
-    done = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
-    assert done.stdout == "Hello from the sandbox\n", done.stderr

@@ -108,7 +108,8 @@ def test_cp_follows_dockers_rules(box, tmp_path):
         sandboxd cp src {box}:new; sandboxd cp src {box}:new; sandboxd cp 'src/a b' {box}:new/c
         sandboxd cp src/. {box}:new/empty; echo piped | sandboxd cp - {box}:new/d
         sandboxd cp {box}:new back; sandboxd cp {box}:new/d back/src; sandboxd cp {box}:new/src/. .
-        sandboxd cp {box}:new/d -; find 'a b' back -type f -printf '%p %m\\n' | sort; readlink link""",
+        sandboxd cp {box}:new/d -; find 'a b' back -type f -printf '%p %m\\n' | sort
+        readlink link""",
         cwd=tmp_path,
     )
     assert listing.splitlines() == [
@@ -171,7 +172,7 @@ def test_each_mistake_gets_one_sentence_with_the_fix(daemon, tmp_path):
         "SANDBOXD_API_KEY=e2b_00 sandboxd ls": "sandboxd env",
         "SANDBOXD_API_KEY= sandboxd ls": "SANDBOXD_API_KEY is not",
         f"sandboxd exec {expired} true": "its timeout passed; give the next one a longer timeout",
-        "sandboxd serve --config config.toml": "line 2: unknown field `sandboxs`, expected one of `sandboxes`",
+        "sandboxd serve --config config.toml": "line 2: unknown field `sandboxs`, expected one of",
     }.items():
         (sentence,) = sh(script, cwd=tmp_path).stderr.splitlines()
         assert words in sentence

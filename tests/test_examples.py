@@ -64,7 +64,10 @@ def test_browsing(example, tmp_path):
     assert "12 coins" in example("browsing.py", lambda _: script, "site", "?")
 
 
-@pytest.mark.parametrize(("page", "printed"), [("README.md", "42"), ("docs/python.md", "Linux")])
+@pytest.mark.parametrize(
+    ("page", "printed"),
+    [("README.md", "42"), ("docs/python.md", "Linux"), ("docs/browser.md", "Hello from")],
+)
 def test_a_pages_first_program(daemon, capsys, page, printed):
     exec(re.search(r"```python\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)[1], {})
     assert printed in capsys.readouterr().out

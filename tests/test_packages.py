@@ -29,9 +29,17 @@ def test_the_sdk_runs_from_its_wheel(daemon, tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     python = tmp_path / "env/bin/python"
     run(
-        sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile", wheel
+        sys.executable,
+        "-Im",
+        "pip",
+        "--python",
+        python,
+        "install",
+        "--quiet",
+        "--no-compile",
+        wheel,
     )
-    assert run(python, "-c", JOB, cwd=tmp_path).strip() == "42"
+    assert run(python, "-Ic", JOB, cwd=tmp_path).strip() == "42"
     shipped = {it.name for it in tmp_path.glob("env/lib/*/site-packages/sandboxd/**/*")}
     assert {"py.typed", "tools.json", "page.js"} <= shipped
 
