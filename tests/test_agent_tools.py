@@ -104,10 +104,17 @@ async def test_shell_files_and_checkpoints(tools):
         assert await says(call("shell", command="ls a")) == "b"
         Sandbox.connect(info.id).kill()
         assert await says(call("shell", command="ls")) == (
-            "[Your earlier sandbox has ended. This one is new, without its files or variables.]"
+            "[Your earlier sandbox has ended, and this one is new. Your checkpoints remain.]"
             "\n[no output]"
         )
-        await says(call("checkpoint", name="other"))
+        await says(call("roll_back"))
+        await says(call("shell", command="(cd a && sleep 999) > log 2>&1 &"))
+        assert await says(call("shell", command="ls a")) == "b"
+        await says(call("write_file", path="long", content="x" * 20_000))
+        assert "middle of a long line" in await says(call("read_file", path="long"))
+        (fork,) = Sandbox.connect(Sandbox.list()[0].id).fork()
+    assert [it.id for it in Sandbox.list()] == [fork.id]
+    fork.kill()
 
 
 async def test_python(tools):
@@ -117,11 +124,13 @@ async def test_python(tools):
         endless = call("python", code="import time; time.sleep(999)", timeout=2)
         assert "Variables remain" in await complains(endless)
         code = (
-            "from PIL import Image; a = Image.new('L', (x, x)); a.save('a.png'); display(*[a] * 5)"
+            "from PIL import Image; a = Image.new('L', (x, x)); a.save('a.png'); display(*[a] * 4)"
         )
         drawn = await call("python", code=code, timeout=900)
         assert (drawn.text, len(drawn.images)) == ("[Only 4 of 5 images are shown.]", 4)
         assert (await call("read_file", path="a.png")).images[0].startswith(b"\x89PNG")
+        await says(call("shell", command="truncate -s 40 a.png"))
+        assert "left out" in await says(call("read_file", path="a.png"))
 
 
 async def test_browser(tools):

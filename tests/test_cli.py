@@ -46,7 +46,7 @@ def test_run_passes_streams_and_exit_codes_through(daemon):
     assert out("echo 'echo $((6 * 7))' | sandboxd shell") == "42"
     missing = sh("sandboxd run nothing true")
     assert (missing.returncode, "'nothing'" in missing.stderr) == (125, True)
-    assert listed("-a") == []
+    assert (sh("sandboxd run -d base nothing").returncode, listed("-a")) == (127, [])
 
     out("sandboxd run -l job=one base -- touch kept")
     (stopped,) = listed("-a -l job=one")

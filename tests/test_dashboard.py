@@ -68,7 +68,6 @@ def test_it_needs_a_key_and_has_two_themes(daemon, page):
 
 def test_fork_pause_and_kill_by_keyboard(inside):
     page, box = inside, Sandbox.create(timeout=1800, metadata={EVIL: EVIL})
-    box.run(["echo", EVIL])
     rows = page.locator("#rows tr")
     expect(rows).to_contain_text([f"{EVIL}={EVIL}"])
     expect(page.locator("#memory")).to_contain_text(re.compile(r"Private [1-9]"))
@@ -93,7 +92,8 @@ def test_fork_pause_and_kill_by_keyboard(inside):
     assert len(Sandbox.list()) == 2
     press("Enter", "Tab", "Enter")
     expect(rows).to_have_count(1)
-    assert box.id not in [it.id for it in Sandbox.list()]
+    (child,) = Sandbox.list()
+    Sandbox.connect(child.id).run(["echo", EVIL])
     expect(page.get_by_label("Filter")).to_be_focused()
     press("Tab", "Enter")
     expect(page.locator("#detail")).to_contain_text(f"Forked from{box.id}")

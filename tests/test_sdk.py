@@ -3,6 +3,7 @@
 import asyncio
 import io
 import os
+import stat
 import threading
 
 import httpx
@@ -134,7 +135,15 @@ def test_files_and_folders(box, tmp_path):
     assert sorted(os.listdir(back)) == sorted(os.listdir(source))
     assert (os.readlink(back / "link"), (back / "run").read_bytes()) == ("/etc/passwd", content)
 
+    files.upload(source / "empty", "/tmp")
+    assert files.stat("/tmp").mode == 0o777
+    with pytest.raises(sandboxd.InvalidRequestError, match="is a link"):
+        files.download("-up/here", back / "link")
+
     files.upload(source / "run", "one")
+    os.mknod(null := tmp_path / "null", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+    files.download("one", null)
+    assert null.is_char_device()
     files.download("one", one := tmp_path / "one")
     assert (one.read_bytes(), one.stat().st_mode & 0o777) == (content, 0o755)
     with pytest.raises(sandboxd.GuestError, match="over 10 bytes"):

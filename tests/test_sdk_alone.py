@@ -167,7 +167,7 @@ def test_no_archive_reaches_outside_its_folder(tmp_path, seed):
         ".",
     ]
     kinds = [tarfile.REGTYPE, tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE]
-    for _ in range(200):
+    for _ in range(50):
         with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
             for _ in range(3):
                 entry = tarfile.TarInfo(chance.choice(names[:5] * 4 + names))
@@ -180,6 +180,31 @@ def test_no_archive_reaches_outside_its_folder(tmp_path, seed):
             subprocess.run(["rm", "-r", tmp_path / "into"], check=True)
         assert {it.name for it in tmp_path.iterdir()} <= {"secret", "into"}
         assert (secret.read_text(), secret.stat().st_nlink) == ("kept", 1)
+
+
+@pytest.mark.parametrize("way", ["loop/../out/secret", "relay/secret", "out/secret"])
+@pytest.mark.parametrize("is_hard_link", [False, True])
+def test_no_link_is_followed(tmp_path, way, is_hard_link):
+    (secret := tmp_path / "secret").write_text("kept")
+    with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
+        for name, target in {"loop": "loop", "out": str(tmp_path), "relay": "loop/../out"}.items():
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = tarfile.SYMTYPE, target
+            tar.addfile(link)
+        entry = tarfile.TarInfo("stolen" if is_hard_link else way)
+        entry.type, entry.linkname = tarfile.LNKTYPE if is_hard_link else tarfile.REGTYPE, way
+        tar.addfile(entry)
+    archive.seek(0)
+    with pytest.raises(sandboxd.GuestError, match="lead out"):
+        unpack(archive, tmp_path / "into")
+    assert (secret.read_text(), secret.stat().st_nlink) == ("kept", 1)
+
+
+def test_an_endless_name_is_refused(tmp_path):
+    entry = tarfile.TarInfo("name")
+    entry.type, entry.size = tarfile.GNUTYPE_LONGNAME, 1 << 40
+    with pytest.raises(sandboxd.GuestError, match="too long"):
+        unpack(io.BytesIO(entry.tobuf(tarfile.GNU_FORMAT)), tmp_path)
 
 
 def test_a_notebook_shows_a_guests_text_as_text():

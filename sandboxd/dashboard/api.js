@@ -15,7 +15,9 @@ export async function request(url, options) {
     throw new Error("The daemon does not answer; check that it is running.");
   });
   if (reply.ok) return reply;
-  const body = await reply.json().catch(() => ({}));
+  // A guest's answer may be endless.
+  const isSmall = Number(reply.headers.get("Content-Length") ?? Infinity) < 1 << 20 && !reply.headers.has("Content-Encoding");
+  const body = isSmall ? await reply.json().catch(() => null) : null;
   throw Object.assign(new Error(body?.message ?? reply.statusText), { status: reply.status });
 }
 

@@ -67,7 +67,7 @@ export async function openTerminal(id, pane, signal) {
     isSending = false;
   }
 
-  const screen = new Screen(view, ROWS, type), size = () => ({ size: { cols: screen.columns, rows: ROWS } });
+  const screen = new Screen(view, ROWS, (answer) => unsent.length < 100 && type(answer)), size = () => ({ size: { cols: screen.columns, rows: ROWS } });
   keys.onkeydown = (event) => {
     const text = event.isComposing ? undefined : sequence(event, screen);
     if (text === undefined) return;

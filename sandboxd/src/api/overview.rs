@@ -40,6 +40,5 @@ async fn view(app: &Shared, record: SandboxRecord) -> Value {
     let mut view = json!(Listed::of(&record));
     view["usage"] = json!(usage.await);
     view["usesBrowser"] = live.is_some_and(|live| live.browser.is_seated()).into();
-    view["parentID"] = json!(record.birth.and_then(|birth| birth.parent));
     view
 }

@@ -81,6 +81,9 @@ pub struct Listed {
     #[serde(rename = "diskSizeMB")]
     disk_size_mb: u32,
     metadata: BTreeMap<String, String>,
+    /// This one is ours.
+    #[serde(rename = "parentID")]
+    parent_id: Option<String>,
     paused_retention_seconds: Option<u32>,
     expires_at: Option<Timestamp>,
 }
@@ -100,6 +103,7 @@ impl Listed {
             memory_mb: record.memory_mib,
             disk_size_mb: record.disk_mib,
             metadata: record.metadata.clone(),
+            parent_id: record.birth.as_ref().and_then(|birth| birth.parent.clone()),
             paused_retention_seconds: record.lifecycle.retention_seconds,
             expires_at: record.expires_at(),
         }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio_util::codec::{Decoder, FramedRead};
 use tokio_util::io::StreamReader;
 
-use super::{Client, open, send, text};
+use super::{Client, ask, open, text};
 
 #[derive(Clone)]
 pub struct Guest {
@@ -52,7 +52,7 @@ impl Guest {
     /// Calls `Stat` or `MakeDir`, and returns the entry.
     pub async fn entry(&self, method: &str, path: &str) -> Result<Value> {
         let request = self.rpc("filesystem.Filesystem", method).json(&json!({"path": path}));
-        Ok(send(request).await?["entry"].clone())
+        Ok(ask(request).await?["entry"].clone())
     }
 
     pub fn file(&self, method: Method, path: &str) -> RequestBuilder {
@@ -65,7 +65,7 @@ impl Guest {
     }
 
     pub async fn write(&self, path: &str, content: impl Into<Body>) -> Result<()> {
-        send(self.file(Method::POST, path).body(content)).await.map(drop)
+        ask(self.file(Method::POST, path).body(content)).await.map(drop)
     }
 }
 

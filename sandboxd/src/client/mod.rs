@@ -17,7 +17,9 @@ use crate::config::{Config, Options};
 use crate::data_dir::DataDir;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+/// From a guest. Parsed, JSON can take many times its size.
+const MAX_MESSAGE_BYTES: usize = 1 << 20;
+const MAX_DAEMONS_BYTES: usize = 256 << 20;
 const FIX: &str =
     "run `eval \"$(sudo sandboxd env)\"` on its host, or set SANDBOXD_URL and SANDBOXD_API_KEY";
 
@@ -134,7 +136,12 @@ fn variable(name: &str) -> Option<String> {
 
 /// An empty reply is null.
 pub async fn send(request: RequestBuilder) -> Result<Value> {
-    json(open(request).await?).await
+    json(open(request).await?, MAX_DAEMONS_BYTES).await
+}
+
+/// The same for a guest.
+async fn ask(request: RequestBuilder) -> Result<Value> {
+    json(open(request).await?, MAX_MESSAGE_BYTES).await
 }
 
 /// A reply that is no refusal, with its body unread.
@@ -153,14 +160,14 @@ pub async fn open(request: RequestBuilder) -> Result<Response> {
     if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
         return Ok(reply);
     }
-    match json(reply).await.unwrap_or_default()["message"].as_str() {
+    match json(reply, MAX_MESSAGE_BYTES).await.unwrap_or_default()["message"].as_str() {
         Some(message) => bail!(Refusal::new(status, message)),
         None => bail!("{origin} answered {status}, and not as sandboxd does; check SANDBOXD_URL"),
     }
 }
 
-async fn json(reply: Response) -> Result<Value> {
-    let body = bytes(reply, MAX_MESSAGE_BYTES).await?.context("the answer is too large")?;
+async fn json(reply: Response, limit: usize) -> Result<Value> {
+    let body = bytes(reply, limit).await?.context("the answer is too large")?;
     serde_json::from_slice(if body.is_empty() { b"null" } else { &body })
         .context("the answer is not sandboxd's; check SANDBOXD_URL")
 }

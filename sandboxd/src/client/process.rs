@@ -17,9 +17,10 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio_util::bytes::BytesMut;
 use tokio_util::codec::LengthDelimitedCodec;
 
-use super::{Guest, MAX_MESSAGE_BYTES, Refusal, messages, open, send, text};
+use super::{Guest, MAX_MESSAGE_BYTES, Refusal, ask, messages, open, text};
 
 const SERVICE: &str = "process.Process";
+const KILL_PATIENCE: Duration = Duration::from_secs(30);
 const INPUT_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Serialize)]
@@ -180,7 +181,7 @@ impl Input {
                 .iter()
                 .any(|&it| Refusal::is(error, it))
         };
-        match &send(self.guest.rpc(SERVICE, method).json(&message)).await {
+        match &ask(self.guest.rpc(SERVICE, method).json(&message)).await {
             Ok(_) => Ok(true),
             Err(error) if is_done(error) => Ok(false),
             Err(error) => bail!("{error:#}"),
@@ -211,9 +212,10 @@ impl Input {
         self.call("Update", json!({"pty": {"size": size}})).await.map(drop)
     }
 
-    /// With all its children.
-    pub async fn kill(&self) -> Result<()> {
-        self.call("SendSignal", json!({"signal": "SIGNAL_SIGKILL"})).await.map(drop)
+    /// Kills it with all its children, unless it is out of reach.
+    pub async fn abandon(&self) {
+        let kill = self.call("SendSignal", json!({"signal": "SIGNAL_SIGKILL"}));
+        let _ = tokio::time::timeout(KILL_PATIENCE, kill).await;
     }
 
     /// To its process group, as a terminal would. envd's protocol has only two signals.

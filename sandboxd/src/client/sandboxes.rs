@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
 
-use super::{Client, Guest, Refusal, items, json, open, send, text};
+use super::{Client, Guest, MAX_DAEMONS_BYTES, Refusal, items, json, open, send, text};
 
 const ID_LENGTH: usize = 24;
 
@@ -50,7 +50,7 @@ impl Client {
             let request = self.request(Method::GET, &["v2", "sandboxes"]).query(filter);
             let reply = open(request.query(&[("nextToken", &token)])).await?;
             let next = reply.headers().get("x-next-token").cloned();
-            all.extend_from_slice(items(&json(reply).await?));
+            all.extend_from_slice(items(&json(reply, MAX_DAEMONS_BYTES).await?));
             match next {
                 Some(next) => token = next.to_str()?.to_owned(),
                 None => return Ok(all),

@@ -10,12 +10,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::client::generate_key;
-use tokio_tungstenite::tungstenite::protocol::Role;
+use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 
 use super::content::{clip, image_of_base64};
 use crate::client::{Guest, items, open, text};
 
 const PAGE_JS: &str = include_str!("../../../sdk-python/src/sandboxd/langchain/page.js");
+const MAX_MESSAGE_BYTES: usize = 8 << 20;
 const PATIENCE: Duration = Duration::from_secs(90);
 /// A page that redirects takes each script down with it.
 const READ_ATTEMPTS: usize = 5;
@@ -50,7 +51,8 @@ pub async fn run(guest: &Guest, order: Order) -> Result<ContentBlock> {
         .header(header::SEC_WEBSOCKET_VERSION, 13)
         .header(header::SEC_WEBSOCKET_KEY, generate_key());
     let socket = open(request).await?.upgrade().await?;
-    let socket = WebSocketStream::from_raw_socket(socket, Role::Client, None).await;
+    let config = WebSocketConfig::default().max_message_size(Some(MAX_MESSAGE_BYTES));
+    let socket = WebSocketStream::from_raw_socket(socket, Role::Client, Some(config)).await;
     let late = |_| anyhow!("the page gave no answer in {} s", PATIENCE.as_secs());
     let tab = Tab { socket, last_id: 0, session: None };
     tokio::time::timeout(PATIENCE, tab.act(order)).await.map_err(late)?

@@ -7,6 +7,7 @@ use rmcp::model::ContentBlock;
 pub const MAX_TEXT_BYTES: usize = 16_000;
 /// In base64 this is the 5 MB that models' APIs take.
 const MAX_IMAGE_BYTES: usize = 3_750_000;
+const MAX_SIDE: u32 = 8000;
 pub const MAX_IMAGES: usize = 4;
 const MIDDLE: usize = MAX_TEXT_BYTES / 2;
 
@@ -52,18 +53,35 @@ pub fn image_type(data: &[u8]) -> Option<&'static str> {
     match data {
         [0x89, b'P', b'N', b'G', ..] => Some("image/png"),
         [0xff, 0xd8, 0xff, ..] => Some("image/jpeg"),
-        [b'G', b'I', b'F', b'8', ..] => Some("image/gif"),
+        [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] => Some("image/gif"),
         [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Some("image/webp"),
         _ => None,
     }
 }
 
+/// This finds a file that is half written, and a huge plot.
+fn is_sound(kind: &str, data: &[u8]) -> bool {
+    let word =
+        |at: usize| data.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0xff; 4]);
+    let ends_near = |mark: &[u8], distance| {
+        data[data.len().saturating_sub(distance)..].windows(mark.len()).any(|it| it == mark)
+    };
+    match kind {
+        "image/png" => {
+            u32::from_be_bytes(word(16).max(word(20))) <= MAX_SIDE && ends_near(b"IEND", 8)
+        }
+        "image/webp" => u32::from_le_bytes(word(4)) as usize + 8 <= data.len(),
+        "image/gif" => data.ends_with(b";"),
+        _ => ends_near(b"\xff\xd9", 4096),
+    }
+}
+
 /// A model's API would refuse the whole conversation for one bad image.
 pub fn image(data: &[u8]) -> ContentBlock {
-    match image_type(data).filter(|_| data.len() <= MAX_IMAGE_BYTES) {
+    match image_type(data).filter(|kind| data.len() <= MAX_IMAGE_BYTES && is_sound(kind, data)) {
         Some(kind) => ContentBlock::image(BASE64_STANDARD.encode(data), kind),
         None => ContentBlock::text(format!(
-            "[An image was left out: it is damaged, or over {MAX_IMAGE_BYTES} bytes.]"
+            "[An image was left out: it is damaged, or over {MAX_IMAGE_BYTES} bytes or {MAX_SIDE} pixels.]"
         )),
     }
 }

@@ -29,7 +29,7 @@ static TOOLS: LazyLock<Vec<Tool>> = LazyLock::new(|| {
     serde_json::from_str(specs).expect("it lists tools")
 });
 const REPLACED: &str =
-    "[Your earlier sandbox has ended. This one is new, without its files or variables.]";
+    "[Your earlier sandbox has ended, and this one is new. Your checkpoints remain.]";
 
 /// Whose sandbox a call is for.
 #[derive(Clone)]
@@ -56,7 +56,7 @@ impl Server {
         let call = Call::parse(&request.name, request.arguments.unwrap_or_default())?;
         let (guest, is_new) = self.places.sandbox(caller, call.seconds()).await?;
         blocks.extend(is_new.then(|| ContentBlock::text(REPLACED)));
-        blocks.extend(call.run(&guest, cancelled).await?);
+        blocks.extend(call.run(&guest, &caller.place.checkpoints(), cancelled).await?);
         Ok(())
     }
 }
@@ -101,7 +101,7 @@ pub async fn serve_stdio(
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let (places, caller) = (Arc::new(Places::new(settings)), Caller { client, place });
-    let server = Server { places: places.clone(), caller: Some(caller.clone()) };
+    let server = Server { places, caller: Some(caller.clone()) };
     let serve = async {
         server.serve(rmcp::transport::stdio()).await?.waiting().await?;
         anyhow::Ok(())
@@ -110,5 +110,5 @@ pub async fn serve_stdio(
         served = serve => served,
         () = stop => Ok(()),
     };
-    served.and(places.leave(&caller).await)
+    served.and(place::leave(&caller).await)
 }

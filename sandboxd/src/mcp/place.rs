@@ -46,9 +46,25 @@ pub struct Places {
     known: Mutex<HashMap<blake3::Hash, String>>,
 }
 
-/// The snapshot whose tags they are.
-pub fn checkpoints_of(id: &str) -> String {
-    format!("checkpoint-{id}")
+impl Place {
+    /// The snapshot whose tags they are. A name's outlast its sandbox.
+    pub(super) fn checkpoints(&self) -> String {
+        match self {
+            Self::Given(id) => format!("checkpoint-{id}"),
+            Self::Named(name) | Self::Own(name) => format!("checkpoint-{}", digest(name)),
+        }
+    }
+}
+
+fn digest(name: &str) -> String {
+    blake3::hash(name.as_bytes()).to_hex()[..32].into()
+}
+
+/// A fork has its parent's metadata, but belongs to whoever made it.
+async fn find(client: &Client, name: &str) -> Result<Option<String>> {
+    let all = client.sandboxes(&[]).await?;
+    let found = all.iter().find(|it| it["metadata"][LABEL] == name && it["parentID"].is_null());
+    Ok(found.map(|it| text(&it["sandboxID"]).into()))
 }
 
 impl Places {
@@ -66,9 +82,7 @@ impl Places {
         let known = self.known.lock().get(&client.digest_with(name)).cloned();
         if let Some(id) = &known {
             match client.connect(id, seconds).await {
-                Err(error) if Refusal::is(&error, StatusCode::NOT_FOUND) => {
-                    remove(client, &["templates", &checkpoints_of(id)]).await?;
-                }
+                Err(error) if Refusal::is(&error, StatusCode::NOT_FOUND) => {}
                 connected => return Ok((connected?, false)),
             }
         }
@@ -84,10 +98,8 @@ impl Places {
     }
 
     async fn find_or_create(&self, caller: &Caller, name: &str) -> Result<String> {
-        let all = caller.client.sandboxes(&[]).await?;
-        // The oldest, since a fork has its parent's metadata.
-        if let Some(found) = all.iter().rfind(|it| it["metadata"][LABEL] == name) {
-            return Ok(text(&found["sandboxID"]).into());
+        if let Some(id) = find(&caller.client, name).await? {
+            return Ok(id);
         }
         let mut body = json!({
             "templateID": self.settings.template,
@@ -99,22 +111,17 @@ impl Places {
         if let Place::Own(_) = caller.place {
             body["pausedRetentionSeconds"] = OWN_RETENTION_SECONDS.into();
         }
-        let key = format!("mcp-{}", blake3::hash(name.as_bytes()));
+        let key = format!("mcp-{}", digest(name));
         Ok(caller.client.create(body, Some(&key)).await?.id)
     }
+}
 
-    pub(super) async fn leave(&self, Caller { client, place }: &Caller) -> Result<()> {
-        let id = match place {
-            Place::Named(_) => None,
-            Place::Given(id) => Some(id.clone()),
-            Place::Own(name) => self.known.lock().remove(&client.digest_with(name)),
-        };
-        let Some(id) = id else { return Ok(()) };
-        if let Place::Own(_) = place {
-            remove(client, &["sandboxes", &id]).await?;
-        }
-        remove(client, &["templates", &checkpoints_of(&id)]).await
+pub(super) async fn leave(Caller { client, place }: &Caller) -> Result<()> {
+    let Place::Own(name) = place else { return Ok(()) };
+    if let Some(id) = find(client, name).await? {
+        remove(client, &["sandboxes", &id]).await?;
     }
+    remove(client, &["templates", &place.checkpoints()]).await
 }
 
 async fn remove(client: &Client, path: &[&str]) -> Result<()> {

@@ -15,11 +15,11 @@ use tokio_util::sync::CancellationToken;
 use super::content::{
     Capture, MAX_IMAGES, MAX_TEXT_BYTES, clip, image, image_of_base64, image_type,
 };
-use super::place::checkpoints_of;
 use super::{TOOLS, browser};
-use crate::client::{self, Event, Guest, MAX_MESSAGE_BYTES, Refusal, Spawn, messages, text};
+use crate::client::{self, Event, Guest, Refusal, Spawn, messages};
 
 const INTERPRETER_PORT: u16 = 49999;
+const MAX_LINE_BYTES: usize = 32 << 20;
 const MAX_FILE_BYTES: usize = 16 << 20;
 /// How long a call may take beyond its own timeout, whatever the guest does.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -70,6 +70,7 @@ impl Call {
     pub async fn run(
         self,
         guest: &Guest,
+        checkpoints: &str,
         cancelled: &CancellationToken,
     ) -> Result<Vec<ContentBlock>> {
         let limit = Duration::from_secs(self.seconds().into());
@@ -89,12 +90,12 @@ impl Call {
                 }
                 Self::Browser(order) => return Ok(vec![browser::run(guest, order).await?]),
                 Self::Checkpoint { name } => {
-                    let body = json!({"name": format!("{}:{name}", checkpoints_of(id))});
+                    let body = json!({"name": format!("{checkpoints}:{name}")});
                     client.post(&["sandboxes", id, "snapshots"], body).await?;
                     format!("Saved the checkpoint '{name}'.")
                 }
                 Self::RollBack { name } => {
-                    let body = json!({"snapshotID": format!("{}:{name}", checkpoints_of(id))});
+                    let body = json!({"snapshotID": format!("{checkpoints}:{name}")});
                     match client.post(&["sandboxd", "v1", "sandboxes", id, "rollback"], body).await
                     {
                         Err(error) if Refusal::is(&error, StatusCode::NOT_FOUND) => {
@@ -127,7 +128,7 @@ async fn shell(
     let mut output = Capture::default();
     loop {
         let Some(event) = cancelled.run_until_cancelled(process.next()).await else {
-            process.input.kill().await?;
+            process.input.abandon().await;
             bail!("it was cancelled");
         };
         match event? {
@@ -140,7 +141,7 @@ async fn shell(
                 );
             }
             Event::TimedOut => {
-                let advice = "Give it a longer timeout, or run it as `command > log 2>&1 &`.";
+                let advice = "Give it a longer timeout, or run it as `(commands) > log 2>&1 &`.";
                 return Err(after(
                     &output,
                     &format!("[Killed after {} s. {advice}]", limit.as_secs()),
@@ -154,6 +155,18 @@ fn after(output: &Capture, note: &str) -> anyhow::Error {
     anyhow!("{}", format!("{}\n{note}", output.text()).trim_start())
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct CellEvent {
+    r#type: String,
+    text: Option<String>,
+    png: Option<String>,
+    jpeg: Option<String>,
+    name: String,
+    value: String,
+    traceback: String,
+}
+
 async fn python(guest: &Guest, code: String, limit: Duration) -> Result<Vec<ContentBlock>> {
     let request = guest.request(Method::POST, INTERPRETER_PORT, &["execute"]);
     let reply = client::open(request.json(&json!({"code": code}))).await.map_err(|error| {
@@ -162,25 +175,25 @@ async fn python(guest: &Guest, code: String, limit: Duration) -> Result<Vec<Cont
             false => error,
         }
     })?;
-    let mut lines = messages(reply, LinesCodec::new_with_max_length(MAX_MESSAGE_BYTES));
+    let mut lines = messages(reply, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
     let (mut output, mut images, mut count, mut has_failed) =
         (Capture::default(), vec![], 0, false);
     let gather = async {
         loop {
             let line = lines.try_next().await?.context("the stream ended before the cell did")?;
-            let event: Value = serde_json::from_str(&line)?;
-            match (text(&event["type"]), event["png"].as_str().or(event["jpeg"].as_str())) {
-                ("stdout" | "stderr", _) => output.add(text(&event["text"])),
-                ("result", None) => output.add(format!("{}\n", text(&event["text"]))),
+            let event: CellEvent = serde_json::from_str(&line)?;
+            match (&*event.r#type, event.png.or(event.jpeg)) {
+                ("stdout" | "stderr", _) => output.add(event.text.unwrap_or_default()),
+                ("result", None) => output.add(event.text.unwrap_or_default() + "\n"),
                 ("result", Some(picture)) => {
-                    images.extend((count < MAX_IMAGES).then(|| image_of_base64(picture)));
+                    images.extend((count < MAX_IMAGES).then(|| image_of_base64(&picture)));
                     count += 1;
                 }
                 ("error", _) => {
                     has_failed = true;
-                    output.add(match text(&event["traceback"]) {
-                        "" => format!("{}: {}", text(&event["name"]), text(&event["value"])),
-                        traceback => traceback.into(),
+                    output.add(match event.traceback.is_empty() {
+                        true => format!("{}: {}", event.name, event.value),
+                        false => event.traceback,
                     });
                 }
                 ("end_of_execution", _) => return anyhow::Ok(()),
@@ -230,10 +243,11 @@ async fn read_file(guest: &Guest, path: &str, start_line: usize) -> Result<Conte
         format!("[The file has no line {start_line}.]")
     } else if rest.len() <= MAX_TEXT_BYTES {
         String::from_utf8_lossy(rest).into()
+    } else if let Some(end) = rest[..MAX_TEXT_BYTES].iter().rposition(is_break) {
+        let shown = String::from_utf8_lossy(&rest[..=end]);
+        format!("{shown}[Cut here; go on with start_line={}.]", start_line + shown.lines().count())
     } else {
-        let end = rest[..MAX_TEXT_BYTES].iter().rposition(is_break);
-        let shown = &rest[..end.map_or(MAX_TEXT_BYTES, |end| end + 1)];
-        let next = start_line + shown.iter().filter(|byte| is_break(byte)).count().max(1);
-        format!("{}[Cut here; go on with start_line={next}.]", String::from_utf8_lossy(shown))
+        let shown = String::from_utf8_lossy(&rest[..MAX_TEXT_BYTES]);
+        format!("{shown}[Cut in the middle of a long line; read the rest in the shell.]")
     }))
 }

@@ -15,6 +15,12 @@ async fn open() -> (tempfile::TempDir, Store, TeamId) {
 
 fn record(team: &TeamId, id: &str, second: i64) -> SandboxRecord {
     SandboxRecord {
+        birth: Some(Birth {
+            at: now(),
+            kind: "standby".into(),
+            millis: 1.5,
+            parent: Some("p".into()),
+        }),
         id: id.into(),
         team: team.clone(),
         template_id: "base".into(),

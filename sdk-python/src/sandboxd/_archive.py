@@ -6,10 +6,12 @@ import tarfile
 from collections.abc import Iterator
 from io import BytesIO
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, cast
 
 from ._errors import GuestError
 from ._guest import CHUNK_BYTES
+
+_SIP_BYTES = 64 << 10
 
 
 def pack(path: Path, name: str, with_times: bool = True) -> Iterator[bytes]:
@@ -28,7 +30,9 @@ def _entries(
         return
     entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
     entry.mtime = int(entry.mtime) if with_times else 0
-    yield entry.tobuf(tarfile.GNU_FORMAT)
+    # The folder that is unpacked into keeps its own mode.
+    if name != ".":
+        yield entry.tobuf(tarfile.GNU_FORMAT)
     if entry.isdir():
         for child in sorted(path.iterdir()):
             yield from _entries(describer, child, f"{name}/{child.name}", with_times)
@@ -54,28 +58,42 @@ def batched(chunks: Iterator[bytes]) -> Iterator[bytes]:
     yield bytes(batch)
 
 
+class _Sips:
+    """`tarfile` reads a name or an attribute at once, however long it claims to be."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.seek, self.tell = file, file.seek, file.tell
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _SIP_BYTES:
+            raise tarfile.ReadError("a header is too long")
+        return self._file.read(size)
+
+
 def unpack(archive: IO[bytes], folder: Path) -> None:
-    """The sandbox wrote the archive. Nothing outside `folder` is written, or linked hard.
+    """The sandbox wrote the archive. No link in `folder` is ever followed, so nothing outside it
+    is written, or linked hard.
 
     `tarfile`'s own filters are missing from Debian 12's Python, and refuse a venv's links.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    root = folder.resolve()
 
     def place(name: str) -> Path:
-        path = root / name
-        path = Path(os.path.realpath(path.parent)) / path.name
-        if path.name == ".." or root not in path.parents:
-            raise GuestError(f"the sandbox sent {name!r}, which leads out of {folder}")
-        return path
+        path = Path(name)
+        is_plain = path.parts and not path.anchor and ".." not in path.parts
+        if not is_plain or any((folder / above).is_symlink() for above in path.parents[:-1]):
+            raise GuestError(f"the sandbox sent {name!r}, which may lead out of {folder}")
+        return folder / path
 
     try:
-        with tarfile.open(fileobj=archive, mode="r:") as tar:
-            for entry in tar:
-                if Path(entry.name) != Path() and not entry.isdev():
+        with tarfile.open(fileobj=cast(IO[bytes], _Sips(archive)), mode="r:") as tar:
+            while entry := tar.next():
+                # It would remember every entry.
+                cast(Any, tar).members.clear()
+                if Path(entry.name).parts and not entry.isdev():
                     source = place(entry.linkname) if entry.islnk() else None
                     _create(tar, entry, place(entry.name), source)
-    except (tarfile.TarError, ValueError, OverflowError) as error:
+    except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
         raise GuestError(f"the sandbox sent a damaged archive: {error}") from error
 
 
@@ -93,6 +111,6 @@ def _create(tar: tarfile.TarFile, entry: tarfile.TarInfo, path: Path, source: Pa
         os.link(source, path, follow_symlinks=False)
     elif content := tar.extractfile(entry):
         with path.open("xb") as file:
-            shutil.copyfileobj(content, file)
+            shutil.copyfileobj(content, file, _SIP_BYTES)
         path.chmod(entry.mode & 0o755 | 0o600)
         os.utime(path, (entry.mtime, entry.mtime))

@@ -9,7 +9,7 @@ from typing import Any
 from ._capture import Capture
 from ._errors import DisconnectedError, PortClosedError, TimedOutError, untrusted
 from ._frames import Lines
-from ._guest import Guest
+from ._guest import GRACE_SECONDS, Guest
 from ._http import Reply
 from ._results import CellError, Execution, Result
 from ._wire import notify
@@ -21,14 +21,18 @@ _BINARIES = ["png", "jpeg", "pdf"]
 _VALUES = ["json", "data", "chart"]
 
 
-async def post(guest: Guest, path: str, body: Mapping[str, object]) -> Reply:
+async def post(guest: Guest, path: str, body: Mapping[str, object], timeout: float | None) -> Reply:
     content = json.dumps(body).encode()
+    patience = None if timeout is None else timeout + GRACE_SECONDS
     try:
-        return await guest.request("POST", path, port=_PORT, content=content, patience=None)
+        reply = await guest.request("POST", path, port=_PORT, content=content, patience=patience)
     except PortClosedError:
         raise PortClosedError(
             f"sandbox {guest.id} has no code interpreter; create one from the template {TEMPLATE!r}"
         ) from None
+    if timeout is not None:
+        reply.limit(timeout)
+    return reply
 
 
 class Cell:

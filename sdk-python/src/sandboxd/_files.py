@@ -1,6 +1,7 @@
 """A sandbox's files."""
 
 import builtins
+import math
 import os
 import secrets
 import tempfile
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from . import _archive, _process
-from ._errors import ConflictError, NotFoundError, NotRunningError, untrusted
+from ._errors import ConflictError, InvalidRequestError, NotFoundError, NotRunningError, untrusted
 from ._guest import CHUNK_BYTES, Data, Guest, pieces
 from ._http import Reply
 from ._modes import Async, Modal, Mode, operation, streaming
@@ -21,6 +22,7 @@ from ._results import FileInfo
 
 #: A file in /proc, or one that the guest makes up, may have no end.
 MAX_READ = 1 << 30
+_MAX_LISTING = 32 << 20
 _SERVICE = "/filesystem.Filesystem/"
 _TYPES: dict[str, Literal["file", "directory", "symlink"]] = {
     "FILE_TYPE_FILE": "file",
@@ -53,7 +55,7 @@ class Files(Modal[Mode]):
     async def read_bytes(
         self, path: str, *, user: str | None = None, max_bytes: int = MAX_READ
     ) -> bytes:
-        return await (await self._open(path, user)).read(max_bytes)
+        return await (await self._open(path, user)).read(max_bytes, seconds=math.inf)
 
     @streaming
     async def stream(self, path: str, *, user: str | None = None) -> AsyncGenerator[bytes, None]:
@@ -89,7 +91,8 @@ class Files(Modal[Mode]):
     async def list(
         self, path: str = ".", *, depth: int = 1, user: str | None = None
     ) -> builtins.list[FileInfo]:
-        answer = await self._guest.call(_SERVICE + "ListDir", {"path": path, "depth": depth}, user)
+        message = {"path": path, "depth": depth}
+        answer = await self._guest.call(_SERVICE + "ListDir", message, user, limit=_MAX_LISTING)
         with untrusted():
             return [_info(entry) for entry in answer["entries"]]
 
@@ -131,6 +134,8 @@ class Files(Modal[Mode]):
     async def download(self, path: str, local: LocalPath, *, user: str | None = None) -> None:
         """Copies a file to `local`, or what is in a folder into `local`."""
         found, target = await self._async.stat(path, user=user), Path(local).absolute()
+        if target.is_symlink() and target.parent != Path("/dev"):
+            raise InvalidRequestError(f"{local} is a link, which a sandbox may have left there")
         target.parent.mkdir(parents=True, exist_ok=True)
         if found.type == "directory":
             with tempfile.TemporaryFile(dir=target.parent) as archive:
@@ -138,6 +143,10 @@ class Files(Modal[Mode]):
                 archive.seek(0)
                 await self._guest.wire.offload(partial(_archive.unpack, archive, target))
             return
+        # Such as /dev/null, which must not be replaced.
+        if target.exists() and not target.is_file():
+            with target.open("wb") as file:
+                return await self._save(self._async.stream(path, user=user), file)
         partial_file = target.with_name(f".sandboxd-{secrets.token_hex(8)}")
         try:
             with partial_file.open("xb") as file:

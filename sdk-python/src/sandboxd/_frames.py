@@ -7,6 +7,8 @@ from typing import Any
 from ._errors import GuestError, error_of, untrusted
 from ._http import MAX_MESSAGE_BYTES
 
+#: A cell's result holds its pictures and its data.
+_MAX_LINE_BYTES = 32 << 20
 _HEADER_BYTES = 5
 _END_OF_STREAM = 2
 
@@ -27,7 +29,8 @@ class Frames:
         buffer = self._buffer
         buffer += chunk
         while len(buffer) >= _HEADER_BYTES:
-            flag, end = buffer[0], _HEADER_BYTES + _bounded(int.from_bytes(buffer[1:_HEADER_BYTES]))
+            size = _bounded(int.from_bytes(buffer[1:_HEADER_BYTES]), MAX_MESSAGE_BYTES)
+            flag, end = buffer[0], _HEADER_BYTES + size
             if len(buffer) < end:
                 return
             with untrusted():
@@ -53,10 +56,10 @@ class Lines:
             self._buffer.clear()
             yield message
         self._buffer += rest
-        _bounded(len(self._buffer))
+        _bounded(len(self._buffer), _MAX_LINE_BYTES)
 
 
-def _bounded(size: int) -> int:
-    if size > MAX_MESSAGE_BYTES:
-        raise GuestError(f"the sandbox sent a message of over {MAX_MESSAGE_BYTES >> 20} MiB")
+def _bounded(size: int, limit: int) -> int:
+    if size > limit:
+        raise GuestError(f"the sandbox sent a message of over {limit >> 20} MiB")
     return size

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from ._frames import frame
-from ._http import Http, Reply
+from ._http import MAX_MESSAGE_BYTES, PATIENCE, Http, Reply
 from ._wire import Chunks, Wire
 
 ENVD_PORT = 49983
 CHUNK_BYTES = 1 << 20
+#: For a guest to answer what takes it no time, or to say that a timeout has passed.
+GRACE_SECONDS = 30
 _KEEPALIVE_SECONDS = 30
 
 #: Text is sent as UTF-8. Files and iterables are read piece by piece.
@@ -58,11 +60,18 @@ class Guest:
         return await self.http.check(await self.send(port, method, path, headers, **options))
 
     async def call(
-        self, name: str, message: object, user: str | None = None, **options: Any
+        self,
+        name: str,
+        message: object,
+        user: str | None = None,
+        *,
+        limit: int = MAX_MESSAGE_BYTES,
+        patience: float | None = PATIENCE,
     ) -> Any:
         headers = {"Content-Type": "application/json", **_as(user)}
         content = json.dumps(message).encode()
-        return await (await self.request("POST", name, headers, content=content, **options)).json()
+        reply = await self.request("POST", name, headers, content=content, patience=patience)
+        return await reply.json(limit)
 
     async def open(
         self, name: str, message: object, user: str | None = None, timeout: float | None = None
@@ -73,9 +82,13 @@ class Guest:
             "Keepalive-Ping-Interval": str(_KEEPALIVE_SECONDS),
             **_as(user),
         }
-        if timeout is not None:
-            headers["Connect-Timeout-Ms"] = str(max(1, round(timeout * 1000)))
-        return await self.request("POST", name, headers, content=frame(message))
+        if timeout is None:
+            return await self.request("POST", name, headers, content=frame(message))
+        headers["Connect-Timeout-Ms"] = str(max(1, round(timeout * 1000)))
+        patience = timeout + GRACE_SECONDS
+        reply = await self.request("POST", name, headers, content=frame(message), patience=patience)
+        reply.limit(patience)
+        return reply
 
 
 def _as(user: str | None) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import json
 import random
 import socket
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
@@ -25,7 +26,9 @@ from ._wire import Cancellable, Chunks, Wire
 
 #: How long the daemon may be silent.
 PATIENCE = 600.0
-MAX_MESSAGE_BYTES = 64 << 20
+#: Parsed, JSON can take 25 times its size.
+MAX_MESSAGE_BYTES = 1 << 20
+_MAX_DAEMONS_BYTES = 256 << 20
 _CONNECT_SECONDS = 10.0
 _ATTEMPTS = 4
 
@@ -67,17 +70,19 @@ class Reply:
         finally:
             await self.close()
 
-    async def read(self, limit: int = MAX_MESSAGE_BYTES) -> bytes:
-        body = bytearray()
+    async def read(self, limit: int = MAX_MESSAGE_BYTES, seconds: float = PATIENCE) -> bytes:
+        body, deadline = bytearray(), time.monotonic() + seconds
         async with aclosing(self.chunks()) as chunks:
             async for chunk in chunks:
                 body += chunk
                 if len(body) > limit:
                     raise GuestError(f"it has over {limit} bytes, too many to read at once")
+                if time.monotonic() > deadline:
+                    raise DisconnectedError(f"the answer took over {seconds} s")
         return bytes(body)
 
-    async def json(self) -> Any:
-        body = await self.read()
+    async def json(self, limit: int = MAX_MESSAGE_BYTES) -> Any:
+        body = await self.read(limit)
         with untrusted():
             return json.loads(body or "null")
 
@@ -160,13 +165,13 @@ class Http:
     async def call(
         self, method: str, path: str, body: Mapping[str, Any] | None = None, **options: Any
     ) -> Any:
-        return await (await self.request(method, path, body, **options)).json()
+        return await (await self.request(method, path, body, **options)).json(_MAX_DAEMONS_BYTES)
 
     async def pages(self, path: str, **params: Any) -> list[Any]:
         found: list[Any] = []
         while True:
             reply = await self.request("GET", path, params=params)
-            found += await reply.json()
+            found += await reply.json(_MAX_DAEMONS_BYTES)
             if not (token := reply.headers.get("X-Next-Token")):
                 return found
             params["nextToken"] = token

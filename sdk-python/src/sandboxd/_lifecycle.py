@@ -223,6 +223,7 @@ def _info(view: Any) -> SandboxInfo:
         cpus=view["cpuCount"],
         memory_mib=view["memoryMB"],
         metadata=view["metadata"],
+        parent_id=view["parentID"],
         started_at=datetime.fromisoformat(view["startedAt"]),
         ends_at=datetime.fromisoformat(view["endAt"]),
     )

@@ -1,6 +1,8 @@
 """Commands and terminals."""
 
 import codecs
+import secrets
+from asyncio import CancelledError
 from base64 import b64decode, b64encode
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
@@ -17,7 +19,7 @@ from ._errors import (
     untrusted,
 )
 from ._frames import Frames
-from ._guest import Data, Guest, pieces
+from ._guest import GRACE_SECONDS, Data, Guest, pieces
 from ._http import Reply
 from ._modes import Async, Modal, Mode, operation, streaming
 from ._results import CommandResult, Output
@@ -28,8 +30,6 @@ Command = str | Sequence[str]
 OnText = Callable[[str], object] | None
 
 _SERVICE = "/process.Process/"
-#: For the guest's own word on a timeout to arrive.
-_GRACE_SECONDS = 30
 _SIGNALS = {"killed": 9, "terminated": 15}
 #: Finds the program on the sandbox's PATH, and exits with 127 if it is missing.
 _EXEC = ["/bin/sh", "-c", 'exec "$@"', "sh"]
@@ -81,6 +81,7 @@ async def start(
     guest: Guest,
     command: Command,
     *,
+    tag: str | None = None,
     stdin: bool = False,
     terminal: tuple[int, int] | None = None,
     timeout: float | None = None,
@@ -95,13 +96,11 @@ async def start(
     )
     request = {
         "process": {"cmd": program, "args": args, "envs": dict(env or {}), "cwd": cwd},
+        "tag": tag,
         "stdin": stdin,
         "pty": terminal and _pty(*terminal),
     }
-    reply = await guest.open(_SERVICE + "Start", request, user, timeout)
-    if timeout:
-        reply.limit(timeout + _GRACE_SECONDS)
-    return await Events.open(reply)
+    return await Events.open(await guest.open(_SERVICE + "Start", request, user, timeout))
 
 
 async def attach(guest: Guest, pid: int) -> Events:
@@ -127,9 +126,11 @@ class Process(Modal[Mode]):
     def __repr__(self) -> str:
         return f"<Process {self.pid} of sandbox {self._guest.id}>"
 
-    async def _call(self, name: str, **fields: object) -> None:
+    async def _call(
+        self, name: str, patience: float | None = GRACE_SECONDS, **fields: object
+    ) -> None:
         message = {"process": {"pid": self.pid}, **fields}
-        await self._guest.call(_SERVICE + name, message, patience=None)
+        await self._guest.call(_SERVICE + name, message, patience=patience)
 
     @streaming
     async def output(self) -> AsyncGenerator[Output, None]:
@@ -141,7 +142,9 @@ class Process(Modal[Mode]):
     async def wait(
         self, *, on_stdout: OnText = None, on_stderr: OnText = None, max_output: int = MAX_OUTPUT
     ) -> CommandResult:
-        """Waits for its end. The result has the output that was not read before."""
+        """Waits for its end. The result has the output that was not read before.
+
+        A wait that is interrupted detaches from it."""
         callbacks = {"stdout": on_stdout, "stderr": on_stderr}
         kept = {name: Capture(max_output) for name in callbacks}
         decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in callbacks}
@@ -165,11 +168,11 @@ class Process(Modal[Mode]):
     async def write(self, data: Data) -> None:
         """Sends to its stdin, or types into its terminal."""
         async for piece in pieces(self._guest.wire, data):
-            await self._call("SendInput", input={self._input: b64encode(piece).decode()})
+            await self._call("SendInput", None, input={self._input: b64encode(piece).decode()})
 
     @operation
     async def close_stdin(self) -> None:
-        await self._call("CloseStdin")
+        await self._call("CloseStdin", None)
 
     @operation
     async def resize(self, columns: int, rows: int) -> None:
@@ -204,7 +207,19 @@ async def run(
     max_output: int = MAX_OUTPUT,
     **options: Any,
 ) -> CommandResult:
-    events = await start(guest, command, stdin=stdin is not None, **options)
+    tag = secrets.token_hex(16)
+
+    async def abandon() -> None:
+        """By its tag, since its pid may not have arrived."""
+        message = {"process": {"tag": tag}, "signal": "SIGNAL_SIGKILL"}
+        with suppress(SandboxdError):
+            await guest.call(_SERVICE + "SendSignal", message, patience=GRACE_SECONDS)
+
+    try:
+        events = await start(guest, command, tag=tag, stdin=stdin is not None, **options)
+    except (CancelledError, KeyboardInterrupt):
+        await abandon()
+        raise
     process, failures = Process(Async, guest, events, False), []
 
     async def feed(data: Data) -> None:
@@ -216,7 +231,7 @@ async def run(
         except Exception as error:
             # It must not take a part of its input for the whole.
             failures.append(error)
-            await abandon(process)
+            await abandon()
 
     feeder = None if stdin is None else guest.wire.beside(feed(stdin))
     try:
@@ -225,7 +240,7 @@ async def run(
         await process.detach()
         # After a pause it may be picked up again.
         if not isinstance(error, DisconnectedError | TimedOutError):
-            await abandon(process)
+            await abandon()
         raise
     finally:
         if feeder:
@@ -241,11 +256,6 @@ async def _is_taken(sending: Any) -> bool:
         await sending
         return True
     return False
-
-
-async def abandon(process: Process[Async]) -> None:
-    with suppress(SandboxdError):
-        await process.kill()
 
 
 def checked(result: CommandResult) -> CommandResult:

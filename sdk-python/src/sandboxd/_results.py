@@ -118,6 +118,8 @@ class SandboxInfo:
     cpus: int
     memory_mib: int
     metadata: Mapping[str, str]
+    #: The sandbox that it is a fork of.
+    parent_id: str | None
     started_at: datetime
     #: When its timeout passes, or when it was paused.
     ends_at: datetime

@@ -10,6 +10,7 @@ from ._capture import MAX_OUTPUT
 from ._errors import DisconnectedError, PortClosedError, TimedOutError, untrusted
 from ._files import Files
 from ._guest import Data
+from ._http import PATIENCE
 from ._lifecycle import Lifecycle, Own
 from ._modes import Async, Blocking, Mode, operation
 from ._process import Command, OnText, Process
@@ -122,17 +123,22 @@ class BaseSandbox(Lifecycle[Mode, Own]):
         Variables last from cell to cell, in each `language` (Python unless it is given) or in a
         `context` from `create_context`.
         """
-        body = {"code": code, "language": language, "context_id": context}
-        reply = await _code.post(self._guest, "/execute", {**body, "env_vars": dict(env or {})})
-        if timeout is not None:
-            reply.limit(timeout)
+        body = {
+            "code": code,
+            "language": language,
+            "context_id": context,
+            "env_vars": dict(env or {}),
+        }
+        reply = await _code.post(self._guest, "/execute", body, timeout)
         callbacks = {"stdout": on_stdout, "stderr": on_stderr, "result": on_result}
         return await _code.follow(reply, _code.Cell(max_output), callbacks)
 
     @operation
     async def create_context(self, language: str = "python", *, cwd: str | None = None) -> str:
         """Starts a further kernel, and returns its id."""
-        reply = await _code.post(self._guest, "/contexts", {"language": language, "cwd": cwd})
+        reply = await _code.post(
+            self._guest, "/contexts", {"language": language, "cwd": cwd}, PATIENCE
+        )
         answer = await reply.json()
         with untrusted():
             return str(answer["id"])

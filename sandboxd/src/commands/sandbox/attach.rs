@@ -2,16 +2,18 @@
 
 use std::future::pending;
 use std::io::ErrorKind;
+use std::pin::Pin;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use futures_util::stream::{self, BoxStream, StreamExt, select_all};
 use rustix::process::Signal;
 use rustix::stdio::{stdin, stdout};
 use rustix::termios::{self, OptionalActions, Termios};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::timeout;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 
 use crate::client::{Event, Guest, Input, Process, Size, Spawn};
 use crate::commands::print::complain;
@@ -25,7 +27,8 @@ const PASSED_ON: [Signal; 7] = [
     Signal::USR2,
     Signal::WINCH,
 ];
-const KILL_PATIENCE: Duration = Duration::from_secs(10);
+/// For a guest to take a signal.
+const PATIENCE: Duration = Duration::from_secs(30);
 const BROKEN_PIPE: u8 = 128 + 13;
 const KILLED: u8 = 128 + 9;
 /// As from `timeout`.
@@ -39,8 +42,16 @@ pub fn terminal_size() -> Size {
 
 /// Returns the command's exit code.
 pub async fn attach(guest: &Guest, spawn: Spawn) -> Result<u8> {
-    let (reads, is_terminal, signals) = (spawn.stdin, spawn.terminal.is_some(), signals()?);
-    let mut process = guest.spawn(spawn).await?;
+    let (reads, is_terminal, mut signals) =
+        (spawn.stdin, spawn.terminal.is_some(), signals()?.peekable());
+    let is_stuck = async {
+        Pin::new(&mut signals).peek().await;
+        sleep(PATIENCE).await;
+    };
+    let mut process = tokio::select! {
+        process = guest.spawn(spawn) => process?,
+        () = is_stuck => bail!("the sandbox does not answer"),
+    };
     let (input, _raw) = (process.input.clone(), (reads && is_terminal).then(RawMode::enter));
     let feed = async {
         if reads {
@@ -52,10 +63,10 @@ pub async fn attach(guest: &Guest, spawn: Spawn) -> Result<u8> {
         biased;
         code = show(&mut process) => return code,
         code = feed => code,
-        code = pass_on(signals, &input, is_terminal) => code,
+        code = pass_on(signals.boxed(), &input, is_terminal) => code,
     };
-    // It must not take a part of its input for the whole. It may be out of reach.
-    let _ = timeout(KILL_PATIENCE, input.kill()).await;
+    // It must not take a part of its input for the whole.
+    input.abandon().await;
     code
 }
 
@@ -78,7 +89,7 @@ async fn show(process: &mut Process) -> Result<u8> {
             Event::TimedOut => return Ok(TIMED_OUT),
         };
         if let Err(error) = written {
-            process.input.kill().await?;
+            process.input.abandon().await;
             return if error.kind() == ErrorKind::BrokenPipe {
                 Ok(BROKEN_PIPE)
             } else {
@@ -93,35 +104,48 @@ fn signals() -> Result<BoxStream<'static, Signal>> {
         let mut listener = signal(SignalKind::from_raw(which.as_raw()))?;
         Ok(stream::poll_fn(move |context| listener.poll_recv(context)).map(move |()| which))
     };
-    Ok(select_all(PASSED_ON.into_iter().map(listen).collect::<Result<Vec<_>>>()?).boxed())
+    // As under `nohup`. The mask's lowest bit is SIGHUP's.
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    let wanted =
+        PASSED_ON.into_iter().filter(|&it| it != Signal::HUP || mask.unwrap_or(0) & 1 == 0);
+    Ok(select_all(wanted.map(listen).collect::<Result<Vec<_>>>()?).boxed())
 }
 
-/// A guest may not answer, so the signals that follow don't wait for it, and the third
-/// interrupt gives the command up.
+/// The third interrupt gives the command up, as does a guest that doesn't take a signal.
 async fn pass_on(
     mut signals: BoxStream<'_, Signal>,
     input: &Input,
     is_terminal: bool,
 ) -> Result<u8> {
-    let mut interrupts = 0;
-    while let Some(signal) = signals.next().await {
+    let (mut interrupts, mut sending) = (0, JoinSet::<Result<()>>::new());
+    loop {
+        let signal = tokio::select! {
+            Some(signal) = signals.next() => signal,
+            Some(sent) = sending.join_next() => {
+                sent?.context("passing a signal on")?;
+                continue;
+            }
+        };
         interrupts += u8::from(signal == Signal::INT);
         if interrupts == 3 {
             return Ok(128 + 2);
         }
         let input = input.clone();
-        tokio::spawn(async move {
-            let sent = match signal {
+        let send = async move {
+            match signal {
                 Signal::WINCH if is_terminal => input.resize(terminal_size()).await,
                 Signal::WINCH => Ok(()),
                 // An interactive shell ignores SIGTERM.
                 Signal::TERM if is_terminal => input.signal(Signal::HUP).await,
                 _ => input.signal(signal).await,
-            };
-            sent.unwrap_or_else(|error| complain(&error.context("passing a signal on")));
-        });
+            }
+        };
+        sending
+            .spawn(async { timeout(PATIENCE, send).await.context("the sandbox does not answer")? });
     }
-    pending().await
 }
 
 /// While it lives, keys go to the sandbox as they are typed.

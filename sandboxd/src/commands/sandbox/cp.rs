@@ -11,6 +11,7 @@ use reqwest::{Body, StatusCode};
 use tokio::io::{AsyncRead, AsyncWriteExt};
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
+use super::unpack::unpack;
 use crate::client::{Client, Guest, Refusal, Spawn, text};
 use crate::commands::print::is_broken_pipe;
 
@@ -106,12 +107,15 @@ async fn upload_folder(source: PathBuf, guest: &Guest, target: String) -> Result
         }
         anyhow::Ok(tar.into_inner()?.flush()?)
     });
-    let (fed, unpacked) = tokio::join!(input.feed(reader), process.check(async |_| Ok(())));
+    let sent = tokio::try_join!(input.feed(reader), process.check(async |_| Ok(())));
+    if sent.is_err() {
+        input.abandon().await;
+    }
     let packed = packing.await?;
     // A broken pipe only says that the other end has failed.
     match packed {
         Err(error) if !is_broken_pipe(&error) => Err(error),
-        _ => fed.and(unpacked),
+        _ => sent.map(drop),
     }
 }
 
@@ -126,13 +130,18 @@ async fn download(guest: &Guest, path: &str, destination: &str) -> Result<()> {
     let mut target = PathBuf::from(destination);
     if target.is_dir() || (destination.ends_with('/') && !is_folder) {
         target.push(name_within(path));
+        ensure!(
+            !(is_folder && target.is_symlink()),
+            "{} is a link, which a sandbox may have left there",
+            target.display()
+        );
     }
     let writing = || format!("writing {}", target.display());
     if is_folder {
         return download_folder(guest, path, target.clone()).await.with_context(writing);
     }
     // Such as /dev/null, which must not be replaced.
-    if fs::metadata(&target).is_ok_and(|it| !it.is_file()) {
+    if target == Path::new(destination) && fs::metadata(&target).is_ok_and(|it| !it.is_file()) {
         return save(guest, path, fs::File::create(&target).with_context(writing)?).await;
     }
     let folder = std::path::absolute(&target)?.with_file_name("");
@@ -151,21 +160,15 @@ async fn save(guest: &Guest, path: &str, mut to: impl Write) -> Result<()> {
     Ok(to.flush()?)
 }
 
-/// The library writes nothing outside `target`, and keeps no owner, set-id bit or device.
 async fn download_folder(guest: &Guest, path: &str, target: PathBuf) -> Result<()> {
     let tar = Spawn { cwd: Some(path.into()), ..Spawn::program(&["tar", "-cf", "-", "."]) };
     let (mut process, (reader, mut writer)) =
         (guest.spawn(tar).await?, tokio::io::duplex(CHUNK_BYTES));
-    let unpacking = tokio::task::spawn_blocking(move || {
-        let mut archive = tar::Archive::new(SyncIoBridge::new(reader));
-        archive.set_mask(0o022);
-        archive.unpack(target)?;
-        std::io::copy(&mut archive.into_inner(), &mut std::io::sink())
-    });
+    let unpacking = tokio::task::spawn_blocking(move || unpack(SyncIoBridge::new(reader), &target));
     let packed = process.check(async |bytes| Ok(writer.write_all(&bytes).await?)).await;
     drop(writer);
     match (packed, unpacking.await?) {
         (Err(error), _) if !is_broken_pipe(&error) => Err(error),
-        (_, unpacked) => Ok(unpacked.map(drop)?),
+        (_, unpacked) => Ok(unpacked?),
     }
 }

@@ -2,14 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::io::IsTerminal;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
+use serde_json::json;
 
 use super::attach::{attach, terminal_size};
 use super::logs::OUTPUT;
 use super::run::{New, Run};
-use crate::client::{Client, Guest, Spawn};
+use crate::client::{Client, Event, Guest, Spawn};
+use crate::commands::print;
 
+/// While we are attached, the timeout is put off again and again.
+pub const LEASE_SECONDS: u32 = 300;
+/// It prints a line once it has found the program.
+const DETACHED: &str = r#"command -v -- "$1" >/dev/null || exit 127; echo; exec "$@""#;
 const SHELL: [&str; 3] = ["sh", "-c", r#"exec "$(command -v bash || echo sh)" -l"#];
 
 /// How a command is run.
@@ -48,12 +55,36 @@ impl Place {
 }
 
 impl How {
+    pub async fn run_and_keep_alive(&self, guest: &Guest, words: &[String]) -> Result<u8> {
+        let keep_alive = async {
+            loop {
+                let body = json!({"duration": LEASE_SECONDS});
+                // The command's stream tells of whatever has happened to the sandbox.
+                let _ = guest.client.post(&["sandboxes", &guest.id, "refreshes"], body).await;
+                tokio::time::sleep(Duration::from_secs((LEASE_SECONDS / 5).into())).await;
+            }
+        };
+        tokio::select! {
+            code = self.run(guest, words) => code,
+            never = keep_alive => never,
+        }
+    }
+
+    /// A sandbox doesn't time out under somebody who is typing in it.
+    async fn run_in(&self, client: &Client, sandbox: &str, words: &[String]) -> Result<u8> {
+        let guest = client.guest(sandbox).await?;
+        match self.interactive && self.tty {
+            true => self.run_and_keep_alive(&guest, words).await,
+            false => self.run(&guest, words).await,
+        }
+    }
+
     /// With no words, it is a shell.
     pub async fn run(&self, guest: &Guest, words: &[String]) -> Result<u8> {
         let shell = SHELL.map(String::from);
         let words = if words.is_empty() { &shell } else { words };
         let mut spawn = match self.detach {
-            true => Spawn::script(&format!(r#"exec "$@" >>{OUTPUT} 2>&1"#), words),
+            true => Spawn::script(&format!("{DETACHED} >>{OUTPUT} 2>&1"), words),
             false => Spawn::program(words),
         };
         if self.tty {
@@ -71,7 +102,9 @@ impl How {
         // Every user's commands add to the one file.
         let make = Spawn::script(r#"umask 0; mkdir -pm 755 "${1%/*}" && : >>"$1""#, &[OUTPUT]);
         guest.as_user(Some("root")).spawn(make).await?.check(async |_| Ok(())).await?;
-        user.spawn(spawn).await.map(|_| 0)
+        let Event::End { code, .. } = user.spawn(spawn).await?.next().await? else { return Ok(0) };
+        print::complain(&anyhow!("{}: not found", words[0]));
+        Ok(code)
     }
 }
 
@@ -96,7 +129,7 @@ pub fn split(words: &[String]) -> (&str, &[String]) {
 impl Exec {
     pub async fn run(self, client: &Client) -> Result<u8> {
         let (sandbox, command) = split(&self.words);
-        self.how.run(&client.guest(sandbox).await?, command).await
+        self.how.run_in(client, sandbox, command).await
     }
 }
 
@@ -116,7 +149,7 @@ impl Shell {
         let tty = std::io::stdin().is_terminal();
         let how = How { interactive: true, tty, detach: false, place: self.place };
         match self.sandbox {
-            Some(sandbox) => how.run(&client.guest(&sandbox).await?, &[]).await,
+            Some(sandbox) => how.run_in(client, &sandbox, &[]).await,
             None => {
                 let words = Vec::from_iter(self.template);
                 Run { how, new: New::default(), rm: true, json: false, words }.run(client).await

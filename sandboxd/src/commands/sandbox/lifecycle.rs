@@ -1,12 +1,14 @@
 //! `sandboxd pause`, `resume`, `fork`, `snapshot` and `rm`.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use reqwest::StatusCode;
 use serde_json::{Value, json};
 
 use super::run::USUAL_TIMEOUT;
 use crate::client::{Client, Refusal, items, text};
 use crate::commands::print;
+
+const LEAST_TO_REMOVE: usize = 3;
 
 #[derive(Debug, clap::Args)]
 struct Several {
@@ -97,6 +99,9 @@ pub struct Rm {
 
 impl Rm {
     pub async fn run(self, client: &Client) -> Result<u8> {
+        if let Some(short) = self.which.sandboxes.iter().find(|it| it.len() < LEAST_TO_REMOVE) {
+            bail!("'{short}' may be a slip; give at least {LEAST_TO_REMOVE} characters of an id");
+        }
         let remove = async |id: &str| match client.delete(&["sandboxes", id]).await {
             Err(error) if self.force && Refusal::is(&error, StatusCode::NOT_FOUND) => Ok(()),
             removed => removed,

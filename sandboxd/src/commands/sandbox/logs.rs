@@ -33,10 +33,11 @@ impl Logs {
         let id = client.resolve(&self.sandbox).await?;
         let (mut shown, mut offset) = (Vec::<Value>::new(), 0);
         loop {
-            let is_running = match client.get(&["sandboxes", &id]).await {
-                Err(error) if Refusal::is(&error, StatusCode::NOT_FOUND) => false,
-                found => found?["state"] == "running",
+            let state = match client.get(&["sandboxes", &id]).await {
+                Err(error) if Refusal::is(&error, StatusCode::NOT_FOUND) => Value::Null,
+                found => found?["state"].clone(),
             };
+            let is_running = state == "running";
             // The last ones, should there be more than a page.
             let request = client.request(Method::GET, &["v2", "sandboxes", &id, "logs"]);
             let page = send(request.query(&[("direction", "backward")])).await?;
@@ -49,6 +50,12 @@ impl Logs {
             shown = events.to_vec();
             if is_running && !self.json {
                 offset += show_output(client, &id, offset).await?;
+            }
+            if state == "paused" && !self.json {
+                writeln!(
+                    std::io::stderr(),
+                    "Its commands and their output show after `sandboxd resume`."
+                )?;
             }
             if !(self.follow && is_running) {
                 return Ok(());

@@ -8,6 +8,7 @@ mod logs;
 mod ls;
 mod run;
 mod top;
+mod unpack;
 
 use std::process::ExitCode;
 
@@ -45,7 +46,6 @@ pub enum Verb {
     /// Save a sandbox as a template for others
     Snapshot(Remote<lifecycle::Snapshot>),
     /// End sandboxes for good, running or paused
-    #[command(visible_alias = "kill")]
     Rm(Remote<lifecycle::Rm>),
     /// Show what each running sandbox costs the host
     Top(Remote<top::Top>),

@@ -1,21 +1,17 @@
 //! `sandboxd run`.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
-use std::time::Duration;
 
 use anyhow::Result;
 use reqwest::StatusCode;
 use serde_json::json;
 
-use super::exec::{How, split};
+use super::exec::{How, LEASE_SECONDS, split};
 use super::{lifecycle, pair};
 use crate::client::{Client, Refusal};
 use crate::commands::print;
 
 pub const USUAL_TIMEOUT: u32 = 3600;
-/// While we are attached, the timeout is put off again and again.
-const LEASE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, clap::Args)]
 pub struct Run {
@@ -59,10 +55,9 @@ pub struct New {
 impl Run {
     pub async fn run(self, client: &Client) -> Result<u8> {
         let (Self { how, new, .. }, (template, command)) = (&self, split(&self.words));
-        let lease = u32::try_from(LEASE.as_secs())?;
         let body = json!({
             "templateID": template,
-            "timeout": new.timeout.unwrap_or(if how.detach { USUAL_TIMEOUT } else { lease }),
+            "timeout": new.timeout.unwrap_or(if how.detach { USUAL_TIMEOUT } else { LEASE_SECONDS }),
             "autoPause": !self.rm,
             "cpuCount": new.cpus,
             "memoryMB": new.memory,
@@ -72,26 +67,16 @@ impl Run {
             "network": {"allowOut": new.allow},
         });
         let guest = client.create(body, None).await?;
-        let keep_alive = async {
-            loop {
-                tokio::time::sleep(LEASE / 5).await;
-                let body = json!({"duration": lease});
-                // The command's stream tells of whatever has happened to the sandbox.
-                let _ = client.post(&["sandboxes", &guest.id, "refreshes"], body).await;
-            }
-        };
-        let code = match how.detach && command.is_empty() {
-            true => Ok(0),
-            false => tokio::select! {
-                code = how.run(&guest, command) => code,
-                never = keep_alive, if new.timeout.is_none() => match never as Infallible {},
-            },
+        let code = match (how.detach && command.is_empty(), new.timeout) {
+            (true, _) => Ok(0),
+            (false, Some(_)) => how.run(&guest, command).await,
+            (false, None) => how.run_and_keep_alive(&guest, command).await,
         };
         let ended = match (how.detach, &code) {
-            (true, Ok(_)) if self.json => {
+            (true, Ok(0)) if self.json => {
                 print::json(&client.get(&["sandboxes", &guest.id]).await?)
             }
-            (true, Ok(_)) => print::line(&guest.id),
+            (true, Ok(0)) => print::line(&guest.id),
             (false, _) if !self.rm => lifecycle::pause(client, &guest.id).await,
             _ => client.delete(&["sandboxes", &guest.id]).await,
         };

@@ -22,7 +22,7 @@ _PAGE_JS = files(__package__).joinpath("page.js").read_text()
 _PATIENCE_SECONDS = 90
 #: A page that redirects takes each script down with it.
 _READ_ATTEMPTS = 5
-_SOCKET: dict[str, Any] = {"proxy": None, "max_size": 32 << 20, "open_timeout": _PATIENCE_SECONDS}
+_SOCKET: dict[str, Any] = {"proxy": None, "max_size": 8 << 20, "open_timeout": _PATIENCE_SECONDS}
 _UNREACHED = "nothing listens there, or the sandbox's network rules forbid it"
 
 

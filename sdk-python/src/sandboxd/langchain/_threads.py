@@ -11,10 +11,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from .. import AsyncSandbox, Blocking, Daemon, NotFoundError, NotRunningError, Sandbox
+from .. import AsyncSandbox, Blocking, Daemon, NotFoundError, NotRunningError, Sandbox, SandboxInfo
 from .._http import Http, route
 from .._lifecycle import connect_to, kill
-from ._tools import checkpoints_of
 
 _OWNER, _THREAD = "sandboxd.toolkit", "sandboxd.thread"
 #: Nobody can find these again once their process has died.
@@ -38,20 +37,25 @@ class Threads:
         given: Sandbox | AsyncSandbox | None,
         options: Mapping[str, Any],
     ) -> None:
-        self.is_nameless, self._name = not name, name or uuid.uuid4().hex
+        self._name, self._is_nameless = name or uuid.uuid4().hex, not name
         self._idle_seconds, self._given = idle_seconds, given and given.id
         self._daemon = given._guest.http.daemon if given else options.get("daemon")
-        retention = {"retention": _NAMELESS_RETENTION_SECONDS} if self.is_nameless else {}
+        retention = {"retention": _NAMELESS_RETENTION_SECONDS} if self._is_nameless else {}
         self._options = {"auto_pause": True, **retention, **options}
-        self._ids: dict[str, str] = {}
+        #: None while its first sandbox is being found.
+        self._ids: dict[str, str | None] = {}
 
-    def _labels(self, thread: str | None) -> dict[str, str]:
-        return {_OWNER: self._name, **({} if thread is None else {_THREAD: thread})}
+    def _digest(self, thread: str) -> str:
+        return hashlib.sha256(json.dumps([self._name, thread]).encode()).hexdigest()[:32]
 
-    async def _find(self, kind: type[AsyncSandbox], thread: str | None) -> list[str]:
-        """Oldest first, since a fork has its parent's metadata."""
-        found = await kind.list(metadata=self._labels(thread), daemon=self._daemon)
-        return [info.id for info in reversed(found)]
+    def checkpoints(self, thread: str) -> str:
+        """The snapshot whose tags they are. A thread's outlast its sandbox."""
+        return f"checkpoint-{self._given or self._digest(thread)}"
+
+    async def _find(self, kind: type[AsyncSandbox], labels: Mapping[str, str]) -> list[SandboxInfo]:
+        """A fork has its parent's metadata, but belongs to whoever made it."""
+        found = await kind.list(metadata={_OWNER: self._name, **labels}, daemon=self._daemon)
+        return [info for info in found if not info.parent_id]
 
     async def sandbox(
         self, kind: type[AsyncSandbox], thread: str, busy_seconds: int = 0
@@ -60,37 +64,30 @@ class Threads:
         timeout = self._idle_seconds + busy_seconds
         if self._given:
             return await kind.connect(self._given, timeout=timeout, daemon=self._daemon), False
-        known = self._ids.get(thread)
-        if known:
-            with suppress(NotRunningError):
-                return await kind.connect(known, timeout=timeout, daemon=self._daemon), False
-            await self._remove(kind, known)
-        found = await self._find(kind, thread) or [await self._create(kind, thread)]
         if len(self._ids) >= _MAX_REMEMBERED:
             self._ids.clear()
-        self._ids[thread] = found[0]
-        return await kind.connect(found[0], timeout=timeout, daemon=self._daemon), bool(known)
+        if known := self._ids.setdefault(thread):
+            with suppress(NotRunningError):
+                return await kind.connect(known, timeout=timeout, daemon=self._daemon), False
+        found = await self._find(kind, {_THREAD: thread})
+        self._ids[thread] = own = found[0].id if found else await self._create(kind, thread)
+        return await kind.connect(own, timeout=timeout, daemon=self._daemon), bool(known)
 
     async def _create(self, kind: type[AsyncSandbox], thread: str) -> str:
-        metadata = {**self._options.get("metadata", {}), **self._labels(thread)}
-        key = hashlib.sha256(json.dumps([self._name, thread]).encode()).hexdigest()
-        options = {**self._options, "metadata": metadata, "idempotency_key": key}
+        metadata = {**self._options.get("metadata", {}), _OWNER: self._name, _THREAD: thread}
+        options = {**self._options, "metadata": metadata, "idempotency_key": self._digest(thread)}
         return (await kind.create(timeout=self._idle_seconds, **options)).id
 
-    async def forget(self, kind: type[AsyncSandbox], thread: str | None) -> None:
-        """With no thread, all of them."""
-        if self._given:
-            return await self._remove_checkpoints(kind, self._given)
-        known = [self._ids.pop(it) for it in list(self._ids) if thread in (None, it)]
-        if known or not self.is_nameless:
-            for sandbox_id in {*known, *await self._find(kind, thread)}:
-                await self._remove(kind, sandbox_id)
-
-    async def _remove(self, kind: type[AsyncSandbox], sandbox_id: str) -> None:
-        await kill(kind._http(self._daemon), sandbox_id)
-        await self._remove_checkpoints(kind, sandbox_id)
-
-    async def _remove_checkpoints(self, kind: type[AsyncSandbox], sandbox_id: str) -> None:
+    async def forget(self, kind: type[AsyncSandbox], thread: str) -> None:
+        http = kind._http(self._daemon)
+        for info in await self._find(kind, {_THREAD: thread}):
+            await kill(http, info.id)
         with suppress(NotFoundError):
-            path = route("templates", checkpoints_of(sandbox_id))
-            await kind._http(self._daemon).call("DELETE", path)
+            await http.call("DELETE", route("templates", self.checkpoints(thread)))
+        self._ids.pop(thread, None)
+
+    async def close(self, kind: type[AsyncSandbox]) -> None:
+        if self._is_nameless and self._ids:
+            found = await self._find(kind, {})
+            for thread in {*self._ids, *(info.metadata[_THREAD] for info in found)}:
+                await self.forget(kind, thread)

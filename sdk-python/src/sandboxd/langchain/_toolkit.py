@@ -22,7 +22,7 @@ _SPECS = {
 }
 _TYPES = {"string": str, "integer": int, "boolean": bool}
 _NO_THREAD = ""
-_REPLACED = "[Your earlier sandbox has ended. This one is new, without its files or variables.]\n"
+_REPLACED = "[Your earlier sandbox has ended, and this one is new. Your checkpoints remain.]\n"
 
 
 def _schema(spec: Any) -> type[BaseModel]:
@@ -65,6 +65,8 @@ class SandboxTool(BaseTool):
         # If there is no sandbox to be had, no model can help it.
         sandbox, is_new = await self._threads.sandbox(kind, thread, arguments.get("timeout", 0))
         notice = _REPLACED if is_new else ""
+        if self.name in ("checkpoint", "roll_back"):
+            arguments["store"] = self._threads.checkpoints(thread)
         try:
             blocks = await TOOLS[self.name](sandbox, **arguments)
         except (UnreachableError, AuthenticationError):
@@ -140,12 +142,10 @@ class SandboxToolkit(BaseToolkit):
         await self._threads.forget(AsyncSandbox, str(thread_id))
 
     def close(self) -> None:
-        if self._threads.is_nameless:
-            finish(self._threads.forget(OnBlockingWire, None))
+        finish(self._threads.close(OnBlockingWire))
 
     async def aclose(self) -> None:
-        if self._threads.is_nameless:
-            await self._threads.forget(AsyncSandbox, None)
+        await self._threads.close(AsyncSandbox)
 
     def __enter__(self) -> Self:
         return self

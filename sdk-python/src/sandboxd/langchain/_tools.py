@@ -1,5 +1,6 @@
 """What each tool of `tools.json` does."""
 
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
@@ -7,16 +8,12 @@ from langchain_core.tools import ToolException
 
 from .. import AsyncSandbox, NotFoundError, NotRunningError, PortClosedError, TimedOutError
 from .._capture import Capture
+from .._http import PATIENCE
 from ._browser import browser
 from ._content import MAX_IMAGES, MAX_TEXT_BYTES, Block, clip, image, image_type, text
 
 MAX_FILE_BYTES = 16 << 20
 _NO_OUTPUT = "[no output]"
-
-
-def checkpoints_of(sandbox_id: str) -> str:
-    """The snapshot whose tags they are."""
-    return f"checkpoint-{sandbox_id}"
 
 
 async def shell(sandbox: AsyncSandbox, command: str, timeout: int) -> list[Block]:
@@ -32,7 +29,7 @@ async def shell(sandbox: AsyncSandbox, command: str, timeout: int) -> list[Block
     except TimedOutError:
         raise ToolException(
             f"{output.text()}\n[Killed after {timeout} s. Give it a longer timeout, "
-            "or run it as `command > log 2>&1 &`.]".lstrip()
+            "or run it as `(commands) > log 2>&1 &`.]".lstrip()
         ) from None
     ending = "" if result.ok else f"\n[{clip(result.error or '')}]"
     return [text((output.text().rstrip("\n") + ending).lstrip("\n") or _NO_OUTPUT)]
@@ -60,10 +57,12 @@ async def python(sandbox: AsyncSandbox, code: str, timeout: int) -> list[Block]:
 
 
 async def read_file(sandbox: AsyncSandbox, path: str, start_line: int) -> list[Block]:
-    data = bytearray()
+    data, deadline = bytearray(), time.monotonic() + PATIENCE
     async with aclosing(sandbox.files.stream(path)) as chunks:
         async for chunk in chunks:
             data += chunk
+            if time.monotonic() > deadline:
+                raise ToolException("the sandbox gave no answer")
             if len(data) > MAX_FILE_BYTES:
                 raise ToolException(
                     f"the file has over {MAX_FILE_BYTES >> 20} MiB; read a part of it in the shell"
@@ -78,8 +77,10 @@ async def read_file(sandbox: AsyncSandbox, path: str, start_line: int) -> list[B
     shown, note = rest[:MAX_TEXT_BYTES], ""
     if len(rest) > MAX_TEXT_BYTES:
         shown = shown[: shown.rfind(b"\n") + 1 or None]
-        next_line = start_line + max(1, shown.count(b"\n"))
-        note = f"[Cut here; go on with start_line={next_line}.]"
+        lines = shown.count(b"\n")
+        note = f"[Cut here; go on with start_line={start_line + lines}.]"
+        if not shown.endswith(b"\n"):
+            note = "[Cut in the middle of a long line; read the rest in the shell.]"
     return [text(shown.decode(errors="replace") + note)]
 
 
@@ -89,14 +90,14 @@ async def write_file(sandbox: AsyncSandbox, path: str, content: str) -> list[Blo
     return [text(f"Wrote {len(data)} bytes to {path}.")]
 
 
-async def checkpoint(sandbox: AsyncSandbox, name: str) -> list[Block]:
-    await sandbox.snapshot(f"{checkpoints_of(sandbox.id)}:{name}")
+async def checkpoint(sandbox: AsyncSandbox, store: str, name: str) -> list[Block]:
+    await sandbox.snapshot(f"{store}:{name}")
     return [text(f"Saved the checkpoint '{name}'.")]
 
 
-async def roll_back(sandbox: AsyncSandbox, name: str) -> list[Block]:
+async def roll_back(sandbox: AsyncSandbox, store: str, name: str) -> list[Block]:
     try:
-        await sandbox.roll_back(f"{checkpoints_of(sandbox.id)}:{name}")
+        await sandbox.roll_back(f"{store}:{name}")
     except NotRunningError:
         raise
     except NotFoundError:
