@@ -9,12 +9,27 @@ from support.scripted import Scripted
 from sandboxd import Sandbox
 from sandboxd.deepagents import SandboxdBackend
 
-CONTRADICTED = {}
+#: Where the suite asks for the opposite of deepagents' own `BackendProtocol`.
+CONTRADICTED = {
+    "test_write_existing_file_fails": "write overwrites",
+    "test_glob_with_directories": "glob returns regular files alone",
+    **dict.fromkeys(
+        [
+            "test_glob",
+            "test_glob_basic_pattern",
+            "test_glob_hidden_files_explicitly",
+            "test_glob_with_character_class",
+            "test_glob_with_question_mark",
+        ],
+        "glob returns absolute paths",
+    ),
+}
 
 
 class TestStandard(SandboxIntegrationTests):
     @pytest.fixture(scope="class")
-    def sandbox(self, shared_daemon):
+    @classmethod
+    def sandbox(cls, shared_daemon):
         shared_daemon.use()
         with Sandbox.create(timeout=7200) as sandbox:
             yield SandboxdBackend(sandbox, timeout=PATIENCE)

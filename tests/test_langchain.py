@@ -46,7 +46,8 @@ class TestUnit(EachTool, ToolsUnitTests):
 
 class TestIntegration(EachTool, ToolsIntegrationTests):
     @pytest.fixture(scope="class")
-    def toolkit(self, shared_daemon):
+    @classmethod
+    def toolkit(cls, shared_daemon):
         shared_daemon.use()
         with SandboxToolkit() as toolkit:
             yield toolkit
