@@ -129,7 +129,7 @@ async def test_python(tools):
         drawn = await call("python", code=code, timeout=900)
         assert (drawn.text, len(drawn.images)) == ("[Only 4 of 5 images are shown.]", 4)
         assert (await call("read_file", path="a.png")).images[0].startswith(b"\x89PNG")
-        await says(call("shell", command="truncate -s 40 a.png"))
+        await says(call("shell", command="sudo truncate -s 40 a.png"))
         assert "left out" in await says(call("read_file", path="a.png"))
 
 
