@@ -169,7 +169,8 @@ impl Pool {
         self.tasks.wait().await;
     }
 
-    /// Returns the daemon's end of the seat's channel, which is closed if the browser has just died.
+    /// Returns the daemon's end of the seat's channel, which is closed if the browser has just
+    /// died.
     pub(crate) async fn seat(
         self: &Arc<Self>,
         team: &str,

@@ -23,7 +23,8 @@ pub const BROWSER_UIDS: u32 = 1_000_000;
 
 #[derive(Debug, Default, clap::Args)]
 pub struct Options {
-    /// A TOML file of settings, which flags override [default: /etc/sandboxd/config.toml, if it exists]
+    /// A TOML file of settings, which flags override [default: /etc/sandboxd/config.toml, if it
+    /// exists]
     #[arg(long, global = true, env = "SANDBOXD_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// Holds the database, the templates and the sandboxes' disks [default: /var/lib/sandboxd]
@@ -138,7 +139,8 @@ impl Config {
             let is_host = domain.parse::<Authority>().is_ok() && !domain.contains(['@', '*']);
             ensure!(
                 is_host,
-                "domain must be a host name with an optional port, such as sbx.example.com, not '{domain}'"
+                "domain must be a host name with an optional port, such as sbx.example.com, not \
+                 '{domain}'"
             );
         }
         Ok(config)

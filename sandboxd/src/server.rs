@@ -24,7 +24,8 @@ use crate::drain::{drain, share};
 use crate::{api, proxy, tls};
 
 pub const FORWARDED_PROTO: &str = "x-forwarded-proto";
-/// What one connection, or one stream of HTTP/2, may buffer each way. It also bounds a request's head.
+/// What one connection, or one stream of HTTP/2, may buffer each way. It also bounds a request's
+/// head.
 const BUFFER_BYTES: u32 = 256 << 10;
 /// Clients put all their calls on one connection, and each running command holds a stream.
 const MAX_STREAMS: u32 = 1024;

@@ -139,8 +139,8 @@ impl Router {
         held.iter().for_each(|text| self.hear_browser(text));
     }
 
-    /// Chromium answers in order, so this follows the events of all the attaching that has been asked
-    /// for. Clients expect to have heard of a target by then.
+    /// Chromium answers in order, so this follows the events of all the attaching that has been
+    /// asked for. Clients expect to have heard of a target by then.
     pub(super) fn answer_after_attaching(&mut self, call: Call, result: Raw) {
         self.send(
             ROOT,

@@ -42,7 +42,8 @@ pub fn check(method: &str, params: &Params) -> Result<(), Fault> {
     };
     match reads {
         true => Err(Fault::refused(
-            "A shared browser has one clipboard for all, so it can't be read or pasted; a dedicated one's can",
+            "A shared browser has one clipboard for all, so it can't be read or pasted; a \
+             dedicated one's can",
         )),
         false => Ok(()),
     }

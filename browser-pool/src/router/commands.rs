@@ -160,7 +160,8 @@ impl Router {
         }
         if agent.bytes + call.bytes > mib(most_mib) {
             return Err(Fault::refused(format!(
-                "This sandbox's unanswered commands would be over {most_mib} MiB (browser.max_queued_mib)"
+                "This sandbox's unanswered commands would be over {most_mib} MiB \
+                 (browser.max_queued_mib)"
             )));
         }
         Ok(())
@@ -215,7 +216,8 @@ impl Router {
         }
         if !self.has_room_for_session(call.agent, kind == Kind::AttachToBrowser) {
             return Err(Fault::refused(format!(
-                "This sandbox has {MAX_SESSIONS} sessions, or {MAX_BROWSER_SESSIONS} on the browser, which is the limit"
+                "This sandbox has {MAX_SESSIONS} sessions, or {MAX_BROWSER_SESSIONS} on the \
+                 browser, which is the limit"
             )));
         }
         Ok(())
@@ -362,7 +364,8 @@ impl Router {
         Ok(None)
     }
 
-    /// On a browser session, Chromium would do this for every agent. We do it on the client's pages.
+    /// On a browser session, Chromium would do this for every agent. We do it on the client's
+    /// pages.
     fn ignore_certificates(&mut self, call: &Call, ignore: bool) -> Outcome {
         self.clients.get_mut(&call.client).expect("it was checked").ignores_certificates = ignore;
         let is_page =

@@ -34,7 +34,12 @@ impl Router {
             _ if session == ROOT => self.hear_root(method, event(), params),
             "Fetch.requestPaused" if self.blanked.contains(session) => {
                 let headers = [json!({"name": "content-type", "value": "text/html"})];
-                let page = json!({"requestId": event().request_id, "responseCode": 200, "responseHeaders": headers, "body": ""});
+                let page = json!({
+                    "requestId": event().request_id,
+                    "responseCode": 200,
+                    "responseHeaders": headers,
+                    "body": "",
+                });
                 self.tell(session, "Fetch.fulfillRequest", page);
             }
             _ if !is_pages => {}

@@ -225,13 +225,19 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 4000, ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1), cases: 4000, ..Default::default()
+        })]
 
         #[test]
-        fn any_text_is_a_command_or_gets_an_error(text in r#"(\{"id":1,"method":"A.b","params":\{"a":)?([\[\]{}",:\\\x00é]|1e9|-|99|null){0,8}(\}\})?"#) {
+        fn any_text_is_a_command_or_gets_an_error(
+            text in r#"(\{"id":1,"method":"A.b","params":\{"a":)?([\[\]{}",:\\\x00é]|1e9|-|99|null){0,8}(\}\})?"#,
+        ) {
             match Command::parse(&text) {
                 Ok(command) => prop_assert!(!raw(&command.params).get().contains('\0')),
-                Err(answer) => prop_assert!(serde_json::from_str::<Value>(&answer).unwrap()["error"]["code"].is_i64()),
+                Err(answer) => prop_assert!(
+                    serde_json::from_str::<Value>(&answer).unwrap()["error"]["code"].is_i64()
+                ),
             }
         }
 

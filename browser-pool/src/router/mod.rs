@@ -2,9 +2,9 @@
 //! come out.
 //!
 //! An *agent* owns contexts, the first of which stands in for the default one, and with them their
-//! targets. Each of its *clients* has a browser session of its own, so Chromium undoes what a client
-//! has set when it goes. Only the root session discovers targets and attaches to new ones. It tells
-//! their owner's clients, and gives the session that a new page waits on to one of them.
+//! targets. Each of its *clients* has a browser session of its own, so Chromium undoes what a
+//! client has set when it goes. Only the root session discovers targets and attaches to new ones.
+//! It tells their owner's clients, and gives the session that a new page waits on to one of them.
 //!
 //! Chromium's ids are random, and reach clients as they are. Another agent's id is answered like
 //! one that never was.

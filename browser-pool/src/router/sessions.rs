@@ -61,8 +61,8 @@ impl Session {
 }
 
 impl Router {
-    /// `client` is a new browser session, whose target is `browser`. A client of one page alone also
-    /// has a session on that page.
+    /// `client` is a new browser session, whose target is `browser`. A client of one page alone
+    /// also has a session on that page.
     pub fn connect(
         &mut self,
         agent: AgentId,

@@ -120,7 +120,8 @@ fn advance(hub: &Arc<Hub>, downloads: &mut HashMap<String, Download>, mut progre
 }
 
 impl Download {
-    /// Its events name only a frame. One that is no target is known by the folder that its file is in.
+    /// Its events name only a frame. One that is no target is known by the folder that its file is
+    /// in.
     fn find_context(&mut self, hub: &Arc<Hub>) -> Option<String> {
         if self.context.is_none() {
             let Beginning { guid, frame_id, .. } = &self.beginning;

@@ -74,7 +74,8 @@ pub async fn serve(
         .await?)
 }
 
-/// The guest's address asks for no token, so a page in a browser of the guest's own must not use it.
+/// The guest's address asks for no token, so a page in a browser of the guest's own must not use
+/// it.
 async fn refuse_pages(State(visit): State<Visit>, request: Request, next: Next) -> Response {
     let origin = request.headers().get(header::ORIGIN);
     if matches!(visit.door, Door::Guest)

@@ -56,7 +56,12 @@ async fn fulfill(hub: &Arc<Hub>, paused: &Paused) -> Result<()> {
     let kind = mime_guess::from_path(&path).first_raw();
     let headers: Vec<Value> =
         kind.iter().map(|kind| json!({"name": "content-type", "value": kind})).collect();
-    let response = json!({"requestId": paused.request_id, "responseCode": 200, "responseHeaders": headers, "body": body});
+    let response = json!({
+        "requestId": paused.request_id,
+        "responseCode": 200,
+        "responseHeaders": headers,
+        "body": body,
+    });
     hub.call(ROOT, "Fetch.fulfillRequest", response).await.map(drop)
 }
 

@@ -71,8 +71,8 @@ pub async fn write(hub: &Arc<Hub>, context: &str, storage: LocalStorage) -> Resu
     .await
 }
 
-/// Runs each script in an empty, hidden page of its origin, with no request to that site. `take` gets
-/// the strings that they give, and says whether to go on.
+/// Runs each script in an empty, hidden page of its origin, with no request to that site. `take`
+/// gets the strings that they give, and says whether to go on.
 async fn visit(
     hub: &Arc<Hub>,
     context: &str,

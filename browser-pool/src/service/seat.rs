@@ -110,7 +110,8 @@ impl Seat {
                 Order::Serve(door) => {
                     let full = |_| {
                         anyhow!(
-                            "this sandbox has {MAX_CLIENTS} connections to its browser, which is the limit"
+                            "this sandbox has {MAX_CLIENTS} connections to its browser, which is \
+                             the limit"
                         )
                     };
                     tickets.clone().try_acquire_owned().map_err(full).and_then(|ticket| {

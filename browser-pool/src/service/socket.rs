@@ -143,7 +143,8 @@ pub async fn converse(inbox: &Inbox, socket: WebSocket, page: Option<Target>) ->
     result
 }
 
-/// One command at a time, so that those after an upload wait for its files. The error is a farewell.
+/// One command at a time, so that those after an upload wait for its files. The error is a
+/// farewell.
 async fn listen(
     inbox: &Inbox,
     client: &str,
@@ -161,7 +162,8 @@ async fn listen(
     {
         let text = match message {
             Ok(Message::Text(text)) => text,
-            // These may come between the parts of a message, so only their own frames are counted off.
+            // These may come between the parts of a message, so only their own frames are counted
+            // off.
             Ok(Message::Ping(data) | Message::Pong(data)) => {
                 inbox.remove(data.len() + FRAME_HEAD_BYTES);
                 continue;

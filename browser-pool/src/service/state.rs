@@ -74,7 +74,8 @@ pub async fn save(seat: &Seat) -> Result<()> {
 pub async fn restore(seat: &Seat) -> Result<()> {
     let (hub, unreadable) = (&seat.hub, || {
         format!(
-            "reading the browser's state from {PATH} in the sandbox; without that file, the browser starts empty"
+            "reading the browser's state from {PATH} in the sandbox; without that file, the \
+             browser starts empty"
         )
     });
     let bytes = seat.sandbox.read(PATH, User::Root, MAX_MIB).await.with_context(unreadable)?;

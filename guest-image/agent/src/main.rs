@@ -53,9 +53,13 @@ async fn serve(disk: Disk) -> Result<()> {
     let agent = Arc::new(Agent::new(disk)?);
     let envd = server::listen(Ipv4Addr::UNSPECIFIED, ENVD_PORT)?;
     let control = server::listen(GUEST_IP, CONTROL_PORT)?;
+    let anyone = |peer| Some(agent.lifetime_of(peer));
+    let daemon_alone = |peer| (peer == GATEWAY_IP).then(Default::default);
+    let envd = server::serve(envd, envd::router(agent.clone()), anyone);
+    let control = server::serve(control, control::router(agent.clone()), daemon_alone);
     tokio::select! {
-        never = server::serve(envd, envd::router(agent.clone()), |peer| Some(agent.lifetime_of(peer))) => match never {},
-        never = server::serve(control, control::router(agent.clone()), |peer| (peer == GATEWAY_IP).then(Default::default)) => match never {},
+        never = envd => match never {},
+        never = control => match never {},
         never = agent.metrics.keep_sampling() => match never {},
         error = agent.processes.reaper.run() => Err(error.into()),
     }

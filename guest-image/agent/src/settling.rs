@@ -1,4 +1,5 @@
-//! Readies the guest for a snapshot, and puts it back afterwards. `guest_protocol::Settle` says why.
+//! Readies the guest for a snapshot, and puts it back afterwards. `guest_protocol::Settle` says
+//! why.
 
 use std::fs::{self, File};
 use std::io;

@@ -75,9 +75,9 @@ pub struct Identity {
     pub workdir: Option<String>,
 }
 
-/// Readies the guest for a snapshot, until the next [`Wake`] or [`Identity`]. Commands are frozen, so
-/// that none runs in a clone before its clock and its entropy are fresh. Each write is flushed, since
-/// Cloud Hypervisor otherwise keeps its qcow2 tables in memory, even while it is paused.
+/// Readies the guest for a snapshot, until the next [`Wake`] or [`Identity`]. Commands are frozen,
+/// so that none runs in a clone before its clock and its entropy are fresh. Each write is flushed,
+/// since Cloud Hypervisor otherwise keeps its qcow2 tables in memory, even while it is paused.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Settle {
     /// Whether to wait for all that the guest has yet to write, or for a few seconds at most.

@@ -1,5 +1,5 @@
-//! Applies a tar to the root of this process. [`crate::unpacker`] has made that the tree, so no name
-//! and no link can lead anywhere else.
+//! Applies a tar to the root of this process. [`crate::unpacker`] has made that the tree, so no
+//! name and no link can lead anywhere else.
 
 use std::collections::HashSet;
 use std::fs::{self, File, Permissions};

@@ -1,4 +1,5 @@
-//! Finds an image's x86-64 manifest, and applies its layers. Every part is checked against its digest.
+//! Finds an image's x86-64 manifest, and applies its layers. Every part is checked against its
+//! digest.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -129,7 +130,8 @@ impl Image {
                         )
                     }
                     _ => bail!(
-                        "the archive has no index.json and no manifest.json; `docker save` makes one that does"
+                        "the archive has no index.json and no manifest.json; `docker save` makes \
+                         one that does"
                     ),
                 }
             }

@@ -113,7 +113,9 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 100, ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1), cases: 100, ..Default::default()
+        })]
 
         #[test]
         fn a_layer_reads_back_and_no_damage_makes_the_reader_panic(
@@ -124,7 +126,9 @@ mod tests {
             let path = folder.path().join("layer");
             let file = File::create(&path).unwrap();
             let mut writer = LayerWriter::new(&file, backing).unwrap();
-            written.iter().for_each(|(&index, &byte)| writer.put(index, &[byte; CLUSTER_BYTES]).unwrap());
+            written
+                .iter()
+                .for_each(|(&index, &byte)| writer.put(index, &[byte; CLUSTER_BYTES]).unwrap());
             writer.finish().unwrap();
             prop_assert_eq!(contents(&path, backing.bytes), written);
 
@@ -132,7 +136,9 @@ mod tests {
                 file.write_all_at(&[byte], cluster * CLUSTER + offset).unwrap();
             }
             if Layer::open(&path, backing.bytes).is_ok() {
-                prop_assert!(contents(&path, backing.bytes).keys().all(|&index| index < 3 * ENTRIES));
+                prop_assert!(
+                    contents(&path, backing.bytes).keys().all(|&index| index < 3 * ENTRIES)
+                );
             }
         }
     }

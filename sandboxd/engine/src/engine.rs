@@ -230,7 +230,8 @@ impl Engine {
         self.sandboxes.read().values().cloned().collect()
     }
 
-    /// A running or paused sandbox of this team. Another team's is answered like one that never was.
+    /// A running or paused sandbox of this team. Another team's is answered like one that never
+    /// was.
     pub async fn sandbox(&self, team: &TeamId, id: &str) -> Result<Arc<Sandbox>, Error> {
         match self.find(id) {
             Some(sandbox) if sandbox.record().team == *team => Ok(sandbox),

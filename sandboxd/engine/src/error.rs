@@ -36,7 +36,8 @@ impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
         if error.is::<Refused>() {
             return Self::Conflict(format!(
-                "{error:#}. It was left as it is; a connect or a rollback with memory: false boots from its disk"
+                "{error:#}. It was left as it is; a connect or a rollback with memory: false \
+                 boots from its disk"
             ));
         }
         let is_full = |cause: &io::Error| cause.kind() == io::ErrorKind::StorageFull;

@@ -30,7 +30,8 @@ impl FromStr for Name {
         let (name, tag) = own.split_once(':').map_or((own, None), |(name, tag)| (name, Some(tag)));
         if !is_plain(name) || !tag.is_none_or(is_plain) {
             return Err(Error::Invalid(format!(
-                "a template or a snapshot is called name or name:tag, each a letter or digit and then up to 127 of those, dots, - or _; not '{text}'"
+                "a template or a snapshot is called name or name:tag, each a letter or digit and \
+                 then up to 127 of those, dots, - or _; not '{text}'"
             )));
         }
         Ok(Self { name: name.into(), tag: tag.map(Into::into) })
@@ -100,6 +101,7 @@ fn is_plain(part: &str) -> bool {
 fn not_found(name: &str) -> Error {
     let stock = guest_image::STOCK.map(|stock| stock.name).join(", ");
     Error::NotFound(format!(
-        "template '{name}' not found; this server has: {stock}, and the team's templates and snapshots"
+        "template '{name}' not found; this server has: {stock}, and the team's templates and \
+         snapshots"
     ))
 }

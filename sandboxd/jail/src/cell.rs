@@ -1,8 +1,9 @@
 //! Jails for browsers. Unlike a slot, a *cell* is built when it is needed and never reused, and its
-//! first process may start others. It has a uid, a cgroup, a read-only root, and loopback as its only
-//! network.
+//! first process may start others. It has a uid, a cgroup, a read-only root, and loopback as its
+//! only network.
 //!
-//! It has no seccomp filter: Chromium builds its own sandbox from namespaces, and filters its renderers.
+//! It has no seccomp filter: Chromium builds its own sandbox from namespaces, and filters its
+//! renderers.
 
 use std::collections::BTreeSet;
 use std::fs;

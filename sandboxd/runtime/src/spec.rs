@@ -55,7 +55,8 @@ pub(crate) fn launch<'a>(
         },
         // A full overlay is a little larger than its disk, and a full snapshot than its memory.
         max_file_bytes: largest + largest / 64 + (64 << 20),
-        // A mapped guest has no use for them, and each rounds some small buffer of the VMM up to 2 MiB.
+        // A mapped guest has no use for them, and each rounds some small buffer of the VMM up to 2
+        // MiB.
         huge_pages: template.manifest.memory == Memory::Copy,
     })
 }

@@ -40,7 +40,8 @@ impl Vm {
         self.watching(self.monitor.resume(&self.jailed)).await.context("resuming the VM")
     }
 
-    /// Writes a paused VM's state to the slot's state folder. Memory that lies in a file is left out.
+    /// Writes a paused VM's state to the slot's state folder. Memory that lies in a file is left
+    /// out.
     pub async fn save(&self) -> Result<()> {
         let folder = crate::spec::in_slot(crate::BootFiles::STATE);
         self.watching(self.monitor.save(&self.jailed, &folder)).await.context("saving the VM")

@@ -96,15 +96,25 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn a_map_reads_back(places in prop::collection::btree_map(0..40_u32, prop::option::of((0..2_u32, 0..2_u32)), 0..40)) {
-            let place = |page, stored: Option<(u32, u32)>| stored.map_or(Place::Zeros, |(pack, shift)| Place::Stored { pack, slot: page + shift });
-            let pages: BTreeMap<_, _> = places.into_iter().map(|(page, stored)| (page, place(page, stored))).collect();
+        fn a_map_reads_back(
+            places in prop::collection::btree_map(0..40_u32, prop::option::of((0..2_u32, 0..2_u32)), 0..40),
+        ) {
+            let place = |page, stored: Option<(u32, u32)>| {
+                stored.map_or(Place::Zeros, |(pack, shift)| Place::Stored {
+                    pack,
+                    slot: page + shift,
+                })
+            };
+            let pages: BTreeMap<_, _> =
+                places.into_iter().map(|(page, stored)| (page, place(page, stored))).collect();
             let map = PageMap::decode(&PageMap::of(&pages).encode(), 40, 2).unwrap();
             prop_assert_eq!(map.pages().collect::<BTreeMap<_, _>>(), pages);
         }
 
         #[test]
-        fn whatever_is_accepted_stays_inside_the_guest(fields in prop::collection::vec(prop_oneof![0..9_u32, Just(u32::MAX)], 0..9)) {
+        fn whatever_is_accepted_stays_inside_the_guest(
+            fields in prop::collection::vec(prop_oneof![0..9_u32, Just(u32::MAX)], 0..9),
+        ) {
             let bytes: Vec<_> = fields.into_iter().flat_map(u32::to_le_bytes).collect();
             if let Ok(map) = PageMap::decode(&bytes, 10, 3) {
                 prop_assert!(map.pages().all(|(page, _)| page < 10));

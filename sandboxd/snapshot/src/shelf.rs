@@ -185,7 +185,8 @@ impl Shelf {
                 }
                 Ok(())
             };
-            // Opening it counts as a use, so a pack that fails doesn't hold up the others next time.
+            // Opening it counts as a use, so a pack that fails doesn't hold up the others next
+            // time.
             compress().with_context(|| format!("compressing {}", pack.path.display()))?;
         }
         Ok(())

@@ -23,7 +23,8 @@ pub(crate) const PAGE_MAP: &str = "memory.map";
 pub(crate) const DEVICES: &str = "devices";
 pub(crate) const DISK: &str = "disk";
 
-/// In an error's chain, this says that the fault lies with a snapshot, which has been left as it is.
+/// In an error's chain, this says that the fault lies with a snapshot, which has been left as it
+/// is.
 #[derive(Debug, thiserror::Error)]
 pub enum Refused {
     #[error("snapshot {0} is damaged")]

@@ -276,23 +276,37 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 30, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1), cases: 30, ..Default::default()
+    })]
 
     #[test]
-    fn whatever_is_deleted_in_any_order_the_rest_stays_whole_and_nothing_is_left(steps in prop::collection::vec(step(), 0..50)) {
+    fn whatever_is_deleted_in_any_order_the_rest_stays_whole_and_nothing_is_left(
+        steps in prop::collection::vec(step(), 0..50),
+    ) {
         let (mut host, mut guests, mut rows) = (Host::new(), vec![Guest::default()], Vec::new());
         for step in steps {
             match step {
-                Step::Write(who, pages, clusters) => who.get_mut(&mut guests).write(pages, &clusters),
+                Step::Write(who, pages, clusters) => {
+                    who.get_mut(&mut guests).write(pages, &clusters)
+                }
                 Step::Save(who) => {
                     let guest = who.get_mut(&mut guests);
                     rows.push((host.save(guest).id.clone(), guest.changes()));
                 }
                 Step::SaveAndDie(who, is_whole) => {
                     let draft = host.draft(who.get(&guests));
-                    if is_whole { drop(draft.commit().unwrap()) } else { std::mem::forget(draft) }
+                    if is_whole {
+                        drop(draft.commit().unwrap())
+                    } else {
+                        std::mem::forget(draft)
+                    }
                     host.restart();
-                    for held in guests.iter_mut().flat_map(|guest| [&mut guest.parent, &mut guest.mapped]).flatten() {
+                    for held in guests
+                        .iter_mut()
+                        .flat_map(|guest| [&mut guest.parent, &mut guest.mapped])
+                        .flatten()
+                    {
                         *held = host.shelf.get(&held.id).unwrap();
                     }
                 }
@@ -301,8 +315,12 @@ proptest! {
                     guests.push(Guest::restore(&host.shelf.get(id).unwrap(), is_shared).unwrap());
                     prop_assert_eq!(&guests[guests.len() - 1].changes(), changes);
                 }
-                Step::Kill(who) if guests.len() > 1 => drop(guests.swap_remove(who.index(guests.len()))),
-                Step::Delete(which) if !rows.is_empty() => drop(rows.swap_remove(which.index(rows.len()))),
+                Step::Kill(who) if guests.len() > 1 => {
+                    drop(guests.swap_remove(who.index(guests.len())))
+                }
+                Step::Delete(which) if !rows.is_empty() => {
+                    drop(rows.swap_remove(which.index(rows.len())))
+                }
                 Step::Compress => host.shelf.compress(Duration::ZERO).unwrap(),
                 _ => {}
             }
@@ -310,7 +328,10 @@ proptest! {
         }
         drop(guests);
         while let Some((id, changes)) = rows.pop() {
-            prop_assert_eq!(Guest::restore(&host.shelf.get(&id).unwrap(), false).unwrap().changes(), changes);
+            prop_assert_eq!(
+                Guest::restore(&host.shelf.get(&id).unwrap(), false).unwrap().changes(),
+                changes
+            );
             host.collect(|id| rows.iter().any(|row| row.0 == *id));
         }
         host.collect(|_| false);

@@ -71,8 +71,8 @@ impl WorkingSet {
         self.files.values().flatten().map(|pages| (pages.end - pages.start) * PAGE).sum()
     }
 
-    /// Starts reading one file's pages from `path`, and no others, into the page cache. They are then charged to
-    /// this process, and not to whichever sandbox would have touched them first.
+    /// Starts reading one file's pages from `path`, and no others, into the page cache. They are
+    /// then charged to this process, and not to whichever sandbox would have touched them first.
     pub fn read_ahead(&self, name: &str, path: &Path) -> io::Result<()> {
         if let Some(ranges) = self.files.get(name) {
             let file = File::open(path)?;

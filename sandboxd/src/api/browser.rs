@@ -55,9 +55,11 @@ pub async fn open(
     }
     let record = sandbox.record();
     let url = url(&origin, &record);
-    Ok(Json(
-        json!({"cdpUrl": websocket(&url), "httpUrl": url, "dedicated": record.lifecycle.own_browser}),
-    ))
+    Ok(Json(json!({
+        "cdpUrl": websocket(&url),
+        "httpUrl": url,
+        "dedicated": record.lifecycle.own_browser,
+    })))
 }
 
 pub async fn forward(

@@ -54,7 +54,14 @@ pub async fn create(
         free_disk_mib: body.min_free_disk_mb,
     };
     let BuildRecord { id, name, tags, .. } = app.engine.new_build(&team, new).await?;
-    let view = json!({"templateID": name, "buildID": id, "public": false, "names": [name], "aliases": [name], "tags": tags});
+    let view = json!({
+        "templateID": name,
+        "buildID": id,
+        "public": false,
+        "names": [name],
+        "aliases": [name],
+        "tags": tags,
+    });
     Ok((StatusCode::ACCEPTED, Json(view)))
 }
 
@@ -118,7 +125,11 @@ pub async fn status(
         "logEntries": entries(&lines),
     });
     if let Some(message) = build.reason {
-        view["reason"] = json!({"message": message, "step": build.failed_step.unwrap_or("base".into()), "logEntries": []});
+        view["reason"] = json!({
+            "message": message,
+            "step": build.failed_step.unwrap_or("base".into()),
+            "logEntries": [],
+        });
     }
     Ok(Json(view))
 }
@@ -153,6 +164,13 @@ async fn find(
 }
 
 fn entries(lines: &[LogLine]) -> Value {
-    let entry = |line: &LogLine| json!({"timestamp": line.at, "level": LEVELS.get(usize::from(line.level)), "step": line.step, "message": line.message});
+    let entry = |line: &LogLine| {
+        json!({
+            "timestamp": line.at,
+            "level": LEVELS.get(usize::from(line.level)),
+            "step": line.step,
+            "message": line.message,
+        })
+    };
     lines.iter().map(entry).collect()
 }

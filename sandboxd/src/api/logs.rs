@@ -120,5 +120,10 @@ fn time(entry: &JournalEntry) -> Timestamp {
 }
 
 fn view(entry: &JournalEntry) -> Value {
-    json!({"timestamp": time(entry), "level": entry.level, "message": entry.message, "fields": entry.fields})
+    json!({
+        "timestamp": time(entry),
+        "level": entry.level,
+        "message": entry.message,
+        "fields": entry.fields,
+    })
 }

@@ -31,7 +31,8 @@ impl NetworkRequest {
                 || mask.replace("${PORT}", "80").parse::<Authority>().is_err())
         {
             let message = format!(
-                "maskRequestHost must be a host with an optional port, such as localhost:${{PORT}}, not '{mask}'"
+                "maskRequestHost must be a host with an optional port, such as \
+                 localhost:${{PORT}}, not '{mask}'"
             );
             return Err(ApiError::bad_request(message));
         }

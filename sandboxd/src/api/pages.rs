@@ -8,9 +8,9 @@ use super::ApiError;
 use super::extract::Id;
 
 /// With trusted types and no policy for them, no text can be parsed as HTML.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; \
-    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
-    require-trusted-types-for 'script'; trusted-types 'none'";
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
+    img-src 'self' data:; connect-src 'self'; base-uri 'none'; form-action 'none'; \
+    frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
 macro_rules! dashboard {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../dashboard/", $name)))),*] };

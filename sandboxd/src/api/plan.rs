@@ -61,7 +61,8 @@ impl PlanRequest {
             }
             Some(Registry::Aws {}) => {
                 return Err(ApiError::unsupported(
-                    "AWS keys for a registry (pass the user AWS and the output of `aws ecr get-login-password`)",
+                    "AWS keys for a registry (pass the user AWS and the output of `aws ecr \
+                     get-login-password`)",
                 ));
             }
         };

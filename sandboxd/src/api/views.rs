@@ -139,7 +139,10 @@ impl Detail {
             access: Access::of(record, domain),
             allow_internet_access: settings.allow_internet_access,
             network,
-            lifecycle: json!({"onTimeout": record.lifecycle.auto_pause.map_or("kill", |_| "pause"), "autoResume": record.lifecycle.auto_resume}),
+            lifecycle: json!({
+                "onTimeout": record.lifecycle.auto_pause.map_or("kill", |_| "pause"),
+                "autoResume": record.lifecycle.auto_resume,
+            }),
         }
     }
 }

@@ -151,7 +151,8 @@ pub async fn open(request: RequestBuilder) -> Result<Response> {
             let origin = url.origin().ascii_serialization();
             let why = anyhow!(error).root_cause().to_string();
             anyhow!(
-                "no daemon answers at {origin} ({why}); start it with `sandboxd serve`, or correct SANDBOXD_URL"
+                "no daemon answers at {origin} ({why}); start it with `sandboxd serve`, or \
+                 correct SANDBOXD_URL"
             )
         }
         _ => anyhow!(error.without_url()).context("calling the daemon"),

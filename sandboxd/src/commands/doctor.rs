@@ -90,7 +90,8 @@ pub fn run(options: &HostOptions) -> Result<ExitCode> {
     report.required("runtime", selection);
     if is_emulated {
         println!(
-            "\nEmulation is for development: it is slow, and QEMU does not count it as a security boundary."
+            "\nEmulation is for development: it is slow, and QEMU does not count it as a security \
+             boundary."
         );
     }
     Ok(if report.failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })

@@ -37,7 +37,8 @@ impl Env {
         } else {
             variables.extend(URLS.map(|name| (name, url.clone())));
         }
-        // Without the domain, E2B's clients would send to E2B's cloud whatever has no URL of its own.
+        // Without the domain, E2B's clients would send to E2B's cloud whatever has no URL of its
+        // own.
         variables.extend([
             ("E2B_DOMAIN", endpoint.domain),
             ("E2B_API_KEY", key.clone()),

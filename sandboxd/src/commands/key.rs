@@ -76,7 +76,14 @@ impl Verb {
                         key.team,
                     ]
                 });
-                let view = |[id, key, created, team]: [String; 4]| json!({"id": id, "key": key, "createdAt": created, "team": team});
+                let view = |[id, key, created, team]: [String; 4]| {
+                    json!({
+                        "id": id,
+                        "key": key,
+                        "createdAt": created,
+                        "team": team,
+                    })
+                };
                 match json {
                     true => print::json(&rows.map(view).collect::<Vec<_>>())?,
                     false => print::table(["ID", "KEY", "CREATED", "TEAM"], rows)?,

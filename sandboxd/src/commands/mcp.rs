@@ -13,7 +13,8 @@ use crate::mcp::{self, Settings};
 pub struct Mcp {
     #[command(flatten)]
     settings: Settings,
-    /// Serve HTTP there, not stdio. Each /mcp/<name> has its own sandbox, and takes an API key as a bearer token
+    /// Serve HTTP there, not stdio. Each /mcp/<name> has its own sandbox, and takes an API key as a
+    /// bearer token
     #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["name", "sandbox"])]
     http: Option<SocketAddr>,
     /// Keep the sandbox when the client leaves, and find it again by this name

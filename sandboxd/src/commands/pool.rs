@@ -105,7 +105,8 @@ impl Report {
         let Usage { snapshots, stored_bytes, unshared_bytes, compressed_packs } = self.snapshots;
         writeln!(
             out,
-            "{snapshots} snapshots take {} of disk; sharing and {compressed_packs} compressed packs save {}",
+            "{snapshots} snapshots take {} of disk; sharing and {compressed_packs} compressed \
+             packs save {}",
             mib(stored_bytes),
             mib(unshared_bytes.saturating_sub(stored_bytes))
         )?;

@@ -25,7 +25,8 @@ pub struct Serve {
     /// The address and port of the API and the proxy [default: 127.0.0.1:3000]
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<SocketAddr>,
-    /// On SIGINT or SIGTERM, leave sandboxes running for the next start to adopt, and don't pause them
+    /// On SIGINT or SIGTERM, leave sandboxes running for the next start to adopt, and don't pause
+    /// them
     #[arg(long)]
     keep_sandboxes: bool,
     /// Build the stock templates anew. Sandboxes and snapshots keep the build that they have
@@ -52,7 +53,8 @@ impl Serve {
         tracing::info!("using {selection}");
         if selection.is_emulated() {
             tracing::warn!(
-                "emulation is for development: it is slow, and QEMU does not count it as a security boundary"
+                "emulation is for development: it is slow, and QEMU does not count it as a \
+                 security boundary"
             );
         }
         let runtime = selection.open(selection.bundle(&config.cache(), &config.debian())?)?;

@@ -115,7 +115,8 @@ impl<'a, 'text> Translator<'a, 'text> {
                 };
                 if let Some(source) = sources.iter().find(is_special) {
                     bail!(
-                        "downloading or unpacking {source} is not supported; use RUN, after a COPY if need be"
+                        "downloading or unpacking {source} is not supported; use RUN, after a \
+                         COPY if need be"
                     );
                 }
                 ("COPY", self.copy(&it.options, &it.dest)?)
@@ -136,7 +137,8 @@ impl<'a, 'text> Translator<'a, 'text> {
             Instruction::From(it) => {
                 ensure!(
                     self.out.from.is_empty(),
-                    "a build in several stages is not supported; build it with Docker, and start from that image"
+                    "a build in several stages is not supported; build it with Docker, and start \
+                     from that image"
                 );
                 let [platform] = self.flags(&it.options, ["platform"])?;
                 let platform = self.evaluate(&platform)?;

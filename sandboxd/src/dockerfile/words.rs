@@ -49,8 +49,8 @@ pub fn join_lines(text: &str, escape: char) -> String {
     lines.map(|(_, line)| line.trim_end().strip_suffix(escape).unwrap_or(line)).collect()
 }
 
-/// The parser sees a here-document only right after RUN, so its marker is repeated there. Lines keep
-/// their numbers, and lose their carriage returns.
+/// The parser sees a here-document only right after RUN, so its marker is repeated there. Lines
+/// keep their numbers, and lose their carriage returns.
 pub fn announce_here_documents(text: &str) -> String {
     let announce = |line: &str| {
         let (_, command) = line

@@ -106,7 +106,12 @@ impl Tab {
 
     async fn perform(&mut self, order: &Order) -> Result<String> {
         let script = format!("({PAGE_JS})({})", json!(order));
-        let params = json!({"expression": script, "awaitPromise": true, "returnByValue": true, "userGesture": true});
+        let params = json!({
+            "expression": script,
+            "awaitPromise": true,
+            "returnByValue": true,
+            "userGesture": true,
+        });
         let result = &self.call("Runtime.evaluate", params).await?["result"];
         Ok(clip(result["value"].as_str().unwrap_or(text(&result["description"]))))
     }
@@ -119,7 +124,8 @@ impl Tab {
         match self.call("Page.navigate", json!({"url": full})).await?["errorText"].as_str() {
             None => Ok(()),
             Some(why) if why.contains("SOCKS") => bail!(
-                "{url} did not open: nothing listens there, or the sandbox's network rules forbid it"
+                "{url} did not open: nothing listens there, or the sandbox's network rules forbid \
+                 it"
             ),
             Some(why) => bail!("{url} did not open: {why}"),
         }

@@ -81,7 +81,8 @@ pub fn image(data: &[u8]) -> ContentBlock {
     match image_type(data).filter(|kind| data.len() <= MAX_IMAGE_BYTES && is_sound(kind, data)) {
         Some(kind) => ContentBlock::image(BASE64_STANDARD.encode(data), kind),
         None => ContentBlock::text(format!(
-            "[An image was left out: it is damaged, or over {MAX_IMAGE_BYTES} bytes or {MAX_SIDE} pixels.]"
+            "[An image was left out: it is damaged, or over {MAX_IMAGE_BYTES} bytes or {MAX_SIDE} \
+             pixels.]"
         )),
     }
 }
@@ -107,7 +108,9 @@ mod tests {
             all.as_bytes().chunks(size).for_each(|chunk| capture.add(chunk));
             let wanted = match all.len().saturating_sub(MAX_TEXT_BYTES) {
                 0 => all,
-                cut => format!("{}\n[{cut} bytes left out]\n{}", &all[..MIDDLE], &all[MIDDLE + cut..]),
+                cut => {
+                    format!("{}\n[{cut} bytes left out]\n{}", &all[..MIDDLE], &all[MIDDLE + cut..])
+                }
             };
             prop_assert_eq!(capture.text(), wanted);
         }

@@ -38,7 +38,8 @@ pub async fn forward(app: &App, target: Target, request: Request) -> Response {
     {
         let given = request.headers().get(TRAFFIC_TOKEN);
         if !given.is_some_and(|given| secrets_match(given.as_bytes(), token.as_bytes())) {
-            let message = "this sandbox needs its traffic access token in the E2B-Traffic-Access-Token header";
+            let message = "this sandbox needs its traffic access token in the \
+                E2B-Traffic-Access-Token header";
             return refuse(request, ApiError::new(StatusCode::FORBIDDEN, message))
                 .await
                 .into_response();

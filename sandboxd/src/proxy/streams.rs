@@ -82,7 +82,10 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn the_edges_of_frames_are_found_in_any_chunking(lengths in prop::collection::vec(0..20_u8, 0..9), size in 1..30_usize) {
+        fn the_edges_of_frames_are_found_in_any_chunking(
+            lengths in prop::collection::vec(0..20_u8, 0..9),
+            size in 1..30_usize,
+        ) {
             let (mut wire, mut edges) = (Vec::new(), Vec::new());
             for length in lengths {
                 wire.extend([0, 0, 0, 0, length].into_iter().chain(0..length));

@@ -154,9 +154,17 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn a_sandboxs_host_is_read_in_any_case_and_at_any_port(port in 1..=u16::MAX, id in "[a-zA-Z0-9]{1,30}", end in "\\.?(:443)?") {
-            let target = Target::from_host(&format!("{port}-{id}.SBX.localhost{end}"), DOMAIN).unwrap();
-            prop_assert_eq!(target, Some(Target { id: id.to_lowercase(), port, on_api_host: false }));
+        fn a_sandboxs_host_is_read_in_any_case_and_at_any_port(
+            port in 1..=u16::MAX,
+            id in "[a-zA-Z0-9]{1,30}",
+            end in "\\.?(:443)?",
+        ) {
+            let target =
+                Target::from_host(&format!("{port}-{id}.SBX.localhost{end}"), DOMAIN).unwrap();
+            prop_assert_eq!(
+                target,
+                Some(Target { id: id.to_lowercase(), port, on_api_host: false })
+            );
         }
     }
 }

@@ -24,8 +24,9 @@ impl Store {
 
     /// The file or the snapshot must be synced before this.
     pub async fn cache(&self, team: &TeamId, key: &str, id: &str, bytes: u64) -> Result<()> {
-        let sql = "INSERT INTO build_cache (team_id, key, id, bytes, used_at) VALUES ($1, $2, $3, $4, $5) \
-            ON CONFLICT (team_id, key) DO UPDATE SET id = $3, bytes = $4, used_at = $5";
+        let sql = "INSERT INTO build_cache (team_id, key, id, bytes, used_at) \
+            VALUES ($1, $2, $3, $4, $5) ON CONFLICT (team_id, key) \
+            DO UPDATE SET id = $3, bytes = $4, used_at = $5";
         sqlx::query(sql)
             .bind(team)
             .bind(key)
@@ -40,7 +41,8 @@ impl Store {
     /// Leaves each team what it has used last, up to so many bytes. Returns the ids that are left.
     pub async fn trim_cache(&self, used_since: Timestamp, bytes: u64) -> Result<HashSet<String>> {
         let sql = "DELETE FROM build_cache WHERE used_at < $1 OR id IN (SELECT id FROM \
-            (SELECT id, SUM(bytes) OVER (PARTITION BY team_id ORDER BY used_at DESC) AS total FROM build_cache) AS sums WHERE total > $2)";
+            (SELECT id, SUM(bytes) OVER (PARTITION BY team_id \
+            ORDER BY used_at DESC) AS total FROM build_cache) AS sums WHERE total > $2)";
         sqlx::query(sql)
             .bind(used_since.as_microsecond())
             .bind(i64::try_from(bytes)?)

@@ -34,15 +34,18 @@ impl Store {
         for batch in lines.chunks(100) {
             let mut transaction = self.quick.begin().await?;
             for line in batch {
-                sqlx::query("INSERT INTO build_logs (build_id, number, at, level, step, message) SELECT id, $2, $3, $4, $5, $6 FROM builds WHERE id = $1")
-                    .bind(build_id)
-                    .bind(line.number)
-                    .bind(line.at.as_microsecond())
-                    .bind(line.level)
-                    .bind(&line.step)
-                    .bind(&line.message)
-                    .execute(&mut *transaction)
-                    .await?;
+                sqlx::query(
+                    "INSERT INTO build_logs (build_id, number, at, level, step, message) \
+                    SELECT id, $2, $3, $4, $5, $6 FROM builds WHERE id = $1",
+                )
+                .bind(build_id)
+                .bind(line.number)
+                .bind(line.at.as_microsecond())
+                .bind(line.level)
+                .bind(&line.step)
+                .bind(&line.message)
+                .execute(&mut *transaction)
+                .await?;
             }
             transaction.commit().await?;
         }
@@ -51,9 +54,11 @@ impl Store {
 
     pub async fn log_lines(&self, build_id: &str, query: LogQuery) -> Result<Vec<LogLine>> {
         let sql = if query.is_backward {
-            "SELECT * FROM build_logs WHERE build_id = $1 AND level >= $2 AND at <= COALESCE($3, at) ORDER BY number DESC LIMIT $4 OFFSET $5"
+            "SELECT * FROM build_logs WHERE build_id = $1 AND level >= $2 \
+             AND at <= COALESCE($3, at) ORDER BY number DESC LIMIT $4 OFFSET $5"
         } else {
-            "SELECT * FROM build_logs WHERE build_id = $1 AND level >= $2 AND at >= COALESCE($3, at) ORDER BY number LIMIT $4 OFFSET $5"
+            "SELECT * FROM build_logs WHERE build_id = $1 AND level >= $2 \
+             AND at >= COALESCE($3, at) ORDER BY number LIMIT $4 OFFSET $5"
         };
         let rows = sqlx::query(sql)
             .bind(build_id)

@@ -51,13 +51,15 @@ impl Store {
     pub async fn add_build(&self, build: &BuildRecord) -> Result<()> {
         let mut transaction = self.durable.begin().await?;
         for sql in [
-            "INSERT INTO user_templates (team_id, name, created_at, build_count) VALUES ($1, $2, $3, 1) \
-             ON CONFLICT (team_id, name) DO UPDATE SET build_count = user_templates.build_count + 1",
-            "INSERT INTO builds (team_id, name, created_at, id, status, cpus, memory_mib, disk_mib, tags) \
-             VALUES ($1, $2, $3, $4, 'waiting', $5, $6, $7, $8)",
+            "INSERT INTO user_templates (team_id, name, created_at, build_count) \
+             VALUES ($1, $2, $3, 1) ON CONFLICT (team_id, name) \
+             DO UPDATE SET build_count = user_templates.build_count + 1",
+            "INSERT INTO builds (team_id, name, created_at, id, status, cpus, memory_mib, \
+             disk_mib, tags) VALUES ($1, $2, $3, $4, 'waiting', $5, $6, $7, $8)",
             "DELETE FROM builds WHERE team_id = $1 AND name = $2 AND status <> 'building' \
              AND id NOT IN (SELECT build_id FROM template_tags WHERE team_id = $1 AND name = $2) \
-             AND id NOT IN (SELECT id FROM builds WHERE team_id = $1 AND name = $2 ORDER BY created_at DESC LIMIT $9)",
+             AND id NOT IN (SELECT id FROM builds WHERE team_id = $1 AND name = $2 \
+             ORDER BY created_at DESC LIMIT $9)",
         ] {
             sqlx::query(sql)
                 .bind(&build.team)
@@ -92,7 +94,8 @@ impl Store {
     /// Newest first.
     pub async fn builds(&self, team: &TeamId, name: &str) -> Result<Vec<BuildRecord>> {
         let query = sqlx::query(
-            "SELECT * FROM builds WHERE team_id = $1 AND name = $2 ORDER BY created_at DESC, id DESC",
+            "SELECT * FROM builds WHERE team_id = $1 AND name = $2 \
+             ORDER BY created_at DESC, id DESC",
         );
         query.bind(team).bind(name).fetch_all(&self.readers).await?.iter().map(decode).collect()
     }
@@ -113,13 +116,16 @@ impl Store {
         fingerprint: &str,
     ) -> Result<()> {
         let (mut transaction, at) = (self.durable.begin().await?, now().as_microsecond());
-        sqlx::query("UPDATE builds SET status = 'ready', folder = $2, fingerprint = $3, finished_at = $4 WHERE id = $1")
-            .bind(&build.id)
-            .bind(folder)
-            .bind(fingerprint)
-            .bind(at)
-            .execute(&mut *transaction)
-            .await?;
+        sqlx::query(
+            "UPDATE builds SET status = 'ready', folder = $2, fingerprint = $3, \
+            finished_at = $4 WHERE id = $1",
+        )
+        .bind(&build.id)
+        .bind(folder)
+        .bind(fingerprint)
+        .bind(at)
+        .execute(&mut *transaction)
+        .await?;
         for tag in &build.tags {
             sqlx::query(
                 "INSERT INTO template_tags (team_id, name, tag, build_id, created_at) \
@@ -139,9 +145,9 @@ impl Store {
 
     /// With no id, every build that is under way. Its step is the one that it last logged.
     pub async fn fail_builds(&self, id: Option<&str>, reason: &str) -> Result<()> {
-        let sql = "UPDATE builds SET status = 'error', reason = $2, finished_at = $3, failed_step = \
-            (SELECT step FROM build_logs WHERE build_id = builds.id ORDER BY number DESC LIMIT 1) \
-            WHERE status = 'building' AND id = COALESCE($1, id)";
+        let sql = "UPDATE builds SET status = 'error', reason = $2, finished_at = $3, \
+            failed_step = (SELECT step FROM build_logs WHERE build_id = builds.id \
+            ORDER BY number DESC LIMIT 1) WHERE status = 'building' AND id = COALESCE($1, id)";
         sqlx::query(sql)
             .bind(id)
             .bind(reason)

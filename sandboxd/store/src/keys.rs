@@ -39,12 +39,15 @@ impl Store {
     /// Gives `key` to the team of that name, which is created if it is new.
     pub async fn add_key(&self, team: &str, key: &str) -> Result<()> {
         let mut transaction = self.durable.begin().await?;
-        sqlx::query("INSERT INTO teams (id, name, created_at) VALUES ($1, $2, $3) ON CONFLICT (name) DO NOTHING")
-            .bind(uuid::Uuid::new_v4().to_string())
-            .bind(team)
-            .bind(now().as_microsecond())
-            .execute(&mut *transaction)
-            .await?;
+        sqlx::query(
+            "INSERT INTO teams (id, name, created_at) VALUES ($1, $2, $3) \
+            ON CONFLICT (name) DO NOTHING",
+        )
+        .bind(uuid::Uuid::new_v4().to_string())
+        .bind(team)
+        .bind(now().as_microsecond())
+        .execute(&mut *transaction)
+        .await?;
         sqlx::query(
             "INSERT INTO api_keys (id, team_id, hash, suffix, created_at) \
              SELECT $1, id, $2, $3, $4 FROM teams WHERE name = $5",

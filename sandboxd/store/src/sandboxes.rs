@@ -32,11 +32,12 @@ pub struct Filter {
 
 impl Store {
     pub async fn insert_sandbox(&self, record: &SandboxRecord) -> Result<()> {
-        let sql = "INSERT INTO sandboxes (id, build_id, hypervisor, envd_version, disk_mib, slot, lease, \
-            network, lifecycle, snapshot_id, snapshot_is_own, snapshot_is_mapped, paused, started_at, \
-            end_at, team_id, template_id, cpus, memory_mib, access_token, traffic_token, metadata, env, \
-            idempotency_key, request_digest, birth) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, \
-            $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25, $26)";
+        let sql = "INSERT INTO sandboxes (id, build_id, hypervisor, envd_version, disk_mib, slot, \
+            lease, network, lifecycle, snapshot_id, snapshot_is_own, snapshot_is_mapped, paused, \
+            started_at, end_at, team_id, template_id, cpus, memory_mib, access_token, \
+            traffic_token, metadata, env, idempotency_key, request_digest, birth) \
+            VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, \
+            $18, $19, $20, $21, $22, $23, $24, $25, $26)";
         bind_state(sql, record)
             .bind(&record.team)
             .bind(&record.template_id)
@@ -56,9 +57,10 @@ impl Store {
 
     /// Saves the fields that change in a sandbox's life.
     pub async fn update_sandbox(&self, record: &SandboxRecord) -> Result<()> {
-        let sql = "UPDATE sandboxes SET build_id = $2, hypervisor = $3, envd_version = $4, disk_mib = $5, \
-            slot = $6, lease = $7, network = $8, lifecycle = $9, snapshot_id = $10, snapshot_is_own = $11, \
-            snapshot_is_mapped = $12, paused = $13, started_at = $14, end_at = $15 WHERE id = $1";
+        let sql = "UPDATE sandboxes SET build_id = $2, hypervisor = $3, envd_version = $4, \
+            disk_mib = $5, slot = $6, lease = $7, network = $8, lifecycle = $9, \
+            snapshot_id = $10, snapshot_is_own = $11, snapshot_is_mapped = $12, paused = $13, \
+            started_at = $14, end_at = $15 WHERE id = $1";
         bind_state(sql, record).execute(self.writer_for(record)).await?;
         Ok(())
     }
@@ -66,8 +68,9 @@ impl Store {
     /// The first reason stays. Its secrets go, and its hold on a snapshot.
     pub async fn end_sandbox(&self, record: &SandboxRecord, reason: &str) -> Result<()> {
         sqlx::query(
-            "UPDATE sandboxes SET ended_at = $2, end_reason = $3, access_token = NULL, traffic_token = NULL, \
-             env = '{}', snapshot_id = NULL, paused = NULL WHERE id = $1 AND ended_at IS NULL",
+            "UPDATE sandboxes SET ended_at = $2, end_reason = $3, access_token = NULL, \
+             traffic_token = NULL, env = '{}', snapshot_id = NULL, paused = NULL WHERE id = $1 \
+             AND ended_at IS NULL",
         )
         .bind(&record.id)
         .bind(now().as_microsecond())
@@ -90,7 +93,8 @@ impl Store {
     pub async fn forget_ended(&self, time: Timestamp, most: u32) -> Result<()> {
         sqlx::query(
             "DELETE FROM sandboxes WHERE ended_at < $1 OR ended_at <= \
-             (SELECT ended_at FROM sandboxes WHERE ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT 1 OFFSET $2)",
+             (SELECT ended_at FROM sandboxes WHERE ended_at IS NOT NULL \
+             ORDER BY ended_at DESC LIMIT 1 OFFSET $2)",
         )
         .bind(time.as_microsecond())
         .bind(most)
@@ -112,11 +116,14 @@ impl Store {
         team: &TeamId,
         idempotency_key: &str,
     ) -> Result<Option<SandboxRecord>> {
-        let row = sqlx::query("SELECT * FROM sandboxes WHERE team_id = $1 AND idempotency_key = $2 AND ended_at IS NULL")
-            .bind(team)
-            .bind(idempotency_key)
-            .fetch_optional(&self.readers)
-            .await?;
+        let row = sqlx::query(
+            "SELECT * FROM sandboxes WHERE team_id = $1 \
+            AND idempotency_key = $2 AND ended_at IS NULL",
+        )
+        .bind(team)
+        .bind(idempotency_key)
+        .fetch_optional(&self.readers)
+        .await?;
         row.as_ref().map(decode).transpose()
     }
 

@@ -43,9 +43,11 @@ impl Store {
     /// The snapshot's files must be synced before this. It takes the name from any that has it.
     pub async fn name_snapshot(&self, named: &NamedSnapshot) -> Result<()> {
         sqlx::query(
-            "INSERT INTO snapshot_names (team_id, name, tag, snapshot_id, build_id, sandbox_id, env, created_at) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (team_id, name, tag) DO UPDATE \
-             SET snapshot_id = $4, build_id = $5, sandbox_id = $6, env = $7, created_at = $8",
+            "INSERT INTO snapshot_names (team_id, name, tag, snapshot_id, build_id, sandbox_id, \
+             env, created_at) VALUES ($1, $2, $3, $4, $5, $6, $7, $8) \
+             ON CONFLICT (team_id, name, tag) \
+             DO UPDATE SET snapshot_id = $4, build_id = $5, sandbox_id = $6, env = $7, \
+             created_at = $8",
         )
         .bind(&named.team)
         .bind(&named.name)
@@ -67,7 +69,8 @@ impl Store {
         name: &str,
         tag: Option<&str>,
     ) -> Result<bool> {
-        let sql = "DELETE FROM snapshot_names WHERE team_id = $1 AND name = $2 AND tag = COALESCE($3, tag)";
+        let sql = "DELETE FROM snapshot_names WHERE team_id = $1 AND name = $2 \
+            AND tag = COALESCE($3, tag)";
         Ok(sqlx::query(sql)
             .bind(team)
             .bind(name)
@@ -107,19 +110,24 @@ impl Store {
     /// A team's named snapshots and paused sandboxes, together.
     pub async fn count_stored(&self, team: &TeamId) -> Result<u32> {
         let sql = "SELECT (SELECT COUNT(*) FROM snapshot_names WHERE team_id = $1) + \
-            (SELECT COUNT(*) FROM sandboxes WHERE team_id = $1 AND ended_at IS NULL AND paused IS NOT NULL)";
+            (SELECT COUNT(*) FROM sandboxes WHERE team_id = $1 AND ended_at IS NULL \
+            AND paused IS NOT NULL)";
         Ok(sqlx::query_scalar(sql).bind(team).fetch_one(&self.readers).await?)
     }
 
     pub async fn snapshots_in_use(&self) -> Result<HashSet<String>> {
-        self.ids("SELECT snapshot_id FROM snapshot_names UNION SELECT snapshot_id FROM sandboxes WHERE snapshot_id IS NOT NULL \
-            UNION SELECT id FROM build_cache").await
+        self.ids(
+            "SELECT snapshot_id FROM snapshot_names UNION SELECT snapshot_id FROM sandboxes \
+            WHERE snapshot_id IS NOT NULL UNION SELECT id FROM build_cache",
+        )
+        .await
     }
 
     /// Those that a sandbox or a snapshot differs from.
     pub async fn builds_needed(&self) -> Result<HashSet<String>> {
         self.ids(
-            "SELECT build_id FROM snapshot_names UNION SELECT build_id FROM sandboxes WHERE ended_at IS NULL",
+            "SELECT build_id FROM snapshot_names UNION SELECT build_id FROM sandboxes \
+             WHERE ended_at IS NULL",
         )
         .await
     }

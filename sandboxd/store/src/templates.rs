@@ -1,4 +1,5 @@
-//! *Baked* templates, which the daemon builds by itself: the stock ones, and any one in another size.
+//! *Baked* templates, which the daemon builds by itself: the stock ones, and any one in another
+//! size.
 
 use anyhow::Result;
 

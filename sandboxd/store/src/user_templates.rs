@@ -47,8 +47,8 @@ impl Store {
     ) -> Result<Vec<UserTemplate>> {
         let (at, name) = after
             .map_or((i64::MAX, String::new()), |last| (last.started_at.as_microsecond(), last.id));
-        let sql = "SELECT * FROM user_templates WHERE team_id = $1 AND (created_at, name) < ($2, $3) \
-            ORDER BY created_at DESC, name DESC LIMIT $4";
+        let sql = "SELECT * FROM user_templates WHERE team_id = $1 \
+            AND (created_at, name) < ($2, $3) ORDER BY created_at DESC, name DESC LIMIT $4";
         sqlx::query(sql)
             .bind(team)
             .bind(at)
@@ -68,7 +68,8 @@ impl Store {
     }
 
     pub async fn note_spawn(&self, team: &TeamId, name: &str) -> Result<()> {
-        let sql = "UPDATE user_templates SET spawn_count = spawn_count + 1, spawned_at = $3 WHERE team_id = $1 AND name = $2";
+        let sql = "UPDATE user_templates SET spawn_count = spawn_count + 1, spawned_at = $3 \
+            WHERE team_id = $1 AND name = $2";
         sqlx::query(sql)
             .bind(team)
             .bind(name)
@@ -107,7 +108,8 @@ impl Store {
         tag: &str,
     ) -> Result<Option<BuildRecord>> {
         let sql = "SELECT * FROM builds WHERE id = (SELECT build_id FROM template_tags \
-            WHERE team_id = $1 AND name = $2 AND $3 IN (tag, build_id) ORDER BY tag = $3 DESC LIMIT 1)";
+            WHERE team_id = $1 AND name = $2 AND $3 IN (tag, build_id) \
+            ORDER BY tag = $3 DESC LIMIT 1)";
         sqlx::query(sql)
             .bind(team)
             .bind(name)
@@ -124,8 +126,8 @@ impl Store {
         let (mut transaction, mut is_there) = (self.durable.begin().await?, true);
         for tag in tags {
             let query = sqlx::query(
-                "INSERT INTO template_tags (team_id, name, tag, build_id, created_at) \
-                 SELECT DISTINCT team_id, name, $2, build_id, $3 FROM template_tags WHERE build_id = $1 \
+                "INSERT INTO template_tags (team_id, name, tag, build_id, created_at) SELECT \
+                 DISTINCT team_id, name, $2, build_id, $3 FROM template_tags WHERE build_id = $1 \
                  ON CONFLICT (team_id, name, tag) DO UPDATE SET build_id = $1, created_at = $3",
             );
             is_there &= query

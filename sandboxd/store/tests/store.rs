@@ -102,8 +102,8 @@ async fn a_database_from_a_later_release_is_refused() {
     let (folder, _store, _) = open().await;
     let path = folder.path().join("db");
     let pool = sqlx::SqlitePool::connect(path.to_str().unwrap()).await.unwrap();
-    let insert = "INSERT INTO _sqlx_migrations (version, description, success, checksum, execution_time) \
-                  VALUES (9999, '', TRUE, x'00', 0)";
+    let insert = "INSERT INTO _sqlx_migrations (version, description, success, checksum, \
+        execution_time) VALUES (9999, '', TRUE, x'00', 0)";
     sqlx::query(insert).execute(&pool).await.unwrap();
     let error = Store::open(&path).await.unwrap_err().to_string();
     assert!(error.contains("newer sandboxd (schema 9999)"), "{error}");
@@ -115,8 +115,9 @@ async fn a_sandbox_from_schema_1_is_still_there_after_the_migration() {
     let path = folder.path().join("db");
     let pool = sqlx::SqlitePool::connect(&format!("{}?mode=rwc", path.display())).await.unwrap();
     sqlx::migrate!().run_to(1, &pool).await.unwrap();
-    let rows = "INSERT INTO teams VALUES ('t', 'one', 0); INSERT INTO sandboxes VALUES ('a', 't', 'base', \
-        'build', 'qemu', '0.6.4', 1, 512, 1024, 7, 'lease', 'token', NULL, '{}', '{}', NULL, NULL, 1, 2, NULL, NULL)";
+    let rows = "INSERT INTO teams VALUES ('t', 'one', 0); INSERT INTO sandboxes \
+        VALUES ('a', 't', 'base', 'build', 'qemu', '0.6.4', 1, 512, 1024, 7, 'lease', 'token', \
+        NULL, '{}', '{}', NULL, NULL, 1, 2, NULL, NULL)";
     sqlx::raw_sql(rows).execute(&pool).await.unwrap();
     let found = Store::open(&path).await.unwrap().sandbox("a").await.unwrap().unwrap();
     assert_eq!(

@@ -32,7 +32,12 @@ impl Chromium {
 
     pub fn info(&self, target: &str) -> Value {
         let kind = target.split('~').next();
-        json!({"targetId": target, "type": kind, "url": "", "browserContextId": self.targets.get(target).cloned().unwrap_or_default()})
+        json!({
+            "targetId": target,
+            "type": kind,
+            "url": "",
+            "browserContextId": self.targets.get(target).cloned().unwrap_or_default(),
+        })
     }
 
     pub fn event(&mut self, session: &str, method: &str, params: Value) {
@@ -56,7 +61,11 @@ impl Chromium {
     fn attach(&mut self, parent: &str, target: &str, is_waiting: bool) -> String {
         let session = self.new_id("session", owner(target));
         self.sessions.insert(session.clone(), (parent.into(), target.into()));
-        let params = json!({"sessionId": session, "targetInfo": self.info(target), "waitingForDebugger": is_waiting});
+        let params = json!({
+            "sessionId": session,
+            "targetInfo": self.info(target),
+            "waitingForDebugger": is_waiting,
+        });
         self.event(parent, "Target.attachedToTarget", params);
         session
     }
@@ -124,17 +133,17 @@ impl Chromium {
                 return Some(json!({"sessionId": self.attach(session, target, false)}));
             }
             "Target.getTargets" => {
-                return Some(
-                    json!({"targetInfos": self.targets.keys().map(|id| self.info(id)).collect::<Vec<_>>()}),
-                );
+                return Some(json!({
+                    "targetInfos": self.targets.keys().map(|id| self.info(id)).collect::<Vec<_>>(),
+                }));
             }
             "Target.getBrowserContexts" => {
                 return Some(json!({"browserContextIds": self.contexts}));
             }
             "Storage.getCookies" => {
-                return Some(
-                    json!({"cookies": self.contexts.iter().filter(|id| context.is_empty() || *id == context).collect::<Vec<_>>()}),
-                );
+                return Some(json!({
+                    "cookies": self.contexts.iter().filter(|id| context.is_empty() || *id == context).collect::<Vec<_>>(),
+                }));
             }
             "Target.disposeBrowserContext" => {
                 self.contexts.retain(|known| known != context);

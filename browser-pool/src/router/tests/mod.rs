@@ -251,31 +251,49 @@ impl World {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 1000, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1), cases: 1000, ..Default::default()
+    })]
 
     #[test]
-    fn agents_stay_apart_get_their_answers_and_leave_nothing(steps in prop::collection::vec(step(), 0..120)) {
+    fn agents_stay_apart_get_their_answers_and_leave_nothing(
+        steps in prop::collection::vec(step(), 0..120),
+    ) {
         let mut world = World::new();
         steps.into_iter().for_each(|step| world.take(step));
         world.settle();
         prop_assert_eq!(&world.unanswered, &HashMap::new());
         prop_assert!(!world.hidden.iter().any(|page| world.heard.contains(page)));
         prop_assert!((0..2).all(|agent| world.router.tabs(agent) <= MAX_TABS as usize));
-        prop_assert!(world.router.agents.values().all(|agent| (agent.commands, agent.bytes) == (0, 0)));
+        prop_assert!(
+            world.router.agents.values().all(|agent| (agent.commands, agent.bytes) == (0, 0))
+        );
 
-        // Once an agent's clients have gone, none of its pages waits, whatever the other's clients do.
+        // Once an agent's clients have gone, none of its pages waits, whatever the other's clients
+        // do.
         for client in world.clients.clone().iter().filter(|client| owner(client) == "0") {
             world.drop_client(client);
         }
         world.settle();
-        prop_assert!(world.chromium.waiting.keys().all(|page| owner(page) == "1"), "{:?}", world.chromium.waiting);
+        prop_assert!(
+            world.chromium.waiting.keys().all(|page| owner(page) == "1"),
+            "{:?}",
+            world.chromium.waiting
+        );
 
         (0..2).for_each(|agent| world.router.remove_agent(agent, ""));
         world.take(Step::Run(0, 0));
         world.settle();
         let (router, chromium) = (&world.router, &world.chromium);
         prop_assert_eq!((&chromium.contexts, &chromium.sessions), (&Vec::new(), &BTreeMap::new()));
-        let sizes = [router.clients.len(), router.sessions.len(), router.contexts.len(), router.targets.len(), router.hidden.len(), router.pending.len()];
+        let sizes = [
+            router.clients.len(),
+            router.sessions.len(),
+            router.contexts.len(),
+            router.targets.len(),
+            router.hidden.len(),
+            router.pending.len(),
+        ];
         prop_assert_eq!(sizes, [0; 6]);
     }
 }

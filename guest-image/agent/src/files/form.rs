@@ -98,8 +98,12 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn parts_survive_any_chunking_and_nothing_is_read_far_ahead(files: Vec<Vec<u8>>, size in 1..300_usize) {
-            let mut wire: Vec<u8> = files.iter().flat_map(|file| [HEAD, file, b"\r\n"].concat()).collect();
+        fn parts_survive_any_chunking_and_nothing_is_read_far_ahead(
+            files: Vec<Vec<u8>>,
+            size in 1..300_usize,
+        ) {
+            let mut wire: Vec<u8> =
+                files.iter().flat_map(|file| [HEAD, file, b"\r\n"].concat()).collect();
             wire.extend(b"--EDGE--\r\n");
             let (fed, mut passed) = (AtomicUsize::new(0), 0);
             let body = stream::iter(wire.chunks(size)).map(|chunk| {
@@ -109,7 +113,8 @@ mod tests {
             let mut form = Form::new(body.boxed(), "EDGE".into());
             for file in files {
                 let part = form.next_part().now_or_never().unwrap().unwrap().unwrap();
-                let chunks: Vec<_> = form.content(part).try_collect().now_or_never().unwrap().unwrap();
+                let chunks: Vec<_> =
+                    form.content(part).try_collect().now_or_never().unwrap().unwrap();
                 prop_assert_eq!(&chunks.concat(), &file);
                 passed += HEAD.len() + file.len() + 2;
                 prop_assert!(fed.load(Ordering::Relaxed) <= passed + size + 8);

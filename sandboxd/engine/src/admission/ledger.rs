@@ -75,7 +75,8 @@ mod tests {
         fn a_sandbox_is_refused_exactly_when_it_would_pass_a_limit(
             steps in prop::collection::vec(("[abc]", 1..4_u32, prop::option::weighted(0.3, any::<Index>())), 0..100),
         ) {
-            let mut ledger = Ledger::new(Capacity { sandboxes: 6, sandboxes_per_team: 3, memory_mib: 12 });
+            let mut ledger =
+                Ledger::new(Capacity { sandboxes: 6, sandboxes_per_team: 3, memory_mib: 12 });
             let mut running: Vec<(String, u32)> = Vec::new();
             for (team, size, ending) in steps {
                 if let Some(which) = ending.filter(|_| !running.is_empty()) {
@@ -89,7 +90,9 @@ mod tests {
                 running.extend(fits.then_some((team, size)));
             }
             running.iter().for_each(|(team, size)| ledger.remove(team, *size));
-            prop_assert!(ledger.by_team.is_empty() && ledger.sandboxes == 0 && ledger.memory_mib == 0);
+            prop_assert!(
+                ledger.by_team.is_empty() && ledger.sandboxes == 0 && ledger.memory_mib == 0
+            );
         }
     }
 }

@@ -81,7 +81,8 @@ impl Admission {
             Err(Full::Team) => {
                 self.metrics.refused("sandboxes_per_team");
                 Err(Error::OverQuota(format!(
-                    "the team already runs {} sandboxes (limits.sandboxes_per_team); kill one or wait for one to end",
+                    "the team already runs {} sandboxes (limits.sandboxes_per_team); kill one or \
+                     wait for one to end",
                     limits.sandboxes_per_team
                 )))
             }
@@ -128,7 +129,8 @@ impl Admission {
         self.reservation(team, memory_mib)
     }
 
-    /// Waits for a turn to restore a VM. Starting all of a burst at once would finish all of it late.
+    /// Waits for a turn to restore a VM. Starting all of a burst at once would finish all of it
+    /// late.
     pub async fn turn(&self) -> Result<SemaphorePermit<'_>, Error> {
         if let Ok(turn) = self.starting.try_acquire() {
             return Ok(turn);

@@ -36,7 +36,8 @@ pub struct Builder<'a> {
     pub layers: Vec<PathBuf>,
     /// Keeps its layers from being removed.
     pub parent: Option<Arc<Template>>,
-    /// The id of the last result. Each key starts with it, so a step that runs anew outdates all after it.
+    /// The id of the last result. Each key starts with it, so a step that runs anew outdates all
+    /// after it.
     pub lineage: String,
     is_forced: bool,
     empty_disk: Option<CachedFile>,

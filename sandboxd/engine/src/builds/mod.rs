@@ -36,7 +36,8 @@ use crate::create::KeyLocks;
 use crate::name::parse_tags;
 use crate::{BuildSettings, DEFAULT_TAG, Engine, Error, Name};
 
-const CUT_SHORT: &str = "the daemon stopped during the build; start it again, and it goes on from its last finished step";
+const CUT_SHORT: &str = "the daemon stopped during the build; start it again, and it goes on from \
+    its last finished step";
 const USUAL_MEMORY_MIB: u32 = 1024;
 
 #[derive(Debug)]
@@ -103,7 +104,8 @@ impl Engine {
             .max(usual.disk_mib);
         if disk_mib > self.settings.builds.max_disk_mib.max(usual.disk_mib) {
             return Err(Error::Invalid(format!(
-                "minFreeDiskMb would take a disk of {disk_mib} MiB, which is over builds.max_disk_mib"
+                "minFreeDiskMb would take a disk of {disk_mib} MiB, which is over \
+                 builds.max_disk_mib"
             )));
         }
         let filter = SnapshotFilter { name: Some(name.clone()), ..SnapshotFilter::default() };

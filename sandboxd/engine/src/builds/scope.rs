@@ -112,8 +112,8 @@ fn home(user: &str) -> String {
     }
 }
 
-/// Replaces `$NAME`, `${NAME}`, `${NAME:-word}` and `${NAME:+word}`, the last two also with no colon.
-/// `\$` is a dollar sign, and all else stands for itself.
+/// Replaces `$NAME`, `${NAME}`, `${NAME:-word}` and `${NAME:+word}`, the last two also with no
+/// colon. `\$` is a dollar sign, and all else stands for itself.
 pub fn expand(text: &str, value_of: &dyn Fn(&str) -> Option<String>) -> Result<String> {
     expand_until(&mut { text }, value_of, 0)
 }

@@ -29,7 +29,8 @@ impl Control {
 
     pub(super) async fn connect_to(link: &Link, port: u16) -> Result<Self> {
         let stream = link.connect(port).await.context("connecting to the guest's agent")?;
-        // A template must hold no trace of a connection, or a clone's first one could clash with it.
+        // A template must hold no trace of a connection, or a clone's first one could clash with
+        // it.
         stream.close_abruptly()?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection.with_upgrades());

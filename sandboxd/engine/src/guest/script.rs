@@ -34,7 +34,8 @@ impl<'a> Script<'a> {
     }
 }
 
-/// A guest whose token we have set. Scripts get the user, the folder and the variables of its identity.
+/// A guest whose token we have set. Scripts get the user, the folder and the variables of its
+/// identity.
 #[derive(Debug)]
 pub struct Session {
     pub link: Link,
@@ -48,7 +49,11 @@ impl Session {
 
     pub async fn start(&self, script: Script<'_>) -> Result<Running> {
         let arguments = [&script.shell[1..], &[script.text]].concat();
-        let message = json!({"process": {"cmd": script.shell[0], "args": arguments}, "stdin": false, "sweep": script.sweep});
+        let message = json!({
+            "process": {"cmd": script.shell[0], "args": arguments},
+            "stdin": false,
+            "sweep": script.sweep,
+        });
         let body = whole(frame::encode(frame::MESSAGE, message.to_string().as_bytes()));
         let request = Request::post("/process.Process/Start")
             .header(header::CONTENT_TYPE, frame::CONTENT_TYPE)

@@ -175,7 +175,8 @@ pub(crate) fn rules(network: &Network) -> Result<Rules, Error> {
 pub(crate) fn explain_pause(paused: &Paused) -> String {
     match (paused.cause, &paused.fault) {
         (Cause::Crash, Some(fault)) => format!(
-            "it is paused, and connect resumes it as it was at its last pause or rollback, because {fault}"
+            "it is paused, and connect resumes it as it was at its last pause or rollback, \
+             because {fault}"
         ),
         (_, Some(fault)) if paused.keep == Keep::Memory => {
             format!("it is paused and can't resume, after {fault}")

@@ -101,7 +101,9 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default()
+        })]
 
         /// Any pause or resume may fail, which changes nothing.
         #[test]
@@ -111,28 +113,44 @@ mod tests {
             retention_seconds: Option<u32>,
             events in prop::collection::vec((select(EVENTS), prop::bool::weighted(0.8)), 0..40),
         ) {
-            let lifecycle = Lifecycle { auto_pause, auto_resume, retention_seconds, ..Lifecycle::default() };
-            let (mut record, mut was_saved) = (SandboxRecord { lifecycle, ..SandboxRecord::default() }, false);
+            let lifecycle =
+                Lifecycle { auto_pause, auto_resume, retention_seconds, ..Lifecycle::default() };
+            let (mut record, mut was_saved) =
+                (SandboxRecord { lifecycle, ..SandboxRecord::default() }, false);
             for (event, succeeds) in events {
                 prop_assert_eq!(decide(&record, Event::Kill), Move::End);
                 prop_assert!(matches!(decide(&record, Event::Connect), Move::Stay | Move::Resume));
                 if event == Event::Deadline && deadline(&record).is_none() {
                     continue;
                 }
-                let (step, is_running, seemed_paused) = (decide(&record, event), record.paused.is_none(), record.seems_paused());
+                let (step, is_running, seemed_paused) =
+                    (decide(&record, event), record.paused.is_none(), record.seems_paused());
                 prop_assert!(is_running || !matches!(step, Move::Pause(..) | Move::FallBack));
                 prop_assert!(!is_running || !matches!(step, Move::Own(_) | Move::Resume));
                 // Being paused for idleness can't be told from running, and a deadline is acted on.
                 prop_assert!(seemed_paused || step != Move::Refuse);
-                prop_assert!(event != Event::Deadline || !matches!(step, Move::Stay | Move::Refuse));
+                prop_assert!(
+                    event != Event::Deadline || !matches!(step, Move::Stay | Move::Refuse)
+                );
                 if (event, step) == (Event::Traffic, Move::Resume) {
                     let Paused { keep, cause, .. } = record.paused.clone().unwrap();
-                    prop_assert!(keep == Keep::Memory && cause != Cause::Crash && (cause != Cause::Owner || auto_resume));
+                    prop_assert!(
+                        keep == Keep::Memory
+                            && cause != Cause::Crash
+                            && (cause != Cause::Owner || auto_resume)
+                    );
                 }
                 match step {
                     Move::End => {
-                        let has_run_out = if seemed_paused { retention_seconds.is_some() } else { auto_pause.is_none() };
-                        prop_assert!((event == Event::Deadline && has_run_out) || (event == Event::Lost && !was_saved));
+                        let has_run_out = if seemed_paused {
+                            retention_seconds.is_some()
+                        } else {
+                            auto_pause.is_none()
+                        };
+                        prop_assert!(
+                            (event == Event::Deadline && has_run_out)
+                                || (event == Event::Lost && !was_saved)
+                        );
                         break;
                     }
                     Move::Pause(keep, cause) if succeeds => pause(&mut record, keep, cause),

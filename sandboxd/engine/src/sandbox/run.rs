@@ -90,21 +90,24 @@ impl Run {
                 timeout_at(late.max(Instant::now() + PING_INTERVAL.min(patience)), vm.is_running())
                     .await
             };
+            let lost =
+                |cause, how| Finding::Lost(cause, format!("its VMM {how}{}", vm.last_words()));
+            let caller = OptionFuture::from(self.egress.as_mut().map(Attachment::next_caller));
+            let look = OptionFuture::from(idle.map(|idle| sleep_until(self.looked.0 + idle / 4)));
             tokio::select! {
                 biased;
-                fate = vm.jailed.exited() => return Finding::Lost("crash", format!("its VMM {fate}{}", vm.last_words())),
+                fate = vm.jailed.exited() => return lost("crash", fate.to_string()),
                 answer = ping => {
-                    let hung = |how| Finding::Lost("hang", format!("its VMM {how}{}", vm.last_words()));
                     match answer {
                         Ok(Ok(true)) => {}
-                        Ok(Ok(false)) => return hung("has stopped the VM".into()),
+                        Ok(Ok(false)) => return lost("hang", "has stopped the VM".into()),
                         // That may be our own fault, as when descriptors run out.
                         Ok(Err(error)) => tracing::warn!("pinging the VMM: {error:#}"),
-                        Err(_) => return hung(format!("did not answer for {patience:?}")),
+                        Err(_) => return lost("hang", format!("did not answer for {patience:?}")),
                     }
                     (self.answered_at, self.asked_at) = (Instant::now(), None);
                 }
-                Some(caller) = OptionFuture::from(self.egress.as_mut().map(Attachment::next_caller)) => match caller {
+                Some(caller) = caller => match caller {
                     Some(socket) => browser.take_caller(socket),
                     None => (self.egress, self.detached_at) = (None, Instant::now()),
                 },
@@ -114,7 +117,7 @@ impl Run {
                     }
                     self.detached_at = Instant::now();
                 }
-                Some(()) = OptionFuture::from(idle.map(|idle| sleep_until(self.looked.0 + idle / 4))) => {
+                Some(()) = look => {
                     if !self.has_been_quiet() {
                         self.busy_at = Instant::now();
                     } else if idle.is_some_and(|idle| self.busy_at.elapsed() >= idle) {

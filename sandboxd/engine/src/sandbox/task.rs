@@ -133,17 +133,23 @@ impl Task {
                 Finding::Idle => Input::Event(Event::Idle, "idle", "it was idle".into()),
             },
             () = async { if !is_due { due.await } } => match record.seems_paused() {
-                true => Input::Event(Event::Deadline, "retention", "it was paused for longer than its retention".into()),
+                true => {
+                    let reason = "it was paused for longer than its retention";
+                    Input::Event(Event::Deadline, "retention", reason.into())
+                }
                 false => Input::Event(Event::Deadline, "timeout", "its timeout passed".into()),
             },
-            stop = self.engine.stopping() => Input::Event(Event::Stop(stop), "shutdown", "the daemon was stopped".into()),
+            stop = self.engine.stopping() => {
+                Input::Event(Event::Stop(stop), "shutdown", "the daemon was stopped".into())
+            }
             Some(order) = self.orders.recv() => Input::Order(order),
         }
     }
 
     async fn react(&mut self, event: Event, cause: &'static str, reason: &str) -> ControlFlow<()> {
         let step = self.decide(event);
-        // Nobody is there to be told no. One that has a seat in a browser is not paused for idleness.
+        // Nobody is there to be told no. One that has a seat in a browser is not paused for
+        // idleness.
         if matches!(step, Move::Leave | Move::Pause(..))
             && event != Event::Idle
             && let Err(error) = self.save_browser().await

@@ -88,7 +88,8 @@ impl Engine {
         if self.store.count_stored(team).await? >= most {
             self.metrics.refused("snapshots_per_team");
             return Err(Error::OverQuota(format!(
-                "the team already has {most} snapshots and paused sandboxes (limits.snapshots_per_team); delete or kill one"
+                "the team already has {most} snapshots and paused sandboxes \
+                 (limits.snapshots_per_team); delete or kill one"
             )));
         }
         Ok(())

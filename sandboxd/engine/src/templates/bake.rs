@@ -155,9 +155,11 @@ async fn start(session: &Session, recipe: &Recipe, patience: Duration, say: Say<
     tokio::select! {
         // One that exits with 0 may have left a daemon.
         Some(Err(error)) = async { Some(running?.finish(say).await) } => Err(error.context(failed())),
-        asked = timeout(patience, keep_asking) => asked.map_err(|_| {
-            anyhow!("the ready command '{ready}' did not succeed in {patience:?} (builds.ready_seconds): {}", last_words.lock())
-        }),
+        asked = timeout(patience, keep_asking) => asked.map_err(|_| anyhow!(
+            "the ready command '{ready}' did not succeed in {patience:?} \
+             (builds.ready_seconds): {}",
+            last_words.lock()
+        )),
     }
 }
 

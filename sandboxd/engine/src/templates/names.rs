@@ -75,7 +75,8 @@ impl Engine {
         }
     }
 
-    /// A template's or a snapshot's. With no tag, it stands for all. Sandboxes that were started from it go on.
+    /// A template's or a snapshot's. With no tag, it stands for all. Sandboxes that were started
+    /// from it go on.
     pub async fn delete_name(&self, team: &TeamId, name: &Name) -> Result<(), Error> {
         name.check_unreserved()?;
         let was_template = match &name.tag {

@@ -10,7 +10,8 @@ use super::Served;
 use crate::{Engine, Error};
 
 const LEAST_MEMORY_MIB: u32 = 256;
-/// Ends the id of one that stands in for a template whose state doesn't fit. It counts against no limit.
+/// Ends the id of one that stands in for a template whose state doesn't fit. It counts against no
+/// limit.
 pub(super) const OWN_SIZE: &str = "@own";
 
 /// The id of the template of which `id` is a variant, or else `id` itself.
@@ -58,7 +59,8 @@ impl Engine {
             || !shape.memory_mib.is_multiple_of(2)
         {
             return Err(Error::Invalid(format!(
-                "memoryMB must be an even number from {LEAST_MEMORY_MIB} to {most_mib} (limits.max_memory_mib)"
+                "memoryMB must be an even number from {LEAST_MEMORY_MIB} to {most_mib} \
+                 (limits.max_memory_mib)"
             )));
         }
         Ok(shape)
@@ -110,7 +112,8 @@ impl Engine {
             let root = &format!("{}@", root_of(id));
             let built: Vec<_> = rows.iter().filter_map(|row| row.id.strip_prefix(root)).collect();
             return Err(Error::Invalid(format!(
-                "this server builds no more sizes (limits.variants); as cpuCount x memoryMB, it has the default and [{}]",
+                "this server builds no more sizes (limits.variants); as cpuCount x memoryMB, it \
+                 has the default and [{}]",
                 built.join(", ")
             )));
         };

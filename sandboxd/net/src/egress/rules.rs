@@ -169,13 +169,19 @@ mod tests {
             internet: bool,
         ) {
             let text = |ranges: &[(u32, u8)]| -> Vec<String> {
-                ranges.iter().map(|&(base, bits)| format!("{}/{bits}", Ipv4Addr::from(base))).collect()
+                ranges
+                    .iter()
+                    .map(|&(base, bits)| format!("{}/{bits}", Ipv4Addr::from(base)))
+                    .collect()
             };
             let hits = |ranges: &[(u32, u8)]| {
                 ranges.iter().any(|&(base, bits)| (base ^ address).leading_zeros() >= bits.into())
             };
             let rules = Rules::parse(&text(&allow), &text(&deny), internet).unwrap();
-            prop_assert_eq!(rules.allow_address(address.into()), hits(&allow) || (internet && !hits(&deny)));
+            prop_assert_eq!(
+                rules.allow_address(address.into()),
+                hits(&allow) || (internet && !hits(&deny))
+            );
         }
     }
 }

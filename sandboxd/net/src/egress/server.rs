@@ -1,8 +1,9 @@
 //! The egress process's main loop.
 //!
 //! The daemon sends one message for each sandbox: its rules, a channel of its own, and its three
-//! sockets. New rules come over that channel and are acknowledged once they are in force. The guest's
-//! connections to its browser go back over it. When it closes, the sandbox's sockets and connections close.
+//! sockets. New rules come over that channel and are acknowledged once they are in force. The
+//! guest's connections to its browser go back over it. When it closes, the sandbox's sockets and
+//! connections close.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};

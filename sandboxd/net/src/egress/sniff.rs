@@ -96,7 +96,10 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn the_name_is_found_once_all_of_the_greeting_is_there(name in "[a-z]{1,20}\\.org", record in 8..200_usize) {
+        fn the_name_is_found_once_all_of_the_greeting_is_there(
+            name in "[a-z]{1,20}\\.org",
+            record in 8..200_usize,
+        ) {
             let request = format!("GET /x HTTP/1.1\r\nhOsT: {name}:8080\r\n\r\n").into_bytes();
             for greeting in [hello(&name, record), request] {
                 for end in 0..greeting.len() {

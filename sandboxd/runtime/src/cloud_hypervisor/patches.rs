@@ -1,4 +1,5 @@
-//! The improvements in `hypervisor-patches/`. Each adds its name to the features that the program lists.
+//! The improvements in `hypervisor-patches/`. Each adds its name to the features that the program
+//! lists.
 
 use std::path::PathBuf;
 use std::process::Command;

@@ -54,7 +54,8 @@ pub fn lay_out(folder: &Mount, memory: &SavedMemory, bytes: u64) -> Result<File>
     Ok(pages)
 }
 
-/// Lists the extents in `folder`, which the jail sees at `path`, and returns the mounts of their files.
+/// Lists the extents in `folder`, which the jail sees at `path`, and returns the mounts of their
+/// files.
 pub fn list_extents(folder: &Mount, path: &str, extents: &Extents) -> Result<Vec<Mount>> {
     let name = |file: usize| format!("{file}{}", Extents::SUFFIX);
     let line = |extent: &Extent| {

@@ -2,7 +2,8 @@
 //!
 //! A template boots with its memory in a shared mapping of a file, and is saved by a migration
 //! that skips shared memory. A clone maps that file privately and loads the same stream. A
-//! clone is saved without any RAM, even its firmware, which Linux has no use for once it has booted.
+//! clone is saved without any RAM, even its firmware, which Linux has no use for once it has
+//! booted.
 
 mod install;
 mod options;

@@ -144,7 +144,8 @@ impl Pool {
         Ok(placed.with_context(|| format!("copying {} to the pool", original.display()))?.is_some())
     }
 
-    /// The copy of some pages of a file, if it lies in a faster tier than the whole. This counts as a use.
+    /// The copy of some pages of a file, if it lies in a faster tier than the whole. This counts as
+    /// a use.
     pub fn part_of(&self, original: &Path) -> Result<Option<Arc<Placed>>> {
         let key = copy_key(original)?;
         Ok(self

@@ -81,8 +81,9 @@ impl Tier {
             if path.metadata()?.file_type().is_char_device() {
                 let name = path.file_name().unwrap_or_default().display();
                 bail!(
-                    "device-DAX can't be mapped copy-on-write; online it as a NUMA node with `daxctl \
-                     reconfigure-device --mode=system-ram {name}`, and make that a tier of kind \"numa\""
+                    "device-DAX can't be mapped copy-on-write; online it as a NUMA node with \
+                     `daxctl reconfigure-device --mode=system-ram {name}`, and make that a tier \
+                     of kind \"numa\""
                 );
             }
             fs::create_dir_all(&self.folder)?;
@@ -130,8 +131,8 @@ impl Tier {
         Ok(())
     }
 
-    /// What is mapped from there has no holes, since a guest that touched one would fill it, on the wrong node
-    /// and whether there is room or not.
+    /// What is mapped from there has no holes, since a guest that touched one would fill it, on the
+    /// wrong node and whether there is room or not.
     pub(super) fn is_volatile(&self) -> bool {
         matches!(self.kind, TierKind::Numa | TierKind::Tmpfs)
     }

@@ -84,7 +84,12 @@ impl Build {
         }
         body["steps"] = steps.into();
 
-        let wish = json!({"name": self.name, "tags": self.tag, "cpuCount": self.cpus, "memoryMB": self.memory});
+        let wish = json!({
+            "name": self.name,
+            "tags": self.tag,
+            "cpuCount": self.cpus,
+            "memoryMB": self.memory,
+        });
         let build = send(client.request(Method::POST, &["v3", "templates"]).json(&wish)).await?;
         let (name, id) = (text(&build["templateID"]), text(&build["buildID"]));
         send(client.request(Method::POST, &["v2", "templates", name, "builds", id]).json(&body))
@@ -137,9 +142,11 @@ impl Build {
         }
         let packed = context.pack(&step.sources)?;
         self.upload(client, &packed.hash, packed.tar).await?;
-        Ok(
-            json!({"type": step.kind, "args": ([&[packed.source], &step.args[..]].concat()), "filesHash": packed.hash}),
-        )
+        Ok(json!({
+            "type": step.kind,
+            "args": ([&[packed.source], &step.args[..]].concat()),
+            "filesHash": packed.hash,
+        }))
     }
 
     async fn upload(&self, client: &Client, hash: &str, file: File) -> Result<()> {

@@ -32,7 +32,8 @@ enum Verb {
         #[arg(required = true, value_name = "NAME[:TAG]")]
         names: Vec<String>,
     },
-    /// Do now what the first create from a template would wait for, such as building code-interpreter-v1
+    /// Do now what the first create from a template would wait for, such as building
+    /// code-interpreter-v1
     Prepare { name: String },
     /// Empty the team's cache of uploads, images and steps
     Prune,
