@@ -23,6 +23,16 @@ def test_a_standby_is_handed_out_as_new_and_replaced(new_daemon):
     assert len(daemon.api.get("/sandboxes").json()) == 1
 
 
+def test_no_timer_can_end_a_waiting_standbys_connection(new_daemon):
+    """It is paused, so keepalive probes would go unanswered."""
+    daemon = new_daemon({"start.standbys": 1, "start.spare_slots": 0})
+    daemon.settle()
+    (pid,) = daemon.jailed_pids()
+    sockets = daemon.host.run(f"nsenter --net --target {pid} ss -Htno state established")
+    assert len(sockets.splitlines()) == 1
+    assert "timer" not in sockets
+
+
 def test_a_dead_standby_costs_the_caller_nothing(new_daemon):
     daemon = new_daemon({"start.standbys": 1, "start.spare_slots": 0})
     daemon.settle()

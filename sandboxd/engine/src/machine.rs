@@ -160,7 +160,7 @@ impl Cloner {
         }
         machine.vm.resume().await?;
         watch.lap("resume");
-        let control = machine.vm.watching(Control::connect(&machine.link)).await?;
+        let control = machine.vm.watching(Control::connect_lasting(&machine.link)).await?;
         watch.lap("connect");
         Ok(Nameless { machine, control, is_paused: false })
     }

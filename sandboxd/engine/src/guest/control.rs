@@ -18,6 +18,7 @@ use super::script::printable;
 
 /// A full journal is under half of this.
 const MAX_REPLY_BYTES: usize = 8 << 20;
+const CONNECTING: &str = "connecting to the guest's agent";
 
 #[derive(Debug)]
 pub struct Control(SendRequest<GuestBody>);
@@ -27,10 +28,19 @@ impl Control {
         Self::connect_to(link, CONTROL_PORT).await
     }
 
+    /// One that outlasts any pause, as a standby's must. So each call needs a timeout of its own.
+    pub async fn connect_lasting(link: &Link) -> Result<Self> {
+        let stream = link.connect(CONTROL_PORT).await.context(CONNECTING)?;
+        stream.stop_probing()?;
+        Self::over(stream).await
+    }
+
     pub(super) async fn connect_to(link: &Link, port: u16) -> Result<Self> {
-        let stream = link.connect(port).await.context("connecting to the guest's agent")?;
-        // A template must hold no trace of a connection, or a clone's first one could clash with
-        // it.
+        Self::over(link.connect(port).await.context(CONNECTING)?).await
+    }
+
+    async fn over(stream: Stream) -> Result<Self> {
+        // A template must hold no trace of a connection, or a clone's first could clash with it.
         stream.close_abruptly()?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection.with_upgrades());

@@ -63,6 +63,11 @@ pub struct Stream {
 }
 
 impl Stream {
+    /// For a guest that may be paused for long, and then answers no probe.
+    pub fn stop_probing(&self) -> io::Result<()> {
+        socket2::SockRef::from(&self.tcp).set_keepalive(false)
+    }
+
     /// Makes closing send a reset, which leaves no state on either side.
     pub fn close_abruptly(&self) -> io::Result<()> {
         socket2::SockRef::from(&self.tcp).set_linger(Some(Duration::ZERO))
