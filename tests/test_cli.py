@@ -52,7 +52,7 @@ def test_run_passes_streams_and_exit_codes_through(daemon):
     (stopped,) = listed("-a -l job=one")
     assert (stopped["state"], listed()) == ("paused", [])
     prefix = stopped["sandboxID"][:6]
-    assert "sandboxd resume" in sh(f"sandboxd exec {prefix} ls").stderr
+    assert "is paused; run `sandboxd resume`" in sh(f"sandboxd exec {prefix} ls").stderr
     assert out(f"sandboxd resume {prefix} > /dev/null; sandboxd exec {prefix} ls") == "kept"
 
 
@@ -139,8 +139,9 @@ def test_fork_snapshot_top_logs_and_rm(daemon):
     wait_for("its output", lambda: out(f"sandboxd logs {box}") == "first")
     children = json.loads(out(f"sandboxd fork -n 2 --json {box}"))
     assert out(f"sandboxd snapshot {box} saved") == "saved:default"
+    assert out("sandboxd template ls").split()[-5:] == ["saved", "snapshot", "-", "-", "default"]
     assert out("sandboxd run --rm saved pgrep -c sleep") == "1"
-    assert out(f"sandboxd pause {children[0]} {children[0]}").split() == [children[0]] * 2
+    assert out(f"sandboxd stop {children[0]} {children[0]}").split() == [children[0]] * 2
     table = out("sandboxd ls -a")
     assert (len(table.splitlines()), r"note=\u{1b}[2Jx" in table) == (4, True)
     busy = {it["sandboxID"]: it for it in json.loads(out("sandboxd top --json"))}
@@ -170,12 +171,21 @@ def test_each_mistake_gets_one_sentence_with_the_fix(daemon, tmp_path):
     for script, words in {
         f"SANDBOXD_URL=http://127.0.0.1:{free_ports(1)[0]} sandboxd ls": "sandboxd serve",
         "SANDBOXD_API_KEY=e2b_00 sandboxd ls": "sandboxd env",
+        "SANDBOXD_API_KEY=e2b_… sandboxd ls": "characters that no key has",
+        f"SANDBOXD_URL=https://127.0.0.1:{daemon.port} sandboxd ls": "sandboxd env --https",
         "SANDBOXD_API_KEY= sandboxd ls": "SANDBOXD_API_KEY is not",
         f"sandboxd exec {expired} true": "its timeout passed; give the next one a longer timeout",
-        "sandboxd serve --config config.toml": "line 2: unknown field `sandboxs`, expected one of",
+        "sandboxd serve --config config.toml": "line 2, below [limits]: unknown field `sandboxs`",
+        "iconv -t UTF-16 config.toml | sandboxd serve --config /dev/stdin": "save it as UTF-8",
     }.items():
         (sentence,) = sh(script, cwd=tmp_path).stderr.splitlines()
         assert words in sentence
+
+
+def test_a_size_may_be_written_as_for_docker(daemon):
+    assert json.loads(out("sandboxd run -d --json -m 512M base"))["memoryMB"] == 512
+    assert "limits.max_memory_mib" in sh("sandboxd run -m 4000g base").stderr
+    assert "such as 512m or 2g" in sh("sandboxd run -m 1.5x base").stderr
 
 
 def test_completions():

@@ -43,13 +43,18 @@ async def test_over_http_each_name_and_team_has_its_own_sandbox(daemon, endpoint
     key = daemon.env["SANDBOXD_API_KEY"]
     for headers in ({}, {"Authorization": "Bearer e2b_00"}):
         assert httpx2.post(endpoint, headers=headers, timeout=PATIENCE).status_code == 401
+    with pytest.RaisesGroup(
+        pytest.RaisesExc(match="does not know the API key"), flatten_subgroups=True
+    ):
+        async with over_http(endpoint, "e2b_00"):
+            pass
     async with over_http(endpoint, key) as client:
         listed = {
             it.name: set(it.input_schema["properties"]) for it in (await client.list_tools()).tools
         }
         assert listed == {it.name: set(it.args) for it in SandboxToolkit().get_tools()}
         await asyncio.gather(shell(client, "touch a"), shell(client, "touch b"))
-    async with over_http(endpoint, key, mode="legacy") as client:
+    async with over_http(f"{endpoint}/", key, mode="legacy") as client:
         assert await shell(client, "ls") == "a\nb"
     async with over_http(f"{endpoint}/other", key) as client:
         assert await shell(client, "ls") == "[no output]"

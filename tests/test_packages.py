@@ -40,6 +40,9 @@ def test_the_sdk_runs_from_its_wheel(daemon, tmp_path):
         wheel,
     )
     assert run(python, "-Ic", JOB, cwd=tmp_path).strip() == "42"
+    for extra in ("langchain", "deepagents"):
+        bare = subprocess.run([python, "-Ic", f"import sandboxd.{extra}"], stderr=subprocess.PIPE)
+        assert bare.stderr.decode().endswith(f"as `sandboxd[{extra}]`\n")
     shipped = {it.name for it in tmp_path.glob("env/lib/*/site-packages/sandboxd/**/*")}
     assert {"py.typed", "tools.json", "page.js"} <= shipped
 

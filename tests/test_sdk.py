@@ -97,13 +97,17 @@ def test_processes_and_terminals_outlast_a_pause(box):
     ended = terminal.wait()
     assert ("10 50" in ended.stdout, ended.exit_code) == (True, 4)
 
+    ends_at = box.info().ends_at
     box.pause()
     box.pause()
     with pytest.raises(sandboxd.DisconnectedError, match="paused"):
         process.wait()
-    with pytest.raises(sandboxd.NotRunningError, match=r"it is paused.*resume\(\)"):
+    with pytest.raises(
+        sandboxd.NotRunningError, match=rf"^sandbox {box.id} is paused; call resume"
+    ):
         box.files.exists("x")
     box.resume()
+    assert box.info().ends_at >= ends_at
     process = box.attach(process.pid)
     process.write("two\n")
     process.close_stdin()
@@ -173,6 +177,10 @@ def test_forks_snapshots_and_listing(daemon):
         with pytest.raises(sandboxd.NotRunningError, match=r"its timeout passed.*longer timeout"):
             later.run("true")
     box.kill()
+    with pytest.raises(sandboxd.NotRunningError, match=r"Sandbox.list\(\)"):
+        Sandbox.connect(child.id[:6])
+    with pytest.raises(sandboxd.UnreachableError, match="sandboxd env --https"):
+        Sandbox.list(daemon=sandboxd.Daemon(f"https://127.0.0.1:{daemon.port}", "k"))
     assert [it.id for it in Sandbox.list()] == [child.id]
     with pytest.raises(sandboxd.AuthenticationError, match="sandboxd env"):
         Sandbox.list(daemon=sandboxd.Daemon(daemon.url, "e2b_00"))

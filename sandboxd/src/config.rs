@@ -104,8 +104,9 @@ impl Options {
         let usual = Some(Path::new(USUAL_FILE)).filter(|it| self.data_dir.is_none() && it.exists());
         let mut config = match self.config.as_deref().or(usual) {
             None => Config::default(),
-            Some(path) => std::fs::read_to_string(path)
+            Some(path) => std::fs::read(path)
                 .map_err(anyhow::Error::from)
+                .and_then(|bytes| String::from_utf8(bytes).ok().context("save it as UTF-8"))
                 .and_then(|text| Config::parse(&text))
                 .with_context(|| format!("reading the config {}", path.display()))?,
         };
@@ -126,10 +127,7 @@ impl HostOptions {
 
 impl Config {
     fn parse(text: &str) -> Result<Self> {
-        let config: Self = toml::from_str(text).map_err(|error: toml::de::Error| {
-            let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
-            anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message().trim())
-        })?;
+        let config: Self = toml::from_str(text).map_err(|error| explain(text, &error))?;
         config.engine().check()?;
         ensure!(
             (65_536..=MAX_FIRST_UID).contains(&config.first_uid),
@@ -167,6 +165,27 @@ impl Config {
     }
 }
 
+/// It quotes no more of the line than the parser does, since a mirror's URL may hold a password.
+fn explain(text: &str, error: &toml::de::Error) -> anyhow::Error {
+    let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
+    let (above, _) = before.rsplit_once('\n').unwrap_or_default();
+    let section = above.lines().rev().find(|line| line.starts_with('['));
+    let section = section.and_then(|line| line.split_inclusive(']').next());
+    let place = section.map(|name| format!(", below {name}")).unwrap_or_default();
+    let message =
+        ["u32", "u64", "usize"].iter().fold(error.message().trim().to_owned(), |it, name| {
+            it.replace(&format!("expected {name}"), "expected a whole number")
+        });
+    let fix = if text.parse::<toml::Table>().is_err() {
+        "; give each setting once, as name = 1 or name = \"text\""
+    } else if message.contains("socket address") {
+        "; use an IP address and a port, such as \"127.0.0.1:3000\""
+    } else {
+        ""
+    };
+    anyhow!("line {}{place}: {message}{fix}", before.matches('\n').count() + 1)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -186,8 +205,11 @@ mod tests {
             ("lisen = \"x\"", "unknown field `lisen`"),
             (
                 "[limits]\nsandbox = 1",
-                "line 2: unknown field `sandbox`, expected one of `sandboxes`",
+                "line 2, below [limits]: unknown field `sandbox`, expected one of `sandboxes`",
             ),
+            ("listen = 127.0.0.1:3000", "name = \"text\""),
+            ("listen = \"localhost:3000\"", "an IP address and a port"),
+            ("[base]\nmemory_mib = \"1G\"", "expected a whole number"),
             ("runtime = \"docker\"", "no runtime 'docker'"),
             ("domain = \"https://a.org\"", "'https://a.org'"),
             ("[base]\nmemory_mib = 1", "base.memory_mib"),

@@ -45,6 +45,9 @@ pub async fn pause(
 #[serde(rename_all = "camelCase")]
 pub struct ConnectRequest {
     timeout: Option<u32>,
+    /// Ours.
+    #[serde(default)]
+    own_timeout: bool,
     memory: Option<bool>,
     cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
@@ -67,8 +70,12 @@ pub async fn connect(
     {
         return Err(ApiError::unsupported("changing a sandbox's cpuCount or memoryMB"));
     }
-    let timeout_seconds = body.timeout.unwrap_or(CONNECT_TIMEOUT_SECONDS);
-    let has_resumed = sandbox.connect(Connect { timeout_seconds, keep: keep(body.memory) }).await?;
+    let connect = Connect {
+        timeout_seconds: body.timeout.unwrap_or(CONNECT_TIMEOUT_SECONDS),
+        own_timeout: body.own_timeout,
+        keep: keep(body.memory),
+    };
+    let has_resumed = sandbox.connect(connect).await?;
     let status = if has_resumed { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, Json(Connection::of(&sandbox.record(), &app.domain))))
 }

@@ -4,9 +4,10 @@ mod guest;
 mod process;
 mod sandboxes;
 
+use std::io;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::TryStreamExt;
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
@@ -44,16 +45,22 @@ impl Refusal {
     }
 
     fn new(status: StatusCode, message: &str) -> Self {
-        let fix = if !(message.contains("sandbox ") && message.contains(" was not found")) {
-            ""
-        } else if message.contains("it is paused") {
-            "; so does `sandboxd resume`"
-        } else if message.contains("its timeout passed") {
-            "; give the next one a longer timeout"
-        } else {
-            "; `sandboxd ls -a` lists those that exist"
+        let message = match message.split_once(" was not found") {
+            Some((what, why)) if what.contains("sandbox ") => {
+                match why.strip_prefix(": it is paused") {
+                    Some(how) => {
+                        let how = how.trim_end_matches(", and connect resumes it");
+                        format!("{what} is paused{how}; run `sandboxd resume`")
+                    }
+                    None if why.contains("its timeout passed") => {
+                        format!("{message}; give the next one a longer timeout")
+                    }
+                    None => format!("{message}; `sandboxd ls -a` lists those that exist"),
+                }
+            }
+            _ => message.into(),
         };
-        Self { status, message: format!("{message}{fix}") }
+        Self { status, message }
     }
 }
 
@@ -69,7 +76,10 @@ impl Client {
             (None, None) => {
                 let folder = options.load()?.data_dir;
                 let data =
-                    DataDir::existing(&folder).map_err(|why| anyhow!("{why:#}; or {FIX}"))?;
+                    DataDir::existing(&folder).map_err(|why| match why.is::<io::Error>() {
+                        true => anyhow!("{why:#}; {FIX}"),
+                        false => anyhow!("{why:#}; or {FIX}"),
+                    })?;
                 Self::new(&data.endpoint()?.url, &data.first_key()?)
             }
         }
@@ -88,6 +98,9 @@ impl Client {
         let url = parsed.with_context(|| {
             format!("'{url}' is not the URL of a daemon, such as http://127.0.0.1:3000")
         })?;
+        let key = key.trim();
+        let is_plain = key.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(is_plain, "SANDBOXD_API_KEY has characters that no key has; {FIX}");
         // A guest can answer through the proxy, and must not lead us elsewhere. Only HTTP/1.1 has
         // upgrades.
         let http = reqwest::Client::builder()
@@ -95,7 +108,7 @@ impl Client {
             .redirect(reqwest::redirect::Policy::none())
             .http1_only()
             .connect_timeout(CONNECT_TIMEOUT);
-        Ok(Self { http: http.build()?, url, key: key.trim().into() })
+        Ok(Self { http: http.build()?, url, key: key.into() })
     }
 
     pub fn with_key(&self, key: &str) -> Self {
@@ -119,6 +132,21 @@ impl Client {
 
     pub async fn get(&self, path: &[&str]) -> Result<Value> {
         send(self.request(Method::GET, path)).await
+    }
+
+    /// All pages of a list.
+    pub async fn list(&self, path: &[&str], filter: &[(&str, &str)]) -> Result<Vec<Value>> {
+        let (mut all, mut token) = (Vec::new(), String::new());
+        loop {
+            let request = self.request(Method::GET, path).query(filter);
+            let reply = open(request.query(&[("nextToken", &token)])).await?;
+            let next = reply.headers().get("x-next-token").cloned();
+            all.extend_from_slice(items(&json(reply, MAX_DAEMONS_BYTES).await?));
+            match next {
+                Some(next) => token = next.to_str()?.to_owned(),
+                None => return Ok(all),
+            }
+        }
     }
 
     pub async fn post(&self, path: &[&str], body: Value) -> Result<Value> {
@@ -150,10 +178,16 @@ pub async fn open(request: RequestBuilder) -> Result<Response> {
         Some(url) if error.is_connect() => {
             let origin = url.origin().ascii_serialization();
             let why = anyhow!(error).root_cause().to_string();
-            anyhow!(
-                "no daemon answers at {origin} ({why}); start it with `sandboxd serve`, or \
-                 correct SANDBOXD_URL"
-            )
+            match why.contains("certificate") {
+                true => anyhow!(
+                    "no daemon is trusted at {origin} ({why}); use the SANDBOXD_URL and \
+                     SSL_CERT_FILE that `sandboxd env --https` prints"
+                ),
+                false => anyhow!(
+                    "no daemon answers at {origin} ({why}); start it with `sandboxd serve` and \
+                     wait until it is ready, or correct SANDBOXD_URL"
+                ),
+            }
         }
         _ => anyhow!(error.without_url()).context("calling the daemon"),
     })?;

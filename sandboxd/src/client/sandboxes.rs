@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
 
-use super::{Client, Guest, MAX_DAEMONS_BYTES, Refusal, items, json, open, send, text};
+use super::{Client, Guest, Refusal, send, text};
 
 const ID_LENGTH: usize = 24;
 
@@ -45,17 +45,7 @@ impl Client {
 
     /// Newest first.
     pub async fn sandboxes(&self, filter: &[(&str, &str)]) -> Result<Vec<Value>> {
-        let (mut all, mut token) = (Vec::new(), String::new());
-        loop {
-            let request = self.request(Method::GET, &["v2", "sandboxes"]).query(filter);
-            let reply = open(request.query(&[("nextToken", &token)])).await?;
-            let next = reply.headers().get("x-next-token").cloned();
-            all.extend_from_slice(items(&json(reply, MAX_DAEMONS_BYTES).await?));
-            match next {
-                Some(next) => token = next.to_str()?.to_owned(),
-                None => return Ok(all),
-            }
-        }
+        self.list(&["v2", "sandboxes"], filter).await
     }
 
     /// What starts no id is returned as it is, for the daemon to say what has become of it.

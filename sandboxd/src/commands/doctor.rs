@@ -47,7 +47,10 @@ pub fn run(options: &HostOptions) -> Result<ExitCode> {
     let (host, mut report) = (Host::probe(), Report::default());
     let describe = |program: &Program| format!("{} at {}", program.version, program.path.display());
 
-    let kvm_fix = "turn on virtualization in the firmware, or nested virtualization in the cloud";
+    let kvm_fix = match rustix::process::geteuid().is_root() {
+        true => "turn on virtualization in the firmware, or nested virtualization in the cloud",
+        false => "the daemon runs as root, so ask again with sudo",
+    };
     report.optional(
         "KVM",
         host.kvm

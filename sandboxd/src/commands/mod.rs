@@ -45,7 +45,10 @@ pub enum Cli {
     /// Download and build the images that the first start needs, and print their paths
     Prepare(prepare::Prepare),
     /// Print a shell's script for completing these commands
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
     #[command(hide = true, name = sandboxd_jail::JAILER_COMMAND)]
     Jailer,
     #[command(hide = true)]
@@ -98,6 +101,19 @@ fn variables(flags: &[String]) -> BTreeMap<String, String> {
         None => Some((flag.clone(), std::env::var(flag).ok()?)),
     };
     flags.iter().filter_map(read).collect()
+}
+
+/// From MiB, or from a size as Docker takes it.
+fn mebibytes(text: &str) -> Result<u32, &'static str> {
+    let text = text.to_ascii_lowercase();
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = match &text[number.len()..] {
+        "" | "m" | "mb" | "mib" => Some(1),
+        "g" | "gb" | "gib" => Some(1024),
+        _ => None,
+    };
+    let mib = unit.and_then(|unit| number.parse::<u32>().ok()?.checked_mul(unit));
+    mib.ok_or("use a whole number of MiB, or a size such as 512m or 2g")
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]

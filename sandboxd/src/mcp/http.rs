@@ -4,17 +4,18 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
+use axum::{Json, Router};
 use reqwest::Method;
-use rmcp::RoleServer;
 use rmcp::service::RequestContext;
 use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
+use rmcp::{ErrorData, RoleServer};
+use serde_json::json;
 use tokio::net::TcpListener;
 
 use super::{Caller, Place, Places, Server, Settings};
@@ -41,6 +42,7 @@ pub async fn serve_http(
     let service = StreamableHttpService::new(move || Ok(server.clone()), sessions, config);
     let router = Router::new()
         .route_service("/mcp", service.clone())
+        .route_service("/mcp/", service.clone())
         .route_service("/mcp/{name}", service)
         .route_layer(from_fn_with_state(client, admit));
     let listener =
@@ -55,8 +57,8 @@ pub async fn serve_http(
 /// The daemon judges the key.
 async fn admit(State(client): State<Client>, mut request: Request, next: Next) -> Response {
     let refuse = |why: &str| {
-        let message = format!("{why}\n");
-        (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], message).into_response()
+        let challenge = [(header::WWW_AUTHENTICATE, "Bearer")];
+        (challenge, failure(StatusCode::UNAUTHORIZED, why)).into_response()
     };
     let given = request.headers().get(header::AUTHORIZATION).and_then(|it| it.to_str().ok());
     let Some((_, key)) = (given.and_then(|it| it.split_once(' ')))
@@ -70,16 +72,23 @@ async fn admit(State(client): State<Client>, mut request: Request, next: Next) -
         Err(error) if Refusal::is(&error, StatusCode::UNAUTHORIZED) => {
             return refuse(&error.to_string());
         }
-        Err(error) => return (StatusCode::BAD_GATEWAY, format!("{error:#}\n")).into_response(),
+        Err(error) => return failure(StatusCode::BAD_GATEWAY, &format!("{error:#}")),
     }
-    let name = request.uri().path().strip_prefix("/mcp/").unwrap_or("default");
+    let name = request.uri().path().strip_prefix("/mcp/").filter(|name| !name.is_empty());
+    let name = name.unwrap_or("default");
     if name.len() > MAX_NAME_BYTES {
-        let message = format!("a name has at most {MAX_NAME_BYTES} bytes\n");
-        return (StatusCode::BAD_REQUEST, message).into_response();
+        let message = format!("a name has at most {MAX_NAME_BYTES} bytes");
+        return failure(StatusCode::BAD_REQUEST, &message);
     }
     let caller = Caller { client, place: Place::Named(name.into()) };
     request.extensions_mut().insert(caller);
     next.run(request).await
+}
+
+/// In JSON-RPC, since clients show no other body.
+fn failure(status: StatusCode, message: &str) -> Response {
+    let error = ErrorData::invalid_request(message.to_owned(), None);
+    (status, Json(json!({"jsonrpc": "2.0", "id": null, "error": error}))).into_response()
 }
 
 pub(super) fn caller(context: &RequestContext<RoleServer>) -> Option<&Caller> {

@@ -64,7 +64,8 @@ async fn last_frame(engine: &Engine, id: &str, live: &Live) -> Vec<u8> {
             engine.explain_missing(None, id).await
         ),
         (true, Some(_)) => format!(
-            "sandbox {id} was paused or rolled back; connect to the command again by its pid"
+            "sandbox {id} was paused or rolled back, which ends a command's stream; an SDK can \
+             connect to it again by its pid"
         ),
     };
     let json = json!({"error": {"code": "unavailable", "message": message}}).to_string();

@@ -108,9 +108,13 @@ _BY_CODE: dict[int | str, type[SandboxdError]] = {
 def error_of(code: int | str, message: str) -> SandboxdError:
     """`code` is an HTTP status or a Connect code. The proxy's errors differ only in their words."""
     if code in (404, 502, "unavailable") and re.search(r"sandbox \w+ was not found", message):
-        fix = "create another, with a longer timeout or auto_pause=True if it must last"
+        fix = "Sandbox.list() has the ids of those that exist"
         if "it is paused" in message:
+            message = message.replace(" was not found: it", "", 1)
+            message = message.removesuffix(", and connect resumes it")
             fix = "call resume(), or create it with auto_resume=True"
+        elif "its timeout passed" in message:
+            fix = "create another, with a longer timeout or auto_pause=True"
         return NotRunningError(f"{message}; {fix}")
     if code == 502 and "the port is not open" in message:
         return PortClosedError(message)

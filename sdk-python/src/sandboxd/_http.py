@@ -31,6 +31,8 @@ MAX_MESSAGE_BYTES = 1 << 20
 _MAX_DAEMONS_BYTES = 256 << 20
 _CONNECT_SECONDS = 10.0
 _ATTEMPTS = 4
+_START_IT = "start it with `sandboxd serve` and wait until it is ready, or correct SANDBOXD_URL"
+_TRUST_IT = "use the SANDBOXD_URL and SSL_CERT_FILE that `sandboxd env --https` prints"
 
 
 def route(*parts: str) -> str:
@@ -123,10 +125,10 @@ class Http:
         try:
             yield
         except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
-            raise UnreachableError(
-                f"no daemon answers at {self.daemon.url} ({_why(error)}); "
-                "start it with `sandboxd serve`, or correct SANDBOXD_URL"
-            ) from None
+            what, fix = "no daemon answers", _START_IT
+            if "certificate" in _why(error).lower():
+                what, fix = "no daemon is trusted", _TRUST_IT
+            raise UnreachableError(f"{what} at {self.daemon.url} ({_why(error)}); {fix}") from None
         except httpx2.TransportError as error:
             raise DisconnectedError(f"the call broke off: {_why(error)}") from error
 

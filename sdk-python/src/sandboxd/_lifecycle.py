@@ -111,9 +111,9 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
 
     @class_operation
     async def connect(
-        cls: Any, id: str, *, timeout: float = 300, daemon: Daemon | None = None
+        cls: Any, id: str, *, timeout: float | None = None, daemon: Daemon | None = None
     ) -> Own:
-        """Finds a sandbox and resumes it if it is paused. It lasts at least `timeout` seconds."""
+        """Finds a sandbox by its whole id, and does what `resume` does."""
         http = cls._http(daemon)
         return cast(Own, cls._of(http, await _resume(http, id, timeout)))
 
@@ -156,8 +156,11 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
                 raise
 
     @operation
-    async def resume(self, *, timeout: float = 300) -> None:
-        """It may be running already. It then lasts at least `timeout` seconds."""
+    async def resume(self, *, timeout: float | None = None) -> None:
+        """It may be running already. It then lasts at least `timeout` seconds.
+
+        The default is 300, or after a pause the timeout that it was created with, if that is more.
+        """
         await _resume(self._guest.http, self.id, timeout)
 
     @operation
@@ -200,9 +203,11 @@ async def _create(http: Http, body: dict[str, Any], key: str | None) -> Any:
         return await create()
 
 
-async def _resume(http: Http, id: str, timeout: float) -> Any:
-    path, body = route("v2", "sandboxes", id, "connect"), {"timeout": math.ceil(timeout)}
-    return await http.call("POST", path, body, is_repeatable=True)
+async def _resume(http: Http, id: str, timeout: float | None) -> Any:
+    body = {"ownTimeout": True} if timeout is None else {"timeout": math.ceil(timeout)}
+    return await http.call(
+        "POST", route("v2", "sandboxes", id, "connect"), body, is_repeatable=True
+    )
 
 
 async def prepare(http: Http, template: str) -> None:

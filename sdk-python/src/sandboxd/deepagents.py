@@ -2,13 +2,6 @@
 
 from dataclasses import replace
 
-from deepagents.backends.protocol import (
-    ExecuteResponse,
-    FileDownloadResponse,
-    FileUploadResponse,
-)
-from deepagents.backends.sandbox import BaseSandbox
-
 from . import (
     Async,
     AsyncSandbox,
@@ -22,8 +15,17 @@ from . import (
     TimedOutError,
 )
 from ._capture import Capture
+from ._extras import needing
 from ._modes import finish
 from ._wire import WIRES
+
+with needing("deepagents"):
+    from deepagents.backends.protocol import (
+        ExecuteResponse,
+        FileDownloadResponse,
+        FileUploadResponse,
+    )
+    from deepagents.backends.sandbox import BaseSandbox
 
 __all__ = ["SandboxdBackend"]
 

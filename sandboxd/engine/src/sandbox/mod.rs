@@ -51,6 +51,8 @@ pub struct Sandbox {
 pub struct Connect {
     /// Never shortens what a running sandbox has left.
     pub timeout_seconds: u32,
+    /// A paused one gets no less than the timeout that it was created with.
+    pub own_timeout: bool,
     /// What a paused one gets back.
     pub keep: Keep,
 }

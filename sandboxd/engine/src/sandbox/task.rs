@@ -247,10 +247,12 @@ impl Task {
         }
     }
 
-    async fn connect(&mut self, Connect { timeout_seconds, keep }: Connect) -> Result<bool, Error> {
+    async fn connect(&mut self, connect: Connect) -> Result<bool, Error> {
+        let Connect { timeout_seconds, own_timeout, keep } = connect;
         let seemed_paused = self.sandbox.record().seems_paused();
         if self.decide(Event::Connect) == Move::Resume {
-            self.resume(if seemed_paused { keep } else { Keep::Memory }, timeout_seconds).await?;
+            let seconds = timeout_seconds.max(if own_timeout { self.woken_seconds() } else { 0 });
+            self.resume(if seemed_paused { keep } else { Keep::Memory }, seconds).await?;
         }
         if !seemed_paused {
             self.change(Change::EndNoSoonerThan(self.engine.deadline(timeout_seconds)?)).await?;

@@ -38,8 +38,10 @@ pub enum Verb {
     /// Show a sandbox's events on stderr, and the output of its detached commands on stdout
     Logs(Remote<logs::Logs>),
     /// Save sandboxes' processes and files, and free their VMs
+    #[command(visible_alias = "stop")]
     Pause(Remote<lifecycle::Pause>),
     /// Let paused sandboxes go on
+    #[command(visible_alias = "start")]
     Resume(Remote<lifecycle::Resume>),
     /// Copy a sandbox as it is now, with its processes
     Fork(Remote<lifecycle::Fork>),

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::exec::{How, LEASE_SECONDS, split};
 use super::{lifecycle, pair};
 use crate::client::{Client, Refusal};
-use crate::commands::print;
+use crate::commands::{mebibytes, print};
 
 pub const USUAL_TIMEOUT: u32 = 3600;
 
@@ -39,7 +39,7 @@ pub struct New {
     #[arg(long)]
     cpus: Option<u32>,
     /// [default: the template's]
-    #[arg(short, long, value_name = "MIB")]
+    #[arg(short, long, value_name = "MIB", value_parser = mebibytes)]
     memory: Option<u32>,
     /// Add metadata
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = pair)]
@@ -55,9 +55,10 @@ pub struct New {
 impl Run {
     pub async fn run(self, client: &Client) -> Result<u8> {
         let (Self { how, new, .. }, (template, command)) = (&self, split(&self.words));
+        let usual_timeout = if how.detach { USUAL_TIMEOUT } else { LEASE_SECONDS };
         let body = json!({
             "templateID": template,
-            "timeout": new.timeout.unwrap_or(if how.detach { USUAL_TIMEOUT } else { LEASE_SECONDS }),
+            "timeout": new.timeout.unwrap_or(usual_timeout),
             "autoPause": !self.rm,
             "cpuCount": new.cpus,
             "memoryMB": new.memory,

@@ -38,7 +38,7 @@ pub struct Build {
     #[arg(long)]
     cpus: Option<u32>,
     /// [default: 1024]
-    #[arg(long, value_name = "MIB")]
+    #[arg(long, value_name = "MIB", value_parser = crate::commands::mebibytes)]
     memory: Option<u32>,
     /// What is running in each sandbox [default: ENTRYPOINT and CMD]
     #[arg(long, value_name = "COMMAND")]

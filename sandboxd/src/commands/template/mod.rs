@@ -21,7 +21,7 @@ pub struct Template {
 enum Verb {
     /// Build a template from a Dockerfile
     Build(Box<build::Build>),
-    /// List the stock templates and the team's
+    /// List the stock templates, and the team's templates and snapshots
     #[command(visible_alias = "ls")]
     List {
         #[arg(long)]
@@ -50,14 +50,15 @@ impl Verb {
         match self {
             Self::Build(build) => build.run(client).await?,
             Self::List { json } => {
-                let lists =
-                    [client.get(&["default-templates"]).await?, client.get(&["templates"]).await?];
-                let all: Vec<_> = lists.iter().flat_map(items).collect();
+                let mut all = Vec::new();
+                for list in ["default-templates", "templates", "snapshots"] {
+                    all.extend(client.list(&[list], &[]).await?);
+                }
                 match json {
                     true => print::json(&all)?,
                     false => print::table(
                         ["NAME", "STATUS", "CPUS", "MIB", "TAGS"],
-                        all.into_iter().map(row),
+                        all.iter().map(row),
                     )?,
                 }
             }
@@ -78,6 +79,9 @@ impl Verb {
 }
 
 fn row(template: &Value) -> [String; 5] {
+    if let Some((name, tag)) = text(&template["snapshotID"]).rsplit_once(':') {
+        return [name, "snapshot", "-", "-", tag].map(String::from);
+    }
     [
         text(&template["templateID"]).into(),
         text(&template["buildStatus"]).into(),
