@@ -28,9 +28,12 @@ def test_no_timer_can_end_a_waiting_standbys_connection(new_daemon):
     daemon = new_daemon({"start.standbys": 1, "start.spare_slots": 0})
     daemon.settle()
     (pid,) = daemon.jailed_pids()
-    sockets = daemon.host.run(f"nsenter --net --target {pid} ss -Htno state established")
-    assert len(sockets.splitlines()) == 1
-    assert "timer" not in sockets
+
+    def sockets():
+        return daemon.host.run(f"nsenter --net --target {pid} ss -Htno state established")
+
+    wait_for("the last delayed ACK", lambda: "timer" not in sockets(), seconds=30)
+    assert len(sockets().splitlines()) == 1
 
 
 def test_a_dead_standby_costs_the_caller_nothing(new_daemon):
