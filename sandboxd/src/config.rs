@@ -165,9 +165,10 @@ impl Config {
     }
 }
 
-/// It quotes no more of the line than the parser does, since a mirror's URL may hold a password.
+/// It adds no value but an address to what the parser quotes: a mirror's URL may hold a password.
 fn explain(text: &str, error: &toml::de::Error) -> anyhow::Error {
-    let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
+    let span = error.span().unwrap_or_default();
+    let before = text.get(..span.start).unwrap_or_default();
     let (above, _) = before.rsplit_once('\n').unwrap_or_default();
     let section = above.lines().rev().find(|line| line.starts_with('['));
     let section = section.and_then(|line| line.split_inclusive(']').next());
@@ -177,11 +178,16 @@ fn explain(text: &str, error: &toml::de::Error) -> anyhow::Error {
             it.replace(&format!("expected {name}"), "expected a whole number")
         });
     let fix = if text.parse::<toml::Table>().is_err() {
-        "; give each setting once, as name = 1 or name = \"text\""
+        "; give each setting once, as name = 1 or name = \"text\"".into()
     } else if message.contains("socket address") {
-        "; use an IP address and a port, such as \"127.0.0.1:3000\""
+        "; use an IP address and a port, such as \"127.0.0.1:3000\"".into()
+    } else if message.contains("IP address") {
+        format!(
+            " in {}; a range is like \"10.0.0.0/8\", and a DNS server like \"10.0.0.1\"",
+            text.get(span).unwrap_or_default()
+        )
     } else {
-        ""
+        String::new()
     };
     anyhow!("line {}{place}: {message}{fix}", before.matches('\n').count() + 1)
 }
@@ -214,6 +220,7 @@ mod tests {
             ("domain = \"https://a.org\"", "'https://a.org'"),
             ("[base]\nmemory_mib = 1", "base.memory_mib"),
             ("[egress]\nallow = [\"10.0.0.0/33\"]", "10.0.0.0/33"),
+            ("[egress]\ndns_servers = [\"dns.example\"]", "dns.example"),
             ("first_uid = 0", "first_uid"),
         ] {
             let error = Config::parse(text).unwrap_err().to_string();

@@ -16,7 +16,7 @@ async fn open() -> (tempfile::TempDir, Store, TeamId) {
 fn record(team: &TeamId, id: &str, second: i64) -> SandboxRecord {
     SandboxRecord {
         birth: Some(Birth {
-            at: now(),
+            at: Timestamp::UNIX_EPOCH,
             kind: "standby".into(),
             millis: 1.5,
             parent: Some("p".into()),
