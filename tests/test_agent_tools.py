@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import mcp
 import pytest
 from e2b import Sandbox as Stock
-from support.browser import start_site, url
+from support.browser import attachment, start_site, url
 
 from devtools.host import BINARY
 from sandboxd import Sandbox
@@ -134,7 +134,6 @@ async def test_python(tools):
 
 
 async def test_browser(tools):
-
     async with tools() as call:
 
         def browser(action, **arguments):
@@ -157,3 +156,22 @@ async def test_browser(tools):
         assert (await browser("screenshot")).images[0].startswith(b"\xff\xd8")
         assert "part 1 of 2" in await says(browser("open", url=url("word ", times=2000)))
         assert "action" in await complains(browser("dance"))
+
+
+async def test_the_browser_shows_the_slow_page_that_an_action_leads_to(tools):
+    slow = url("Arrived", delay=2)
+    page = f"""<title>Start</title><a href="{slow}">Now</a>
+    <button onclick="setTimeout(() => location = '{slow}', 100)">Soon</button>
+    <form action="/target"><input name="delay"></form>
+    <a href="{attachment("a.txt", "a")}&delay=2">Download</a>"""
+    async with tools() as call:
+        await says(call("shell", command="true"))
+        start_site(Stock.connect(Sandbox.list()[0].id))
+        for order, expected in [
+            ({"action": "click", "element": 1}, "\nArrived"),
+            ({"action": "click", "element": 2}, "\nArrived"),
+            ({"action": "type", "element": 3, "text": "2", "submit": True}, "\n/target?delay=2"),
+            ({"action": "click", "element": 4}, "Start <"),
+        ]:
+            await says(call("browser", action="open", url=url(page)))
+            assert expected in await says(call("browser", **order)), order

@@ -2,6 +2,7 @@
 
 import socket
 import socketserver
+import time
 from urllib.parse import parse_qsl, urlsplit
 
 
@@ -13,6 +14,7 @@ class Site(socketserver.StreamRequestHandler):
         headers = {name.lower(): value for name, value in (line.split(": ", 1) for line in lines)}
         target = request.split()[1]
         path, query = urlsplit(target).path, dict(parse_qsl(urlsplit(target).query))
+        time.sleep(float(query.pop("delay", 0)))
         body = {
             "/who": f"{socket.gethostname()} {self.client_address[0]}",
             "/cookie": headers.get("cookie", ""),

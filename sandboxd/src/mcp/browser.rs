@@ -20,6 +20,7 @@ const MAX_MESSAGE_BYTES: usize = 8 << 20;
 const PATIENCE: Duration = Duration::from_secs(90);
 /// A page that redirects takes each script down with it.
 const READ_ATTEMPTS: usize = 5;
+const LEAVING: [&str; 2] = ["Page.frameRequestedNavigation", "Page.frameStartedLoading"];
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -54,7 +55,7 @@ pub async fn run(guest: &Guest, order: Order) -> Result<ContentBlock> {
     let config = WebSocketConfig::default().max_message_size(Some(MAX_MESSAGE_BYTES));
     let socket = WebSocketStream::from_raw_socket(socket, Role::Client, Some(config)).await;
     let late = |_| anyhow!("the page gave no answer in {} s", PATIENCE.as_secs());
-    let tab = Tab { socket, last_id: 0, session: None };
+    let tab = Tab { socket, last_id: 0, session: None, target: Value::Null, is_leaving: false };
     tokio::time::timeout(PATIENCE, tab.act(order)).await.map_err(late)?
 }
 
@@ -62,6 +63,8 @@ struct Tab {
     socket: WebSocketStream<Upgraded>,
     last_id: u32,
     session: Option<Value>,
+    target: Value,
+    is_leaving: bool,
 }
 
 impl Tab {
@@ -82,6 +85,8 @@ impl Tab {
             let message: Value = serde_json::from_slice(&frame.into_data()).unwrap_or_default();
             if message["method"] == "Page.javascriptDialogOpening" {
                 self.post("Page.handleJavaScriptDialog", json!({"accept": true})).await?;
+            } else if LEAVING.contains(&text(&message["method"])) {
+                self.is_leaving |= message["params"]["frameId"] == self.target;
             } else if message["id"] == wanted {
                 let error = &message["error"];
                 ensure!(error.is_null(), "the browser refused: {}", text(&error["message"]));
@@ -98,7 +103,8 @@ impl Tab {
             Some(page) => page.clone(),
             None => self.call("Target.createTarget", json!({"url": "about:blank"})).await?,
         };
-        let params = json!({"targetId": page["targetId"], "flatten": true});
+        self.target = page["targetId"].clone();
+        let params = json!({"targetId": self.target, "flatten": true});
         self.session = Some(self.call("Target.attachToTarget", params).await?["sessionId"].clone());
         // A page that spins does not answer, and `open` must still lead away from it.
         self.post("Page.enable", json!({})).await.map(drop)
@@ -146,12 +152,18 @@ impl Tab {
                 ensure!(failure.is_empty(), "{failure}");
             }
         }
-        let read = Order { action: Action::Read, ..order };
+        self.read(&Order { action: Action::Read, ..order }).await.map(ContentBlock::text)
+    }
+
+    /// A page that began to leave is read again. Chromium holds that until the next has come.
+    async fn read(&mut self, order: &Order) -> Result<String> {
         for _ in 1..READ_ATTEMPTS {
-            if let Ok(listing) = self.perform(&read).await {
-                return Ok(ContentBlock::text(listing));
+            self.is_leaving = false;
+            match self.perform(order).await {
+                Ok(listing) if !self.is_leaving => return Ok(listing),
+                _ => {}
             }
         }
-        self.perform(&read).await.map(ContentBlock::text)
+        self.perform(order).await
     }
 }

@@ -22,6 +22,7 @@ _PAGE_JS = files(__package__).joinpath("page.js").read_text()
 _PATIENCE_SECONDS = 90
 #: A page that redirects takes each script down with it.
 _READ_ATTEMPTS = 5
+_LEAVING = ("Page.frameRequestedNavigation", "Page.frameStartedLoading")
 _SOCKET: dict[str, Any] = {"proxy": None, "max_size": 8 << 20, "open_timeout": _PATIENCE_SECONDS}
 _UNREACHED = "nothing listens there, or the sandbox's network rules forbid it"
 
@@ -32,6 +33,7 @@ class Tab:
     ) -> None:
         self._send, self._receive = send, receive
         self._last_id, self._session = 0, dict[str, str]()
+        self._target, self._is_leaving = "", False
         self._deadline = time.monotonic() + _PATIENCE_SECONDS
 
     async def _post(self, method: str, params: object) -> int:
@@ -46,6 +48,8 @@ class Tab:
             message = json.loads(await self._receive(self._deadline - time.monotonic()))
             if message.get("method") == "Page.javascriptDialogOpening":
                 await self._post("Page.handleJavaScriptDialog", {"accept": True})
+            elif message.get("method") in _LEAVING:
+                self._is_leaving |= message["params"]["frameId"] == self._target
             elif message.get("id") == wanted:
                 if "error" in message:
                     raise ToolException(f"the browser refused: {message['error']['message']}")
@@ -59,7 +63,7 @@ class Tab:
         else:
             target = (await self.call("Target.createTarget", url="about:blank"))["targetId"]
         attached = await self.call("Target.attachToTarget", targetId=target, flatten=True)
-        self._session = {"sessionId": attached["sessionId"]}
+        self._target, self._session = target, {"sessionId": attached["sessionId"]}
         # A page that spins does not answer, and `open` must still lead away from it.
         await self._post("Page.enable", {})
 
@@ -70,10 +74,14 @@ class Tab:
         return clip(str(result.get("value") or result.get("description") or ""))
 
     async def read(self, part: int) -> str:
+        """A page that began to leave is read again. Chromium holds that until the next has come."""
         order = {"action": "read", "part": part}
         for _ in range(_READ_ATTEMPTS - 1):
+            self._is_leaving = False
             with suppress(ToolException):
-                return await self.perform(order)
+                listing = await self.perform(order)
+                if not self._is_leaving:
+                    return listing
         return await self.perform(order)
 
 
