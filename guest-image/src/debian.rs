@@ -26,6 +26,14 @@ impl Debian {
         self.run(doing, command, tree)
     }
 
+    /// The same, from another suite. `source` is a line of `sources.list`.
+    pub fn unpack_from(source: &str, doing: &str, packages: &[&str], tree: &Path) -> Result<()> {
+        tracing::info!("{doing}, from Debian's packages (once; it is cached)");
+        let mut command = bootstrap(packages)?;
+        command.args(["--variant=extract", ""]).arg(std::path::absolute(tree)?).arg(source);
+        tool::run(doing, command).map(drop)
+    }
+
     /// Installs a minimal system with `packages`, and runs the shell script `setup` inside it.
     pub fn install(&self, doing: &str, packages: &[&str], setup: &str, tree: &Path) -> Result<()> {
         let mut command = bootstrap(packages)?;

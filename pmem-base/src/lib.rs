@@ -4,6 +4,7 @@
 mod erofs;
 mod ext4;
 pub mod qcow2;
+pub mod sparse;
 pub mod tool;
 
 pub use erofs::build_base;

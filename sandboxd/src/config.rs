@@ -10,7 +10,7 @@ use sandboxd_engine::{
     BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, Settings, StartSettings,
 };
 use sandboxd_net::egress;
-use sandboxd_runtime::Choice;
+use sandboxd_runtime::{Choice, ContainerSettings};
 use serde::Deserialize;
 
 use crate::tls;
@@ -40,7 +40,7 @@ pub struct HostOptions {
     /// Holds downloads and built images [default: /var/cache/sandboxd]
     #[arg(long, env = "SANDBOXD_CACHE_DIR", value_name = "DIR")]
     cache_dir: Option<PathBuf>,
-    /// auto, cloud-hypervisor or qemu [default: auto]
+    /// auto, cloud-hypervisor, qemu, or container, which shares the host's kernel [default: auto]
     #[arg(long)]
     runtime: Option<Choice>,
 }
@@ -65,6 +65,7 @@ pub struct Config {
     pub limits: Limits,
     pub builds: BuildSettings,
     pub browser: browser_pool::Settings,
+    pub container: ContainerSettings,
     pub egress: egress::Settings,
     pub tls: tls::Settings,
 }
@@ -88,6 +89,7 @@ impl Default for Config {
             limits: Limits::default(),
             builds: BuildSettings::default(),
             browser: browser_pool::Settings::default(),
+            container: ContainerSettings::default(),
             egress: egress::Settings::default(),
             tls: tls::Settings::default(),
         }
@@ -132,6 +134,10 @@ impl Config {
         ensure!(
             (65_536..=MAX_FIRST_UID).contains(&config.first_uid),
             "first_uid must be from 65536 to {MAX_FIRST_UID}"
+        );
+        ensure!(
+            (65_536..=MAX_FIRST_UID).contains(&config.container.first_id),
+            "container.first_id must be from 65536 to {MAX_FIRST_UID}"
         );
         if let Some(domain) = &config.domain {
             let is_host = domain.parse::<Authority>().is_ok() && !domain.contains(['@', '*']);

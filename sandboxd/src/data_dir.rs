@@ -80,6 +80,10 @@ impl DataDir {
         self.0.join("templates")
     }
 
+    pub fn build_slots(&self) -> PathBuf {
+        self.slots().with_file_name("build-slots")
+    }
+
     pub fn slots(&self) -> PathBuf {
         self.0.join("slots")
     }

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
+use guest_protocol::container::Size;
 use guest_protocol::{GATEWAY_IP, Identity};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -12,19 +13,30 @@ use tokio_util::sync::CancellationToken;
 use crate::boot::Disk;
 use crate::error::{Code, Error};
 use crate::files::Watchers;
-use crate::identity::{Machine, set_clock};
+use crate::identity::{Names, Random, set_clock};
 use crate::journal::Journal;
 use crate::metrics::Metrics;
 use crate::process::Processes;
 use crate::settling::Settling;
 
-pub struct Agent {
-    identity: Mutex<Option<Arc<Identity>>>,
-    machine: Machine,
-    /// Ends the connections that the host has made to envd.
-    host_connections: Mutex<CancellationToken>,
+pub enum Platform {
+    Vm(Disk),
+    Container(Size),
+}
+
+/// What the agent looks after only where the kernel is its own.
+pub struct Vm {
+    random: Random,
     pub settling: Settling,
     pub upper: File,
+}
+
+pub struct Agent {
+    identity: Mutex<Option<Arc<Identity>>>,
+    names: Names,
+    /// Ends the connections that the host has made to envd.
+    host_connections: Mutex<CancellationToken>,
+    pub vm: Option<Vm>,
     pub journal: Journal,
     pub metrics: Metrics,
     pub processes: Processes,
@@ -32,15 +44,21 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub fn new(disk: Disk) -> Result<Self> {
+    pub fn new(platform: Platform) -> Result<Self> {
+        let (vm, size) = match platform {
+            Platform::Vm(Disk { barrier, upper }) => (
+                Some(Vm { random: Random::open()?, settling: Settling::new(barrier)?, upper }),
+                None,
+            ),
+            Platform::Container(size) => (None, Some(size)),
+        };
         Ok(Self {
             identity: Mutex::default(),
-            machine: Machine::open()?,
+            names: if vm.is_some() { Names::in_memory()? } else { Names::OnDisk },
             host_connections: Mutex::default(),
-            settling: Settling::new(disk.barrier)?,
-            upper: disk.upper,
+            vm,
             journal: Journal::default(),
-            metrics: Metrics::default(),
+            metrics: Metrics::new(size),
             processes: Processes::default(),
             watchers: Watchers::default(),
         })
@@ -62,12 +80,14 @@ impl Agent {
 
     /// Goes on as the sandbox that it was, or becomes a new one, with no record of what ran before.
     pub fn assume(&self, identity: Identity) -> Result<()> {
-        set_clock(identity.unix_nanos)?;
-        self.machine.reseed(identity.entropy)?;
+        if let Some(vm) = &self.vm {
+            set_clock(identity.unix_nanos)?;
+            vm.random.reseed(identity.entropy)?;
+        }
         // Their other ends went with the last VMM. A command would wait for them to read.
         std::mem::take(&mut *self.host_connections.lock()).cancel();
         if !self.identity().is_ok_and(|own| own.hostname == identity.hostname) {
-            self.machine.name(&identity)?;
+            self.names.set(&identity)?;
             self.journal.clear();
             self.metrics.clear();
             self.processes.forget_ended();

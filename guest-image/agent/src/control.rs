@@ -38,7 +38,9 @@ async fn identity(
     Json(identity): Json<Identity>,
 ) -> Result<StatusCode, Error> {
     let assumed = agent.assume(identity);
-    agent.settling.release().await;
+    if let Some(vm) = &agent.vm {
+        vm.settling.release().await;
+    }
     done(assumed)
 }
 
@@ -46,15 +48,22 @@ async fn settle(
     State(agent): State<Arc<Agent>>,
     Json(settle): Json<Settle>,
 ) -> Result<StatusCode, Error> {
-    done(agent.settling.settle(settle.whole).await.context("flushing the disk"))
+    // A container is stopped and flushed from outside, and has the host's clock.
+    let Some(vm) = &agent.vm else {
+        return done(Ok(()));
+    };
+    done(vm.settling.settle(settle.whole).await.context("flushing the disk"))
 }
 
 async fn wake(
     State(agent): State<Arc<Agent>>,
     Json(wake): Json<Wake>,
 ) -> Result<StatusCode, Error> {
+    let Some(vm) = &agent.vm else {
+        return done(Ok(()));
+    };
     let set = set_clock(wake.unix_nanos);
-    agent.settling.release().await;
+    vm.settling.release().await;
     done(set)
 }
 

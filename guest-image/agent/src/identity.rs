@@ -23,38 +23,54 @@ struct Entropy {
     bytes: [u8; 32],
 }
 
-/// Holds the files that an identity goes to, opened once in the template.
-pub struct Machine {
-    random: File,
-    hostname: File,
-    machine_id: File,
+/// Where `/etc/hostname` and `/etc/machine-id` are.
+pub enum Names {
+    /// Opened once, in the template.
+    InMemory([File; 2]),
+    /// A container can mount nothing.
+    OnDisk,
 }
 
-impl Machine {
-    pub fn open() -> Result<Self> {
-        Ok(Self {
-            random: File::open("/dev/urandom")?,
-            hostname: cover("hostname")?,
-            machine_id: cover("machine-id")?,
-        })
+const NAME_FILES: [&str; 2] = ["hostname", "machine-id"];
+
+impl Names {
+    pub fn in_memory() -> Result<Self> {
+        Ok(Self::InMemory([cover(NAME_FILES[0])?, cover(NAME_FILES[1])?]))
     }
 
-    pub fn name(&self, identity: &Identity) -> Result<()> {
+    pub fn set(&self, identity: &Identity) -> Result<()> {
         rustix::system::sethostname(identity.hostname.as_bytes())
             .context("setting the hostname")?;
-        replace(&self.hostname, &identity.hostname).context("writing /etc/hostname")?;
-        replace(&self.machine_id, &identity.machine_id).context("writing /etc/machine-id")
+        for (index, line) in [&identity.hostname, &identity.machine_id].into_iter().enumerate() {
+            let path = format!("/etc/{}", NAME_FILES[index]);
+            match self {
+                Self::InMemory(files) => {
+                    replace(&files[index], line).with_context(|| format!("writing {path}"))?
+                }
+                // A fork must start even if the disk is full.
+                Self::OnDisk => drop(std::fs::write(path, format!("{line}\n"))),
+            }
+        }
+        Ok(())
+    }
+}
+
+pub struct Random(File);
+
+impl Random {
+    pub fn open() -> io::Result<Self> {
+        File::open("/dev/urandom").map(Self)
     }
 
     /// Adding entropy is not enough: the generator goes on with its old key for up to a minute.
     pub fn reseed(&self, bytes: [u8; 32]) -> Result<()> {
         let entropy = Entropy { bits: 256, len: 32, bytes };
         // SAFETY: the kernel reads two ints and then `len` bytes, all of which `Entropy` holds.
-        if unsafe { libc::ioctl(self.random.as_raw_fd(), RNDADDENTROPY, &raw const entropy) } < 0 {
+        if unsafe { libc::ioctl(self.0.as_raw_fd(), RNDADDENTROPY, &raw const entropy) } < 0 {
             return Err(io::Error::last_os_error()).context("adding entropy");
         }
         // SAFETY: this request takes no argument.
-        if unsafe { libc::ioctl(self.random.as_raw_fd(), RNDRESEEDCRNG) } < 0 {
+        if unsafe { libc::ioctl(self.0.as_raw_fd(), RNDRESEEDCRNG) } < 0 {
             return Err(io::Error::last_os_error()).context("reseeding the kernel");
         }
         Ok(())

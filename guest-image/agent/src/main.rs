@@ -1,6 +1,8 @@
 //! The guest's first process. It mounts the root, then serves E2B's envd protocol to users and
 //! a control protocol to the daemon.
 //!
+//! In a container it finds its root and its network made, and leaves the kernel alone.
+//!
 //! Being PID 1 keeps it answering: the kernel delivers it no fatal signal and never picks it when
 //! memory runs out, and its code lies in the initramfs, which can't be paged out.
 
@@ -26,18 +28,28 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use guest_protocol::container::AGENT;
 use guest_protocol::{CONTROL_PORT, ENVD_PORT, GATEWAY_IP, GUEST_IP};
 
-use crate::agent::Agent;
-use crate::boot::Disk;
+use crate::agent::{Agent, Platform};
 
 fn main() -> Result<()> {
     ensure!(
         std::process::id() == 1,
         "this program is the init of a sandboxd guest and runs nowhere else"
     );
-    let disk = boot::mount_root()?;
-    process::set_up_cgroups()?;
+    let platform =
+        match std::env::args().nth(1).filter(|_| std::fs::exists(AGENT).is_ok_and(|it| it)) {
+            Some(size) => {
+                boot::settle_in_container()?;
+                Platform::Container(serde_json::from_str(&size)?)
+            }
+            None => {
+                let disk = boot::mount_root()?;
+                process::set_up_cgroups()?;
+                Platform::Vm(disk)
+            }
+        };
 
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -45,14 +57,20 @@ fn main() -> Result<()> {
         .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
         .max_blocking_threads(64)
         .build()?
-        .block_on(serve(disk))
+        .block_on(serve(platform))
 }
 
-async fn serve(disk: Disk) -> Result<()> {
-    boot::connect_network().await?;
-    let agent = Arc::new(Agent::new(disk)?);
+async fn serve(platform: Platform) -> Result<()> {
+    let agent = Arc::new(Agent::new(platform)?);
+    if agent.vm.is_some() {
+        boot::connect_network().await?;
+    }
     let envd = server::listen(Ipv4Addr::UNSPECIFIED, ENVD_PORT)?;
     let control = server::listen(GUEST_IP, CONTROL_PORT)?;
+    if agent.vm.is_none() {
+        // The keeper waits for this to close.
+        rustix::stdio::dup2_stderr(std::io::stdout())?;
+    }
     let anyone = |peer| Some(agent.lifetime_of(peer));
     let daemon_alone = |peer| (peer == GATEWAY_IP).then(Default::default);
     let envd = server::serve(envd, envd::router(agent.clone()), anyone);

@@ -6,15 +6,28 @@ use std::fs;
 use std::io;
 use std::time::Duration;
 
+use guest_protocol::container::{MEMORY_STAT, Size};
 use guest_protocol::{Meminfo, Sample};
 use parking_lot::Mutex;
+use rustix::time::{ClockId, clock_gettime};
 
 const INTERVAL: Duration = Duration::from_secs(5);
 /// An hour's worth.
 const MAX_SAMPLES: usize = 720;
 
-#[derive(Default)]
-pub struct Metrics(Mutex<History>);
+pub struct Metrics {
+    history: Mutex<History>,
+    /// With none, `/proc` tells of this guest.
+    container: Option<Size>,
+}
+
+struct Reading {
+    ticks: Ticks,
+    cpu_count: u32,
+    mem_total: u64,
+    mem_used: u64,
+    mem_cache: u64,
+}
 
 #[derive(Default)]
 struct History {
@@ -30,6 +43,10 @@ struct Ticks {
 }
 
 impl Metrics {
+    pub fn new(container: Option<Size>) -> Self {
+        Self { history: Mutex::default(), container }
+    }
+
     pub async fn keep_sampling(&self) -> Infallible {
         loop {
             // A sample that can't be taken leaves a gap. `history` reports why.
@@ -41,27 +58,26 @@ impl Metrics {
     /// All samples, the last of them from this second.
     pub fn history(&self) -> io::Result<Vec<Sample>> {
         self.sample()?;
-        Ok(self.0.lock().samples.iter().cloned().collect())
+        Ok(self.history.lock().samples.iter().cloned().collect())
     }
 
     pub fn clear(&self) {
-        self.0.lock().samples.clear();
+        self.history.lock().samples.clear();
     }
 
     fn sample(&self) -> io::Result<()> {
         let unix_seconds = jiff::Timestamp::now().as_second();
-        let mut history = self.0.lock();
+        let mut history = self.history.lock();
         if history.samples.back().is_some_and(|last| last.unix_seconds == unix_seconds) {
             return Ok(());
         }
-        let (ticks, cpu_count) = parse_stat(&fs::read_to_string("/proc/stat")?);
-        let meminfo = Meminfo::read()?;
+        let Reading { ticks, cpu_count, mem_total, mem_used, mem_cache } =
+            self.container.map_or_else(read_machine, read_container)?;
         let disk = rustix::fs::statvfs("/")?;
 
         let before = std::mem::replace(&mut history.ticks, ticks);
         let all = ticks.all.saturating_sub(before.all).max(1);
         let busy = ticks.busy.saturating_sub(before.busy).min(all);
-        let mem_total = meminfo.bytes("MemTotal")?;
         if history.samples.len() == MAX_SAMPLES {
             history.samples.pop_front();
         }
@@ -70,13 +86,40 @@ impl Metrics {
             cpu_count,
             cpu_used_pct: (busy * 10_000 / all) as f32 / 100.0,
             mem_total,
-            mem_used: mem_total.saturating_sub(meminfo.bytes("MemAvailable")?),
-            mem_cache: meminfo.bytes("Cached")?,
+            mem_used,
+            mem_cache,
             disk_total: disk.f_blocks * disk.f_frsize,
             disk_used: (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
         });
         Ok(())
     }
+}
+
+fn read_machine() -> io::Result<Reading> {
+    let (ticks, cpu_count) = parse_stat(&fs::read_to_string("/proc/stat")?);
+    let meminfo = Meminfo::read()?;
+    let mem_total = meminfo.bytes("MemTotal")?;
+    let mem_used = mem_total.saturating_sub(meminfo.bytes("MemAvailable")?);
+    Ok(Reading { ticks, cpu_count, mem_total, mem_used, mem_cache: meminfo.bytes("Cached")? })
+}
+
+fn read_container(size: Size) -> io::Result<Reading> {
+    let sum = |text: &str, names: &[&str]| -> u64 {
+        let counts = text.lines().filter_map(|line| line.split_once(' '));
+        counts.filter(|(name, _)| names.contains(name)).flat_map(|(_, count)| numbers(count)).sum()
+    };
+    let (cpu, memory) =
+        (fs::read_to_string("/sys/fs/cgroup/cpu.stat")?, fs::read_to_string(MEMORY_STAT)?);
+    let now = clock_gettime(ClockId::Monotonic);
+    let micros = (now.tv_sec * 1_000_000 + now.tv_nsec / 1000).cast_unsigned();
+    Ok(Reading {
+        ticks: Ticks { busy: sum(&cpu, &["usage_usec"]), all: micros * u64::from(size.cpus) },
+        cpu_count: size.cpus,
+        mem_total: size.memory_bytes,
+        // Two of these have one name in each version of cgroups.
+        mem_used: sum(&memory, &["anon", "rss", "shmem"]).min(size.memory_bytes),
+        mem_cache: sum(&memory, &["file", "cache"]),
+    })
 }
 
 /// The ticks and the number of CPUs in `/proc/stat`.

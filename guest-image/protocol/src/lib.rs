@@ -18,6 +18,7 @@
 //! An agent lives as long as its guest, so a new daemon meets old agents. Fields may be added
 //! with a default; any other change raises [`VERSION`].
 
+pub mod container;
 pub mod frame;
 mod meminfo;
 mod signature;

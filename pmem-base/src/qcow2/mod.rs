@@ -4,7 +4,7 @@
 mod read;
 mod write;
 
-pub use read::{Cluster, Layer};
+pub use read::{Cluster, Layer, clusters_with_data};
 pub use write::{Backing, LayerWriter, create_overlay};
 
 const MAGIC: &[u8] = b"QFI\xfb";

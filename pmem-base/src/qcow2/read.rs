@@ -1,6 +1,7 @@
 //! Reads the clusters that one file holds. A VMM may have written it, so nothing in it is trusted,
 //! and the backing path in its header is never followed.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -29,6 +30,14 @@ pub struct Layer {
 }
 
 impl Layer {
+    /// A raw disk, as a layer that has its data and the clusters in `also`, be they holes.
+    pub fn of_raw(path: &Path, also: impl Iterator<Item = u64>) -> io::Result<Self> {
+        let file = File::open(path)?;
+        let indexes: BTreeSet<_> = clusters_with_data(&file)?.chain(also).collect();
+        let place = |index| (index, Cluster::At(index * CLUSTER_BYTES as u64));
+        Ok(Self { file, clusters: indexes.into_iter().map(place).collect() })
+    }
+
     pub fn open(path: &Path, disk_bytes: u64) -> io::Result<Self> {
         let mut layer = Self { file: File::open(path)?, clusters: Vec::new() };
         let mut header = [0; 80];
@@ -114,4 +123,11 @@ impl Layer {
 
 fn check(holds: bool, fault: &str) -> io::Result<()> {
     if holds { Ok(()) } else { Err(io::Error::new(io::ErrorKind::InvalidData, fault)) }
+}
+
+/// Of a raw disk. An index may come twice.
+pub fn clusters_with_data(raw: &File) -> io::Result<impl Iterator<Item = u64> + use<>> {
+    let size = CLUSTER_BYTES as u64;
+    let ranges = crate::sparse::data(raw)?.into_iter();
+    Ok(ranges.flat_map(move |bytes| bytes.start / size..bytes.end.div_ceil(size)))
 }

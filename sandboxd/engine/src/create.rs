@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::Mutex;
-use sandboxd_snapshot::Memory;
 use sandboxd_store::{
     Birth, Keep, Lifecycle, Network, SandboxRecord, TeamId, now, random_bytes, random_hex,
 };
@@ -14,7 +13,7 @@ use tokio::sync::{OwnedMutexGuard, oneshot};
 use tokio::time::timeout;
 
 use crate::metrics::Stopwatch;
-use crate::sandbox::{Run, copied_memory, rules, supervise};
+use crate::sandbox::{Run, rules, supervise};
 use crate::seed::{Seed, Way};
 use crate::{Engine, Error, Name, Sandbox};
 
@@ -70,10 +69,8 @@ impl Engine {
     pub async fn create(self: &Arc<Self>, mut request: Create) -> Result<Arc<Sandbox>, Error> {
         self.deadline(request.lifecycle.timeout_seconds)?;
         rules(&request.network)?;
-        if request.lifecycle.auto_pause == Some(Keep::Memory)
-            && self.settings.start.restore == Memory::Copy
-        {
-            return Err(copied_memory());
+        if request.lifecycle.auto_pause == Some(Keep::Memory) {
+            self.check_saving(self.settings.start.restore)?;
         }
         let name = Name::existing(&request.template)?;
         request.template = name.id();

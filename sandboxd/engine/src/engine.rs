@@ -43,6 +43,8 @@ pub struct Parts {
     pub settings: Settings,
     pub store: Store,
     pub runtime: Arc<dyn Runtime>,
+    /// For builds' steps, if it is another, with the folder of its slots.
+    pub build_runtime: Option<(Arc<dyn Runtime>, PathBuf)>,
     pub egress: Egress,
     pub cache: Cache,
     pub debian: Debian,
@@ -70,6 +72,7 @@ pub struct Engine {
     pub(crate) settings: Settings,
     pub(crate) admission: Admission,
     pub(crate) cloner: Cloner,
+    build_cloner: Option<Cloner>,
     pub(crate) egress: Egress,
     pub(crate) browsers: Arc<browser_pool::Pool>,
     pub(crate) metrics: Arc<Metrics>,
@@ -92,6 +95,7 @@ impl Engine {
             settings,
             store,
             runtime,
+            build_runtime,
             egress,
             cache,
             debian,
@@ -122,14 +126,22 @@ impl Engine {
             command: browser_command,
             start_timeout: timeout,
         });
-        let jails = sandboxd_jail::Config {
-            folder: slots,
+        let nft = pmem_base::tool::find("nft")?;
+        let jails = |runtime: &dyn Runtime, folder, spare| sandboxd_jail::Config {
+            folder,
             root: runtime.root().to_owned(),
             kvm: runtime.hypervisor().kvm,
-            nft: pmem_base::tool::find("nft")?,
+            containers: runtime.containers(),
+            nft: nft.clone(),
             first_uid,
-            spare: settings.start.spare_slots,
+            spare,
         };
+        let mut build_cloner = None;
+        if let Some((runtime, folder)) = build_runtime {
+            let (pool, _) = Pool::open(jails(&*runtime, folder, 0), &Default::default()).await?;
+            build_cloner = Some(Cloner { runtime, pool, timeout });
+        }
+        let jails = jails(&*runtime, slots, settings.start.spare_slots);
         // Nothing after this may fail: dropping a survivor would kill it.
         let (pool, survivors) = Pool::open(jails, &claims.leases()).await?;
 
@@ -138,6 +150,7 @@ impl Engine {
             settings,
             admission,
             cloner: Cloner { runtime, pool, timeout },
+            build_cloner,
             egress,
             browsers,
             metrics,
@@ -166,7 +179,17 @@ impl Engine {
         self.tasks.wait().await;
         self.catalog.all().iter().for_each(|served| served.standbys.clear());
         self.browsers.close().await;
-        self.cloner.pool.close().await;
+        for cloner in self.cloners() {
+            cloner.pool.close().await;
+        }
+    }
+
+    pub(crate) fn build_cloner(&self) -> &Cloner {
+        self.build_cloner.as_ref().unwrap_or(&self.cloner)
+    }
+
+    pub(crate) fn cloners(&self) -> impl Iterator<Item = &Cloner> {
+        [&self.cloner].into_iter().chain(&self.build_cloner)
     }
 
     pub(crate) async fn stopping(&self) -> Stop {

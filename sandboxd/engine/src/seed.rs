@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use sandboxd_runtime::{Origin, State};
-use sandboxd_snapshot::{Extents, Memory, Refused, Snapshot, Template, WorkingSet, files};
+use sandboxd_snapshot::{
+    Extents, Isolation, Memory, Refused, Snapshot, Template, WorkingSet, files,
+};
 use tokio::task::spawn_blocking;
 
 use crate::Engine;
@@ -92,6 +94,11 @@ impl Engine {
         ))
     }
 
+    /// A container's checkpoint is not laid out like its memory, so its pages are always copied.
+    pub(crate) fn maps_image(&self, way: Way) -> bool {
+        way == Way::Shared && self.hypervisor().isolation() == Isolation::Vm
+    }
+
     fn template_origin(&self, template: Arc<Template>) -> Result<Origin> {
         let mut origin = Origin::of(template.clone());
         if self.pool.has_tiers() {
@@ -126,7 +133,7 @@ impl Engine {
             if runtime.maps_extents() && !(way == Way::Shared && memory.has_compressed_packs()) {
                 origin.extents =
                     Some(snapshot.extents(&mut memory, origin.template.manifest.shape)?.into());
-            } else if way == Way::Shared {
+            } else if self.maps_image(way) {
                 origin.stand_ins.retain(|(name, _)| name != files::MEMORY);
                 origin
                     .stand_ins

@@ -22,7 +22,7 @@ pub struct Settings {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct BaseSettings {
-    /// With none, 2 on KVM and 1 on an emulated CPU.
+    /// With none, 2, or 1 on an emulated CPU.
     pub cpus: Option<u32>,
     pub memory_mib: u32,
     pub disk_mib: u32,
@@ -103,6 +103,8 @@ pub struct BuildSettings {
     pub cache_mib: u32,
     pub cache_days: u16,
     pub mirrors: Mirrors,
+    /// Whether steps run in containers, whatever sandboxes run in.
+    pub in_containers: bool,
 }
 
 impl Default for BuildSettings {
@@ -120,6 +122,7 @@ impl Default for BuildSettings {
             cache_mib: 51_200,
             cache_days: 30,
             mirrors: Mirrors::default(),
+            in_containers: false,
         }
     }
 }

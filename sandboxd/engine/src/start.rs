@@ -12,7 +12,7 @@ use sandboxd_store::{Base, SandboxRecord};
 use crate::machine::{Machine, Nameless, Persona};
 use crate::metrics::Stopwatch;
 use crate::sandbox::rules;
-use crate::seed::{Seed, Way};
+use crate::seed::Seed;
 use crate::{Engine, Error};
 
 #[derive(Debug)]
@@ -53,6 +53,15 @@ impl Engine {
         watch: &mut Stopwatch,
     ) -> Result<(Started, bool), Error> {
         let rules = rules(&record.network)?;
+        // Above all, the host must never mount a disk whose blocks a guest has written.
+        let saved_by = &seed.template().manifest.hypervisor;
+        if saved_by.isolation() != self.hypervisor().isolation() {
+            return Err(Error::Conflict(format!(
+                "it was saved on the runtime {}, and nothing moves between containers and VMs; it \
+                 was left as it is",
+                saved_by.name
+            )));
+        }
         let hand_out = async |clone: Nameless, kind| {
             let namespace = clone.jailed().namespace().clone();
             let identify = clone.identify(persona(record), &seed.template().manifest.defaults);
@@ -79,7 +88,8 @@ impl Engine {
         watch.lap("queue");
         let origin = self.origin(seed).await?;
         let is_mapped = matches!(origin.state, State::Saved(_))
-            && (origin.extents.is_some() || matches!(seed, Seed::Snapshot(_, Way::Shared)));
+            && (origin.extents.is_some()
+                || matches!(seed, Seed::Snapshot(_, way) if self.maps_image(*way)));
         let kind = match origin.state {
             State::Template => "on_demand",
             State::Saved(_) if is_mapped => "mapped_snapshot",

@@ -99,10 +99,25 @@ impl Cgroup {
         })
     }
 
+    /// Those that a container has made.
+    pub fn remove_children(&self) -> io::Result<()> {
+        self.folders.iter().flat_map(|folder| descendants(folder)).try_for_each(fs::remove_dir)
+    }
+
+    pub fn has_container(&self) -> bool {
+        self.container_cpu_time().is_some()
+    }
+
+    pub fn container_cpu_time(&self) -> Option<Duration> {
+        let read = |folder: &PathBuf| fs::read_to_string(folder.join("guest/cpu.stat")).ok();
+        let text = self.folders.iter().find_map(read)?;
+        let micros = text.lines().find_map(|line| line.strip_prefix("usage_usec "))?;
+        micros.parse().ok().map(Duration::from_micros)
+    }
+
     pub fn pids(&self) -> Vec<u32> {
-        let lists = self
-            .folders
-            .iter()
+        let lists = (self.folders.iter())
+            .flat_map(|folder| descendants(folder).into_iter().chain([folder.clone()]))
             .filter_map(|folder| fs::read_to_string(folder.join("cgroup.procs")).ok());
         let mut pids: Vec<u32> =
             lists.collect::<String>().lines().filter_map(|pid| pid.parse().ok()).collect();
@@ -136,7 +151,8 @@ impl Cgroup {
         loop {
             self.empty().await?;
             let cgroup = self.clone();
-            match tokio::task::spawn_blocking(move || cgroup.remove()).await? {
+            let remove = move || cgroup.remove_children().and_then(|()| cgroup.remove());
+            match tokio::task::spawn_blocking(remove).await? {
                 Ok(()) => return Ok(()),
                 // The kernel may still be taking a dead process out.
                 Err(_) if started.elapsed() < KILL_TIMEOUT => {
@@ -206,4 +222,13 @@ impl Cgroup {
     fn set_if_offered(&self, name: &str, value: impl ToString) -> Result<()> {
         if self.file(name).exists() { self.set(name, value) } else { Ok(()) }
     }
+}
+
+/// Each comes before its parent.
+fn descendants(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let children = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    children
+        .flat_map(|child| descendants(&child.path()).into_iter().chain([child.path()]))
+        .collect()
 }

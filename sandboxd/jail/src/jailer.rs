@@ -21,6 +21,7 @@ use sandboxd_net::channel;
 use serde::{Deserialize, Serialize};
 
 use crate::confine::{self, limit};
+use crate::keeper::Containers;
 use crate::mount::Target;
 use crate::root::{self, restrict_mount};
 use crate::seccomp;
@@ -47,12 +48,13 @@ const MAX_OPEN_FILES: u64 = 1024;
 
 /// The daemon's first message.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Setup {
+pub struct Setup {
     pub uid: u32,
     pub cgroups: Vec<PathBuf>,
     pub root: PathBuf,
     pub folder: PathBuf,
     pub kvm: bool,
+    pub containers: Option<Containers>,
 }
 
 /// Its second, which comes with a detached mount for each target.

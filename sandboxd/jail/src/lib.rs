@@ -1,7 +1,8 @@
-//! Jails for VMMs, built ahead of need and reused. Browsers get a [`cell`].
+//! Jails for VMMs and containers, built ahead of need and reused. Browsers get a [`cell`].
 //!
 //! A *slot* is a uid, a cgroup, a network namespace and a folder. A ready slot also has a process
-//! that waits inside all of those, in a root of its own, to become a VMM.
+//! that waits inside all of those, in a root of its own, to become a VMM or a
+//! container's keeper.
 //!
 //! ```text
 //!  new or cleaned          take           launch             drop
@@ -18,19 +19,23 @@ pub mod cell;
 mod cgroup;
 mod confine;
 mod jailer;
+mod keeper;
 mod log;
+mod meter;
 mod mount;
 mod pool;
 mod process;
-mod root;
+pub mod root;
 mod seccomp;
 mod slot;
 mod stock;
 mod tenancy;
 
 pub use cgroup::{Hierarchy, Limits};
-pub use confine::{confine_service, landlock_version};
-pub use jailer::{JAILER_COMMAND, inside, run_jailer};
+pub use confine::{close_from, confine_service, landlock_version, limit};
+pub use jailer::{JAILER_COMMAND, Setup, inside, run_jailer};
+pub use keeper::{CONTAINER_IDS, Containers, KEEPER_COMMAND, KEEPER_NAME, KeeperGo};
+pub use meter::Meter;
 pub use mount::Mount;
 pub use pool::{Config, Pool, jailed_pids};
 pub use process::cpu_time;

@@ -34,6 +34,11 @@ impl Mount {
         Ok(Self { tree, target: Target { path, is_shared: true } })
     }
 
+    /// One that the caller has made.
+    pub fn of(tree: OwnedFd, path: String) -> Self {
+        Self { tree, target: Target { path, is_shared: true } }
+    }
+
     /// An empty tmpfs for this jail alone, in which only root can write.
     pub fn scratch(path: String) -> Result<Self> {
         let create = || {

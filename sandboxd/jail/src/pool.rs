@@ -16,6 +16,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 
 use crate::cgroup::Cgroup;
+use crate::keeper::Containers;
 use crate::process::Process;
 use crate::slot::{Lease, Place, Slot};
 use crate::stock::{Counts, Stock};
@@ -32,6 +33,8 @@ pub struct Config {
     /// Every jail's root: the VMM, its libraries, and a mount point for each path in `inside`.
     pub root: PathBuf,
     pub kvm: bool,
+    /// With none, the slots are for VMMs.
+    pub containers: Option<Containers>,
     /// The path of that program.
     pub nft: PathBuf,
     /// Slot n runs as this plus n.
@@ -178,6 +181,9 @@ impl Pool {
         let place = slot.place.clone();
         if self.stock.lock().has_room() {
             let ready = async {
+                if self.config.containers.is_some() || slot.place.cgroup.has_container() {
+                    slot.namespace.unplug_container().await?;
+                }
                 slot.clean().await?;
                 ReadySlot::arm(slot, &self.config, self.jobs.clone()).await
             };

@@ -86,6 +86,7 @@ impl Slot {
     /// Succeeds only if nothing of the last tenant is left.
     pub async fn clean(&self) -> Result<()> {
         self.place.empty().await?;
+        self.place.cgroup.remove_children().context("removing its container's cgroups")?;
         self.place.cgroup.reset_counters()?;
         ensure!(!self.namespace.has_fragments()?, "part of its last tenant's packet is waiting");
         // A closed socket with unsent data would send it to the next guest, which has the same

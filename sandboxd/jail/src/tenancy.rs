@@ -15,11 +15,14 @@ use anyhow::{Context, Result, anyhow};
 use command_fds::{CommandFdExt, FdMapping};
 use sandboxd_net::Namespace;
 use sandboxd_net::channel::{self, Channel};
+use serde::Serialize;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::cgroup::Limits;
 use crate::jailer::{Go, JAILER_COMMAND, Setup, inside};
+use crate::keeper::{KEEPER_COMMAND, KEEPER_NAME, KeeperGo};
 use crate::log::Log;
+use crate::meter::Meter;
 use crate::mount::Mount;
 use crate::pool::{Config, Job};
 use crate::process::{Process, spawn_as_init};
@@ -80,7 +83,13 @@ impl ReadySlot {
         let control = place
             .with_control_path(|path| UnixListener::bind(path))
             .context("creating the control socket")?;
-        let tap = slot.namespace.plug_in().await?;
+        let pass = |parent_fd: OwnedFd, child_fd| FdMapping { parent_fd, child_fd };
+        let (mut passed, mut role) =
+            (vec![pass(control.into(), inside::CONTROL_FD)], KEEPER_COMMAND);
+        if config.containers.is_none() {
+            passed.push(pass(slot.namespace.plug_in().await?, inside::TAP_FD));
+            role = JAILER_COMMAND;
+        }
         let (console, errors) = (Log::new("console")?, Log::new("errors")?);
         let (ours, theirs) = channel::pair()?;
         let setup = Setup {
@@ -89,19 +98,20 @@ impl ReadySlot {
             root: config.root.clone(),
             folder: place.vm_folder(),
             kvm: config.kvm,
+            containers: config
+                .containers
+                .as_ref()
+                .map(|it| it.for_slot(place.index))
+                .transpose()?,
         };
         channel::send(&ours, &setup, &[])?;
         let jailer = Channel::new(ours)?;
 
         // This path still works after an upgrade has replaced the file.
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("sandboxd").arg(JAILER_COMMAND).env_clear();
+        command.arg0("sandboxd").arg(role).env_clear();
         command.stdin(theirs).stdout(console.writer()?).stderr(errors.writer()?);
-        let pass = |parent_fd: OwnedFd, child_fd| FdMapping { parent_fd, child_fd };
-        command.fd_mappings(vec![
-            pass(tap, inside::TAP_FD),
-            pass(control.into(), inside::CONTROL_FD),
-        ])?;
+        command.fd_mappings(passed)?;
         let pid =
             spawn_as_init(command, slot.namespace.clone()).await.context("starting the jailer")?;
 
@@ -152,6 +162,21 @@ impl ReadySlot {
         self.jailer.send(&go, &trees).await.context("the slot's jailer has died")?;
         Ok(self.jailed)
     }
+
+    /// For a slot whose pool has containers.
+    pub async fn launch_container(
+        self,
+        start: impl Serialize + Sync,
+        mounts: Vec<Mount>,
+        limits: Limits,
+    ) -> Result<Jailed> {
+        self.jailed.limit(limits)?;
+        let targets = mounts.iter().map(|mount| mount.target.path.clone()).collect();
+        let trees: Vec<_> = mounts.iter().map(|mount| mount.tree.as_fd()).collect();
+        let go = KeeperGo { start, targets };
+        self.jailer.send(&go, &trees).await.context("the slot's keeper has died")?;
+        Ok(self.jailed)
+    }
 }
 
 impl Jailed {
@@ -182,12 +207,17 @@ impl Jailed {
     ) -> Result<Option<Self>> {
         // The cgroup may also hold a jailer that the last daemon started just before it died.
         let is_vmm = |process: &Process| {
+            let name = std::fs::read(format!("/proc/{}/comm", process.pid)).unwrap_or_default();
+            let is_keeper = name.trim_ascii_end() == KEEPER_NAME.to_bytes();
             rustix::fs::stat(format!("/proc/{}/", process.pid))
-                .is_ok_and(|found| found.st_uid == place.uid)
+                .is_ok_and(|found| found.st_uid == if is_keeper { 0 } else { place.uid })
         };
         let mut processes = place.cgroup.processes();
         processes.sort_by_key(is_vmm);
-        let Some(process) = processes.pop() else {
+        // What is left of a container without its keeper is in another network namespace.
+        let Some(process) =
+            processes.pop().filter(|it| is_vmm(it) || !place.cgroup.has_container())
+        else {
             return Ok(None);
         };
         let pid = process.pid;
@@ -221,10 +251,18 @@ impl Jailed {
         self.slot.place.vm_folder()
     }
 
+    pub fn limit(&self, limits: Limits) -> Result<()> {
+        self.slot.place.cgroup.limit(limits)
+    }
+
+    pub fn meter(&self) -> Meter {
+        Meter { pid: self.process.pid, cgroup: self.slot.place.cgroup.clone() }
+    }
+
     pub fn activity(&self) -> io::Result<Activity> {
         let namespace = &self.slot.namespace;
         Ok(Activity {
-            cpu: crate::cpu_time(self.process.pid)?,
+            cpu: self.meter().cpu_time()?,
             packets: namespace.packets()?,
             has_connections: namespace.has_connections()?,
         })

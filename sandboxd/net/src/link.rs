@@ -9,15 +9,30 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use futures_util::TryStreamExt;
 use guest_protocol::{GATEWAY_IP, GATEWAY_MAC, GUEST_IP, GUEST_MAC, PREFIX_LEN};
+use nix::net::if_::if_nametoindex;
+use rtnetlink::packet_route::link::{InfoData, InfoKind, InfoVeth};
 use rtnetlink::packet_route::route::{RouteScope, RouteType};
-use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
+use rtnetlink::{Handle, LinkMessageBuilder, LinkUnspec, LinkVeth, RouteMessageBuilder};
 
 use crate::Namespace;
 use crate::egress::INTERCEPT;
 
 pub(crate) const TAP: &str = "tap0";
+const ETHERNET: &str = "eth0";
 const LOOPBACK_INDEX: u32 = 1;
+
+type End = (Ipv4Addr, [u8; 6]);
+const GATEWAY: End = (GATEWAY_IP, GATEWAY_MAC);
+const GUEST: End = (GUEST_IP, GUEST_MAC);
+
+/// As a VM's agent sets them.
+const CONTAINER_SYSCTLS: &[(&str, &str)] = &[
+    ("ipv6/conf/default/disable_ipv6", "1"),
+    ("ipv4/tcp_keepalive_time", "120"),
+    ("ipv4/ip_local_reserved_ports", "49982-49999"),
+];
 
 const SYSCTLS: &[(&str, &str)] = &[
     ("ipv4/ip_forward", "0"),
@@ -38,7 +53,9 @@ impl Namespace {
         let nft = nft.to_owned();
         let namespace = tokio::task::spawn_blocking(move || -> Result<Self> {
             let namespace = Self::empty().context("creating a network namespace")?;
-            namespace.enter(apply_sysctls).context("setting the namespace's sysctls")?;
+            namespace
+                .enter(|| apply_sysctls(SYSCTLS))
+                .context("setting the namespace's sysctls")?;
             namespace.load_rules(&nft).context("loading the namespace's nftables rules")?;
             Ok(namespace)
         })
@@ -74,14 +91,40 @@ impl Namespace {
     /// this descriptor exits.
     pub async fn plug_in(&self) -> Result<OwnedFd> {
         let (tap, index) = self.enter(open_tap).context("creating a tap through /dev/net/tun")?;
-        let netlink = self.netlink()?;
-        let link = LinkUnspec::new_with_index(index).address(GATEWAY_MAC.into()).up().build();
-        netlink.link().set(link).execute().await.context("bringing up the tap")?;
-        let address = netlink.address().add(index, GATEWAY_IP.into(), PREFIX_LEN);
-        address.execute().await.context("setting the tap's address")?;
-        let guest = netlink.neighbours().add(index, GUEST_IP.into()).link_layer_address(&GUEST_MAC);
-        guest.execute().await.context("adding the guest as a neighbour")?;
+        bring_up(&self.netlink()?, index, GATEWAY, GUEST).await.context("setting up the tap")?;
         Ok(tap)
+    }
+
+    /// Joins a container's empty namespace to this one, by a veth in the tap's place.
+    pub async fn plug_in_container(&self, guest: &Self) -> Result<()> {
+        guest.enter(|| apply_sysctls(CONTAINER_SYSCTLS)).context("setting its sysctls")?;
+        let (outside, inside) = (self.netlink()?, guest.bring_up_loopback().await?);
+        let peer = LinkUnspec::new_with_name(ETHERNET).setns_by_fd(guest.0.as_raw_fd()).build();
+        let pair = LinkMessageBuilder::<LinkVeth>::new_with_info_kind(InfoKind::Veth)
+            .name(TAP)
+            .set_info_data(InfoData::Veth(InfoVeth::Peer(peer)));
+        outside.link().add(pair.build()).execute().await.context("creating a veth")?;
+        let index = |side: &Self, name| side.enter(|| Ok(if_nametoindex(name)?));
+        bring_up(&inside, index(guest, ETHERNET)?, GUEST, GATEWAY).await?;
+        bring_up(&outside, index(self, TAP)?, GATEWAY, GUEST).await?;
+        let route = RouteMessageBuilder::<Ipv4Addr>::new().gateway(GATEWAY_IP).build();
+        inside.route().add(route).execute().await.context("adding the default route")?;
+        // The end that came up first drops packets until the kernel has looked at it again.
+        inside.link().get().match_name(ETHERNET).execute().try_next().await?;
+        Ok(())
+    }
+
+    /// A veth outlives its container by a moment, or for as long as a socket there lingers.
+    pub async fn unplug_container(&self) -> Result<()> {
+        let find = || self.enter(|| Ok(if_nametoindex(TAP)?));
+        if let Ok(index) = find() {
+            let removed = self.netlink()?.link().del(index).execute().await;
+            // It may have gone by itself meanwhile.
+            if find().is_ok() {
+                removed.context("removing the veth")?;
+            }
+        }
+        Ok(())
     }
 
     fn netlink(&self) -> io::Result<Handle> {
@@ -118,8 +161,17 @@ impl Namespace {
     }
 }
 
-fn apply_sysctls() -> io::Result<()> {
-    for (name, value) in SYSCTLS {
+async fn bring_up(netlink: &Handle, index: u32, own: End, other: End) -> Result<()> {
+    let link = LinkUnspec::new_with_index(index).address(own.1.into()).up().build();
+    netlink.link().set(link).execute().await.context("bringing it up")?;
+    let address = netlink.address().add(index, own.0.into(), PREFIX_LEN);
+    address.execute().await.context("setting its address")?;
+    let neighbour = netlink.neighbours().add(index, other.0.into()).link_layer_address(&other.1);
+    neighbour.execute().await.context("adding its neighbour")
+}
+
+fn apply_sysctls(settings: &[(&str, &str)]) -> io::Result<()> {
+    for (name, value) in settings {
         match fs::write(format!("/proc/sys/net/{name}"), value) {
             // A kernel without IPv6.
             Err(error) if error.kind() == io::ErrorKind::NotFound && name.starts_with("ipv6") => {}
@@ -150,5 +202,5 @@ fn open_tap() -> io::Result<(OwnedFd, u32)> {
     if unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) } < 0 {
         return Err(io::Error::last_os_error());
     }
-    Ok((tun.into(), nix::net::if_::if_nametoindex(TAP)?))
+    Ok((tun.into(), if_nametoindex(TAP)?))
 }

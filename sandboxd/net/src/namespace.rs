@@ -15,7 +15,7 @@ use crate::link::TAP;
 const THIS_THREAD: &str = "/proc/thread-self/ns/net";
 
 #[derive(Debug)]
-pub struct Namespace(File);
+pub struct Namespace(pub(crate) File);
 
 /// Takes this thread back to where it was.
 struct Return(Namespace);

@@ -12,6 +12,7 @@ use kvm_ioctls::Kvm;
 use serde::Deserialize;
 
 use crate::cloud_hypervisor::{self, CloudHypervisor};
+use crate::container::{self, Container, ContainerSettings};
 use crate::qemu::{self, Qemu};
 use crate::{Bundle, Runtime};
 
@@ -22,6 +23,7 @@ pub enum Choice {
     Auto,
     CloudHypervisor,
     Qemu,
+    Container,
 }
 
 impl FromStr for Choice {
@@ -32,7 +34,10 @@ impl FromStr for Choice {
             "auto" => Ok(Self::Auto),
             cloud_hypervisor::NAME => Ok(Self::CloudHypervisor),
             qemu::NAME => Ok(Self::Qemu),
-            _ => Err(format!("there is no runtime '{name}'; use auto, cloud-hypervisor or qemu")),
+            container::NAME => Ok(Self::Container),
+            _ => Err(format!(
+                "there is no runtime '{name}'; use auto, cloud-hypervisor, qemu or container"
+            )),
         }
     }
 }
@@ -101,6 +106,7 @@ pub enum Selection {
         kvm: bool,
         why: String,
     },
+    Container,
 }
 
 impl Host {
@@ -114,6 +120,7 @@ impl Host {
 
     pub fn select(&self, choice: Choice) -> Result<Selection> {
         let why = match (choice, self.kvm.clone().and(self.cloud_hypervisor.clone())) {
+            (Choice::Container, _) => return Ok(Selection::Container),
             (Choice::Qemu, _) => "it was asked for".to_owned(),
             (_, Ok(program)) => return Ok(Selection::CloudHypervisor(program)),
             (Choice::CloudHypervisor, Err(why)) => {
@@ -130,9 +137,10 @@ impl Selection {
         matches!(self, Self::Qemu { kvm: false, .. })
     }
 
-    /// The VMM's files. The first time, this may download them. It blocks.
-    pub fn bundle(&self, cache: &Cache, debian: &Debian) -> Result<Bundle> {
-        match self {
+    /// The VMM's files, if there is one. The first time, this may download them. It blocks.
+    pub fn bundle(&self, cache: &Cache, debian: &Debian) -> Result<Option<Bundle>> {
+        let bundle = match self {
+            Self::Container => return Ok(None),
             Self::CloudHypervisor(program) => {
                 Bundle::of_host_program(cache, cloud_hypervisor::NAME, &program.path, &[])
             }
@@ -140,18 +148,27 @@ impl Selection {
                 qemu::bundle_installed(cache, &program.path)
             }
             Self::Qemu { installed: None, .. } => qemu::bundle_debians(cache, debian),
-        }
+        };
+        bundle.map(Some)
     }
 
-    pub fn open(&self, bundle: Bundle) -> Result<Arc<dyn Runtime>> {
+    /// `disk_mib` is the size that most disks have. It blocks.
+    pub fn open(
+        &self,
+        cache: &Cache,
+        debian: &Debian,
+        containers: &ContainerSettings,
+        disk_mib: u32,
+    ) -> Result<Arc<dyn Runtime>> {
+        let Some(bundle) = self.bundle(cache, debian)? else {
+            return Ok(Arc::new(Container::open(cache, containers, disk_mib, cpu_flags()?)?));
+        };
         let version = version_of(&bundle.command_line())?;
         Ok(match self {
-            Self::CloudHypervisor(_) => {
-                Arc::new(CloudHypervisor::new(bundle, version, cpu_flags()?)?)
-            }
             Self::Qemu { kvm, .. } => {
                 Arc::new(Qemu::new(bundle, version, kvm.then(cpu_flags).transpose()?))
             }
+            _ => Arc::new(CloudHypervisor::new(bundle, version, cpu_flags()?)?),
         })
     }
 }
@@ -166,6 +183,7 @@ impl fmt::Display for Selection {
                     patches => write!(f, ", with the patches {patches}"),
                 }
             }
+            Self::Container => write!(f, "containers, which share this host's kernel"),
             Self::Qemu { kvm: true, why, .. } => write!(f, "QEMU on KVM, because {why}"),
             Self::Qemu { kvm: false, why, .. } => {
                 write!(f, "QEMU with an emulated CPU, because {why}")

@@ -1,7 +1,8 @@
-//! Hypervisors behind one trait. Nothing above this crate knows which one is in use.
+//! Hypervisors, and containers, behind one trait. Nothing above this crate knows which one is in use.
 
 mod bundle;
 mod cloud_hypervisor;
+mod container;
 mod host;
 mod origin;
 mod qemu;
@@ -13,13 +14,14 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use async_trait::async_trait;
-use sandboxd_jail::{Jailed, ReadySlot};
-use sandboxd_snapshot::{Hypervisor, Template};
+use sandboxd_jail::{Containers, Jailed, ReadySlot};
+use sandboxd_snapshot::{Hypervisor, Manifest, Template};
 
 pub use bundle::Bundle;
+pub use container::{ContainerSettings, Criu, PROBE_COMMAND};
 pub use host::{Choice, Host, Program, Selection};
 pub use origin::{DISK_PATHS, Origin, State};
-pub use spec::{BootFiles, prepare_boot};
+pub use spec::BootFiles;
 pub use vm::Vm;
 
 #[async_trait]
@@ -30,7 +32,25 @@ pub trait Runtime: std::fmt::Debug + Send + Sync {
     /// The root of its jails.
     fn root(&self) -> &Path;
 
-    /// Boots a template that has no snapshot yet, in a slot that [`prepare_boot`] has filled.
+    /// What its slots need, if they hold containers.
+    fn containers(&self) -> Option<Containers> {
+        None
+    }
+
+    /// Why it can save no memory, if it can't.
+    fn check_saving(&self) -> Result<(), String> {
+        Ok(())
+    }
+
+    /// Gives a slot what a booting guest writes to. It blocks.
+    fn prepare_boot(&self, slot: &ReadySlot, manifest: &Manifest) -> Result<BootFiles> {
+        spec::prepare_boot(slot, manifest)
+    }
+
+    /// Lets go of the files of templates that have been removed. It blocks.
+    fn release_removed(&self) {}
+
+    /// Boots a template that has no snapshot yet, in a slot that [`Self::prepare_boot`] has filled.
     async fn boot(&self, slot: ReadySlot, template: &Template) -> Result<Vm>;
 
     /// Whether an [`Origin`] may have extents.
@@ -38,7 +58,8 @@ pub trait Runtime: std::fmt::Debug + Send + Sync {
         false
     }
 
-    /// Makes the state that [`Vm::save`] wrote, now in the template's folder, fit for clones.
+    /// Makes the state that [`Vm::save`] wrote, now in the template's folder, fit for clones. It
+    /// blocks.
     fn adapt_state(&self, _template: &Template) -> Result<()> {
         Ok(())
     }
@@ -52,6 +73,7 @@ pub fn adopt(hypervisor: &str, jailed: Jailed) -> Result<Vm> {
     match hypervisor {
         qemu::NAME => Ok(qemu::control(jailed)),
         cloud_hypervisor::NAME => Ok(cloud_hypervisor::control(jailed)),
+        container::NAME => Ok(container::control(jailed)),
         other => bail!("this sandboxd has no runtime '{other}'"),
     }
 }

@@ -12,7 +12,7 @@ use crate::spec::{OVERLAY, in_slot, in_template};
 const LAYERS: &str = "layers";
 pub const DISK_PATHS: DiskPaths = DiskPaths { template: inside::TEMPLATE, layers: "/vm/layers" };
 /// Holds a snapshot's state until the VMM has read it.
-const RESTORE: &str = "restore";
+pub(crate) const RESTORE: &str = "restore";
 
 #[derive(Clone, Debug)]
 pub struct Origin {

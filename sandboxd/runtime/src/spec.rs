@@ -22,7 +22,7 @@ impl BootFiles {
 }
 
 /// Gives a slot an empty disk, empty memory and a place for the state. It blocks.
-pub fn prepare_boot(slot: &ReadySlot, manifest: &Manifest) -> Result<BootFiles> {
+pub(crate) fn prepare_boot(slot: &ReadySlot, manifest: &Manifest) -> Result<BootFiles> {
     let mut names = vec![manifest.disk.file.clone(), BootFiles::STATE.into()];
     pmem_base::create_disk(&slot.folder().join(&manifest.disk.file), manifest.shape.disk_bytes())?;
     create_open_dir(&slot.folder().join(BootFiles::STATE))?;

@@ -1,12 +1,13 @@
 //! A running VMM.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
 use sandboxd_jail::{Jailed, inside};
-use sandboxd_snapshot::{GuestRam, Hypervisor, Shape, Template};
+use sandboxd_snapshot::{GuestRam, Hypervisor, Ram, Shape, Template, Written};
+use tokio::io::BufReader;
+use tokio::net::UnixStream;
 
 use crate::state_folder::StateFolder;
 
@@ -20,8 +21,26 @@ pub(crate) trait Monitor: std::fmt::Debug + Send + Sync {
     async fn pause(&self, vmm: &Jailed) -> Result<()>;
     async fn resume(&self, vmm: &Jailed) -> Result<()>;
     async fn save(&self, vmm: &Jailed, folder: &str) -> Result<()>;
-    async fn save_devices(&self, vmm: &Jailed, folder: &StateFolder) -> Result<Vec<u8>>;
+    async fn save_memory(&self, vmm: &Jailed, shape: Shape) -> Result<SavedState>;
     async fn is_running(&self, vmm: &Jailed) -> Result<bool>;
+
+    async fn written(&self, vmm: &Jailed) -> Result<Written> {
+        Ok(Written::Overlay(vmm.folder().join(crate::spec::OVERLAY)))
+    }
+
+    async fn export(&self, _vmm: &Jailed) -> Result<Option<BufReader<UnixStream>>> {
+        Ok(None)
+    }
+}
+
+/// A paused guest's memory, which stays valid until it runs again, and the rest of its state.
+pub type SavedState = (Box<dyn Ram + Send>, Vec<u8>);
+
+/// A VMM's guest memory, which is read where it lies, and the folder to which it saves all else.
+pub(crate) fn open_for_saving(vmm: &Jailed, shape: Shape) -> Result<(Box<GuestRam>, StateFolder)> {
+    let ram = GuestRam::of(vmm.pid(), inside::TEMPLATE, shape.memory_bytes())?;
+    let folder = StateFolder::open(vmm).context("opening the VMM's folder for its state")?;
+    Ok((ram.into(), folder))
 }
 
 /// Dropping this kills the VM. No call has a time limit of its own, and each may be cancelled.
@@ -47,13 +66,11 @@ impl Vm {
         self.watching(self.monitor.save(&self.jailed, &folder)).await.context("saving the VM")
     }
 
-    /// The state of a paused clone, without its memory.
-    pub async fn save_devices(&self) -> Result<Vec<u8>> {
-        let folder =
-            StateFolder::open(&self.jailed).context("opening the VMM's folder for its state")?;
-        self.watching(self.monitor.save_devices(&self.jailed, &folder))
+    /// Of a paused clone.
+    pub async fn save_memory(&self, shape: Shape) -> Result<SavedState> {
+        self.watching(self.monitor.save_memory(&self.jailed, shape))
             .await
-            .context("saving the devices' state")
+            .context("saving its state")
     }
 
     /// For a VM that was not started from its template's own state. The note outlives the daemon,
@@ -75,13 +92,19 @@ impl Vm {
         }
     }
 
-    pub fn ram(&self, shape: Shape) -> Result<GuestRam> {
+    pub(crate) fn ram(&self, shape: Shape) -> Result<GuestRam> {
         GuestRam::of(self.jailed.pid(), inside::TEMPLATE, shape.memory_bytes())
     }
 
-    /// Where the host sees a clone's own disk.
-    pub fn overlay(&self) -> PathBuf {
-        self.jailed.folder().join(crate::spec::OVERLAY)
+    /// Where the host sees a paused clone's own disk. Its memory is saved first, if at all.
+    pub async fn written(&self) -> Result<Written> {
+        self.watching(self.monitor.written(&self.jailed)).await
+    }
+
+    /// Pauses it, and returns a tar of what its disk has over the layers. With none, it runs on,
+    /// and the agent has that. The tar is whole only if [`Self::is_running`] answers afterwards.
+    pub async fn export(&self) -> Result<Option<BufReader<UnixStream>>> {
+        self.watching(self.monitor.export(&self.jailed)).await
     }
 
     /// Asks the VMM, not the guest. After an error of KVM's, a VMM may live on with its VM stopped.

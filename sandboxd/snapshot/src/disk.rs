@@ -6,10 +6,10 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use pmem_base::qcow2::{Backing, CLUSTER_BYTES, Layer, LayerWriter};
+use pmem_base::qcow2::{Backing, CLUSTER_BYTES, Layer, LayerWriter, clusters_with_data};
 use rustix::fs::{Advice, fadvise};
 
 use crate::Template;
@@ -33,6 +33,32 @@ impl DiskPaths {
             None => (format!("{}/{}", self.template, disk.file), &disk.format),
         }
     }
+}
+
+/// The file that a guest writes to.
+#[derive(Clone, Debug)]
+pub enum Written {
+    Overlay(PathBuf),
+    /// It has the whole disk.
+    Raw(PathBuf),
+}
+
+/// Fills an empty file with the template's disk and the layers in `folder`.
+pub(crate) fn flatten(template: &Template, folder: Option<&Path>, raw: &File) -> Result<()> {
+    let bottom = File::open(template.folder.join(&template.manifest.disk.file))?;
+    pmem_base::sparse::copy(&bottom, raw)?;
+    let Some(folder) = folder else {
+        return Ok(());
+    };
+    let mut data = [0; CLUSTER_BYTES];
+    for layer in 0..count(folder) {
+        let layer = open(folder, layer, template.manifest.shape.disk_bytes())?;
+        for &(index, cluster) in layer.clusters() {
+            layer.read(cluster, &mut data)?;
+            raw.write_all_at(&data, index * CLUSTER_BYTES as u64)?;
+        }
+    }
+    Ok(())
 }
 
 pub(crate) fn layer_name(layer: usize) -> String {
@@ -68,10 +94,10 @@ pub(crate) struct SavedDisk {
     pub new: Option<(File, String)>,
 }
 
-/// Fills `folder` with what `overlay` shows, given that it lies on the layers in `parent`, or on
+/// Fills `folder` with what `written` shows, given that it lies on the layers in `parent`, or on
 /// older ones whose differences it holds.
 pub(crate) fn save(
-    overlay: &Path,
+    written: &Written,
     parent: Option<&Path>,
     template: &Template,
     paths: DiskPaths,
@@ -89,7 +115,16 @@ pub(crate) fn save(
                 .context("linking a disk layer")?;
         }
     }
-    layers.push(Layer::open(overlay, bytes).context("reading the sandbox's disk")?);
+    let bottom = File::open(template.folder.join(&template.manifest.disk.file))?;
+    let top = match written {
+        Written::Overlay(path) => Layer::open(path, bytes),
+        // Where it has a hole, it hides what is below.
+        Written::Raw(path) => {
+            let below = layers.iter().flat_map(|layer| layer.clusters()).map(|cluster| cluster.0);
+            Layer::of_raw(path, below.chain(clusters_with_data(&bottom)?))
+        }
+    };
+    layers.push(top.context("reading the sandbox's disk")?);
     let (below, merged) = layers.split_at(kept);
     let topmost: BTreeMap<_, _> = (merged.iter())
         .flat_map(|layer| {
@@ -97,7 +132,6 @@ pub(crate) fn save(
         })
         .collect();
 
-    let bottom = File::open(template.folder.join(&template.manifest.disk.file))?;
     let path = folder.join(layer_name(kept));
     let file = File::options().write(true).create_new(true).mode(0o444).open(&path)?;
     let (backing, format) = paths.below(kept, template);

@@ -4,14 +4,13 @@
 use std::fs::{self, File, Permissions};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use crate::capture::{Captured, Mapped, capture};
-use crate::disk::{self, DiskPaths, SavedDisk};
+use crate::disk::{self, DiskPaths, SavedDisk, Written};
 use crate::pack::PackWriter;
 use crate::snapshot::{self, Contents, DiskKnowledge, MemoryContents, checksum};
 use crate::{Hypervisor, Ram, Shelf, Snapshot, Template, files};
@@ -23,7 +22,7 @@ pub struct Source<R> {
     pub template: Arc<Template>,
     /// What it was started from, or a later snapshot of it.
     pub parent: Option<Arc<Snapshot>>,
-    pub overlay: PathBuf,
+    pub written: Written,
     pub paths: DiskPaths,
     /// With none, only the disk is saved.
     pub memory: Option<MemorySource<R>>,
@@ -53,7 +52,7 @@ pub struct Draft {
 impl Draft {
     /// It blocks. The guest may run again when it returns.
     pub fn read(shelf: Arc<Shelf>, source: Source<impl Ram>) -> Result<Self> {
-        let Source { build, template, parent, overlay, paths, memory } = source;
+        let Source { build, template, parent, written, paths, memory } = source;
         let shape = template.manifest.shape;
         let folder = shelf.new_folder().context("creating the snapshot's folder")?;
         let layers = folder.path().join(snapshot::DISK);
@@ -62,7 +61,7 @@ impl Draft {
 
         let below = parent.as_ref().map(|parent| parent.disk_folder());
         let SavedDisk { kept, new } =
-            disk::save(&overlay, below.as_deref(), &template, paths, &layers)
+            disk::save(&written, below.as_deref(), &template, paths, &layers)
                 .context("saving the disk")?;
         let mut disk = parent
             .as_ref()

@@ -50,6 +50,20 @@ pub trait Ram: Sync {
     fn read(&self, first: u64, pages: &mut [u8]) -> io::Result<()>;
 }
 
+impl Ram for Box<dyn Ram + Send> {
+    fn own_pages(&self) -> io::Result<Vec<Range<u64>>> {
+        (**self).own_pages()
+    }
+
+    fn all_pages(&self) -> Vec<Range<u64>> {
+        (**self).all_pages()
+    }
+
+    fn read(&self, first: u64, pages: &mut [u8]) -> io::Result<()> {
+        (**self).read(first, pages)
+    }
+}
+
 #[derive(Debug)]
 pub struct GuestRam {
     memory: File,

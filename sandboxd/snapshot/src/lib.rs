@@ -1,6 +1,7 @@
 //! Templates and snapshots on disk, and the memory of the clones that map them. `docs/formats.md`
 //! has the layouts.
 
+mod bale;
 mod capture;
 mod disk;
 mod draft;
@@ -20,11 +21,12 @@ mod template;
 mod tests;
 mod working_set;
 
-pub use disk::DiskPaths;
+pub use bale::Bale;
+pub use disk::{DiskPaths, Written};
 pub use draft::{Draft, MemorySource, Source};
 pub use extents::{Extent, Extents};
 pub use guest_ram::{GuestRam, Ram};
-pub use manifest::{Agent, Defaults, Disk, Hypervisor, Manifest, Memory, Recipe, Shape};
+pub use manifest::{Agent, Defaults, Disk, Hypervisor, Isolation, Manifest, Memory, Recipe, Shape};
 pub use mappings::MemoryUse;
 pub use pool::{Placed, Pool, Tier, TierKind, TierSettings};
 pub use saved_memory::SavedMemory;

@@ -47,12 +47,12 @@ pub struct Shape {
 /// Device state loads only into the machine that saved it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hypervisor {
-    /// `cloud-hypervisor` or `qemu`.
+    /// `cloud-hypervisor`, `qemu`, or `container`, whose version is CRIU's.
     pub name: String,
     pub version: String,
     /// A versioned name for the machine type and its set of devices.
     pub machine: String,
-    /// False when the CPU is emulated.
+    /// False when the CPU is emulated, and for a container.
     pub kvm: bool,
     /// The host's CPU flags under KVM; the name of the emulated model otherwise.
     pub cpu: Vec<String>,
@@ -107,7 +107,31 @@ impl Shape {
     }
 }
 
+/// What stands between a sandbox and the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Isolation {
+    Vm,
+    Container,
+}
+
+impl Isolation {
+    pub const CONTAINER_RUNTIME: &str = "container";
+
+    pub fn of(runtime: &str) -> Self {
+        if runtime == Self::CONTAINER_RUNTIME { Self::Container } else { Self::Vm }
+    }
+}
+
 impl Hypervisor {
+    pub fn isolation(&self) -> Isolation {
+        Isolation::of(&self.name)
+    }
+
+    pub fn is_emulated(&self) -> bool {
+        !self.kvm && self.isolation() == Isolation::Vm
+    }
+
     /// Whether the state that this one saved loads into `here`. The error says why not.
     pub fn fits(&self, here: &Self) -> Result<()> {
         let describe = |it: &Self| {
@@ -116,7 +140,11 @@ impl Hypervisor {
                 it.name,
                 it.version,
                 it.machine,
-                if it.kvm { "KVM" } else { "emulated" }
+                match (it.kvm, it.is_emulated()) {
+                    (true, _) => "KVM",
+                    (_, true) => "emulated",
+                    _ => "native",
+                }
             )
         };
         let major =

@@ -59,8 +59,31 @@ pub struct MemoryUse {
 impl MemoryUse {
     /// `folder` is the template's folder as the process sees it.
     pub fn of(pid: u32, folder: &str) -> io::Result<Self> {
-        let mut used = Self::parse(&fs::read_to_string(format!("/proc/{pid}/smaps"))?, folder);
-        let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+        Self::read(pid, Some(folder))
+    }
+
+    /// Of a container, where every mapping is the guest's. A process that ends is left out.
+    pub fn of_all(pids: &[u32]) -> Self {
+        let each = pids.iter().filter_map(|&pid| Self::read(pid, None).ok());
+        each.fold(Self::default(), |sum, used| Self {
+            guest_private_bytes: sum.guest_private_bytes + used.guest_private_bytes,
+            guest_shared_bytes: sum.guest_shared_bytes + used.guest_shared_bytes,
+            private_bytes: sum.private_bytes + used.private_bytes,
+            proportional_bytes: sum.proportional_bytes + used.proportional_bytes,
+            page_table_bytes: sum.page_table_bytes + used.page_table_bytes,
+            saved_bytes: sum.saved_bytes + used.saved_bytes,
+        })
+    }
+
+    fn read(pid: u32, folder: Option<&str>) -> io::Result<Self> {
+        // A container chooses the names of its processes and its files.
+        let read = |name| {
+            fs::read(format!("/proc/{pid}/{name}"))
+                .map(|it| String::from_utf8_lossy(&it).into_owned())
+        };
+        let mut used =
+            Self::parse(&read(if folder.is_some() { "smaps" } else { "smaps_rollup" })?, folder);
+        let status = read("status")?;
         used.page_table_bytes = status
             .lines()
             .filter_map(size)
@@ -69,11 +92,11 @@ impl MemoryUse {
         Ok(used)
     }
 
-    fn parse(smaps: &str, folder: &str) -> Self {
+    fn parse(smaps: &str, folder: Option<&str>) -> Self {
         let (mut used, mut in_template) = (Self::default(), false);
         for line in smaps.lines() {
             if let Some(mapping) = Mapping::parse(line) {
-                in_template = mapping.file_in(folder).is_some()
+                in_template = folder.is_none_or(|folder| mapping.file_in(folder).is_some())
                     || mapping.path.trim_end_matches(DELETED).ends_with(Extents::SUFFIX);
             }
             // `Private_Dirty` would also count file pages that only this process maps.
@@ -133,6 +156,6 @@ Pss:    1 kB
             page_table_bytes: 0,
             saved_bytes: 60 << 10,
         };
-        assert_eq!(MemoryUse::parse(smaps, "/template"), expected);
+        assert_eq!(MemoryUse::parse(smaps, Some("/template")), expected);
     }
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Manifest, Memory};
+use crate::{Isolation, Manifest, Memory, Snapshot};
 
 /// The names in a template's folder, apart from those that its manifest gives.
 pub mod files {
@@ -16,10 +16,17 @@ pub mod files {
     pub const SIZES: &str = "sizes.json";
     pub const KERNEL: &str = "vmlinux";
     pub const INITRAMFS: &str = "initramfs";
+    /// A container's template has these two, and no kernel. Its memory file is all holes.
+    pub const AGENT: &str = "agent";
+    pub const PAGES: &str = "pages";
     pub const MEMORY: &str = "memory";
     /// A folder, in the hypervisor's own format.
     pub const STATE: &str = "state";
     pub const WORKING_SET: &str = "working-set.json";
+
+    pub fn mode(name: &std::path::Path) -> u32 {
+        if name == AGENT { 0o555 } else { 0o444 }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -79,9 +86,15 @@ impl Template {
         self.manifest.layers.iter().map(|name| self.folder.join(name)).collect()
     }
 
+    /// Fills an empty file with its disk, as a snapshot of it has that if there is one. It blocks.
+    pub fn write_disk(&self, snapshot: Option<&Snapshot>, raw: &File) -> Result<()> {
+        crate::disk::flatten(self, snapshot.map(Snapshot::disk_folder).as_deref(), raw)
+    }
+
     /// The files that clones map.
     pub fn mapped_files(&self) -> impl Iterator<Item = &str> {
-        let memory = (self.manifest.memory == Memory::Mmap).then_some(files::MEMORY);
+        let is_vm = self.manifest.hypervisor.isolation() == Isolation::Vm;
+        let memory = (is_vm && self.manifest.memory == Memory::Mmap).then_some(files::MEMORY);
         memory.into_iter().chain(self.manifest.layers.iter().map(String::as_str))
     }
 }
@@ -96,7 +109,7 @@ fn freeze(root: &Path, name: &Path, sizes: &mut BTreeMap<PathBuf, u64>) -> io::R
         0o755
     } else if found.is_file() {
         sizes.insert(name.into(), found.len());
-        0o444
+        files::mode(name)
     } else {
         // A VMM wrote part of this folder.
         return Err(io::Error::other(format!("{} is not a regular file", path.display())));

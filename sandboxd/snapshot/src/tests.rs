@@ -134,7 +134,7 @@ impl Host {
             build: "build".into(),
             template: self.template.clone(),
             parent: guest.parent.clone(),
-            overlay,
+            written: Written::Overlay(overlay),
             paths: DiskPaths { template: "/template", layers: "/layers" },
             memory: Some(MemorySource {
                 ram: guest,

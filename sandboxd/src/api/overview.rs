@@ -22,7 +22,7 @@ pub async fn get(app: Shared, Team(team): Team) -> Result<Json<Value>, ApiError>
     let starts = starts.iter().map(|it| json!({"at": it.at, "kind": it.kind, "millis": it.millis}));
     let hypervisor = app.engine.hypervisor();
     Ok(Json(json!({
-        "runtime": {"name": hypervisor.name, "emulated": !hypervisor.kvm},
+        "runtime": {"name": hypervisor.name, "emulated": hypervisor.is_emulated(), "isolation": hypervisor.isolation()},
         "sandboxes": views.collect::<Vec<_>>().await,
         "starts": starts.collect::<Vec<_>>(),
     })))

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use sandboxd_snapshot::Isolation;
 use sandboxd_store::SandboxRecord;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -19,6 +20,8 @@ struct Names {
     #[serde(rename = "clientID")]
     client_id: &'static str,
     envd_version: String,
+    /// This one is ours.
+    isolation: Isolation,
 }
 
 impl Names {
@@ -29,6 +32,7 @@ impl Names {
             alias: record.template_id.clone(),
             client_id: "sandboxd",
             envd_version: record.envd_version.clone(),
+            isolation: Isolation::of(&record.hypervisor),
         }
     }
 }

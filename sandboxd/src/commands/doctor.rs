@@ -12,8 +12,9 @@ use pmem_base::tool;
 use rustix::fs::OFlags;
 use sandboxd_jail::{Hierarchy, landlock_version};
 use sandboxd_net::Namespace;
-use sandboxd_runtime::{Host, Program};
+use sandboxd_runtime::{Criu, Host, Program};
 
+use super::serve::CONTAINER_HINT;
 use super::single_thread;
 use crate::config::{Config, HostOptions};
 
@@ -62,6 +63,7 @@ pub fn run(options: &HostOptions) -> Result<ExitCode> {
     report.optional("Cloud Hypervisor", host.cloud_hypervisor.as_ref().map(describe).map_err(fix));
     let fix = |why| format!("{why}; if QEMU is needed, Debian's is fetched into the cache");
     report.optional("QEMU", host.qemu.as_ref().map(describe).map_err(fix));
+    report.optional("CRIU", criu(&config));
     report.optional("DAX", dax());
     let no_landlock = "jails go without it; add landlock to the kernel's lsm= list";
     report.optional(
@@ -94,10 +96,21 @@ pub fn run(options: &HostOptions) -> Result<ExitCode> {
     if is_emulated {
         println!(
             "\nEmulation is for development: it is slow, and QEMU does not count it as a security \
-             boundary."
+             boundary.\nOr else, {CONTAINER_HINT}."
         );
     }
     Ok(if report.failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn criu(config: &Config) -> Result<String, String> {
+    let without = "without it, containers can't be paused, forked or kept warm";
+    match Criu::cached(&config.cache(), &config.container.criu_source) {
+        Some(Ok(criu)) => Ok(format!("{} works on this kernel", criu.version)),
+        Some(Err(error)) => Err(format!("{error:#}; {without}")),
+        None => Err(format!(
+            "not fetched; `sandboxd prepare --runtime container` does that, or says why it can't; {without}"
+        )),
+    }
 }
 
 fn dax() -> Result<String, &'static str> {

@@ -51,6 +51,10 @@ pub enum Cli {
     },
     #[command(hide = true, name = sandboxd_jail::JAILER_COMMAND)]
     Jailer,
+    #[command(hide = true, name = sandboxd_jail::KEEPER_COMMAND)]
+    Keeper,
+    #[command(hide = true, name = sandboxd_runtime::PROBE_COMMAND)]
+    ProbeCriu { tree: std::path::PathBuf },
     #[command(hide = true)]
     Egress(helper::Egress),
     #[command(hide = true)]
@@ -78,6 +82,8 @@ impl Cli {
             Self::Template(template) => template.run(),
             Self::Unpack { order } => sandboxd_oci::run_unpacker(&order),
             Self::Jailer => match sandboxd_jail::run_jailer()? {},
+            Self::Keeper => match sandboxd_container::run_keeper()? {},
+            Self::ProbeCriu { tree } => sandboxd_container::run_probe(&tree),
             Self::Egress(egress) => egress.run(),
             Self::BrowserService(browser) => browser.run(),
         }

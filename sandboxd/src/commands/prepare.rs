@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use guest_image::{BASE, INTERPRETER, Kernel};
-use sandboxd_runtime::Host;
+use sandboxd_runtime::{Bundle, Criu, Host};
 use serde_json::json;
 
 use super::{LogFormat, require_root};
@@ -27,10 +27,13 @@ impl Prepare {
         LogFormat::Text.install();
         let (cache, debian) = (config.cache(), config.debian());
         let bundle = Host::probe().select(config.runtime)?.bundle(&cache, &debian)?;
+        let source = &config.container.criu_source;
+        let wants_criu = bundle.is_none() && !source.is_empty();
         let paths = json!({
-            "vmm_root": bundle.root,
-            "vmm_command": bundle.command_line(),
-            "kernel": Kernel::get(&cache, &debian)?.image(),
+            "vmm_root": bundle.as_ref().map(|bundle| &bundle.root),
+            "vmm_command": bundle.as_ref().map(Bundle::command_line),
+            "kernel": bundle.is_some().then(|| Kernel::get(&cache, &debian)).transpose()?.map(|it| it.image()),
+            "criu": wants_criu.then(|| Criu::get(&cache, source)).transpose()?.map(|it| it.tree),
             "base": BASE.image(&cache, &debian)?,
             "interpreter": self.interpreter.then(|| INTERPRETER.image(&cache, &debian)).transpose()?,
             "browser": self.browser.then(|| browser_pool::install(&cache, &debian)).transpose()?,

@@ -8,7 +8,7 @@ use axum::http::uri::Authority;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sandboxd_engine::{Engine, Parts, Stop};
 use sandboxd_net::egress::Egress;
-use sandboxd_runtime::{Host, Runtime};
+use sandboxd_runtime::{Choice, Host, Runtime, Selection};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -17,6 +17,9 @@ use crate::config::{BROWSER_UIDS, Config, HostOptions};
 use crate::data_dir::{DataDir, Endpoint};
 use crate::server::{self, App};
 use crate::tls;
+
+pub const CONTAINER_HINT: &str =
+    "for code that you trust with this host's kernel, `--runtime container` runs at native speed";
 
 #[derive(Debug, clap::Args)]
 pub struct Serve {
@@ -56,11 +59,20 @@ impl Serve {
                 "emulation is for development: it is slow, and QEMU does not count it as a \
                  security boundary"
             );
+            if config.runtime == Choice::Auto {
+                tracing::info!("{CONTAINER_HINT}");
+            }
         }
-        let runtime = selection.open(selection.bundle(&config.cache(), &config.debian())?)?;
+        let open = |selection: &Selection| {
+            let disk_mib = config.base.disk_mib;
+            selection.open(&config.cache(), &config.debian(), &config.container, disk_mib)
+        };
+        let runtime = open(&selection)?;
+        let builds_differ = config.builds.in_containers && config.runtime != Choice::Container;
+        let build_runtime = builds_differ.then(|| open(&Selection::Container)).transpose()?;
 
         let tokio = tokio::runtime::Runtime::new()?;
-        let served = tokio.block_on(self.serve(config, &data, runtime, socket));
+        let served = tokio.block_on(self.serve(config, &data, runtime, build_runtime, socket));
         // An image build may still be running on a thread. Its programs die with this process.
         tokio.shutdown_background();
         served
@@ -71,6 +83,7 @@ impl Serve {
         config: Config,
         data: &DataDir,
         runtime: Arc<dyn Runtime>,
+        build_runtime: Option<Arc<dyn Runtime>>,
         socket: TcpSocket,
     ) -> Result<()> {
         let (mut interrupt, mut terminate) =
@@ -89,6 +102,7 @@ impl Serve {
             settings: config.engine(),
             store,
             runtime,
+            build_runtime: build_runtime.map(|runtime| (runtime, data.build_slots())),
             egress: Egress::new(
                 helper::Egress::command(config.first_uid, self.log_format),
                 config.egress.clone(),

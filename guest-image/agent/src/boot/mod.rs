@@ -4,4 +4,4 @@ mod network;
 mod root;
 
 pub use network::connect_network;
-pub use root::{Disk, mount_root};
+pub use root::{Disk, mount_root, settle_in_container};

@@ -2,15 +2,16 @@
 
 use std::ffi::CString;
 use std::fs::{self, File};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use guest_protocol::{GATEWAY_IP, LAYER_COUNT_PARAMETER, MODULE_DIR};
 use rustix::mount::{MountFlags, mount_move};
-use rustix::process::{Resource, Rlimit, chroot, setrlimit};
+use rustix::process::{Resource, Rlimit, chroot, getrlimit, setrlimit};
 
 const MODULE_INIT_COMPRESSED_FILE: i32 = 4;
+const OPEN_FILES: u64 = 65_536;
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(60);
 
 const SYSCTLS: &[(&str, &str)] = &[
@@ -122,6 +123,23 @@ fn configure() -> Result<()> {
     for (name, value) in SYSCTLS {
         fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("setting {name}"))?;
     }
+    write_etc()?;
+    let open_files = Rlimit { current: Some(OPEN_FILES), maximum: Some(524_288) };
+    Ok(setrlimit(Resource::Nofile, open_files)?)
+}
+
+/// For a root that the host has mounted.
+pub fn settle_in_container() -> Result<()> {
+    write_etc()?;
+    fs::create_dir_all("/run/lock")?;
+    fs::set_permissions("/run/lock", fs::Permissions::from_mode(0o1777))?;
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let current = maximum.map(|most| most.min(OPEN_FILES));
+    Ok(setrlimit(Resource::Nofile, Rlimit { current, maximum })?)
+}
+
+fn write_etc() -> Result<()> {
+    rustix::process::umask(0o022.into());
     fs::create_dir_all("/etc")?;
     // In an image, these may be links to what only its own init makes.
     for name in ["/etc/resolv.conf", "/etc/hostname", "/etc/machine-id"] {
@@ -130,10 +148,7 @@ fn configure() -> Result<()> {
         }
     }
     fs::write("/etc/resolv.conf", format!("nameserver {GATEWAY_IP}\n"))
-        .context("writing /etc/resolv.conf")?;
-    rustix::process::umask(0o022.into());
-    let open_files = Rlimit { current: Some(65_536), maximum: Some(524_288) };
-    Ok(setrlimit(Resource::Nofile, open_files)?)
+        .context("writing /etc/resolv.conf")
 }
 
 fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &str) -> Result<()> {

@@ -5,6 +5,8 @@
 //! /commands       at most the memory and the pids that the agent can spare
 //! /commands/<n>   one command and whatever it starts
 //! ```
+//!
+//! A container finds `/commands` made, with no controllers.
 
 use std::fs::{self, File};
 use std::io;
@@ -13,6 +15,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result};
 use guest_protocol::Meminfo;
+use guest_protocol::container::MEMORY_EVENTS;
 use parking_lot::Mutex;
 
 const ROOT: &str = "/sys/fs/cgroup";
@@ -45,7 +48,9 @@ pub fn freeze_commands(is_frozen: bool) -> io::Result<()> {
 
 /// How many processes have been killed so far for want of memory.
 pub fn oom_kills() -> u64 {
-    let events = fs::read_to_string(format!("{ROOT}/commands/memory.events")).unwrap_or_default();
+    let events = fs::read_to_string(format!("{ROOT}/commands/memory.events"))
+        .or_else(|_| fs::read_to_string(MEMORY_EVENTS))
+        .unwrap_or_default();
     events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
 }
 
@@ -62,9 +67,8 @@ impl Cgroup {
         Ok(Self(path.into()))
     }
 
-    /// A process joins by writing `0` to this.
-    pub fn door(&self) -> io::Result<File> {
-        File::options().write(true).open(self.0.join("cgroup.procs"))
+    pub fn open(&self) -> io::Result<File> {
+        File::open(&self.0)
     }
 
     pub fn kill(&self) -> io::Result<()> {

@@ -13,6 +13,7 @@
 
 mod cgroup;
 mod command;
+mod exec;
 mod pipe;
 mod reaper;
 mod rpc;

@@ -14,8 +14,7 @@ pub struct Reaper {
     gate: RwLock<()>,
 }
 
-/// While this lives, no child is collected. So a child that dies at once is still reported, and
-/// one that fails to exec is left for the standard library, which insists on collecting it.
+/// While this lives, no child is collected. So a child that dies at once is still reported.
 pub struct Hold<'a> {
     reaper: &'a Reaper,
     _gate: RwLockReadGuard<'a, ()>,

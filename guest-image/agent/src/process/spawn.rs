@@ -1,21 +1,27 @@
 //! Starts a program as a user, in a session and a cgroup of its own.
 #![expect(unsafe_code, reason = "the child changes its credentials between fork and exec")]
 
-use std::ffi::CString;
+use std::collections::BTreeMap;
+use std::ffi::{CString, OsString};
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
 
 use guest_protocol::DEFAULT_PATH;
-use rustix::process::{Gid, Uid};
+use guest_protocol::container::USER_THREADS;
+use rustix::fs::{Mode, OFlags};
+use rustix::process::{Gid, Resource, Rlimit, Uid, getrlimit, setrlimit};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{self, InputModes, OptionalActions, Winsize};
-use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
+use rustix::thread::{
+    CapabilitySet, remove_capability_from_bounding_set, set_thread_gid, set_thread_groups,
+    set_thread_uid,
+};
 
 use super::cgroup::Cgroup;
+use super::exec::Program;
 use super::wire::StartRequest;
 use crate::connect::Call;
 use crate::error::Error;
@@ -53,45 +59,52 @@ pub fn spawn(call: &Call, request: &StartRequest) -> Result<Spawned, Error> {
         return Err(Error::invalid(format!("'{name}' can't name an environment variable")));
     }
 
-    let mut command = Command::new(&config.cmd);
-    command
-        .args(&config.args)
-        .env_clear()
-        .env("PATH", DEFAULT_PATH)
-        .env("HOME", &user.home)
-        .env("USER", &user.name)
-        .env("LOGNAME", &user.name)
-        .env("SHELL", &user.shell)
-        .envs(&call.identity.env)
-        .envs(&config.envs);
+    let mut env = BTreeMap::from([
+        ("PATH", OsString::from(DEFAULT_PATH)),
+        ("HOME", user.home.clone().into()),
+        ("USER", user.name.clone().into()),
+        ("LOGNAME", user.name.clone().into()),
+        ("SHELL", user.shell.clone().into()),
+    ]);
+    let given = call.identity.env.iter().chain(&config.envs);
+    env.extend(given.map(|(name, value)| (name.as_str(), value.into())));
 
     let starting = format!("starting '{}' in {}", config.cmd, cwd.display());
-    launch(command, request, user, &cwd).map_err(|error| match error.kind() {
-        // `not_found` would tell the client that a process is missing.
-        io::ErrorKind::NotFound => Error::invalid(format!("{starting}: {error}")),
-        _ => Error::io(starting, error),
-    })
+    let is_container = call.agent.vm.is_none();
+    let program = Program::new(&config.cmd, &config.args, env);
+    program.and_then(|program| launch(&program, request, user, &cwd, is_container)).map_err(
+        |error| match error.kind() {
+            // `not_found` would tell the client that a process is missing.
+            io::ErrorKind::NotFound => Error::invalid(format!("{starting}: {error}")),
+            _ => Error::io(starting, error),
+        },
+    )
 }
 
 fn launch(
-    mut command: Command,
+    program: &Program,
     request: &StartRequest,
     user: User,
     cwd: &Path,
+    is_container: bool,
 ) -> io::Result<Spawned> {
-    let stdio = match &request.pty {
-        Some(pty) => attach_terminal(&mut command, pty.size.into(), &user)?,
-        None => attach_pipes(&mut command, request.stdin.unwrap_or(true), &user)?,
+    let (stdio, [stdin, stdout, stderr]) = match &request.pty {
+        Some(pty) => open_terminal(pty.size.into(), &user)?,
+        None => open_pipes(request.stdin.unwrap_or(true), &user)?,
     };
     let cgroup = Cgroup::create()?;
-    let door = cgroup.door()?;
     let cwd = CString::new(cwd.as_os_str().as_bytes())?;
     let groups: Vec<Gid> = user.groups().into_iter().map(Gid::from_raw).collect();
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let has_terminal = request.pty.is_some();
 
     let enter = move || {
-        rustix::io::write(&door, b"0")?;
+        rustix::stdio::dup2_stdin(&stdin)?;
+        rustix::stdio::dup2_stdout(&stdout)?;
+        rustix::stdio::dup2_stderr(&stderr)?;
+        if is_container {
+            yield_to_agent()?;
+        }
         rustix::process::setsid()?;
         if has_terminal {
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
@@ -102,28 +115,38 @@ fn launch(
         Ok(rustix::process::chdir(cwd.as_c_str())?)
     };
     // SAFETY: `enter` makes only raw system calls. It neither allocates nor takes a lock.
-    unsafe { command.pre_exec(enter) };
-    let pid = command.spawn()?.id();
+    let pid = unsafe { program.spawn(&cgroup.open()?, enter) }?;
     Ok(Spawned { pid, user: user.name, cgroup, stdio })
 }
 
-fn attach_pipes(command: &mut Command, with_stdin: bool, user: &User) -> io::Result<Ends> {
+/// Does for a command in a container what the cgroups' controllers do in a VM.
+fn yield_to_agent() -> io::Result<()> {
+    let score = rustix::fs::open(
+        c"/proc/self/oom_score_adj",
+        OFlags::WRONLY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?;
+    rustix::io::write(score, b"1000")?;
+    let most = getrlimit(Resource::Nproc).maximum.unwrap_or(u64::MAX).min(USER_THREADS.into());
+    setrlimit(Resource::Nproc, Rlimit { current: Some(most), maximum: Some(most) })?;
+    Ok(remove_capability_from_bounding_set(CapabilitySet::SYS_ADMIN)?)
+}
+
+/// Our ends, and the child's three streams.
+fn open_pipes(with_stdin: bool, user: &User) -> io::Result<(Ends, [OwnedFd; 3])> {
     // The user owns the pipes, or else `echo > /dev/stderr` would be denied.
     let pipe = || -> io::Result<(OwnedFd, OwnedFd)> {
         let (reader, writer) = io::pipe()?;
         std::os::unix::fs::fchown(&reader, Some(user.uid), Some(user.gid))?;
         Ok((reader.into(), writer.into()))
     };
-    let (theirs, stdin) = with_stdin.then(pipe).transpose()?.unzip();
-    command.stdin(theirs.map_or_else(Stdio::null, Stdio::from));
-    let (stdout, theirs) = pipe()?;
-    command.stdout(theirs);
-    let (stderr, theirs) = pipe()?;
-    command.stderr(theirs);
-    Ok(Ends::Pipes { stdin, stdout, stderr })
+    let (input, stdin) = with_stdin.then(pipe).transpose()?.unzip();
+    let input = input.map_or_else(|| File::open("/dev/null").map(Into::into), Ok)?;
+    let ((stdout, output), (stderr, errors)) = (pipe()?, pipe()?);
+    Ok((Ends::Pipes { stdin, stdout, stderr }, [input, output, errors]))
 }
 
-fn attach_terminal(command: &mut Command, size: Winsize, user: &User) -> io::Result<Ends> {
+fn open_terminal(size: Winsize, user: &User) -> io::Result<(Ends, [OwnedFd; 3])> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let ours = openpt(flags)?;
     unlockpt(&ours)?;
@@ -134,6 +157,5 @@ fn attach_terminal(command: &mut Command, size: Winsize, user: &User) -> io::Res
     let mut settings = termios::tcgetattr(&theirs)?;
     settings.input_modes |= InputModes::IUTF8;
     termios::tcsetattr(&theirs, OptionalActions::Now, &settings)?;
-    command.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs);
-    Ok(Ends::Terminal(ours))
+    Ok((Ends::Terminal(ours), [theirs.try_clone()?, theirs.try_clone()?, theirs]))
 }

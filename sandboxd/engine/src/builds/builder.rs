@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use guest_image::digest;
 use sandboxd_oci::Room;
-use sandboxd_snapshot::{Defaults, Manifest, Recipe, Shape, Snapshot, Template};
+use sandboxd_snapshot::{Defaults, Isolation, Manifest, Recipe, Shape, Snapshot, Template};
 use sandboxd_store::{BuildRecord, now};
 use tokio::task::spawn_blocking;
 
@@ -242,7 +242,10 @@ impl<'a> Builder<'a> {
 
     /// Steps are stored as differences from this very file.
     async fn empty_disk(&mut self) -> Result<&CachedFile> {
-        let (team, key) = (&self.build.team, format!("disk {}", self.build.disk_mib));
+        // Each step's key has this file's id, so no container gets a disk that a VM has written.
+        let isolation = self.engine.build_cloner().runtime.hypervisor().isolation();
+        let kind = if isolation == Isolation::Vm { "disk" } else { "container disk" };
+        let (team, key) = (&self.build.team, format!("{kind} {}", self.build.disk_mib));
         if self.empty_disk.is_none() {
             self.empty_disk = self.engine.cached_file(team, &key, &self.scratch).await?;
         }

@@ -43,13 +43,15 @@ impl Workbench {
         disk: Option<Arc<Snapshot>>,
     ) -> Result<Self> {
         // No memory is saved, so none need lie in a file.
-        let template =
-            engine.library.draft(Manifest { memory: Memory::Copy, ..manifest }, layers).await?;
+        let cloner = engine.build_cloner();
+        let hypervisor = cloner.runtime.hypervisor().clone();
+        let manifest = Manifest { memory: Memory::Copy, hypervisor, ..manifest };
+        let template = engine.library.draft(manifest, layers).await?;
         fs::set_permissions(empty_disk, Permissions::from_mode(0o444))?;
         fs::hard_link(empty_disk, template.folder.join(&template.manifest.disk.file))?;
         let origin = Origin { disk, state: State::Off, ..Origin::of(template.clone()) };
         let boot = || async {
-            timeout(BOOT_TIMEOUT, engine.cloner.restore(&origin, &mut Stopwatch::start())).await?
+            timeout(BOOT_TIMEOUT, cloner.restore(&origin, &mut Stopwatch::start())).await?
         };
         let machine =
             boot_twice_at_most(boot).await.context("booting the build's VM")?.into_machine();
@@ -88,7 +90,7 @@ impl Workbench {
             build: template.id(),
             template,
             parent,
-            overlay: vm.overlay(),
+            written: vm.written().await?,
             paths: DISK_PATHS,
             memory: None,
         };
@@ -98,11 +100,16 @@ impl Workbench {
         Ok(snapshot)
     }
 
-    /// Fills `tree` with what the steps have changed. The guest packs that, since we never read its
-    /// file system.
+    /// Fills `tree` with what the steps have changed. A VM packs that itself, since we never read
+    /// its file system.
     pub async fn export(&self, tree: &Path, mut room: Room) -> Result<()> {
         let mut control = self.control().await?;
         let export = async {
+            if let Some(tar) = self.machine.vm.export().await? {
+                let chunks = ReaderStream::with_capacity(tar, 256 << 10).err_into().boxed();
+                unpack(Kind::Overlay, chunks, tree, &mut room).await?;
+                return self.machine.vm.is_running().await.map(drop);
+            }
             let chunks = control.layer().await?.into_data_stream().err_into().boxed();
             unpack(Kind::Overlay, chunks, tree, &mut room).await
         };

@@ -7,7 +7,7 @@ use anyhow::{Context, anyhow};
 use guest_protocol::{JournalEntry, Sample};
 use hyper::body::Incoming;
 use hyper::{Request, Response};
-use sandboxd_jail::inside;
+use sandboxd_jail::{Meter, inside};
 use sandboxd_snapshot::MemoryUse;
 use sandboxd_store::SandboxRecord;
 use serde::de::DeserializeOwned;
@@ -24,7 +24,7 @@ pub struct Live {
     pub browser: Arc<Browser>,
     link: Link,
     http: Http,
-    pid: u32,
+    meter: Meter,
 }
 
 impl Live {
@@ -33,7 +33,7 @@ impl Live {
             browser: Browser::new(engine.browsers.clone(), machine.link.clone(), record),
             http: Http::new(machine.link.clone(), !record.network.hide_localhost_ports),
             link: machine.link.clone(),
-            pid: machine.vm.jailed.pid(),
+            meter: machine.vm.jailed.meter(),
         }
     }
 
@@ -69,15 +69,19 @@ impl Live {
         }
     }
 
-    /// Of its VMM.
+    /// Of its VMM, or of its container.
     pub fn cpu_time(&self) -> std::io::Result<Duration> {
-        sandboxd_jail::cpu_time(self.pid)
+        self.meter.cpu_time()
     }
 
     /// What it costs the host.
     pub async fn memory(&self) -> Result<MemoryUse, Error> {
-        let pid = self.pid;
-        let used = tokio::task::spawn_blocking(move || MemoryUse::of(pid, inside::TEMPLATE)).await;
+        let meter = self.meter.clone();
+        let measure = move || match meter.container_pids() {
+            Some(pids) => Ok(MemoryUse::of_all(&pids)),
+            None => MemoryUse::of(meter.pid(), inside::TEMPLATE),
+        };
+        let used = tokio::task::spawn_blocking(measure).await;
         Ok(used.map_err(anyhow::Error::from)?.context("reading the VMM's memory use")?)
     }
 }

@@ -32,7 +32,6 @@ use tokio::sync::{mpsc, oneshot};
 pub use self::browser::Browser;
 pub use self::live::Live;
 pub(crate) use self::run::Run;
-pub(crate) use self::save::copied_memory;
 pub(crate) use self::task::supervise;
 use crate::Error;
 use crate::seed::Saved;

@@ -37,10 +37,15 @@ pub enum Then {
     StayStopped,
 }
 
-pub(crate) fn copied_memory() -> Error {
-    Error::Unsupported(
-        "memory can't be saved with start.restore = \"copy\"; only the disk can".into(),
-    )
+impl Engine {
+    /// Whether the memory of a sandbox that got it in this way can be saved.
+    pub(crate) fn check_saving(&self, memory: Memory) -> Result<(), Error> {
+        let why = match memory {
+            Memory::Copy => Err("memory can't be saved with start.restore = \"copy\"".into()),
+            Memory::Mmap => self.cloner.runtime.check_saving(),
+        };
+        why.map_err(|why| Error::Unsupported(format!("{why}; only the disk can be saved")))
+    }
 }
 
 impl Run {
@@ -54,8 +59,8 @@ impl Run {
     ) -> Result<Saved, Error> {
         let template = engine.library.open(&record.build_id)?;
         let with_memory = matches!(what, What::Settled(Keep::Memory, _));
-        if with_memory && template.manifest.memory == Memory::Copy {
-            return Err(copied_memory());
+        if with_memory {
+            engine.check_saving(template.manifest.memory)?;
         }
         let shelf = engine.shelves.of(&record.team)?;
         let base = record
@@ -88,9 +93,9 @@ impl Run {
             step("stop");
             let mut memory = None;
             if with_memory {
-                let (ram, hypervisor) =
-                    (vm.ram(template.manifest.shape)?, vm.hypervisor(&template)?);
-                let devices = engine.cloner.in_time(vm.save_devices()).await?;
+                let hypervisor = vm.hypervisor(&template)?;
+                let (ram, devices) =
+                    engine.cloner.in_time(vm.save_memory(template.manifest.shape)).await?;
                 memory = Some(MemorySource {
                     ram,
                     mapped,
@@ -105,7 +110,7 @@ impl Run {
                 build,
                 template,
                 parent,
-                overlay: vm.overlay(),
+                written: engine.cloner.in_time(vm.written()).await?,
                 paths: DISK_PATHS,
                 memory,
             };

@@ -10,7 +10,7 @@ use guest_protocol::Settle;
 use parking_lot::Mutex;
 use sandboxd_jail::inside;
 use sandboxd_net::egress::{Attachment, Rules};
-use sandboxd_runtime::{BootFiles, Origin, prepare_boot};
+use sandboxd_runtime::{BootFiles, Origin};
 use sandboxd_snapshot::{Defaults, Manifest, Recipe, Template, WorkingSet};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -52,7 +52,8 @@ impl Engine {
         drop(machine);
         // Sealing checks what the VMM wrote, so it comes before anything reads that.
         seal(&template).await?;
-        self.cloner.runtime.adapt_state(&template)?;
+        let (runtime, sealed) = (self.cloner.runtime.clone(), template.clone());
+        spawn_blocking(move || runtime.adapt_state(&sealed)).await??;
 
         self.record_working_set(&template).await.context("trying a clone")?.save(&template)?;
         seal(&template).await?;
@@ -62,9 +63,9 @@ impl Engine {
 
     async fn boot(&self, template: &Template) -> Result<(Machine, Control, BootFiles)> {
         let (slot, manifest) = (self.cloner.pool.take().await?, template.manifest.clone());
-        let (written, slot) =
-            spawn_blocking(move || prepare_boot(&slot, &manifest).map(|files| (files, slot)))
-                .await??;
+        let runtime = self.cloner.runtime.clone();
+        let prepare = move || runtime.prepare_boot(&slot, &manifest).map(|files| (files, slot));
+        let (written, slot) = spawn_blocking(prepare).await??;
         let machine = Machine::of(self.cloner.runtime.boot(slot, template).await?);
         let late =
             |_| anyhow!("the guest was not ready in {BOOT_TIMEOUT:?}{}", machine.vm.last_words());

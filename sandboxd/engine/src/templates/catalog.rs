@@ -234,7 +234,9 @@ impl Engine {
             condemned
                 .iter()
                 .try_for_each(|id| engine.library.remove(id))
-                .and_then(|()| engine.trim_copies())
+                .and_then(|()| engine.trim_copies())?;
+            engine.cloners().for_each(|cloner| cloner.runtime.release_removed());
+            Ok(())
         })
         .await?
     }

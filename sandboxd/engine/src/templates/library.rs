@@ -8,10 +8,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use anyhow::{Context, Result};
-use guest_image::{Cache, Debian, Kernel, link_or_copy, write_initramfs};
+use guest_image::{AGENT, Cache, Debian, Kernel, link_or_copy, write_initramfs};
 use parking_lot::Mutex;
 use sandboxd_jail::create_open_dir;
-use sandboxd_snapshot::{Manifest, Template, files};
+use sandboxd_snapshot::{Isolation, Manifest, Template, files};
 use tokio::task::spawn_blocking;
 
 #[derive(Debug)]
@@ -57,17 +57,25 @@ impl Library {
         let template = self.held.lock().hold(Template { folder, manifest });
         let (cache, debian) = (self.cache.clone(), self.debian.clone());
         spawn_blocking(move || {
-            let (kernel, folder) = (Kernel::get(&cache, &debian)?, &template.folder);
+            let folder = &template.folder;
             create_open_dir(folder).with_context(|| format!("creating {}", folder.display()))?;
-            link_or_copy(&kernel.image(), &folder.join(files::KERNEL))?;
             layers
                 .iter()
                 .zip(template.layer_paths())
                 .try_for_each(|(from, to)| link_or_copy(from, &to))?;
-            write_initramfs(&kernel, &folder.join(files::INITRAMFS))
-                .context("writing the initramfs")?;
+            if template.manifest.hypervisor.isolation() == Isolation::Vm {
+                let kernel = Kernel::get(&cache, &debian)?;
+                link_or_copy(&kernel.image(), &folder.join(files::KERNEL))?;
+                write_initramfs(&kernel, &folder.join(files::INITRAMFS))
+                    .context("writing the initramfs")?;
+            } else {
+                fs::write(folder.join(files::AGENT), AGENT).context("writing the agent")?;
+                fs::write(folder.join(files::PAGES), "")?;
+            }
             for file in fs::read_dir(folder)? {
-                fs::set_permissions(file?.path(), Permissions::from_mode(0o444))?;
+                let file = file?;
+                let mode = files::mode(file.file_name().as_ref());
+                fs::set_permissions(file.path(), Permissions::from_mode(mode))?;
             }
             Ok(template)
         })

@@ -63,9 +63,9 @@ impl Engine {
 
     /// The size of `base`, and of a build that asks for none.
     pub(crate) fn usual_shape(&self) -> Shape {
-        let (base, kvm) = (&self.settings.base, self.cloner.runtime.hypervisor().kvm);
+        let base = &self.settings.base;
         Shape {
-            cpus: base.cpus.unwrap_or(if kvm { 2 } else { 1 }),
+            cpus: base.cpus.unwrap_or(if self.hypervisor().is_emulated() { 1 } else { 2 }),
             memory_mib: base.memory_mib,
             disk_mib: base.disk_mib,
         }

@@ -11,12 +11,12 @@ use hyper::client::conn::http1::{self, SendRequest};
 use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use sandboxd_jail::{Jailed, inside};
+use sandboxd_snapshot::Shape;
 use serde_json::json;
 use tokio::sync::Mutex;
 
 use super::state::{Devices, MEMORY_FILE, STATE_ONLY_FILE};
-use crate::state_folder::StateFolder;
-use crate::vm::Monitor;
+use crate::vm::{Monitor, SavedState, open_for_saving};
 
 const MAX_REPLY_BYTES: usize = 1 << 20;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
@@ -97,11 +97,12 @@ impl Monitor for Api {
     /// Cloud Hypervisor writes the memory last, and won't replace a file. So with one in its way it
     /// fails just after the part that we want. So we go by whether that part is whole.
     /// With the state-only patch, it stops there because we ask.
-    async fn save_devices(&self, vmm: &Jailed, folder: &StateFolder) -> Result<Vec<u8>> {
+    async fn save_memory(&self, vmm: &Jailed, shape: Shape) -> Result<SavedState> {
+        let (ram, folder) = open_for_saving(vmm, shape)?;
         [MEMORY_FILE, STATE_ONLY_FILE].into_iter().try_for_each(|name| folder.touch(name))?;
         let saved = self.save(vmm, inside::SAVING).await;
-        let devices = Devices::read(folder).map_err(|error| saved.err().unwrap_or(error))?;
-        Ok(serde_json::to_vec(&devices)?)
+        let devices = Devices::read(&folder).map_err(|error| saved.err().unwrap_or(error))?;
+        Ok((ram, serde_json::to_vec(&devices)?))
     }
 
     async fn is_running(&self, vmm: &Jailed) -> Result<bool> {

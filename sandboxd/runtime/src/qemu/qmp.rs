@@ -5,13 +5,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use sandboxd_jail::{Jailed, inside};
+use sandboxd_snapshot::Shape;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 
-use crate::state_folder::StateFolder;
-use crate::vm::Monitor;
+use crate::vm::{Monitor, SavedState, open_for_saving};
 
 const MAX_LINE_BYTES: u64 = 64 << 10;
 pub const STREAM_FILE: &str = "stream";
@@ -91,11 +91,12 @@ impl Monitor for Qmp {
     }
 
     /// Despite its name the command needs no Xen. It writes a migration stream that has no RAM.
-    async fn save_devices(&self, vmm: &Jailed, folder: &StateFolder) -> Result<Vec<u8>> {
+    async fn save_memory(&self, vmm: &Jailed, shape: Shape) -> Result<SavedState> {
+        let (ram, folder) = open_for_saving(vmm, shape)?;
         let arguments =
             json!({"filename": format!("{}/{STREAM_FILE}", inside::SAVING), "live": false});
         self.run(vmm, &[("xen-save-devices-state", arguments)], false).await?;
-        folder.read(STREAM_FILE)
+        Ok((ram, folder.read(STREAM_FILE)?))
     }
 
     async fn is_running(&self, vmm: &Jailed) -> Result<bool> {

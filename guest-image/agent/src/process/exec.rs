@@ -1,0 +1,101 @@
+//! Forks straight into a cgroup, which the standard library can't. Joining one afterwards waits
+//! for the whole kernel, some milliseconds, unless the host has mounted cgroups to favour that.
+#![expect(unsafe_code, reason = "clone3 and execve have no safe wrapper")]
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::ffi::{CString, OsString, c_char};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStringExt;
+
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
+pub struct Program {
+    /// Where it may be, in order.
+    paths: Vec<CString>,
+    arguments: Vec<CString>,
+    env: Vec<CString>,
+}
+
+impl Program {
+    /// A name with no slash is looked for in the `PATH` of `env`.
+    pub fn new(
+        name: &str,
+        arguments: &[String],
+        env: BTreeMap<&str, OsString>,
+    ) -> io::Result<Self> {
+        let paths = match env.get("PATH").filter(|_| !name.contains('/') && !name.is_empty()) {
+            Some(path) => std::env::split_paths(path).map(|folder| folder.join(name)).collect(),
+            None => vec![name.into()],
+        };
+        let words = [name].into_iter().chain(arguments.iter().map(String::as_str));
+        let pair =
+            |(name, value): (&str, OsString)| OsString::from_iter([name.into(), "=".into(), value]);
+        Ok(Self {
+            paths: strings(paths.into_iter().map(Into::into))?,
+            arguments: strings(words.map(Into::into))?,
+            env: strings(env.into_iter().map(pair))?,
+        })
+    }
+
+    /// Returns its pid once it runs. The caller collects it, also after a failure.
+    ///
+    /// # Safety
+    ///
+    /// `enter` runs in the child, where it may neither allocate nor take a lock.
+    pub unsafe fn spawn(
+        &self,
+        cgroup: &File,
+        enter: impl Fn() -> io::Result<()>,
+    ) -> io::Result<u32> {
+        let (arguments, env) = (pointers(&self.arguments), pointers(&self.env));
+        let (mut failure, report) = io::pipe()?;
+        // SAFETY: the struct has only integers, for which zero is valid.
+        let mut clone: libc::clone_args = unsafe { std::mem::zeroed() };
+        clone.flags = CLONE_INTO_CGROUP;
+        clone.exit_signal = libc::SIGCHLD.cast_unsigned().into();
+        clone.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
+        // SAFETY: as with fork. The child makes only system calls, and never returns.
+        let pid = unsafe { libc::syscall(libc::SYS_clone3, &raw const clone, size_of_val(&clone)) };
+        if pid == 0 {
+            let Err(error) = enter().and_then(|()| self.exec(&arguments, &env));
+            let _ = rustix::io::write(report, &error.raw_os_error().unwrap_or(0).to_ne_bytes());
+            // SAFETY: it takes only a number.
+            unsafe { libc::_exit(127) };
+        }
+        let pid = pid.try_into().map_err(|_| io::Error::last_os_error())?;
+        drop(report);
+        let mut errno = [0; 4];
+        match failure.read_exact(&mut errno) {
+            Ok(()) => Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno))),
+            Err(_) => Ok(pid),
+        }
+    }
+
+    fn exec(&self, arguments: &[*const c_char], env: &[*const c_char]) -> io::Result<Infallible> {
+        // SAFETY: it takes only numbers. Rust ignores this signal, and a child would inherit that.
+        unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+        let mut errno = libc::ENOENT;
+        for path in &self.paths {
+            // SAFETY: each list has live strings, and a null pointer at its end.
+            unsafe { libc::execve(path.as_ptr(), arguments.as_ptr(), env.as_ptr()) };
+            let error = io::Error::last_os_error();
+            match error.raw_os_error() {
+                Some(libc::ENOENT | libc::ENOTDIR) => {}
+                Some(libc::EACCES) => errno = libc::EACCES,
+                _ => return Err(error),
+            }
+        }
+        Err(io::Error::from_raw_os_error(errno))
+    }
+}
+
+fn strings(words: impl Iterator<Item = OsString>) -> io::Result<Vec<CString>> {
+    words.map(|word| Ok(CString::new(word.into_vec())?)).collect()
+}
+
+fn pointers(strings: &[CString]) -> Vec<*const c_char> {
+    strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
+}

@@ -1,0 +1,74 @@
+//! A container's disk: ext4 in a sparse file, whose size is its limit. The container reaches its
+//! files and never its blocks, which is why the host may mount it.
+#![expect(unsafe_code, reason = "FIFREEZE has no safe wrapper")]
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use anyhow::{Context, Result};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+use sandboxd_jail::inside;
+
+use crate::loop_device::LoopDevice;
+use crate::{DISK_FILE, home};
+
+pub const MOUNTED: &str = "/disk";
+// From linux/fs.h.
+const FIFREEZE: libc::Ioctl = 0xC004_5877;
+const FITHAW: libc::Ioctl = 0xC004_5878;
+
+/// Mounted, and attached nowhere yet.
+pub struct Disk {
+    file: File,
+    tree: OwnedFd,
+}
+
+fn path() -> String {
+    format!("{}/{DISK_FILE}", inside::VM)
+}
+
+impl Disk {
+    /// A copy of `blank`, with no name so far.
+    pub fn like(blank: &File) -> Result<Self> {
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        let file = rustix::fs::open(inside::VM, flags, Mode::RUSR | Mode::WUSR)?.into();
+        pmem_base::sparse::copy(blank, &file)?;
+        Self::mount(file)
+    }
+
+    /// The one that the daemon has written.
+    pub fn given() -> Result<Self> {
+        Self::mount(File::options().read(true).write(true).open(path())?)
+    }
+
+    fn mount(file: File) -> Result<Self> {
+        // After a crash of the host nothing reads it again, so no flush need reach the hardware.
+        let flags = ["noinit_itable", "nobarrier", "no_prefetch_block_bitmaps"];
+        Ok(Self { tree: LoopDevice::of(&file)?.mount("ext4", &flags)?, file })
+    }
+
+    pub fn attach(self) -> Result<()> {
+        if !fs::exists(path())? {
+            let open = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+            rustix::fs::linkat(CWD, open, CWD, path(), AtFlags::SYMLINK_FOLLOW)?;
+        }
+        home::attach(self.tree, MOUNTED)?;
+        for name in ["upper", "work"] {
+            fs::create_dir_all(format!("{MOUNTED}/{name}"))?;
+        }
+        Ok(())
+    }
+}
+
+/// Unlike a sync, a freeze also empties the journal, so nothing is written while the file is read.
+pub fn flush() -> Result<()> {
+    let folder = File::open(MOUNTED)?;
+    for request in [FIFREEZE, FITHAW] {
+        // SAFETY: neither request reads its argument.
+        if unsafe { libc::ioctl(folder.as_raw_fd(), request, 0) } < 0 {
+            return Err(io::Error::last_os_error()).context("flushing the disk");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! The container's part of the slot's cgroup. It has no controllers, so no limit is within its
+//! reach. The agent makes a group in it for each command.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, chown};
+
+use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, poll};
+use serde::{Deserialize, Serialize};
+
+pub const GUEST: &str = "/cgroup/guest";
+const COMMANDS: &str = "/cgroup/guest/commands";
+const MOST_GROUPS: &str = "8192";
+
+pub fn create(first_id: u32) -> Result<()> {
+    create_for(first_id, GUEST)?;
+    fs::write(format!("{GUEST}/cgroup.max.depth"), "2")?;
+    fs::write(format!("{GUEST}/cgroup.max.descendants"), MOST_GROUPS)?;
+    create_for(first_id, COMMANDS)
+}
+
+fn create_for(id: u32, folder: &str) -> Result<()> {
+    fs::create_dir(folder).with_context(|| format!("creating the cgroup {folder}"))?;
+    for name in ["", "cgroup.procs", "cgroup.kill"] {
+        chown(format!("{folder}/{name}"), Some(id), Some(id))?;
+    }
+    Ok(())
+}
+
+/// Returns when every process has stopped.
+pub fn freeze() -> Result<()> {
+    let events = File::open(format!("{GUEST}/cgroup.events"))?;
+    fs::write(format!("{GUEST}/cgroup.freeze"), "1")?;
+    let mut text = [0; 256];
+    loop {
+        let length = events.read_at(&mut text, 0)?;
+        if String::from_utf8_lossy(&text[..length]).contains("frozen 1") {
+            return Ok(());
+        }
+        // The kernel sends this news at most every 10 ms, and it is rarely that long in coming.
+        let soon = std::time::Duration::from_micros(200).try_into()?;
+        poll(&mut [PollFd::new(&events, PollFlags::PRI)], Some(&soon))?;
+    }
+}
+
+pub fn thaw() -> Result<()> {
+    Ok(fs::write(format!("{GUEST}/cgroup.freeze"), "0")?)
+}
+
+/// The processes of each command, as the container numbers them. CRIU would restore groups by
+/// their paths and owners on the host, which differ from slot to slot.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Members(BTreeMap<u64, Vec<u32>>);
+
+impl Members {
+    pub fn read() -> Result<Self> {
+        let mut commands = BTreeMap::new();
+        // Root in the container may have removed it, or made groups with other names.
+        for entry in fs::read_dir(COMMANDS).into_iter().flatten().flatten() {
+            if let Some(number) = entry.file_name().to_str().and_then(|name| name.parse().ok()) {
+                let pids = fs::read_to_string(entry.path().join("cgroup.procs"))?;
+                commands.insert(number, pids.lines().filter_map(pid_inside).collect());
+            }
+        }
+        Ok(Self(commands))
+    }
+
+    pub fn create_groups(&self, first_id: u32) -> Result<()> {
+        self.0.keys().try_for_each(|number| create_for(first_id, &format!("{COMMANDS}/{number}")))
+    }
+
+    /// Moves each restored process to its group, before any of them runs.
+    pub fn place(&self) -> Result<()> {
+        let groups: HashMap<_, _> = (self.0.iter())
+            .flat_map(|(number, pids)| pids.iter().map(move |pid| (*pid, number)))
+            .collect();
+        for pid in fs::read_to_string(format!("{}/cgroup.procs", crate::home::CGROUP))?.lines() {
+            let group = match pid_inside(pid).map(|inside| groups.get(&inside)) {
+                None => continue,
+                Some(None) => GUEST.into(),
+                Some(Some(number)) => format!("{COMMANDS}/{number}"),
+            };
+            fs::write(format!("{group}/cgroup.procs"), pid)
+                .with_context(|| format!("moving process {pid} to {group}"))?;
+        }
+        Ok(())
+    }
+}
+
+/// None for the keeper and for CRIU.
+fn pid_inside(pid: &str) -> Option<u32> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let numbers = status.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
+    numbers.split_whitespace().nth(1)?.parse().ok()
+}

@@ -1,0 +1,196 @@
+//! A container's first process. It waits in its namespaces, and then becomes the agent.
+#![expect(unsafe_code, reason = "clone3, fork and seccomp have no safe wrapper")]
+
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::io::{self, PipeReader, Read};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use guest_protocol::container::{AGENT, Size};
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags};
+use rustix::process::{Gid, Pid, Signal, Uid, WaitOptions, kill_process, waitpid};
+use rustix::thread::{self, CapabilitySet, LinkNameSpaceType, UnshareFlags};
+use sandboxd_jail::CONTAINER_IDS;
+use sandboxd_jail::root::{INERT, pivot, restrict_mount};
+use sandboxd_net::channel;
+
+use crate::{group, home, root, seccomp};
+
+/// Over the container's own namespaces. The agent needs the last for the hostname, and gives it to
+/// no command.
+const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SETPCAP)
+    .union(CapabilitySet::SETFCAP)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::SYS_CHROOT)
+    .union(CapabilitySet::AUDIT_WRITE)
+    .union(CapabilitySet::SYS_ADMIN);
+
+/// In `/proc`, these tell of the host and its other tenants, and anybody may read them.
+#[rustfmt::skip]
+const MASKED: [&str; 12] = [
+    "cmdline", "config.gz", "diskstats", "interrupts", "kallsyms", "kcore", "key-users", "keys",
+    "modules", "partitions", "swaps", "timer_list",
+];
+const MASKED_FOLDERS: [&str; 3] = ["acpi", "fs", "scsi"];
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+const CLONE_NEWTIME: libc::c_int = 0x80;
+const NESTED_USERS: &str = "/proc/sys/user/max_user_namespaces";
+
+pub struct Waiting {
+    pub pid: Pid,
+    channel: OwnedFd,
+    /// Its standard error, which the agent closes once it listens.
+    errors: PipeReader,
+}
+
+impl Waiting {
+    /// The caller has one thread.
+    pub fn fork(first_id: u32) -> Result<Self> {
+        let ((ours, theirs), (errors, writer)) = (channel::pair()?, io::pipe()?);
+        let cgroup = File::open(group::GUEST)?;
+        // With a time namespace, CRIU keeps the monotonic clock from going back after a reboot.
+        let namespaces = libc::CLONE_NEWUSER
+            | libc::CLONE_NEWPID
+            | libc::CLONE_NEWNET
+            | libc::CLONE_NEWIPC
+            | libc::CLONE_NEWUTS
+            | CLONE_NEWTIME;
+        // SAFETY: the struct has only integers, for which zero is valid.
+        let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
+        arguments.flags = u64::from(namespaces.cast_unsigned()) | CLONE_INTO_CGROUP;
+        arguments.exit_signal = libc::SIGCHLD.cast_unsigned().into();
+        arguments.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
+        // SAFETY: as with fork. No other thread can hold a lock, and the child never returns.
+        let pid = unsafe {
+            libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments))
+        };
+        if pid < 0 {
+            return Err(io::Error::last_os_error()).context("creating namespaces");
+        }
+        let Some(pid) = Pid::from_raw(pid.try_into()?) else {
+            drop(ours);
+            let Err(error) = become_agent(&theirs, writer.into());
+            eprintln!("{error:#}");
+            std::process::exit(1);
+        };
+        for map in ["uid_map", "gid_map"] {
+            fs::write(format!("/proc/{pid}/{map}"), format!("0 {first_id} {CONTAINER_IDS}"))
+                .with_context(|| format!("giving the container the ids from {first_id}"))?;
+        }
+        Ok(Self { pid, channel: ours, errors })
+    }
+
+    pub fn users(&self) -> io::Result<File> {
+        File::open(format!("/proc/{}/ns/user", self.pid))
+    }
+
+    /// Returns when the agent listens.
+    pub fn start(self, size: Size) -> Result<Pid> {
+        channel::send(&self.channel, &size, &[])?;
+        let mut said = Vec::new();
+        self.errors.take(4096).read_to_end(&mut said)?;
+        ensure!(said.is_empty(), "starting the agent: {}", String::from_utf8_lossy(&said));
+        Ok(self.pid)
+    }
+
+    pub fn dismiss(self) -> Result<()> {
+        kill_process(self.pid, Signal::KILL)?;
+        Ok(waitpid(Some(self.pid), WaitOptions::empty()).map(drop)?)
+    }
+}
+
+fn become_agent(keeper: &OwnedFd, errors: OwnedFd) -> Result<Infallible> {
+    rustix::stdio::dup2_stderr(errors)?;
+    let filter = seccomp::compile();
+    let (size, _): (Size, _) = channel::receive(keeper)?;
+
+    thread::set_thread_groups(&[])?;
+    thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
+    thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
+    rustix::process::setsid()?;
+    fs::write(NESTED_USERS, "0").context("forbidding nested user namespaces")?;
+    enter_root().context("building the root")?;
+
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    for capability in CapabilitySet::all().difference(CAPABILITIES).iter() {
+        match thread::remove_capability_from_bounding_set(capability) {
+            // This kernel lacks it.
+            Err(rustix::io::Errno::INVAL) => {}
+            other => other?,
+        }
+    }
+    // seccompiler would also set no_new_privs, under which sudo can't work.
+    let program = libc::sock_fprog {
+        len: filter.len().try_into()?,
+        filter: filter.as_ptr().cast_mut().cast(),
+    };
+    // SAFETY: the kernel reads `len` instructions, which `filter` has in its layout.
+    if unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) }
+        < 0
+    {
+        return Err(io::Error::last_os_error()).context("applying seccomp");
+    }
+    Err(Command::new(AGENT).arg(serde_json::to_string(&size)?).env_clear().exec().into())
+}
+
+/// An image's links may lead anywhere, so no path in it is followed until it is the root.
+fn enter_root() -> Result<()> {
+    // SAFETY: only unsharing the descriptor table can break Rust's assumptions.
+    unsafe { thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
+    // The kernel allows this only while another /proc is in sight.
+    let system = mount::fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    mount::fsconfig_create(&system)?;
+    let inert = MountAttrFlags::MOUNT_ATTR_NOSUID
+        | MountAttrFlags::MOUNT_ATTR_NODEV
+        | MountAttrFlags::MOUNT_ATTR_NOEXEC;
+    let mut trees = vec![("/proc", mount::fsmount(system, FsMountFlags::FSMOUNT_CLOEXEC, inert)?)];
+    for (target, source) in root::given() {
+        trees.push((target, home::clone_mount(source)?));
+    }
+    mount::mount_bind(root::ROOT, root::ROOT)?;
+    pivot(root::ROOT.as_ref())?;
+
+    for (target, tree) in trees {
+        home::attach(tree, target)?;
+    }
+    let terminals = c"gid=5,mode=620,ptmxmode=666,max=256";
+    mount::mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, terminals)?;
+    mount::mount("tmpfs", "/dev/shm", "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, None)?;
+    let masks = MASKED.map(|name| ("/dev/null", name));
+    for (source, name) in masks.into_iter().chain(MASKED_FOLDERS.map(|name| ("/sys/empty", name))) {
+        match mount::mount_bind(source, format!("/proc/{name}")) {
+            Err(rustix::io::Errno::NOENT) => {}
+            other => other.with_context(|| format!("masking /proc/{name}"))?,
+        }
+    }
+    mount::mount_bind("/proc/sys", "/proc/sys")?;
+    Ok(restrict_mount("/proc/sys", MountFlags::RDONLY | INERT)?)
+}
+
+/// For a container that CRIU has made. The setting belongs to the namespace of whoever writes it.
+pub fn forbid_nested_users(pid: Pid) -> Result<()> {
+    let users = File::open(format!("/proc/{pid}/ns/user"))?;
+    // SAFETY: the keeper has one thread, and the child never returns.
+    let child = unsafe { libc::fork() };
+    ensure!(child >= 0, io::Error::last_os_error());
+    let Some(child) = Pid::from_raw(child) else {
+        let joined =
+            thread::move_into_link_name_space(users.as_fd(), Some(LinkNameSpaceType::User));
+        std::process::exit((joined.is_err() || fs::write(NESTED_USERS, "0").is_err()).into());
+    };
+    let status = waitpid(Some(child), WaitOptions::empty())?.and_then(|it| it.1.exit_status());
+    ensure!(status == Some(0), "nested user namespaces could not be forbidden");
+    Ok(())
+}

@@ -1,0 +1,161 @@
+//! The keeper's life. It has one thread, since it forks.
+//!
+//! ```text
+//!          Start             Pause            Checkpoint
+//! waiting -------> running ---------> paused ------------> held by CRIU
+//!                     ^                  |                      |
+//!                     +----- Resume -----+----------------------+
+//! ```
+//!
+//! It exits when the agent does, and when a start fails.
+#![expect(unsafe_code, reason = "it inherits its control socket as a number")]
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io::{BufRead, BufReader, BufWriter, Write};
+use std::os::fd::FromRawFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use anyhow::{Context, Result, bail, ensure};
+use guest_protocol::container::Size;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::FdFlags;
+use rustix::mount::MountFlags;
+use rustix::process::{Pid, PidfdFlags, Resource, pidfd_open};
+use sandboxd_jail::root::{leave_host, restrict_mount};
+use sandboxd_jail::{KEEPER_NAME, KeeperGo, Setup, inside};
+use sandboxd_net::{Namespace, channel};
+
+use crate::criu::{self, Held};
+use crate::disk::{self, Disk};
+use crate::init::{Waiting, forbid_nested_users};
+use crate::{Order, Reply, Start, group, home, root};
+
+pub fn run_keeper() -> Result<Infallible> {
+    sandboxd_jail::close_from(inside::CONTROL_FD.cast_unsigned() + 1)?;
+    // SAFETY: the daemon has put the socket there, and nothing else here uses that number.
+    let control = unsafe { UnixListener::from_raw_fd(inside::CONTROL_FD) };
+    rustix::io::fcntl_setfd(&control, FdFlags::CLOEXEC)?;
+    let daemon = std::io::stdin();
+    let (setup, _): (Setup, _) = channel::receive(&daemon)?;
+    let containers = setup.containers.as_ref().context("this slot is for a VMM")?;
+    let first_id = containers.first_id;
+
+    leave_host(&setup.cgroups)?;
+    rustix::process::umask(0o022.into());
+    sandboxd_jail::limit(Resource::Core, 0)?;
+    let blank = File::open(&containers.blank_disk).context("opening the blank disk")?;
+    let cgroup_with = |file| setup.cgroups.iter().find(|it| it.join(file).exists()).cloned();
+    let binds = vec![
+        (setup.folder.clone(), inside::VM),
+        (cgroup_with("cgroup.kill").context("containers need cgroup v2 mounted")?, home::CGROUP),
+        (cgroup_with("memory.stat").context("no memory cgroup")?, home::MEMORY_CGROUP),
+    ];
+    home::enter(&setup.root, binds).context("building the keeper's root")?;
+    criu::install_facts(&containers.criu_facts)?;
+    root::prepare(first_id).context("building /dev and /sys")?;
+    group::create(first_id)?;
+    let waiting = Waiting::fork(first_id)?;
+    let mut blank = Some(Disk::like(&blank).context("making a disk")?);
+
+    channel::send(&daemon, &(), &[])?;
+    let (KeeperGo::<Start> { start, targets }, trees) = channel::receive(&daemon)?;
+    rustix::thread::set_name(KEEPER_NAME)?;
+
+    ensure!(trees.len() == targets.len(), "a mount did not come");
+    let users = waiting.users()?;
+    for (tree, target) in trees.into_iter().zip(&targets) {
+        if (0..start.layers).any(|height| home::layer(height) == *target) {
+            root::map_owners(&tree, &users)?;
+        }
+        home::attach(tree, target)?;
+    }
+    restrict_mount(inside::TEMPLATE, MountFlags::RDONLY | MountFlags::NODEV)?;
+    blank.take_if(|_| !start.has_disk).map_or_else(Disk::given, Ok)?.attach()?;
+    root::mount_overlay(start.layers, &users, first_id)?;
+    drop(users);
+
+    let agent = match &start.checkpoint {
+        None => {
+            connect(waiting.pid)?;
+            waiting.start(Size { cpus: start.cpus, memory_bytes: start.memory_bytes })?
+        }
+        Some(folder) => {
+            waiting.dismiss()?;
+            criu::restore(folder, first_id, |pid| connect(pid).and(forbid_nested_users(pid)))?
+        }
+    };
+
+    let pidfd = pidfd_open(agent, PidfdFlags::empty())?;
+    let mut container = Container { agent, is_running: true, held: None };
+    loop {
+        let mut ready = [PollFd::new(&pidfd, PollFlags::IN), PollFd::new(&control, PollFlags::IN)];
+        poll(&mut ready, None)?;
+        if !ready[0].revents().is_empty() {
+            bail!("the container's first process has ended");
+        }
+        // A daemon may give up on an order, or die.
+        if let Ok((daemon, _)) = control.accept()
+            && let Ok(Order::Export) = container.answer(&daemon)
+        {
+            // A failure ends the keeper, so that half a layer can't pass for a whole one.
+            let upper = format!("{}/upper", disk::MOUNTED);
+            guest_layer::pack(upper.as_ref(), BufWriter::with_capacity(256 << 10, daemon))
+                .context("packing the layer")?;
+        }
+        // Unmounting is slow, so a disk that was not needed goes only now.
+        drop(blank.take());
+    }
+}
+
+fn connect(pid: Pid) -> Result<()> {
+    let slot = Namespace::of_process(std::process::id())?;
+    let guest = Namespace::of_process(pid.as_raw_pid().cast_unsigned())?;
+    let tokio = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    tokio.block_on(slot.plug_in_container(&guest)).context("connecting the container")
+}
+
+struct Container {
+    agent: Pid,
+    is_running: bool,
+    held: Option<Held>,
+}
+
+impl Container {
+    /// Returns the order, if it was obeyed.
+    fn answer(&mut self, mut daemon: &UnixStream) -> Result<Order> {
+        let mut line = String::new();
+        BufReader::new(daemon).read_line(&mut line)?;
+        let order = serde_json::from_str(&line)?;
+        let reply: Reply =
+            self.obey(&order).map(|()| self.is_running).map_err(|error| format!("{error:#}"));
+        daemon.write_all((serde_json::to_string(&reply)? + "\n").as_bytes())?;
+        reply.map(|_| order).map_err(anyhow::Error::msg)
+    }
+
+    fn obey(&mut self, order: &Order) -> Result<()> {
+        match order {
+            Order::IsRunning => {}
+            Order::Pause if !self.is_running => {}
+            Order::Pause => {
+                self.is_running = false;
+                group::freeze()?;
+            }
+            Order::Resume => {
+                let released = self.held.take().map(Held::release).transpose();
+                group::thaw()?;
+                self.is_running = true;
+                released?;
+            }
+            // Root walks the container's files for an export, so none may change meanwhile.
+            _ if self.is_running => bail!("the container is not paused"),
+            Order::Flush => disk::flush()?,
+            Order::Export => {}
+            Order::Checkpoint(folder) => {
+                self.held.take().map(Held::release).transpose()?;
+                self.held = Some(criu::dump(self.agent, folder)?);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,56 @@
+//! The daemon's hold on the erofs layers. Each has one device, so all containers share its pages.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fs::{self, File};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use sandboxd_jail::Mount;
+
+use crate::home;
+use crate::loop_device::LoopDevice;
+
+/// By device and inode, since templates have hard links to their parents' layers.
+#[derive(Debug, Default)]
+pub struct Layers(Mutex<HashMap<(u64, u64), Layer>>);
+
+#[derive(Debug)]
+struct Layer {
+    file: File,
+    device: LoopDevice,
+    /// Keeps the cache from one container to the next.
+    _mounted: OwnedFd,
+}
+
+impl Layers {
+    /// The layer at `path`, for a keeper that has it at this height.
+    pub fn mount(&self, path: &Path, height: usize) -> Result<Mount> {
+        let mount = |device: &LoopDevice| device.mount("erofs", &["ro"]);
+        let create = || {
+            let (found, mut layers) = (fs::metadata(path)?, self.0.lock());
+            let layer = match layers.entry((found.dev(), found.ino())) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(place) => {
+                    let file = File::open(path)?;
+                    let device = LoopDevice::of(&file)?;
+                    place.insert(Layer { _mounted: mount(&device)?, file, device })
+                }
+            };
+            mount(&layer.device)
+        };
+        let tree = create().with_context(|| format!("mounting {}", path.display()))?;
+        Ok(Mount::of(tree, home::layer(height)))
+    }
+
+    /// Lets go of those whose files have been removed. It blocks.
+    pub fn release_removed(&self) {
+        let is_removed = |layer: &Layer| layer.file.metadata().is_ok_and(|it| it.nlink() == 0);
+        let removed: Vec<_> = self.0.lock().extract_if(|_, layer| is_removed(layer)).collect();
+        // Unmounting is slow, so it waits until the lock is free.
+        drop(removed);
+    }
+}

@@ -1,0 +1,29 @@
+//! Containers in slots. A *keeper* is to a container what a VMM is to a VM: the slot's first
+//! process, which takes orders on the control socket and outlives the daemon.
+//!
+//! ```text
+//! keeper        root on the host, in the slot's cgroup and network namespace
+//!  |- CRIU      for the length of a checkpoint or a restore
+//!  `- agent     root only in its user namespace; its other namespaces are its own too
+//!      `- commands
+//! ```
+//!
+//! Every mount is in the keeper's namespace and every process in its PID namespace, so the kernel
+//! removes them all when it dies. The container has no path to it.
+
+mod criu;
+mod disk;
+mod group;
+mod home;
+mod init;
+mod keeper;
+mod layers;
+mod loop_device;
+mod root;
+mod seccomp;
+mod wire;
+
+pub use criu::{Trust, run_probe, share_pages};
+pub use keeper::run_keeper;
+pub use layers::Layers;
+pub use wire::{DISK_FILE, Order, Reply, Start};

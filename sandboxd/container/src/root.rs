@@ -1,0 +1,140 @@
+//! Gets ready, in the keeper's namespace, all that a container sees of the host.
+//!
+//! The container's namespace is copied from this one into a lesser user namespace, so the kernel
+//! locks each restriction that is set here.
+#![expect(unsafe_code, reason = "mount_setattr and setfsuid have no safe wrapper")]
+
+use std::ffi::CString;
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{PermissionsExt, chown, symlink};
+
+use anyhow::{Context, Result};
+use guest_protocol::container::{AGENT, MEMORY_EVENTS, MEMORY_STAT, OWN_FOLDER};
+use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
+use rustix::mount::{self, MountFlags};
+use sandboxd_jail::inside;
+use sandboxd_jail::root::{INERT, restrict_mount};
+use sandboxd_snapshot::files;
+
+use crate::{disk, group, home};
+
+/// The overlay.
+pub const ROOT: &str = "/overlay";
+pub const PAGES: &str = "/dev/.sandboxd/pages";
+const DEV: &str = "/given/dev";
+const SYS: &str = "/given/sys";
+const CPUS: &str = "/sys/devices/system/cpu";
+const DEVICES: [(&str, u32, u32); 6] = [
+    ("null", 1, 3),
+    ("zero", 1, 5),
+    ("full", 1, 7),
+    ("random", 1, 8),
+    ("urandom", 1, 9),
+    ("tty", 5, 0),
+];
+
+/// Each mount that comes from outside: where the container has it, and where the keeper does.
+/// Checkpoints name them by the first, so none may ever be dropped.
+pub fn given() -> Vec<(&'static str, String)> {
+    let memory = |name| format!("{}/{name}", home::MEMORY_CGROUP);
+    let events = ["memory.events", "memory.oom_control"].map(memory);
+    let is_hybrid = !fs::exists(&events[0]).unwrap_or_default();
+    vec![
+        ("/dev", DEV.into()),
+        (AGENT, format!("{}/{}", inside::TEMPLATE, files::AGENT)),
+        (PAGES, format!("{}/{}", inside::TEMPLATE, files::PAGES)),
+        (MEMORY_STAT, memory("memory.stat")),
+        (MEMORY_EVENTS, events[usize::from(is_hybrid)].clone()),
+        ("/sys", SYS.into()),
+        (CPUS, "/given/cpus".into()),
+        ("/sys/fs/cgroup", group::GUEST.into()),
+    ]
+}
+
+/// What is the same for every template. Of the host's `/sys` it has the CPUs alone, since the
+/// rest tells of other sandboxes' disks.
+pub fn prepare(first_id: u32) -> Result<()> {
+    for folder in [DEV, SYS] {
+        fs::create_dir_all(folder)?;
+        mount::mount("tmpfs", folder, "tmpfs", MountFlags::empty(), c"mode=755")?;
+    }
+    let outside = |path: &str| format!("/given{path}");
+    for folder in ["/dev/pts", "/dev/shm", OWN_FOLDER, CPUS, "/sys/fs/cgroup", "/sys/empty"] {
+        fs::create_dir_all(outside(folder))?;
+    }
+    for file in [AGENT, PAGES, MEMORY_STAT, MEMORY_EVENTS] {
+        File::create(outside(file))?;
+    }
+    // The pages may be those of a process of root's.
+    fs::set_permissions(outside(OWN_FOLDER), Permissions::from_mode(0o700))?;
+    chown(outside(OWN_FOLDER), Some(first_id), Some(first_id))?;
+    for (name, major, minor) in DEVICES {
+        let path = format!("{DEV}/{name}");
+        mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), makedev(major, minor))?;
+        fs::set_permissions(&path, Permissions::from_mode(0o666))?;
+        chown(&path, Some(first_id), Some(first_id))?;
+    }
+    symlink("pts/ptmx", format!("{DEV}/ptmx"))?;
+    symlink("/proc/self/fd", format!("{DEV}/fd"))?;
+    for (fd, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {
+        symlink(format!("/proc/self/fd/{fd}"), format!("{DEV}/{name}"))?;
+    }
+    home::attach(home::clone_mount(CPUS)?, "/given/cpus")?;
+    restrict_mount(DEV, MountFlags::RDONLY | MountFlags::NOEXEC)?;
+    for path in [SYS, "/given/cpus", home::MEMORY_CGROUP] {
+        restrict_mount(path, MountFlags::RDONLY | INERT)?;
+    }
+    Ok(fs::create_dir(ROOT)?)
+}
+
+/// Makes a detached mount show its owners as the container's. On disk they stay as an image has
+/// them, so layers are shared and a disk fits any slot.
+pub fn map_owners(tree: &OwnedFd, users: &File) -> Result<()> {
+    let attributes = libc::mount_attr {
+        attr_set: libc::MOUNT_ATTR_IDMAP,
+        attr_clr: 0,
+        propagation: 0,
+        userns_fd: users.as_raw_fd().cast_unsigned().into(),
+    };
+    let (fd, size) = (tree.as_raw_fd(), size_of_val(&attributes));
+    // SAFETY: the kernel reads an empty string and `size` bytes of `attributes`.
+    let result = unsafe {
+        let at = libc::AT_EMPTY_PATH;
+        libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), at, &raw const attributes, size)
+    };
+    if result < 0 {
+        return Err(io::Error::last_os_error()).context("mapping owners, which needs Linux 5.19");
+    }
+    Ok(())
+}
+
+/// Of the layers and the disk, which are attached.
+pub fn mount_overlay(layers: usize, users: &File, first_id: u32) -> Result<()> {
+    let mapped = home::clone_mount(disk::MOUNTED)?;
+    map_owners(&mapped, users)?;
+    home::attach(mapped, "/mapped")?;
+    let lower: Vec<_> = (0..layers).rev().map(home::layer).collect();
+    // CRIU finds a watched file again by its handle, which takes the last two options.
+    let options = CString::new(format!(
+        "lowerdir={},upperdir=/mapped/upper,workdir=/mapped/work,redirect_dir=on,xino=on,\
+         index=on,nfs_export=on",
+        lower.join(":")
+    ))?;
+    // overlayfs makes its own files as whoever mounted it, and the host's root has no name there.
+    create_files_as(first_id)?;
+    let flags = MountFlags::NODEV | MountFlags::NOATIME;
+    mount::mount("overlay", ROOT, "overlay", flags, options.as_c_str())
+        .context("mounting the overlay")?;
+    create_files_as(0)
+}
+
+fn create_files_as(id: u32) -> Result<()> {
+    let capabilities = rustix::thread::capabilities(None)?;
+    // SAFETY: it takes only a number.
+    unsafe { libc::setfsgid(id) };
+    // SAFETY: it takes only a number.
+    unsafe { libc::setfsuid(id) };
+    Ok(rustix::thread::set_capabilities(None, capabilities)?)
+}

@@ -1,0 +1,28 @@
+//! Finds what a slot's tenant uses: one process for a VM, and many for a container.
+
+use std::io;
+use std::time::Duration;
+
+use crate::cgroup::Cgroup;
+
+#[derive(Clone, Debug)]
+pub struct Meter {
+    pub(crate) pid: u32,
+    pub(crate) cgroup: Cgroup,
+}
+
+impl Meter {
+    /// The VMM or the keeper.
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    /// None for a VM.
+    pub fn container_pids(&self) -> Option<Vec<u32>> {
+        self.cgroup.container_cpu_time().map(|_| self.cgroup.pids())
+    }
+
+    pub fn cpu_time(&self) -> io::Result<Duration> {
+        self.cgroup.container_cpu_time().map_or_else(|| crate::cpu_time(self.pid), Ok)
+    }
+}

@@ -1,0 +1,64 @@
+//! Gets Debian's CRIU, with no change to the host, and finds out whether it works here.
+
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use guest_image::{Cache, Debian};
+
+use crate::host::version_of;
+
+/// The hidden subcommand that must call [`sandboxd_container::run_probe`].
+pub const PROBE_COMMAND: &str = "probe-criu";
+/// Earlier ones fail on recent kernels.
+const OLDEST: [u32; 2] = [4, 2];
+const KEY: &str = "criu-4.2";
+
+#[derive(Debug)]
+pub struct Criu {
+    pub tree: PathBuf,
+    pub version: String,
+    pub(super) facts: Vec<u8>,
+}
+
+impl Criu {
+    /// The first time, this downloads it. It blocks.
+    pub fn get(cache: &Cache, source: &str) -> Result<Self> {
+        ensure!(!source.is_empty(), "container.criu_source is empty");
+        let tree = cache.entry(KEY, |entry, tree| {
+            // It saves a tmpfs with the other two.
+            Debian::unpack_from(source, "fetching CRIU", &["criu", "gzip", "tar"], tree)?;
+            let version = version_in(tree)?;
+            let numbers = version.split('.').map_while(|number| number.parse::<u32>().ok());
+            ensure!(
+                numbers.ge(OLDEST),
+                "container.criu_source has CRIU {version}, and 4.2 is needed"
+            );
+            Ok(fs::rename(tree.join("usr"), entry.join("usr"))?)
+        })?;
+        Ok(Self { version: version_in(&tree)?, facts: probe(&tree)?, tree })
+    }
+
+    /// None if it has not been fetched.
+    pub fn cached(cache: &Cache, source: &str) -> Option<Result<Self>> {
+        (source.is_empty() || cache.path(KEY).exists()).then(|| Self::get(cache, source))
+    }
+}
+
+fn version_in(tree: &Path) -> Result<String> {
+    let libraries = tree.join("usr/lib/x86_64-linux-gnu");
+    let loader = libraries.join("ld-linux-x86-64.so.2");
+    version_of(&[loader, "--library-path".into(), libraries, tree.join("usr/sbin/criu")])
+}
+
+/// CRIU tries things out on loopback, so it gets a network namespace.
+fn probe(tree: &Path) -> Result<Vec<u8>> {
+    let mut command = Command::new("/proc/self/exe");
+    let output = command.arg0("sandboxd").arg(PROBE_COMMAND).arg(tree).output();
+    let output = output.context("trying CRIU")?;
+    let said = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{}", said.trim().trim_start_matches("sandboxd: "));
+    Ok(output.stdout)
+}

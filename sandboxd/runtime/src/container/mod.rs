@@ -1,0 +1,259 @@
+//! Containers, which share the host's kernel. To the engine each is a VM whose VMM is a keeper.
+//!
+//! A template with nothing to keep warm is its layers alone, and its agent starts anew each time.
+//! Any other has a checkpoint by CRIU, and the disk that goes with it.
+
+mod criu;
+mod keeper;
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use guest_image::{BASE, Cache, INTERPRETER};
+use guest_protocol::container::USER_THREADS;
+use sandboxd_container::{DISK_FILE, Layers, Start, Trust, share_pages};
+use sandboxd_jail::{Containers, Jailed, Limits, Mount, ReadySlot, create_open_dir, inside};
+use sandboxd_snapshot::{Bale, Hypervisor, Isolation, Manifest, Memory, Shape, Template, files};
+use serde::Deserialize;
+use tokio::task::spawn_blocking;
+
+pub use self::criu::{Criu, PROBE_COMMAND};
+use self::keeper::Keeper;
+use crate::origin::restore_folder;
+use crate::spec::in_template;
+use crate::{BootFiles, Origin, Runtime, State, Vm};
+
+pub(crate) const NAME: &str = Isolation::CONTAINER_RUNTIME;
+/// The version of our set of mounts, which a checkpoint names.
+const MACHINE: &str = "namespaces/1";
+/// For the keeper and the agent.
+const MEMORY_OVERHEAD_BYTES: u64 = 8 << 20;
+const BLANK: &str = "blank.raw";
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ContainerSettings {
+    /// The host's id for the root of the first container.
+    pub first_id: u32,
+    /// A line of `sources.list`. If it is empty, containers go without CRIU.
+    pub criu_source: String,
+}
+
+impl Default for ContainerSettings {
+    fn default() -> Self {
+        Self {
+            // Above subordinate ids, with room for 12,000 containers below `first_uid`.
+            first_id: 1 << 30,
+            criu_source: "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] \
+                          http://deb.debian.org/debian forky main"
+                .into(),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Container {
+    hypervisor: Hypervisor,
+    root: PathBuf,
+    slots: Containers,
+    /// The size of the blank disk that slots have.
+    disk_mib: u32,
+    saving: Result<(), String>,
+    cache: Cache,
+    layers: Layers,
+}
+
+pub(crate) fn control(jailed: Jailed) -> Vm {
+    Vm { jailed, monitor: Box::new(Keeper::default()) }
+}
+
+/// `base` only reads files ahead, which the host has cached anyway.
+fn is_warm(manifest: &Manifest) -> bool {
+    let recipe = &manifest.recipe;
+    recipe.start.is_some() || recipe.ready.as_ref().is_some_and(|ready| ready != BASE.ready)
+}
+
+fn limits(shape: Shape) -> Limits {
+    Limits {
+        memory_bytes: shape.memory_bytes() + MEMORY_OVERHEAD_BYTES,
+        millicores: shape.cpus * 1000,
+        // The agent has some left when both root and one other user have used up theirs.
+        threads: 2 * USER_THREADS + 256,
+    }
+}
+
+/// It blocks.
+fn blank_disk(cache: &Cache, mib: u32) -> Result<PathBuf> {
+    let create =
+        |entry: &Path, _: &Path| pmem_base::create_disk(&entry.join(BLANK), u64::from(mib) << 20);
+    Ok(cache.entry(&format!("blank-disk-{mib}"), create)?.join(BLANK))
+}
+
+impl Container {
+    /// It blocks.
+    pub fn open(
+        cache: &Cache,
+        settings: &ContainerSettings,
+        disk_mib: u32,
+        cpu: Vec<String>,
+    ) -> Result<Self> {
+        let (criu, saving) = match Criu::get(cache, &settings.criu_source) {
+            Ok(criu) => (criu, Ok(())),
+            Err(error) => {
+                tracing::warn!("containers can't be paused, forked or kept warm: {error:#}");
+                let tree = cache.entry("no-criu", |_, _| Ok(()))?;
+                let why = "containers need CRIU to save memory, and it does not work on this \
+                           server; `sandboxd doctor` there says why";
+                (Criu { tree, version: "0".into(), facts: Vec::new() }, Err(why.into()))
+            }
+        };
+        Ok(Self {
+            hypervisor: Hypervisor {
+                name: NAME.into(),
+                version: criu.version,
+                machine: MACHINE.into(),
+                kvm: false,
+                cpu,
+                patches: Vec::new(),
+            },
+            root: criu.tree,
+            slots: Containers {
+                first_id: settings.first_id,
+                blank_disk: blank_disk(cache, disk_mib)?,
+                criu_facts: criu.facts,
+            },
+            disk_mib,
+            saving,
+            cache: cache.clone(),
+            layers: Layers::default(),
+        })
+    }
+
+    /// Returns false if the slot's own blank disk will do.
+    async fn write_disk(&self, slot: &ReadySlot, origin: &Origin) -> Result<bool> {
+        let (template, snapshot) = (origin.template.clone(), origin.disk.clone());
+        let (manifest, cache) = (&template.manifest, self.cache.clone());
+        let has_files = snapshot.is_some()
+            || match File::open(template.folder.join(&manifest.disk.file)) {
+                // The template is being made.
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => false,
+                disk => !pmem_base::sparse::data(&disk?)?.is_empty(),
+            };
+        let mib = manifest.shape.disk_mib;
+        if !has_files && mib == self.disk_mib {
+            return Ok(false);
+        }
+        let raw = File::create_new(slot.folder().join(DISK_FILE))?;
+        let write = move || match has_files {
+            true => template.write_disk(snapshot.as_deref(), &raw),
+            false => Ok(pmem_base::sparse::copy(&File::open(blank_disk(&cache, mib)?)?, &raw)?),
+        };
+        spawn_blocking(write).await?.map(|()| true)
+    }
+
+    async fn launch(&self, slot: ReadySlot, origin: &Origin, keeper: Keeper) -> Result<Vm> {
+        let (template, manifest) = (&origin.template, &origin.template.manifest);
+        let has_disk =
+            self.write_disk(&slot, origin).await.context("creating the sandbox's disk")?;
+        let mut mounts = vec![Mount::shared(&template.folder, inside::TEMPLATE.into())?];
+        for (height, name) in manifest.layers.iter().enumerate() {
+            let copy = origin.stand_ins.iter().find(|(original, _)| original == name);
+            let path = copy.map_or_else(|| template.folder.join(name), |(_, it)| it.path.clone());
+            mounts.push(self.layers.mount(&path, height)?);
+        }
+        let checkpoint = match origin.state.clone() {
+            State::Template => is_warm(manifest).then(|| in_template(files::STATE)),
+            State::Off => None,
+            State::Saved(memory) => {
+                let (folder, path) = restore_folder(&slot)?;
+                let unpack =
+                    move || Bale::unpack(&memory, |it| folder.create_file(it)).map(|()| folder);
+                mounts.push(spawn_blocking(unpack).await??);
+                Some(path)
+            }
+        };
+        if checkpoint.is_some() {
+            self.saving.clone().map_err(anyhow::Error::msg)?;
+        }
+        let shape = manifest.shape;
+        let start = Start {
+            layers: manifest.layers.len(),
+            cpus: shape.cpus,
+            memory_bytes: shape.memory_bytes(),
+            has_disk,
+            checkpoint,
+        };
+        let jailed = slot.launch_container(start, mounts, limits(shape)).await?;
+        let vm = Vm { jailed, monitor: Box::new(keeper) };
+        // The keeper answers once the agent listens.
+        vm.watching(vm.is_running()).await?;
+        Ok(vm)
+    }
+}
+
+#[async_trait]
+impl Runtime for Container {
+    fn hypervisor(&self) -> &Hypervisor {
+        &self.hypervisor
+    }
+
+    fn root(&self) -> &Path {
+        &self.root
+    }
+
+    fn containers(&self) -> Option<Containers> {
+        Some(self.slots.clone())
+    }
+
+    fn check_saving(&self) -> Result<(), String> {
+        self.saving.clone()
+    }
+
+    fn prepare_boot(&self, slot: &ReadySlot, manifest: &Manifest) -> Result<BootFiles> {
+        if is_warm(manifest) {
+            let refusal = self.saving.clone().map_err(anyhow::Error::msg);
+            refusal.context("this template has a start or a ready command")?;
+        }
+        create_open_dir(&slot.folder().join(files::STATE))?;
+        slot.create_file(files::MEMORY)?.set_len(manifest.shape.memory_bytes())?;
+        Ok(BootFiles(vec![manifest.disk.file.clone(), files::STATE.into(), files::MEMORY.into()]))
+    }
+
+    fn release_removed(&self) {
+        self.layers.release_removed();
+    }
+
+    async fn boot(&self, slot: ReadySlot, template: &Template) -> Result<Vm> {
+        let origin = Origin { state: State::Off, ..Origin::of(template.clone().into()) };
+        self.launch(slot, &origin, Keeper::making(template)).await
+    }
+
+    fn adapt_state(&self, template: &Template) -> Result<()> {
+        let manifest = &template.manifest;
+        if !is_warm(manifest) || manifest.memory == Memory::Copy {
+            return Ok(());
+        }
+        // A template that is built on the interpreter has a layer more.
+        let is_stock = manifest.layers.len() == 2
+            && manifest.recipe.rehearsal.as_deref() == INTERPRETER.rehearsal;
+        let trust = if is_stock { Trust::StockPackages } else { Trust::StandardLibrary };
+        let (state, pages) =
+            (template.folder.join(files::STATE), template.folder.join(files::PAGES));
+        share_pages(&state, &File::options().write(true).open(pages)?, trust)
+            .context("sharing the checkpoint's pages")?;
+        // CRIU reads some of them as the container's root.
+        for image in fs::read_dir(state)? {
+            fs::set_permissions(
+                image?.path(),
+                std::os::unix::fs::PermissionsExt::from_mode(0o444),
+            )?;
+        }
+        Ok(())
+    }
+
+    async fn start(&self, slot: ReadySlot, origin: &Origin) -> Result<Vm> {
+        self.launch(slot, origin, Keeper::default()).await
+    }
+}
