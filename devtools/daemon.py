@@ -16,6 +16,12 @@ Config = Mapping[str, Any]
 
 #: With this, nothing that a guest sends leaves the machine.
 NO_EGRESS: Config = {"egress.deny": ["0.0.0.0/0"]}
+#: A package cache keeps the index of Debian's testing past its week. Its signature is still checked.
+CRIU_SOURCE: Config = {
+    "container.criu_source": "deb [check-valid-until=no "
+    "signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] "
+    "http://deb.debian.org/debian forky main"
+}
 #: Under nested emulation, all is some ten times slower, and a second vCPU only adds to that.
 LAB_CONFIG: Config = {
     "base.cpus": 1,
@@ -40,7 +46,8 @@ class Daemon:
     ) -> None:
         self.host = host
         self.runtime = runtime
-        self.config = {**NO_EGRESS, **(LAB_CONFIG if host.is_lab else {}), **(config or {})}
+        usual = {**NO_EGRESS, **CRIU_SOURCE, **(LAB_CONFIG if host.is_lab else {})}
+        self.config = {**usual, **(config or {})}
         self.data_dir = data_dir or host.new_path("data")
         self.log: Path | None = host.new_path("log")
         self.port = host.take_port()

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-RUNTIMES = ["qemu", "cloud-hypervisor"]
+RUNTIMES = ["qemu", "cloud-hypervisor", "container"]
 CHECKOUT = Path(__file__).resolve().parent.parent
 BINARY = Path(os.environ.get("SANDBOXD_BINARY", CHECKOUT / "target/release/sandboxd"))
 DEV_CACHE = Path(os.environ.get("SANDBOXD_DEV_CACHE", Path.home() / ".cache/sandboxd-dev"))
