@@ -36,6 +36,8 @@ pub fn enter(criu: &Path, mut binds: Vec<(PathBuf, &str)>) -> Result<()> {
     for (tree, target) in trees {
         attach(tree, target)?;
     }
+    // CRIU tries out a terminal.
+    mount::mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, None)?;
     ["/run", "/tmp"].into_iter().try_for_each(fs::create_dir)?;
     for name in ["bin", "lib", "lib64", "sbin"] {
         symlink(format!("usr/{name}"), format!("/{name}"))?;

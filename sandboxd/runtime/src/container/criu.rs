@@ -28,8 +28,8 @@ impl Criu {
     pub fn get(cache: &Cache, source: &str) -> Result<Self> {
         ensure!(!source.is_empty(), "container.criu_source is empty");
         let tree = cache.entry(KEY, |entry, tree| {
-            // It saves a tmpfs with the other two.
-            Debian::unpack_from(source, "fetching CRIU", &["criu", "gzip", "tar"], tree)?;
+            // It saves a tmpfs with the others.
+            Debian::unpack_from(source, "fetching CRIU", &["criu", "dash", "gzip", "tar"], tree)?;
             let version = version_in(tree)?;
             let numbers = version.split('.').map_while(|number| number.parse::<u32>().ok());
             ensure!(
