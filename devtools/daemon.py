@@ -185,9 +185,15 @@ class Daemon:
         """A shell pattern that matches on v2 and on hybrid hosts."""
         return f"/sys/fs/cgroup/{{,*/}}{self.cgroup}/{below}"
 
+    def process_lists(self, slot: str = "slot-*") -> str:
+        """A shell pattern for the files that list VMMs, keepers and jailers."""
+        if self.runtime == "container":
+            # Only v2 has a container in a group of its own.
+            return f"/sys/fs/cgroup/{{,unified/}}{self.cgroup}/{slot}/cgroup.procs"
+        return f"{self.cgroup_folders(slot)}/cgroup.procs"
+
     def jailed_pids(self, slot: str = "slot-*") -> set[int]:
-        lists = self.host.attempt(f"cat {self.cgroup_folders(slot)}/cgroup.procs").stdout
-        return set(map(int, lists.split()))
+        return set(map(int, self.host.attempt(f"cat {self.process_lists(slot)}").stdout.split()))
 
     def slot_of(self, sandbox_id: str) -> str:
         script = (

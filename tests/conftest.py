@@ -28,6 +28,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("runtime", chosen, scope="session")
 
 
+def pytest_runtest_setup(item):
+    runtime = getattr(item, "callspec", None) and item.callspec.params.get("runtime")
+    for mark in item.iter_markers("vm_only" if runtime == "container" else "container_only"):
+        pytest.skip(mark.args[0])
+
+
 @pytest.fixture(scope="session")
 def host(runtime, pytestconfig):
     if reason := why_not(runtime):

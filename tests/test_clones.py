@@ -63,6 +63,7 @@ def test_each_clone_has_its_own_identity_and_the_right_time(new_daemon, standbys
         assert earliest - 3 < clock < float(daemon.host.run("date +%s.%N")) + 3
 
 
+@pytest.mark.vm_only("a container has the host's page cache")
 def test_reading_the_base_does_not_grow_the_page_cache(sandbox):
     program = """
 import mmap, os
@@ -83,6 +84,7 @@ print(total, cached() - before)
     assert growth < MIB
 
 
+@pytest.mark.vm_only("a container has the host's page cache")
 def test_every_file_of_the_base_has_dax(sandbox):
     program = """
 import ctypes, os
@@ -110,6 +112,7 @@ def test_an_idle_clone_holds_at_most_4_mib_of_its_own(new_daemon, prefetch):
     assert daemon.memory(sandbox.sandbox_id)["guestPrivateBytes"] <= 4 * MIB
 
 
+@pytest.mark.vm_only("a container has no guest memory to map")
 def test_prefetch_maps_pages_that_the_guest_has_not_touched(new_daemon):
     shared = {}
     for prefetch in (False, True):
@@ -120,6 +123,7 @@ def test_prefetch_maps_pages_that_the_guest_has_not_touched(new_daemon):
     assert shared[True] > shared[False] + 2 * MIB
 
 
+@pytest.mark.vm_only("a container has the host's page cache")
 def test_the_disk_bypasses_the_hosts_page_cache(daemon, sandbox):
     pid = daemon.vmm_pid(sandbox.sandbox_id)
     find = f"find /proc/{pid}/fd -lname /vm/disk.qcow2 -printf '/proc/{pid}/fdinfo/%f\\n'"

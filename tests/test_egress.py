@@ -146,6 +146,7 @@ def test_the_host_and_private_ranges_are_closed_whatever_a_tenant_allows(daemon)
     assert wait_for("the last datagram", lambda: seen(daemon)) == {f"udp {BETA}"}
 
 
+@pytest.mark.vm_only("a container can't change its network")
 def test_root_in_the_guest_gets_no_further_by_changing_its_network(daemon, sandbox):
     run(
         sandbox,

@@ -75,6 +75,7 @@ def test_the_agent_survives_root_killing_everything(sandbox):
     assert run(sandbox, "echo alive") == "alive"
 
 
+@pytest.mark.vm_only("a container has no console")
 def test_a_flooded_console_costs_the_host_nothing(daemon, sandbox):
     # When the log is full, QEMU drops the rest and Cloud Hypervisor leaves the writer waiting.
     flood = background(sandbox, "yes > /dev/ttyS0", user="root")
@@ -86,6 +87,7 @@ def test_a_flooded_console_costs_the_host_nothing(daemon, sandbox):
 
 
 @pytest.mark.parametrize(("key", "words"), [("c", "sysrq triggered crash"), ("b", "its VMM")])
+@pytest.mark.vm_only("a container has no kernel of its own")
 def test_a_guest_that_panics_or_reboots_has_ended(daemon, sandbox, key, words):
     with pytest.raises(SandboxException):
         run(sandbox, f"echo {key} > /proc/sysrq-trigger; sleep 3000", user="root")
@@ -94,6 +96,7 @@ def test_a_guest_that_panics_or_reboots_has_ended(daemon, sandbox, key, words):
     assert words in reply.json()["message"]
 
 
+@pytest.mark.vm_only("a container can't change its network")
 def test_a_stream_breaks_when_its_guest_goes_silent(sandbox):
     silence = "sleep 1; ip link set eth0 down; sleep 3000"
     command = sandbox.commands.run(silence, user="root", background=True, timeout=0)

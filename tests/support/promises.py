@@ -12,7 +12,7 @@ def assert_slots_match(daemon, sandboxes):
             f"cd {daemon.data_dir}/slots; ls | wc -l; "
             "find . -path '*/vm/*' -printf '%h\\n' | sort -u | wc -l; "
             f"ls -d {daemon.cgroup_folders('slot-*')} | sed 's,.*/,,' | sort -u | wc -l; "
-            f"cat {daemon.cgroup_folders('slot-*')}/cgroup.procs | sort -u | wc -l"
+            f"cat {daemon.process_lists()} | sort -u | wc -l"
         )
         # A spare may have been built between the two looks.
         return (metrics, listing) if daemon.metrics()["slots"] == metrics["slots"] else None

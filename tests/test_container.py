@@ -1,0 +1,289 @@
+"""What keeps a container in, seen from inside it and from the host."""
+
+import contextlib
+import errno
+import re
+
+import pytest
+from e2b import CommandExitException, Sandbox, SandboxException, Template
+from support.guest import background, python, run, succeeds, wait_until
+from support.promises import assert_slots_match
+
+from devtools.host import wait_for
+
+pytestmark = pytest.mark.container_only("it is about containers")
+
+MIB = 1 << 20
+NAMESPACES = ["user", "pid", "mnt", "ipc", "uts", "net", "time"]
+
+
+@pytest.fixture(params=["started", "restored"])
+def box(request, sandbox):
+    """The keeper builds the one and CRIU the other, so each promise is tried on both."""
+    if request.param == "restored":
+        sandbox.pause()
+        sandbox.connect(timeout=1800)
+    return sandbox
+
+
+def agent_pid(daemon, sandbox):
+    keeper = daemon.vmm_pid(sandbox.sandbox_id)
+    return int(daemon.host.run(f"pgrep -P {keeper} -x agent"))
+
+
+def test_every_sandbox_reports_its_isolation(daemon, sandbox):
+    assert daemon.api.get(f"/sandboxes/{sandbox.sandbox_id}").json()["isolation"] == "container"
+    assert [it["isolation"] for it in daemon.api.get("/v2/sandboxes").json()] == ["container"]
+
+
+def test_it_has_its_own_namespaces_and_ids(daemon, box):
+    host, pids = daemon.host, [agent_pid(daemon, it) for it in (box, Sandbox.create())]
+    links = [f"/proc/{pid}/ns/{name}" for pid in [*pids, daemon.process.pid] for name in NAMESPACES]
+    assert len(set(host.run("readlink " + " ".join(links)).split())) == len(links)
+    first, second = (int(host.run(f"stat -c %u /proc/{pid}")) for pid in pids)
+    assert min(first, second) >= 1 << 30
+    assert abs(first - second) >= 65536
+    assert run(box, "sudo id -u; stat -c %U /etc/passwd ~") == "0\nroot\nuser"
+
+
+def test_the_hosts_files_processes_and_devices_are_out_of_reach(daemon, box):
+    neighbour = Sandbox.create()
+    background(neighbour, "echo secret > /tmp/theirs; exec sleep 3000")
+    wait_until(neighbour, "pgrep -x sleep")
+
+    def as_root(command):
+        return run(box, command, user="root")
+
+    assert set(as_root("ps -eo comm=; true").split()) == {"agent", "bash", "ps"}
+    devices = as_root("find / -path /proc -prune -o -type b,c -print").split()
+    assert {name.removeprefix("/dev/") for name in devices} == {
+        *("null", "zero", "full", "random", "urandom", "tty", "pts/ptmx")
+    }
+    assert (
+        as_root("ls /sys/devices /sys/devices/system -I system")
+        == "/sys/devices:\n\n/sys/devices/system:\ncpu"
+    )
+    assert as_root("cat /proc/{cmdline,diskstats,kallsyms,keys,partitions}; ls /proc/fs") == ""
+    for command in (
+        f"ls {daemon.data_dir}",
+        "ls /tmp/theirs",
+        "mknod /disk b 7 0",
+        "mount -t tmpfs none /mnt",
+        "umount /proc/cmdline",
+        "unshare --user true",
+        "unshare --net true",
+        "ip link set eth0 down",
+        "hostname other",
+        "dmesg",
+        "echo h > /proc/sysrq-trigger",
+        "echo 60 > /proc/sys/net/ipv4/tcp_fin_timeout",
+        "echo >> /dev/.sandboxd/agent",
+        "echo >> /dev/.sandboxd/pages",
+        "chmod 666 /dev/null",
+        "echo max > /sys/fs/cgroup/cgroup.max.descendants",
+        "head -c1 /proc/1/environ",
+    ):
+        assert not succeeds(box, command, user="root"), command
+    assert not succeeds(box, "ls /dev/.sandboxd")
+
+    # Leaving a chroot is the classic way up.
+    escape = """
+import os
+os.makedirs("/tmp/cell"); os.chroot("/tmp/cell")
+for _ in range(40): os.chdir("..")
+os.chroot("."); print(open("/etc/hostname").read())
+"""
+    assert python(box, escape, user="root") == box.sandbox_id
+
+
+def test_dangerous_system_calls_are_refused(box):
+    program = """
+import ctypes
+libc = ctypes.CDLL(None, use_errno=True)
+for call in ([321], [298], [323], [304], [425], [250], [41, 17, 3], [41, 38, 5], [0x40000027]):
+    print(libc.syscall(*call, 0, 0, 0) < 0 and ctypes.get_errno())
+"""
+    refused = [errno.EPERM] * 4 + [errno.ENOSYS] * 2 + [errno.EAFNOSUPPORT] * 2 + [errno.ENOSYS]
+    assert list(map(int, python(box, program, user="root").split())) == refused
+
+
+def test_a_fork_bomb_stays_inside(daemon, sandbox):
+    neighbour = Sandbox.create()
+    program = """
+import os, time
+while True:
+    try: os.posix_spawn("/bin/sleep", ["sleep", "3000"], {})
+    except OSError: open("/tmp/full", "w"); time.sleep(1)
+"""
+    sandbox.files.write("bomb.py", program)
+    bomb = background(sandbox, "python bomb.py")
+    wait_for("the limit", lambda: sandbox.files.exists("/tmp/full"))
+    folders = daemon.cgroup_folders(daemon.slot_of(sandbox.sandbox_id))
+    assert int(daemon.host.attempt(f"cat {folders}/pids.current").stdout) < 2100
+    assert int(daemon.host.attempt(f"cat {folders}/pids.max").stdout) == 4352
+    assert run(neighbour, "echo alive") == run(sandbox, "echo alive", user="root") == "alive"
+    assert bomb.kill()
+    wait_until(sandbox, "! pgrep -x sleep")
+
+
+def test_a_full_disk_stays_inside(new_daemon):
+    daemon = new_daemon({"base.disk_mib": 64})
+    sandbox, neighbour = Sandbox.create(), Sandbox.create()
+    with pytest.raises(CommandExitException, match="No space left"):
+        run(sandbox, "cat /dev/urandom > /fill", user="root")
+    slot = daemon.data_dir / "slots" / daemon.slot_of(sandbox.sandbox_id)
+    assert int(daemon.host.run(f"du -sm {slot}").split()[0]) <= 65
+    assert succeeds(neighbour, "head -c 30M /dev/zero > file")
+    sandbox.pause()
+    assert succeeds(sandbox.connect(), "rm /fill && echo > /file", user="root")
+
+
+def test_its_cgroup_limits_cpu_and_memory(daemon, box):
+    folders = daemon.cgroup_folders(daemon.slot_of(box.sandbox_id))
+    box.create_snapshot()
+    settings = f"cat {folders}/memory.{{max,limit_in_bytes}} {folders}/cpu.{{max,cfs_quota_us}}"
+    assert daemon.host.attempt(settings).stdout.split()[:2] == [str(520 * MIB), "200000"]
+
+
+def test_a_reused_slot_holds_nothing_of_its_last_tenant(new_daemon):
+    daemon = new_daemon()
+    built = wait_for("the spares", lambda: (m := daemon.settle())["ready_slots"] == 4 and m)
+    last = Sandbox.create(envs={"SECRET": "s3cret"})
+    leave = "echo $SECRET | tee /dev/shm/left > /left; ipcmk -M 4096; mkdir /sys/fs/cgroup/left"
+    run(last, leave, user="root")
+    background(last, "yes $SECRET")
+    background(last, "python -m http.server 8000")
+    wait_until(last, "curl localhost:8000")
+    slot = daemon.slot_of(last.sandbox_id)
+    network = daemon.host.run(f"readlink /proc/{daemon.vmm_pid(last.sandbox_id)}/ns/net")
+    last.kill()
+    assert_slots_match(daemon, sandboxes=0)
+
+    following = Sandbox.create()
+    assert daemon.slot_of(following.sandbox_id) == slot
+    keeper = daemon.vmm_pid(following.sandbox_id)
+    assert daemon.host.run(f"readlink /proc/{keeper}/ns/net") == network
+    for command in (
+        "ls /left || ls /dev/shm/left || ls /sys/fs/cgroup/left",
+        "pgrep -x yes || printenv SECRET",
+        "ipcs -m | grep 4096",
+        "ss -Hant | grep :8000",
+    ):
+        assert not succeeds(following, command, user="root"), command
+    disk = f"{daemon.data_dir}/slots/{slot}/vm/live.raw"
+    assert daemon.host.attempt(f"tar -cS {disk} | grep -c s3cret").stdout == "0\n"
+    assert daemon.metrics()["slots_built"] == built["slots_built"]
+
+
+SERVER = """
+import ctypes, hashlib, os, random, socketserver, threading
+data = [random.Random(n).randbytes(1000) for n in range(40_000)]
+big = bytearray(b"x" * (8 << 20))
+
+def churn():
+    libc = ctypes.CDLL(None)
+    libc.calloc.restype = ctypes.c_void_p
+    del data[10_000:]
+    libc.malloc_trim(0)
+    big.extend(b"y" * (64 << 20))
+    assert (big.count(b"x"), big.count(b"y")) == (8 << 20, 64 << 20)
+    for size in [1000] * 40_000 + [1 << 20] * 20:
+        assert ctypes.string_at(libc.calloc(size, 1), size) == bytes(size)
+    if not os.fork():
+        data.clear()
+        os._exit(0)
+    os.wait()
+
+class Handler(socketserver.StreamRequestHandler):
+    def handle(self):
+        if self.rfile.readline() == b"churn\\n":
+            churn()
+        self.wfile.write(hashlib.sha256(b"".join(data[:10_000])).hexdigest().encode())
+
+socketserver.ThreadingTCPServer(("", 9000), Handler).serve_forever()
+"""
+
+
+def ask(sandbox, word):
+    return run(sandbox, f"exec 3<>/dev/tcp/127.0.0.1/9000; echo {word} >&3; cat <&3")
+
+
+def build_server(name, preamble=""):
+    template = (
+        Template()
+        .from_base_image()
+        .run_cmd(f"cat > /home/user/server.py <<'END'\n{preamble}{SERVER}END")
+        .set_start_cmd("python /home/user/server.py", "ss -Hlnt | grep :9000")
+    )
+    Template.build(template, name)
+
+
+def test_python_maps_its_templates_pages_and_its_allocators_do_not_mind(daemon):
+    build_server("mapped")
+    first, second = Sandbox.create("mapped"), Sandbox.create("mapped")
+    assert succeeds(first, "grep /dev/.sandboxd/pages /proc/$(pgrep -x python)/maps")
+    assert daemon.memory(first.sandbox_id)["privateBytes"] < 10 * MIB
+    digest = ask(first, "read")
+    assert re.fullmatch("[0-9a-f]{64}", digest)
+    assert ask(first, "churn") == ask(second, "read") == digest
+    second.pause()
+    assert ask(second.connect(), "churn") == digest
+
+
+def test_a_process_with_unknown_code_gets_a_copy(daemon):
+    build_server("copied", "import mmap")
+    sandbox = Sandbox.create("copied")
+    assert not succeeds(sandbox, "grep /dev/.sandboxd/pages /proc/$(pgrep -x python)/maps")
+    assert daemon.memory(sandbox.sandbox_id)["privateBytes"] > 40 * MIB
+
+
+def test_without_criu_only_disks_are_saved_and_doctor_says_why(new_daemon):
+    daemon = new_daemon({"container.criu_source": ""})
+    sandbox = Sandbox.create()
+    run(sandbox, "echo kept > file")
+    for route in ("pause", "fork", "snapshots"):
+        reply = daemon.api.post(f"/sandboxes/{sandbox.sandbox_id}/{route}", json={})
+        assert (reply.status_code, "need CRIU" in reply.text) == (501, True), reply.text
+    with pytest.raises(SandboxException, match="need CRIU"):
+        Sandbox.create("code-interpreter-v1")
+    sandbox.pause(keep_memory=False)
+    assert run(sandbox.connect(), "cat file") == "kept"
+    report = daemon.host.run(daemon.command(f"doctor --config {daemon.config_file()}"))
+    assert re.search("^no +CRIU +container.criu_source is empty", report, re.M)
+
+
+def test_what_criu_cannot_save_runs_on(daemon, sandbox):
+    # CRIU refuses a socket that is on its way to another.
+    hold = "import socket,time; a,b=socket.socketpair(); socket.send_fds(a,[b'x'],[b.fileno()])"
+    holder = background(sandbox, f"python -c \"{hold}; open('held','w'); time.sleep(3000)\"")
+    wait_until(sandbox, "test -e held")
+    with contextlib.suppress(SandboxException):
+        sandbox.pause()
+    assert [it.pid for it in sandbox.connect().commands.list()] == [holder.pid]
+
+
+def test_nothing_moves_between_containers_and_vms(new_daemon):
+    daemon = new_daemon(start=False)
+    for saver, other in (("qemu", "container"), ("container", "qemu")):
+        daemon.runtime = saver
+        daemon.start().use()
+        sandbox = Sandbox.create(timeout=3000)
+        daemon.stop()
+        daemon.runtime = other
+        daemon.start()
+        reply = daemon.api.post(f"/sandboxes/{sandbox.sandbox_id}/connect", json={"memory": False})
+        assert (reply.status_code, f"on the runtime {saver}" in reply.text) == (409, True)
+        daemon.stop()
+
+
+def test_steps_can_run_in_containers_for_a_template_of_vms(new_daemon):
+    daemon = new_daemon({"builds.in_containers": True}, start=False)
+    daemon.runtime = "qemu"
+    daemon.start().use()
+    steps = "uname -r > /kernel; rm /usr/bin/git; mv /usr/share/doc /usr/share/moved"
+    Template.build(Template().from_base_image().run_cmd(steps, user="root"), "quick")
+    sandbox = Sandbox.create("quick")
+    assert run(sandbox, "cat /kernel") == daemon.host.run("uname -r").strip()
+    assert daemon.api.get(f"/sandboxes/{sandbox.sandbox_id}").json()["isolation"] == "vm"
+    assert not succeeds(sandbox, "ls /usr/bin/git || ls /usr/share/doc")
+    assert succeeds(sandbox, "ls /usr/share/moved/bash")
