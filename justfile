@@ -57,7 +57,7 @@ unit:
 e2e *arguments: build
     {{ root }} python -m pytest "$@"
 
-# Measure: `start`, `density`, `churn`, `snapshot`, `tiers`, `interpreter`, `browser` or `io`; add --help for the options
+# Measure: `start`, `density`, `churn`, `snapshot`, `tiers`, `interpreter`, `browser`, `io` or `functions`; add --help for the options
 bench *arguments: build
     @{{ root }} python -m bench "$@"
 

@@ -5,13 +5,13 @@ import argparse
 from devtools.host import RUNTIMES, why_not
 from devtools.lab import host_for
 
-from . import browser, churn, density, interpreter, io, snapshot, start, tiers
+from . import browser, churn, density, functions, interpreter, io, snapshot, start, tiers
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench")
     verbs = parser.add_subparsers(required=True)
-    for module in (start, density, churn, snapshot, tiers, interpreter, browser, io):
+    for module in (start, density, churn, snapshot, tiers, interpreter, browser, io, functions):
         verb = verbs.add_parser(module.__name__.removeprefix("bench."), help=module.__doc__)
         verb.add_argument("--runtime", action="append", choices=RUNTIMES, help="default: each")
         verb.add_argument("--lab", action="store_true", help="use the lab host, needed or not")

@@ -106,8 +106,8 @@ class BareVm:
         }
         call(self.connect(CONTROL_PORT), "POST", "/identity", json.dumps(identity).encode())
 
-    def run(self, command: str) -> None:
-        run_command(self.connect(ENVD_PORT), command)
+    def run(self, command: str, shell: bool) -> None:
+        run_command(self.connect(ENVD_PORT), command, shell)
 
     def save_whole(self) -> None:
         """The hypervisor's own snapshot, synced to disk."""

@@ -19,9 +19,11 @@ def call(
     return content
 
 
-def run_command(connection: HTTPConnection, command: str, **headers: str) -> None:
-    """As E2B's SDKs do: through a login shell."""
-    process = {"cmd": "/bin/bash", "args": ["-l", "-c", command]}
+def run_command(
+    connection: HTTPConnection, command: str, shell: bool = True, **headers: str
+) -> None:
+    """E2B's SDKs go through a login shell."""
+    process = {"cmd": "/bin/bash", "args": ["-l", "-c", command]} if shell else {"cmd": command}
     message = json.dumps({"process": process, "stdin": False}).encode()
     frame = struct.pack(">BI", 0, len(message)) + message
     headers["content_type"] = "application/connect+json"
@@ -46,9 +48,13 @@ class Session:
         reply = call(self.connection, "POST", "/v2/sandboxes", body, x_api_key=self.key)
         self.created = json.loads(reply)
 
-    def run(self, command: str) -> None:
+    def run(self, command: str, shell: bool = True) -> None:
         sandbox, token = self.created["sandboxID"], self.created["envdAccessToken"]
-        run_command(self.connection, command, e2b_sandbox_id=sandbox, x_access_token=token)
+        run_command(self.connection, command, shell, e2b_sandbox_id=sandbox, x_access_token=token)
+
+    def get(self, port: int) -> bytes:
+        sandbox = self.created["sandboxID"]
+        return call(self.connection, "GET", "/", e2b_sandbox_id=sandbox, e2b_sandbox_port=str(port))
 
     def run_cell(self, code: str) -> None:
         headers = {

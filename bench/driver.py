@@ -14,12 +14,13 @@ from typing import Any
 
 from .bare import BareVm, Model
 from .client import Session
+from .runc import Runc
 
 
-def measure(vm: Session | BareVm, began: float) -> tuple[float, float]:
+def measure(vm: Session | BareVm | Runc, began: float, shell: bool) -> tuple[float, float]:
     vm.create()
     created = time.perf_counter()
-    vm.run("/bin/true")
+    vm.run("/bin/true", shell)
     return created - began, time.perf_counter() - began
 
 
@@ -36,12 +37,16 @@ def one_round(
     daemon = Session(variant["port"], variant["key"])
     for folder in variant.get("evict", []):
         evict(folder)
-    vms = [
-        BareVm(model) if model else Session(variant["port"], variant["key"]) for _ in range(count)
-    ]
+
+    def make() -> Session | BareVm | Runc:
+        if "runc" in variant:
+            return Runc(variant["runc"])
+        return BareVm(model) if model else Session(variant["port"], variant["key"])
+
+    vms = [make() for _ in range(count)]
     with ThreadPoolExecutor(count) as threads:
         began = time.perf_counter()
-        times = list(threads.map(lambda vm: measure(vm, began), vms))
+        times = list(threads.map(lambda vm: measure(vm, began, variant.get("shell", True)), vms))
     for vm in vms:
         vm.kill()
     daemon.settle(variant["standbys"])

@@ -16,6 +16,8 @@ def percentile(values: Iterable[float], percent: int) -> float:
 
 def heading(title: str, host: Host, runtime: str) -> None:
     emulated = "EMULATED lab host" if host.is_lab else "KVM" if has_kvm() else "EMULATED CPU"
+    if runtime == "container" and not host.is_lab:
+        emulated = "native"
     print(f"\n== {title}: {runtime}, {emulated}, {host.run('nproc').strip()} cores", flush=True)
 
 

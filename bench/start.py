@@ -1,4 +1,4 @@
-"""How soon a new sandbox has run its first command, by mmap and by copy."""
+"""How soon a new sandbox has run its first command, by mmap and by copy, or against runc."""
 
 import argparse
 import json
@@ -27,8 +27,9 @@ class Bench:
         self.host, self.runtime, self.stack = host, runtime, stack
         self.code = host.new_path("code")
         host.run(f"mkdir -p {self.code}/bench")
-        for name in ("__init__.py", "bare.py", "client.py", "driver.py", "snapshot_driver.py"):
-            host.write(self.code / "bench" / name, Path(__file__).with_name(name).read_text())
+        for module in ("__init__", "bare", "client", "driver", "runc", "snapshot_driver"):
+            source = Path(__file__).with_name(f"{module}.py")
+            host.write(self.code / "bench" / source.name, source.read_text())
 
     def daemon(self, config: Config, like: Daemon | None = None) -> Daemon:
         """With `like`, it starts from that daemon's template."""
@@ -68,6 +69,8 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
     parts, rounds = options.part or PARTS, options.rounds
     with ExitStack() as stack:
         bench = Bench(host, runtime, stack)
+        if runtime == "container":
+            return compare_runc(bench, rounds)
         mmap = bench.daemon({**ON_DEMAND, "start.spare_slots": 16})
         unfetched = bench.daemon({**ON_DEMAND, "start.prefetch": False}, like=mmap)
         # This goes first, because a page that any VM has mapped can't be evicted.
@@ -106,6 +109,30 @@ def compare_methods(
     ratio(times, "mmap", "bare", COMMAND)
     ratio(times, "mmap, no prefetch", "bare", COMMAND)
     ratio(times, "mmap, no prefetch", "mmap", COMMAND)
+
+
+def compare_runc(bench: Bench, rounds: int) -> None:
+    """runc runs /bin/true with no shell, so all do."""
+    host, bundle, most = bench.host, bench.host.new_path("bundle"), 24
+    on_demand = bench.daemon({**ON_DEMAND, "start.spare_slots": 2 * most})
+    standby = bench.daemon({"start.standbys": most}, like=on_demand)
+    host.run(
+        f"set -e; mkdir -p {bundle}/rootfs; cd {bench.code}; "
+        f"mount -o loop,ro {on_demand.data_dir}/templates/*/layer0.erofs {bundle}/rootfs"
+    )
+    bench.stack.callback(host.run, f"umount {bundle}/rootfs")
+    write = f"import pathlib, bench.runc; bench.runc.write_bundle(pathlib.Path('{bundle}'))"
+    host.run(f'cd {bench.code}; python3 -c "{write}"')
+    variants = {
+        "runc": variant(on_demand, runc=str(bundle)),
+        "on demand": variant(on_demand, shell=False),
+        "standby": variant(standby, shell=False),
+    }
+    for at_once in (1, most):
+        times = bench.measure(variants, rounds, at_once)
+        for ours in ("on demand", "standby"):
+            ratio(times, "runc", ours, COMMAND)
+            ratio(times, "runc", ours, COMMAND, 95)
 
 
 def compare_sizes(bench: Bench, mmap: Daemon, rounds: int) -> None:

@@ -81,6 +81,7 @@ def test_wrong_paths_are_named(sandbox):
     assert run(sandbox, "ls") == "file\npipe"
 
 
+@pytest.mark.vm_only("a container can't change the kernel's settings")
 def test_the_kernels_files_can_be_read_and_written(sandbox):
     assert sandbox.files.read("/proc/version").startswith("Linux version")
     sandbox.files.write("/proc/sys/vm/swappiness", "7\n", user="root")
