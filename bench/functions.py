@@ -62,11 +62,11 @@ class Way:
             return list(threads.map(invoke, sessions))
 
     def held_mib(self, sessions: list[Session]) -> float:
-        """Their own pages and page tables, and once the whole of the file that they share."""
+        """Their own pages and page tables, and once the whole of the files that they share."""
         ids = [session.created["sandboxID"] for session in sessions]
         own = sum(it["privateBytes"] + it["pageTableBytes"] for it in map(self.daemon.memory, ids))
         pages = f"/proc/{self.daemon.vmm_pid(ids[0])}/root/template/pages"
-        return (own + int(self.daemon.host.run(f"du -B1 {pages}").split()[0])) / MIB
+        return (own + int(self.daemon.host.run(f"du -sB1 {pages}").split()[0])) / MIB
 
 
 def compare(ways: dict[str, Way], name: str, rounds: int, burst: int) -> None:

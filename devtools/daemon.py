@@ -59,6 +59,10 @@ class Daemon:
         self.api = httpx.Client(base_url=self.url, timeout=600, trust_env=False)
         self.process: Process | None = None
 
+    @property
+    def has_vms(self) -> bool:
+        return self.runtime != "container"
+
     def __enter__(self) -> Self:
         try:
             return self.start()
@@ -187,7 +191,7 @@ class Daemon:
 
     def process_lists(self, slot: str = "slot-*") -> str:
         """A shell pattern for the files that list VMMs, keepers and jailers."""
-        if self.runtime == "container":
+        if not self.has_vms:
             # Only v2 has a container in a group of its own.
             return f"/sys/fs/cgroup/{{,unified/}}{self.cgroup}/{slot}/cgroup.procs"
         return f"{self.cgroup_folders(slot)}/cgroup.procs"

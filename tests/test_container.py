@@ -78,7 +78,7 @@ def test_the_hosts_files_processes_and_devices_are_out_of_reach(daemon, box):
         "echo h > /proc/sysrq-trigger",
         "echo 60 > /proc/sys/net/ipv4/tcp_fin_timeout",
         "echo >> /dev/.sandboxd/agent",
-        "echo >> /dev/.sandboxd/pages",
+        "touch /dev/.sandboxd/pages/new",
         "chmod 666 /dev/null",
         "echo max > /sys/fs/cgroup/cgroup.max.descendants",
         "head -c1 /proc/1/environ",
@@ -235,6 +235,13 @@ def test_a_process_with_unknown_code_gets_a_copy(daemon):
     sandbox = Sandbox.create("copied")
     assert not succeeds(sandbox, "grep /dev/.sandboxd/pages /proc/$(pgrep -x python)/maps")
     assert daemon.memory(sandbox.sandbox_id)["privateBytes"] > 40 * MIB
+
+
+def test_layers_are_read_from_a_tier(new_daemon, host):
+    daemon = new_daemon({"pool.tiers": [host.tier("tmpfs")]})
+    assert python(Sandbox.create(), "print(6 * 7)") == "42"
+    (tier, _), files = daemon.pool()["tiers"], host.run("cat /sys/block/loop*/loop/backing_file")
+    assert f"{tier['folder']}/{tier['files'][0]['name']}" in files.split()
 
 
 def test_without_criu_only_disks_are_saved_and_doctor_says_why(new_daemon):

@@ -4,7 +4,7 @@ import json
 import re
 
 from e2b import Sandbox
-from support.guest import run
+from support.guest import run, size_of
 
 
 def builds(daemon):
@@ -91,8 +91,8 @@ def test_a_new_shape_applies_to_new_sandboxes_while_old_ones_run_on(new_daemon):
     daemon.start()
 
     new = Sandbox.create(cpu_count=2, memory_mb=4096)
-    shape = "nproc; free -g --si | awk '/Mem/ {print $2}'; lsblk -bdno size /dev/vda"
-    assert run(new, shape).split() == ["2", "4", str(200 << 20)]
+    assert size_of(new) == (2, 4)
+    assert 150 << 20 < new.get_metrics()[-1].disk_total <= 200 << 20
     assert old.get_info().memory_mb == 512
     assert run(old, "echo still here") == "still here"
     assert len(builds(daemon)) == 2

@@ -5,7 +5,17 @@ from datetime import datetime, timedelta
 
 import pytest
 from e2b import Sandbox, SandboxException, SandboxNotFoundException, SandboxQuery, SandboxState
-from support.guest import STREAM, background, envd, run, start_request, succeeds, visit, wait_until
+from support.guest import (
+    STREAM,
+    background,
+    envd,
+    run,
+    start_request,
+    succeeds,
+    visit,
+    wait_for_write_back,
+    wait_until,
+)
 from support.promises import assert_slots_match
 from support.witness import Witness
 
@@ -40,7 +50,7 @@ def test_a_paused_sandbox_holds_no_vm_and_little_disk_until_it_is_connected(daem
     began = time.time()
     assert began - 2 < float(run(sandbox, "date +%s.%N")) < time.time() + 2
     assert run(sandbox, "hostname; cat /etc/machine-id; echo $MINE") == names + "\nyes"
-    wait_until(sandbox, "grep back /sys/block/vda/cache_type")
+    wait_for_write_back(daemon, sandbox)
     logs = daemon.api.get(f"/v2/sandboxes/{sandbox.sandbox_id}/logs").json()["logs"]
     assert sum("machine-id" in entry["fields"].get("command", "") for entry in logs) == 2
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from e2b import Sandbox, SandboxException
-from support.guest import run, wait_until
+from support.guest import run, wait_for_write_back
 from support.promises import assert_no_snapshot_left, assert_slots_match
 from support.witness import Witness
 
@@ -36,7 +36,7 @@ def test_a_crash_at_any_step_of_a_pause_or_a_resume_loses_nothing(new_daemon):
         assert_slots_match(daemon, sandboxes=not is_paused)
         if not is_paused:
             witness.check()
-            wait_until(sandbox, "grep back /sys/block/vda/cache_type")
+            wait_for_write_back(daemon, sandbox)
             assert_no_snapshot_left(daemon)
     sandbox.connect(timeout=3000)
     witness.check()
@@ -156,7 +156,7 @@ def test_an_idle_sandbox_whose_snapshot_is_damaged_shows_as_paused(new_daemon):
 
 def test_a_snapshot_from_another_hypervisor_is_refused_and_its_files_can_be_had(new_daemon):
     daemon = new_daemon(start=False)
-    if daemon.runtime == "qemu":
+    if daemon.runtime != "cloud-hypervisor":
         pytest.skip("it needs two hypervisors, so it runs with cloud-hypervisor")
     daemon.start().use()
     sandbox = Sandbox.create(timeout=3000)
@@ -172,6 +172,7 @@ def test_a_snapshot_from_another_hypervisor_is_refused_and_its_files_can_be_had(
     assert run(sandbox.connect(), "cat /dev/shm/file") == "kept"
 
 
+@pytest.mark.vm_only("a container can't change its network")
 def test_a_silent_guest_is_not_paused_until_it_has_to_be(new_daemon):
     daemon = new_daemon({"limits.hung_seconds": 5})
     sandbox = Sandbox.create(timeout=3000, lifecycle={"on_timeout": "pause"})

@@ -8,6 +8,8 @@ from support.guest import run
 
 from devtools.host import wait_for
 
+pytestmark = pytest.mark.vm_only("a container has only its layers in a tier")
+
 
 def names(tier):
     return sorted(file["name"].split("-")[0] + ":" + file["name"][-5:] for file in tier["files"])

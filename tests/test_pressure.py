@@ -52,18 +52,20 @@ def test_a_killed_command_ends_even_if_its_reader_has_stalled(daemon, sandbox):
         wait_for("its end", lambda: sandbox.commands.list() == [])
 
 
-def test_the_agent_answers_when_the_cpu_is_taken(sandbox):
+def test_the_agent_answers_when_the_cpu_is_taken(daemon, sandbox):
     hog = background(sandbox, "for i in {1..40}; do (while :; do :; done) & done; touch all; wait")
     wait_for("the loops", lambda: sandbox.files.exists("all"), 600)
     assert run(sandbox, "echo alive") == "alive"
-    wait_for("a busy sample", lambda: sandbox.get_metrics()[-1].cpu_used_pct > 90)
+    # A guest takes its CPU for busy also while the host runs others on it.
+    busy = 90 if daemon.has_vms else 10
+    wait_for("a busy sample", lambda: sandbox.get_metrics()[-1].cpu_used_pct > busy)
     assert hog.kill()
 
 
-def test_the_agent_answers_when_memory_runs_out(sandbox):
-    bystander = background(sandbox, "sleep 3000")
+def test_the_agent_answers_when_memory_runs_out(daemon, sandbox):
+    bystander, mib = background(sandbox, "sleep 3000"), 420 if daemon.has_vms else 1100
     with pytest.raises(CommandExitException) as failure:
-        run(sandbox, "exec dd if=/dev/zero of=/dev/null bs=420M count=1")
+        run(sandbox, f"exec dd if=/dev/zero of=/dev/null bs={mib}M count=1")
     assert "ran out of memory" in failure.value.error
     assert [process.pid for process in sandbox.commands.list()] == [bystander.pid]
     assert run(sandbox, "echo alive") == "alive"

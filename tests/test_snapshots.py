@@ -4,7 +4,7 @@ import time
 
 import pytest
 from e2b import Sandbox, SandboxException
-from support.guest import background, envd, run, succeeds, wait_until
+from support.guest import background, envd, run, size_of, succeeds, wait_until
 from support.witness import Witness
 
 from devtools.host import wait_for
@@ -33,7 +33,8 @@ def test_forks_share_their_parents_pages_and_nothing_else(daemon):
 
     for child in children:
         assert run(child, "md5sum < /dev/shm/data") == digest
-        assert daemon.memory(child.sandbox_id)["guestPrivateBytes"] < 10 * MIB
+        if daemon.has_vms:
+            assert daemon.memory(child.sandbox_id)["guestPrivateBytes"] < 10 * MIB
         assert run(child, "echo $MINE $HOSTNAME $E2B_SANDBOX_ID").split() == [
             "yes",
             *[child.sandbox_id] * 2,
@@ -41,7 +42,8 @@ def test_forks_share_their_parents_pages_and_nothing_else(daemon):
         assert child.get_info().metadata == {"a": "b"}
         theirs = {"X-Access-Token": parent._envd_access_token}
         assert envd(daemon, child, **theirs).get("/envs").status_code == 401
-    assert daemon.pool()["vmSavedBytes"] > 16 * MIB
+    if daemon.has_vms:
+        assert daemon.pool()["vmSavedBytes"] > 16 * MIB
     assert len({box._envd_access_token for box in family}) == 3
     assert len({run(box, "od -An -N16 -tx8 /dev/urandom") for box in family}) == 3
     run(children[0], "echo mine > file; rm /dev/shm/data")
@@ -153,9 +155,10 @@ def test_a_snapshot_of_the_disk_alone_boots(daemon, sandbox):
     booted = Sandbox.create(reply.json()["snapshotID"], timeout=1800)
     assert run(booted, "cat file") == "kept"
     assert [succeeds(box, "test -e /dev/shm/lost") for box in (sandbox, booted)] == [True, False]
-    with pytest.raises(SandboxException):
-        run(booted, "echo b > /proc/sysrq-trigger; sleep 3000", user="root")
-    assert "its VMM" in daemon.api.get(f"/sandboxes/{booted.sandbox_id}").json()["message"]
+    if daemon.has_vms:
+        with pytest.raises(SandboxException):
+            run(booted, "echo b > /proc/sysrq-trigger; sleep 3000", user="root")
+        assert "its VMM" in daemon.api.get(f"/sandboxes/{booted.sandbox_id}").json()["message"]
 
 
 def test_another_size_is_built_once_and_outlives_a_rebuild(new_daemon):
@@ -167,7 +170,7 @@ def test_another_size_is_built_once_and_outlives_a_rebuild(new_daemon):
     # Above 3 GiB, guest memory is two regions of the one file.
     size = {"cpu_count": 2, "memory_mb": 4096, "request_timeout": 600}
     sandbox = Sandbox.create(timeout=3000, **size)
-    assert run(sandbox, "nproc; free -g --si | awk '/Mem/ {print $2}'").split() == ["2", "4"]
+    assert size_of(sandbox) == (2, 4)
     digest, built = run(sandbox, FILL), builds()
     with pytest.raises(SandboxException, match=r"limits.variants.*\[2x4096\]"):
         Sandbox.create(memory_mb=1024)

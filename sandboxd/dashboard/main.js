@@ -20,8 +20,9 @@ async function load(view, turn) {
   if (view === "templates") return showTemplates();
   const overview = await call("GET", "/sandboxd/v1/overview");
   if (turn !== latest) return;
-  const { name, emulated } = overview.runtime;
-  setText(byId("runtime"), `${name}, ${emulated ? "emulated CPU" : "KVM"}`);
+  const { name, emulated, isolation } = overview.runtime;
+  const cpu = emulated ? "emulated CPU" : "KVM";
+  setText(byId("runtime"), `${name}, ${isolation === "vm" ? cpu : "on the host's kernel"}`);
   showMemory(overview.sandboxes);
   showStarts(overview.starts);
   showSandboxes(overview.sandboxes, refresh);

@@ -68,3 +68,15 @@ def messages(chunks):
 
 def start_request(command, **fields):
     return frame({"process": {"cmd": "/bin/bash", "args": ["-c", command]}, **fields})
+
+
+def wait_for_write_back(daemon, sandbox):
+    """A snapshot makes a VM's disk write through, for a while."""
+    if daemon.has_vms:
+        wait_until(sandbox, "grep back /sys/block/vda/cache_type")
+
+
+def size_of(sandbox):
+    """Its CPUs and GB of memory, as its agent finds them."""
+    sample = sandbox.get_metrics()[-1]
+    return sample.cpu_count, round(sample.mem_total / 1e9)

@@ -61,10 +61,11 @@ pub fn prepare(first_id: u32) -> Result<()> {
         mount::mount("tmpfs", folder, "tmpfs", MountFlags::empty(), c"mode=755")?;
     }
     let outside = |path: &str| format!("/given{path}");
-    for folder in ["/dev/pts", "/dev/shm", OWN_FOLDER, CPUS, "/sys/fs/cgroup", "/sys/empty"] {
+    for folder in ["/dev/pts", "/dev/shm", OWN_FOLDER, PAGES, CPUS, "/sys/fs/cgroup", "/sys/empty"]
+    {
         fs::create_dir_all(outside(folder))?;
     }
-    for file in [AGENT, PAGES, MEMORY_STAT, MEMORY_EVENTS] {
+    for file in [AGENT, MEMORY_STAT, MEMORY_EVENTS] {
         File::create(outside(file))?;
     }
     // The pages may be those of a process of root's.

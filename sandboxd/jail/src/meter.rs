@@ -22,6 +22,11 @@ impl Meter {
         self.cgroup.container_cpu_time().map(|_| self.cgroup.pids())
     }
 
+    /// Its anonymous and shared memory, mapped or not.
+    pub fn held_bytes(&self) -> u64 {
+        self.cgroup.held_bytes()
+    }
+
     pub fn cpu_time(&self) -> io::Result<Duration> {
         self.cgroup.container_cpu_time().map_or_else(|| crate::cpu_time(self.pid), Ok)
     }

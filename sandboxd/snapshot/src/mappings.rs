@@ -62,16 +62,18 @@ impl MemoryUse {
         Self::read(pid, Some(folder))
     }
 
-    /// Of a container, where every mapping is the guest's. A process that ends is left out.
-    pub fn of_all(pids: &[u32]) -> Self {
+    /// Of a container, where every mapping is the guest's. `own_bytes` is what its cgroup holds,
+    /// which has /dev/shm too, and each page once however many processes have inherited it.
+    pub fn of_all(pids: &[u32], own_bytes: u64) -> Self {
         let each = pids.iter().filter_map(|&pid| Self::read(pid, None).ok());
-        each.fold(Self::default(), |sum, used| Self {
-            guest_private_bytes: sum.guest_private_bytes + used.guest_private_bytes,
+        let own =
+            Self { guest_private_bytes: own_bytes, private_bytes: own_bytes, ..Self::default() };
+        each.fold(own, |sum, used| Self {
             guest_shared_bytes: sum.guest_shared_bytes + used.guest_shared_bytes,
-            private_bytes: sum.private_bytes + used.private_bytes,
             proportional_bytes: sum.proportional_bytes + used.proportional_bytes,
             page_table_bytes: sum.page_table_bytes + used.page_table_bytes,
             saved_bytes: sum.saved_bytes + used.saved_bytes,
+            ..sum
         })
     }
 

@@ -16,7 +16,7 @@ use rustix::process::Pid;
 use sandboxd_jail::CONTAINER_IDS;
 
 use self::image::{IdRange, Image, Users};
-use self::rpc::{Event, Options, PROGRAM, Request, Worker};
+use self::rpc::{Event, NFTABLES_LOCK, NO_LOCK, Options, PROGRAM, Request, Worker};
 pub use self::share::{Trust, share_pages};
 use crate::group::{self, Members};
 use crate::{home, root};
@@ -57,6 +57,8 @@ pub fn dump(agent: Pid, folder: &str) -> Result<Held> {
         let options = Options {
             pid: Some(agent.as_raw_pid()),
             leave_running: Some(true),
+            // Without it, the end of a connection that is restored first is reset by the other.
+            network_lock: Some(if has_connections(agent)? { NFTABLES_LOCK } else { NO_LOCK }),
             freeze_cgroup: Some(group::GUEST.into()),
             external: external.collect(),
             ..Options::usual(folder)
@@ -72,6 +74,15 @@ pub fn dump(agent: Pid, folder: &str) -> Result<Held> {
     };
     let worker = dump().inspect_err(|_| drop(fs::remove_dir_all(folder)))?;
     Ok(Held { worker, folder: folder.into() })
+}
+
+fn has_connections(agent: Pid) -> Result<bool> {
+    const LISTENING: &str = "0A";
+    const TIME_WAIT: &str = "06";
+    let six = fs::read_to_string(format!("/proc/{agent}/net/tcp6")).unwrap_or_default();
+    let tables = fs::read_to_string(format!("/proc/{agent}/net/tcp"))? + &six;
+    let mut states = tables.lines().filter_map(|line| line.split_whitespace().nth(3));
+    Ok(states.any(|state| !["st", LISTENING, TIME_WAIT].contains(&state)))
 }
 
 impl Held {
@@ -97,10 +108,13 @@ pub fn restore(folder: &str, first_id: u32, furnish: impl Fn(Pid) -> Result<()>)
         match worker.next()? {
             Event::Reached(stage, Some(pid)) if stage == "setup-namespaces" => furnish(pid)?,
             Event::Reached(stage, _) if stage == "post-restore" => members.place()?,
+            // CRIU lets go thread by thread, and fails if a process exits before it has let go of all.
+            Event::Reached(stage, _) if stage == "pre-resume" => group::freeze()?,
             Event::Reached(..) => {}
             Event::Done(agent) => break agent.context("CRIU named no process")?,
         }
     };
+    group::thaw()?;
     // A snapshot's images are in a tmpfs of their own. A template's are no mount.
     let _ = rustix::mount::unmount(folder, UnmountFlags::DETACH);
     Ok(agent)

@@ -15,6 +15,8 @@ pub const PROGRAM: &str = "/usr/sbin/criu";
 const WORK: &str = "/tmp";
 const LOG: &str = "criu.log";
 const NOTIFY: i32 = 6;
+pub const NFTABLES_LOCK: i32 = 2;
+pub const NO_LOCK: i32 = 3;
 
 #[derive(Clone, Copy)]
 pub enum Request {
@@ -56,8 +58,9 @@ pub struct Options {
     pub freeze_cgroup: Option<String>,
     #[prost(bool, tag = "46")]
     pub tcp_skip_in_flight: bool,
-    #[prost(int32, tag = "64")]
-    pub network_lock: i32,
+    /// A restore does as its dump did.
+    #[prost(int32, optional, tag = "64")]
+    pub network_lock: Option<i32>,
     #[prost(string, tag = "68")]
     pub images_dir: String,
 }
@@ -65,7 +68,6 @@ pub struct Options {
 impl Options {
     pub fn usual(folder: &str) -> Self {
         const IGNORE_CGROUPS: i32 = 0;
-        const SKIP_LOCK: i32 = 3;
         Self {
             images_dir_fd: -1,
             images_dir: folder.into(),
@@ -78,8 +80,6 @@ impl Options {
             ghost_limit: u32::MAX,
             manage_cgroups_mode: Some(IGNORE_CGROUPS),
             empty_ns: libc::CLONE_NEWNET.cast_unsigned(),
-            // Only connections within the container survive, and both of their ends are stopped.
-            network_lock: SKIP_LOCK,
             ..Self::default()
         }
     }

@@ -1,6 +1,6 @@
-//! Memory templates: rewrites a checkpoint so that its processes map their pages from one file.
+//! Memory templates: rewrites a checkpoint so that its processes map their pages from files.
 //!
-//! An anonymous mapping becomes a private one of that file, which differs in three ways.
+//! An anonymous mapping becomes a private one of such a file, which differs in three ways.
 //! `MADV_DONTNEED` brings back the saved bytes, not zeros. `MADV_FREE` fails. And `mremap` grows it
 //! into whatever follows in the file. glibc's malloc and CPython's rely on none of those, but
 //! jemalloc, Go and V8 do, so a process is rewritten only if all of its code is known.
@@ -62,8 +62,11 @@ impl Trust {
     }
 }
 
-/// Moves pages from the checkpoint in `folder` to `shared`, which is empty. It blocks.
-pub fn share_pages(folder: &Path, shared: &File, trust: Trust) -> Result<()> {
+/// Moves pages from the checkpoint in `folder` to a file for each process in `shared`. It blocks.
+///
+/// With one file for all, CRIU would give a child its parent's mapping of the same addresses, at
+/// the parent's offset.
+pub fn share_pages(folder: &Path, shared: &Path, trust: Trust) -> Result<()> {
     let mounts = image::named(folder, "mountpoints-")?.pop().context("it has no mounts")?;
     let mounts: Vec<MountPoint> = Image::read(&mounts)?.decode()?;
     // A link in the image may have led it elsewhere.
@@ -77,7 +80,6 @@ pub fn share_pages(folder: &Path, shared: &File, trust: Trust) -> Result<()> {
         .filter_map(|it| Some((it.id.into(), str::from_utf8(&it.regular.as_ref()?.path).ok()?)))
         .collect();
 
-    let mut end = 0;
     for path in image::named(folder, "mm-")? {
         let mut image = Image::read(&path)?;
         let mut space: Space = image.decode()?.pop().context("an address space is empty")?;
@@ -89,8 +91,8 @@ pub fn share_pages(folder: &Path, shared: &File, trust: Trust) -> Result<()> {
         if !is_safe || image.entries != [space.encode_to_vec()] {
             continue;
         }
-        // With one id for two processes, CRIU would give the child its parent's mapping.
         id += 1;
+        let (file, mut end) = (File::create_new(shared.join(id.to_string()))?, 0);
         let mut moved: Vec<_> = space.areas.iter_mut().filter(|it| is_plain(it)).collect();
         for area in &mut moved {
             (area.file, area.offset, area.file_flags) = (id.into(), end, Some(0));
@@ -100,16 +102,15 @@ pub fn share_pages(folder: &Path, shared: &File, trust: Trust) -> Result<()> {
         }
         let name =
             path.file_name().unwrap_or_default().to_string_lossy().replace("mm-", "pagemap-");
-        move_pages(folder, &name, &moved, shared)?;
+        move_pages(folder, &name, &moved, &file)?;
+        file.set_len(end + TAIL_BYTES)?;
         image.entries.clear();
         image.push(&space);
         image.write(&path)?;
         let mount = Some(mount.id.try_into()?);
-        let regular = Some(Regular { id, path: PAGES.into(), mount, ..Regular::default() });
+        let regular =
+            Some(Regular { id, path: format!("{PAGES}/{id}").into(), mount, ..Regular::default() });
         files.push(&OpenFile { kind: REGULAR_FILE, id, regular });
-    }
-    if end > 0 {
-        shared.set_len(end + TAIL_BYTES)?;
     }
     files.write(&folder.join("files.img"))
 }

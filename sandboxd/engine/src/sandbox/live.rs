@@ -78,7 +78,7 @@ impl Live {
     pub async fn memory(&self) -> Result<MemoryUse, Error> {
         let meter = self.meter.clone();
         let measure = move || match meter.container_pids() {
-            Some(pids) => Ok(MemoryUse::of_all(&pids)),
+            Some(pids) => Ok(MemoryUse::of_all(&pids, meter.held_bytes())),
             None => MemoryUse::of(meter.pid(), inside::TEMPLATE),
         };
         let used = tokio::task::spawn_blocking(measure).await;

@@ -70,12 +70,14 @@ impl Library {
                     .context("writing the initramfs")?;
             } else {
                 fs::write(folder.join(files::AGENT), AGENT).context("writing the agent")?;
-                fs::write(folder.join(files::PAGES), "")?;
+                create_open_dir(&folder.join(files::PAGES))?;
             }
             for file in fs::read_dir(folder)? {
                 let file = file?;
-                let mode = files::mode(file.file_name().as_ref());
-                fs::set_permissions(file.path(), Permissions::from_mode(mode))?;
+                if file.file_type()?.is_file() {
+                    let mode = files::mode(file.file_name().as_ref());
+                    fs::set_permissions(file.path(), Permissions::from_mode(mode))?;
+                }
             }
             Ok(template)
         })

@@ -1,6 +1,8 @@
 //! Gets Debian's CRIU, with no change to the host, and finds out whether it works here.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -28,8 +30,20 @@ impl Criu {
     pub fn get(cache: &Cache, source: &str) -> Result<Self> {
         ensure!(!source.is_empty(), "container.criu_source is empty");
         let tree = cache.entry(KEY, |entry, tree| {
-            // It saves a tmpfs with the others.
-            Debian::unpack_from(source, "fetching CRIU", &["criu", "dash", "gzip", "tar"], tree)?;
+            // It saves a tmpfs with the others, and asks for gzip. Ours only copies, so that packs
+            // can share the pages, and compress them when they are cold.
+            Debian::unpack_from(
+                source,
+                "fetching CRIU",
+                &["coreutils", "criu", "dash", "tar"],
+                tree,
+            )?;
+            let mut gzip = File::options()
+                .write(true)
+                .create_new(true)
+                .mode(0o755)
+                .open(tree.join("usr/bin/gzip"))?;
+            gzip.write_all(b"#!/bin/sh\nexec cat\n")?;
             let version = version_in(tree)?;
             let numbers = version.split('.').map_while(|number| number.parse::<u32>().ok());
             ensure!(

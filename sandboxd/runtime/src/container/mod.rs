@@ -6,7 +6,7 @@
 mod criu;
 mod keeper;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -241,16 +241,9 @@ impl Runtime for Container {
         let trust = if is_stock { Trust::StockPackages } else { Trust::StandardLibrary };
         let (state, pages) =
             (template.folder.join(files::STATE), template.folder.join(files::PAGES));
-        share_pages(&state, &File::options().write(true).open(pages)?, trust)
-            .context("sharing the checkpoint's pages")?;
-        // CRIU reads some of them as the container's root.
-        for image in fs::read_dir(state)? {
-            fs::set_permissions(
-                image?.path(),
-                std::os::unix::fs::PermissionsExt::from_mode(0o444),
-            )?;
-        }
-        Ok(())
+        share_pages(&state, &pages, trust).context("sharing the checkpoint's pages")?;
+        // CRIU opens the new files as the container's root.
+        template.seal()
     }
 
     async fn start(&self, slot: ReadySlot, origin: &Origin) -> Result<Vm> {
