@@ -55,7 +55,6 @@ class Way:
             answer = session.get(8000)
             return session, ready, time.perf_counter() - began, answer
 
-        self.daemon.settle()
         sessions = [Session(self.daemon.port, self.daemon.env["E2B_API_KEY"]) for _ in range(count)]
         with ThreadPoolExecutor(count) as threads:
             began = time.perf_counter()
@@ -78,6 +77,9 @@ def compare(ways: dict[str, Way], name: str, rounds: int, burst: int) -> None:
     # The first round only warms the caches.
     for count in [0] + [1] * rounds + [burst] * max(rounds // 2, 1):
         for label, way in ways.items():
+            # Cleaning up after one way would slow the next.
+            for other in ways.values():
+                other.daemon.settle()
             results = way.burst(name, count or 1)
             sessions = [result[0] for result in results]
             answers |= {result[3] for result in results}

@@ -16,7 +16,7 @@ Config = Mapping[str, Any]
 
 #: With this, nothing that a guest sends leaves the machine.
 NO_EGRESS: Config = {"egress.deny": ["0.0.0.0/0"]}
-#: A package cache keeps the index of Debian's testing past its week. Its signature is still checked.
+#: A package cache keeps the index of Debian's testing past its week. The signature is checked.
 CRIU_SOURCE: Config = {
     "container.criu_source": "deb [check-valid-until=no "
     "signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] "

@@ -231,4 +231,5 @@ def _info(view: Any) -> SandboxInfo:
         parent_id=view["parentID"],
         started_at=datetime.fromisoformat(view["startedAt"]),
         ends_at=datetime.fromisoformat(view["endAt"]),
+        isolation=view["isolation"],
     )

@@ -123,6 +123,8 @@ class SandboxInfo:
     started_at: datetime
     #: When its timeout passes, or when it was paused.
     ends_at: datetime
+    #: A container shares the host's kernel.
+    isolation: Literal["vm", "container"] = "vm"
 
     def _repr_html_(self) -> str:
         rows = (f"<tr><th>{k}<td>{escape(str(v))}" for k, v in vars(self).items())

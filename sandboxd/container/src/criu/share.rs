@@ -34,11 +34,12 @@ const REGULAR_FILE: i32 = 1;
 const PYTHON: &str = "/usr/bin/python3.13";
 const MODULES: &str = "/usr/lib/python3.13/lib-dynload/";
 const LIBRARY_FOLDER: &str = "/usr/lib/x86_64-linux-gnu/";
-/// What Debian's Python and its own modules link to.
+/// What Debian's Python and its own modules link to, and what libc loads to resolve a name.
 #[rustfmt::skip]
 const LIBRARIES: &[&str] = &[
-    "ld-linux-x86-64", "libbz2", "libc", "libcrypto", "libexpat", "libffi", "liblzma", "libm",
-    "libreadline", "libsqlite3", "libssl", "libtinfo", "libuuid", "libz", "libzstd",
+    "ld-linux-x86-64", "libbz2", "libc", "libcap", "libcrypto", "libexpat", "libffi", "liblzma",
+    "libm", "libnss_myhostname", "libreadline", "libsqlite3", "libssl", "libtinfo", "libuuid",
+    "libz", "libzstd",
 ];
 
 /// Which processes of Debian's Python are rewritten.
