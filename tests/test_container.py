@@ -107,6 +107,19 @@ for call in ([321], [298], [323], [304], [425], [250], [41, 17, 3], [41, 38, 5],
     assert list(map(int, python(box, program, user="root").split())) == refused
 
 
+def test_shared_memory_is_kept_whether_it_has_names_or_not(box):
+    hold = "import multiprocessing as m; it = m.Value('i', 7); print(1); input(); print(it.value)"
+    holder = background(box, f'python -uc "{hold}" > out', stdin=True)
+    wait_until(box, "test -s out")
+    for command in ("test -z $(ls /dev/shm)", "echo kept > /dev/shm/file"):
+        run(box, command)
+        box.pause()
+        box.connect()
+    box.commands.send_stdin(holder.pid, "\n")
+    wait_until(box, "grep 7 out")
+    assert run(box, "cat /dev/shm/file; stat -c %U:%a /dev/shm") == "kept\nroot:1777"
+
+
 def test_a_fork_bomb_stays_inside(daemon, sandbox):
     neighbour = Sandbox.create()
     program = """

@@ -48,6 +48,12 @@ pub fn thaw() -> Result<()> {
     Ok(fs::write(format!("{GUEST}/cgroup.freeze"), "0")?)
 }
 
+/// The first of a series of moves waits some 10 ms for the whole kernel. This one changes nothing,
+/// and takes that wait while CRIU is at work.
+pub fn prepare_to_move() -> Result<()> {
+    Ok(fs::write(format!("{}/cgroup.procs", crate::home::CGROUP), "0")?)
+}
+
 /// The processes of each command, as the container numbers them. CRIU would restore groups by
 /// their paths and owners on the host, which differ from slot to slot.
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -167,7 +167,7 @@ fn enter_root() -> Result<()> {
     }
     let terminals = c"gid=5,mode=620,ptmxmode=666,max=256";
     mount::mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, terminals)?;
-    mount::mount("tmpfs", "/dev/shm", "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, None)?;
+    mount::mount("tmpfs", root::SHM, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, None)?;
     let masks = MASKED.map(|name| ("/dev/null", name));
     for (source, name) in masks.into_iter().chain(MASKED_FOLDERS.map(|name| ("/sys/empty", name))) {
         match mount::mount_bind(source, format!("/proc/{name}")) {

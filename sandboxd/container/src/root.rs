@@ -12,8 +12,9 @@ use std::os::unix::fs::{PermissionsExt, chown, symlink};
 
 use anyhow::{Context, Result};
 use guest_protocol::container::{AGENT, MEMORY_EVENTS, MEMORY_STAT, OWN_FOLDER};
-use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
+use rustix::fs::{CWD, Dir, FileType, Mode, OFlags, ResolveFlags, makedev, mknodat, openat2};
 use rustix::mount::{self, MountFlags};
+use rustix::process::Pid;
 use sandboxd_jail::inside;
 use sandboxd_jail::root::{INERT, restrict_mount};
 use sandboxd_snapshot::files;
@@ -23,6 +24,8 @@ use crate::{disk, group, home};
 /// The overlay.
 pub const ROOT: &str = "/overlay";
 pub const PAGES: &str = "/dev/.sandboxd/pages";
+pub const SHM: &str = "/dev/shm";
+pub const EMPTY_SHM: &str = "/given/shm";
 const DEV: &str = "/given/dev";
 const SYS: &str = "/given/sys";
 const CPUS: &str = "/sys/devices/system/cpu";
@@ -61,8 +64,7 @@ pub fn prepare(first_id: u32) -> Result<()> {
         mount::mount("tmpfs", folder, "tmpfs", MountFlags::empty(), c"mode=755")?;
     }
     let outside = |path: &str| format!("/given{path}");
-    for folder in ["/dev/pts", "/dev/shm", OWN_FOLDER, PAGES, CPUS, "/sys/fs/cgroup", "/sys/empty"]
-    {
+    for folder in ["/dev/pts", SHM, OWN_FOLDER, PAGES, CPUS, "/sys/fs/cgroup", "/sys/empty"] {
         fs::create_dir_all(outside(folder))?;
     }
     for file in [AGENT, MEMORY_STAT, MEMORY_EVENTS] {
@@ -82,12 +84,34 @@ pub fn prepare(first_id: u32) -> Result<()> {
     for (fd, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {
         symlink(format!("/proc/self/fd/{fd}"), format!("{DEV}/{name}"))?;
     }
+    fs::create_dir(EMPTY_SHM)?;
+    let options = CString::new(format!("mode=1777,uid={first_id},gid={first_id}"))?;
+    let flags = MountFlags::NOSUID | MountFlags::NODEV;
+    mount::mount("tmpfs", EMPTY_SHM, "tmpfs", flags, options.as_c_str())?;
     home::attach(home::clone_mount(CPUS)?, "/given/cpus")?;
     restrict_mount(DEV, MountFlags::RDONLY | MountFlags::NOEXEC)?;
     for path in [SYS, "/given/cpus", home::MEMORY_CGROUP] {
         restrict_mount(path, MountFlags::RDONLY | INERT)?;
     }
     Ok(fs::create_dir(ROOT)?)
+}
+
+/// Of a paused container, whose links are followed only within it.
+pub fn has_empty_shm(agent: Pid) -> bool {
+    let is_empty = || -> Result<bool> {
+        let (root, flags) =
+            (File::open(format!("/proc/{agent}/root"))?, OFlags::DIRECTORY | OFlags::CLOEXEC);
+        let folder = openat2(
+            root,
+            SHM,
+            flags,
+            Mode::empty(),
+            ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS,
+        )?;
+        // Each folder has `.` and `..`.
+        Ok(Dir::new(folder)?.nth(2).is_none())
+    };
+    is_empty().unwrap_or_default()
 }
 
 /// Makes a detached mount show its owners as the container's. On disk they stay as an image has

@@ -53,7 +53,10 @@ pub fn dump(agent: Pid, folder: &str) -> Result<Held> {
     let dump = || {
         fs::create_dir_all(folder)?;
         fs::write(format!("{folder}/{MEMBERS}"), serde_json::to_vec(&Members::read()?)?)?;
-        let external = root::given().into_iter().map(|(path, _)| format!("mnt[{path}]:{path}"));
+        let mut given: Vec<_> = root::given().into_iter().map(|(path, _)| path).collect();
+        // CRIU would start three programs at each restore, to unpack nothing.
+        given.extend(root::has_empty_shm(agent).then_some(root::SHM));
+        let external = given.iter().map(|path| format!("mnt[{path}]:{path}"));
         let options = Options {
             pid: Some(agent.as_raw_pid()),
             leave_running: Some(true),
@@ -97,7 +100,8 @@ pub fn restore(folder: &str, first_id: u32, furnish: impl Fn(Pid) -> Result<()>)
     let members: Members = serde_json::from_slice(&fs::read(format!("{folder}/{MEMBERS}"))?)?;
     members.create_groups(first_id)?;
     move_ids(folder, first_id).context("giving the checkpoint this slot's ids")?;
-    let external = root::given().into_iter().map(|(path, source)| format!("mnt[{path}]:{source}"));
+    let given = root::given().into_iter().chain([(root::SHM, root::EMPTY_SHM.into())]);
+    let external = given.map(|(path, source)| format!("mnt[{path}]:{source}"));
     let options = Options {
         root: Some(root::ROOT.into()),
         external: external.collect(),
@@ -107,6 +111,10 @@ pub fn restore(folder: &str, first_id: u32, furnish: impl Fn(Pid) -> Result<()>)
     let agent = loop {
         match worker.next()? {
             Event::Reached(stage, Some(pid)) if stage == "setup-namespaces" => furnish(pid)?,
+            Event::Reached(stage, _) if stage == "post-setup-namespaces" => {
+                worker.carry_on()?;
+                group::prepare_to_move()?;
+            }
             Event::Reached(stage, _) if stage == "post-restore" => members.place()?,
             // CRIU lets go thread by thread, and fails if a process exits before it has let go of all.
             Event::Reached(stage, _) if stage == "pre-resume" => group::freeze()?,

@@ -123,7 +123,7 @@ struct Notice {
 
 /// Each may name the first process.
 pub enum Event {
-    /// CRIU waits there until the next event is asked for.
+    /// CRIU waits there until it is told to carry on, or the next event is asked for.
     Reached(String, Option<Pid>),
     Done(Option<Pid>),
 }
@@ -153,10 +153,15 @@ impl Worker {
         Ok(())
     }
 
-    pub fn next(&mut self) -> Result<Event> {
+    pub fn carry_on(&mut self) -> Result<()> {
         if std::mem::take(&mut self.is_waiting) {
             self.send(&Call { kind: NOTIFY, options: None, notify_success: true })?;
         }
+        Ok(())
+    }
+
+    pub fn next(&mut self) -> Result<Event> {
+        self.carry_on()?;
         let mut buffer = vec![0; 16 << 10];
         let (length, _) = rustix::net::recv(&self.socket, &mut buffer[..], RecvFlags::empty())?;
         match Answer::decode(&buffer[..length])? {
