@@ -33,7 +33,11 @@ package: build
     @cd sdk-python && hatchling build --target wheel --directory ../dist
 
 # Run every check
-test: lint unit (e2e "--runtime=qemu" "--numprocesses=2" "--dist=loadfile") (e2e "--runtime=cloud-hypervisor")
+test: lint unit (paired "--runtime=container") (paired "--runtime=qemu" "-mnot any_runtime") (e2e "--runtime=cloud-hypervisor")
+
+[private]
+paired *arguments: build
+    {{ root }} python -m pytest --numprocesses=2 --dist=loadfile "$@"
 
 # Check formatting, lints and types
 lint:

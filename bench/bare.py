@@ -106,7 +106,7 @@ class BareVm:
         }
         call(self.connect(CONTROL_PORT), "POST", "/identity", json.dumps(identity).encode())
 
-    def run(self, command: str, shell: bool) -> None:
+    def run(self, command: str, shell: bool = True) -> None:
         run_command(self.connect(ENVD_PORT), command, shell)
 
     def save_whole(self) -> None:

@@ -117,6 +117,7 @@ async def test_shell_files_and_checkpoints(tools):
     fork.kill()
 
 
+@pytest.mark.any_runtime
 async def test_python(tools):
     async with tools("code-interpreter-v1") as call:
         assert await says(call("python", code="x = 2; print('out'); x * 21")) == "out\n42"
@@ -133,6 +134,7 @@ async def test_python(tools):
         assert "left out" in await says(call("read_file", path="a.png"))
 
 
+@pytest.mark.any_runtime
 async def test_browser(tools):
     async with tools() as call:
 
@@ -158,6 +160,7 @@ async def test_browser(tools):
         assert "action" in await complains(browser("dance"))
 
 
+@pytest.mark.any_runtime
 async def test_the_browser_shows_the_slow_page_that_an_action_leads_to(tools):
     slow = url("Arrived", delay=2)
     page = f"""<title>Start</title><a href="{slow}">Now</a>

@@ -157,6 +157,7 @@ const [endpoint, rich, form, worker, site] = process.argv.slice(1);
 """
 
 
+@pytest.mark.any_runtime
 def test_puppeteer(daemon, sandbox):
     command = [DRIVER / "node", "-e", PUPPETEER, cdp_url(daemon, sandbox), RICH, FORM, WORKER, SITE]
     env = {"NODE_PATH": from_npm("puppeteer-core", "26.3.0")}
@@ -208,6 +209,7 @@ except Exception:
 """
 
 
+@pytest.mark.any_runtime
 def test_browser_use(daemon, sandbox, tmp_path):
     quiet = ("ANONYMIZED_TELEMETRY", "BROWSER_USE_CLOUD_SYNC", "BROWSER_USE_VERSION_CHECK")
     env = dict.fromkeys(quiet, "false") | {"HOME": tmp_path, "TMPDIR": tmp_path, "no_proxy": "*"}

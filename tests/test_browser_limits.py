@@ -32,6 +32,7 @@ def create(count, **options):
     return [Sandbox.create(timeout=1800, **options) for _ in range(count)]
 
 
+@pytest.mark.any_runtime
 def test_browsers_fill_up_stay_within_a_team_and_have_a_limit(new_daemon):
     daemon = new_daemon(
         {"browser.agents": 2, "browser.browsers": 3, "browser.browsers_per_team": 2}
@@ -69,6 +70,7 @@ def test_browsers_fill_up_stay_within_a_team_and_have_a_limit(new_daemon):
     daemon.kill_all()
 
 
+@pytest.mark.any_runtime
 def test_an_operator_can_turn_it_off(new_daemon):
     daemon = new_daemon({"browser.browsers": 0})
     (sandbox,) = create(1)
@@ -78,6 +80,7 @@ def test_an_operator_can_turn_it_off(new_daemon):
 
 
 @pytest.mark.parametrize("limit", ["retire_agents", "retire_seconds", "retire_memory_mib"])
+@pytest.mark.any_runtime
 def test_a_worn_browser_takes_nobody_new_and_stops_once_drained(new_daemon, cdp, limit):
     daemon = new_daemon({f"browser.{limit}": 1})
     first, second = create(2)
@@ -91,6 +94,7 @@ def test_a_worn_browser_takes_nobody_new_and_stops_once_drained(new_daemon, cdp,
     daemon.kill_all()
 
 
+@pytest.mark.any_runtime
 def test_an_idle_sandbox_gives_up_its_seat_and_loses_nothing(new_daemon, cdp):
     daemon = new_daemon({"browser.idle_seconds": 2, "pause.idle_seconds": 2})
     (sandbox,) = create(1)
@@ -104,6 +108,7 @@ def test_an_idle_sandbox_gives_up_its_seat_and_loses_nothing(new_daemon, cdp):
     daemon.kill_all()
 
 
+@pytest.mark.any_runtime
 def test_each_limit_stops_one_agent_and_not_its_neighbour(new_daemon, host, cdp):
     # In the lab host, a renderer is busy for seconds just to start.
     daemon = new_daemon(TIGHT | {"browser.spin_seconds": 30 if host.is_lab else 3})

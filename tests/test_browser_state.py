@@ -80,6 +80,7 @@ def test_a_rollback_takes_the_browser_back_too(daemon, sandbox, cdp):
     assert read(cdp(daemon, sandbox), SITE + "/") == ["note=before", "before"]
 
 
+@pytest.mark.any_runtime
 def test_a_later_save_sees_what_has_changed_in_origins_that_are_closed(daemon, sandbox, cdp):
     start_site(sandbox)
     client = cdp(daemon, sandbox)
@@ -121,6 +122,7 @@ def test_state_that_cannot_be_read_or_written_is_named_and_kept(daemon, sandbox,
     assert list(client.pages().values()) == ["data:,a"]
 
 
+@pytest.mark.any_runtime
 def test_it_outlasts_a_move_to_a_browser_of_its_own_and_a_restart(new_daemon, cdp):
     daemon = new_daemon()
     mover, other = Sandbox.create(timeout=1800), Sandbox.create(timeout=1800)

@@ -66,6 +66,7 @@ def test_exec_in_pipes(box, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["INT", "TERM", "USR1"])
+@pytest.mark.any_runtime
 def test_a_signal_reaches_the_command(box, name):
     script = f"trap 'echo got; exit 9' {name}; echo up; while :; do sleep 0.1; done"
     with subprocess.Popen([BINARY, "exec", box, "sh", "-c", script], stdout=subprocess.PIPE) as cli:
@@ -102,6 +103,7 @@ def test_a_shell_on_a_terminal(box):
     os.close(theirs)
 
 
+@pytest.mark.any_runtime
 def test_cp_follows_dockers_rules(box, tmp_path):
     listing = out(
         f"""mkdir -p src/empty; echo one > 'src/a b'; chmod 750 'src/a b'; ln -s /etc/hosts src/link

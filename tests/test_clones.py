@@ -53,8 +53,7 @@ def test_each_clone_has_its_own_identity_and_the_right_time(new_daemon, standbys
     boxes = [Sandbox.create(timeout=1800) for _ in range(2)]
     assert daemon.metrics().get('start_seconds_count{kind="standby",phase="total"}', 0) == standbys
 
-    fingerprint = FINGERPRINT if daemon.has_vms else FINGERPRINT.replace("boot_id", "uuid")
-    first, second = (run(box, fingerprint).splitlines() for box in boxes)
+    first, second = (run(box, FINGERPRINT).splitlines() for box in boxes)
     assert all(a != b for a, b in zip(first, second, strict=True))
     assert boxes[0]._envd_access_token != boxes[1]._envd_access_token
     for box in boxes:

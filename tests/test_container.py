@@ -1,6 +1,5 @@
 """What keeps a container in, seen from inside it and from the host."""
 
-import contextlib
 import errno
 import re
 
@@ -79,6 +78,7 @@ def test_the_hosts_files_processes_and_devices_are_out_of_reach(daemon, box):
         "echo 60 > /proc/sys/net/ipv4/tcp_fin_timeout",
         "echo >> /dev/.sandboxd/agent",
         "touch /dev/.sandboxd/pages/new",
+        "echo > /proc/sys/kernel/random/boot_id",
         "chmod 666 /dev/null",
         "echo max > /sys/fs/cgroup/cgroup.max.descendants",
         "head -c1 /proc/1/environ",
@@ -105,6 +105,15 @@ for call in ([321], [298], [323], [304], [425], [250], [41, 17, 3], [41, 38, 5],
 """
     refused = [errno.EPERM] * 4 + [errno.ENOSYS] * 2 + [errno.EAFNOSUPPORT] * 2 + [errno.ENOSYS]
     assert list(map(int, python(box, program, user="root").split())) == refused
+
+
+def test_its_boot_id_lasts_as_long_as_its_processes(daemon, sandbox):
+    read = "cat /proc/sys/kernel/random/boot_id"
+    first = run(sandbox, read)
+    assert first != daemon.host.run(read).strip()
+    for keep_memory in (True, False):
+        sandbox.pause(keep_memory=keep_memory)
+        assert (run(sandbox.connect(), read) == first) == keep_memory
 
 
 def test_shared_memory_is_kept_whether_it_has_names_or_not(box):
@@ -272,14 +281,23 @@ def test_without_criu_only_disks_are_saved_and_doctor_says_why(new_daemon):
     assert re.search("^no +CRIU +container.criu_source is empty", report, re.M)
 
 
-def test_what_criu_cannot_save_runs_on(daemon, sandbox):
-    # CRIU refuses a socket that is on its way to another.
-    hold = "import socket,time; a,b=socket.socketpair(); socket.send_fds(a,[b'x'],[b.fileno()])"
-    holder = background(sandbox, f"python -c \"{hold}; open('held','w'); time.sleep(3000)\"")
+def test_what_criu_cannot_save_runs_on(sandbox):
+    # CRIU refuses a netlink socket that has an answer waiting.
+    program = """
+import socket, struct, time
+link = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
+link.send(struct.pack("IHHII", 32, 18, 0x301, 1, 0) + bytes(16))
+open("held", "w")
+time.sleep(3000)
+"""
+    sandbox.files.write("hold.py", program)
+    holder = background(sandbox, "python hold.py")
     wait_until(sandbox, "test -e held")
-    with contextlib.suppress(SandboxException):
+    with pytest.raises(SandboxException, match="CRIU failed"):
         sandbox.pause()
-    assert [it.pid for it in sandbox.connect().commands.list()] == [holder.pid]
+    assert [it.pid for it in sandbox.commands.list()] == [holder.pid]
+    assert holder.kill()
+    assert sandbox.pause()
 
 
 def test_nothing_moves_between_containers_and_vms(new_daemon):

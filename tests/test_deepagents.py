@@ -26,6 +26,7 @@ CONTRADICTED = {
 }
 
 
+@pytest.mark.any_runtime
 class TestStandard(SandboxIntegrationTests):
     @pytest.fixture(scope="class")
     @classmethod

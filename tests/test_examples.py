@@ -26,6 +26,7 @@ def example(daemon, tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.any_runtime
 def test_data_analysis(example, tmp_path):
     (tmp_path / "sales.csv").write_text("city,units\nOslo,1\nLima,5\nOslo,2\n")
     code = (
@@ -53,6 +54,7 @@ def test_three_fixes_keeps_the_one_that_passes(example, tmp_path):
     assert (tmp_path / "fixed/add.sh").read_text() == "echo $(($1 + $2))\n"
 
 
+@pytest.mark.any_runtime
 def test_browsing(example, tmp_path):
     (site := tmp_path / "site").mkdir()
     (site / "index.html").write_text('<a href="blue.html">Blue lamp</a>')
@@ -68,6 +70,7 @@ def test_browsing(example, tmp_path):
     ("page", "printed"),
     [("README.md", "42"), ("docs/python.md", "Linux"), ("docs/browser.md", "Hello from")],
 )
+@pytest.mark.any_runtime
 def test_a_pages_first_program(daemon, capsys, page, printed):
     exec(re.search(r"```python\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)[1], {})
     assert printed in capsys.readouterr().out

@@ -44,6 +44,7 @@ class TestUnit(EachTool, ToolsUnitTests):
         return SandboxToolkit()
 
 
+@pytest.mark.any_runtime
 class TestIntegration(EachTool, ToolsIntegrationTests):
     @pytest.fixture(scope="class")
     @classmethod
@@ -81,6 +82,7 @@ async def test_each_thread_has_one_sandbox(daemon):
     assert Sandbox.list() == []
 
 
+@pytest.mark.any_runtime
 def test_a_named_toolkits_sandboxes_pause_and_are_found_again(daemon):
     with SandboxToolkit("base", name="app", idle_seconds=600) as toolkit:
         sandbox = toolkit.sandbox("thread")

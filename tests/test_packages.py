@@ -21,6 +21,7 @@ def run(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
+@pytest.mark.any_runtime
 def test_the_sdk_runs_from_its_wheel(daemon, tmp_path):
     source = shutil.copytree(CHECKOUT / "sdk-python", tmp_path / "source")
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=source)

@@ -206,6 +206,7 @@ def test_ports_and_the_browser(daemon):
         assert page.inner_text("h1") == "Hi"
 
 
+@pytest.mark.any_runtime
 def test_cells(daemon):
     box, shown = Sandbox.create("code-interpreter-v1", timeout=1800), []
     code = "import pandas as pd; x = 2; print('out'); display(3); pd.DataFrame({'a': [x]})"
@@ -219,6 +220,7 @@ def test_cells(daemon):
     assert box.run_code("6 * 7", context=box.create_context("js")).text == "42"
 
 
+@pytest.mark.any_runtime
 def test_a_build_reports_its_progress_and_its_failure(daemon, tmp_path):
     (tmp_path / "note").write_text("copied")
     recipe = Recipe().copy(tmp_path, "/app").copy(tmp_path / "note", "/app/again").env(A="a")

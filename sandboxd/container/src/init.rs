@@ -155,13 +155,17 @@ fn enter_root() -> Result<()> {
     let inert = MountAttrFlags::MOUNT_ATTR_NOSUID
         | MountAttrFlags::MOUNT_ATTR_NODEV
         | MountAttrFlags::MOUNT_ATTR_NOEXEC;
-    let mut trees = vec![("/proc", mount::fsmount(system, FsMountFlags::FSMOUNT_CLOEXEC, inert)?)];
+    let proc = mount::fsmount(system, FsMountFlags::FSMOUNT_CLOEXEC, inert)?;
+    let mut trees = Vec::new();
     for (target, source) in root::given() {
         trees.push((target, home::clone_mount(source)?));
     }
     mount::mount_bind(root::ROOT, root::ROOT)?;
     pivot(root::ROOT.as_ref())?;
 
+    home::attach(proc, "/proc")?;
+    mount::mount_bind("/proc/sys", "/proc/sys")?;
+    restrict_mount("/proc/sys", MountFlags::RDONLY | INERT)?;
     for (target, tree) in trees {
         home::attach(tree, target)?;
     }
@@ -175,8 +179,7 @@ fn enter_root() -> Result<()> {
             other => other.with_context(|| format!("masking /proc/{name}"))?,
         }
     }
-    mount::mount_bind("/proc/sys", "/proc/sys")?;
-    Ok(restrict_mount("/proc/sys", MountFlags::RDONLY | INERT)?)
+    Ok(())
 }
 
 /// For a container that CRIU has made. The setting belongs to the namespace of whoever writes it.

@@ -23,7 +23,7 @@ mod root;
 mod seccomp;
 mod wire;
 
-pub use criu::{Trust, run_probe, share_pages};
+pub use criu::{BOOT_ID_FILE, Trust, run_probe, share_pages};
 pub use keeper::run_keeper;
 pub use layers::Layers;
 pub use wire::{DISK_FILE, Order, Reply, Start};

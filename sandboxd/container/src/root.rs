@@ -26,6 +26,8 @@ pub const ROOT: &str = "/overlay";
 pub const PAGES: &str = "/dev/.sandboxd/pages";
 pub const SHM: &str = "/dev/shm";
 pub const EMPTY_SHM: &str = "/given/shm";
+/// Programs take a new one to mean that their processes are gone.
+pub const BOOT_ID: &str = "/given/boot_id";
 const DEV: &str = "/given/dev";
 const SYS: &str = "/given/sys";
 const CPUS: &str = "/sys/devices/system/cpu";
@@ -53,6 +55,7 @@ pub fn given() -> Vec<(&'static str, String)> {
         ("/sys", SYS.into()),
         (CPUS, "/given/cpus".into()),
         ("/sys/fs/cgroup", group::GUEST.into()),
+        ("/proc/sys/kernel/random/boot_id", BOOT_ID.into()),
     ]
 }
 
@@ -84,6 +87,7 @@ pub fn prepare(first_id: u32) -> Result<()> {
     for (fd, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {
         symlink(format!("/proc/self/fd/{fd}"), format!("{DEV}/{name}"))?;
     }
+    fs::write(BOOT_ID, fs::read("/proc/sys/kernel/random/uuid")?)?;
     fs::create_dir(EMPTY_SHM)?;
     let options = CString::new(format!("mode=1777,uid={first_id},gid={first_id}"))?;
     let flags = MountFlags::NOSUID | MountFlags::NODEV;

@@ -25,6 +25,8 @@ use crate::{home, root};
 const FACTS: &str = "/run/criu.kdat";
 /// Ours, among CRIU's images.
 const MEMBERS: &str = "commands.json";
+/// Ours too. Without it, a restored container has a new one.
+pub const BOOT_ID_FILE: &str = "boot_id";
 
 /// Checks that the CRIU in `tree` works here, and prints its facts.
 pub fn run_probe(tree: &Path) -> Result<()> {
@@ -53,6 +55,7 @@ pub fn dump(agent: Pid, folder: &str) -> Result<Held> {
     let dump = || {
         fs::create_dir_all(folder)?;
         fs::write(format!("{folder}/{MEMBERS}"), serde_json::to_vec(&Members::read()?)?)?;
+        fs::copy(root::BOOT_ID, format!("{folder}/{BOOT_ID_FILE}"))?;
         let mut given: Vec<_> = root::given().into_iter().map(|(path, _)| path).collect();
         // CRIU would start three programs at each restore, to unpack nothing.
         given.extend(root::has_empty_shm(agent).then_some(root::SHM));
@@ -99,6 +102,9 @@ impl Held {
 pub fn restore(folder: &str, first_id: u32, furnish: impl Fn(Pid) -> Result<()>) -> Result<Pid> {
     let members: Members = serde_json::from_slice(&fs::read(format!("{folder}/{MEMBERS}"))?)?;
     members.create_groups(first_id)?;
+    if let Ok(boot_id) = fs::read(format!("{folder}/{BOOT_ID_FILE}")) {
+        fs::write(root::BOOT_ID, boot_id)?;
+    }
     move_ids(folder, first_id).context("giving the checkpoint this slot's ids")?;
     let given = root::given().into_iter().chain([(root::SHM, root::EMPTY_SHM.into())]);
     let external = given.map(|(path, source)| format!("mnt[{path}]:{source}"));

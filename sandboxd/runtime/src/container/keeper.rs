@@ -5,9 +5,9 @@ use std::fs::File;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use sandboxd_container::{DISK_FILE, Order, Reply};
+use sandboxd_container::{BOOT_ID_FILE, DISK_FILE, Order, Reply};
 use sandboxd_jail::{Jailed, Limits};
-use sandboxd_snapshot::{Bale, Shape, Template, Written};
+use sandboxd_snapshot::{Bale, Shape, Template, Written, files};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::task::spawn_blocking;
@@ -67,6 +67,7 @@ impl Monitor for Keeper {
             return Ok(saved.set_len(manifest.shape.disk_bytes())?);
         }
         self.checkpoint(keeper, manifest.shape, folder.into()).await?;
+        std::fs::remove_file(keeper.folder().join(files::STATE).join(BOOT_ID_FILE))?;
         call(keeper, Order::Flush).await?;
         // A copy, since its processes may get to run for a moment as they are killed.
         let live = File::open(keeper.folder().join(DISK_FILE))?;
