@@ -7,18 +7,22 @@ from devtools.lab import host_for
 
 from . import browser, churn, density, functions, interpreter, io, snapshot, start, tiers
 
+VMS = [runtime for runtime in RUNTIMES if runtime != "container"]
+FITTING = {density: VMS, snapshot: VMS, tiers: VMS, functions: ["container"]}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench")
     verbs = parser.add_subparsers(required=True)
     for module in (start, density, churn, snapshot, tiers, interpreter, browser, io, functions):
         verb = verbs.add_parser(module.__name__.removeprefix("bench."), help=module.__doc__)
-        verb.add_argument("--runtime", action="append", choices=RUNTIMES, help="default: each")
+        fitting = FITTING.get(module, RUNTIMES)
+        verb.add_argument("--runtime", action="append", choices=fitting, help="default: each")
         verb.add_argument("--lab", action="store_true", help="use the lab host, needed or not")
         module.add_options(verb)
-        verb.set_defaults(run=module.run)
+        verb.set_defaults(run=module.run, fitting=fitting)
     options = parser.parse_args()
-    for runtime in options.runtime or RUNTIMES:
+    for runtime in options.runtime or options.fitting:
         if reason := why_not(runtime):
             print(f"\n== {runtime} is skipped: {reason}")
             continue

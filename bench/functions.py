@@ -109,9 +109,6 @@ def compare(ways: dict[str, Way], name: str, rounds: int, burst: int) -> None:
 
 
 def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
-    if runtime != "container":
-        print(f"\n== {runtime} is skipped: this compares ways to start a container")
-        return
     heading("functions", host, runtime)
     with ExitStack() as stack:
         mapped = stack.enter_context(Daemon(host, runtime, CONFIG))

@@ -194,7 +194,8 @@ def build_disks(folder: Path, system: Path) -> None:
     shutil.copy(RECIPE / "init", disk)
     for program in filter(None, [str(BINARY), shutil.which("cloud-hypervisor")]):
         shutil.copy(program, disk / "bin")
-    cached = images("--interpreter", "--browser").entries
+    # The lab has no route out, so containers there have CRIU only if they have had it here.
+    cached = [*images("--interpreter", "--browser").entries, *IMAGE_CACHE.glob("criu-*[0-9]")]
     subprocess.run(["cp", "-al", *map(str, cached), str(disk / "cache")], check=True)
     subprocess.run(["ssh-keygen", "-q", "-ted25519", "-N", "", "-f", disk / "key"], check=True)
     make_ext4(disk, folder / "disk.raw", "60G")
