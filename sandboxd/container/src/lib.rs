@@ -26,4 +26,5 @@ mod wire;
 pub use criu::{BOOT_ID_FILE, Trust, run_probe, share_pages};
 pub use keeper::run_keeper;
 pub use layers::Layers;
+pub use loop_device::open_loop_control;
 pub use wire::{DISK_FILE, Order, Reply, Start};

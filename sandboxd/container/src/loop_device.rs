@@ -11,6 +11,10 @@ use linux_raw_sys::loop_device::{
 };
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
 
+pub fn open_loop_control() -> Result<File> {
+    File::open("/dev/loop-control").context("opening /dev/loop-control, which `modprobe loop` adds")
+}
+
 /// The kernel frees it when this and its last mount have gone.
 #[derive(Debug)]
 pub struct LoopDevice {
@@ -21,7 +25,7 @@ pub struct LoopDevice {
 impl LoopDevice {
     /// It is read-only if `file` is. The file system caches, so the device does not.
     pub fn of(file: &File) -> Result<Self> {
-        let control = File::open("/dev/loop-control").context("opening /dev/loop-control")?;
+        let control = open_loop_control()?;
         // SAFETY: the struct has only integers, for which zero is valid.
         let mut config: loop_config = unsafe { std::mem::zeroed() };
         config.fd = file.as_raw_fd().cast_unsigned();

@@ -10,9 +10,10 @@ use anyhow::Result;
 use guest_image::{BASE, Kernel};
 use pmem_base::tool;
 use rustix::fs::OFlags;
+use sandboxd_container::open_loop_control;
 use sandboxd_jail::{Hierarchy, landlock_version};
 use sandboxd_net::Namespace;
-use sandboxd_runtime::{Criu, Host, Program};
+use sandboxd_runtime::{Choice, Criu, Host, Program};
 
 use super::serve::CONTAINER_HINT;
 use super::single_thread;
@@ -88,6 +89,10 @@ pub fn run(options: &HostOptions) -> Result<ExitCode> {
     report.required("programs", programs());
     if is_root {
         report.required("network", network());
+        if config.runtime == Choice::Container || config.builds.in_containers {
+            report
+                .required("loop devices", open_loop_control().map(|_| "containers can have disks"));
+        }
         report.required("data folder", data_folder(&config.data_dir));
     }
     let selection = host.select(config.runtime);
