@@ -164,7 +164,8 @@ def test_its_cgroup_limits_cpu_and_memory(daemon, box):
     folders = daemon.cgroup_folders(daemon.slot_of(box.sandbox_id))
     box.create_snapshot()
     settings = f"cat {folders}/memory.{{max,limit_in_bytes}} {folders}/cpu.{{max,cfs_quota_us}}"
-    assert daemon.host.attempt(settings).stdout.split()[:2] == [str(520 * MIB), "200000"]
+    found = map(int, daemon.host.attempt(settings).stdout.split()[:2])
+    assert list(found) == [520 * MIB, box.get_info().cpu_count * 100_000]
 
 
 def test_a_reused_slot_holds_nothing_of_its_last_tenant(new_daemon):
