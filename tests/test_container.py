@@ -2,10 +2,15 @@
 
 import errno
 import re
+import socket
+import termios
 
+import httpx
 import pytest
 from e2b import CommandExitException, Sandbox, SandboxException, Template
+from support.builds import cli, context
 from support.guest import background, python, run, succeeds, wait_until
+from support.images import Image, busybox, symlink, tar
 from support.promises import assert_slots_match
 
 from devtools.host import wait_for
@@ -97,14 +102,47 @@ os.chroot("."); print(open("/etc/hostname").read())
 
 
 def test_dangerous_system_calls_are_refused(box):
-    program = """
+    calls = {
+        "bpf": ([321], errno.EPERM),
+        "perf_event_open": ([298], errno.EPERM),
+        "userfaultfd": ([323], errno.EPERM),
+        "open_by_handle_at": ([304], errno.EPERM),
+        "a line discipline": ([16, 0, termios.TIOCSETD], errno.EPERM),
+        "io_setup": ([206], errno.ENOSYS),
+        "io_uring_setup": ([425], errno.ENOSYS),
+        "keyctl": ([250], errno.ENOSYS),
+        "x32": ([0x40000027], errno.ENOSYS),
+        "packet sockets": ([41, 17, 3], errno.EAFNOSUPPORT),
+        "crypto sockets": ([41, 38, 5], errno.EAFNOSUPPORT),
+        "SCTP": ([41, 2, 1, 132], errno.EPROTONOSUPPORT),
+        "SCTP by its type": ([41, 10, 5], errno.ESOCKTNOSUPPORT),
+        "netfilter": ([41, 16, 3, 12], errno.EPROTONOSUPPORT),
+        "TCP, with flags": ([41, 2, 1 | socket.SOCK_CLOEXEC | socket.SOCK_NONBLOCK, 6], 0),
+        "routes": ([41, 16, 3], 0),
+    }
+    program = f"""
 import ctypes
 libc = ctypes.CDLL(None, use_errno=True)
-for call in ([321], [298], [323], [304], [425], [250], [41, 17, 3], [41, 38, 5], [0x40000027]):
-    print(libc.syscall(*call, 0, 0, 0) < 0 and ctypes.get_errno())
+for call, _ in {list(calls.values())}:
+    print(ctypes.get_errno() if libc.syscall(*call, 0, 0, 0) < 0 else 0)
 """
-    refused = [errno.EPERM] * 4 + [errno.ENOSYS] * 2 + [errno.EAFNOSUPPORT] * 2 + [errno.ENOSYS]
-    assert list(map(int, python(box, program, user="root").split())) == refused
+    found = dict(zip(calls, map(int, python(box, program, user="root").split()), strict=True))
+    assert found == {name: answer for name, (_, answer) in calls.items()}
+
+
+@pytest.mark.parametrize("name", ["dev", "proc", "sys"])
+def test_an_image_cannot_steer_a_mount_with_a_link(daemon, name):
+    archive = Image([busybox(), tar(symlink(name, "/tmp"))]).oci_archive()
+    files = {"Dockerfile": "FROM oci-archive:image.tar", "image.tar": archive}
+    done = cli(daemon, f"build linked {context(daemon, files)} --cpus 1 --memory 512")
+    assert f"the image's /{name} must be a folder" in done.stderr
+
+
+def test_files_in_memory_cannot_take_all_of_it(box):
+    for fill in ("cat /dev/zero > /dev/shm/fill", "cd /dev/shm; seq 70000 | xargs touch"):
+        with pytest.raises(CommandExitException, match="No space left"):
+            run(box, fill)
+    assert run(box, "stat -c %s /dev/shm/fill") == str(256 * MIB)
 
 
 def test_its_boot_id_lasts_as_long_as_its_processes(daemon, sandbox):
@@ -160,12 +198,56 @@ def test_a_full_disk_stays_inside(new_daemon):
     assert succeeds(sandbox.connect(), "rm /fill && echo > /file", user="root")
 
 
-def test_its_cgroup_limits_cpu_and_memory(daemon, box):
-    folders = daemon.cgroup_folders(daemon.slot_of(box.sandbox_id))
-    box.create_snapshot()
+def limits(daemon, sandbox):
+    folders = daemon.cgroup_folders(daemon.slot_of(sandbox.sandbox_id))
     settings = f"cat {folders}/memory.{{max,limit_in_bytes}} {folders}/cpu.{{max,cfs_quota_us}}"
-    found = map(int, daemon.host.attempt(settings).stdout.split()[:2])
-    assert list(found) == [520 * MIB, box.get_info().cpu_count * 100_000]
+    return list(map(int, daemon.host.attempt(settings).stdout.split()[:2]))
+
+
+def test_its_cgroup_limits_cpu_and_memory(daemon, box):
+    box.create_snapshot()
+    assert limits(daemon, box) == [520 * MIB, box.get_info().cpu_count * 100_000]
+
+
+def test_a_crash_during_a_checkpoint_does_not_leave_it_more_memory(new_daemon):
+    daemon = new_daemon(start=False)
+    daemon.wrapper = "prlimit --core=0 env SANDBOXD_CRASH_AT=devices"
+    daemon.start().use()
+    sandbox = Sandbox.create(timeout=1800)
+    with pytest.raises(httpx.TransportError):
+        daemon.api.post(f"/sandboxes/{sandbox.sandbox_id}/pause", json={})
+    daemon.stop("KILL")
+    daemon.wrapper = ""
+    daemon.start()
+    assert succeeds(sandbox, "true")
+    assert limits(daemon, sandbox)[0] == 520 * MIB
+
+
+def test_one_whose_memory_is_nearly_full_resumes(sandbox):
+    hold = "import os; it = [os.urandom(1 << 20) for _ in range(485)]; print(1); input(); print(2)"
+    holder = background(sandbox, f'python -uc "{hold}" > out', stdin=True)
+    wait_until(sandbox, "test -s out")
+    sandbox.pause()
+    sandbox.connect().commands.send_stdin(holder.pid, "\n")
+    wait_until(sandbox, "grep 2 out")
+
+
+def test_forked_memory_cannot_fill_the_hosts_disk_or_outlast_a_timeout(daemon):
+    sandbox = Sandbox.create(timeout=1800, lifecycle={"on_timeout": "pause"})
+    program = """
+import os, time
+held = os.urandom(100 << 20)
+if all(os.fork() for _ in range(20)): open("forked", "w")
+time.sleep(3000)
+"""
+    sandbox.files.write("hold.py", program)
+    background(sandbox, "python hold.py")
+    wait_until(sandbox, "test -e forked")
+    with pytest.raises(SandboxException, match=r"hold 2\d{3} MiB.* at most 512 can be saved"):
+        sandbox.pause()
+    sandbox.set_timeout(0)
+    wait_for("the pause", lambda: sandbox.get_info().state == "paused")
+    assert succeeds(sandbox.connect(), "test -e forked && ! pgrep -x python")
 
 
 def test_a_reused_slot_holds_nothing_of_its_last_tenant(new_daemon):

@@ -50,7 +50,9 @@ impl DataDir {
             std::thread::sleep(Duration::from_millis(20));
         }
         // What is inside is closed to others, whatever the folder's own mode.
-        for name in [folder.templates(), folder.slots(), folder.snapshots(), folder.builds()] {
+        let parts =
+            [Self::templates, Self::slots, Self::build_slots, Self::snapshots, Self::builds];
+        for name in parts.map(|part| part(&folder)) {
             fs::create_dir_all(&name)?;
             fs::set_permissions(&name, Permissions::from_mode(0o700))?;
         }

@@ -1,6 +1,6 @@
 //! A container's disk: ext4 in a sparse file, whose size is its limit. The container reaches its
 //! files and never its blocks, which is why the host may mount it.
-#![expect(unsafe_code, reason = "FIFREEZE has no safe wrapper")]
+#![expect(unsafe_code, reason = "ext4's ioctl has no safe wrapper")]
 
 use std::fs::{self, File};
 use std::io;
@@ -14,9 +14,8 @@ use crate::loop_device::LoopDevice;
 use crate::{DISK_FILE, home};
 
 pub const MOUNTED: &str = "/disk";
-// From linux/fs.h.
-const FIFREEZE: libc::Ioctl = 0xC004_5877;
-const FITHAW: libc::Ioctl = 0xC004_5878;
+// From linux/ext4.h.
+const EXT4_IOC_CHECKPOINT: libc::Ioctl = 0x4004_662B;
 
 /// Mounted, and attached nowhere yet.
 pub struct Disk {
@@ -61,14 +60,14 @@ impl Disk {
     }
 }
 
-/// Unlike a sync, a freeze also empties the journal, so nothing is written while the file is read.
+/// Also empties the journal, so that nothing is written while the file is read. A freeze would too,
+/// but it would outlive a keeper that is killed, and pin the disk for good.
 pub fn flush() -> Result<()> {
-    let folder = File::open(MOUNTED)?;
-    for request in [FIFREEZE, FITHAW] {
-        // SAFETY: neither request reads its argument.
-        if unsafe { libc::ioctl(folder.as_raw_fd(), request, 0) } < 0 {
-            return Err(io::Error::last_os_error()).context("flushing the disk");
-        }
+    let (folder, flags) = (File::open(MOUNTED)?, 0_u32);
+    rustix::fs::syncfs(&folder).context("flushing the disk")?;
+    // SAFETY: the kernel reads 32 bits of flags.
+    if unsafe { libc::ioctl(folder.as_raw_fd(), EXT4_IOC_CHECKPOINT, &raw const flags) } < 0 {
+        return Err(io::Error::last_os_error()).context("emptying the disk's journal");
     }
     Ok(())
 }

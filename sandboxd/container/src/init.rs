@@ -78,7 +78,7 @@ impl Waiting {
             return Err(io::Error::last_os_error()).context("creating namespaces");
         }
         let Some(pid) = Pid::from_raw(pid.try_into()?) else {
-            drop(ours);
+            drop((ours, cgroup));
             let Err(error) = become_agent(&theirs, writer.into());
             eprintln!("{error:#}");
             std::process::exit(1);
@@ -119,7 +119,7 @@ fn become_agent(keeper: &OwnedFd, errors: OwnedFd) -> Result<Infallible> {
     thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
     rustix::process::setsid()?;
     fs::write(NESTED_USERS, "0").context("forbidding nested user namespaces")?;
-    enter_root().context("building the root")?;
+    enter_root(size).context("building the root")?;
 
     let null = File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&null)?;
@@ -146,7 +146,7 @@ fn become_agent(keeper: &OwnedFd, errors: OwnedFd) -> Result<Infallible> {
 }
 
 /// An image's links may lead anywhere, so no path in it is followed until it is the root.
-fn enter_root() -> Result<()> {
+fn enter_root(size: Size) -> Result<()> {
     // SAFETY: only unsharing the descriptor table can break Rust's assumptions.
     unsafe { thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
     // The kernel allows this only while another /proc is in sight.
@@ -171,7 +171,8 @@ fn enter_root() -> Result<()> {
     }
     let terminals = c"gid=5,mode=620,ptmxmode=666,max=256";
     mount::mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, terminals)?;
-    mount::mount("tmpfs", root::SHM, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, None)?;
+    let limits = root::shm_limits(size.memory_bytes)?;
+    mount::mount("tmpfs", root::SHM, "tmpfs", root::SHM_FLAGS, limits.as_c_str())?;
     let masks = MASKED.map(|name| ("/dev/null", name));
     for (source, name) in masks.into_iter().chain(MASKED_FOLDERS.map(|name| ("/sys/empty", name))) {
         match mount::mount_bind(source, format!("/proc/{name}")) {

@@ -74,6 +74,7 @@ pub fn run_keeper() -> Result<Infallible> {
     blank.take_if(|_| !start.has_disk).map_or_else(Disk::given, Ok)?.attach()?;
     root::mount_overlay(start.layers, &users, first_id)?;
     drop(users);
+    root::check_mount_points()?;
 
     let agent = match &start.checkpoint {
         None => {
@@ -82,6 +83,8 @@ pub fn run_keeper() -> Result<Infallible> {
         }
         Some(folder) => {
             waiting.dismiss()?;
+            let limits = root::shm_limits(start.memory_bytes)?;
+            rustix::mount::mount_remount(root::EMPTY_SHM, root::SHM_FLAGS, limits)?;
             criu::restore(folder, first_id, |pid| connect(pid).and(forbid_nested_users(pid)))?
         }
     };
@@ -133,6 +136,10 @@ impl Container {
         reply.map(|_| order).map_err(anyhow::Error::msg)
     }
 
+    fn release(&mut self) -> Result<()> {
+        self.held.take().map_or(Ok(()), Held::release)
+    }
+
     fn obey(&mut self, order: &Order) -> Result<()> {
         match order {
             Order::IsRunning => {}
@@ -142,17 +149,26 @@ impl Container {
                 group::freeze()?;
             }
             Order::Resume => {
-                let released = self.held.take().map(Held::release).transpose();
+                let released = self.release();
                 group::thaw()?;
                 self.is_running = true;
                 released?;
             }
+            Order::Release => self.release()?,
             // Root walks the container's files for an export, so none may change meanwhile.
             _ if self.is_running => bail!("the container is not paused"),
             Order::Flush => disk::flush()?,
             Order::Export => {}
-            Order::Checkpoint(folder) => {
-                self.held.take().map(Held::release).transpose()?;
+            Order::Checkpoint { folder, most_bytes } => {
+                self.release()?;
+                // CRIU writes a page once for each process that has it, however few it takes in RAM.
+                let bytes = group::anonymous_bytes()?;
+                ensure!(
+                    bytes <= *most_bytes,
+                    "its processes hold {} MiB if each is counted alone, and at most {} can be saved",
+                    bytes >> 20,
+                    most_bytes >> 20
+                );
                 self.held = Some(criu::dump(self.agent, folder)?);
             }
         }

@@ -10,7 +10,7 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use guest_protocol::container::{AGENT, MEMORY_EVENTS, MEMORY_STAT, OWN_FOLDER};
 use rustix::fs::{CWD, Dir, FileType, Mode, OFlags, ResolveFlags, makedev, mknodat, openat2};
 use rustix::mount::{self, MountFlags};
@@ -25,6 +25,7 @@ use crate::{disk, group, home};
 pub const ROOT: &str = "/overlay";
 pub const PAGES: &str = "/dev/.sandboxd/pages";
 pub const SHM: &str = "/dev/shm";
+pub const SHM_FLAGS: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 pub const EMPTY_SHM: &str = "/given/shm";
 /// Programs take a new one to mean that their processes are gone.
 pub const BOOT_ID: &str = "/given/boot_id";
@@ -90,14 +91,29 @@ pub fn prepare(first_id: u32) -> Result<()> {
     fs::write(BOOT_ID, fs::read("/proc/sys/kernel/random/uuid")?)?;
     fs::create_dir(EMPTY_SHM)?;
     let options = CString::new(format!("mode=1777,uid={first_id},gid={first_id}"))?;
-    let flags = MountFlags::NOSUID | MountFlags::NODEV;
-    mount::mount("tmpfs", EMPTY_SHM, "tmpfs", flags, options.as_c_str())?;
+    mount::mount("tmpfs", EMPTY_SHM, "tmpfs", SHM_FLAGS, options.as_c_str())?;
     home::attach(home::clone_mount(CPUS)?, "/given/cpus")?;
     restrict_mount(DEV, MountFlags::RDONLY | MountFlags::NOEXEC)?;
     for path in [SYS, "/given/cpus", home::MEMORY_CGROUP] {
         restrict_mount(path, MountFlags::RDONLY | INERT)?;
     }
     Ok(fs::create_dir(ROOT)?)
+}
+
+/// As in a VM, files in memory may take half of it: nothing can reclaim them.
+pub fn shm_limits(memory_bytes: u64) -> Result<CString> {
+    Ok(CString::new(format!("size={},nr_inodes={}", memory_bytes / 2, memory_bytes / 8192))?)
+}
+
+/// Mounts are made by path, so a link could steer them, and put an image's files in place of ours.
+pub fn check_mount_points() -> Result<()> {
+    for name in ["dev", "proc", "sys"] {
+        match fs::symlink_metadata(format!("{ROOT}/{name}")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            found => ensure!(found?.is_dir(), "the image's /{name} must be a folder, or absent"),
+        }
+    }
+    Ok(())
 }
 
 /// Of a paused container, whose links are followed only within it.

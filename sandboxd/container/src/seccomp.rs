@@ -27,18 +27,28 @@ const FORBIDDEN: &[c_long] = &[
 /// Programs do without these if the kernel seems to lack them.
 #[rustfmt::skip]
 const ABSENT: &[c_long] = &[
-    SYS_add_key, SYS_io_uring_enter, SYS_io_uring_register, SYS_io_uring_setup, SYS_keyctl,
-    SYS_request_key,
+    SYS_add_key, SYS_io_setup, SYS_io_uring_enter, SYS_io_uring_register, SYS_io_uring_setup,
+    SYS_keyctl, SYS_request_key,
 ];
 
-/// Any other would load a module of the host's on demand.
-const SOCKET_FAMILIES: [c_int; 4] = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK];
+/// Each family, with its types and protocols. Any other would load a module of the host's on demand.
+const SOCKETS: [(c_int, &[c_int], &[c_int]); 4] = [
+    (AF_UNIX, &[SOCK_STREAM, SOCK_DGRAM, SOCK_SEQPACKET], &[0, PF_UNIX]),
+    (AF_INET, IP_TYPES, &[0, IPPROTO_TCP, IPPROTO_UDP, IPPROTO_ICMP]),
+    (AF_INET6, IP_TYPES, &[0, IPPROTO_TCP, IPPROTO_UDP, IPPROTO_ICMPV6]),
+    (
+        AF_NETLINK,
+        &[SOCK_DGRAM, SOCK_RAW],
+        &[NETLINK_ROUTE, NETLINK_SOCK_DIAG, NETLINK_KOBJECT_UEVENT],
+    ),
+];
+const IP_TYPES: &[c_int] = &[SOCK_STREAM, SOCK_DGRAM, SOCK_RAW];
 
 // From linux/audit.h, and the offsets in `struct seccomp_data`.
 const X86_64: u32 = 0xC000_003E;
 const NUMBER: u32 = 0;
 const ARCHITECTURE: u32 = 4;
-const FIRST_ARGUMENT: u32 = 16;
+const ARGUMENTS: [u32; 3] = [16, 24, 32];
 
 pub fn compile() -> BpfProgram {
     let step = |code: u32, k, jt, jf| sock_filter {
@@ -55,16 +65,40 @@ pub fn compile() -> BpfProgram {
     let unless = |test, value| step(BPF_JMP | test, value, 1, 0);
     let number = |call: c_long| u32::try_from(call).expect("a call's number is small");
 
+    let skip = |steps: usize| u8::try_from(steps).expect("a jump is short");
+    let allow = || answer(SECCOMP_RET_ALLOW);
+    // These steps, which end in an answer, are taken only for that value.
+    let case = |value, steps: BpfProgram| {
+        [vec![step(BPF_JMP | BPF_JEQ, value, 0, skip(steps.len()))], steps].concat()
+    };
+    let require_one_of = |values: &[c_int], errno| {
+        let test = |(index, value): (usize, &c_int)| {
+            step(BPF_JMP | BPF_JEQ, value.cast_unsigned(), skip(values.len() - index), 0)
+        };
+        values.iter().enumerate().map(test).chain([fail(errno)]).collect::<BpfProgram>()
+    };
+
     let mut program = vec![load(ARCHITECTURE), unless(BPF_JEQ, X86_64), fail(ENOSYS)];
     program.extend([load(NUMBER), when(BPF_JGT, number(NEWEST)), fail(ENOSYS)]);
+    // A terminal's line disciplines are modules too.
+    let set_discipline = u32::try_from(TIOCSETD).expect("a request has 32 bits");
+    let ioctl = vec![load(ARGUMENTS[1]), when(BPF_JEQ, set_discipline), fail(EPERM), allow()];
+    program.extend(case(number(SYS_ioctl), ioctl));
     for (calls, errno) in [(FORBIDDEN, EPERM), (ABSENT, ENOSYS)] {
         program.extend(calls.iter().flat_map(|&call| [when(BPF_JEQ, number(call)), fail(errno)]));
     }
     program.push(step(BPF_JMP | BPF_JEQ, number(SYS_socketpair), 2, 0));
-    program.extend([unless(BPF_JEQ, number(SYS_socket)), answer(SECCOMP_RET_ALLOW)]);
-    program.push(load(FIRST_ARGUMENT));
-    for family in SOCKET_FAMILIES {
-        program.extend([when(BPF_JEQ, family.cast_unsigned()), answer(SECCOMP_RET_ALLOW)]);
+    program.extend([unless(BPF_JEQ, number(SYS_socket)), allow(), load(ARGUMENTS[0])]);
+    let no_flags = !(SOCK_CLOEXEC | SOCK_NONBLOCK).cast_unsigned();
+    for (family, types, protocols) in SOCKETS {
+        let steps = [
+            vec![load(ARGUMENTS[1]), step(BPF_ALU | BPF_AND | BPF_K, no_flags, 0, 0)],
+            require_one_of(types, ESOCKTNOSUPPORT),
+            vec![load(ARGUMENTS[2])],
+            require_one_of(protocols, EPROTONOSUPPORT),
+            vec![allow()],
+        ];
+        program.extend(case(family.cast_unsigned(), steps.concat()));
     }
     program.push(fail(EAFNOSUPPORT));
     program

@@ -25,8 +25,13 @@ pub enum Order {
     Resume,
     /// Brings a paused container's [`DISK_FILE`] up to date.
     Flush,
-    /// Writes a paused container's processes to a new folder.
-    Checkpoint(String),
+    /// Writes a paused container's processes to a new folder, unless they hold more than that.
+    Checkpoint {
+        folder: String,
+        most_bytes: u64,
+    },
+    /// Ends CRIU and removes that folder. The container stays paused.
+    Release,
     /// After the reply comes a tar of what the disk has over the layers.
     Export,
 }

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use sandboxd_runtime::Unsavable;
 use sandboxd_snapshot::Refused;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -39,6 +40,9 @@ impl From<anyhow::Error> for Error {
                 "{error:#}. It was left as it is; a connect or a rollback with memory: false \
                  boots from its disk"
             ));
+        }
+        if error.is::<Unsavable>() {
+            return Self::Unsupported(format!("{error:#}; only the disk can be saved"));
         }
         let is_full = |cause: &io::Error| cause.kind() == io::ErrorKind::StorageFull;
         if error.chain().filter_map(|cause| cause.downcast_ref()).any(is_full) {

@@ -18,7 +18,7 @@ use sandboxd_jail::{Containers, Jailed, ReadySlot};
 use sandboxd_snapshot::{Hypervisor, Manifest, Template};
 
 pub use bundle::Bundle;
-pub use container::{ContainerSettings, Criu, PROBE_COMMAND};
+pub use container::{ContainerSettings, Criu, PROBE_COMMAND, Unsavable};
 pub use host::{Choice, Host, Program, Selection};
 pub use origin::{DISK_PATHS, Origin, State};
 pub use spec::BootFiles;

@@ -1,10 +1,9 @@
 //! Gives a keeper its orders.
 
-use std::fs::File;
+use std::fs::{self, File};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use parking_lot::Mutex;
 use sandboxd_container::{BOOT_ID_FILE, DISK_FILE, Order, Reply};
 use sandboxd_jail::{Jailed, Limits};
 use sandboxd_snapshot::{Bale, Shape, Template, Written, files};
@@ -17,13 +16,20 @@ use crate::spec::in_slot;
 use crate::vm::{Monitor, SavedState};
 
 const CHECKPOINT: &str = "checkpoint";
+/// Has the container's shape while CRIU has more room than that. The next daemon can read it too.
+const USUAL_SHAPE: &str = "usual-shape.json";
+/// A template's checkpoint may be this many times its memory, as a server's forked workers make it.
+const TEMPLATE_ROOM: u64 = 4;
+
+/// Why a container's processes can't be saved as they are. Its disk can.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:#}")]
+pub struct Unsavable(anyhow::Error);
 
 #[derive(Debug, Default)]
 pub struct Keeper {
     /// The one that it is making, if any.
     template: Option<Template>,
-    /// While CRIU has more room than the container, what the limits go back to.
-    usual: Mutex<Option<Limits>>,
 }
 
 async fn call(keeper: &Jailed, order: Order) -> Result<(bool, BufReader<UnixStream>)> {
@@ -34,17 +40,31 @@ async fn call(keeper: &Jailed, order: Order) -> Result<(bool, BufReader<UnixStre
     Ok((reply.map_err(anyhow::Error::msg)?, stream))
 }
 
+/// Where memory is nearly full, the kernel would otherwise kill a command to make room for CRIU.
+async fn checkpoint(keeper: &Jailed, shape: Shape, folder: String, most_bytes: u64) -> Result<()> {
+    fs::write(keeper.folder().join(USUAL_SHAPE), serde_json::to_vec(&shape)?)?;
+    let usual = limits(shape);
+    let (memory_bytes, threads) = (usual.memory_bytes * 2, usual.threads * 2);
+    keeper.limit(Limits { memory_bytes, threads, ..usual })?;
+    call(keeper, Order::Checkpoint { folder, most_bytes }).await.map_err(Unsavable)?;
+    Ok(())
+}
+
+/// Before the container runs again: cgroup v1 can't lower a limit below what is in use.
+async fn take_back_room(keeper: &Jailed) -> Result<()> {
+    let note = keeper.folder().join(USUAL_SHAPE);
+    if !fs::exists(&note)? {
+        return Ok(());
+    }
+    let released = call(keeper, Order::Release).await;
+    keeper.limit(limits(serde_json::from_slice(&fs::read(&note)?)?))?;
+    fs::remove_file(note)?;
+    released.map(drop)
+}
+
 impl Keeper {
     pub fn making(template: &Template) -> Self {
-        Self { template: Some(template.clone()), ..Self::default() }
-    }
-
-    /// Where memory is nearly full, the kernel would otherwise kill a command to make room.
-    async fn checkpoint(&self, keeper: &Jailed, shape: Shape, folder: String) -> Result<()> {
-        let usual = *self.usual.lock().insert(limits(shape));
-        let (memory_bytes, threads) = (usual.memory_bytes * 2, usual.threads * 2);
-        keeper.limit(Limits { memory_bytes, threads, ..usual })?;
-        call(keeper, Order::Checkpoint(folder)).await.map(drop)
+        Self { template: Some(template.clone()) }
     }
 }
 
@@ -55,9 +75,8 @@ impl Monitor for Keeper {
     }
 
     async fn resume(&self, keeper: &Jailed) -> Result<()> {
-        let resumed = call(keeper, Order::Resume).await;
-        self.usual.lock().take().map(|usual| keeper.limit(usual)).transpose()?;
-        resumed.map(drop)
+        let limited = take_back_room(keeper).await;
+        call(keeper, Order::Resume).await.and(limited)
     }
 
     async fn save(&self, keeper: &Jailed, folder: &str) -> Result<()> {
@@ -66,8 +85,9 @@ impl Monitor for Keeper {
         if !is_warm(manifest) {
             return Ok(saved.set_len(manifest.shape.disk_bytes())?);
         }
-        self.checkpoint(keeper, manifest.shape, folder.into()).await?;
-        std::fs::remove_file(keeper.folder().join(files::STATE).join(BOOT_ID_FILE))?;
+        let most_bytes = TEMPLATE_ROOM * manifest.shape.memory_bytes();
+        checkpoint(keeper, manifest.shape, folder.into(), most_bytes).await?;
+        fs::remove_file(keeper.folder().join(files::STATE).join(BOOT_ID_FILE))?;
         call(keeper, Order::Flush).await?;
         // A copy, since its processes may get to run for a moment as they are killed.
         let live = File::open(keeper.folder().join(DISK_FILE))?;
@@ -75,8 +95,8 @@ impl Monitor for Keeper {
     }
 
     async fn save_memory(&self, keeper: &Jailed, shape: Shape) -> Result<SavedState> {
-        self.checkpoint(keeper, shape, in_slot(CHECKPOINT)).await?;
-        let bale = Bale::of(&keeper.folder().join(CHECKPOINT), shape)?;
+        checkpoint(keeper, shape, in_slot(CHECKPOINT), shape.memory_bytes()).await?;
+        let bale = Bale::of(&keeper.folder().join(CHECKPOINT), shape).map_err(Unsavable)?;
         let index = bale.index()?;
         Ok((Box::new(bale), index))
     }

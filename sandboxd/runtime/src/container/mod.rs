@@ -7,6 +7,7 @@ mod criu;
 mod keeper;
 
 use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -21,6 +22,7 @@ use tokio::task::spawn_blocking;
 
 pub use self::criu::{Criu, PROBE_COMMAND};
 use self::keeper::Keeper;
+pub use self::keeper::Unsavable;
 use crate::origin::restore_folder;
 use crate::spec::in_template;
 use crate::{BootFiles, Origin, Runtime, State, Vm};
@@ -145,7 +147,8 @@ impl Container {
         if !has_files && mib == self.disk_mib {
             return Ok(false);
         }
-        let raw = File::create_new(slot.folder().join(DISK_FILE))?;
+        let path = slot.folder().join(DISK_FILE);
+        let raw = File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?;
         let write = move || match has_files {
             true => template.write_disk(snapshot.as_deref(), &raw),
             false => Ok(pmem_base::sparse::copy(&File::open(blank_disk(&cache, mib)?)?, &raw)?),
