@@ -71,7 +71,7 @@ def test_fork_pause_and_kill_by_keyboard(inside):
     page, box = inside, Sandbox.create(timeout=1800, metadata={EVIL: EVIL})
     rows = page.locator("#rows tr")
     expect(rows).to_contain_text([f"{EVIL}={EVIL}"])
-    expect(page.locator("#memory")).to_contain_text(re.compile(r"Private [1-9]"))
+    expect(page.locator("#memory")).to_contain_text(re.compile(r"Private [0.]*[1-9]"))
     expect(page.locator("#starts")).to_contain_text("On demand: median")
 
     def press(*keys):

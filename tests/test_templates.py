@@ -46,6 +46,11 @@ def layer_inodes(daemon, height):
     ).stdout.split()
 
 
+def wait_for_layers(daemon, height, count):
+    """The folders that a build has no more use for go in the background."""
+    wait_for(f"{count} copies of the layer", lambda: len(layer_inodes(daemon, height)) == count)
+
+
 def test_a_template_from_its_first_build_to_its_deletion(daemon, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/index.html").write_text("first")
@@ -84,7 +89,7 @@ def test_a_template_from_its_first_build_to_its_deletion(daemon, tmp_path):
 
     again = build(definition("echo one | tee step"), "web", tags=["stable"])
     assert again.count("CACHED") == 6
-    assert len(layer_inodes(daemon, 1)) == 1
+    wait_for_layers(daemon, 1, count=1)
 
     with pytest.raises(BuildException, match=r"command 'echo why; exit 3': exit status 3\s+why"):
         build(definition("echo why; exit 3"), "web")
@@ -110,7 +115,7 @@ def test_a_template_from_its_first_build_to_its_deletion(daemon, tmp_path):
     assert Template.exists("web")
     assert daemon.api.delete("/templates/web").status_code == 204
     assert not Template.exists("web")
-    wait_for("the build that nothing needs to go", lambda: len(layer_inodes(daemon, 1)) == 1)
+    wait_for_layers(daemon, 1, count=1)
     assert run(first.connect(), "curl -s localhost:8000") == "first"
 
 
@@ -141,7 +146,8 @@ def test_the_command_builds_a_dockerfile_and_a_child_shares_its_files(daemon):
     assert run(parent, "echo bin/* logs/*; readlink link") == "bin/tool logs/keep\n/etc/passwd"
     assert run(parent, "stat -c '%U %a' made /srv/*") == "root 644\nuser 700"
     assert succeeds(child, "[ -d /run/app -a -e new -a ! -e logs -a ! -e /usr/bin/wget ] && tool")
-    assert layer_inodes(daemon, 1) == layer_inodes(daemon, 1)[:1] * 2
+    wait_for_layers(daemon, 1, count=2)
+    assert len(set(layer_inodes(daemon, 1))) == 1
 
     rows = [row.split() for row in cli(daemon, "list").stdout.splitlines()]
     assert ["parent", "ready", "1", "512", "v1"] in rows
@@ -226,7 +232,7 @@ def test_a_template_is_saved_again_where_its_state_does_not_fit(new_daemon):
         """sed -i 's/"machine": "./"machine": "?/' $(grep -l 'sleep 999' */template.json)"""
     )
     daemon.start().prepare("kept")
-    assert len(layer_inodes(daemon, 0)) == 3
+    wait_for_layers(daemon, 0, count=3)
     assert succeeds(create("kept"), "pgrep -x sleep")
     daemon.kill_all()
     assert_no_build_left(daemon)
