@@ -93,7 +93,9 @@ def test_a_shell_on_a_terminal(box):
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as cli:
         answer(b"", b"$ ")
         answer(b"stty size\r", b"33 99")
-        answer(b"(echo $((1 + 1))nd; while stty size; do sleep 0.1; done)\r", b"2nd")
+        # Bash forgets a Ctrl-C that comes as its child ends, so the last one here never does.
+        loop = b"until stty size | grep -q '20 70'; do sleep 0.1; done"
+        answer(b"echo $((1 + 1))nd; " + loop + b"; stty size | cat - /dev/tty\r", b"2nd")
         resize(20, 70)
         answer(b"", b"20 70")
         answer(b"\x03", b"$ ")
