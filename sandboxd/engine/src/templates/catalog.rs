@@ -26,6 +26,8 @@ type Loaded = Result<Arc<Served>, Error>;
 pub struct Catalog {
     served: RwLock<HashMap<String, Arc<Served>>>,
     loading: Mutex<HashMap<String, Shared<BoxFuture<'static, Loaded>>>>,
+    /// The library has one list of the condemned, so two collections may not overlap.
+    collecting: tokio::sync::Mutex<()>,
     /// A template was used, so it may deserve a faster tier.
     pub used: Notify,
 }
@@ -207,6 +209,7 @@ impl Engine {
 
     /// Stops serving what has lost its last tag, and removes the folders that nothing needs.
     pub(crate) async fn collect_templates(self: &Arc<Self>) -> Result<()> {
+        let _alone = self.catalog.collecting.lock().await;
         let (served, mut condemned) = (self.catalog.all(), self.library.condemn()?);
         if condemned.is_empty() && served.len() <= 1 {
             return Ok(());
