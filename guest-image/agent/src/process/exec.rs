@@ -10,6 +10,8 @@ use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
 
+use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
+
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 pub struct Program {
@@ -65,13 +67,17 @@ impl Program {
             // SAFETY: it takes only a number.
             unsafe { libc::_exit(127) };
         }
-        let pid = pid.try_into().map_err(|_| io::Error::last_os_error())?;
+        let pid: u32 = pid.try_into().map_err(|_| io::Error::last_os_error())?;
         drop(report);
         let mut errno = [0; 4];
-        match failure.read_exact(&mut errno) {
-            Ok(()) => Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno))),
-            Err(_) => Ok(pid),
+        if failure.read_exact(&mut errno).is_err() {
+            return Ok(pid);
         }
+        // Its cgroup can be removed only once it has exited.
+        if let Some(child) = Pid::from_raw(pid.cast_signed()) {
+            let _ = waitid(WaitId::Pid(child), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
+        }
+        Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno)))
     }
 
     fn exec(&self, arguments: &[*const c_char], env: &[*const c_char]) -> io::Result<Infallible> {
