@@ -99,22 +99,34 @@ pub fn anonymous_bytes() -> Result<u64> {
     let mut kib = 0;
     // The keeper's /proc has the container's processes and itself.
     for entry in fs::read_dir("/proc")? {
-        let name = entry?.file_name();
-        let Some(pid) = name.to_str().filter(|pid| pid_inside(pid).is_some()) else { continue };
-        let field = |name| status_field(pid, name, 0).unwrap_or(0);
-        kib += field("RssAnon:") + field("VmSwap:");
+        let status = entry?.file_name().to_str().and_then(Status::of);
+        if let Some(status) = status.filter(|it| it.pid_inside().is_some()) {
+            let field = |name| status.field(name, 0).unwrap_or(0);
+            kib += field("RssAnon:") + field("VmSwap:");
+        }
     }
     Ok(kib << 10)
 }
 
-/// None for the keeper and for CRIU.
 fn pid_inside(pid: &str) -> Option<u32> {
-    status_field(pid, "NSpid:", 1)?.try_into().ok()
+    Status::of(pid)?.pid_inside()
 }
 
-fn status_field(pid: &str, name: &str, column: usize) -> Option<u64> {
-    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let numbers = status.lines().find_map(|line| line.strip_prefix(name))?;
-    numbers.split_whitespace().nth(column)?.parse().ok()
+struct Status(String);
+
+impl Status {
+    fn of(pid: &str) -> Option<Self> {
+        let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+        Some(Self(String::from_utf8_lossy(&status).into()))
+    }
+
+    /// None for the keeper and for CRIU.
+    fn pid_inside(&self) -> Option<u32> {
+        self.field("NSpid:", 1)?.try_into().ok()
+    }
+
+    fn field(&self, name: &str, column: usize) -> Option<u64> {
+        let numbers = self.0.lines().find_map(|line| line.strip_prefix(name))?;
+        numbers.split_whitespace().nth(column)?.parse().ok()
+    }
 }
