@@ -71,6 +71,13 @@ def test_failures_have_the_words_that_clients_look_for(daemon, sandbox):
     assert "was not found: it was killed" in gone["message"]
 
 
+def test_a_refused_body_does_not_cost_the_next_request(daemon, sandbox):
+    serve(sandbox)
+    refused = visit(daemon, sandbox, EVERYWHERE, "/refuse", method="POST", content=b"unread")
+    assert refused.status_code == 403
+    assert visit(daemon, sandbox, EVERYWHERE).status_code == 200
+
+
 def test_envd_needs_its_own_sandboxs_token(daemon, sandbox):
     for token in ("", Sandbox.create()._envd_access_token):
         client = envd(daemon, sandbox, **{"X-Access-Token": token})

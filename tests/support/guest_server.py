@@ -22,6 +22,8 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(json.dumps({"path": self.path, "headers": dict(self.headers)}).encode())
 
     def do_POST(self):
+        if self.path == "/refuse":
+            return self.refuse_unread()
         self.reply(self.rfile.read(int(self.headers["Content-Length"])))
 
     def reply(self, body):
@@ -31,6 +33,14 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Security-Policy", "default-src *")
         self.end_headers()
         self.wfile.write(body)
+
+    def refuse_unread(self):
+        """Hangs up without notice, and only once the next request could be on its way."""
+        self.send_response(403)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+        time.sleep(3)
+        self.close_connection = True
 
     def send_events(self):
         self.send_response(200)
