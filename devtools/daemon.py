@@ -63,6 +63,10 @@ class Daemon:
     def has_vms(self) -> bool:
         return self.runtime != "container"
 
+    @property
+    def nodes(self) -> list["Daemon"]:
+        return [self]
+
     def __enter__(self) -> Self:
         try:
             return self.start()
@@ -95,10 +99,12 @@ class Daemon:
         return self.process
 
     def start(self, flags: str = "") -> Self:
-        process = self.launch(flags)
+        self.launch(flags)
+        return self.wait_until_ready()
 
+    def wait_until_ready(self) -> Self:
         def is_ready() -> bool:
-            if not process.is_running():
+            if not (self.process and self.process.is_running()):
                 raise RuntimeError(f"the daemon exited:\n{self.logs()}")
             try:
                 return self.api.get("/health", timeout=5).is_success
@@ -199,13 +205,19 @@ class Daemon:
     def jailed_pids(self, slot: str = "slot-*") -> set[int]:
         return set(map(int, self.host.attempt(f"cat {self.process_lists(slot)}").stdout.split()))
 
-    def slot_of(self, sandbox_id: str) -> str:
+    def query(self, sql: str) -> list[list[str]]:
         script = (
-            "import sqlite3, sys; print(*sqlite3.connect(sys.argv[1])"
-            ".execute('SELECT slot FROM sandboxes WHERE id = ?', sys.argv[2:]).fetchone())"
+            "import sqlite3, sys\n"
+            "for row in sqlite3.connect(sys.argv[1]).execute(sys.argv[2]): print(*row, sep='|')"
         )
-        words = ["python3", "-Sc", script, str(self.data_dir / "sandboxd.db"), sandbox_id]
-        return "slot-" + self.host.run(shlex.join(words)).strip()
+        words = ["python3", "-Sc", script, str(self.data_dir / "sandboxd.db"), sql]
+        return [line.split("|") for line in self.host.run(shlex.join(words)).splitlines()]
+
+    def owner(self, sandbox_id: str) -> "Daemon":
+        return self
+
+    def slot_of(self, sandbox_id: str) -> str:
+        return "slot-" + self.query(f"SELECT slot FROM sandboxes WHERE id = '{sandbox_id}'")[0][0]
 
     def vmm_pid(self, sandbox_id: str) -> int:
         (pid,) = self.jailed_pids(self.slot_of(sandbox_id))

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use axum::http::uri::Authority;
 use guest_image::{Cache, Debian};
+use sandboxd_cluster::S3Settings;
 use sandboxd_engine::{
     BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, Settings, StartSettings,
 };
@@ -18,6 +19,8 @@ use crate::tls;
 const USUAL_FILE: &str = "/etc/sandboxd/config.toml";
 /// Leaves room above it for a uid for each slot and each browser.
 const MAX_FIRST_UID: u32 = 2_140_000_000;
+/// A node's pager runs as `first_uid` plus this.
+pub const PAGER_UID: u32 = BROWSER_UIDS - 1;
 /// Browser n runs as `first_uid` plus this plus n.
 pub const BROWSER_UIDS: u32 = 1_000_000;
 
@@ -58,6 +61,10 @@ pub struct Config {
     pub python_index: Option<String>,
     /// The egress process runs as this uid, and slot n as this plus 1 plus n.
     pub first_uid: u32,
+    /// With `s3.bucket`, this makes the daemon a node of a cluster.
+    pub database_url: Option<String>,
+    pub s3: S3Settings,
+    pub cluster: sandboxd_cluster::Settings,
     pub base: BaseSettings,
     pub start: StartSettings,
     pub pause: PauseSettings,
@@ -82,6 +89,9 @@ impl Default for Config {
             python_index: None,
             // Above the ranges that systemd and subordinate ids use.
             first_uid: 1_900_000_000,
+            database_url: None,
+            s3: S3Settings::default(),
+            cluster: sandboxd_cluster::Settings::default(),
             base: BaseSettings::default(),
             start: StartSettings::default(),
             pause: PauseSettings::default(),
@@ -139,6 +149,17 @@ impl Config {
             (65_536..=MAX_FIRST_UID).contains(&config.container.first_id),
             "container.first_id must be from 65536 to {MAX_FIRST_UID}"
         );
+        ensure!(
+            config.database_url.is_some() == config.s3.bucket.is_some(),
+            "a cluster needs both database_url and s3.bucket"
+        );
+        match config.database_url {
+            Some(_) => config.cluster.check()?,
+            None => ensure!(
+                config.cluster == Default::default() && config.s3 == Default::default(),
+                "the settings below [cluster] and [s3] need database_url and s3.bucket"
+            ),
+        }
         if let Some(domain) = &config.domain {
             let is_host = domain.parse::<Authority>().is_ok() && !domain.contains(['@', '*']);
             ensure!(
@@ -228,6 +249,9 @@ mod tests {
             ("[egress]\nallow = [\"10.0.0.0/33\"]", "10.0.0.0/33"),
             ("[egress]\ndns_servers = [\"dns.example\"]", "dns.example"),
             ("first_uid = 0", "first_uid"),
+            ("database_url = \"postgres://db\"", "s3.bucket"),
+            ("[cluster]\nname = \"a\"", "need database_url"),
+            ("database_url = \"postgres://db\"\ns3.bucket = \"b\"", "set cluster.listen"),
         ] {
             let error = Config::parse(text).unwrap_err().to_string();
             assert!(error.contains(named), "{error}");

@@ -102,12 +102,28 @@ impl DataDir {
         self.0.join(name)
     }
 
+    pub fn cluster(&self) -> PathBuf {
+        self.0.join("cluster")
+    }
+
     pub fn pool(&self) -> PathBuf {
         self.0.join("pool")
     }
 
     pub async fn store(&self) -> Result<Store> {
         Store::open(&self.0.join(DATABASE)).await
+    }
+
+    /// A cluster's node has only an empty file.
+    pub fn has_database(&self) -> bool {
+        self.0.join(DATABASE).metadata().is_ok_and(|file| file.len() > 0)
+    }
+
+    /// It stays under another name, for the operator to remove.
+    pub fn retire_database(&self) -> Result<()> {
+        let path = self.0.join(DATABASE);
+        fs::rename(&path, path.with_added_extension("imported"))?;
+        self.write(DATABASE, b"")
     }
 
     /// On the first start, makes a key. The database has only its hash, so the operator's copy is

@@ -1,12 +1,15 @@
 //! Reads what is left of a request's body before it is answered. Otherwise its connection would be
 //! closed, under a client that is still sending or that has its next request under way.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use axum::body::Body;
-use futures_util::{StreamExt, stream};
+use axum::body::{Body, Bytes, HttpBody};
 use http_body_util::BodyExt;
+use hyper::body::{Frame, SizeHint};
+use parking_lot::Mutex;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -15,12 +18,37 @@ pub async fn drain(mut body: Body) {
     let _ = tokio::time::timeout(PATIENCE, read).await;
 }
 
-/// The body twice: for a handler, and for whatever that one leaves unread.
-pub fn share(body: Body) -> [Body; 2] {
-    let chunks = Arc::new(Mutex::new(StreamExt::fuse(body.into_data_stream())));
-    [chunks.clone(), chunks].map(|chunks| {
-        Body::from_stream(stream::poll_fn(move |context| {
-            chunks.lock().unwrap_or_else(PoisonError::into_inner).poll_next_unpin(context)
-        }))
-    })
+/// Each clone reads on from where the last one stopped.
+#[derive(Clone, Debug)]
+pub struct SharedBody(Arc<Mutex<Body>>);
+
+impl SharedBody {
+    pub fn new(body: Body) -> Self {
+        Self(Arc::new(body.into()))
+    }
+}
+
+impl HttpBody for SharedBody {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        let mut body = self.0.lock();
+        let frame = ready!(Pin::new(&mut *body).poll_frame(context));
+        if frame.is_none() {
+            *body = Body::empty();
+        }
+        frame.into()
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.lock().is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.0.lock().size_hint()
+    }
 }

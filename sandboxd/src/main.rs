@@ -2,6 +2,7 @@
 
 mod api;
 mod client;
+mod cluster;
 mod commands;
 mod config;
 mod data_dir;

@@ -1,4 +1,5 @@
-//! The one port, for HTTP and HTTPS: each request goes to a sandbox or to the API.
+//! The one port, for HTTP and HTTPS: each request goes to a sandbox or to the API. A
+//! cluster's node has a second port, for the other nodes.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use axum::http::{HeaderValue, StatusCode, Version, header};
 use axum::response::{IntoResponse, Response};
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use sandboxd_cluster::Peers;
 use sandboxd_engine::Engine;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
@@ -20,7 +22,8 @@ use tokio_util::either::Either;
 use tower::ServiceExt;
 
 use crate::api::ApiError;
-use crate::drain::{drain, share};
+use crate::cluster::{self, HOPS_HEADER, NODE_HEADER, Owners, TRIED_HEADER};
+use crate::drain::{SharedBody, drain};
 use crate::{api, proxy, tls};
 
 pub const FORWARDED_PROTO: &str = "x-forwarded-proto";
@@ -42,16 +45,30 @@ pub struct App {
     pub domain: String,
     pub tls: TlsAcceptor,
     pub allow_http: bool,
-    /// For upload URLs, which a restart ends.
+    /// For upload URLs. Outside a cluster, a restart ends them.
     pub signing_key: [u8; 32],
+    pub owners: Owners,
 }
 
 pub async fn serve(listener: TcpListener, app: Arc<App>) -> Infallible {
     let api = api::router(app.clone());
+    accept(listener, |stream| converse(stream, app.clone(), api.clone())).await
+}
+
+pub async fn serve_peers(listener: TcpListener, app: Arc<App>) -> Infallible {
+    let (api, calls) = (api::router(app.clone()), cluster::peer_router(app.clone()));
+    accept(listener, |stream| converse_with_peer(stream, app.clone(), api.clone(), calls.clone()))
+        .await
+}
+
+async fn accept<F>(listener: TcpListener, converse: impl Fn(TcpStream) -> F) -> Infallible
+where
+    F: Future<Output = Result<()>> + Send + 'static,
+{
     loop {
         match listener.accept().await {
             // A client learns of a failure when its connection closes.
-            Ok((stream, _)) => drop(tokio::spawn(converse(stream, app.clone(), api.clone()))),
+            Ok((stream, _)) => drop(tokio::spawn(converse(stream))),
             Err(error) => {
                 tracing::warn!("accepting a connection: {error}");
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -100,17 +117,46 @@ async fn converse(stream: TcpStream, app: Arc<App>, api: Router) -> Result<()> {
         builder.max_header_list_size(BUFFER_BYTES).max_send_buf_size(BUFFER_BYTES as usize);
         return Ok(Box::pin(builder.serve_connection(TokioIo::new(stream), service)).await?);
     }
+    Ok(http1().serve_connection(TokioIo::new(stream), service).with_upgrades().await?)
+}
+
+async fn converse_with_peer(
+    stream: TcpStream,
+    app: Arc<App>,
+    api: Router,
+    calls: Router,
+) -> Result<()> {
+    Peers::tune(&stream)?;
+    let acceptor = app.engine.node.as_ref().expect("only a node has peers").peers.acceptor.clone();
+    let stream = timeout(HANDSHAKE_TIMEOUT, Box::pin(acceptor.accept(stream))).await??;
+    let service = hyper::service::service_fn(move |request: Request<_>| {
+        let (app, api, calls, request) =
+            (app.clone(), api.clone(), calls.clone(), request.map(Body::new));
+        async move {
+            match request.headers().contains_key(HOPS_HEADER) {
+                true => Ok(dispatch(&app, api, request).await),
+                false => calls.oneshot(request).await,
+            }
+        }
+    });
+    Ok(http1().serve_connection(TokioIo::new(stream), service).with_upgrades().await?)
+}
+
+fn http1() -> http1::Builder {
     let mut builder = http1::Builder::new();
     builder
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE_TIMEOUT)
         .max_buf_size(BUFFER_BYTES as usize);
-    Ok(builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await?)
+    builder
 }
 
 /// Gives a request the headers that it would have in HTTP/1.1, behind a proxy that ends TLS.
 fn normalize(request: Request, is_tls: bool) -> Request {
     let (mut parts, body) = request.into_parts();
+    for name in [HOPS_HEADER, TRIED_HEADER] {
+        parts.headers.remove(name);
+    }
     if is_tls {
         parts.headers.insert(FORWARDED_PROTO, HeaderValue::from_static("https"));
     }
@@ -129,12 +175,24 @@ fn normalize(request: Request, is_tls: bool) -> Request {
 }
 
 async fn dispatch(app: &App, api: Router, request: Request) -> Response {
+    match &app.engine.node {
+        Some(node) => Box::pin(cluster::route(app, node, api, request)).await,
+        None => answer_here(app, api, request).await,
+    }
+}
+
+pub async fn answer_here(app: &App, api: Router, request: Request) -> Response {
     match proxy::Target::of(app, &request) {
+        Ok(None) if app.engine.node.is_none() && request.headers().contains_key(NODE_HEADER) => {
+            let error = ApiError::bad_request("Sandboxd-Node names a node, and this is no cluster");
+            proxy::refuse(request, error).await.into_response()
+        }
         Ok(None) => {
             let (parts, body) = request.into_parts();
-            let [body, rest] = share(body);
+            let rest = SharedBody::new(body);
+            let body = Body::new(rest.clone());
             let Ok(response) = api.oneshot(Request::from_parts(parts, body)).await;
-            drain(rest).await;
+            drain(Body::new(rest)).await;
             response
         }
         Ok(Some(target)) => proxy::forward(app, target, request).await,

@@ -9,15 +9,19 @@ use parking_lot::Mutex;
 use sandboxd_store::{
     Birth, Keep, Lifecycle, Network, SandboxRecord, TeamId, now, random_bytes, random_hex,
 };
+use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedMutexGuard, oneshot};
 use tokio::time::timeout;
 
+use crate::admission::Reservation;
+use crate::cluster::Need;
 use crate::metrics::Stopwatch;
 use crate::sandbox::{Run, rules, supervise};
 use crate::seed::{Seed, Way};
 use crate::{Engine, Error, Name, Sandbox};
 
-#[derive(Clone, Debug)]
+/// It also passes between nodes, so new fields need a default.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Create {
     pub team: TeamId,
     pub template: String,
@@ -38,7 +42,7 @@ pub struct Create {
 }
 
 /// While a sandbox runs, a create with its key returns it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Idempotency {
     pub key: String,
     pub request_digest: String,
@@ -84,7 +88,7 @@ impl Engine {
             self.count_spawn(team, name);
             return Ok(sandbox);
         }
-        let (named, saved) = self.named_snapshot(&request.team, &name).await?;
+        let (named, saved) = self.named_snapshot(&request.team, &name, Need::Readable).await?;
         let shape = saved.template.manifest.shape;
         if request.cpus.is_some_and(|cpus| cpus != shape.cpus)
             || request.memory_mib.is_some_and(|mib| mib != shape.memory_mib)
@@ -162,13 +166,14 @@ impl Engine {
             self.check_quota(&request.team).await?;
         }
         let shape = seed.template().manifest.shape;
-        let reservation = self.admission.reserve(&request.team, shape.memory_mib)?;
+        let reservation = self.reserve(&request.team, shape.memory_mib).await?;
 
         let (idempotency_key, request_digest) =
             request.idempotency.map(|given| (given.key, given.request_digest)).unzip();
         let mut record = SandboxRecord {
             id: random_id(),
             team: request.team,
+            node: self.store.node().into(),
             template_id: request.template,
             cpus: shape.cpus,
             memory_mib: shape.memory_mib,
@@ -182,6 +187,7 @@ impl Engine {
             request_digest,
             ..SandboxRecord::default()
         };
+        let ticket = self.tickets.take(&record.id).expect("the id is new");
         let started = tokio::select! {
             biased;
             () = abandoned => return Err(Error::stopping()),
@@ -205,10 +211,26 @@ impl Engine {
         );
         Ok(supervise(
             self,
+            ticket,
             record,
             Some(Run::new(started.machine, started.egress)),
             Some(reservation),
         ))
+    }
+
+    /// Nodes don't wait for each other, so a team's starts that overlap may pass its limit.
+    pub(crate) async fn reserve(
+        &self,
+        team: &TeamId,
+        memory_mib: u32,
+    ) -> Result<Reservation, Error> {
+        if let Some(node) = &self.node {
+            if node.members.is_draining() {
+                return Err(Error::Busy(format!("the node {} is draining", self.store.node())));
+            }
+            self.admission.check_team(team, self.store.count_elsewhere(team).await?)?;
+        }
+        self.admission.reserve(team, memory_mib)
     }
 
     async fn earlier(

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use guest_image::{Cache, Debian};
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::RwLock;
+use sandboxd_cluster::Cluster;
 use sandboxd_jail::Pool;
 use sandboxd_jail::cell::Cells;
 use sandboxd_net::egress::Egress;
@@ -20,6 +21,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::admission::Admission;
 use crate::builds::Builds;
+use crate::cluster::{Node, Tickets};
 use crate::create::KeyLocks;
 use crate::machine::Cloner;
 use crate::metrics::Metrics;
@@ -42,6 +44,7 @@ const FORGET_INTERVAL: Duration = Duration::from_secs(60);
 pub struct Parts {
     pub settings: Settings,
     pub store: Store,
+    pub cluster: Option<Cluster>,
     pub runtime: Arc<dyn Runtime>,
     /// For builds' steps, if it is another, with the folder of its slots.
     pub build_runtime: Option<(Arc<dyn Runtime>, PathBuf)>,
@@ -69,6 +72,9 @@ pub enum Stop {
 #[derive(Debug)]
 pub struct Engine {
     pub store: Store,
+    /// None outside a cluster.
+    pub node: Option<Node>,
+    pub(crate) tickets: Tickets,
     pub(crate) settings: Settings,
     pub(crate) admission: Admission,
     pub(crate) cloner: Cloner,
@@ -94,6 +100,7 @@ impl Engine {
         let Parts {
             settings,
             store,
+            cluster,
             runtime,
             build_runtime,
             egress,
@@ -147,6 +154,8 @@ impl Engine {
 
         let engine = Arc::new(Self {
             store,
+            node: cluster.map(Node::new),
+            tickets: Tickets::default(),
             settings,
             admission,
             cloner: Cloner { runtime, pool, timeout },
@@ -164,16 +173,24 @@ impl Engine {
             pool: tiers,
             stop: watch::Sender::new(None),
         });
-        claims.settle(&engine, survivors).await;
+        let lost = claims.settle(&engine, survivors).await;
+        match engine.node {
+            Some(_) => engine.begin_upkeep(),
+            // In a cluster, what is cold is left to the bucket.
+            None => engine.until_stopped(engine.clone().keep_compressing()),
+        }
+        for sandbox in lost {
+            // So that the first caller already finds it ended or paused.
+            sandbox.settled().await;
+        }
         engine.until_stopped(engine.clone().forget_ended());
-        engine.until_stopped(engine.clone().keep_collecting());
-        engine.until_stopped(engine.clone().keep_compressing());
         engine.until_stopped(engine.clone().keep_trimming_cache());
         Ok(engine)
     }
 
     /// Returns when nothing is left but the sandboxes that were to be kept.
     pub async fn stop(&self, how: Stop) {
+        self.set_ready(false).await;
         self.stop.send_replace(Some(how));
         self.tasks.close();
         self.tasks.wait().await;
@@ -192,7 +209,11 @@ impl Engine {
         [&self.cloner].into_iter().chain(&self.build_cloner)
     }
 
-    pub(crate) async fn stopping(&self) -> Stop {
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.stop.borrow().is_some()
+    }
+
+    pub async fn stopping(&self) -> Stop {
         let mut stop = self.stop.subscribe();
         let how = stop.wait_for(Option::is_some).await.ok().and_then(|how| *how);
         how.expect("the engine holds the sender")
@@ -208,7 +229,13 @@ impl Engine {
         });
     }
 
-    async fn keep_collecting(self: Arc<Self>) {
+    /// A row has come to name a snapshot or a template, and may have ceased to name another.
+    pub(crate) fn note_named(&self) {
+        self.shelves.released.notify_one();
+        self.node.iter().for_each(|node| node.named.notify_one());
+    }
+
+    pub(crate) async fn keep_collecting(self: Arc<Self>) {
         loop {
             if let Err(error) = self.collect_snapshots().await.and(self.collect_templates().await) {
                 tracing::warn!("removing unused snapshots and templates: {error:#}");
@@ -298,7 +325,7 @@ impl Engine {
     }
 
     /// In the OpenMetrics text format.
-    pub fn metrics(&self) -> String {
+    pub async fn metrics(&self) -> String {
         let (metrics, slots) = (&self.metrics, self.cloner.pool.counts());
         let ((running, paused), browsers) = (self.counts(), self.browsers.counts());
         for (gauge, count) in [
@@ -316,6 +343,9 @@ impl Engine {
         ] {
             gauge.set(count.try_into().unwrap_or(i64::MAX));
         }
-        metrics.encode()
+        match &self.node {
+            Some(node) => node.metrics().await + &metrics.encode(),
+            None => metrics.encode(),
+        }
     }
 }

@@ -3,10 +3,14 @@
 use std::io;
 use std::sync::Arc;
 
+use sandboxd_cluster::Missing;
 use sandboxd_runtime::Unsavable;
 use sandboxd_snapshot::Refused;
+use sandboxd_store::Unavailable;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-#[derive(Clone, Debug, thiserror::Error)]
+/// It also passes between nodes, so variants may only be added.
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
 pub enum Error {
     #[error("{0}")]
     Invalid(String),
@@ -24,17 +28,46 @@ pub enum Error {
     /// The node is at one of its limits, or stopping.
     #[error("{0}")]
     Busy(String),
+    /// The database, the bucket or another node gave no answer.
+    #[error("{0}")]
+    Unavailable(String),
+    /// A snapshot was lost with its node.
+    #[error("{0}")]
+    Gone(String),
     /// The guest's agent did not get its disk ready for a snapshot.
     #[error("{0}")]
     Unresponsive(String),
     #[error("{0}")]
     DiskFull(String),
     #[error("{0:#}")]
-    Internal(Arc<anyhow::Error>),
+    Internal(#[serde(serialize_with = "as_text", deserialize_with = "of_text")] Arc<anyhow::Error>),
+}
+
+fn as_text<S: Serializer>(error: &anyhow::Error, out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_str(&format!("{error:#}"))
+}
+
+fn of_text<'de, D: Deserializer<'de>>(text: D) -> Result<Arc<anyhow::Error>, D::Error> {
+    String::deserialize(text).map(|text| anyhow::Error::msg(text).into())
 }
 
 impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
+        if let Some(busy @ Self::Busy(_)) = error.downcast_ref() {
+            return busy.clone();
+        }
+        // Their causes name the operator's hosts, so those are for the log.
+        if let Some(cause) = error.downcast_ref::<Unavailable>() {
+            tracing::debug!("{error:#}");
+            return Self::Unavailable(format!("{cause}; try again later"));
+        }
+        if let Some(cause) = error.downcast_ref::<Missing>() {
+            tracing::warn!("{error:#}");
+            return match cause {
+                Missing::Gone(_) => Self::Gone(cause.to_string()),
+                _ => Self::Unavailable(format!("{cause}; try again later")),
+            };
+        }
         if error.is::<Refused>() {
             return Self::Conflict(format!(
                 "{error:#}. It was left as it is; a connect or a rollback with memory: false \

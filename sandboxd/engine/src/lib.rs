@@ -2,6 +2,7 @@
 
 mod admission;
 mod builds;
+mod cluster;
 mod crash_point;
 mod create;
 mod engine;
@@ -21,6 +22,7 @@ mod start;
 mod templates;
 
 pub use builds::{NewBuild, Parent, Plan, Step, expand};
+pub use cluster::{Child, Node};
 pub use create::{Create, Idempotency};
 pub use engine::{Engine, Parts, Stop};
 pub use error::Error;

@@ -7,9 +7,9 @@ use anyhow::Result;
 use sandboxd_jail::{Jailed, Lease};
 use sandboxd_store::{SandboxRecord, Store};
 
-use crate::Engine;
 use crate::machine::Machine;
 use crate::sandbox::{Run, rules, supervise};
+use crate::{Engine, Sandbox};
 
 /// The sandboxes that the database holds to be running, and to be paused.
 pub struct Claims {
@@ -21,7 +21,7 @@ impl Claims {
     pub async fn load(store: &Store) -> Result<Self> {
         let lease = |record: &SandboxRecord| Lease { slot: record.slot, id: record.lease.clone() };
         let (paused, running): (_, Vec<_>) =
-            store.all_sandboxes().await?.into_iter().partition(|record| record.paused.is_some());
+            store.own_sandboxes().await?.into_iter().partition(|record| record.paused.is_some());
         Ok(Self {
             running: running.into_iter().map(|record| (lease(&record), record)).collect(),
             paused,
@@ -33,7 +33,16 @@ impl Claims {
     }
 
     /// Gives each sandbox its task, which acts at once if its time has passed or its VMM is gone.
-    pub async fn settle(mut self, engine: &Arc<Engine>, survivors: Vec<Jailed>) {
+    /// Returns those whose VMMs are.
+    pub async fn settle(
+        mut self,
+        engine: &Arc<Engine>,
+        survivors: Vec<Jailed>,
+    ) -> Vec<Arc<Sandbox>> {
+        let supervise = |record: SandboxRecord, run, reservation| {
+            let ticket = engine.tickets.take(&record.id).expect("each row comes once");
+            supervise(engine, ticket, record, run, reservation)
+        };
         for jailed in survivors {
             let lease = jailed.lease().clone();
             match sandboxd_runtime::adopt(&self.running[&lease].hypervisor, jailed) {
@@ -46,7 +55,6 @@ impl Claims {
                         Err(_) => None,
                     };
                     supervise(
-                        engine,
                         record,
                         Some(Run::new(Machine::of(vm), egress).adopted()),
                         Some(reservation),
@@ -58,11 +66,8 @@ impl Claims {
         for record in self.paused {
             let reservation = (!record.seems_paused())
                 .then(|| engine.admission.count(&record.team, record.memory_mib));
-            supervise(engine, record, None, reservation);
+            supervise(record, None, reservation);
         }
-        for record in self.running.into_values() {
-            // So that the first caller already finds it ended or paused.
-            supervise(engine, record, None, None).settled().await;
-        }
+        self.running.into_values().map(|record| supervise(record, None, None)).collect()
     }
 }

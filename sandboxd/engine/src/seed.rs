@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use sandboxd_runtime::{Origin, State};
 use sandboxd_snapshot::{
-    Extents, Isolation, Memory, Refused, Snapshot, Template, WorkingSet, files,
+    Extents, Isolation, Memory, Placed, Refused, Snapshot, Template, WorkingSet, files,
 };
 use tokio::task::spawn_blocking;
 
@@ -25,6 +25,8 @@ pub struct Saved {
     pub snapshot: Arc<Snapshot>,
     pub build_id: String,
     pub template: Arc<Template>,
+    /// Its memory, if it is another node's and so must be mapped from there.
+    pub image: Option<PathBuf>,
 }
 
 /// How a VM gets a snapshot's memory, unless it can map the packs in place. From a snapshot that
@@ -64,8 +66,12 @@ impl Engine {
             self.catalog.all().into_iter().find(|served| served.build_id == saved.build_id);
         let working_set = served.and_then(|served| served.working_set.clone());
         let origin = Origin { working_set, ..self.template_origin(saved.template.clone())? };
-        let (engine, snapshot, way) = (self.clone(), saved.snapshot.clone(), *way);
-        spawn_blocking(move || engine.add_snapshot(origin, snapshot, way)).await?
+        let (engine, Saved { snapshot, image, .. }, way) = (self.clone(), saved.clone(), *way);
+        spawn_blocking(move || match image {
+            Some(image) => engine.add_visitor(origin, snapshot, image),
+            None => engine.add_snapshot(origin, snapshot, way),
+        })
+        .await?
     }
 
     pub(crate) fn served_origin(&self, served: &Served) -> Result<Origin> {
@@ -108,7 +114,38 @@ impl Engine {
             }
             self.catalog.used.notify_one();
         }
+        if let Some(node) = &self.node {
+            for name in template.mapped_files() {
+                let is_placed = origin.stand_ins.iter().any(|(placed, _)| placed == name);
+                let copy =
+                    node.depot.shared_copy(&template.folder.join(name)).filter(|_| !is_placed);
+                origin.stand_ins.extend(copy.map(|copy| (name.to_owned(), Placed::outside(copy))));
+            }
+        }
         Ok(origin)
+    }
+
+    /// Each block of another node's snapshot is checked as it comes, so nothing is read here.
+    fn add_visitor(
+        &self,
+        mut origin: Origin,
+        snapshot: Arc<Snapshot>,
+        image: PathBuf,
+    ) -> Result<Origin> {
+        let mut memory = snapshot.memory()?.context("it has no memory")?;
+        memory
+            .hypervisor
+            .fits(self.hypervisor())
+            .context(Refused::Incompatible(snapshot.id.clone()))?;
+        memory.forget_pages();
+        if let Some(set) = origin.working_set.clone() {
+            let image = image.clone();
+            // The guest waits for whatever this has not brought in time.
+            spawn_blocking(move || set.read_ahead(files::MEMORY, &image));
+        }
+        origin.stand_ins.retain(|(name, _)| name != files::MEMORY);
+        origin.stand_ins.push((files::MEMORY.into(), Placed::outside(image)));
+        Ok(Origin { disk: Some(snapshot), state: State::Saved(memory.into()), ..origin })
     }
 
     fn add_snapshot(

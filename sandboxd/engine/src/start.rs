@@ -89,9 +89,12 @@ impl Engine {
         let origin = self.origin(seed).await?;
         let is_mapped = matches!(origin.state, State::Saved(_))
             && (origin.extents.is_some()
-                || matches!(seed, Seed::Snapshot(_, way) if self.maps_image(*way)));
+                || matches!(seed, Seed::Snapshot(saved, way) if saved.image.is_some() || self.maps_image(*way)));
         let kind = match origin.state {
             State::Template => "on_demand",
+            State::Saved(_) if matches!(seed, Seed::Snapshot(saved, _) if saved.image.is_some()) => {
+                "remote_snapshot"
+            }
             State::Saved(_) if is_mapped => "mapped_snapshot",
             State::Saved(_) => "copied_snapshot",
             State::Off => "boot",

@@ -16,13 +16,30 @@ use crate::seccomp;
 /// Confines a helper that needs the host's network and nothing else of it.
 pub fn confine_service(uid: u32) -> Result<()> {
     close_from(3).context("closing descriptors")?;
-    // Ctrl-C is for the daemon, which then ends us.
-    rustix::process::setsid()?;
-    clear_bounding_set().context("dropping capabilities")?;
-    become_user(uid).with_context(|| format!("switching to uid {uid}"))?;
+    leave_root(uid)?;
     let read = BitFlags::from(AccessFs::ReadFile);
     restrict_files(&[("/etc/resolv.conf", read), ("/etc/hosts", read)])?;
     Ok(seccompiler::apply_filter(&seccomp::for_service()?)?)
+}
+
+/// The same, but it keeps its descriptors, may write in its working folder, and may read `more`
+/// and what it takes to find a server by name and check its certificate.
+pub fn confine_pager(uid: u32, more: Option<&str>) -> Result<()> {
+    leave_root(uid)?;
+    let certificates = std::env::var("SSL_CERT_FILE").ok();
+    let readable = ["/etc", "/lib", "/usr"].into_iter().chain(more).chain(certificates.as_deref());
+    let read = AccessFs::ReadFile | AccessFs::ReadDir;
+    let write = AccessFs::WriteFile | AccessFs::Truncate | AccessFs::MakeReg | AccessFs::RemoveFile;
+    let allowed: Vec<_> = readable.map(|path| (path, read)).chain([(".", read | write)]).collect();
+    restrict_files(&allowed)?;
+    Ok(seccompiler::apply_filter(&seccomp::for_pager()?)?)
+}
+
+fn leave_root(uid: u32) -> Result<()> {
+    // Ctrl-C is for the daemon, which then ends us.
+    rustix::process::setsid()?;
+    clear_bounding_set().context("dropping capabilities")?;
+    become_user(uid).with_context(|| format!("switching to uid {uid}"))
 }
 
 /// Closes whatever was inherited. Call it before this process has opened anything.

@@ -18,6 +18,7 @@
 pub mod cell;
 mod cgroup;
 mod confine;
+mod fence;
 mod jailer;
 mod keeper;
 mod log;
@@ -32,7 +33,8 @@ mod stock;
 mod tenancy;
 
 pub use cgroup::{Hierarchy, Limits};
-pub use confine::{close_from, confine_service, landlock_version, limit};
+pub use confine::{close_from, confine_pager, confine_service, landlock_version, limit};
+pub use fence::{Freezer, enter_side_cgroup, kill_all, remove_side_cgroup};
 pub use jailer::{JAILER_COMMAND, Setup, inside, run_jailer};
 pub use keeper::{CONTAINER_IDS, Containers, KEEPER_COMMAND, KEEPER_NAME, KeeperGo};
 pub use meter::Meter;

@@ -58,9 +58,13 @@ pub struct Pool {
     built: AtomicUsize,
 }
 
-pub(crate) fn parent_cgroup(folder: &Path) -> Result<Cgroup> {
+pub(crate) fn cgroup_name(folder: &Path) -> String {
     let digest = Sha256::digest(folder.as_os_str().as_encoded_bytes());
-    Ok(Cgroup::root()?.child(&format!("sandboxd-{}", data_encoding::HEXLOWER.encode(&digest[..6]))))
+    format!("sandboxd-{}", data_encoding::HEXLOWER.encode(&digest[..6]))
+}
+
+pub(crate) fn parent_cgroup(folder: &Path) -> Result<Cgroup> {
+    Ok(Cgroup::root()?.child(&cgroup_name(folder)))
 }
 
 /// The processes in the slots in `folder`, which another process may be serving.

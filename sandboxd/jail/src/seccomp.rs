@@ -52,6 +52,12 @@ const VMM: &[c_long] = &[
 
 const SERVICE: &[c_long] = &[SYS_bind, SYS_connect];
 
+#[rustfmt::skip]
+const PAGER: &[c_long] = &[
+    SYS_access, SYS_fsync, SYS_ftruncate, SYS_getdents64, SYS_geteuid, SYS_getuid, SYS_pread64,
+    SYS_pwrite64, SYS_readlink, SYS_rename, SYS_sendmmsg,
+];
+
 /// A VMM can't open a socket to any network, so it can send only what its guest can.
 pub fn for_vmm() -> Result<BpfProgram> {
     compile(VMM, &[AF_UNIX])
@@ -59,6 +65,10 @@ pub fn for_vmm() -> Result<BpfProgram> {
 
 pub fn for_service() -> Result<BpfProgram> {
     compile(SERVICE, &[AF_INET, AF_INET6, AF_NETLINK])
+}
+
+pub fn for_pager() -> Result<BpfProgram> {
+    compile(&[SERVICE, PAGER].concat(), &[AF_INET, AF_INET6, AF_NETLINK])
 }
 
 fn compile(extra: &[c_long], socket_families: &[c_int]) -> Result<BpfProgram> {

@@ -7,9 +7,11 @@
 
 pub mod channel;
 pub mod egress;
+mod exchange;
 mod link;
 mod namespace;
 mod reactor;
 
+pub use exchange::exchange;
 pub use namespace::Namespace;
 pub use reactor::register;

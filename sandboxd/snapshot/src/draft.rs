@@ -130,12 +130,8 @@ impl Draft {
 
         let folder = self.folder.keep();
         let id = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Ok(self.shelf.add(Snapshot {
-            id,
-            folder,
-            packs: Some(packs),
-            disk: self.disk.into(),
-            are_pages_checked: false.into(),
-        }))
+        Ok(self
+            .shelf
+            .add(Snapshot { disk: self.disk.into(), ..Snapshot::new(id, folder, Some(packs)) }))
     }
 }

@@ -24,7 +24,7 @@ use crate::Snapshot;
 use crate::pack::{Digest, Pack, PackReader, PackWriter};
 use crate::snapshot::Contents;
 
-const PACKS: &str = "packs";
+pub(crate) const PACKS: &str = "packs";
 /// 16 GiB of pages, in about 200 MiB. A fuller index is rebuilt from the newest half.
 const MAX_INDEXED_PAGES: usize = 4 << 20;
 
@@ -109,16 +109,7 @@ impl Shelf {
                         .map(&mut pack)
                         .collect()
                 });
-                held.snapshots.insert(
-                    id.clone(),
-                    Arc::new(Snapshot {
-                        id,
-                        folder,
-                        packs,
-                        disk: Mutex::default(),
-                        are_pages_checked: false.into(),
-                    }),
-                );
+                held.snapshots.insert(id.clone(), Snapshot::new(id, folder, packs).into());
             }
             Ok(())
         };
@@ -130,6 +121,10 @@ impl Shelf {
         let mut held = self.held.lock();
         held.condemned.remove(id);
         held.snapshots.get(id).cloned()
+    }
+
+    pub fn ids(&self) -> Vec<String> {
+        self.held.lock().snapshots.keys().cloned().collect()
     }
 
     /// The snapshots that nobody holds.
@@ -256,6 +251,23 @@ impl Shelf {
             add_to_index(index, &pack, &digests);
         }
         held.index.take_if(|index| index.len() > MAX_INDEXED_PAGES);
+        Ok(pack)
+    }
+
+    /// For a pack that has come from another node. One that is here already stays.
+    pub(crate) fn link_pack(&self, id: &str, file: &std::path::Path) -> Result<Arc<Pack>> {
+        let pack = {
+            let new = |id: &String| Pack::new(&self.packs_folder(), id);
+            self.held.lock().packs.entry(id.into()).or_insert_with_key(new).clone()
+        };
+        match fs::hard_link(file, &pack.path) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(pack),
+            other => other?,
+        }
+        let digests = PackReader::open(&pack)?.digests(&pack)?;
+        if let Some(index) = &mut self.held.lock().index {
+            add_to_index(index, &pack, &digests);
+        }
         Ok(pack)
     }
 

@@ -110,6 +110,10 @@ pub(crate) struct DiskKnowledge {
 }
 
 impl Snapshot {
+    pub(crate) fn new(id: String, folder: PathBuf, packs: Option<Vec<Arc<Pack>>>) -> Self {
+        Self { id, folder, packs, disk: Mutex::default(), are_pages_checked: false.into() }
+    }
+
     /// Its memory, unless it is of the disk alone. It blocks.
     pub fn memory(&self) -> Result<Option<SavedMemory>> {
         let open = || -> Result<_> {

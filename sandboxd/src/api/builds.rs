@@ -9,6 +9,7 @@ use sandboxd_store::{BuildRecord, LogLine, LogQuery, TeamId};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::durable::Durable;
 use super::extract::{Id, Object, Params, Team};
 use super::plan::PlanRequest;
 use super::unbuilt::Others;
@@ -124,6 +125,10 @@ pub async fn status(
         "logs": lines.iter().map(|line| &line.message).collect::<Vec<_>>(),
         "logEntries": entries(&lines),
     });
+    let folder = build.folder.as_deref();
+    if let Some(is_durable) = Durable::among(&app, Vec::from_iter(folder)).await?.has(folder) {
+        view["durable"] = is_durable.into();
+    }
     if let Some(message) = build.reason {
         view["reason"] = json!({
             "message": message,

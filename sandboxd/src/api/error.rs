@@ -29,6 +29,10 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
     pub fn body(&self) -> Value {
         let mut body = json!({"code": self.status.as_u16(), "message": self.message});
         if let Some(code) = self.error_code {
@@ -47,11 +51,13 @@ impl From<Error> for ApiError {
         let status = match error {
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
             Error::NotFound(_) => StatusCode::NOT_FOUND,
-            Error::Conflict(_) => StatusCode::CONFLICT,
+            Error::Conflict(_) | Error::Gone(_) => StatusCode::CONFLICT,
             Error::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             Error::Unsupported(_) => StatusCode::NOT_IMPLEMENTED,
             Error::OverQuota(_) => StatusCode::TOO_MANY_REQUESTS,
-            Error::Busy(_) | Error::Unresponsive(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Error::Busy(_) | Error::Unavailable(_) | Error::Unresponsive(_) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             Error::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
             Error::Internal(_) => {
                 tracing::error!("{error}");

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Bytes;
+use axum::body::{Body, Bytes};
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
 use axum::http::uri::Authority;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use sandboxd_engine::Sandbox;
 use sandboxd_store::TeamId;
@@ -26,19 +26,18 @@ impl FromRequestParts<Arc<App>> for Team {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
-        let refuse = |why| {
-            ApiError::new(
-                StatusCode::UNAUTHORIZED,
-                format!("{why}; `sandboxd env` prints a valid one"),
-            )
-        };
-        let key = parts
-            .headers
-            .get("x-api-key")
-            .ok_or_else(|| refuse("the X-API-Key header has no API key"))?;
-        let team = app.engine.store.team_of_key(key.as_bytes()).await?;
-        team.map(Self).ok_or_else(|| refuse("this server does not know the API key"))
+        team_of(app, &parts.headers).await.map(Self)
     }
+}
+
+pub async fn team_of(app: &App, headers: &HeaderMap) -> Result<TeamId, ApiError> {
+    let refuse = |why| {
+        ApiError::new(StatusCode::UNAUTHORIZED, format!("{why}; `sandboxd env` prints a valid one"))
+    };
+    let key =
+        headers.get("x-api-key").ok_or_else(|| refuse("the X-API-Key header has no API key"))?;
+    let team = app.engine.store.team_of_key(key.as_bytes()).await?;
+    team.ok_or_else(|| refuse("this server does not know the API key"))
 }
 
 /// The variable part of the path, or a tuple of them.
@@ -101,31 +100,32 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Object<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
-        let collecting = Limited::new(request.into_body(), MAX_BODY_BYTES).collect();
-        let bytes = match tokio::time::timeout(BODY_TIMEOUT, collecting).await {
-            Ok(Ok(body)) => body.to_bytes(),
-            Ok(Err(error)) if error.is::<LengthLimitError>() => {
-                let message =
-                    format!("the request's body is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
-                return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
-            }
-            Ok(Err(error)) => {
-                return Err(ApiError::bad_request(format!(
-                    "the request's body broke off: {error}"
-                )));
-            }
-            Err(_) => {
-                return Err(ApiError::new(
-                    StatusCode::REQUEST_TIMEOUT,
-                    "the request's body did not arrive in time",
-                ));
-            }
-        };
-        parse(&bytes).map(Self)
+        parse_object(&read_body(request.into_body()).await?).map(Self)
     }
 }
 
-fn parse<T: DeserializeOwned>(bytes: &Bytes) -> Result<T, ApiError> {
+pub async fn read_body(body: Body) -> Result<Bytes, ApiError> {
+    let collecting = Limited::new(body, MAX_BODY_BYTES).collect();
+    Ok(match tokio::time::timeout(BODY_TIMEOUT, collecting).await {
+        Ok(Ok(body)) => body.to_bytes(),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => {
+            let message =
+                format!("the request's body is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+        }
+        Ok(Err(error)) => {
+            return Err(ApiError::bad_request(format!("the request's body broke off: {error}")));
+        }
+        Err(_) => {
+            return Err(ApiError::new(
+                StatusCode::REQUEST_TIMEOUT,
+                "the request's body did not arrive in time",
+            ));
+        }
+    })
+}
+
+pub fn parse_object<T: DeserializeOwned>(bytes: &Bytes) -> Result<T, ApiError> {
     // Editors on Windows put a byte order mark before JSON too.
     let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
     let object: serde_json::Map<_, _> =

@@ -8,6 +8,7 @@ use sandboxd_engine::Engine;
 use sandboxd_store::{Cursor, Filter};
 use serde::Deserialize;
 
+use super::durable::Durable;
 use super::extract::{Params, Team};
 use super::paging::Paging;
 use super::views::Listed;
@@ -38,7 +39,8 @@ pub async fn v1(
 ) -> Result<Json<Vec<Listed>>, ApiError> {
     let filter = Filter { is_paused: Some(false), ..params.filter()? };
     let records = app.engine.store.sandboxes(&team, &filter, usize::MAX).await?;
-    Ok(Json(records.iter().map(Listed::of).collect()))
+    let durable = Durable::among_sandboxes(&app, &records).await?;
+    Ok(Json(records.iter().map(|record| Listed::of(record, &durable)).collect()))
 }
 
 pub async fn v2(
@@ -49,10 +51,11 @@ pub async fn v2(
 ) -> Result<Response, ApiError> {
     let filter = Filter { after: paging.after()?, ..params.filter()? };
     let found = app.engine.store.sandboxes(&team, &filter, paging.wanted()? as usize).await?;
+    let durable = Durable::among_sandboxes(&app, &found).await?;
     Ok(paging.reply(
         &found,
         |last| Cursor { started_at: last.started_at, id: last.id.clone() },
-        Listed::of,
+        |record| Listed::of(record, &durable),
     ))
 }
 

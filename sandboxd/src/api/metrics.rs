@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use axum::Json;
 use axum::http::header;
+use axum::http::request::Parts;
 use axum::response::IntoResponse;
 use futures_util::future::join_all;
 use guest_protocol::Sample;
@@ -14,13 +15,14 @@ use serde_json::{Value, json};
 
 use super::extract::{Owned, Params, Team};
 use super::{ApiError, Shared};
+use crate::cluster::ask_team_nodes;
 
 const MAX_IDS: usize = 100;
 
 pub async fn prometheus(app: Shared) -> impl IntoResponse {
     (
         [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-        app.engine.metrics(),
+        app.engine.metrics().await,
     )
 }
 
@@ -66,6 +68,7 @@ pub async fn latest(
     app: Shared,
     Team(team): Team,
     Params(ids): Params<Ids>,
+    parts: Parts,
 ) -> Result<Json<Value>, ApiError> {
     let ids: Vec<_> = ids.sandbox_ids.split(',').collect();
     if ids.len() > MAX_IDS {
@@ -73,12 +76,14 @@ pub async fn latest(
             "sandbox_ids may name at most {MAX_IDS} sandboxes"
         )));
     }
-    let last = async |id| {
-        let samples = app.engine.sandbox(&team, id).await.ok()?.live()?.samples().await.ok()?;
-        Some((id, view(samples.last()?)))
+    let last = async |id: &str| {
+        let sandbox = app.engine.find(id).filter(|sandbox| sandbox.record().team == team)?;
+        Some((id.to_owned(), view(sandbox.live()?.samples().await.ok()?.last()?)))
     };
-    let found: BTreeMap<_, _> =
-        join_all(ids.into_iter().map(last)).await.into_iter().flatten().collect();
+    let (here, others) =
+        tokio::join!(join_all(ids.into_iter().map(last)), ask_team_nodes(&app, &team, &parts));
+    let mut found: BTreeMap<_, _> = here.into_iter().flatten().collect();
+    found.extend(others?.iter().filter_map(|it| it["sandboxes"].as_object().cloned()).flatten());
     Ok(Json(json!({"sandboxes": found})))
 }
 

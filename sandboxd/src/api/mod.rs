@@ -3,6 +3,7 @@
 mod browser;
 mod builds;
 mod create;
+mod durable;
 mod error;
 mod extract;
 mod lifecycle;
@@ -28,6 +29,7 @@ use axum::Router;
 use axum::routing::{delete, get, post, put};
 
 pub use self::error::ApiError;
+pub use self::extract::{parse_object, read_body, team_of};
 use crate::server::App;
 
 type Shared = axum::extract::State<Arc<App>>;

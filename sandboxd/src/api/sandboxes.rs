@@ -4,14 +4,17 @@ use axum::Json;
 use axum::http::StatusCode;
 use serde::Deserialize;
 
+use super::durable::Durable;
 use super::extract::{Object, Owned};
 use super::views::Detail;
 use super::{ApiError, Shared};
 
 const REFRESH_SECONDS: u32 = 15;
 
-pub async fn get(app: Shared, Owned(sandbox): Owned) -> Json<Detail> {
-    Json(Detail::of(&sandbox.record(), &app.domain))
+pub async fn get(app: Shared, Owned(sandbox): Owned) -> Result<Json<Detail>, ApiError> {
+    let record = sandbox.record();
+    let durable = Durable::among_sandboxes(&app, std::slice::from_ref(&record)).await?;
+    Ok(Json(Detail::of(&record, &app.domain, &durable)))
 }
 
 pub async fn kill(Owned(sandbox): Owned) -> Result<StatusCode, ApiError> {

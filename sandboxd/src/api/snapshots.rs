@@ -1,13 +1,14 @@
 //! Named snapshots, forks and rollbacks.
 
 use axum::Json;
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use sandboxd_engine::Name;
 use sandboxd_store::{Cursor, NamedSnapshot, SnapshotFilter};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::durable::Durable;
 use super::extract::{Object, Owned, Params, Team};
 use super::lifecycle::keep;
 use super::paging::Paging;
@@ -33,7 +34,8 @@ pub async fn create(
 ) -> Result<(StatusCode, Json<Value>), ApiError> {
     body.others.refuse_any_in_use("")?;
     let named = app.engine.snapshot(&sandbox, parse(body.name)?, keep(body.memory)).await?;
-    Ok((StatusCode::CREATED, Json(view(&named))))
+    let durable = Durable::among(&app, Vec::new()).await?;
+    Ok((StatusCode::CREATED, Json(view(&named, &durable))))
 }
 
 #[derive(Deserialize)]
@@ -57,7 +59,9 @@ pub async fn list(
         after: paging.after()?,
     };
     let found = app.engine.store.snapshots(&team, &filter, paging.wanted()?).await?;
-    Ok(paging.reply(&found, |named| Cursor { started_at: named.created_at, id: named.id() }, view))
+    let durable = Durable::among(&app, found.iter().map(|it| &*it.snapshot_id).collect()).await?;
+    let place = |named: &NamedSnapshot| Cursor { started_at: named.created_at, id: named.id() };
+    Ok(paging.reply(&found, place, |named| view(named, &durable)))
 }
 
 #[derive(Deserialize)]
@@ -71,14 +75,16 @@ pub struct Fork {
 pub async fn fork(
     app: Shared,
     Owned(sandbox): Owned,
+    headers: HeaderMap,
     Object(body): Object<Fork>,
 ) -> Result<(StatusCode, Json<Vec<Value>>), ApiError> {
     body.others.refuse_any_in_use("")?;
     let timeout =
         body.timeout.unwrap_or(sandbox.record().lifecycle.timeout_seconds.max(LEAST_FORK_SECONDS));
-    let children = app.engine.fork(&sandbox, body.count.unwrap_or(1), timeout).await?;
+    let (count, pin) = (body.count.unwrap_or(1), crate::cluster::pin(&headers));
+    let children = app.engine.fork(&sandbox, count, timeout, pin.as_deref()).await?;
     let views = children.into_iter().map(|child| match child {
-        Ok(child) => json!({"sandbox": Connection::of(&child.record(), &app.domain)}),
+        Ok(child) => json!({"sandbox": Connection::of(&child, &app.domain)}),
         Err(error) => json!({"error": ApiError::from(error).body()}),
     });
     Ok((StatusCode::CREATED, Json(views.collect())))
@@ -105,6 +111,10 @@ fn parse(name: Option<String>) -> Result<Option<Name>, ApiError> {
     Ok(name.filter(|name| !name.is_empty()).map(|name| name.parse()).transpose()?)
 }
 
-fn view(named: &NamedSnapshot) -> Value {
-    json!({"snapshotID": named.id(), "names": [named.id()]})
+fn view(named: &NamedSnapshot, durable: &Durable) -> Value {
+    let mut view = json!({"snapshotID": named.id(), "names": [named.id()]});
+    if let Some(is_durable) = durable.has(Some(&named.snapshot_id)) {
+        view["durable"] = is_durable.into();
+    }
+    view
 }

@@ -8,6 +8,8 @@ use sandboxd_store::SandboxRecord;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::durable::Durable;
+
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Names {
@@ -88,12 +90,17 @@ pub struct Listed {
     /// This one is ours.
     #[serde(rename = "parentID")]
     parent_id: Option<String>,
+    /// So are these two, which only a cluster has.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    node: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    durable: Option<bool>,
     paused_retention_seconds: Option<u32>,
     expires_at: Option<Timestamp>,
 }
 
 impl Listed {
-    pub fn of(record: &SandboxRecord) -> Self {
+    pub fn of(record: &SandboxRecord, durable: &Durable) -> Self {
         Self {
             names: Names::of(record),
             state: if record.seems_paused() { "paused" } else { "running" },
@@ -108,6 +115,8 @@ impl Listed {
             disk_size_mb: record.disk_mib,
             metadata: record.metadata.clone(),
             parent_id: record.birth.as_ref().and_then(|birth| birth.parent.clone()),
+            node: record.node.clone(),
+            durable: durable.has_sandbox(record),
             paused_retention_seconds: record.lifecycle.retention_seconds,
             expires_at: record.expires_at(),
         }
@@ -127,7 +136,7 @@ pub struct Detail {
 }
 
 impl Detail {
-    pub fn of(record: &SandboxRecord, domain: &str) -> Self {
+    pub fn of(record: &SandboxRecord, domain: &str, durable: &Durable) -> Self {
         let settings = &record.network;
         let mut network = json!({
             "allowPublicTraffic": record.traffic_token.is_none(),
@@ -139,7 +148,7 @@ impl Detail {
             network["maskRequestHost"] = json!(mask);
         }
         Self {
-            listed: Listed::of(record),
+            listed: Listed::of(record, durable),
             access: Access::of(record, domain),
             allow_internet_access: settings.allow_internet_access,
             network,

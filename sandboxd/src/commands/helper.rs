@@ -1,7 +1,10 @@
-//! The hidden commands that the daemon starts: its egress process, and each browser's service.
+//! The hidden commands that the daemon starts: its egress process, each browser's service, and a
+//! node's pager.
 
+use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
@@ -19,6 +22,16 @@ pub struct Egress {
 pub struct Browser {
     #[arg(value_enum)]
     log_format: LogFormat,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Pager {
+    uid: u32,
+    #[arg(value_enum)]
+    log_format: LogFormat,
+    folder: PathBuf,
+    slots: PathBuf,
+    shared_pool: Option<PathBuf>,
 }
 
 fn command(arguments: &[&str], log_format: LogFormat) -> Command {
@@ -43,6 +56,27 @@ impl Egress {
         self.log_format.install();
         let daemon = std::io::stdin().as_fd().try_clone_to_owned()?;
         Ok(tokio::runtime::Runtime::new()?.block_on(sandboxd_net::egress::serve(daemon))?)
+    }
+}
+
+impl Pager {
+    pub(super) fn launcher(uid: u32, log_format: LogFormat) -> sandboxd_cluster::Launcher {
+        sandboxd_cluster::Launcher(Box::new(move || {
+            let is_for_s3 = |(name, _): &(OsString, _)| {
+                let name = name.to_string_lossy().to_ascii_uppercase();
+                name.starts_with("AWS_")
+                    || name.starts_with("SSL_CERT_")
+                    || name.ends_with("_PROXY")
+            };
+            let mut command = command(&["pager", &uid.to_string()], log_format);
+            command.envs(std::env::vars_os().filter(is_for_s3)).stdin(std::process::Stdio::null());
+            command
+        }))
+    }
+
+    pub fn run(self) -> Result<()> {
+        self.log_format.install();
+        sandboxd_cluster::run_pager(self.uid, &self.folder, &self.slots, self.shared_pool)
     }
 }
 

@@ -5,6 +5,7 @@ use sandboxd_store::Store;
 use serde_json::json;
 
 use super::{print, single_thread};
+use crate::cluster::Identity;
 use crate::config::Options;
 use crate::data_dir::DataDir;
 
@@ -43,8 +44,16 @@ enum Verb {
 
 impl Key {
     pub fn run(self) -> Result<()> {
-        let data = DataDir::existing(&self.options.load()?.data_dir)?;
-        single_thread()?.block_on(async { self.verb.run(&data.store().await?).await })
+        let config = self.options.load()?;
+        single_thread()?.block_on(async {
+            let store = match &config.database_url {
+                Some(url) => Store::connect(url, "").await?,
+                None => {
+                    Identity::open_store(&DataDir::existing(&config.data_dir)?, &config).await?.0
+                }
+            };
+            self.verb.run(&store).await
+        })
     }
 }
 

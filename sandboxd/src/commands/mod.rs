@@ -5,6 +5,7 @@ mod env;
 mod helper;
 mod key;
 mod mcp;
+mod node;
 mod pool;
 mod prepare;
 mod print;
@@ -38,6 +39,8 @@ pub enum Cli {
     Doctor(HostOptions),
     /// Create, list and remove API keys
     Key(key::Key),
+    /// List and drain a cluster's nodes, or move this daemon's data into one
+    Node(node::Node),
     /// Build, list and remove templates
     Template(template::Template),
     /// Show what lies in each tier of the memory pool, and what sharing saves
@@ -59,6 +62,8 @@ pub enum Cli {
     Egress(helper::Egress),
     #[command(hide = true)]
     BrowserService(helper::Browser),
+    #[command(hide = true)]
+    Pager(helper::Pager),
     #[command(hide = true, name = sandboxd_oci::UNPACK_COMMAND)]
     Unpack { order: String },
 }
@@ -77,6 +82,7 @@ impl Cli {
             Self::Env(env) => env.run(),
             Self::Doctor(options) => return doctor::run(&options),
             Self::Key(key) => key.run(),
+            Self::Node(node) => node.run(),
             Self::Pool(pool) => pool.run(),
             Self::Prepare(prepare) => prepare.run(),
             Self::Template(template) => template.run(),
@@ -84,6 +90,7 @@ impl Cli {
             Self::Jailer => match sandboxd_jail::run_jailer()? {},
             Self::Keeper => match sandboxd_container::run_keeper()? {},
             Self::ProbeCriu { tree } => sandboxd_container::run_probe(&tree),
+            Self::Pager(pager) => pager.run(),
             Self::Egress(egress) => egress.run(),
             Self::BrowserService(browser) => browser.run(),
         }
@@ -132,8 +139,9 @@ enum LogFormat {
 
 impl LogFormat {
     fn install(self) {
-        let filter = std::env::var("SANDBOXD_LOG")
-            .unwrap_or_else(|_| "info,sqlx=error,hickory=error,netlink=error".into());
+        let filter = std::env::var("SANDBOXD_LOG").unwrap_or_else(|_| {
+            "info,sqlx=error,hickory=error,netlink=error,fuser=error,object_store=warn".into()
+        });
         let logs = tracing_subscriber::fmt()
             .with_env_filter(EnvFilter::new(filter))
             .with_writer(std::io::stderr);

@@ -3,9 +3,11 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use axum::http::uri::Authority;
+use futures_util::future::OptionFuture;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sandboxd_cluster::{Cluster, Expelled};
 use sandboxd_engine::{Engine, Parts, Stop};
 use sandboxd_net::egress::Egress;
 use sandboxd_runtime::{Choice, Host, Runtime, Selection};
@@ -13,7 +15,8 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{LogFormat, helper, require_root};
-use crate::config::{BROWSER_UIDS, Config, HostOptions};
+use crate::cluster::Identity;
+use crate::config::{BROWSER_UIDS, Config, HostOptions, PAGER_UID};
 use crate::data_dir::{DataDir, Endpoint};
 use crate::server::{self, App};
 use crate::tls;
@@ -88,18 +91,46 @@ impl Serve {
     ) -> Result<()> {
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let store = data.store().await?;
+        let (store, identity) = Identity::open_store(data, &config).await?;
         data.ensure_first_key(&store).await?;
         if self.rebuild_templates {
-            store.forget_baked_templates().await?;
+            store.forget_baked_templates(true).await?;
         }
         let mut endpoint = endpoint(&config, socket.local_addr()?);
         let host = endpoint.domain.parse::<Authority>()?.host().to_ascii_lowercase();
-        let (tls, ca_file) = tls::acceptor(&config.tls, host.trim_end_matches('.'), data)?;
+        let host = host.trim_end_matches('.');
+        let (mut signing_key, mut peers) = (sandboxd_store::random_bytes(), None);
+        if identity.is_some() {
+            let address = config.cluster.listen;
+            peers = Some(
+                bind(address)
+                    .with_context(|| format!("listening on {address} (cluster.listen)"))?,
+            );
+            let secret = store.secret("uploads", &sandboxd_store::random_hex::<32>()).await?;
+            signing_key = blake3::hash(secret.as_bytes()).into();
+            if config.tls.certificate.is_none() {
+                tls::LocalCa::share(data, host, &store).await?;
+            }
+        }
+        let (tls, ca_file) = tls::acceptor(&config.tls, host, data)?;
         endpoint.ca_file = ca_file;
         data.save_endpoint(&endpoint)?;
+        let join = identity.map(|identity| {
+            Cluster::join(sandboxd_cluster::Parts {
+                settings: config.cluster.clone(),
+                s3: config.s3.clone(),
+                store: store.clone(),
+                cluster_id: identity.cluster_id,
+                folder_id: identity.folder_id,
+                folder: data.cluster(),
+                slots: data.slots(),
+                hypervisor: runtime.hypervisor().clone(),
+                pager: helper::Pager::launcher(config.first_uid + PAGER_UID, self.log_format),
+            })
+        });
         let engine = Engine::open(Parts {
             settings: config.engine(),
+            cluster: OptionFuture::from(join).await.transpose().context("joining the cluster")?,
             store,
             runtime,
             build_runtime: build_runtime.map(|runtime| (runtime, data.build_slots())),
@@ -124,24 +155,51 @@ impl Serve {
             engine.prepare().await?;
             let listener: TcpListener =
                 socket.listen(4096).with_context(|| format!("listening on {}", config.listen))?;
-            tracing::info!(
-                url = endpoint.url,
-                "ready; `sandboxd env` prints the settings for clients"
-            );
-            let app = App {
+            let app = Arc::new(App {
                 engine: engine.clone(),
                 domain: endpoint.domain,
                 tls,
                 allow_http: config.tls.allow_http,
-                signing_key: sandboxd_store::random_bytes(),
+                signing_key,
+                owners: Default::default(),
+            });
+            if let Some(socket) = peers {
+                // Other nodes fetch from this one for as long as it takes to stop.
+                tokio::spawn(server::serve_peers(socket.listen(4096)?, app.clone()));
+            }
+            engine.set_ready(true).await;
+            tracing::info!(
+                url = endpoint.url,
+                "ready; `sandboxd env` prints the settings for clients"
+            );
+            match server::serve(listener, app).await {}
+        };
+        let run = async {
+            let result = tokio::select! {
+                failure = work => failure,
+                _ = interrupt.recv() => Ok(()),
+                _ = terminate.recv() => Ok(()),
             };
-            match server::serve(listener, app.into()).await {}
+            self.stop(&engine, result).await
         };
-        let result: Result<()> = tokio::select! {
-            failure = work => failure,
-            _ = interrupt.recv() => Ok(()),
-            _ = terminate.recv() => Ok(()),
+        let Some(node) = &engine.node else {
+            return run.await;
         };
+        // Nothing that is frozen can be paused or cleaned, so these two ends are like a crash.
+        let stop_is_stuck = async {
+            engine.stopping().await;
+            node.members.lapsed().await;
+        };
+        let error = tokio::select! {
+            result = run => return result,
+            () = node.expelled() => sandboxd_jail::kill_all(&data.slots()).await.err().unwrap_or(Expelled.into()),
+            () = stop_is_stuck => anyhow!("this node has no lease, so its sandboxes stay frozen for the next start"),
+        };
+        super::print::complain(&error);
+        std::process::exit(1)
+    }
+
+    async fn stop(&self, engine: &Arc<Engine>, result: Result<()>) -> Result<()> {
         // A daemon that fails to start must not take the sandboxes that it adopted with it.
         let how = if self.keep_sandboxes || result.is_err() {
             Stop::KeepSandboxes
@@ -150,6 +208,9 @@ impl Serve {
         };
         engine.stop(how).await;
         let (left_running, paused) = engine.counts();
+        if left_running == 0 {
+            engine.leave_cluster().await?;
+        }
         tracing::info!(left_running, paused, "stopped");
         ensure!(
             how == Stop::KeepSandboxes || left_running == 0,

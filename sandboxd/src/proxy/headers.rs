@@ -4,6 +4,7 @@ use axum::http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use guest_protocol::ENVD_PORT;
 
 use super::{TRAFFIC_TOKEN, Target};
+use crate::cluster::{HOPS_HEADER, TRIED_HEADER};
 
 /// These concern one connection, not the message.
 const HOP_BY_HOP: &[&str] =
@@ -22,7 +23,9 @@ const ORIGIN_WIDE: &[&str] = &[
 
 pub fn for_guest(headers: &mut HeaderMap, target: &Target, mask: Option<&str>) {
     remove_hop_by_hop(headers, true);
-    headers.remove(TRAFFIC_TOKEN);
+    for name in [TRAFFIC_TOKEN, HOPS_HEADER, TRIED_HEADER] {
+        headers.remove(name);
+    }
     if target.on_api_host {
         // Credentials for the API. On a sandbox's own host they are meant for what runs in it.
         headers.remove("x-api-key");

@@ -78,7 +78,7 @@ impl Target {
     }
 
     /// A signed URL on the API's host names no sandbox. It is for the one whose token signed it.
-    fn from_signature(app: &App, request: &Request) -> Result<Self, ApiError> {
+    pub fn from_signature(app: &App, request: &Request) -> Result<Self, ApiError> {
         let Query(url) = Query::<SignedUrl>::try_from_uri(request.uri())
             .map_err(|error| ApiError::bad_request(error.body_text()))?;
         if url.signature.is_none() {

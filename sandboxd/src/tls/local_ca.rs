@@ -13,6 +13,7 @@ use rcgen::{
     GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose, NameConstraints, date_time_ymd,
 };
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use sandboxd_store::Store;
 
 use crate::data_dir::DataDir;
 
@@ -38,7 +39,7 @@ impl LocalCa {
                 .map(GeneralSubtree::IpAddress)
                 .into(),
         });
-        let (name, key_name) = (format!("ca-{host}.pem"), format!("ca-{host}.key"));
+        let [name, key_name] = file_names(host);
         let file = data.path(&name);
         if !file.exists() {
             let key = KeyPair::generate()?;
@@ -48,6 +49,17 @@ impl LocalCa {
         fs::set_permissions(&file, Permissions::from_mode(0o644))?;
         let key = KeyPair::from_pem(&fs::read_to_string(data.path(&key_name))?)?;
         Ok(Self { issuer: Issuer::new(own, key), host: host.into(), file })
+    }
+
+    /// Makes the cluster's first authority for this host every node's.
+    pub async fn share(data: &DataDir, host: &str, store: &Store) -> Result<()> {
+        Self::open(data, host)?;
+        let names = file_names(host);
+        let own = names.iter().map(|name| fs::read_to_string(data.path(name)));
+        let own = serde_json::to_string(&own.collect::<Result<Vec<_>, _>>()?)?;
+        let shared = store.secret(&format!("ca {host}"), &own).await?;
+        let files: [String; 2] = serde_json::from_str(&shared)?;
+        names.iter().zip(files).try_for_each(|(name, text)| data.write(name, text.as_bytes()))
     }
 
     pub fn issue(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
@@ -65,6 +77,10 @@ impl LocalCa {
             PrivateKeyDer::Pkcs8(key.serialize_der().into()),
         ))
     }
+}
+
+fn file_names(host: &str) -> [String; 2] {
+    ["pem", "key"].map(|kind| format!("ca-{host}.{kind}"))
 }
 
 fn params(hosts: Vec<String>, name: &str, days: i64) -> Result<CertificateParams> {

@@ -17,7 +17,7 @@ use rustls::sign::CertifiedKey;
 use serde::Deserialize;
 use tokio_rustls::TlsAcceptor;
 
-use self::local_ca::LocalCa;
+pub use self::local_ca::LocalCa;
 use crate::data_dir::DataDir;
 
 pub const HTTP2: &[u8] = b"h2";

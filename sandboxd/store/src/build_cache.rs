@@ -1,61 +1,41 @@
-//! Each team's uploads, pulled images and finished steps.
+//! Each team's uploads, pulled images and finished steps, on the node that has them.
 
 use std::collections::HashSet;
 
 use anyhow::Result;
 use jiff::Timestamp;
 
+use crate::sql::sql;
 use crate::{Store, TeamId, now};
 
 impl Store {
     /// The id of what is kept under this key. It counts as a use.
     pub async fn cached(&self, team: &TeamId, key: &str) -> Result<Option<String>> {
-        let query = sqlx::query_scalar(
-            "UPDATE build_cache SET used_at = $3 WHERE team_id = $1 AND key = $2 RETURNING id",
-        );
-        Ok(query
-            .bind(team)
-            .bind(key)
-            .bind(now().as_microsecond())
-            .fetch_all(&self.quick)
-            .await?
-            .pop())
+        let sql = "UPDATE build_cache SET used_at = $4 \
+            WHERE node = $1 AND team_id = $2 AND key = $3 RETURNING id";
+        self.quick.id(sql!(sql, self.node(), team, key, now())).await
     }
 
     /// The file or the snapshot must be synced before this.
     pub async fn cache(&self, team: &TeamId, key: &str, id: &str, bytes: u64) -> Result<()> {
-        let sql = "INSERT INTO build_cache (team_id, key, id, bytes, used_at) \
-            VALUES ($1, $2, $3, $4, $5) ON CONFLICT (team_id, key) \
-            DO UPDATE SET id = $3, bytes = $4, used_at = $5";
-        sqlx::query(sql)
-            .bind(team)
-            .bind(key)
-            .bind(id)
-            .bind(i64::try_from(bytes)?)
-            .bind(now().as_microsecond())
-            .execute(&self.durable)
-            .await?;
-        Ok(())
+        let sql = "INSERT INTO build_cache (node, team_id, key, id, bytes, used_at) \
+            VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (node, team_id, key) \
+            DO UPDATE SET id = $4, bytes = $5, used_at = $6";
+        self.durable.run(sql!(sql, self.node(), team, key, id, bytes, now())).await.map(drop)
     }
 
     /// Leaves each team what it has used last, up to so many bytes. Returns the ids that are left.
     pub async fn trim_cache(&self, used_since: Timestamp, bytes: u64) -> Result<HashSet<String>> {
-        let sql = "DELETE FROM build_cache WHERE used_at < $1 OR id IN (SELECT id FROM \
-            (SELECT id, SUM(bytes) OVER (PARTITION BY team_id \
-            ORDER BY used_at DESC) AS total FROM build_cache) AS sums WHERE total > $2)";
-        sqlx::query(sql)
-            .bind(used_since.as_microsecond())
-            .bind(i64::try_from(bytes)?)
-            .execute(&self.durable)
-            .await?;
-        self.ids("SELECT id FROM build_cache").await
+        let sql = "DELETE FROM build_cache WHERE node = $1 AND (used_at < $2 OR id IN \
+            (SELECT id FROM (SELECT id, SUM(bytes) OVER (PARTITION BY team_id \
+            ORDER BY used_at DESC) AS total FROM build_cache WHERE node = $1) AS sums \
+            WHERE total > $3))";
+        self.durable.run(sql!(sql, self.node(), used_since, bytes)).await?;
+        self.readers.ids(sql!("SELECT id FROM build_cache WHERE node = $1", self.node())).await
     }
 
+    /// On every node.
     pub async fn empty_cache(&self, team: &TeamId) -> Result<()> {
-        sqlx::query("DELETE FROM build_cache WHERE team_id = $1")
-            .bind(team)
-            .execute(&self.durable)
-            .await?;
-        Ok(())
+        self.durable.run(sql!("DELETE FROM build_cache WHERE team_id = $1", team)).await.map(drop)
     }
 }

@@ -2,10 +2,9 @@
 
 use anyhow::Result;
 use jiff::Timestamp;
-use sqlx::Row;
-use sqlx::sqlite::SqliteRow;
 
-use crate::{Store, time};
+use crate::Store;
+use crate::sql::{Row, sql};
 
 #[derive(Clone, Debug)]
 pub struct LogLine {
@@ -30,56 +29,37 @@ pub struct LogQuery {
 impl Store {
     /// Lines of a build that has been deleted are dropped.
     pub async fn add_log_lines(&self, build_id: &str, lines: &[LogLine]) -> Result<()> {
+        let sql = "INSERT INTO build_logs (build_id, number, at, level, step, message) \
+            SELECT id, $2, $3, $4, $5, $6 FROM builds WHERE id = $1 ON CONFLICT DO NOTHING";
+        let insert = |line: &LogLine| {
+            sql!(sql, build_id, line.number, line.at, line.level, line.step, line.message)
+        };
         // Creates wait for this connection, so each turn on it is short.
         for batch in lines.chunks(100) {
-            let mut transaction = self.quick.begin().await?;
-            for line in batch {
-                sqlx::query(
-                    "INSERT INTO build_logs (build_id, number, at, level, step, message) \
-                    SELECT id, $2, $3, $4, $5, $6 FROM builds WHERE id = $1",
-                )
-                .bind(build_id)
-                .bind(line.number)
-                .bind(line.at.as_microsecond())
-                .bind(line.level)
-                .bind(&line.step)
-                .bind(&line.message)
-                .execute(&mut *transaction)
-                .await?;
-            }
-            transaction.commit().await?;
+            self.quick.transact(batch.iter().map(insert).collect()).await?;
         }
         Ok(())
     }
 
     pub async fn log_lines(&self, build_id: &str, query: LogQuery) -> Result<Vec<LogLine>> {
-        let sql = if query.is_backward {
+        let LogQuery { least_level, from, is_backward, offset, limit } = query;
+        let sql = if is_backward {
             "SELECT * FROM build_logs WHERE build_id = $1 AND level >= $2 \
              AND at <= COALESCE($3, at) ORDER BY number DESC LIMIT $4 OFFSET $5"
         } else {
             "SELECT * FROM build_logs WHERE build_id = $1 AND level >= $2 \
              AND at >= COALESCE($3, at) ORDER BY number LIMIT $4 OFFSET $5"
         };
-        let rows = sqlx::query(sql)
-            .bind(build_id)
-            .bind(query.least_level)
-            .bind(query.from.map(Timestamp::as_microsecond));
-        rows.bind(query.limit)
-            .bind(query.offset)
-            .fetch_all(&self.readers)
-            .await?
-            .iter()
-            .map(decode)
-            .collect()
+        self.readers.all(sql!(sql, build_id, least_level, from, limit, offset), decode).await
     }
 }
 
-fn decode(row: &SqliteRow) -> Result<LogLine> {
+fn decode(row: &Row) -> Result<LogLine> {
     Ok(LogLine {
-        number: row.try_get("number")?,
-        at: time(row, "at")?,
-        level: row.try_get("level")?,
-        step: row.try_get("step")?,
-        message: row.try_get("message")?,
+        number: row.get("number")?,
+        at: row.get("at")?,
+        level: row.get("level")?,
+        step: row.get("step")?,
+        message: row.get("message")?,
     })
 }

@@ -1,13 +1,14 @@
-//! Teams and their API keys.
+//! Teams, their API keys, and a cluster's own secrets.
 
 use anyhow::Result;
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::sql::{Bind, Column, Row, Sql, Value, sql};
 use crate::{Store, now, random_hex};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, sqlx::Type)]
-#[sqlx(transparent)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TeamId(String);
 
 #[derive(Clone, Debug)]
@@ -30,6 +31,18 @@ impl TeamId {
     }
 }
 
+impl Bind for TeamId {
+    fn value(&self) -> Value {
+        self.0.value()
+    }
+}
+
+impl Column for TeamId {
+    fn read(row: &Row, name: &str) -> Result<Option<Self>> {
+        Ok(row.optional(name)?.map(Self))
+    }
+}
+
 impl Store {
     /// A new key, in the form that E2B's older clients insist on. It is valid once it is added.
     pub fn generate_key() -> String {
@@ -38,64 +51,52 @@ impl Store {
 
     /// Gives `key` to the team of that name, which is created if it is new.
     pub async fn add_key(&self, team: &str, key: &str) -> Result<()> {
-        let mut transaction = self.durable.begin().await?;
-        sqlx::query(
-            "INSERT INTO teams (id, name, created_at) VALUES ($1, $2, $3) \
-            ON CONFLICT (name) DO NOTHING",
-        )
-        .bind(uuid::Uuid::new_v4().to_string())
-        .bind(team)
-        .bind(now().as_microsecond())
-        .execute(&mut *transaction)
-        .await?;
-        sqlx::query(
-            "INSERT INTO api_keys (id, team_id, hash, suffix, created_at) \
-             SELECT $1, id, $2, $3, $4 FROM teams WHERE name = $5",
-        )
-        .bind(random_hex::<6>())
-        .bind(hash(key.as_bytes()))
-        .bind(&key[key.len() - 4..])
-        .bind(now().as_microsecond())
-        .bind(team)
-        .execute(&mut *transaction)
-        .await?;
-        Ok(transaction.commit().await?)
+        let add = "INSERT INTO api_keys (id, team_id, hash, suffix, created_at) \
+            SELECT $1, id, $2, $3, $4 FROM teams WHERE name = $5";
+        let (id, suffix) = (random_hex::<6>(), &key[key.len() - 4..]);
+        let add = sql!(add, id, hash(key.as_bytes()), suffix, now(), team);
+        self.durable.transact(vec![add_team(team), add]).await.map(drop)
     }
 
     pub async fn has_teams(&self) -> Result<bool> {
-        Ok(sqlx::query("SELECT 1 FROM teams LIMIT 1")
-            .fetch_optional(&self.readers)
-            .await?
-            .is_some())
+        Ok(self.readers.id::<String>(sql!("SELECT id FROM teams LIMIT 1")).await?.is_some())
     }
 
     pub async fn team_of_key(&self, key: &[u8]) -> Result<Option<TeamId>> {
-        let query =
-            sqlx::query_scalar("SELECT team_id FROM api_keys WHERE hash = $1").bind(hash(key));
-        Ok(query.fetch_optional(&self.readers).await?)
+        self.readers.id(sql!("SELECT team_id AS id FROM api_keys WHERE hash = $1", hash(key))).await
     }
 
     pub async fn keys(&self) -> Result<Vec<KeyRecord>> {
-        let rows: Vec<(String, String, String, i64)> = sqlx::query_as(
-            "SELECT k.id, t.name, k.suffix, k.created_at FROM api_keys k \
-             JOIN teams t ON t.id = k.team_id ORDER BY k.created_at",
-        )
-        .fetch_all(&self.readers)
-        .await?;
-        let records = rows.into_iter().map(|(id, team, suffix, created_at)| {
-            Ok(KeyRecord { id, team, suffix, created_at: Timestamp::from_microsecond(created_at)? })
-        });
-        records.collect()
+        let sql = "SELECT k.id, t.name, k.suffix, k.created_at FROM api_keys k \
+            JOIN teams t ON t.id = k.team_id ORDER BY k.created_at";
+        let decode = |row: &Row| {
+            Ok(KeyRecord {
+                id: row.get("id")?,
+                team: row.get("name")?,
+                suffix: row.get("suffix")?,
+                created_at: row.get("created_at")?,
+            })
+        };
+        self.readers.all(sql!(sql), decode).await
     }
 
     /// False if there was no such key.
     pub async fn remove_key(&self, id: &str) -> Result<bool> {
-        let done = sqlx::query("DELETE FROM api_keys WHERE id = $1")
-            .bind(id)
-            .execute(&self.durable)
-            .await?;
-        Ok(done.rows_affected() > 0)
+        Ok(self.durable.run(sql!("DELETE FROM api_keys WHERE id = $1", id)).await? > 0)
     }
+
+    /// What all nodes have under that name. The first to ask decides it.
+    pub async fn secret(&self, name: &str, proposal: &str) -> Result<String> {
+        let sql = "INSERT INTO secrets VALUES ($1, $2) ON CONFLICT (name) \
+            DO UPDATE SET value = secrets.value RETURNING value AS id";
+        Ok(self.durable.id(sql!(sql, name, proposal)).await?.expect("it inserts or updates"))
+    }
+}
+
+fn add_team(name: &str) -> Sql {
+    let sql = "INSERT INTO teams (id, name, created_at) VALUES ($1, $2, $3) \
+        ON CONFLICT (name) DO NOTHING";
+    sql!(sql, uuid::Uuid::new_v4().to_string(), name, now())
 }
 
 fn hash(key: &[u8]) -> String {

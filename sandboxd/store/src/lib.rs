@@ -1,87 +1,110 @@
-//! The database. It is the truth about what exists; no traffic to a sandbox waits on it.
+//! The database: SQLite for one node, PostgreSQL for a cluster. It is the truth about what exists;
+//! no traffic to a sandbox waits on it.
 
 mod build_cache;
 mod build_logs;
 mod builds;
+mod import;
 mod keys;
+mod nodes;
+mod parcels;
+mod pool;
 mod record;
 mod sandboxes;
 mod snapshots;
+mod sql;
 mod templates;
 mod user_templates;
 
 use std::path::Path;
-use std::time::Duration;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use jiff::Timestamp;
-use sqlx::migrate::MigrateError;
-use sqlx::sqlite::{
-    SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous,
-};
-use sqlx::{Row, SqlitePool};
+use sqlx::sqlite::SqliteSynchronous;
 
 pub use build_logs::{LogLine, LogQuery};
 pub use builds::{BuildRecord, BuildStatus};
+pub use import::Imported;
 pub use keys::{KeyRecord, TeamId};
+pub use nodes::{Candidate, NodeRecord, Report};
+pub use parcels::{FileRecord, Holder, Holding, Parcel};
+pub use pool::Unavailable;
 pub use record::{Base, Birth, Cause, Ended, Keep, Lifecycle, Network, Paused, SandboxRecord};
 pub use sandboxes::{Cursor, Filter};
 pub use snapshots::{NamedSnapshot, SnapshotFilter};
 pub use templates::TemplateRecord;
 pub use user_templates::{TagRecord, UserTemplate};
 
+use self::pool::Pool;
+
+const POSTGRES_CONNECTIONS: u32 = 6;
+
 #[derive(Clone, Debug)]
 pub struct Store {
     /// Its commits survive a power cut.
-    durable: SqlitePool,
-    /// Its commits survive the daemon's death, with no wait for the disk. That is enough for rows
-    /// about running VMs, which a power cut ends too.
-    quick: SqlitePool,
-    readers: SqlitePool,
+    durable: Pool,
+    /// On SQLite, its commits survive the daemon's death, with no wait for the disk. That is enough
+    /// for rows about running VMs, which a power cut ends too.
+    quick: Pool,
+    readers: Pool,
+    /// So that no queue of requests makes a node lose its lease.
+    leases: Pool,
+    node: Arc<str>,
 }
 
 impl Store {
-    /// Opens the database, creating or migrating it as needed.
+    /// Opens a single node's database, creating or migrating it as needed.
     pub async fn open(path: &Path) -> Result<Self> {
-        let doing = || format!("opening the database {}", path.display());
-        let connect = |synchronous, connections| {
-            let options = SqliteConnectOptions::new()
-                .filename(path)
-                .create_if_missing(true)
-                .journal_mode(SqliteJournalMode::Wal)
-                .synchronous(synchronous)
-                // In KiB. The host caches the file as well.
-                .pragma("cache_size", "-128")
-                .busy_timeout(Duration::from_secs(30));
-            // A file doesn't hang up, so connections are neither tested nor retired.
-            let pool = SqlitePoolOptions::new()
-                .test_before_acquire(false)
-                .idle_timeout(None)
-                .max_lifetime(None);
-            pool.max_connections(connections).min_connections(connections).connect_with(options)
+        let open = async {
+            let durable = Pool::sqlite(path, SqliteSynchronous::Full, 1).await?;
+            durable.migrate().await?;
+            anyhow::Ok(Self {
+                leases: durable.clone(),
+                durable,
+                quick: Pool::sqlite(path, SqliteSynchronous::Normal, 1).await?,
+                readers: Pool::sqlite(path, SqliteSynchronous::Normal, 2).await?,
+                node: "".into(),
+            })
         };
-        let durable = connect(SqliteSynchronous::Full, 1).await.with_context(doing)?;
-        match sqlx::migrate!().run(&durable).await {
-            Err(MigrateError::VersionMissing(version)) => {
-                bail!(
-                    "{} is from a newer sandboxd (schema {version}); upgrade this one",
-                    path.display()
-                )
-            }
-            other => other.with_context(doing)?,
-        }
+        open.await.with_context(|| format!("opening the database {}", path.display()))
+    }
+
+    /// Opens a cluster's database for one of its nodes, and migrates it as needed.
+    pub async fn connect(url: &str, node: &str) -> Result<Self> {
+        let pool = Pool::postgres(url, POSTGRES_CONNECTIONS)?;
+        pool.migrate().await.context("opening the database at database_url")?;
         Ok(Self {
-            durable,
-            quick: connect(SqliteSynchronous::Normal, 1).await.with_context(doing)?,
-            readers: connect(SqliteSynchronous::Normal, 2).await.with_context(doing)?,
+            durable: pool.clone(),
+            quick: pool.clone(),
+            readers: pool,
+            leases: Pool::postgres(url, 1)?,
+            node: node.into(),
         })
     }
 
-    /// Gives back the room of the write-ahead log, unless somebody is using it just now.
+    /// The name of the node that this acts for. It is empty outside a cluster.
+    pub fn node(&self) -> &str {
+        &self.node
+    }
+
+    /// SQLite's file is then complete by itself.
+    pub async fn close(self) {
+        for pool in [self.readers, self.quick, self.leases, self.durable] {
+            match pool {
+                Pool::Sqlite(pool) => pool.close().await,
+                Pool::Postgres(pool) => pool.close().await,
+            }
+        }
+    }
+
+    /// Gives back the room of SQLite's write-ahead log, unless somebody is using it just now.
     pub async fn shrink_log(&self) -> Result<()> {
         let sql =
             "PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE); PRAGMA busy_timeout = 30000";
-        sqlx::raw_sql(sql).execute(&self.durable).await?;
+        if let Pool::Sqlite(pool) = &self.durable {
+            sqlx::raw_sql(sql).execute(pool).await?;
+        }
         Ok(())
     }
 }
@@ -90,14 +113,6 @@ impl Store {
 pub fn now() -> Timestamp {
     Timestamp::from_microsecond(Timestamp::now().as_microsecond())
         .expect("it came from a timestamp")
-}
-
-fn time(row: &SqliteRow, column: &str) -> Result<Timestamp> {
-    Ok(Timestamp::from_microsecond(row.try_get(column)?)?)
-}
-
-fn optional_time(row: &SqliteRow, column: &str) -> Result<Option<Timestamp>> {
-    Ok(row.try_get::<Option<i64>, _>(column)?.map(Timestamp::from_microsecond).transpose()?)
 }
 
 pub fn random_bytes<const N: usize>() -> [u8; N] {

@@ -11,6 +11,9 @@ use crate::TeamId;
 pub struct SandboxRecord {
     pub id: String,
     pub team: TeamId,
+    /// Its owner, and how often that has changed.
+    pub node: String,
+    pub epoch: u64,
     pub template_id: String,
     pub build_id: String,
     pub hypervisor: String,
@@ -112,14 +115,23 @@ pub enum Cause {
     Owner,
     /// To its owner it still runs.
     Idle,
+    /// The same, while it is on its way to another node, which resumes it.
+    Move,
     Shutdown,
     /// Its VM was lost, so it is back at its own last snapshot.
     Crash,
 }
 
+impl Cause {
+    /// Whether it still runs to its owner.
+    pub fn is_hidden(self) -> bool {
+        matches!(self, Self::Idle | Self::Move)
+    }
+}
+
 impl SandboxRecord {
     pub fn seems_paused(&self) -> bool {
-        self.paused.as_ref().is_some_and(|paused| paused.cause != Cause::Idle)
+        self.paused.as_ref().is_some_and(|paused| !paused.cause.is_hidden())
     }
 
     /// When a paused sandbox is deleted.

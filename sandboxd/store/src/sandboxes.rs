@@ -1,13 +1,12 @@
 //! Sandboxes, running, paused and lately ended.
 
-use anyhow::Result;
-use futures_util::TryStreamExt;
-use jiff::Timestamp;
-use sqlx::query::Query;
-use sqlx::sqlite::{Sqlite, SqliteArguments, SqliteRow};
-use sqlx::types::Json;
-use sqlx::{QueryBuilder, Row, SqlitePool};
+use std::collections::HashSet;
 
+use anyhow::{Result, ensure};
+use jiff::Timestamp;
+
+use crate::pool::Pool;
+use crate::sql::{Json, Row, Sql, sql};
 use crate::{Base, Birth, Ended, SandboxRecord, Store, TeamId, now};
 
 /// A place in the order of sandboxes.
@@ -30,58 +29,69 @@ pub struct Filter {
     pub after: Option<Cursor>,
 }
 
+/// How many rows a filter looks at in one go.
+const BATCH: usize = 1000;
+
 impl Store {
     pub async fn insert_sandbox(&self, record: &SandboxRecord) -> Result<()> {
-        let sql = "INSERT INTO sandboxes (id, build_id, hypervisor, envd_version, disk_mib, slot, \
-            lease, network, lifecycle, snapshot_id, snapshot_is_own, snapshot_is_mapped, paused, \
-            started_at, end_at, team_id, template_id, cpus, memory_mib, access_token, \
-            traffic_token, metadata, env, idempotency_key, request_digest, birth) \
-            VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, \
-            $18, $19, $20, $21, $22, $23, $24, $25, $26)";
-        bind_state(sql, record)
-            .bind(&record.team)
-            .bind(&record.template_id)
-            .bind(record.cpus)
-            .bind(record.memory_mib)
-            .bind(&record.access_token)
-            .bind(&record.traffic_token)
-            .bind(Json(&record.metadata))
-            .bind(Json(&record.env))
-            .bind(&record.idempotency_key)
-            .bind(&record.request_digest)
-            .bind(record.birth.as_ref().map(Json))
-            .execute(self.writer_for(record))
-            .await?;
-        Ok(())
+        let mut sql = with_state(
+            "INSERT INTO sandboxes (id, node, epoch, build_id, hypervisor, envd_version, disk_mib, \
+             slot, lease, network, lifecycle, snapshot_id, snapshot_is_own, snapshot_is_mapped, \
+             paused, started_at, end_at, team_id, template_id, cpus, memory_mib, access_token, \
+             traffic_token, metadata, env, idempotency_key, request_digest, birth) \
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17",
+            record,
+        );
+        sql.push(", ", &record.team)
+            .push(", ", &record.template_id)
+            .push(", ", record.cpus)
+            .push(", ", record.memory_mib)
+            .push(", ", &record.access_token)
+            .push(", ", &record.traffic_token)
+            .push(", ", Json(&record.metadata))
+            .push(", ", Json(&record.env))
+            .push(", ", &record.idempotency_key)
+            .push(", ", &record.request_digest)
+            .push(", ", record.birth.as_ref().map(Json))
+            .text += ")";
+        self.writer_for(record).run(sql).await.map(drop)
     }
 
-    /// Saves the fields that change in a sandbox's life.
+    /// Saves the fields that change in a sandbox's life, unless it has had another owner since.
     pub async fn update_sandbox(&self, record: &SandboxRecord) -> Result<()> {
-        let sql = "UPDATE sandboxes SET build_id = $2, hypervisor = $3, envd_version = $4, \
-            disk_mib = $5, slot = $6, lease = $7, network = $8, lifecycle = $9, \
-            snapshot_id = $10, snapshot_is_own = $11, snapshot_is_mapped = $12, paused = $13, \
-            started_at = $14, end_at = $15 WHERE id = $1";
-        bind_state(sql, record).execute(self.writer_for(record)).await?;
+        let sql = "UPDATE sandboxes SET build_id = $4, hypervisor = $5, envd_version = $6, \
+            disk_mib = $7, slot = $8, lease = $9, network = $10, lifecycle = $11, \
+            snapshot_id = $12, snapshot_is_own = $13, snapshot_is_mapped = $14, paused = $15, \
+            started_at = $16, end_at = $17, durable_snapshot_id = COALESCE((SELECT parcels.id \
+            FROM parcels WHERE parcels.id = snapshot_id AND snapshot_is_own AND is_durable), \
+            durable_snapshot_id) \
+            WHERE id = $1 AND node = $2 AND epoch = $3 AND ended_at IS NULL";
+        let changed = self.writer_for(record).run_in_time(with_state(sql, record)).await?;
+        ensure!(changed > 0, "sandbox {} has passed to another node", record.id);
         Ok(())
     }
 
-    /// The first reason stays. Its secrets go, and its hold on a snapshot.
+    /// Gives a paused sandbox to another node.
+    pub async fn hand_over(&self, record: &SandboxRecord, node: &str) -> Result<()> {
+        let sql = "UPDATE sandboxes SET node = $4, epoch = epoch + 1 \
+            WHERE id = $1 AND node = $2 AND epoch = $3 AND paused IS NOT NULL";
+        self.durable
+            .run_in_time(sql!(sql, record.id, record.node, record.epoch, node))
+            .await
+            .map(drop)
+    }
+
+    /// The first reason stays. Its secrets go, and its hold on snapshots.
     pub async fn end_sandbox(&self, record: &SandboxRecord, reason: &str) -> Result<()> {
-        sqlx::query(
-            "UPDATE sandboxes SET ended_at = $2, end_reason = $3, access_token = NULL, \
-             traffic_token = NULL, env = '{}', snapshot_id = NULL, paused = NULL WHERE id = $1 \
-             AND ended_at IS NULL",
-        )
-        .bind(&record.id)
-        .bind(now().as_microsecond())
-        .bind(reason)
-        .execute(self.writer_for(record))
-        .await?;
-        Ok(())
+        let sql = "UPDATE sandboxes SET ended_at = $4, end_reason = $5, access_token = NULL, \
+            traffic_token = NULL, env = '{}', snapshot_id = NULL, durable_snapshot_id = NULL, \
+            paused = NULL WHERE id = $1 AND node = $2 AND epoch = $3 AND ended_at IS NULL";
+        let sql = sql!(sql, record.id, record.node, record.epoch, now(), reason);
+        self.writer_for(record).run(sql).await.map(drop)
     }
 
     /// A sandbox that has a snapshot of its own outlives a power cut, so its row must.
-    fn writer_for(&self, record: &SandboxRecord) -> &SqlitePool {
+    fn writer_for(&self, record: &SandboxRecord) -> &Pool {
         if record.base.as_ref().is_some_and(|base| base.is_own) {
             &self.durable
         } else {
@@ -91,24 +101,19 @@ impl Store {
 
     /// Forgets the sandboxes that ended before `time`, and of the rest all but the last `most`.
     pub async fn forget_ended(&self, time: Timestamp, most: u32) -> Result<()> {
-        sqlx::query(
-            "DELETE FROM sandboxes WHERE ended_at < $1 OR ended_at <= \
-             (SELECT ended_at FROM sandboxes WHERE ended_at IS NOT NULL \
-             ORDER BY ended_at DESC LIMIT 1 OFFSET $2)",
-        )
-        .bind(time.as_microsecond())
-        .bind(most)
-        .execute(&self.quick)
-        .await?;
-        Ok(())
+        let sql = "DELETE FROM sandboxes WHERE ended_at < $1 OR ended_at <= \
+            (SELECT ended_at FROM sandboxes WHERE ended_at IS NOT NULL \
+            ORDER BY ended_at DESC LIMIT 1 OFFSET $2)";
+        self.quick.run(sql!(sql, time, most)).await.map(drop)
     }
 
     pub async fn sandbox(&self, id: &str) -> Result<Option<SandboxRecord>> {
-        let row = sqlx::query("SELECT * FROM sandboxes WHERE id = $1")
-            .bind(id)
-            .fetch_optional(&self.readers)
-            .await?;
-        row.as_ref().map(decode).transpose()
+        self.readers.one(sql!("SELECT * FROM sandboxes WHERE id = $1", id), decode).await
+    }
+
+    /// The same, once any change that is under way has been made or dropped. For PostgreSQL alone.
+    pub async fn settled_sandbox(&self, id: &str) -> Result<Option<SandboxRecord>> {
+        self.durable.one(sql!("SELECT * FROM sandboxes WHERE id = $1 FOR SHARE", id), decode).await
     }
 
     pub async fn sandbox_with_key(
@@ -116,33 +121,44 @@ impl Store {
         team: &TeamId,
         idempotency_key: &str,
     ) -> Result<Option<SandboxRecord>> {
-        let row = sqlx::query(
-            "SELECT * FROM sandboxes WHERE team_id = $1 \
-            AND idempotency_key = $2 AND ended_at IS NULL",
-        )
-        .bind(team)
-        .bind(idempotency_key)
-        .fetch_optional(&self.readers)
-        .await?;
-        row.as_ref().map(decode).transpose()
+        let sql = "SELECT * FROM sandboxes WHERE team_id = $1 AND idempotency_key = $2 \
+            AND ended_at IS NULL";
+        self.readers.one(sql!(sql, team, idempotency_key), decode).await
     }
 
     /// Of a team's sandboxes, with those that have lately ended. Oldest first.
     pub async fn latest_starts(&self, team: &TeamId, limit: u32) -> Result<Vec<Birth>> {
         let sql = "SELECT birth FROM sandboxes WHERE team_id = $1 AND birth IS NOT NULL \
             ORDER BY started_at DESC LIMIT $2";
-        let found = sqlx::query_scalar(sql).bind(team).bind(limit).fetch_all(&self.readers).await?;
-        let mut births: Vec<Birth> = found.into_iter().map(|Json(birth)| birth).collect();
+        let mut births: Vec<Birth> =
+            self.readers.all(sql!(sql, team, limit), |row| row.json("birth")).await?;
         births.sort_by_key(|birth| birth.at);
         Ok(births)
     }
 
-    /// The running and paused ones of every team.
-    pub async fn all_sandboxes(&self) -> Result<Vec<SandboxRecord>> {
-        let rows = sqlx::query("SELECT * FROM sandboxes WHERE ended_at IS NULL")
-            .fetch_all(&self.readers)
-            .await?;
-        rows.iter().map(decode).collect()
+    /// The running and paused ones that this node owns, of every team.
+    pub async fn own_sandboxes(&self) -> Result<Vec<SandboxRecord>> {
+        let sql = "SELECT * FROM sandboxes WHERE node = $1 AND ended_at IS NULL";
+        self.readers.all(sql!(sql, self.node()), decode).await
+    }
+
+    pub async fn own_sandbox_ids(&self) -> Result<HashSet<String>> {
+        let sql = "SELECT id FROM sandboxes WHERE node = $1 AND ended_at IS NULL";
+        self.readers.ids(sql!(sql, self.node())).await
+    }
+
+    /// The nodes on which a team's sandboxes have VMs.
+    pub async fn nodes_of_team(&self, team: &TeamId) -> Result<HashSet<String>> {
+        let sql = "SELECT DISTINCT node AS id FROM sandboxes WHERE team_id = $1 \
+            AND ended_at IS NULL AND paused IS NULL";
+        self.readers.ids(sql!(sql, team)).await
+    }
+
+    /// How many of a team's sandboxes have VMs on other nodes.
+    pub async fn count_elsewhere(&self, team: &TeamId) -> Result<u32> {
+        let sql = "SELECT COUNT(*) AS count FROM sandboxes WHERE team_id = $1 \
+            AND ended_at IS NULL AND paused IS NULL AND node <> $2";
+        self.readers.count(sql!(sql, team, self.node())).await
     }
 
     /// The first `limit` of a team's running and paused sandboxes that pass the filter.
@@ -153,105 +169,97 @@ impl Store {
         limit: usize,
     ) -> Result<Vec<SandboxRecord>> {
         let (beyond, order) = if filter.oldest_first { (">", "ASC") } else { ("<", "DESC") };
-        let mut query =
-            QueryBuilder::new("SELECT * FROM sandboxes WHERE ended_at IS NULL AND team_id = ");
-        query.push_bind(team);
-        if let Some(template_id) = &filter.template_id {
-            query.push(" AND template_id = ").push_bind(template_id);
-        }
-        if let Some(time) = filter.started_after {
-            query.push(" AND started_at >= ").push_bind(time.as_microsecond());
-        }
-        if let Some(last) = &filter.after {
-            query.push(format_args!(" AND (started_at, id) {beyond} ("));
-            query
-                .push_bind(last.started_at.as_microsecond())
-                .push(", ")
-                .push_bind(&last.id)
-                .push(")");
-        }
-        query.push(format_args!(" ORDER BY started_at {order}, id {order}"));
-
-        let (mut rows, mut page) = (query.build().fetch(&self.readers), Vec::new());
-        while page.len() < limit
-            && let Some(row) = rows.try_next().await?
-        {
-            let record = decode(&row)?;
-            if filter.is_paused.is_none_or(|wanted| record.seems_paused() == wanted)
-                && filter
-                    .metadata
-                    .iter()
-                    .all(|(key, value)| record.metadata.get(key) == Some(value))
-            {
-                page.push(record);
+        let (mut page, mut after, mut batch) = (Vec::new(), filter.after.clone(), limit.min(BATCH));
+        loop {
+            let mut sql =
+                sql!("SELECT * FROM sandboxes WHERE ended_at IS NULL AND team_id = $1", team);
+            if let Some(template_id) = &filter.template_id {
+                sql.push(" AND template_id = ", template_id);
             }
+            if let Some(time) = filter.started_after {
+                sql.push(" AND started_at >= ", time);
+            }
+            if let Some(last) = &after {
+                sql.push(&format!(" AND (started_at, id) {beyond} ("), last.started_at);
+                sql.push(", ", &last.id).text += ")";
+            }
+            sql.push(&format!(" ORDER BY started_at {order}, id {order} LIMIT "), batch as u64);
+            let found = self.readers.all(sql, decode).await?;
+            after = found.last().map(|it| Cursor { started_at: it.started_at, id: it.id.clone() });
+            let is_last = found.len() < batch;
+            page.extend(found.into_iter().filter(|record| filter.passes(record)));
+            if is_last || page.len() >= limit {
+                page.truncate(limit);
+                return Ok(page);
+            }
+            batch = BATCH;
         }
-        Ok(page)
     }
 }
 
-/// Binds the id, and then all that may change.
-fn bind_state<'a>(
-    sql: &'static str,
-    record: &'a SandboxRecord,
-) -> Query<'a, Sqlite, SqliteArguments> {
-    let base = record.base.as_ref();
-    sqlx::query(sql)
-        .bind(&record.id)
-        .bind(&record.build_id)
-        .bind(&record.hypervisor)
-        .bind(&record.envd_version)
-        .bind(record.disk_mib)
-        .bind(record.slot)
-        .bind(&record.lease)
-        .bind(Json(&record.network))
-        .bind(Json(&record.lifecycle))
-        .bind(base.map(|base| &base.snapshot))
-        .bind(base.is_some_and(|base| base.is_own))
-        .bind(base.is_some_and(|base| base.is_mapped))
-        .bind(record.paused.as_ref().map(Json))
-        .bind(record.started_at.as_microsecond())
-        .bind(record.end_at.as_microsecond())
+impl Filter {
+    /// The tests that the database doesn't make.
+    fn passes(&self, record: &SandboxRecord) -> bool {
+        self.is_paused.is_none_or(|wanted| record.seems_paused() == wanted)
+            && self.metadata.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
+    }
 }
 
-fn decode(row: &SqliteRow) -> Result<SandboxRecord> {
-    let ended = match row.try_get("ended_at")? {
-        Some(at) => {
-            Some(Ended { at: Timestamp::from_microsecond(at)?, reason: row.try_get("end_reason")? })
-        }
-        None => None,
-    };
-    let (is_own, is_mapped) = (row.try_get("snapshot_is_own")?, row.try_get("snapshot_is_mapped")?);
-    let base = row.try_get::<Option<_>, _>("snapshot_id")?.map(|snapshot| Base {
-        snapshot,
-        is_own,
-        is_mapped,
-    });
+/// Binds the id and the owner, and then all that may change.
+fn with_state(sql: &'static str, record: &SandboxRecord) -> Sql {
+    let base = record.base.as_ref();
+    sql!(
+        sql,
+        record.id,
+        record.node,
+        record.epoch,
+        record.build_id,
+        record.hypervisor,
+        record.envd_version,
+        record.disk_mib,
+        record.slot,
+        record.lease,
+        Json(&record.network),
+        Json(&record.lifecycle),
+        base.map(|base| &base.snapshot),
+        base.is_some_and(|base| base.is_own),
+        base.is_some_and(|base| base.is_mapped),
+        record.paused.as_ref().map(Json),
+        record.started_at,
+        record.end_at,
+    )
+}
+
+fn decode(row: &Row) -> Result<SandboxRecord> {
+    let ended = row.optional("ended_at")?.zip(row.optional("end_reason")?);
+    let (is_own, is_mapped) = (row.get("snapshot_is_own")?, row.get("snapshot_is_mapped")?);
     Ok(SandboxRecord {
-        id: row.try_get("id")?,
-        team: row.try_get("team_id")?,
-        template_id: row.try_get("template_id")?,
-        build_id: row.try_get("build_id")?,
-        hypervisor: row.try_get("hypervisor")?,
-        envd_version: row.try_get("envd_version")?,
-        cpus: row.try_get("cpus")?,
-        memory_mib: row.try_get("memory_mib")?,
-        disk_mib: row.try_get("disk_mib")?,
-        slot: row.try_get("slot")?,
-        lease: row.try_get("lease")?,
-        access_token: row.try_get("access_token")?,
-        traffic_token: row.try_get("traffic_token")?,
-        metadata: row.try_get::<Json<_>, _>("metadata")?.0,
-        network: row.try_get::<Json<_>, _>("network")?.0,
-        env: row.try_get::<Json<_>, _>("env")?.0,
-        lifecycle: row.try_get::<Json<_>, _>("lifecycle")?.0,
-        base,
-        paused: row.try_get::<Option<Json<_>>, _>("paused")?.map(|paused| paused.0),
-        idempotency_key: row.try_get("idempotency_key")?,
-        request_digest: row.try_get("request_digest")?,
-        birth: row.try_get::<Option<Json<_>>, _>("birth")?.map(|birth| birth.0),
-        started_at: Timestamp::from_microsecond(row.try_get("started_at")?)?,
-        end_at: Timestamp::from_microsecond(row.try_get("end_at")?)?,
-        ended,
+        id: row.get("id")?,
+        team: row.get("team_id")?,
+        node: row.get("node")?,
+        epoch: row.get("epoch")?,
+        template_id: row.get("template_id")?,
+        build_id: row.get("build_id")?,
+        hypervisor: row.get("hypervisor")?,
+        envd_version: row.get("envd_version")?,
+        cpus: row.get("cpus")?,
+        memory_mib: row.get("memory_mib")?,
+        disk_mib: row.get("disk_mib")?,
+        slot: row.get("slot")?,
+        lease: row.get("lease")?,
+        access_token: row.optional("access_token")?,
+        traffic_token: row.optional("traffic_token")?,
+        metadata: row.json("metadata")?,
+        network: row.json("network")?,
+        env: row.json("env")?,
+        lifecycle: row.json("lifecycle")?,
+        base: row.optional("snapshot_id")?.map(|snapshot| Base { snapshot, is_own, is_mapped }),
+        paused: row.optional("paused")?.map(|Json(paused)| paused),
+        idempotency_key: row.optional("idempotency_key")?,
+        request_digest: row.optional("request_digest")?,
+        birth: row.optional("birth")?.map(|Json(birth)| birth),
+        started_at: row.get("started_at")?,
+        end_at: row.get("end_at")?,
+        ended: ended.map(|(at, reason)| Ended { at, reason }),
     })
 }

@@ -4,11 +4,9 @@ use std::collections::{BTreeMap, HashSet};
 
 use anyhow::Result;
 use jiff::Timestamp;
-use sqlx::sqlite::SqliteRow;
-use sqlx::types::Json;
-use sqlx::{QueryBuilder, Row};
 
-use crate::{Cursor, Store, TeamId, time};
+use crate::sql::{Json, Row, sql};
+use crate::{Cursor, Store, TeamId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct NamedSnapshot {
@@ -42,24 +40,15 @@ impl NamedSnapshot {
 impl Store {
     /// The snapshot's files must be synced before this. It takes the name from any that has it.
     pub async fn name_snapshot(&self, named: &NamedSnapshot) -> Result<()> {
-        sqlx::query(
-            "INSERT INTO snapshot_names (team_id, name, tag, snapshot_id, build_id, sandbox_id, \
-             env, created_at) VALUES ($1, $2, $3, $4, $5, $6, $7, $8) \
-             ON CONFLICT (team_id, name, tag) \
-             DO UPDATE SET snapshot_id = $4, build_id = $5, sandbox_id = $6, env = $7, \
-             created_at = $8",
-        )
-        .bind(&named.team)
-        .bind(&named.name)
-        .bind(&named.tag)
-        .bind(&named.snapshot_id)
-        .bind(&named.build_id)
-        .bind(&named.sandbox_id)
-        .bind(Json(&named.env))
-        .bind(named.created_at.as_microsecond())
-        .execute(&self.durable)
-        .await?;
-        Ok(())
+        let NamedSnapshot { team, name, tag, snapshot_id, build_id, sandbox_id, env, created_at } =
+            named;
+        let sql = "INSERT INTO snapshot_names (team_id, name, tag, snapshot_id, build_id, \
+            sandbox_id, env, created_at) VALUES ($1, $2, $3, $4, $5, $6, $7, $8) \
+            ON CONFLICT (team_id, name, tag) DO UPDATE SET snapshot_id = $4, build_id = $5, \
+            sandbox_id = $6, env = $7, created_at = $8";
+        let sql =
+            sql!(sql, team, name, tag, snapshot_id, build_id, sandbox_id, Json(env), created_at);
+        self.durable.run(sql).await.map(drop)
     }
 
     /// With no tag, all of that name. False if there was none.
@@ -71,14 +60,7 @@ impl Store {
     ) -> Result<bool> {
         let sql = "DELETE FROM snapshot_names WHERE team_id = $1 AND name = $2 \
             AND tag = COALESCE($3, tag)";
-        Ok(sqlx::query(sql)
-            .bind(team)
-            .bind(name)
-            .bind(tag)
-            .execute(&self.durable)
-            .await?
-            .rows_affected()
-            > 0)
+        Ok(self.durable.run(sql!(sql, team, name, tag)).await? > 0)
     }
 
     /// Newest first.
@@ -88,64 +70,55 @@ impl Store {
         filter: &SnapshotFilter,
         limit: u32,
     ) -> Result<Vec<NamedSnapshot>> {
-        let mut query = QueryBuilder::new("SELECT * FROM snapshot_names WHERE team_id = ");
-        query.push_bind(team);
+        let mut sql = sql!("SELECT * FROM snapshot_names WHERE team_id = $1", team);
         for (column, value) in
             [("name", &filter.name), ("tag", &filter.tag), ("sandbox_id", &filter.sandbox_id)]
         {
             if let Some(value) = value {
-                query.push(format_args!(" AND {column} = ")).push_bind(value);
+                sql.push(&format!(" AND {column} = "), value);
             }
         }
         if let Some(last) = &filter.after {
-            query
-                .push(" AND (created_at, name || ':' || tag) < (")
-                .push_bind(last.started_at.as_microsecond());
-            query.push(", ").push_bind(&last.id).push(")");
+            sql.push(" AND (created_at, name || ':' || tag) < (", last.started_at);
+            sql.push(", ", &last.id).text += ")";
         }
-        query.push(" ORDER BY created_at DESC, name || ':' || tag DESC LIMIT ").push_bind(limit);
-        query.build().fetch_all(&self.readers).await?.iter().map(decode).collect()
+        sql.push(" ORDER BY created_at DESC, name || ':' || tag DESC LIMIT ", limit);
+        self.readers.all(sql, decode).await
     }
 
     /// A team's named snapshots and paused sandboxes, together.
     pub async fn count_stored(&self, team: &TeamId) -> Result<u32> {
         let sql = "SELECT (SELECT COUNT(*) FROM snapshot_names WHERE team_id = $1) + \
             (SELECT COUNT(*) FROM sandboxes WHERE team_id = $1 AND ended_at IS NULL \
-            AND paused IS NOT NULL)";
-        Ok(sqlx::query_scalar(sql).bind(team).fetch_one(&self.readers).await?)
+            AND paused IS NOT NULL) AS count";
+        self.readers.count(sql!(sql, team)).await
     }
 
+    /// Those that this node must keep. In a cluster, its holdings count in place of names.
     pub async fn snapshots_in_use(&self) -> Result<HashSet<String>> {
-        self.ids(
-            "SELECT snapshot_id FROM snapshot_names UNION SELECT snapshot_id FROM sandboxes \
-            WHERE snapshot_id IS NOT NULL UNION SELECT id FROM build_cache",
-        )
-        .await
+        let sql = "SELECT snapshot_id AS id FROM snapshot_names WHERE $1 = '' \
+            UNION SELECT snapshot_id FROM sandboxes WHERE node = $1 AND ended_at IS NULL \
+            AND snapshot_id IS NOT NULL UNION SELECT id FROM build_cache WHERE node = $1";
+        self.readers.ids(sql!(sql, self.node())).await
     }
 
-    /// Those that a sandbox or a snapshot differs from.
+    /// Those that such a snapshot, or a sandbox of this node's, differs from.
     pub async fn builds_needed(&self) -> Result<HashSet<String>> {
-        self.ids(
-            "SELECT build_id FROM snapshot_names UNION SELECT build_id FROM sandboxes \
-             WHERE ended_at IS NULL",
-        )
-        .await
-    }
-
-    pub(crate) async fn ids(&self, sql: &'static str) -> Result<HashSet<String>> {
-        Ok(sqlx::query_scalar(sql).fetch_all(&self.readers).await?.into_iter().collect())
+        let sql = "SELECT build_id AS id FROM snapshot_names WHERE $1 = '' \
+            UNION SELECT build_id FROM sandboxes WHERE node = $1 AND ended_at IS NULL";
+        self.readers.ids(sql!(sql, self.node())).await
     }
 }
 
-fn decode(row: &SqliteRow) -> Result<NamedSnapshot> {
+fn decode(row: &Row) -> Result<NamedSnapshot> {
     Ok(NamedSnapshot {
-        team: row.try_get("team_id")?,
-        name: row.try_get("name")?,
-        tag: row.try_get("tag")?,
-        snapshot_id: row.try_get("snapshot_id")?,
-        build_id: row.try_get("build_id")?,
-        sandbox_id: row.try_get("sandbox_id")?,
-        env: row.try_get::<Json<_>, _>("env")?.0,
-        created_at: time(row, "created_at")?,
+        team: row.get("team_id")?,
+        name: row.get("name")?,
+        tag: row.get("tag")?,
+        snapshot_id: row.get("snapshot_id")?,
+        build_id: row.get("build_id")?,
+        sandbox_id: row.get("sandbox_id")?,
+        env: row.json("env")?,
+        created_at: row.get("created_at")?,
     })
 }

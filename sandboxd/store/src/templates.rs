@@ -1,11 +1,12 @@
 //! *Baked* templates, which the daemon builds by itself: the stock ones, and any one in another
-//! size.
+//! size. Each node has rows of its own, which may name the same builds.
 
 use anyhow::Result;
 
 use crate::Store;
+use crate::sql::{Row, sql};
 
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug)]
 pub struct TemplateRecord {
     pub id: String,
     pub build_id: String,
@@ -14,39 +15,47 @@ pub struct TemplateRecord {
 
 impl Store {
     pub async fn template(&self, id: &str) -> Result<Option<TemplateRecord>> {
-        let query = sqlx::query_as("SELECT id, build_id, fingerprint FROM templates WHERE id = $1")
-            .bind(id);
-        Ok(query.fetch_optional(&self.readers).await?)
+        let sql = "SELECT * FROM baked_templates WHERE node = $1 AND id = $2";
+        self.readers.one(sql!(sql, self.node(), id), decode).await
+    }
+
+    /// The build that most other nodes have of the same inputs.
+    pub async fn baked_elsewhere(&self, id: &str, fingerprint: &str) -> Result<Option<String>> {
+        let sql = "SELECT build_id AS id FROM baked_templates WHERE node <> $1 \
+            AND baked_templates.id = $2 AND fingerprint = $3 \
+            GROUP BY build_id ORDER BY COUNT(*) DESC, build_id LIMIT 1";
+        self.readers.id(sql!(sql, self.node(), id, fingerprint)).await
     }
 
     pub async fn baked_templates(&self) -> Result<Vec<TemplateRecord>> {
-        let query =
-            sqlx::query_as("SELECT id, build_id, fingerprint FROM templates WHERE team_id IS NULL");
-        Ok(query.fetch_all(&self.readers).await?)
+        let sql = "SELECT * FROM baked_templates WHERE node = $1";
+        self.readers.all(sql!(sql, self.node()), decode).await
     }
 
     pub async fn forget_template(&self, id: &str) -> Result<()> {
-        sqlx::query("DELETE FROM templates WHERE id = $1").bind(id).execute(&self.durable).await?;
-        Ok(())
+        let sql = "DELETE FROM baked_templates WHERE node = $1 AND id = $2";
+        self.durable.run(sql!(sql, self.node(), id)).await.map(drop)
     }
 
     /// Their builds stay for as long as a sandbox or a snapshot uses them.
-    pub async fn forget_baked_templates(&self) -> Result<()> {
-        sqlx::query("DELETE FROM templates WHERE team_id IS NULL").execute(&self.durable).await?;
-        Ok(())
+    pub async fn forget_baked_templates(&self, on_every_node: bool) -> Result<()> {
+        let sql = "DELETE FROM baked_templates WHERE node = $1 OR $2";
+        self.durable.run(sql!(sql, self.node(), on_every_node)).await.map(drop)
     }
 
     /// The build's files must be on disk, and synced, before this.
     pub async fn put_baked_template(&self, record: &TemplateRecord) -> Result<()> {
-        sqlx::query(
-            "INSERT INTO templates (id, build_id, fingerprint) VALUES ($1, $2, $3) \
-             ON CONFLICT (id) DO UPDATE SET build_id = $2, fingerprint = $3",
-        )
-        .bind(&record.id)
-        .bind(&record.build_id)
-        .bind(&record.fingerprint)
-        .execute(&self.durable)
-        .await?;
-        Ok(())
+        let sql = "INSERT INTO baked_templates VALUES ($1, $2, $3, $4) \
+            ON CONFLICT (node, id) DO UPDATE SET build_id = $3, fingerprint = $4";
+        let sql = sql!(sql, self.node(), record.id, record.build_id, record.fingerprint);
+        self.durable.run(sql).await.map(drop)
     }
+}
+
+fn decode(row: &Row) -> Result<TemplateRecord> {
+    Ok(TemplateRecord {
+        id: row.get("id")?,
+        build_id: row.get("build_id")?,
+        fingerprint: row.get("fingerprint")?,
+    })
 }

@@ -4,10 +4,9 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use sqlx::Row;
-use sqlx::sqlite::SqliteRow;
 
-use crate::{BuildRecord, Cursor, Store, TeamId, builds, now, optional_time, time};
+use crate::sql::{Row, sql};
+use crate::{BuildRecord, Cursor, Store, TeamId, builds, now};
 
 #[derive(Clone, Debug, Default)]
 pub struct UserTemplate {
@@ -27,15 +26,8 @@ pub struct TagRecord {
 
 impl Store {
     pub async fn user_template(&self, team: &TeamId, name: &str) -> Result<Option<UserTemplate>> {
-        let query = sqlx::query("SELECT * FROM user_templates WHERE team_id = $1 AND name = $2");
-        query
-            .bind(team)
-            .bind(name)
-            .fetch_optional(&self.readers)
-            .await?
-            .as_ref()
-            .map(decode)
-            .transpose()
+        let sql = "SELECT * FROM user_templates WHERE team_id = $1 AND name = $2";
+        self.readers.one(sql!(sql, team, name), decode).await
     }
 
     /// Newest first.
@@ -45,59 +37,42 @@ impl Store {
         after: Option<Cursor>,
         limit: u32,
     ) -> Result<Vec<UserTemplate>> {
-        let (at, name) = after
-            .map_or((i64::MAX, String::new()), |last| (last.started_at.as_microsecond(), last.id));
+        let (at, name) =
+            after.map_or((Timestamp::MAX, String::new()), |last| (last.started_at, last.id));
         let sql = "SELECT * FROM user_templates WHERE team_id = $1 \
             AND (created_at, name) < ($2, $3) ORDER BY created_at DESC, name DESC LIMIT $4";
-        sqlx::query(sql)
-            .bind(team)
-            .bind(at)
-            .bind(name)
-            .bind(limit)
-            .fetch_all(&self.readers)
-            .await?
-            .iter()
-            .map(decode)
-            .collect()
+        self.readers.all(sql!(sql, team, at, name, limit), decode).await
     }
 
     /// With its builds, their logs and its tags. False if there was none.
     pub async fn delete_user_template(&self, team: &TeamId, name: &str) -> Result<bool> {
-        let query = sqlx::query("DELETE FROM user_templates WHERE team_id = $1 AND name = $2");
-        Ok(query.bind(team).bind(name).execute(&self.durable).await?.rows_affected() > 0)
+        let sql = "DELETE FROM user_templates WHERE team_id = $1 AND name = $2";
+        Ok(self.durable.run(sql!(sql, team, name)).await? > 0)
     }
 
     pub async fn note_spawn(&self, team: &TeamId, name: &str) -> Result<()> {
         let sql = "UPDATE user_templates SET spawn_count = spawn_count + 1, spawned_at = $3 \
             WHERE team_id = $1 AND name = $2";
-        sqlx::query(sql)
-            .bind(team)
-            .bind(name)
-            .bind(now().as_microsecond())
-            .execute(&self.quick)
-            .await?;
-        Ok(())
+        self.quick.run(sql!(sql, team, name, now())).await.map(drop)
     }
 
     /// A team's templates and tags, together.
     pub async fn count_names(&self, team: &TeamId) -> Result<u32> {
         let sql = "SELECT (SELECT COUNT(*) FROM user_templates WHERE team_id = $1) + \
-            (SELECT COUNT(*) FROM template_tags WHERE team_id = $1)";
-        Ok(sqlx::query_scalar(sql).bind(team).fetch_one(&self.readers).await?)
+            (SELECT COUNT(*) FROM template_tags WHERE team_id = $1) AS count";
+        self.readers.count(sql!(sql, team)).await
     }
 
     pub async fn tags(&self, team: &TeamId, name: &str) -> Result<Vec<TagRecord>> {
-        let query = sqlx::query(
-            "SELECT * FROM template_tags WHERE team_id = $1 AND name = $2 ORDER BY tag",
-        );
-        let decode = |row: &SqliteRow| {
+        let sql = "SELECT * FROM template_tags WHERE team_id = $1 AND name = $2 ORDER BY tag";
+        let decode = |row: &Row| {
             Ok(TagRecord {
-                tag: row.try_get("tag")?,
-                build_id: row.try_get("build_id")?,
-                created_at: time(row, "created_at")?,
+                tag: row.get("tag")?,
+                build_id: row.get("build_id")?,
+                created_at: row.get("created_at")?,
             })
         };
-        query.bind(team).bind(name).fetch_all(&self.readers).await?.iter().map(decode).collect()
+        self.readers.all(sql!(sql, team, name), decode).await
     }
 
     /// The id of a build that has a tag serves as a tag too.
@@ -110,57 +85,39 @@ impl Store {
         let sql = "SELECT * FROM builds WHERE id = (SELECT build_id FROM template_tags \
             WHERE team_id = $1 AND name = $2 AND $3 IN (tag, build_id) \
             ORDER BY tag = $3 DESC LIMIT 1)";
-        sqlx::query(sql)
-            .bind(team)
-            .bind(name)
-            .bind(tag)
-            .fetch_optional(&self.readers)
-            .await?
-            .as_ref()
-            .map(builds::decode)
-            .transpose()
+        self.readers.one(sql!(sql, team, name, tag), builds::decode).await
     }
 
     /// False if the build has lost its last tag, and with it its folder.
     pub async fn add_tags(&self, build_id: &str, tags: &[String]) -> Result<bool> {
-        let (mut transaction, mut is_there) = (self.durable.begin().await?, true);
-        for tag in tags {
-            let query = sqlx::query(
-                "INSERT INTO template_tags (team_id, name, tag, build_id, created_at) SELECT \
-                 DISTINCT team_id, name, $2, build_id, $3 FROM template_tags WHERE build_id = $1 \
-                 ON CONFLICT (team_id, name, tag) DO UPDATE SET build_id = $1, created_at = $3",
-            );
-            is_there &= query
-                .bind(build_id)
-                .bind(tag)
-                .bind(now().as_microsecond())
-                .execute(&mut *transaction)
-                .await?
-                .rows_affected()
-                > 0;
-        }
-        transaction.commit().await?;
-        Ok(is_there)
+        let sql = "INSERT INTO template_tags (team_id, name, tag, build_id, created_at) SELECT \
+            DISTINCT team_id, name, $2, build_id, $3 FROM template_tags WHERE build_id = $1 \
+            ON CONFLICT (team_id, name, tag) DO UPDATE SET build_id = $1, created_at = $3";
+        let statements = tags.iter().map(|tag| sql!(sql, build_id, tag, now())).collect();
+        Ok(!self.durable.transact(statements).await?.contains(&0))
     }
 
     /// False if there was none.
     pub async fn remove_tag(&self, team: &TeamId, name: &str, tag: &str) -> Result<bool> {
-        let query =
-            sqlx::query("DELETE FROM template_tags WHERE team_id = $1 AND name = $2 AND tag = $3");
-        Ok(query.bind(team).bind(name).bind(tag).execute(&self.durable).await?.rows_affected() > 0)
+        let sql = "DELETE FROM template_tags WHERE team_id = $1 AND name = $2 AND tag = $3";
+        Ok(self.durable.run(sql!(sql, team, name, tag)).await? > 0)
     }
 
+    /// In a cluster, of those that this node holds.
     pub async fn tagged_folders(&self) -> Result<HashSet<String>> {
-        self.ids("SELECT DISTINCT folder FROM builds JOIN template_tags ON build_id = id").await
+        let sql = "SELECT DISTINCT folder AS id FROM builds JOIN template_tags \
+            ON build_id = builds.id WHERE $1 = '' OR folder IN \
+            (SELECT parcel_id FROM holders WHERE holders.node = $1)";
+        self.readers.ids(sql!(sql, self.node())).await
     }
 }
 
-fn decode(row: &SqliteRow) -> Result<UserTemplate> {
+fn decode(row: &Row) -> Result<UserTemplate> {
     Ok(UserTemplate {
-        name: row.try_get("name")?,
-        created_at: time(row, "created_at")?,
-        spawned_at: optional_time(row, "spawned_at")?,
-        spawn_count: row.try_get("spawn_count")?,
-        build_count: row.try_get("build_count")?,
+        name: row.get("name")?,
+        created_at: row.get("created_at")?,
+        spawned_at: row.optional("spawned_at")?,
+        spawn_count: row.get("spawn_count")?,
+        build_count: row.get("build_count")?,
     })
 }

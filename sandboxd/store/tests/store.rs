@@ -1,61 +1,46 @@
-//! The store, on a real database file.
+//! One suite, on a real SQLite file and on a real PostgreSQL.
 #![cfg(test)]
+
+mod support;
 
 use jiff::Timestamp;
 use sandboxd_store::*;
+use support::{named, new_database, new_team, record};
 
-async fn open() -> (tempfile::TempDir, Store, TeamId) {
-    let folder = tempfile::tempdir().unwrap();
-    let store = Store::open(&folder.path().join("db")).await.unwrap();
-    let key = Store::generate_key();
-    store.add_key("one", &key).await.unwrap();
-    let team = store.team_of_key(key.as_bytes()).await.unwrap().unwrap();
-    (folder, store, team)
+macro_rules! on_both {
+    ($($test:ident),* $(,)?) => {
+        mod sqlite {
+            $(#[tokio::test]
+            async fn $test() {
+                let folder = tempfile::tempdir().unwrap();
+                let store = super::Store::open(&folder.path().join("db")).await.unwrap();
+                super::$test(store.clone(), super::new_team(&store).await).await;
+            })*
+        }
+
+        mod postgres {
+            $(#[tokio::test]
+            async fn $test() {
+                let Some(url) = super::new_database().await else { return };
+                let store = super::Store::connect(&url, "").await.unwrap();
+                super::$test(store.clone(), super::new_team(&store).await).await;
+            })*
+        }
+    };
 }
 
-fn record(team: &TeamId, id: &str, second: i64) -> SandboxRecord {
-    SandboxRecord {
-        birth: Some(Birth {
-            at: Timestamp::UNIX_EPOCH,
-            kind: "standby".into(),
-            millis: 1.5,
-            parent: Some("p".into()),
-        }),
-        id: id.into(),
-        team: team.clone(),
-        template_id: "base".into(),
-        build_id: "build".into(),
-        hypervisor: "qemu".into(),
-        envd_version: "0.6.4".into(),
-        cpus: 1,
-        memory_mib: 512,
-        disk_mib: 1024,
-        slot: 7,
-        lease: "lease".into(),
-        access_token: Some("token".into()),
-        traffic_token: None,
-        metadata: [("it's".into(), "\"; DROP TABLE teams; --".into())].into(),
-        network: Network { deny_out: vec!["0.0.0.0/0".into()], ..Network::default() },
-        env: [("SECRET".into(), "s".into())].into(),
-        lifecycle: Lifecycle { auto_pause: Some(Keep::Disk), ..Lifecycle::default() },
-        base: Some(Base { snapshot: id.into(), is_own: true, is_mapped: false }),
-        paused: Some(Paused {
-            at: Timestamp::UNIX_EPOCH,
-            cause: Cause::Idle,
-            keep: Keep::Memory,
-            fault: None,
-        }),
-        idempotency_key: None,
-        request_digest: None,
-        started_at: Timestamp::from_second(second).unwrap(),
-        end_at: Timestamp::from_second(second + 300).unwrap(),
-        ended: None,
-    }
-}
+on_both![
+    pages_cover_every_sandbox_once_even_when_start_times_tie,
+    an_ended_sandbox_keeps_its_first_reason_and_no_token_until_it_is_forgotten,
+    a_tag_stays_with_the_build_that_was_asked_for_last,
+    a_full_cache_loses_what_was_used_longest_ago,
+    a_filter_finds_what_lies_beyond_its_first_batch,
+    a_nul_in_users_text_is_no_error,
+    an_earlier_owner_changes_nothing,
+    logs_and_names_of_snapshots_come_in_pages,
+];
 
-#[tokio::test]
-async fn pages_cover_every_sandbox_once_even_when_start_times_tie() {
-    let (_folder, store, team) = open().await;
+async fn pages_cover_every_sandbox_once_even_when_start_times_tie(store: Store, team: TeamId) {
     let records = [("a", 1), ("b", 2), ("c", 2), ("d", 2), ("e", 3)]
         .map(|(id, second)| record(&team, id, second));
     for record in &records {
@@ -76,9 +61,10 @@ async fn pages_cover_every_sandbox_once_even_when_start_times_tie() {
     }
 }
 
-#[tokio::test]
-async fn an_ended_sandbox_keeps_its_first_reason_and_no_token_until_it_is_forgotten() {
-    let (_folder, store, team) = open().await;
+async fn an_ended_sandbox_keeps_its_first_reason_and_no_token_until_it_is_forgotten(
+    store: Store,
+    team: TeamId,
+) {
     for id in ["old", "new", "running"] {
         store.insert_sandbox(&record(&team, id, 1)).await.unwrap();
     }
@@ -94,18 +80,19 @@ async fn an_ended_sandbox_keeps_its_first_reason_and_no_token_until_it_is_forgot
 
     store.forget_ended(Timestamp::MAX, 100).await.unwrap();
     assert_eq!(store.sandbox("new").await.unwrap(), None);
-    assert_eq!(store.all_sandboxes().await.unwrap(), [record(&team, "running", 1)]);
+    assert_eq!(store.own_sandboxes().await.unwrap(), [record(&team, "running", 1)]);
 }
 
 #[tokio::test]
 async fn a_database_from_a_later_release_is_refused() {
-    let (folder, _store, _) = open().await;
+    let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("db");
+    Store::open(&path).await.unwrap();
     let pool = sqlx::SqlitePool::connect(path.to_str().unwrap()).await.unwrap();
     let insert = "INSERT INTO _sqlx_migrations (version, description, success, checksum, \
         execution_time) VALUES (9999, '', TRUE, x'00', 0)";
     sqlx::query(insert).execute(&pool).await.unwrap();
-    let error = Store::open(&path).await.unwrap_err().to_string();
+    let error = format!("{:#}", Store::open(&path).await.unwrap_err());
     assert!(error.contains("newer sandboxd (schema 9999)"), "{error}");
 }
 
@@ -126,9 +113,7 @@ async fn a_sandbox_from_schema_1_is_still_there_after_the_migration() {
     );
 }
 
-#[tokio::test]
-async fn a_tag_stays_with_the_build_that_was_asked_for_last() {
-    let (_folder, store, team) = open().await;
+async fn a_tag_stays_with_the_build_that_was_asked_for_last(store: Store, team: TeamId) {
     let build = |id: &str, second| BuildRecord {
         id: id.into(),
         team: team.clone(),
@@ -152,9 +137,7 @@ async fn a_tag_stays_with_the_build_that_was_asked_for_last() {
     assert!(store.tagged_folders().await.unwrap().is_empty());
 }
 
-#[tokio::test]
-async fn a_full_cache_loses_what_was_used_longest_ago() {
-    let (_folder, store, team) = open().await;
+async fn a_full_cache_loses_what_was_used_longest_ago(store: Store, team: TeamId) {
     for key in ["a", "b", "c"] {
         store.cache(&team, key, key, 10).await.unwrap();
     }
@@ -164,4 +147,77 @@ async fn a_full_cache_loses_what_was_used_longest_ago() {
         ["a".into(), "c".into()].into()
     );
     assert!(store.trim_cache(Timestamp::MAX, 20).await.unwrap().is_empty());
+}
+
+async fn a_filter_finds_what_lies_beyond_its_first_batch(store: Store, team: TeamId) {
+    for second in 0..5 {
+        let metadata = [("n".into(), second.to_string())].into();
+        let record = SandboxRecord { metadata, ..record(&team, &second.to_string(), second) };
+        store.insert_sandbox(&record).await.unwrap();
+    }
+    let filter = Filter { metadata: vec![("n".into(), "0".into())], ..Filter::default() };
+    assert_eq!(store.sandboxes(&team, &filter, 1).await.unwrap()[0].id, "0");
+}
+
+async fn a_nul_in_users_text_is_no_error(store: Store, team: TeamId) {
+    let record =
+        SandboxRecord { metadata: [("\0".into(), "\0".into())].into(), ..record(&team, "a", 1) };
+    store.insert_sandbox(&record).await.unwrap();
+    assert_eq!(store.sandbox("a").await.unwrap(), Some(record));
+    assert_eq!(store.sandbox("a\0").await.unwrap(), None);
+}
+
+async fn an_earlier_owner_changes_nothing(store: Store, team: TeamId) {
+    let first = record(&team, "a", 1);
+    store.insert_sandbox(&first).await.unwrap();
+    store.hand_over(&first, "other").await.unwrap();
+    let second = store.sandbox("a").await.unwrap().unwrap();
+    store.hand_over(&second, &first.node).await.unwrap();
+    for stale in [&first, &second] {
+        assert!(store.update_sandbox(&SandboxRecord { slot: 99, ..stale.clone() }).await.is_err());
+        store.end_sandbox(stale, "too late").await.unwrap();
+        store.hand_over(stale, "third").await.unwrap();
+    }
+    assert_eq!(store.sandbox("a").await.unwrap(), Some(SandboxRecord { epoch: 2, ..first }));
+}
+
+async fn logs_and_names_of_snapshots_come_in_pages(store: Store, team: TeamId) {
+    let build = BuildRecord { id: "b".into(), team: team.clone(), ..BuildRecord::default() };
+    store.add_build(&build).await.unwrap();
+    store.begin_build("b").await.unwrap();
+    let line = |number| LogLine {
+        number,
+        at: now(),
+        level: 1,
+        step: number.to_string(),
+        message: "m".into(),
+    };
+    store.add_log_lines("b", &[line(0), line(1), line(2)]).await.unwrap();
+    let query = LogQuery { is_backward: true, offset: 1, limit: 1, ..LogQuery::default() };
+    assert_eq!(store.log_lines("b", query).await.unwrap()[0].number, 1);
+    store.fail_builds(None, "why").await.unwrap();
+    assert_eq!(store.builds(&team, "").await.unwrap()[0].failed_step.as_deref(), Some("2"));
+
+    for name in ["a", "b"] {
+        store.name_snapshot(&named(&team, name)).await.unwrap();
+    }
+    let after = Some(Cursor { started_at: Timestamp::UNIX_EPOCH, id: "b:default".into() });
+    let filter = SnapshotFilter { after, ..SnapshotFilter::default() };
+    assert_eq!(store.snapshots(&team, &filter, 9).await.unwrap(), [named(&team, "a")]);
+    assert_eq!(store.count_stored(&team).await.unwrap(), 2);
+}
+
+#[tokio::test]
+async fn templates_and_the_cache_from_schema_4_are_still_there_after_the_migration() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("db");
+    let pool = sqlx::SqlitePool::connect(&format!("{}?mode=rwc", path.display())).await.unwrap();
+    sqlx::migrate!().run_to(4, &pool).await.unwrap();
+    let rows = "INSERT INTO teams VALUES ('t', 'one', 0); \
+        INSERT INTO templates VALUES ('base', NULL, 'build', 'print'); \
+        INSERT INTO build_cache VALUES ('t', 'key', 'id', 1, 2)";
+    sqlx::raw_sql(rows).execute(&pool).await.unwrap();
+    let store = Store::open(&path).await.unwrap();
+    assert_eq!(store.template("base").await.unwrap().unwrap().build_id, "build");
+    assert_eq!(store.cached(&"t".to_owned().into(), "key").await.unwrap().as_deref(), Some("id"));
 }

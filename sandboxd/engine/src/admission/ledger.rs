@@ -29,8 +29,19 @@ impl Ledger {
         Self { capacity, by_team: HashMap::new(), sandboxes: 0, memory_mib: 0 }
     }
 
+    pub fn count_of(&self, team: &str) -> u32 {
+        self.by_team.get(team).copied().unwrap_or(0)
+    }
+
+    /// By the nearer of the node's two limits.
+    pub fn load_percent(&self) -> u64 {
+        let percent = |used: u64, most: u64| (100 * used).checked_div(most).unwrap_or(100);
+        percent(self.sandboxes.into(), self.capacity.sandboxes.into())
+            .max(percent(self.memory_mib, self.capacity.memory_mib))
+    }
+
     pub fn admit(&mut self, team: &str, memory_mib: u32) -> Result<(), Full> {
-        if self.by_team.get(team).copied().unwrap_or(0) >= self.capacity.sandboxes_per_team {
+        if self.count_of(team) >= self.capacity.sandboxes_per_team {
             return Err(Full::Team);
         }
         if self.sandboxes >= self.capacity.sandboxes {

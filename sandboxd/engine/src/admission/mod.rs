@@ -78,14 +78,7 @@ impl Admission {
         let mut ledger = self.ledger.lock();
         match ledger.admit(team.as_str(), memory_mib) {
             Ok(()) => Ok(self.reservation(team, memory_mib)),
-            Err(Full::Team) => {
-                self.metrics.refused("sandboxes_per_team");
-                Err(Error::OverQuota(format!(
-                    "the team already runs {} sandboxes (limits.sandboxes_per_team); kill one or \
-                     wait for one to end",
-                    limits.sandboxes_per_team
-                )))
-            }
+            Err(Full::Team) => Err(self.team_is_full()),
             Err(Full::Node) => Err(self.busy(
                 "sandboxes",
                 &format!("this node already runs {} sandboxes", limits.sandboxes),
@@ -98,6 +91,28 @@ impl Admission {
                 Err(self.busy("memory_overcommit", &why))
             }
         }
+    }
+
+    /// For a team that has so many sandboxes on other nodes.
+    pub fn check_team(&self, team: &TeamId, elsewhere: u32) -> Result<(), Error> {
+        let all = self.ledger.lock().count_of(team.as_str()) + elsewhere;
+        if all >= self.limits.sandboxes_per_team { Err(self.team_is_full()) } else { Ok(()) }
+    }
+
+    fn team_is_full(&self) -> Error {
+        self.metrics.refused("sandboxes_per_team");
+        Error::OverQuota(format!(
+            "the team already runs {} sandboxes (limits.sandboxes_per_team); kill one or wait for \
+             one to end",
+            self.limits.sandboxes_per_team
+        ))
+    }
+
+    /// By the nearest of its limits, or of the host's memory.
+    pub fn load_percent(&self) -> u32 {
+        let host = ["MemAvailable", "MemTotal"].map(|key| host_memory_mib(key).unwrap_or(1));
+        let load = self.ledger.lock().load_percent().max(100 - (100 * host[0] / host[1]).min(100));
+        load.try_into().unwrap_or(u32::MAX)
     }
 
     /// What the data folder has free beyond its reserve.

@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use parking_lot::Mutex;
-use sandboxd_store::{BuildRecord, BuildStatus, SnapshotFilter, Store, TeamId, now};
+use sandboxd_store::{BuildRecord, BuildStatus, SnapshotFilter, Store, TeamId, Unavailable, now};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -38,6 +38,7 @@ use crate::{BuildSettings, DEFAULT_TAG, Engine, Error, Name};
 
 const CUT_SHORT: &str = "the daemon stopped during the build; start it again, and it goes on from \
     its last finished step";
+const RECORD_RETRY_DELAY: Duration = Duration::from_secs(2);
 const USUAL_MEMORY_MIB: u32 = 1024;
 
 #[derive(Debug)]
@@ -71,6 +72,10 @@ impl Builds {
             team_turns: KeyLocks::default(),
             running: Mutex::default(),
         })
+    }
+
+    pub fn count(&self) -> usize {
+        self.running.lock().len()
     }
 
     pub fn cancel(&self, team: &TeamId, name: &str) {
@@ -152,6 +157,7 @@ impl Engine {
             if goes_ahead && let Err(error) = engine.run_build(&build, &plan, cancelled).await {
                 tracing::error!(build = build.id, "recording how a build ended: {error:#}");
             }
+            engine.note_named();
             engine.builds.running.lock().remove(&build.id);
             engine.builds.files.changed.notify_one();
         });
@@ -211,11 +217,17 @@ impl Engine {
             succeeded = result.is_ok(),
             "a build has ended"
         );
-        match result {
-            Ok((template, fingerprint)) => {
-                self.store.finish_build(build, &template.id(), &fingerprint).await
+        loop {
+            let recorded = match &result {
+                Ok((template, fingerprint)) => {
+                    self.store.finish_build(build, &template.id(), fingerprint).await
+                }
+                Err(reason) => self.store.fail_builds(Some(&build.id), reason).await,
+            };
+            let may_pass = recorded.as_ref().is_err_and(|error| error.is::<Unavailable>());
+            if !may_pass || timeout(RECORD_RETRY_DELAY, self.stopping()).await.is_ok() {
+                return recorded;
             }
-            Err(reason) => self.store.fail_builds(Some(&build.id), &reason).await,
         }
     }
 }

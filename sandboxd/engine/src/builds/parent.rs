@@ -12,6 +12,7 @@ use super::Parent;
 use super::builder::Builder;
 use super::work::Work;
 use crate::Name;
+use crate::cluster::Need;
 
 const PROVISION: &str = concat!(include_str!("account.sh"), include_str!("provision.sh"));
 
@@ -62,7 +63,7 @@ impl Builder<'_> {
 
     async fn inherit(&mut self, name: &Name) -> Result<()> {
         let Some(served) = self.engine.template(&self.build.team, name).await? else {
-            if self.engine.named_snapshot(&self.build.team, name).await.is_ok() {
+            if self.engine.find_snapshot(&self.build.team, name).await.is_ok() {
                 bail!(
                     "'{}' is a snapshot, and a build starts only from a template or an image",
                     name.id()
@@ -70,7 +71,7 @@ impl Builder<'_> {
             }
             return Err(name.missing().into());
         };
-        let parent = &served.template;
+        let parent = &self.engine.open_template(&served.build_id, Need::Whole).await?;
         (self.layers, self.lineage, self.recipe) =
             (parent.layer_paths(), parent.id(), parent.manifest.recipe.clone());
         self.scope.inherit(parent.manifest.defaults.clone());

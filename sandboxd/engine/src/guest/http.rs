@@ -9,10 +9,9 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use guest_protocol::CONTROL_PORT;
 use http_body_util::combinators::UnsyncBoxBody;
-use hyper::body::{Body, Incoming};
+use hyper::body::Incoming;
 use hyper::{Request, Response, Uri};
 use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::capture_connection;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 
 use super::link::Stream;
@@ -66,23 +65,12 @@ impl Http {
             .authority(format!("localhost:{port}"))
             .path_and_query(path);
         *request.uri_mut() = uri.build().map_err(|error| Unreachable::Failed(error.to_string()))?;
-        let has_body = !request.body().is_end_stream();
-        let connection = capture_connection(&mut request);
-        let response = self.0.request(request).await.map_err(|error| {
+        sandboxd_net::exchange(&self.0, request).await.map_err(|error| {
             match error.source().and_then(|cause| cause.downcast_ref()) {
                 Some(unreachable) => Unreachable::clone(unreachable),
                 None => Unreachable::Failed(format!("{:#}", anyhow::Error::new(error))),
             }
-        })?;
-        // A server that turns a request down often leaves its body unread, and then hangs up
-        // without notice. The next request must not race that.
-        if has_body
-            && !response.status().is_success()
-            && let Some(connection) = &*connection.connection_metadata()
-        {
-            connection.poison();
-        }
-        Ok(response)
+        })
     }
 }
 

@@ -10,10 +10,12 @@
 //! ```
 //!
 //! A pause or a resume that fails changes nothing. A change is in the database before it is
-//! acknowledged, so a daemon that dies loses none, and the next one adopts what runs.
+//! acknowledged, so a daemon that dies loses none, and the next one adopts what runs. In a
+//! cluster, a paused sandbox may pass to another node, where a new task takes it up.
 
 mod browser;
 mod live;
+mod moves;
 mod policy;
 mod run;
 mod save;
@@ -26,7 +28,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use jiff::Timestamp;
 use parking_lot::RwLock;
 use sandboxd_net::egress::Rules;
-use sandboxd_store::{Cause, Keep, Network, Paused, SandboxRecord};
+use sandboxd_store::{Cause, Keep, Network, Paused, SandboxRecord, Store, Unavailable};
 use tokio::sync::{mpsc, oneshot};
 
 pub use self::browser::Browser;
@@ -44,6 +46,10 @@ pub struct Sandbox {
     orders: mpsc::Sender<Order>,
     /// Whether its task has left it for the next daemon.
     is_left: AtomicBool,
+    /// From the start of a move to another node, unless that fails.
+    is_moving: AtomicBool,
+    /// Whether a write that failed may yet have changed its row.
+    is_row_unsure: AtomicBool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -67,6 +73,7 @@ enum Order {
     Checkpoint(Keep, Reply<Saved>),
     RollBack(Saved, Keep, Reply),
     Kill(Reply),
+    MoveTo(String, Reply),
     /// Is answered when all before it has been done.
     Nothing(Reply),
 }
@@ -145,9 +152,25 @@ impl Sandbox {
         self.order(|reply| Order::RollBack(saved, keep, reply)).await
     }
 
+    pub(crate) async fn move_to(&self, node: String) -> Result<(), Error> {
+        self.order(|reply| Order::MoveTo(node, reply)).await
+    }
+
+    /// If so, ask again where it is once it has [settled](Self::settled).
+    pub fn is_moving(&self) -> bool {
+        self.is_moving.load(Ordering::SeqCst)
+    }
+
     /// Waits until its task has done what it had to do.
     pub async fn settled(&self) {
         let _ = self.order(Order::Nothing).await;
+    }
+
+    async fn write_row(&self, store: &Store, record: &SandboxRecord) -> anyhow::Result<()> {
+        let written = store.update_sandbox(record).await;
+        let is_unsure = written.as_ref().is_err_and(|error| error.is::<Unavailable>());
+        self.is_row_unsure.store(is_unsure, Ordering::SeqCst);
+        written
     }
 
     async fn change(&self, change: Change) -> Result<(), Error> {
@@ -160,6 +183,9 @@ impl Sandbox {
         let _ = self.orders.send(order(reply)).await;
         done.await.map_err(|_| match self.is_left.load(Ordering::SeqCst) {
             true => Error::stopping(),
+            false if self.is_moving() => {
+                Error::Busy(format!("sandbox {} has just moved; try again", self.record().id))
+            }
             false => Error::NotFound(format!(
                 "sandbox {} was not found: it has just ended",
                 self.record().id

@@ -17,6 +17,10 @@ pub enum Event {
     Traffic,
     SetTimeout,
     Kill,
+    /// It is to go to another node.
+    Move,
+    /// It is paused for a move, on a node that should run it.
+    Arrival,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,6 +38,7 @@ pub enum Move {
     End,
     /// Leave it as it is for the next daemon.
     Leave,
+    HandOver,
 }
 
 /// When [`Event::Deadline`] comes.
@@ -54,10 +59,13 @@ pub fn decide(record: &SandboxRecord, event: Event) -> Move {
             Event::Stop(Stop::PauseSandboxes) => Move::Pause(Keep::Memory, Cause::Shutdown),
             Event::Stop(Stop::KeepSandboxes) => Move::Leave,
             Event::Pause(keep) => Move::Pause(keep, Cause::Owner),
-            Event::Connect | Event::Traffic | Event::SetTimeout => Move::Stay,
+            Event::Move => Move::Pause(Keep::Memory, Cause::Move),
+            Event::Connect | Event::Traffic | Event::SetTimeout | Event::Arrival => Move::Stay,
         };
     };
-    match (event, paused.cause) {
+    match (event, if paused.cause.is_hidden() { Cause::Idle } else { paused.cause }) {
+        (Event::Move, _) => Move::HandOver,
+        (Event::Arrival, _) if paused.cause == Cause::Move => Move::Resume,
         (Event::Deadline, Cause::Idle) => lifecycle.auto_pause.map_or(Move::End, Move::Own),
         (Event::Deadline | Event::Kill, _) => Move::End,
         (Event::Stop(_), _) => Move::Leave,
@@ -68,7 +76,9 @@ pub fn decide(record: &SandboxRecord, event: Event) -> Move {
         (Event::SetTimeout, Cause::Shutdown) => Move::Resume,
         (Event::Traffic, Cause::Idle | Cause::Shutdown) => Move::Resume,
         (Event::Traffic, Cause::Owner) if lifecycle.auto_resume => Move::Resume,
-        (Event::SetTimeout, Cause::Idle) | (Event::Idle | Event::Lost, _) => Move::Stay,
+        (Event::SetTimeout, Cause::Idle) | (Event::Idle | Event::Lost | Event::Arrival, _) => {
+            Move::Stay
+        }
         (Event::Pause(_) | Event::Traffic | Event::SetTimeout, _) => Move::Refuse,
     }
 }
@@ -93,6 +103,8 @@ mod tests {
         Event::Connect,
         Event::Traffic,
         Event::SetTimeout,
+        Event::Move,
+        Event::Arrival,
     ];
 
     fn pause(record: &mut SandboxRecord, keep: Keep, cause: Cause) {
@@ -126,7 +138,7 @@ mod tests {
                 let (step, is_running, seemed_paused) =
                     (decide(&record, event), record.paused.is_none(), record.seems_paused());
                 prop_assert!(is_running || !matches!(step, Move::Pause(..) | Move::FallBack));
-                prop_assert!(!is_running || !matches!(step, Move::Own(_) | Move::Resume));
+                prop_assert!(!is_running || !matches!(step, Move::Own(_) | Move::Resume | Move::HandOver));
                 // Being paused for idleness can't be told from running, and a deadline is acted on.
                 prop_assert!(seemed_paused || step != Move::Refuse);
                 prop_assert!(

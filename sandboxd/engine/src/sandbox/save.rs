@@ -12,6 +12,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::Run;
+use crate::cluster::Need;
 use crate::crash_point::crash_point;
 use crate::guest::Control;
 use crate::metrics::Stopwatch;
@@ -52,22 +53,22 @@ impl Run {
     /// After a failure, the VM runs on.
     pub async fn save(
         &mut self,
-        engine: &Engine,
+        engine: &Arc<Engine>,
         record: &SandboxRecord,
         what: What,
         then: Then,
     ) -> Result<Saved, Error> {
-        let template = engine.library.open(&record.build_id)?;
+        let template = engine.open_template(&record.build_id, Need::Readable).await?;
         let with_memory = matches!(what, What::Settled(Keep::Memory, _));
         if with_memory {
             engine.check_saving(template.manifest.memory)?;
         }
         let shelf = engine.shelves.of(&record.team)?;
-        let base = record
-            .base
-            .as_ref()
-            .map(|base| engine.shelves.get(&record.team, &base.snapshot))
-            .transpose()?;
+        // The new snapshot links to this one's layers and packs.
+        let base = match &record.base {
+            Some(base) => Some(engine.whole_snapshot(&record.team, &base.snapshot).await?),
+            None => None,
+        };
         let mapped =
             base.clone().filter(|_| record.base.as_ref().is_some_and(|base| base.is_mapped));
         let parent = self.checkpoint.as_ref().and_then(|id| shelf.get(id)).or(base);
@@ -125,9 +126,10 @@ impl Run {
         let commit = async {
             let _turn = turn;
             let draft = draft?;
-            Ok::<_, Error>(
-                spawn_blocking(move || draft.commit()).await.map_err(anyhow::Error::from)??,
-            )
+            let snapshot =
+                spawn_blocking(move || draft.commit()).await.map_err(anyhow::Error::from)??;
+            engine.hold_snapshot(&record.team, &snapshot).await?;
+            Ok::<_, Error>(snapshot)
         };
         let carry_on = async {
             if !is_stopped {
@@ -142,7 +144,7 @@ impl Run {
         step("sync");
         engine.metrics.saved(&watch);
         self.checkpoint = Some(snapshot.id.clone());
-        Ok(Saved { snapshot, build_id: record.build_id.clone(), template })
+        Ok(Saved { snapshot, build_id: record.build_id.clone(), template, image: None })
     }
 
     async fn settle(&self, engine: &Engine, keep: Keep, patience: Duration) -> Result<(), Error> {

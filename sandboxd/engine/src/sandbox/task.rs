@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -17,12 +18,14 @@ use super::run::Finding;
 use super::save::{ASKED_PATIENCE, Then, What};
 use super::{Change, Connect, Live, Order, Run, Sandbox, rules};
 use crate::admission::Reservation;
+use crate::cluster::{Need, Ticket};
 use crate::seed::Saved;
 use crate::{Engine, Error};
 
 const ORDER_QUEUE: usize = 16;
 /// A deadline is a time of day, and the host's clock may be set meanwhile.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
+const REWRITE_DELAY: Duration = Duration::from_millis(500);
 const RETRY_DELAY: Duration = Duration::from_secs(10);
 /// As on E2B, a sandbox that traffic has resumed gets at least this long.
 const LEAST_WOKEN_SECONDS: u32 = 300;
@@ -34,7 +37,8 @@ pub(super) struct Task {
     /// Held for as long as it seems to run, so that one that is idle can always wake.
     pub reservation: Option<Reservation>,
     orders: mpsc::Receiver<Order>,
-    /// After a pause at its timeout has failed, when to try again.
+    _ticket: Ticket,
+    /// After a pause at its timeout, or a resume on its arrival, has failed, when to try again.
     retry_at: Instant,
     /// How many orders were waiting when its deadline was seen to have passed. They came in time.
     timely_orders: Option<usize>,
@@ -43,6 +47,7 @@ pub(super) struct Task {
 /// Starts the task for a sandbox whose row is in the database, and lists the sandbox.
 pub(crate) fn supervise(
     engine: &Arc<Engine>,
+    ticket: Ticket,
     record: SandboxRecord,
     run: Option<Run>,
     reservation: Option<Reservation>,
@@ -54,6 +59,8 @@ pub(crate) fn supervise(
         live: None.into(),
         orders: sender,
         is_left: false.into(),
+        is_moving: false.into(),
+        is_row_unsure: false.into(),
     });
     let task = Task {
         engine: engine.clone(),
@@ -61,6 +68,7 @@ pub(crate) fn supervise(
         run,
         reservation,
         orders,
+        _ticket: ticket,
         retry_at: Instant::now(),
         timely_orders: None,
     };
@@ -74,6 +82,9 @@ enum Input {
     Order(Order),
     /// The cause for the metrics, and the reason, should the sandbox end of it.
     Event(Event, &'static str, String),
+    /// The node's lease has lapsed, so its VM is frozen.
+    Fenced,
+    RowUnsure,
 }
 
 impl Task {
@@ -88,6 +99,11 @@ impl Task {
                 Input::Event(event, cause, reason) => {
                     Box::pin(self.react(event, cause, &reason)).await
                 }
+                Input::Fenced => Box::pin(self.wait_for_lease()).await,
+                Input::RowUnsure => {
+                    let _ = Box::pin(self.commit(self.copy_of_record())).await;
+                    ControlFlow::Continue(())
+                }
             };
             if flow.is_break() {
                 return;
@@ -98,12 +114,16 @@ impl Task {
     async fn next(&mut self) -> Input {
         let record = self.sandbox.record();
         if self.run.is_none() && record.paused.is_none() {
-            return Input::Event(
-                Event::Lost,
-                "lost",
-                "its VMM ended while the daemon was not running".into(),
-            );
+            let reason = match self.engine.node {
+                Some(_) => "it was lost with the node that ran it",
+                None => "its VMM ended while the daemon was not running",
+            };
+            return Input::Event(Event::Lost, "lost", reason.into());
         }
+        let members = self.engine.node.as_ref().map(|node| &node.members);
+        let has_arrived = decide(&record, Event::Arrival) == Move::Resume
+            && members.is_none_or(|members| !members.is_draining());
+        let is_row_unsure = self.sandbox.is_row_unsure.load(Ordering::SeqCst);
         let due = async {
             sleep_until(self.retry_at).await;
             let Some(deadline) = deadline(&record) else {
@@ -128,6 +148,7 @@ impl Task {
             watch.map(|(run, browser)| Box::pin(run.watch(&self.engine, &record.network, browser)));
         tokio::select! {
             biased;
+            Some(()) = OptionFuture::from(members.map(|it| Box::pin(it.lapsed()))) => Input::Fenced,
             Some(finding) = OptionFuture::from(watch) => match finding {
                 Finding::Lost(cause, reason) => Input::Event(Event::Lost, cause, reason),
                 Finding::Idle => Input::Event(Event::Idle, "idle", "it was idle".into()),
@@ -143,6 +164,10 @@ impl Task {
                 Input::Event(Event::Stop(stop), "shutdown", "the daemon was stopped".into())
             }
             Some(order) = self.orders.recv() => Input::Order(order),
+            () = sleep_until(self.retry_at), if has_arrived => {
+                Input::Event(Event::Arrival, "move", "it has come from another node".into())
+            }
+            () = sleep(REWRITE_DELAY), if is_row_unsure => Input::RowUnsure,
         }
     }
 
@@ -162,7 +187,11 @@ impl Task {
             Move::FallBack => return self.fall_back(reason).await,
             Move::Pause(keep, cause) => self.pause_unasked(keep, cause).await,
             Move::Own(keep) => self.own(keep).await,
-            Move::Stay | Move::Refuse | Move::Resume => Ok(()),
+            Move::Resume => {
+                self.retry_at = Instant::now() + self.arrive().await;
+                Ok(())
+            }
+            Move::Stay | Move::Refuse | Move::HandOver => Ok(()),
         };
         if let Err(error) = done {
             tracing::error!("it runs on although {reason}, because the pause failed: {error}");
@@ -180,6 +209,7 @@ impl Task {
                 debug_assert_eq!(self.decide(Event::Kill), Move::End);
                 return self.end("kill", "it was killed", || drop(reply.send(Ok(())))).await;
             }
+            Order::MoveTo(node, reply) => return self.move_to(&node, reply).await,
             Order::Change(change, reply) => drop(reply.send(self.change(change).await)),
             Order::Pause(keep, reply) => drop(reply.send(self.pause_as_asked(keep).await)),
             Order::Connect(connect, reply) => drop(reply.send(self.connect(connect).await)),
@@ -194,7 +224,7 @@ impl Task {
         ControlFlow::Continue(())
     }
 
-    fn decide(&self, event: Event) -> Move {
+    pub fn decide(&self, event: Event) -> Move {
         decide(&self.sandbox.record(), event)
     }
 
@@ -252,7 +282,14 @@ impl Task {
         let seemed_paused = self.sandbox.record().seems_paused();
         if self.decide(Event::Connect) == Move::Resume {
             let seconds = timeout_seconds.max(if own_timeout { self.woken_seconds() } else { 0 });
-            self.resume(if seemed_paused { keep } else { Keep::Memory }, seconds).await?;
+            let keep = if seemed_paused { keep } else { Keep::Memory };
+            match self.resume(keep, seconds).await {
+                Err(gone @ Error::Gone(_)) => {
+                    self.go_back_to_durable(gone).await?;
+                    self.resume(keep, seconds).await?;
+                }
+                other => other?,
+            }
         }
         if !seemed_paused {
             self.change(Change::EndNoSoonerThan(self.engine.deadline(timeout_seconds)?)).await?;
@@ -293,12 +330,12 @@ impl Task {
                 )
                 .await
             }
-            None => self.saved(),
+            None => self.saved(Need::Readable).await,
         }
     }
 
     /// Puts the browser's state on the guest's disk, where a snapshot gets it.
-    async fn save_browser(&self) -> Result<(), Error> {
+    pub async fn save_browser(&self) -> Result<(), Error> {
         let Some(browser) = self.sandbox.live().map(|live| live.browser.clone()) else {
             return Ok(());
         };
@@ -327,7 +364,7 @@ impl Task {
     }
 
     pub async fn commit(&self, record: SandboxRecord) -> Result<(), Error> {
-        self.engine.store.update_sandbox(&record).await.context("saving the change")?;
+        self.sandbox.write_row(&self.engine.store, &record).await.context("saving the change")?;
         *self.sandbox.record.write() = Arc::new(record);
         Ok(())
     }

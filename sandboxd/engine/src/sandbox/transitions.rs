@@ -14,6 +14,7 @@ use super::Run;
 use super::save::{Then, What};
 use super::task::Task;
 use crate::Error;
+use crate::cluster::Need;
 use crate::crash_point::crash_point;
 use crate::metrics::Stopwatch;
 use crate::seed::{Saved, Seed, Way};
@@ -45,7 +46,7 @@ impl Task {
             record.base =
                 Some(Base { snapshot: saved.snapshot.id.clone(), is_own: true, is_mapped: false });
             record.paused = Some(Paused { at: now(), cause, keep, fault });
-            if let Err(error) = self.engine.store.update_sandbox(&record).await {
+            if let Err(error) = self.sandbox.write_row(&self.engine.store, &record).await {
                 run.carry_on(&self.engine).await;
                 return Err(error.context("recording the pause").into());
             }
@@ -56,7 +57,7 @@ impl Task {
         *self.sandbox.record.write() = Arc::new(record);
         self.run = None;
         self.reservation.take_if(|_| cause != Cause::Idle);
-        self.engine.shelves.released.notify_one();
+        self.engine.note_named();
         tracing::info!(?cause, snapshot = saved.snapshot.id, "paused");
         Ok(())
     }
@@ -92,12 +93,16 @@ impl Task {
     /// The timeout is for a sandbox that seemed paused.
     pub async fn resume(&mut self, keep: Keep, timeout_seconds: u32) -> Result<(), Error> {
         let record = self.sandbox.record();
-        let resumed = async { self.restart(self.saved()?, keep, timeout_seconds).await }.await;
+        let resumed =
+            async { self.restart(self.saved(Need::of(keep)).await?, keep, timeout_seconds).await }
+                .await;
         // It can no longer pass for running, and its owner needs the time to get at its files.
-        if let Err(Error::Conflict(refusal)) = &resumed
+        if let Err(Error::Conflict(refusal) | Error::Gone(refusal)) = &resumed
             && !record.seems_paused()
         {
-            self.relabel(Some(format!("it was idle; {refusal}"))).await?;
+            let is_idle = record.paused.as_ref().is_some_and(|it| it.cause == Cause::Idle);
+            let what = if is_idle { "idle" } else { "moved" };
+            self.relabel(Some(format!("it was {what}; {refusal}"))).await?;
         }
         resumed
     }
@@ -116,15 +121,17 @@ impl Task {
         let (engine, mut record, mut watch) =
             (self.engine.clone(), self.copy_of_record(), Stopwatch::start());
         engine.deadline(timeout_seconds)?;
-        let reserve = || engine.admission.reserve(&record.team, record.memory_mib);
-        let reservation = self.reservation.is_none().then(reserve).transpose()?;
+        let reservation = match self.reservation {
+            None => Some(engine.reserve(&record.team, record.memory_mib).await?),
+            Some(_) => None,
+        };
         let seed =
             Seed::Snapshot(saved, if keep == Keep::Memory { Way::Private } else { Way::Boot });
         let started = engine.start(&seed, &mut record, &mut watch).await?;
         crash_point("resume");
         let asked = engine.deadline(timeout_seconds)?;
         match record.paused.as_ref().map(|paused| (paused.cause, paused.at)) {
-            None | Some((Cause::Idle, _)) => {}
+            None | Some((Cause::Idle | Cause::Move, _)) => {}
             // Its timeout stood still while it was paused.
             Some((Cause::Shutdown, at)) => {
                 record.end_at = asked.max(now() + at.duration_until(record.end_at))
@@ -146,15 +153,15 @@ impl Task {
         self.reservation = self.reservation.take().or(reservation);
         self.publish_vm();
         drop(replaced);
-        engine.shelves.released.notify_one();
+        engine.note_named();
         Ok(())
     }
 
     /// The snapshot that a paused sandbox is in.
-    pub fn saved(&self) -> Result<Saved, Error> {
+    pub async fn saved(&self, need: Need) -> Result<Saved, Error> {
         let record = self.sandbox.record();
         let base = record.base.as_ref().context("its row names no snapshot")?;
-        Ok(self.engine.saved(&record.team, &base.snapshot, &record.build_id)?)
+        Ok(self.engine.saved(&record.team, &base.snapshot, &record.build_id, need).await?)
     }
 
     pub async fn fall_back(&mut self, reason: &str) -> ControlFlow<()> {
@@ -166,7 +173,7 @@ impl Task {
             fault: Some(reason.into()),
         });
         // If the row stays as it is, the next start comes to the same conclusion.
-        if let Err(error) = self.engine.store.update_sandbox(&record).await {
+        if let Err(error) = self.sandbox.write_row(&self.engine.store, &record).await {
             tracing::error!("recording the loss of its VM: {error:#}");
         }
         *self.sandbox.record.write() = Arc::new(record);

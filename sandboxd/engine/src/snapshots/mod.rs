@@ -17,7 +17,6 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use crate::Engine;
-use crate::seed::Saved;
 
 #[derive(Debug)]
 pub struct Shelves {
@@ -55,27 +54,32 @@ impl Shelves {
         self.of(team)?.get(id).context("its folder is missing").context(Refused::Damaged(id.into()))
     }
 
+    /// Every snapshot's team and id.
+    pub fn list(&self) -> Vec<(TeamId, String)> {
+        let by_team = self.by_team.lock().clone();
+        let ids = by_team.into_iter().flat_map(|(team, shelf)| {
+            shelf.ids().into_iter().map(move |id| (team.clone().into(), id))
+        });
+        ids.collect()
+    }
+
     fn all(&self) -> Vec<Arc<Shelf>> {
         self.by_team.lock().values().cloned().collect()
     }
 }
 
 impl Engine {
-    pub(crate) fn saved(&self, team: &TeamId, snapshot: &str, build_id: &str) -> Result<Saved> {
-        Ok(Saved {
-            snapshot: self.shelves.get(team, snapshot)?,
-            template: self.library.open(build_id)?,
-            build_id: build_id.into(),
-        })
-    }
-
     pub(crate) async fn collect_snapshots(self: &Arc<Self>) -> Result<()> {
+        let _alone = self.catalog.collecting.lock().await;
         let condemned: Vec<_> =
             self.shelves.all().into_iter().map(|shelf| (shelf.condemn(), shelf)).collect();
         if condemned.is_empty() {
             return Ok(());
         }
-        let (in_use, engine) = (self.store.snapshots_in_use().await?, self.clone());
+        let (mut in_use, engine) = (self.store.snapshots_in_use().await?, self.clone());
+        in_use.extend(self.kept_for_cluster().await?);
+        // After a write that only seemed to fail, a row is ahead of its sandbox for a while.
+        in_use.extend(self.all().iter().filter_map(|it| Some(it.record().base.clone()?.snapshot)));
         spawn_blocking(move || {
             let unused_for = Duration::from_secs(engine.settings.start.standby_idle_seconds.into());
             engine.pool.trim_images(unused_for, |id| in_use.contains(id));

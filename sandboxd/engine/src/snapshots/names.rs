@@ -1,7 +1,10 @@
 //! The snapshots that users take and name. Each serves as a template of its team's.
 
+use std::sync::Arc;
+
 use sandboxd_store::{Keep, NamedSnapshot, SnapshotFilter, TeamId, now};
 
+use crate::cluster::Need;
 use crate::create::random_id;
 use crate::seed::Saved;
 use crate::{Engine, Error, Name, Sandbox};
@@ -33,18 +36,19 @@ impl Engine {
             created_at: now(),
         };
         self.store.name_snapshot(&named).await?;
-        self.shelves.released.notify_one();
+        self.note_named();
         Ok(named)
     }
 
     pub async fn roll_back(
-        &self,
+        self: &Arc<Self>,
         sandbox: &Sandbox,
         snapshot: &str,
         keep: Keep,
     ) -> Result<(), Error> {
         let record = sandbox.record();
-        let (named, saved) = self.named_snapshot(&record.team, &Name::existing(snapshot)?).await?;
+        let (name, need) = (Name::existing(snapshot)?, Need::of(keep));
+        let (named, saved) = self.named_snapshot(&record.team, &name, need).await?;
         let shape = saved.template.manifest.shape;
         if (shape.cpus, shape.memory_mib) != (record.cpus, record.memory_mib) {
             return Err(Error::Invalid(format!(
@@ -57,25 +61,31 @@ impl Engine {
         sandbox.roll_back(saved, keep).await
     }
 
-    pub(crate) async fn named_snapshot(
+    pub(crate) async fn find_snapshot(
         &self,
         team: &TeamId,
         name: &Name,
-    ) -> Result<(NamedSnapshot, Saved), Error> {
+    ) -> Result<NamedSnapshot, Error> {
         let filter = SnapshotFilter {
             name: Some(name.name.clone()),
             tag: Some(name.tag().into()),
             ..SnapshotFilter::default()
         };
-        let find = async || {
-            self.store.snapshots(team, &filter, 1).await?.pop().ok_or_else(|| name.missing())
-        };
-        let mut named = find().await?;
+        self.store.snapshots(team, &filter, 1).await?.pop().ok_or_else(|| name.missing())
+    }
+
+    pub(crate) async fn named_snapshot(
+        self: &Arc<Self>,
+        team: &TeamId,
+        name: &Name,
+        need: Need,
+    ) -> Result<(NamedSnapshot, Saved), Error> {
+        let mut named = self.find_snapshot(team, name).await?;
         loop {
-            match self.saved(team, &named.snapshot_id, &named.build_id) {
+            match self.saved(team, &named.snapshot_id, &named.build_id, need).await {
                 Ok(saved) => return Ok((named, saved)),
                 // The name may have passed to another snapshot just now.
-                Err(error) => match find().await? {
+                Err(error) => match self.find_snapshot(team, name).await? {
                     now if now == named => return Err(error.into()),
                     now => named = now,
                 },

@@ -58,6 +58,7 @@ impl Engine {
         self.record_working_set(&template).await.context("trying a clone")?.save(&template)?;
         seal(&template).await?;
         File::open(&self.library.folder)?.sync_all()?;
+        self.hold_template(&template).await?;
         Ok(template)
     }
 

@@ -17,6 +17,7 @@ use tokio::task::spawn_blocking;
 
 use super::variants::root_of;
 use super::{Served, fingerprint};
+use crate::cluster::Need;
 use crate::standby::keep_stocked;
 use crate::{Engine, Error};
 
@@ -26,8 +27,9 @@ type Loaded = Result<Arc<Served>, Error>;
 pub struct Catalog {
     served: RwLock<HashMap<String, Arc<Served>>>,
     loading: Mutex<HashMap<String, Shared<BoxFuture<'static, Loaded>>>>,
-    /// The library has one list of the condemned, so two collections may not overlap.
-    collecting: tokio::sync::Mutex<()>,
+    /// The library has one list of the condemned, so two collections may not overlap. Nor may
+    /// one overlap with the arrival of another node's template or snapshot.
+    pub collecting: tokio::sync::Mutex<()>,
     /// A template was used, so it may deserve a faster tier.
     pub used: Notify,
 }
@@ -45,7 +47,7 @@ impl Catalog {
         self.peek(id).inspect(|served| *served.asked_at.lock() = Instant::now())
     }
 
-    pub(super) fn retire(&self, id: &str) {
+    pub fn retire(&self, id: &str) {
         let served = self.served.write().remove(id);
         served.inspect(|served| served.retired.cancel());
     }
@@ -54,6 +56,10 @@ impl Catalog {
 impl Engine {
     /// Makes `base` available. The first time, that takes minutes.
     pub async fn prepare(self: &Arc<Self>) -> Result<()> {
+        if self.node.is_some() {
+            self.hold_all().await?;
+        }
+        self.until_stopped(self.clone().keep_collecting());
         self.stock(&BASE).await?;
         self.collect_templates().await?;
         if self.pool.has_tiers() {
@@ -110,7 +116,8 @@ impl Engine {
             self.trim_copies()?;
             self.promote(&served).await;
         }
-        self.read_ahead(&served)?;
+        let (engine, ahead) = (self.clone(), served.clone());
+        spawn_blocking(move || engine.read_ahead(&ahead)).await??;
         self.catalog.served.write().insert(id.into(), served.clone());
         let stocking = served
             .retired
@@ -133,7 +140,7 @@ impl Engine {
             let layers = async {
                 if stock.parent.is_none() {
                     // Whatever has outdated `base` has outdated all that has a row.
-                    engine.store.forget_baked_templates().await?;
+                    engine.store.forget_baked_templates(false).await?;
                 }
                 Ok([parent, vec![spawn_blocking(move || stock.image(&cache, &debian)).await??]]
                     .concat())
@@ -165,24 +172,38 @@ impl Engine {
         )
     }
 
-    /// What the row `id` names, unless that was made of anything else. Then it is built anew.
+    /// What the row `id` names, unless that was made of anything else. Then it is taken from
+    /// another node, or built anew.
     pub(super) async fn current(
-        &self,
+        self: &Arc<Self>,
         id: &str,
         files: &str,
         manifest: Manifest,
         layers: impl Future<Output = Result<Vec<PathBuf>>>,
     ) -> Result<Arc<Template>> {
         let fingerprint = fingerprint(files, &manifest)?;
-        match self.store.template(id).await? {
-            Some(row) if row.fingerprint == fingerprint => match self.library.open(&row.build_id) {
-                Ok(template) => return Ok(template),
+        let (own, elsewhere) =
+            (self.store.template(id).await?, self.store.baked_elsewhere(id, &fingerprint).await?);
+        if own.as_ref().is_some_and(|row| row.fingerprint != fingerprint) {
+            tracing::info!("the {id} template was built with other settings or software")
+        }
+        let own = own.filter(|row| row.fingerprint == fingerprint).map(|row| row.build_id);
+        let record = async |template: Arc<Template>| {
+            let (id, fingerprint) = (id.into(), fingerprint.clone());
+            self.store
+                .put_baked_template(&TemplateRecord { id, build_id: template.id(), fingerprint })
+                .await?;
+            self.note_named();
+            anyhow::Ok(template)
+        };
+        // Nearly all else is built on `base`.
+        let need = if id == BASE.name { Need::Whole } else { Need::Readable };
+        for build_id in own.iter().chain(&elsewhere) {
+            match self.open_template(build_id, need).await {
+                Ok(template) if own.as_ref() == Some(build_id) => return Ok(template),
+                Ok(template) => return record(template).await,
                 Err(error) => tracing::warn!("{error:#}"),
-            },
-            Some(_) => {
-                tracing::info!("the {id} template was built with other settings or software")
             }
-            None => {}
         }
         let build = async {
             let (layers, started, Shape { cpus, memory_mib, .. }) =
@@ -193,14 +214,9 @@ impl Engine {
                 "booting the {id} template (once; sandboxes are restored from it)"
             );
             let template =
-                self.bake(manifest, layers, &|line| tracing::debug!("{id}: {line}")).await?;
-            self.store
-                .put_baked_template(&TemplateRecord {
-                    id: id.into(),
-                    build_id: template.id(),
-                    fingerprint,
-                })
-                .await?;
+                Box::pin(self.bake(manifest, layers, &|line| tracing::debug!("{id}: {line}")))
+                    .await?;
+            let template = record(template).await?;
             tracing::info!("the {id} template is ready after {:.1?}", started.elapsed());
             anyhow::Ok(template)
         };
@@ -228,6 +244,7 @@ impl Engine {
         kept.extend(
             rows.into_iter().map(|row| row.build_id).chain(self.store.builds_needed().await?),
         );
+        kept.extend(self.kept_for_cluster().await?);
         condemned.retain(|id| !kept.contains(id));
         if condemned.is_empty() {
             return Ok(());

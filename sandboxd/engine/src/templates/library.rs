@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use guest_image::{AGENT, Cache, Debian, Kernel, link_or_copy, write_initramfs};
 use parking_lot::Mutex;
 use sandboxd_jail::create_open_dir;
-use sandboxd_snapshot::{Isolation, Manifest, Template, files};
+use sandboxd_snapshot::{Files, Isolation, Manifest, Template, files};
 use tokio::task::spawn_blocking;
 
 #[derive(Debug)]
@@ -84,11 +84,23 @@ impl Library {
         .await?
     }
 
-    /// The folders that nobody holds, finished or not.
+    /// Makes another node's template this one's own. No collection may be under way. It blocks.
+    pub fn install(&self, seen: &Template, files: &Files) -> Result<Arc<Template>> {
+        self.open(&seen.id()).or_else(|_| {
+            Template { folder: self.folder.join(seen.id()), ..seen.clone() }.install(files)?;
+            self.open(&seen.id())
+        })
+    }
+
+    /// The folders, finished or not.
+    pub fn list(&self) -> Result<Vec<String>> {
+        let names = fs::read_dir(&self.folder)?;
+        names.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    }
+
+    /// Of those, the ones that nobody holds.
     pub fn condemn(&self) -> Result<Vec<String>> {
-        let listed = fs::read_dir(&self.folder)?
-            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-        let listed = listed.collect::<Result<Vec<_>>>()?;
+        let listed = self.list()?;
         let held = &mut *self.held.lock();
         held.templates.retain(|_, holders| {
             holders.retain(|holder| holder.strong_count() > 0);

@@ -7,6 +7,7 @@ use sandboxd_store::{BuildRecord, TeamId};
 
 use super::Served;
 use super::variants::OWN_SIZE;
+use crate::cluster::Need;
 use crate::name::parse_tags;
 use crate::{DEFAULT_TAG, Engine, Error, Name};
 
@@ -48,7 +49,7 @@ impl Engine {
         {
             return Ok(served);
         }
-        let template = self.library.open(folder)?;
+        let template = self.open_template(folder, Need::Readable).await?;
         let manifest = &template.manifest;
         if manifest.hypervisor.fits(self.cloner.runtime.hypervisor()).is_err()
             || manifest.memory != self.settings.start.restore

@@ -7,6 +7,7 @@ use sandboxd_snapshot::{Shape, Template};
 use sandboxd_store::TeamId;
 
 use super::Served;
+use crate::cluster::Need;
 use crate::{Engine, Error};
 
 const LEAST_MEMORY_MIB: u32 = 256;
@@ -81,15 +82,17 @@ impl Engine {
         let load = async move {
             // Nothing is built for a create that would be refused.
             let _reservation = engine.admission.reserve(&team, shape.memory_mib)?;
-            let (old, layers) = (source.manifest.clone(), source.layer_paths());
-            let manifest = engine.manifest(shape, layers.len(), old.defaults, old.recipe);
+            let old = source.manifest.clone();
+            let manifest = engine.manifest(shape, old.layers.len(), old.defaults, old.recipe);
+            let layers =
+                async { Ok(engine.open_template(&source.id(), Need::Whole).await?.layer_paths()) };
             let is_built = engine.store.template(&row).await?.is_some();
             let _turn = OptionFuture::from(
                 (!is_built).then(|| engine.builds.team_turns.lock(&team, "variant")),
             )
             .await;
             engine.make_room_for(&row).await?;
-            Ok(engine.current(&row, &source.id(), manifest, async { Ok(layers) }).await?)
+            Ok(Box::pin(engine.current(&row, &source.id(), manifest, layers)).await?)
         };
         self.serve(&id, load).await
     }

@@ -41,6 +41,14 @@ pub struct Placed {
     is_evicted: AtomicBool,
 }
 
+impl Placed {
+    /// For a file that is in no tier, and that somebody else looks after.
+    pub fn outside(path: PathBuf) -> Arc<Self> {
+        let (used, is_evicted) = (Arc::default(), false.into());
+        Arc::new(Self { path, inode: 0, tier: 0, bytes: 0, used, is_evicted })
+    }
+}
+
 impl Drop for Placed {
     fn drop(&mut self) {
         // A later copy may have taken its name.

@@ -1,0 +1,130 @@
+//! The pager: an unprivileged process that shows other nodes' files in a FUSE mount, and fetches
+//! each block when it is first read. Guests map those files, so it outlives the daemon. For the
+//! same reason it is the one to freeze them when a dead daemon's lease runs out.
+//!
+//! This is the daemon's side of it.
+
+mod fs;
+mod lazy;
+mod service;
+mod tree;
+mod wire;
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use rustix::mount::{UnmountFlags, unmount};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::time::{sleep, timeout};
+
+pub use self::service::run_pager;
+use self::wire::Answer;
+pub use self::wire::Traffic;
+pub(crate) use self::wire::{Entry, Order, Setup};
+
+/// In the cluster's folder.
+pub(crate) const STASH: &str = "files";
+pub(crate) const MOUNT: &str = "view";
+const SOCKET: &str = "pager.sock";
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Makes the command that calls [`run_pager`] with the paths that are appended to it.
+pub struct Launcher(pub Box<dyn Fn() -> Command + Send + Sync>);
+
+impl std::fmt::Debug for Launcher {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str("Launcher")
+    }
+}
+
+#[derive(Debug)]
+pub struct Pager {
+    folder: PathBuf,
+    shared: Option<PathBuf>,
+    slots: PathBuf,
+    launcher: Launcher,
+    setup: Setup,
+    /// How many pagers this daemon has set up, and whether the one that runs is among them.
+    starts: tokio::sync::Mutex<(u64, bool)>,
+}
+
+impl Pager {
+    pub(crate) fn new(
+        folder: PathBuf,
+        shared: Option<PathBuf>,
+        slots: &Path,
+        launcher: Launcher,
+        setup: Setup,
+    ) -> Self {
+        Self { folder, shared, slots: slots.into(), launcher, setup, starts: Default::default() }
+    }
+
+    /// Finds the pager, or starts one. The number changes when it is another than before.
+    pub async fn ensure(&self) -> Result<u64> {
+        let (starts, is_set_up) = &mut *self.starts.lock().await;
+        if self.connect().await.is_err() {
+            *is_set_up = false;
+            self.start().await.context("starting the pager")?;
+        }
+        if !*is_set_up {
+            self.call(&Order::SetUp(self.setup.clone())).await?;
+            (*starts, *is_set_up) = (*starts + 1, true);
+        }
+        Ok(*starts)
+    }
+
+    async fn start(&self) -> Result<()> {
+        let mut command = (self.launcher.0)();
+        let mut child = command.args([&self.folder, &self.slots]).args(&self.shared).spawn()?;
+        while self.connect().await.is_err() {
+            if let Some(status) = child.try_wait()? {
+                bail!("it ended with {status}");
+            }
+            sleep(Duration::from_millis(5)).await;
+        }
+        std::thread::spawn(move || child.wait());
+        Ok(())
+    }
+
+    async fn connect(&self) -> std::io::Result<UnixStream> {
+        // The folder's own path may be too long for a socket's address.
+        let folder = File::open(&self.folder)?;
+        UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())).await
+    }
+
+    /// Dropping this takes the order back.
+    pub(crate) async fn call(&self, order: &Order) -> Result<Traffic> {
+        let exchange = async {
+            let (mut stream, mut answer) = (self.connect().await?, Vec::new());
+            stream.write_all(&[serde_json::to_vec(order)?, b"\n".into()].concat()).await?;
+            stream.read_to_end(&mut answer).await?;
+            anyhow::Ok(serde_json::from_slice::<Answer>(&answer)?)
+        };
+        exchange.await.context("asking the pager")?.map_err(|message| anyhow!(message))
+    }
+
+    pub(crate) async fn extend(self: &Arc<Self>, until: Duration) -> Result<()> {
+        // In a task, so that a start that is slow is not begun again.
+        let pager = self.clone();
+        let extend =
+            async move { pager.ensure().await.and(pager.call(&Order::Extend(until)).await) };
+        timeout(PATIENCE, tokio::spawn(extend)).await??.map(drop)
+    }
+
+    pub async fn traffic(&self) -> Result<Traffic> {
+        timeout(PATIENCE, self.call(&Order::Count)).await?
+    }
+
+    /// For when no guest is left.
+    pub async fn quit(&self) -> Result<()> {
+        let _ = timeout(PATIENCE, self.call(&Order::Quit)).await;
+        let _ = unmount(self.folder.join(MOUNT), UnmountFlags::DETACH);
+        sandboxd_jail::remove_side_cgroup(&self.slots).await
+    }
+}

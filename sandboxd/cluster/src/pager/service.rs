@@ -1,0 +1,198 @@
+//! The pager's process.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::chown;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use fuser::{Session, SessionACL};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+use sandboxd_jail::Freezer;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+
+use super::fs::Fs;
+use super::lazy::Lazy;
+use super::tree::{Content, Image, Node, Tree};
+use super::wire::Answer;
+use super::{Entry, MOUNT, Order, SOCKET, STASH, Traffic};
+use crate::Peers;
+use crate::bucket::Bucket;
+use crate::membership::uptime;
+use crate::source::{self, Source};
+use crate::stash::Stash;
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(200);
+const FILES_AT_ONCE: usize = 8;
+
+#[derive(Debug)]
+struct Service {
+    tree: Arc<Mutex<Tree>>,
+    stash: Stash,
+    shared: Option<Stash>,
+    links: Mutex<Option<(Peers, Bucket)>>,
+    lease_until: Mutex<Option<Duration>>,
+    traffic: Arc<Mutex<Traffic>>,
+}
+
+/// It starts as root, with one thread.
+pub fn run_pager(uid: u32, folder: &Path, slots: &Path, shared: Option<PathBuf>) -> Result<()> {
+    sandboxd_jail::close_from(3)?;
+    sandboxd_jail::enter_side_cgroup(slots)?;
+    let freezer = Freezer::open(slots)?;
+    std::env::set_current_dir(folder)?;
+    let device = mount_fuse().context("mounting FUSE, which a cluster's nodes need")?;
+    let _ = fs::remove_file(SOCKET);
+    let listener = std::os::unix::net::UnixListener::bind(SOCKET)?;
+    listener.set_nonblocking(true)?;
+    // The folders above these two are closed to it.
+    let shared = shared.map(File::open).transpose()?;
+    let shared_path = shared.as_ref().map(|it| format!("/proc/self/fd/{}", it.as_raw_fd()));
+    chown(STASH, Some(uid), Some(uid))?;
+    std::env::set_current_dir(STASH)?;
+    sandboxd_jail::confine_pager(uid, shared_path.as_deref())?;
+
+    let tokio = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let service = Arc::new(Service {
+        tree: Arc::default(),
+        stash: Stash(".".into()),
+        shared: shared_path.map(|path| Stash(path.into())),
+        links: None.into(),
+        lease_until: None.into(),
+        traffic: Arc::default(),
+    });
+    let fs =
+        Fs { tree: service.tree.clone(), tokio: tokio.handle().clone(), open: Mutex::default() };
+    let session = Session::from_fd(fs, device.into(), SessionACL::All, fuser::Config::default())?;
+    let guard = service.clone();
+    std::thread::spawn(move || guard.keep_fencing(&freezer));
+    tokio.spawn(async move {
+        let listener = UnixListener::from_std(listener).expect("it is a new socket");
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(service.clone().answer(stream))),
+                Err(_) => tokio::time::sleep(WATCH_INTERVAL).await,
+            }
+        }
+    });
+    let ended = session.run();
+    tokio.shutdown_background();
+    Ok(ended?)
+}
+
+fn mount_fuse() -> Result<File> {
+    // A pager that died has left its mount.
+    let _ = unmount(MOUNT, UnmountFlags::DETACH);
+    fs::create_dir_all(MOUNT)?;
+    let device = File::options().read(true).write(true).open("/dev/fuse").context("/dev/fuse")?;
+    let options =
+        format!("fd={},rootmode=40555,user_id=0,group_id=0,allow_other", device.as_raw_fd());
+    let flags = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount("sandboxd", MOUNT, "fuse", flags, &*std::ffi::CString::new(options)?)?;
+    Ok(device)
+}
+
+impl Service {
+    fn keep_fencing(&self, freezer: &Freezer) {
+        loop {
+            std::thread::sleep(WATCH_INTERVAL);
+            // Under the lock, so that a daemon that has extended the lease may thaw them.
+            let mut until = self.lease_until.lock();
+            if until.take_if(|until| *until <= uptime()).is_some()
+                && let Err(error) = freezer.set(true)
+            {
+                tracing::error!("freezing the sandboxes: {error}");
+            }
+        }
+    }
+
+    async fn answer(self: Arc<Self>, stream: UnixStream) -> Result<()> {
+        let (mut stream, mut line) = (BufReader::new(stream), String::new());
+        stream.read_line(&mut line).await?;
+        let obey = async { self.obey(serde_json::from_str(&line)?).await };
+        let done = tokio::select! {
+            done = obey => done,
+            _ = stream.read_u8() => return Ok(()),
+        };
+        let answer: Answer =
+            done.map(|()| self.traffic.lock().clone()).map_err(|error| format!("{error:#}"));
+        Ok(stream.write_all(&serde_json::to_vec(&answer)?).await?)
+    }
+
+    async fn obey(&self, order: Order) -> Result<()> {
+        match order {
+            Order::SetUp(setup) => {
+                let bucket = Bucket::new(&setup.s3, &setup.cluster_id)?;
+                *self.links.lock() = Some((Peers::new(&setup.credentials)?, bucket));
+            }
+            Order::Extend(until) => *self.lease_until.lock() = Some(until),
+            Order::Show { view, files, nodes } => self.show(view, &files, &nodes)?,
+            Order::ShowImage { name, base, packs, patches } => {
+                let tree = &mut *self.tree.lock();
+                let packs = packs.iter().map(|id| tree.file(id).context("a pack is not shown"));
+                let packs = packs.collect::<Result<Vec<_>>>()?;
+                let image = Image { base: self.file(tree, &base)?, packs, patches };
+                // It is whole here, or its template is shown, unless the stash has been lost.
+                if let Some(file) = image.base.lazy().filter(|it| it.sources.read().1.is_empty()) {
+                    *file.sources.write() = (base.folder, self.sources(&[])?);
+                }
+                let image = tree.add(Content::Image(image));
+                tree.top.entry(name).or_insert(image);
+            }
+            Order::Fetch { files, patience } => {
+                let fill = async |id: String| {
+                    let file = self.tree.lock().file(&id).and_then(|node| node.lazy().cloned());
+                    file.context("a file is not shown")?.fill(patience).await
+                };
+                stream::iter(files).map(Ok).try_for_each_concurrent(FILES_AT_ONCE, fill).await?;
+            }
+            Order::Keep(prefixes) => self.tree.lock().keep(&prefixes),
+            Order::Count => {}
+            Order::Quit => std::process::exit(0),
+        }
+        Ok(())
+    }
+
+    fn sources(&self, nodes: &[String]) -> Result<Vec<Arc<dyn Source>>> {
+        let (peers, bucket) = self.links.lock().clone().context("it has not been set up")?;
+        let mut sources: Vec<Arc<dyn Source>> = Vec::new();
+        sources.extend(self.shared.clone().map(|stash| Arc::new(stash) as _));
+        for address in nodes.iter().cloned() {
+            sources.push(Arc::new(source::Node { peers: peers.clone(), address }));
+        }
+        sources.push(Arc::new(bucket));
+        Ok(sources)
+    }
+
+    fn show(&self, view: String, entries: &[Entry], nodes: &[String]) -> Result<()> {
+        let sources = self.sources(nodes)?;
+        let (tree, mut files) = (&mut *self.tree.lock(), Vec::new());
+        for entry in entries {
+            let node = self.file(tree, entry)?;
+            if let Some(file) = node.lazy() {
+                *file.sources.write() = (entry.folder.clone(), sources.clone());
+            }
+            files.push((entry.path.as_str(), node));
+        }
+        let folder = tree.add_folder(files);
+        // The first stays, since jails have mounts of it. This one keeps any file that is new.
+        tree.top.insert(format!("{view}.latest"), folder.clone());
+        tree.top.entry(view).or_insert(folder);
+        Ok(())
+    }
+
+    fn file(&self, tree: &mut Tree, entry: &Entry) -> Result<Arc<Node>> {
+        match tree.file(&entry.id).filter(|node| node.lazy().is_some_and(|it| it.is_in_stash())) {
+            Some(node) => Ok(node),
+            None => {
+                let file = Lazy::open(entry, &self.stash, self.traffic.clone())?;
+                Ok(tree.add_file(&entry.id, file))
+            }
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! What a daemon says to its pager: one JSON order on each connection, and one answer. A pager
+//! outlives an upgrade while guests map its files, so this may only be added to.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use sandboxd_snapshot::Patch;
+use serde::{Deserialize, Serialize};
+
+use crate::S3Settings;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Setup {
+    pub credentials: String,
+    pub s3: S3Settings,
+    pub cluster_id: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    pub path: String,
+    pub id: String,
+    pub index: String,
+    /// In the bucket.
+    pub folder: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    SetUp(Setup),
+    /// Freeze the slots at this uptime.
+    Extend(Duration),
+    /// Show these files in a folder, or only learn which nodes have them now.
+    Show {
+        view: String,
+        files: Vec<Entry>,
+        nodes: Vec<String>,
+    },
+    /// Show, under `name`, the file `base` with pages of others laid over it.
+    ShowImage {
+        name: String,
+        base: Entry,
+        packs: Vec<String>,
+        patches: Vec<Patch>,
+    },
+    /// Return once these files are whole, or fail if a chunk takes so long.
+    Fetch {
+        files: Vec<String>,
+        patience: Duration,
+    },
+    /// Stop showing all whose names don't start with one of these. Open files stay readable.
+    Keep(Vec<String>),
+    Count,
+    Quit,
+}
+
+/// Since the pager started.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Traffic {
+    /// By the kind of source, after decompression.
+    pub fetched_bytes: BTreeMap<String, u64>,
+    /// Of blocks that it already had. A whole chunk from the bucket may bring some.
+    pub refetched_bytes: u64,
+    pub bad_chunks: u64,
+}
+
+pub type Answer = Result<Traffic, String>;

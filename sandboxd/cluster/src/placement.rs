@@ -1,0 +1,121 @@
+//! Which nodes to offer a sandbox to, and in which order. Each still has the last word.
+
+use sandboxd_snapshot::Hypervisor;
+use sandboxd_store::NodeRecord;
+
+/// A node this full is asked only after all others, whatever it holds.
+const CROWDED_PERCENT: u32 = 75;
+/// Loads are some seconds old, so small differences say nothing.
+const LOAD_STEP_PERCENT: u32 = 10;
+
+#[derive(Clone, Debug, Default)]
+pub struct Wish {
+    /// What saved the state that it starts from. With none, any node can make its own.
+    pub saved_by: Option<Hypervisor>,
+    /// The nodes that have its pages.
+    pub holders: Vec<String>,
+    /// The node that asks, which saves a hop.
+    pub here: String,
+    /// Decides between equals, so that a burst is spread.
+    pub salt: String,
+}
+
+fn is_open(node: &NodeRecord) -> bool {
+    node.is_up && node.has_lease && node.report.is_ready && !node.is_draining
+}
+
+fn lot(node: &NodeRecord, key: &str) -> [u8; 32] {
+    blake3::hash(format!("{} {key}", node.name).as_bytes()).into()
+}
+
+/// Best first.
+pub fn rank(nodes: &[NodeRecord], wish: &Wish) -> Vec<NodeRecord> {
+    let fits = |node: &&NodeRecord| {
+        wish.saved_by.as_ref().is_none_or(|saved_by| {
+            serde_json::from_value(node.machine.clone()).is_ok_and(|it| saved_by.fits(&it).is_ok())
+        })
+    };
+    let mut ranked: Vec<_> =
+        nodes.iter().filter(|node| is_open(node)).filter(fits).cloned().collect();
+    ranked.sort_by_cached_key(|node| {
+        let load = node.report.load_percent;
+        (
+            load >= CROWDED_PERCENT,
+            !wish.holders.contains(&node.name),
+            load / LOAD_STEP_PERCENT,
+            node.name != wish.here,
+            lot(node, &wish.salt),
+        )
+    });
+    ranked
+}
+
+/// An order on which all nodes agree, and which a node's coming or going changes for few keys.
+pub fn by_key(nodes: &[NodeRecord], key: &str) -> Vec<NodeRecord> {
+    let mut ranked: Vec<_> = nodes.iter().filter(|node| is_open(node)).cloned().collect();
+    ranked.sort_by_cached_key(|node| lot(node, key));
+    ranked
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use sandboxd_store::Report;
+
+    use super::*;
+
+    fn machine(has_avx: bool) -> Hypervisor {
+        Hypervisor {
+            name: "qemu".into(),
+            version: "10".into(),
+            machine: "m".into(),
+            kvm: true,
+            cpu: Vec::from_iter(has_avx.then(|| "avx".into())),
+            patches: Vec::new(),
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn only_nodes_that_can_run_it_are_asked_and_holders_with_room_first(
+            traits in prop::collection::vec((0..100_u32, any::<[bool; 3]>(), 0..9_u8), 0..9),
+            needs_avx: bool,
+        ) {
+            let (mut nodes, mut able, mut wish) = (Vec::new(), Vec::new(), Wish::default());
+            wish.saved_by = Some(machine(needs_avx));
+            for (number, (load_percent, [has_avx, holds, is_here], fault)) in traits.into_iter().enumerate() {
+                let name = number.to_string();
+                wish.holders.extend(holds.then(|| name.clone()));
+                wish.here = if is_here { name.clone() } else { wish.here };
+                able.extend((fault > 3 && (has_avx || !needs_avx)).then(|| name.clone()));
+                nodes.push(NodeRecord {
+                    name,
+                    machine: serde_json::to_value(machine(has_avx)).unwrap(),
+                    report: Report { is_ready: fault != 0, load_percent, ..Report::default() },
+                    is_up: fault != 1,
+                    has_lease: fault != 2,
+                    is_draining: fault == 3,
+                    ..NodeRecord::default()
+                });
+            }
+            let ranked = rank(&nodes, &wish);
+            let mut names: Vec<_> = ranked.iter().map(|node| node.name.clone()).collect();
+            names.sort();
+            prop_assert_eq!(names, able);
+            let is_best = |node: &NodeRecord| {
+                wish.holders.contains(&node.name) && node.report.load_percent < CROWDED_PERCENT
+            };
+            prop_assert!(ranked.is_sorted_by_key(|node| !is_best(node)));
+
+            nodes.reverse();
+            let mut order = by_key(&nodes, "key");
+            if let Some(gone) = nodes.pop() {
+                order.retain(|node| node.name != gone.name);
+            }
+            prop_assert_eq!(by_key(&nodes, "key"), order);
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The cluster's part of the config file. `docs/configuration.md` explains each key.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use axum::http::uri::Authority;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// With none, the host's name when the node first joins.
+    pub name: Option<String>,
+    pub listen: SocketAddr,
+    /// Where other nodes reach `listen`, if not at that very address.
+    pub advertise: Option<String>,
+    pub lease_seconds: u32,
+    pub fetch: Fetch,
+    /// How long the pages that a start needs have the link to themselves.
+    pub fill_after_seconds: u32,
+    /// How long a node keeps a durable snapshot that none of its sandboxes needs.
+    pub cache_seconds: u32,
+    /// How long the bucket keeps what nothing needs, for the sake of the database's backups.
+    pub keep_deleted_seconds: u32,
+    pub shared_pool: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Fetch {
+    OnDemand,
+    /// A start waits for all that it might touch.
+    First,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct S3Settings {
+    pub bucket: Option<String>,
+    pub endpoint: Option<String>,
+    pub region: Option<String>,
+    pub access_key_id: Option<String>,
+    pub secret_access_key: Option<String>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            name: None,
+            listen: (Ipv4Addr::UNSPECIFIED, 3001).into(),
+            advertise: None,
+            lease_seconds: 60,
+            fetch: Fetch::OnDemand,
+            fill_after_seconds: 3,
+            cache_seconds: 24 * 3600,
+            keep_deleted_seconds: 7 * 24 * 3600,
+            shared_pool: None,
+        }
+    }
+}
+
+impl Settings {
+    pub fn check(&self) -> Result<()> {
+        ensure!(
+            (4..=3600).contains(&self.lease_seconds),
+            "cluster.lease_seconds must be from 4 to 3600"
+        );
+        ensure!(
+            self.shared_pool.as_ref().is_none_or(|path| path.is_absolute()),
+            "cluster.shared_pool must be an absolute path"
+        );
+        self.advertised().map(drop)
+    }
+
+    pub fn lease(&self) -> Duration {
+        Duration::from_secs(self.lease_seconds.into())
+    }
+
+    pub(crate) fn advertised(&self) -> Result<String> {
+        let Some(address) = &self.advertise else {
+            ensure!(
+                !self.listen.ip().is_unspecified() && self.listen.port() > 0,
+                "other nodes need this one's address: set cluster.listen to it, such as \
+                 \"10.0.0.5:3001\", or set cluster.advertise"
+            );
+            return Ok(self.listen.to_string());
+        };
+        ensure!(
+            address.parse::<Authority>().is_ok_and(|it| it.port().is_some())
+                && !address.contains('@'),
+            "cluster.advertise must be a host and a port, such as \"node-1:3001\", not '{address}'"
+        );
+        Ok(address.clone())
+    }
+}

@@ -1,0 +1,82 @@
+//! Where pages come from. Nothing that a source returns is trusted: the pager checks it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use axum::body::Body;
+use blake3::Hash;
+use bytes::Bytes;
+use hyper::Request;
+use tokio::task::spawn_blocking;
+
+use crate::Peers;
+use crate::bucket::Bucket;
+use crate::chunk::Blocks;
+use crate::stash::Stash;
+
+const PEER_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Wanted<'a> {
+    pub file: &'a str,
+    /// The file's folder in the bucket.
+    pub folder: &'a str,
+    pub chunk: u64,
+    pub digest: &'a Hash,
+    pub blocks: Blocks,
+}
+
+/// Another transport, such as RDMA, would be one more of these.
+#[async_trait]
+pub trait Source: std::fmt::Debug + Send + Sync {
+    /// As in the metrics.
+    fn kind(&self) -> &'static str;
+
+    /// A piece with at least those blocks.
+    async fn fetch(&self, wanted: Wanted<'_>) -> Result<Bytes>;
+}
+
+#[derive(Debug)]
+pub struct Node {
+    pub peers: Peers,
+    pub address: String,
+}
+
+#[async_trait]
+impl Source for Node {
+    fn kind(&self) -> &'static str {
+        "node"
+    }
+
+    async fn fetch(&self, Wanted { file, chunk, blocks, .. }: Wanted<'_>) -> Result<Bytes> {
+        let request = Request::get(format!("/peer/v1/files/{file}/{chunk}/{blocks}"));
+        self.peers.ask(&self.address, request.body(Body::empty())?, PEER_PATIENCE).await
+    }
+}
+
+/// A request takes so long that the whole chunk comes at little more cost.
+#[async_trait]
+impl Source for Bucket {
+    fn kind(&self) -> &'static str {
+        "bucket"
+    }
+
+    async fn fetch(&self, wanted: Wanted<'_>) -> Result<Bytes> {
+        let object = self.get(wanted.folder, wanted.digest).await?;
+        // A frame that is damaged is a bad piece like any other.
+        Ok(Self::unpack(&object).unwrap_or_default().into())
+    }
+}
+
+#[async_trait]
+impl Source for Stash {
+    fn kind(&self) -> &'static str {
+        "shared_pool"
+    }
+
+    async fn fetch(&self, Wanted { file, chunk, blocks, .. }: Wanted<'_>) -> Result<Bytes> {
+        let (stash, file) = (self.clone(), file.to_owned());
+        Ok(spawn_blocking(move || stash.cut(&file, chunk, blocks)).await??.into())
+    }
+}

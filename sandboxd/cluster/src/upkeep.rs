@@ -1,0 +1,90 @@
+//! Makes parcels durable, and removes what no parcel has: from the stash, the shared pool and the
+//! bucket.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use sandboxd_store::FileRecord;
+use tokio::task::spawn_blocking;
+
+use crate::Depot;
+use crate::bucket::Bucket;
+use crate::chunk::{Blocks, Index, Piece};
+use crate::stash::Stash;
+
+const CHUNKS_AT_ONCE: usize = 4;
+/// A temporary file in the shared pool is another node's, until it is so old.
+const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
+
+impl Depot {
+    /// For a described parcel that this node has whole. It is durable afterwards, if its template
+    /// is.
+    pub async fn upload(&self, id: &str) -> Result<()> {
+        for file in self.store.files(id).await?.iter().filter(|file| !file.is_stored) {
+            self.upload_file(file).await.with_context(|| format!("uploading {}", file.path))?;
+            self.store.note_stored(file).await?;
+        }
+        self.store.note_durable(id).await
+    }
+
+    async fn upload_file(&self, file: &FileRecord) -> Result<()> {
+        let chunks: Vec<_> = Index::decode(&file.id, &file.chunks)?.chunks().collect();
+        let upload = async |(number, digest)| {
+            let (stash, id) = (self.stash.clone(), file.id.clone());
+            let pack = move || {
+                let piece = stash.cut(&id, number, Blocks::MAX)?;
+                // Nothing is called durable that could not be read back.
+                Piece::check(&piece, &digest, Blocks::MAX).context("it is damaged on this node")?;
+                Bucket::pack(&piece)
+            };
+            let object = spawn_blocking(pack).await??;
+            let bytes = object.len() as u64;
+            self.bucket.put(&file.folder, &digest, object).await?;
+            self.uploaded_bytes.fetch_add(bytes, Relaxed);
+            anyhow::Ok(())
+        };
+        stream::iter(chunks).map(Ok).try_for_each_concurrent(CHUNKS_AT_ONCE, upload).await
+    }
+
+    pub async fn trim_stash(&self) -> Result<()> {
+        let Ok(_alone) = self.arrivals.try_write() else {
+            return Ok(());
+        };
+        let listed = self.stash.list()?;
+        let kept = self.store.held_files().await?;
+        self.forget_all_but(&kept);
+        spawn_blocking(move || Stash::trim(listed, &kept)).await??;
+        let Some(shared) = &self.shared else {
+            return Ok(());
+        };
+        let mut listed = shared.list()?;
+        listed.retain(|(id, path)| {
+            let age = || path.metadata().ok()?.modified().ok()?.elapsed().ok();
+            !id.is_empty() || age().is_some_and(|age| age > ABANDONED_AFTER)
+        });
+        let ids: Vec<_> = listed.iter().map(|(id, _)| id.as_str()).collect();
+        let kept = self.store.held_among(&ids).await?;
+        Ok(spawn_blocking(move || Stash::trim(listed, &kept)).await??)
+    }
+
+    /// Any number of nodes may do this at once.
+    pub async fn collect(&self) -> Result<()> {
+        for folder in self.store.collect_parcels(self.keep_deleted).await? {
+            self.bucket.remove(&folder).await?;
+        }
+        Ok(())
+    }
+
+    /// Removes what an interrupted collection has left. A row comes before its objects, so the
+    /// bucket is listed first.
+    pub async fn sweep(&self) -> Result<()> {
+        let listed = self.bucket.folders().await?;
+        let named = self.store.bucket_folders().await?;
+        for folder in listed.iter().filter(|folder| !named.contains(*folder)) {
+            self.bucket.remove(folder).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,162 @@
+//! Keeps the database's account of what this node holds true, and makes that durable.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use sandboxd_snapshot::{Isolation, Snapshot, Template};
+use sandboxd_store::{Holding, Parcel, TeamId};
+use tokio::task::spawn_blocking;
+
+use crate::Engine;
+use crate::seed::Saved;
+
+impl Engine {
+    /// It must come before any row names the template.
+    pub(crate) async fn hold_template(&self, template: &Template) -> Result<()> {
+        if self.node.is_none() {
+            return Ok(());
+        }
+        self.store.add_parcel(&Parcel { id: template.id(), ..Parcel::default() }).await
+    }
+
+    /// The same for a snapshot.
+    pub(crate) async fn hold_snapshot(&self, team: &TeamId, snapshot: &Snapshot) -> Result<()> {
+        if self.node.is_none() {
+            return Ok(());
+        }
+        let (build, machine) = snapshot.origin()?;
+        let parcel = Parcel {
+            id: snapshot.id.clone(),
+            snapshot_of: Some((team.clone(), build)),
+            machine: machine.map(serde_json::to_value).transpose()?,
+            ..Parcel::default()
+        };
+        self.store.add_parcel(&parcel).await
+    }
+
+    /// Takes hold of all in the data folder that is used, such as what has been imported. It must
+    /// come before the first collection.
+    pub(crate) async fn hold_all(&self) -> Result<()> {
+        let held: HashSet<_> =
+            self.store.holdings().await?.into_iter().map(|it| it.parcel.id).collect();
+        let (snapshots, templates) = (self.shelves.list(), self.library.list()?);
+        let all = templates.iter().chain(snapshots.iter().map(|(_, id)| id));
+        let unheld: Vec<_> = all.filter(|id| !held.contains(*id)).cloned().collect();
+        let used = self.store.used_among(&unheld).await?;
+        for id in templates.iter().filter(|id| used.contains(*id)) {
+            if let Ok(template) = self.library.open(id) {
+                self.hold_template(&template).await?;
+            }
+        }
+        for (team, id) in snapshots.iter().filter(|(_, id)| used.contains(id)) {
+            let snapshot = self.shelves.get(team, id)?;
+            if snapshot.origin().is_ok() {
+                self.hold_snapshot(team, &snapshot).await?;
+            } else {
+                // It is damaged, and this keeps it for a boot from its disk.
+                let snapshot_of = Some((team.clone(), String::new()));
+                self.store
+                    .add_parcel(&Parcel { id: id.clone(), snapshot_of, ..Parcel::default() })
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// What this node keeps for the cluster's sake, beside what its own sandboxes need.
+    pub(crate) async fn kept_for_cluster(&self) -> Result<Vec<String>> {
+        let Some(node) = &self.node else {
+            return Ok(Vec::new());
+        };
+        let cached_for = Duration::from_secs(node.settings.cache_seconds.into());
+        let is_kept = |it: &Holding| match it.parcel.is_durable {
+            true => it.is_used && it.age < cached_for,
+            false => it.is_used || it.is_awaited,
+        };
+        Ok(self
+            .store
+            .holdings()
+            .await?
+            .into_iter()
+            .filter(is_kept)
+            .map(|it| it.parcel.id)
+            .collect())
+    }
+
+    /// Those that this node has whole, and that should be in the bucket but aren't.
+    pub(super) async fn undurable(&self) -> Result<Vec<Parcel>> {
+        let is_going = self.node().members.is_draining() || self.is_stopping();
+        let is_due = |it: &Holding| {
+            it.is_whole && !it.parcel.is_durable && (it.must_last || is_going && it.is_awaited)
+        };
+        Ok(self.store.holdings().await?.into_iter().filter(is_due).map(|it| it.parcel).collect())
+    }
+
+    /// One that fails holds up no other.
+    pub(super) async fn describe_all(&self) -> Result<()> {
+        let mut result = Ok(());
+        for parcel in self.undurable().await?.iter().filter(|it| !it.is_described) {
+            result = result.and(self.describe(&parcel.id).await);
+        }
+        result
+    }
+
+    async fn describe(&self, id: &str) -> Result<()> {
+        let node = self.node();
+        let _turn = node.visits.turns.lock(&TeamId::default(), id).await;
+        match self.store.parcel(id).await?.filter(|it| !it.is_described).map(|it| it.snapshot_of) {
+            None => return Ok(()),
+            Some(None) => {
+                let template = self.library.open(id)?;
+                node.depot.describe(id, id, template.files()?).await?;
+            }
+            Some(Some((team, _))) => {
+                let snapshot = self.shelves.get(&team, id)?;
+                node.depot.describe(id, team.as_str(), snapshot.files()?).await?;
+            }
+        }
+        node.described.notify_one();
+        Ok(())
+    }
+
+    /// Readies a snapshot for another node that is about to start from it.
+    pub(crate) async fn offer(&self, saved: &Saved) -> Result<()> {
+        self.describe(&saved.build_id).await?;
+        self.describe(&saved.snapshot.id).await?;
+        let is_vm = saved.template.manifest.hypervisor.isolation() == Isolation::Vm;
+        let path = self.node().depot.shared_image(&saved.snapshot.id);
+        let (Some(path), saved) = (path.filter(|it| is_vm && !it.exists()), saved.clone()) else {
+            return Ok(());
+        };
+        let write = move || {
+            saved.snapshot.memory()?.map_or(Ok(()), |it| it.write_image(&saved.template, &path))
+        };
+        if let Err(error) = spawn_blocking(write).await? {
+            tracing::warn!("putting a snapshot in the shared pool: {error:#}");
+        }
+        Ok(())
+    }
+
+    /// Of the nodes that are up, the one that has had a parcel longest uploads it.
+    pub(super) async fn upload_all(&self) -> Result<()> {
+        let mut result = Ok(());
+        for Parcel { id, .. } in self.undurable().await?.iter().filter(|it| it.is_described) {
+            let first = self.store.holders(id).await?.into_iter().find(|holder| holder.is_up);
+            if first.is_none_or(|holder| holder.node == self.store.node()) {
+                match self.node().depot.upload(id).await {
+                    Err(error) if error.is::<sandboxd_cluster::BucketDown>() => return Err(error),
+                    uploaded => result = result.and(uploaded),
+                }
+            }
+        }
+        result
+    }
+
+    pub(super) async fn tidy(self: &Arc<Self>) -> Result<()> {
+        self.tidy_visits().await?;
+        self.node().depot.trim_stash().await?;
+        self.node().depot.collect().await
+    }
+}

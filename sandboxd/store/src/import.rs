@@ -1,0 +1,83 @@
+//! Copies a single node's database into a cluster's.
+
+use anyhow::{Result, ensure};
+
+use crate::Store;
+use crate::sql::{Row, Sql, Value, sql};
+
+/// Each comes after those that it refers to.
+const TABLES: [&str; 10] = [
+    "teams",
+    "api_keys",
+    "baked_templates",
+    "sandboxes",
+    "snapshot_names",
+    "user_templates",
+    "builds",
+    "template_tags",
+    "build_logs",
+    "build_cache",
+];
+
+#[derive(Debug, Default)]
+pub struct Imported {
+    pub rows: usize,
+    /// Teams whose names the cluster already had, with their new ones.
+    pub renamed: Vec<(String, String)>,
+}
+
+impl Store {
+    /// All or nothing. Its sandboxes become this node's. A second call with the same `folder_id`
+    /// does nothing.
+    pub async fn import(&self, single: &Store, folder_id: &str) -> Result<Imported> {
+        let (mark, mut imported) = (format!("imported {folder_id}"), Imported::default());
+        let found = sql!("SELECT name AS id FROM secrets WHERE name = $1", mark);
+        if self.readers.id::<String>(found).await?.is_some() {
+            return Ok(imported);
+        }
+        let taken: Vec<String> = self.readers.ids(sql!("SELECT name AS id FROM teams")).await?;
+        let teams: Vec<String> = self.readers.ids(sql!("SELECT id FROM teams")).await?;
+        let own: Vec<String> = single.readers.ids(sql!("SELECT id FROM teams")).await?;
+        ensure!(
+            !own.iter().any(|team| teams.contains(team)),
+            "a copy of this data folder has been imported before"
+        );
+        let mut statements = vec![sql!("INSERT INTO secrets VALUES ($1, '')", mark)];
+        for table in TABLES {
+            let describe = sql!("SELECT name, type FROM pragma_table_info($1)", table);
+            let decode = |row: &Row| Ok((row.get::<String>("name")?, row.get::<String>("type")?));
+            let columns = single.readers.all(describe, decode).await?;
+            let names: Vec<_> = columns.iter().map(|(name, _)| name.as_str()).collect();
+            let places: Vec<_> = (1..=names.len()).map(|place| format!("${place}")).collect();
+            let text = format!(
+                "INSERT INTO {table} ({}) VALUES ({})",
+                names.join(", "),
+                places.join(", ")
+            );
+            let read = |row: &Row| {
+                let value = |(name, kind): &(String, String)| {
+                    Ok(match (name.as_str(), kind.as_str()) {
+                        ("node", _) => Value::Text(Some(self.node().into())),
+                        (_, "BIGINT") => Value::Int(row.optional(name)?),
+                        (_, "BOOLEAN") => Value::Bool(row.optional(name)?),
+                        _ => Value::Text(row.optional(name)?),
+                    })
+                };
+                columns.iter().map(value).collect::<Result<Vec<_>>>()
+            };
+            for mut values in
+                single.readers.all(sql!(format!("SELECT * FROM {table}")), read).await?
+            {
+                if let ("teams", [_, Value::Text(Some(name)), ..]) = (table, &mut values[..])
+                    && taken.contains(name)
+                {
+                    let old = std::mem::replace(name, format!("{name}-{}", self.node()));
+                    imported.renamed.push((old, name.clone()));
+                }
+                statements.push(Sql { text: text.clone().into(), values });
+                imported.rows += 1;
+            }
+        }
+        self.durable.transact_slowly(statements).await.map(|_| imported)
+    }
+}

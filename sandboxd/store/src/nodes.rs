@@ -1,0 +1,142 @@
+//! A cluster's nodes and their leases. This is for PostgreSQL alone, whose clock times them.
+//!
+//! ```text
+//!  join --> up --- it leaves, or another finds its lease long past ---> down --- remove
+//!            ^------------------------- join ---------------------------'
+//! ```
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::sql::{Json, Row, sql};
+use crate::{Store, builds, now};
+
+pub(crate) const NOW: &str = "(extract(epoch FROM clock_timestamp()) * 1000000)::BIGINT";
+
+/// What a daemon joins with.
+#[derive(Clone, Debug)]
+pub struct Candidate {
+    pub folder_id: String,
+    pub session: String,
+    pub address: String,
+    pub machine: Value,
+}
+
+/// What a node says of itself. New fields need a default.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    pub version: String,
+    /// Whether it takes requests.
+    pub is_ready: bool,
+    pub running: usize,
+    pub paused: usize,
+    /// How full it is, by the nearest of its limits.
+    pub load_percent: u32,
+    /// While it drains: what is left to do, in words. With none, it may be stopped.
+    pub left_to_drain: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeRecord {
+    pub name: String,
+    pub address: String,
+    pub machine: Value,
+    pub report: Report,
+    pub is_up: bool,
+    pub has_lease: bool,
+    pub is_draining: bool,
+}
+
+impl Store {
+    /// Whatever has not passed to others is this node's again.
+    pub async fn join(&self, candidate: &Candidate, lease: Duration) -> Result<()> {
+        let Candidate { folder_id, session, address, machine } = candidate;
+        let sql = format!(
+            "INSERT INTO nodes VALUES ($1, $2, $3, $4, $5, '{{}}', {NOW} + $6, TRUE) \
+             ON CONFLICT (name) DO UPDATE SET folder_id = $2, session = $3, address = $4, \
+             machine = $5, report = '{{}}', lease_until = {NOW} + $6, is_up = TRUE \
+             WHERE nodes.folder_id = $2 OR NOT nodes.is_up"
+        );
+        let sql = sql!(sql, self.node(), folder_id, session, address, Json(machine), lease);
+        ensure!(
+            self.leases.run(sql).await? > 0,
+            "another node is up under the name '{}'; give this one its own cluster.name",
+            self.node()
+        );
+        Ok(())
+    }
+
+    /// False if the node has been found down, or has joined again since.
+    pub async fn renew(&self, session: &str, lease: Duration, report: &Report) -> Result<bool> {
+        let sql = format!(
+            "UPDATE nodes SET lease_until = {NOW} + $3, report = $4 \
+             WHERE name = $1 AND session = $2 AND is_up"
+        );
+        Ok(self.leases.run(sql!(sql, self.node(), session, lease, Json(report))).await? > 0)
+    }
+
+    /// None of its sandboxes may be running.
+    pub async fn leave(&self, session: &str) -> Result<()> {
+        let sql = "UPDATE nodes SET is_up = FALSE WHERE name = $1 AND session = $2";
+        self.leases.run(sql!(sql, self.node(), session)).await.map(drop)
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<NodeRecord>> {
+        let sql = format!("SELECT *, lease_until > {NOW} AS has_lease FROM nodes ORDER BY name");
+        self.readers.all(sql!(sql), decode).await
+    }
+
+    /// Finds down the nodes whose leases ended so long ago, and returns their names.
+    pub async fn find_down(&self, margin: Duration) -> Result<Vec<String>> {
+        let sql = format!(
+            "UPDATE nodes SET is_up = FALSE WHERE is_up AND lease_until + $1 < {NOW} \
+             RETURNING name AS id"
+        );
+        self.durable.ids(sql!(sql, margin)).await
+    }
+
+    /// Takes the sandboxes of the nodes that are down, and fails their builds.
+    pub async fn inherit(&self) -> Result<()> {
+        // The lock makes a node that joins again wait, and then see all of this or none.
+        let down = "node IN (SELECT name FROM nodes WHERE NOT is_up FOR SHARE)";
+        let take = format!(
+            "UPDATE sandboxes SET node = $1, epoch = epoch + 1 WHERE ended_at IS NULL AND {down}"
+        );
+        let reason = "the node that ran the build was lost; start it again";
+        let fail = sql!(format!("{} AND {down}", builds::FAIL), reason, now());
+        self.durable.transact(vec![sql!(take, self.node()), fail]).await.map(drop)
+    }
+
+    pub async fn set_draining(&self, name: &str, is_draining: bool) -> Result<()> {
+        let sql = "UPDATE nodes SET is_draining = $2 WHERE name = $1";
+        self.durable.run(sql!(sql, name, is_draining)).await.map(drop)
+    }
+
+    /// Gives up all that only this node has. False unless it is down and owns no sandbox.
+    pub async fn remove_node(&self, name: &str) -> Result<bool> {
+        let remove = "DELETE FROM nodes WHERE name = $1 AND NOT is_up \
+            AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE node = $1 AND ended_at IS NULL)";
+        let forget = |table| {
+            let gone = "NOT EXISTS (SELECT 1 FROM nodes WHERE name = $1)";
+            sql!(format!("DELETE FROM {table} WHERE node = $1 AND {gone}"), name)
+        };
+        let statements = vec![sql!(remove, name), forget("baked_templates"), forget("build_cache")];
+        Ok(self.durable.transact(statements).await?[0] > 0)
+    }
+}
+
+fn decode(row: &Row) -> Result<NodeRecord> {
+    Ok(NodeRecord {
+        name: row.get("name")?,
+        address: row.get("address")?,
+        machine: row.json("machine")?,
+        report: row.json("report")?,
+        is_up: row.get("is_up")?,
+        has_lease: row.get("has_lease")?,
+        is_draining: row.get("is_draining")?,
+    })
+}

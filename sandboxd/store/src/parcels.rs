@@ -1,0 +1,268 @@
+//! Parcels: the templates and snapshots of a cluster, their files, and who has them. This is for
+//! PostgreSQL alone.
+//!
+//! A node holds a parcel from before it names it until after it has last used it, so none can pass
+//! from a holder to a use unseen. Taking hold and collecting exclude each other by one lock.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use crate::nodes::NOW;
+use crate::sql::{Json, Row, Sql, sql};
+use crate::{Store, TeamId, random_hex};
+
+const SHARE_LOCK: &str = "SELECT pg_advisory_xact_lock_shared(hashtext('sandboxd parcels'))";
+const TAKE_LOCK: &str = "SELECT pg_advisory_xact_lock(hashtext('sandboxd parcels'))";
+const IS_USED: &str = "EXISTS (SELECT 1 FROM uses WHERE uses.id = parcels.id)";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Parcel {
+    pub id: String,
+    /// A snapshot's team and template.
+    pub snapshot_of: Option<(TeamId, String)>,
+    /// The hypervisor that saved its memory.
+    pub machine: Option<Value>,
+    pub is_described: bool,
+    pub is_durable: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct FileRecord {
+    pub path: String,
+    pub id: String,
+    pub chunks: String,
+    /// These two are the database's to choose.
+    pub folder: String,
+    pub is_stored: bool,
+}
+
+/// A node that has a parcel whole.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Holder {
+    pub node: String,
+    pub address: String,
+    pub is_up: bool,
+}
+
+/// A parcel that this node has, or is getting.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Holding {
+    pub parcel: Parcel,
+    pub is_whole: bool,
+    pub age: Duration,
+    pub is_used: bool,
+    pub must_last: bool,
+    /// Whether another node that is up has yet to get all of it.
+    pub is_awaited: bool,
+}
+
+impl Store {
+    /// For what this node has whole.
+    pub async fn add_parcel(&self, parcel: &Parcel) -> Result<()> {
+        let (team, build) = parcel.snapshot_of.clone().unzip();
+        let add = "INSERT INTO parcels (id, team_id, build_id, machine) VALUES ($1, $2, $3, $4) \
+            ON CONFLICT DO NOTHING";
+        let add = sql!(add, parcel.id, team, build, parcel.machine.as_ref().map(Json));
+        let statements = vec![sql!(SHARE_LOCK), add, self.holder(&parcel.id, true)];
+        self.durable.transact(statements).await.map(drop)
+    }
+
+    /// False if there is no such parcel.
+    pub async fn hold(&self, id: &str, is_whole: bool) -> Result<bool> {
+        Ok(self.durable.transact(vec![sql!(SHARE_LOCK), self.holder(id, is_whole)]).await?[1] > 0)
+    }
+
+    fn holder(&self, id: &str, is_whole: bool) -> Sql {
+        let sql = format!(
+            "INSERT INTO holders SELECT id, $2, $3, {NOW} FROM parcels WHERE id = $1 \
+             ON CONFLICT (parcel_id, node) DO UPDATE SET is_whole = holders.is_whole OR $3"
+        );
+        sql!(sql, id, self.node(), is_whole)
+    }
+
+    pub async fn let_go(&self, id: &str) -> Result<()> {
+        let sql = "DELETE FROM holders WHERE parcel_id = $1 AND node = $2";
+        self.durable.run(sql!(sql, id, self.node())).await.map(drop)
+    }
+
+    /// The first description stays.
+    pub async fn describe(&self, id: &str, files: &[FileRecord]) -> Result<()> {
+        let add = "INSERT INTO files (id, folder, chunks) VALUES ($1, $2, $3) \
+            ON CONFLICT DO NOTHING";
+        let link = "INSERT INTO parcel_files SELECT id, $2, $3 FROM parcels \
+            WHERE id = $1 AND NOT is_described";
+        let lock = "SELECT 1 FROM parcels WHERE id = $1 FOR NO KEY UPDATE";
+        let mut statements = vec![sql!(SHARE_LOCK), sql!(lock, id)];
+        for file in files {
+            statements.push(sql!(add, file.id, random_hex::<16>(), file.chunks));
+            statements.push(sql!(link, id, file.path, file.id));
+        }
+        statements.push(sql!("UPDATE parcels SET is_described = TRUE WHERE id = $1", id));
+        self.durable.transact(statements).await.map(drop)
+    }
+
+    pub async fn parcel(&self, id: &str) -> Result<Option<Parcel>> {
+        self.readers.one(sql!("SELECT * FROM parcels WHERE id = $1", id), decode).await
+    }
+
+    pub async fn files(&self, parcel: &str) -> Result<Vec<FileRecord>> {
+        let sql = "SELECT * FROM parcel_files JOIN files ON id = file_id WHERE parcel_id = $1 \
+            ORDER BY path";
+        let decode = |row: &Row| {
+            Ok(FileRecord {
+                path: row.get("path")?,
+                id: row.get("id")?,
+                chunks: row.get("chunks")?,
+                folder: row.get("folder")?,
+                is_stored: row.get("is_stored")?,
+            })
+        };
+        self.readers.all(sql!(sql, parcel), decode).await
+    }
+
+    /// In the order in which they took hold.
+    pub async fn holders(&self, parcel: &str) -> Result<Vec<Holder>> {
+        let sql = format!(
+            "SELECT name, address, is_up AND lease_until > {NOW} AS is_up FROM holders \
+             JOIN nodes ON name = node WHERE parcel_id = $1 AND is_whole ORDER BY since, name"
+        );
+        let decode = |row: &Row| {
+            Ok(Holder {
+                node: row.get("name")?,
+                address: row.get("address")?,
+                is_up: row.get("is_up")?,
+            })
+        };
+        self.readers.all(sql!(sql, parcel), decode).await
+    }
+
+    /// Templates come first.
+    pub async fn holdings(&self) -> Result<Vec<Holding>> {
+        let sql = format!(
+            "SELECT parcels.*, is_whole, GREATEST({NOW} - since, 0) AS age, {IS_USED} AS is_used, \
+             EXISTS (SELECT 1 FROM uses WHERE uses.id = parcels.id AND must_last) AS must_last, \
+             EXISTS (SELECT 1 FROM holders AS other JOIN nodes ON name = other.node \
+             WHERE other.parcel_id = parcels.id AND NOT other.is_whole AND is_up \
+             AND name <> $1) AS is_awaited \
+             FROM holders JOIN parcels ON id = parcel_id WHERE node = $1 \
+             ORDER BY team_id IS NULL DESC, since"
+        );
+        let decode = |row: &Row| {
+            Ok(Holding {
+                parcel: decode(row)?,
+                is_whole: row.get("is_whole")?,
+                age: Duration::from_micros(row.get("age")?),
+                is_used: row.get("is_used")?,
+                must_last: row.get("must_last")?,
+                is_awaited: row.get("is_awaited")?,
+            })
+        };
+        self.readers.all(sql!(sql, self.node()), decode).await
+    }
+
+    /// Of these ids, the ones that something uses.
+    pub async fn used_among(&self, ids: &[String]) -> Result<HashSet<String>> {
+        let sql = "SELECT id FROM json_array_elements_text($1::json) AS given (id) \
+            WHERE EXISTS (SELECT 1 FROM uses WHERE uses.id = given.id)";
+        self.readers.ids(sql!(sql, Json(ids))).await
+    }
+
+    pub async fn durable_among(&self, ids: &[&str]) -> Result<HashSet<String>> {
+        let sql = "SELECT id FROM parcels WHERE is_durable \
+            AND id IN (SELECT json_array_elements_text($1::json))";
+        self.readers.ids(sql!(sql, Json(ids))).await
+    }
+
+    /// The files of this node's parcels.
+    pub async fn held_files(&self) -> Result<HashSet<String>> {
+        let sql = "SELECT DISTINCT file_id AS id FROM holders JOIN parcel_files USING (parcel_id) \
+            WHERE node = $1";
+        self.readers.ids(sql!(sql, self.node())).await
+    }
+
+    /// Of these ids of parcels and of files, the ones that some node holds.
+    pub async fn held_among(&self, ids: &[&str]) -> Result<HashSet<String>> {
+        let sql = "SELECT id FROM json_array_elements_text($1::json) AS given (id) \
+            WHERE EXISTS (SELECT 1 FROM holders WHERE parcel_id = id) OR EXISTS \
+            (SELECT 1 FROM holders JOIN parcel_files USING (parcel_id) WHERE file_id = id)";
+        self.readers.ids(sql!(sql, Json(ids))).await
+    }
+
+    pub async fn note_stored(&self, file: &FileRecord) -> Result<()> {
+        let sql = "UPDATE files SET is_stored = TRUE WHERE id = $1 AND folder = $2";
+        self.durable.run(sql!(sql, file.id, file.folder)).await.map(drop)
+    }
+
+    /// Makes it durable if all its files are stored and its template is durable.
+    pub async fn note_durable(&self, id: &str) -> Result<()> {
+        let parcel = "UPDATE parcels SET is_durable = TRUE WHERE id = $1 AND is_described \
+            AND NOT EXISTS (SELECT 1 FROM parcel_files JOIN files ON files.id = file_id \
+            WHERE parcel_id = $1 AND NOT is_stored) AND (build_id IS NULL OR EXISTS \
+            (SELECT 1 FROM parcels AS build WHERE build.id = parcels.build_id AND is_durable))";
+        let sandboxes = "UPDATE sandboxes SET durable_snapshot_id = $1 WHERE snapshot_id = $1 \
+            AND snapshot_is_own AND (SELECT is_durable FROM parcels WHERE id = $1)";
+        self.durable.transact(vec![sql!(parcel, id), sql!(sandboxes, id)]).await.map(drop)
+    }
+
+    /// The last snapshot of a sandbox's own that became durable.
+    pub async fn last_durable(&self, sandbox: &str) -> Result<Option<Parcel>> {
+        let sql = "SELECT * FROM parcels \
+            WHERE id = (SELECT durable_snapshot_id FROM sandboxes WHERE id = $1)";
+        self.readers.one(sql!(sql, sandbox), decode).await
+    }
+
+    /// Forgets the parcels that nothing uses and no node that is up holds, and the files that no
+    /// parcel has had for so long. Returns those files' folders in the bucket.
+    pub async fn collect_parcels(&self, kept_for: Duration) -> Result<Vec<String>> {
+        let is_garbage = format!(
+            "NOT {IS_USED} AND NOT EXISTS (SELECT 1 FROM holders JOIN nodes ON name = node \
+             WHERE parcel_id = parcels.id AND is_up)"
+        );
+        let is_had = "EXISTS (SELECT 1 FROM parcel_files WHERE file_id = files.id)";
+        // The long searches are made without the lock, and what they find is checked under it.
+        let among = "id IN (SELECT json_array_elements_text($1::json))";
+        let found: Vec<String> =
+            self.readers.ids(sql!(format!("SELECT id FROM parcels WHERE {is_garbage}"))).await?;
+        if !found.is_empty() {
+            let release = format!(
+                "UPDATE files SET released_at = {NOW} WHERE id IN (SELECT file_id FROM \
+                 parcel_files WHERE parcel_id IN (SELECT json_array_elements_text($1::json)))"
+            );
+            let delete = format!("DELETE FROM parcels WHERE {among} AND {is_garbage}");
+            let (release, delete) = (sql!(release, Json(&found)), sql!(delete, Json(&found)));
+            self.durable.transact(vec![sql!(TAKE_LOCK), release, delete]).await?;
+        }
+        let search = format!(
+            "SELECT id, folder FROM files WHERE COALESCE(released_at, 0) + $1 <= {NOW} \
+             AND NOT {is_had}"
+        );
+        let decode = |row: &Row| Ok((row.get::<String>("id")?, row.get::<String>("folder")?));
+        let (ids, mut folders): (Vec<_>, Vec<_>) =
+            self.readers.all(sql!(search, kept_for), decode).await?.into_iter().unzip();
+        if !ids.is_empty() {
+            let delete = format!("DELETE FROM files WHERE {among} AND NOT {is_had}");
+            self.durable.transact(vec![sql!(TAKE_LOCK), sql!(delete, Json(&ids))]).await?;
+            let left = format!("SELECT folder AS id FROM files WHERE {among}");
+            let left: HashSet<String> = self.readers.ids(sql!(left, Json(&ids))).await?;
+            folders.retain(|folder| !left.contains(folder));
+        }
+        Ok(folders)
+    }
+
+    pub async fn bucket_folders(&self) -> Result<HashSet<String>> {
+        self.readers.ids(sql!("SELECT folder AS id FROM files")).await
+    }
+}
+
+fn decode(row: &Row) -> Result<Parcel> {
+    Ok(Parcel {
+        id: row.get("id")?,
+        snapshot_of: row.optional("team_id")?.zip(row.optional("build_id")?),
+        machine: row.optional("machine")?.map(|Json(machine)| machine),
+        is_described: row.get("is_described")?,
+        is_durable: row.get("is_durable")?,
+    })
+}
