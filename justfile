@@ -27,6 +27,10 @@ sandboxd *arguments:
     @cargo build --release --locked --package sandboxd --quiet
     @{{ root }} "$SANDBOXD_BINARY" "$@"
 
+# Run three nodes, PostgreSQL and an S3 store, each node in a network namespace of its own
+cluster *arguments: build
+    @{{ root }} python -m devtools.cluster "$@"
+
 # Put a .deb and the SDK's wheel in dist/
 package: build
     @packaging/deb.sh "$SANDBOXD_BINARY" dist
@@ -55,13 +59,13 @@ fmt:
 
 # Run the Rust tests
 unit:
-    cargo test --workspace --locked
+    python -m devtools.services cargo test --workspace --locked
 
 # Run the end-to-end tests; the arguments go to pytest
 e2e *arguments: build
     {{ root }} python -m pytest "$@"
 
-# Measure: `start`, `density`, `churn`, `snapshot`, `tiers`, `interpreter`, `browser`, `io` or `functions`; add --help for the options
+# Measure: `start`, `density`, `churn`, `snapshot`, `tiers`, `interpreter`, `browser`, `io`, `functions` or `cluster`; add --help for the options
 bench *arguments: build
     @{{ root }} python -m bench "$@"
 

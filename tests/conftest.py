@@ -1,11 +1,13 @@
 """One suite, run on each runtime, with real VMs and the stock E2B client."""
 
 import contextlib
+import random
 
 import pytest
 from e2b import Sandbox
 from playwright.sync_api import sync_playwright
 from support.browser import Cdp, cdp_url
+from support.cluster import cluster_like
 from support.guest import PATIENCE
 from support.promises import assert_no_snapshot_left, assert_nothing_left, assert_slots_match
 
@@ -20,6 +22,7 @@ QUIET = {"start.standbys": 0, "start.spare_slots": 4}
 def pytest_addoption(parser):
     parser.addoption("--runtime", action="append", choices=RUNTIMES, help="default: each of them")
     parser.addoption("--lab", action="store_true", help="use the lab host, needed or not")
+    parser.addoption("--cluster", action="store_true", help="make the shared daemon three nodes")
 
 
 def pytest_generate_tests(metafunc):
@@ -32,6 +35,8 @@ def pytest_runtest_setup(item):
     runtime = getattr(item, "callspec", None) and item.callspec.params.get("runtime")
     for mark in item.iter_markers("vm_only" if runtime == "container" else "container_only"):
         pytest.skip(mark.args[0])
+    if item.config.getoption("cluster") and "shared_daemon" not in item.fixturenames:
+        pytest.skip("it has daemons of its own, or none, so --cluster would change nothing")
 
 
 @pytest.fixture(scope="session")
@@ -68,14 +73,24 @@ def daemon_like(seed, config):
 
 
 @pytest.fixture(scope="session")
-def shared_daemon(seed):
+def shared_daemon(seed, pytestconfig):
+    if pytestconfig.getoption("cluster"):
+        # Its tests' servers are on loopback, so it has no namespaces.
+        with cluster_like(
+            seed, QUIET | {"cluster.lease_seconds": 24}, is_isolated=False
+        ) as cluster:
+            yield cluster
+        return
     with daemon_like(seed, {}) as daemon:
         yield daemon.start()
 
 
 @pytest.fixture
-def daemon(shared_daemon):
+def daemon(shared_daemon, request):
     """The daemon that most tests share. E2B's client points at it."""
+    if request.config.getoption("cluster"):
+        # Many tests are about what the sandboxes of one host share.
+        shared_daemon.make_home(random.Random(request.node.name).choice(shared_daemon.nodes))
     shared_daemon.use()
     yield shared_daemon
     shared_daemon.kill_all()

@@ -102,6 +102,7 @@ print(tcp.makefile("rb").read() == data)
     assert python(sandbox, program) == "True"
 
 
+@pytest.mark.any_runtime
 def test_pip_npm_apt_and_git_work(sandbox):
     url = "http://mirror.example.net"
     files = packages.python_index() | packages.npm_registry(url) | packages.apt_repository()
