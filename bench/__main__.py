@@ -5,16 +5,17 @@ import argparse
 from devtools.host import RUNTIMES, why_not
 from devtools.lab import host_for
 
-from . import browser, churn, density, functions, interpreter, io, snapshot, start, tiers
+from . import browser, churn, cluster, density, functions, interpreter, io, snapshot, start, tiers
 
+ALL = [start, density, churn, snapshot, tiers, interpreter, browser, io, functions, cluster]
 VMS = [runtime for runtime in RUNTIMES if runtime != "container"]
-FITTING = {density: VMS, snapshot: VMS, tiers: VMS, functions: ["container"]}
+FITTING = {density: VMS, snapshot: VMS, tiers: VMS, cluster: VMS, functions: ["container"]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench")
     verbs = parser.add_subparsers(required=True)
-    for module in (start, density, churn, snapshot, tiers, interpreter, browser, io, functions):
+    for module in ALL:
         verb = verbs.add_parser(module.__name__.removeprefix("bench."), help=module.__doc__)
         fitting = FITTING.get(module, RUNTIMES)
         verb.add_argument("--runtime", action="append", choices=fitting, help="default: each")
