@@ -89,6 +89,10 @@ class Cluster(Daemon):
     def nodes(self) -> list[Daemon]:
         return list(self.members)
 
+    @property
+    def first_uid(self) -> int:
+        return (self._home or self.members[0]).first_uid
+
     def start(self, flags: str = "") -> Self:
         stack = self._stack
         # The services run here even when the nodes are in the lab host.
@@ -127,7 +131,7 @@ class Cluster(Daemon):
 
     def make_home(self, node: Node) -> None:
         """New sandboxes then start on this node, wherever they are asked for, and this object's
-        folders and cgroups are that node's."""
+        folders, cgroups and metrics are that node's."""
         self._home, self.data_dir, self.process = node, node.data_dir, node.process
 
     def _pin(self, request: bytes) -> bytes:
@@ -165,7 +169,7 @@ class Cluster(Daemon):
 
     def metrics(self) -> dict[str, float]:
         total: Counter[str] = Counter()
-        for node in self.members:
+        for node in [self._home] if self._home else self.members:
             total.update(node.metrics())
         return dict(total)
 

@@ -64,6 +64,10 @@ class Daemon:
         return self.runtime != "container"
 
     @property
+    def first_uid(self) -> int:
+        return int(self.config.get("first_uid", 1_900_000_000))
+
+    @property
     def nodes(self) -> list["Daemon"]:
         return [self]
 

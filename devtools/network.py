@@ -100,7 +100,7 @@ class _Conversation(socketserver.BaseRequestHandler):
 
     def handle(self) -> None:
         self.request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        answers = None
+        threading.current_thread().name, answers = "relay", None
         with contextlib.suppress(OSError):
             while data := self.request.recv(1 << 18):
                 amend = self.server.amend
@@ -109,7 +109,7 @@ class _Conversation(socketserver.BaseRequestHandler):
                     old, self.upstream = self.upstream, self.server.dial()
                     self.upstream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     _shut(old, socket.SHUT_RDWR)
-                    answers = threading.Thread(target=self.answer, args=(self.upstream,))
+                    answers = threading.Thread(None, self.answer, "relay", (self.upstream,))
                     answers.daemon, self.was_answered = True, False
                     answers.start()
                 self.upstream.sendall(data)

@@ -11,6 +11,7 @@ from support.cluster import cluster_like
 from support.guest import PATIENCE
 from support.promises import assert_no_snapshot_left, assert_nothing_left, assert_slots_match
 
+from devtools.cluster import Cluster
 from devtools.daemon import Daemon
 from devtools.host import RUNTIMES, wait_for, why_not
 from devtools.lab import host_for
@@ -35,7 +36,8 @@ def pytest_runtest_setup(item):
     runtime = getattr(item, "callspec", None) and item.callspec.params.get("runtime")
     for mark in item.iter_markers("vm_only" if runtime == "container" else "container_only"):
         pytest.skip(mark.args[0])
-    if item.config.getoption("cluster") and "shared_daemon" not in item.fixturenames:
+    is_shared = "shared_daemon" in item.fixturenames and not hasattr(item.module, "shared_daemon")
+    if item.config.getoption("cluster") and not is_shared:
         pytest.skip("it has daemons of its own, or none, so --cluster would change nothing")
 
 
@@ -88,7 +90,7 @@ def shared_daemon(seed, pytestconfig):
 @pytest.fixture
 def daemon(shared_daemon, request):
     """The daemon that most tests share. E2B's client points at it."""
-    if request.config.getoption("cluster"):
+    if isinstance(shared_daemon, Cluster):
         # Many tests are about what the sandboxes of one host share.
         shared_daemon.make_home(random.Random(request.node.name).choice(shared_daemon.nodes))
     shared_daemon.use()

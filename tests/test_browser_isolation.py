@@ -365,7 +365,7 @@ def test_the_browser_is_jailed_and_its_renderers_are_sandboxed(daemon, sandbox, 
     chromium = browser_pids(daemon, "remote-debugging-pipe.--user")[0]
     for pid in (service, chromium):
         found = status(host, pid)
-        assert set(found["Uid"] + found["Gid"]) == {"1901000000"}
+        assert set(found["Uid"] + found["Gid"]) == {str(daemon.first_uid + 1_000_000)}
         assert [int(found[name][0], 16) for name in ("CapPrm", "CapBnd", "NoNewPrivs")] == [0, 0, 1]
         assert not set(namespaces(host, pid)) & set(namespaces(host, daemon.process.pid))
     assert re.findall(r"(\w+):", host.read(f"/proc/{chromium}/net/dev")) == ["lo"]

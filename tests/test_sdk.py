@@ -235,12 +235,17 @@ def test_a_build_reports_its_progress_and_its_failure(daemon, tmp_path):
         Template.build("ours", Recipe.from_template("missing"), **small)
 
 
+def count_threads():
+    """Less those of the relay before a cluster."""
+    return sum(thread.name != "relay" for thread in threading.enumerate())
+
+
 async def test_async_calls_overlap_on_one_thread_and_can_be_cancelled(daemon):
     async with await AsyncSandbox.create(timeout=1800) as box:
         await box.run("mkfifo pipe")
-        threads, heard = threading.active_count(), asyncio.Queue()
+        threads, heard = count_threads(), asyncio.Queue()
         reader, _ = await asyncio.gather(box.run("cat pipe"), box.run("cat > pipe", stdin="met"))
-        assert (reader.stdout, threading.active_count()) == ("met", threads)
+        assert (reader.stdout, count_threads()) == ("met", threads)
 
         await box.files.write("a", "text")
         await box.files.write("b", box.files.stream("a"))
