@@ -15,6 +15,7 @@ from support.cluster import (
     detail,
     fill,
     fork_to,
+    introduce,
     on,
     pause_durably,
     reconfigure,
@@ -38,6 +39,7 @@ def running(seed):
 @pytest.fixture
 def cluster(running):
     running.use()
+    introduce(running)
     yield running
     print(running.logs())
     running.kill_all()
@@ -97,6 +99,7 @@ def test_a_sandbox_pauses_on_one_node_and_resumes_on_the_next(cluster):
 def test_a_create_goes_where_the_pages_are_unless_that_node_is_full(cluster):
     one, two, _ = cluster.nodes
     with reconfigure(two, {"limits.sandboxes": 4}):
+        introduce(cluster)
         parent = create_on(two)
         expected, name = fill(parent), parent.create_snapshot().snapshot_id
         assert "durable" in one.api.get("/snapshots").json()[0]
@@ -228,6 +231,8 @@ def test_one_command_moves_a_single_nodes_data_into_the_cluster(cluster, new_dae
     single.launch()
     wait_for("it to join", lambda: cluster.listing().get("old", {}).get("state") == "ready")
     assert single.stop() == 0
+    owned = "SELECT id FROM sandboxes WHERE node = 'old'"
+    wait_for("another to take its sandbox", lambda: not cluster.query(owned))
     cluster.nodes[0].cli("node rm old")
     teams = {key["team"] for key in json.loads(cluster.nodes[0].cli("key ls --json"))}
     assert teams == {"default", "default-old"}

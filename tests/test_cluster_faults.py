@@ -17,6 +17,7 @@ from support.cluster import (
     create_on,
     detail,
     fill,
+    introduce,
     on,
     pause_durably,
     resume_on,
@@ -42,6 +43,7 @@ def running(seed):
 @pytest.fixture
 def cluster(running):
     running.use()
+    introduce(running)
     yield running
     print(running.logs())
     running.kill_all()

@@ -11,6 +11,7 @@ from support.cluster import (
     create_on,
     fill,
     fork_to,
+    introduce,
     pause_durably,
     reconfigure,
     resume_on,
@@ -34,6 +35,7 @@ def running(seed):
 @pytest.fixture
 def cluster(running):
     running.use()
+    introduce(running)
     yield running
     print(running.logs())
     running.kill_all()

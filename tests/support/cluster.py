@@ -1,6 +1,7 @@
 """Clusters for tests, and short ways to steer a sandbox to a node."""
 
 import contextlib
+from itertools import product, starmap
 
 import pytest
 from e2b import Sandbox
@@ -39,6 +40,17 @@ def reconfigure(node, config):
 
 def on(node):
     return {"Sandboxd-Node": node.name}
+
+
+def introduce(cluster):
+    """A node's list of the others is seconds old, unless it is asked for one that it lacks."""
+
+    def knows(node, other):
+        reply = node.api.post("/sandboxes", json={"templateID": "none"}, headers=on(other))
+        return reply.status_code == 404
+
+    pairs = list(product(cluster.nodes, repeat=2))
+    wait_for("the nodes to know each other", lambda: all(starmap(knows, pairs)))
 
 
 def attach(answer):
