@@ -44,7 +44,14 @@ impl Disk {
     fn mount(file: File) -> Result<Self> {
         // After a crash of the host nothing reads it again, so no flush need reach the hardware.
         let flags = ["noinit_itable", "nobarrier", "no_prefetch_block_bitmaps"];
-        Ok(Self { tree: LoopDevice::of(&file)?.mount("ext4", &flags)?, file })
+        let tree = LoopDevice::of(&file)?.mount("ext4", &flags)?;
+        for name in ["upper", "work"] {
+            match rustix::fs::mkdirat(&tree, name, Mode::from_raw_mode(0o755)) {
+                Err(rustix::io::Errno::EXIST) => {}
+                other => other.with_context(|| format!("creating the disk's {name}"))?,
+            }
+        }
+        Ok(Self { tree, file })
     }
 
     pub fn attach(self) -> Result<()> {
@@ -52,11 +59,7 @@ impl Disk {
             let open = format!("/proc/self/fd/{}", self.file.as_raw_fd());
             rustix::fs::linkat(CWD, open, CWD, path(), AtFlags::SYMLINK_FOLLOW)?;
         }
-        home::attach(self.tree, MOUNTED)?;
-        for name in ["upper", "work"] {
-            fs::create_dir_all(format!("{MOUNTED}/{name}"))?;
-        }
-        Ok(())
+        home::attach(self.tree, MOUNTED)
     }
 }
 

@@ -56,6 +56,7 @@ pub fn run_keeper() -> Result<Infallible> {
     root::prepare(first_id).context("building /dev and /sys")?;
     group::create(first_id)?;
     let waiting = Waiting::fork(first_id)?;
+    let network = connect(waiting.pid)?;
     let mut blank = Some(Disk::like(&blank).context("making a disk")?);
 
     channel::send(&daemon, &(), &[])?;
@@ -77,17 +78,17 @@ pub fn run_keeper() -> Result<Infallible> {
     root::check_mount_points()?;
 
     let agent = match &start.checkpoint {
-        None => {
-            connect(waiting.pid)?;
-            waiting.start(Size { cpus: start.cpus, memory_bytes: start.memory_bytes })?
-        }
+        None => waiting.start(Size { cpus: start.cpus, memory_bytes: start.memory_bytes })?,
         Some(folder) => {
             waiting.dismiss()?;
+            in_slot(async |slot| slot.set_container_aside().await)?;
             let limits = root::shm_limits(start.memory_bytes)?;
             rustix::mount::mount_remount(root::EMPTY_SHM, root::SHM_FLAGS, limits)?;
             criu::restore(folder, first_id, |pid| connect(pid).and(forbid_nested_users(pid)))?
         }
     };
+    // If it was set aside, the kernel now takes it down without holding up the restore.
+    drop(network);
 
     let pidfd = pidfd_open(agent, PidfdFlags::empty())?;
     let mut container = Container { agent, is_running: true, held: None };
@@ -111,11 +112,17 @@ pub fn run_keeper() -> Result<Infallible> {
     }
 }
 
-fn connect(pid: Pid) -> Result<()> {
-    let slot = Namespace::of_process(std::process::id())?;
+/// Returns that process's network.
+fn connect(pid: Pid) -> Result<Namespace> {
     let guest = Namespace::of_process(pid.as_raw_pid().cast_unsigned())?;
+    in_slot(async |slot| slot.plug_in_container(&guest).await)
+        .context("connecting the container")?;
+    Ok(guest)
+}
+
+fn in_slot(work: impl AsyncFnOnce(&Namespace) -> Result<()>) -> Result<()> {
     let tokio = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-    tokio.block_on(slot.plug_in_container(&guest)).context("connecting the container")
+    tokio.block_on(work(&Namespace::of_process(std::process::id())?))
 }
 
 struct Container {

@@ -114,6 +114,17 @@ impl Namespace {
         Ok(())
     }
 
+    /// Makes way for another container's veth. Removing this one would take some 30 ms, so it is
+    /// left to go with its container's namespace.
+    pub async fn set_container_aside(&self) -> Result<()> {
+        let (netlink, index) = (self.netlink()?, self.enter(|| Ok(if_nametoindex(TAP)?))?);
+        let link = || LinkUnspec::new_with_index(index);
+        for change in [link().down(), link().name(format!("aside{index}"))] {
+            netlink.link().set(change.build()).execute().await.context("setting a veth aside")?;
+        }
+        Ok(())
+    }
+
     /// A veth outlives its container by a moment, or for as long as a socket there lingers.
     pub async fn unplug_container(&self) -> Result<()> {
         let find = || self.enter(|| Ok(if_nametoindex(TAP)?));
