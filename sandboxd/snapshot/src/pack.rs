@@ -2,10 +2,11 @@
 //! that a cold one is compressed. `docs/formats.md` has the layout.
 
 use std::fs::{File, Permissions};
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -20,6 +21,8 @@ pub(crate) type Digest = [u8; blake3::OUT_LEN];
 const PLAIN: [u8; 8] = *b"sbxpack1";
 const COMPRESSED: [u8; 8] = *b"sbxzstd1";
 const WRITE_BYTES: usize = 2 << 20;
+/// A pack that goes through the page cache is synced meanwhile, in steps of at least so many pages.
+const SYNC_PAGES: usize = 8192;
 const FOOTER_BYTES: u64 = 12;
 /// So that one page can be read without the rest.
 const FRAME_PAGES: u32 = 64;
@@ -57,6 +60,8 @@ pub(crate) struct PackWriter {
     /// Pages that are yet to be written follow `start`, which is aligned as O_DIRECT needs.
     buffer: Vec<u8>,
     start: usize,
+    read_soon: bool,
+    syncing: Option<JoinHandle<io::Result<()>>>,
     pub digests: Vec<Digest>,
 }
 
@@ -70,7 +75,8 @@ impl PackWriter {
             let _ = fcntl_setfl(&file, OFlags::DIRECT);
         }
         buffer.resize(buffer.as_ptr().align_offset(PAGE_BYTES), 0);
-        Ok(Self { file, start: buffer.len(), buffer, digests: Vec::new() })
+        let (start, digests) = (buffer.len(), Vec::new());
+        Ok(Self { file, start, buffer, read_soon, syncing: None, digests })
     }
 
     /// Returns the page's slot.
@@ -81,7 +87,21 @@ impl PackWriter {
             self.buffer.truncate(self.start);
         }
         self.digests.push(digest);
+        if self.read_soon
+            && self.digests.len().is_multiple_of(SYNC_PAGES)
+            && self.syncing.as_ref().is_none_or(JoinHandle::is_finished)
+        {
+            self.wait_for_sync()?;
+            // On a thread, so that a slow disk never holds up the stopped guest.
+            let file = self.file.as_file().try_clone()?;
+            self.syncing = Some(std::thread::Builder::new().spawn(move || file.sync_data())?);
+        }
         Ok(u32::try_from(self.digests.len() - 1)?)
+    }
+
+    /// The kernel reports a failed write only once, so no result may be dropped.
+    fn wait_for_sync(&mut self) -> io::Result<()> {
+        self.syncing.take().map_or(Ok(()), |thread| thread.join().expect("it doesn't panic"))
     }
 
     pub fn id(&self) -> String {
@@ -92,6 +112,7 @@ impl PackWriter {
     pub fn finish(mut self) -> Result<NamedTempFile> {
         self.file.write_all(&self.buffer[self.start..])?;
         fcntl_setfl(&self.file, OFlags::empty())?;
+        self.wait_for_sync()?;
         end(BufWriter::new(self.file), &self.digests, PLAIN)
     }
 }

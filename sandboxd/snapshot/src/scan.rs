@@ -15,6 +15,7 @@ use crate::pack::{Digest, digest};
 /// Small enough for a core's cache.
 const BATCH_PAGES: u8 = 64;
 const MAX_THREADS: usize = 4;
+const ZEROS: Page = [0; PAGE_BYTES];
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Content {
@@ -22,6 +23,25 @@ pub(crate) enum Content {
     Original,
     Zeros,
     Data(Digest),
+}
+
+/// The template's memory.
+struct Original<'a> {
+    file: &'a File,
+    data: Vec<Range<u64>>,
+}
+
+impl Original<'_> {
+    /// It is empty where all are holes, as is most of what a large guest has written.
+    fn read(&self, batch: &Range<u64>) -> io::Result<Vec<Page>> {
+        let next = self.data.get(self.data.partition_point(|it| it.end <= batch.start * PAGE));
+        if next.is_none_or(|it| it.start >= batch.end * PAGE) {
+            return Ok(Vec::new());
+        }
+        let mut pages = vec![ZEROS; batch.clone().count()];
+        self.file.read_exact_at(pages.as_flattened_mut(), batch.start * PAGE)?;
+        Ok(pages)
+    }
 }
 
 /// Calls `visit` for each page in `ranges`, in their order.
@@ -39,6 +59,7 @@ pub(crate) fn scan(
             .map(move |first| first..end.min(first + u64::from(BATCH_PAGES)))
     };
     let batches: Vec<_> = ranges.iter().flat_map(split).collect();
+    let template = &Original { data: pmem_base::sparse::data(template)?, file: template };
     let threads = std::thread::available_parallelism()?.get().min(MAX_THREADS);
     std::thread::scope(|scope| {
         let start = |number| {
@@ -63,18 +84,17 @@ pub(crate) fn scan(
 
 fn read(
     ram: &dyn Ram,
-    template: &File,
+    template: &Original,
     batch: &Range<u64>,
 ) -> io::Result<(Vec<Page>, Vec<Content>)> {
-    let mut pages = vec![[0; PAGE_BYTES]; batch.clone().count()];
-    let mut originals = pages.clone();
+    let (mut pages, originals) = (vec![ZEROS; batch.clone().count()], template.read(batch)?);
     ram.read(batch.start, pages.as_flattened_mut())?;
-    template.read_exact_at(originals.as_flattened_mut(), batch.start * PAGE)?;
     let content = |(page, original): (&Page, &Page)| match page {
         _ if page == original => Content::Original,
-        _ if *page == [0; PAGE_BYTES] => Content::Zeros,
+        _ if *page == ZEROS => Content::Zeros,
         _ => Content::Data(digest(page)),
     };
-    let contents = pages.iter().zip(&originals).map(content).collect();
+    let contents =
+        pages.iter().zip(originals.iter().chain(std::iter::repeat(&ZEROS))).map(content).collect();
     Ok((pages, contents))
 }
