@@ -7,7 +7,7 @@ import pytest
 from e2b import Sandbox
 from playwright.sync_api import sync_playwright
 from support.browser import Cdp, cdp_url
-from support.cluster import cluster_like
+from support.cluster import assert_all_is_collected, cluster_like, introduce
 from support.guest import PATIENCE
 from support.promises import assert_no_snapshot_left, assert_nothing_left, assert_slots_match
 
@@ -118,6 +118,23 @@ def new_daemon(seed):
             return daemon
 
         yield make
+
+
+@pytest.fixture(scope="module")
+def module_cluster(seed, request):
+    with cluster_like(seed, request.module.CONFIG) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(module_cluster):
+    """Three nodes with the module's CONFIG. E2B's client points at a random one of them."""
+    module_cluster.use()
+    introduce(module_cluster)
+    yield module_cluster
+    print(module_cluster.logs())
+    module_cluster.kill_all()
+    assert_all_is_collected(module_cluster)
 
 
 @pytest.fixture

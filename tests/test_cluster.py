@@ -8,8 +8,6 @@ import httpx
 import pytest
 from e2b import Sandbox, Template
 from support.cluster import (
-    assert_all_is_collected,
-    cluster_like,
     contents,
     create_on,
     detail,
@@ -24,26 +22,11 @@ from support.cluster import (
 from support.guest import PATIENCE, background, envd, run
 from support.promises import assert_no_snapshot_left
 
+import sandboxd
 from devtools.host import wait_for
 
 pytestmark = pytest.mark.any_runtime
 CONFIG = {"start.standbys": 0, "start.spare_slots": 2, "cluster.lease_seconds": 20}
-
-
-@pytest.fixture(scope="module")
-def running(seed):
-    with cluster_like(seed, CONFIG) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def cluster(running):
-    running.use()
-    introduce(running)
-    yield running
-    print(running.logs())
-    running.kill_all()
-    assert_all_is_collected(running)
 
 
 def test_any_node_answers_for_any_sandbox(cluster):
@@ -112,6 +95,30 @@ def test_a_create_goes_where_the_pages_are_unless_that_node_is_full(cluster):
         assert len(parent.fork(count=3)) == 3
         assert two.metrics()["sandboxes"] <= 4
         cluster.kill_all()
+
+
+def test_our_sdk_tells_the_node_and_whether_a_sandbox_would_outlive_it(cluster):
+    sandbox = create_on(cluster.nodes[1])
+    (listed,) = sandboxd.Sandbox.list()
+    assert (listed.node, listed.durable) == ("two", False)
+    pause_durably(cluster, sandbox)
+    assert sandboxd.Sandbox.list()[0].durable is True
+
+
+def test_doctor_tries_the_database_and_the_bucket(cluster):
+    one = cluster.nodes[0]
+
+    def verdicts(config):
+        usual, one.config = one.config, one.config | config
+        command = one.command(f"doctor --runtime {one.runtime} --cache-dir {one.host.image_cache}")
+        one.config = usual
+        lines = one.host.attempt(f"{one.wrapper} {command}").stdout.splitlines()
+        found = dict(line.split()[1::-1] for line in lines if line)
+        return found["database"], found["bucket"], found["FUSE"]
+
+    assert verdicts({}) == ("ok", "ok", "ok")
+    assert verdicts({"s3.secret_access_key": "wrong"}) == ("ok", "FAIL", "ok")
+    assert verdicts({"database_url": cluster.database.url + "_none"}) == ("FAIL", "ok", "ok")
 
 
 def test_a_node_that_is_asked_for_must_be_there(cluster):

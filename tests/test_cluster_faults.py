@@ -11,13 +11,10 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox
 from support.cluster import (
-    assert_all_is_collected,
-    cluster_like,
     contents,
     create_on,
     detail,
     fill,
-    introduce,
     on,
     pause_durably,
     resume_on,
@@ -32,22 +29,10 @@ CONFIG = {"start.standbys": 0, "start.spare_slots": 2, "cluster.lease_seconds": 
 SEED = os.environ.get("SANDBOXD_FAULT_SEED")
 
 
-@pytest.fixture(scope="module")
-def running(seed):
-    if seed.host.is_lab:
+@pytest.fixture(scope="module", autouse=True)
+def links(host):
+    if host.is_lab:
         pytest.skip("it cuts links between namespaces, which the lab host's cluster lacks")
-    with cluster_like(seed, CONFIG) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def cluster(running):
-    running.use()
-    introduce(running)
-    yield running
-    print(running.logs())
-    running.kill_all()
-    assert_all_is_collected(running)
 
 
 def is_frozen(node):

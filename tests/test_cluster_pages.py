@@ -4,14 +4,11 @@ import contextlib
 
 import pytest
 from support.cluster import (
-    assert_all_is_collected,
     bucket_root,
-    cluster_like,
     contents,
     create_on,
     fill,
     fork_to,
-    introduce,
     pause_durably,
     reconfigure,
     resume_on,
@@ -24,22 +21,6 @@ pytestmark = pytest.mark.vm_only("a container waits for all of a snapshot")
 CONFIG = {"start.standbys": 0, "start.spare_slots": 2, "cluster.lease_seconds": 30}
 NEVER_FILL = {"cluster.fill_after_seconds": 86400}
 MIB = 1 << 20
-
-
-@pytest.fixture(scope="module")
-def running(seed):
-    with cluster_like(seed, CONFIG) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def cluster(running):
-    running.use()
-    introduce(running)
-    yield running
-    print(running.logs())
-    running.kill_all()
-    assert_all_is_collected(running)
 
 
 def test_children_fetch_what_they_touch_and_each_page_once(cluster):

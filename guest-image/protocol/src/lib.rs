@@ -56,8 +56,10 @@ pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bi
 
 /// Where in the initramfs the agent finds the kernel modules. It loads them in order of name.
 pub const MODULE_DIR: &str = "modules";
-/// The kernel parameter that tells the agent how many pmem layers make up the root.
+/// The kernel parameter that tells the agent how many layers make up the root.
 pub const LAYER_COUNT_PARAMETER: &str = "SANDBOXD_LAYERS";
+/// With this one, they are the block devices that follow the guest's own disk, and not pmem.
+pub const BLOCK_ROOT_PARAMETER: &str = "SANDBOXD_BLOCK_ROOT";
 
 /// Everything that makes one clone differ from the next. It comes at each start of a VMM. A guest
 /// that has this hostname already is being resumed, and keeps its records.

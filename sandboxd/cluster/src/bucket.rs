@@ -24,6 +24,11 @@ pub struct Bucket {
     root: Path,
 }
 
+/// Tries to list the bucket, and changes nothing.
+pub async fn probe_bucket(settings: &S3Settings) -> Result<()> {
+    Bucket::new(settings, "probe")?.folders().await.map(drop)
+}
+
 impl Bucket {
     /// What the settings leave out comes from AWS's variables, or the instance's role.
     pub fn new(settings: &S3Settings, cluster_id: &str) -> Result<Self> {

@@ -4,6 +4,7 @@
 mod bucket;
 mod chunk;
 mod depot;
+mod describe;
 mod membership;
 mod pager;
 mod peers;
@@ -12,14 +13,16 @@ mod settings;
 mod source;
 mod stash;
 mod upkeep;
+mod visit;
 
-pub use bucket::BucketDown;
-pub use depot::{Depot, Missing, Visit};
+pub use bucket::{BucketDown, probe_bucket};
+pub use depot::Depot;
 pub use membership::{Expelled, Membership};
 pub use pager::{Launcher, Pager, Traffic, run_pager};
 pub use peers::{NotSent, Peers};
 pub use placement::{Wish, by_key, rank};
 pub use settings::{Fetch, S3Settings, Settings};
+pub use visit::{Missing, Visit};
 
 use std::path::PathBuf;
 use std::sync::Arc;

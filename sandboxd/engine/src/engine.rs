@@ -115,6 +115,7 @@ impl Engine {
             first_browser_uid,
             browser_command,
         } = parts;
+        runtime.check_offered(settings.start.restore, settings.start.root)?;
         let tiers = sandboxd_snapshot::Pool::open(Tier::list(&settings.pool.tiers, &pool))?;
         let shelves = Shelves::open(snapshots)?;
         let metrics = Arc::new(Metrics::default());
@@ -137,7 +138,7 @@ impl Engine {
         let jails = |runtime: &dyn Runtime, folder, spare| sandboxd_jail::Config {
             folder,
             root: runtime.root().to_owned(),
-            kvm: runtime.hypervisor().kvm,
+            devices: runtime.devices(settings.start.restore),
             containers: runtime.containers(),
             nft: nft.clone(),
             first_uid,

@@ -92,11 +92,16 @@ pub struct Persona {
 }
 
 impl Persona {
+    /// What is the same in every sandbox, so that a template's start command can have it too.
+    pub fn common_env() -> BTreeMap<String, String> {
+        [("BROWSER_CDP_URL".into(), format!("http://{}", guest_protocol::BROWSER))].into()
+    }
+
     fn nobody() -> Self {
         Self {
             hostname: random_hex::<8>(),
             access_token: Some(random_hex::<32>()),
-            env: BTreeMap::new(),
+            env: Self::common_env(),
         }
     }
 

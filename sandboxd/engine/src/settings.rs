@@ -4,7 +4,7 @@ use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 
 use anyhow::{Result, ensure};
 use sandboxd_oci::Mirrors;
-use sandboxd_snapshot::{Memory, TierSettings};
+use sandboxd_snapshot::{Memory, Root, TierSettings};
 use serde::Deserialize;
 
 #[derive(Clone, Debug, Default)]
@@ -32,6 +32,7 @@ pub struct BaseSettings {
 #[serde(default, deny_unknown_fields)]
 pub struct StartSettings {
     pub restore: Memory,
+    pub root: Root,
     pub prefetch: bool,
     pub standbys: usize,
     /// Of all templates together, but for the stock ones in their own size.
@@ -139,6 +140,7 @@ impl Default for StartSettings {
     fn default() -> Self {
         Self {
             restore: Memory::Mmap,
+            root: Root::Pmem,
             prefetch: true,
             standbys: 2,
             other_standbys: 16,

@@ -1,6 +1,5 @@
 //! Gets a sandbox a VM: a standby or a new clone, with the sandbox's identity and its way out.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -114,12 +113,12 @@ impl Engine {
 
 fn persona(record: &SandboxRecord) -> Persona {
     let ours = [
-        ("BROWSER_CDP_URL", &*format!("http://{}", guest_protocol::BROWSER)),
         ("E2B_SANDBOX", "true"),
-        ("E2B_SANDBOX_ID", &record.id),
+        ("E2B_SANDBOX_ID", &*record.id),
         ("E2B_TEMPLATE_ID", &record.template_id),
     ];
-    let mut env = BTreeMap::from(ours.map(|(name, value)| (name.to_owned(), value.to_owned())));
+    let mut env = Persona::common_env();
+    env.extend(ours.map(|(name, value)| (name.to_owned(), value.to_owned())));
     env.extend(record.env.clone());
     Persona { hostname: record.id.clone(), access_token: record.access_token.clone(), env }
 }

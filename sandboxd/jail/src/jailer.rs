@@ -53,7 +53,7 @@ pub struct Setup {
     pub cgroups: Vec<PathBuf>,
     pub root: PathBuf,
     pub folder: PathBuf,
-    pub kvm: bool,
+    pub devices: Vec<String>,
     pub containers: Option<Containers>,
 }
 
@@ -112,7 +112,7 @@ fn enter_root(setup: &Setup) -> Result<()> {
     root::bind(&setup.folder, &at(inside::VM), MountFlags::NODEV | MountFlags::NOEXEC)?;
 
     let devices: Vec<_> =
-        ["null", "urandom"].into_iter().chain(setup.kvm.then_some("kvm")).collect();
+        ["null", "urandom"].into_iter().chain(setup.devices.iter().map(String::as_str)).collect();
     root::add_devices(&setup.root, &devices, setup.uid)?;
     let saving = at(inside::SAVING);
     fs::create_dir(&saving)?;

@@ -32,7 +32,8 @@ pub struct Config {
     pub folder: PathBuf,
     /// Every jail's root: the VMM, its libraries, and a mount point for each path in `inside`.
     pub root: PathBuf,
-    pub kvm: bool,
+    /// Those of the host's `/dev` that a VMM gets, beside `null` and `urandom`.
+    pub devices: Vec<String>,
     /// With none, the slots are for VMMs.
     pub containers: Option<Containers>,
     /// The path of that program.

@@ -97,7 +97,7 @@ impl ReadySlot {
             cgroups: place.cgroup.folders().to_vec(),
             root: config.root.clone(),
             folder: place.vm_folder(),
-            kvm: config.kvm,
+            devices: config.devices.clone(),
             containers: config
                 .containers
                 .as_ref()

@@ -12,10 +12,10 @@ mod vm;
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
 use sandboxd_jail::{Containers, Jailed, ReadySlot};
-use sandboxd_snapshot::{Hypervisor, Manifest, Template};
+use sandboxd_snapshot::{Hypervisor, Manifest, Memory, Root, Template};
 
 pub use bundle::Bundle;
 pub use container::{ContainerSettings, Criu, PROBE_COMMAND, Unsavable};
@@ -31,6 +31,23 @@ pub trait Runtime: std::fmt::Debug + Send + Sync {
 
     /// The root of its jails.
     fn root(&self) -> &Path;
+
+    /// What its jails need of the host's `/dev`, beside what all have.
+    fn devices(&self, memory: Memory) -> Vec<String> {
+        let needs = [("kvm", self.hypervisor().kvm), ("userfaultfd", memory == Memory::Lazy)];
+        needs.into_iter().filter(|it| it.1).map(|it| it.0.into()).collect()
+    }
+
+    /// Refuses a way of starting that it doesn't have.
+    fn check_offered(&self, memory: Memory, root: Root) -> Result<()> {
+        let name = &self.hypervisor().name;
+        ensure!(
+            memory != Memory::Lazy || name == cloud_hypervisor::NAME,
+            "start.restore = \"lazy\" needs Cloud Hypervisor, and the runtime is {name}"
+        );
+        ensure!(root.is_pmem() || name != container::NAME, "start.root = \"block\" needs VMs");
+        Ok(())
+    }
 
     /// What its slots need, if they hold containers.
     fn containers(&self) -> Option<Containers> {

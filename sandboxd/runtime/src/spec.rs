@@ -1,7 +1,7 @@
 //! What is the same on every hypervisor: a VM's files, its limits and its kernel's command line.
 
 use anyhow::Result;
-use guest_protocol::{GUEST_MAC, LAYER_COUNT_PARAMETER};
+use guest_protocol::{BLOCK_ROOT_PARAMETER, GUEST_MAC, LAYER_COUNT_PARAMETER};
 use sandboxd_jail::{Launch, Limits, Mount, ReadySlot, create_open_dir, inside};
 use sandboxd_snapshot::{Manifest, Memory, Template, files};
 
@@ -57,7 +57,7 @@ pub(crate) fn launch<'a>(
         max_file_bytes: largest + largest / 64 + (64 << 20),
         // A mapped guest has no use for them, and each rounds some small buffer of the VMM up to 2
         // MiB.
-        huge_pages: template.manifest.memory == Memory::Copy,
+        huge_pages: template.manifest.memory != Memory::Mmap,
     })
 }
 
@@ -73,6 +73,9 @@ pub(crate) fn kernel_command_line(manifest: &Manifest, kvm: bool) -> String {
          {LAYER_COUNT_PARAMETER}={}",
         manifest.layers.len()
     );
+    if !manifest.root.is_pmem() {
+        line += &format!(" {BLOCK_ROOT_PARAMETER}=1");
+    }
     if !kvm {
         // An emulated CPU doesn't speculate, and pays dearly for the defences.
         line += " mitigations=off";

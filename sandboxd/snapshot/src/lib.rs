@@ -27,7 +27,9 @@ pub use disk::{DiskPaths, Written};
 pub use draft::{Draft, MemorySource, Source};
 pub use extents::{Extent, Extents};
 pub use guest_ram::{GuestRam, Ram};
-pub use manifest::{Agent, Defaults, Disk, Hypervisor, Isolation, Manifest, Memory, Recipe, Shape};
+pub use manifest::{
+    Agent, Defaults, Disk, Hypervisor, Isolation, Manifest, Memory, Recipe, Root, Shape,
+};
 pub use mappings::MemoryUse;
 pub use parcel::{Files, Layout, Patch};
 pub use pool::{Placed, Pool, Tier, TierKind, TierSettings};

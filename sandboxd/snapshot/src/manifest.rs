@@ -13,7 +13,9 @@ pub struct Manifest {
     pub hypervisor: Hypervisor,
     pub agent: Agent,
     pub memory: Memory,
-    /// The files of the pmem devices, lowest layer first.
+    #[serde(default, skip_serializing_if = "Root::is_pmem")]
+    pub root: Root,
+    /// The files of the root's devices, lowest layer first.
     pub layers: Vec<String>,
     /// What lies under each clone's overlay.
     pub disk: Disk,
@@ -76,6 +78,25 @@ pub enum Memory {
     Mmap,
     /// The hypervisor reads it from its own full snapshot. This is the benchmarks' baseline.
     Copy,
+    /// The same, but it reads each page when that is first touched. Only Cloud Hypervisor can.
+    Lazy,
+}
+
+/// How a guest gets its files.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Root {
+    /// It maps the layers, and its own disk goes past the host's cache.
+    #[default]
+    Pmem,
+    /// All are block devices, which both it and the host cache. This is the benchmarks' baseline.
+    Block,
+}
+
+impl Root {
+    pub fn is_pmem(&self) -> bool {
+        *self == Self::Pmem
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -219,6 +240,7 @@ pub(crate) mod tests {
     fn format_1_stays_readable() {
         let manifest = Manifest::parse(FORMAT_1).unwrap();
         assert_eq!((manifest.shape.memory_bytes(), manifest.memory), (512 << 20, Memory::Mmap));
+        assert_eq!(manifest.root, Root::Pmem);
     }
 
     #[test]

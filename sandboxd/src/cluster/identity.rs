@@ -4,7 +4,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, bail, ensure};
-use sandboxd_store::{Imported, Store, random_hex};
+use sandboxd_store::{Imported, Store, check_name, random_hex};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
@@ -49,11 +49,7 @@ impl Identity {
                 fs::read_to_string("/proc/sys/kernel/hostname")?.trim().to_ascii_lowercase()
             }
         };
-        ensure!(
-            (1..=64).contains(&name.len())
-                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)),
-            "a node's name has 1 to 64 letters, digits, dots, - or _, unlike '{name}' (cluster.name)"
-        );
+        check_name("a node", &name).context("cluster.name")?;
         let store = Store::connect(url, &name).await?;
         let cluster_id = store.secret("cluster", &random_hex::<8>()).await?;
         let Some(known) = known else {

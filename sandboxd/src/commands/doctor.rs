@@ -6,14 +6,16 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use guest_image::{BASE, Kernel};
 use pmem_base::tool;
 use rustix::fs::OFlags;
+use sandboxd_cluster::probe_bucket;
 use sandboxd_container::open_loop_control;
 use sandboxd_jail::{Hierarchy, landlock_version};
 use sandboxd_net::Namespace;
 use sandboxd_runtime::{Choice, Criu, Host, Program};
+use sandboxd_store::Store;
 
 use super::serve::CONTAINER_HINT;
 use super::single_thread;
@@ -94,6 +96,15 @@ pub fn run(options: &HostOptions) -> Result<ExitCode> {
                 .required("loop devices", open_loop_control().map(|_| "containers can have disks"));
         }
         report.required("data folder", data_folder(&config.data_dir));
+    }
+    if let Some(url) = &config.database_url {
+        let tokio = single_thread()?;
+        let version = tokio.block_on(Store::probe(url));
+        report.required("database", version.map(|version| format!("PostgreSQL {version}")));
+        let listed = tokio.block_on(probe_bucket(&config.s3));
+        report.required("bucket", listed.map(|()| "it can be listed"));
+        let fuse = File::open("/dev/fuse").context("opening /dev/fuse; try `modprobe fuse`");
+        report.required("FUSE", fuse.map(|_| "other nodes' pages can come on demand"));
     }
     let selection = host.select(config.runtime);
     let is_emulated = selection.as_ref().is_ok_and(|selection| selection.is_emulated());

@@ -1,7 +1,7 @@
 //! `sandboxd key`. It works on the database, so the daemon may be running or not.
 
 use anyhow::{Result, ensure};
-use sandboxd_store::Store;
+use sandboxd_store::{Store, check_name};
 use serde_json::json;
 
 use super::{print, single_thread};
@@ -61,12 +61,7 @@ impl Verb {
     async fn run(self, store: &Store) -> Result<()> {
         match self {
             Self::Create { team, json } => {
-                let is_plain =
-                    team.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-                ensure!(
-                    is_plain && (1..=64).contains(&team.len()),
-                    "a team's name has 1 to 64 letters, digits, dots, - or _"
-                );
+                check_name("a team", &team)?;
                 let key = Store::generate_key();
                 let team = team.to_ascii_lowercase();
                 store.add_key(&team, &key).await?;

@@ -19,7 +19,7 @@ mod user_templates;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use sqlx::sqlite::SqliteSynchronous;
 
@@ -83,6 +83,11 @@ impl Store {
         })
     }
 
+    /// Tries a cluster's database, and changes nothing. Returns PostgreSQL's version.
+    pub async fn probe(url: &str) -> Result<String> {
+        pool::postgres_version(url).await
+    }
+
     /// The name of the node that this acts for. It is empty outside a cluster.
     pub fn node(&self) -> &str {
         &self.node
@@ -107,6 +112,16 @@ impl Store {
         }
         Ok(())
     }
+}
+
+/// Of a team or a node. `what` is which.
+pub fn check_name(what: &str, name: &str) -> Result<()> {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    ensure!(
+        (1..=64).contains(&name.len()) && name.bytes().all(is_plain),
+        "{what}'s name has 1 to 64 letters, digits, dots, - or _, unlike '{name}'"
+    );
+    Ok(())
 }
 
 /// The current time, as precisely as the database keeps it.

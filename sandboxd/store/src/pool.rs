@@ -54,6 +54,24 @@ macro_rules! transact {
     };
 }
 
+fn postgres_options(url: &str) -> Result<PgConnectOptions> {
+    ensure!(
+        url.starts_with("postgres://") || url.starts_with("postgresql://"),
+        "database_url must be like postgres://user:password@host/database"
+    );
+    let options: PgConnectOptions = url.parse().context("reading database_url")?;
+    Ok(options.application_name("sandboxd").options(SERVER_TIMEOUTS))
+}
+
+pub(crate) async fn postgres_version(url: &str) -> Result<String> {
+    let options = postgres_options(url)?;
+    let ask = async {
+        let mut connection = sqlx::ConnectOptions::connect(&options).await?;
+        sqlx::query_scalar("SHOW server_version").fetch_one(&mut connection).await
+    };
+    Ok(tokio::time::timeout(ANSWER_TIMEOUT, ask).await.context(Unavailable)??)
+}
+
 impl Pool {
     pub async fn sqlite(path: &Path, sync: SqliteSynchronous, connections: u32) -> Result<Self> {
         let options = SqliteConnectOptions::new()
@@ -75,14 +93,10 @@ impl Pool {
     }
 
     pub fn postgres(url: &str, connections: u32) -> Result<Self> {
-        ensure!(
-            url.starts_with("postgres://") || url.starts_with("postgresql://"),
-            "database_url must be like postgres://user:password@host/database"
-        );
-        let options: PgConnectOptions = url.parse().context("reading database_url")?;
-        let options = options.application_name("sandboxd").options(SERVER_TIMEOUTS);
         let pool = PgPoolOptions::new().acquire_timeout(CONNECT_TIMEOUT);
-        Ok(Self::Postgres(pool.max_connections(connections).connect_lazy_with(options)))
+        Ok(Self::Postgres(
+            pool.max_connections(connections).connect_lazy_with(postgres_options(url)?),
+        ))
     }
 
     pub async fn migrate(&self) -> Result<()> {

@@ -232,4 +232,6 @@ def _info(view: Any) -> SandboxInfo:
         started_at=datetime.fromisoformat(view["startedAt"]),
         ends_at=datetime.fromisoformat(view["endAt"]),
         isolation=view["isolation"],
+        node=view.get("node"),
+        durable=view.get("durable"),
     )

@@ -125,6 +125,9 @@ class SandboxInfo:
     ends_at: datetime
     #: A container shares the host's kernel.
     isolation: Literal["vm", "container"] = "vm"
+    #: In a cluster, the node that has it, and whether it would outlive that node.
+    node: str | None = None
+    durable: bool | None = None
 
     def _repr_html_(self) -> str:
         rows = (f"<tr><th>{k}<td>{escape(str(v))}" for k, v in vars(self).items())

@@ -6,7 +6,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use guest_protocol::{GATEWAY_IP, LAYER_COUNT_PARAMETER, MODULE_DIR};
+use guest_protocol::{BLOCK_ROOT_PARAMETER, GATEWAY_IP, LAYER_COUNT_PARAMETER, MODULE_DIR};
 use rustix::mount::{MountFlags, mount_move};
 use rustix::process::{Resource, Rlimit, chroot, getrlimit, setrlimit};
 
@@ -40,15 +40,19 @@ pub fn mount_root() -> Result<Disk> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, "")?;
     load_modules()?;
 
-    let layer_count: usize = std::env::var(LAYER_COUNT_PARAMETER)
+    let layer_count: u8 = std::env::var(LAYER_COUNT_PARAMETER)
         .with_context(|| format!("reading the kernel parameter {LAYER_COUNT_PARAMETER}"))?
         .parse()?;
     let mut layers = Vec::new();
     // overlayfs lists the topmost layer first.
     for index in (0..layer_count).rev() {
-        let (device, target) = (format!("/dev/pmem{index}"), format!("/layer{index}"));
+        let target = format!("/layer{index}");
+        let (device, options) = match std::env::var_os(BLOCK_ROOT_PARAMETER) {
+            None => (format!("/dev/pmem{index}"), "dax=always"),
+            Some(_) => (format!("/dev/vd{}", char::from(b'b' + index)), ""),
+        };
         wait_for(&device)?;
-        mount(&device, &target, "erofs", MountFlags::RDONLY, "dax=always")?;
+        mount(&device, &target, "erofs", MountFlags::RDONLY, options)?;
         layers.push(target);
     }
     wait_for("/dev/vda")?;

@@ -42,7 +42,9 @@ impl Engine {
     /// Whether the memory of a sandbox that got it in this way can be saved.
     pub(crate) fn check_saving(&self, memory: Memory) -> Result<(), Error> {
         let why = match memory {
-            Memory::Copy => Err("memory can't be saved with start.restore = \"copy\"".into()),
+            Memory::Copy | Memory::Lazy => {
+                Err("memory can be saved only with start.restore = \"mmap\"".into())
+            }
             Memory::Mmap => self.cloner.runtime.check_saving(),
         };
         why.map_err(|why| Error::Unsupported(format!("{why}; only the disk can be saved")))

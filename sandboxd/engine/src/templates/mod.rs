@@ -54,6 +54,7 @@ impl Engine {
                 envd_version: guest_protocol::ENVD_VERSION.into(),
             },
             memory: self.settings.start.restore,
+            root: self.settings.start.root,
             layers: (0..layers).map(|height| format!("layer{height}.erofs")).collect(),
             disk: Disk { file: "disk.raw".into(), format: "raw".into() },
             defaults,

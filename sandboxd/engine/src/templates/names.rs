@@ -53,6 +53,7 @@ impl Engine {
         let manifest = &template.manifest;
         if manifest.hypervisor.fits(self.cloner.runtime.hypervisor()).is_err()
             || manifest.memory != self.settings.start.restore
+            || manifest.root != self.settings.start.root
         {
             return self.variant(team, folder, template.clone(), manifest.shape).await;
         }

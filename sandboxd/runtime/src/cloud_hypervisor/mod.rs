@@ -91,14 +91,13 @@ impl CloudHypervisor {
             ("--initramfs", in_template(files::INITRAMFS)),
             ("--cmdline", spec::kernel_command_line(manifest, true)),
             ("--cpus", format!("boot={},nested=off", manifest.shape.cpus)),
-            ("--disk", format!("path={disk},direct=on")),
             ("--net", format!("id=net,fd={},mac={}", inside::TAP_FD, spec::guest_mac())),
             ("--serial", "tty".into()),
             ("--console", "off".into()),
         ];
         let size = manifest.shape.memory_bytes();
         match manifest.memory {
-            Memory::Copy => options.push(("--memory", format!("size={size}"))),
+            Memory::Copy | Memory::Lazy => options.push(("--memory", format!("size={size}"))),
             Memory::Mmap => options.extend([
                 ("--memory", "size=0".into()),
                 ("--memory-zone", format!("id=ram,size={size},file={memory}")),
@@ -108,13 +107,16 @@ impl CloudHypervisor {
         if self.has(patches::PAGE_REPORTING) {
             options.push(("--balloon", "size=0,free_page_reporting=on".into()));
         }
-        // With discard_writes the file is opened read-only and mapped privately.
-        let layers = manifest
-            .layers
-            .iter()
-            .map(|name| ("", format!("file={},discard_writes=on", in_template(name))));
-        options.push(("--pmem", String::new()));
-        options.extend(layers);
+        let layers = manifest.layers.iter().map(|name| in_template(name));
+        if manifest.root.is_pmem() {
+            options.push(("--disk", format!("path={disk},direct=on")));
+            // With discard_writes the file is opened read-only and mapped privately.
+            options.push(("--pmem", String::new()));
+            options.extend(layers.map(|path| ("", format!("file={path},discard_writes=on"))));
+        } else {
+            options.push(("--disk", format!("path={disk}")));
+            options.extend(layers.map(|it| ("", format!("path={it},image_type=raw,readonly=on"))));
+        }
 
         // A guest that resets would be booted anew, with no identity. So the kernel is there only
         // until it has been loaded, and without one the VMM exits.
@@ -180,7 +182,10 @@ impl Runtime for CloudHypervisor {
                 .map(|extents| state::list_extents(&folder, &source, extents));
             mounts.extend([folder].into_iter().chain(files.transpose()?.into_iter().flatten()));
         }
-        let restore = format!("source_url=file://{source},net_fds=[net@[{}]]", inside::TAP_FD);
+        let mut restore = format!("source_url=file://{source},net_fds=[net@[{}]]", inside::TAP_FD);
+        if template.manifest.memory == Memory::Lazy {
+            restore += ",memory_restore_mode=ondemand";
+        }
         let (vm, api) = self.launch(slot, template, vec![("--restore", restore)], mounts).await?;
         vm.watching(api.wait_for_vm(&vm.jailed)).await?;
         if let Some(file) = pages {

@@ -30,7 +30,7 @@ pub fn options(
         size + layer_sizes.iter().map(|size| size.next_multiple_of(1 << 30)).sum::<u64>();
 
     let memory = match (manifest.memory, origin) {
-        (Memory::Copy, _) => "memory-backend-ram".into(),
+        (Memory::Copy | Memory::Lazy, _) => "memory-backend-ram".into(),
         (Memory::Mmap, None) => {
             format!("memory-backend-file,mem-path={},share=on", in_slot(files::MEMORY))
         }
@@ -77,16 +77,22 @@ pub fn options(
             ),
         ),
     ];
+    let mut block_layers = Vec::new();
     for (index, (name, size)) in manifest.layers.iter().zip(layer_sizes).enumerate() {
+        if !manifest.root.is_pmem() {
+            let file = format!("filename={},read-only=on,locking=off", in_template(name));
+            block_layers.push(("-blockdev", format!("file,node-name=layer{index},{file}")));
+            block_layers.push(("-device", format!("virtio-blk-pci,drive=layer{index}")));
+            continue;
+        }
         let file = format!("mem-path={},size={size},share=on,readonly=on", in_template(name));
         options.push(("-object", format!("memory-backend-file,id=layer{index},{file}")));
         options.push(("-device", format!("virtio-pmem-pci,memdev=layer{index}")));
     }
 
     let disk = &manifest.disk;
-    let direct = |name| {
-        format!("file.driver=file,file.filename={},file.aio=native,cache.direct=on", in_slot(name))
-    };
+    let caching = if manifest.root.is_pmem() { ",file.aio=native,cache.direct=on" } else { "" };
+    let own = |name| format!("file.driver=file,file.filename={}{caching}", in_slot(name));
     if let Some(origin) = origin {
         // Each is named here, so QEMU follows no path in a header.
         let mut backing = String::new();
@@ -99,10 +105,9 @@ pub fn options(
             ));
             backing = format!(",backing=below{height}");
         }
-        options.push(("-blockdev", format!("qcow2,node-name=disk,{}{backing}", direct(OVERLAY))));
+        options.push(("-blockdev", format!("qcow2,node-name=disk,{}{backing}", own(OVERLAY))));
     } else {
-        options
-            .push(("-blockdev", format!("{},node-name=disk,{}", disk.format, direct(&disk.file))));
+        options.push(("-blockdev", format!("{},node-name=disk,{}", disk.format, own(&disk.file))));
     }
 
     let incoming = [("-incoming", "defer".to_owned()), ("-S", String::new())];
@@ -129,5 +134,6 @@ pub fn options(
         "-device",
         "virtio-blk-pci,drive=disk,num-queues=1,werror=report,rerror=report".into(),
     ));
+    options.extend(block_layers);
     Ok(options)
 }
