@@ -6,6 +6,8 @@ export SANDBOXD_BINARY := env("CARGO_TARGET_DIR", justfile_directory() / "target
 export PYTHONPATH := justfile_directory() / "sdk-python/src"
 export PYTHONDONTWRITEBYTECODE := "1"
 
+manifest := quote("--manifest-path=" + env("SANDBOXD_SOURCES", ".") / "Cargo.toml")
+
 # The daemon builds jails, so whatever starts it runs as root.
 root := if `id -u` == "0" { "" } else { 'sudo --preserve-env env "PATH=$PATH:/usr/sbin:/sbin" "PYTHONPATH=$PYTHONPATH"' }
 
@@ -15,7 +17,7 @@ list:
 
 # Build the daemon, and print where it is
 build:
-    cargo build --release --locked --package sandboxd
+    cargo build {{ manifest }} --release --locked --package sandboxd
     @echo "$SANDBOXD_BINARY"
 
 # Run a Python program in several sandboxes, through the stock E2B SDK
@@ -24,7 +26,7 @@ demo: build
 
 # Run the daemon's command line, such as `./dev sandboxd serve`
 sandboxd *arguments:
-    @cargo build --release --locked --package sandboxd --quiet
+    @cargo build {{ manifest }} --release --locked --package sandboxd --quiet
     @{{ root }} "$SANDBOXD_BINARY" "$@"
 
 # Run three nodes, PostgreSQL and an S3 store, each node in a network namespace of its own
@@ -46,7 +48,7 @@ paired *arguments: build
 # Check formatting, lints and types
 lint:
     cargo fmt --all --check
-    cargo clippy --workspace --all-targets --locked -- -D warnings
+    cargo clippy {{ manifest }} --workspace --all-targets --locked -- -D warnings
     ruff format --check
     ruff check
     mypy
@@ -59,13 +61,17 @@ fmt:
 
 # Run the Rust tests
 unit:
-    python -m devtools.services cargo test --workspace --locked
+    python -m devtools.services cargo test {{ manifest }} --workspace --locked
+
+# Run the parsers' fuzz tests on so many inputs each, from a new seed
+fuzz cases="100000":
+    PROPTEST_CASES={{ cases }} PROPTEST_RNG_SEED=$(date +%s) cargo test {{ manifest }} --workspace --locked --no-fail-fast fuzz_
 
 # Run the end-to-end tests; the arguments go to pytest
 e2e *arguments: build
     {{ root }} python -m pytest "$@"
 
-# Measure: `start`, `density`, `churn`, `snapshot`, `tiers`, `interpreter`, `browser`, `io`, `functions` or `cluster`; add --help for the options
+# Measure: `all`, or one that --help lists
 bench *arguments: build
     @{{ root }} python -m bench "$@"
 

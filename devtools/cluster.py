@@ -113,9 +113,9 @@ class Cluster(Daemon):
         self.config.setdefault("domain", f"sbx.localhost:{self.port}")
         self.members = [Node(self, number, place) for number, place in enumerate(places[1:])]
         for node in self.members:
-            stack.callback(node.close)
             if self.is_isolated:
                 stack.enter_context(Relay(node.port, lambda it=node: it.place.dial(it.port)))  # type: ignore[misc]
+            stack.callback(node.close)
         self._start_nodes(flags)
         first, choice = self.members[0], random.Random(1).choice
 

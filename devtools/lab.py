@@ -13,6 +13,7 @@ import socket
 import stat
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -24,6 +25,7 @@ RECIPE = Path(__file__).with_name("lab_image")
 #: Of node 0. Its top 2 GiB are persistent memory, and node 1 has no CPU, like CXL memory.
 MEMORY_GIB, FAR_GIB = 12, 2
 FORWARDED_PORTS = 8
+BOOT_SECONDS = 300
 PIDFD_GETFD = 438
 
 
@@ -56,8 +58,11 @@ class Lab(Host):
         return [*self.ssh, script]
 
     def share_port(self, port: int) -> None:
-        forward = ["-Oforward", f"-R{port}:127.0.0.1:{port}"]
-        subprocess.run([self.ssh[0], *forward, *self.ssh[1:]], check=True, capture_output=True)
+        """Each has a connection of its own, so that none waits behind another's data. It ends when
+        the lab does."""
+        alone = ["-fN", "-oControlPath=none", "-oExitOnForwardFailure=yes"]
+        command = [self.ssh[0], *alone, f"-R{port}:127.0.0.1:{port}", *self.ssh[1:]]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def tier(self, kind: str) -> dict[str, object]:
         """The settings for a tier of the pool, of any kind."""
@@ -127,17 +132,18 @@ def lab_host() -> Iterator[Lab]:
             # Ctrl-C must leave it running until the daemons in it have stopped.
             start_new_session=True,
         )
-        lab = Lab(folder, ssh_port, ports)
+        lab, late = Lab(folder, ssh_port, ports), time.monotonic() + BOOT_SECONDS
 
         def is_up() -> bool:
-            if machine.poll() is not None:
-                raise RuntimeError(f"the lab host died:\n{(folder / 'console').read_text()}")
+            if machine.poll() is not None or time.monotonic() > late:
+                console = (folder / "console").read_text(errors="replace")
+                raise RuntimeError(f"the lab host did not come up:\n{console}")
             quiet = subprocess.DEVNULL
             ask = subprocess.run(lab.shell("true"), stdin=quiet, stdout=quiet, stderr=quiet)
             return ask.returncode == 0
 
         try:
-            wait_for("the lab host", is_up, seconds=600)
+            wait_for("the lab host", is_up, seconds=2 * BOOT_SECONDS)
             deepen_backlogs(machine.pid)
             yield lab
         finally:

@@ -231,3 +231,14 @@ def test_creates_with_one_idempotency_key_give_one_sandbox(daemon):
 
     boxes[0].kill()
     assert Sandbox.create(idempotency_key="job-1").sandbox_id != boxes[0].sandbox_id
+
+
+def test_no_body_has_an_option_that_is_ignored(daemon, sandbox):
+    for verb, route, known in [
+        ("POST", "timeout", {"timeout": 60}),
+        ("POST", "refreshes", {}),
+        ("PUT", "paused-retention", {"pausedRetentionSeconds": None}),
+    ]:
+        path = f"/sandboxes/{sandbox.sandbox_id}/{route}"
+        reply = daemon.api.request(verb, path, json=known | {"force": True})
+        assert (reply.status_code, "force" in reply.json()["message"]) == (501, True)

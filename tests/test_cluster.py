@@ -251,6 +251,23 @@ def test_one_command_moves_a_single_nodes_data_into_the_cluster(cluster, new_dae
         cluster.kill_all()
 
 
+def test_a_backup_of_the_database_and_the_bucket_are_all_that_it_takes(cluster):
+    sandbox, running = create_on(cluster.nodes[0]), create_on(cluster.nodes[1])
+    expected = fill(sandbox)
+    pause_durably(cluster, sandbox)
+    backup, later = cluster.database.dump(), create_on(cluster.nodes[2])
+    for node in cluster.nodes:
+        node.stop()
+        node.host.run(f"rm -r {node.data_dir}")
+    cluster.query(f"{backup}\nUPDATE public.nodes SET is_up = FALSE")
+    for node in cluster.nodes:
+        node.start()
+    introduce(cluster)
+    assert contents(Sandbox.connect(sandbox.sandbox_id)) == expected
+    wait_for("its loss", lambda: "lost" in detail(cluster, running).get("message", ""))
+    assert "state" not in detail(cluster, later)
+
+
 def test_a_single_daemon_refuses_to_be_asked_for_a_node(new_daemon):
     reply = new_daemon().api.post(
         "/sandboxes", json={"templateID": "base"}, headers={"Sandboxd-Node": "a"}

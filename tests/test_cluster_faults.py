@@ -202,6 +202,18 @@ def test_a_dead_daemons_sandboxes_are_frozen_before_others_take_them(cluster):
     assert not left & one.jailed_pids()
 
 
+def test_a_stopping_node_keeps_its_lease_for_as_long_as_its_uploads_take(cluster):
+    one = cluster.nodes[0]
+    sandbox = create_on(one)
+    with ThreadPoolExecutor(1) as thread, bucket_outage(cluster, None):
+        stopping = thread.submit(one.stop)
+        wait_for("its slots to go", lambda: not one.jailed_pids())
+        time.sleep(CONFIG["cluster.lease_seconds"])
+    is_durable = detail(cluster.nodes[1], sandbox).get("durable")
+    one.start()
+    assert (stopping.result(), is_durable) == (0, True)
+
+
 def test_a_snapshot_that_missed_the_bucket_waits_for_its_node_until_that_is_given_up(cluster):
     one, two, _ = cluster.nodes
     sandbox = create_on(one)

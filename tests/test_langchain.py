@@ -76,6 +76,7 @@ async def test_each_thread_has_one_sandbox(daemon):
         await asyncio.gather(*(shell.ainvoke(f"touch {name}", config) for name in "abc"))
         assert [await ask("1", "ls"), await ask("2", "ls")] == ["a\nb\nc", "[no output]"]
         assert toolkit.sandbox(1).files.exists("a")
+        assert not await (await toolkit.asandbox("2")).files.exists("a")
         assert len(Sandbox.list(metadata={"app": "mine"})) == 2
         await toolkit.aforget("2")
         assert len(Sandbox.list()) == 1

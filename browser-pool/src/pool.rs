@@ -75,6 +75,8 @@ pub struct Counts {
 pub struct Pool {
     parts: Parts,
     browsers: Mutex<Vec<Arc<Browser>>>,
+    /// The team of each browser that is starting. It is never locked before `browsers`.
+    starting: Mutex<Vec<String>>,
     /// A burst waits for one browser, and doesn't start one each.
     turn: tokio::sync::Mutex<()>,
     closing: CancellationToken,
@@ -150,6 +152,7 @@ impl Pool {
         Arc::new(Self {
             parts,
             browsers: Mutex::default(),
+            starting: Mutex::default(),
             turn: tokio::sync::Mutex::default(),
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),
@@ -194,20 +197,27 @@ impl Pool {
         if !is_own && let Some(place) = self.find_room(team) {
             return Ok(place);
         }
-        let _turn = self.turn.lock().await;
+        let turn = self.turn.lock().await;
         if !is_own && let Some(place) = self.find_room(team) {
             return Ok(place);
         }
-        if !self.make_room(settings.browsers_per_team, |browser| browser.team == team) {
+        if !self.make_room(settings.browsers_per_team, |owner| owner == team) {
             return Err(Error::TeamFull(settings.browsers_per_team));
         }
         if !self.make_room(settings.browsers, |_| true) {
             return Err(Error::Full(settings.browsers));
         }
-        let browser = Arc::new(self.start(team, is_own).await?);
+        self.starting.lock().push(team.into());
+        // Nobody could join a browser that is not shared, so nobody waits for it.
+        let _turn = (!is_own && settings.is_shared()).then_some(turn);
+        let started = self.start(team, is_own).await;
+        let (mut browsers, mut starting) = (self.browsers.lock(), self.starting.lock());
+        let ours = starting.iter().position(|owner| owner == team).expect("it was pushed");
+        starting.swap_remove(ours);
+        let browser = Arc::new(started?);
         let place = browser.admit(settings).expect("it is new");
         browser.tally.lock().is_retired = is_own;
-        self.browsers.lock().push(browser.clone());
+        browsers.push(browser.clone());
         self.tasks.spawn(self.clone().keep(browser));
         Ok(place)
     }
@@ -224,13 +234,13 @@ impl Pool {
     }
 
     /// Whether one more of that kind may start. An empty one gives way.
-    fn make_room(&self, most: u32, counts: impl Fn(&Browser) -> bool) -> bool {
+    fn make_room(&self, most: u32, counts: impl Fn(&str) -> bool) -> bool {
         let mut browsers = self.browsers.lock();
-        if browsers.iter().filter(|browser| counts(browser)).count() < most as usize {
+        let starting = self.starting.lock().iter().filter(|team| counts(team)).count();
+        if starting + browsers.iter().filter(|it| counts(&it.team)).count() < most as usize {
             return true;
         }
-        let empty =
-            browsers.iter().position(|browser| counts(browser) && browser.retire_if_empty());
+        let empty = browsers.iter().position(|it| counts(&it.team) && it.retire_if_empty());
         empty.map(|index| browsers.remove(index).retire()).is_some()
     }
 

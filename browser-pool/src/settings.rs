@@ -1,4 +1,4 @@
-//! The `[browser]` part of the config file. `docs/configuration.md` explains each key.
+//! The `[browser]` part of the config file. `packaging/config.toml` explains each key.
 
 use std::time::Duration;
 

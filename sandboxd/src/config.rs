@@ -1,4 +1,4 @@
-//! The config file, and the flags that override it. `docs/configuration.md` explains each key.
+//! The config file, and the flags that override it. `packaging/config.toml` explains each key.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};

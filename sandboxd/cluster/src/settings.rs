@@ -1,4 +1,4 @@
-//! The cluster's part of the config file. `docs/configuration.md` explains each key.
+//! The cluster's part of the config file. `packaging/config.toml` explains each key.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;

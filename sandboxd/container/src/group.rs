@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, chown};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -39,7 +40,7 @@ pub fn freeze() -> Result<()> {
             return Ok(());
         }
         // The kernel sends this news at most every 10 ms, and it is rarely that long in coming.
-        let soon = std::time::Duration::from_micros(200).try_into()?;
+        let soon = Duration::from_micros(200).try_into()?;
         poll(&mut [PollFd::new(&events, PollFlags::PRI)], Some(&soon))?;
     }
 }
@@ -47,6 +48,9 @@ pub fn freeze() -> Result<()> {
 pub fn thaw() -> Result<()> {
     Ok(fs::write(format!("{GUEST}/cgroup.freeze"), "0")?)
 }
+
+/// Less than the kernel's shortest grace period, after which a series of moves has ended.
+pub const READY_TO_MOVE_FOR: Duration = Duration::from_millis(2);
 
 /// The first of a series of moves waits some 10 ms for the whole kernel. This one changes nothing,
 /// and takes that wait while CRIU is at work.

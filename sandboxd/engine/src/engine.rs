@@ -115,7 +115,6 @@ impl Engine {
             first_browser_uid,
             browser_command,
         } = parts;
-        runtime.check_offered(settings.start.restore, settings.start.root)?;
         let tiers = sandboxd_snapshot::Pool::open(Tier::list(&settings.pool.tiers, &pool))?;
         let shelves = Shelves::open(snapshots)?;
         let metrics = Arc::new(Metrics::default());

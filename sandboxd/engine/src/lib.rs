@@ -20,8 +20,9 @@ mod snapshots;
 mod standby;
 mod start;
 mod templates;
+mod variables;
 
-pub use builds::{NewBuild, Parent, Plan, Step, expand};
+pub use builds::{NewBuild, Parent, Plan, Step};
 pub use cluster::{Child, Node};
 pub use create::{Create, Idempotency};
 pub use engine::{Engine, Parts, Stop};
@@ -32,3 +33,4 @@ pub use sandbox::{Connect, Live, Sandbox};
 pub use settings::{
     BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, Settings, StartSettings,
 };
+pub use variables::{check_variable, expand};

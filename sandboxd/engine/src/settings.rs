@@ -1,4 +1,4 @@
-//! The engine's part of the config file. `docs/configuration.md` explains each key.
+//! The engine's part of the config file. `packaging/config.toml` explains each key.
 
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 

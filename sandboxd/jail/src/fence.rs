@@ -45,6 +45,15 @@ pub fn enter_side_cgroup(folder: &Path) -> Result<()> {
     Ok(cgroup.folders().iter().try_for_each(|it| fs::write(it.join("cgroup.procs"), "0"))?)
 }
 
+/// Whether a process beside the jails may hold a [`Freezer`]. Their parent group must then stay: the
+/// freezer would not stop a new one of the same name.
+pub(crate) fn is_guarded(folder: &Path) -> bool {
+    side_cgroup(folder).is_ok_and(|cgroup| cgroup.folders().iter().any(|it| it.exists()))
+}
+
+/// The jails' parent group goes too, if it is empty.
 pub async fn remove_side_cgroup(folder: &Path) -> Result<()> {
-    side_cgroup(folder)?.destroy().await
+    side_cgroup(folder)?.destroy().await?;
+    let _ = parent_cgroup(folder)?.remove();
+    Ok(())
 }

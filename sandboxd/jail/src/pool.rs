@@ -176,7 +176,9 @@ impl Pool {
             }
         }
         // It stays if abandoned processes are in it.
-        let _ = self.cgroup.remove();
+        if !crate::fence::is_guarded(&self.config.folder) {
+            let _ = self.cgroup.remove();
+        }
         let _ = closed.send(());
     }
 

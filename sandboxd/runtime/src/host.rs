@@ -6,9 +6,10 @@ use std::process::Command;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use guest_image::{Cache, Debian};
 use kvm_ioctls::Kvm;
+use sandboxd_snapshot::{Memory, Root};
 use serde::Deserialize;
 
 use crate::cloud_hypervisor::{self, CloudHypervisor};
@@ -135,6 +136,19 @@ impl Host {
 impl Selection {
     pub fn is_emulated(&self) -> bool {
         matches!(self, Self::Qemu { kvm: false, .. })
+    }
+
+    /// Refuses a way of starting that it doesn't have.
+    pub fn offering(self, memory: Memory, root: Root) -> Result<Self> {
+        if memory == Memory::Lazy {
+            ensure!(
+                matches!(self, Self::CloudHypervisor(_)) && std::fs::exists("/dev/userfaultfd")?,
+                "start.restore = \"lazy\" needs Cloud Hypervisor, and /dev/userfaultfd"
+            );
+        }
+        let is_container = matches!(self, Self::Container);
+        ensure!(root.is_pmem() || !is_container, "start.root = \"block\" needs VMs");
+        Ok(self)
     }
 
     /// The VMM's files, if there is one. The first time, this may download them. It blocks.

@@ -12,10 +12,10 @@ mod vm;
 
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use async_trait::async_trait;
 use sandboxd_jail::{Containers, Jailed, ReadySlot};
-use sandboxd_snapshot::{Hypervisor, Manifest, Memory, Root, Template};
+use sandboxd_snapshot::{Hypervisor, Manifest, Memory, Template};
 
 pub use bundle::Bundle;
 pub use container::{ContainerSettings, Criu, PROBE_COMMAND, Unsavable};
@@ -36,17 +36,6 @@ pub trait Runtime: std::fmt::Debug + Send + Sync {
     fn devices(&self, memory: Memory) -> Vec<String> {
         let needs = [("kvm", self.hypervisor().kvm), ("userfaultfd", memory == Memory::Lazy)];
         needs.into_iter().filter(|it| it.1).map(|it| it.0.into()).collect()
-    }
-
-    /// Refuses a way of starting that it doesn't have.
-    fn check_offered(&self, memory: Memory, root: Root) -> Result<()> {
-        let name = &self.hypervisor().name;
-        ensure!(
-            memory != Memory::Lazy || name == cloud_hypervisor::NAME,
-            "start.restore = \"lazy\" needs Cloud Hypervisor, and the runtime is {name}"
-        );
-        ensure!(root.is_pmem() || name != container::NAME, "start.root = \"block\" needs VMs");
-        Ok(())
     }
 
     /// What its slots need, if they hold containers.

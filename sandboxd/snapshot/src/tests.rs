@@ -338,3 +338,39 @@ proptest! {
         prop_assert_eq!(files_in(&host.shelf.folder), Vec::<std::path::PathBuf>::new());
     }
 }
+
+proptest! {
+    #![proptest_config(sandboxd_fuzz::config(60))]
+
+    #[test]
+    fn fuzz_a_damaged_snapshot_is_refused_or_gives_what_was_saved(
+        damage in sandboxd_fuzz::damage(&["sbxpack1", "sbxzstd1", "\"", "9", "../"]),
+        victim: Index,
+        is_compressed: bool,
+        // The tables of a pack are at its end, and those of a disk at its start.
+        end in prop::option::of(any::<bool>()),
+    ) {
+        let (mut host, mut guest) = (Host::new(), Guest::default());
+        guest.write(distinct(2..9), &[(3, 3)].into());
+        let id = host.save(&mut guest).id.clone();
+        if is_compressed {
+            host.shelf.compress(Duration::ZERO).unwrap();
+        }
+        let mut files = files_in(&host.shelf.folder);
+        files.sort_by_key(|path| path.metadata().unwrap().len());
+        let mut bytes = fs::read(victim.get(&files)).unwrap();
+        let part = match end {
+            None => 0..bytes.len(),
+            Some(false) => 0..bytes.len().min(120),
+            Some(true) => bytes.len().saturating_sub(260)..bytes.len(),
+        };
+        bytes.splice(part.clone(), damage.to(&bytes[part]));
+        fs::remove_file(victim.get(&files)).unwrap();
+        fs::write(victim.get(&files), bytes).unwrap();
+
+        host.restart();
+        if let Ok(restored) = Guest::restore(&host.shelf.get(&id).unwrap(), false) {
+            prop_assert_eq!(restored.changes(), guest.changes());
+        }
+    }
+}

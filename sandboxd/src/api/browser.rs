@@ -18,6 +18,7 @@ use super::{ApiError, Shared};
 use crate::proxy::splice;
 
 const FAREWELL: std::time::Duration = std::time::Duration::from_secs(10);
+const MAX_REFUSAL_BYTES: usize = 4096;
 /// All that the daemon takes from the service's answer.
 const HEADERS: [header::HeaderName; 4] =
     [header::CONNECTION, header::CONTENT_TYPE, header::SEC_WEBSOCKET_ACCEPT, header::UPGRADE];
@@ -97,6 +98,12 @@ pub async fn forward(
         ApiError::new(StatusCode::BAD_GATEWAY, format!("the browser gave no answer: {error}"))
     };
     let mut response = exchange.await.map_err(silent)?;
+    if response.status().as_u16() >= 400 {
+        let (status, body) = (response.status(), Body::new(response.into_body()));
+        let why = axum::body::to_bytes(body, MAX_REFUSAL_BYTES).await.unwrap_or_default();
+        let why = format!("the browser refused: {status}. {}", String::from_utf8_lossy(&why));
+        return Err(ApiError::new(status, why.trim_end()));
+    }
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let service = hyper::upgrade::on(&mut response);
         // The service hangs up by itself when the sandbox ends, and says why.

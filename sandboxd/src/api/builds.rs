@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::durable::Durable;
 use super::extract::{Id, Object, Params, Team};
+use super::logs::Direction;
 use super::plan::PlanRequest;
 use super::unbuilt::Others;
 use super::{ApiError, Shared};
@@ -85,13 +86,6 @@ pub struct Window {
     direction: Option<Direction>,
     limit: Option<u32>,
     level: Option<Level>,
-}
-
-#[derive(Deserialize, PartialEq)]
-#[serde(rename_all = "lowercase")]
-enum Direction {
-    Forward,
-    Backward,
 }
 
 impl Window {

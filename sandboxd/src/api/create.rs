@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
-use sandboxd_engine::{Create, Idempotency};
+use sandboxd_engine::{Create, Idempotency, check_variable};
 use sandboxd_store::{Keep, Lifecycle, TeamId};
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -18,8 +18,6 @@ use super::{ApiError, Shared};
 const V1_TIMEOUT_SECONDS: u32 = 15;
 const V2_TIMEOUT_SECONDS: u32 = 300;
 const MAX_METADATA_BYTES: usize = 64 << 10;
-/// What Linux allows one string in a program's environment.
-const MAX_VARIABLE_BYTES: usize = 128 << 10;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -119,7 +117,8 @@ impl NewSandbox {
                 MAX_METADATA_BYTES >> 10
             )));
         }
-        env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
+        let checked = env.iter().try_for_each(|(name, value)| check_variable(name, value));
+        checked.map_err(|why| ApiError::bad_request(format!("in envVars, {why}")))?;
         let network = self.network.unwrap_or_default();
         Ok(Create {
             team,
@@ -151,18 +150,4 @@ impl NewSandbox {
             request_digest: guest_image::digest(&[&request]),
         }))
     }
-}
-
-/// A variable that no program can be given would make every command of the sandbox fail.
-fn check_variable(name: &str, value: &str) -> Result<(), ApiError> {
-    let problem = if name.is_empty() || name.contains(['=', '\0']) {
-        "is no name for a variable"
-    } else if value.contains('\0') {
-        "holds a NUL character"
-    } else if name.len() + value.len() + 2 > MAX_VARIABLE_BYTES {
-        "is over Linux's limit of 128 KiB"
-    } else {
-        return Ok(());
-    };
-    Err(ApiError::bad_request(format!("in envVars, {name:?} {problem}")))
 }

@@ -103,12 +103,15 @@ pub struct Retention {
     /// It may be null, but not missing.
     #[serde(deserialize_with = "Option::deserialize")]
     paused_retention_seconds: Option<u32>,
+    #[serde(flatten)]
+    others: Others,
 }
 
 pub async fn set_retention(
     Owned(sandbox): Owned,
     Object(body): Object<Retention>,
 ) -> Result<StatusCode, ApiError> {
+    body.others.refuse_any_in_use("")?;
     sandbox.set_retention(check_retention(body.paused_retention_seconds)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -17,7 +17,7 @@ const MAX_ENTRIES: usize = 1000;
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Direction {
+pub enum Direction {
     #[default]
     Forward,
     Backward,

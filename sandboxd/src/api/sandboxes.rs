@@ -6,6 +6,7 @@ use serde::Deserialize;
 
 use super::durable::Durable;
 use super::extract::{Object, Owned};
+use super::unbuilt::Others;
 use super::views::Detail;
 use super::{ApiError, Shared};
 
@@ -25,6 +26,8 @@ pub async fn kill(Owned(sandbox): Owned) -> Result<StatusCode, ApiError> {
 #[derive(Deserialize)]
 pub struct Timeout {
     timeout: u32,
+    #[serde(flatten)]
+    others: Others,
 }
 
 pub async fn set_timeout(
@@ -32,6 +35,7 @@ pub async fn set_timeout(
     Owned(sandbox): Owned,
     Object(body): Object<Timeout>,
 ) -> Result<StatusCode, ApiError> {
+    body.others.refuse_any_in_use("")?;
     sandbox.end_at(app.engine.deadline(body.timeout)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -39,6 +43,8 @@ pub async fn set_timeout(
 #[derive(Deserialize)]
 pub struct Refresh {
     duration: Option<u32>,
+    #[serde(flatten)]
+    others: Others,
 }
 
 pub async fn refresh(
@@ -46,6 +52,7 @@ pub async fn refresh(
     Owned(sandbox): Owned,
     Object(body): Object<Refresh>,
 ) -> Result<StatusCode, ApiError> {
+    body.others.refuse_any_in_use("")?;
     sandbox
         .end_no_sooner_than(app.engine.deadline(body.duration.unwrap_or(REFRESH_SECONDS))?)
         .await?;

@@ -13,7 +13,7 @@ const FEATURES: &[(&str, &str)] = &[
     ("access-tokens", "access tokens"),
     ("admin", "E2B's admin routes"),
     ("api-keys", "managing keys over HTTP (use `sandboxd key`)"),
-    ("nodes", "clusters"),
+    ("nodes", "managing nodes over HTTP (use `sandboxd node`)"),
     ("secrets", "secrets"),
     ("teams", "E2B's team routes"),
     ("templates", "this route for templates"),

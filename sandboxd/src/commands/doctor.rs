@@ -82,12 +82,7 @@ pub fn run(options: &HostOptions) -> Result<ExitCode> {
             .then_some("yes")
             .ok_or(anyhow::anyhow!("the daemon and some checks need it; use sudo")),
     );
-    report.required(
-        "cgroups",
-        Hierarchy::detect().map(|found| {
-            if found == Hierarchy::V2 { "v2" } else { "hybrid, with the controllers on v1" }
-        }),
-    );
+    report.required("cgroups", cgroups(&config));
     report.required("programs", programs());
     if is_root {
         report.required("network", network());
@@ -102,11 +97,13 @@ pub fn run(options: &HostOptions) -> Result<ExitCode> {
         let version = tokio.block_on(Store::probe(url));
         report.required("database", version.map(|version| format!("PostgreSQL {version}")));
         let listed = tokio.block_on(probe_bucket(&config.s3));
-        report.required("bucket", listed.map(|()| "it can be listed"));
+        report.required("bucket", listed.map(|()| "it can be listed; no write was tried"));
         let fuse = File::open("/dev/fuse").context("opening /dev/fuse; try `modprobe fuse`");
         report.required("FUSE", fuse.map(|_| "other nodes' pages can come on demand"));
     }
-    let selection = host.select(config.runtime);
+    let selection = host
+        .select(config.runtime)
+        .and_then(|it| it.offering(config.start.restore, config.start.root));
     let is_emulated = selection.as_ref().is_ok_and(|selection| selection.is_emulated());
     report.required("runtime", selection);
     if is_emulated {
@@ -116,6 +113,19 @@ pub fn run(options: &HostOptions) -> Result<ExitCode> {
         );
     }
     Ok(if report.failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn cgroups(config: &Config) -> Result<&'static str> {
+    if Hierarchy::detect()? == Hierarchy::V2 {
+        return Ok("v2");
+    }
+    let has_containers = config.runtime == Choice::Container || config.builds.in_containers;
+    anyhow::ensure!(
+        fs::exists("/sys/fs/cgroup/unified/cgroup.procs")?
+            || !(has_containers || config.database_url.is_some()),
+        "containers and clusters need v2 as well; mount it at /sys/fs/cgroup/unified"
+    );
+    Ok("hybrid, with the controllers on v1")
 }
 
 fn criu(config: &Config) -> Result<String, String> {

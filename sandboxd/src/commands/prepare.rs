@@ -28,7 +28,7 @@ impl Prepare {
         let (cache, debian) = (config.cache(), config.debian());
         let bundle = Host::probe().select(config.runtime)?.bundle(&cache, &debian)?;
         let source = &config.container.criu_source;
-        let wants_criu = bundle.is_none() && !source.is_empty();
+        let wants_criu = (bundle.is_none() || config.builds.in_containers) && !source.is_empty();
         let paths = json!({
             "vmm_root": bundle.as_ref().map(|bundle| &bundle.root),
             "vmm_command": bundle.as_ref().map(Bundle::command_line),

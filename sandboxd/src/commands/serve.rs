@@ -52,6 +52,7 @@ impl Serve {
         setrlimit(Resource::Nofile, Rlimit { current: open_files, maximum: open_files })?;
 
         let selection = Host::probe().select(config.runtime)?;
+        let selection = selection.offering(config.start.restore, config.start.root)?;
         let (data, _lock) = DataDir::claim(&config.data_dir)?;
         // A port that is taken should fail now, not after the first build.
         let socket =

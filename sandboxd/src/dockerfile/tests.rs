@@ -78,3 +78,24 @@ fn what_is_not_supported_is_named_with_its_line() {
         assert!(error.contains(named), "{error}");
     }
 }
+
+#[rustfmt::skip]
+const WORDS: &[&str] = &[
+    "\n", "\\\n", "\\", "\"", "'", "$", "${", "${A:-", "}", "[", "]", ",", "=", "#", " ", "é", "<<EOF",
+    "<<-", "\nEOF\n", "--", "--chown=", "\nSHELL [", "\nUSER ", "\nWORKDIR ", "\nADD ", "\nLABEL ",
+    "# escape=`\n", "\nSTOPSIGNAL ", "NONE",
+];
+
+proptest::proptest! {
+    #![proptest_config(sandboxd_fuzz::config(500))]
+
+    #[test]
+    fn fuzz_any_file_is_translated_or_refused_and_its_line_ends_make_no_difference(
+        damage in sandboxd_fuzz::damage(WORDS),
+    ) {
+        let text = damage.to_text(FILE).replace('\r', "");
+        let [plain, windows] = [text.clone(), text.replace('\n', "\r\n")]
+            .map(|text| translate(&text, &BTreeMap::new()).ok());
+        proptest::prop_assert_eq!(plain, windows);
+    }
+}

@@ -76,6 +76,14 @@ fn pick<'a>(index: Index, ids: impl IntoIterator<Item = &'a String>) -> Option<S
     (!ids.is_empty()).then(|| (*index.get(&ids)).clone())
 }
 
+fn parameter_for(id: &str) -> &'static str {
+    match id.split('~').next() {
+        Some("context") => "browserContextId",
+        Some("session") => "sessionId",
+        _ => "targetId",
+    }
+}
+
 fn names_a_stranger(text: &str, client: &str) -> bool {
     text.contains(if owner(client) == "0" { "~1~" } else { "~0~" })
 }
@@ -224,11 +232,7 @@ impl World {
             "autoAttach": on || wide, "discover": on, "disposeOnDetach": on, "filter": wide.then(|| json!([{}])),
         });
         if let Some(id) = id {
-            let name = match id.split('~').next() {
-                Some("context") => "browserContextId",
-                Some("session") => "sessionId",
-                _ => "targetId",
-            };
+            let name = parameter_for(&id);
             params[name] = id.into();
         }
         self.last_id += 1;
@@ -295,5 +299,64 @@ proptest! {
             router.pending.len(),
         ];
         prop_assert_eq!(sizes, [0; 6]);
+    }
+}
+
+#[rustfmt::skip]
+const WORDS: &[&str] = &[
+    "\"", "\\", "{", "}", "[", ",", ":", "null", "true", "-1", "1e999", "\\u0049", "~0~", "~1~",
+    "\"sessionId\":\"\",", "\"method\":\"Browser.close\",", "\"params\":{},",
+];
+
+proptest! {
+    #![proptest_config(sandboxd_fuzz::config(500))]
+
+    /// The other agent has a page, and the command names it before it is damaged.
+    #[test]
+    fn fuzz_no_command_however_it_is_written_reaches_anothers_page(
+        damage in sandboxd_fuzz::damage(WORDS),
+        method in select(METHODS),
+        stranger: Index,
+    ) {
+        let mut world = World::new();
+        let [ours, theirs] = [0, 1].map(|agent| world.clients[agent].clone());
+        world.send(&theirs, "Target.setAutoAttach", None, None, [true; 2]);
+        world.send(&theirs, "Target.createTarget", None, None, [false; 2]);
+        world.settle();
+        let id = pick(stranger, world.chromium.ids.iter().filter(|id| owner(id) == "1")).unwrap();
+        let name = parameter_for(&id);
+        // No other method reads a session from its parameters.
+        let method = if name == "sessionId" { "Target.detachFromTarget" } else { method };
+        let params = json!({name: id, "url": "", "flatten": true});
+        let text = json!({"id": 1, "method": method, "params": params}).to_string();
+        let Ok(command) = Command::parse(&damage.to_text(&text)) else {
+            return Ok(());
+        };
+        world.router.hear_client(&ours, command, &Proxy { server: "0".into(), asked: None });
+        for effect in world.router.take_effects() {
+            if let Effect::ToBrowser(text) = effect {
+                let sent: Value = serde_json::from_str(&text).unwrap();
+                prop_assert!(sent["params"][name] != id && sent["sessionId"] != id, "{text}");
+                prop_assert!(sent["method"] != "Browser.close" && sent["method"] != "Browser.crash");
+            }
+        }
+    }
+
+    /// A page can steer parts of what Chromium says.
+    #[test]
+    fn fuzz_nothing_that_chromium_says_stops_the_router(
+        damage in sandboxd_fuzz::damage(WORDS),
+        steps in prop::collection::vec(step(), 1..20),
+        victim: Index,
+    ) {
+        let mut world = World::new();
+        steps.into_iter().for_each(|step| world.take(step));
+        world.take(Step::Popup(victim));
+        let mut said = Vec::from(std::mem::take(&mut world.chromium.output));
+        let victim = victim.get_mut(&mut said);
+        *victim = damage.to_text(victim);
+        said.iter().for_each(|text| world.router.hear_browser(text));
+        (0..2).for_each(|agent| world.router.remove_agent(agent, ""));
+        prop_assert!(world.router.agents.is_empty());
     }
 }

@@ -79,6 +79,25 @@ mod tests {
         }
 
         #[test]
+        fn fuzz_a_stream_gives_the_same_in_any_chunking(
+            damage in sandboxd_fuzz::damage(&["\x02", "\x01\0\0\0"]),
+            chunk in 1..40_usize,
+        ) {
+            let wire = damage.to(&["one", "", "three"].map(|it| message(&it)).concat());
+            let read = |size: usize| {
+                let (mut buffer, mut received) = (BytesMut::new(), Vec::new());
+                for piece in wire.chunks(size) {
+                    buffer.extend_from_slice(piece);
+                    while let Some(json) = Messages.decode(&mut buffer).map_err(|it| it.message)? {
+                        received.push(json);
+                    }
+                }
+                Ok::<_, String>((received, buffer))
+            };
+            prop_assert_eq!(read(chunk), read(usize::MAX));
+        }
+
+        #[test]
         fn a_cut_frame_is_an_error(text: String, missing in 1..7_usize) {
             let frame = message(&text);
             let mut cut = BytesMut::from(&frame[..frame.len() - missing]);

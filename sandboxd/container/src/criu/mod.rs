@@ -118,8 +118,13 @@ pub fn restore(folder: &str, first_id: u32, furnish: impl Fn(Pid) -> Result<()>)
         match worker.next()? {
             Event::Reached(stage, Some(pid)) if stage == "setup-namespaces" => furnish(pid)?,
             Event::Reached(stage, _) if stage == "post-setup-namespaces" => {
-                worker.carry_on()?;
-                group::prepare_to_move()?;
+                // Each move holds up the host's forks for a moment, and a long restore gains little.
+                for _ in 0..20 {
+                    if worker.has_news(group::READY_TO_MOVE_FOR)? {
+                        break;
+                    }
+                    group::prepare_to_move()?;
+                }
             }
             Event::Reached(stage, _) if stage == "post-restore" => members.place()?,
             // CRIU lets go thread by thread, and fails if a process exits before it has let go of all.

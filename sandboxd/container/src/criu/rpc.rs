@@ -3,10 +3,12 @@
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use command_fds::{CommandFdExt, FdMapping};
 use prost::Message;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{RecvFlags, SendFlags};
 use rustix::process::Pid;
 use sandboxd_net::channel;
@@ -123,7 +125,7 @@ struct Notice {
 
 /// Each may name the first process.
 pub enum Event {
-    /// CRIU waits there until it is told to carry on, or the next event is asked for.
+    /// CRIU waits there until the next event is asked for.
     Reached(String, Option<Pid>),
     Done(Option<Pid>),
 }
@@ -140,6 +142,9 @@ impl Worker {
         let ((socket, theirs), work) = (channel::pair()?, File::open(WORK)?);
         let mut command = Command::new(PROGRAM);
         command.args(["swrk", "3"]).env_clear().env("PATH", "/usr/bin").stdin(Stdio::null());
+        // CRIU's number for "use no hardware breakpoint". It then steps by system calls, as it does
+        // on hosts that have none. Setting the first one in a while waits 15 ms for the whole kernel.
+        command.env("CRIU_FAULT", "130");
         command.fd_mappings(vec![FdMapping { parent_fd: theirs, child_fd: 3 }])?;
         let child = command.spawn().context("running CRIU")?;
         let options = Some(Options { work_dir_fd: Some(work.as_raw_fd()), ..options });
@@ -153,11 +158,17 @@ impl Worker {
         Ok(())
     }
 
-    pub fn carry_on(&mut self) -> Result<()> {
+    fn carry_on(&mut self) -> Result<()> {
         if std::mem::take(&mut self.is_waiting) {
             self.send(&Call { kind: NOTIFY, options: None, notify_success: true })?;
         }
         Ok(())
+    }
+
+    /// Whether the next event has come within that time.
+    pub fn has_news(&mut self, within: Duration) -> Result<bool> {
+        self.carry_on()?;
+        Ok(poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&within.try_into()?))? > 0)
     }
 
     pub fn next(&mut self) -> Result<Event> {

@@ -31,7 +31,6 @@ use self::builder::Builder;
 use self::cache::Files;
 use self::log::Log;
 pub use self::plan::{Parent, Plan, Step};
-pub use self::scope::expand;
 use crate::create::KeyLocks;
 use crate::name::parse_tags;
 use crate::{BuildSettings, DEFAULT_TAG, Engine, Error, Name};

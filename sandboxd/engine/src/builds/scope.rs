@@ -2,16 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use guest_protocol::DEFAULT_PATH;
 use sandboxd_snapshot::Defaults;
 
+use crate::variables::{check_variable, expand};
+
 const USUAL_USER: &str = "user";
-/// What Linux allows one string in a program's environment.
-const MAX_VALUE_BYTES: usize = 128 << 10;
 const MAX_ENVIRONMENT_BYTES: usize = 1 << 20;
 const MAX_VARIABLES: usize = 2000;
-const MAX_NESTING: usize = 16;
 
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
@@ -68,10 +67,7 @@ impl Scope {
         let evaluate = |(name, text): &(String, String)| {
             let value = self.expand(text)?;
             bytes += name.len() + value.len();
-            ensure!(
-                !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0'),
-                "no program can be given the variable {name:?} as it is"
-            );
+            check_variable(name, &value)?;
             ensure!(
                 bytes <= MAX_ENVIRONMENT_BYTES,
                 "the variables have over {} KiB together",
@@ -112,64 +108,6 @@ fn home(user: &str) -> String {
     }
 }
 
-/// Replaces `$NAME`, `${NAME}`, `${NAME:-word}` and `${NAME:+word}`, the last two also with no
-/// colon. `\$` is a dollar sign, and all else stands for itself.
-pub fn expand(text: &str, value_of: &dyn Fn(&str) -> Option<String>) -> Result<String> {
-    expand_until(&mut { text }, value_of, 0)
-}
-
-fn expand_until(
-    rest: &mut &str,
-    value_of: &dyn Fn(&str) -> Option<String>,
-    depth: usize,
-) -> Result<String> {
-    ensure!(depth <= MAX_NESTING, "variables are nested over {MAX_NESTING} deep");
-    let take = |rest: &mut &str, prefix: &str| {
-        rest.strip_prefix(prefix).map(|after| *rest = after).is_some()
-    };
-    let take_name = |rest: &mut &str| {
-        let length =
-            rest.find(|it: char| !it.is_ascii_alphanumeric() && it != '_').unwrap_or(rest.len());
-        let name = rest[..length].to_owned();
-        *rest = &rest[length..];
-        name
-    };
-    let mut out = String::new();
-    loop {
-        ensure!(out.len() < MAX_VALUE_BYTES, "a value is over Linux's limit of 128 KiB");
-        if depth > 0 && take(rest, "}") {
-            return Ok(out);
-        } else if take(rest, r"\$") {
-            out.push('$');
-        } else if take(rest, "${") {
-            let name = take_name(rest);
-            let empty_is_unset = take(rest, ":");
-            let value = value_of(&name).filter(|value| !(empty_is_unset && value.is_empty()));
-            out += &if !empty_is_unset && take(rest, "}") {
-                value.unwrap_or_default()
-            } else if take(rest, "-") {
-                value.unwrap_or(expand_until(rest, value_of, depth + 1)?)
-            } else if take(rest, "+") {
-                value.and(Some(expand_until(rest, value_of, depth + 1)?)).unwrap_or_default()
-            } else {
-                bail!("'${{{name}' must go on with }}, :- or :+; write \\$ for a dollar sign")
-            };
-        } else if rest
-            .strip_prefix('$')
-            .is_some_and(|name| name.starts_with(|it: char| it.is_ascii_alphabetic() || it == '_'))
-        {
-            take(rest, "$");
-            out += &value_of(&take_name(rest)).unwrap_or_default();
-        } else if let Some(character) = rest.chars().next() {
-            out.push(character);
-            *rest = &rest[character.len_utf8()..];
-        } else {
-            ensure!(depth == 0, "a '${{' has no '}}'");
-            return Ok(out);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -204,6 +142,8 @@ mod tests {
         let many = vec![("A".to_owned(), String::new()); MAX_VARIABLES];
         assert!(scope().evaluate(&many).unwrap_err().to_string().contains("2000 variables"));
         assert!(scope().expand(&"$PATH".repeat(9999)).unwrap_err().to_string().contains("128 KiB"));
+        let with_its_name = [("NAME".to_owned(), "x".repeat((128 << 10) - 2))];
+        assert!(scope().evaluate(&with_its_name).unwrap_err().to_string().contains("128 KiB"));
     }
 
     #[test]

@@ -109,6 +109,24 @@ mod tests {
             }
         }
 
+        /// The server reads all of it, so it must not find another name there than the rules did.
+        #[test]
+        fn fuzz_a_name_was_sent_and_no_later_byte_changes_it(
+            damage in sandboxd_fuzz::damage(&["\r\n", "\n", "Host: b.org\r\n", ":", " ", "\x16\x03\x01"]),
+            is_tls: bool,
+            end: prop::sample::Index,
+        ) {
+            let request = b"GET /x HTTP/1.1\r\nAccept: */*\r\nHost: example.org:80\r\n\r\nbody";
+            let bytes = damage.to(&if is_tls { hello("example.org", 200) } else { request.into() });
+            let whole = sniff(&bytes);
+            if let Sniffed::Name(name) = &whole {
+                let sent = String::from_utf8_lossy(&bytes).to_ascii_lowercase();
+                prop_assert!(sent.contains(&name.to_ascii_lowercase()));
+            }
+            let early = sniff(&bytes[..end.index(bytes.len() + 1)]);
+            prop_assert!(early == Sniffed::NeedMore || early == whole, "{early:?}, then {whole:?}");
+        }
+
         #[test]
         fn a_damaged_hello_gives_no_longer_name(at in 0..70_usize, byte: u8) {
             let mut greeting = hello("example.org", 200);

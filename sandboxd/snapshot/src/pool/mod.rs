@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use rustix::fs::{Advice, SeekFrom, fadvise, seek};
+use rustix::fs::{Advice, fadvise};
 use tempfile::NamedTempFile;
 
 pub use self::tier::{Tier, TierKind, TierSettings};
@@ -341,17 +341,12 @@ fn copy_key(original: &Path) -> Result<String> {
 
 /// Leaves out the holes.
 fn copy_data(mut from: &File, mut to: &File) -> io::Result<()> {
-    let mut end = 0;
-    loop {
-        let start = match seek(from, SeekFrom::Data(end)) {
-            Err(rustix::io::Errno::NXIO) => return Ok(()),
-            start => start?,
-        };
-        end = seek(from, SeekFrom::Hole(start))?;
+    for std::ops::Range { start, end } in pmem_base::sparse::data(from)? {
         from.seek(io::SeekFrom::Start(start))?;
         to.seek(io::SeekFrom::Start(start))?;
         io::copy(&mut from.take(end - start), &mut to)?;
     }
+    Ok(())
 }
 
 #[cfg(test)]
