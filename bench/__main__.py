@@ -1,35 +1,102 @@
 """`./dev bench`."""
 
 import argparse
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
 
 from devtools.host import RUNTIMES, why_not
 from devtools.lab import host_for
 
-from . import browser, churn, cluster, density, functions, interpreter, io, snapshot, start, tiers
+from . import (
+    browser,
+    churn,
+    cluster,
+    density,
+    functions,
+    interpreter,
+    io,
+    page,
+    snapshot,
+    soak,
+    start,
+    tiers,
+)
+from .agents import main as agents
+from .report import SECTIONS, Section, line
 
-ALL = [start, density, churn, snapshot, tiers, interpreter, browser, io, functions, cluster]
 VMS = [runtime for runtime in RUNTIMES if runtime != "container"]
-FITTING = {density: VMS, snapshot: VMS, tiers: VMS, cluster: VMS, functions: ["container"]}
+#: Each with the runtimes that it fits.
+BENCHMARKS = {
+    "agents": (agents, RUNTIMES),
+    "start": (start, RUNTIMES),
+    "density": (density, VMS),
+    "churn": (churn, RUNTIMES),
+    "snapshot": (snapshot, VMS),
+    "tiers": (tiers, VMS),
+    "interpreter": (interpreter, RUNTIMES),
+    "browser": (browser, RUNTIMES),
+    "io": (io, RUNTIMES),
+    "functions": (functions, ["container"]),
+    "cluster": (cluster, VMS),
+    "soak": (soak, RUNTIMES),
+}
 
 
-def main() -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="./dev bench")
-    verbs = parser.add_subparsers(required=True)
-    for module in ALL:
-        verb = verbs.add_parser(module.__name__.removeprefix("bench."), help=module.__doc__)
-        fitting = FITTING.get(module, RUNTIMES)
-        verb.add_argument("--runtime", action="append", choices=fitting, help="default: each")
+    verbs = parser.add_subparsers(required=True, dest="verb")
+
+    def add(name: str, about: str | None, runtimes: list[str]) -> argparse.ArgumentParser:
+        verb = verbs.add_parser(name, help=about, description=about)
+        verb.add_argument("--runtime", action="append", choices=runtimes, help="default: each")
         verb.add_argument("--lab", action="store_true", help="use the lab host, needed or not")
-        module.add_options(verb)
-        verb.set_defaults(run=module.run, fitting=fitting)
-    options = parser.parse_args()
-    for runtime in options.runtime or options.fitting:
-        if reason := why_not(runtime):
-            print(f"\n== {runtime} is skipped: {reason}")
-            continue
-        with host_for(runtime, options.lab) as host:
-            options.run(host, runtime, options)
+        verb.add_argument("--out", type=Path, help="a folder for results.json and report.html")
+        return verb
+
+    for name, (module, runtimes) in BENCHMARKS.items():
+        module.add_options(add(name, module.__doc__, runtimes))
+    about = "Each of those but the soak, with one report, by default in bench-results."
+    everything = add("all", about, RUNTIMES)
+    everything.add_argument("--skip", action="append", choices=BENCHMARKS, default=["soak"])
+    everything.set_defaults(out=Path("bench-results"))
+    return parser
+
+
+def measure(module: ModuleType, runtime: str, options: argparse.Namespace) -> bool:
+    """Returns false after a failure, which costs no other benchmark its run."""
+    count, failure = len(SECTIONS), None
+    if not (skipped := why_not(runtime)):
+        try:
+            with host_for(runtime, options.lab) as host:
+                module.run(host, runtime, options)
+        except Exception:
+            failure = traceback.format_exc()
+    if len(SECTIONS) == count:
+        SECTIONS.append(Section(f"{options.verb}: {runtime}"))
+        print(f"\n== {SECTIONS[-1].title}")
+    if skipped or failure:
+        line(f"skipped: {skipped}" if skipped else f"FAILED\n{failure}", "")
+    SECTIONS[-1].method = " ".join((module.__doc__ or "").split())
+    return not failure
+
+
+def main() -> int:
+    parser, results = make_parser(), []
+    asked = parser.parse_args()
+    names = [asked.verb] if asked.verb != "all" else [n for n in BENCHMARKS if n not in asked.skip]
+    for name in names:
+        module, fitting = BENCHMARKS[name]
+        options = asked if asked.verb == name else parser.parse_args([name] + ["--lab"] * asked.lab)
+        for runtime in (it for it in asked.runtime or fitting if it in fitting):
+            results.append(measure(module, runtime, options))
+            if asked.out:
+                page.write(asked.out, SECTIONS)
+    if asked.out:
+        print(f"\nThe report is {asked.out / 'report.html'}")
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -2,49 +2,29 @@
 
 import argparse
 import asyncio
-import ctypes
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from statistics import median
 
 from playwright.async_api import Browser, BrowserType, async_playwright
 
 from devtools.daemon import Daemon
-from devtools.host import Host, Process, images
+from devtools.host import Host, images
 
 from . import shop
 from .browsers import FULL, SHELL, Separate, Shared, Way, baseline_root
 from .report import MIB, heading, line, percentile
-
-#: From a range that is reserved for documentation.
-ADDRESS = "198.51.100.1"
-SITE = f"http://{ADDRESS}"
-CLONE_NEWNET = 0x40000000
+from .stage import private_network
+from .web import ADDRESS, SITE
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--agents", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--laps", type=int, default=2, help="products bought, and posts read")
-
-
-@contextmanager
-def private_network(host: Host) -> Iterator[None]:
-    """Puts this thread, and all that it starts, where there is only the site."""
-    libc = ctypes.CDLL(None)
-    with open("/proc/thread-self/ns/net") as usual:
-        assert libc.unshare(CLONE_NEWNET) == 0
-        host.run(f"ip link set lo up && ip address add {ADDRESS}/32 dev lo")
-        site = Process(host, f"{sys.executable} -m bench.shop {ADDRESS}")
-        try:
-            site.read_line()
-            yield
-        finally:
-            site.end()
-            assert libc.setns(usual.fileno(), CLONE_NEWNET) == 0
 
 
 async def burst(
@@ -115,7 +95,7 @@ async def measure(daemon: Daemon, agents: int, rounds: int, laps: int) -> None:
 def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
     heading("the shared browser, which runs natively", host, runtime)
     if host.is_lab:
-        print("skipped: the lab host would emulate the browsers too")
+        line("skipped: the lab host would emulate the browsers too", "")
         return
     images("--browser")
     baseline_root()
@@ -128,5 +108,8 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         "browser.retire_agents": options.agents,
         "browser.idle_seconds": 5,
     }
-    with private_network(host), Daemon(host, runtime, config) as daemon:
+    with (
+        private_network(host, f"{sys.executable} -m bench.shop"),
+        Daemon(host, runtime, config) as daemon,
+    ):
         asyncio.run(measure(daemon, options.agents, options.rounds, options.laps))

@@ -24,9 +24,11 @@ def holdings(daemon: Daemon) -> dict[str, int]:
     scripts = {
         "processes": f"pgrep -cP {daemon.process.pid}",
         "descriptors": f"ls /proc/{daemon.process.pid}/fd | wc -l",
+        "threads": f"ls /proc/{daemon.process.pid}/task | wc -l",
         "mounts": "wc -l < /proc/mounts",
-        "cgroups": f"ls -d {daemon.cgroup_folders('slot-*')} | wc -l",
+        "cgroups": f"ls -d {daemon.cgroup_folders('{slot,browser}-*')} | wc -l",
         "slots on disk, KiB": f"du -sk {daemon.data_dir}/slots | cut -f1",
+        "snapshots' files": f"find {daemon.data_dir}/snapshots -type f | wc -l",
         "database on disk, KiB": f"du -ck {daemon.data_dir}/sandboxd.db* | tail -1 | cut -f1",
     }
     counts = {name: int(daemon.host.attempt(script).stdout) for name, script in scripts.items()}

@@ -52,9 +52,11 @@ class Session:
         sandbox, token = self.created["sandboxID"], self.created["envdAccessToken"]
         run_command(self.connection, command, shell, e2b_sandbox_id=sandbox, x_access_token=token)
 
-    def get(self, port: int) -> bytes:
+    def get(self, port: int, path: str = "/") -> bytes:
         sandbox = self.created["sandboxID"]
-        return call(self.connection, "GET", "/", e2b_sandbox_id=sandbox, e2b_sandbox_port=str(port))
+        return call(
+            self.connection, "GET", path, e2b_sandbox_id=sandbox, e2b_sandbox_port=str(port)
+        )
 
     def run_cell(self, code: str) -> None:
         headers = {
@@ -76,11 +78,11 @@ class Session:
         call(self.connection, "DELETE", path, x_api_key=self.key)
 
     def settle(self, standbys: int) -> None:
-        """Waits until the daemon has no work of its own under way."""
+        """Waits until the daemon has no work of its own under way, and no browser."""
         while True:
             lines = call(self.connection, "GET", "/metrics").decode().splitlines()
             now = dict(line.removeprefix("sandboxd_").rsplit(" ", 1) for line in lines)
             at_rest = sum(int(now[name]) for name in ("ready_slots", "standbys", "sandboxes"))
-            if int(now["slots"]) == at_rest and int(now["standbys"]) == standbys:
+            if [int(now[it]) for it in ("slots", "standbys", "browsers")] == [at_rest, standbys, 0]:
                 return
             time.sleep(0.1)

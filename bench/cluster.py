@@ -27,10 +27,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
-    if host.is_lab:
-        print(f"\n== {runtime} is skipped: the lab host's cluster has no links to measure")
-        return
     heading("cluster", host, runtime)
+    if host.is_lab:
+        return line("skipped: the lab host's cluster has no links to measure", "")
     with cluster_of(host, runtime, CONFIG) as cluster:
         one, _, three = cluster.members
         three.restart({"cluster.fetch": "first"})

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import uuid
 from pathlib import Path
 
@@ -34,3 +35,7 @@ class Runc:
 
     def kill(self) -> None:
         subprocess.run([*self.runc, "delete", self.name], check=True)
+
+
+if __name__ == "__main__":
+    write_bundle(Path(sys.argv[1]))

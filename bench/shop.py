@@ -1,9 +1,8 @@
 """A small shop with a blog, and an agent's task there. As a program, it is the server."""
 
-import sys
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 from playwright.async_api import Page
+
+from .web import Reply, Request, serve
 
 PRODUCTS = 24
 PARAGRAPHS = 40
@@ -72,30 +71,10 @@ async def task(page: Page, site: str, agent: int, laps: int) -> None:
     assert (await page.screenshot()).startswith(b"\x89PNG")
 
 
-class Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-    wbufsize = 1 << 16
-
-    def do_GET(self) -> None:
-        kind, text = respond(self.path)
-        self.send_response_only(200)
-        self.send_header("Content-Type", kind)
-        self.send_header("Content-Length", str(len(text)))
-        if kind != "text/html":
-            self.send_header("Cache-Control", "max-age=3600")
-        self.end_headers()
-        self.wfile.write(text.encode())
-
-
-class Server(ThreadingHTTPServer):
-    request_queue_size = 512
-
-    def handle_error(self, *_: object) -> None:
-        """A browser that is killed resets its connections."""
+def answer(request: Request) -> Reply:
+    kind, text = respond(request.path)
+    return Reply(kind, text, lasts=kind != "text/html")
 
 
 if __name__ == "__main__":
-    with Server((sys.argv[1], 80), Handler) as server:
-        print("ready", flush=True)
-        server.serve_forever()
+    serve(answer)

@@ -48,7 +48,7 @@ def compare_pauses(bench: Bench, daemon: Daemon, rounds: int) -> None:
         "variants": {f"{mib} MiB": variant(daemon, memory_mib=mib) for mib in (512, 4096)},
         "rounds": rounds,
     }
-    command = f"cd {bench.code} && python3 -m bench.snapshot_driver"
+    command = f"{bench.python} bench.snapshot_driver"
     times: Times = json.loads(bench.host.run(command, json.dumps(job)))
     model.kill()
 

@@ -3,13 +3,13 @@
 import argparse
 import json
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from devtools.daemon import Config, Daemon
 from devtools.host import Host
 
 from .report import heading, line, percentile
+from .stage import ship
 
 Times = dict[str, list[list[float]]]
 CREATE, COMMAND = 0, 1
@@ -25,11 +25,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 class Bench:
     def __init__(self, host: Host, runtime: str, stack: ExitStack) -> None:
         self.host, self.runtime, self.stack = host, runtime, stack
-        self.code = host.new_path("code")
-        host.run(f"mkdir -p {self.code}/bench")
-        for module in ("__init__", "bare", "client", "driver", "runc", "snapshot_driver"):
-            source = Path(__file__).with_name(f"{module}.py")
-            host.write(self.code / "bench" / source.name, source.read_text())
+        self.python = ship(host)
 
     def daemon(self, config: Config, like: Daemon | None = None) -> Daemon:
         """With `like`, it starts from that daemon's template."""
@@ -41,7 +37,7 @@ class Bench:
 
     def measure(self, variants: dict[str, dict[str, Any]], rounds: int, at_once: int = 1) -> Times:
         job = json.dumps({"variants": variants, "rounds": rounds, "at_once": at_once})
-        times: Times = json.loads(self.host.run(f"cd {self.code} && python3 -m bench.driver", job))
+        times: Times = json.loads(self.host.run(f"{self.python} bench.driver", job))
         line(f"\n{at_once} at once, {rounds} rounds; ms", "  create p50   p95  command p50   p95")
         for name, samples in times.items():
             cells = [pick(samples, end, p) * 1000 for end in (CREATE, COMMAND) for p in (50, 95)]
@@ -117,12 +113,11 @@ def compare_runc(bench: Bench, rounds: int) -> None:
     on_demand = bench.daemon({**ON_DEMAND, "start.spare_slots": 2 * most})
     standby = bench.daemon({"start.standbys": most}, like=on_demand)
     host.run(
-        f"set -e; mkdir -p {bundle}/rootfs; cd {bench.code}; "
+        f"set -e; mkdir -p {bundle}/rootfs; "
         f"mount -o loop,ro {on_demand.data_dir}/templates/*/layer0.erofs {bundle}/rootfs"
     )
     bench.stack.callback(host.run, f"umount {bundle}/rootfs")
-    write = f"import pathlib, bench.runc; bench.runc.write_bundle(pathlib.Path('{bundle}'))"
-    host.run(f'cd {bench.code}; python3 -c "{write}"')
+    host.run(f"{bench.python} bench.runc {bundle}")
     variants = {
         "runc": variant(on_demand, runc=str(bundle)),
         "on demand": variant(on_demand, shell=False),

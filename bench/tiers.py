@@ -30,7 +30,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
     heading("tiers", host, runtime)
     if not host.is_lab:
-        print("This needs --lab: that host has fsdax and a NUMA node with no CPU.")
+        line("skipped: it needs --lab, for fsdax and a NUMA node with no CPU", "")
         return
     with Daemon(host, runtime, ON_DEMAND) as seed:
         pass

@@ -1,0 +1,1 @@
+"""The agent workloads. Parts of this run where there is only the standard library."""

@@ -1,0 +1,1 @@
+"""The agents themselves. This package runs inside the sandboxes."""
