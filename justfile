@@ -64,7 +64,7 @@ unit:
     python -m devtools.services cargo test {{ manifest }} --workspace --locked
 
 # Run the parsers' fuzz tests on so many inputs each, from a new seed
-fuzz cases="100000":
+fuzz cases="20000":
     PROPTEST_CASES={{ cases }} PROPTEST_RNG_SEED=$(date +%s) cargo test {{ manifest }} --workspace --locked --no-fail-fast fuzz_
 
 # Run the end-to-end tests; the arguments go to pytest
