@@ -21,6 +21,7 @@ from .network import Place, Relay, bridged
 from .services import Postgres, Seaweed, why_no_cluster
 
 NAMES = ("one", "two", "three")
+LAB_LEASE_SECONDS = 120
 
 
 class Node(Daemon):
@@ -80,6 +81,12 @@ class Cluster(Daemon):
         is_isolated: bool = True,
     ) -> None:
         super().__init__(host, runtime, config)
+        # Its own port is on this machine, wherever the nodes are.
+        host.give_back_port(self.port)
+        (self.port,) = free_ports(1)
+        self.url = self.api.base_url = f"http://127.0.0.1:{self.port}"
+        if host.is_lab:
+            self.config["cluster.lease_seconds"] = LAB_LEASE_SECONDS
         self.seed, self.is_isolated = seed, is_isolated
         self.members: list[Node] = []
         self._home: Node | None = None
@@ -146,17 +153,24 @@ class Cluster(Daemon):
             first.cli("node import")
         # The others then take its `base`, and don't each build their own.
         first.start(flags)
+        if self.host.is_lab:
+            self._wait_for_none("parcels WHERE NOT is_durable")
         for node in others:
             self.host.run(f"mkdir {node.data_dir} && cp {first.data_dir}/api-key {node.data_dir}")
             node.launch(flags)
         for node in others:
             node.wait_until_ready()
         self.wait_for_states("ready", "ready", "ready")
+        if self.host.is_lab:
+            self._wait_for_none("holders WHERE NOT is_whole")
+
+    def _wait_for_none(self, rows: str) -> None:
+        """The lab host takes minutes to hash, upload or fetch a template."""
+        wait_for(f"no {rows}", lambda: not self.query(f"SELECT 1 FROM {rows}"), 1800, pause=2)
 
     def close(self) -> None:
         self._stack.close()
         self.api.close()
-        self.host.give_back_port(self.port)
 
     def command(self, arguments: str) -> str:
         return (self._home or self.members[0]).command(arguments)
