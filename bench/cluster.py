@@ -29,7 +29,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
     heading("cluster", host, runtime)
     if host.is_lab:
-        return line("skipped: the lab host's cluster has no links to measure", "")
+        return line("skipped: the lab host is too slow for a cluster", "")
     with cluster_of(host, runtime, CONFIG) as cluster:
         one, _, three = cluster.members
         three.restart({"cluster.fetch": "first"})

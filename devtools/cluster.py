@@ -11,17 +11,14 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from .daemon import Config, Daemon
-from .host import IMAGE_CACHE, RUNTIMES, Host, free_ports, local_host, wait_for
+from .host import RUNTIMES, Host, free_ports, local_host, wait_for
 from .network import Place, Relay, bridged
 from .services import Postgres, Seaweed, why_no_cluster
 
 NAMES = ("one", "two", "three")
-LAB_LEASE_SECONDS = 120
 
 
 class Node(Daemon):
@@ -81,12 +78,6 @@ class Cluster(Daemon):
         is_isolated: bool = True,
     ) -> None:
         super().__init__(host, runtime, config)
-        # Its own port is on this machine, wherever the nodes are.
-        host.give_back_port(self.port)
-        (self.port,) = free_ports(1)
-        self.url = self.api.base_url = f"http://127.0.0.1:{self.port}"
-        if host.is_lab:
-            self.config["cluster.lease_seconds"] = LAB_LEASE_SECONDS
         self.seed, self.is_isolated = seed, is_isolated
         self.members: list[Node] = []
         self._home: Node | None = None
@@ -102,20 +93,14 @@ class Cluster(Daemon):
 
     def start(self, flags: str = "") -> Self:
         stack = self._stack
-        # The services run here even when the nodes are in the lab host.
-        here = Host(
-            Path(stack.enter_context(TemporaryDirectory(prefix="scratch-", dir=IMAGE_CACHE)))
-        )
-        places = [Place(here)] * 4
+        places = [Place(self.host)] * 4
         if self.is_isolated:
-            places = stack.enter_context(bridged(here, 4))
+            places = stack.enter_context(bridged(self.host, 4))
         self.s3 = Seaweed(places[0])
         stack.callback(self.s3.process.end, "KILL")
         self.database = Postgres(places[0])
         stack.callback(self.database.stop)
         self.s3.wait()
-        for port in (self.database.port, self.s3.ports["s3.port"]):
-            self.host.share_port(port)
         self.config |= self.s3.config() | {"database_url": self.database.url}
         self.config.setdefault("domain", f"sbx.localhost:{self.port}")
         self.members = [Node(self, number, place) for number, place in enumerate(places[1:])]
@@ -153,24 +138,17 @@ class Cluster(Daemon):
             first.cli("node import")
         # The others then take its `base`, and don't each build their own.
         first.start(flags)
-        if self.host.is_lab:
-            self._wait_for_none("parcels WHERE NOT is_durable")
         for node in others:
             self.host.run(f"mkdir {node.data_dir} && cp {first.data_dir}/api-key {node.data_dir}")
             node.launch(flags)
         for node in others:
             node.wait_until_ready()
         self.wait_for_states("ready", "ready", "ready")
-        if self.host.is_lab:
-            self._wait_for_none("holders WHERE NOT is_whole")
-
-    def _wait_for_none(self, rows: str) -> None:
-        """The lab host takes minutes to hash, upload or fetch a template."""
-        wait_for(f"no {rows}", lambda: not self.query(f"SELECT 1 FROM {rows}"), 1800, pause=2)
 
     def close(self) -> None:
         self._stack.close()
         self.api.close()
+        self.host.give_back_port(self.port)
 
     def command(self, arguments: str) -> str:
         return (self._home or self.members[0]).command(arguments)

@@ -24,15 +24,13 @@ DEV_CACHE = Path(os.environ.get("SANDBOXD_DEV_CACHE", Path.home() / ".cache/sand
 IMAGE_CACHE = Path(os.environ.get("SANDBOXD_CACHE_DIR", "/var/cache/sandboxd")).resolve()
 
 
-def wait_for(
-    what: str, check: Callable[[], T | None], seconds: float = 120, pause: float = 0.05
-) -> T:
+def wait_for(what: str, check: Callable[[], T | None], seconds: float = 120) -> T:
     """Polls until `check` returns something true, and returns that."""
     deadline = time.monotonic() + seconds
     while not (found := check()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {seconds} s for {what}")
-        time.sleep(pause)
+        time.sleep(0.05)
     return found
 
 

@@ -58,11 +58,8 @@ class Lab(Host):
         return [*self.ssh, script]
 
     def share_port(self, port: int) -> None:
-        """Each has a connection of its own, so that none waits behind another's data. It ends when
-        the lab does."""
-        alone = ["-fN", "-oControlPath=none", "-oExitOnForwardFailure=yes"]
-        command = [self.ssh[0], *alone, f"-R{port}:127.0.0.1:{port}", *self.ssh[1:]]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        forward = ["-Oforward", f"-R{port}:127.0.0.1:{port}"]
+        subprocess.run([self.ssh[0], *forward, *self.ssh[1:]], check=True, capture_output=True)
 
     def tier(self, kind: str) -> dict[str, object]:
         """The settings for a tier of the pool, of any kind."""

@@ -29,12 +29,6 @@ CONFIG = {"start.standbys": 0, "start.spare_slots": 2, "cluster.lease_seconds": 
 SEED = os.environ.get("SANDBOXD_FAULT_SEED")
 
 
-@pytest.fixture(scope="module", autouse=True)
-def links(host):
-    if host.is_lab:
-        pytest.skip("it cuts links between namespaces, which the lab host's cluster lacks")
-
-
 def is_frozen(node):
     events = Path("/sys/fs/cgroup").glob(f"unified/{node.cgroup}/cgroup.events")
     text = next(events, Path(f"/sys/fs/cgroup/{node.cgroup}/cgroup.events")).read_text()

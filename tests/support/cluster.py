@@ -18,7 +18,8 @@ from .promises import assert_no_snapshot_left, assert_nothing_left, assert_slots
 def cluster_like(seed, config, is_isolated=True):
     if reason := why_no_cluster():
         pytest.skip(reason)
-    is_isolated = is_isolated and not seed.host.is_lab
+    if seed.host.is_lab:
+        pytest.skip("the lab host takes longer to pass a template on than nodes wait for it")
     config = {"cluster.keep_deleted_seconds": 0, **config}
     with Cluster(seed.host, seed.runtime, config, seed, is_isolated) as cluster:
         yield cluster
