@@ -6,7 +6,6 @@ the browser does.
 
 import json
 import os
-import time
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -19,6 +18,7 @@ from websockets.sync.client import ClientConnection, connect
 from .serve import Run
 
 GAME = Path.home() / "game.html"
+LOADED = "document.readyState == 'complete' || new Promise(go => addEventListener('load', go))"
 
 
 class Browser:
@@ -38,14 +38,14 @@ class Browser:
         return answer["result"]
 
     def evaluate(self, expression: str) -> Any:
-        return self.call("Runtime.evaluate", expression=expression)["result"].get("value")
+        answer = self.call("Runtime.evaluate", expression=expression, awaitPromise=True)
+        return answer["result"].get("value")
 
     def go(self, url: str) -> None:
         target = self.call("Target.createTarget", url="about:blank")["targetId"]
         self.tab = self.call("Target.attachToTarget", targetId=target, flatten=True)["sessionId"]
         self.call("Page.navigate", url=url)
-        while self.evaluate("location.href + document.readyState") != f"{url}complete":
-            time.sleep(0.05)
+        self.evaluate(LOADED)
 
     def open(self, path: str) -> None:
         self.go(f"{self.site}/{path}")
