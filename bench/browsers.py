@@ -132,8 +132,7 @@ class Shared(Way):
             sandbox.files.read("task")
         daemon.settle()
         assert daemon.process
-        egress = daemon.host.run(f"pgrep -P {daemon.process.pid} -f 'sandboxd egress'")
-        self.helpers = [str(daemon.process.pid), egress.strip()]
+        self.helpers = [str(daemon.process.pid), str(daemon.egress_pid())]
         self.before = self.helpers_cost()
         self.api = httpx.AsyncClient(
             base_url=daemon.url, headers=daemon.api.headers, trust_env=False

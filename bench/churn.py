@@ -24,11 +24,13 @@ def holdings(daemon: Daemon) -> dict[str, int]:
     scripts = {
         "processes": f"pgrep -cP {daemon.process.pid}",
         "descriptors": f"ls /proc/{daemon.process.pid}/fd | wc -l",
+        "descriptors of the egress process": f"ls /proc/{daemon.egress_pid()}/fd | wc -l",
         "threads": f"ls /proc/{daemon.process.pid}/task | wc -l",
         "mounts": "wc -l < /proc/mounts",
         "cgroups": f"ls -d {daemon.cgroup_folders('{slot,browser}-*')} | wc -l",
         "slots on disk, KiB": f"du -sk {daemon.data_dir}/slots | cut -f1",
         "snapshots' files": f"find {daemon.data_dir}/snapshots -type f | wc -l",
+        "the data folder, KiB": f"du -sk {daemon.data_dir} | cut -f1",
         "database on disk, KiB": f"du -ck {daemon.data_dir}/sandboxd.db* | tail -1 | cut -f1",
     }
     counts = {name: int(daemon.host.attempt(script).stdout) for name, script in scripts.items()}

@@ -23,9 +23,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def cpu_seconds(daemon: Daemon) -> float:
     """Of the daemon, its egress process and every VMM."""
     assert daemon.process
-    pids = ",".join(map(str, daemon.jailed_pids()))
-    children = f"$(pgrep -P {daemon.process.pid} -f 'sandboxd egress')"
-    stats = daemon.host.run(f"cat /proc/{{{pids},{daemon.process.pid},{children}}}/stat")
+    pids = ",".join(map(str, [*daemon.jailed_pids(), daemon.process.pid, daemon.egress_pid()]))
+    stats = daemon.host.run(f"cat /proc/{{{pids}}}/stat")
     # User and system time, in hundredths of a second.
     ticks = (row.rpartition(")")[2].split()[11:13] for row in stats.splitlines())
     return sum(int(user) + int(system) for user, system in ticks) / 100
@@ -34,8 +33,7 @@ def cpu_seconds(daemon: Daemon) -> float:
 def own_memory(daemon: Daemon) -> int:
     """Of the daemon and its egress process."""
     assert daemon.process
-    egress = daemon.host.run(f"pgrep -P {daemon.process.pid} -f 'sandboxd egress'").strip()
-    files = (f"/proc/{pid}/status" for pid in (daemon.process.pid, egress))
+    files = (f"/proc/{pid}/status" for pid in (daemon.process.pid, daemon.egress_pid()))
     return sum(kib_field(daemon.host.read(file), "RssAnon") for file in files)
 
 

@@ -1,30 +1,35 @@
 """Whether anything fails, leaks or slows down in a long run of mixed work, below capacity."""
 
 import argparse
+import math
 import random
 import sys
 import time
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from statistics import median
 
 from websockets.sync.client import connect
 
 import sandboxd
 from devtools.daemon import Daemon
-from devtools.host import Host, images
+from devtools.host import Host
 
 from . import shop
 from .agents.guest.browsers import Browser
 from .churn import holdings
-from .report import heading, line
+from .density import own_memory
+from .report import MIB, heading, line
 from .stage import private_network
 from .web import ADDRESS, SITE
 
 CONFIG = {"egress.deny": [], "egress.allow": [f"{ADDRESS}/32"], "browser.idle_seconds": 30}
 WINDOWS = 6
 CHECK = "cksum /dev/shm/data data"
+#: A time, and a value.
+Sample = tuple[float, float]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -85,21 +90,25 @@ STEPS: list[Callable[[Life], None]] = [
 
 class Soak:
     def __init__(self, daemon: Daemon) -> None:
-        self.at = sandboxd.Daemon(daemon.url, daemon.env["E2B_API_KEY"])
-        #: When each step ended.
-        self.done: list[float] = []
+        self.daemon = daemon
+        #: When each step ended, and how long it took, by its name.
+        self.done: dict[str, list[Sample]] = defaultdict(list)
         self.failures: list[str] = []
+        #: The daemon's, in MiB, as each life ended.
+        self.memory: list[Sample] = []
 
     def live(self, chance: random.Random) -> None:
         """Every life has the same steps, so that any two spans of time can be compared."""
         try:
-            with sandboxd.Sandbox.create(timeout=1800, daemon=self.at) as sandbox:
+            with sandboxd.Sandbox.create(timeout=1800, daemon=self.daemon.for_sdk) as sandbox:
                 life = Life(sandbox)
                 for step in [Life.write, *chance.sample(STEPS, len(STEPS))]:
+                    began = time.monotonic()
                     step(life)
-                    self.done.append(time.monotonic())
+                    self.done[step.__name__].append((now := time.monotonic(), now - began))
         except Exception:
             self.failures.append(traceback.format_exc(limit=3))
+        self.memory.append((time.monotonic(), own_memory(self.daemon) / MIB))
 
     def work(self, workers: int, seconds: float) -> None:
         end = time.monotonic() + seconds
@@ -117,25 +126,33 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
     heading(f"a soak of {options.minutes:g} minutes", host, runtime)
     if host.is_lab:
         return line("skipped: the lab host would emulate the browsers too", "")
-    images("--browser")
     workers, seconds = options.workers or 2 * int(host.run("nproc")), options.minutes * 60
-    # The first daemon fetches what the runtime needs, while there is a network.
-    with Daemon(host, runtime, CONFIG) as first:
-        pass
-    with (
-        private_network(host, f"{sys.executable} -m bench.shop"),
-        Daemon(host, runtime, CONFIG, first.data_dir) as daemon,
-    ):
+    daemon = Daemon(host, runtime, CONFIG)
+    daemon.fetch("--browser")
+    with private_network(host, f"{sys.executable} -m bench.shop"), daemon:
         soak = Soak(daemon)
         # The daemon's buffers and caches fill meanwhile.
         soak.work(workers, seconds / 30)
-        before, began, soak.done = holdings(daemon), time.monotonic(), []
+        before, began = holdings(daemon), time.monotonic()
         soak.work(workers, seconds)
         after = holdings(daemon)
         complaints = [row for row in daemon.logs().splitlines() if " INFO " not in row]
-    counts = Counter(int((at - began) / seconds * WINDOWS) for at in soak.done)
-    line(f"steps in each sixth, by {workers} workers", " ".join(str(counts[n]) for n in range(6)))
-    line("the last sixth against the first", f"{counts[WINDOWS - 1] / counts[0] - 1:+.1%}")
+
+    def show(label: str, samples: list[Sample], figure: Callable[[list[float]], float]) -> float:
+        """Returns the change from the first sixth to the last."""
+        windows = defaultdict(list)
+        for at, value in samples:
+            windows[(at - began) * WINDOWS // seconds].append(value)
+        figures = [figure(windows[number] or [math.nan]) for number in range(WINDOWS)]
+        line(label, "".join(f"{it:8.4g}" for it in figures))
+        return figures[-1] / figures[0] - 1
+
+    steps = [sample for samples in soak.done.values() for sample in samples]
+    change = show(f"steps in each sixth, by {workers} workers", steps, len)
+    for name, samples in soak.done.items():
+        show(f"  {name}, median s", samples, lambda seconds: round(median(seconds), 2))
+    show("the daemon's median memory, MiB", soak.memory, median)
+    line("steps in the last sixth against the first", f"{change:+.1%}")
     line("failed", str(len(soak.failures)))
     for failure, count in Counter(soak.failures).most_common(5):
         line(f"  {count} of them", failure)

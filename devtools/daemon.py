@@ -10,6 +10,8 @@ from typing import Any, Self
 
 import httpx
 
+import sandboxd
+
 from .host import Host, Process, wait_for
 
 Config = Mapping[str, Any]
@@ -90,13 +92,20 @@ class Daemon:
         self.host.write(path, "".join(f"{k} = {toml(v)}\n" for k, v in self.config.items()))
         return str(path)
 
+    def host_options(self) -> str:
+        paths = ["--config", self.config_file(), "--cache-dir", str(self.host.image_cache)]
+        return f"--runtime {self.runtime} {shlex.join(paths)}"
+
     def serve_command(self, flags: str = "") -> str:
-        paths = shlex.join(
-            ["--config", self.config_file(), "--cache-dir", str(self.host.image_cache)]
-        )
-        return self.command(
-            f"serve --runtime {self.runtime} --listen {self.listen} {paths} {flags}"
-        )
+        return self.command(f"serve --listen {self.listen} {self.host_options()} {flags}")
+
+    def fetch(self, flags: str = "") -> None:
+        """Fills the cache, so that it can start where there is no network."""
+        self.host.run(self.command(f"prepare {self.host_options()} {flags}"))
+
+    @property
+    def for_sdk(self) -> sandboxd.Daemon:
+        return sandboxd.Daemon(self.url, self.env["E2B_API_KEY"])
 
     def launch(self, flags: str = "") -> Process:
         self.process = Process(self.host, f"{self.wrapper} {self.serve_command(flags)}", self.log)
@@ -188,7 +197,9 @@ class Daemon:
         self.api.delete("/sandboxd/v1/build-cache")
 
     def prepare(self, template: str) -> None:
-        self.api.post(f"/sandboxd/v1/templates/{template}/prepare", timeout=None).raise_for_status()
+        reply = self.api.post(f"/sandboxd/v1/templates/{template}/prepare", timeout=None)
+        if reply.is_error:
+            raise RuntimeError(f"preparing {template}: {reply.text}")
 
     @property
     def cgroup(self) -> str:
@@ -222,6 +233,10 @@ class Daemon:
 
     def slot_of(self, sandbox_id: str) -> str:
         return "slot-" + self.query(f"SELECT slot FROM sandboxes WHERE id = '{sandbox_id}'")[0][0]
+
+    def egress_pid(self) -> int:
+        assert self.process
+        return int(self.host.run(f"pgrep -P {self.process.pid} -f 'sandboxd egress'"))
 
     def vmm_pid(self, sandbox_id: str) -> int:
         (pid,) = self.jailed_pids(self.slot_of(sandbox_id))

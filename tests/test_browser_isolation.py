@@ -380,7 +380,7 @@ def test_the_browser_is_jailed_and_its_renderers_are_sandboxed(daemon, sandbox, 
     assert host.run(f"stat -c %u /proc/{service}/mem") == "0\n"
     folders = daemon.cgroup_folders("browser-0")
     limits = host.attempt(f"cat {folders}/memory.{{max,limit_in_bytes}} {folders}/pids.max").stdout
-    assert limits.split() == [str(6144 << 20), "8192"]
+    assert limits.split() == [str(16384 << 20), "8192"]
 
     renderer = browser_pids(daemon, "type=renderer")[-1]
     assert status(host, renderer)["Seccomp"] == ["2"]

@@ -33,6 +33,21 @@ def create(count, **options):
 
 
 @pytest.mark.any_runtime
+def test_on_a_busy_host_a_browser_gets_the_cpu_of_all_its_sandboxes(daemon):
+    def weight(group):
+        files = daemon.cgroup_folders(group) + "/cpu.{weight,shares}"
+        return max(map(int, daemon.host.attempt(f"cat {files}").stdout.split()))
+
+    sandboxes = create(3)
+    for sandbox in sandboxes:
+        ask(daemon, sandbox).raise_for_status()
+    one = weight(daemon.slot_of(sandboxes[0].sandbox_id))
+    wait_for("the weight of three", lambda: weight("browser-*") == 3 * one)
+    sandboxes[0].kill()
+    wait_for("the weight of two", lambda: weight("browser-*") == 2 * one)
+
+
+@pytest.mark.any_runtime
 def test_browsers_fill_up_stay_within_a_team_and_have_a_limit(new_daemon):
     daemon = new_daemon(
         {"browser.agents": 2, "browser.browsers": 3, "browser.browsers_per_team": 2}

@@ -266,8 +266,7 @@ def test_bandwidth_is_capped_over_all_connections(sandbox):
 def test_the_rules_outlive_the_egress_process_and_the_daemon(daemon):
     sandbox = Sandbox.create(timeout=1800)
     sandbox.update_network({"deny_out": [BETA]})
-    (pid,) = daemon.host.run(f"pgrep -P {daemon.process.pid} -f 'sandboxd egress'").split()
-    daemon.host.run(f"kill -9 {pid}")
+    daemon.host.run(f"kill -9 {daemon.egress_pid()}")
     wait_until(sandbox, f"curl -f {ALPHA}")
     assert not succeeds(sandbox, f"curl -f {BETA}")
 

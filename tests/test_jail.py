@@ -95,8 +95,7 @@ def test_a_guest_can_use_all_of_its_memory_within_that_limit(sandbox):
 
 
 def test_the_egress_process_has_no_privilege(daemon):
-    (pid,) = daemon.host.run(f"pgrep -P {daemon.process.pid} -f 'sandboxd egress'").split()
-    assert assert_unprivileged(daemon.host, pid) == str(daemon.first_uid)
+    assert assert_unprivileged(daemon.host, daemon.egress_pid()) == str(daemon.first_uid)
 
 
 @pytest.mark.vm_only("a container has a keeper, which test_container.py covers")

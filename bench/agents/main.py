@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from devtools.daemon import CRIU_SOURCE, Config, Daemon
-from devtools.host import Host, has_kvm, images
+from devtools.host import Host, has_kvm
 
 from ..report import MIB, heading, kib_field, line
 from ..stage import private_network, ship
@@ -109,11 +109,8 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
     if host.is_lab:
         line("no agent browses, since the lab host would emulate the browsers too", "")
         agents = [agent for agent in agents if TRACES[agent]["module"] != "browsers"]
-    images("--browser")
-    if runtime == "container":
-        # This fetches CRIU while there is a network.
-        with Daemon(host, runtime, {"start.standbys": 0}):
-            pass
+    else:
+        Daemon(host, runtime).fetch("--browser")
     templates.packages()
     bench = Bench(host, runtime, agents, scale)
     with private_network(host, f"{bench.python} bench.agents.world"):

@@ -55,5 +55,4 @@ def build(daemon: Daemon, template: str) -> None:
     recipe = files.workdir(FOLDER).start(
         f"python -m guest.serve {module} {SITE}", ready=f"ss -Hlnt | grep -q :{PORT}"
     )
-    at = sandboxd.Daemon(daemon.url, daemon.env["E2B_API_KEY"])
-    sandboxd.Template.build(template, recipe, cpus=1, memory_mib=int(size), daemon=at)
+    sandboxd.Template.build(template, recipe, cpus=1, memory_mib=int(size), daemon=daemon.for_sdk)

@@ -124,6 +124,14 @@ impl Browser {
         self.changed.notify_one();
     }
 
+    /// Its sandboxes get the CPU that they would with a browser each.
+    fn weigh(&self) {
+        let seated = self.tally.lock().seated;
+        if let Err(error) = self.cell.weigh_as(seated) {
+            tracing::warn!(browser = self.cell.number(), "{error:#}");
+        }
+    }
+
     fn is_worn(&self, settings: &Settings) -> bool {
         self.started.elapsed().as_secs() >= settings.retire_seconds.into()
             || self.tally.lock().served >= settings.retire_agents
@@ -136,6 +144,7 @@ impl Browser {
             return None;
         }
         (tally.seated, tally.served) = (tally.seated + 1, tally.served + 1);
+        self.changed.notify_one();
         Some(Place(self.clone()))
     }
 
@@ -292,6 +301,7 @@ impl Pool {
                     break "it is idle";
                 },
                 () = browser.changed.notified() => {
+                    browser.weigh();
                     let is_done = browser.is_worn(settings) || browser.tally.lock().is_retired;
                     if is_done && browser.retire_if_empty() {
                         break "it is retired";

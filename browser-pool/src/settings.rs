@@ -39,7 +39,7 @@ impl Default for Settings {
             browsers: 64,
             browsers_per_team: 32,
             cpus: 4,
-            memory_mib: 6144,
+            memory_mib: 16_384,
             idle_seconds: 300,
             retire_seconds: 3600,
             retire_agents: 200,

@@ -47,6 +47,9 @@ pub const GATEWAY_IP: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 22);
 pub const PREFIX_LEN: u8 = 30;
 pub const GUEST_MAC: [u8; 6] = [0x02, 0x73, 0x62, 0x78, 0x00, 0x21];
 pub const GATEWAY_MAC: [u8; 6] = [0x02, 0x73, 0x62, 0x78, 0x00, 0x22];
+/// What every guest has below `/proc/sys/net`, whether it is a VM or a container.
+pub const NET_SYSCTLS: [(&str, &str); 2] =
+    [("ipv4/tcp_keepalive_time", "120"), ("ipv4/ip_local_reserved_ports", "49982-49999")];
 
 /// Where a guest finds its browser. The host knows a caller by its slot, so this holds no secret.
 pub const BROWSER: SocketAddrV4 = SocketAddrV4::new(GATEWAY_IP, 9222);

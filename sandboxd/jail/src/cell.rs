@@ -131,6 +131,11 @@ impl Cell {
         self.cgroup.held_bytes()
     }
 
+    /// On a busy host, it gets as much CPU as `count` sandboxes.
+    pub fn weigh_as(&self, count: u32) -> Result<()> {
+        self.cgroup.weigh_as(count)
+    }
+
     pub async fn exited(&self) {
         self.process.exited().await;
     }

@@ -193,6 +193,16 @@ impl Cgroup {
         }
     }
 
+    /// When the CPUs are all busy, it gets as much of them as `count` other groups together.
+    pub fn weigh_as(&self, count: u32) -> Result<()> {
+        // The most that v2 takes.
+        let count = count.clamp(1, 100);
+        match self.hierarchy {
+            Hierarchy::V2 => self.set("cpu.weight", 100 * count),
+            Hierarchy::Hybrid => self.set("cpu.shares", 1024 * count),
+        }
+    }
+
     /// Resets the counters that the kernel lets us reset. No guest can read the others.
     pub fn reset_counters(&self) -> Result<()> {
         self.set_if_offered("memory.max_usage_in_bytes", 0)?;

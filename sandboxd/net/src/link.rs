@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use futures_util::TryStreamExt;
-use guest_protocol::{GATEWAY_IP, GATEWAY_MAC, GUEST_IP, GUEST_MAC, PREFIX_LEN};
+use guest_protocol::{GATEWAY_IP, GATEWAY_MAC, GUEST_IP, GUEST_MAC, NET_SYSCTLS, PREFIX_LEN};
 use nix::net::if_::if_nametoindex;
 use rtnetlink::packet_route::link::{InfoData, InfoKind, InfoVeth};
 use rtnetlink::packet_route::route::{RouteScope, RouteType};
@@ -27,12 +27,8 @@ type End = (Ipv4Addr, [u8; 6]);
 const GATEWAY: End = (GATEWAY_IP, GATEWAY_MAC);
 const GUEST: End = (GUEST_IP, GUEST_MAC);
 
-/// As a VM's agent sets them.
-const CONTAINER_SYSCTLS: &[(&str, &str)] = &[
-    ("ipv6/conf/default/disable_ipv6", "1"),
-    ("ipv4/tcp_keepalive_time", "120"),
-    ("ipv4/ip_local_reserved_ports", "49982-49999"),
-];
+/// For links that are made later. Loopback keeps `::1`.
+const NO_IPV6: (&str, &str) = ("ipv6/conf/default/disable_ipv6", "1");
 
 const SYSCTLS: &[(&str, &str)] = &[
     ("ipv4/ip_forward", "0"),
@@ -40,7 +36,7 @@ const SYSCTLS: &[(&str, &str)] = &[
     ("ipv4/tcp_max_tw_buckets", "0"),
     ("ipv4/tcp_no_metrics_save", "1"),
     ("ipv6/conf/all/disable_ipv6", "1"),
-    ("ipv6/conf/default/disable_ipv6", "1"),
+    NO_IPV6,
 ];
 
 impl Namespace {
@@ -97,7 +93,8 @@ impl Namespace {
 
     /// Joins a container's empty namespace to this one, by a veth in the tap's place.
     pub async fn plug_in_container(&self, guest: &Self) -> Result<()> {
-        guest.enter(|| apply_sysctls(CONTAINER_SYSCTLS)).context("setting its sysctls")?;
+        let settings = [&[NO_IPV6][..], &NET_SYSCTLS].concat();
+        guest.enter(|| apply_sysctls(&settings)).context("setting its sysctls")?;
         let (outside, inside) = (self.netlink()?, guest.bring_up_loopback().await?);
         let peer = LinkUnspec::new_with_name(ETHERNET).setns_by_fd(guest.0.as_raw_fd()).build();
         let pair = LinkMessageBuilder::<LinkVeth>::new_with_info_kind(InfoKind::Veth)

@@ -6,7 +6,9 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use guest_protocol::{BLOCK_ROOT_PARAMETER, GATEWAY_IP, LAYER_COUNT_PARAMETER, MODULE_DIR};
+use guest_protocol::{
+    BLOCK_ROOT_PARAMETER, GATEWAY_IP, LAYER_COUNT_PARAMETER, MODULE_DIR, NET_SYSCTLS,
+};
 use rustix::mount::{MountFlags, mount_move};
 use rustix::process::{Resource, Rlimit, chroot, getrlimit, setrlimit};
 
@@ -22,8 +24,6 @@ const SYSCTLS: &[(&str, &str)] = &[
     ("kernel/hung_task_timeout_secs", "0"),
     // The link to the host carries IPv4 alone. `::1` stays.
     ("net/ipv6/conf/eth0/disable_ipv6", "1"),
-    ("net/ipv4/tcp_keepalive_time", "120"),
-    ("net/ipv4/ip_local_reserved_ports", "49982-49999"),
     // The defaults scale with memory, and are too small for a recursive watch on a project.
     ("fs/inotify/max_user_instances", "1024"),
     ("fs/inotify/max_user_watches", "131072"),
@@ -124,8 +124,11 @@ fn mount_kernel_file_systems() -> Result<()> {
 }
 
 fn configure() -> Result<()> {
-    for (name, value) in SYSCTLS {
-        fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("setting {name}"))?;
+    for (folder, settings) in [("/proc/sys", SYSCTLS), ("/proc/sys/net", &NET_SYSCTLS)] {
+        for (name, value) in settings {
+            fs::write(format!("{folder}/{name}"), value)
+                .with_context(|| format!("setting {name}"))?;
+        }
     }
     write_etc()?;
     let open_files = Rlimit { current: Some(OPEN_FILES), maximum: Some(524_288) };
