@@ -8,6 +8,7 @@ mod config;
 mod data_dir;
 mod dockerfile;
 mod drain;
+mod heap;
 mod mcp;
 mod proxy;
 mod server;

@@ -19,7 +19,7 @@ use crate::cluster::Identity;
 use crate::config::{BROWSER_UIDS, Config, HostOptions, PAGER_UID};
 use crate::data_dir::{DataDir, Endpoint};
 use crate::server::{self, App};
-use crate::tls;
+use crate::{heap, tls};
 
 pub const CONTAINER_HINT: &str =
     "for code that you trust with this host's kernel, `--runtime container` runs at native speed";
@@ -168,6 +168,7 @@ impl Serve {
                 // Other nodes fetch from this one for as long as it takes to stop.
                 tokio::spawn(server::serve_peers(socket.listen(4096)?, app.clone()));
             }
+            tokio::spawn(heap::keep_trimming());
             engine.set_ready(true).await;
             tracing::info!(
                 url = endpoint.url,
