@@ -4,6 +4,8 @@ set positional-arguments
 
 export SANDBOXD_BINARY := env("CARGO_TARGET_DIR", justfile_directory() / "target") / "release/sandboxd"
 export PYTHONPATH := justfile_directory() / "sdk-python/src"
+# The compiler has crashed on its incremental state, which a lasting cache would keep.
+export CARGO_INCREMENTAL := "0"
 export PYTHONDONTWRITEBYTECODE := "1"
 
 manifest := quote("--manifest-path=" + env("SANDBOXD_SOURCES", ".") / "Cargo.toml")
