@@ -83,3 +83,16 @@ def test_a_create_whose_caller_hangs_up_leaves_nothing(new_daemon):
         caller.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         wait_for("the start", lambda: daemon.metrics()["slots"] == 2)
     assert_slots_match(daemon, sandboxes=0)
+
+
+@pytest.mark.container_only("only containers start faster than their slots are cleaned")
+def test_kills_do_not_outrun_the_cleaning_of_their_slots(new_daemon):
+    daemon = new_daemon({"start.standbys": 0})
+
+    def cycle(_):
+        created = create(daemon).raise_for_status()
+        daemon.api.delete(f"/sandboxes/{created.json()['sandboxID']}").raise_for_status()
+        return daemon.metrics()["slots"]
+
+    with ThreadPoolExecutor(8) as threads:
+        assert max(threads.map(cycle, range(400))) < 200

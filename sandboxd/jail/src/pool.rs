@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use sandboxd_net::Namespace;
 use sha2::{Digest, Sha256};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use crate::cgroup::Cgroup;
 use crate::keeper::Containers;
@@ -25,6 +25,8 @@ use crate::tenancy::{Jailed, ReadySlot};
 const SLOT_PREFIX: &str = "slot-";
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
+/// With this many jobs waiting, a start builds no slot. Else kills could outrun cleaning for good.
+const MAX_BACKLOG: usize = 128;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -56,6 +58,8 @@ pub struct Pool {
     cgroup: Cgroup,
     stock: Mutex<Stock<ReadySlot>>,
     jobs: UnboundedSender<Job>,
+    /// How many were waiting when the last was done.
+    backlog: watch::Sender<usize>,
     built: AtomicUsize,
 }
 
@@ -84,7 +88,8 @@ impl Pool {
         cgroup.create_as_parent()?;
         let (jobs, queue) = mpsc::unbounded_channel();
         let stock = Stock::new(config.spare).into();
-        let pool = Arc::new(Self { config, cgroup, stock, jobs, built: 0.into() });
+        let backlog = watch::Sender::new(0);
+        let pool = Arc::new(Self { config, cgroup, stock, jobs, backlog, built: 0.into() });
 
         let mut adopted = Vec::new();
         if let Err(error) = pool.recover(owned, &mut adopted).await {
@@ -121,7 +126,14 @@ impl Pool {
 
     /// A ready slot. Only when a burst has used up the spares is one built here.
     pub async fn take(self: &Arc<Self>) -> Result<ReadySlot> {
-        let slot = std::iter::from_fn(|| self.stock.lock().take()).find(ReadySlot::is_alive);
+        let mut backlog = self.backlog.subscribe();
+        let slot = loop {
+            let slot = std::iter::from_fn(|| self.stock.lock().take()).find(ReadySlot::is_alive);
+            if slot.is_some() || *backlog.borrow() < MAX_BACKLOG {
+                break slot;
+            }
+            backlog.changed().await?;
+        };
         let _ = self.jobs.send(Job::Refill);
         match slot {
             Some(slot) => Ok(slot),
@@ -167,7 +179,9 @@ impl Pool {
                 Job::Refill => {}
                 Job::Close(closed) => break closed,
             }
+            self.backlog.send_replace(queue.len());
         };
+        self.backlog.send_replace(0);
         let spares = self.stock.lock().close();
         drop(spares);
         while let Ok(job) = queue.try_recv() {
