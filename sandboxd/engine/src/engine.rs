@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use guest_image::{Cache, Debian};
@@ -237,11 +237,14 @@ impl Engine {
 
     pub(crate) async fn keep_collecting(self: Arc<Self>) {
         loop {
+            let began = Instant::now();
             if let Err(error) = self.collect_snapshots().await.and(self.collect_templates().await) {
                 tracing::warn!("removing unused snapshots and templates: {error:#}");
             }
+            // A pass reads all that is stored, so the more there is, the fewer there are.
+            let rest = (began.elapsed() * 10).clamp(COLLECT_DELAY, COLLECT_INTERVAL);
             let _ = tokio::time::timeout(COLLECT_INTERVAL, self.shelves.released.notified()).await;
-            tokio::time::sleep(COLLECT_DELAY).await;
+            tokio::time::sleep(rest).await;
         }
     }
 

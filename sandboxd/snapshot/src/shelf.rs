@@ -41,6 +41,10 @@ struct Held {
     packs: HashMap<String, Arc<Pack>>,
     /// By the first bytes of a page's digest. It is a hint, which is loaded when first needed.
     index: Option<Index>,
+    /// How many of its entries are of packs that have gone.
+    dead_entries: usize,
+    /// The packs that were there at the start, while an unreadable manifest might name any of them.
+    suspects: Vec<Arc<Pack>>,
 }
 
 /// What a shelf takes of the disk, in bytes.
@@ -114,6 +118,7 @@ impl Shelf {
             Ok(())
         };
         list().with_context(|| format!("reading {}", folder.display()))?;
+        held.suspects = held.packs.values().cloned().collect();
         Ok(Arc::new(Self { folder, held: held.into() }))
     }
 
@@ -147,17 +152,21 @@ impl Shelf {
         // Blocks are freed when a file is closed, which then happens outside the lock.
         let mut unlinked = Vec::new();
         let held = &mut *self.held.lock();
-        // An unreadable manifest might name any of them.
-        if held.snapshots.values().all(|snapshot| snapshot.packs.is_some()) {
-            for (_, pack) in held.packs.extract_if(|_, pack| Arc::strong_count(pack) == 1) {
-                if let Ok(file) = File::open(&pack.path) {
-                    fs::remove_file(&pack.path)?;
-                    unlinked.push(file);
-                }
+        if !held.suspects.is_empty() && held.snapshots.values().all(|it| it.packs.is_some()) {
+            held.suspects = Vec::new();
+        }
+        for (_, pack) in held.packs.extract_if(|_, pack| Arc::strong_count(pack) == 1) {
+            held.dead_entries += Arc::weak_count(&pack);
+            if let Ok(file) = File::open(&pack.path) {
+                fs::remove_file(&pack.path)?;
+                unlinked.push(file);
             }
         }
-        if let Some(index) = held.index.as_mut().filter(|_| !unlinked.is_empty()) {
+        // A sweep holds up every save of the team's, so it waits until it is worth that.
+        if let Some(index) = held.index.as_mut().filter(|it| held.dead_entries > it.len() / 2) {
             index.retain(|_, (pack, _)| pack.strong_count() > 0);
+            index.shrink_to_fit();
+            held.dead_entries = 0;
         }
         Ok(())
     }

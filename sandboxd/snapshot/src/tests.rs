@@ -241,6 +241,24 @@ fn damage_to_any_file_is_refused_by_name_and_passes_into_no_later_snapshot() {
 }
 
 #[test]
+fn an_unreadable_manifest_keeps_the_packs_that_it_might_name_and_no_later_one() {
+    let (mut host, mut guest) = (Host::new(), Guest::default());
+    guest.write(distinct(2..9), &BTreeMap::new());
+    let id = host.save(&mut guest).id.clone();
+    fs::remove_file(host.shelf.folder.join(&id).join(snapshot::MANIFEST)).unwrap();
+    host.restart();
+
+    let mut later = Guest::default();
+    later.write(distinct(20..23), &BTreeMap::new());
+    host.save(&mut later);
+    drop(later);
+    host.collect(|named| *named == id);
+    assert_eq!(host.stored_pages(), 7);
+    host.collect(|_| false);
+    assert_eq!(host.stored_pages(), 0);
+}
+
+#[test]
 fn a_snapshot_that_is_taken_up_after_it_was_condemned_stays() {
     let host = Host::new();
     let id = host.save(&mut Guest::default()).id.clone();

@@ -17,6 +17,8 @@ use crate::{Store, TeamId, random_hex};
 const SHARE_LOCK: &str = "SELECT pg_advisory_xact_lock_shared(hashtext('sandboxd parcels'))";
 const TAKE_LOCK: &str = "SELECT pg_advisory_xact_lock(hashtext('sandboxd parcels'))";
 const IS_USED: &str = "EXISTS (SELECT 1 FROM uses WHERE uses.id = parcels.id)";
+/// In one pass. The rest wait for the next.
+const MAX_COLLECTED_FILES: u32 = 1000;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Parcel {
@@ -236,8 +238,9 @@ impl Store {
             self.durable.transact(vec![sql!(TAKE_LOCK), release, delete]).await?;
         }
         let search = format!(
-            "SELECT id, folder FROM files WHERE COALESCE(released_at, 0) + $1 <= {NOW} \
-             AND NOT {is_had}"
+            "SELECT id, folder FROM files WHERE released_at IS NULL AND NOT {is_had} UNION ALL \
+             (SELECT id, folder FROM files WHERE released_at <= (SELECT {NOW} - $1) \
+             AND NOT {is_had} ORDER BY released_at LIMIT {MAX_COLLECTED_FILES})"
         );
         let decode = |row: &Row| Ok((row.get::<String>("id")?, row.get::<String>("folder")?));
         let (ids, mut folders): (Vec<_>, Vec<_>) =
