@@ -42,6 +42,13 @@ def expect(found: object, wanted: object) -> None:
         raise RuntimeError(f"found {found!r}, and not {wanted!r}")
 
 
+def pace() -> float:
+    """The milliseconds of CPU that a fixed piece of work takes."""
+    began = time.thread_time()
+    sorted(map(str, range(100_000)))
+    return (time.thread_time() - began) * 1000
+
+
 class Life:
     """One sandbox, which has data in its memory and on its disk. Each step checks its result."""
 
@@ -96,6 +103,8 @@ class Soak:
         self.failures: list[str] = []
         #: The daemon's, in MiB, as each life ended.
         self.memory: list[Sample] = []
+        #: The machine's own pace then. A shared host's may change by more than the daemon's.
+        self.paces: list[Sample] = []
 
     def live(self, chance: random.Random) -> None:
         """Every life has the same steps, so that any two spans of time can be compared."""
@@ -109,6 +118,7 @@ class Soak:
         except Exception:
             self.failures.append(traceback.format_exc(limit=3))
         self.memory.append((time.monotonic(), own_memory(self.daemon) / MIB))
+        self.paces.append((time.monotonic(), pace()))
 
     def work(self, workers: int, seconds: float) -> None:
         end = time.monotonic() + seconds
@@ -152,6 +162,7 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
     for name, samples in soak.done.items():
         show(f"  {name}, median s", samples, lambda seconds: round(median(seconds), 2))
     show("the daemon's median memory, MiB", soak.memory, median)
+    show("a fixed task outside it, median CPU ms", soak.paces, median)
     line("steps in the last sixth against the first", f"{change:+.1%}")
     line("failed", str(len(soak.failures)))
     for failure, count in Counter(soak.failures).most_common(5):
