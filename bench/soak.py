@@ -153,7 +153,8 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         windows = defaultdict(list)
         for at, value in samples:
             windows[(at - began) * WINDOWS // seconds].append(value)
-        figures = [figure(windows[number] or [math.nan]) for number in range(WINDOWS)]
+        # The warm-up's samples lie before the first.
+        figures = [figure(windows[n]) if n in windows else math.nan for n in range(WINDOWS)]
         line(label, "".join(f"{it:8.4g}" for it in figures))
         return figures[-1] / figures[0] - 1
 
