@@ -75,6 +75,7 @@ impl Serve {
         let builds_differ = config.builds.in_containers && config.runtime != Choice::Container;
         let build_runtime = builds_differ.then(|| open(&Selection::Container)).transpose()?;
 
+        heap::limit_slack();
         let tokio = tokio::runtime::Runtime::new()?;
         let served = tokio.block_on(self.serve(config, &data, runtime, build_runtime, socket));
         // An image build may still be running on a thread. Its programs die with this process.
