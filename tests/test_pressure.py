@@ -96,6 +96,7 @@ def test_a_guest_that_panics_or_reboots_has_ended(daemon, sandbox, key, words):
     reply = daemon.api.get(f"/sandboxes/{sandbox.sandbox_id}")
     assert reply.status_code == 404
     assert words in reply.json()["message"]
+    assert "No such file" not in reply.json()["message"]
 
 
 @pytest.mark.vm_only("a container can't change its network")

@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -73,8 +74,8 @@ class Bench:
         """The first daemon builds the templates, and later ones save them again in their way."""
         for template in {template_of(agent, self.scale) for agent in self.agents}:
             if not self.data_dir:
-                templates.build(daemon, template)
-            daemon.prepare(template)
+                templates.despite_resets(partial(templates.build, daemon, template))
+            templates.despite_resets(partial(daemon.prepare, template))
         self.data_dir = daemon.data_dir
 
     def measure(self, daemon: Daemon, plan: Plan) -> Any:

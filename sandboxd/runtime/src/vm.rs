@@ -31,6 +31,11 @@ pub(crate) trait Monitor: std::fmt::Debug + Send + Sync {
     async fn export(&self, _vmm: &Jailed) -> Result<Option<BufReader<UnixStream>>> {
         Ok(None)
     }
+
+    /// Rewords a last error that would mislead.
+    fn explain(&self, errors: String) -> String {
+        errors
+    }
 }
 
 /// A paused guest's memory, which stays valid until it runs again, and the rest of its state.
@@ -126,7 +131,8 @@ impl Vm {
 
     /// What the VMM and the guest's console last said, ready to append to a sentence.
     pub fn last_words(&self) -> String {
-        let logs = [("it said", self.jailed.errors()), ("the guest said", self.jailed.console())];
+        let errors = self.monitor.explain(self.jailed.errors());
+        let logs = [("it said", errors), ("the guest said", self.jailed.console())];
         logs.iter()
             .filter(|(_, text)| !text.is_empty())
             .map(|(who, text)| format!("; {who}: {text}"))

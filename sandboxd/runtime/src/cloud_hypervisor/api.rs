@@ -81,6 +81,14 @@ impl Api {
 
 #[async_trait]
 impl Monitor for Api {
+    /// It is left with no kernel on purpose, and complains of that.
+    fn explain(&self, errors: String) -> String {
+        match errors.contains("Error rebooting VM") {
+            true => "the guest has reset its machine".into(),
+            false => errors,
+        }
+    }
+
     async fn pause(&self, vmm: &Jailed) -> Result<()> {
         self.demand(vmm, "vm.pause", String::new()).await
     }
