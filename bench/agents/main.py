@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from devtools.daemon import CRIU_SOURCE, Config, Daemon
 from devtools.host import Host, has_kvm
+from sandboxd import BuildError
 
 from ..report import MIB, heading, kib_field, line
 from ..stage import private_network, ship
@@ -70,12 +72,21 @@ class Bench:
     def daemon(self, config: Config) -> Daemon:
         return Daemon(self.host, self.runtime, {**CONFIG, **config}, self.data_dir)
 
+    def insist(self, save_template: Callable[[], None]) -> None:
+        """In the lab host, a guest that works for minutes may well reset or hang."""
+        for _ in range(3 if self.host.is_lab else 0):
+            try:
+                return save_template()
+            except (RuntimeError, BuildError) as error:
+                line("saving a template again, after", str(error))
+        save_template()
+
     def furnish(self, daemon: Daemon) -> None:
         """The first daemon builds the templates, and later ones save them again in their way."""
         for template in {template_of(agent, self.scale) for agent in self.agents}:
             if not self.data_dir:
-                templates.despite_resets(partial(templates.build, daemon, template))
-            templates.despite_resets(partial(daemon.prepare, template))
+                self.insist(partial(templates.build, daemon, template))
+            self.insist(partial(daemon.prepare, template))
         self.data_dir = daemon.data_dir
 
     def measure(self, daemon: Daemon, plan: Plan) -> Any:

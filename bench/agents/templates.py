@@ -4,7 +4,6 @@ import hashlib
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,7 +11,6 @@ import sandboxd
 from devtools.daemon import Daemon
 from devtools.host import IMAGE_CACHE, images
 
-from ..report import line
 from ..web import SITE
 from .guest.serve import PORT
 from .traces import TRACES, guest_mib
@@ -58,15 +56,3 @@ def build(daemon: Daemon, template: str) -> None:
         f"python -m guest.serve {module} {SITE}", ready=f"ss -Hlnt | grep -q :{PORT}"
     )
     sandboxd.Template.build(template, recipe, cpus=1, memory_mib=int(size), daemon=daemon.for_sdk)
-
-
-def despite_resets(work: Callable[[], None]) -> None:
-    """The lab host's guests reset now and then, the likelier the longer they work."""
-    for _ in range(2):
-        try:
-            return work()
-        except (RuntimeError, sandboxd.BuildError) as error:
-            if "the guest has reset" not in str(error):
-                raise
-            line("saving a template again, after", str(error))
-    work()
