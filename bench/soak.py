@@ -131,21 +131,40 @@ class Soak:
         with ThreadPoolExecutor(workers) as threads:
             list(threads.map(keep_living, range(workers)))
 
+    def turn(self, workers: int, seed: int) -> float:
+        """The seconds that one life for each worker takes."""
+        began = time.monotonic()
+        with ThreadPoolExecutor(workers) as threads:
+            list(threads.map(self.live, (random.Random(f"{seed} {n}") for n in range(workers))))
+        return time.monotonic() - began
+
+
+def race(worn: Soak, fresh: Soak, workers: int, turns: int) -> float:
+    """The change in throughput. They take turns, so that the machine's own drift cancels out."""
+    spent = {worn: 0.0, fresh: 0.0}
+    # Its browser has closed meanwhile.
+    fresh.turn(workers, 0)
+    for seed in range(turns):
+        for soak in (worn, fresh) if seed % 2 else (fresh, worn):
+            spent[soak] += soak.turn(workers, seed)
+    return spent[fresh] / spent[worn] - 1
+
 
 def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
     heading(f"a soak of {options.minutes:g} minutes", host, runtime)
     if host.is_lab:
         return line("skipped: the lab host would emulate the browsers too", "")
     workers, seconds = options.workers or 2 * int(host.run("nproc")), options.minutes * 60
-    daemon = Daemon(host, runtime, CONFIG)
+    daemon, control = Daemon(host, runtime, CONFIG), Daemon(host, runtime, CONFIG)
     daemon.fetch("--browser")
-    with private_network(host, f"{sys.executable} -m bench.shop"), daemon:
-        soak = Soak(daemon)
+    with private_network(host, f"{sys.executable} -m bench.shop"), daemon, control:
+        soak, fresh = Soak(daemon), Soak(control)
         # The daemon's buffers and caches fill meanwhile.
         soak.work(workers, seconds / 30)
         before, began = holdings(daemon), time.monotonic()
         soak.work(workers, seconds)
-        after = holdings(daemon)
+        wear = race(soak, fresh, workers, math.ceil(options.minutes / 3))
+        after, failures = holdings(daemon), soak.failures + fresh.failures
         complaints = [row for row in daemon.logs().splitlines() if " INFO " not in row]
 
     def show(label: str, samples: list[Sample], figure: Callable[[list[float]], float]) -> float:
@@ -153,7 +172,7 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         windows = defaultdict(list)
         for at, value in samples:
             windows[(at - began) * WINDOWS // seconds].append(value)
-        # The warm-up's samples lie before the first.
+        # The warm-up's samples lie before the first, and the race's after the last.
         figures = [figure(windows[n]) if n in windows else math.nan for n in range(WINDOWS)]
         line(label, "".join(f"{it:8.4g}" for it in figures))
         return figures[-1] / figures[0] - 1
@@ -165,11 +184,12 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
     show("the daemon's median memory, MiB", soak.memory, median)
     show("a fixed task outside it, median CPU ms", soak.paces, median)
     line("steps in the last sixth against the first", f"{change:+.1%}")
-    line("failed", str(len(soak.failures)))
-    for failure, count in Counter(soak.failures).most_common(5):
+    line("its throughput then, against an unused daemon's", f"{wear:+.1%}")
+    line("failed", str(len(failures)))
+    for failure, count in Counter(failures).most_common(5):
         line(f"  {count} of them", failure)
     line("warnings in the daemon's log", "\n".join([str(len(complaints)), *complaints[:5]]))
     for name in before:
         line(name, f"{before[name]} -> {after[name]}")
-    if soak.failures:
+    if failures:
         raise RuntimeError("some steps have failed")
