@@ -15,9 +15,11 @@ put() { install -Dm644 /dev/stdin "$1"; }
 install -Ds "$binary" usr/bin/sandboxd
 put etc/sandboxd/config.toml <"$here/config.toml"
 put lib/systemd/system/sandboxd.service <"$here/sandboxd.service"
-put usr/share/doc/sandboxd/packaging/config.toml <"$here/config.toml"
 put usr/share/doc/sandboxd/copyright <"$here/../LICENSE"
-cp -r --no-preserve=mode "$here/../README.md" "$here/../docs" usr/share/doc/sandboxd/
+# The manual, and all that it links to.
+(cd "$here/.." && cp -r --parents --no-preserve=mode -t "$scratch/root/usr/share/doc/sandboxd" \
+    README.md LICENSE docs examples/*.py hypervisor-patches packaging/config.toml \
+    bench/agents/traces.toml sdk-python/src/sandboxd/_errors.py)
 "$binary" completions bash | put usr/share/bash-completion/completions/sandboxd
 "$binary" completions zsh | put usr/share/zsh/vendor-completions/_sandboxd
 "$binary" completions fish | put usr/share/fish/vendor_completions.d/sandboxd.fish

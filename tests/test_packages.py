@@ -60,6 +60,13 @@ def test_the_deb_serves_with_its_own_config(new_daemon, tmp_path, monkeypatch):
     assert {"libc6", "nftables", *needed} <= set(
         re.split("[ ,\n]", run("dpkg-deb", "-f", deb, "Depends"))
     )
+    links = [
+        page.parent / link
+        for page in root.glob("usr/share/doc/**/*.md")
+        for link in re.findall(r"]\(([\w./-]+)[#)]", page.read_text())
+    ]
+    assert links
+    assert [link for link in links if not link.exists()] == []
     unit = (root / "lib/systemd/system/sandboxd.service").read_text()
     binary, config = re.search(r"ExecStart=/(\S+) serve --config /(\S+)", unit).groups()
 
