@@ -120,22 +120,17 @@ class Soak:
         self.memory.append((time.monotonic(), own_memory(self.daemon) / MIB))
         self.paces.append((time.monotonic(), pace()))
 
-    def work(self, workers: int, seconds: float) -> None:
-        end = time.monotonic() + seconds
+    def work(self, workers: int, seconds: float = 0, seed: int = 0) -> float:
+        """Each worker lives at least once. Returns the seconds that it all took."""
+        began = time.monotonic()
 
         def keep_living(number: int) -> None:
-            chance = random.Random(number)
-            while time.monotonic() < end:
+            self.live(chance := random.Random(f"{seed} {number}"))
+            while time.monotonic() < began + seconds:
                 self.live(chance)
 
         with ThreadPoolExecutor(workers) as threads:
             list(threads.map(keep_living, range(workers)))
-
-    def turn(self, workers: int, seed: int) -> float:
-        """The seconds that one life for each worker takes."""
-        began = time.monotonic()
-        with ThreadPoolExecutor(workers) as threads:
-            list(threads.map(self.live, (random.Random(f"{seed} {n}") for n in range(workers))))
         return time.monotonic() - began
 
 
@@ -143,10 +138,10 @@ def race(worn: Soak, fresh: Soak, workers: int, turns: int) -> float:
     """The change in throughput. They take turns, so that the machine's own drift cancels out."""
     spent = {worn: 0.0, fresh: 0.0}
     # Its browser has closed meanwhile.
-    fresh.turn(workers, 0)
+    fresh.work(workers)
     for seed in range(turns):
         for soak in (worn, fresh) if seed % 2 else (fresh, worn):
-            spent[soak] += soak.turn(workers, seed)
+            spent[soak] += soak.work(workers, seed=seed)
     return spent[fresh] / spent[worn] - 1
 
 
