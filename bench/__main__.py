@@ -3,8 +3,8 @@
 import argparse
 import sys
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from types import ModuleType
 
 from devtools.host import RUNTIMES, why_not
 from devtools.lab import host_for
@@ -64,35 +64,39 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def measure(module: ModuleType, runtime: str, options: argparse.Namespace) -> bool:
-    """Returns false after a failure, which costs no other benchmark its run."""
-    count, failure = len(SECTIONS), None
+def measure(runtime: str, options: argparse.Namespace) -> tuple[list[Section], bool]:
+    """Returns false too after a failure, which costs no other benchmark its run."""
+    (module, _), failure = BENCHMARKS[options.verb], None
     if not (skipped := why_not(runtime)):
         try:
             with host_for(runtime, options.lab) as host:
                 module.run(host, runtime, options)
         except Exception:
             failure = traceback.format_exc()
-    if len(SECTIONS) == count:
+    if not SECTIONS:
         SECTIONS.append(Section(f"{options.verb}: {runtime}"))
         print(f"\n== {SECTIONS[-1].title}")
     if skipped or failure:
         line(f"skipped: {skipped}" if skipped else f"FAILED\n{failure}", "")
     SECTIONS[-1].method = " ".join((module.__doc__ or "").split())
-    return not failure
+    return SECTIONS, not failure
 
 
 def main() -> int:
-    parser, results = make_parser(), []
+    parser, sections, results = make_parser(), [], []
     asked = parser.parse_args()
     names = [asked.verb] if asked.verb != "all" else [n for n in BENCHMARKS if n not in asked.skip]
     for name in names:
-        module, fitting = BENCHMARKS[name]
+        _, fitting = BENCHMARKS[name]
         options = asked if asked.verb == name else parser.parse_args([name] + ["--lab"] * asked.lab)
         for runtime in (it for it in asked.runtime or fitting if it in fitting):
-            results.append(measure(module, runtime, options))
+            # The threads that one's clients leave would stay outside the next one's network.
+            with ProcessPoolExecutor(1) as process:
+                found, succeeded = process.submit(measure, runtime, options).result()
+            sections += found
+            results.append(succeeded)
             if asked.out:
-                page.write(asked.out, SECTIONS)
+                page.write(asked.out, sections)
     if asked.out:
         print(f"\nThe report is {asked.out / 'report.html'}")
     return 0 if all(results) else 1
