@@ -87,6 +87,8 @@ def main() -> None:
                 samples.append((time.monotonic() - began, memory() - zero))
     found = {"runs": [it.result() for it in runs], "memory": samples, "idle": idle}
     json.dump(found | {"cpu": cpu_seconds() - cpu_before}, sys.stdout)
+    # Another daemon's turn may be next.
+    settle()
 
 
 if __name__ == "__main__":

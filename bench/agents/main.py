@@ -4,9 +4,9 @@ import argparse
 import json
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -60,7 +60,7 @@ class Bench:
     def __init__(self, host: Host, runtime: str, agents: list[str], scale: float) -> None:
         self.host, self.runtime, self.agents, self.scale = host, runtime, agents, scale
         self.python = ship(host)
-        self.data_dir: Path | None = None
+        self.templates = {template_of(agent, scale) for agent in agents}
         self.cores = int(host.run("nproc"))
         self.room = kib_field(host.read("/proc/meminfo"), "MemAvailable") * 3 / 4 / MIB
 
@@ -70,7 +70,7 @@ class Bench:
         return max(min(count, int(self.room / each)), len(agents))
 
     def daemon(self, config: Config) -> Daemon:
-        return Daemon(self.host, self.runtime, {**CONFIG, **config}, self.data_dir)
+        return Daemon(self.host, self.runtime, {**CONFIG, **config})
 
     def insist(self, save_template: Callable[[], None]) -> None:
         """In the lab host, a guest that works for minutes may well reset or hang."""
@@ -81,13 +81,14 @@ class Bench:
                 line("saving a template again, after", str(error))
         save_template()
 
-    def furnish(self, daemon: Daemon) -> None:
-        """The first daemon builds the templates, and later ones save them again in their way."""
-        for template in {template_of(agent, self.scale) for agent in self.agents}:
-            if not self.data_dir:
-                self.insist(partial(templates.build, daemon, template))
+    def build(self, daemon: Daemon) -> None:
+        for template in self.templates:
+            self.insist(partial(templates.build, daemon, template))
+
+    def prepare(self, daemon: Daemon) -> None:
+        """Saves the templates again, if the daemon's way differs from their builder's."""
+        for template in self.templates:
             self.insist(partial(daemon.prepare, template))
-        self.data_dir = daemon.data_dir
 
     def measure(self, daemon: Daemon, plan: Plan) -> Any:
         job = {"port": daemon.port, "key": daemon.env["E2B_API_KEY"], "scale": self.scale}
@@ -139,21 +140,29 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
 
 
 def compare(bench: Bench, options: argparse.Namespace, trials: dict[str, figures.Trial]) -> None:
-    for setup, config in SETUPS.items():
-        if setup == LAZY and bench.runtime != "cloud-hypervisor":
-            line("The lazy one is missing, since only Cloud Hypervisor has it.", "")
-        elif chosen := plans(bench, setup, options):
-            with bench.daemon(config) as daemon:
-                bench.furnish(daemon)
-                for title, plan in chosen.items():
-                    print(f"{setup}: {title}", file=sys.stderr, flush=True)
-                    found = bench.measure(daemon, plan)
-                    trials.setdefault(title, {})[setup] = found
+    """The set-ups take turns at each plan, since a machine's pace can change within minutes."""
+    chosen = {setup: plans(bench, setup, options) for setup in SETUPS}
+    if bench.runtime != "cloud-hypervisor":
+        line("The lazy one is missing, since only Cloud Hypervisor has it.", "")
+        del chosen[LAZY]
+    with bench.daemon(SETUPS[OURS]) as builder:
+        bench.build(builder)
+    with ExitStack() as stack:
+        daemons = {setup: bench.daemon(SETUPS[setup]) for setup in chosen if chosen[setup]}
+        for daemon in daemons.values():
+            daemon.copy_state_from(builder)
+            bench.prepare(stack.enter_context(daemon))
+        for title, plan in chosen[OURS].items():
+            for setup in (it for it in daemons if title in chosen[it]):
+                print(f"{setup}: {title}", file=sys.stderr, flush=True)
+                found = bench.measure(daemons[setup], plan)
+                trials.setdefault(title, {})[setup] = found
 
 
 def measure_shapes(bench: Bench) -> None:
     """Natively, each alone, with all that the host spends on it."""
     with bench.daemon({**CRIU_SOURCE, "start.restore": "copy"}) as daemon:
-        bench.furnish(daemon)
+        bench.build(daemon)
+        bench.prepare(daemon)
         for agent in bench.agents:
             figures.show_shape(agent, bench.measure(daemon, at_once(agent, 1)), bench.scale)
