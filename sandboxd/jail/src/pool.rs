@@ -1,5 +1,6 @@
-//! Hands out ready slots. One task cleans and refills behind it, a slot at a time, so that a wave
-//! of kills can't take the CPU and the kernel's locks from the sandboxes that are starting.
+//! Hands out ready slots. One task cleans and refills behind it. It takes a slot at a time unless
+//! spares are missing, so that a wave of kills can't take the CPU and the kernel's locks from the
+//! sandboxes that are starting.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs;
@@ -9,6 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use sandboxd_net::Namespace;
 use sha2::{Digest, Sha256};
@@ -27,6 +29,8 @@ const RETRY_DELAY: Duration = Duration::from_secs(1);
 const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 /// With this many jobs waiting, a start builds no slot. Else kills could outrun cleaning for good.
 const MAX_BACKLOG: usize = 128;
+/// Most of a cleaning is a wait for the kernel to remove a link, which several can share.
+const MAX_JOBS_AT_ONCE: usize = 16;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -174,10 +178,19 @@ impl Pool {
                 }
                 continue;
             }
-            match queue.recv().await.expect("the pool holds a sender") {
-                Job::Clean(slot, process) => self.recycle(slot, &process).await,
-                Job::Refill => {}
-                Job::Close(closed) => break closed,
+            let (mut jobs, room) = (Vec::new(), self.stock.lock().room());
+            queue.recv_many(&mut jobs, room.clamp(1, MAX_JOBS_AT_ONCE)).await;
+            let (mut cleanings, mut closed) = (Vec::new(), None);
+            for job in jobs {
+                match job {
+                    Job::Clean(slot, process) => cleanings.push(self.recycle(slot, process)),
+                    Job::Refill => {}
+                    Job::Close(sender) => closed = Some(sender),
+                }
+            }
+            join_all(cleanings).await;
+            if let Some(closed) = closed {
+                break closed;
             }
             self.backlog.send_replace(queue.len());
         };
@@ -186,7 +199,7 @@ impl Pool {
         drop(spares);
         while let Ok(job) = queue.try_recv() {
             if let Job::Clean(slot, process) = job {
-                self.recycle(slot, &process).await;
+                self.recycle(slot, process).await;
             }
         }
         // It stays if abandoned processes are in it.
@@ -196,7 +209,7 @@ impl Pool {
         let _ = closed.send(());
     }
 
-    async fn recycle(&self, slot: Slot, process: &Process) {
+    async fn recycle(&self, slot: Slot, process: Arc<Process>) {
         // If this times out, so does cleaning, which reports it.
         let _ = tokio::time::timeout(EXIT_TIMEOUT, process.end()).await;
         let place = slot.place.clone();

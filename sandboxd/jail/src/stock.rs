@@ -55,8 +55,13 @@ impl<T> Stock<T> {
         self.refilling &= self.has_room();
     }
 
+    /// How many of the spares are missing.
+    pub fn room(&self) -> usize {
+        self.spare.saturating_sub(self.ready.len())
+    }
+
     pub fn has_room(&self) -> bool {
-        self.ready.len() < self.spare
+        self.room() > 0
     }
 
     /// A slot that came back could not be used again.
