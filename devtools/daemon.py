@@ -31,6 +31,7 @@ LAB_CONFIG: Config = {
     "start.timeout_seconds": 300,
     "limits.queue_seconds": 300,
     "limits.memory_overcommit": 40,
+    "builds.ready_seconds": 1800,
 }
 
 

@@ -131,10 +131,13 @@ def lab_host() -> Iterator[Lab]:
         )
         lab, late = Lab(folder, ssh_port, ports), time.monotonic() + BOOT_SECONDS
 
+        def failure(what: str) -> RuntimeError:
+            console = (folder / "console").read_text(errors="replace")
+            return RuntimeError(f"the lab host {what}; its console has:\n{console}")
+
         def is_up() -> bool:
             if machine.poll() is not None or time.monotonic() > late:
-                console = (folder / "console").read_text(errors="replace")
-                raise RuntimeError(f"the lab host did not come up:\n{console}")
+                raise failure("did not come up")
             quiet = subprocess.DEVNULL
             ask = subprocess.run(lab.shell("true"), stdin=quiet, stdout=quiet, stderr=quiet)
             return ask.returncode == 0
@@ -144,6 +147,8 @@ def lab_host() -> Iterator[Lab]:
             deepen_backlogs(machine.pid)
             yield lab
         finally:
+            if (status := machine.poll()) is not None:
+                raise failure(f"has stopped, and its QEMU's status is {status}")
             machine.kill()
             machine.wait()
 
