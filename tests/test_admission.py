@@ -87,12 +87,14 @@ def test_a_create_whose_caller_hangs_up_leaves_nothing(new_daemon):
 
 @pytest.mark.container_only("only containers start faster than their slots are cleaned")
 def test_kills_do_not_outrun_the_cleaning_of_their_slots(new_daemon):
-    daemon = new_daemon({"start.standbys": 0})
+    daemon = new_daemon({"start.standbys": 0, "start.spare_slots": 6})
 
     def cycle(_):
         created = create(daemon).raise_for_status()
         daemon.api.delete(f"/sandboxes/{created.json()['sandboxID']}").raise_for_status()
-        return daemon.metrics()["slots"]
+        return daemon.metrics()
 
     with ThreadPoolExecutor(8) as threads:
-        assert max(threads.map(cycle, range(400))) < 200
+        seen = [*threads.map(cycle, range(400)), daemon.settle()]
+    assert max(it["slots"] for it in seen) < 200
+    assert max(it["ready_slots"] for it in seen) <= 6
