@@ -132,9 +132,11 @@ def cluster(module_cluster):
     module_cluster.use()
     introduce(module_cluster)
     yield module_cluster
-    print(module_cluster.logs())
-    module_cluster.kill_all()
-    assert_all_is_collected(module_cluster)
+    try:
+        module_cluster.kill_all()
+        assert_all_is_collected(module_cluster)
+    finally:
+        print(module_cluster.logs())
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox
 from support.cluster import (
+    assert_all_is_collected,
     contents,
     create_on,
     detail,
@@ -206,6 +207,42 @@ def test_a_stopping_node_keeps_its_lease_for_as_long_as_its_uploads_take(cluster
     is_durable = detail(cluster.nodes[1], sandbox).get("durable")
     one.start()
     assert (stopping.result(), is_durable) == (0, True)
+
+
+def test_an_upload_that_its_snapshots_deletion_overtakes_leaves_nothing(cluster):
+    one = cluster.nodes[0]
+    sandbox = create_on(one)
+    fill(sandbox, 32)
+    undurable = "SELECT 1 FROM parcels WHERE NOT is_durable"
+    wait_for("the template's own upload", lambda: not cluster.query(undurable), PATIENCE)
+    logged, sent = len(one.logs()), one.metrics()["uploaded_bytes_total"]
+    one.place.limit(20)
+    try:
+        sandbox.pause()
+        wait_for("a first chunk", lambda: one.metrics()["uploaded_bytes_total"] > sent + (1 << 19))
+        sandbox.kill()
+        assert_all_is_collected(cluster)
+    finally:
+        one.place.limit(None)
+    # What was still on its way is there by the time that a later upload is.
+    pause_durably(cluster, create_on(one))
+    assert "uploading" not in one.logs()[logged:]
+
+
+def test_what_a_collection_failed_to_remove_goes_once_the_bucket_is_back(cluster):
+    sandbox = create_on(cluster.nodes[0])
+    pause_durably(cluster, sandbox)
+    stored, place = cluster.query("SELECT 1 FROM files"), cluster.s3.place
+    refuse = f"tcp dport {cluster.s3.ports['s3.port']} reject with tcp reset"
+    rules = f"table ip shut {{ chain in {{ type filter hook input priority 0; {refuse}; }}; }}"
+    cluster.host.run(f"{place.enter} nft -f -", rules)
+    try:
+        sandbox.kill()
+        wait_for("the rows to go", lambda: cluster.query("SELECT 1 FROM files") != stored)
+        time.sleep(2)
+    finally:
+        cluster.host.run(f"{place.enter} nft delete table ip shut")
+    assert_all_is_collected(cluster)
 
 
 def test_a_snapshot_that_missed_the_bucket_waits_for_its_node_until_that_is_given_up(cluster):

@@ -117,6 +117,11 @@ def assert_all_is_collected(cluster):
         folders = set(cluster.s3.names(root)) - {"in-use", *files.values()}
         listed = (cluster.host.run(f"ls -A {it.data_dir}/cluster/files") for it in cluster.nodes)
         stashed = {name.split(".")[0] for name in "".join(listed).split()}
-        return [it for it in folders if cluster.s3.names(f"{root}/{it}")] or stashed - set(files)
+        objects = [f"{it}/{name}" for it in folders for name in cluster.s3.names(f"{root}/{it}")]
+        return {"in the bucket": objects, "in the stashes": stashed - set(files)}
 
-    wait_for("the bucket and the stashes to be trimmed", lambda: not left())
+    try:
+        wait_for("the bucket and the stashes to be trimmed", lambda: not any(left().values()))
+    except TimeoutError as error:
+        error.add_note(f"left: {left()}")
+        raise

@@ -34,6 +34,8 @@ pub struct Depot {
     pub(crate) shared: Option<Stash>,
     pub(crate) keep_deleted: Duration,
     pub uploaded_bytes: AtomicU64,
+    /// The bucket may have objects that no row names, which only a sweep finds.
+    pub littered: tokio::sync::Notify,
     /// Shared by whoever is between a file's arrival in the stash and its row.
     pub(crate) arrivals: tokio::sync::RwLock<()>,
     pub(crate) known: Arc<Known>,
@@ -75,6 +77,7 @@ impl Depot {
             shared: shared.transpose()?,
             keep_deleted: Duration::from_secs(settings.keep_deleted_seconds.into()),
             uploaded_bytes: 0.into(),
+            littered: Default::default(),
             arrivals: Default::default(),
             known: Arc::new(Mutex::new(known)),
             mount: folder.join(MOUNT),

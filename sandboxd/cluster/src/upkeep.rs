@@ -1,11 +1,13 @@
 //! Makes parcels durable, and removes what no parcel has: from the stash, the shared pool and the
 //! bucket.
 
+use std::future::ready;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, stream};
 use sandboxd_store::FileRecord;
 use tokio::task::spawn_blocking;
 
@@ -23,12 +25,18 @@ impl Depot {
     /// is.
     pub async fn upload(&self, id: &str) -> Result<()> {
         for file in self.store.files(id).await?.iter().filter(|file| !file.is_stored) {
-            self.upload_file(file).await.with_context(|| format!("uploading {}", file.path))?;
+            let uploaded = self.upload_file(file).await;
+            // Chunks may have arrived after a collection had emptied their folder.
+            if !self.store.has_file(file).await? {
+                self.littered.notify_one();
+            }
+            uploaded.with_context(|| format!("uploading {}", file.path))?;
             self.store.note_stored(file).await?;
         }
         self.store.note_durable(id).await
     }
 
+    /// Even after a failure, it waits for the chunks that are on their way.
     async fn upload_file(&self, file: &FileRecord) -> Result<()> {
         let chunks: Vec<_> = Index::decode(&file.id, &file.chunks)?.chunks().collect();
         let upload = async |(number, digest)| {
@@ -45,7 +53,16 @@ impl Depot {
             self.uploaded_bytes.fetch_add(bytes, Relaxed);
             anyhow::Ok(())
         };
-        stream::iter(chunks).map(Ok).try_for_each_concurrent(CHUNKS_AT_ONCE, upload).await
+        let failure = OnceLock::new();
+        stream::iter(chunks)
+            .take_while(|_| ready(failure.get().is_none()))
+            .for_each_concurrent(CHUNKS_AT_ONCE, async |chunk| {
+                if let Err(error) = upload(chunk).await {
+                    let _ = failure.set(error);
+                }
+            })
+            .await;
+        failure.into_inner().map_or(Ok(()), Err)
     }
 
     pub async fn trim_stash(&self) -> Result<()> {
@@ -71,13 +88,16 @@ impl Depot {
 
     /// Any number of nodes may do this at once.
     pub async fn collect(&self) -> Result<()> {
-        for folder in self.store.collect_parcels(self.keep_deleted).await? {
-            self.bucket.remove(&folder).await?;
-        }
-        Ok(())
+        let collect = async {
+            for folder in self.store.collect_parcels(self.keep_deleted).await? {
+                self.bucket.remove(&folder).await?;
+            }
+            anyhow::Ok(())
+        };
+        collect.await.inspect_err(|_| self.littered.notify_one())
     }
 
-    /// Removes what an interrupted collection has left. A row comes before its objects, so the
+    /// Removes the objects that have outlived their row. A row comes before its objects, so the
     /// bucket is listed first.
     pub async fn sweep(&self) -> Result<()> {
         let listed = self.bucket.folders().await?;

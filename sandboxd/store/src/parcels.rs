@@ -193,6 +193,12 @@ impl Store {
         self.readers.ids(sql!(sql, Json(ids))).await
     }
 
+    /// False once it has been collected.
+    pub async fn has_file(&self, file: &FileRecord) -> Result<bool> {
+        let sql = "SELECT 1 FROM files WHERE id = $1 AND folder = $2";
+        Ok(self.readers.one(sql!(sql, file.id, file.folder), |_| Ok(())).await?.is_some())
+    }
+
     pub async fn note_stored(&self, file: &FileRecord) -> Result<()> {
         let sql = "UPDATE files SET is_stored = TRUE WHERE id = $1 AND folder = $2";
         self.durable.run(sql!(sql, file.id, file.folder)).await.map(drop)

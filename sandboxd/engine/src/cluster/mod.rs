@@ -130,7 +130,7 @@ impl Engine {
         self.repeat(
             "sweeping the bucket",
             SWEEP_INTERVAL,
-            |_| None,
+            |node| Some(&node.depot.littered),
             |it| async move { it.node().depot.sweep().await },
         );
     }

@@ -94,11 +94,17 @@ impl Engine {
         Ok(self.store.holdings().await?.into_iter().filter(is_due).map(|it| it.parcel).collect())
     }
 
+    /// Work on a parcel fails when that is deleted under it, which is no fault.
+    async fn if_still_due(&self, id: &str, result: Result<()>) -> Result<()> {
+        let is_excused = result.is_err() && !self.undurable().await?.iter().any(|it| it.id == id);
+        if is_excused { Ok(()) } else { result }
+    }
+
     /// One that fails holds up no other.
     pub(super) async fn describe_all(&self) -> Result<()> {
         let mut result = Ok(());
-        for parcel in self.undurable().await?.iter().filter(|it| !it.is_described) {
-            result = result.and(self.describe(&parcel.id).await);
+        for Parcel { id, .. } in self.undurable().await?.iter().filter(|it| !it.is_described) {
+            result = result.and(self.if_still_due(id, self.describe(id).await).await);
         }
         result
     }
@@ -147,7 +153,7 @@ impl Engine {
             if first.is_none_or(|holder| holder.node == self.store.node()) {
                 match self.node().depot.upload(id).await {
                     Err(error) if error.is::<sandboxd_cluster::BucketDown>() => return Err(error),
-                    uploaded => result = result.and(uploaded),
+                    uploaded => result = result.and(self.if_still_due(id, uploaded).await),
                 }
             }
         }
