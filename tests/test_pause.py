@@ -178,9 +178,12 @@ def test_a_cold_snapshot_is_compressed_and_resumes(new_daemon):
     sandbox = Sandbox.create(timeout=1800)
     digest = run(sandbox, "seq 1000000 | tee /dev/shm/numbers | md5sum")
     sandbox.pause()
-    wait_for("compression", lambda: daemon.pool()["snapshots"]["compressedPacks"])
-    usage = daemon.pool()["snapshots"]
-    assert usage["storedBytes"] < usage["unsharedBytes"] / 2
+
+    def has_halved():
+        usage = daemon.pool()["snapshots"]
+        return usage["compressedPacks"] and usage["storedBytes"] < usage["unsharedBytes"] / 2
+
+    wait_for("compression", has_halved)
     assert run(sandbox.connect(timeout=1800), "md5sum < /dev/shm/numbers") == digest
 
 
