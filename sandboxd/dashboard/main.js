@@ -1,6 +1,6 @@
 // Signing in, the theme, and which view is kept up to date.
 
-import { call, hasKey, setKey } from "./api.js";
+import { call, hasKey, setKey, signOut, takeRefusal } from "./api.js";
 import { byId, notify, repeat, setText } from "./dom.js";
 import { showSandboxes } from "./sandboxes.js";
 import { showMemory, showStarts } from "./summary.js";
@@ -10,11 +10,6 @@ const REFRESH_MILLIS = 2000;
 const THEME = "sandboxd.theme";
 const root = document.documentElement;
 let latest = 0, hasFailed = false;
-
-function signOut() {
-  setKey("");
-  location.reload();
-}
 
 async function load(view, turn) {
   if (view === "templates") return showTemplates();
@@ -35,7 +30,6 @@ async function refresh() {
     if (hasKey() && hasFailed) notify(null);
     hasFailed &&= !hasKey();
   } catch (error) {
-    if (error.status === 401) setKey("");
     hasFailed = true;
     notify(error);
   }
@@ -52,7 +46,7 @@ byId("theme").onclick = () => {
   const isDark = (root.style.colorScheme || (matchMedia("(prefers-color-scheme: dark)").matches && "dark")) === "dark";
   localStorage.setItem(THEME, (root.style.colorScheme = isDark ? "light" : "dark"));
 };
-byId("sign-out").onclick = signOut;
+byId("sign-out").onclick = () => signOut();
 byId("notice").lastChild.onclick = () => notify(null);
 byId("sign-in").onsubmit = (event) => {
   event.preventDefault();
@@ -61,6 +55,9 @@ byId("sign-in").onsubmit = (event) => {
   refresh();
 };
 addEventListener("hashchange", refresh);
+const refusal = takeRefusal();
+if (refusal) notify(new Error(refusal));
+hasFailed = Boolean(refusal);
 await refresh();
 if (!hasKey()) byId("key").focus();
 repeat(new AbortController().signal, REFRESH_MILLIS, refresh);
