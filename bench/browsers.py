@@ -13,7 +13,7 @@ import httpx
 from e2b import Sandbox
 
 from devtools.daemon import Daemon
-from devtools.host import CHECKOUT, IMAGE_CACHE, wait_for
+from devtools.host import CHECKOUT, IMAGE_CACHE, bootstrap, wait_for
 
 from .report import kib_field
 
@@ -31,8 +31,7 @@ def baseline_root() -> Path:
     if not root.exists():
         with TemporaryDirectory(dir=IMAGE_CACHE) as scratch:
             tree = Path(scratch, "tree")
-            unpack = "unshare --mount-proc --pid --kill-child mmdebstrap --quiet --variant=extract"
-            subprocess.run([*unpack.split(), f"--include={PACKAGES}", "trixie", tree], check=True)
+            bootstrap(tree, "--variant=extract", f"--include={PACKAGES}")
             subprocess.run(["chroot", tree, "/usr/bin/fc-cache"], check=True)
             tree.chmod(0o755)
             tree.rename(root)

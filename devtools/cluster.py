@@ -177,6 +177,10 @@ class Cluster(Daemon):
     def query(self, sql: str) -> list[list[str]]:
         return self.database.query(sql)
 
+    @property
+    def bucket_root(self) -> str:
+        return "/{}/v1".format(*self.query("SELECT value FROM secrets WHERE name = 'cluster'")[0])
+
     def owner(self, sandbox_id: str) -> Node:
         ((name,),) = self.query(f"SELECT node FROM sandboxes WHERE id = '{sandbox_id}'")
         return self.members[NAMES.index(name)]

@@ -20,9 +20,7 @@ Config = Mapping[str, Any]
 NO_EGRESS: Config = {"egress.deny": ["0.0.0.0/0"]}
 #: A package cache keeps the index of Debian's testing past its week. The signature is checked.
 CRIU_SOURCE: Config = {
-    "container.criu_source": "deb [check-valid-until=no "
-    "signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] "
-    "http://deb.debian.org/debian forky main"
+    "container.criu_source": "deb [check-valid-until=no] http://deb.debian.org/debian forky main"
 }
 #: Under nested emulation, all is some ten times slower, and a second vCPU only adds to that.
 LAB_CONFIG: Config = {
@@ -116,9 +114,12 @@ class Daemon:
         self.launch(flags)
         return self.wait_until_ready()
 
+    def is_running(self) -> bool:
+        return bool(self.process and self.process.is_running())
+
     def wait_until_ready(self) -> Self:
         def is_ready() -> bool:
-            if not (self.process and self.process.is_running()):
+            if not self.is_running():
                 raise RuntimeError(f"the daemon exited:\n{self.logs()}")
             try:
                 return self.api.get("/health", timeout=5).is_success

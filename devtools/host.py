@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -60,6 +60,21 @@ def images(*flags: str) -> Images:
     )
 
 
+def bootstrap(tree: Path, *flags: str, suite: str = "trixie") -> None:
+    """Runs mmdebstrap, with the product's own keys: Ubuntu's copy of Debian's is too old."""
+    # With anything less than a whole line, it insists on the host's keyring. A package cache keeps
+    # the index of Debian's testing past its week.
+    source = f"deb [check-valid-until=no] http://deb.debian.org/debian {suite} main"
+    command = "unshare --mount-proc --pid --kill-child mmdebstrap --quiet --dpkgopt=force-unsafe-io"
+    # The checkout may be closed to the user that apt downloads as.
+    with NamedTemporaryFile(suffix=".gpg") as keys:
+        shutil.copy(CHECKOUT / "guest-image/debian-keys.gpg", keys.name)
+        os.chmod(keys.name, 0o644)
+        subprocess.run(
+            [*command.split(), f"--keyring={keys.name}", *flags, suite, tree, source], check=True
+        )
+
+
 class Host:
     """This machine. `Lab` is the other kind."""
 
@@ -88,6 +103,10 @@ class Host:
 
     def share_port(self, port: int) -> None:
         """Makes a server on our loopback answer on the host's."""
+
+    def take_program(self, path: Path) -> Path:
+        """Where the host has that file of ours."""
+        return path
 
     def read(self, path: Path | str) -> str:
         return self.run(f"cat {shlex.quote(str(path))}")

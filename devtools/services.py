@@ -62,9 +62,9 @@ class Postgres:
         psql = f"{self.place.enter} {self.programs}/psql -XAt -v ON_ERROR_STOP=1 {self.url}"
         return self.place.host.attempt(psql, sql)
 
-    def dump(self) -> str:
-        """As SQL that replaces whatever the database has by then."""
-        return self.place.host.run(f"{self.place.enter} {self.programs}/pg_dump -c {self.url}")
+    def dump(self, flags: str = "--clean") -> str:
+        """By default, as SQL that replaces whatever the database has by then."""
+        return self.place.host.run(f"{self.place.enter} {self.programs}/pg_dump {flags} {self.url}")
 
     def query(self, sql: str) -> list[list[str]]:
         done = self._psql(sql)

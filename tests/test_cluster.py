@@ -110,7 +110,9 @@ def test_doctor_tries_the_database_and_the_bucket(cluster):
 
     def verdicts(config):
         usual, one.config = one.config, one.config | config
-        command = one.command(f"doctor --runtime {one.runtime} --cache-dir {one.host.image_cache}")
+        command = one.command(
+            f"doctor --quick --runtime {one.runtime} --cache-dir {one.host.image_cache}"
+        )
         one.config = usual
         lines = one.host.attempt(f"{one.wrapper} {command}").stdout.splitlines()
         found = dict(line.split()[1::-1] for line in lines if line)
@@ -264,7 +266,7 @@ def test_a_backup_of_the_database_and_the_bucket_are_all_that_it_takes(cluster):
         node.start()
     introduce(cluster)
     assert contents(Sandbox.connect(sandbox.sandbox_id)) == expected
-    wait_for("its loss", lambda: "lost" in detail(cluster, running).get("message", ""))
+    wait_for("its loss", lambda: "lost" in (detail(cluster, running)["pausedReason"] or ""))
     assert "state" not in detail(cluster, later)
 
 

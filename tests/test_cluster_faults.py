@@ -146,11 +146,8 @@ def test_a_fault_at_a_random_moment_loses_nothing_durable(cluster, fault, operat
 
     assert contents(connect(witness, subject)) == expected[subject]
     assert contents(create_on(third, name)) == expected[subject]
-    if "state" in detail(witness, plain):
-        assert run(connect(witness, plain), "echo here") == "here"
-    else:
-        assert fault in (node_killed, partition)
-        assert "lost with the node" in detail(witness, plain)["message"]
+    assert fault in (node_killed, partition) or not detail(witness, plain)["pausedReason"]
+    assert run(connect(witness, plain), "echo here") == "here"
     # Each sandbox that runs has one VM in the whole cluster, and there is no other.
     for listed in witness.api.get("/v2/sandboxes").json():
         Sandbox.connect(listed["sandboxID"], timeout=3600)
@@ -187,14 +184,20 @@ def test_a_dead_daemons_sandboxes_are_frozen_before_others_take_them(cluster):
     expected = fill(sandbox)
     pause_durably(cluster, sandbox)
     assert resume_on(one, sandbox).status_code == 201
+    run(plain, "echo kept > file; sync")
     left = {cluster.vmm_pid(it.sandbox_id) for it in (sandbox, plain)}
     one.stop("KILL")
     wait_until_down(cluster, one)
     assert left <= one.jailed_pids()
     assert contents(connect(two, sandbox)) == expected
-    assert "lost with the node" in detail(two, plain)["message"]
+    refused = resume_on(two, plain)
+    assert (refused.status_code, "on the node that ran it" in refused.text) == (503, True)
+    assert "lost with the node" in detail(two, plain)["pausedReason"]
     recover(cluster)
     assert not left & one.jailed_pids()
+    # The node has found both disks. One sandbox has gone on without its own, and the other waited.
+    assert run(connect(two, plain), "cat file") == "kept"
+    assert_slots_match(cluster, sandboxes=2)
 
 
 def test_a_stopping_node_keeps_its_lease_for_as_long_as_its_uploads_take(cluster):

@@ -4,7 +4,6 @@ import contextlib
 
 import pytest
 from support.cluster import (
-    bucket_root,
     contents,
     create_on,
     fill,
@@ -100,7 +99,7 @@ def test_a_bad_chunk_never_reaches_a_guest(cluster):
     two.stop()
     map_ = "SELECT folder FROM files JOIN parcel_files ON id = file_id JOIN sandboxes "
     ((folder,),) = cluster.query(f"{map_} ON snapshot_id = parcel_id WHERE path = 'memory.map'")
-    path = f"{bucket_root(cluster)}/{folder}"
+    path = f"{cluster.bucket_root}/{folder}"
     path += "/" + cluster.s3.names(path)[0]
     good = cluster.s3.read(path)
     cluster.s3.write(path, good[:-1] + bytes([good[-1] ^ 1]))

@@ -360,7 +360,8 @@ def test_without_criu_only_disks_are_saved_and_doctor_says_why(new_daemon):
         Sandbox.create("code-interpreter-v1")
     sandbox.pause(keep_memory=False)
     assert run(sandbox.connect(), "cat file") == "kept"
-    report = daemon.host.run(daemon.command(f"doctor --config {daemon.config_file()}"))
+    report = daemon.host.run(daemon.command(f"doctor {daemon.host_options()}"))
+    assert re.search("^no +pause +containers need CRIU", report, re.M)
     assert re.search("^no +CRIU +container.criu_source is empty", report, re.M)
 
 

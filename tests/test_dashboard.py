@@ -8,7 +8,7 @@ from support.chromium import local_chromium
 from support.guest import PATIENCE
 
 from devtools.host import wait_for
-from sandboxd import BuildError, Recipe, Sandbox, Template
+from sandboxd import BuildError, Daemon, Recipe, Sandbox, Template
 from sandboxd.langchain import SandboxToolkit
 
 EVIL = "<img src=x onerror=alert(1)>"
@@ -65,6 +65,30 @@ def test_it_needs_a_key_and_has_two_themes(daemon, page):
     button(page, "Sign out").click()
     expect(page.get_by_label("API key")).to_be_visible()
     assert box.id not in page.content()
+
+
+@pytest.mark.any_runtime
+def test_a_removed_key_leaves_nothing_for_the_next_team(daemon, page):
+    key = daemon.host.run(daemon.command("key create --team leaving")).strip()
+    box = Sandbox.create(timeout=1800, daemon=Daemon(daemon.url, key))
+    try:
+        sign_in(page, key)
+        button(page, box.id).click()
+        button(page, "Terminal").click()
+        expect(page.locator(".terminal pre")).to_contain_text("$")
+        page.keyboard.type("echo secret-$((6 * 7))\n")
+        expect(page.locator(".terminal pre")).to_contain_text("secret-42")
+        listing = daemon.host.run(daemon.command("key ls")).splitlines()
+        (key_id,) = [line.split()[0] for line in listing if line.endswith("leaving")]
+        daemon.host.run(daemon.command(f"key rm {key_id}"))
+
+        expect(page.get_by_role("alert")).to_contain_text("does not know the API key")
+        sign_in(page, daemon.env["SANDBOXD_API_KEY"])
+        expect(page.locator("#counts")).to_have_text("0 running, 0 paused")
+        assert not re.search(f"{box.id}|secret-42", page.content())
+    finally:
+        key = daemon.host.run(daemon.command("key create --team leaving")).strip()
+        daemon.api.delete(f"/sandboxes/{box.id}", headers={"X-API-Key": key})
 
 
 def test_fork_pause_and_kill_by_keyboard(inside):

@@ -38,20 +38,6 @@ def test_a_key_is_stored_hashed_and_can_be_revoked(daemon):
     assert daemon.api.get("/sandboxes", headers={"X-API-Key": key}).status_code == 401
 
 
-def test_doctor_says_what_will_be_used(daemon, runtime):
-    report = daemon.host.run(daemon.command(f"doctor --runtime {runtime}"))
-    assert re.search(f"^ok +runtime +{runtime.replace('-', ' ')}", report, re.M | re.I)
-    for part in ("KVM", "cgroups", "DAX", "network", "data folder"):
-        assert re.search(f"^(ok|no) +{part} ", report, re.M)
-
-    without = daemon.host.attempt(
-        "PATH=/none " + daemon.command("doctor --runtime cloud-hypervisor")
-    )
-    assert without.returncode == 1
-    assert re.search("^no +Cloud Hypervisor .*on PATH", without.stdout, re.M)
-    assert re.search("^FAIL +runtime", without.stdout, re.M)
-
-
 def test_a_start_that_cannot_work_says_why(daemon, new_daemon):
     second = daemon.host.attempt(daemon.serve_command())
     assert f"another sandboxd is using {daemon.data_dir}" in second.stderr

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -11,7 +12,20 @@ from support.guest import run, wait_for_write_back
 from support.promises import assert_no_snapshot_left, assert_slots_match
 from support.witness import Witness
 
-from devtools.host import wait_for
+from devtools.host import Process, wait_for
+
+# Traces a vCPU's thread, and holds it for three seconds when the signal for a pause comes.
+HOLD_VCPU = """
+import ctypes, os, pathlib, sys, time
+ptrace, SEIZE, DETACH, ALL = ctypes.CDLL(None).ptrace, 0x4206, 17, 0x40000000
+tasks = pathlib.Path(f"/proc/{sys.argv[1]}/task").iterdir()
+vcpu = next(int(it.name) for it in tasks if (it / "comm").read_text() == "vcpu0\\n")
+assert ptrace(SEIZE, vcpu, 0, 0) == 0
+print("attached", flush=True)
+kick = os.WSTOPSIG(os.waitpid(vcpu, ALL)[1])
+time.sleep(3)
+ptrace(DETACH, vcpu, 0, kick)
+"""
 
 
 def post(daemon, sandbox, route, **body):
@@ -42,55 +56,54 @@ def test_a_crash_at_any_step_of_a_pause_or_a_resume_loses_nothing(new_daemon):
     witness.check()
 
 
-def test_a_pause_survives_a_power_cut(new_daemon):
+def test_a_panic_in_the_daemon_fails_one_call_and_the_sandbox_runs_on(new_daemon):
     daemon = new_daemon(start=False)
-    host, data, outside = daemon.host, daemon.data_dir, daemon.host.new_path("outside")
-    if host.attempt("modprobe loop; losetup --find").returncode != 0:
-        pytest.skip("this host has no loop devices")
-    # The database and the snapshots get a disk of their own, whose file holds only what was synced.
-    host.run(
-        f"set -e; mv {data} {outside}; mkdir {data} {outside}/slots; cd {outside}; "
-        f"mke2fs -q -t ext4 disk 300M; mount -o loop,commit=3000 disk {data}; "
-        f"mv sandboxd.db* api-key {data}; ln -s $PWD/templates $PWD/slots {data}; sync -f {data}"
-    )
+    daemon.wrapper = "env SANDBOXD_PANIC_AT=devices"
+    daemon.start().use()
+    sandbox = Sandbox.create(timeout=3000)
+    witness = Witness(daemon, sandbox)
+    reply = post(daemon, sandbox, "pause")
+    assert reply.status_code == 500, reply.text
+    witness.check()
+    assert sandbox.kill()
+    assert_slots_match(daemon, sandboxes=0)
+
+
+def test_a_pause_that_the_hypervisor_fails_leaves_the_guest_running(daemon, sandbox):
+    if daemon.runtime != "cloud-hypervisor":
+        pytest.skip("only Cloud Hypervisor gives up on a pause")
+    witness, pid = Witness(daemon, sandbox), daemon.vmm_pid(sandbox.sandbox_id)
+    holder = Process(daemon.host, f"python3 -Sc {shlex.quote(HOLD_VCPU)} {pid}")
     try:
-        daemon.start().use()
-        sandbox = Sandbox.create(timeout=3000)
-        witness = Witness(daemon, sandbox)
-        sandbox.pause()
-        host.run(f"cp {outside}/disk {outside}/cut")
-        daemon.stop("KILL")
-        host.run(f"umount -l {data}; mount -o loop {outside}/cut {data}")
-        daemon.start()
-        sandbox.connect(timeout=3000)
-        witness.check()
+        assert holder.read_line() == "attached\n"
+        reply = post(daemon, sandbox, "pause")
+        assert (reply.status_code, "vm.pause" in reply.text) == (500, True), reply.text
     finally:
-        daemon.stop()
-        host.run(f"umount -l {data}; rm -r {outside}")
+        holder.end()
+    witness.check()
+    assert sandbox.get_info().state == "running"
 
 
-def test_a_sandbox_whose_vm_is_lost_is_back_at_its_last_pause(new_daemon):
+def test_a_sandbox_whose_disk_is_gone_too_is_back_at_its_last_pause(new_daemon):
     daemon = new_daemon()
     sandbox = Sandbox.create(timeout=3000, lifecycle={"on_timeout": "pause", "auto_resume": True})
-    witness = Witness(daemon, sandbox)
+    witness, plain = Witness(daemon, sandbox), Sandbox.create(timeout=3000)
     sandbox.pause()
-    for dies_with_daemon in (False, True):
-        witness.copy(sandbox.connect(timeout=3000)).check()
-        pid = daemon.vmm_pid(sandbox.sandbox_id)
-        if dies_with_daemon:
-            daemon.stop("KILL")
-        daemon.host.run(f"kill -9 {pid}")
-        if dies_with_daemon:
-            daemon.start()
-        wait_for("the loss", lambda: sandbox.get_info().state == "paused")
-        with pytest.raises(SandboxException, match=r"as it was at its last pause.*its VMM"):
-            sandbox.commands.run("true")
+    witness.copy(sandbox.connect(timeout=3000)).check()
+    daemon.stop("KILL")
+    daemon.host.run(f"rm -r {daemon.data_dir}/slots")
+    daemon.start()
+    with pytest.raises(SandboxException, match=r"as it was at its last pause.*its VMM"):
+        sandbox.commands.run("true")
+    assert "its disk is gone" in post(daemon, plain, "connect").json()["message"]
+    sandbox.connect(timeout=3000)
+    witness.check()
 
 
 def test_a_pause_on_a_full_disk_leaves_the_sandbox_running(new_daemon):
     daemon = new_daemon(start=False)
     host, folder = daemon.host, daemon.data_dir / "snapshots"
-    host.run(f"mount --mkdir -t tmpfs -o size=1m full {folder}")
+    host.run(f"mount -o X-mount.mkdir -t tmpfs -o size=1m full {folder}")
     try:
         daemon.start().use()
         sandbox = Sandbox.create(timeout=3000, lifecycle={"on_timeout": "pause"})
@@ -170,6 +183,25 @@ def test_a_snapshot_from_another_hypervisor_is_refused_and_its_files_can_be_had(
     run(sandbox, "cp file /dev/shm")
     sandbox.pause()
     assert run(sandbox.connect(), "cat /dev/shm/file") == "kept"
+
+
+def test_auto_restores_with_the_hypervisor_that_saved_and_starts_with_the_better(new_daemon):
+    daemon = new_daemon(start=False)
+    if daemon.runtime != "cloud-hypervisor":
+        pytest.skip("it needs two hypervisors, so it runs with cloud-hypervisor")
+    daemon.runtime = "qemu"
+    daemon.start().use()
+    old = Sandbox.create(timeout=3000)
+    witness = Witness(daemon, old)
+    daemon.stop()
+    daemon.runtime = "auto"
+    daemon.start()
+    (child,) = old.connect(timeout=3000).fork(timeout=3000)
+    witness.copy(child).check()
+    witness.check()
+    pids = (daemon.vmm_pid(it.sandbox_id) for it in (old, child, Sandbox.create()))
+    names = [daemon.host.read(f"/proc/{pid}/comm")[:4] for pid in pids]
+    assert names == ["qemu", "qemu", "clou"]
 
 
 @pytest.mark.vm_only("a container can't change its network")

@@ -4,7 +4,7 @@ import base64
 import time
 
 import pytest
-from e2b import CommandExitException, Sandbox, SandboxException
+from e2b import CommandExitException, SandboxException
 from support.guest import STREAM, background, envd, messages, run, start_request, wait_until
 
 from devtools.host import wait_for
@@ -88,17 +88,6 @@ def test_a_flooded_console_costs_the_host_nothing(daemon, sandbox):
     assert run(sandbox, "echo alive") == "alive"
 
 
-@pytest.mark.parametrize(("key", "words"), [("c", "sysrq triggered crash"), ("b", "its VMM")])
-@pytest.mark.vm_only("a container has no kernel of its own")
-def test_a_guest_that_panics_or_reboots_has_ended(daemon, sandbox, key, words):
-    with pytest.raises(SandboxException):
-        run(sandbox, f"echo {key} > /proc/sysrq-trigger; sleep 3000", user="root")
-    reply = daemon.api.get(f"/sandboxes/{sandbox.sandbox_id}")
-    assert reply.status_code == 404
-    assert words in reply.json()["message"]
-    assert "No such file" not in reply.json()["message"]
-
-
 @pytest.mark.vm_only("a container can't change its network")
 def test_a_stream_breaks_when_its_guest_goes_silent(sandbox):
     silence = "sleep 1; ip link set eth0 down; sleep 3000"
@@ -106,24 +95,3 @@ def test_a_stream_breaks_when_its_guest_goes_silent(sandbox):
     with pytest.raises(SandboxException):
         command.wait()
     assert sandbox.kill()
-
-
-def test_a_dead_vmm_ends_its_streams_and_is_reported(daemon, sandbox):
-    neighbour = Sandbox.create()
-    waiting = background(sandbox, "sleep 3000")
-    daemon.host.run(f"kill -9 {daemon.vmm_pid(sandbox.sandbox_id)}")
-    with pytest.raises(SandboxException, match=r"end of life.*its VMM was killed by signal 9"):
-        waiting.wait()
-    with pytest.raises(SandboxException, match="its VMM was killed by signal 9"):
-        sandbox.commands.run("true")
-    assert run(neighbour, "echo alive") == "alive"
-
-
-def test_a_hung_vmm_is_ended_and_reported(new_daemon):
-    daemon = new_daemon({"limits.hung_seconds": 5})
-    sandbox = Sandbox.create(timeout=1800)
-    daemon.host.run(f"kill -STOP {daemon.vmm_pid(sandbox.sandbox_id)}")
-    path = f"/sandboxes/{sandbox.sandbox_id}"
-    wait_for("its end", lambda: daemon.api.get(path).status_code == 404)
-    assert "did not answer for 5s" in daemon.api.get(path).json()["message"]
-    assert daemon.settle()['ended_total{cause="hang"}'] == 1

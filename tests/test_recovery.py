@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pytest
 from e2b import Sandbox
 from support.guest import STREAM, background, messages, run, start_request
 from support.promises import assert_nothing_left, assert_slots_match
@@ -15,7 +16,8 @@ from devtools.host import wait_for
 
 
 def reason(daemon, sandbox):
-    return daemon.api.get(f"/sandboxes/{sandbox.sandbox_id}").json().get("message", "")
+    view = daemon.api.get(f"/sandboxes/{sandbox.sandbox_id}").json()
+    return view.get("message") or view["pausedReason"] or ""
 
 
 def test_the_next_start_adopts_what_runs_and_reports_what_does_not(new_daemon):
@@ -49,7 +51,7 @@ def test_the_next_start_adopts_what_runs_and_reports_what_does_not(new_daemon):
     creates = [daemon.api.post("/v2/sandboxes", json={"templateID": "base"}) for _ in range(3)]
     assert [reply.status_code for reply in creates] == [201, 201, 503]
     daemon.host.run(f"kill -9 {daemon.vmm_pid(kept.sandbox_id)}")
-    wait_for("its end", lambda: "its VMM" in reason(daemon, kept))
+    wait_for("its loss", lambda: "its VMM" in reason(daemon, kept))
 
 
 def test_a_stop_pauses_the_sandboxes_unless_told_to_keep_them(new_daemon):
@@ -70,6 +72,62 @@ def test_a_stop_pauses_the_sandboxes_unless_told_to_keep_them(new_daemon):
     assert run(sandbox, "cat /dev/shm/note") == "kept"
     info = sandbox.get_info()
     assert (info.state, info.end_at.timestamp() > time.time() + 40_000) == ("running", True)
+
+
+@pytest.mark.any_runtime
+def test_a_stop_holds_a_timeout_only_while_no_daemon_serves(new_daemon):
+    daemon = new_daemon()
+    brief, saved = Sandbox.create(timeout=3000), Sandbox.create(timeout=3000)
+    lasting = Sandbox.create(timeout=3000, lifecycle={"on_timeout": "pause"})
+    for sandbox in (lasting, saved, brief):
+        sandbox.set_timeout(10)
+    for _ in range(2):
+        daemon.stop()
+        time.sleep(10)
+        daemon.start()
+    assert saved.pause()
+    assert brief.get_info().state == "paused"
+    wait_for("its end", lambda: "timeout passed" in reason(daemon, brief))
+    assert [it.get_info().state for it in (saved, lasting)] == ["paused", "paused"]
+
+
+@pytest.mark.any_runtime
+def test_a_kill_on_a_full_disk_is_committed_or_refused(new_daemon):
+    daemon = new_daemon(start=False)
+    host, data, outside = daemon.host, daemon.data_dir, daemon.host.new_path("outside")
+    # Only the database and its ballast lie on the small file system.
+    host.run(
+        f"set -e; mv {data} {outside}; cd {outside}; "
+        f"mount -o X-mount.mkdir -t tmpfs -o size=16m full {data}; "
+        f"mkdir slots snapshots; mv sandboxd.db* api-key {data}; ln -s $PWD/* {data}"
+    )
+
+    def kill_when_full(sandbox):
+        host.attempt(f"cat /dev/zero >> {data}/filler")
+        # The write-ahead log may have room of its own.
+        path = f"/sandboxes/{sandbox.sandbox_id}"
+        wait_for(
+            "a failure", lambda: daemon.api.post(f"{path}/timeout", json={"timeout": 3000}).is_error
+        )
+        return daemon.api.delete(path)
+
+    try:
+        daemon.start().use()
+        first, second = Sandbox.create(timeout=3000), Sandbox.create(timeout=3000)
+        assert kill_when_full(first).status_code == 204
+        host.run(f"rm {data}/ballast")
+        reply = kill_when_full(second)
+        assert (reply.status_code, "disk is full" in reply.text) == (507, True), reply.text
+        assert run(second, "echo alive") == "alive"
+        daemon.stop("KILL")
+        host.run(f"rm {data}/filler")
+        daemon.start()
+        assert [it["sandboxID"] for it in daemon.api.get("/v2/sandboxes").json()] == [
+            second.sandbox_id
+        ]
+    finally:
+        daemon.stop()
+        host.run(f"umount -l {data}; rm -r {outside}")
 
 
 class Load:

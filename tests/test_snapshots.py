@@ -1,10 +1,13 @@
 """Forks, named snapshots, rollbacks and other sizes."""
 
+import json
+import socket
 import time
 
 import pytest
 from e2b import Sandbox, SandboxException
 from support.guest import background, envd, run, size_of, succeeds, wait_until
+from support.promises import assert_slots_match
 from support.witness import Witness
 
 from devtools.host import wait_for
@@ -158,7 +161,35 @@ def test_a_snapshot_of_the_disk_alone_boots(daemon, sandbox):
     if daemon.has_vms:
         with pytest.raises(SandboxException):
             run(booted, "echo b > /proc/sysrq-trigger; sleep 3000", user="root")
-        assert "its VMM" in daemon.api.get(f"/sandboxes/{booted.sandbox_id}").json()["message"]
+        reason = daemon.api.get(f"/sandboxes/{booted.sandbox_id}").json()["pausedReason"]
+        assert "its VMM" in reason
+        assert "No such file" not in reason
+
+
+def test_a_client_that_hangs_up_during_a_fork_leaves_no_child(daemon, sandbox):
+    def listed():
+        return [it["sandboxID"] for it in daemon.api.get("/v2/sandboxes").json()]
+
+    body = json.dumps({"count": 40, "timeout": 1800})
+    with socket.create_connection(("127.0.0.1", daemon.port)) as client:
+        client.sendall(
+            f"POST /sandboxes/{sandbox.sandbox_id}/fork HTTP/1.1\r\nHost: api\r\n"
+            f"X-API-Key: {daemon.env['E2B_API_KEY']}\r\n"
+            f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        wait_for("the first child", lambda: len(listed()) > 1, 600)
+    wait_for("the children to go", lambda: listed() == [sandbox.sandbox_id], 600)
+    assert_slots_match(daemon, sandboxes=1)
+
+
+@pytest.mark.vm_only("a container has the host's clock and entropy")
+def test_a_clones_timers_stand_still_while_it_is_saved(sandbox):
+    """Else one that the first release's agent sets would thaw its commands before the reseed."""
+    before, began = float(run(sandbox, "cut -d' ' -f1 /proc/uptime")), time.monotonic()
+    sandbox.pause()
+    time.sleep(5)
+    after = float(run(sandbox.connect(), "cut -d' ' -f1 /proc/uptime"))
+    assert after - before < time.monotonic() - began - 4
 
 
 def test_another_size_is_built_once_and_outlives_a_rebuild(new_daemon):

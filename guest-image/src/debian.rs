@@ -1,10 +1,18 @@
 //! Fetches Debian's packages into a folder, with no change to the host.
 
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
 use pmem_base::tool;
+
+/// The public keys of Debian 13's archive, its security archive and its release, from Debian's
+/// `debian-archive-keyring`. Ubuntu's build of that package is older than they are.
+const KEYS: &[u8] = include_bytes!("../debian-keys.gpg");
+const ARCHIVE: &str = "http://deb.debian.org/debian";
+const SECURITY_ARCHIVE: &str = "http://security.debian.org/debian-security";
 
 #[derive(Clone, Debug, Default)]
 pub struct Debian {
@@ -23,15 +31,14 @@ impl Debian {
     pub fn unpack(&self, doing: &str, packages: &[&str], tree: &Path) -> Result<()> {
         let mut command = bootstrap(packages)?;
         command.arg("--variant=extract");
-        self.run(doing, command, tree)
+        run(doing, command, Self::SUITE, tree, &self.sources())
     }
 
     /// The same, from another suite. `source` is a line of `sources.list`.
     pub fn unpack_from(source: &str, doing: &str, packages: &[&str], tree: &Path) -> Result<()> {
-        tracing::info!("{doing}, from Debian's packages (once; it is cached)");
         let mut command = bootstrap(packages)?;
-        command.args(["--variant=extract", ""]).arg(std::path::absolute(tree)?).arg(source);
-        tool::run(doing, command).map(drop)
+        command.arg("--variant=extract");
+        run(doing, command, "", tree, &[source.into()])
     }
 
     /// Installs a minimal system with `packages`, and runs the shell script `setup` inside it.
@@ -42,14 +49,40 @@ impl Debian {
             // A tree that is cut short is thrown away, so dpkg need not sync each file.
             .args(["--dpkgopt=force-unsafe-io"])
             .env("SETUP", setup);
-        self.run(doing, command, tree)
+        run(doing, command, Self::SUITE, tree, &self.sources())
     }
 
-    fn run(&self, doing: &str, mut command: Command, tree: &Path) -> Result<()> {
-        tracing::info!("{doing}, from Debian's packages (once; it is cached)");
-        command.arg(Self::SUITE).arg(std::path::absolute(tree)?).args(&self.mirrors);
-        tool::run(doing, command).map(drop)
+    /// Whole lines of `sources.list`. For anything less, mmdebstrap insists on the host's keyring.
+    fn sources(&self) -> Vec<String> {
+        let line = |url: &str, suffix: &str| format!("deb {url} {}{suffix} main", Self::SUITE);
+        if self.mirrors.is_empty() {
+            return vec![
+                line(ARCHIVE, ""),
+                line(ARCHIVE, "-updates"),
+                line(SECURITY_ARCHIVE, "-security"),
+            ];
+        }
+        let is_url = |text: &str| text.contains("://") && !text.contains(char::is_whitespace);
+        self.mirrors.iter().map(|it| if is_url(it) { line(it, "") } else { it.clone() }).collect()
     }
+}
+
+fn run(
+    doing: &str,
+    mut command: Command,
+    suite: &str,
+    tree: &Path,
+    sources: &[String],
+) -> Result<()> {
+    tracing::info!("{doing}, from Debian's packages (once; it is cached)");
+    let tree = std::path::absolute(tree)?;
+    // Beside the tree, since apt reads both as the same user.
+    let mut keys =
+        tempfile::Builder::new().suffix(".gpg").tempfile_in(tree.parent().unwrap_or(&tree))?;
+    keys.write_all(KEYS)?;
+    keys.as_file().set_permissions(PermissionsExt::from_mode(0o644))?;
+    command.arg("--keyring").arg(keys.path()).arg(suite).arg(&tree).args(sources);
+    tool::run(doing, command).map(drop)
 }
 
 fn bootstrap(packages: &[&str]) -> Result<Command> {

@@ -4,6 +4,7 @@
 
 mod cache;
 mod debian;
+mod erofs_utils;
 mod initramfs;
 mod kernel;
 mod layer;
@@ -11,6 +12,7 @@ mod stock;
 
 pub use cache::{Cache, digest, link_or_copy};
 pub use debian::Debian;
+pub use erofs_utils::replace_old_erofs_utils;
 pub use initramfs::{AGENT, write_initramfs};
 pub use kernel::Kernel;
 pub use stock::{BASE, INTERPRETER, STOCK, Stock};

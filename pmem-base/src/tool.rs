@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -27,8 +28,18 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 const KEPT_LINES: usize = 200;
 const SHOWN_LINES: usize = 20;
 
+static PREFERRED: OnceLock<PathBuf> = OnceLock::new();
+
+/// Makes the programs in this folder win over the host's. Only the first call counts.
+pub fn prefer(folder: PathBuf) {
+    PREFERRED.get_or_init(|| folder);
+}
+
 /// Looks on PATH, then in the system's folders, which many users' PATH lacks.
 pub fn find(name: &str) -> Result<PathBuf> {
+    if let Some(preferred) = PREFERRED.get().map(|it| it.join(name)).filter(|it| it.is_file()) {
+        return Ok(preferred);
+    }
     which::which(name).or_else(|_| which::which_in(name, Some(SYSTEM_PATH), "/")).with_context(
         || {
             let package = TOOLS.iter().find(|tool| tool.0 == name).map_or(name, |tool| tool.1);

@@ -58,7 +58,8 @@ export function openDetail(sandbox) {
 export function updateDetail(sandbox) {
   if (!shown) return;
   if (!sandbox) return setText(shown.facts, "ended");
-  const { state, endAt, cpuCount, memoryMB, usesBrowser } = sandbox;
-  const life = `${state} ${state === "paused" ? "since" : "until"} ${when(endAt)}`;
+  const { state, endAt, expiresAt, pausedReason, cpuCount, memoryMB, usesBrowser } = sandbox;
+  const life = `${state} ${state === "paused" ? "since" : "until"} ${when(endAt)}`
+    + (expiresAt ? `, kept until ${when(expiresAt)}` : "") + (pausedReason ? `, because ${pausedReason}` : "");
   setText(shown.facts, `${life}; ${cpuCount} vCPU, ${memoryMB} MiB${usesBrowser ? "; uses its browser" : ""}`);
 }

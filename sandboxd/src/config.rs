@@ -11,7 +11,7 @@ use sandboxd_engine::{
     BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, Settings, StartSettings,
 };
 use sandboxd_net::egress;
-use sandboxd_runtime::{Choice, ContainerSettings};
+use sandboxd_runtime::{Choice, ContainerSettings, Download, Host};
 use serde::Deserialize;
 
 use crate::tls;
@@ -57,6 +57,7 @@ pub struct Config {
     /// Sandboxes' ports are at `<port>-<id>.<domain>`.
     pub domain: Option<String>,
     pub runtime: Choice,
+    pub cloud_hypervisor: Download,
     pub debian_mirrors: Vec<String>,
     pub python_index: Option<String>,
     /// The egress process runs as this uid, and slot n as this plus 1 plus n.
@@ -85,6 +86,7 @@ impl Default for Config {
             listen: (Ipv4Addr::LOCALHOST, 3000).into(),
             domain: None,
             runtime: Choice::Auto,
+            cloud_hypervisor: Download::default(),
             debian_mirrors: Vec::new(),
             python_index: None,
             // Above the ranges that systemd and subordinate ids use.
@@ -141,6 +143,7 @@ impl Config {
     fn parse(text: &str) -> Result<Self> {
         let config: Self = toml::from_str(text).map_err(|error| explain(text, &error))?;
         config.engine().check()?;
+        config.cloud_hypervisor.check()?;
         ensure!(
             (65_536..=MAX_FIRST_UID).contains(&config.first_uid),
             "first_uid must be from 65536 to {MAX_FIRST_UID}"
@@ -181,6 +184,11 @@ impl Config {
             builds: self.builds.clone(),
             browser: self.browser,
         }
+    }
+
+    /// What this host offers, with Cloud Hypervisor fetched if it is wanted. It takes root.
+    pub fn host(&self) -> Host {
+        Host::probe().fetching(self.runtime, &self.cache(), &self.cloud_hypervisor)
     }
 
     pub fn cache(&self) -> Cache {
@@ -248,6 +256,8 @@ mod tests {
             ("[base]\nmemory_mib = 1", "base.memory_mib"),
             ("[egress]\nallow = [\"10.0.0.0/33\"]", "10.0.0.0/33"),
             ("[egress]\ndns_servers = [\"dns.example\"]", "dns.example"),
+            ("cloud_hypervisor.url = \"/opt/ch\"", "a local file goes on PATH"),
+            ("cloud_hypervisor.sha256 = \"448af3\"", "64 hex digits"),
             ("first_uid = 0", "first_uid"),
             ("database_url = \"postgres://db\"", "s3.bucket"),
             ("[cluster]\nname = \"a\"", "need database_url"),

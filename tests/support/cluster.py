@@ -97,10 +97,6 @@ def contents(sandbox):
     return run(sandbox, "cksum /dev/shm/data; dd if=data iflag=direct bs=1M status=none | cksum")
 
 
-def bucket_root(cluster):
-    return "/{}/v1".format(*cluster.query("SELECT value FROM secrets WHERE name = 'cluster'")[0])
-
-
 def assert_all_is_collected(cluster):
     """For a cluster whose sandboxes, snapshots and templates have all been deleted."""
     assert_slots_match(cluster, sandboxes=0)
@@ -111,7 +107,7 @@ def assert_all_is_collected(cluster):
         "UNION SELECT id FROM sandboxes WHERE ended_at IS NULL"
     )
     wait_for("the rows to go", lambda: not cluster.query(strays))
-    files, root = dict(cluster.query("SELECT id, folder FROM files")), bucket_root(cluster)
+    files, root = dict(cluster.query("SELECT id, folder FROM files")), cluster.bucket_root
 
     def left():
         folders = set(cluster.s3.names(root)) - {"in-use", *files.values()}

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import httpx
 
-from devtools.host import IMAGE_CACHE, free_ports, wait_for
+from devtools.host import IMAGE_CACHE, bootstrap, free_ports, wait_for
 
 OCI = "application/vnd.oci.image"
 USER, PASSWORD = "reader", "open sesame"
@@ -62,11 +62,8 @@ def busybox():
 def debian():
     cached = IMAGE_CACHE / "test-image-trixie-apt.tar"
     if not cached.exists():
-        bootstrap = (
-            "unshare --mount-proc --pid --kill-child mmdebstrap --quiet --variant=apt trixie"
-        )
         partial = cached.with_suffix(".partial.tar")
-        subprocess.run([*bootstrap.split(), partial], check=True)
+        bootstrap(partial, "--variant=apt")
         partial.rename(cached)
     return cached.read_bytes()
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use guest_protocol::container::Size;
-use guest_protocol::{GATEWAY_IP, Identity};
+use guest_protocol::{GATEWAY_IP, Identity, Level};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -16,6 +16,7 @@ use crate::files::Watchers;
 use crate::identity::{Names, Random, set_clock};
 use crate::journal::Journal;
 use crate::metrics::Metrics;
+use crate::pmem::QemuPmem;
 use crate::process::Processes;
 use crate::settling::Settling;
 
@@ -27,6 +28,7 @@ pub enum Platform {
 /// What the agent looks after only where the kernel is its own.
 pub struct Vm {
     random: Random,
+    pmem: Vec<QemuPmem>,
     pub settling: Settling,
     pub upper: File,
 }
@@ -46,10 +48,10 @@ pub struct Agent {
 impl Agent {
     pub fn new(platform: Platform) -> Result<Self> {
         let (vm, size) = match platform {
-            Platform::Vm(Disk { barrier, upper }) => (
-                Some(Vm { random: Random::open()?, settling: Settling::new(barrier)?, upper }),
-                None,
-            ),
+            Platform::Vm(Disk { barrier, upper }) => {
+                let (random, pmem) = (Random::open()?, QemuPmem::find_all()?);
+                (Some(Vm { random, pmem, settling: Settling::new(barrier)?, upper }), None)
+            }
             Platform::Container(size) => (None, Some(size)),
         };
         Ok(Self {
@@ -91,6 +93,18 @@ impl Agent {
             self.journal.clear();
             self.metrics.clear();
             self.processes.forget_ended();
+        }
+        if let Some(reason) = &identity.boot_reason {
+            self.journal.record(
+                Level::Warn,
+                format!("sandbox booted from its disk: {reason}"),
+                &[],
+            );
+        }
+        for device in self.vm.iter().flat_map(|vm| &vm.pmem) {
+            if let Err(error) = device.fail_flushes() {
+                self.journal.record(Level::Warn, format!("a reboot may hang: pmem: {error}"), &[]);
+            }
         }
         *self.identity.lock() = Some(Arc::new(identity));
         Ok(())

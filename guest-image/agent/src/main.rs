@@ -17,6 +17,8 @@ mod files;
 mod identity;
 mod journal;
 mod metrics;
+mod pmem;
+mod power;
 mod process;
 mod reactor;
 mod server;
@@ -80,5 +82,6 @@ async fn serve(platform: Platform) -> Result<()> {
         never = control => match never {},
         never = agent.metrics.keep_sampling() => match never {},
         error = agent.processes.reaper.run() => Err(error.into()),
+        how = power::requested() => match power::shut_down(how?, agent.vm.is_some())? {},
     }
 }

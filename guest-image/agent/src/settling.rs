@@ -1,14 +1,18 @@
 //! Readies the guest for a snapshot, and puts it back afterwards. `guest_protocol::Settle` says
 //! why.
+//!
+//! Only the daemon thaws the commands. A timer could fire in a clone before its reseed, since a
+//! hypervisor may advance the clock by the snapshot's age.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::sync::Mutex;
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::task::spawn_blocking;
 
 use crate::process::freeze_commands;
 
@@ -16,13 +20,10 @@ const CACHE_TYPE: &str = "/sys/block/vda/cache_type";
 /// What hasn't been written by then is in the snapshot's memory.
 const SYNC_PATIENCE: Duration = Duration::from_secs(5);
 
-/// Commands don't stay frozen for longer, should the daemon never call again.
-const LONGEST_FREEZE: Duration = Duration::from_secs(30);
-
 pub struct Settling {
     cache: Arc<Mutex<Cache>>,
-    /// While commands are frozen, the task that would thaw them.
-    freeze: parking_lot::Mutex<Option<JoinHandle<()>>>,
+    /// From the start of a settling to its release.
+    is_settling: AtomicBool,
 }
 
 struct Cache {
@@ -36,18 +37,17 @@ impl Settling {
         let cache = Cache { barrier, writes_through: false };
         // Its block is allocated now, so that a full disk can still be saved.
         cache.write_barrier()?;
-        Ok(Self { cache: Arc::new(cache.into()), freeze: None.into() })
+        Ok(Self { cache: Arc::new(cache.into()), is_settling: false.into() })
     }
 
     pub async fn settle(&self, whole: bool) -> io::Result<()> {
         let patience = if whole { Duration::MAX } else { SYNC_PATIENCE };
+        self.is_settling.store(true, Ordering::Relaxed);
         let _ = tokio::time::timeout(patience, spawn_blocking(rustix::fs::sync)).await;
+        if !self.is_settling.load(Ordering::Relaxed) {
+            return Err(io::Error::other("the daemon has given up on this snapshot"));
+        }
         freeze_commands(true)?;
-        let thaw = tokio::spawn(async {
-            tokio::time::sleep(LONGEST_FREEZE).await;
-            let _ = freeze_commands(false);
-        });
-        self.freeze.lock().replace(thaw).inspect(JoinHandle::abort);
         let mut cache = self.cache.clone().lock_owned().await;
         let settle = move || {
             cache.writes_through = true;
@@ -59,7 +59,7 @@ impl Settling {
     }
 
     pub async fn release(&self) {
-        if self.freeze.lock().take().inspect(JoinHandle::abort).is_some() {
+        if self.is_settling.swap(false, Ordering::Relaxed) {
             // This fails only if root in the guest has removed the cgroup.
             let _ = freeze_commands(false);
         }

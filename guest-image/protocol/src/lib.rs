@@ -21,6 +21,7 @@
 pub mod container;
 pub mod frame;
 mod meminfo;
+mod shutdown;
 mod signature;
 
 use std::collections::BTreeMap;
@@ -29,6 +30,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use serde::{Deserialize, Serialize};
 
 pub use meminfo::Meminfo;
+pub use shutdown::Shutdown;
 pub use signature::{Access, SignedUrl, secrets_match};
 
 /// The version of the control protocol. Each template records it.
@@ -79,6 +81,9 @@ pub struct Identity {
     pub user: String,
     /// Where a command starts that names no folder. With none, in its user's home.
     pub workdir: Option<String>,
+    /// Why it has booted, if its last VM was lost or rebooted. This opens its journal.
+    #[serde(default)]
+    pub boot_reason: Option<String>,
 }
 
 /// Readies the guest for a snapshot, until the next [`Wake`] or [`Identity`]. Commands are frozen,

@@ -32,6 +32,27 @@ done
 unset script
 END
 
+# The agent is init, and takes the signals that BusyBox's does. The command then waits, so that
+# whatever its caller does next happens after the boot.
+cat > /usr/local/sbin/shutdown <<'END'
+#!/bin/sh
+name=${0##*/}
+case $name in reboot) signal=TERM ;; *) signal=USR2 ;; esac
+for word; do
+    case $word in
+    -r | --reboot) signal=TERM ;;
+    -f | --force | -h | -H | -p | -P | --halt | --poweroff | now | +0) ;;
+    *) echo "$name: only an immediate reboot or poweroff is supported, not '$word'" >&2 && exit 2 ;;
+    esac
+done
+[ "$(id -u)" = 0 ] || { echo "$name: this takes root; use sudo" >&2 && exit 1; }
+kill -s "$signal" 1 && exec sleep 60
+END
+chmod 755 /usr/local/sbin/shutdown
+for name in reboot poweroff halt; do
+    ln -s shutdown "/usr/local/sbin/$name"
+done
+
 # The bootstrap copies these from the build host, or fills them with its mirror.
 rm -f /etc/apt/sources.list /etc/apt/sources.list.d/* \
     /etc/dpkg/dpkg.cfg.d/99mmdebstrap /etc/resolv.conf /etc/hostname /etc/machine-id

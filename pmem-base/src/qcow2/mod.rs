@@ -112,6 +112,24 @@ mod tests {
         run("qemu-img", &["check"], &path);
     }
 
+    #[test]
+    fn an_overlay_that_a_power_cut_has_shortened_keeps_what_reached_it() {
+        let (folder, backing) = scratch(10 << 30);
+        let path = folder.path().join("overlay");
+        let file = File::create(&path).unwrap();
+        create_overlay(&file, backing).unwrap();
+        run("qemu-io", &["-c", "write -P1 0 64k"], &path);
+        let synced = file.metadata().unwrap().len();
+        run("qemu-io", &["-c", "write -P2 64k 64k", "-c", "write -P3 1G 64k"], &path);
+
+        for (length, indexes) in [(synced, vec![0]), (0, vec![])] {
+            file.set_len(length).unwrap();
+            assert!(Layer::open(&path, backing.bytes).is_err());
+            let layer = Layer::salvage(&path, backing.bytes).unwrap();
+            assert_eq!(layer.clusters().iter().map(|it| it.0).collect::<Vec<_>>(), indexes);
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig {
             rng_seed: RngSeed::Fixed(1), cases: 100, ..Default::default()
@@ -135,6 +153,7 @@ mod tests {
             for (cluster, offset, byte) in damage {
                 file.write_all_at(&[byte], cluster * CLUSTER + offset).unwrap();
             }
+            prop_assert!(Layer::salvage(&path, backing.bytes).is_ok());
             if Layer::open(&path, backing.bytes).is_ok() {
                 prop_assert!(
                     contents(&path, backing.bytes).keys().all(|&index| index < 3 * ENTRIES)

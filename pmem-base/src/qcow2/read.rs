@@ -14,8 +14,9 @@ use super::{
 
 const OFFSET_MASK: u64 = 0x00ff_ffff_ffff_fe00;
 const COMPRESSED_FLAG: u64 = 1 << 62;
-/// The one incompatible feature that leaves the tables as they are: refcounts may be stale.
+/// The incompatible features that leave the tables' layout as it is.
 const DIRTY_FEATURE: u64 = 1;
+const CORRUPT_FEATURE: u64 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cluster {
@@ -39,48 +40,72 @@ impl Layer {
     }
 
     pub fn open(path: &Path, disk_bytes: u64) -> io::Result<Self> {
-        let mut layer = Self { file: File::open(path)?, clusters: Vec::new() };
-        let mut header = [0; 80];
-        layer.file.read_exact_at(&mut header, 0)?;
+        Self::read_tables(File::open(path)?, disk_bytes, Err)
+    }
+
+    /// For an overlay whose VMM or host has died. It leaves out each table and cluster that didn't
+    /// reach the file, since a guest's flush would have put it there. With no flush at all, even
+    /// the header may be missing.
+    pub fn salvage(path: &Path, disk_bytes: u64) -> io::Result<Self> {
+        Self::read_tables(File::open(path)?, disk_bytes, |_| Ok(()))
+    }
+
+    /// If `on_fault` lets a fault pass, the faulty part counts as unwritten.
+    fn read_tables(
+        file: File,
+        disk_bytes: u64,
+        on_fault: fn(io::Error) -> io::Result<()>,
+    ) -> io::Result<Self> {
+        let check = |holds: bool, fault: &str| match holds {
+            true => Ok(true),
+            false => on_fault(io::Error::new(io::ErrorKind::InvalidData, fault)).map(|()| false),
+        };
+        let (mut layer, mut header) = (Self { file, clusters: Vec::new() }, [0; CLUSTER_BYTES]);
+        layer.read(Cluster::At(0), &mut header)?;
         let field = |at: usize, size: usize| {
             header[at..at + size].iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
         };
-        check(
+        let (tables, length) = (disk_bytes.div_ceil(L2_SPAN), layer.file.metadata()?.len());
+        let is_inside = |offset: u64| {
+            check(offset.is_multiple_of(CLUSTER) && offset < length, "a table points outside it")
+        };
+        let is_ours = check(
             header.starts_with(MAGIC) && field(4, 4) == VERSION.into(),
             "it is not qcow2 version 3",
-        )?;
-        check(
+        )? && check(
             field(24, 8) == disk_bytes && disk_bytes <= MAX_DISK_BYTES,
             "its size is not the disk's",
-        )?;
-        check(
+        )? && check(
             field(20, 4) == CLUSTER_BITS.into()
                 && field(32, 4) == 0
-                && field(72, 8) & !DIRTY_FEATURE == 0,
-            "it is marked as corrupt, or uses a feature that ours don't",
-        )?;
-        let (tables, length) = (disk_bytes.div_ceil(L2_SPAN), layer.file.metadata()?.len());
-        check(field(36, 4) >= tables, "its L1 table is too short")?;
-        let inside = |offset: u64| {
-            check(offset.is_multiple_of(CLUSTER) && offset < length, "a table points outside it")
-                .map(|()| offset)
-        };
+                && field(72, 8) & !(DIRTY_FEATURE | CORRUPT_FEATURE) == 0,
+            "it uses a feature that ours don't",
+        )? && check(field(36, 4) >= tables, "its L1 table is too short")?
+            && is_inside(field(40, 8))?;
+        if !is_ours {
+            return Ok(layer);
+        }
+        check(field(72, 8) & CORRUPT_FEATURE == 0, "it is marked as corrupt")?;
 
         let mut room = length.div_ceil(CLUSTER);
-        for (table, entry) in (0..tables).zip(layer.table(inside(field(40, 8))?)?) {
-            if entry & OFFSET_MASK == 0 {
+        for (table, entry) in (0..tables).zip(layer.table(field(40, 8))?) {
+            if entry & OFFSET_MASK == 0 || !is_inside(entry & OFFSET_MASK)? {
                 continue;
             }
             let indexes = table * ENTRIES..disk_bytes.div_ceil(CLUSTER);
-            for (index, entry) in indexes.zip(layer.table(inside(entry & OFFSET_MASK)?)?) {
-                check(entry & COMPRESSED_FLAG == 0, "it has a compressed cluster")?;
-                if entry & ZERO_FLAG != 0 {
+            for (index, entry) in indexes.zip(layer.table(entry & OFFSET_MASK)?) {
+                let offset = entry & OFFSET_MASK;
+                if !check(entry & COMPRESSED_FLAG == 0, "it has a compressed cluster")? {
+                    continue;
+                } else if entry & ZERO_FLAG != 0 {
                     layer.clusters.push((index, Cluster::Zeros));
-                } else if entry & OFFSET_MASK != 0 {
+                } else if offset != 0
+                    && is_inside(offset)?
                     // Or else a small file could have us copy one cluster until the disk is full.
-                    check(room > 0, "its tables name more clusters than it holds")?;
+                    && check(room > 0, "its tables name more clusters than it holds")?
+                {
                     room -= 1;
-                    layer.clusters.push((index, Cluster::At(inside(entry & OFFSET_MASK)?)));
+                    layer.clusters.push((index, Cluster::At(offset)));
                 }
             }
         }
@@ -119,10 +144,6 @@ impl Layer {
         self.read(Cluster::At(offset), &mut bytes)?;
         Ok(bytes.as_chunks().0.iter().map(|entry| u64::from_be_bytes(*entry)).collect())
     }
-}
-
-fn check(holds: bool, fault: &str) -> io::Result<()> {
-    if holds { Ok(()) } else { Err(io::Error::new(io::ErrorKind::InvalidData, fault)) }
 }
 
 /// Of a raw disk. An index may come twice.

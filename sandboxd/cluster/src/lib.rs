@@ -9,6 +9,8 @@ mod membership;
 mod pager;
 mod peers;
 mod placement;
+#[cfg(test)]
+mod release_fixtures;
 mod settings;
 mod source;
 mod stash;

@@ -32,7 +32,9 @@ fn lot(node: &NodeRecord, key: &str) -> [u8; 32] {
 pub fn rank(nodes: &[NodeRecord], wish: &Wish) -> Vec<NodeRecord> {
     let fits = |node: &&NodeRecord| {
         wish.saved_by.as_ref().is_none_or(|saved_by| {
-            serde_json::from_value(node.machine.clone()).is_ok_and(|it| saved_by.fits(&it).is_ok())
+            let machines = [&node.machine].into_iter().chain(&node.report.earlier_machines);
+            let mut machines = machines.flat_map(|it| serde_json::from_value(it.clone()));
+            machines.any(|it| saved_by.fits(&it).is_ok())
         })
     };
     let mut ranked: Vec<_> =
@@ -72,6 +74,7 @@ mod tests {
             machine: "m".into(),
             kvm: true,
             cpu: Vec::from_iter(has_avx.then(|| "avx".into())),
+            cpuid: Default::default(),
             patches: Vec::new(),
         }
     }

@@ -42,8 +42,7 @@ impl Disk {
     }
 
     fn mount(file: File) -> Result<Self> {
-        // After a crash of the host nothing reads it again, so no flush need reach the hardware.
-        let flags = ["noinit_itable", "nobarrier", "no_prefetch_block_bitmaps"];
+        let flags = ["noinit_itable", "no_prefetch_block_bitmaps"];
         let tree = LoopDevice::of(&file)?.mount("ext4", &flags)?;
         for name in ["upper", "work"] {
             match rustix::fs::mkdirat(&tree, name, Mode::from_raw_mode(0o755)) {

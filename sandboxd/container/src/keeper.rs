@@ -13,15 +13,16 @@
 use std::convert::Infallible;
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Write};
-use std::os::fd::FromRawFd;
+use std::os::fd::{AsFd, FromRawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use anyhow::{Context, Result, bail, ensure};
+use guest_protocol::Shutdown;
 use guest_protocol::container::Size;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::FdFlags;
 use rustix::mount::MountFlags;
-use rustix::process::{Pid, PidfdFlags, Resource, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Resource, WaitId, WaitIdOptions, pidfd_open, waitid};
 use sandboxd_jail::root::{leave_host, restrict_mount};
 use sandboxd_jail::{KEEPER_NAME, KeeperGo, Setup, inside};
 use sandboxd_net::{Namespace, channel};
@@ -96,6 +97,11 @@ pub fn run_keeper() -> Result<Infallible> {
         let mut ready = [PollFd::new(&pidfd, PollFlags::IN), PollFd::new(&control, PollFlags::IN)];
         poll(&mut ready, None)?;
         if !ready[0].revents().is_empty() {
+            let ended = waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED);
+            let status = ended.ok().flatten().and_then(|it| it.exit_status());
+            if let Some(shutdown) = status.and_then(Shutdown::of_exit_status) {
+                println!("{}", shutdown.console_line());
+            }
             bail!("the container's first process has ended");
         }
         // A daemon may give up on an order, or die.

@@ -15,6 +15,7 @@ use tokio::time::timeout;
 
 use crate::admission::Reservation;
 use crate::cluster::Need;
+use crate::error::catch_panic;
 use crate::metrics::Stopwatch;
 use crate::sandbox::{Run, rules, supervise};
 use crate::seed::{Seed, Way};
@@ -135,7 +136,8 @@ impl Engine {
                     () = reply.closed(), if !can_ask_again => {}
                 }
             };
-            let result = engine.create_unless(seed, request, abandoned).await;
+            let created = catch_panic(engine.create_unless(seed, request, abandoned)).await;
+            let result = created.map_err(Error::from).flatten();
             if let (Err(Ok(unwanted)), false) = (reply.send(result), can_ask_again) {
                 let _ = unwanted.kill().await;
             }
@@ -191,7 +193,7 @@ impl Engine {
         let started = tokio::select! {
             biased;
             () = abandoned => return Err(Error::stopping()),
-            started = self.start(&seed, &mut record, &mut watch) => started?,
+            started = self.start(&seed, &mut record, None, &mut watch) => started?,
         };
         (record.started_at, record.end_at) =
             (now(), self.deadline(record.lifecycle.timeout_seconds)?);

@@ -10,22 +10,24 @@ use guest_image::{Cache, Debian};
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::RwLock;
 use sandboxd_cluster::Cluster;
-use sandboxd_jail::Pool;
 use sandboxd_jail::cell::Cells;
+use sandboxd_jail::{Pool, Refusals};
 use sandboxd_net::egress::Egress;
 use sandboxd_runtime::Runtime;
 use sandboxd_snapshot::{Hypervisor, Tier};
 use sandboxd_store::{Store, TeamId, now};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::admission::Admission;
+use crate::ballast::Ballast;
 use crate::builds::Builds;
 use crate::cluster::{Node, Tickets};
 use crate::create::KeyLocks;
 use crate::machine::Cloner;
 use crate::metrics::Metrics;
-use crate::recover::Claims;
+use crate::recover::{Claims, StoppedSlots};
 use crate::sandbox::explain_pause;
 use crate::snapshots::Shelves;
 use crate::templates::{Catalog, Library};
@@ -46,6 +48,8 @@ pub struct Parts {
     pub store: Store,
     pub cluster: Option<Cluster>,
     pub runtime: Arc<dyn Runtime>,
+    /// These only restore the snapshots that they have saved.
+    pub earlier_runtimes: Vec<Arc<dyn Runtime>>,
     /// For builds' steps, if it is another, with the folder of its slots.
     pub build_runtime: Option<(Arc<dyn Runtime>, PathBuf)>,
     pub egress: Egress,
@@ -57,6 +61,9 @@ pub struct Parts {
     pub slots: PathBuf,
     pub snapshots: PathBuf,
     pub pool: PathBuf,
+    pub ballast: PathBuf,
+    /// Where to note the system calls that VMMs are refused, if anywhere.
+    pub refusals: Option<Refusals>,
     pub first_uid: u32,
     pub first_browser_uid: u32,
     pub browser_command: browser_pool::Launcher,
@@ -91,6 +98,10 @@ pub struct Engine {
     pub(crate) catalog: Catalog,
     pub(crate) shelves: Shelves,
     pub(crate) pool: sandboxd_snapshot::Pool,
+    pub(crate) ballast: Ballast,
+    pub(crate) stopped_slots: StoppedSlots,
+    /// Cancelled once it serves requests.
+    pub(crate) ready: CancellationToken,
     stop: watch::Sender<Option<Stop>>,
 }
 
@@ -102,6 +113,7 @@ impl Engine {
             store,
             cluster,
             runtime,
+            earlier_runtimes,
             build_runtime,
             egress,
             cache,
@@ -111,6 +123,8 @@ impl Engine {
             slots,
             snapshots,
             pool,
+            ballast,
+            refusals,
             first_uid,
             first_browser_uid,
             browser_command,
@@ -123,7 +137,7 @@ impl Engine {
             .with_context(|| format!("creating {}", templates.display()))?;
         let builds = Builds::open(builds, &settings.builds, &store).await?;
         egress.start().await.context("starting the egress process")?;
-        let claims = Claims::load(&store).await?;
+        let claims = Claims::load(&store, &slots).await?;
         let timeout = Duration::from_secs(settings.start.timeout_seconds.get().into());
         let browsers = browser_pool::Pool::new(browser_pool::Parts {
             settings: settings.browser,
@@ -142,15 +156,16 @@ impl Engine {
             nft: nft.clone(),
             first_uid,
             spare,
+            refusals: refusals.clone(),
         };
         let mut build_cloner = None;
         if let Some((runtime, folder)) = build_runtime {
             let (pool, _) = Pool::open(jails(&*runtime, folder, 0), &Default::default()).await?;
-            build_cloner = Some(Cloner { runtime, pool, timeout });
+            build_cloner = Some(Cloner { runtime, earlier_runtimes: Vec::new(), pool, timeout });
         }
         let jails = jails(&*runtime, slots, settings.start.spare_slots);
         // Nothing after this may fail: dropping a survivor would kill it.
-        let (pool, survivors) = Pool::open(jails, &claims.leases()).await?;
+        let (pool, found) = Pool::open(jails, &claims.wanted()).await?;
 
         let engine = Arc::new(Self {
             store,
@@ -158,7 +173,7 @@ impl Engine {
             tickets: Tickets::default(),
             settings,
             admission,
-            cloner: Cloner { runtime, pool, timeout },
+            cloner: Cloner { runtime, earlier_runtimes, pool, timeout },
             build_cloner,
             egress,
             browsers,
@@ -171,9 +186,12 @@ impl Engine {
             catalog: Catalog::default(),
             shelves,
             pool: tiers,
+            ballast: Ballast(ballast),
+            stopped_slots: StoppedSlots::default(),
+            ready: CancellationToken::new(),
             stop: watch::Sender::new(None),
         });
-        let lost = claims.settle(&engine, survivors).await;
+        let lost = claims.settle(&engine, found).await;
         match engine.node {
             Some(_) => engine.begin_upkeep(),
             // In a cluster, what is cold is left to the bucket.
@@ -254,6 +272,7 @@ impl Engine {
             if let Err(error) = forgotten.and(self.store.shrink_log().await) {
                 tracing::warn!("forgetting ended sandboxes: {error:#}");
             }
+            self.ballast.refill().await;
             tokio::time::sleep(FORGET_INTERVAL).await;
         }
     }

@@ -1,8 +1,10 @@
 //! Why a request to the engine failed, in words for the caller.
 
 use std::io;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use sandboxd_cluster::Missing;
 use sandboxd_runtime::Unsavable;
 use sandboxd_snapshot::Refused;
@@ -85,7 +87,18 @@ impl From<anyhow::Error> for Error {
     }
 }
 
+const PANICKED: &str = "sandboxd has met a bug of its own; its log has the details";
+
+/// Turns a panic into an error, so that whoever runs `work` can still tidy up after it.
+pub(crate) async fn catch_panic<T>(work: impl Future<Output = T>) -> anyhow::Result<T> {
+    AssertUnwindSafe(work).catch_unwind().await.map_err(|_| anyhow::Error::msg(PANICKED))
+}
+
 impl Error {
+    pub(crate) fn panicked() -> Self {
+        anyhow::Error::msg(PANICKED).into()
+    }
+
     pub(crate) fn stopping() -> Self {
         Self::Busy("the daemon is stopping".into())
     }

@@ -1,6 +1,7 @@
 //! Builds templates, admits and starts sandboxes, and runs one task for each until it ends.
 
 mod admission;
+mod ballast;
 mod builds;
 mod cluster;
 mod crash_point;

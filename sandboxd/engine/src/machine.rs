@@ -13,9 +13,9 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use guest_protocol::{Identity, Wake};
-use sandboxd_jail::{Jailed, Pool, inside};
+use sandboxd_jail::{Jailed, Pool, StoppedSlot, inside};
 use sandboxd_runtime::{Origin, Runtime, State, Vm};
-use sandboxd_snapshot::{Defaults, Manifest, Placed};
+use sandboxd_snapshot::{Defaults, Hypervisor, Manifest, Placed};
 use sandboxd_store::{random_bytes, random_hex};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::DropGuard;
@@ -62,16 +62,36 @@ impl Machine {
         self.vm.watching(knock).await
     }
 
-    /// Undoes whatever a snapshot has done to it, however far that got.
-    pub async fn carry_on(&self) -> Result<()> {
+    /// Undoes whatever a snapshot has done to it, however far that got. It fails if the VM can't be
+    /// made to run, and otherwise says whether the agent has answered. It must not be cancelled
+    /// lightly, since it may pause the VM on the way.
+    pub async fn carry_on(&self) -> Result<bool> {
         if !self.vm.is_running().await? {
             self.vm.resume().await?;
         }
+        if self.wake().await.is_ok() {
+            return Ok(true);
+        }
+        // When a pause fails, Cloud Hypervisor leaves the vCPUs parked, goes on to report the VM as
+        // running, and so refuses to resume it. Only a pause that succeeds leads out of that.
+        self.vm.pause().await?;
+        self.vm.resume().await?;
+        Ok(self.wake().await.is_ok())
+    }
+
+    /// Has the agent set the clock and thaw the commands.
+    pub async fn wake(&self) -> Result<()> {
         let wake = async {
             Control::connect(&self.link).await?.wake(Wake { unix_nanos: unix_nanos()? }).await
         };
         let late = |_| anyhow!("its agent did not answer in {WAKE_TIMEOUT:?}");
         timeout(WAKE_TIMEOUT, self.vm.watching(wake)).await.map_err(late)?
+    }
+
+    /// Cuts the link and kills the VM, but keeps its disk.
+    pub async fn stop(self) -> StoppedSlot {
+        drop(self._cut);
+        self.vm.jailed.stop().await
     }
 
     /// Gives the guest an identity that no user has. It ends the streams of any earlier session.
@@ -89,6 +109,7 @@ pub struct Persona {
     pub hostname: String,
     pub access_token: Option<String>,
     pub env: BTreeMap<String, String>,
+    pub boot_reason: Option<String>,
 }
 
 impl Persona {
@@ -102,6 +123,7 @@ impl Persona {
             hostname: random_hex::<8>(),
             access_token: Some(random_hex::<32>()),
             env: Self::common_env(),
+            boot_reason: None,
         }
     }
 
@@ -116,6 +138,7 @@ impl Persona {
             env: defaults.env.clone().into_iter().chain(self.env).collect(),
             user: defaults.user.clone(),
             workdir: defaults.workdir.clone(),
+            boot_reason: self.boot_reason,
         })
     }
 }
@@ -128,14 +151,35 @@ fn unix_nanos() -> Result<u64> {
 #[derive(Debug)]
 pub struct Cloner {
     pub runtime: Arc<dyn Runtime>,
+    /// These only restore what they have saved.
+    pub earlier_runtimes: Vec<Arc<dyn Runtime>>,
     pub pool: Arc<Pool>,
     pub timeout: Duration,
 }
 
 impl Cloner {
+    /// The runtime that can restore what this hypervisor saved. The error says why the usual one
+    /// can't.
+    pub fn runtime_for(&self, saved_by: &Hypervisor) -> Result<&Arc<dyn Runtime>> {
+        saved_by.fits(self.runtime.hypervisor()).map(|()| &self.runtime).or_else(|error| {
+            let mut others = self.earlier_runtimes.iter();
+            others.find(|it| saved_by.fits(it.hypervisor()).is_ok()).ok_or(error)
+        })
+    }
+
     /// Restores or boots a clone and lets it run. Its working set is mapped meanwhile.
     pub async fn restore(&self, origin: &Origin, watch: &mut Stopwatch) -> Result<Nameless> {
-        let slot = self.pool.take().await.context("getting a jail")?;
+        let runtime = match &origin.state {
+            State::Saved(memory) => self.runtime_for(&memory.hypervisor)?,
+            State::Template | State::Off => &self.runtime,
+        };
+        let slot = if Arc::ptr_eq(runtime, &self.runtime) {
+            self.pool.take().await
+        } else {
+            let devices = runtime.devices(origin.template.manifest.memory);
+            self.pool.take_with(runtime.root().into(), devices).await
+        };
+        let slot = slot.context("getting a jail")?;
         watch.lap("slot");
         let _mapped = origin
             .stand_ins
@@ -144,9 +188,9 @@ impl Cloner {
             .chain(origin.extents.iter().flat_map(|extents| &extents.placed))
             .cloned()
             .collect();
-        let machine = Machine { _mapped, ..Machine::of(self.runtime.start(slot, origin).await?) };
+        let machine = Machine { _mapped, ..Machine::of(runtime.start(slot, origin).await?) };
         if origin.disk.is_some() {
-            machine.vm.note_hypervisor(self.runtime.hypervisor())?;
+            machine.vm.note_hypervisor(runtime.hypervisor())?;
         }
         watch.lap("restore");
         if let State::Off = origin.state {

@@ -17,6 +17,7 @@ pub struct Metrics {
     saves: Family<Labels<1>, Histogram, fn() -> Histogram>,
     refused: Family<Labels<1>, Counter>,
     ended: Family<Labels<1>, Counter>,
+    lost: Family<Labels<1>, Counter>,
     pub sandboxes: Gauge,
     pub paused: Gauge,
     pub standbys: Gauge,
@@ -53,6 +54,12 @@ impl Default for Metrics {
         let saves = Family::new_with_constructor(histogram);
         registry.register("save_seconds", "The time of each phase of a snapshot", saves.clone());
         registry.register("refused", "Creates that a limit refused", refused.clone());
+        let lost = Family::default();
+        registry.register(
+            "lost",
+            "VMs that were lost, or that their guests shut down",
+            lost.clone(),
+        );
         registry.register("ended", "Sandboxes that have ended", ended.clone());
         Self {
             registry,
@@ -61,6 +68,7 @@ impl Default for Metrics {
             paused,
             refused,
             ended,
+            lost,
             sandboxes,
             standbys,
             browsers,
@@ -91,6 +99,10 @@ impl Metrics {
 
     pub fn ended(&self, cause: &'static str) {
         self.ended.get_or_create(&[("cause", cause)]).inc();
+    }
+
+    pub fn lost(&self, cause: &'static str) {
+        self.lost.get_or_create(&[("cause", cause)]).inc();
     }
 
     pub fn encode(&self) -> String {

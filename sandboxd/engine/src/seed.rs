@@ -133,10 +133,8 @@ impl Engine {
         image: PathBuf,
     ) -> Result<Origin> {
         let mut memory = snapshot.memory()?.context("it has no memory")?;
-        memory
-            .hypervisor
-            .fits(self.hypervisor())
-            .context(Refused::Incompatible(snapshot.id.clone()))?;
+        let runtime = self.cloner.runtime_for(&memory.hypervisor);
+        runtime.context(Refused::Incompatible(snapshot.id.clone()))?;
         memory.forget_pages();
         if let Some(set) = origin.working_set.clone() {
             let image = image.clone();
@@ -161,11 +159,8 @@ impl Engine {
         };
         origin.state = State::Off;
         if let Some(mut memory) = memory {
-            let runtime = &self.cloner.runtime;
-            memory
-                .hypervisor
-                .fits(runtime.hypervisor())
-                .context(Refused::Incompatible(snapshot.id.clone()))?;
+            let runtime = self.cloner.runtime_for(&memory.hypervisor);
+            let runtime = runtime.context(Refused::Incompatible(snapshot.id.clone()))?;
             // A compressed pack can't be mapped, and is better copied to an image than to each VM.
             if runtime.maps_extents() && !(way == Way::Shared && memory.has_compressed_packs()) {
                 origin.extents =

@@ -6,13 +6,18 @@ use anyhow::Context;
 use sandboxd_net::Namespace;
 use sandboxd_net::egress::{Attachment, Rules};
 use sandboxd_runtime::State;
+use sandboxd_snapshot::Recipe;
 use sandboxd_store::{Base, SandboxRecord};
 
+use crate::guest::Session;
 use crate::machine::{Machine, Nameless, Persona};
 use crate::metrics::Stopwatch;
 use crate::sandbox::rules;
 use crate::seed::Seed;
+use crate::templates::run_start_command;
 use crate::{Engine, Error};
+
+const BOOT: &str = "boot";
 
 #[derive(Debug)]
 pub struct Started {
@@ -23,19 +28,21 @@ pub struct Started {
 }
 
 impl Engine {
-    /// Brings `record` up to date with the VM. Saving it is up to the caller.
+    /// Brings `record` up to date with the VM. Saving it is up to the caller. `fault` is what ended
+    /// its last VM, if that was not its owner's doing.
     pub(crate) async fn start(
         self: &Arc<Self>,
         seed: &Seed,
         record: &mut SandboxRecord,
+        fault: Option<&str>,
         watch: &mut Stopwatch,
     ) -> Result<Started, Error> {
-        let (started, is_mapped) = self.launch(seed, record, watch).await?;
+        let (started, is_mapped) = self.launch(seed, record, fault, watch).await?;
         watch.lap("identity");
         let (manifest, lease) = (&seed.template().manifest, started.machine.vm.jailed.lease());
         (record.slot, record.lease) = (lease.slot, lease.id.clone());
         record.build_id = seed.build_id().to_owned();
-        record.hypervisor = self.cloner.runtime.hypervisor().name.clone();
+        record.hypervisor = started.machine.vm.runtime().into();
         record.envd_version = manifest.agent.envd_version.clone();
         record.disk_mib = manifest.shape.disk_mib;
         if let Seed::Snapshot(saved, _) = seed {
@@ -49,6 +56,7 @@ impl Engine {
         self: &Arc<Self>,
         seed: &Seed,
         record: &SandboxRecord,
+        fault: Option<&str>,
         watch: &mut Stopwatch,
     ) -> Result<(Started, bool), Error> {
         let rules = rules(&record.network)?;
@@ -62,8 +70,10 @@ impl Engine {
             )));
         }
         let hand_out = async |clone: Nameless, kind| {
+            let boot_reason = fault.filter(|_| kind == BOOT).map(Into::into);
+            let persona = Persona { boot_reason, ..persona(record) };
             let namespace = clone.jailed().namespace().clone();
-            let identify = clone.identify(persona(record), &seed.template().manifest.defaults);
+            let identify = clone.identify(persona, &seed.template().manifest.defaults);
             let attach = async {
                 // The guest gets its call first, and works on it meanwhile.
                 tokio::task::yield_now().await;
@@ -83,7 +93,7 @@ impl Engine {
                 }
             }
         }
-        let _turn = self.admission.turn().await?;
+        let turn = self.admission.turn().await?;
         watch.lap("queue");
         let origin = self.origin(seed).await?;
         let is_mapped = matches!(origin.state, State::Saved(_))
@@ -96,12 +106,29 @@ impl Engine {
             }
             State::Saved(_) if is_mapped => "mapped_snapshot",
             State::Saved(_) => "copied_snapshot",
-            State::Off => "boot",
+            State::Off => BOOT,
         };
         let restored = self
             .cloner
             .in_time(async { hand_out(self.cloner.restore(&origin, watch).await?, kind).await });
-        Ok((restored.await.context("starting the sandbox")?, is_mapped))
+        let started = restored.await.context("starting the sandbox")?;
+        drop(turn);
+        if kind == BOOT && fault.is_some() {
+            self.restart_service(&started.machine, record, &seed.template().manifest.recipe).await;
+        }
+        Ok((started, is_mapped))
+    }
+
+    /// Runs the template's start command, as a machine that reboots starts its services. A failure
+    /// must not keep the owner from the files, so it shows only in the sandbox's log.
+    async fn restart_service(&self, machine: &Machine, record: &SandboxRecord, recipe: &Recipe) {
+        if recipe.start.is_some() {
+            let session = Session::of(machine.link.clone(), record);
+            let start = run_start_command(&session, recipe, self.cloner.timeout / 2, &|_| {});
+            if let Err(error) = self.cloner.in_time(machine.vm.watching(start)).await {
+                tracing::info!("after its boot: {error:#}");
+            }
+        }
     }
 
     /// A sandbox starts even if this fails, and its task tries again.
@@ -120,5 +147,10 @@ fn persona(record: &SandboxRecord) -> Persona {
     let mut env = Persona::common_env();
     env.extend(ours.map(|(name, value)| (name.to_owned(), value.to_owned())));
     env.extend(record.env.clone());
-    Persona { hostname: record.id.clone(), access_token: record.access_token.clone(), env }
+    Persona {
+        hostname: record.id.clone(),
+        access_token: record.access_token.clone(),
+        env,
+        boot_reason: None,
+    }
 }

@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use crate::cgroup::{Cgroup, Limits};
 use crate::pool::parent_cgroup;
 use crate::process::{Process, spawn_as_init};
-use crate::{confine, root};
+use crate::{apparmor, confine, root};
 
 pub const TMP: &str = "/tmp";
 /// For files on their way in or out. It can't be listed, so their names are their secrets.
@@ -41,6 +41,7 @@ struct Setup {
     cgroups: Vec<PathBuf>,
     root: PathBuf,
     memory_bytes: u64,
+    needs_profile: bool,
 }
 
 #[derive(Debug)]
@@ -87,6 +88,10 @@ impl Cells {
         };
         let cgroup = self.cgroup.child(&format!("{PREFIX}{number}"));
         let start = async {
+            let needs_profile = apparmor::restricts_user_namespaces();
+            if needs_profile {
+                tokio::task::spawn_blocking(apparmor::load_browser_profile).await??;
+            }
             cgroup.create()?;
             cgroup.limit(limits)?;
             let (ours, theirs) = channel::pair()?;
@@ -98,6 +103,7 @@ impl Cells {
                     cgroups,
                     root,
                     memory_bytes: limits.memory_bytes,
+                    needs_profile,
                 },
                 &[],
             )?;
@@ -162,6 +168,9 @@ pub fn enter() -> Result<OwnedFd> {
     let (setup, _): (Setup, _) = channel::receive(&daemon)?;
     let (uid, at) = (setup.uid, |path| root::at(&setup.root, path));
 
+    if setup.needs_profile {
+        apparmor::enter_browser_profile()?;
+    }
     root::leave_host(&setup.cgroups)?;
     root::begin(&setup.root)?;
     root::add_devices(&setup.root, &["null", "zero", "random", "urandom"], uid)?;

@@ -6,7 +6,7 @@
 
 use std::convert::Infallible;
 use std::fs::{self, File};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -24,7 +24,7 @@ use crate::confine::{self, limit};
 use crate::keeper::Containers;
 use crate::mount::Target;
 use crate::root::{self, restrict_mount};
-use crate::seccomp;
+use crate::{refusals, seccomp};
 
 /// The hidden subcommand that must call [`run_jailer`].
 pub const JAILER_COMMAND: &str = "jailer";
@@ -65,6 +65,8 @@ pub(crate) struct Go {
     pub targets: Vec<Target>,
     pub max_file_bytes: u64,
     pub huge_pages: bool,
+    /// If so, the jailer answers with the descriptor that tells of each refused system call.
+    pub reports_refusals: bool,
 }
 
 pub fn run_jailer() -> Result<Infallible> {
@@ -91,6 +93,7 @@ pub fn run_jailer() -> Result<Infallible> {
     }
     limit(Resource::Fsize, go.max_file_bytes)?;
     rustix::thread::disable_transparent_huge_pages(!go.huge_pages)?;
+    let daemon = daemon.as_fd().try_clone_to_owned()?;
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     confine::become_user(setup.uid).with_context(|| format!("switching to uid {}", setup.uid))?;
     confine::restrict_files(&[
@@ -99,7 +102,12 @@ pub fn run_jailer() -> Result<Infallible> {
         (inside::SAVING, AccessFs::Truncate | AccessFs::MakeReg),
         (inside::VM, AccessFs::WriteFile | AccessFs::Truncate | AccessFs::MakeReg),
     ])?;
-    seccompiler::apply_filter(&filter).context("applying seccomp")?;
+    if go.reports_refusals {
+        let listener = refusals::apply_with_listener(filter).context("applying seccomp")?;
+        channel::send(&daemon, &(), &[listener.as_fd()])?;
+    } else {
+        seccompiler::apply_filter(&filter).context("applying seccomp")?;
+    }
 
     let mut vmm = Command::new(&go.program);
     vmm.args(&go.arguments).env_clear().env("LD_LIBRARY_PATH", inside::LIBRARIES);

@@ -13,8 +13,10 @@
 //!                        found at start, with an owner
 //! ```
 //!
-//! Only cleaning makes a [`ReadySlot`], so a used slot can't be handed out.
+//! Only cleaning makes a [`ReadySlot`], so a used slot can't be handed out. One whose VMM is lost
+//! becomes a [`StoppedSlot`], which keeps its files until it is destroyed.
 
+pub mod apparmor;
 pub mod cell;
 mod cgroup;
 mod confine;
@@ -26,10 +28,12 @@ mod meter;
 mod mount;
 mod pool;
 mod process;
+mod refusals;
 pub mod root;
 mod seccomp;
 mod slot;
 mod stock;
+mod stopped;
 mod tenancy;
 
 pub use cgroup::{Hierarchy, Limits};
@@ -39,10 +43,12 @@ pub use jailer::{JAILER_COMMAND, Setup, inside, run_jailer};
 pub use keeper::{CONTAINER_IDS, Containers, KEEPER_COMMAND, KEEPER_NAME, KeeperGo};
 pub use meter::Meter;
 pub use mount::Mount;
-pub use pool::{Config, Pool, jailed_pids};
+pub use pool::{Config, Found, Pool, Wanted, jailed_pids, leases};
 pub use process::cpu_time;
+pub use refusals::Refusals;
 pub use slot::Lease;
 pub use stock::Counts;
+pub use stopped::StoppedSlot;
 pub use tenancy::{Activity, Jailed, Launch, ReadySlot};
 
 /// Creates a folder that a jailed process can enter, whatever the daemon's umask.

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
@@ -38,6 +38,10 @@ impl Log {
     /// The last of what was written, as one line with no control characters. Where the guest's
     /// kernel has panicked, it is the line that says why.
     pub fn summary(&self) -> String {
+        // Most are never written to, and each is looked at every few seconds.
+        if self.0.metadata().is_ok_and(|file| file.blocks() == 0) {
+            return String::new();
+        }
         let mut bytes = vec![0; BYTES];
         let length = self.0.read_at(&mut bytes, 0).unwrap_or(0);
         let text = String::from_utf8_lossy(&bytes[..length]);

@@ -2,7 +2,7 @@
 //! spares are missing, so that a wave of kills can't take the CPU and the kernel's locks from the
 //! sandboxes that are starting.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -20,13 +20,14 @@ use tokio::sync::{oneshot, watch};
 use crate::cgroup::Cgroup;
 use crate::keeper::Containers;
 use crate::process::Process;
-use crate::slot::{Lease, Place, Slot};
+use crate::slot::{Lease, Place, Slot, lease_in};
 use crate::stock::{Counts, Stock};
 use crate::tenancy::{Jailed, ReadySlot};
+use crate::{Refusals, StoppedSlot};
 
 const SLOT_PREFIX: &str = "slot-";
 const RETRY_DELAY: Duration = Duration::from_secs(1);
-const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 /// With this many jobs waiting, a start builds no slot. Else kills could outrun cleaning for good.
 const MAX_BACKLOG: usize = 128;
 /// Most of a cleaning is a wait for the kernel to remove a link, which several can share.
@@ -47,11 +48,28 @@ pub struct Config {
     /// Slot n runs as this plus n.
     pub first_uid: u32,
     pub spare: usize,
+    /// Where to note the system calls that VMMs are refused, if anywhere.
+    pub refusals: Option<Refusals>,
+}
+
+/// What is wanted of a slot that an earlier daemon left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wanted {
+    /// Its VMM if that still runs, and else its files.
+    Vmm,
+    Files,
+}
+
+#[derive(Debug, Default)]
+pub struct Found {
+    pub running: Vec<Jailed>,
+    pub stopped: Vec<StoppedSlot>,
 }
 
 #[derive(Debug)]
 pub(crate) enum Job {
     Clean(Slot, Arc<Process>),
+    Remove(Place),
     Refill,
     Close(oneshot::Sender<()>),
 }
@@ -82,10 +100,18 @@ pub fn jailed_pids(folder: &Path) -> Result<Vec<u32>> {
     Ok(slots.flat_map(|slot| parent.child(&slot.file_name().to_string_lossy()).pids()).collect())
 }
 
+/// The ids of the leases that the slots in `folder` have.
+pub fn leases(folder: &Path) -> Result<Vec<String>> {
+    Ok(fs::read_dir(folder)?.flatten().filter_map(|slot| lease_in(&slot.path())).collect())
+}
+
 impl Pool {
-    /// Adopts the processes that run under the `owned` leases, and removes all else that an
-    /// earlier daemon left. The caller must hold the lock on the folder.
-    pub async fn open(config: Config, owned: &HashSet<Lease>) -> Result<(Arc<Self>, Vec<Jailed>)> {
+    /// Keeps what is `wanted`, and removes all else that an earlier daemon left. The caller must
+    /// hold the lock on the folder.
+    pub async fn open(
+        config: Config,
+        wanted: &HashMap<Lease, Wanted>,
+    ) -> Result<(Arc<Self>, Found)> {
         fs::create_dir_all(&config.folder)
             .with_context(|| format!("creating {}", config.folder.display()))?;
         let cgroup = parent_cgroup(&config.folder)?;
@@ -95,17 +121,17 @@ impl Pool {
         let backlog = watch::Sender::new(0);
         let pool = Arc::new(Self { config, cgroup, stock, jobs, backlog, built: 0.into() });
 
-        let mut adopted = Vec::new();
-        if let Err(error) = pool.recover(owned, &mut adopted).await {
+        let mut found = Found::default();
+        if let Err(error) = pool.recover(wanted, &mut found).await {
             // A daemon that can't start must not take the sandboxes with it.
-            adopted.into_iter().for_each(Jailed::abandon);
+            found.running.into_iter().for_each(Jailed::abandon);
             return Err(error);
         }
         tokio::spawn(pool.clone().work(queue));
-        Ok((pool, adopted))
+        Ok((pool, found))
     }
 
-    async fn recover(&self, owned: &HashSet<Lease>, adopted: &mut Vec<Jailed>) -> Result<()> {
+    async fn recover(&self, wanted: &HashMap<Lease, Wanted>, found: &mut Found) -> Result<()> {
         let mut numbers = BTreeSet::new();
         for folder in self.cgroup.folders().iter().chain([&self.config.folder]) {
             for entry in fs::read_dir(folder)? {
@@ -119,11 +145,22 @@ impl Pool {
         for number in numbers {
             let place = self.place(number);
             self.stock.lock().reserve(number);
-            let lease = place.lease().filter(|lease| owned.contains(lease));
-            match lease.map(|lease| Jailed::adopt(&place, lease, self.jobs.clone())).transpose()? {
-                Some(Some(jailed)) => adopted.push(jailed),
-                _ => self.destroy(&place).await,
+            let Some(lease) = place.lease().filter(|lease| wanted.contains_key(lease)) else {
+                self.destroy(&place).await;
+                continue;
+            };
+            if wanted[&lease] == Wanted::Vmm
+                && let Some(jailed) = Jailed::adopt(&place, lease.clone(), self.jobs.clone())?
+            {
+                found.running.push(jailed);
+                continue;
             }
+            let stopped = StoppedSlot { place, lease, cleaner: self.jobs.clone() };
+            // In a cluster, its sandbox may be another node's by now, so nothing may run here.
+            if let Err(error) = stopped.folder().await {
+                tracing::error!(slot = number, "stopping a slot: {error:#}");
+            }
+            found.stopped.push(stopped);
         }
         Ok(())
     }
@@ -141,12 +178,23 @@ impl Pool {
         let _ = self.jobs.send(Job::Refill);
         match slot {
             Some(slot) => Ok(slot),
-            None => {
-                // In a task, so that a caller that gives up leaves no half of a slot.
-                let pool = self.clone();
-                tokio::spawn(async move { pool.build().await }).await?
-            }
+            None => self.build_for_caller(self.config.clone()).await,
         }
+    }
+
+    /// A ready slot for another VMM than the spares are for.
+    pub async fn take_with(
+        self: &Arc<Self>,
+        root: PathBuf,
+        devices: Vec<String>,
+    ) -> Result<ReadySlot> {
+        self.build_for_caller(Config { root, devices, ..self.config.clone() }).await
+    }
+
+    /// In a task, so that a caller that gives up leaves no half of a slot.
+    async fn build_for_caller(self: &Arc<Self>, config: Config) -> Result<ReadySlot> {
+        let pool = self.clone();
+        tokio::spawn(async move { pool.build(&config).await }).await?
     }
 
     pub fn counts(&self) -> Counts {
@@ -169,7 +217,7 @@ impl Pool {
         let closed = loop {
             // A slot that comes back is better than a new one, so the queue goes first.
             if queue.is_empty() && self.stock.lock().wants_new() {
-                match self.build().await {
+                match self.build(&self.config).await {
                     Ok(slot) => self.stock.lock().put(slot),
                     Err(error) => {
                         tracing::warn!("building a spare slot: {error:#}");
@@ -184,6 +232,7 @@ impl Pool {
             for job in jobs {
                 match job {
                     Job::Clean(slot, process) => cleanings.push(self.recycle(slot, process)),
+                    Job::Remove(place) => self.remove(&place).await,
                     Job::Refill => {}
                     Job::Close(sender) => closed = Some(sender),
                 }
@@ -198,8 +247,10 @@ impl Pool {
         let spares = self.stock.lock().close();
         drop(spares);
         while let Ok(job) = queue.try_recv() {
-            if let Job::Clean(slot, process) = job {
-                self.recycle(slot, process).await;
+            match job {
+                Job::Clean(slot, process) => self.recycle(slot, process).await,
+                Job::Remove(place) => self.remove(&place).await,
+                Job::Refill | Job::Close(_) => {}
             }
         }
         // It stays if abandoned processes are in it.
@@ -230,18 +281,19 @@ impl Pool {
         self.destroy(&place).await;
     }
 
-    async fn build(&self) -> Result<ReadySlot> {
+    async fn remove(&self, place: &Place) {
+        self.destroy(place).await;
+        self.stock.lock().lost_one();
+    }
+
+    async fn build(&self, config: &Config) -> Result<ReadySlot> {
         let place = self.place(self.stock.lock().claim());
         let ready = async {
             let cgroup = place.cgroup.clone();
             tokio::task::spawn_blocking(move || cgroup.create()).await??;
             let namespace = Namespace::create(&self.config.nft).await?.into();
-            ReadySlot::arm(
-                Slot { place: place.clone(), namespace },
-                &self.config,
-                self.jobs.clone(),
-            )
-            .await
+            ReadySlot::arm(Slot { place: place.clone(), namespace }, config, self.jobs.clone())
+                .await
         };
         let ready = ready.await;
         match ready {

@@ -2,7 +2,11 @@
 //! kernel, which makes libraries fall back: from `clone3` to `clone`, whose flags a filter can
 //! see, and from io_uring, whose operations it can't.
 //!
-//! Both hypervisors add narrower filters of their own.
+//! Both hypervisors add narrower filters of their own. Of what Cloud Hypervisor's allow, for glibc
+//! and for musl, this one withholds only the calls for what we never ask of it: sockets by name
+//! (`bind`, `connect`), a terminal (`kill`, `wait4`, `setsid`, `getpgid`, `getpgrp`, `close_range`),
+//! placement (`mbind`, `sched_setaffinity`), its own Landlock, `io_cancel`, and `userfaultfd`, which
+//! it gets from the device.
 
 use std::collections::BTreeMap;
 
@@ -48,7 +52,12 @@ const VMM: &[c_long] = &[
     SYS_fadvise64, SYS_fallocate, SYS_fdatasync, SYS_fstatfs, SYS_fsync, SYS_ftruncate,
     SYS_getdents64, SYS_io_destroy, SYS_io_getevents, SYS_io_setup, SYS_io_submit, SYS_msync,
     SYS_pread64, SYS_preadv, SYS_pwrite64, SYS_pwritev, SYS_statfs,
+    // Where musl, which Cloud Hypervisor's releases have, makes another call than glibc
+    SYS_lstat, SYS_open, SYS_pipe, SYS_preadv2, SYS_pwritev2, SYS_stat, SYS_tkill, SYS_unlink,
 ];
+
+/// A VMM that works is refused these, and falls back.
+pub const PROBED: &[c_long] = &[SYS_clone3, SYS_get_mempolicy, SYS_io_uring_setup];
 
 const SERVICE: &[c_long] = &[SYS_bind, SYS_connect];
 

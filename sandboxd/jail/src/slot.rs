@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,6 +20,10 @@ const SOCKET_TIMEOUT: Duration = Duration::from_millis(500);
 pub struct Lease {
     pub slot: u32,
     pub id: String,
+}
+
+pub fn lease_in(folder: &Path) -> Option<String> {
+    fs::read_to_string(folder.join(LEASE_FILE)).ok()
 }
 
 /// The parts of a slot that have names on the host. They can be found, and removed, after a crash.
@@ -44,19 +48,21 @@ impl Place {
         open(&format!("/proc/self/fd/{}/control.sock", folder.as_raw_fd()))
     }
 
-    /// Makes the empty folder of a new tenancy.
+    /// Makes the empty folder of a new tenancy. It is synced, since after a power cut only the lease
+    /// says whose disk this is. It blocks.
     pub fn new_lease(&self) -> Result<Lease> {
         let id = uuid::Uuid::new_v4().simple().to_string();
+        let sync = |name| File::open(self.folder.join(name))?.sync_all();
         fs::create_dir(&self.folder)
             .and_then(|()| crate::create_open_dir(&self.vm_folder()))
             .and_then(|()| fs::write(self.folder.join(LEASE_FILE), &id))
+            .and_then(|()| [LEASE_FILE, ".", ".."].into_iter().try_for_each(sync))
             .with_context(|| format!("creating {}", self.folder.display()))?;
         Ok(Lease { slot: self.index, id })
     }
 
     pub fn lease(&self) -> Option<Lease> {
-        let id = fs::read_to_string(self.folder.join(LEASE_FILE)).ok()?;
-        Some(Lease { slot: self.index, id })
+        Some(Lease { slot: self.index, id: lease_in(&self.folder)? })
     }
 
     /// Ends every process and removes every file.

@@ -24,9 +24,10 @@ use crate::keeper::{KEEPER_COMMAND, KEEPER_NAME, KeeperGo};
 use crate::log::Log;
 use crate::meter::Meter;
 use crate::mount::Mount;
-use crate::pool::{Config, Job};
+use crate::pool::{Config, EXIT_TIMEOUT, Job};
 use crate::process::{Process, spawn_as_init};
 use crate::slot::{Lease, Place, Slot};
+use crate::{Refusals, StoppedSlot};
 
 /// What to run in a slot.
 #[derive(Debug)]
@@ -56,6 +57,7 @@ pub struct Activity {
 pub struct ReadySlot {
     jailed: Jailed,
     jailer: Channel,
+    refusals: Option<Refusals>,
 }
 
 /// A process in a slot. Dropping this kills it and sends the slot to be cleaned.
@@ -79,7 +81,8 @@ impl ReadySlot {
         cleaner: UnboundedSender<Job>,
     ) -> Result<Self> {
         let place = &slot.place;
-        let lease = place.new_lease()?;
+        let own = place.clone();
+        let lease = tokio::task::spawn_blocking(move || own.new_lease()).await??;
         let control = place
             .with_control_path(|path| UnixListener::bind(path))
             .context("creating the control socket")?;
@@ -121,7 +124,7 @@ impl ReadySlot {
             return Err(anyhow!(errors.summary()).context("the jailer failed"));
         }
         let jailed = Jailed::new(slot, lease, process, [console, errors], cleaner);
-        Ok(Self { jailed, jailer })
+        Ok(Self { jailed, jailer, refusals: config.refusals.clone() })
     }
 
     pub(crate) fn is_alive(&self) -> bool {
@@ -157,9 +160,16 @@ impl ReadySlot {
             targets,
             max_file_bytes: launch.max_file_bytes,
             huge_pages: launch.huge_pages,
+            reports_refusals: self.refusals.is_some(),
         };
         let trees: Vec<_> = trees.iter().map(AsFd::as_fd).collect();
         self.jailer.send(&go, &trees).await.context("the slot's jailer has died")?;
+        // If the jailer has failed, its log says why.
+        if let Some(refusals) = self.refusals
+            && let Ok(((), listeners)) = self.jailer.receive().await
+        {
+            listeners.into_iter().for_each(|listener| refusals.record(listener));
+        }
         Ok(self.jailed)
     }
 
@@ -302,6 +312,14 @@ impl Jailed {
     /// What the guest last wrote to its console.
     pub fn console(&self) -> String {
         self.console.summary()
+    }
+
+    /// Kills the process, and keeps the slot's files.
+    pub async fn stop(mut self) -> StoppedSlot {
+        let cleaner = self.cleaner.take().expect("only what consumes it takes this");
+        // If this times out, so does the wait for its folder, which reports it.
+        let _ = tokio::time::timeout(EXIT_TIMEOUT, self.process.end()).await;
+        StoppedSlot { place: self.slot.place.clone(), lease: self.lease.clone(), cleaner }
     }
 
     /// Lets the process run on, for the next daemon to adopt.

@@ -14,8 +14,10 @@ use serde::Deserialize;
 
 use crate::cloud_hypervisor::{self, CloudHypervisor};
 use crate::container::{self, Container, ContainerSettings};
+use crate::cpu::{self, Cpu};
 use crate::qemu::{self, Qemu};
-use crate::{Bundle, Runtime};
+use crate::sysctl::{check_ptrace_scope, check_shmem_huge_pages};
+use crate::{Bundle, Download, Runtime};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
@@ -66,6 +68,10 @@ impl Program {
 
     fn find(name: &str, oldest: u32) -> Result<Self, String> {
         let path = which::which(name).map_err(|_| format!("no {name} is on PATH"))?;
+        Self::at(path, oldest)
+    }
+
+    fn at(path: PathBuf, oldest: u32) -> Result<Self, String> {
         let version =
             version_of(std::slice::from_ref(&path)).map_err(|error| format!("{error:#}"))?;
         if version.split('.').next().and_then(|major| major.parse().ok()) < Some(oldest) {
@@ -119,6 +125,52 @@ impl Host {
         }
     }
 
+    /// Fetches Cloud Hypervisor if it is wanted and PATH has none that will do. It blocks.
+    pub fn fetching(mut self, choice: Choice, cache: &Cache, download: &Download) -> Self {
+        let is_wanted =
+            choice == Choice::CloudHypervisor || choice == Choice::Auto && self.kvm.is_ok();
+        if let (Err(why), true) = (&self.cloud_hypervisor, is_wanted) {
+            let explain = |error| {
+                format!(
+                    "{why}, and it could not be fetched ({error:#}); set https_proxy, or \
+                     cloud_hypervisor.url to a mirror, or install the file cloud-hypervisor-static \
+                     of its release v53.0 as /usr/local/bin/cloud-hypervisor"
+                )
+            };
+            let path = download.get(cache).map_err(explain);
+            self.cloud_hypervisor = path.and_then(|it| Program::at(it, cloud_hypervisor::OLDEST));
+        }
+        self
+    }
+
+    /// The same with no download, for a look at the host.
+    pub fn cached(mut self, cache: &Cache, download: &Download) -> Self {
+        self.cloud_hypervisor = self.cloud_hypervisor.or_else(|why| match download.cached(cache) {
+            Some(path) => Program::at(path, cloud_hypervisor::OLDEST),
+            None => {
+                Err(format!("{why}; with KVM, `sandboxd prepare` or the first start fetches it"))
+            }
+        });
+        self
+    }
+
+    /// What `auto` may have chosen here before, and is still at hand with no download. Those
+    /// restore the snapshots that they saved.
+    pub fn earlier_choices(&self, chosen: &Selection, cache: &Cache) -> Vec<Selection> {
+        let accelerations = match chosen {
+            _ if self.qemu.is_err() && !qemu::has_debians(cache) => &[][..],
+            Selection::CloudHypervisor(_) => &[true, false],
+            Selection::Qemu { kvm: true, .. } => &[false],
+            _ => &[],
+        };
+        let qemu = |&kvm| Selection::Qemu {
+            installed: self.qemu.clone().ok(),
+            kvm,
+            why: "it saved a snapshot".into(),
+        };
+        accelerations.iter().map(qemu).collect()
+    }
+
     pub fn select(&self, choice: Choice) -> Result<Selection> {
         let why = match (choice, self.kvm.clone().and(self.cloud_hypervisor.clone())) {
             (Choice::Container, _) => return Ok(Selection::Container),
@@ -136,6 +188,12 @@ impl Host {
 impl Selection {
     pub fn is_emulated(&self) -> bool {
         matches!(self, Self::Qemu { kvm: false, .. })
+    }
+
+    /// The settings of the host's kernel that keep its snapshots from working, with their fixes.
+    pub fn check_kernel(&self) -> Vec<String> {
+        let pages = matches!(self, Self::CloudHypervisor(_)).then(check_shmem_huge_pages);
+        [check_ptrace_scope()].into_iter().chain(pages).filter_map(Result::err).collect()
     }
 
     /// Refuses a way of starting that it doesn't have.
@@ -175,14 +233,14 @@ impl Selection {
         disk_mib: u32,
     ) -> Result<Arc<dyn Runtime>> {
         let Some(bundle) = self.bundle(cache, debian)? else {
-            return Ok(Arc::new(Container::open(cache, containers, disk_mib, cpu_flags()?)?));
+            return Ok(Arc::new(Container::open(cache, containers, disk_mib, cpu::flags()?)?));
         };
         let version = version_of(&bundle.command_line())?;
         Ok(match self {
             Self::Qemu { kvm, .. } => {
-                Arc::new(Qemu::new(bundle, version, kvm.then(cpu_flags).transpose()?))
+                Arc::new(Qemu::new(bundle, version, kvm.then(Cpu::under_kvm).transpose()?))
             }
-            _ => Arc::new(CloudHypervisor::new(bundle, version, cpu_flags()?)?),
+            _ => Arc::new(CloudHypervisor::new(bundle, version, Cpu::under_kvm()?)?),
         })
     }
 }
@@ -210,21 +268,8 @@ fn probe_kvm() -> Result<(), String> {
     let created = Kvm::new().and_then(|kvm| kvm.create_vm());
     created.map_err(|error| format!("/dev/kvm can't be used: {error}"))?;
     // Some clouds offer /dev/kvm through PVM, which runs only kernels that were built for it.
-    if !cpu_flags().is_ok_and(|flags| flags.iter().any(|flag| flag == "vmx" || flag == "svm")) {
+    if !cpu::flags().is_ok_and(|flags| flags.iter().any(|flag| flag == "vmx" || flag == "svm")) {
         return Err("/dev/kvm has no hardware virtualization (vmx or svm) behind it".into());
     }
     Ok(())
-}
-
-fn cpu_flags() -> Result<Vec<String>> {
-    let text = std::fs::read_to_string("/proc/cpuinfo")?;
-    let line = text.lines().find_map(|line| line.strip_prefix("flags")?.split_once(':'));
-    let mut flags: Vec<_> = line
-        .context("/proc/cpuinfo lists no flags")?
-        .1
-        .split_whitespace()
-        .map(str::to_owned)
-        .collect();
-    flags.sort();
-    Ok(flags)
 }

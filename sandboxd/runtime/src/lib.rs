@@ -3,11 +3,13 @@
 mod bundle;
 mod cloud_hypervisor;
 mod container;
+mod cpu;
 mod host;
 mod origin;
 mod qemu;
 mod spec;
 mod state_folder;
+mod sysctl;
 mod vm;
 
 use std::path::Path;
@@ -15,9 +17,10 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use async_trait::async_trait;
 use sandboxd_jail::{Containers, Jailed, ReadySlot};
-use sandboxd_snapshot::{Hypervisor, Manifest, Memory, Template};
+use sandboxd_snapshot::{Hypervisor, Manifest, Memory, Template, Written};
 
 pub use bundle::Bundle;
+pub use cloud_hypervisor::Download;
 pub use container::{ContainerSettings, Criu, PROBE_COMMAND, Unsavable};
 pub use host::{Choice, Host, Program, Selection};
 pub use origin::{DISK_PATHS, Origin, State};
@@ -45,7 +48,7 @@ pub trait Runtime: std::fmt::Debug + Send + Sync {
 
     /// Why it can save no memory, if it can't.
     fn check_saving(&self) -> Result<(), String> {
-        Ok(())
+        sysctl::check_ptrace_scope()
     }
 
     /// Gives a slot what a booting guest writes to. It blocks.
@@ -82,4 +85,17 @@ pub fn adopt(hypervisor: &str, jailed: Jailed) -> Result<Vm> {
         container::NAME => Ok(container::control(jailed)),
         other => bail!("this sandboxd has no runtime '{other}'"),
     }
+}
+
+/// The disk that a lost VM of that runtime has left in its slot's `folder`.
+pub fn disk_left_in(hypervisor: &str, folder: &Path) -> std::io::Result<Written> {
+    let (name, written): (_, fn(_) -> _) = match hypervisor {
+        container::NAME => (sandboxd_container::DISK_FILE, Written::Raw),
+        _ => (spec::OVERLAY, Written::Interrupted),
+    };
+    // A power cut takes the file itself if the guest never flushed it, so it counts as empty.
+    Ok(match std::fs::exists(folder.join(name))? {
+        true => written(folder.join(name)),
+        false => Written::Interrupted("/dev/null".into()),
+    })
 }

@@ -12,6 +12,17 @@ const MEMORY_OVERHEAD_BYTES: u64 = 256 << 20;
 /// For the threads that serve the devices.
 const EXTRA_MILLICORES: u32 = 500;
 const EXTRA_THREADS: u32 = 64;
+/// What an overlay may grow past [`longest_overlay`] until it is replaced.
+const OVERLAY_SLACK_BYTES: u64 = 4 << 30;
+
+/// The length at which a VM gets a new overlay. One that wastes no room never gets so long.
+///
+/// Cloud Hypervisor 53.0 strands a cluster at each flush that follows an allocation. It can address
+/// only 2 to 4 GiB more than the disk's size, and when it runs out, it may hand a live table to
+/// another writer.
+pub(crate) fn longest_overlay(disk_bytes: u64) -> u64 {
+    disk_bytes + disk_bytes / 4096 + (256 << 20)
+}
 
 /// What a booting VM writes in its slot. These become the template's files of the same names.
 #[derive(Debug)]
@@ -43,7 +54,7 @@ pub(crate) fn launch<'a>(
 ) -> Result<Launch<'a>> {
     mounts.insert(0, Mount::shared(&template.folder, inside::TEMPLATE.into())?);
     let shape = template.manifest.shape;
-    let largest = shape.disk_bytes().max(shape.memory_bytes());
+    let longest_disk = longest_overlay(shape.disk_bytes()) + OVERLAY_SLACK_BYTES;
     Ok(Launch {
         program,
         arguments,
@@ -53,8 +64,8 @@ pub(crate) fn launch<'a>(
             millicores: shape.cpus * 1000 + EXTRA_MILLICORES,
             threads: shape.cpus + EXTRA_THREADS,
         },
-        // A full overlay is a little larger than its disk, and a full snapshot than its memory.
-        max_file_bytes: largest + largest / 64 + (64 << 20),
+        // A full snapshot is a little larger than its memory.
+        max_file_bytes: longest_disk.max(shape.memory_bytes() + (64 << 20)),
         // A mapped guest has no use for them, and each rounds some small buffer of the VMM up to 2
         // MiB.
         huge_pages: template.manifest.memory != Memory::Mmap,

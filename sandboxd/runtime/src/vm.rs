@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
+use guest_protocol::Shutdown;
 use sandboxd_jail::{Jailed, inside};
 use sandboxd_snapshot::{GuestRam, Hypervisor, Ram, Shape, Template, Written};
 use tokio::io::BufReader;
 use tokio::net::UnixStream;
 
+use crate::spec::{OVERLAY, longest_overlay};
 use crate::state_folder::StateFolder;
 
 const HYPERVISOR_FILE: &str = "hypervisor.json";
@@ -18,6 +20,7 @@ const DEATH_GRACE: Duration = Duration::from_millis(300);
 /// A hypervisor's own API. Its replies are as hostile as the guest that may have taken it over.
 #[async_trait]
 pub(crate) trait Monitor: std::fmt::Debug + Send + Sync {
+    fn runtime(&self) -> &'static str;
     async fn pause(&self, vmm: &Jailed) -> Result<()>;
     async fn resume(&self, vmm: &Jailed) -> Result<()>;
     async fn save(&self, vmm: &Jailed, folder: &str) -> Result<()>;
@@ -25,7 +28,7 @@ pub(crate) trait Monitor: std::fmt::Debug + Send + Sync {
     async fn is_running(&self, vmm: &Jailed) -> Result<bool>;
 
     async fn written(&self, vmm: &Jailed) -> Result<Written> {
-        Ok(Written::Overlay(vmm.folder().join(crate::spec::OVERLAY)))
+        Ok(Written::Overlay(vmm.folder().join(OVERLAY)))
     }
 
     async fn export(&self, _vmm: &Jailed) -> Result<Option<BufReader<UnixStream>>> {
@@ -56,6 +59,11 @@ pub struct Vm {
 }
 
 impl Vm {
+    /// The name by which [`crate::adopt`] takes it.
+    pub fn runtime(&self) -> &'static str {
+        self.monitor.runtime()
+    }
+
     pub async fn pause(&self) -> Result<()> {
         self.watching(self.monitor.pause(&self.jailed)).await.context("pausing the VM")
     }
@@ -115,6 +123,21 @@ impl Vm {
     /// Asks the VMM, not the guest. After an error of KVM's, a VMM may live on with its VM stopped.
     pub async fn is_running(&self) -> Result<bool> {
         self.monitor.is_running(&self.jailed).await
+    }
+
+    /// What the guest has done to itself, by its own word.
+    pub fn shutdown(&self) -> Option<Shutdown> {
+        Shutdown::on_console(&self.jailed.console())
+    }
+
+    pub fn has_panicked(&self) -> bool {
+        self.jailed.console().contains("Kernel panic")
+    }
+
+    /// How much its overlay may still grow before it needs a new one. A container has none.
+    pub fn overlay_room(&self, disk_bytes: u64) -> Option<u64> {
+        let length = self.jailed.folder().join(OVERLAY).metadata().ok()?.len();
+        Some(longest_overlay(disk_bytes).saturating_sub(length))
     }
 
     /// Runs `work`. If the VMM dies first, or is why it failed, the error says so.

@@ -39,6 +39,8 @@ impl DiskPaths {
 #[derive(Clone, Debug)]
 pub enum Written {
     Overlay(PathBuf),
+    /// An overlay whose VMM, or host, has died.
+    Interrupted(PathBuf),
     /// It has the whole disk.
     Raw(PathBuf),
 }
@@ -118,6 +120,7 @@ pub(crate) fn save(
     let bottom = File::open(template.folder.join(&template.manifest.disk.file))?;
     let top = match written {
         Written::Overlay(path) => Layer::open(path, bytes),
+        Written::Interrupted(path) => Layer::salvage(path, bytes),
         // Where it has a hole, it hides what is below.
         Written::Raw(path) => {
             let below = layers.iter().flat_map(|layer| layer.clusters()).map(|cluster| cluster.0);

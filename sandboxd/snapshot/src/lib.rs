@@ -3,6 +3,7 @@
 
 mod bale;
 mod capture;
+mod cpu;
 mod disk;
 mod draft;
 mod extents;

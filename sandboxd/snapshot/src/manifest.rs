@@ -58,6 +58,9 @@ pub struct Hypervisor {
     pub kvm: bool,
     /// The host's CPU flags under KVM; the name of the emulated model otherwise.
     pub cpu: Vec<String>,
+    /// Under KVM, the registers of CPUID that list a guest's features, by names like `7.0.ebx`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub cpuid: BTreeMap<String, u32>,
     /// Those of `hypervisor-patches/` that it has. State loads with or without them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub patches: Vec<String>,
@@ -177,12 +180,11 @@ impl Hypervisor {
             describe(self),
             describe(here)
         );
-        let missing: Vec<_> =
-            self.cpu.iter().filter(|flag| !here.cpu.contains(flag)).cloned().collect();
+        let missing = crate::cpu::missing(self, here);
         ensure!(
             missing.is_empty(),
             "it needs CPU features that this host lacks: {}",
-            missing.join(" ")
+            missing.join(", ")
         );
         Ok(())
     }

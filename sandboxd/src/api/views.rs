@@ -90,6 +90,8 @@ pub struct Listed {
     /// This one is ours.
     #[serde(rename = "parentID")]
     parent_id: Option<String>,
+    /// So is this: what went wrong, if that is why it is paused.
+    paused_reason: Option<String>,
     /// So are these two, which only a cluster has.
     #[serde(skip_serializing_if = "String::is_empty")]
     node: String,
@@ -115,6 +117,7 @@ impl Listed {
             disk_size_mb: record.disk_mib,
             metadata: record.metadata.clone(),
             parent_id: record.birth.as_ref().and_then(|birth| birth.parent.clone()),
+            paused_reason: record.paused.as_ref().and_then(|paused| paused.fault.clone()),
             node: record.node.clone(),
             durable: durable.has_sandbox(record),
             paused_retention_seconds: record.lifecycle.retention_seconds,

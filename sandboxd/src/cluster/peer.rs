@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Path, Request, State};
 use axum::http::StatusCode;
-use axum::routing::{get, post};
+use axum::routing::{get, post, put};
 use axum::{Json, Router};
 use sandboxd_engine::Error;
 
@@ -19,7 +19,8 @@ pub fn router(app: Arc<App>) -> Router {
     Router::new()
         .route("/peer/v1/files/{file}/{chunk}/{blocks}", get(piece))
         .route("/peer/v1/children", post(start_child))
-        .route("/peer/v1/sandboxes/{id}", get(has).post(take_up))
+        .route("/peer/v1/sandboxes/{id}", get(has).post(take_up).delete(kill))
+        .route("/peer/v1/sandboxes/{id}/node", put(give_back))
         .route("/peer/v1/signed", get(has_signer))
         .layer(DefaultBodyLimit::max(16 << 20))
         .with_state(app)
@@ -52,6 +53,21 @@ async fn has(State(app): State<Arc<App>>, Path(id): Path<String>) -> StatusCode 
 
 async fn take_up(State(app): State<Arc<App>>, Path(id): Path<String>) -> Result<(), ApiError> {
     Ok(app.engine.take_up(&id).await.map(drop)?)
+}
+
+async fn kill(State(app): State<Arc<App>>, Path(id): Path<String>) -> Result<(), ApiError> {
+    match app.engine.find(&id) {
+        Some(sandbox) => Ok(sandbox.kill().await?),
+        None => Ok(()),
+    }
+}
+
+async fn give_back(
+    State(app): State<Arc<App>>,
+    Path(id): Path<String>,
+    node: String,
+) -> Result<(), ApiError> {
+    Ok(app.engine.give_back(&id, &node).await?)
 }
 
 async fn has_signer(State(app): State<Arc<App>>, request: Request) -> Result<(), ApiError> {

@@ -6,6 +6,7 @@ mod helper;
 mod key;
 mod mcp;
 mod node;
+mod parts;
 mod pool;
 mod prepare;
 mod print;
@@ -19,9 +20,8 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::CommandFactory;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::EnvFilter;
-
-use crate::config::HostOptions;
 
 /// A Linux microVM for every AI agent, behind the E2B API
 #[derive(Debug, clap::Parser)]
@@ -35,8 +35,8 @@ pub enum Cli {
     Serve(serve::Serve),
     /// Print the `export` lines that point the SDKs, and these commands, at the daemon
     Env(env::Env),
-    /// Report what this host has, what will be used, and how to fix what is missing
-    Doctor(HostOptions),
+    /// Check this host, try a sandbox on it, and say how to fix what fails
+    Doctor(doctor::Doctor),
     /// Create, list and remove API keys
     Key(key::Key),
     /// List and drain a cluster's nodes, or move this daemon's data into one
@@ -80,7 +80,7 @@ impl Cli {
             }
             Self::Serve(serve) => serve.run(),
             Self::Env(env) => env.run(),
-            Self::Doctor(options) => return doctor::run(&options),
+            Self::Doctor(doctor) => return doctor.run(),
             Self::Key(key) => key.run(),
             Self::Node(node) => node.run(),
             Self::Pool(pool) => pool.run(),
@@ -139,9 +139,13 @@ enum LogFormat {
 
 impl LogFormat {
     fn install(self) {
-        let filter = std::env::var("SANDBOXD_LOG").unwrap_or_else(|_| {
-            "info,sqlx=error,hickory=error,netlink=error,fuser=error,object_store=warn".into()
-        });
+        self.install_with(
+            "info,sqlx=error,hickory=error,netlink=error,fuser=error,object_store=warn",
+        );
+    }
+
+    fn install_with(self, usual_filter: &str) {
+        let filter = std::env::var("SANDBOXD_LOG").unwrap_or_else(|_| usual_filter.into());
         let logs = tracing_subscriber::fmt()
             .with_env_filter(EnvFilter::new(filter))
             .with_writer(std::io::stderr);
@@ -162,6 +166,11 @@ fn require_root() -> Result<()> {
     // Bases keep the modes that their files get here.
     rustix::process::umask(0o022.into());
     Ok(())
+}
+
+fn allow_many_files() -> std::io::Result<()> {
+    let most = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
 }
 
 fn single_thread() -> std::io::Result<tokio::runtime::Runtime> {

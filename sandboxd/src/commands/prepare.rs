@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use guest_image::{BASE, INTERPRETER, Kernel};
-use sandboxd_runtime::{Bundle, Criu, Host};
+use sandboxd_runtime::{Bundle, Choice, Criu, Selection};
 use serde_json::json;
 
 use super::{LogFormat, require_root};
@@ -26,7 +26,17 @@ impl Prepare {
         require_root()?;
         LogFormat::Text.install();
         let (cache, debian) = (config.cache(), config.debian());
-        let bundle = Host::probe().select(config.runtime)?.bundle(&cache, &debian)?;
+        guest_image::replace_old_erofs_utils(&cache, &debian)?;
+        let mut host = config.host();
+        if config.runtime == Choice::CloudHypervisor {
+            // The cache may be meant for another host.
+            host.kvm = Ok(());
+        }
+        let selection = host.select(config.runtime)?;
+        if let (Selection::Qemu { kvm: true, .. }, Choice::Auto) = (&selection, config.runtime) {
+            tracing::warn!("preparing {selection}");
+        }
+        let bundle = selection.bundle(&cache, &debian)?;
         let source = &config.container.criu_source;
         let wants_criu = (bundle.is_none() || config.builds.in_containers) && !source.is_empty();
         let paths = json!({

@@ -6,17 +6,16 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use axum::http::uri::Authority;
 use futures_util::future::OptionFuture;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sandboxd_cluster::{Cluster, Expelled};
 use sandboxd_engine::{Engine, Parts, Stop};
-use sandboxd_net::egress::Egress;
-use sandboxd_runtime::{Choice, Host, Runtime, Selection};
+use sandboxd_runtime::{Choice, Selection};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{LogFormat, helper, require_root};
+use super::parts::Runtimes;
+use super::{LogFormat, allow_many_files, helper, require_root};
 use crate::cluster::Identity;
-use crate::config::{BROWSER_UIDS, Config, HostOptions, PAGER_UID};
+use crate::config::{Config, HostOptions, PAGER_UID};
 use crate::data_dir::{DataDir, Endpoint};
 use crate::server::{self, App};
 use crate::{heap, tls};
@@ -32,7 +31,7 @@ pub struct Serve {
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<SocketAddr>,
     /// On SIGINT or SIGTERM, leave sandboxes running for the next start to adopt, and don't pause
-    /// them
+    /// them. They are still paused when systemd is shutting the host down
     #[arg(long)]
     keep_sandboxes: bool,
     /// Build the stock templates anew. Sandboxes and snapshots keep the build that they have
@@ -48,16 +47,24 @@ impl Serve {
         config.listen = self.listen.unwrap_or(config.listen);
         require_root()?;
         self.log_format.install();
-        let open_files = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: open_files, maximum: open_files })?;
+        allow_many_files()?;
 
-        let selection = Host::probe().select(config.runtime)?;
+        let host = config.host();
+        let selection = host.select(config.runtime)?;
         let selection = selection.offering(config.start.restore, config.start.root)?;
         let (data, _lock) = DataDir::claim(&config.data_dir)?;
         // A port that is taken should fail now, not after the first build.
         let socket =
             bind(config.listen).with_context(|| format!("listening on {}", config.listen))?;
-        tracing::info!("using {selection}");
+        match selection {
+            Selection::Qemu { kvm: true, .. } if config.runtime == Choice::Auto => {
+                tracing::warn!("using {selection}")
+            }
+            _ => tracing::info!("using {selection}"),
+        }
+        for why in selection.check_kernel() {
+            tracing::warn!("{why}");
+        }
         if selection.is_emulated() {
             tracing::warn!(
                 "emulation is for development: it is slow, and QEMU does not count it as a \
@@ -67,17 +74,11 @@ impl Serve {
                 tracing::info!("{CONTAINER_HINT}");
             }
         }
-        let open = |selection: &Selection| {
-            let disk_mib = config.base.disk_mib;
-            selection.open(&config.cache(), &config.debian(), &config.container, disk_mib)
-        };
-        let runtime = open(&selection)?;
-        let builds_differ = config.builds.in_containers && config.runtime != Choice::Container;
-        let build_runtime = builds_differ.then(|| open(&Selection::Container)).transpose()?;
+        let runtimes = Runtimes::open(&config, &host, &selection)?;
 
         heap::limit_slack();
         let tokio = tokio::runtime::Runtime::new()?;
-        let served = tokio.block_on(self.serve(config, &data, runtime, build_runtime, socket));
+        let served = tokio.block_on(self.serve(config, &data, runtimes, socket));
         // An image build may still be running on a thread. Its programs die with this process.
         tokio.shutdown_background();
         served
@@ -87,8 +88,7 @@ impl Serve {
         &self,
         config: Config,
         data: &DataDir,
-        runtime: Arc<dyn Runtime>,
-        build_runtime: Option<Arc<dyn Runtime>>,
+        runtimes: Runtimes,
         socket: TcpSocket,
     ) -> Result<()> {
         let (mut interrupt, mut terminate) =
@@ -126,32 +126,13 @@ impl Serve {
                 folder_id: identity.folder_id,
                 folder: data.cluster(),
                 slots: data.slots(),
-                hypervisor: runtime.hypervisor().clone(),
+                hypervisor: runtimes.usual.hypervisor().clone(),
                 pager: helper::Pager::launcher(config.first_uid + PAGER_UID, self.log_format),
             })
         });
-        let engine = Engine::open(Parts {
-            settings: config.engine(),
-            cluster: OptionFuture::from(join).await.transpose().context("joining the cluster")?,
-            store,
-            runtime,
-            build_runtime: build_runtime.map(|runtime| (runtime, data.build_slots())),
-            egress: Egress::new(
-                helper::Egress::command(config.first_uid, self.log_format),
-                config.egress.clone(),
-            ),
-            cache: config.cache(),
-            debian: config.debian(),
-            templates: data.templates(),
-            builds: data.builds(),
-            slots: data.slots(),
-            snapshots: data.snapshots(),
-            pool: data.pool(),
-            first_uid: config.first_uid + 1,
-            first_browser_uid: config.first_uid + BROWSER_UIDS,
-            browser_command: helper::Browser::launcher(self.log_format),
-        })
-        .await?;
+        let cluster = OptionFuture::from(join).await.transpose().context("joining the cluster")?;
+        let parts = runtimes.into_parts(&config, data, store, self.log_format);
+        let engine = Engine::open(Parts { cluster, ..parts }).await?;
 
         let work = async {
             engine.prepare().await?;
@@ -204,7 +185,7 @@ impl Serve {
 
     async fn stop(&self, engine: &Arc<Engine>, result: Result<()>) -> Result<()> {
         // A daemon that fails to start must not take the sandboxes that it adopted with it.
-        let how = if self.keep_sandboxes || result.is_err() {
+        let how = if (self.keep_sandboxes && !is_host_going_down().await) || result.is_err() {
             Stop::KeepSandboxes
         } else {
             Stop::PauseSandboxes
@@ -221,6 +202,12 @@ impl Serve {
         );
         result
     }
+}
+
+async fn is_host_going_down() -> bool {
+    let ask = || std::process::Command::new("systemctl").arg("is-system-running").output();
+    let answer = tokio::task::spawn_blocking(ask).await;
+    matches!(answer, Ok(Ok(output)) if output.stdout == b"stopping\n")
 }
 
 fn bind(address: SocketAddr) -> std::io::Result<TcpSocket> {

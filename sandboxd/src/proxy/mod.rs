@@ -26,8 +26,10 @@ use crate::drain::drain;
 use crate::server::App;
 
 const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
-/// A VMM's death breaks its connections a moment before it is noticed.
+/// How long to wait, after a connection has broken, for word that the VM has ended. A user's server
+/// may break one at any time. The agent doesn't, and a container's end waits for its disk.
 const DEATH_GRACE: Duration = Duration::from_millis(200);
+const AGENT_DEATH_GRACE: Duration = Duration::from_secs(5);
 
 pub async fn forward(app: &App, target: Target, request: Request) -> Response {
     let Some(sandbox) = app.engine.find(&target.id) else {
@@ -66,6 +68,7 @@ pub async fn forward(app: &App, target: Target, request: Request) -> Response {
         }
     };
     let (id, port, record) = (&target.id, target.port, sandbox.record());
+    let grace = if port == ENVD_PORT { AGENT_DEATH_GRACE } else { DEATH_GRACE };
     let message = match exchange(
         &live,
         &target,
@@ -82,9 +85,10 @@ pub async fn forward(app: &App, target: Target, request: Request) -> Response {
         Err(Unreachable::PortClosed) => {
             format!("sandbox {id} is running, but the port is not open: nothing listens on {port}")
         }
-        Err(Unreachable::Failed(_)) if has_just_ended(&live).await => {
-            return missing(app, &target).await.into_response();
-        }
+        Err(Unreachable::Failed(_)) if live.ends_within(grace).await => match live.fate() {
+            Some(fate) if !sandbox.record().seems_paused() => fate.into(),
+            _ => return missing(app, &target).await.into_response(),
+        },
         Err(Unreachable::Failed(why)) => {
             format!("port {port} of sandbox {id} gave no answer: {why}")
         }
@@ -106,10 +110,6 @@ fn is_rpc_stream(response: &Response) -> bool {
     let headers = response.headers();
     headers.get(header::CONTENT_TYPE).is_some_and(|name| name == frame::CONTENT_TYPE)
         && !headers.contains_key(header::CONTENT_LENGTH)
-}
-
-async fn has_just_ended(live: &Live) -> bool {
-    tokio::time::timeout(DEATH_GRACE, live.ended()).await.is_ok()
 }
 
 pub async fn refuse(request: Request, error: ApiError) -> ApiError {

@@ -9,7 +9,7 @@ use guest_protocol::frame;
 use sandboxd_engine::{Engine, Live};
 use serde_json::json;
 
-use super::has_just_ended;
+use super::AGENT_DEATH_GRACE;
 
 /// Follows the frames of a stream without holding any of them.
 #[derive(Debug, Default)]
@@ -57,13 +57,14 @@ pub fn explain_breaks(body: Body, engine: Arc<Engine>, id: String, live: Arc<Liv
 }
 
 async fn last_frame(engine: &Engine, id: &str, live: &Live) -> Vec<u8> {
-    let message = match (has_just_ended(live).await, engine.find(id)) {
-        (false, _) => format!("the connection to sandbox {id} broke before the stream ended"),
-        (true, None) => format!(
+    let message = match (live.ends_within(AGENT_DEATH_GRACE).await, engine.find(id), live.fate()) {
+        (false, ..) => format!("the connection to sandbox {id} broke before the stream ended"),
+        (true, None, _) => format!(
             "the sandbox was killed or reached its end of life; {}",
             engine.explain_missing(None, id).await
         ),
-        (true, Some(_)) => format!(
+        (true, Some(_), Some(fate)) => fate.into(),
+        (true, Some(_), None) => format!(
             "sandbox {id} was paused or rolled back, which ends a command's stream; an SDK can \
              connect to it again by its pid"
         ),

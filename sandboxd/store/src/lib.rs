@@ -30,7 +30,9 @@ pub use keys::{KeyRecord, TeamId};
 pub use nodes::{Candidate, NodeRecord, Report};
 pub use parcels::{FileRecord, Holder, Holding, Parcel};
 pub use pool::Unavailable;
-pub use record::{Base, Birth, Cause, Ended, Keep, Lifecycle, Network, Paused, SandboxRecord};
+pub use record::{
+    Base, Birth, Cause, Ended, Keep, Lifecycle, Network, Paused, PausedTimeout, SandboxRecord,
+};
 pub use sandboxes::{Cursor, Filter};
 pub use snapshots::{NamedSnapshot, SnapshotFilter};
 pub use templates::TemplateRecord;
@@ -45,7 +47,7 @@ pub struct Store {
     /// Its commits survive a power cut.
     durable: Pool,
     /// On SQLite, its commits survive the daemon's death, with no wait for the disk. That is enough
-    /// for rows about running VMs, which a power cut ends too.
+    /// for logs, counters and tidying up.
     quick: Pool,
     readers: Pool,
     /// So that no queue of requests makes a node lose its lease.

@@ -32,6 +32,8 @@ pub struct Report {
     pub version: String,
     /// Whether it takes requests.
     pub is_ready: bool,
+    /// Beside its own machine, those whose snapshots it can restore.
+    pub earlier_machines: Vec<Value>,
     pub running: usize,
     pub paused: usize,
     /// How full it is, by the nearest of its limits.

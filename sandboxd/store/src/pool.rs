@@ -1,5 +1,6 @@
 //! Connections to either database, and the running of statements on them.
 
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
@@ -121,7 +122,9 @@ impl Pool {
     /// Returns how many rows it changed.
     pub async fn run(&self, sql: Sql) -> Result<u64> {
         Ok(match self {
-            Self::Sqlite(pool) => query!(sql, as_it_is).execute(pool).await?.rows_affected(),
+            Self::Sqlite(pool) => {
+                locally(query!(sql, as_it_is).execute(pool)).await?.rows_affected()
+            }
             Self::Postgres(pool) => {
                 remotely(query!(sql, without_nul).execute(pool)).await?.rows_affected()
             }
@@ -140,7 +143,7 @@ impl Pool {
     /// Runs all or none, and returns how many rows each changed.
     pub async fn transact(&self, statements: Vec<Sql>) -> Result<Vec<u64>> {
         match self {
-            Self::Sqlite(pool) => Ok(transact!(pool, statements, as_it_is).await?),
+            Self::Sqlite(pool) => locally(transact!(pool, statements, as_it_is)).await,
             Self::Postgres(pool) => remotely(transact!(pool, statements, without_nul)).await,
         }
     }
@@ -192,6 +195,17 @@ fn as_it_is(text: String) -> String {
 /// PostgreSQL's text can't hold one. JSON escapes it, so this is for logs and for wrong ids.
 fn without_nul(text: String) -> String {
     text.replace('\0', "\u{fffd}")
+}
+
+/// A full disk gets the same kind of error as it does in any other write.
+async fn locally<T>(work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+    const SQLITE_FULL: &str = "13";
+    work.await.map_err(|error| match error.as_database_error().and_then(|it| it.code()) {
+        Some(code) if code == SQLITE_FULL => {
+            io::Error::new(io::ErrorKind::StorageFull, error.to_string()).into()
+        }
+        _ => error.into(),
+    })
 }
 
 async fn remotely<T>(work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {

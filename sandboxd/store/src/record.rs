@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::TeamId;
@@ -106,6 +106,23 @@ pub struct Paused {
     pub keep: Keep,
     /// What went wrong, if anything did.
     pub fault: Option<String>,
+    #[serde(default)]
+    pub timeout: PausedTimeout,
+    /// Whether its latest disk is still in the slot of its lost VM, and in no snapshot.
+    #[serde(default)]
+    pub is_unsaved: bool,
+}
+
+/// What becomes of a sandbox's timeout while it is paused. A pause that its owner never asked for
+/// doesn't save it from a timeout that would kill it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PausedTimeout {
+    #[default]
+    Off,
+    /// It stands still until a daemon serves again, since nobody can extend it before.
+    Held,
+    Running,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -118,7 +135,7 @@ pub enum Cause {
     /// The same, while it is on its way to another node, which resumes it.
     Move,
     Shutdown,
-    /// Its VM was lost, so it is back at its own last snapshot.
+    /// Its VM was lost. It has its disk or, if that was lost too, its own last snapshot.
     Crash,
 }
 
@@ -130,13 +147,43 @@ impl Cause {
 }
 
 impl SandboxRecord {
+    pub fn mark_paused(&mut self, cause: Cause, keep: Keep, fault: Option<String>) {
+        let timeout = match (cause, self.lifecycle.auto_pause) {
+            (Cause::Shutdown, None) => PausedTimeout::Held,
+            (Cause::Crash, None) => PausedTimeout::Running,
+            _ => PausedTimeout::Off,
+        };
+        let at = crate::now();
+        self.paused = Some(Paused { at, cause, keep, fault, timeout, is_unsaved: false });
+    }
+
+    pub fn is_unsaved(&self) -> bool {
+        self.paused.as_ref().is_some_and(|paused| paused.is_unsaved)
+    }
+
+    /// Whether its latest disk is in the slot that it names.
+    pub fn needs_slot(&self) -> bool {
+        self.ended.is_none() && (self.paused.is_none() || self.is_unsaved())
+    }
+
+    pub fn paused_timeout(&self) -> PausedTimeout {
+        self.paused.as_ref().map_or(PausedTimeout::Off, |paused| paused.timeout)
+    }
+
+    pub fn has_own_snapshot(&self) -> bool {
+        self.base.as_ref().is_some_and(|base| base.is_own)
+    }
+
     pub fn seems_paused(&self) -> bool {
         self.paused.as_ref().is_some_and(|paused| !paused.cause.is_hidden())
     }
 
     /// When a paused sandbox is deleted.
     pub fn expires_at(&self) -> Option<Timestamp> {
-        let (paused, seconds) = (self.paused.as_ref()?, self.lifecycle.retention_seconds?);
-        self.seems_paused().then(|| paused.at + jiff::SignedDuration::from_secs(seconds.into()))
+        let paused = self.paused.as_ref().filter(|_| self.seems_paused())?;
+        let retained =
+            self.lifecycle.retention_seconds.map(i64::from).map(SignedDuration::from_secs);
+        let timeout = (paused.timeout == PausedTimeout::Running).then_some(self.end_at);
+        retained.map(|time| paused.at + time).into_iter().chain(timeout).min()
     }
 }

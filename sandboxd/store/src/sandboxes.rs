@@ -5,7 +5,6 @@ use std::collections::HashSet;
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
 
-use crate::pool::Pool;
 use crate::sql::{Json, Row, Sql, sql};
 use crate::{Base, Birth, Ended, SandboxRecord, Store, TeamId, now};
 
@@ -54,7 +53,7 @@ impl Store {
             .push(", ", &record.request_digest)
             .push(", ", record.birth.as_ref().map(Json))
             .text += ")";
-        self.writer_for(record).run(sql).await.map(drop)
+        self.durable.run(sql).await.map(drop)
     }
 
     /// Saves the fields that change in a sandbox's life, unless it has had another owner since.
@@ -66,7 +65,7 @@ impl Store {
             FROM parcels WHERE parcels.id = snapshot_id AND snapshot_is_own AND is_durable), \
             durable_snapshot_id) \
             WHERE id = $1 AND node = $2 AND epoch = $3 AND ended_at IS NULL";
-        let changed = self.writer_for(record).run_in_time(with_state(sql, record)).await?;
+        let changed = self.durable.run_in_time(with_state(sql, record)).await?;
         ensure!(changed > 0, "sandbox {} has passed to another node", record.id);
         Ok(())
     }
@@ -87,16 +86,7 @@ impl Store {
             traffic_token = NULL, env = '{}', snapshot_id = NULL, durable_snapshot_id = NULL, \
             paused = NULL WHERE id = $1 AND node = $2 AND epoch = $3 AND ended_at IS NULL";
         let sql = sql!(sql, record.id, record.node, record.epoch, now(), reason);
-        self.writer_for(record).run(sql).await.map(drop)
-    }
-
-    /// A sandbox that has a snapshot of its own outlives a power cut, so its row must.
-    fn writer_for(&self, record: &SandboxRecord) -> &Pool {
-        if record.base.as_ref().is_some_and(|base| base.is_own) {
-            &self.durable
-        } else {
-            &self.quick
-        }
+        self.durable.run(sql).await.map(drop)
     }
 
     /// Forgets the sandboxes that ended before `time`, and of the rest all but the last `most`.
@@ -140,6 +130,19 @@ impl Store {
     pub async fn own_sandboxes(&self) -> Result<Vec<SandboxRecord>> {
         let sql = "SELECT * FROM sandboxes WHERE node = $1 AND ended_at IS NULL";
         self.readers.all(sql!(sql, self.node()), decode).await
+    }
+
+    /// Other nodes' sandboxes that have not ended, and last ran under one of these leases.
+    pub async fn taken_over_from(&self, leases: &[String]) -> Result<Vec<SandboxRecord>> {
+        let mut found = Vec::new();
+        for batch in leases.chunks(BATCH) {
+            let sql =
+                "SELECT * FROM sandboxes WHERE ended_at IS NULL AND node <> $1 AND lease IN (NULL";
+            let mut sql = sql!(sql, self.node());
+            batch.iter().fold(&mut sql, |sql, lease| sql.push(", ", lease)).text += ")";
+            found.extend(self.readers.all(sql, decode).await?);
+        }
+        Ok(found)
     }
 
     pub async fn own_sandbox_ids(&self) -> Result<HashSet<String>> {

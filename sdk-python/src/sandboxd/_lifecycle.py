@@ -234,4 +234,6 @@ def _info(view: Any) -> SandboxInfo:
         isolation=view["isolation"],
         node=view.get("node"),
         durable=view.get("durable"),
+        paused_reason=view.get("pausedReason"),
+        expires_at=datetime.fromisoformat(view["expiresAt"]) if view["expiresAt"] else None,
     )

@@ -128,6 +128,10 @@ class SandboxInfo:
     #: In a cluster, the node that has it, and whether it would outlive that node.
     node: str | None = None
     durable: bool | None = None
+    #: What went wrong, if that is why it is paused: a panic, a power-off or a lost VMM.
+    paused_reason: str | None = None
+    #: When a paused sandbox is deleted, if ever.
+    expires_at: datetime | None = None
 
     def _repr_html_(self) -> str:
         rows = (f"<tr><th>{k}<td>{escape(str(v))}" for k, v in vars(self).items())

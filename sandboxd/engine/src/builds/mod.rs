@@ -32,6 +32,7 @@ use self::cache::Files;
 use self::log::Log;
 pub use self::plan::{Parent, Plan, Step};
 use crate::create::KeyLocks;
+use crate::error::catch_panic;
 use crate::name::parse_tags;
 use crate::{BuildSettings, DEFAULT_TAG, Engine, Error, Name};
 
@@ -204,7 +205,7 @@ impl Engine {
             let result = tokio::select! {
                 _ = self.stopping() => Err(anyhow!(CUT_SHORT)),
                 () = cancelled.cancelled() => Err(anyhow!("its template was deleted")),
-                result = Box::pin(steps) => result,
+                result = catch_panic(Box::pin(steps)) => result.flatten(),
             };
             result.map_err(|error| log.fail(&error))
         };

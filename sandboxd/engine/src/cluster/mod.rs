@@ -113,6 +113,7 @@ impl Engine {
 
         let interval = self.node().members.interval();
         self.repeat("taking over", interval, |_| None, |it| async move { it.take_over().await });
+        self.repeat("taking back", interval, |_| None, |it| async move { it.take_back().await });
         self.repeat("draining", interval, |_| None, |it| async move { it.drain().await });
         self.repeat(
             "describing",
@@ -182,6 +183,9 @@ impl Engine {
         Report {
             version: env!("CARGO_PKG_VERSION").into(),
             is_ready: node.is_ready.load(SeqCst),
+            earlier_machines: (self.cloner.earlier_runtimes.iter())
+                .map(|runtime| serde_json::json!(runtime.hypervisor()))
+                .collect(),
             running,
             paused,
             load_percent: self.admission.load_percent(),
@@ -189,8 +193,11 @@ impl Engine {
         }
     }
 
-    /// Tells the other nodes whether to place sandboxes here.
+    /// Says whether it serves requests, which tells the other nodes to place sandboxes here.
     pub async fn set_ready(&self, is_ready: bool) {
+        if is_ready {
+            self.ready.cancel();
+        }
         if let Some(node) = &self.node {
             node.is_ready.store(is_ready, SeqCst);
             // If this fails, the next renewal does it.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use hyper::Request;
 use parking_lot::Mutex;
 use sandboxd_store::Cause;
 use tokio::time::{Instant, sleep};
@@ -48,6 +49,34 @@ impl Engine {
             self.take_up(id).await?;
         }
         Ok(())
+    }
+
+    /// Asks for the sandboxes whose latest disks this node found when it came back. Their new owners
+    /// have them paused, and can't reach those disks.
+    pub(super) async fn take_back(self: &Arc<Self>) -> Result<()> {
+        let (node, mut result) = (self.node(), Ok(()));
+        for id in self.stopped_slots.ids() {
+            let record = self.store.sandbox(&id).await?;
+            if self.stopped_slots.is_needed_by(&id, record.as_ref())
+                && let Some(owner) = record.and_then(|record| node.members.node(&record.node))
+                && owner.name != self.store.node()
+            {
+                let request = Request::put(format!("/peer/v1/sandboxes/{id}/node"));
+                let request = request.body(self.store.node().to_owned().into())?;
+                result =
+                    result.and(node.peers.ask(&owner.address, request, PATIENCE).await.map(drop));
+            }
+        }
+        result
+    }
+
+    /// The other side of [`Self::take_back`].
+    pub async fn give_back(&self, id: &str, node: &str) -> Result<(), Error> {
+        let sandbox = self.find(id).filter(|sandbox| sandbox.record().is_unsaved());
+        match sandbox.zip(self.node().members.node(node)) {
+            Some((sandbox, node)) => self.move_to(&sandbox, &node).await,
+            None => Ok(()),
+        }
     }
 
     /// The sandbox, if its row names this node. It gets a task if it has none.

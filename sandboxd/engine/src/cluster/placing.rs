@@ -209,6 +209,21 @@ impl Engine {
         Ok(self.store.sandbox(&id).await?.context("its row is gone")?.into())
     }
 
+    /// Kills a fork's child, on whichever node it was started.
+    pub(crate) async fn kill_child(&self, child: &SandboxRecord) -> Result<(), Error> {
+        if let Some(sandbox) = self.find(&child.id) {
+            return sandbox.kill().await;
+        }
+        if let Some(node) = &self.node
+            && let Some(owner) = node.members.node(&child.node)
+        {
+            let request = Request::delete(format!("/peer/v1/sandboxes/{}", child.id));
+            let request = request.body(().into()).map_err(anyhow::Error::from)?;
+            node.peers.ask(&owner.address, request, CHILD_PATIENCE).await?;
+        }
+        Ok(())
+    }
+
     /// Returns its id.
     pub async fn start_child(self: &Arc<Self>, child: Child) -> Result<String, Error> {
         let Child { snapshot, build, request } = child;

@@ -7,6 +7,7 @@ use guest_protocol::{ENVD_PORT, TOKEN_HEADER, frame};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Request, header};
+use sandboxd_store::SandboxRecord;
 use serde_json::{Value, json};
 
 use super::control::whole;
@@ -25,12 +26,15 @@ pub struct Script<'a> {
     pub text: &'a str,
     /// Whether what it leaves running is killed when it exits.
     pub sweep: bool,
+    /// Who runs it and where, if not as the guest's identity says.
+    pub user: Option<&'a str>,
+    pub workdir: Option<&'a str>,
 }
 
 impl<'a> Script<'a> {
     /// As E2B's clients run one.
     pub fn bash(text: &'a str) -> Self {
-        Self { shell: &["/bin/bash", "-l", "-c"], text, sweep: false }
+        Self { shell: &["/bin/bash", "-l", "-c"], text, sweep: false, user: None, workdir: None }
     }
 }
 
@@ -43,6 +47,11 @@ pub struct Session {
 }
 
 impl Session {
+    /// In a sandbox that a user has.
+    pub fn of(link: Link, record: &SandboxRecord) -> Self {
+        Self { link, token: record.access_token.clone().unwrap_or_default() }
+    }
+
     pub async fn run(&self, script: Script<'_>, say: Say<'_>) -> Result<()> {
         self.start(script).await?.finish(say).await
     }
@@ -50,14 +59,18 @@ impl Session {
     pub async fn start(&self, script: Script<'_>) -> Result<Running> {
         let arguments = [&script.shell[1..], &[script.text]].concat();
         let message = json!({
-            "process": {"cmd": script.shell[0], "args": arguments},
+            "process": {"cmd": script.shell[0], "args": arguments, "cwd": script.workdir},
             "stdin": false,
             "sweep": script.sweep,
         });
         let body = whole(frame::encode(frame::MESSAGE, message.to_string().as_bytes()));
-        let request = Request::post("/process.Process/Start")
+        let mut request = Request::post("/process.Process/Start")
             .header(header::CONTENT_TYPE, frame::CONTENT_TYPE)
             .header(TOKEN_HEADER, &self.token);
+        if let Some(user) = script.user {
+            let credentials = BASE64.encode(format!("{user}:").as_bytes());
+            request = request.header(header::AUTHORIZATION, format!("Basic {credentials}"));
+        }
         let body = Control::connect_to(&self.link, ENVD_PORT).await?.open(request, body).await?;
         let mut running = Running { body, buffer: BytesMut::new() };
         running.event().await?;

@@ -11,9 +11,10 @@ use sandboxd_jail::{Meter, inside};
 use sandboxd_snapshot::MemoryUse;
 use sandboxd_store::SandboxRecord;
 use serde::de::DeserializeOwned;
+use tokio::sync::SetOnce;
 
 use super::Browser;
-use crate::guest::{Control, GuestBody, Http, Link, Unreachable};
+use crate::guest::{Control, GuestBody, Http, Link, Script, Session, Unreachable};
 use crate::machine::Machine;
 use crate::{Engine, Error};
 
@@ -25,6 +26,8 @@ pub struct Live {
     link: Link,
     http: Http,
     meter: Meter,
+    /// What has become of its VM, if that is lost. It is set before the link is cut.
+    pub(super) fate: SetOnce<String>,
 }
 
 impl Live {
@@ -34,6 +37,7 @@ impl Live {
             http: Http::new(machine.link.clone(), !record.network.hide_localhost_ports),
             link: machine.link.clone(),
             meter: machine.vm.jailed.meter(),
+            fate: SetOnce::new(),
         }
     }
 
@@ -49,6 +53,26 @@ impl Live {
     /// Resolves when the VM is gone, by a pause or a rollback too.
     pub async fn ended(&self) {
         self.link.ended().await;
+    }
+
+    /// Whether the VM is gone, or goes within `grace`. A VM's death may break its connections a
+    /// moment before it is noticed.
+    pub async fn ends_within(&self, grace: Duration) -> bool {
+        let ends = tokio::time::timeout(grace, self.ended()).await.is_ok() || self.fate().is_some();
+        if ends {
+            self.ended().await;
+        }
+        ends
+    }
+
+    /// If its VM was lost or has rebooted, a sentence that says so and has nothing of the guest's.
+    pub fn fate(&self) -> Option<&str> {
+        self.fate.get().map(String::as_str)
+    }
+
+    /// Runs a script with bash, as a user's command would be, and fails unless it exits with 0.
+    pub async fn run(&self, record: &SandboxRecord, script: &str) -> anyhow::Result<()> {
+        Session::of(self.link.clone(), record).run(Script::bash(script), &|_| {}).await
     }
 
     pub async fn samples(&self) -> Result<Vec<Sample>, Error> {

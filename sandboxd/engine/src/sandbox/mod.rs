@@ -3,10 +3,10 @@
 //! ```text
 //!                              pause, timeout, idleness, or the daemon stops
 //!  create --> running ----------------------------------------------------> paused
-//!     |        |  ^  \-- its VM is lost, and it was paused before --------> |  |
-//!     v        |  '------------------- connect, rollback or traffic --------'  |
-//!  no trace    | kill, timeout, or its VM is lost                              | kill, or its
-//!              '--------------------------------> ended <----------------------' retention passes
+//!     |        |  ^  \-- its VM is lost, and its disk is kept ------------> |  |
+//!     v        |  '------------------- connect, rollback or traffic --------'  | kill, retention, or
+//!  no trace    | kill or timeout                                               | the timeout, unless
+//!              '--------------------------------> ended <----------------------' its owner paused it
 //! ```
 //!
 //! A pause or a resume that fails changes nothing. A change is in the database before it is
@@ -15,6 +15,7 @@
 
 mod browser;
 mod live;
+mod loss;
 mod moves;
 mod policy;
 mod run;
@@ -138,7 +139,7 @@ impl Sandbox {
         self.order(|reply| Order::Connect(connect, reply)).await
     }
 
-    /// Returns once the VMM has been sent its signal. Its slot is cleaned afterwards.
+    /// Returns once that is committed and the VMM has been sent its signal. Its slot is cleaned afterwards.
     pub async fn kill(&self) -> Result<(), Error> {
         self.order(Order::Kill).await
     }
@@ -183,6 +184,7 @@ impl Sandbox {
         let _ = self.orders.send(order(reply)).await;
         done.await.map_err(|_| match self.is_left.load(Ordering::SeqCst) {
             true => Error::stopping(),
+            false if !self.orders.is_closed() => Error::panicked(),
             false if self.is_moving() => {
                 Error::Busy(format!("sandbox {} has just moved; try again", self.record().id))
             }
@@ -201,7 +203,7 @@ pub(crate) fn rules(network: &Network) -> Result<Rules, Error> {
 
 pub(crate) fn explain_pause(paused: &Paused) -> String {
     match (paused.cause, &paused.fault) {
-        (Cause::Crash, Some(fault)) => format!(
+        (Cause::Crash, Some(fault)) if paused.keep == Keep::Memory => format!(
             "it is paused, and connect resumes it as it was at its last pause or rollback, \
              because {fault}"
         ),

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use sandboxd_store::{Base, Cause, Keep, Paused, SandboxRecord, now};
+use sandboxd_store::{Base, Cause, Keep, SandboxRecord};
 
 use super::Reply;
 use super::policy::{Event, Move};
@@ -43,15 +43,17 @@ impl Task {
             self.engine.admission.check_disk()?;
             self.save_browser().await?;
             self.pause(What::Settled(keep, ASKED_PATIENCE), cause, None).await?;
+        } else if self.stopped.is_some() {
+            self.save_stopped_slot().await?;
         } else if self.sandbox.is_row_unsure.load(Ordering::SeqCst) {
             self.commit(self.copy_of_record()).await?;
         }
         let record = self.sandbox.record();
-        if self.engine.has_snapshot(&record)
-            && let Err(error) = async {
-                Ok::<_, Error>(self.engine.offer(&self.saved(Need::Readable).await?).await?)
-            }
-            .await
+        let engine = self.engine.clone();
+        if engine.has_snapshot(&record)
+            && let Err(error) =
+                async { Ok::<_, Error>(engine.offer(&self.saved(Need::Readable).await?).await?) }
+                    .await
         {
             tracing::warn!("readying its snapshot for another node: {error}");
         }
@@ -82,9 +84,7 @@ impl Task {
             () = engine.node().members.regained() => {}
             _ = engine.stopping() => return self.leave(),
         }
-        if let Some(run) = &mut self.run {
-            run.carry_on(&engine).await;
-        }
+        self.carry_on().await;
         ControlFlow::Continue(())
     }
 
@@ -99,13 +99,12 @@ impl Task {
             return Err(gone);
         };
         tracing::warn!("it goes back to its last durable snapshot, because {gone}");
-        let fault = Some(gone.to_string());
-        self.commit(SandboxRecord {
-            build_id,
-            base: Some(Base { snapshot, is_own: true, is_mapped: false }),
-            paused: Some(Paused { at: now(), cause: Cause::Crash, keep, fault }),
-            ..record
-        })
-        .await
+        let base = Some(Base { snapshot, is_own: true, is_mapped: false });
+        let mut record = SandboxRecord { build_id, base, ..record };
+        record.paused.iter_mut().for_each(|paused| {
+            (paused.cause, paused.keep) = (Cause::Crash, keep);
+            paused.fault = Some(gone.to_string());
+        });
+        self.commit(record).await
     }
 }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use sandboxd_jail::Activity;
+use guest_protocol::Shutdown;
+use sandboxd_jail::{Activity, StoppedSlot};
 use sandboxd_net::egress::Attachment;
-use sandboxd_store::Network;
+use sandboxd_store::SandboxRecord;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::{Browser, rules};
@@ -15,6 +16,9 @@ use crate::machine::Machine;
 
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 const REATTACH_DELAY: Duration = Duration::from_millis(500);
+/// No guest's overlay grows faster.
+const MAX_WRITTEN_BYTES_PER_MILLI: u64 = 2 << 20;
+const LEAST_OVERLAY_INTERVAL: Duration = Duration::from_millis(250);
 /// A guest is idle while it uses less than this part of a core.
 const IDLE_SHARE: u32 = 20;
 
@@ -26,8 +30,11 @@ pub struct Run {
     pub machine: Machine,
     /// The last snapshot that was taken of it, which may be gone.
     pub checkpoint: Option<String>,
-    /// Whether a snapshot may have left it stopped.
-    pub may_be_stopped: bool,
+    /// Since when a snapshot may have left it stopped.
+    stopped_at: Option<Instant>,
+    /// Whether its commands may still be frozen, since its agent has not answered.
+    may_be_frozen: bool,
+    measure_overlay_at: Instant,
     detached_at: Instant,
     answered_at: Instant,
     asked_at: Option<Instant>,
@@ -38,6 +45,10 @@ pub struct Run {
 pub enum Finding {
     /// The cause for the metrics, and the reason.
     Lost(&'static str, String),
+    Reboot,
+    /// It may be stopped, and [`Run::carry_on`] is due.
+    Stopped,
+    OverlayFull,
     Idle,
 }
 
@@ -48,7 +59,9 @@ impl Run {
             egress,
             machine,
             checkpoint: None,
-            may_be_stopped: false,
+            stopped_at: None,
+            may_be_frozen: false,
+            measure_overlay_at: now + LEAST_OVERLAY_INTERVAL,
             detached_at: now,
             answered_at: now,
             asked_at: None,
@@ -58,22 +71,41 @@ impl Run {
     }
 
     pub fn adopted(self) -> Self {
-        Self { may_be_stopped: true, ..self }
+        Self { stopped_at: Some(Instant::now()), ..self }
     }
 
-    /// Lets it run on after a snapshot. If that fails, the next ping finds it stopped or hung.
+    pub fn may_be_stopped(&self) -> bool {
+        self.stopped_at.is_some()
+    }
+
+    /// Lets it run on after a snapshot. If that fails, the watch sees to it.
     pub async fn carry_on(&mut self, engine: &Engine) {
-        if let Err(error) = engine.cloner.in_time(self.machine.carry_on()).await {
-            tracing::warn!("waking the guest: {error:#}");
+        match engine.cloner.in_time(self.machine.carry_on()).await {
+            Ok(has_answered) => (self.stopped_at, self.may_be_frozen) = (None, !has_answered),
+            Err(error) => {
+                tracing::warn!("letting the VM run on: {error:#}");
+                self.stopped_at.get_or_insert_with(Instant::now);
+            }
         }
-        (self.may_be_stopped, self.asked_at) = (false, None);
+        (self.answered_at, self.asked_at) = (Instant::now(), None);
+    }
+
+    /// After its overlay could not be replaced, so that its task gets to do other things.
+    pub fn postpone_overlay_check(&mut self) {
+        self.measure_overlay_at = Instant::now() + PING_INTERVAL;
+    }
+
+    /// Kills the VM, and keeps its disk.
+    pub async fn stop(self) -> StoppedSlot {
+        drop(self.egress);
+        self.machine.stop().await
     }
 
     /// Looks after the VM until there is something to decide. It may be cancelled at any time.
     pub async fn watch(
         &mut self,
         engine: &Engine,
-        network: &Network,
+        record: &SandboxRecord,
         browser: &Arc<Browser>,
     ) -> Finding {
         let seconds = |seconds: std::num::NonZeroU32| Duration::from_secs(seconds.get().into());
@@ -85,25 +117,37 @@ impl Run {
             let (vm, is_detached) = (&self.machine.vm, self.egress.is_none());
             let ping = async {
                 sleep_until(self.answered_at + PING_INTERVAL.min(patience)).await;
+                if self.may_be_frozen && self.stopped_at.is_none() {
+                    self.may_be_frozen = self.machine.wake().await.is_err();
+                }
                 // An order may have cut the last question short, and taken long itself.
                 let late = *self.asked_at.get_or_insert_with(Instant::now) + patience;
                 timeout_at(late.max(Instant::now() + PING_INTERVAL.min(patience)), vm.is_running())
                     .await
             };
-            let lost =
-                |cause, how| Finding::Lost(cause, format!("its VMM {how}{}", vm.last_words()));
+            let lost = |cause, how| match vm.shutdown() {
+                Some(Shutdown::Reboot) => Finding::Reboot,
+                Some(_) => Finding::Lost("poweroff", "its guest powered off".into()),
+                None if vm.has_panicked() => Finding::Lost(
+                    "crash",
+                    format!("its guest's kernel panicked{}", vm.last_words()),
+                ),
+                None => Finding::Lost(cause, format!("its VMM {how}{}", vm.last_words())),
+            };
             let caller = OptionFuture::from(self.egress.as_mut().map(Attachment::next_caller));
             let look = OptionFuture::from(idle.map(|idle| sleep_until(self.looked.0 + idle / 4)));
             tokio::select! {
                 biased;
                 fate = vm.jailed.exited() => return lost("crash", fate.to_string()),
                 answer = ping => {
-                    match answer {
-                        Ok(Ok(true)) => {}
-                        Ok(Ok(false)) => return lost("hang", "has stopped the VM".into()),
+                    match (answer, self.stopped_at) {
+                        (Ok(_), Some(since)) if since.elapsed() < patience => return Finding::Stopped,
+                        (Ok(_), Some(_)) => return lost("hang", "could not resume the VM".into()),
+                        (Ok(Ok(true)), _) if vm.shutdown() != Some(Shutdown::Halt) => {}
+                        (Ok(Ok(_)), _) => return lost("hang", "has stopped the VM".into()),
                         // That may be our own fault, as when descriptors run out.
-                        Ok(Err(error)) => tracing::warn!("pinging the VMM: {error:#}"),
-                        Err(_) => return lost("hang", format!("did not answer for {patience:?}")),
+                        (Ok(Err(error)), _) => tracing::warn!("pinging the VMM: {error:#}"),
+                        (Err(_), _) => return lost("hang", format!("did not answer for {patience:?}")),
                     }
                     (self.answered_at, self.asked_at) = (Instant::now(), None);
                 }
@@ -112,10 +156,19 @@ impl Run {
                     None => (self.egress, self.detached_at) = (None, Instant::now()),
                 },
                 () = sleep_until(self.detached_at + REATTACH_DELAY), if is_detached => {
-                    if let Ok(rules) = rules(network) {
+                    if let Ok(rules) = rules(&record.network) {
                         self.egress = engine.attach(vm.jailed.namespace(), &rules).await;
                     }
                     self.detached_at = Instant::now();
+                }
+                () = sleep_until(self.measure_overlay_at) => {
+                    let room = vm.overlay_room(u64::from(record.disk_mib) << 20).unwrap_or(u64::MAX);
+                    let safe_for = Duration::from_millis(room / MAX_WRITTEN_BYTES_PER_MILLI);
+                    if room == 0 {
+                        return Finding::OverlayFull;
+                    }
+                    self.measure_overlay_at =
+                        Instant::now() + safe_for.clamp(LEAST_OVERLAY_INTERVAL, PING_INTERVAL);
                 }
                 Some(()) = look => {
                     if !self.has_been_quiet() {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use guest_protocol::Settle;
 use sandboxd_runtime::DISK_PATHS;
-use sandboxd_snapshot::{Draft, Memory, MemorySource, Source};
+use sandboxd_snapshot::{Draft, Memory, MemorySource, Snapshot, Source};
 use sandboxd_store::{Keep, SandboxRecord};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
@@ -39,6 +39,17 @@ pub enum Then {
 }
 
 impl Engine {
+    /// The snapshot that a sandbox was started from. A new one links to its layers and packs.
+    pub(super) async fn base_of(
+        self: &Arc<Self>,
+        record: &SandboxRecord,
+    ) -> anyhow::Result<Option<Arc<Snapshot>>> {
+        match &record.base {
+            Some(base) => self.whole_snapshot(&record.team, &base.snapshot).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
     /// Whether the memory of a sandbox that got it in this way can be saved.
     pub(crate) fn check_saving(&self, memory: Memory) -> Result<(), Error> {
         let why = match memory {
@@ -66,11 +77,7 @@ impl Run {
             engine.check_saving(template.manifest.memory)?;
         }
         let shelf = engine.shelves.of(&record.team)?;
-        // The new snapshot links to this one's layers and packs.
-        let base = match &record.base {
-            Some(base) => Some(engine.whole_snapshot(&record.team, &base.snapshot).await?),
-            None => None,
-        };
+        let base = engine.base_of(record).await?;
         let mapped =
             base.clone().filter(|_| record.base.as_ref().is_some_and(|base| base.is_mapped));
         let parent = self.checkpoint.as_ref().and_then(|id| shelf.get(id)).or(base);

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::Context;
 use futures_util::future::OptionFuture;
 use jiff::Timestamp;
+use sandboxd_jail::StoppedSlot;
 use sandboxd_store::{Cause, Keep, Network, SandboxRecord};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -19,6 +20,7 @@ use super::save::{ASKED_PATIENCE, Then, What};
 use super::{Change, Connect, Live, Order, Run, Sandbox, rules};
 use crate::admission::Reservation;
 use crate::cluster::{Need, Ticket};
+use crate::error::catch_panic;
 use crate::seed::Saved;
 use crate::{Engine, Error};
 
@@ -34,6 +36,9 @@ pub(super) struct Task {
     pub engine: Arc<Engine>,
     pub sandbox: Arc<Sandbox>,
     pub run: Option<Run>,
+    /// The slot of its lost VM, until that disk is in a snapshot, and when to try saving it.
+    pub stopped: Option<StoppedSlot>,
+    pub save_at: Instant,
     /// Held for as long as it seems to run, so that one that is idle can always wake.
     pub reservation: Option<Reservation>,
     orders: mpsc::Receiver<Order>,
@@ -52,6 +57,7 @@ pub(crate) fn supervise(
     run: Option<Run>,
     reservation: Option<Reservation>,
 ) -> Arc<Sandbox> {
+    let stopped = engine.stopped_slots.claim(&record);
     let span = tracing::info_span!(parent: None, "sandbox", id = record.id);
     let (sender, orders) = mpsc::channel(ORDER_QUEUE);
     let sandbox = Arc::new(Sandbox {
@@ -66,6 +72,8 @@ pub(crate) fn supervise(
         engine: engine.clone(),
         sandbox: sandbox.clone(),
         run,
+        stopped,
+        save_at: Instant::now(),
         reservation,
         orders,
         _ticket: ticket,
@@ -85,38 +93,72 @@ enum Input {
     /// The node's lease has lapsed, so its VM is frozen.
     Fenced,
     RowUnsure,
+    VmStopped,
+    DiskUnsaved,
 }
 
 impl Task {
     async fn live(mut self) {
-        if let Some(run) = self.run.as_mut().filter(|run| run.may_be_stopped) {
-            Box::pin(run.carry_on(&self.engine)).await;
+        if self.run.as_ref().is_some_and(Run::may_be_stopped) {
+            Box::pin(self.carry_on()).await;
         }
         loop {
             // Boxed, so that a sandbox that only waits takes little memory.
-            let flow = match self.next().await {
-                Input::Order(order) => Box::pin(self.obey(order)).await,
-                Input::Event(event, cause, reason) => {
-                    Box::pin(self.react(event, cause, &reason)).await
-                }
-                Input::Fenced => Box::pin(self.wait_for_lease()).await,
-                Input::RowUnsure => {
-                    let _ = Box::pin(self.commit(self.copy_of_record())).await;
-                    ControlFlow::Continue(())
-                }
+            let step = async {
+                let input = self.next().await;
+                Box::pin(self.handle(input)).await
             };
-            if flow.is_break() {
-                return;
+            match catch_panic(step).await {
+                Ok(ControlFlow::Continue(())) => {}
+                Err(_) if !self.orders.is_closed() => Box::pin(self.recover_from_panic()).await,
+                _ => return,
             }
         }
+    }
+
+    async fn handle(&mut self, input: Input) -> ControlFlow<()> {
+        match input {
+            Input::Order(order) => return self.obey(order).await,
+            Input::Event(event, cause, reason) => return self.react(event, cause, &reason).await,
+            Input::Fenced => return self.wait_for_lease().await,
+            Input::RowUnsure => {
+                if self.commit(self.copy_of_record()).await.is_err() {
+                    self.sandbox.is_row_unsure.store(true, Ordering::SeqCst);
+                }
+            }
+            Input::VmStopped => self.carry_on().await,
+            Input::DiskUnsaved => self.try_saving_stopped_slot().await,
+        }
+        ControlFlow::Continue(())
+    }
+
+    pub async fn carry_on(&mut self) {
+        if let Some(run) = &mut self.run {
+            run.carry_on(&self.engine).await;
+        }
+    }
+
+    /// A step was cut short, so its VM and its row are put back to what it last published.
+    async fn recover_from_panic(&mut self) {
+        tracing::error!("its task has panicked, and goes on from its last state");
+        self.sandbox.is_moving.store(false, Ordering::SeqCst);
+        self.sandbox.is_row_unsure.store(true, Ordering::SeqCst);
+        self.run.take_if(|_| self.sandbox.record().paused.is_some());
+        self.carry_on().await;
+        if self.sandbox.live().is_none() {
+            self.publish_vm();
+        }
+        // The same event may come again at once.
+        self.retry_at = Instant::now() + RETRY_DELAY;
+        sleep(REWRITE_DELAY).await;
     }
 
     async fn next(&mut self) -> Input {
         let record = self.sandbox.record();
         if self.run.is_none() && record.paused.is_none() {
-            let reason = match self.engine.node {
-                Some(_) => "it was lost with the node that ran it",
-                None => "its VMM ended while the daemon was not running",
+            let reason = match (&self.engine.node, &self.stopped) {
+                (Some(_), None) => "it was lost with the node that ran it",
+                _ => "its VMM ended while the daemon was not running, as in a power cut",
             };
             return Input::Event(Event::Lost, "lost", reason.into());
         }
@@ -133,6 +175,10 @@ impl Task {
                 sleep(left.min(LONGEST_SLEEP)).await;
             }
         };
+        let ready = async {
+            self.engine.ready.cancelled().await;
+            sleep_until(self.retry_at).await;
+        };
         let is_due = self.retry_at <= Instant::now()
             && deadline(&record).is_some_and(|at| at <= Timestamp::now());
         self.timely_orders = is_due.then(|| self.timely_orders.unwrap_or(self.orders.len()));
@@ -144,16 +190,20 @@ impl Task {
         }
         let browser = self.sandbox.live().map(|live| live.browser.clone());
         let watch = self.run.as_mut().zip(browser.as_ref());
-        let watch =
-            watch.map(|(run, browser)| Box::pin(run.watch(&self.engine, &record.network, browser)));
+        let watch = watch.map(|(run, browser)| Box::pin(run.watch(&self.engine, &record, browser)));
         tokio::select! {
             biased;
             Some(()) = OptionFuture::from(members.map(|it| Box::pin(it.lapsed()))) => Input::Fenced,
             Some(finding) = OptionFuture::from(watch) => match finding {
                 Finding::Lost(cause, reason) => Input::Event(Event::Lost, cause, reason),
+                Finding::Reboot => Input::Event(Event::Reboot, "reboot", "its guest rebooted".into()),
+                Finding::Stopped => Input::VmStopped,
+                Finding::OverlayFull => {
+                    Input::Event(Event::OverlayFull, "overlay", "its overlay is full".into())
+                }
                 Finding::Idle => Input::Event(Event::Idle, "idle", "it was idle".into()),
             },
-            () = async { if !is_due { due.await } } => match record.seems_paused() {
+            () = async { if !is_due { due.await } } => match record.seems_paused() && deadline(&record) != Some(record.end_at) {
                 true => {
                     let reason = "it was paused for longer than its retention";
                     Input::Event(Event::Deadline, "retention", reason.into())
@@ -167,6 +217,10 @@ impl Task {
             () = sleep_until(self.retry_at), if has_arrived => {
                 Input::Event(Event::Arrival, "move", "it has come from another node".into())
             }
+            () = sleep_until(self.save_at), if self.stopped.is_some() => Input::DiskUnsaved,
+            () = Box::pin(ready), if decide(&record, Event::Ready) != Move::Stay => {
+                Input::Event(Event::Ready, "start", "the daemon has started".into())
+            }
             () = sleep(REWRITE_DELAY), if is_row_unsure => Input::RowUnsure,
         }
     }
@@ -175,16 +229,20 @@ impl Task {
         let step = self.decide(event);
         // Nobody is there to be told no. One that has a seat in a browser is not paused for
         // idleness.
-        if matches!(step, Move::Leave | Move::Pause(..))
+        if matches!(step, Move::Leave | Move::Pause(..) | Move::ReplaceVmm)
             && event != Event::Idle
             && let Err(error) = self.save_browser().await
         {
             tracing::warn!("its browser goes back to the state that was last saved: {error}");
         }
         let done = match step {
-            Move::End => return self.end(cause, reason, || ()).await,
+            Move::End => return self.end(cause, reason).await,
             Move::Leave => return self.leave(),
-            Move::FallBack => return self.fall_back(reason).await,
+            Move::KeepDisk => return self.keep_disk(cause, reason).await,
+            Move::Reboot => return self.reboot(reason).await,
+            Move::ReplaceVmm => self.replace_vmm().await,
+            Move::HoldTimeout => self.hold_timeout().await,
+            Move::ReleaseTimeout => self.release_timeout().await,
             Move::Pause(keep, cause) => self.pause_unasked(keep, cause).await,
             Move::Own(keep) => self.own(keep).await,
             Move::Resume => {
@@ -194,8 +252,8 @@ impl Task {
             Move::Stay | Move::Refuse | Move::HandOver => Ok(()),
         };
         if let Err(error) = done {
-            tracing::error!("it runs on although {reason}, because the pause failed: {error}");
-            if event == Event::Deadline {
+            tracing::error!("it stays as it is although {reason}: {error}");
+            if matches!(event, Event::Deadline | Event::Ready) {
                 self.retry_at = Instant::now() + RETRY_DELAY;
             }
         }
@@ -207,7 +265,7 @@ impl Task {
         match order {
             Order::Kill(reply) => {
                 debug_assert_eq!(self.decide(Event::Kill), Move::End);
-                return self.end("kill", "it was killed", || drop(reply.send(Ok(())))).await;
+                return self.kill(reply).await;
             }
             Order::MoveTo(node, reply) => return self.move_to(&node, reply).await,
             Order::Change(change, reply) => drop(reply.send(self.change(change).await)),

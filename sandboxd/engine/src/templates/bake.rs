@@ -95,14 +95,14 @@ impl Engine {
         let patience = Duration::from_secs(self.settings.builds.ready_seconds.get().into());
         let steps = async {
             let session = machine.session(&mut control, &defaults).await?;
-            machine.vm.watching(start(&session, recipe, patience, say)).await?;
+            machine.vm.watching(run_start_command(&session, recipe, patience, say)).await?;
             // What is still dirty at the snapshot would be written to disk by every clone. Commands
             // stay frozen, so that none runs in a clone before its clock and its entropy are fresh.
             machine.vm.watching(control.settle(Settle { whole: true })).await?;
             drop(control);
             match recipe.start {
                 Some(_) => Ok(()),
-                None => machine.carry_on().await,
+                None => machine.wake().await,
             }
         };
         timeout(patience + BOOT_TIMEOUT, steps).await.context("the guest stopped answering")??;
@@ -134,11 +134,19 @@ pub async fn boot_twice_at_most<T, F: Future<Output = Result<T>>>(
     }
 }
 
-async fn start(session: &Session, recipe: &Recipe, patience: Duration, say: Say<'_>) -> Result<()> {
+/// Returns once the ready command has succeeded.
+pub async fn run_start_command(
+    session: &Session,
+    recipe: &Recipe,
+    patience: Duration,
+    say: Say<'_>,
+) -> Result<()> {
+    let (user, workdir) = (recipe.user.as_deref(), recipe.workdir.as_deref());
+    let script = |text| Script { user, workdir, ..Script::bash(text) };
     let failed =
         || format!("the start command '{}' failed", recipe.start.as_deref().unwrap_or_default());
     let running = match &recipe.start {
-        Some(text) => Some(session.start(Script::bash(text)).await.with_context(failed)?),
+        Some(text) => Some(session.start(script(text)).await.with_context(failed)?),
         None => None,
     };
     let Some(ready) = &recipe.ready else {
@@ -148,7 +156,7 @@ async fn start(session: &Session, recipe: &Recipe, patience: Duration, say: Say<
         (Mutex::new(String::new()), Mutex::new("it has not ended".to_owned()));
     let keep_asking = async {
         while let Err(error) =
-            session.run(Script::bash(ready), &|line| *output.lock() = format!(": {line}")).await
+            session.run(script(ready), &|line| *output.lock() = format!(": {line}")).await
         {
             *last_words.lock() = format!("{error:#}{}", std::mem::take(&mut *output.lock()));
             sleep(READY_INTERVAL).await;

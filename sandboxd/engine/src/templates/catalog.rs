@@ -18,6 +18,7 @@ use tokio::task::spawn_blocking;
 use super::variants::root_of;
 use super::{Served, fingerprint};
 use crate::cluster::Need;
+use crate::error::catch_panic;
 use crate::standby::keep_stocked;
 use crate::{Engine, Error};
 
@@ -82,9 +83,10 @@ impl Engine {
             let start = |id: &String| {
                 let (engine, id) = (self.clone(), id.clone());
                 let task = self.tasks.spawn(async move {
+                    let serve = async { Ok(engine.begin_serving(&id, load.await?).await?) };
                     let loaded = tokio::select! {
                         _ = engine.stopping() => Err(Error::stopping()),
-                        served = async { Ok(engine.begin_serving(&id, load.await?).await?) } => served,
+                        served = catch_panic(serve) => served.map_err(Error::from).flatten(),
                     };
                     engine.catalog.loading.lock().remove(&id);
                     loaded

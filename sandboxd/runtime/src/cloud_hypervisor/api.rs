@@ -81,6 +81,10 @@ impl Api {
 
 #[async_trait]
 impl Monitor for Api {
+    fn runtime(&self) -> &'static str {
+        super::NAME
+    }
+
     /// It is left with no kernel on purpose, and complains of that.
     fn explain(&self, errors: String) -> String {
         match errors.contains("Error rebooting VM") {

@@ -5,6 +5,7 @@
 //! copy-on-write. Every jail has the same paths, so one configuration serves all clones.
 
 mod api;
+mod download;
 mod patches;
 mod state;
 
@@ -18,7 +19,9 @@ use sandboxd_snapshot::{Hypervisor, Memory, Template, files};
 use tokio::task::spawn_blocking;
 
 use self::api::Api;
+pub use self::download::Download;
 pub(crate) use self::patches::patches_of;
+use crate::cpu::Cpu;
 use crate::origin::restore_folder;
 use crate::spec::{self, OVERLAY, in_slot, in_template};
 use crate::{Bundle, Origin, Runtime, State, Vm};
@@ -39,14 +42,15 @@ pub(crate) fn control(jailed: Jailed) -> Vm {
 }
 
 impl CloudHypervisor {
-    pub fn new(bundle: Bundle, version: String, cpu: Vec<String>) -> Result<Self> {
+    pub fn new(bundle: Bundle, version: String, cpu: Cpu) -> Result<Self> {
         let patches = patches_of(&bundle.command_line())?;
         let hypervisor = Hypervisor {
             name: NAME.into(),
             version,
             machine: MACHINE.into(),
             kvm: true,
-            cpu,
+            cpu: cpu.flags,
+            cpuid: cpu.cpuid,
             patches,
         };
         Ok(Self { bundle, hypervisor })
@@ -159,10 +163,14 @@ impl Runtime for CloudHypervisor {
             .working_set
             .as_ref()
             .filter(|_| self.has(patches::PREFAULT) && template.manifest.memory == Memory::Mmap);
+        // A start command was frozen in the template, and its guest's clock must not jump.
+        let is_frozen =
+            template.manifest.recipe.start.is_some() && template.manifest.memory == Memory::Mmap;
         if let State::Off = origin.state {
             return self.power_on(slot, template, Some(mounts)).await;
         } else if origin.extents.is_some()
             || prefault.is_some()
+            || is_frozen
             || !matches!(origin.state, State::Template)
         {
             let folder;
@@ -170,8 +178,7 @@ impl Runtime for CloudHypervisor {
             if let State::Saved(memory) = origin.state.clone() {
                 let file =
                     state::lay_out(&folder, &memory, template.manifest.shape.memory_bytes())?;
-                pages =
-                    Some(spawn_blocking(move || memory.write_into(&file).map(|()| file)).await??);
+                pages = Some(spawn_blocking(move || state::fill(file, &memory)).await??);
             } else {
                 state::copy_from_template(&folder, template)?;
             }

@@ -4,8 +4,9 @@ use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use sandboxd_jail::Mount;
 use sandboxd_snapshot::{Extent, Extents, Memory, SavedMemory, Template, WorkingSet, files};
 use serde::{Deserialize, Serialize};
@@ -39,19 +40,46 @@ impl Devices {
         };
         Ok(Self { config: read(CONFIG_FILE)?, state: read(STATE_FILE)? })
     }
+
+    fn write(self, folder: &Mount) -> Result<()> {
+        for (name, text) in [(CONFIG_FILE, self.config), (STATE_FILE, hold_clock(&self.state))] {
+            folder.create_file(name)?.write_all(text.as_bytes())?;
+        }
+        Ok(())
+    }
 }
 
 /// Fills `folder` for a restore, and returns the file of pages. Cloud Hypervisor copies that file's
 /// data over the guest's memory and skips its holes. A tmpfs has those exactly where nothing was
 /// written; other file systems may differ, over zeros or around a write.
 pub fn lay_out(folder: &Mount, memory: &SavedMemory, bytes: u64) -> Result<File> {
-    let Devices { config, state } = serde_json::from_slice(&memory.devices)?;
-    for (name, text) in [(CONFIG_FILE, config), (STATE_FILE, state)] {
-        folder.create_file(name)?.write_all(text.as_bytes())?;
-    }
+    serde_json::from_slice::<Devices>(&memory.devices)?.write(folder)?;
     let pages = folder.create_file(MEMORY_FILE)?;
     pages.set_len(bytes)?;
     Ok(pages)
+}
+
+/// Writes the pages to the file that [`lay_out`] has made. It blocks.
+pub fn fill(pages: File, memory: &SavedMemory) -> Result<File> {
+    memory.write_into(&pages)?;
+    if pages.metadata()?.blocks() * 512 > memory.bytes() {
+        crate::sysctl::check_shmem_huge_pages().map_err(anyhow::Error::msg)?;
+        bail!("the tmpfs for its pages has filled the holes between them");
+    }
+    Ok(pages)
+}
+
+/// KVM advances a restored guest's clock by the snapshot's age if the saved clock has flags. All
+/// timers would then fire at once, and the first release's agent has one that thaws the commands
+/// before their reseed. The clock is a `kvm_clock_data`, as a list of bytes with the flags at 8.
+fn hold_clock(state: &str) -> String {
+    const CLOCK: &str = r#"\"clock\":{\"Kvm\":["#;
+    let Some((before, clock)) = state.rsplit_once(CLOCK) else {
+        return state.into();
+    };
+    let bytes =
+        clock.splitn(10, ',').enumerate().map(|(at, byte)| if at == 8 { "0" } else { byte });
+    [before, CLOCK, &bytes.collect::<Vec<_>>().join(",")].concat()
 }
 
 /// Lists the extents in `folder`, which the jail sees at `path`, and returns the mounts of their
@@ -90,13 +118,8 @@ pub fn list_working_set(folder: &Mount, set: &WorkingSet) -> Result<()> {
 }
 
 pub fn copy_from_template(folder: &Mount, template: &Template) -> Result<()> {
-    for name in [CONFIG_FILE, STATE_FILE] {
-        std::io::copy(
-            &mut File::open(template.folder.join(files::STATE).join(name))?,
-            &mut folder.create_file(name)?,
-        )?;
-    }
-    Ok(())
+    let read = |name| std::fs::read_to_string(template.folder.join(files::STATE).join(name));
+    Devices { config: read(CONFIG_FILE)?, state: read(STATE_FILE)? }.write(folder)
 }
 
 /// Turns the configuration that a template booted with into that of its clones.

@@ -70,6 +70,10 @@ impl Keeper {
 
 #[async_trait]
 impl Monitor for Keeper {
+    fn runtime(&self) -> &'static str {
+        super::NAME
+    }
+
     async fn pause(&self, keeper: &Jailed) -> Result<()> {
         call(keeper, Order::Pause).await.map(drop)
     }

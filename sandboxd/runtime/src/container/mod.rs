@@ -48,9 +48,7 @@ impl Default for ContainerSettings {
         Self {
             // Above subordinate ids, with room for 12,000 containers below `first_uid`.
             first_id: 1 << 30,
-            criu_source: "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] \
-                          http://deb.debian.org/debian forky main"
-                .into(),
+            criu_source: "deb http://deb.debian.org/debian forky main".into(),
         }
     }
 }
@@ -118,6 +116,7 @@ impl Container {
                 machine: MACHINE.into(),
                 kvm: false,
                 cpu,
+                cpuid: Default::default(),
                 patches: Vec::new(),
             },
             root: criu.tree,
@@ -211,7 +210,7 @@ impl Runtime for Container {
     }
 
     fn check_saving(&self) -> Result<(), String> {
-        self.saving.clone()
+        crate::sysctl::check_ptrace_scope().and(self.saving.clone())
     }
 
     fn prepare_boot(&self, slot: &ReadySlot, manifest: &Manifest) -> Result<BootFiles> {

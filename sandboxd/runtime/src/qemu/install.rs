@@ -20,9 +20,16 @@ pub(crate) fn bundle_installed(cache: &Cache, program: &Path) -> Result<Bundle> 
     Bundle::of_host_program(cache, PROGRAM, program, &find_firmware(&folders)?)
 }
 
+fn cache_key() -> String {
+    format!("qemu-{}", digest(&[Debian::SUITE.as_bytes(), FIRMWARE.concat().as_bytes()]))
+}
+
+pub(crate) fn has_debians(cache: &Cache) -> bool {
+    cache.path(&cache_key()).exists()
+}
+
 pub(crate) fn bundle_debians(cache: &Cache, debian: &Debian) -> Result<Bundle> {
-    let key = format!("qemu-{}", digest(&[Debian::SUITE.as_bytes(), FIRMWARE.concat().as_bytes()]));
-    let root = cache.entry(&key, |root, tree| {
+    let root = cache.entry(&cache_key(), |root, tree| {
         debian.unpack("fetching QEMU", &["qemu-system-x86"], tree)?;
         let firmware = find_firmware(
             &["usr/share/qemu", "usr/share/seabios"].map(|folder| tree.join(folder)),

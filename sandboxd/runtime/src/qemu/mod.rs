@@ -18,9 +18,10 @@ use sandboxd_jail::{Jailed, Mount, ReadySlot};
 use sandboxd_snapshot::{Hypervisor, Template, files};
 use tokio::task::spawn_blocking;
 
-pub(crate) use self::install::{bundle_debians, bundle_installed};
+pub(crate) use self::install::{bundle_debians, bundle_installed, has_debians};
 use self::options::options;
 use self::qmp::{Qmp, STREAM_FILE};
+use crate::cpu::Cpu;
 use crate::origin::restore_folder;
 use crate::spec::{self, in_template};
 use crate::{Bundle, Origin, Runtime, State, Vm};
@@ -45,14 +46,17 @@ pub(crate) fn control(jailed: Jailed) -> Vm {
 
 impl Qemu {
     /// With `host_cpu`, it runs on KVM.
-    pub fn new(bundle: Bundle, version: String, host_cpu: Option<Vec<String>>) -> Self {
+    pub fn new(bundle: Bundle, version: String, host_cpu: Option<Cpu>) -> Self {
+        let kvm = host_cpu.is_some();
+        let cpu = host_cpu.unwrap_or(Cpu { flags: vec![EMULATED_CPU.into()], ..Cpu::default() });
         let hypervisor = Hypervisor {
             name: NAME.into(),
             version,
             machine: MACHINE.into(),
             patches: Vec::new(),
-            kvm: host_cpu.is_some(),
-            cpu: host_cpu.unwrap_or_else(|| vec![EMULATED_CPU.into()]),
+            kvm,
+            cpu: cpu.flags,
+            cpuid: cpu.cpuid,
         };
         Self { bundle, hypervisor }
     }

@@ -78,6 +78,10 @@ impl Qmp {
 
 #[async_trait]
 impl Monitor for Qmp {
+    fn runtime(&self) -> &'static str {
+        super::NAME
+    }
+
     async fn pause(&self, vmm: &Jailed) -> Result<()> {
         self.run(vmm, &[("stop", json!({}))], false).await.map(drop)
     }

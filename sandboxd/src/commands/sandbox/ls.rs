@@ -52,10 +52,15 @@ fn row(sandbox: &Value) -> [String; 6] {
     [
         field("sandboxID"),
         field("templateID"),
-        field("state"),
+        match field("pausedReason").split(';').next().unwrap_or_default() {
+            "" => field("state"),
+            reason => format!("paused: {reason}"),
+        },
         format!("{} ago", span(since("startedAt"))),
         if field("state") == "running" {
             format!("in {}", span(-since("endAt")))
+        } else if !field("expiresAt").is_empty() {
+            format!("in {}", span(-since("expiresAt")))
         } else {
             "-".into()
         },

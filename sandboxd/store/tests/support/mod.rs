@@ -71,6 +71,8 @@ pub fn record(team: &TeamId, id: &str, second: i64) -> SandboxRecord {
             cause: Cause::Idle,
             keep: Keep::Memory,
             fault: None,
+            timeout: Default::default(),
+            is_unsaved: false,
         }),
         idempotency_key: None,
         request_digest: None,

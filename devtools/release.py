@@ -1,0 +1,150 @@
+"""The first release, whose stored data every later one must open.
+
+Run as a program, it has that release store things, and writes the small part of them that
+`tests/fixtures/format-1` keeps.
+"""
+
+import json
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from e2b import Sandbox, Template
+
+from .cluster import Cluster, cluster_of
+from .daemon import Daemon
+from .host import BINARY, CHECKOUT, DEV_CACHE, IMAGE_CACHE, Host, local_host, wait_for
+
+COMMIT = "34ca247"
+FIXTURES = CHECKOUT / "tests/fixtures/format-1"
+#: It counts in its memory alone, and answers on a pipe.
+COUNTER = """
+mkfifo ask answer; count=41; secret=in-memory-$((6 * 7))
+while read < ask; do count=$((count + 1)); echo $secret $count > answer; done
+"""
+ASK = "echo > ask; cat answer"
+PATIENCE = 600
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Each of these has the file `note`. All but the first two have the counter running."""
+
+    template: str
+    paused_without_memory: str
+    snapshot: str
+    paused: str
+    running: str
+
+
+def binary() -> Path:
+    """It is built from git once, and cached."""
+    folder = DEV_CACHE / f"release-{COMMIT}"
+    if not (folder / "sandboxd").exists():
+        (sources := folder / "sources").mkdir(parents=True, exist_ok=True)
+        archive = subprocess.check_output(["git", "-C", CHECKOUT, "archive", COMMIT])
+        subprocess.run(["tar", "-xC", sources], input=archive, check=True)
+        # It shares today's compiled libraries, and so takes the place of today's binary meanwhile.
+        todays = BINARY.rename(BINARY.with_suffix(".kept"))
+        try:
+            build = ["cargo", "build", "--release", "--locked", "--package=sandboxd"]
+            subprocess.run([*build, "--target-dir", BINARY.parents[1]], cwd=sources, check=True)
+            shutil.copy(BINARY, folder / "sandboxd")
+        finally:
+            todays.replace(BINARY)
+    return folder / "sandboxd"
+
+
+def prepare() -> None:
+    """Puts the release's own `base` in the cache."""
+    command = [str(binary()), "prepare", "--runtime=qemu", f"--cache-dir={IMAGE_CACHE}"]
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+
+
+@contextmanager
+def released(host: Host) -> Iterator[None]:
+    """Daemons that start meanwhile are the release's."""
+    todays, host.binary = host.binary, host.take_program(binary())
+    try:
+        yield
+    finally:
+        host.binary = todays
+
+
+def store(daemon: Daemon) -> Stored:
+    daemon.use()
+    recipe = Template().from_template("base").set_envs({"FROM": "the-template"})
+    Template.build(
+        recipe.run_cmd("echo on-disk-$((6 * 7)) > ~/note"), "app:v1", cpu_count=1, memory_mb=512
+    )
+
+    def create(template: str) -> Sandbox:
+        return Sandbox.create(template, timeout=7200, envs={"KEY": "välue"}, metadata={"a": "it's"})
+
+    cold, paused = create("app:v1"), create("app:v1")
+    cold.pause(keep_memory=False)
+    paused.commands.run(f"exec bash -c '{COUNTER}'", background=True, timeout=0).disconnect()
+    paused.commands.run("until test -e answer; do sleep 0.1; done; cp note copy", timeout=PATIENCE)
+    snapshot = paused.create_snapshot(name="saved").snapshot_id
+    paused.pause()
+    return Stored(
+        "app:v1", cold.sandbox_id, snapshot, paused.sandbox_id, create(snapshot).sandbox_id
+    )
+
+
+def pack(name: str, daemon: Daemon, stored: Stored) -> None:
+    """The templates' own files have hundreds of megabytes, so only their descriptions are kept."""
+    folder = daemon.data_dir
+    (folder / "stored.json").write_text(json.dumps(asdict(stored)))
+    names = [
+        "stored.json",
+        "api-key",
+        "snapshots",
+        "sandboxd.db*",
+        "templates/*/*.json",
+        "cluster.sql",
+        "bucket",
+    ]
+    paths = [str(path.relative_to(folder)) for name in names for path in folder.glob(name)]
+    tar = ["tar", "--sparse", "--use-compress-program=zstd -19 --long", "-C", str(folder), "-cf"]
+    subprocess.run([*tar, FIXTURES / f"{name}.tar.zst", *paths], check=True)
+
+
+def export_services(cluster: Cluster, stored: Stored) -> Daemon:
+    """Puts the database and the paused sandbox's objects in its node's folder, and returns that."""
+    url = f"/sandboxes/{stored.paused}"
+    wait_for("the upload", lambda: cluster.api.get(url).json()["durable"], PATIENCE)
+    node = cluster.owner(stored.paused)
+    dump = cluster.database.dump("--inserts --no-owner --exclude-table-data=secrets")
+    (node.data_dir / "cluster.sql").write_text(re.sub(r"(?m)^\\.*$", "", dump))
+    for (folder,) in cluster.query(
+        "SELECT folder FROM files JOIN parcel_files ON file_id = files.id JOIN sandboxes "
+        f"ON snapshot_id = parcel_id WHERE sandboxes.id = '{stored.paused}'"
+    ):
+        (node.data_dir / "bucket" / folder).mkdir(parents=True, exist_ok=True)
+        for name in cluster.s3.names(path := f"{cluster.bucket_root}/{folder}"):
+            (node.data_dir / "bucket" / folder / name).write_bytes(
+                cluster.s3.read(f"{path}/{name}")
+            )
+    return node
+
+
+def main() -> None:
+    FIXTURES.mkdir(parents=True, exist_ok=True)
+    config = {"start.standbys": 0}
+    with local_host() as host, released(host):
+        with Daemon(host, "qemu", config) as daemon:
+            stored = store(daemon)
+        pack("sqlite-and-vms", daemon, stored)
+        with cluster_of(host, "container", config, is_isolated=False) as cluster:
+            cluster.make_home(cluster.members[0])
+            stored = store(cluster)
+            pack("postgres-and-containers", export_services(cluster, stored), stored)
+
+
+if __name__ == "__main__":
+    main()
