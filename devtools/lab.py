@@ -19,7 +19,18 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from .host import BINARY, IMAGE_CACHE, Host, free_ports, has_kvm, images, local_host, wait_for
+from . import lab_qemu
+from .host import (
+    BINARY,
+    IMAGE_CACHE,
+    Host,
+    bootstrap,
+    free_ports,
+    has_kvm,
+    images,
+    local_host,
+    wait_for,
+)
 
 RECIPE = Path(__file__).with_name("lab_image")
 #: Of node 0. Its top 2 GiB are persistent memory, and node 1 has no CPU, like CXL memory.
@@ -33,8 +44,12 @@ class Lab(Host):
     is_lab = True
     listen_ip = "0.0.0.0"
 
-    def __init__(self, folder: Path, ssh_port: int, ports: list[int]) -> None:
+    def __init__(self, folder: Path, system: Path, with_systemd: bool) -> None:
         super().__init__(Path("/lab/scratch"))
+        self.folder, self.system, self.with_systemd = folder, system, with_systemd
+        self.machine: subprocess.Popen[bytes] | None = None
+        ssh_port, *ports = free_ports(1 + FORWARDED_PORTS)
+        self._forwards = [(ssh_port, 22), *((port, port) for port in ports)]
         self.binary = Path("/lab/bin/sandboxd")
         self.image_cache = Path("/lab/cache")
         self._ports = ports
@@ -53,6 +68,78 @@ class Lab(Host):
         }
         flags = [f"-o{name}={value}" for name, value in options.items()]
         self.ssh = ["ssh", "-F/dev/null", *flags, f"-p{ssh_port}", "root@127.0.0.1"]
+
+    def boot(self) -> None:
+        """Its disks are as the last boot left them. A reboot ends its QEMU, as a power-off does."""
+        print("lab: booting", file=sys.stderr)
+        self.machine = machine = subprocess.Popen(
+            ["setpriv", "--pdeathsig", "KILL", *lab_qemu.command(), *self._options()],
+            stdin=subprocess.DEVNULL,
+            # Ctrl-C must leave it running until the daemons in it have stopped.
+            start_new_session=True,
+        )
+        late = time.monotonic() + BOOT_SECONDS
+
+        def is_up() -> bool:
+            if machine.poll() is not None or time.monotonic() > late:
+                raise self.failure("did not come up")
+            quiet = subprocess.DEVNULL
+            ask = subprocess.run(self.shell("true"), stdin=quiet, stdout=quiet, stderr=quiet)
+            return ask.returncode == 0
+
+        wait_for("the lab host", is_up, seconds=2 * BOOT_SECONDS)
+        deepen_backlogs(machine.pid)
+
+    def cut_power(self) -> None:
+        """All that its kernel has not yet written to its disks is lost."""
+        if self.machine:
+            self.machine.kill()
+            self.machine.wait()
+
+    def reboot(self) -> None:
+        assert self.machine
+        self.attempt("systemctl reboot")
+        self.machine.wait(timeout=3 * BOOT_SECONDS)
+        self.boot()
+
+    def failure(self, what: str) -> RuntimeError:
+        console = (self.folder / "console").read_text(errors="replace")
+        return RuntimeError(f"the lab host {what}; its console has:\n{console}")
+
+    def _options(self) -> list[str]:
+        folder, system = self.folder, self.system
+        network = "".join(
+            f",hostfwd=tcp:127.0.0.1:{ours}-:{theirs}" for ours, theirs in self._forwards
+        )
+        init = "/lab/init systemd" if self.with_systemd else "tini /lab/init"
+        kernel_line = (
+            "root=/dev/vda rw console=ttyS0 quiet panic=-1 net.ifnames=0 mitigations=off "
+            f"no_timer_check tsc=reliable nowatchdog cryptomgr.notests memmap=2G!{MEMORY_GIB}G "
+            "numa_balancing=disable init=/bin/sh -- "
+            f'-c "mount --mkdir -o noatime /dev/vdb /lab && exec {init}"'
+        )
+        return [
+            *shlex.split("-nodefaults -no-reboot -display none -machine q35 -accel tcg -smp 2"),
+            # A fifth level of page tables would slow every nested walk.
+            *("-cpu", "max,la57=off"),
+            *("-m", f"{MEMORY_GIB + FAR_GIB}G", "-serial", f"file:{folder / 'console'}"),
+            *("-object", f"memory-backend-ram,id=near,size={MEMORY_GIB}G"),
+            *("-object", f"memory-backend-ram,id=far,size={FAR_GIB}G"),
+            *("-numa", "node,memdev=near,cpus=0-1", "-numa", "node,memdev=far"),
+            *("-kernel", str(system / "vmlinuz"), "-initrd", str(system / "initrd.img")),
+            *("-append", kernel_line),
+            # An overlay's tables stay in QEMU's memory until a flush, so this one takes flushes.
+            *("-drive", f"file={folder / 'root.qcow2'},format=qcow2,if=virtio"),
+            *("-drive", f"file={folder / 'disk.raw'},format=raw,if=virtio,cache=unsafe"),
+            *("-netdev", f"user,id=net,restrict=on{network}"),
+            *("-device", "virtio-net-pci,netdev=net,romfile="),
+        ]
+
+    def take_program(self, path: Path) -> Path:
+        copy = self.new_path("program") / path.name
+        with path.open("rb") as source:
+            subprocess.run(self.shell(f"install -D /dev/stdin {copy}"), stdin=source, check=True)
+        return copy
 
     def shell(self, script: str) -> list[str]:
         return [*self.ssh, script]
@@ -86,71 +173,19 @@ def host_for(runtime: str, force_lab: bool = False) -> AbstractContextManager[Ho
 
 
 @contextmanager
-def lab_host() -> Iterator[Lab]:
-    qemu, system = images().qemu, build_system()
+def lab_host(with_systemd: bool = False) -> Iterator[Lab]:
+    """With systemd it is a fresh server, which has neither sandboxd nor a hypervisor on PATH."""
+    system = build_system()
     with TemporaryDirectory(prefix="lab-run-", dir=IMAGE_CACHE) as name:
-        folder = Path(name)
-        build_disks(folder, system)
-        ssh_port, *ports = free_ports(1 + FORWARDED_PORTS)
-        forwards = [(ssh_port, 22), *((port, port) for port in ports)]
-        network = "".join(f",hostfwd=tcp:127.0.0.1:{ours}-:{theirs}" for ours, theirs in forwards)
-        kernel_line = (
-            "root=/dev/vda rw console=ttyS0 quiet panic=-1 net.ifnames=0 mitigations=off "
-            f"no_timer_check tsc=reliable nowatchdog cryptomgr.notests memmap=2G!{MEMORY_GIB}G "
-            "numa_balancing=disable init=/bin/sh -- "
-            '-c "mount --mkdir -o noatime /dev/vdb /lab && exec tini /lab/init"'
-        )
-        options = [
-            *shlex.split("-nodefaults -no-reboot -display none -machine q35 -accel tcg"),
-            # A fifth level of page tables would slow every nested walk.
-            *("-cpu", "max,la57=off"),
-            *(
-                "-smp",
-                "2",
-                "-m",
-                f"{MEMORY_GIB + FAR_GIB}G",
-                "-serial",
-                f"file:{folder / 'console'}",
-            ),
-            *("-object", f"memory-backend-ram,id=near,size={MEMORY_GIB}G"),
-            *("-object", f"memory-backend-ram,id=far,size={FAR_GIB}G"),
-            *("-numa", "node,memdev=near,cpus=0-1", "-numa", "node,memdev=far"),
-            *("-kernel", str(system / "vmlinuz"), "-initrd", str(system / "initrd.img")),
-            *("-append", kernel_line),
-            *("-drive", f"file={folder / 'root.qcow2'},format=qcow2,if=virtio,cache=unsafe"),
-            *("-drive", f"file={folder / 'disk.raw'},format=raw,if=virtio,cache=unsafe"),
-            *("-netdev", f"user,id=net,restrict=on{network}"),
-            *("-device", "virtio-net-pci,netdev=net,romfile="),
-        ]
-        print("lab: booting", file=sys.stderr)
-        machine = subprocess.Popen(
-            ["setpriv", "--pdeathsig", "KILL", *qemu, *options],
-            stdin=subprocess.DEVNULL,
-            # Ctrl-C must leave it running until the daemons in it have stopped.
-            start_new_session=True,
-        )
-        lab, late = Lab(folder, ssh_port, ports), time.monotonic() + BOOT_SECONDS
-
-        def failure(what: str) -> RuntimeError:
-            console = (folder / "console").read_text(errors="replace")
-            return RuntimeError(f"the lab host {what}; its console has:\n{console}")
-
-        def is_up() -> bool:
-            if machine.poll() is not None or time.monotonic() > late:
-                raise failure("did not come up")
-            quiet = subprocess.DEVNULL
-            ask = subprocess.run(lab.shell("true"), stdin=quiet, stdout=quiet, stderr=quiet)
-            return ask.returncode == 0
-
+        build_disks(Path(name), system)
+        lab = Lab(Path(name), system, with_systemd)
         try:
-            wait_for("the lab host", is_up, seconds=2 * BOOT_SECONDS)
-            deepen_backlogs(machine.pid)
+            lab.boot()
             yield lab
         finally:
-            if (status := machine.poll()) is not None:
-                raise failure(f"has stopped, and its QEMU's status is {status}")
-            machine.kill()
-            machine.wait()
+            if lab.machine and (status := lab.machine.poll()) is not None:
+                raise lab.failure(f"has stopped, and its QEMU's status is {status}")
+            lab.cut_power()
 
 
 def deepen_backlogs(pid: int) -> None:
@@ -178,11 +213,7 @@ def build_system() -> Path:
     print("lab: building its system (once; it is cached)", file=sys.stderr)
     with TemporaryDirectory(prefix="lab-build-", dir=IMAGE_CACHE) as name:
         tree, built = Path(name, "tree"), Path(name, "built")
-        bootstrap = [
-            *shlex.split("unshare --mount-proc --pid --kill-child mmdebstrap --variant=minbase"),
-            *("--quiet", "--dpkgopt=force-unsafe-io", f"--include={packages}", "trixie", str(tree)),
-        ]
-        subprocess.run(bootstrap, check=True)
+        bootstrap(tree, "--variant=minbase", f"--include={packages}")
         (tree / "etc/resolv.conf").write_text("")
         built.mkdir()
         for file in ("vmlinuz", "initrd.img"):
@@ -203,7 +234,9 @@ def build_disks(folder: Path, system: Path) -> None:
     for program in filter(None, [str(BINARY), shutil.which("cloud-hypervisor")]):
         shutil.copy(program, disk / "bin")
     # The lab has no route out, so containers there have CRIU only if they have had it here.
-    cached = [*images("--interpreter", "--browser").entries, *IMAGE_CACHE.glob("criu-*[0-9]")]
+    cached = {*images("--interpreter", "--browser").entries, *IMAGE_CACHE.glob("criu-*[0-9]")}
+    # And the release has its own `base` there only if it has built that here.
+    cached |= {path.parent for path in IMAGE_CACHE.glob("base-*/root.erofs")}
     subprocess.run(["cp", "-al", *map(str, cached), str(disk / "cache")], check=True)
     subprocess.run(["ssh-keygen", "-q", "-ted25519", "-N", "", "-f", disk / "key"], check=True)
     make_ext4(disk, folder / "disk.raw", "60G")
