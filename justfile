@@ -58,11 +58,12 @@ lint:
     ruff check
     mypy
 
-# Format all code
+# Format all code, and write the SDK's reference from its docstrings
 fmt:
     cargo fmt --all
     ruff format
     ruff check --fix
+    python -m devtools.sdk_reference
 
 # Run the Rust tests
 unit:

@@ -68,9 +68,29 @@ def test_browsing(example, tmp_path):
 
 @pytest.mark.parametrize(
     ("page", "printed"),
-    [("README.md", "42"), ("docs/python.md", "Linux"), ("docs/browser.md", "Hello from")],
+    [
+        ("README.md", "42"),
+        ("docs/python.md", "Linux"),
+        ("docs/e2b.md", "Hello from base"),
+        ("docs/browser.md", "Hello from"),
+    ],
 )
 @pytest.mark.any_runtime
 def test_a_pages_first_program(daemon, capsys, page, printed):
-    exec(re.search(r"```python\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)[1], {})
+    exec(programs(page)[0], {})
     assert printed in capsys.readouterr().out
+
+
+@pytest.mark.any_runtime
+def test_the_tutorial_prints_what_its_comments_say(daemon, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    program = "".join(programs("docs/tutorial.md"))
+    exec(program, {})
+    promised = re.findall(r"print\(.*\)  # (?!open this)(.*)", program)
+    assert len(promised) == 6
+    assert [line for line in capsys.readouterr().out.splitlines() if line in promised] == promised
+    assert daemon.api.get("/v2/sandboxes").json() == daemon.api.get("/templates").json() == []
+
+
+def programs(page):
+    return re.findall(r"```python\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)

@@ -17,7 +17,7 @@ FIX = 'run `eval "$(sudo sandboxd env)"` on its host, or set SANDBOXD_URL and SA
 
 @dataclass(frozen=True)
 class Daemon:
-    """A daemon's URL, and a team's key for it."""
+    """A daemon's URL and a team's API key. Pass one as `daemon` to choose the server."""
 
     url: str
     api_key: str = field(repr=False)
@@ -32,9 +32,10 @@ class Daemon:
 
     @classmethod
     def find(cls) -> "Daemon":
-        """The one that `SANDBOXD_URL` and `SANDBOXD_API_KEY` name, or else this machine's.
+        """Returns the daemon that `SANDBOXD_URL` and `SANDBOXD_API_KEY` name, or else the local
+        one.
 
-        Only root can read the local daemon's key. It is never sent to another URL.
+        Only root can read the local daemon's key, and that key is never sent to another URL.
         """
         url, key = os.environ.get("SANDBOXD_URL"), os.environ.get("SANDBOXD_API_KEY")
         if key:

@@ -38,7 +38,7 @@ class AuthenticationError(SandboxdError):
 
 
 class InvalidRequestError(SandboxdError):
-    """The call can't work as it is."""
+    """The call can't work with these arguments."""
 
 
 class NotFoundError(SandboxdError):
@@ -50,11 +50,11 @@ class NotRunningError(NotFoundError):
 
 
 class ConflictError(SandboxdError):
-    """It exists already, or is in the wrong state."""
+    """The thing exists already, or is in the wrong state for the call."""
 
 
 class BusyError(SandboxdError):
-    """The team or the server is at a limit."""
+    """The team or the server is at a limit. Try again later."""
 
 
 class DiskFullError(SandboxdError):
@@ -66,7 +66,7 @@ class PortClosedError(SandboxdError):
 
 
 class DisconnectedError(SandboxdError):
-    """The call broke off. It may have taken effect."""
+    """The connection broke during the call, which may still have taken effect."""
 
 
 class GuestError(SandboxdError):

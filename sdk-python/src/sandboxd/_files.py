@@ -34,7 +34,11 @@ LocalPath = str | os.PathLike[str]
 
 
 class Files(Modal[Mode]):
-    """Relative paths start at the user's home. `user` names that one, who owns new files."""
+    """The files of a sandbox, as `sandbox.files`.
+
+    Each method takes a `user`. Relative paths start at that user's home folder, and that user owns
+    new files.
+    """
 
     def __init__(self, mode: type[Mode], guest: Guest) -> None:
         self._mode, self._guest = mode, guest
@@ -48,25 +52,29 @@ class Files(Modal[Mode]):
 
     @operation
     async def read(self, path: str, *, user: str | None = None) -> str:
-        """Its text, as UTF-8. Other bytes become U+FFFD."""
+        """Returns a file's text, read as UTF-8. Invalid bytes become U+FFFD."""
         return (await self._async.read_bytes(path, user=user)).decode(errors="replace")
 
     @operation
     async def read_bytes(
         self, path: str, *, user: str | None = None, max_bytes: int = MAX_READ
     ) -> bytes:
+        """Returns a file's bytes. A file over `max_bytes` (1 GiB by default) is an error."""
         return await (await self._open(path, user)).read(max_bytes, seconds=math.inf)
 
     @streaming
     async def stream(self, path: str, *, user: str | None = None) -> AsyncGenerator[bytes, None]:
-        """Its bytes, piece by piece."""
+        """Yields a file's bytes piece by piece, so the file can have any size."""
         async with aclosing((await self._open(path, user)).chunks()) as chunks:
             async for chunk in chunks:
                 yield chunk
 
     @operation
     async def write(self, path: str, data: Data, *, user: str | None = None) -> None:
-        """Creates the folders above it. If it fails, the old file stays as it was."""
+        """Writes text, bytes, an open file or an iterable of bytes to a file.
+
+        Missing folders are created. If the write fails, the old file stays as it was.
+        """
         data = data.encode() if isinstance(data, str) else data
         content = data if isinstance(data, bytes) else pieces(self._guest.wire, data)
         params = {"path": path, "username": user}
@@ -74,12 +82,14 @@ class Files(Modal[Mode]):
 
     @operation
     async def stat(self, path: str, *, user: str | None = None) -> FileInfo:
+        """Returns a file's type, size, mode, owner and time."""
         answer = await self._guest.call(_SERVICE + "Stat", {"path": path}, user)
         with untrusted():
             return _info(answer["entry"])
 
     @operation
     async def exists(self, path: str, *, user: str | None = None) -> bool:
+        """Says whether there is a file or a folder at the path."""
         try:
             return bool(await self._async.stat(path, user=user))
         except NotRunningError:
@@ -91,6 +101,7 @@ class Files(Modal[Mode]):
     async def list(
         self, path: str = ".", *, depth: int = 1, user: str | None = None
     ) -> builtins.list[FileInfo]:
+        """Lists a folder, down to `depth` levels."""
         message = {"path": path, "depth": depth}
         answer = await self._guest.call(_SERVICE + "ListDir", message, user, limit=_MAX_LISTING)
         with untrusted():
@@ -98,23 +109,24 @@ class Files(Modal[Mode]):
 
     @operation
     async def mkdir(self, path: str, *, user: str | None = None) -> None:
-        """Creates the folders above it too. It may exist already."""
+        """Creates a folder and the folders above it. It is no error if the folder exists."""
         with suppress(ConflictError):
             await self._guest.call(_SERVICE + "MakeDir", {"path": path}, user)
 
     @operation
     async def move(self, source: str, destination: str, *, user: str | None = None) -> None:
+        """Moves or renames a file or a folder."""
         message = {"source": source, "destination": destination}
         await self._guest.call(_SERVICE + "Move", message, user)
 
     @operation
     async def remove(self, path: str, *, user: str | None = None) -> None:
-        """Removes a file, or a folder with all that is in it. It need not exist."""
+        """Removes a file, or a folder with its contents. It is no error if there is none."""
         await self._guest.call(_SERVICE + "Remove", {"path": path}, user)
 
     @operation
     async def upload(self, local: LocalPath, path: str, *, user: str | None = None) -> None:
-        """Copies a local file to `path`, or what is in a local folder into `path`."""
+        """Copies a local file to `path`, or the contents of a local folder into `path`."""
         source = Path(local).resolve(strict=True)
         if not source.is_dir():
             with source.open("rb") as file:
@@ -132,7 +144,7 @@ class Files(Modal[Mode]):
 
     @operation
     async def download(self, path: str, local: LocalPath, *, user: str | None = None) -> None:
-        """Copies a file to `local`, or what is in a folder into `local`."""
+        """Copies a file to `local`, or the contents of a folder into `local`."""
         found, target = await self._async.stat(path, user=user), Path(local).absolute()
         if target.is_symlink() and target.parent != Path("/dev"):
             raise InvalidRequestError(f"{local} is a link, which a sandbox may have left there")

@@ -25,13 +25,16 @@ Own = TypeVar("Own")
 
 @dataclass(frozen=True, kw_only=True)
 class Network:
-    """Where a sandbox may connect to. `allow` beats `deny`, and what neither names is allowed."""
+    """Says where a sandbox may connect to.
 
-    #: False denies all that `allow` doesn't name.
+    `allow` takes precedence over `deny`, and an address that neither names is allowed.
+    """
+
+    #: If this is false, only what `allow` names can be reached.
     internet: bool = True
-    #: Addresses, ranges, domains and `*.domain`.
+    #: IP addresses, CIDR ranges, domains and patterns such as `*.example.com`.
     allow: Sequence[str] = ()
-    #: Addresses and ranges.
+    #: IP addresses and CIDR ranges.
     deny: Sequence[str] = ()
 
     def _rules(self) -> dict[str, object]:
@@ -88,10 +91,15 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
     ) -> Own:
         """Starts a sandbox from a template or a snapshot.
 
-        After `timeout` seconds it is killed, or with `auto_pause` paused. With `auto_resume`, any
-        use of it ends a pause. Paused, it is kept for `retention` seconds, or for as long as the
-        server says. Unless it is `public`, its ports need `traffic_headers`. While it exists, the
-        same call with the same `idempotency_key` returns it.
+        `env` sets variables for every command. `metadata` holds labels that `list` can filter by.
+        `cpus` and `memory_mib` default to the template's size.
+
+        After `timeout` seconds the sandbox is killed, or paused if `auto_pause` is true. With
+        `auto_resume`, any use of a paused sandbox resumes it. A paused sandbox is deleted after
+        `retention` seconds, which defaults to the server's setting.
+
+        With `public=False`, requests to its ports need `traffic_headers`. While the sandbox exists,
+        the same call with the same `idempotency_key` returns it again.
         """
         http, network = cls._http(daemon), network or Network()
         body = {
@@ -113,7 +121,7 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
     async def connect(
         cls: Any, id: str, *, timeout: float | None = None, daemon: Daemon | None = None
     ) -> Own:
-        """Finds a sandbox by its whole id, and does what `resume` does."""
+        """Returns the sandbox with this id, and resumes it if it is paused. See `resume`."""
         http = cls._http(daemon)
         return cast(Own, cls._of(http, await _resume(http, id, timeout)))
 
@@ -125,7 +133,7 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         metadata: Mapping[str, str] | None = None,
         daemon: Daemon | None = None,
     ) -> builtins.list[SandboxInfo]:
-        """The team's sandboxes that have this state and these metadata, newest first."""
+        """Lists the team's sandboxes that have this state and this metadata, newest first."""
         # The API takes a form whose keys and values are encoded once more.
         form = urlencode({quote(key): quote(value) for key, value in (metadata or {}).items()})
         http = cls._http(daemon)
@@ -133,22 +141,23 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
 
     @operation
     async def info(self) -> SandboxInfo:
+        """Returns the sandbox's current state, size and times."""
         return _info(await self._call("GET", ""))
 
     @operation
     async def set_timeout(self, seconds: float) -> None:
-        """Counts from now, and may shorten its life."""
+        """Makes the sandbox time out that many seconds from now, even if that is sooner."""
         await self._call("POST", "timeout", {"timeout": math.ceil(seconds)}, is_repeatable=True)
 
     @operation
     async def set_network(self, network: Network) -> None:
-        """Replaces its rules, and resets the connections that they forbid."""
+        """Replaces the sandbox's network rules, and resets the connections that they forbid."""
         body = {"allow_internet_access": network.internet, **network._rules()}
         await self._call("PUT", "network", body)
 
     @operation
     async def pause(self) -> None:
-        """Saves its processes and files, and frees its VM. It may be paused already."""
+        """Saves the sandbox's processes and files, and frees its VM. A second call does nothing."""
         try:
             await self._call("POST", "pause", is_repeatable=True)
         except ConflictError:
@@ -157,15 +166,20 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
 
     @operation
     async def resume(self, *, timeout: float | None = None) -> None:
-        """It may be running already. It then lasts at least `timeout` seconds.
+        """Resumes the sandbox if it is paused, and lets it run for at least `timeout` seconds.
 
-        The default is 300, or after a pause the timeout that it was created with, if that is more.
+        The default is 300 seconds. After a pause, it is the timeout that the sandbox was created
+        with, if that is longer.
         """
         await _resume(self._guest.http, self.id, timeout)
 
     @operation
     async def fork(self, count: int = 1, *, timeout: float | None = None) -> builtins.list[Own]:
-        """Copies of it as it is now, processes included. If any fails to start, none is left."""
+        """Starts `count` copies of the sandbox as it is now, with its running processes.
+
+        The copies get the timeout that the sandbox was created with, unless you give another. If
+        one fails to start, all are killed and the error is raised.
+        """
         body = {"count": count, "timeout": timeout and math.ceil(timeout)}
         outcomes, http = await self._call("POST", "fork", body), self._guest.http
         views = [outcome["sandbox"] for outcome in outcomes if "sandbox" in outcome]
@@ -177,17 +191,17 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
 
     @operation
     async def snapshot(self, name: str | None = None) -> str:
-        """Saves it as it is now. What this returns is for `create` and `roll_back`."""
+        """Saves the sandbox as it is now, and returns a name for `create` and `roll_back`."""
         return str((await self._call("POST", "snapshots", {"name": name}))["snapshotID"])
 
     @operation
     async def roll_back(self, snapshot: str) -> None:
-        """Returns its processes and files to a snapshot. It keeps its id and its timeout."""
+        """Returns the sandbox's processes and files to a snapshot. It keeps its id and timeout."""
         await self._call("POST", "/rollback", {"snapshotID": snapshot})
 
     @operation
     async def kill(self) -> None:
-        """Ends it for good. It may have ended already."""
+        """Ends the sandbox and deletes its files. A second call does nothing."""
         await kill(self._guest.http, self.id)
 
 

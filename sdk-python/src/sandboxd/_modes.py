@@ -15,11 +15,11 @@ R = TypeVar("R")
 
 
 class Blocking:
-    """The mode of `Sandbox` and of all that it returns."""
+    """For type annotations: `Process[Blocking]` and `Files[Blocking]` come from a `Sandbox`."""
 
 
 class Async:
-    """The mode of `AsyncSandbox` and of all that it returns."""
+    """For type annotations: `Process[Async]` and `Files[Async]` come from an `AsyncSandbox`."""
 
 
 Mode = TypeVar("Mode", bound=Blocking | Async)

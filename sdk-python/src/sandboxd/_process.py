@@ -112,10 +112,10 @@ def _pty(columns: int, rows: int) -> dict[str, object]:
 
 
 class Process(Modal[Mode]):
-    """A command or a terminal that has started.
+    """A command or a terminal that has started. `pid` is its process id in the sandbox.
 
-    No output is dropped, so a process whose output nobody reads has to wait once some MiB have
-    piled up. Read it, or `detach`.
+    No output is dropped, so a process whose output nobody reads blocks after a few MiB. Read the
+    output, or call `detach`.
     """
 
     def __init__(self, mode: type[Mode], guest: Guest, events: Events, is_terminal: bool) -> None:
@@ -134,7 +134,7 @@ class Process(Modal[Mode]):
 
     @streaming
     async def output(self) -> AsyncGenerator[Output, None]:
-        """Its output as it comes, until it ends. A later call goes on where this one was left."""
+        """Yields output as it comes, until the process ends. A later call continues from there."""
         async for output in self._events.items:
             yield output
 
@@ -142,9 +142,10 @@ class Process(Modal[Mode]):
     async def wait(
         self, *, on_stdout: OnText = None, on_stderr: OnText = None, max_output: int = MAX_OUTPUT
     ) -> CommandResult:
-        """Waits for its end. The result has the output that was not read before.
+        """Waits for the process to end. The result has the output that was not read before.
 
-        A wait that is interrupted detaches from it."""
+        If the wait is interrupted, the process is detached and runs on.
+        """
         callbacks = {"stdout": on_stdout, "stderr": on_stderr}
         kept = {name: Capture(max_output) for name in callbacks}
         decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in callbacks}
@@ -166,33 +167,35 @@ class Process(Modal[Mode]):
 
     @operation
     async def write(self, data: Data) -> None:
-        """Sends to its stdin, or types into its terminal."""
+        """Sends data to the process's stdin, or types it into its terminal."""
         async for piece in pieces(self._guest.wire, data):
             await self._call("SendInput", None, input={self._input: b64encode(piece).decode()})
 
     @operation
     async def close_stdin(self) -> None:
+        """Closes the process's stdin, so that it reads the end of its input."""
         await self._call("CloseStdin", None)
 
     @operation
     async def resize(self, columns: int, rows: int) -> None:
+        """Changes the size of the process's terminal."""
         await self._call("Update", pty=_pty(columns, rows))
 
     @operation
     async def terminate(self) -> None:
-        """Sends SIGTERM to the process alone."""
+        """Sends SIGTERM to the process, and not to its children."""
         with suppress(NotFoundError):
             await self._call("SendSignal", signal="SIGNAL_SIGTERM")
 
     @operation
     async def kill(self) -> None:
-        """Ends it and all its children."""
+        """Kills the process and all its children."""
         with suppress(NotFoundError):
             await self._call("SendSignal", signal="SIGNAL_SIGKILL")
 
     @operation
     async def detach(self) -> None:
-        """Lets it run on, with its output dropped until somebody attaches."""
+        """Lets the process run on, and drops its output until somebody attaches to it."""
         await self._events.items.aclose()
 
 

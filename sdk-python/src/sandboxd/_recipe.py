@@ -16,7 +16,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A parent and the steps that follow it. Each method returns a new recipe."""
+    """Says how to build a template: a parent, and then steps. Each method returns a new recipe."""
 
     _parent: dict[str, object] = field(default_factory=lambda: {"fromTemplate": "base"})
     _steps: tuple[Step, ...] = ()
@@ -25,11 +25,12 @@ class Recipe:
 
     @classmethod
     def from_template(cls, name: str = "base") -> "Recipe":
+        """Starts from the files of another template."""
         return cls({"fromTemplate": name})
 
     @classmethod
     def from_image(cls, image: str, *, login: tuple[str, str] | None = None) -> "Recipe":
-        """From an OCI image. `login` is a user and a password for its registry."""
+        """Starts from a container image. `login` is a user and a password for its registry."""
         registry = login and {"type": "registry", "username": login[0], "password": login[1]}
         return cls({"fromImage": image, "fromImageRegistry": registry})
 
@@ -40,22 +41,29 @@ class Recipe:
         return replace(self, _steps=(*self._steps, Step(kind, args, source)))
 
     def run(self, command: str, *, user: str = "") -> "Recipe":
+        """Runs a shell command, as the current user unless `user` names another."""
         return self._then("RUN", command, user)
 
     def copy(self, local: LocalPath, destination: str, *, owner: str = "") -> "Recipe":
-        """Copies a local file, or what is in a local folder, as a Dockerfile's COPY does."""
+        """Copies a local file, or a local folder's contents, as a Dockerfile's COPY does."""
         return self._then("COPY", destination, owner, source=Path(local).absolute())
 
     def env(self, **variables: str) -> "Recipe":
-        """`$NAME` in a value is replaced."""
+        """Sets variables for later steps and for sandboxes. `$NAME` in a value is expanded."""
         return self._then("ENV", *(word for pair in variables.items() for word in pair))
 
     def workdir(self, path: str) -> "Recipe":
+        """Sets the working folder for later steps and for sandboxes."""
         return self._then("WORKDIR", path)
 
     def user(self, name: str) -> "Recipe":
+        """Sets the user for later steps and for sandboxes, and adds the account if needed."""
         return self._then("USER", name)
 
     def start(self, command: str, *, ready: str) -> "Recipe":
-        """Each sandbox finds `command` running, as it was once the command `ready` succeeded."""
+        """Runs `command` at the end of the build, and saves the template once the command `ready`
+        succeeds.
+
+        Every sandbox then starts with `command` already running.
+        """
         return replace(self, _start=command, _ready=ready)

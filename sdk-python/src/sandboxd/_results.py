@@ -18,6 +18,8 @@ class Output:
 
 @dataclass(frozen=True)
 class CommandResult:
+    """How a command ended, and what it printed."""
+
     #: 128 plus its number, if a signal ended the command.
     exit_code: int
     stdout: str
@@ -29,6 +31,7 @@ class CommandResult:
 
     @property
     def ok(self) -> bool:
+        """Whether the exit code is 0."""
         return self.exit_code == 0
 
     def _repr_html_(self) -> str:
@@ -37,7 +40,7 @@ class CommandResult:
 
 @dataclass(frozen=True)
 class Result:
-    """A value that a cell has displayed, or ended with, in each form that it has."""
+    """A value that a cell displayed or ended with, in each format that the value has."""
 
     is_main: bool = False
     text: str | None = None
@@ -70,6 +73,8 @@ class Result:
 
 @dataclass(frozen=True)
 class CellError:
+    """The exception that a cell raised."""
+
     name: str
     value: str
     traceback: str = field(repr=False)
@@ -77,7 +82,7 @@ class CellError:
 
 @dataclass(frozen=True)
 class Execution:
-    """What a cell gave. If its code raised, that is in `error`."""
+    """All that a cell produced. If its code raised an exception, that is in `error`."""
 
     results: list[Result]
     stdout: str
@@ -88,7 +93,7 @@ class Execution:
 
     @property
     def text(self) -> str | None:
-        """The value of its last expression."""
+        """The value of the cell's last expression, as text."""
         return next((result.text for result in self.results if result.is_main), None)
 
     def _repr_html_(self) -> str:
@@ -99,6 +104,8 @@ class Execution:
 
 @dataclass(frozen=True)
 class FileInfo:
+    """A file or a folder in a sandbox."""
+
     name: str
     path: str
     #: For a link, that of what it leads to. Only a broken one is a `symlink`.
@@ -112,6 +119,8 @@ class FileInfo:
 
 @dataclass(frozen=True)
 class SandboxInfo:
+    """A sandbox's state at the time of the call."""
+
     id: str
     template: str
     state: Literal["running", "paused"]
@@ -140,6 +149,8 @@ class SandboxInfo:
 
 @dataclass(frozen=True)
 class TemplateInfo:
+    """A template, with the status and the size of its build."""
+
     name: str
     tags: list[str]
     status: Literal["waiting", "building", "ready", "error"]

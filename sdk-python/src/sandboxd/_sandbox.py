@@ -25,6 +25,7 @@ _SILENCE_SECONDS = 5
 class BaseSandbox(Lifecycle[Mode, Own]):
     @property
     def files(self) -> Files[Mode]:
+        """Reads and writes the sandbox's files. See `Files`."""
         return Files(self._mode, self._guest)
 
     @operation
@@ -42,11 +43,18 @@ class BaseSandbox(Lifecycle[Mode, Own]):
         on_stderr: OnText = None,
         max_output: int = MAX_OUTPUT,
     ) -> CommandResult:
-        """Runs a command to its end: text through bash, or a list with no shell.
+        """Runs a command and waits for it to end.
 
-        It is killed with all its children at the `timeout`, and when the caller is interrupted or
-        cancelled. With `check`, a failure raises `CommandError`. The callbacks get all the text as
-        it comes; the result keeps `max_output` bytes of each stream, from its start and its end.
+        A string is run by bash. A list is a program and its arguments, and no shell reads it.
+        `cwd`, `env` and `user` set the working folder, more variables and the account. `stdin` is
+        text, bytes, an open file or an iterable of bytes.
+
+        The command and all its children are killed after `timeout` seconds, and when the caller is
+        interrupted or cancelled. A failure is returned as a result, or raises `CommandError` if
+        `check` is true.
+
+        The callbacks get all the text as it comes. The result keeps `max_output` bytes of each
+        stream (32 MiB by default), from its start and its end.
         """
         return await _process.run(
             self._guest,
@@ -74,7 +82,11 @@ class BaseSandbox(Lifecycle[Mode, Own]):
         env: Mapping[str, str] | None = None,
         user: str | None = None,
     ) -> Process[Mode]:
-        """Starts a command and returns at once. `detach` drops its output, as suits a server."""
+        """Starts a command and returns at once. The arguments are those of `run`.
+
+        With `stdin=True`, you can write to the process. With `detach=True`, its output is dropped,
+        which suits a server.
+        """
         events = await _process.start(
             self._guest, command, stdin=stdin, timeout=timeout, cwd=cwd, env=env, user=user
         )
@@ -92,7 +104,7 @@ class BaseSandbox(Lifecycle[Mode, Own]):
         env: Mapping[str, str] | None = None,
         user: str | None = None,
     ) -> Process[Mode]:
-        """Starts a command on a PTY of that many columns and rows."""
+        """Starts a command on a terminal (a PTY). `size` is the columns and the rows."""
         env = {**_TERMINAL_ENV, **(env or {})}
         events = await _process.start(
             self._guest, command, terminal=size, cwd=cwd, env=env, user=user
@@ -101,7 +113,10 @@ class BaseSandbox(Lifecycle[Mode, Own]):
 
     @operation
     async def attach(self, pid: int, *, terminal: bool = False) -> Process[Mode]:
-        """Picks a process up, as after a pause or in a fork. Its earlier output is not replayed."""
+        """Connects to a process that is already running, as after a pause or in a fork.
+
+        Its earlier output is not replayed. Set `terminal` if `terminal` started it.
+        """
         return Process(self._mode, self._guest, await _process.attach(self._guest, pid), terminal)
 
     @operation
@@ -118,10 +133,11 @@ class BaseSandbox(Lifecycle[Mode, Own]):
         on_result: Callable[[Result], object] | None = None,
         max_output: int = MAX_OUTPUT,
     ) -> Execution:
-        """Runs a notebook cell, in a sandbox of the template `code-interpreter-v1`.
+        """Runs a notebook cell. The sandbox must come from the template `code-interpreter-v1`.
 
-        Variables last from cell to cell, in each `language` (Python unless it is given) or in a
-        `context` from `create_context`.
+        Variables last from cell to cell. Each `language` has its own (Python is the default), and
+        so does each `context` from `create_context`. A cell that is still running after `timeout`
+        seconds is interrupted. `on_result` gets each value that the cell displays.
         """
         body = {
             "code": code,
@@ -135,7 +151,7 @@ class BaseSandbox(Lifecycle[Mode, Own]):
 
     @operation
     async def create_context(self, language: str = "python", *, cwd: str | None = None) -> str:
-        """Starts a further kernel, and returns its id."""
+        """Starts another notebook kernel, and returns its id for `run_code`."""
         reply = await _code.post(
             self._guest, "/contexts", {"language": language, "cwd": cwd}, PATIENCE
         )
@@ -144,18 +160,22 @@ class BaseSandbox(Lifecycle[Mode, Own]):
             return str(answer["id"])
 
     def url(self, port: int) -> str:
-        """Where a server in the sandbox is reached from outside."""
+        """Returns the URL at which a server on that port of the sandbox is reached from outside."""
         scheme, _ = self._guest.http.daemon.url.split(":", 1)
         return f"{scheme}://{port}-{self.id}.{self._guest.domain}"
 
     @property
     def traffic_headers(self) -> dict[str, str]:
-        """What a request to `url` needs, if the sandbox is not public."""
+        """The headers that a request to `url` needs if the sandbox is not public."""
         return self._guest.traffic_headers
 
     @operation
     async def wait_for_port(self, port: int, *, timeout: float = 60) -> str:
-        """Returns its URL once something listens on the port, which gets one `OPTIONS /`."""
+        """Waits until a server listens on the port, and returns its URL.
+
+        The server gets one `OPTIONS /` request. After `timeout` seconds, this raises
+        `TimedOutError`.
+        """
         deadline, guest = time.monotonic() + timeout, self._guest
         while True:
             with suppress(PortClosedError):
@@ -169,9 +189,10 @@ class BaseSandbox(Lifecycle[Mode, Own]):
 
     @operation
     async def browser_url(self, *, dedicated: bool | None = None) -> str:
-        """The CDP address of its browser, for `playwright.chromium.connect_over_cdp`.
+        """Returns the address of the sandbox's browser, for `playwright.chromium.connect_over_cdp`.
 
-        A `dedicated` browser serves no other sandbox.
+        With `dedicated=True`, the sandbox gets a browser that serves no other sandbox. With
+        `False`, it goes back to a shared one.
         """
         body = {"dedicated": dedicated}
         answer = await self._call("POST", "/browser", body, is_repeatable=True, patience=None)
@@ -179,7 +200,7 @@ class BaseSandbox(Lifecycle[Mode, Own]):
 
 
 class Sandbox(BaseSandbox[Blocking, "Sandbox"]):
-    """A Linux microVM. The end of a `with` block kills it."""
+    """A Linux microVM. Used in a `with` block, it is killed when the block ends."""
 
     _mode = Blocking
 
@@ -191,7 +212,11 @@ class Sandbox(BaseSandbox[Blocking, "Sandbox"]):
 
 
 class AsyncSandbox(BaseSandbox[Async, "AsyncSandbox"]):
-    """`Sandbox` for asyncio: `async with await AsyncSandbox.create() as sandbox`."""
+    """The same as `Sandbox`, for asyncio. Each call that reaches the daemon is awaited, also on the
+    `Files` and `Process` objects that it returns, and callbacks may be async.
+
+    Write `async with await AsyncSandbox.create() as sandbox`.
+    """
 
     _mode = Async
 

@@ -34,9 +34,11 @@ class BaseTemplate(Modal[Mode]):
         on_log: Callable[[str], object] | None = None,
         daemon: Daemon | None = None,
     ) -> str:
-        """Builds `name` or `name:tag`, and returns that. `on_log` gets each line as it comes.
+        """Builds the template `name` or `name:tag`, and returns that name.
 
-        If the build fails, the version before it stays in service.
+        `cpus` and `memory_mib` are its sandboxes' size. With `cache=False`, every step runs again.
+        `on_log` gets each line of the log as it comes. If the build fails, this raises
+        `BuildError`, and the previous version stays in service.
         """
         http = connect_to(cls._mode, daemon)
         plan = {
@@ -55,7 +57,7 @@ class BaseTemplate(Modal[Mode]):
 
     @class_operation
     async def list(cls: Any, *, daemon: Daemon | None = None) -> builtins.list[TemplateInfo]:
-        """The stock templates, and then the team's."""
+        """Lists the stock templates, and then the team's own."""
         http = connect_to(cls._mode, daemon)
         views = await http.call("GET", "/default-templates") + await http.pages("/v2/templates")
         keys = "templateID", "tags", "buildStatus", "cpuCount", "memoryMB"
@@ -63,12 +65,12 @@ class BaseTemplate(Modal[Mode]):
 
     @class_operation
     async def snapshots(cls: Any, *, daemon: Daemon | None = None) -> builtins.list[str]:
-        """The team's snapshots, each of which serves as a template."""
+        """Lists the names of the team's snapshots. Each can be used as a template."""
         return [it["snapshotID"] for it in await connect_to(cls._mode, daemon).pages("/snapshots")]
 
     @class_operation
     async def prepare(cls: Any, name: str, *, daemon: Daemon | None = None) -> None:
-        """Does now what the first create from a template would wait for."""
+        """Builds a template that is otherwise built at its first use, so that no create waits."""
         await _lifecycle.prepare(connect_to(cls._mode, daemon), name)
 
     @class_operation
@@ -78,13 +80,13 @@ class BaseTemplate(Modal[Mode]):
 
 
 class Template(BaseTemplate[Blocking]):
-    """Builds, lists and removes what sandboxes start from."""
+    """Builds, lists and removes templates, which sandboxes start from."""
 
     _mode = Blocking
 
 
 class AsyncTemplate(BaseTemplate[Async]):
-    """`Template` for asyncio."""
+    """The same as `Template`, for asyncio. Each method is awaited."""
 
     _mode = Async
 

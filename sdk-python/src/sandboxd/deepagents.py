@@ -37,7 +37,12 @@ _FILE_FAULTS = (NotFoundError, InvalidRequestError, DiskFullError, GuestError)
 
 
 class SandboxdBackend(BaseSandbox):
-    """Commands are killed after `timeout` seconds, unless a call names its own; 0 is no limit."""
+    """Makes a sandbox the backend of `create_deep_agent`. It has the methods of deepagents' own
+    `BaseSandbox`.
+
+    Commands are killed after `timeout` seconds, unless a call names its own limit. 0 means no
+    limit.
+    """
 
     def __init__(self, sandbox: Sandbox | AsyncSandbox, *, timeout: int = 120) -> None:
         guest, self._timeout = sandbox._guest, timeout

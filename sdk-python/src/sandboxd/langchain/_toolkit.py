@@ -41,7 +41,7 @@ def _explain(error: Any) -> str:
 
 
 class SandboxTool(BaseTool):
-    """One of a toolkit's tools. What a model can mend comes back to it as an error message."""
+    """One of a toolkit's tools. An error that a model can fix is returned to it as a message."""
 
     _threads: Threads = PrivateAttr()
 
@@ -109,7 +109,7 @@ class SandboxToolkit(BaseToolkit):
         self._threads = Threads(name, idle_seconds, sandbox, {"template": template, **options})
 
     def get_tools(self, names: Iterable[str] | None = None) -> list[BaseTool]:
-        """All of them, or those named."""
+        """Returns all the tools, or those that `names` lists."""
         return [self._tool(name) for name in (_SPECS if names is None else names)]
 
     def _tool(self, name: str) -> SandboxTool:
@@ -126,11 +126,12 @@ class SandboxToolkit(BaseToolkit):
         return tool
 
     def sandbox(self, thread_id: object = _NO_THREAD) -> Sandbox:
-        """That thread's sandbox, to put files in or take them out."""
+        """Returns a thread's sandbox, so that you can put files in or take them out."""
         sandbox, _ = finish(self._threads.sandbox(OnBlockingWire, str(thread_id)))
         return Sandbox(sandbox._guest)
 
     async def asandbox(self, thread_id: object = _NO_THREAD) -> AsyncSandbox:
+        """The same as `sandbox`, for asyncio."""
         sandbox, _ = await self._threads.sandbox(AsyncSandbox, str(thread_id))
         return sandbox
 
@@ -139,12 +140,15 @@ class SandboxToolkit(BaseToolkit):
         finish(self._threads.forget(OnBlockingWire, str(thread_id)))
 
     async def aforget(self, thread_id: object = _NO_THREAD) -> None:
+        """The same as `forget`, for asyncio."""
         await self._threads.forget(AsyncSandbox, str(thread_id))
 
     def close(self) -> None:
+        """Kills the toolkit's sandboxes, unless it has a name. So does the end of a `with`."""
         finish(self._threads.close(OnBlockingWire))
 
     async def aclose(self) -> None:
+        """The same as `close`, for asyncio."""
         await self._threads.close(AsyncSandbox)
 
     def __enter__(self) -> Self:
