@@ -41,6 +41,14 @@ def pytest_runtest_setup(item):
         pytest.skip("it has daemons of its own, or none, so --cluster would change nothing")
 
 
+def pytest_unconfigure(config):
+    """Runs after pytest's own summary, so that this is the last line."""
+    chosen = config.getoption("runtime") or RUNTIMES
+    reason = "cloud-hypervisor" in chosen and why_not("cloud-hypervisor")
+    if reason and not hasattr(config, "workerinput"):
+        print(f"Cloud Hypervisor, the production runtime, was NOT tested: {reason}.")
+
+
 @pytest.fixture(scope="session")
 def host(runtime, pytestconfig):
     if reason := why_not(runtime):

@@ -46,5 +46,6 @@ def test_no_request_gets_a_server_error_or_an_answer_that_is_not_described(daemo
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     print(done.stdout, done.stderr)
     assert done.returncode == 0
-    assert "Tested: 1" in done.stdout
+    paths = daemon.api.get("/sandboxd/v1/openapi.json").json()["paths"]
+    assert f"Tested: {sum(map(len, paths.values()))}\n" in done.stdout
     assert running.run("echo alive").stdout == "alive\n"

@@ -21,7 +21,12 @@ def python(sandbox, program, **options):
 
 
 def succeeds(sandbox, command, **options):
-    return run(sandbox, f"({command}) >/dev/null 2>&1; echo $?", **options) == "0"
+    """A program that is missing is an error, so `not succeeds(...)` can't pass for that reason."""
+    on_missing = 'command_not_found_handle() { echo "$1 is missing" >&9; }'
+    status = run(sandbox, f"{on_missing}; ({command}) 9>&1 >/dev/null 2>&1; echo $?", **options)
+    if not status.isdigit() or status == "127":
+        raise AssertionError(f"`{command}` could not run: {status}")
+    return status == "0"
 
 
 def background(sandbox, command, **options):

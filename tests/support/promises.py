@@ -1,4 +1,4 @@
-"""What must hold after every test."""
+"""What must hold after every test. A look at a folder that isn't there fails the check."""
 
 from devtools.host import wait_for
 
@@ -30,9 +30,8 @@ def check_slots(daemon):
 
 def assert_no_snapshot_left(daemon):
     """For a daemon whose sandboxes and snapshots have all been deleted."""
-    folders = (f"{it.data_dir}/snapshots {it.data_dir}/pool" for it in daemon.nodes)
-    script = f"find {' '.join(folders)} -type f"
-    wait_for("the snapshots' files to go", lambda: daemon.host.attempt(script).stdout == "")
+    script = "find snapshots pool -type f"
+    wait_for("the snapshots' files to go", lambda: list_in_data_folders(daemon, script) == [])
 
 
 def assert_no_build_left(daemon):
@@ -40,9 +39,8 @@ def assert_no_build_left(daemon):
 
     def are_gone():
         baked = {build for (build,) in daemon.query("SELECT build_id FROM baked_templates")}
-        script = "cd {}; ls templates; find builds -mindepth 2"
-        found = (daemon.host.attempt(script.format(it.data_dir)).stdout for it in daemon.nodes)
-        return set("".join(found).split()) == baked
+        found = list_in_data_folders(daemon, "ls templates && find builds -mindepth 2")
+        return found is not None and set(found) == baked
 
     wait_for("the builds' files to go", are_gone)
     assert_slots_match(daemon, sandboxes=0)
@@ -52,8 +50,16 @@ def assert_no_build_left(daemon):
 def assert_nothing_left(daemon):
     """For a daemon that has been stopped."""
     for node in daemon.nodes:
-        left = node.host.attempt(
-            f"ls -d /sys/fs/cgroup/{{,*/}}{node.cgroup}* {node.data_dir}/slots/*; "
-            f"grep {node.data_dir}/ /proc/mounts"
-        )
-        assert left.stdout == ""
+        cgroups = f"find /sys/fs/cgroup -ignore_readdir_race -maxdepth 2 -name '{node.cgroup}*'"
+        assert node.host.run(f"{cgroups} && ls -A {node.data_dir}/slots") == ""
+        assert f"{node.data_dir}/" not in node.host.read("/proc/mounts")
+
+
+def list_in_data_folders(daemon, script):
+    """The words that it prints in all nodes' folders, or None if it fails, as `find` does when a
+    folder is being removed."""
+    runs = [daemon.host.attempt(f"cd {node.data_dir} && {script}") for node in daemon.nodes]
+    if errors := "".join(run.stderr for run in runs if run.returncode):
+        print(errors, end="")
+        return None
+    return "".join(run.stdout for run in runs).split()
