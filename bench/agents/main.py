@@ -3,16 +3,13 @@
 import argparse
 import json
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
-from functools import partial
 from statistics import fmean
 from typing import Any
 
 from devtools.daemon import CRIU_SOURCE, Config, Daemon
 from devtools.host import Host, has_kvm
-from sandboxd import BuildError
 
 from ..report import MIB, heading, kib_field, line
 from ..stage import private_network, ship
@@ -72,23 +69,14 @@ class Bench:
     def daemon(self, config: Config) -> Daemon:
         return Daemon(self.host, self.runtime, {**CONFIG, **config})
 
-    def insist(self, save_template: Callable[[], None]) -> None:
-        """In the lab host, a guest that works for minutes may well reset or hang."""
-        for _ in range(3 if self.host.is_lab else 0):
-            try:
-                return save_template()
-            except (RuntimeError, BuildError) as error:
-                line("saving a template again, after", str(error))
-        save_template()
-
     def build(self, daemon: Daemon) -> None:
         for template in self.templates:
-            self.insist(partial(templates.build, daemon, template))
+            templates.build(daemon, template)
 
     def prepare(self, daemon: Daemon) -> None:
         """Saves the templates again, if the daemon's way differs from their builder's."""
         for template in self.templates:
-            self.insist(partial(daemon.prepare, template))
+            daemon.prepare(template)
 
     def measure(self, daemon: Daemon, plan: Plan) -> Any:
         job = {"port": daemon.port, "key": daemon.env["E2B_API_KEY"], "scale": self.scale}

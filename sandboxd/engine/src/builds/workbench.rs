@@ -24,7 +24,7 @@ use crate::Engine;
 use crate::guest::{Control, Say, Script};
 use crate::machine::Machine;
 use crate::metrics::Stopwatch;
-use crate::templates::{BOOT_TIMEOUT, boot_twice_at_most};
+use crate::templates::BOOT_TIMEOUT;
 
 /// Its fields are dropped in this order: the egress sockets must go before the slot does.
 #[derive(Debug)]
@@ -50,11 +50,10 @@ impl Workbench {
         fs::set_permissions(empty_disk, Permissions::from_mode(0o444))?;
         fs::hard_link(empty_disk, template.folder.join(&template.manifest.disk.file))?;
         let origin = Origin { disk, state: State::Off, ..Origin::of(template.clone()) };
-        let boot = || async {
+        let boot = async {
             timeout(BOOT_TIMEOUT, cloner.restore(&origin, &mut Stopwatch::start())).await?
         };
-        let machine =
-            boot_twice_at_most(boot).await.context("booting the build's VM")?.into_machine();
+        let machine = boot.await.context("booting the build's VM")?.into_machine();
         let _egress = engine.attach_for_build(&machine).await?;
         Ok(Self { _egress, machine, template })
     }

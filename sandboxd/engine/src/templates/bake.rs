@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use guest_protocol::Settle;
@@ -35,7 +35,7 @@ impl Engine {
         say: Say<'_>,
     ) -> Result<Arc<Template>> {
         let template = self.library.draft(manifest, layers).await?;
-        let (machine, control, written) = boot_twice_at_most(|| self.boot(&template)).await?;
+        let (machine, control, written) = self.boot(&template).await?;
         self.follow_recipe(&machine, control, &template.manifest, say).await?;
         let vm = &machine.vm;
         let save = async {
@@ -117,20 +117,6 @@ impl Engine {
             clone.warm(&template.manifest).await
         });
         Ok(WorkingSet::record(clone.await?.jailed().pid(), inside::TEMPLATE)?)
-    }
-}
-
-/// Under nested emulation, a guest now and then resets as it boots.
-pub async fn boot_twice_at_most<T, F: Future<Output = Result<T>>>(
-    boot: impl Fn() -> F,
-) -> Result<T> {
-    let started = Instant::now();
-    match boot().await {
-        Err(error) if started.elapsed() < BOOT_TIMEOUT => {
-            tracing::warn!("booting once more: {error:#}");
-            boot().await
-        }
-        booted => booted,
     }
 }
 

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use sandboxd_snapshot::{Agent, Defaults, Disk, Manifest, Recipe, Shape, Template, WorkingSet};
 use tokio_util::sync::CancellationToken;
 
-pub use self::bake::{BOOT_TIMEOUT, boot_twice_at_most, run_start_command};
+pub use self::bake::{BOOT_TIMEOUT, run_start_command};
 pub use self::catalog::Catalog;
 pub use self::library::Library;
 use crate::Engine;
