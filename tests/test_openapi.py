@@ -1,7 +1,5 @@
 """The OpenAPI file that the daemon serves, against the daemon."""
 
-import re
-
 import jsonschema
 from openapi_spec_validator import validate
 
@@ -9,21 +7,49 @@ from devtools.host import CHECKOUT
 from sandboxd import Sandbox
 
 PREFIX = "/sandboxd/v1"
+#: Generated clients have these names from the first release on.
+OWN_OPERATIONS = {
+    "describe": "get /openapi.json",
+    "overview": "get /overview",
+    "memory": "get /sandboxes/{id}/memory",
+    "rollBack": "post /sandboxes/{id}/rollback",
+    "openBrowser": "post /sandboxes/{id}/browser",
+    "connectBrowser": "get /sandboxes/{id}/browser/{token}",
+    "browserVersion": "get /sandboxes/{id}/browser/{token}/json/version",
+    "browserTabs": "get /sandboxes/{id}/browser/{token}/json/list",
+    "prepareTemplate": "post /templates/{id}/prepare",
+    "upload": "put /uploads/{id}",
+    "emptyBuildCache": "delete /build-cache",
+}
+
+
+def operations(spec, are_own):
+    for path, verbs in spec["paths"].items():
+        if path.startswith(PREFIX) == are_own:
+            yield from ((verb, path, operation) for verb, operation in verbs.items())
 
 
 def test_it_is_valid_and_names_each_of_our_routes(daemon):
     spec = daemon.api.get(f"{PREFIX}/openapi.json", headers={"X-API-Key": ""}).json()
     validate(spec)
-    router = (CHECKOUT / "sandboxd/src/api/mod.rs").read_text()
-    routes = re.findall(rf'"({PREFIX}/[^"]+?)/?",\s+(\w+)\(', router)
-    described = {
-        (re.sub("/json/.*", "/{*rest}", path), *verbs) for path, verbs in spec["paths"].items()
-    }
-    assert described == set(routes)
+    assert {
+        operation["operationId"]: f"{verb} {path.removeprefix(PREFIX)}"
+        for verb, path, operation in operations(spec, are_own=True)
+    } == OWN_OPERATIONS
+    assert {"Connection", "Memory", "Overview", "Sandbox"} < set(spec["components"]["schemas"])
     assert f'version = "{spec["info"]["version"]}"' in (CHECKOUT / "Cargo.toml").read_text()
 
 
-def test_each_operation_answers_as_it_says(daemon, cdp, sandbox):
+def test_each_of_e2bs_routes_needs_a_key(daemon):
+    found = list(operations(daemon.api.get(f"{PREFIX}/openapi.json").json(), are_own=False))
+    assert ("post", "/v2/sandboxes") in [(verb, path) for verb, path, _ in found]
+    for verb, path, operation in found:
+        url = path.format(id="a", build="b", hash="c")
+        reply = daemon.api.request(verb, url, headers={"X-API-Key": ""})
+        assert (reply.status_code, operation["security"]) == (401, [{"apiKey": []}]), path
+
+
+def test_each_of_our_operations_answers_as_it_says(daemon, cdp, sandbox):
     spec, box = daemon.api.get(f"{PREFIX}/openapi.json").json(), Sandbox.connect(sandbox.sandbox_id)
     box.fork()[0].pause()
     upload = daemon.api.get("/templates/a/files/abc").json()["url"]
@@ -35,8 +61,7 @@ def test_each_operation_answers_as_it_says(daemon, cdp, sandbox):
         schema = described["content"]["application/json"]["schema"]
         jsonschema.validate(value, {**schema, "components": spec["components"]})
 
-    for template, verbs in spec["paths"].items():
-        ((verb, operation),) = verbs.items()
+    for verb, template, operation in operations(spec, are_own=True):
         name, (status, _) = operation["operationId"], operation["responses"]
         if status == "101":
             assert cdp(daemon, sandbox).call("Browser.getVersion")["product"]
@@ -45,7 +70,7 @@ def test_each_operation_answers_as_it_says(daemon, cdp, sandbox):
             check(body, operation["requestBody"])
         path = template.format(**values | {"id": ids.get(name, box.id)})
         keyless = daemon.api.request(verb, path, json=body, headers={"X-API-Key": ""})
-        assert keyless.status_code == (401 if operation.get("security", True) else int(status))
+        assert keyless.status_code == (401 if operation["security"] else int(status))
         if keyless.is_error:
             check(keyless.json(), spec["components"]["responses"]["Error"])
         reply = daemon.api.request(verb, path, json=body)

@@ -48,6 +48,22 @@ def test_the_sdk_runs_from_its_wheel(daemon, tmp_path):
     assert {"py.typed", "tools.json", "page.js"} <= shipped
 
 
+def test_the_client_alone_needs_no_crate_of_the_daemons_or_of_linux():
+    tree = [
+        "cargo",
+        "tree",
+        "--locked",
+        "--package=sandboxd-cli",
+        "--edges=normal",
+        "--prefix=none",
+    ]
+    lines = run(*tree, "--target=aarch64-apple-darwin", cwd=CHECKOUT).splitlines()
+    own = {line.split()[0] for line in lines if str(CHECKOUT) in line}
+    assert own == {"sandboxd-cli", "sandboxd-client", "sandboxd-api", "guest-protocol"}
+    linux = re.compile("linux|kvm|netlink|landlock|seccomp|fuser|procfs")
+    assert [name for name, *_ in map(str.split, lines) if linux.search(name)] == []
+
+
 def test_the_deb_serves_with_its_own_config(new_daemon, tmp_path, monkeypatch):
     daemon = new_daemon(start=False)
     if daemon.host.is_lab:

@@ -4,8 +4,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use axum::http::uri::Authority;
 use guest_image::{Cache, Debian};
+use hyper::http::uri::Authority;
+use sandboxd_cli::LocalDaemon;
 use sandboxd_cluster::S3Settings;
 use sandboxd_engine::{
     BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, Settings, StartSettings,
@@ -14,6 +15,7 @@ use sandboxd_net::egress;
 use sandboxd_runtime::{Choice, ContainerSettings, Download, Host};
 use serde::Deserialize;
 
+use crate::data_dir::DataDir;
 use crate::tls;
 
 const USUAL_FILE: &str = "/etc/sandboxd/config.toml";
@@ -109,10 +111,6 @@ impl Default for Config {
 }
 
 impl Options {
-    pub fn names_a_daemon(&self) -> bool {
-        self.config.is_some() || self.data_dir.is_some()
-    }
-
     pub fn load(&self) -> Result<Config> {
         // Another data folder is another daemon's, which must not take this one's port and uids.
         let usual = Some(Path::new(USUAL_FILE)).filter(|it| self.data_dir.is_none() && it.exists());
@@ -126,6 +124,17 @@ impl Options {
         };
         config.data_dir = self.data_dir.clone().unwrap_or(config.data_dir);
         Ok(config)
+    }
+}
+
+impl LocalDaemon for Options {
+    fn is_named(&self) -> bool {
+        self.config.is_some() || self.data_dir.is_some()
+    }
+
+    fn url_and_key(&self) -> Result<(String, String)> {
+        let data = DataDir::existing(&self.load()?.data_dir)?;
+        Ok((data.endpoint()?.url, data.first_key()?))
     }
 }
 

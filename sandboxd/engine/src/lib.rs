@@ -21,7 +21,6 @@ mod snapshots;
 mod standby;
 mod start;
 mod templates;
-mod variables;
 
 pub use builds::{NewBuild, Parent, Plan, Step};
 pub use cluster::{Child, Node};
@@ -34,4 +33,3 @@ pub use sandbox::{Connect, Live, Sandbox};
 pub use settings::{
     BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, Settings, StartSettings,
 };
-pub use variables::{check_variable, expand};

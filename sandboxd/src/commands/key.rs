@@ -5,9 +5,9 @@ use sandboxd_store::{Store, check_name};
 use serde_json::json;
 
 use super::{print, single_thread};
-use crate::cluster::Identity;
 use crate::config::Options;
 use crate::data_dir::DataDir;
+use crate::identity::Identity;
 
 #[derive(Debug, clap::Args)]
 pub struct Key {

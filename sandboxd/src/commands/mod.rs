@@ -1,36 +1,31 @@
-//! The command line, one file for each verb.
+//! The operator's commands, one file for each. Those for sandboxes and templates are in `cli`.
 
 mod doctor;
 mod env;
 mod helper;
 mod key;
-mod mcp;
 mod node;
 mod parts;
 mod pool;
 mod prepare;
-mod print;
-mod sandbox;
 mod serve;
-mod template;
 
-use std::collections::BTreeMap;
-use std::io::{IsTerminal, Write};
+use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use clap::CommandFactory;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sandboxd_cli::{Completions, print, single_thread};
 use tracing_subscriber::EnvFilter;
+
+use crate::config::Options;
 
 /// A Linux microVM for every AI agent, behind the E2B API
 #[derive(Debug, clap::Parser)]
 #[command(name = "sandboxd", version)]
 pub enum Cli {
     #[command(flatten)]
-    Sandbox(sandbox::Verb),
-    /// Serve a sandbox's tools to an MCP client
-    Mcp(mcp::Mcp),
+    Client(Box<sandboxd_cli::Command<Options>>),
     /// Run the daemon. The first start builds the base template and makes an API key
     Serve(serve::Serve),
     /// Print the `export` lines that point the SDKs, and these commands, at the daemon
@@ -41,23 +36,19 @@ pub enum Cli {
     Key(key::Key),
     /// List and drain a cluster's nodes, or move this daemon's data into one
     Node(node::Node),
-    /// Build, list and remove templates
-    Template(template::Template),
     /// Show what lies in each tier of the memory pool, and what sharing saves
     Pool(pool::Pool),
     /// Download and build the images that the first start needs, and print their paths
     Prepare(prepare::Prepare),
-    /// Print a shell's script for completing these commands
-    Completions {
-        #[arg(ignore_case = true)]
-        shell: clap_complete::Shell,
-    },
+    Completions(Completions),
     #[command(hide = true, name = sandboxd_jail::JAILER_COMMAND)]
     Jailer,
     #[command(hide = true, name = sandboxd_jail::KEEPER_COMMAND)]
     Keeper,
     #[command(hide = true, name = sandboxd_runtime::PROBE_COMMAND)]
-    ProbeCriu { tree: std::path::PathBuf },
+    ProbeCriu {
+        tree: std::path::PathBuf,
+    },
     #[command(hide = true)]
     Egress(helper::Egress),
     #[command(hide = true)]
@@ -65,19 +56,16 @@ pub enum Cli {
     #[command(hide = true)]
     Pager(helper::Pager),
     #[command(hide = true, name = sandboxd_oci::UNPACK_COMMAND)]
-    Unpack { order: String },
+    Unpack {
+        order: String,
+    },
 }
 
 impl Cli {
     pub fn run(self) -> Result<ExitCode> {
         match self {
-            Self::Sandbox(verb) => return verb.run(),
-            Self::Mcp(mcp) => mcp.run(),
-            Self::Completions { shell } => {
-                let mut script = Vec::new();
-                clap_complete::generate(shell, &mut Self::command(), "sandboxd", &mut script);
-                Ok(std::io::stdout().write_all(&script)?)
-            }
+            Self::Client(command) => return command.run(),
+            Self::Completions(completions) => completions.run::<Self>(),
             Self::Serve(serve) => serve.run(),
             Self::Env(env) => env.run(),
             Self::Doctor(doctor) => return doctor.run(),
@@ -85,7 +73,6 @@ impl Cli {
             Self::Node(node) => node.run(),
             Self::Pool(pool) => pool.run(),
             Self::Prepare(prepare) => prepare.run(),
-            Self::Template(template) => template.run(),
             Self::Unpack { order } => sandboxd_oci::run_unpacker(&order),
             Self::Jailer => match sandboxd_jail::run_jailer()? {},
             Self::Keeper => match sandboxd_container::run_keeper()? {},
@@ -96,37 +83,6 @@ impl Cli {
         }
         .map(|()| ExitCode::SUCCESS)
     }
-}
-
-pub fn fail(error: anyhow::Error) -> ExitCode {
-    // As if SIGPIPE had ended us, after `| head`.
-    if error.chain().count() == 1 && print::is_broken_pipe(&error) {
-        return ExitCode::from(128 + 13);
-    }
-    print::complain(&error);
-    ExitCode::FAILURE
-}
-
-/// From flags of the form `NAME=VALUE`, or `NAME` for its value here.
-fn variables(flags: &[String]) -> BTreeMap<String, String> {
-    let read = |flag: &String| match flag.split_once('=') {
-        Some((name, value)) => Some((name.to_owned(), value.to_owned())),
-        None => Some((flag.clone(), std::env::var(flag).ok()?)),
-    };
-    flags.iter().filter_map(read).collect()
-}
-
-/// From MiB, or from a size as Docker takes it.
-fn mebibytes(text: &str) -> Result<u32, &'static str> {
-    let text = text.to_ascii_lowercase();
-    let number = text.trim_end_matches(char::is_alphabetic);
-    let unit = match &text[number.len()..] {
-        "" | "m" | "mb" | "mib" => Some(1),
-        "g" | "gb" | "gib" => Some(1024),
-        _ => None,
-    };
-    let mib = unit.and_then(|unit| number.parse::<u32>().ok()?.checked_mul(unit));
-    mib.ok_or("use a whole number of MiB, or a size such as 512m or 2g")
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
@@ -171,8 +127,4 @@ fn require_root() -> Result<()> {
 fn allow_many_files() -> std::io::Result<()> {
     let most = getrlimit(Resource::Nofile).maximum;
     Ok(setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
-}
-
-fn single_thread() -> std::io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()
 }

@@ -7,9 +7,9 @@ use sandboxd_store::{NodeRecord, Store};
 use serde_json::json;
 
 use super::{print, require_root, single_thread};
-use crate::cluster;
 use crate::config::Options;
 use crate::data_dir::DataDir;
+use crate::identity;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -75,7 +75,7 @@ impl Node {
                     require_root()?;
                     DataDir::existing(&config.data_dir)?;
                     let (data, _lock) = DataDir::claim(&config.data_dir)?;
-                    let imported = cluster::import(&data, &config, url).await?;
+                    let imported = identity::import(&data, &config, url).await?;
                     for (old, new) in imported.renamed {
                         print::line(&format!("The cluster has a team '{old}', so this one is now '{new}'."))?;
                     }

@@ -4,20 +4,20 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use axum::http::uri::Authority;
 use futures_util::future::OptionFuture;
+use hyper::http::uri::Authority;
 use sandboxd_cluster::{Cluster, Expelled};
 use sandboxd_engine::{Engine, Parts, Stop};
 use sandboxd_runtime::{Choice, Selection};
+use sandboxd_server::{self as server, App};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::parts::Runtimes;
 use super::{LogFormat, allow_many_files, helper, require_root};
-use crate::cluster::Identity;
 use crate::config::{Config, HostOptions, PAGER_UID};
 use crate::data_dir::{DataDir, Endpoint};
-use crate::server::{self, App};
+use crate::identity::Identity;
 use crate::{heap, tls};
 
 pub const CONTAINER_HINT: &str =
@@ -144,7 +144,6 @@ impl Serve {
                 tls,
                 allow_http: config.tls.allow_http,
                 signing_key,
-                owners: Default::default(),
             });
             if let Some(socket) = peers {
                 // Other nodes fetch from this one for as long as it takes to stop.

@@ -14,13 +14,13 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
+use sandboxd_server::HTTP2;
 use serde::Deserialize;
 use tokio_rustls::TlsAcceptor;
 
 pub use self::local_ca::LocalCa;
 use crate::data_dir::DataDir;
 
-pub const HTTP2: &[u8] = b"h2";
 /// A renewed certificate is served this soon, with no restart.
 const RELOAD_INTERVAL: Duration = Duration::from_secs(5);
 const REISSUE_INTERVAL: Duration = Duration::from_secs(24 * 3600);

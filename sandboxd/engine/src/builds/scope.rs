@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use guest_protocol::DEFAULT_PATH;
+use sandboxd_api::{check_variable, expand};
 use sandboxd_snapshot::Defaults;
-
-use crate::variables::{check_variable, expand};
 
 const USUAL_USER: &str = "user";
 const MAX_ENVIRONMENT_BYTES: usize = 1 << 20;
@@ -49,13 +48,14 @@ impl Scope {
     }
 
     pub fn expand(&self, text: &str) -> Result<String> {
-        expand(text, &|name| match (self.env.get(name).or(self.args.get(name)), name) {
+        let value_of = |name: &str| match (self.env.get(name).or(self.args.get(name)), name) {
             (Some(value), _) => Some(value.clone()),
             (None, "PATH") => Some(DEFAULT_PATH.into()),
             (None, "USER") => Some(self.step_user().into()),
             (None, "HOME") => Some(home(self.step_user())),
             (None, _) => None,
-        })
+        };
+        Ok(expand(text, &value_of)?)
     }
 
     /// As in a Dockerfile, no value sees another of the same step.

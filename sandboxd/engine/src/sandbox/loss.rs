@@ -72,7 +72,10 @@ impl Task {
             Ok(()) if self.run.as_ref().is_some_and(|it| it.machine.vm.shutdown().is_some()) => {
                 self.keep_disk("reboot", &format!("{reason}, and shut down as it booted")).await
             }
-            Ok(()) => ControlFlow::Continue(self.engine.metrics.lost("reboot")),
+            Ok(()) => {
+                self.engine.metrics.lost("reboot");
+                ControlFlow::Continue(())
+            }
             Err(error) => {
                 self.keep_disk("reboot", &format!("{reason} and did not come up; {error}")).await
             }

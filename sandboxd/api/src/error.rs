@@ -1,0 +1,14 @@
+//! The body of every answer that is not a success.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ErrorBody {
+    /// The HTTP status.
+    pub code: u16,
+    pub message: String,
+    /// Names the few errors that E2B's clients tell apart by more than their status.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error_code: Option<String>,
+}

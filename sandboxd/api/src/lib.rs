@@ -1,0 +1,41 @@
+//! The requests and answers of the HTTP API, which is E2B's with some additions.
+//!
+//! The server and the Rust client both use these types, and the OpenAPI file is generated from
+//! them, so their comments are also the API's documentation. E2B's clients fail on a missing key
+//! even where its value is null, so an answer leaves a field out only where they allow that.
+
+mod browser;
+mod build;
+mod error;
+mod lifecycle;
+mod logs;
+mod metrics;
+mod network;
+mod paging;
+mod sandbox;
+mod snapshot;
+mod template;
+mod unknown;
+mod variables;
+
+pub use browser::*;
+pub use build::*;
+pub use error::*;
+pub use lifecycle::*;
+pub use logs::*;
+pub use metrics::*;
+pub use network::*;
+pub use paging::*;
+pub use sandbox::*;
+pub use snapshot::*;
+pub use template::*;
+pub use unknown::*;
+pub use variables::*;
+
+pub const API_KEY_HEADER: &str = "x-api-key";
+pub const IDEMPOTENCY_KEY_HEADER: &str = "idempotency-key";
+/// These two send a request to a port of a sandbox, and not to the API.
+pub const SANDBOX_ID_HEADER: &str = "e2b-sandbox-id";
+pub const SANDBOX_PORT_HEADER: &str = "e2b-sandbox-port";
+/// The ports of a sandbox that is not public need this.
+pub const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";

@@ -1,0 +1,70 @@
+//! Pausing and resuming a sandbox, and changing how long it lives.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::UnknownFields;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Pause {
+    /// If false, only its files are kept, and it boots when it resumes.
+    pub memory: Option<bool>,
+    /// It has no effect, because a pause always fails if the guest doesn't answer.
+    pub require_healthy_guest: Option<bool>,
+    #[serde(flatten)]
+    #[schema(ignore)]
+    pub unknown: UnknownFields,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Connect {
+    /// It then runs for at least this many seconds. The default is 300, or 15 on `/resume`.
+    pub timeout: Option<u32>,
+    /// If true, a paused sandbox gets at least the timeout that it was created with.
+    #[serde(default)]
+    pub own_timeout: bool,
+    /// If false, a paused sandbox boots from its disk.
+    pub memory: Option<bool>,
+    /// A sandbox can't be resized, so this must be what it has.
+    pub cpu_count: Option<u32>,
+    /// A sandbox can't be resized, so this must be what it has.
+    #[serde(rename = "memoryMB")]
+    pub memory_mb: Option<u32>,
+    #[serde(flatten)]
+    #[schema(ignore)]
+    pub unknown: UnknownFields,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SetTimeout {
+    /// In seconds from now. It may be sooner than before.
+    pub timeout: u32,
+    #[serde(flatten)]
+    #[schema(ignore)]
+    pub unknown: UnknownFields,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Refresh {
+    /// It then runs for at least this many seconds. The default is 15.
+    pub duration: Option<u32>,
+    #[serde(flatten)]
+    #[schema(ignore)]
+    pub unknown: UnknownFields,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SetRetention {
+    /// How long it is kept while paused: from an hour to 100 years, or null for ever.
+    #[serde(deserialize_with = "Option::deserialize")]
+    #[schema(required)]
+    pub paused_retention_seconds: Option<u32>,
+    #[serde(flatten)]
+    #[schema(ignore)]
+    pub unknown: UnknownFields,
+}

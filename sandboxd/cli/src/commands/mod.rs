@@ -1,0 +1,36 @@
+//! One file for each command.
+
+mod mcp;
+mod sandbox;
+mod template;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::daemon::LocalDaemon;
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command<L: LocalDaemon> {
+    #[command(flatten)]
+    Sandbox(sandbox::Verb<L>),
+    /// Build, list and remove templates
+    Template(template::Template<L>),
+    /// Serve a sandbox's tools to an MCP client
+    Mcp(mcp::Mcp<L>),
+}
+
+impl<L: LocalDaemon> Command<L> {
+    pub fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Sandbox(verb) => return verb.run(),
+            Self::Template(template) => template.run()?,
+            Self::Mcp(mcp) => mcp.run()?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+pub fn single_thread() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}

@@ -1,0 +1,100 @@
+//! The commands for sandboxes, which follow Docker's conventions.
+
+mod attach;
+mod cp;
+mod exec;
+mod lifecycle;
+mod logs;
+mod ls;
+mod run;
+mod top;
+mod unpack;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use sandboxd_client::Client;
+
+use super::single_thread;
+use crate::daemon::{self, LocalDaemon};
+use crate::print::complain;
+
+/// As in Docker, so that a script can tell our failure from its command's.
+const OWN_FAILURE: u8 = 125;
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Verb<L: LocalDaemon> {
+    /// Run a command in a new sandbox, which is paused afterwards unless --rm or -d is given
+    Run(Remote<run::Run, L>),
+    /// Run a command in a sandbox
+    Exec(Remote<exec::Exec, L>),
+    /// Open a shell in a sandbox, or in a new one that is removed afterwards
+    Shell(Remote<exec::Shell, L>),
+    /// List sandboxes
+    #[command(visible_alias = "ps")]
+    Ls(Remote<ls::Ls, L>),
+    /// Copy a file or a folder into a sandbox, or out of one
+    Cp(Remote<cp::Cp, L>),
+    /// Show a sandbox's events on stderr, and the output of its detached commands on stdout
+    Logs(Remote<logs::Logs, L>),
+    /// Save sandboxes' processes and files, and free their VMs
+    #[command(visible_alias = "stop")]
+    Pause(Remote<lifecycle::Pause, L>),
+    /// Let paused sandboxes go on
+    #[command(visible_alias = "start")]
+    Resume(Remote<lifecycle::Resume, L>),
+    /// Copy a sandbox as it is now, with its processes
+    Fork(Remote<lifecycle::Fork, L>),
+    /// Save a sandbox as a template for others
+    Snapshot(Remote<lifecycle::Snapshot, L>),
+    /// End sandboxes for good, running or paused
+    Rm(Remote<lifecycle::Rm, L>),
+    /// Show what each running sandbox costs the host
+    Top(Remote<top::Top, L>),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Remote<T: clap::Args, L: LocalDaemon> {
+    #[command(flatten)]
+    verb: T,
+    #[command(flatten)]
+    local: L,
+}
+
+impl<T: clap::Args, L: LocalDaemon> Remote<T, L> {
+    fn call<R>(self, run: impl AsyncFnOnce(T, &Client) -> Result<R>) -> Result<R> {
+        let tokio = single_thread()?;
+        let result = tokio.block_on(async { run(self.verb, &daemon::find(&self.local)?).await });
+        // A read of stdin can't be cancelled.
+        tokio.shutdown_background();
+        result
+    }
+
+    fn command(self, run: impl AsyncFnOnce(T, &Client) -> Result<u8>) -> Result<u8> {
+        Ok(self.call(run).inspect_err(complain).unwrap_or(OWN_FAILURE))
+    }
+
+    fn plain(self, run: impl AsyncFnOnce(T, &Client) -> Result<()>) -> Result<u8> {
+        self.call(run).map(|()| 0)
+    }
+}
+
+impl<L: LocalDaemon> Verb<L> {
+    pub fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Run(it) => it.command(run::Run::run),
+            Self::Exec(it) => it.command(exec::Exec::run),
+            Self::Shell(it) => it.command(exec::Shell::run),
+            Self::Ls(it) => it.plain(ls::Ls::run),
+            Self::Cp(it) => it.plain(cp::Cp::run),
+            Self::Logs(it) => it.plain(logs::Logs::run),
+            Self::Pause(it) => it.call(lifecycle::Pause::run),
+            Self::Resume(it) => it.call(lifecycle::Resume::run),
+            Self::Fork(it) => it.call(lifecycle::Fork::run),
+            Self::Snapshot(it) => it.plain(lifecycle::Snapshot::run),
+            Self::Rm(it) => it.call(lifecycle::Rm::run),
+            Self::Top(it) => it.plain(top::Top::run),
+        }
+        .map(ExitCode::from)
+    }
+}

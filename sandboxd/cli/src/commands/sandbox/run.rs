@@ -1,0 +1,91 @@
+//! `sandboxd run`.
+
+use anyhow::Result;
+use reqwest::StatusCode;
+use sandboxd_api::{NetworkOptions, NewSandbox};
+use sandboxd_client::Client;
+
+use super::exec::{How, LEASE_SECONDS, split};
+use crate::flags::{mebibytes, pair};
+use crate::print;
+
+pub const USUAL_TIMEOUT: u32 = 3600;
+
+#[derive(Debug, clap::Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub how: How,
+    #[command(flatten)]
+    pub new: New,
+    /// Remove the sandbox when the command ends, or with -d at its timeout
+    #[arg(long)]
+    pub rm: bool,
+    /// With -d, describe the sandbox in JSON
+    #[arg(long, requires = "detach")]
+    pub json: bool,
+    /// A template or a snapshot, such as base, then a command [default: a shell; with -d, none]
+    #[arg(required = true, trailing_var_arg = true, value_names = ["TEMPLATE", "COMMAND"], num_args = 1..)]
+    pub words: Vec<String>,
+}
+
+#[derive(Debug, Default, clap::Args)]
+pub struct New {
+    /// When the sandbox is paused or removed [default: with -d, 3600; else not while attached]
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<u32>,
+    /// [default: the template's]
+    #[arg(long)]
+    cpus: Option<u32>,
+    /// [default: the template's]
+    #[arg(short, long, value_name = "MIB", value_parser = mebibytes)]
+    memory: Option<u32>,
+    /// Add metadata
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = pair)]
+    label: Vec<(String, String)>,
+    /// Deny all outbound traffic that --allow does not name
+    #[arg(long)]
+    no_internet: bool,
+    /// An address, a range, a domain or *.domain
+    #[arg(long, value_name = "HOST", requires = "no_internet")]
+    allow: Vec<String>,
+}
+
+impl Run {
+    pub async fn run(self, client: &Client) -> Result<u8> {
+        let (Self { how, new, .. }, (template, command)) = (&self, split(&self.words));
+        let usual_timeout = if how.detach { USUAL_TIMEOUT } else { LEASE_SECONDS };
+        let body = NewSandbox {
+            template_id: template.into(),
+            timeout: Some(new.timeout.unwrap_or(usual_timeout)),
+            auto_pause: Some(!self.rm),
+            cpu_count: new.cpus,
+            memory_mb: new.memory,
+            metadata: Some(new.label.iter().cloned().collect()),
+            env_vars: Some(how.place.variables()),
+            allow_internet_access: Some(!new.no_internet),
+            network: Some(NetworkOptions {
+                allow_out: Some(new.allow.clone()),
+                ..Default::default()
+            }),
+            ..Default::default()
+        };
+        let guest = client.create(&body, None).await?;
+        let code = match (how.detach && command.is_empty(), new.timeout) {
+            (true, _) => Ok(0),
+            (false, Some(_)) => how.run(&guest, command).await,
+            (false, None) => how.run_and_keep_alive(&guest, command).await,
+        };
+        let ended = match (how.detach, &code) {
+            (true, Ok(0)) if self.json => {
+                return print::json(&client.sandbox(&guest.id).await?).and(code);
+            }
+            (true, Ok(0)) => return print::line(&guest.id).and(code),
+            (false, _) if !self.rm => client.pause(&guest.id).await,
+            _ => client.kill(&guest.id).await,
+        };
+        match ended {
+            Err(error) if code.is_ok() && !error.is(StatusCode::NOT_FOUND) => Err(error.into()),
+            _ => code,
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! `sandboxd top`.
+
+use std::io::{IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use sandboxd_api::{ListedSandbox, MeasuredSandbox, Memory, Overview, Usage};
+use sandboxd_client::Client;
+use serde::Serialize;
+
+use super::attach::terminal_size;
+use crate::print;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Debug, clap::Args)]
+pub struct Top {
+    /// Print it once, as is done when stdout is no terminal
+    #[arg(long, visible_alias = "no-stream")]
+    once: bool,
+    /// Print a JSON list, once
+    #[arg(long)]
+    json: bool,
+}
+
+impl Top {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        let is_live = !self.once && std::io::stdout().is_terminal();
+        let (mut before, mut then) = (client.overview().await?, Instant::now());
+        loop {
+            tokio::time::sleep(INTERVAL).await;
+            let now = client.overview().await?;
+            let seconds = std::mem::replace(&mut then, Instant::now()).elapsed().as_secs_f64();
+            let running = with_cpu_use(&before, &now, seconds);
+            if self.json {
+                return print::json(&running);
+            } else if !is_live {
+                return show(&running, usize::MAX);
+            }
+            write!(std::io::stdout(), "\x1b[H\x1b[J")?;
+            show(&running, usize::from(terminal_size().rows).saturating_sub(4))?;
+            before = now;
+        }
+    }
+}
+
+/// A sandbox that has a VM.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Row<'a> {
+    #[serde(flatten)]
+    listed: &'a ListedSandbox,
+    usage: RecentUsage<'a>,
+    uses_browser: bool,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct RecentUsage<'a> {
+    #[serde(flatten)]
+    total: &'a Usage,
+    cpu_percent: f64,
+}
+
+/// The busiest comes first.
+fn with_cpu_use<'a>(before: &Overview, now: &'a Overview, seconds: f64) -> Vec<Row<'a>> {
+    let row = |sandbox: &'a MeasuredSandbox| {
+        let (listed, total) = (&sandbox.listed, sandbox.usage.as_ref()?);
+        let id = &listed.identity.sandbox_id;
+        let earlier = before.sandboxes.iter().find(|it| it.listed.identity.sandbox_id == *id);
+        let earlier = earlier.and_then(|it| it.usage.as_ref()).unwrap_or(total);
+        let used = (total.cpu_seconds - earlier.cpu_seconds).max(0.0);
+        let usage = RecentUsage { total, cpu_percent: (used / seconds * 100.0).round() };
+        Some(Row { listed, usage, uses_browser: sandbox.uses_browser })
+    };
+    let mut running: Vec<_> = now.sandboxes.iter().filter_map(row).collect();
+    running.sort_by(|a, b| b.usage.cpu_percent.total_cmp(&a.usage.cpu_percent));
+    running
+}
+
+fn show(running: &[Row], most: usize) -> Result<()> {
+    let mib = |bytes: u64| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20));
+    let cells = |Row { listed, usage, .. }: &Row| {
+        [
+            listed.identity.sandbox_id.clone(),
+            listed.identity.template_id.clone(),
+            format!("{}%", usage.cpu_percent),
+            mib(usage.total.memory.private_bytes),
+            mib(usage.total.memory.guest_shared_bytes),
+            format!("{} MiB", listed.memory_mb),
+        ]
+    };
+    let head = ["ID", "TEMPLATE", "CPU", "PRIVATE", "SHARED", "SIZE"];
+    print::table(head, running.iter().take(most).map(cells))?;
+    let sum =
+        |of: fn(&Memory) -> u64| mib(running.iter().map(|it| of(&it.usage.total.memory)).sum());
+    let (held, saved) = (sum(|it| it.proportional_bytes), sum(|it| it.saved_bytes));
+    print::line(&format!("\n{} running, in {held}; sharing saves {saved}", running.len()))
+}

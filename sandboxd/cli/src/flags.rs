@@ -1,0 +1,29 @@
+//! Parsers for the values of flags that several commands have.
+
+use std::collections::BTreeMap;
+
+/// From flags of the form `NAME=VALUE`, or `NAME` for its value here.
+pub fn variables(flags: &[String]) -> BTreeMap<String, String> {
+    let read = |flag: &String| match flag.split_once('=') {
+        Some((name, value)) => Some((name.to_owned(), value.to_owned())),
+        None => Some((flag.clone(), std::env::var(flag).ok()?)),
+    };
+    flags.iter().filter_map(read).collect()
+}
+
+/// From MiB, or from a size as Docker takes it.
+pub fn mebibytes(text: &str) -> Result<u32, &'static str> {
+    let text = text.to_ascii_lowercase();
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = match &text[number.len()..] {
+        "" | "m" | "mb" | "mib" => Some(1),
+        "g" | "gb" | "gib" => Some(1024),
+        _ => None,
+    };
+    let mib = unit.and_then(|unit| number.parse::<u32>().ok()?.checked_mul(unit));
+    mib.ok_or("use a whole number of MiB, or a size such as 512m or 2g")
+}
+
+pub fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("use KEY=VALUE")
+}

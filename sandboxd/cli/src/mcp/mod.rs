@@ -1,0 +1,114 @@
+//! An MCP server with the tools of the SDK's LangChain toolkit. It is a client of the daemon, so
+//! what guests and pages send is parsed here, and not by root.
+
+mod browser;
+mod content;
+mod http;
+mod selection;
+mod tools;
+
+use std::sync::{Arc, LazyLock};
+
+use anyhow::Result;
+use rmcp::model::{
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation,
+    ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig, Tool,
+};
+use rmcp::service::RequestContext;
+use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
+use sandboxd_client::Client;
+use tokio_util::sync::CancellationToken;
+
+pub use self::http::serve_http;
+use self::selection::Sandboxes;
+pub use self::selection::{Selection, Settings};
+use self::tools::Call;
+
+static TOOLS: LazyLock<Vec<Tool>> = LazyLock::new(|| {
+    let specs = include_str!("../../../../sdk-python/src/sandboxd/langchain/tools.json");
+    serde_json::from_str(specs).expect("it lists tools")
+});
+const REPLACED: &str =
+    "[Your earlier sandbox has ended, and this one is new. Your checkpoints remain.]";
+
+/// Whose sandbox a call is for.
+#[derive(Clone)]
+struct Caller {
+    client: Client,
+    selection: Selection,
+}
+
+#[derive(Clone)]
+struct Server {
+    sandboxes: Arc<Sandboxes>,
+    /// Over HTTP, each request has its own.
+    caller: Option<Caller>,
+}
+
+impl Server {
+    async fn call(
+        &self,
+        caller: &Caller,
+        request: CallToolRequestParams,
+        cancelled: &CancellationToken,
+        blocks: &mut Vec<ContentBlock>,
+    ) -> Result<()> {
+        let call = Call::parse(&request.name, request.arguments.unwrap_or_default())?;
+        let (guest, is_new) = self.sandboxes.sandbox(caller, call.seconds()).await?;
+        blocks.extend(is_new.then(|| ContentBlock::text(REPLACED)));
+        blocks.extend(call.run(&guest, &caller.selection.checkpoints(), cancelled).await?);
+        Ok(())
+    }
+}
+
+impl ServerHandler for Server {
+    fn get_info(&self) -> ServerConfig {
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
+            .with_server_info(Implementation::new("sandboxd", env!("CARGO_PKG_VERSION")))
+    }
+
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
+        Ok(ListToolsResult::with_all_items(TOOLS.clone()))
+    }
+
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let caller = self.caller.as_ref().or_else(|| http::caller(&context));
+        let caller = caller.ok_or_else(|| ErrorData::internal_error("no caller is known", None))?;
+        let mut blocks = Vec::new();
+        Ok(match self.call(caller, request, &context.ct, &mut blocks).await {
+            Ok(()) => CallToolResult::success(blocks),
+            Err(error) => {
+                blocks.push(ContentBlock::text(content::clip_error(&error)));
+                CallToolResult::error(blocks)
+            }
+        }
+        .into())
+    }
+}
+
+pub async fn serve_stdio(
+    client: Client,
+    settings: Settings,
+    selection: Selection,
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
+    let (sandboxes, caller) = (Arc::new(Sandboxes::new(settings)), Caller { client, selection });
+    let server = Server { sandboxes, caller: Some(caller.clone()) };
+    let serve = async {
+        server.serve(rmcp::transport::stdio()).await?.waiting().await?;
+        anyhow::Ok(())
+    };
+    let served = tokio::select! {
+        served = serve => served,
+        () = stop => Ok(()),
+    };
+    served.and(selection::leave(&caller).await)
+}

@@ -1,0 +1,18 @@
+//! A client of the daemon's public API. [`Client`] has the calls that need an API key, and
+//! [`Guest`] those that go to a sandbox's ports. It trusts nothing that a guest sends.
+
+mod client;
+mod error;
+mod guest;
+mod http;
+mod process;
+mod sandboxes;
+mod templates;
+
+pub use reqwest::StatusCode;
+
+pub use self::client::Client;
+pub use self::error::{Error, Result};
+pub use self::guest::{Entry, Guest};
+pub use self::http::{bytes, messages, open};
+pub use self::process::{Event, Input, Process, Size, Spawn};

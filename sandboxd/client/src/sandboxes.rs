@@ -1,0 +1,135 @@
+//! The API's calls for sandboxes.
+
+use reqwest::{Method, StatusCode};
+use sandboxd_api::{
+    BrowserEndpoint, Connect, Connection, Fork, ForkOutcome, IDEMPOTENCY_KEY_HEADER, ListedSandbox,
+    LogEntry, LogFilter, Logs, NewSandbox, NewSnapshot, OpenBrowser, Overview, Paging, Pause,
+    Refresh, Rollback, SandboxDetail, SandboxFilter, SandboxState, Snapshot,
+};
+
+use crate::client::{Client, send};
+use crate::error::{Error, Result};
+use crate::guest::Guest;
+
+const ID_LENGTH: usize = 24;
+
+impl Client {
+    /// It waits for a template that is built at its first use.
+    pub async fn create(&self, new: &NewSandbox, idempotency_key: Option<&str>) -> Result<Guest> {
+        let create = || {
+            let request = self.request(Method::POST, &["v2", "sandboxes"]).json(new);
+            send::<Connection>(match idempotency_key {
+                Some(key) => request.header(IDEMPOTENCY_KEY_HEADER, key),
+                None => request,
+            })
+        };
+        let created = match create().await {
+            Err(error) if error.is(StatusCode::SERVICE_UNAVAILABLE) => {
+                // If this fails, the second create says what is wrong.
+                let _ = self.prepare_template(&new.template_id).await;
+                create().await?
+            }
+            created => created?,
+        };
+        Ok(Guest::new(self, created.identity, created.access))
+    }
+
+    /// Resumes the sandbox if it is paused. It then runs for at least that long.
+    pub async fn connect(&self, id: &str, seconds: u32) -> Result<Guest> {
+        let body = Connect { timeout: Some(seconds), ..Connect::default() };
+        let found: Connection = self.post(&["v2", "sandboxes", id, "connect"], &body).await?;
+        Ok(Guest::new(self, found.identity, found.access))
+    }
+
+    /// Unlike `connect`, this changes nothing about the sandbox.
+    pub async fn guest(&self, id_or_prefix: &str) -> Result<Guest> {
+        let found = self.sandbox(&self.resolve(id_or_prefix).await?).await?;
+        Ok(Guest::new(self, found.listed.identity, found.access))
+    }
+
+    pub async fn sandbox(&self, id: &str) -> Result<SandboxDetail> {
+        self.get(&["sandboxes", id], &()).await
+    }
+
+    pub async fn sandboxes(&self, filter: &SandboxFilter) -> Result<Vec<ListedSandbox>> {
+        self.list(&["v2", "sandboxes"], filter).await
+    }
+
+    /// Completes the start of an id. A prefix that matches no sandbox is returned unchanged, so that
+    /// the daemon can say what has become of it.
+    pub async fn resolve(&self, prefix: &str) -> Result<String> {
+        let prefix = prefix.trim().to_ascii_lowercase();
+        if prefix.is_empty() || !prefix.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+            let why = format!("'{prefix}' is not the id of a sandbox; `sandboxd ls -a` lists them");
+            return Err(Error::Invalid(why));
+        }
+        if prefix.len() >= ID_LENGTH {
+            return Ok(prefix);
+        }
+        let all = self.sandboxes(&SandboxFilter::default()).await?;
+        let ids = all.iter().map(|it| &it.identity.sandbox_id).filter(|id| id.starts_with(&prefix));
+        match ids.collect::<Vec<_>>()[..] {
+            [] => Ok(prefix),
+            [id] => Ok(id.clone()),
+            ref several => Err(Error::Invalid(format!(
+                "{} ids start with '{prefix}'; give more of it",
+                several.len()
+            ))),
+        }
+    }
+
+    /// It is no error if the sandbox is paused already.
+    pub async fn pause(&self, id: &str) -> Result<()> {
+        match self.post(&["sandboxes", id, "pause"], &Pause::default()).await {
+            Err(error)
+                if error.is(StatusCode::CONFLICT)
+                    && self.sandbox(id).await?.listed.state == SandboxState::Paused =>
+            {
+                Ok(())
+            }
+            paused => paused,
+        }
+    }
+
+    /// Lets the sandbox run for at least that long.
+    pub async fn refresh(&self, id: &str, seconds: u32) -> Result<()> {
+        let body = Refresh { duration: Some(seconds), ..Refresh::default() };
+        self.post(&["sandboxes", id, "refreshes"], &body).await
+    }
+
+    pub async fn kill(&self, id: &str) -> Result<()> {
+        self.delete(&["sandboxes", id]).await
+    }
+
+    pub async fn fork(&self, id: &str, fork: &Fork) -> Result<Vec<ForkOutcome>> {
+        self.post(&["sandboxes", id, "fork"], fork).await
+    }
+
+    pub async fn snapshot(&self, id: &str, name: Option<String>) -> Result<Snapshot> {
+        let body = NewSnapshot { name, ..NewSnapshot::default() };
+        self.post(&["sandboxes", id, "snapshots"], &body).await
+    }
+
+    pub async fn roll_back(&self, id: &str, snapshot_id: String) -> Result<Connection> {
+        let body = Rollback { snapshot_id, memory: None };
+        self.post(&["sandboxd", "v1", "sandboxes", id, "rollback"], &body).await
+    }
+
+    pub async fn logs(&self, id: &str, filter: &LogFilter) -> Result<Vec<LogEntry>> {
+        Ok(self.get::<Logs>(&["v2", "sandboxes", id, "logs"], filter).await?.logs)
+    }
+
+    pub async fn open_browser(&self, id: &str) -> Result<BrowserEndpoint> {
+        self.post(&["sandboxd", "v1", "sandboxes", id, "browser"], &OpenBrowser::default()).await
+    }
+
+    pub async fn overview(&self) -> Result<Overview> {
+        self.get(&["sandboxd", "v1", "overview"], &()).await
+    }
+
+    /// Fails with 401 unless the daemon knows the key.
+    pub async fn check_key(&self) -> Result<()> {
+        let one = Paging { limit: Some(1), next_token: None };
+        self.get::<Vec<ListedSandbox>>(&["v2", "sandboxes"], &one).await.map(drop)
+    }
+}

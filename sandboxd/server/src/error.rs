@@ -1,0 +1,103 @@
+//! Errors as E2B's clients parse them: `{"code": <status>, "message": <text>}`.
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use sandboxd_api::{ErrorBody, UnknownFields};
+use sandboxd_engine::Error;
+
+const RETRY_AFTER_SECONDS: &str = "1";
+/// A message may quote the caller's input.
+const MAX_MESSAGE_BYTES: usize = 2000;
+
+#[derive(Debug)]
+pub struct ApiError {
+    status: StatusCode,
+    message: String,
+    /// For the few errors that E2B's clients tell apart by more than their status.
+    error_code: Option<&'static str>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        let mut message = message.into();
+        message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
+        Self { status, message, error_code: None }
+    }
+
+    pub fn bad_request(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
+    pub fn body(&self) -> ErrorBody {
+        ErrorBody {
+            code: self.status.as_u16(),
+            message: self.message.clone(),
+            error_code: self.error_code.map(Into::into),
+        }
+    }
+
+    pub fn unsupported(what: &str) -> Self {
+        Self::new(StatusCode::NOT_IMPLEMENTED, format!("sandboxd does not support {what} yet"))
+    }
+}
+
+/// Refuses an option that sandboxd doesn't have. `prefix` is the path of the object that it is in.
+pub fn refuse_unknown(fields: &UnknownFields, prefix: &str) -> Result<(), ApiError> {
+    match fields.first_in_use() {
+        Some(name) => Err(ApiError::unsupported(&format!("the option {prefix}{name}"))),
+        None => Ok(()),
+    }
+}
+
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
+        let status = match error {
+            Error::Invalid(_) => StatusCode::BAD_REQUEST,
+            Error::NotFound(_) => StatusCode::NOT_FOUND,
+            Error::Conflict(_) | Error::Gone(_) => StatusCode::CONFLICT,
+            Error::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
+            Error::Unsupported(_) => StatusCode::NOT_IMPLEMENTED,
+            Error::OverQuota(_) => StatusCode::TOO_MANY_REQUESTS,
+            Error::Busy(_) | Error::Unavailable(_) | Error::Unresponsive(_) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
+            Error::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
+            Error::Internal(_) => {
+                tracing::error!("{error}");
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
+        };
+        let error_code = matches!(error, Error::Unresponsive(_))
+            .then_some("sandbox_snapshot_guest_agent_unresponsive");
+        Self { error_code, ..Self::new(status, error.to_string()) }
+    }
+}
+
+impl From<anyhow::Error> for ApiError {
+    fn from(error: anyhow::Error) -> Self {
+        Error::from(error).into()
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(self.body())).into_response();
+        if self.error_code.is_some() {
+            // The client has already waited long for this answer.
+            response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));
+        } else if matches!(
+            self.status,
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
+        ) {
+            response
+                .headers_mut()
+                .insert(header::RETRY_AFTER, HeaderValue::from_static(RETRY_AFTER_SECONDS));
+        }
+        response
+    }
+}

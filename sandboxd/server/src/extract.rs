@@ -1,0 +1,159 @@
+//! Reads the parts of a request. Every failure is an [`ApiError`] that names its cause.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, Bytes};
+use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
+use axum::http::request::Parts;
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, StatusCode, header};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use sandboxd_api::{API_KEY_HEADER, IDEMPOTENCY_KEY_HEADER};
+use sandboxd_engine::Sandbox;
+use sandboxd_store::TeamId;
+use serde::de::DeserializeOwned;
+
+use crate::app::App;
+use crate::error::ApiError;
+use crate::headers::FORWARDED_PROTO;
+
+const MAX_BODY_BYTES: usize = 1 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub type Shared = axum::extract::State<Arc<App>>;
+
+/// The team whose key the request carries.
+pub struct Team(pub TeamId);
+
+impl FromRequestParts<Arc<App>> for Team {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
+        team_of(app, &parts.headers).await.map(Self)
+    }
+}
+
+pub async fn team_of(app: &App, headers: &HeaderMap) -> Result<TeamId, ApiError> {
+    let refuse = |why| {
+        ApiError::new(StatusCode::UNAUTHORIZED, format!("{why}; `sandboxd env` prints a valid one"))
+    };
+    let key =
+        headers.get(API_KEY_HEADER).ok_or_else(|| refuse("the X-API-Key header has no API key"))?;
+    let team = app.engine.store.team_of_key(key.as_bytes()).await?;
+    team.ok_or_else(|| refuse("this server does not know the API key"))
+}
+
+/// The variable part of the path, or a tuple of them.
+pub struct Id<T = String>(pub T);
+
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Id<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let path = Path::from_request_parts(parts, state).await;
+        path.map(|Path(id)| Self(id)).map_err(|error| ApiError::bad_request(error.body_text()))
+    }
+}
+
+/// The sandbox that the path names, if it belongs to the caller's team and has not ended.
+pub struct Owned(pub Arc<Sandbox>);
+
+impl FromRequestParts<Arc<App>> for Owned {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
+        let Team(team) = Team::from_request_parts(parts, app).await?;
+        let Id(id) = Id::<String>::from_request_parts(parts, app).await?;
+        Ok(Self(app.engine.sandbox(&team, &id).await?))
+    }
+}
+
+/// The scheme, host and port at which the caller has reached us.
+pub struct Origin(pub String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Origin {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let text = |name: &str| parts.headers.get(name).and_then(|value| value.to_str().ok());
+        let host = text(header::HOST.as_str()).and_then(|host| host.parse::<Authority>().ok());
+        let host = host.ok_or_else(|| ApiError::bad_request("the request has no valid Host"))?;
+        let scheme = if text(FORWARDED_PROTO) == Some("https") { "https" } else { "http" };
+        Ok(Self(format!("{scheme}://{host}")))
+    }
+}
+
+/// A create that is repeated with the same key returns the same sandbox.
+pub struct IdempotencyKey(pub Option<String>);
+
+impl<S: Send + Sync> FromRequestParts<S> for IdempotencyKey {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let Some(value) = parts.headers.get(IDEMPOTENCY_KEY_HEADER) else {
+            return Ok(Self(None));
+        };
+        match value.to_str() {
+            Ok(key) if (1..=255).contains(&key.len()) => Ok(Self(Some(key.into()))),
+            _ => Err(ApiError::bad_request("an Idempotency-Key has 1 to 255 ASCII characters")),
+        }
+    }
+}
+
+/// The query string.
+pub struct Params<T>(pub T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequestParts<S> for Params<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let query = Query::try_from_uri(&parts.uri);
+        query
+            .map(|Query(params)| Self(params))
+            .map_err(|error| ApiError::bad_request(error.body_text()))
+    }
+}
+
+/// A JSON object, whatever the Content-Type says. No body counts as an empty object.
+pub struct Object<T>(pub T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Object<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        parse_object(&read_body(request.into_body()).await?).map(Self)
+    }
+}
+
+pub async fn read_body(body: Body) -> Result<Bytes, ApiError> {
+    let collecting = Limited::new(body, MAX_BODY_BYTES).collect();
+    Ok(match tokio::time::timeout(BODY_TIMEOUT, collecting).await {
+        Ok(Ok(body)) => body.to_bytes(),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => {
+            let message =
+                format!("the request's body is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+        }
+        Ok(Err(error)) => {
+            return Err(ApiError::bad_request(format!("the request's body broke off: {error}")));
+        }
+        Err(_) => {
+            return Err(ApiError::new(
+                StatusCode::REQUEST_TIMEOUT,
+                "the request's body did not arrive in time",
+            ));
+        }
+    })
+}
+
+pub fn parse_object<T: DeserializeOwned>(bytes: &Bytes) -> Result<T, ApiError> {
+    // Editors on Windows put a byte order mark before JSON too.
+    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
+    let object: serde_json::Map<_, _> =
+        serde_json::from_slice(if json.is_empty() { b"{}" } else { json }).map_err(|error| {
+            ApiError::bad_request(format!("the body is not a valid JSON object: {error}"))
+        })?;
+    serde_path_to_error::deserialize(serde_json::Value::Object(object))
+        .map_err(|error| ApiError::bad_request(format!("the body is invalid: {error}")))
+}

@@ -1,0 +1,29 @@
+//! The daemon's HTTP server.
+//!
+//! ```text
+//! listener --> cluster --> dispatch --> routes    the API and the dashboard
+//!                 |            '------> proxy     a port of a sandbox
+//!                 '--> relay                      another node
+//! ```
+//!
+//! `routes/mod.rs` has the table of all routes. The router, the OpenAPI file and a cluster's choice
+//! of node all come from that table. `peer` has the calls that only other nodes make.
+
+mod app;
+mod body;
+mod cluster;
+mod dispatch;
+mod error;
+mod extract;
+mod headers;
+mod listener;
+mod openapi;
+mod peer;
+mod proxy;
+mod relay;
+mod reply;
+mod routes;
+mod table;
+
+pub use app::App;
+pub use listener::{HTTP2, serve, serve_peers};

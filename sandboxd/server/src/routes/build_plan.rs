@@ -1,0 +1,87 @@
+//! Checks the body that starts a build, and turns it into a plan for the engine.
+
+use sandboxd_api::{BuildPlan, BuildStep, RegistryLogin};
+use sandboxd_engine::{Parent, Plan, Step};
+use sandboxd_oci::Credentials;
+
+use crate::error::{ApiError, refuse_unknown};
+
+pub fn parse(plan: BuildPlan) -> Result<Plan, ApiError> {
+    refuse_unknown(&plan.unknown, "")?;
+    let given = |text: Option<String>| text.filter(|text| !text.trim().is_empty());
+    let credentials = match plan.from_image_registry {
+        None => None,
+        Some(RegistryLogin::Password { username, password }) => {
+            Some(Credentials { username, password })
+        }
+        Some(RegistryLogin::Gcp { service_account_json }) => {
+            Some(Credentials { username: "_json_key".into(), password: service_account_json })
+        }
+        Some(RegistryLogin::Aws) => {
+            return Err(ApiError::unsupported(
+                "AWS keys for a registry (pass the user AWS and the output of `aws ecr \
+                     get-login-password`)",
+            ));
+        }
+    };
+    let parent = match (given(plan.from_image), given(plan.from_template), given(plan.from_archive))
+    {
+        (Some(image), None, None) => Parent::image(&image, credentials),
+        (None, Some(template), None) => Parent::Template(template.parse()?),
+        (None, None, Some(hash)) => Parent::Archive(hash),
+        _ => {
+            return Err(ApiError::bad_request("a build needs one of fromImage and fromTemplate"));
+        }
+    };
+    let steps = plan.steps.into_iter().flatten().enumerate().map(|(index, step)| {
+        let is_forced = step.force == Some(true);
+        parse_step(step)
+            .map(|step| (step, is_forced))
+            .map_err(|why| ApiError::bad_request(format!("step {}: {why}", index + 1)))
+    });
+    Ok(Plan {
+        parent,
+        steps: steps.collect::<Result<_, _>>()?,
+        force: plan.force == Some(true),
+        start: given(plan.start_cmd),
+        ready: given(plan.ready_cmd),
+        docker_defaults: plan.docker_defaults == Some(true),
+    })
+}
+
+fn parse_step(step: BuildStep) -> Result<Step, String> {
+    let (kind, args) = (step.r#type.to_ascii_uppercase(), step.args.unwrap_or_default());
+    let optional = |index: usize| args.get(index).filter(|text| !text.is_empty()).cloned();
+    let pairs =
+        || args.as_chunks().0.iter().map(|[name, value]| (name.clone(), value.clone())).collect();
+    Ok(match (&*kind, args.len()) {
+        ("RUN", 1..=2) => Step::Run { command: args[0].clone(), user: optional(1) },
+        ("COPY" | "ADD", 2..=4) => {
+            let octal = |text: String| {
+                u32::from_str_radix(&text, 8)
+                    .ok()
+                    .filter(|&mode| mode <= 0o7777)
+                    .ok_or(format!("'{text}' is not an octal mode"))
+            };
+            Step::Copy {
+                source: args[0].clone(),
+                destination: args[1].clone(),
+                owner: optional(2),
+                mode: optional(3).map(octal).transpose()?,
+                upload: step.files_hash.ok_or("COPY needs a filesHash")?,
+            }
+        }
+        ("ENV", count) if count % 2 == 0 => Step::Env(pairs()),
+        ("ARG", count) if count % 2 == 0 => Step::Arg(pairs()),
+        ("WORKDIR", 1) => Step::Workdir(args[0].clone()),
+        ("USER", 1) => Step::User(args[0].clone()),
+        ("RUN" | "COPY" | "ADD" | "ENV" | "ARG" | "WORKDIR" | "USER", count) => {
+            return Err(format!("{kind} does not take {count} arguments"));
+        }
+        _ => {
+            return Err(format!(
+                "there is no step {kind}; there are RUN, COPY, ENV, ARG, WORKDIR and USER"
+            ));
+        }
+    })
+}

@@ -1,0 +1,82 @@
+//! Pause, connect and resume, and how long a paused sandbox is kept.
+
+use axum::http::StatusCode;
+use sandboxd_api::{Connect, Connection, Pause, SetRetention};
+use sandboxd_store::Keep;
+
+use super::views;
+use crate::error::{ApiError, refuse_unknown};
+use crate::extract::{Object, Owned, Shared};
+use crate::reply::{Connected, Created, Empty, JsonWith, NoContent, Result};
+
+const CONNECT_TIMEOUT_SECONDS: u32 = 300;
+const RESUME_TIMEOUT_SECONDS: u32 = 15;
+/// From an hour to a hundred years, as on E2B.
+const RETENTION_SECONDS: std::ops::RangeInclusive<u32> = 3600..=3_155_760_000;
+
+/// What a request's `memory` asks for.
+pub fn keep(memory: Option<bool>) -> Keep {
+    if memory == Some(false) { Keep::Disk } else { Keep::Memory }
+}
+
+pub async fn pause(Owned(sandbox): Owned, Object(body): Object<Pause>) -> Result<NoContent> {
+    refuse_unknown(&body.unknown, "")?;
+    sandbox.pause(keep(body.memory)).await?;
+    Ok(Empty)
+}
+
+pub async fn connect(
+    app: Shared,
+    Owned(sandbox): Owned,
+    Object(body): Object<Connect>,
+) -> Result<Connected> {
+    refuse_unknown(&body.unknown, "")?;
+    let record = sandbox.record();
+    if body.cpu_count.is_some_and(|cpus| cpus != record.cpus)
+        || body.memory_mb.is_some_and(|mib| mib != record.memory_mib)
+    {
+        return Err(ApiError::unsupported("changing a sandbox's cpuCount or memoryMB"));
+    }
+    let connect = sandboxd_engine::Connect {
+        timeout_seconds: body.timeout.unwrap_or(CONNECT_TIMEOUT_SECONDS),
+        own_timeout: body.own_timeout,
+        keep: keep(body.memory),
+    };
+    let has_resumed = sandbox.connect(connect).await?;
+    Ok(Connected { connection: views::connection(&sandbox.record(), &app.domain), has_resumed })
+}
+
+/// The old route, which refuses a sandbox that runs.
+pub async fn resume(
+    app: Shared,
+    Owned(sandbox): Owned,
+    Object(mut body): Object<Connect>,
+) -> Result<Created<Connection>> {
+    let record = sandbox.record();
+    if !record.seems_paused() {
+        return Err(ApiError::new(
+            StatusCode::CONFLICT,
+            format!("sandbox {} is already running", record.id),
+        ));
+    }
+    body.timeout.get_or_insert(RESUME_TIMEOUT_SECONDS);
+    Ok(JsonWith(connect(app, Owned(sandbox), Object(body)).await?.connection))
+}
+
+pub async fn set_retention(
+    Owned(sandbox): Owned,
+    Object(body): Object<SetRetention>,
+) -> Result<NoContent> {
+    refuse_unknown(&body.unknown, "")?;
+    sandbox.set_retention(check_retention(body.paused_retention_seconds)?).await?;
+    Ok(Empty)
+}
+
+pub fn check_retention(seconds: Option<u32>) -> Result<Option<u32>> {
+    if seconds.is_some_and(|seconds| !RETENTION_SECONDS.contains(&seconds)) {
+        return Err(ApiError::bad_request(
+            "pausedRetentionSeconds must be from 3600 (an hour) to 100 years, or null",
+        ));
+    }
+    Ok(seconds)
+}

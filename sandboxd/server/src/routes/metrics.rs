@@ -1,0 +1,92 @@
+//! What sandboxes use: as the guest sees it, as the host sees it, and for Prometheus.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::http::header;
+use axum::http::request::Parts;
+use axum::response::IntoResponse;
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use sandboxd_api::{LatestSamples, Memory, Sample, SampleFilter, SandboxIds};
+
+use super::views;
+use crate::error::ApiError;
+use crate::extract::{Owned, Params, Shared, Team};
+use crate::relay::ask_team_nodes;
+use crate::reply::Result;
+
+const MAX_IDS: usize = 100;
+
+pub async fn prometheus(app: Shared) -> impl IntoResponse {
+    (
+        [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        app.engine.metrics().await,
+    )
+}
+
+pub async fn memory(Owned(sandbox): Owned) -> Result<Json<Memory>> {
+    Ok(Json(match sandbox.live() {
+        Some(live) => views::memory(live.memory().await?),
+        None => Memory::default(),
+    }))
+}
+
+pub async fn history(
+    Owned(sandbox): Owned,
+    Params(window): Params<SampleFilter>,
+) -> Result<Json<Vec<Sample>>> {
+    let window = window.start.unwrap_or(i64::MIN)..=window.end.unwrap_or(i64::MAX);
+    if window.is_empty() {
+        return Err(ApiError::bad_request("start is after end"));
+    }
+    // The samples are kept in the guest, and reading them is no reason to resume it.
+    let samples = match sandbox.live() {
+        Some(live) => live.samples().await?,
+        None => Vec::new(),
+    };
+    Ok(Json(
+        samples.iter().filter(|sample| window.contains(&sample.unix_seconds)).map(view).collect(),
+    ))
+}
+
+pub async fn latest(
+    app: Shared,
+    Team(team): Team,
+    Params(ids): Params<SandboxIds>,
+    parts: Parts,
+) -> Result<Json<LatestSamples>> {
+    let ids: Vec<_> = ids.sandbox_ids.split(',').collect();
+    if ids.len() > MAX_IDS {
+        return Err(ApiError::bad_request(format!(
+            "sandbox_ids may name at most {MAX_IDS} sandboxes"
+        )));
+    }
+    let last = async |id: &str| {
+        let sandbox = app.engine.find(id).filter(|sandbox| sandbox.record().team == team)?;
+        Some((id.to_owned(), view(sandbox.live()?.samples().await.ok()?.last()?)))
+    };
+    let (here, others) = tokio::join!(
+        join_all(ids.into_iter().map(last)),
+        ask_team_nodes::<LatestSamples>(&app, &team, &parts)
+    );
+    let mut found: BTreeMap<_, _> = here.into_iter().flatten().collect();
+    found.extend(others?.into_iter().flat_map(|it| it.sandboxes));
+    Ok(Json(LatestSamples { sandboxes: found }))
+}
+
+fn view(sample: &guest_protocol::Sample) -> Sample {
+    // The guest may send any number, and JSON has none for infinity.
+    let percent = Some(f64::from(sample.cpu_used_pct)).filter(|it| it.is_finite()).unwrap_or(0.0);
+    Sample {
+        timestamp: Timestamp::from_second(sample.unix_seconds.max(0)).unwrap_or_default(),
+        timestamp_unix: sample.unix_seconds,
+        cpu_count: sample.cpu_count,
+        cpu_used_pct: (percent * 100.0).round() / 100.0,
+        mem_used: sample.mem_used,
+        mem_total: sample.mem_total,
+        mem_cache: sample.mem_cache,
+        disk_used: sample.disk_used,
+        disk_total: sample.disk_total,
+    }
+}

@@ -1,0 +1,180 @@
+//! Every route of the API: E2B's, and sandboxd's own under `/sandboxd/v1/`. The files here turn a
+//! request into a call to the engine or the database, and the result into an answer.
+
+mod browser;
+mod build_plan;
+mod builds;
+mod create;
+mod durable;
+mod lifecycle;
+mod list;
+mod logs;
+mod metrics;
+mod network;
+mod overview;
+mod pages;
+mod paging;
+mod sandboxes;
+mod snapshots;
+mod tags;
+mod templates;
+mod unsupported;
+mod uploads;
+mod views;
+
+use std::marker::PhantomData;
+use std::sync::LazyLock;
+
+use axum::Json;
+use axum::routing::MethodRouter;
+use sandboxd_api::{BrowserTab, BrowserVersion};
+
+use crate::reply::{Empty, Relayed};
+use crate::table::{AnsweredBy, Table};
+
+type WebSocket = Empty<101>;
+
+/// Each route has its method and path, its handler, and its id and summary in the OpenAPI file.
+#[rustfmt::skip]
+pub fn table() -> Table {
+    Table::default()
+        .answered_by(AnsweredBy::AnyNode)
+        .undocumented("GET /health", async || "Health check successful")
+        .undocumented("GET /metrics", metrics::prometheus)
+        .undocumented("GET /", pages::to_dashboard)
+        .undocumented("GET /dashboard", pages::to_dashboard)
+        .undocumented("GET /dashboard/", pages::index)
+        .undocumented("GET /dashboard/{name}", pages::dashboard)
+        .route("GET /sandboxd/v1/openapi.json", describe,
+            "describe", "This file")
+        .route("GET /sandboxd/v1/overview", overview::get,
+            "overview", "The team's sandboxes, their cost and its last 500 starts")
+        .route("GET /sandboxes", list::v1,
+            "listSandboxesV1", "List the running sandboxes")
+        .route("GET /v2/sandboxes", list::v2,
+            "listSandboxes", "List sandboxes")
+        .route("GET /sandboxes/metrics", metrics::latest,
+            "latestMetrics", "The latest sample of several sandboxes")
+        .route("GET /snapshots", snapshots::list,
+            "listSnapshots", "List named snapshots")
+        .route("GET /default-templates", templates::stock,
+            "listStockTemplates", "List the stock templates")
+        .route("GET /templates", templates::list_v1,
+            "listTemplatesV1", "List all of the team's templates")
+        .route("GET /v2/templates", templates::list_v2,
+            "listTemplates", "List the team's templates")
+        .route("GET /templates/{id}", templates::get_v1,
+            "getTemplateV1", "Describe a template and its builds")
+        .route("GET /v2/templates/{id}", templates::get_v2,
+            "getTemplate", "Describe a template")
+        .route("PATCH /templates/{id}", templates::update,
+            "updateTemplateV1", "Keep a template private")
+        .route("PATCH /v2/templates/{id}", templates::update,
+            "updateTemplate", "Keep a template private")
+        .route("GET /templates/aliases/{id}", templates::alias,
+            "findTemplate", "Check that a template or a snapshot exists")
+        .route("POST /sandboxd/v1/templates/{id}/prepare", templates::prepare,
+            "prepareTemplate", "Do what a first create would wait for, which can take minutes")
+        .route("POST /templates/tags", tags::add,
+            "addTags", "Give a build more tags")
+        .route("DELETE /templates/tags", tags::remove,
+            "removeTags", "Remove tags")
+        .route("GET /templates/{id}/tags", tags::list,
+            "listTags", "List a template's tags")
+        .route("GET /templates/{id}/tags/count", tags::count,
+            "countTags", "Count a template's tags")
+        .route("GET /templates/{id}/tags/exists", tags::exists,
+            "findTag", "Check whether a tag exists")
+        .route("POST /v3/templates", builds::create,
+            "createBuild", "Ask for a build of a template")
+        .route("GET /templates/{id}/builds", templates::builds,
+            "listBuilds", "List a template's builds")
+        .route("GET /templates/{id}/builds/{build}/status", builds::status,
+            "buildStatus", "Follow a build")
+        .route("GET /templates/{id}/builds/{build}/logs", builds::logs,
+            "buildLogs", "Read a build's log")
+
+        .answered_by(AnsweredBy::NewOwner)
+        .route("POST /sandboxes", create::v1,
+            "createSandboxV1", "Start a sandbox")
+        .route("POST /v2/sandboxes", create::v2,
+            "createSandbox", "Start a sandbox")
+
+        .answered_by(AnsweredBy::NextOwner)
+        .route("POST /sandboxes/{id}/connect", lifecycle::connect,
+            "connectV1", "Get a sandbox's tokens, and resume it if it is paused")
+        .route("POST /v2/sandboxes/{id}/connect", lifecycle::connect,
+            "connect", "Get a sandbox's tokens, and resume it if it is paused")
+        .route("POST /sandboxes/{id}/resume", lifecycle::resume,
+            "resume", "Resume a paused sandbox")
+
+        .answered_by(AnsweredBy::Owner)
+        .route("GET /sandboxes/{id}", sandboxes::get,
+            "getSandbox", "Describe a sandbox")
+        .route("DELETE /sandboxes/{id}", sandboxes::kill,
+            "kill", "End a sandbox and delete its files")
+        .route("POST /sandboxes/{id}/timeout", sandboxes::set_timeout,
+            "setTimeout", "Set a sandbox's timeout")
+        .route("POST /sandboxes/{id}/refreshes", sandboxes::refresh,
+            "refresh", "Extend a sandbox's timeout")
+        .route("POST /sandboxes/{id}/pause", lifecycle::pause,
+            "pause", "Pause a sandbox")
+        .route("PUT /sandboxes/{id}/paused-retention", lifecycle::set_retention,
+            "setRetention", "Set how long it is kept while paused")
+        .route("PUT /sandboxes/{id}/network", network::update,
+            "setNetwork", "Replace a sandbox's outbound rules")
+        .route("POST /sandboxes/{id}/fork", snapshots::fork,
+            "fork", "Start copies of a sandbox")
+        .route("POST /sandboxes/{id}/snapshots", snapshots::create,
+            "createSnapshot", "Save a sandbox as a named snapshot")
+        .route("POST /sandboxd/v1/sandboxes/{id}/rollback", snapshots::roll_back,
+            "rollBack", "Return a sandbox to a snapshot of its size")
+        .route("GET /sandboxes/{id}/metrics", metrics::history,
+            "metrics", "A sandbox's samples of the last hour")
+        .route("GET /sandboxd/v1/sandboxes/{id}/memory", metrics::memory,
+            "memory", "What a sandbox costs the host")
+        .route("GET /sandboxes/{id}/logs", logs::v1,
+            "logsV1", "Read a sandbox's log")
+        .route("GET /v2/sandboxes/{id}/logs", logs::v2,
+            "logs", "Read a sandbox's log")
+        .route("POST /sandboxd/v1/sandboxes/{id}/browser", browser::open,
+            "openBrowser", "Give a sandbox a browser")
+        .route("GET /sandboxd/v1/sandboxes/{id}/browser/{token}", browser::forward::<WebSocket>,
+            "connectBrowser", "Speak CDP over a WebSocket")
+        .route("GET /sandboxd/v1/sandboxes/{id}/browser/{token}/json/version", browser::forward::<Json<BrowserVersion>>,
+            "browserVersion", "Describe the browser")
+        .route("GET /sandboxd/v1/sandboxes/{id}/browser/{token}/json/list", browser::forward::<Json<Vec<BrowserTab>>>,
+            "browserTabs", "List the sandbox's tabs")
+        .undocumented("GET /sandboxd/v1/sandboxes/{id}/browser/{token}/", browser::forward::<()>)
+        .undocumented("GET /sandboxd/v1/sandboxes/{id}/browser/{token}/{*rest}", browser::forward::<()>)
+
+        .answered_by(AnsweredBy::Builder)
+        .route("GET /templates/{id}/files/{hash}", uploads::link,
+            "uploadLink", "Get a URL to upload a step's files to")
+        .route("POST /v2/templates/{id}/builds/{build}", builds::start,
+            "startBuild", "Start a build")
+        .route("DELETE /templates/{id}", templates::delete,
+            "deleteTemplate", "Delete a template, a snapshot, or one tag")
+        .route("DELETE /sandboxd/v1/build-cache", builds::empty_cache,
+            "emptyBuildCache", "Empty the team's cache of uploads and steps")
+
+        .answered_by(AnsweredBy::BuilderOfUpload)
+        .route("PUT /sandboxd/v1/uploads/{id}", uploads::receive,
+            "upload", "Send a step's files, or an image's archive")
+
+        .fallbacks(|router| {
+            // E2B has more methods on these paths, for builds that need Docker.
+            let more = || MethodRouter::new().fallback(unsupported::no_route);
+            ["/templates", "/v2/templates", "/templates/{id}"]
+                .iter()
+                .fold(router, |router, path| router.route(path, more()))
+                .fallback(unsupported::no_route)
+                .method_not_allowed_fallback(unsupported::wrong_method)
+        })
+}
+
+async fn describe() -> Relayed<Json<serde_json::Value>> {
+    static FILE: LazyLock<String> =
+        LazyLock::new(|| table().openapi().to_pretty_json().expect("it has only strings as keys"));
+    Relayed(pages::file("openapi.json", &FILE), PhantomData)
+}

@@ -1,0 +1,89 @@
+//! Named snapshots, forks and rollbacks.
+
+use axum::Json;
+use axum::http::HeaderMap;
+use sandboxd_api::{Connection, Fork, ForkOutcome, NewSnapshot, Paging, Rollback, Snapshot};
+use sandboxd_engine::Name;
+use sandboxd_store::{Cursor, NamedSnapshot, SnapshotFilter};
+
+use super::durable::Durable;
+use super::lifecycle::keep;
+use super::paging::Window;
+use super::views;
+use crate::error::{ApiError, refuse_unknown};
+use crate::extract::{Object, Owned, Params, Shared, Team};
+use crate::headers::requested_node;
+use crate::reply::{Created, JsonWith, Page, Result};
+
+/// E2B's default. A fork that names no timeout gets its parent's, and no less than this.
+const LEAST_FORK_SECONDS: u32 = 15;
+
+pub async fn create(
+    app: Shared,
+    Owned(sandbox): Owned,
+    Object(body): Object<NewSnapshot>,
+) -> Result<Created<Snapshot>> {
+    refuse_unknown(&body.unknown, "")?;
+    let named = app.engine.snapshot(&sandbox, parse(body.name)?, keep(body.memory)).await?;
+    let durable = Durable::among(&app, Vec::new()).await?;
+    Ok(JsonWith(view(&named, &durable)))
+}
+
+pub async fn list(
+    app: Shared,
+    Team(team): Team,
+    Params(search): Params<sandboxd_api::SnapshotFilter>,
+    Params(paging): Params<Paging>,
+) -> Result<Page<Vec<Snapshot>>> {
+    let (name, tag) = parse(search.name)?.map(|Name { name, tag }| (name, tag)).unzip();
+    let window = Window::of(paging)?;
+    let filter = SnapshotFilter {
+        name,
+        tag: tag.flatten(),
+        sandbox_id: search.sandbox_id,
+        after: window.after.clone(),
+    };
+    let found = app.engine.store.snapshots(&team, &filter, window.wanted()).await?;
+    let durable = Durable::among(&app, found.iter().map(|it| &*it.snapshot_id).collect()).await?;
+    let place = |named: &NamedSnapshot| Cursor { started_at: named.created_at, id: named.id() };
+    Ok(window.page(&found, place, |named| view(named, &durable)))
+}
+
+pub async fn fork(
+    app: Shared,
+    Owned(sandbox): Owned,
+    headers: HeaderMap,
+    Object(body): Object<Fork>,
+) -> Result<Created<Vec<ForkOutcome>>> {
+    refuse_unknown(&body.unknown, "")?;
+    let timeout =
+        body.timeout.unwrap_or(sandbox.record().lifecycle.timeout_seconds.max(LEAST_FORK_SECONDS));
+    let (count, node) = (body.count.unwrap_or(1), requested_node(&headers));
+    let children = app.engine.fork(&sandbox, count, timeout, node.as_deref()).await?;
+    let outcomes = children.into_iter().map(|child| match child {
+        Ok(child) => ForkOutcome::Sandbox(views::connection(&child, &app.domain)),
+        Err(error) => ForkOutcome::Error(ApiError::from(error).body()),
+    });
+    Ok(JsonWith(outcomes.collect()))
+}
+
+pub async fn roll_back(
+    app: Shared,
+    Owned(sandbox): Owned,
+    Object(body): Object<Rollback>,
+) -> Result<Json<Connection>> {
+    app.engine.roll_back(&sandbox, &body.snapshot_id, keep(body.memory)).await?;
+    Ok(Json(views::connection(&sandbox.record(), &app.domain)))
+}
+
+fn parse(name: Option<String>) -> Result<Option<Name>> {
+    Ok(name.filter(|name| !name.is_empty()).map(|name| name.parse()).transpose()?)
+}
+
+fn view(named: &NamedSnapshot, durable: &Durable) -> Snapshot {
+    Snapshot {
+        snapshot_id: named.id(),
+        names: vec![named.id()],
+        durable: durable.has(Some(&named.snapshot_id)),
+    }
+}

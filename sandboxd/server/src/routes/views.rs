@@ -1,0 +1,109 @@
+//! Turns what the database and the guest hold into the API's types.
+
+use sandboxd_api as api;
+use sandboxd_snapshot::{Isolation, MemoryUse};
+use sandboxd_store::{BuildStatus, SandboxRecord};
+
+use super::durable::Durable;
+
+pub fn connection(record: &SandboxRecord, domain: &str) -> api::Connection {
+    api::Connection { identity: identity(record), access: access(record, domain) }
+}
+
+pub fn listed(record: &SandboxRecord, durable: &Durable) -> api::ListedSandbox {
+    let paused_at = record.paused.as_ref().filter(|_| record.seems_paused()).map(|it| it.at);
+    api::ListedSandbox {
+        identity: identity(record),
+        state: paused_at.map_or(api::SandboxState::Running, |_| api::SandboxState::Paused),
+        started_at: record.started_at,
+        end_at: paused_at.unwrap_or(record.end_at),
+        cpu_count: record.cpus,
+        memory_mb: record.memory_mib,
+        disk_size_mb: record.disk_mib,
+        metadata: record.metadata.clone(),
+        parent_id: record.birth.as_ref().and_then(|birth| birth.parent.clone()),
+        paused_reason: record.paused.as_ref().and_then(|paused| paused.fault.clone()),
+        node: Some(record.node.clone()).filter(|name| !name.is_empty()),
+        durable: durable.has_sandbox(record),
+        paused_retention_seconds: record.lifecycle.retention_seconds,
+        expires_at: record.expires_at(),
+    }
+}
+
+pub fn detail(record: &SandboxRecord, domain: &str, durable: &Durable) -> api::SandboxDetail {
+    let (network, lifecycle) = (&record.network, &record.lifecycle);
+    api::SandboxDetail {
+        listed: listed(record, durable),
+        access: access(record, domain),
+        allow_internet_access: network.allow_internet_access,
+        network: api::Network {
+            allow_public_traffic: record.traffic_token.is_none(),
+            expose_localhost_ports: !network.hide_localhost_ports,
+            mask_request_host: network.mask_request_host.clone(),
+            allow_out: network.allow_out.clone(),
+            deny_out: network.deny_out.clone(),
+        },
+        lifecycle: api::Lifecycle {
+            on_timeout: lifecycle
+                .auto_pause
+                .map_or(api::OnTimeout::Kill, |_| api::OnTimeout::Pause),
+            auto_resume: lifecycle.auto_resume,
+        },
+    }
+}
+
+fn identity(record: &SandboxRecord) -> api::Identity {
+    api::Identity {
+        sandbox_id: record.id.clone(),
+        template_id: record.template_id.clone(),
+        alias: record.template_id.clone(),
+        client_id: "sandboxd".into(),
+        envd_version: record.envd_version.clone(),
+        isolation: isolation(Isolation::of(&record.hypervisor)),
+    }
+}
+
+fn access(record: &SandboxRecord, domain: &str) -> api::Access {
+    api::Access {
+        domain: domain.to_owned(),
+        envd_access_token: record.access_token.clone(),
+        traffic_access_token: record.traffic_token.clone(),
+    }
+}
+
+pub fn isolation(isolation: Isolation) -> api::Isolation {
+    match isolation {
+        Isolation::Vm => api::Isolation::Vm,
+        Isolation::Container => api::Isolation::Container,
+    }
+}
+
+pub fn memory(measured: MemoryUse) -> api::Memory {
+    api::Memory {
+        guest_private_bytes: measured.guest_private_bytes,
+        guest_shared_bytes: measured.guest_shared_bytes,
+        private_bytes: measured.private_bytes,
+        proportional_bytes: measured.proportional_bytes,
+        page_table_bytes: measured.page_table_bytes,
+        saved_bytes: measured.saved_bytes,
+    }
+}
+
+pub fn build_status(status: BuildStatus) -> api::BuildStatus {
+    match status {
+        BuildStatus::Waiting => api::BuildStatus::Waiting,
+        BuildStatus::Building => api::BuildStatus::Building,
+        BuildStatus::Ready => api::BuildStatus::Ready,
+        BuildStatus::Error => api::BuildStatus::Error,
+    }
+}
+
+/// The guest and the database number the levels in this order.
+pub fn level(number: u8) -> api::Level {
+    match number {
+        0 => api::Level::Debug,
+        1 => api::Level::Info,
+        2 => api::Level::Warn,
+        _ => api::Level::Error,
+    }
+}
