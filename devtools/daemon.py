@@ -65,6 +65,10 @@ class Daemon:
         return self.runtime != "container"
 
     @property
+    def has_served(self) -> bool:
+        return bool(self.env)
+
+    @property
     def first_uid(self) -> int:
         return int(self.config.get("first_uid", 1_900_000_000))
 

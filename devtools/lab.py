@@ -119,13 +119,13 @@ class Lab(Host):
             f'-c "mount --mkdir -o noatime /dev/vdb /lab && exec {init}"'
         )
         return [
-            *shlex.split("-nodefaults -no-reboot -display none -machine q35 -accel tcg -smp 2"),
+            *shlex.split("-nodefaults -no-reboot -display none -machine q35 -accel tcg -smp 1"),
             # A fifth level of page tables would slow every nested walk.
             *("-cpu", "max,la57=off"),
             *("-m", f"{MEMORY_GIB + FAR_GIB}G", "-serial", f"file:{folder / 'console'}"),
             *("-object", f"memory-backend-ram,id=near,size={MEMORY_GIB}G"),
             *("-object", f"memory-backend-ram,id=far,size={FAR_GIB}G"),
-            *("-numa", "node,memdev=near,cpus=0-1", "-numa", "node,memdev=far"),
+            *("-numa", "node,memdev=near,cpus=0", "-numa", "node,memdev=far"),
             *("-kernel", str(system / "vmlinuz"), "-initrd", str(system / "initrd.img")),
             *("-append", kernel_line),
             # An overlay's tables stay in QEMU's memory until a flush, so this one takes flushes.

@@ -8,6 +8,7 @@ import json
 import re
 import shutil
 import subprocess
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -52,6 +53,10 @@ def binary() -> Path:
         todays = BINARY.rename(BINARY.with_suffix(".kept"))
         try:
             build = ["cargo", "build", "--release", "--locked", "--package=sandboxd"]
+            # Its own crates build several times sooner unoptimized, and it stores the same.
+            for manifest in sources.glob("*/**/Cargo.toml"):
+                name = tomllib.loads(manifest.read_text())["package"]["name"]
+                build.append(f"--config=profile.release.package.{name}.opt-level=0")
             subprocess.run([*build, "--target-dir", BINARY.parents[1]], cwd=sources, check=True)
             shutil.copy(BINARY, folder / "sandboxd")
         finally:

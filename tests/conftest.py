@@ -71,14 +71,19 @@ def daemon_like(seed, config):
     daemon = Daemon(seed.host, seed.runtime, {**QUIET, **config})
     daemon.copy_state_from(seed)
     try:
-        yield daemon
+        try:
+            yield daemon
+        finally:
+            # A test that killed its daemon has left VMs, which only a daemon removes.
+            if daemon.jailed_pids() and not daemon.process.is_running():
+                daemon.start()
+            daemon.close()
+            print(daemon.logs()[-6000:] if daemon.process else "")
+        if daemon.has_served:
+            assert_nothing_left(daemon)
     finally:
-        # A test that killed its daemon has left VMs, which only a daemon removes.
-        if daemon.jailed_pids() and not daemon.process.is_running():
-            daemon.start()
-        daemon.close()
-        print(daemon.logs()[-6000:] if daemon.process else "")
-    assert_nothing_left(daemon)
+        # Some tests give the data folder a disk of its own.
+        seed.host.attempt(f"umount -l {daemon.data_dir}")
     seed.host.run(f"rm -r {daemon.data_dir}")
 
 

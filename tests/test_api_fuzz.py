@@ -74,6 +74,7 @@ def test_no_request_gets_a_server_error_or_an_answer_that_is_not_described(new_d
     tested = fuzz(f"--exclude-operation-id-regex={ends}")
     tested += fuzz(f"--include-operation-id-regex={ends}")
     paths = daemon.api.get("/sandboxd/v1/openapi.json").json()["paths"]
-    assert tested == sum(map(len, paths.values()))
+    # It leaves out the one that gave it the file.
+    assert tested == sum(map(len, paths.values())) - 1
     assert bystander.run("echo alive").stdout == "alive\n"
     daemon.kill_all()

@@ -199,7 +199,7 @@ def test_a_power_cut_keeps_what_was_synced_and_what_was_acknowledged(new_daemon)
         witness.check()
     finally:
         daemon.stop()
-        host.run(f"umount -l {data}; rm -r {outside}")
+        host.run(f"rm -r {outside}")
 
 
 @pytest.mark.vm_only("a container has no overlay")

@@ -127,7 +127,7 @@ def test_a_kill_on_a_full_disk_is_committed_or_refused(new_daemon):
         ]
     finally:
         daemon.stop()
-        host.run(f"umount -l {data}; rm -r {outside}")
+        host.run(f"rm -r {outside}")
 
 
 class Load:
