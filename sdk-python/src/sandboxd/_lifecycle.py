@@ -95,8 +95,9 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         `cpus` and `memory_mib` default to the template's size.
 
         After `timeout` seconds the sandbox is killed, or paused if `auto_pause` is true. With
-        `auto_resume`, any use of a paused sandbox resumes it. A paused sandbox is deleted after
-        `retention` seconds, which defaults to the server's setting.
+        `auto_resume`, any use of a paused sandbox resumes it, unless it was paused because its VM
+        was lost. A paused sandbox is deleted after `retention` seconds, which defaults to the
+        server's setting.
 
         With `public=False`, requests to its ports need `traffic_headers`. While the sandbox exists,
         the same call with the same `idempotency_key` returns it again.
@@ -177,8 +178,8 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
     async def fork(self, count: int = 1, *, timeout: float | None = None) -> builtins.list[Own]:
         """Starts `count` copies of the sandbox as it is now, with its running processes.
 
-        The copies get the timeout that the sandbox was created with, unless you give another. If
-        one fails to start, all are killed and the error is raised.
+        The copies get the timeout that the sandbox was created with (at least 15 seconds), unless
+        you give another. If one fails to start, all are killed and the error is raised.
         """
         body = {"count": count, "timeout": timeout and math.ceil(timeout)}
         outcomes, http = await self._call("POST", "fork", body), self._guest.http

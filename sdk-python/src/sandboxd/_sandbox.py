@@ -49,9 +49,9 @@ class BaseSandbox(Lifecycle[Mode, Own]):
         `cwd`, `env` and `user` set the working folder, more variables and the account. `stdin` is
         text, bytes, an open file or an iterable of bytes.
 
-        The command and all its children are killed after `timeout` seconds, and when the caller is
-        interrupted or cancelled. A failure is returned as a result, or raises `CommandError` if
-        `check` is true.
+        The command and all its children are killed after `timeout` seconds, which raises
+        `TimedOutError`, and when the caller is interrupted or cancelled. Any other failure is
+        returned as a result, or raises `CommandError` if `check` is true.
 
         The callbacks get all the text as it comes. The result keeps `max_output` bytes of each
         stream (32 MiB by default), from its start and its end.
@@ -82,10 +82,10 @@ class BaseSandbox(Lifecycle[Mode, Own]):
         env: Mapping[str, str] | None = None,
         user: str | None = None,
     ) -> Process[Mode]:
-        """Starts a command and returns at once. The arguments are those of `run`.
+        """Starts a command and returns at once.
 
-        With `stdin=True`, you can write to the process. With `detach=True`, its output is dropped,
-        which suits a server.
+        `timeout`, `cwd`, `env` and `user` are as in `run`. With `stdin=True`, you can write to the
+        process. With `detach=True`, its output is dropped, which suits a server.
         """
         events = await _process.start(
             self._guest, command, stdin=stdin, timeout=timeout, cwd=cwd, env=env, user=user
@@ -133,11 +133,13 @@ class BaseSandbox(Lifecycle[Mode, Own]):
         on_result: Callable[[Result], object] | None = None,
         max_output: int = MAX_OUTPUT,
     ) -> Execution:
-        """Runs a notebook cell. The sandbox must come from the template `code-interpreter-v1`.
+        """Runs a notebook cell.
 
+        The sandbox must come from `code-interpreter-v1`, or from a template that is built on it.
         Variables last from cell to cell. Each `language` has its own (Python is the default), and
         so does each `context` from `create_context`. A cell that is still running after `timeout`
-        seconds is interrupted. `on_result` gets each value that the cell displays.
+        seconds is interrupted, which raises `TimedOutError`. `on_result` gets each value that the
+        cell displays.
         """
         body = {
             "code": code,
