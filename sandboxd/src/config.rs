@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use guest_image::{Cache, Debian};
 use hyper::http::uri::Authority;
-use sandboxd_cli::LocalDaemon;
+use sandboxd_cli::{FIX, LocalDaemon};
 use sandboxd_cluster::S3Settings;
 use sandboxd_engine::{
     BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, Settings, StartSettings,
@@ -133,7 +133,11 @@ impl LocalDaemon for Options {
     }
 
     fn url_and_key(&self) -> Result<(String, String)> {
-        let data = DataDir::existing(&self.load()?.data_dir)?;
+        let data = DataDir::existing(&self.load()?.data_dir).map_err(|why| {
+            // Its other error ends with advice of its own.
+            let or = if why.is::<std::io::Error>() { "" } else { "or " };
+            anyhow!("{why:#}; {or}{FIX}")
+        })?;
         Ok((data.endpoint()?.url, data.first_key()?))
     }
 }

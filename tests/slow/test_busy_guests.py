@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from e2b import Sandbox, SandboxException
 from support.guest import python
 
@@ -31,6 +32,7 @@ def work(_):
         return str(error)
 
 
+@pytest.mark.timeout(2 * 3600)
 def test_each_finishes(daemon):
     with ThreadPoolExecutor(AT_ONCE) as threads:
         outcomes = list(threads.map(work, range(COUNT)))

@@ -1,12 +1,11 @@
 //! Finds the daemon that a command calls.
 
-use std::io;
-
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use sandboxd_client::Client;
 
 const DEFAULT_URL: &str = "http://127.0.0.1:3000";
-const FIX: &str =
+/// How to name a daemon, for an error that says that none was found.
+pub const FIX: &str =
     "run `eval \"$(sudo sandboxd env)\"` on its host, or set SANDBOXD_URL and SANDBOXD_API_KEY";
 
 /// The flags with which a binary finds a daemon on the same machine.
@@ -26,7 +25,7 @@ impl LocalDaemon for NoLocalDaemon {
     }
 
     fn url_and_key(&self) -> Result<(String, String)> {
-        Err(io::Error::other("this sandboxd is only a client, and no server is named").into())
+        bail!("this sandboxd is only a client, and no server is named; {FIX}")
     }
 }
 
@@ -36,10 +35,7 @@ pub fn find(local: &impl LocalDaemon) -> Result<Client> {
     let (url, key) = match (variable("SANDBOXD_URL", local), variable("SANDBOXD_API_KEY", local)) {
         (url, Some(key)) => (url.unwrap_or(DEFAULT_URL.into()), key),
         (Some(_), None) => bail!("SANDBOXD_URL is set, but SANDBOXD_API_KEY is not; {FIX}"),
-        (None, None) => local.url_and_key().map_err(|why| match why.is::<io::Error>() {
-            true => anyhow!("{why:#}; {FIX}"),
-            false => anyhow!("{why:#}; or {FIX}"),
-        })?,
+        (None, None) => local.url_and_key()?,
     };
     Ok(Client::new(&url, &key)?)
 }

@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 pub use self::commands::{Command, single_thread};
-pub use self::daemon::{LocalDaemon, NoLocalDaemon};
+pub use self::daemon::{FIX, LocalDaemon, NoLocalDaemon};
 
 /// Parses the command line as a `Cli`, runs it, and reports any failure.
 pub fn main<Cli: clap::Parser>(run: impl FnOnce(Cli) -> Result<ExitCode>) -> ExitCode {

@@ -12,7 +12,7 @@ mod state;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use async_trait::async_trait;
 use sandboxd_jail::{Jailed, Mount, ReadySlot, inside};
 use sandboxd_snapshot::{Hypervisor, Memory, Template, files};
@@ -125,8 +125,8 @@ impl CloudHypervisor {
         // A guest that resets would be booted anew, with no identity. So the kernel is there only
         // until it has been loaded, and without one the VMM exits.
         let kernel = slot.folder().join(files::KERNEL);
-        fs::hard_link(template.folder.join(files::KERNEL), &kernel)
-            .context("linking the kernel")?;
+        let (from, to) = (template.folder.join(files::KERNEL), kernel.clone());
+        spawn_blocking(move || guest_image::link_or_copy(&from, &to)).await??;
         let (vm, api) = self.launch(slot, template, options, mounts.unwrap_or_default()).await?;
         vm.watching(api.wait_until_running(&vm.jailed)).await?;
         fs::remove_file(kernel)?;

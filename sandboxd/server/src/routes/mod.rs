@@ -77,8 +77,6 @@ pub fn table() -> Table {
             "prepareTemplate", "Do what a first create would wait for, which can take minutes")
         .route("POST /templates/tags", tags::add,
             "addTags", "Give a build more tags")
-        .route("DELETE /templates/tags", tags::remove,
-            "removeTags", "Remove tags")
         .route("GET /templates/{id}/tags", tags::list,
             "listTags", "List a template's tags")
         .route("GET /templates/{id}/tags/count", tags::count,
@@ -155,6 +153,8 @@ pub fn table() -> Table {
             "startBuild", "Start a build")
         .route("DELETE /templates/{id}", templates::delete,
             "deleteTemplate", "Delete a template, a snapshot, or one tag")
+        .route("DELETE /templates/tags", tags::remove,
+            "removeTags", "Remove tags")
         .route("DELETE /sandboxd/v1/build-cache", builds::empty_cache,
             "emptyBuildCache", "Empty the team's cache of uploads and steps")
 
