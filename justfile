@@ -43,8 +43,8 @@ package: build
 # Run every check
 test: lint unit (paired "--runtime=container") (paired "--runtime=qemu" "-mnot any_runtime") (e2e "--runtime=cloud-hypervisor")
 
-# Run those, and the slow ones: upgrades from the release, and the package on a server
-test-all: test (e2e "tests/slow")
+# Run those, and the slow ones: the rest on QEMU, upgrades, and the package on a server
+test-all: test (paired "--runtime=qemu" "-many_runtime") (e2e "tests/slow")
 
 [private]
 paired *arguments: build

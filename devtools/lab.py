@@ -119,7 +119,9 @@ class Lab(Host):
             f'-c "mount --mkdir -o noatime /dev/vdb /lab && exec {init}"'
         )
         return [
-            *shlex.split("-nodefaults -no-reboot -display none -machine q35 -accel tcg -smp 1"),
+            *shlex.split("-nodefaults -no-reboot -display none -machine q35 -accel tcg"),
+            # With a second CPU, QEMU resets or hangs a busy guest of this machine now and then.
+            *("-smp", "1"),
             # A fifth level of page tables would slow every nested walk.
             *("-cpu", "max,la57=off"),
             *("-m", f"{MEMORY_GIB + FAR_GIB}G", "-serial", f"file:{folder / 'console'}"),

@@ -4,7 +4,7 @@ When KVM injects an interrupt into a guest, QEMU's `helper_vmrun` notes the vect
 pending exception, delivers the interrupt, and leaves that note. If another thread then kicks the
 CPU, it gets the vector a second time, even with interrupts off, and the guest resets or hangs.
 Nothing needs the note, so our copy goes without the instruction that stores it, which spares a
-build of QEMU. Debian 13's QEMU 10.0 loses guests even so.
+build of QEMU.
 """
 
 import re

@@ -8,6 +8,8 @@ from support.promises import assert_slots_match
 
 from devtools.host import wait_for
 
+pytestmark = pytest.mark.any_runtime
+
 BODY = {"templateID": "base", "timeout": 1800}
 
 

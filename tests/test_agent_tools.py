@@ -13,6 +13,8 @@ from devtools.host import BINARY
 from sandboxd import Sandbox
 from sandboxd.langchain import SandboxToolkit
 
+pytestmark = pytest.mark.any_runtime
+
 FORM = """<title>Shop</title><form action="/target" target="_blank">
 <label>Lamp <input name="q" value="old"></label><select name="size"><option>S<option>XL</select>
 </form><button onclick="alert(1); this.innerText = 'Clicked'">Go</button>"""
@@ -117,7 +119,6 @@ async def test_shell_files_and_checkpoints(tools):
     fork.kill()
 
 
-@pytest.mark.any_runtime
 async def test_python(tools):
     async with tools("code-interpreter-v1") as call:
         assert await says(call("python", code="x = 2; print('out'); x * 21")) == "out\n42"
@@ -134,7 +135,6 @@ async def test_python(tools):
         assert "left out" in await says(call("read_file", path="a.png"))
 
 
-@pytest.mark.any_runtime
 async def test_browser(tools):
     async with tools() as call:
 
@@ -160,7 +160,6 @@ async def test_browser(tools):
         assert "action" in await complains(browser("dance"))
 
 
-@pytest.mark.any_runtime
 async def test_the_browser_shows_the_slow_page_that_an_action_leads_to(tools):
     slow = url("Arrived", delay=2)
     page = f"""<title>Start</title><a href="{slow}">Now</a>

@@ -19,6 +19,8 @@ from support.guest import background, run
 
 from devtools.host import wait_for
 
+pytestmark = pytest.mark.any_runtime
+
 
 def listed(query=None, **options):
     pages, paginator = [], Sandbox.list(query, **options)

@@ -24,6 +24,8 @@ from support.browser import (
 from support.clients import from_npm, from_pypi
 from support.guest import PATIENCE, run
 
+pytestmark = pytest.mark.any_runtime
+
 FORM = url("<title>Form</title><input type=file><button onclick='document.title=1'>Buy</button>")
 FIRST_FILE = "document.querySelector('input').files[0].text()"
 WORKER = script("postMessage('from a worker')")
@@ -157,7 +159,6 @@ const [endpoint, rich, form, worker, site] = process.argv.slice(1);
 """
 
 
-@pytest.mark.any_runtime
 def test_puppeteer(daemon, sandbox):
     command = [DRIVER / "node", "-e", PUPPETEER, cdp_url(daemon, sandbox), RICH, FORM, WORKER, SITE]
     env = {"NODE_PATH": from_npm("puppeteer-core", "26.3.0")}
@@ -209,7 +210,6 @@ except Exception:
 """
 
 
-@pytest.mark.any_runtime
 def test_browser_use(daemon, sandbox, tmp_path):
     quiet = ("ANONYMIZED_TELEMETRY", "BROWSER_USE_CLOUD_SYNC", "BROWSER_USE_VERSION_CHECK")
     env = dict.fromkeys(quiet, "false") | {"HOME": tmp_path, "TMPDIR": tmp_path, "no_proxy": "*"}

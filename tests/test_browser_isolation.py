@@ -24,6 +24,8 @@ from websockets.exceptions import ConnectionClosed
 
 from devtools.host import wait_for
 
+pytestmark = pytest.mark.any_runtime
+
 SECRET = "s3cret"
 ALT, CONTROL = 1, 2
 FIELD = "data:text/html,<textarea id=field></textarea><script>field.focus()</script>"
@@ -47,7 +49,6 @@ def refusal(client, method, session=None, **params):
     return str(refused)
 
 
-@pytest.mark.any_runtime
 def test_one_hears_nothing_of_what_the_other_does(pair):
     (box, owner), (other_box, spy) = pair
     _, spying = spy.open(f"{SITE}/who")
@@ -104,7 +105,6 @@ def test_one_hears_nothing_of_what_the_other_does(pair):
     assert not [word for word in [SECRET, "download", context, *owner.pages()] if word in heard]
 
 
-@pytest.mark.any_runtime
 def test_one_cannot_use_the_others_ids_or_act_on_the_whole_browser(daemon, pair):
     (_, owner), (_, thief) = pair
     context = owner.call("Target.createBrowserContext")["browserContextId"]
@@ -254,7 +254,6 @@ def test_neither_a_download_nor_a_worker_gets_at_the_browsers_files(daemon, sand
     assert client.evaluate(session, f"new Promise(r => {worker}.onmessage = e => r(e.data))") == 0
 
 
-@pytest.mark.any_runtime
 def test_the_clipboard_is_read_only_in_a_browser_of_ones_own(daemon, sandbox, cdp):
     other = Sandbox.create(timeout=1800)
     paste = {"type": "keyDown", "windowsVirtualKeyCode": ord("V"), "modifiers": CONTROL}
@@ -325,7 +324,6 @@ def test_pages_reach_neither_the_agent_nor_the_endpoint_nor_each_other(pair):
     assert client.evaluate(client.open(SITE)[1], gather) is None
 
 
-@pytest.mark.any_runtime
 def test_malformed_cdp_gets_an_error_and_harms_nobody(pair):
     (_, careless), (_, neighbour) = pair
     session, own = neighbour.open(url("alive"))[1], careless.open()[1]

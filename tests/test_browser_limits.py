@@ -18,6 +18,8 @@ from websockets.exceptions import ConnectionClosed
 
 from devtools.host import wait_for
 
+pytestmark = pytest.mark.any_runtime
+
 TIGHT = {
     "browser.max_tabs": 4,
     "browser.max_message_mib": 1,
@@ -32,7 +34,6 @@ def create(count, **options):
     return [Sandbox.create(timeout=1800, **options) for _ in range(count)]
 
 
-@pytest.mark.any_runtime
 def test_on_a_busy_host_a_browser_gets_the_cpu_of_all_its_sandboxes(daemon):
     def weight(group):
         files = daemon.cgroup_folders(group) + "/cpu.{weight,shares}"
@@ -47,7 +48,6 @@ def test_on_a_busy_host_a_browser_gets_the_cpu_of_all_its_sandboxes(daemon):
     wait_for("the weight of two", lambda: weight("browser-*") == 2 * one)
 
 
-@pytest.mark.any_runtime
 def test_browsers_fill_up_stay_within_a_team_and_have_a_limit(new_daemon):
     daemon = new_daemon(
         {"browser.agents": 2, "browser.browsers": 3, "browser.browsers_per_team": 2}
@@ -85,7 +85,6 @@ def test_browsers_fill_up_stay_within_a_team_and_have_a_limit(new_daemon):
     daemon.kill_all()
 
 
-@pytest.mark.any_runtime
 def test_an_operator_can_turn_it_off(new_daemon):
     daemon = new_daemon({"browser.browsers": 0})
     (sandbox,) = create(1)
@@ -95,7 +94,6 @@ def test_an_operator_can_turn_it_off(new_daemon):
 
 
 @pytest.mark.parametrize("limit", ["retire_agents", "retire_seconds", "retire_memory_mib"])
-@pytest.mark.any_runtime
 def test_a_worn_browser_takes_nobody_new_and_stops_once_drained(new_daemon, cdp, limit):
     daemon = new_daemon({f"browser.{limit}": 1})
     first, second = create(2)
@@ -109,7 +107,6 @@ def test_a_worn_browser_takes_nobody_new_and_stops_once_drained(new_daemon, cdp,
     daemon.kill_all()
 
 
-@pytest.mark.any_runtime
 def test_an_idle_sandbox_gives_up_its_seat_and_loses_nothing(new_daemon, cdp):
     daemon = new_daemon({"browser.idle_seconds": 2, "pause.idle_seconds": 2})
     (sandbox,) = create(1)
@@ -123,7 +120,6 @@ def test_an_idle_sandbox_gives_up_its_seat_and_loses_nothing(new_daemon, cdp):
     daemon.kill_all()
 
 
-@pytest.mark.any_runtime
 def test_each_limit_stops_one_agent_and_not_its_neighbour(new_daemon, host, cdp):
     # In the lab host, a renderer is busy for seconds just to start.
     daemon = new_daemon(TIGHT | {"browser.spin_seconds": 30 if host.is_lab else 3})

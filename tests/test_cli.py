@@ -13,6 +13,8 @@ import pytest
 
 from devtools.host import BINARY, free_ports, wait_for
 
+pytestmark = pytest.mark.any_runtime
+
 
 def sh(script, **options):
     env = {**os.environ, "PATH": f"{BINARY.parent}:{os.environ['PATH']}", **options.pop("env", {})}
@@ -66,7 +68,6 @@ def test_exec_in_pipes(box, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["INT", "TERM", "USR1"])
-@pytest.mark.any_runtime
 def test_a_signal_reaches_the_command(box, name):
     script = f"trap 'echo got; exit 9' {name}; echo up; while :; do sleep 0.1; done"
     with subprocess.Popen([BINARY, "exec", box, "sh", "-c", script], stdout=subprocess.PIPE) as cli:
@@ -105,7 +106,6 @@ def test_a_shell_on_a_terminal(box):
     os.close(theirs)
 
 
-@pytest.mark.any_runtime
 def test_cp_follows_dockers_rules(box, tmp_path):
     listing = out(
         f"""mkdir -p src/empty; echo one > 'src/a b'; chmod 750 'src/a b'; ln -s /etc/hosts src/link

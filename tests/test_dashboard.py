@@ -11,6 +11,8 @@ from devtools.host import wait_for
 from sandboxd import BuildError, Daemon, Recipe, Sandbox, Template
 from sandboxd.langchain import SandboxToolkit
 
+pytestmark = pytest.mark.any_runtime
+
 EVIL = "<img src=x onerror=alert(1)>"
 expect.set_options(timeout=PATIENCE * 1000)
 
@@ -47,7 +49,6 @@ def button(within, name):
     return within.get_by_role("button", name=name, exact=True)
 
 
-@pytest.mark.any_runtime
 def test_it_needs_a_key_and_has_two_themes(daemon, page):
     box = Sandbox.create(timeout=1800)
     sign_in(page, "e2b_00")
@@ -67,7 +68,6 @@ def test_it_needs_a_key_and_has_two_themes(daemon, page):
     assert box.id not in page.content()
 
 
-@pytest.mark.any_runtime
 def test_a_removed_key_leaves_nothing_for_the_next_team(daemon, page):
     key = daemon.host.run(daemon.command("key create --team leaving")).strip()
     box = Sandbox.create(timeout=1800, daemon=Daemon(daemon.url, key))
@@ -153,7 +153,6 @@ def test_the_terminal(inside):
     wait_for("the shell to end", lambda: not box.run("pgrep -x sleep").ok, PATIENCE)
 
 
-@pytest.mark.any_runtime
 def test_the_screen_shows_the_same_in_any_chunking(page):
     script = r"""async () => {
       const { Screen } = await import("./screen.js");
@@ -179,7 +178,6 @@ def test_the_screen_shows_the_same_in_any_chunking(page):
     assert page.evaluate(script) == []
 
 
-@pytest.mark.any_runtime
 def test_an_agents_browser_is_seen_live(inside):
     page, box = inside, Sandbox.create(timeout=1800)
     (browser,) = SandboxToolkit(sandbox=box).get_tools(["browser"])
@@ -201,7 +199,6 @@ def test_an_agents_browser_is_seen_live(inside):
     expect(page.locator("#detail")).to_contain_text("Disconnected")
 
 
-@pytest.mark.any_runtime
 def test_templates_and_a_builds_log(inside):
     with pytest.raises(BuildError):
         Template.build("broken", Recipe().run(f"echo '{EVIL}'; false"), cpus=1, memory_mib=512)

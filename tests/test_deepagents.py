@@ -9,6 +9,8 @@ from support.scripted import Scripted
 from sandboxd import Sandbox
 from sandboxd.deepagents import SandboxdBackend
 
+pytestmark = pytest.mark.any_runtime
+
 #: Where the suite asks for the opposite of deepagents' own `BackendProtocol`.
 CONTRADICTED = {
     "test_write_existing_file_fails": "write overwrites",
@@ -26,7 +28,6 @@ CONTRADICTED = {
 }
 
 
-@pytest.mark.any_runtime
 class TestStandard(SandboxIntegrationTests):
     @pytest.fixture(scope="class")
     @classmethod

@@ -9,6 +9,8 @@ from support.scripted import Scripted
 
 from devtools.host import CHECKOUT
 
+pytestmark = pytest.mark.any_runtime
+
 
 @pytest.fixture
 def example(daemon, tmp_path, monkeypatch, capsys):
@@ -26,7 +28,6 @@ def example(daemon, tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.any_runtime
 def test_data_analysis(example, tmp_path):
     (tmp_path / "sales.csv").write_text("city,units\nOslo,1\nLima,5\nOslo,2\n")
     code = (
@@ -54,7 +55,6 @@ def test_three_fixes_keeps_the_one_that_passes(example, tmp_path):
     assert (tmp_path / "fixed/add.sh").read_text() == "echo $(($1 + $2))\n"
 
 
-@pytest.mark.any_runtime
 def test_browsing(example, tmp_path):
     (site := tmp_path / "site").mkdir()
     (site / "index.html").write_text('<a href="blue.html">Blue lamp</a>')
@@ -75,13 +75,11 @@ def test_browsing(example, tmp_path):
         ("docs/browser.md", "Hello from"),
     ],
 )
-@pytest.mark.any_runtime
 def test_a_pages_first_program(daemon, capsys, page, printed):
     exec(programs(page)[0], {})
     assert printed in capsys.readouterr().out
 
 
-@pytest.mark.any_runtime
 def test_the_tutorial_prints_what_its_comments_say(daemon, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     program = "".join(programs("docs/tutorial.md"))

@@ -13,6 +13,8 @@ from support.guest import run
 
 from devtools.host import wait_for
 
+pytestmark = pytest.mark.any_runtime
+
 CLIENT = """
 import httpx
 from e2b import Sandbox

@@ -13,6 +13,8 @@ from devtools.host import wait_for
 from sandboxd import Sandbox
 from sandboxd.langchain import SandboxToolkit
 
+pytestmark = pytest.mark.any_runtime
+
 EXAMPLES = {
     "shell": {"command": "echo hi"},
     "python": {"code": "1 + 1"},
@@ -44,7 +46,6 @@ class TestUnit(EachTool, ToolsUnitTests):
         return SandboxToolkit()
 
 
-@pytest.mark.any_runtime
 class TestIntegration(EachTool, ToolsIntegrationTests):
     @pytest.fixture(scope="class")
     @classmethod
@@ -83,7 +84,6 @@ async def test_each_thread_has_one_sandbox(daemon):
     assert Sandbox.list() == []
 
 
-@pytest.mark.any_runtime
 def test_a_named_toolkits_sandboxes_pause_and_are_found_again(daemon):
     with SandboxToolkit("base", name="app", idle_seconds=600) as toolkit:
         sandbox = toolkit.sandbox("thread")

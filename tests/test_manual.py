@@ -2,8 +2,12 @@
 
 import re
 
+import pytest
+
 from devtools import sdk_reference
 from devtools.host import CHECKOUT
+
+pytestmark = pytest.mark.any_runtime
 
 PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("*/README.md"), *CHECKOUT.glob("docs/*.md")]
 

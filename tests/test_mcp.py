@@ -14,6 +14,8 @@ from devtools.host import BINARY, wait_for
 from sandboxd import Sandbox
 from sandboxd.langchain import SandboxToolkit
 
+pytestmark = pytest.mark.any_runtime
+
 
 @pytest.fixture
 def endpoint(daemon):

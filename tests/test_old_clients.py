@@ -4,6 +4,8 @@ import sys
 import pytest
 from support.clients import from_pypi
 
+pytestmark = pytest.mark.any_runtime
+
 SCRIPT = """
 from importlib.metadata import version
 from e2b import Sandbox

@@ -1,10 +1,13 @@
 """The OpenAPI file that the daemon serves, against the daemon."""
 
 import jsonschema
+import pytest
 from openapi_spec_validator import validate
 
 from devtools.host import CHECKOUT
 from sandboxd import Sandbox
+
+pytestmark = pytest.mark.any_runtime
 
 PREFIX = "/sandboxd/v1"
 #: Generated clients have these names from the first release on.

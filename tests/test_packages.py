@@ -9,6 +9,8 @@ import pytest
 
 from devtools.host import BINARY, CHECKOUT
 
+pytestmark = pytest.mark.any_runtime
+
 JOB = """
 import importlib.util, sandboxd
 assert "site-packages" in sandboxd.__file__ and not importlib.util.find_spec("e2b")
@@ -21,7 +23,6 @@ def run(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
-@pytest.mark.any_runtime
 def test_the_sdk_runs_from_its_wheel(daemon, tmp_path):
     source = shutil.copytree(CHECKOUT / "sdk-python", tmp_path / "source")
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=source)

@@ -111,23 +111,17 @@ def test_a_kill_on_a_full_disk_is_committed_or_refused(new_daemon):
         )
         return daemon.api.delete(path)
 
-    try:
-        daemon.start().use()
-        first, second = Sandbox.create(timeout=3000), Sandbox.create(timeout=3000)
-        assert kill_when_full(first).status_code == 204
-        host.run(f"rm {data}/ballast")
-        reply = kill_when_full(second)
-        assert (reply.status_code, "disk is full" in reply.text) == (507, True), reply.text
-        assert run(second, "echo alive") == "alive"
-        daemon.stop("KILL")
-        host.run(f"rm {data}/filler")
-        daemon.start()
-        assert [it["sandboxID"] for it in daemon.api.get("/v2/sandboxes").json()] == [
-            second.sandbox_id
-        ]
-    finally:
-        daemon.stop()
-        host.run(f"rm -r {outside}")
+    daemon.start().use()
+    first, second = Sandbox.create(timeout=3000), Sandbox.create(timeout=3000)
+    assert kill_when_full(first).status_code == 204
+    host.run(f"rm {data}/ballast")
+    reply = kill_when_full(second)
+    assert (reply.status_code, "disk is full" in reply.text) == (507, True), reply.text
+    assert run(second, "echo alive") == "alive"
+    daemon.stop("KILL")
+    host.run(f"rm {data}/filler")
+    daemon.start()
+    assert [it["sandboxID"] for it in daemon.api.get("/v2/sandboxes").json()] == [second.sandbox_id]
 
 
 class Load:

@@ -15,6 +15,8 @@ import sandboxd
 from devtools.host import wait_for
 from sandboxd import AsyncSandbox, Network, Recipe, Sandbox, Template
 
+pytestmark = pytest.mark.any_runtime
+
 NO_SLEEP = "! pgrep -x sleep"
 
 
@@ -206,7 +208,6 @@ def test_ports_and_the_browser(daemon):
         assert page.inner_text("h1") == "Hi"
 
 
-@pytest.mark.any_runtime
 def test_cells(daemon):
     box, shown = Sandbox.create("code-interpreter-v1", timeout=1800), []
     code = "import pandas as pd; x = 2; print('out'); display(3); pd.DataFrame({'a': [x]})"
@@ -220,7 +221,6 @@ def test_cells(daemon):
     assert box.run_code("6 * 7", context=box.create_context("js")).text == "42"
 
 
-@pytest.mark.any_runtime
 def test_a_build_reports_its_progress_and_its_failure(daemon, tmp_path):
     (tmp_path / "note").write_text("copied")
     recipe = Recipe().copy(tmp_path, "/app").copy(tmp_path / "note", "/app/again").env(A="a")

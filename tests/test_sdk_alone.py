@@ -18,6 +18,8 @@ from sandboxd._archive import unpack
 from sandboxd._capture import Capture
 from sandboxd._frames import Frames, Lines, frame
 
+pytestmark = pytest.mark.any_runtime
+
 VIEW = {"sandboxID": "a", "domain": "d", "envdAccessToken": "t", "trafficAccessToken": None}
 CREATED, BUSY, HANG_UP = (201, VIEW), (503, {"message": "full"}), None
 STARTED = frame({"event": {"start": {"pid": 1}}})

@@ -3,12 +3,9 @@
 import os
 import subprocess
 
-import pytest
-
 from devtools.host import CHECKOUT, DEV_CACHE
 
 
-@pytest.mark.any_runtime
 def test_it_runs_a_command_on_a_server(daemon):
     # Its binary has the same name as the daemon's, so it gets a folder of its own.
     target = DEV_CACHE / "client-target"
