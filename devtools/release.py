@@ -6,13 +6,13 @@ Run as a program, it has that release store things, and writes the small part of
 
 import json
 import re
-import shutil
 import subprocess
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from e2b import Sandbox, Template
 
@@ -44,24 +44,29 @@ class Stored:
 
 def binary() -> Path:
     """It is built from git once, and cached."""
-    folder = DEV_CACHE / f"release-{COMMIT}"
-    if not (folder / "sandboxd").exists():
-        (sources := folder / "sources").mkdir(parents=True, exist_ok=True)
-        archive = subprocess.check_output(["git", "-C", CHECKOUT, "archive", COMMIT])
-        subprocess.run(["tar", "-xC", sources], input=archive, check=True)
-        # It shares today's compiled libraries, and so takes the place of today's binary meanwhile.
-        todays = BINARY.rename(BINARY.with_suffix(".kept"))
-        try:
-            build = ["cargo", "build", "--release", "--locked", "--package=sandboxd"]
-            # Its own crates build several times sooner unoptimized, and it stores the same.
-            for manifest in sources.glob("*/**/Cargo.toml"):
-                name = tomllib.loads(manifest.read_text())["package"]["name"]
-                build.append(f"--config=profile.release.package.{name}.opt-level=0")
-            subprocess.run([*build, "--target-dir", BINARY.parents[1]], cwd=sources, check=True)
-            shutil.copy(BINARY, folder / "sandboxd")
-        finally:
-            todays.replace(BINARY)
-    return folder / "sandboxd"
+    program = DEV_CACHE / f"release-{COMMIT}/sandboxd"
+    if not program.exists():
+        program.parent.mkdir(exist_ok=True)
+        with TemporaryDirectory(dir=program.parent) as scratch:
+            build(Path(scratch)).rename(program)
+    return program
+
+
+def build(scratch: Path) -> Path:
+    (sources := scratch / "sources").mkdir()
+    archive = subprocess.check_output(["git", "-C", CHECKOUT, "archive", COMMIT])
+    # Cargo tells this code from today's only by its files' times, so they must be the newest.
+    subprocess.run(["tar", "--touch", "-xC", sources], input=archive, check=True)
+    # For the same reason it gets a copy of today's compiled libraries, and not the folder itself.
+    (target := scratch / "target").mkdir()
+    subprocess.run(["cp", "-a", BINARY.parent, BINARY.parents[1] / "agent", target], check=True)
+    command = ["cargo", "build", "--release", "--locked", "--package=sandboxd"]
+    # Its own crates build several times sooner unoptimized, and it stores the same.
+    for manifest in sources.glob("*/**/Cargo.toml"):
+        name = tomllib.loads(manifest.read_text())["package"]["name"]
+        command.append(f"--config=profile.release.package.{name}.opt-level=0")
+    subprocess.run([*command, "--target-dir", target], cwd=sources, check=True)
+    return target / "release/sandboxd"
 
 
 def prepare() -> None:
