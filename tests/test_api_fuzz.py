@@ -13,10 +13,14 @@ CHECKS = "not_a_server_error,content_type_conformance,response_schema_conformanc
 #: Made-up creates and forks stay few, and need no template of another size.
 LIMITS = {"limits.sandboxes_per_team": 6, "limits.max_cpus": 2, "limits.max_memory_mib": 1024}
 #: It makes up ids that name nothing, so most requests get real ones. The build has ended, so a plan
-#: for it is checked and then refused, and no image is pulled.
+#: for it is checked and then refused, and no image is pulled. It takes no ids from answers, so it
+#: leaves the bystander alone.
 CONFIG = """
 [checks.not_a_server_error]
 expected-statuses = ["1xx", "2xx", "3xx", "4xx", "501"]
+[phases]
+coverage.extra-data-sources.responses = false
+fuzzing.extra-data-sources.responses = false
 [dictionaries.ids]
 values = ["{running}", "{paused}", "base", "app"]
 [dictionaries.templates]
