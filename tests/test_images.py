@@ -20,6 +20,8 @@ from support.images import (
 )
 from support.promises import assert_no_build_left
 
+pytestmark = pytest.mark.any_runtime
+
 NET_RAW = "\x01\0\0\x02\0\x20" + "\0" * 14
 ATTRIBUTES = {"SCHILY.xattr.user.e2b.note": "kept", "SCHILY.xattr.security.capability": NET_RAW}
 

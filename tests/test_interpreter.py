@@ -7,6 +7,8 @@ from e2b import TimeoutException
 from e2b_code_interpreter import Sandbox
 from support.builds import cli
 
+pytestmark = pytest.mark.any_runtime
+
 PLOT = """
 import matplotlib.pyplot as plt, pandas as pd
 sales = pd.read_csv("sales.csv").groupby("city", as_index=False).sum()

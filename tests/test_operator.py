@@ -3,8 +3,11 @@
 import json
 import re
 
+import pytest
 from e2b import Sandbox
 from support.guest import run, size_of
+
+pytestmark = pytest.mark.any_runtime
 
 
 def builds(daemon):
