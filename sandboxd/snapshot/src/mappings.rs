@@ -4,8 +4,6 @@ use std::fs;
 use std::io;
 use std::ops::Range;
 
-use serde::Serialize;
-
 use crate::Extents;
 
 pub(crate) const PAGE_BYTES: usize = 4096;
@@ -40,8 +38,7 @@ impl<'a> Mapping<'a> {
 }
 
 /// What a VMM costs the host, in bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct MemoryUse {
     /// The pages of the template that the guest has written to.
     pub guest_private_bytes: u64,
