@@ -47,7 +47,7 @@ fn fill(root: &Path, debian: &Debian) -> Result<()> {
     present(UNWANTED).try_for_each(fs::remove_dir_all)?;
     present(HOSTS_FILES).try_for_each(fs::remove_file)?;
     fs::remove_dir_all(root.join("etc/apt"))?;
-    for name in sandboxd_jail::cell::MOUNT_POINTS {
+    for name in sandboxd_jail::browser::MOUNT_POINTS {
         fs::create_dir_all(root.join(name.trim_start_matches('/')))?;
     }
     Ok(())

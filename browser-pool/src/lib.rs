@@ -7,21 +7,21 @@
 //!       <--- asks for a socket --'
 //! ```
 //!
-//! A sandbox has a [`Desk`], which gets it a *seat* in a browser when a client first comes. The
+//! A sandbox has a [`SandboxBrowser`], which gets it a *seat* in a browser when a client first comes. The
 //! daemon only passes sockets back and forth. The service parses all that clients, guests and pages
 //! send, and its `router` decides who may see and do what.
 
-mod desk;
 mod install;
 mod pool;
 mod router;
+mod sandbox_browser;
 mod service;
 mod settings;
 mod wire;
 
-pub use desk::{Desk, Guest};
 pub use install::install;
-pub use pool::{Counts, Error, Launcher, Parts, Pool};
+pub use pool::{BrowserPool, Counts, Error, Launcher, Parts};
+pub use sandbox_browser::{Guest, SandboxBrowser};
 pub use service::serve;
 pub use settings::Settings;
-pub use wire::{Dial, Door, Identity};
+pub use wire::{Caller, Dial, Identity};

@@ -18,7 +18,7 @@ use anyhow::{Context, anyhow};
 use guest_image::{Cache, Debian};
 use parking_lot::Mutex;
 use sandboxd_jail::Limits;
-use sandboxd_jail::cell::{Cell, Cells};
+use sandboxd_jail::browser::{BrowserJail, BrowserJails};
 use sandboxd_net::channel::{self, Channel};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -60,7 +60,7 @@ pub struct Parts {
     pub settings: Settings,
     pub cache: Cache,
     pub debian: Debian,
-    pub cells: Cells,
+    pub cells: BrowserJails,
     pub command: Launcher,
     pub start_timeout: Duration,
 }
@@ -72,7 +72,7 @@ pub struct Counts {
 }
 
 #[derive(Debug)]
-pub struct Pool {
+pub struct BrowserPool {
     parts: Parts,
     browsers: Mutex<Vec<Arc<Browser>>>,
     /// The team of each browser that is starting. It is never locked before `browsers`.
@@ -86,7 +86,7 @@ pub struct Pool {
 #[derive(Debug)]
 struct Browser {
     team: String,
-    cell: Cell,
+    cell: BrowserJail,
     channel: Channel,
     started: Instant,
     tally: Mutex<Tally>,
@@ -156,7 +156,7 @@ impl Browser {
     }
 }
 
-impl Pool {
+impl BrowserPool {
     pub fn new(parts: Parts) -> Arc<Self> {
         Arc::new(Self {
             parts,

@@ -25,13 +25,13 @@ pub enum Order {
     /// Is answered once the saved state is in the browser.
     Open,
     /// Comes with a client's socket, which is not read unless the answer is yes.
-    Serve(Door),
+    Serve(Caller),
     Save,
 }
 
 /// Where a client has come in.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Door {
+pub enum Caller {
     Guest,
     /// With the endpoint's WebSocket URL.
     Outside(String),

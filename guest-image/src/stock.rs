@@ -20,7 +20,7 @@ pub struct Stock {
     /// As in a manifest's recipe.
     pub start: Option<&'static str>,
     pub ready: &'static str,
-    pub rehearsal: Option<&'static str>,
+    pub warm_up: Option<&'static str>,
     pub(crate) packages: &'static str,
     /// By name. `setup.sh` is among them.
     pub(crate) files: &'static [(&'static str, &'static str)],
@@ -44,7 +44,7 @@ pub const BASE: Stock = Stock {
     start: None,
     // So that the kernel's caches of these programs are shared.
     ready: "ls / | cat; python3 -c 'import json, os, re, subprocess'; /bin/true",
-    rehearsal: None,
+    warm_up: None,
     packages: include_str!("../templates/base/packages"),
     files: recipe_files!("base": "setup.sh"),
 };
@@ -57,7 +57,7 @@ pub const INTERPRETER: Stock = Stock {
     start: Some("/opt/sandboxd/start-interpreter"),
     ready: "curl -fsS -X POST localhost:49999/rehearse",
     // Bash alone sends the request, which spares each standby the pages of another program.
-    rehearsal: Some(
+    warm_up: Some(
         r"exec 3<>/dev/tcp/127.0.0.1/49999 && printf 'POST /rehearse HTTP/1.0\r\n\r\n' >&3 && cat <&3",
     ),
     packages: include_str!("../templates/code-interpreter-v1/packages"),

@@ -15,7 +15,7 @@ const API_KEY: &str = "api-key";
 const ENDPOINT: &str = "endpoint.json";
 const FIRST_TEAM: &str = "default";
 /// A daemon that was just killed may have a child that still shares its lock.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub struct DataDir(PathBuf);
@@ -41,7 +41,7 @@ impl DataDir {
             open().with_context(|| format!("creating the data folder {}", path.display()))?;
         let started = Instant::now();
         while lock.try_lock().is_err() {
-            if started.elapsed() > LOCK_PATIENCE {
+            if started.elapsed() > LOCK_TIMEOUT {
                 bail!(
                     "another sandboxd is using {}; stop it, or give this one another --data-dir",
                     path.display()

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use command_fds::{CommandFdExt, FdMapping};
 use parking_lot::Mutex;
-use sandboxd_jail::cell;
+use sandboxd_jail::browser;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
 use tokio::net::unix::pipe;
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -40,8 +40,8 @@ impl Chromium {
         command.args(FLAGS.lines().filter(|line| line.starts_with("--")));
         command
             .arg("--remote-debugging-pipe")
-            .arg(format!("--user-data-dir={}/profile", cell::TMP));
-        command.env_clear().env("HOME", cell::TMP).env("LANG", "C.UTF-8");
+            .arg(format!("--user-data-dir={}/profile", browser::TMP));
+        command.env_clear().env("HOME", browser::TMP).env("LANG", "C.UTF-8");
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(its_errors);
         command.fd_mappings(vec![
             FdMapping { parent_fd: its_input.into(), child_fd: 3 },

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, bail};
-use sandboxd_jail::cell;
+use sandboxd_jail::browser;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -71,7 +71,7 @@ pub async fn follow(hub: Arc<Hub>, mut events: UnboundedReceiver<Event>) {
                 downloads
                     .retain(|_, download: &mut Download| download.context.as_ref() != Some(&id));
                 // It has none unless it has downloaded.
-                let _ = std::fs::remove_dir_all(Path::new(cell::FILES).join(id));
+                let _ = std::fs::remove_dir_all(Path::new(browser::FILES).join(id));
             }
             Event::Progress(event) => {
                 parse(&event).into_iter().for_each(|it| advance(&hub, &mut downloads, it))
@@ -148,7 +148,7 @@ impl Download {
 }
 
 fn file(context: &str, guid: &str) -> PathBuf {
-    Path::new(cell::FILES).join(context).join(guid)
+    Path::new(browser::FILES).join(context).join(guid)
 }
 
 async fn finish(

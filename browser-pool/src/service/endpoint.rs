@@ -21,7 +21,7 @@ use tokio_util::io::InspectReader;
 
 use super::seat::Seat;
 use super::socket;
-use crate::Door;
+use crate::Caller;
 use crate::router::{Params, ROOT, Raw, Target, raw};
 use crate::settings::mib;
 
@@ -30,9 +30,9 @@ const BUFFER_BYTES: usize = 32 << 10;
 
 /// It counts as one of the seat's clients for as long as any copy lives.
 #[derive(Clone)]
-struct Visit {
+struct RemoteArtifact {
     seat: Arc<Seat>,
-    door: Door,
+    caller: Caller,
     inbox: Arc<socket::Inbox>,
     _ticket: Arc<OwnedSemaphorePermit>,
 }
@@ -41,7 +41,7 @@ type Refusal = (StatusCode, String);
 
 pub async fn serve(
     seat: Arc<Seat>,
-    door: Door,
+    caller: Caller,
     socket: OwnedFd,
     ticket: OwnedSemaphorePermit,
 ) -> Result<()> {
@@ -49,7 +49,7 @@ pub async fn serve(
     let counter = inbox.clone();
     let stream =
         InspectReader::new(super::sandbox::stream(socket)?, move |bytes| counter.add(bytes.len()));
-    let visit = Visit { seat, door, inbox, _ticket: ticket.into() };
+    let visit = RemoteArtifact { seat, caller, inbox, _ticket: ticket.into() };
     let routes = Router::new()
         .route("/", get(browser))
         .route("/devtools/browser", get(browser))
@@ -76,9 +76,13 @@ pub async fn serve(
 
 /// The guest's address asks for no token, so a page in a browser of the guest's own must not use
 /// it.
-async fn refuse_pages(State(visit): State<Visit>, request: Request, next: Next) -> Response {
+async fn refuse_pages(
+    State(visit): State<RemoteArtifact>,
+    request: Request,
+    next: Next,
+) -> Response {
     let origin = request.headers().get(header::ORIGIN);
-    if matches!(visit.door, Door::Guest)
+    if matches!(visit.caller, Caller::Guest)
         && origin.is_some_and(|origin| *origin != format!("http://{BROWSER}"))
     {
         return (StatusCode::FORBIDDEN, "web pages may not use this endpoint\n").into_response();
@@ -86,11 +90,11 @@ async fn refuse_pages(State(visit): State<Visit>, request: Request, next: Next) 
     next.run(request).await
 }
 
-impl Visit {
+impl RemoteArtifact {
     fn url(&self, path: &str) -> String {
-        match &self.door {
-            Door::Guest => format!("ws://{BROWSER}/devtools/{path}"),
-            Door::Outside(url) => format!("{url}/devtools/{path}"),
+        match &self.caller {
+            Caller::Guest => format!("ws://{BROWSER}/devtools/{path}"),
+            Caller::Outside(url) => format!("{url}/devtools/{path}"),
         }
     }
 
@@ -107,12 +111,12 @@ impl Visit {
     }
 }
 
-async fn browser(State(visit): State<Visit>, upgrade: WebSocketUpgrade) -> Response {
+async fn browser(State(visit): State<RemoteArtifact>, upgrade: WebSocketUpgrade) -> Response {
     visit.accept(upgrade, None)
 }
 
 async fn page(
-    State(visit): State<Visit>,
+    State(visit): State<RemoteArtifact>,
     Path(id): Path<String>,
     upgrade: WebSocketUpgrade,
 ) -> Result<Response, Refusal> {
@@ -123,7 +127,7 @@ async fn page(
     Ok(visit.accept(upgrade, Some(page)))
 }
 
-async fn version(State(visit): State<Visit>) -> Result<Json<Raw>, Refusal> {
+async fn version(State(visit): State<RemoteArtifact>) -> Result<Json<Raw>, Refusal> {
     let version =
         visit.seat.hub.call(ROOT, "Browser.getVersion", json!({})).await.map_err(failed)?;
     let text = |name| version.need::<String>(name).unwrap_or_default();
@@ -136,7 +140,7 @@ async fn version(State(visit): State<Visit>) -> Result<Json<Raw>, Refusal> {
     }))))
 }
 
-async fn list(State(visit): State<Visit>) -> Result<Json<Vec<Params>>, Refusal> {
+async fn list(State(visit): State<RemoteArtifact>) -> Result<Json<Vec<Params>>, Refusal> {
     let Seat { hub, agent, .. } = &*visit.seat;
     // No event tells of a new title.
     let infos: Vec<Raw> =

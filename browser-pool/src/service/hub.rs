@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use parking_lot::Mutex;
-use sandboxd_jail::cell;
+use sandboxd_jail::browser;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
@@ -51,7 +51,7 @@ impl Hub {
         commands: UnboundedSender<String>,
         downloads: UnboundedSender<downloads::Event>,
     ) -> Arc<Self> {
-        let router = Router::new(settings, cell::FILES);
+        let router = Router::new(settings, browser::FILES);
         Arc::new(Self {
             settings,
             sandboxes: Mutex::default(),

@@ -14,10 +14,10 @@ use crate::router::{Origin, ROOT, check_web_url};
 /// For all of a sandbox's contexts.
 pub const MAX_MIB: u32 = 24;
 /// A pause waits a little longer.
-const READ_PATIENCE: Duration = Duration::from_secs(25);
+const READ_TIMEOUT: Duration = Duration::from_secs(25);
 /// Frames may have changed an origin that no tab has shown. Those are read again for this long.
 const REREAD_TIME: Duration = Duration::from_secs(3);
-const WRITE_PATIENCE: Duration = Duration::from_secs(120);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(120);
 const READ: &str = "JSON.stringify(
     Array.from({length: localStorage.length}, (_, index) => localStorage.key(index))
         .map(key => [key, localStorage.getItem(key)]))";
@@ -50,7 +50,7 @@ pub async fn read(
         unread = unread.saturating_sub(1);
         Ok(unread > 0 || began.elapsed() < REREAD_TIME)
     };
-    let outcome = visit(hub, context, scripts, began + READ_PATIENCE, keep).await;
+    let outcome = visit(hub, context, scripts, began + READ_TIMEOUT, keep).await;
     (found, outcome)
 }
 
@@ -65,7 +65,7 @@ pub async fn write(hub: &Arc<Hub>, context: &str, storage: LocalStorage) -> Resu
         hub,
         context,
         storage.into_iter().map(script).collect(),
-        Instant::now() + WRITE_PATIENCE,
+        Instant::now() + WRITE_TIMEOUT,
         |_, _| Ok(true),
     )
     .await

@@ -107,7 +107,7 @@ impl Seat {
             let done = match order {
                 Order::Save if is_open => state::save(&self).await,
                 Order::Save | Order::Open => Ok(()),
-                Order::Serve(door) => {
+                Order::Serve(caller) => {
                     let full = |_| {
                         anyhow!(
                             "this sandbox has {MAX_CLIENTS} connections to its browser, which is \
@@ -116,7 +116,7 @@ impl Seat {
                     };
                     tickets.clone().try_acquire_owned().map_err(full).and_then(|ticket| {
                         let socket = socket.context("the client's socket did not come")?;
-                        visits.spawn(endpoint::serve(self.clone(), door, socket, ticket));
+                        visits.spawn(endpoint::serve(self.clone(), caller, socket, ticket));
                         Ok(())
                     })
                 }

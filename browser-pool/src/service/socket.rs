@@ -18,8 +18,8 @@ use crate::router::{AgentId, Command, Raw, Target};
 use crate::settings::mib;
 
 /// For a client to read why it is being cut off.
-const CLOSE_PATIENCE: Duration = Duration::from_secs(10);
-const ERROR_PATIENCE: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
+const ERROR_TIMEOUT: Duration = Duration::from_secs(1);
 const FRAME_HEAD_BYTES: usize = 6;
 const OVERFLOW: &str = "the client read too slowly (browser.max_queued_mib)";
 
@@ -127,10 +127,10 @@ pub async fn converse(inbox: &Inbox, socket: WebSocket, page: Option<Target>) ->
                 hub.route(|router| router.disconnect(&client));
                 let _ = sender.send(farewell);
                 // The rest can't be read, so all that we can do is give the client time.
-                return sleep(ERROR_PATIENCE).await;
+                return sleep(ERROR_TIMEOUT).await;
             }
             // Until the client has answered our farewell, or we its own.
-            let _ = timeout(CLOSE_PATIENCE, stream.count()).await;
+            let _ = timeout(CLOSE_TIMEOUT, stream.count()).await;
         };
         tokio::select! {
             () = listen => {}

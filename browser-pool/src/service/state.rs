@@ -25,7 +25,7 @@ const MAX_MIB: u32 = 64;
 /// How often a list of cookies is offered, whole or in parts.
 const MAX_COOKIE_CALLS: usize = 1000;
 /// How long the first client waits for the tabs to show their pages.
-const LOAD_PATIENCE: Duration = Duration::from_secs(10);
+const LOAD_TIMEOUT: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 const BLANK: &str = "about:blank";
 
@@ -113,7 +113,7 @@ pub async fn restore(seat: &Seat) -> Result<()> {
             sleep(POLL_INTERVAL).await;
         }
     };
-    let _ = timeout(LOAD_PATIENCE, loaded).await;
+    let _ = timeout(LOAD_TIMEOUT, loaded).await;
     Ok(())
 }
 

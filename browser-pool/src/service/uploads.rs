@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use http_body_util::BodyExt;
-use sandboxd_jail::cell;
+use sandboxd_jail::browser;
 use tempfile::TempDir;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Mutex;
@@ -38,7 +38,7 @@ impl Uploads {
             let stage = async {
                 let mut body =
                     sandbox.open(path, User::Default).await?.context("there is no such file")?;
-                let folder = tempfile::Builder::new().rand_bytes(24).tempdir_in(cell::FILES)?;
+                let folder = tempfile::Builder::new().rand_bytes(24).tempdir_in(browser::FILES)?;
                 let copy =
                     folder.path().join(Path::new(path).file_name().context("it has no name")?);
                 let (mut file, mut bytes) = (tokio::fs::File::create(&copy).await?, 0);

@@ -1,4 +1,4 @@
-//! Offers this node's own parcels to the others.
+//! Offers this node's own artifacts to the others.
 
 use std::fs::{self, File, Permissions};
 use std::io::Write;
@@ -11,12 +11,12 @@ use tempfile::NamedTempFile;
 use tokio::task::spawn_blocking;
 
 use crate::chunk::Index;
-use crate::depot::{Depot, Known};
-use crate::stash::{INDEX, Stash, TABLES};
+use crate::exchange::{ArtifactExchange, Known};
+use crate::file_store::{FileStore, INDEX, TABLES};
 
-impl Depot {
-    /// Lets other nodes fetch a parcel that this one has whole. A file is read only the first time
-    /// that any parcel has it.
+impl ArtifactExchange {
+    /// Lets other nodes fetch an artifact that this one has whole. A file is read only the first time
+    /// that any artifact has it.
     pub async fn describe(
         &self,
         id: &str,
@@ -24,11 +24,12 @@ impl Depot {
         files: Vec<(String, PathBuf)>,
     ) -> Result<()> {
         let _arriving = self.arrivals.read().await;
-        let (stash, known, scope) = (self.stash.clone(), self.known.clone(), scope.to_owned());
+        let (file_store, known, scope) =
+            (self.file_store.clone(), self.known.clone(), scope.to_owned());
         let describe = move |(path, file): (String, PathBuf)| {
-            let chunks = match index_in(&stash, &known, &file) {
+            let chunks = match index_in(&file_store, &known, &file) {
                 Some(index) => index,
-                None => take_in(&stash, &known, &file, &scope)
+                None => take_in(&file_store, &known, &file, &scope)
                     .with_context(|| format!("reading {}", file.display()))?,
             };
             let id = Index::id_of(&chunks);
@@ -38,7 +39,7 @@ impl Depot {
             spawn_blocking(move || files.into_iter().map(describe).collect::<Result<Vec<_>>>());
         let records = records.await??;
         self.store.describe(id, &records).await?;
-        let (stash, Some(shared)) = (self.stash.clone(), self.shared.clone()) else {
+        let (file_store, Some(shared)) = (self.file_store.clone(), self.shared.clone()) else {
             return Ok(());
         };
         let share = move || {
@@ -47,7 +48,7 @@ impl Depot {
             {
                 [TABLES, ""]
                     .iter()
-                    .try_for_each(|end| shared.put(&stash.path(id, end), id, end))?;
+                    .try_for_each(|end| shared.put(&file_store.path(id, end), id, end))?;
             }
             anyhow::Ok(())
         };
@@ -60,7 +61,7 @@ impl Depot {
     /// The shared pool's copy of one of this node's files.
     pub fn shared_copy(&self, original: &Path) -> Option<PathBuf> {
         let shared = self.shared.as_ref()?;
-        let id = id_in(&self.stash, &self.known, original)?;
+        let id = id_in(&self.file_store, &self.known, original)?;
         Some(shared.path(&id, "")).filter(|copy| copy.exists())
     }
 
@@ -71,38 +72,38 @@ impl Depot {
 
     /// What another node asks for. It blocks.
     pub fn piece(&self, file: &str, chunk: u64, blocks: u64) -> Result<Vec<u8>> {
-        self.stash.cut(file, chunk, blocks)
+        self.file_store.cut(file, chunk, blocks)
     }
 }
 
-fn id_in(stash: &Stash, known: &Known, file: &Path) -> Option<String> {
+fn id_in(file_store: &FileStore, known: &Known, file: &Path) -> Option<String> {
     let file = file.metadata().ok()?;
     let id = known.lock().get(&file.ino())?.clone();
-    let stashed = stash.path(&id, "").metadata().ok()?;
+    let stashed = file_store.path(&id, "").metadata().ok()?;
     ((stashed.dev(), stashed.ino()) == (file.dev(), file.ino())).then_some(id)
 }
 
-fn index_in(stash: &Stash, known: &Known, file: &Path) -> Option<String> {
-    let id = id_in(stash, known, file)?;
-    fs::read_to_string(stash.path(&id, INDEX)).ok().filter(|index| Index::id_of(index) == id)
+fn index_in(file_store: &FileStore, known: &Known, file: &Path) -> Option<String> {
+    let id = id_in(file_store, known, file)?;
+    fs::read_to_string(file_store.path(&id, INDEX)).ok().filter(|index| Index::id_of(index) == id)
 }
 
 /// Returns its index.
-fn take_in(stash: &Stash, known: &Known, path: &Path, scope: &str) -> Result<String> {
-    let (file, tables) = (File::open(path)?, NamedTempFile::new_in(&stash.0)?);
+fn take_in(file_store: &FileStore, known: &Known, path: &Path, scope: &str) -> Result<String> {
+    let (file, tables) = (File::open(path)?, NamedTempFile::new_in(&file_store.0)?);
     let index = Index::of(&file, scope, tables.as_file())?.encode();
     let id = Index::id_of(&index);
     tables.as_file().set_permissions(Permissions::from_mode(0o444))?;
     tables.as_file().sync_all()?;
-    tables.persist(stash.path(&id, TABLES))?;
-    stash.put(path, &id, "")?;
-    note(stash, known, &file, &index).map(|()| index)
+    tables.persist(file_store.path(&id, TABLES))?;
+    file_store.put(path, &id, "")?;
+    note(file_store, known, &file, &index).map(|()| index)
 }
 
-pub(crate) fn note(stash: &Stash, known: &Known, file: &File, index: &str) -> Result<()> {
-    let (id, mut copy) = (Index::id_of(index), NamedTempFile::new_in(&stash.0)?);
+pub(crate) fn note(file_store: &FileStore, known: &Known, file: &File, index: &str) -> Result<()> {
+    let (id, mut copy) = (Index::id_of(index), NamedTempFile::new_in(&file_store.0)?);
     copy.write_all(index.as_bytes())?;
-    copy.persist(stash.path(&id, INDEX))?;
+    copy.persist(file_store.path(&id, INDEX))?;
     known.lock().insert(file.metadata()?.ino(), id);
     Ok(())
 }

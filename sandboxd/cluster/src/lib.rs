@@ -3,8 +3,9 @@
 
 mod bucket;
 mod chunk;
-mod depot;
 mod describe;
+mod exchange;
+mod file_store;
 mod membership;
 mod pager;
 mod peers;
@@ -13,18 +14,17 @@ mod placement;
 mod release_fixtures;
 mod settings;
 mod source;
-mod stash;
 mod upkeep;
 mod visit;
 
 pub use bucket::{BucketDown, probe_bucket};
-pub use depot::Depot;
+pub use exchange::ArtifactExchange;
 pub use membership::{Expelled, Membership};
 pub use pager::{Launcher, Pager, Traffic, run_pager};
 pub use peers::{NotSent, Peers};
-pub use placement::{Wish, by_key, rank};
+pub use placement::{Preferences, by_key, rank};
 pub use settings::{Fetch, S3Settings, Settings};
-pub use visit::{Missing, Visit};
+pub use visit::{Missing, RemoteArtifact};
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -40,7 +40,7 @@ pub struct Parts {
     pub store: Store,
     pub cluster_id: String,
     pub folder_id: String,
-    /// For the stash and the pager. It is on the file system of the templates and snapshots.
+    /// For the file store and the pager. It is on the file system of the templates and snapshots.
     pub folder: PathBuf,
     /// The folder of the slots that a lapsed lease freezes.
     pub slots: PathBuf,
@@ -53,7 +53,7 @@ pub struct Cluster {
     pub settings: Settings,
     pub members: Membership,
     pub peers: Peers,
-    pub depot: Depot,
+    pub exchange: ArtifactExchange,
     pub pager: Arc<Pager>,
 }
 
@@ -72,12 +72,19 @@ impl Cluster {
             pager::Setup { credentials: credentials.clone(), s3, cluster_id: cluster_id.clone() };
         let pager = Arc::new(Pager::new(
             folder.clone(),
-            shared.as_ref().map(|it| it.join(pager::STASH)),
+            shared.as_ref().map(|it| it.join(pager::FILE_STORE)),
             &slots,
             pager,
             setup,
         ));
-        let depot = Depot::open(store.clone(), &settings, bucket, &folder, shared, pager.clone())?;
+        let exchange = ArtifactExchange::open(
+            store.clone(),
+            &settings,
+            bucket,
+            &folder,
+            shared,
+            pager.clone(),
+        )?;
         let candidate = Candidate {
             folder_id,
             session: random_hex::<16>(),
@@ -87,6 +94,6 @@ impl Cluster {
         let freezer = sandboxd_jail::Freezer::open(&slots)?;
         let members =
             Membership::join(store, candidate, settings.lease(), freezer, pager.clone()).await?;
-        Ok(Self { settings, members, peers: Peers::new(&credentials)?, depot, pager })
+        Ok(Self { settings, members, peers: Peers::new(&credentials)?, exchange, pager })
     }
 }

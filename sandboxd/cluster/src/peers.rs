@@ -99,7 +99,7 @@ impl Peers {
         &self,
         address: &str,
         request: Request<Body>,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Bytes> {
         let exchange = async {
             let (head, body) = self.send(address, request).await?.into_parts();
@@ -107,8 +107,8 @@ impl Peers {
             ensure!(head.status.is_success(), "{}: {}", head.status, body.escape_ascii());
             Ok(body)
         };
-        let answer = tokio::time::timeout(patience, exchange).await;
-        answer.with_context(|| format!("it gave no answer in {patience:?}"))?
+        let answer = tokio::time::timeout(time_limit, exchange).await;
+        answer.with_context(|| format!("it gave no answer in {time_limit:?}"))?
     }
 }
 

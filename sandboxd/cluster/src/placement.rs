@@ -9,11 +9,11 @@ const CROWDED_PERCENT: u32 = 75;
 const LOAD_STEP_PERCENT: u32 = 10;
 
 #[derive(Clone, Debug, Default)]
-pub struct Wish {
+pub struct Preferences {
     /// What saved the state that it starts from. With none, any node can make its own.
     pub saved_by: Option<Hypervisor>,
     /// The nodes that have its pages.
-    pub holders: Vec<String>,
+    pub replicas: Vec<String>,
     /// The node that asks, which saves a hop.
     pub here: String,
     /// Decides between equals, so that a burst is spread.
@@ -29,9 +29,9 @@ fn lot(node: &NodeRecord, key: &str) -> [u8; 32] {
 }
 
 /// Best first.
-pub fn rank(nodes: &[NodeRecord], wish: &Wish) -> Vec<NodeRecord> {
+pub fn rank(nodes: &[NodeRecord], preferences: &Preferences) -> Vec<NodeRecord> {
     let fits = |node: &&NodeRecord| {
-        wish.saved_by.as_ref().is_none_or(|saved_by| {
+        preferences.saved_by.as_ref().is_none_or(|saved_by| {
             let machines = [&node.machine].into_iter().chain(&node.report.earlier_machines);
             let mut machines = machines.flat_map(|it| serde_json::from_value(it.clone()));
             machines.any(|it| saved_by.fits(&it).is_ok())
@@ -43,10 +43,10 @@ pub fn rank(nodes: &[NodeRecord], wish: &Wish) -> Vec<NodeRecord> {
         let load = node.report.load_percent;
         (
             load >= CROWDED_PERCENT,
-            !wish.holders.contains(&node.name),
+            !preferences.replicas.contains(&node.name),
             load / LOAD_STEP_PERCENT,
-            node.name != wish.here,
-            lot(node, &wish.salt),
+            node.name != preferences.here,
+            lot(node, &preferences.salt),
         )
     });
     ranked
@@ -87,12 +87,12 @@ mod tests {
             traits in prop::collection::vec((0..100_u32, any::<[bool; 3]>(), 0..9_u8), 0..9),
             needs_avx: bool,
         ) {
-            let (mut nodes, mut able, mut wish) = (Vec::new(), Vec::new(), Wish::default());
-            wish.saved_by = Some(machine(needs_avx));
+            let (mut nodes, mut able, mut preferences) = (Vec::new(), Vec::new(), Preferences::default());
+            preferences.saved_by = Some(machine(needs_avx));
             for (number, (load_percent, [has_avx, holds, is_here], fault)) in traits.into_iter().enumerate() {
                 let name = number.to_string();
-                wish.holders.extend(holds.then(|| name.clone()));
-                wish.here = if is_here { name.clone() } else { wish.here };
+                preferences.replicas.extend(holds.then(|| name.clone()));
+                preferences.here = if is_here { name.clone() } else { preferences.here };
                 able.extend((fault > 3 && (has_avx || !needs_avx)).then(|| name.clone()));
                 nodes.push(NodeRecord {
                     name,
@@ -104,12 +104,12 @@ mod tests {
                     ..NodeRecord::default()
                 });
             }
-            let ranked = rank(&nodes, &wish);
+            let ranked = rank(&nodes, &preferences);
             let mut names: Vec<_> = ranked.iter().map(|node| node.name.clone()).collect();
             names.sort();
             prop_assert_eq!(names, able);
             let is_best = |node: &NodeRecord| {
-                wish.holders.contains(&node.name) && node.report.load_percent < CROWDED_PERCENT
+                preferences.replicas.contains(&node.name) && node.report.load_percent < CROWDED_PERCENT
             };
             prop_assert!(ranked.is_sorted_by_key(|node| !is_best(node)));
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use pmem_base::qcow2::{CLUSTER_BYTES, Layer};
-use sandboxd_snapshot::{Bale, Shelf, Snapshot, Template, WorkingSet, files};
+use sandboxd_snapshot::{CheckpointStream, Snapshot, SnapshotStore, Template, WorkingSet, files};
 use sandboxd_store::{
     Cause, Filter, Keep, LogQuery, SandboxRecord, SnapshotFilter, Store, random_hex,
 };
@@ -71,8 +71,9 @@ impl Fixture {
     }
 
     fn snapshot(&self, record: &SandboxRecord, id: &str) -> Arc<Snapshot> {
-        let shelf = Shelf::open(self.path("snapshots").join(record.team.as_str())).unwrap();
-        let snapshot = shelf.get(id).unwrap();
+        let snapshot_store =
+            SnapshotStore::open(self.path("snapshots").join(record.team.as_str())).unwrap();
+        let snapshot = snapshot_store.get(id).unwrap();
         snapshot.check_disk().unwrap();
         snapshot
     }
@@ -161,7 +162,7 @@ async fn its_postgres_database_checkpoints_and_bucket_open() {
     let paused = fixture.check(&store).await;
 
     let snapshot = fixture.snapshot(&paused, &paused.base.as_ref().unwrap().snapshot);
-    Bale::unpack(&snapshot.memory().unwrap().unwrap(), |name| {
+    CheckpointStream::unpack(&snapshot.memory().unwrap().unwrap(), |name| {
         Ok(File::create_new(fixture.path(name))?)
     })
     .unwrap();

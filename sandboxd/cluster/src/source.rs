@@ -13,9 +13,9 @@ use tokio::task::spawn_blocking;
 use crate::Peers;
 use crate::bucket::Bucket;
 use crate::chunk::Blocks;
-use crate::stash::Stash;
+use crate::file_store::FileStore;
 
-const PEER_PATIENCE: Duration = Duration::from_secs(10);
+const PEER_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Wanted<'a> {
@@ -51,7 +51,7 @@ impl Source for Node {
 
     async fn fetch(&self, Wanted { file, chunk, blocks, .. }: Wanted<'_>) -> Result<Bytes> {
         let request = Request::get(format!("/peer/v1/files/{file}/{chunk}/{blocks}"));
-        self.peers.ask(&self.address, request.body(Body::empty())?, PEER_PATIENCE).await
+        self.peers.ask(&self.address, request.body(Body::empty())?, PEER_TIMEOUT).await
     }
 }
 
@@ -70,13 +70,13 @@ impl Source for Bucket {
 }
 
 #[async_trait]
-impl Source for Stash {
+impl Source for FileStore {
     fn kind(&self) -> &'static str {
         "shared_pool"
     }
 
     async fn fetch(&self, Wanted { file, chunk, blocks, .. }: Wanted<'_>) -> Result<Bytes> {
-        let (stash, file) = (self.clone(), file.to_owned());
-        Ok(spawn_blocking(move || stash.cut(&file, chunk, blocks)).await??.into())
+        let (file_store, file) = (self.clone(), file.to_owned());
+        Ok(spawn_blocking(move || file_store.cut(&file, chunk, blocks)).await??.into())
     }
 }

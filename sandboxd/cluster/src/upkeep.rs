@@ -1,4 +1,4 @@
-//! Makes parcels durable, and removes what no parcel has: from the stash, the shared pool and the
+//! Makes artifacts durable, and removes what no artifact has: from the file store, the shared pool and the
 //! bucket.
 
 use std::future::ready;
@@ -11,24 +11,24 @@ use futures_util::{StreamExt, stream};
 use sandboxd_store::FileRecord;
 use tokio::task::spawn_blocking;
 
-use crate::Depot;
+use crate::ArtifactExchange;
 use crate::bucket::Bucket;
 use crate::chunk::{Blocks, Index, Piece};
-use crate::stash::Stash;
+use crate::file_store::FileStore;
 
 const CHUNKS_AT_ONCE: usize = 4;
 /// A temporary file in the shared pool is another node's, until it is so old.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
-impl Depot {
-    /// For a described parcel that this node has whole. It is durable afterwards, if its template
+impl ArtifactExchange {
+    /// For a described artifact that this node has whole. It is durable afterwards, if its template
     /// is.
     pub async fn upload(&self, id: &str) -> Result<()> {
         for file in self.store.files(id).await?.iter().filter(|file| !file.is_stored) {
             let uploaded = self.upload_file(file).await;
             // Chunks may have arrived after a collection had emptied their folder.
             if !self.store.has_file(file).await? {
-                self.littered.notify_one();
+                self.needs_sweep.notify_one();
             }
             uploaded.with_context(|| format!("uploading {}", file.path))?;
             self.store.note_stored(file).await?;
@@ -40,9 +40,9 @@ impl Depot {
     async fn upload_file(&self, file: &FileRecord) -> Result<()> {
         let chunks: Vec<_> = Index::decode(&file.id, &file.chunks)?.chunks().collect();
         let upload = async |(number, digest)| {
-            let (stash, id) = (self.stash.clone(), file.id.clone());
+            let (file_store, id) = (self.file_store.clone(), file.id.clone());
             let pack = move || {
-                let piece = stash.cut(&id, number, Blocks::MAX)?;
+                let piece = file_store.cut(&id, number, Blocks::MAX)?;
                 // Nothing is called durable that could not be read back.
                 Piece::check(&piece, &digest, Blocks::MAX).context("it is damaged on this node")?;
                 Bucket::pack(&piece)
@@ -65,14 +65,14 @@ impl Depot {
         failure.into_inner().map_or(Ok(()), Err)
     }
 
-    pub async fn trim_stash(&self) -> Result<()> {
+    pub async fn trim_file_store(&self) -> Result<()> {
         let Ok(_alone) = self.arrivals.try_write() else {
             return Ok(());
         };
-        let listed = self.stash.list()?;
+        let listed = self.file_store.list()?;
         let kept = self.store.held_files().await?;
         self.forget_all_but(&kept);
-        spawn_blocking(move || Stash::trim(listed, &kept)).await??;
+        spawn_blocking(move || FileStore::trim(listed, &kept)).await??;
         let Some(shared) = &self.shared else {
             return Ok(());
         };
@@ -83,18 +83,18 @@ impl Depot {
         });
         let ids: Vec<_> = listed.iter().map(|(id, _)| id.as_str()).collect();
         let kept = self.store.held_among(&ids).await?;
-        Ok(spawn_blocking(move || Stash::trim(listed, &kept)).await??)
+        Ok(spawn_blocking(move || FileStore::trim(listed, &kept)).await??)
     }
 
     /// Any number of nodes may do this at once.
     pub async fn collect(&self) -> Result<()> {
         let collect = async {
-            for folder in self.store.collect_parcels(self.keep_deleted).await? {
+            for folder in self.store.collect_artifacts(self.keep_deleted).await? {
                 self.bucket.remove(&folder).await?;
             }
             anyhow::Ok(())
         };
-        collect.await.inspect_err(|_| self.littered.notify_one())
+        collect.await.inspect_err(|_| self.needs_sweep.notify_one())
     }
 
     /// Removes the objects that have outlived their row. A row comes before its objects, so the

@@ -63,7 +63,7 @@ impl Disk {
 }
 
 /// Also empties the journal, so that nothing is written while the file is read. A freeze would too,
-/// but it would outlive a keeper that is killed, and pin the disk for good.
+/// but it would outlive a supervisor that is killed, and pin the disk for good.
 pub fn flush() -> Result<()> {
     let (folder, flags) = (File::open(MOUNTED)?, 0_u32);
     rustix::fs::syncfs(&folder).context("flushing the disk")?;

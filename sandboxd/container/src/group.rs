@@ -101,7 +101,7 @@ impl Members {
 /// The sum over its processes, in RAM and in swap.
 pub fn anonymous_bytes() -> Result<u64> {
     let mut kib = 0;
-    // The keeper's /proc has the container's processes and itself.
+    // The supervisor's /proc has the container's processes and itself.
     for entry in fs::read_dir("/proc")? {
         let status = entry?.file_name().to_str().and_then(Status::of);
         if let Some(status) = status.filter(|it| it.pid_inside().is_some()) {
@@ -124,7 +124,7 @@ impl Status {
         Some(Self(String::from_utf8_lossy(&status).into()))
     }
 
-    /// None for the keeper and for CRIU.
+    /// None for the supervisor and for CRIU.
     fn pid_inside(&self) -> Option<u32> {
         self.field("NSpid:", 1)?.try_into().ok()
     }

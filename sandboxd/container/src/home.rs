@@ -1,4 +1,4 @@
-//! The keeper's own root, in which CRIU runs too: a tmpfs, with CRIU's files as `/usr`.
+//! The supervisor's own root, in which CRIU runs too: a tmpfs, with CRIU's files as `/usr`.
 
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};

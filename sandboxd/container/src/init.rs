@@ -109,10 +109,10 @@ impl Waiting {
     }
 }
 
-fn become_agent(keeper: &OwnedFd, errors: OwnedFd) -> Result<Infallible> {
+fn become_agent(supervisor: &OwnedFd, errors: OwnedFd) -> Result<Infallible> {
     rustix::stdio::dup2_stderr(errors)?;
     let filter = seccomp::compile();
-    let (size, _): (Size, _) = channel::receive(keeper)?;
+    let (size, _): (Size, _) = channel::receive(supervisor)?;
 
     thread::set_thread_groups(&[])?;
     thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
@@ -186,7 +186,7 @@ fn enter_root(size: Size) -> Result<()> {
 /// For a container that CRIU has made. The setting belongs to the namespace of whoever writes it.
 pub fn forbid_nested_users(pid: Pid) -> Result<()> {
     let users = File::open(format!("/proc/{pid}/ns/user"))?;
-    // SAFETY: the keeper has one thread, and the child never returns.
+    // SAFETY: the supervisor has one thread, and the child never returns.
     let child = unsafe { libc::fork() };
     ensure!(child >= 0, io::Error::last_os_error());
     let Some(child) = Pid::from_raw(child) else {

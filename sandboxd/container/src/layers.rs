@@ -27,7 +27,7 @@ struct Layer {
 }
 
 impl Layers {
-    /// The layer at `path`, for a keeper that has it at this height.
+    /// The layer at `path`, for a supervisor that has it at this height.
     pub fn mount(&self, path: &Path, height: usize) -> Result<Mount> {
         let mount = |device: &LoopDevice| device.mount("erofs", &["ro"]);
         let create = || {

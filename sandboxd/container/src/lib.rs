@@ -1,14 +1,14 @@
-//! Containers in slots. A *keeper* is to a container what a VMM is to a VM: the slot's first
+//! Containers in slots. A *supervisor* is to a container what a VMM is to a VM: the slot's first
 //! process, which takes orders on the control socket and outlives the daemon.
 //!
 //! ```text
-//! keeper        root on the host, in the slot's cgroup and network namespace
+//! supervisor        root on the host, in the slot's cgroup and network namespace
 //!  |- CRIU      for the length of a checkpoint or a restore
 //!  `- agent     root only in its user namespace; its other namespaces are its own too
 //!      `- commands
 //! ```
 //!
-//! Every mount is in the keeper's namespace and every process in its PID namespace, so the kernel
+//! Every mount is in the supervisor's namespace and every process in its PID namespace, so the kernel
 //! removes them all when it dies. The container has no path to it.
 
 mod criu;
@@ -16,15 +16,15 @@ mod disk;
 mod group;
 mod home;
 mod init;
-mod keeper;
 mod layers;
 mod loop_device;
 mod root;
 mod seccomp;
+mod supervisor;
 mod wire;
 
 pub use criu::{BOOT_ID_FILE, Trust, run_probe, share_pages};
-pub use keeper::run_keeper;
 pub use layers::Layers;
 pub use loop_device::open_loop_control;
+pub use supervisor::run_supervisor;
 pub use wire::{DISK_FILE, Order, Reply, Start};

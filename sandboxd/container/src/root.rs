@@ -1,4 +1,4 @@
-//! Gets ready, in the keeper's namespace, all that a container sees of the host.
+//! Gets ready, in the supervisor's namespace, all that a container sees of the host.
 //!
 //! The container's namespace is copied from this one into a lesser user namespace, so the kernel
 //! locks each restriction that is set here.
@@ -41,7 +41,7 @@ const DEVICES: [(&str, u32, u32); 6] = [
     ("tty", 5, 0),
 ];
 
-/// Each mount that comes from outside: where the container has it, and where the keeper does.
+/// Each mount that comes from outside: where the container has it, and where the supervisor does.
 /// Checkpoints name them by the first, so none may ever be dropped.
 pub fn given() -> Vec<(&'static str, String)> {
     let memory = |name| format!("{}/{name}", home::MEMORY_CGROUP);

@@ -1,4 +1,4 @@
-//! What the daemon tells a keeper. Keepers outlive daemons, so orders may only be added.
+//! What the daemon tells a supervisor. Keepers outlive daemons, so orders may only be added.
 
 use serde::{Deserialize, Serialize};
 

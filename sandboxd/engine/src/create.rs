@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use parking_lot::Mutex;
 use sandboxd_store::{
-    Birth, Keep, Lifecycle, Network, SandboxRecord, TeamId, now, random_bytes, random_hex,
+    Keep, Lifecycle, Network, SandboxRecord, StartRecord, TeamId, now, random_bytes, random_hex,
 };
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedMutexGuard, oneshot};
@@ -154,9 +154,9 @@ impl Engine {
         let mut watch = Stopwatch::start();
         let mut _turn = None;
         if let Some(idempotency) = &request.idempotency {
-            let patience = Duration::from_secs(self.settings.limits.queue_seconds.into());
+            let time_limit = Duration::from_secs(self.settings.limits.queue_seconds.into());
             let turn =
-                timeout(patience, self.key_locks.lock(&request.team, &idempotency.key)).await;
+                timeout(time_limit, self.key_locks.lock(&request.team, &idempotency.key)).await;
             let busy =
                 |_| Error::Busy("a create with this Idempotency-Key is still under way".into());
             _turn = Some(turn.map_err(busy)?);
@@ -198,7 +198,8 @@ impl Engine {
         (record.started_at, record.end_at) =
             (now(), self.deadline(record.lifecycle.timeout_seconds)?);
         let (kind, millis) = (started.kind.to_owned(), watch.millis());
-        record.birth = Some(Birth { at: record.started_at, kind, millis, parent: request.parent });
+        record.first_start =
+            Some(StartRecord { at: record.started_at, kind, millis, parent: request.parent });
         self.store.insert_sandbox(&record).await.context("recording the sandbox")?;
         watch.lap("record");
         self.metrics.started(started.kind, &watch);

@@ -10,8 +10,8 @@ use guest_image::{Cache, Debian};
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::RwLock;
 use sandboxd_cluster::Cluster;
-use sandboxd_jail::cell::Cells;
-use sandboxd_jail::{Pool, Refusals};
+use sandboxd_jail::browser::BrowserJails;
+use sandboxd_jail::{Refusals, SlotPool};
 use sandboxd_net::egress::Egress;
 use sandboxd_runtime::Runtime;
 use sandboxd_snapshot::{Hypervisor, Tier};
@@ -29,7 +29,7 @@ use crate::machine::Cloner;
 use crate::metrics::Metrics;
 use crate::recover::{Claims, StoppedSlots};
 use crate::sandbox::explain_pause;
-use crate::snapshots::Shelves;
+use crate::snapshots::SnapshotStores;
 use crate::templates::{Catalog, Library};
 use crate::{Error, Name, Sandbox, Settings};
 
@@ -87,7 +87,7 @@ pub struct Engine {
     pub(crate) cloner: Cloner,
     build_cloner: Option<Cloner>,
     pub(crate) egress: Egress,
-    pub(crate) browsers: Arc<browser_pool::Pool>,
+    pub(crate) browsers: Arc<browser_pool::BrowserPool>,
     pub(crate) metrics: Arc<Metrics>,
     /// The running and the paused.
     pub(crate) sandboxes: RwLock<HashMap<String, Arc<Sandbox>>>,
@@ -96,8 +96,8 @@ pub struct Engine {
     pub(crate) library: Library,
     pub(crate) builds: Builds,
     pub(crate) catalog: Catalog,
-    pub(crate) shelves: Shelves,
-    pub(crate) pool: sandboxd_snapshot::Pool,
+    pub(crate) snapshot_stores: SnapshotStores,
+    pub(crate) pool: sandboxd_snapshot::TierPool,
     pub(crate) ballast: Ballast,
     pub(crate) stopped_slots: StoppedSlots,
     /// Cancelled once it serves requests.
@@ -129,8 +129,8 @@ impl Engine {
             first_browser_uid,
             browser_command,
         } = parts;
-        let tiers = sandboxd_snapshot::Pool::open(Tier::list(&settings.pool.tiers, &pool))?;
-        let shelves = Shelves::open(snapshots)?;
+        let tiers = sandboxd_snapshot::TierPool::open(Tier::list(&settings.pool.tiers, &pool))?;
+        let snapshot_stores = SnapshotStores::open(snapshots)?;
         let metrics = Arc::new(Metrics::default());
         let admission = Admission::new(settings.limits.clone(), slots.clone(), metrics.clone())?;
         std::fs::create_dir_all(&templates)
@@ -139,11 +139,11 @@ impl Engine {
         egress.start().await.context("starting the egress process")?;
         let claims = Claims::load(&store, &slots).await?;
         let timeout = Duration::from_secs(settings.start.timeout_seconds.get().into());
-        let browsers = browser_pool::Pool::new(browser_pool::Parts {
+        let browsers = browser_pool::BrowserPool::new(browser_pool::Parts {
             settings: settings.browser,
             cache: cache.clone(),
             debian: debian.clone(),
-            cells: Cells::open(&slots, first_browser_uid).await?,
+            cells: BrowserJails::open(&slots, first_browser_uid).await?,
             command: browser_command,
             start_timeout: timeout,
         });
@@ -160,12 +160,13 @@ impl Engine {
         };
         let mut build_cloner = None;
         if let Some((runtime, folder)) = build_runtime {
-            let (pool, _) = Pool::open(jails(&*runtime, folder, 0), &Default::default()).await?;
+            let (pool, _) =
+                SlotPool::open(jails(&*runtime, folder, 0), &Default::default()).await?;
             build_cloner = Some(Cloner { runtime, earlier_runtimes: Vec::new(), pool, timeout });
         }
         let jails = jails(&*runtime, slots, settings.start.spare_slots);
         // Nothing after this may fail: dropping a survivor would kill it.
-        let (pool, found) = Pool::open(jails, &claims.wanted()).await?;
+        let (pool, found) = SlotPool::open(jails, &claims.wanted()).await?;
 
         let engine = Arc::new(Self {
             store,
@@ -184,7 +185,7 @@ impl Engine {
             library: Library::new(templates, cache, debian),
             builds,
             catalog: Catalog::default(),
-            shelves,
+            snapshot_stores,
             pool: tiers,
             ballast: Ballast(ballast),
             stopped_slots: StoppedSlots::default(),
@@ -249,7 +250,7 @@ impl Engine {
 
     /// A row has come to name a snapshot or a template, and may have ceased to name another.
     pub(crate) fn note_named(&self) {
-        self.shelves.released.notify_one();
+        self.snapshot_stores.released.notify_one();
         self.node.iter().for_each(|node| node.named.notify_one());
     }
 
@@ -261,7 +262,9 @@ impl Engine {
             }
             // A pass reads all that is stored, so the more there is, the fewer there are.
             let rest = (began.elapsed() * 10).clamp(COLLECT_DELAY, COLLECT_INTERVAL);
-            let _ = tokio::time::timeout(COLLECT_INTERVAL, self.shelves.released.notified()).await;
+            let _ =
+                tokio::time::timeout(COLLECT_INTERVAL, self.snapshot_stores.released.notified())
+                    .await;
             tokio::time::sleep(rest).await;
         }
     }

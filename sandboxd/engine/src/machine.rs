@@ -13,9 +13,9 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use guest_protocol::{Identity, Wake};
-use sandboxd_jail::{Jailed, Pool, StoppedSlot, inside};
-use sandboxd_runtime::{Origin, Runtime, State, Vm};
-use sandboxd_snapshot::{Defaults, Hypervisor, Manifest, Placed};
+use sandboxd_jail::{Jailed, SlotPool, StoppedSlot, inside};
+use sandboxd_runtime::{MachineSpec, Runtime, State, Vm};
+use sandboxd_snapshot::{Defaults, Hypervisor, Manifest, TierFile};
 use sandboxd_store::{random_bytes, random_hex};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::DropGuard;
@@ -36,7 +36,7 @@ pub struct Machine {
     _cut: DropGuard,
     pub vm: Vm,
     /// The files of the pool that it maps.
-    _mapped: Vec<Arc<Placed>>,
+    _mapped: Vec<Arc<TierFile>>,
 }
 
 impl Machine {
@@ -49,13 +49,13 @@ impl Machine {
     /// Connects to the agent of a guest that is booting.
     pub async fn wait_for_agent(&self) -> Result<Control> {
         let knock = async {
-            let mut patience = KNOCK_INTERVAL;
+            let mut time_limit = KNOCK_INTERVAL;
             loop {
                 // A new attempt, because TCP's own retries soon come seconds apart.
-                match timeout(patience, Control::connect(&self.link)).await {
+                match timeout(time_limit, Control::connect(&self.link)).await {
                     Ok(Ok(control)) => return Ok(control),
                     Ok(Err(_)) => sleep(KNOCK_INTERVAL).await,
-                    Err(_) => patience += patience / 20,
+                    Err(_) => time_limit += time_limit / 20,
                 }
             }
         };
@@ -153,7 +153,7 @@ pub struct Cloner {
     pub runtime: Arc<dyn Runtime>,
     /// These only restore what they have saved.
     pub earlier_runtimes: Vec<Arc<dyn Runtime>>,
-    pub pool: Arc<Pool>,
+    pub pool: Arc<SlotPool>,
     pub timeout: Duration,
 }
 
@@ -168,7 +168,7 @@ impl Cloner {
     }
 
     /// Restores or boots a clone and lets it run. Its working set is mapped meanwhile.
-    pub async fn restore(&self, origin: &Origin, watch: &mut Stopwatch) -> Result<Nameless> {
+    pub async fn restore(&self, origin: &MachineSpec, watch: &mut Stopwatch) -> Result<Nameless> {
         let runtime = match &origin.state {
             State::Saved(memory) => self.runtime_for(&memory.hypervisor)?,
             State::Template | State::Off => &self.runtime,
@@ -182,7 +182,7 @@ impl Cloner {
         let slot = slot.context("getting a jail")?;
         watch.lap("slot");
         let _mapped = origin
-            .stand_ins
+            .replacements
             .iter()
             .map(|(_, file)| file)
             .chain(origin.extents.iter().flat_map(|extents| &extents.placed))
@@ -249,10 +249,10 @@ impl Nameless {
     /// are behind it. It ends up paused.
     pub async fn warm(mut self, manifest: &Manifest) -> Result<Self> {
         let (defaults, script) =
-            (&manifest.defaults, manifest.recipe.rehearsal.as_deref().unwrap_or(FIRST_COMMAND));
+            (&manifest.defaults, manifest.recipe.warm_up.as_deref().unwrap_or(FIRST_COMMAND));
         let session = self.machine.session(&mut self.control, defaults).await?;
-        let rehearsal = self.machine.vm.watching(session.run(Script::bash(script), &|_| {}));
-        rehearsal.await.with_context(|| format!("running `{script}`"))?;
+        let warm_up = self.machine.vm.watching(session.run(Script::bash(script), &|_| {}));
+        warm_up.await.with_context(|| format!("running `{script}`"))?;
         self.sleep().await?;
         self.wake_as(Persona::nobody(), defaults).await?;
         self.sleep().await?;

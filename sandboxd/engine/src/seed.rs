@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use sandboxd_runtime::{Origin, State};
+use sandboxd_runtime::{MachineSpec, State};
 use sandboxd_snapshot::{
-    Extents, Isolation, Memory, Placed, Refused, Snapshot, Template, WorkingSet, files,
+    Extents, Isolation, Memory, Refused, Snapshot, Template, TierFile, WorkingSet, files,
 };
 use tokio::task::spawn_blocking;
 
@@ -57,7 +57,7 @@ impl Seed {
 }
 
 impl Engine {
-    pub(crate) async fn origin(self: &Arc<Self>, seed: &Seed) -> Result<Origin> {
+    pub(crate) async fn origin(self: &Arc<Self>, seed: &Seed) -> Result<MachineSpec> {
         let (saved, way) = match seed {
             Seed::Template(served) => return self.served_origin(served),
             Seed::Snapshot(saved, way) => (saved, way),
@@ -65,7 +65,7 @@ impl Engine {
         let served =
             self.catalog.all().into_iter().find(|served| served.build_id == saved.build_id);
         let working_set = served.and_then(|served| served.working_set.clone());
-        let origin = Origin { working_set, ..self.template_origin(saved.template.clone())? };
+        let origin = MachineSpec { working_set, ..self.template_origin(saved.template.clone())? };
         let (engine, Saved { snapshot, image, .. }, way) = (self.clone(), saved.clone(), *way);
         spawn_blocking(move || match image {
             Some(image) => engine.add_visitor(origin, snapshot, image),
@@ -74,7 +74,7 @@ impl Engine {
         .await?
     }
 
-    pub(crate) fn served_origin(&self, served: &Served) -> Result<Origin> {
+    pub(crate) fn served_origin(&self, served: &Served) -> Result<MachineSpec> {
         let mut origin = self.template_origin(served.template.clone())?;
         origin.working_set = served.working_set.clone();
         if let Some((set, memory)) = self.separable_working_set(served)
@@ -105,21 +105,23 @@ impl Engine {
         way == Way::Shared && self.hypervisor().isolation() == Isolation::Vm
     }
 
-    fn template_origin(&self, template: Arc<Template>) -> Result<Origin> {
-        let mut origin = Origin::of(template.clone());
+    fn template_origin(&self, template: Arc<Template>) -> Result<MachineSpec> {
+        let mut origin = MachineSpec::of(template.clone());
         if self.pool.has_tiers() {
             for name in template.mapped_files() {
                 let copy = self.pool.copy_of(&template.folder.join(name))?;
-                origin.stand_ins.extend(copy.map(|copy| (name.to_owned(), copy)));
+                origin.replacements.extend(copy.map(|copy| (name.to_owned(), copy)));
             }
             self.catalog.used.notify_one();
         }
         if let Some(node) = &self.node {
             for name in template.mapped_files() {
-                let is_placed = origin.stand_ins.iter().any(|(placed, _)| placed == name);
+                let is_placed = origin.replacements.iter().any(|(placed, _)| placed == name);
                 let copy =
-                    node.depot.shared_copy(&template.folder.join(name)).filter(|_| !is_placed);
-                origin.stand_ins.extend(copy.map(|copy| (name.to_owned(), Placed::outside(copy))));
+                    node.exchange.shared_copy(&template.folder.join(name)).filter(|_| !is_placed);
+                origin
+                    .replacements
+                    .extend(copy.map(|copy| (name.to_owned(), TierFile::outside(copy))));
             }
         }
         Ok(origin)
@@ -128,10 +130,10 @@ impl Engine {
     /// Each block of another node's snapshot is checked as it comes, so nothing is read here.
     fn add_visitor(
         &self,
-        mut origin: Origin,
+        mut origin: MachineSpec,
         snapshot: Arc<Snapshot>,
         image: PathBuf,
-    ) -> Result<Origin> {
+    ) -> Result<MachineSpec> {
         let mut memory = snapshot.memory()?.context("it has no memory")?;
         let runtime = self.cloner.runtime_for(&memory.hypervisor);
         runtime.context(Refused::Incompatible(snapshot.id.clone()))?;
@@ -141,17 +143,17 @@ impl Engine {
             // The guest waits for whatever this has not brought in time.
             spawn_blocking(move || set.read_ahead(files::MEMORY, &image));
         }
-        origin.stand_ins.retain(|(name, _)| name != files::MEMORY);
-        origin.stand_ins.push((files::MEMORY.into(), Placed::outside(image)));
-        Ok(Origin { disk: Some(snapshot), state: State::Saved(memory.into()), ..origin })
+        origin.replacements.retain(|(name, _)| name != files::MEMORY);
+        origin.replacements.push((files::MEMORY.into(), TierFile::outside(image)));
+        Ok(MachineSpec { disk: Some(snapshot), state: State::Saved(memory.into()), ..origin })
     }
 
     fn add_snapshot(
         &self,
-        mut origin: Origin,
+        mut origin: MachineSpec,
         snapshot: Arc<Snapshot>,
         way: Way,
-    ) -> Result<Origin> {
+    ) -> Result<MachineSpec> {
         // A boot is the way to the files of a damaged snapshot, so it checks nothing.
         let memory = match way {
             Way::Boot => None,
@@ -166,14 +168,14 @@ impl Engine {
                 origin.extents =
                     Some(snapshot.extents(&mut memory, origin.template.manifest.shape)?.into());
             } else if self.maps_image(way) {
-                origin.stand_ins.retain(|(name, _)| name != files::MEMORY);
+                origin.replacements.retain(|(name, _)| name != files::MEMORY);
                 origin
-                    .stand_ins
+                    .replacements
                     .push((files::MEMORY.into(), self.pool.image(&origin.template, &memory)?));
                 memory.forget_pages();
             }
             origin.state = State::Saved(memory.into());
         }
-        Ok(Origin { disk: Some(snapshot), ..origin })
+        Ok(MachineSpec { disk: Some(snapshot), ..origin })
     }
 }

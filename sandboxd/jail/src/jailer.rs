@@ -21,9 +21,9 @@ use sandboxd_net::channel;
 use serde::{Deserialize, Serialize};
 
 use crate::confine::{self, limit};
-use crate::keeper::Containers;
 use crate::mount::Target;
 use crate::root::{self, restrict_mount};
+use crate::supervisor::Containers;
 use crate::{refusals, seccomp};
 
 /// The hidden subcommand that must call [`run_jailer`].

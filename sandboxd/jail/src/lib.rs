@@ -1,8 +1,8 @@
-//! Jails for VMMs and containers, built ahead of need and reused. Browsers get a [`cell`].
+//! Jails for VMMs and containers, built ahead of need and reused. Browsers get a [`browser`].
 //!
 //! A *slot* is a uid, a cgroup, a network namespace and a folder. A ready slot also has a process
 //! that waits inside all of those, in a root of its own, to become a VMM or a
-//! container's keeper.
+//! container's supervisor.
 //!
 //! ```text
 //!  new or cleaned          take           launch             drop
@@ -17,12 +17,13 @@
 //! becomes a [`StoppedSlot`], which keeps its files until it is destroyed.
 
 pub mod apparmor;
-pub mod cell;
+pub mod browser;
 mod cgroup;
 mod confine;
 mod fence;
+mod inventory;
+mod jailed;
 mod jailer;
-mod keeper;
 mod log;
 mod meter;
 mod mount;
@@ -32,24 +33,25 @@ mod refusals;
 pub mod root;
 mod seccomp;
 mod slot;
-mod stock;
 mod stopped;
-mod tenancy;
+mod supervisor;
 
 pub use cgroup::{Hierarchy, Limits};
 pub use confine::{close_from, confine_pager, confine_service, landlock_version, limit};
 pub use fence::{Freezer, enter_side_cgroup, kill_all, remove_side_cgroup};
+pub use inventory::Counts;
+pub use jailed::{Activity, Jailed, Launch, ReadySlot};
 pub use jailer::{JAILER_COMMAND, Setup, inside, run_jailer};
-pub use keeper::{CONTAINER_IDS, Containers, KEEPER_COMMAND, KEEPER_NAME, KeeperGo};
 pub use meter::Meter;
 pub use mount::Mount;
-pub use pool::{Config, Found, Pool, Wanted, jailed_pids, leases};
+pub use pool::{Config, Found, SlotPool, Wanted, jailed_pids, leases};
 pub use process::cpu_time;
 pub use refusals::Refusals;
 pub use slot::Lease;
-pub use stock::Counts;
 pub use stopped::StoppedSlot;
-pub use tenancy::{Activity, Jailed, Launch, ReadySlot};
+pub use supervisor::{
+    CONTAINER_IDS, Containers, SUPERVISOR_COMMAND, SUPERVISOR_NAME, SupervisorGo,
+};
 
 /// Creates a folder that a jailed process can enter, whatever the daemon's umask.
 pub fn create_open_dir(path: &std::path::Path) -> std::io::Result<()> {

@@ -12,7 +12,7 @@ pub struct Meter {
 }
 
 impl Meter {
-    /// The VMM or the keeper.
+    /// The VMM or the supervisor.
     pub fn pid(&self) -> u32 {
         self.pid
     }

@@ -18,11 +18,11 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::{oneshot, watch};
 
 use crate::cgroup::Cgroup;
-use crate::keeper::Containers;
+use crate::inventory::{Counts, Inventory};
+use crate::jailed::{Jailed, ReadySlot};
 use crate::process::Process;
 use crate::slot::{Lease, Place, Slot, lease_in};
-use crate::stock::{Counts, Stock};
-use crate::tenancy::{Jailed, ReadySlot};
+use crate::supervisor::Containers;
 use crate::{Refusals, StoppedSlot};
 
 const SLOT_PREFIX: &str = "slot-";
@@ -75,10 +75,10 @@ pub(crate) enum Job {
 }
 
 #[derive(Debug)]
-pub struct Pool {
+pub struct SlotPool {
     config: Config,
     cgroup: Cgroup,
-    stock: Mutex<Stock<ReadySlot>>,
+    inventory: Mutex<Inventory<ReadySlot>>,
     jobs: UnboundedSender<Job>,
     /// How many were waiting when the last was done.
     backlog: watch::Sender<usize>,
@@ -105,7 +105,7 @@ pub fn leases(folder: &Path) -> Result<Vec<String>> {
     Ok(fs::read_dir(folder)?.flatten().filter_map(|slot| lease_in(&slot.path())).collect())
 }
 
-impl Pool {
+impl SlotPool {
     /// Keeps what is `wanted`, and removes all else that an earlier daemon left. The caller must
     /// hold the lock on the folder.
     pub async fn open(
@@ -117,9 +117,9 @@ impl Pool {
         let cgroup = parent_cgroup(&config.folder)?;
         cgroup.create_as_parent()?;
         let (jobs, queue) = mpsc::unbounded_channel();
-        let stock = Stock::new(config.spare).into();
+        let inventory = Inventory::new(config.spare).into();
         let backlog = watch::Sender::new(0);
-        let pool = Arc::new(Self { config, cgroup, stock, jobs, backlog, built: 0.into() });
+        let pool = Arc::new(Self { config, cgroup, inventory, jobs, backlog, built: 0.into() });
 
         let mut found = Found::default();
         if let Err(error) = pool.recover(wanted, &mut found).await {
@@ -144,7 +144,7 @@ impl Pool {
         }
         for number in numbers {
             let place = self.place(number);
-            self.stock.lock().reserve(number);
+            self.inventory.lock().reserve(number);
             let Some(lease) = place.lease().filter(|lease| wanted.contains_key(lease)) else {
                 self.destroy(&place).await;
                 continue;
@@ -169,7 +169,8 @@ impl Pool {
     pub async fn take(self: &Arc<Self>) -> Result<ReadySlot> {
         let mut backlog = self.backlog.subscribe();
         let slot = loop {
-            let slot = std::iter::from_fn(|| self.stock.lock().take()).find(ReadySlot::is_alive);
+            let slot =
+                std::iter::from_fn(|| self.inventory.lock().take()).find(ReadySlot::is_alive);
             if slot.is_some() || *backlog.borrow() < MAX_BACKLOG {
                 break slot;
             }
@@ -198,7 +199,7 @@ impl Pool {
     }
 
     pub fn counts(&self) -> Counts {
-        self.stock.lock().counts()
+        self.inventory.lock().counts()
     }
 
     /// How many slots have been built, as opposed to reused.
@@ -216,9 +217,9 @@ impl Pool {
     async fn work(self: Arc<Self>, mut queue: UnboundedReceiver<Job>) {
         let closed = loop {
             // A slot that comes back is better than a new one, so the queue goes first.
-            if queue.is_empty() && self.stock.lock().wants_new() {
+            if queue.is_empty() && self.inventory.lock().wants_new() {
                 match self.build(&self.config).await {
-                    Ok(slot) => self.stock.lock().put(slot),
+                    Ok(slot) => self.inventory.lock().put(slot),
                     Err(error) => {
                         tracing::warn!("building a spare slot: {error:#}");
                         tokio::time::sleep(RETRY_DELAY).await;
@@ -226,7 +227,7 @@ impl Pool {
                 }
                 continue;
             }
-            let (mut jobs, room) = (Vec::new(), self.stock.lock().room());
+            let (mut jobs, room) = (Vec::new(), self.inventory.lock().room());
             queue.recv_many(&mut jobs, room.clamp(1, MAX_JOBS_AT_ONCE)).await;
             let (mut cleanings, mut closed) = (Vec::new(), None);
             for job in jobs {
@@ -244,7 +245,7 @@ impl Pool {
             self.backlog.send_replace(queue.len());
         };
         self.backlog.send_replace(0);
-        let spares = self.stock.lock().close();
+        let spares = self.inventory.lock().close();
         drop(spares);
         while let Ok(job) = queue.try_recv() {
             match job {
@@ -264,7 +265,7 @@ impl Pool {
         // If this times out, so does cleaning, which reports it.
         let _ = tokio::time::timeout(EXIT_TIMEOUT, process.end()).await;
         let place = slot.place.clone();
-        if self.stock.lock().has_room() {
+        if self.inventory.lock().has_room() {
             let ready = async {
                 if self.config.containers.is_some() || slot.place.cgroup.has_container() {
                     slot.namespace.unplug_container().await?;
@@ -273,21 +274,21 @@ impl Pool {
                 ReadySlot::arm(slot, &self.config, self.jobs.clone()).await
             };
             match ready.await {
-                Ok(ready) => return self.stock.lock().put(ready),
+                Ok(ready) => return self.inventory.lock().put(ready),
                 Err(error) => tracing::info!(slot = place.index, "replacing a slot: {error:#}"),
             }
-            self.stock.lock().lost_one();
+            self.inventory.lock().lost_one();
         }
         self.destroy(&place).await;
     }
 
     async fn remove(&self, place: &Place) {
         self.destroy(place).await;
-        self.stock.lock().lost_one();
+        self.inventory.lock().lost_one();
     }
 
     async fn build(&self, config: &Config) -> Result<ReadySlot> {
-        let place = self.place(self.stock.lock().claim());
+        let place = self.place(self.inventory.lock().claim());
         let ready = async {
             let cgroup = place.cgroup.clone();
             tokio::task::spawn_blocking(move || cgroup.create()).await??;
@@ -306,7 +307,7 @@ impl Pool {
     /// A slot that can't be removed keeps its number, so that nobody gets its uid.
     async fn destroy(&self, place: &Place) {
         match place.remove().await {
-            Ok(()) => self.stock.lock().release(place.index),
+            Ok(()) => self.inventory.lock().release(place.index),
             Err(error) => tracing::error!(slot = place.index, "a slot can't be removed: {error:#}"),
         }
     }

@@ -38,7 +38,7 @@ impl Process {
     }
 
     /// How it ended. Only a parent learns that, so for an adopted process this is none.
-    pub fn fate(&self) -> Option<String> {
+    pub fn exit_reason(&self) -> Option<String> {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         let status = waitid(WaitId::PidFd(self.pidfd.as_fd()), options).ok()??;
         let exited = status.exit_status().map(|code| format!("exited with status {code}"));

@@ -5,7 +5,7 @@ mod cloud_hypervisor;
 mod container;
 mod cpu;
 mod host;
-mod origin;
+mod machine;
 mod qemu;
 mod spec;
 mod state_folder;
@@ -23,7 +23,7 @@ pub use bundle::Bundle;
 pub use cloud_hypervisor::Download;
 pub use container::{ContainerSettings, Criu, PROBE_COMMAND, Unsavable};
 pub use host::{Choice, Host, Program, Selection};
-pub use origin::{DISK_PATHS, Origin, State};
+pub use machine::{DISK_PATHS, MachineSpec, State};
 pub use spec::BootFiles;
 pub use vm::Vm;
 
@@ -62,7 +62,7 @@ pub trait Runtime: std::fmt::Debug + Send + Sync {
     /// Boots a template that has no snapshot yet, in a slot that [`Self::prepare_boot`] has filled.
     async fn boot(&self, slot: ReadySlot, template: &Template) -> Result<Vm>;
 
-    /// Whether an [`Origin`] may have extents.
+    /// Whether an [`MachineSpec`] may have extents.
     fn maps_extents(&self) -> bool {
         false
     }
@@ -74,7 +74,7 @@ pub trait Runtime: std::fmt::Debug + Send + Sync {
     }
 
     /// Starts a clone, which has the template's files mapped. It is paused, unless it boots.
-    async fn start(&self, slot: ReadySlot, origin: &Origin) -> Result<Vm>;
+    async fn start(&self, slot: ReadySlot, machine: &MachineSpec) -> Result<Vm>;
 }
 
 /// Takes control of a VMM that an earlier daemon started, on whichever runtime that one used.

@@ -149,11 +149,11 @@ impl Vm {
                 Err(error) => tokio::time::timeout(DEATH_GRACE, self.jailed.exited()).await.map_err(|_| error)?,
             },
         };
-        Err(anyhow!("the VMM {fate}{}", self.last_words()))
+        Err(anyhow!("the VMM {fate}{}", self.log_tail()))
     }
 
     /// What the VMM and the guest's console last said, ready to append to a sentence.
-    pub fn last_words(&self) -> String {
+    pub fn log_tail(&self) -> String {
         let errors = self.monitor.explain(self.jailed.errors());
         let logs = [("it said", errors), ("the guest said", self.jailed.console())];
         logs.iter()

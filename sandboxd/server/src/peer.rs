@@ -32,7 +32,7 @@ async fn piece(
 ) -> Result<Vec<u8>, ApiError> {
     let cut = move || {
         let node = app.engine.node.as_ref().expect("only a node has peers");
-        let piece = node.depot.piece(&file, chunk, blocks)?;
+        let piece = node.exchange.piece(&file, chunk, blocks)?;
         node.served_bytes.fetch_add(piece.len() as u64, Ordering::Relaxed);
         Ok(piece)
     };

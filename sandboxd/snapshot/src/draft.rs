@@ -13,7 +13,7 @@ use crate::capture::{Captured, Mapped, capture};
 use crate::disk::{self, DiskPaths, SavedDisk, Written};
 use crate::pack::PackWriter;
 use crate::snapshot::{self, Contents, DiskKnowledge, MemoryContents, checksum};
-use crate::{Hypervisor, Ram, Shelf, Snapshot, Template, files};
+use crate::{Hypervisor, Ram, Snapshot, SnapshotStore, Template, files};
 
 /// A stopped guest.
 #[derive(Debug)]
@@ -41,7 +41,7 @@ pub struct MemorySource<R> {
 
 #[derive(Debug)]
 pub struct Draft {
-    shelf: Arc<Shelf>,
+    snapshot_store: Arc<SnapshotStore>,
     folder: TempDir,
     contents: Contents,
     disk: DiskKnowledge,
@@ -51,10 +51,10 @@ pub struct Draft {
 
 impl Draft {
     /// It blocks. The guest may run again when it returns.
-    pub fn read(shelf: Arc<Shelf>, source: Source<impl Ram>) -> Result<Self> {
+    pub fn read(snapshot_store: Arc<SnapshotStore>, source: Source<impl Ram>) -> Result<Self> {
         let Source { build, template, parent, written, paths, memory } = source;
         let shape = template.manifest.shape;
-        let folder = shelf.new_folder().context("creating the snapshot's folder")?;
+        let folder = snapshot_store.new_folder().context("creating the snapshot's folder")?;
         let layers = folder.path().join(snapshot::DISK);
         fs::create_dir(&layers)?;
         fs::set_permissions(&layers, Permissions::from_mode(0o755))?;
@@ -79,15 +79,15 @@ impl Draft {
                 Some(_) => Mapped::Unknown,
             };
             let original = File::open(template.folder.join(files::MEMORY))?;
-            shelf.load_index();
-            let writer = PackWriter::new(&shelf.packs_folder(), read_soon)?;
+            snapshot_store.load_index();
+            let writer = PackWriter::new(&snapshot_store.packs_folder(), read_soon)?;
             let captured =
-                capture(&ram, &original, mapped, |digest| shelf.find_page(digest), writer);
+                capture(&ram, &original, mapped, |digest| snapshot_store.find_page(digest), writer);
             anyhow::Ok((captured.context("saving the memory")?, hypervisor, devices))
         });
         let parent = parent.map(|parent| parent.id.clone());
         let contents = Contents { build, parent, shape, disk: disk.digests.clone(), memory: None };
-        Ok(Self { memory: memory.transpose()?, shelf, folder, contents, disk, new_layer })
+        Ok(Self { memory: memory.transpose()?, snapshot_store, folder, contents, disk, new_layer })
     }
 
     /// Syncs it all to disk. It blocks.
@@ -116,13 +116,15 @@ impl Draft {
         }
         write(snapshot::MANIFEST, self.contents.encode()?.as_bytes())?;
         if let Some(writer) = new_pack {
-            packs.push(self.shelf.add_pack(writer).context("writing the snapshot's pages")?);
+            packs.push(
+                self.snapshot_store.add_pack(writer).context("writing the snapshot's pages")?,
+            );
         }
         for folder in [
             path.join(snapshot::DISK),
             path.clone(),
-            self.shelf.packs_folder(),
-            self.shelf.folder.clone(),
+            self.snapshot_store.packs_folder(),
+            self.snapshot_store.folder.clone(),
         ] {
             unsynced.push(File::open(folder)?);
         }
@@ -131,7 +133,7 @@ impl Draft {
         let folder = self.folder.keep();
         let id = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
         Ok(self
-            .shelf
+            .snapshot_store
             .add(Snapshot { disk: self.disk.into(), ..Snapshot::new(id, folder, Some(packs)) }))
     }
 }

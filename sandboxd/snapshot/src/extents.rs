@@ -10,7 +10,7 @@ use anyhow::Result;
 use crate::mappings::PAGE;
 use crate::pack::PackReader;
 use crate::page_map::{self, PageMap, Place};
-use crate::{Placed, SavedMemory, Shape, WorkingSet, files};
+use crate::{SavedMemory, Shape, TierFile, WorkingSet, files};
 
 /// Each takes up to two of a process's 65,530 mappings, and some microseconds of its start.
 const MAX_EXTENTS: usize = 8192;
@@ -22,7 +22,7 @@ pub struct Extents {
     pub files: Vec<File>,
     pub list: Vec<Extent>,
     /// What must stay in the pool while they are mapped.
-    pub placed: Option<Arc<Placed>>,
+    pub placed: Option<Arc<TierFile>>,
 }
 
 /// In bytes. `start` is a place in the memory file.
@@ -39,7 +39,7 @@ impl Extents {
     pub const SUFFIX: &str = ".pages";
 
     /// For a copy of the memory file that has nothing but the working set.
-    pub fn of_working_set(set: &WorkingSet, copy: Arc<Placed>, shape: Shape) -> Result<Self> {
+    pub fn of_working_set(set: &WorkingSet, copy: Arc<TierFile>, shape: Shape) -> Result<Self> {
         let ranges = set
             .pages_of(files::MEMORY)
             .iter()

@@ -1,8 +1,9 @@
 //! Templates and snapshots on disk, and the memory of the clones that map them. `docs/formats.md`
 //! has the layouts.
 
-mod bale;
+mod artifact;
 mod capture;
+mod checkpoint_stream;
 mod cpu;
 mod disk;
 mod draft;
@@ -12,18 +13,18 @@ mod manifest;
 mod mappings;
 mod pack;
 mod page_map;
-mod parcel;
 mod pool;
 mod saved_memory;
 mod scan;
-mod shelf;
 mod snapshot;
+mod snapshot_store;
 mod template;
 #[cfg(test)]
 mod tests;
 mod working_set;
 
-pub use bale::Bale;
+pub use artifact::{Files, Layout, Patch};
+pub use checkpoint_stream::CheckpointStream;
 pub use disk::{DiskPaths, Written};
 pub use draft::{Draft, MemorySource, Source};
 pub use extents::{Extent, Extents};
@@ -32,10 +33,9 @@ pub use manifest::{
     Agent, Defaults, Disk, Hypervisor, Isolation, Manifest, Memory, Recipe, Root, Shape,
 };
 pub use mappings::MemoryUse;
-pub use parcel::{Files, Layout, Patch};
-pub use pool::{Placed, Pool, Tier, TierKind, TierSettings};
+pub use pool::{Tier, TierFile, TierKind, TierPool, TierSettings};
 pub use saved_memory::SavedMemory;
-pub use shelf::{Shelf, Usage};
 pub use snapshot::{Refused, Snapshot};
+pub use snapshot_store::{SnapshotStore, Usage};
 pub use template::{Template, files};
 pub use working_set::WorkingSet;

@@ -36,7 +36,8 @@ pub struct Recipe {
     /// It is tried until it succeeds.
     pub ready: Option<String>,
     /// Does what a first caller will, in each standby and to find the working set.
-    pub rehearsal: Option<String>,
+    #[serde(rename = "rehearsal")]
+    pub warm_up: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

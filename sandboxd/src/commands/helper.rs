@@ -87,7 +87,7 @@ impl Browser {
 
     pub fn run(self) -> Result<()> {
         self.log_format.install();
-        let daemon = sandboxd_jail::cell::enter()?;
+        let daemon = sandboxd_jail::browser::enter()?;
         let tokio = single_thread()?;
         if let Err(error) = tokio.block_on(browser_pool::serve(daemon)) {
             tracing::error!("a browser has failed: {error:#}");

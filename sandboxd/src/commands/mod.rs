@@ -43,8 +43,8 @@ pub enum Cli {
     Completions(Completions),
     #[command(hide = true, name = sandboxd_jail::JAILER_COMMAND)]
     Jailer,
-    #[command(hide = true, name = sandboxd_jail::KEEPER_COMMAND)]
-    Keeper,
+    #[command(hide = true, name = sandboxd_jail::SUPERVISOR_COMMAND)]
+    Supervisor,
     #[command(hide = true, name = sandboxd_runtime::PROBE_COMMAND)]
     ProbeCriu {
         tree: std::path::PathBuf,
@@ -75,7 +75,7 @@ impl Cli {
             Self::Prepare(prepare) => prepare.run(),
             Self::Unpack { order } => sandboxd_oci::run_unpacker(&order),
             Self::Jailer => match sandboxd_jail::run_jailer()? {},
-            Self::Keeper => match sandboxd_container::run_keeper()? {},
+            Self::Supervisor => match sandboxd_container::run_supervisor()? {},
             Self::ProbeCriu { tree } => sandboxd_container::run_probe(&tree),
             Self::Pager(pager) => pager.run(),
             Self::Egress(egress) => egress.run(),

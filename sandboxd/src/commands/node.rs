@@ -129,7 +129,7 @@ async fn list(store: &Store, as_json: bool) -> Result<()> {
     print::table(head, views.map(|view| keys.map(|key| text(&view[key]))))
 }
 
-async fn drain(store: &Store, name: &str, patience: Option<Duration>) -> Result<()> {
+async fn drain(store: &Store, name: &str, time_limit: Option<Duration>) -> Result<()> {
     store.set_draining(&find(store, name).await?.name, true).await?;
     let (started, mut said) = (Instant::now(), Vec::new());
     loop {
@@ -151,7 +151,7 @@ async fn drain(store: &Store, name: &str, patience: Option<Duration>) -> Result<
             }
         }
         ensure!(
-            patience.is_none_or(|patience| started.elapsed() < patience),
+            time_limit.is_none_or(|time_limit| started.elapsed() < time_limit),
             "the node {name} is still draining; `sandboxd node undrain {name}` stops that"
         );
         tokio::time::sleep(POLL_INTERVAL).await;

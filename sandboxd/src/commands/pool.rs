@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use sandboxd_jail::{inside, jailed_pids};
-use sandboxd_snapshot::{MemoryUse, Shelf, Tier, TierKind, Usage};
+use sandboxd_snapshot::{MemoryUse, SnapshotStore, Tier, TierKind, Usage};
 use serde::Serialize;
 
 use crate::config::Options;
@@ -60,8 +60,8 @@ impl Pool {
                 folder: tier.folder,
                 capacity_bytes: tier.capacity,
             });
-        let shelves = fs::read_dir(data.snapshots()).into_iter().flatten();
-        let usages = shelves.map(|team| Ok(Shelf::open(team?.path())?.usage()));
+        let snapshot_stores = fs::read_dir(data.snapshots()).into_iter().flatten();
+        let usages = snapshot_stores.map(|team| Ok(SnapshotStore::open(team?.path())?.usage()));
         // A waiting jailer maps no template.
         let vms = jailed_pids(&data.slots())?
             .into_iter()

@@ -96,7 +96,7 @@ impl Serve {
         let (store, identity) = Identity::open_store(data, &config).await?;
         data.ensure_first_key(&store).await?;
         if self.rebuild_templates {
-            store.forget_baked_templates(true).await?;
+            store.forget_captured_templates(true).await?;
         }
         let mut endpoint = endpoint(&config, socket.local_addr()?);
         let host = endpoint.domain.parse::<Authority>()?.host().to_ascii_lowercase();

@@ -1,13 +1,13 @@
 //! The database: SQLite for one node, PostgreSQL for a cluster. It is the truth about what exists;
 //! no traffic to a sandbox waits on it.
 
+mod artifacts;
 mod build_cache;
 mod build_logs;
 mod builds;
 mod import;
 mod keys;
 mod nodes;
-mod parcels;
 mod pool;
 mod record;
 mod sandboxes;
@@ -23,15 +23,15 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use sqlx::sqlite::SqliteSynchronous;
 
+pub use artifacts::{Artifact, FileRecord, OwnReplica, Replica};
 pub use build_logs::{LogLine, LogQuery};
 pub use builds::{BuildRecord, BuildStatus};
 pub use import::Imported;
 pub use keys::{KeyRecord, TeamId};
 pub use nodes::{Candidate, NodeRecord, Report};
-pub use parcels::{FileRecord, Holder, Holding, Parcel};
 pub use pool::Unavailable;
 pub use record::{
-    Base, Birth, Cause, Ended, Keep, Lifecycle, Network, Paused, PausedTimeout, SandboxRecord,
+    Base, Cause, Ended, Keep, Lifecycle, Network, Paused, PausedTimeout, SandboxRecord, StartRecord,
 };
 pub use sandboxes::{Cursor, Filter};
 pub use snapshots::{NamedSnapshot, SnapshotFilter};

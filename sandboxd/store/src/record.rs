@@ -35,7 +35,7 @@ pub struct SandboxRecord {
     pub idempotency_key: Option<String>,
     /// Tells a retry from another request that has the same key.
     pub request_digest: Option<String>,
-    pub birth: Option<Birth>,
+    pub first_start: Option<StartRecord>,
     pub started_at: Timestamp,
     pub end_at: Timestamp,
     pub ended: Option<Ended>,
@@ -43,7 +43,7 @@ pub struct SandboxRecord {
 
 /// How a sandbox was first started.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Birth {
+pub struct StartRecord {
     pub at: Timestamp,
     /// As in the metrics.
     pub kind: String,

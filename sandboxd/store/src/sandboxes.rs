@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use jiff::Timestamp;
 
 use crate::sql::{Json, Row, Sql, sql};
-use crate::{Base, Birth, Ended, SandboxRecord, Store, TeamId, now};
+use crate::{Base, Ended, SandboxRecord, StartRecord, Store, TeamId, now};
 
 /// A place in the order of sandboxes.
 #[derive(Clone, Debug, PartialEq)]
@@ -51,7 +51,7 @@ impl Store {
             .push(", ", Json(&record.env))
             .push(", ", &record.idempotency_key)
             .push(", ", &record.request_digest)
-            .push(", ", record.birth.as_ref().map(Json))
+            .push(", ", record.first_start.as_ref().map(Json))
             .text += ")";
         self.durable.run(sql).await.map(drop)
     }
@@ -117,13 +117,13 @@ impl Store {
     }
 
     /// Of a team's sandboxes, with those that have lately ended. Oldest first.
-    pub async fn latest_starts(&self, team: &TeamId, limit: u32) -> Result<Vec<Birth>> {
+    pub async fn latest_starts(&self, team: &TeamId, limit: u32) -> Result<Vec<StartRecord>> {
         let sql = "SELECT birth FROM sandboxes WHERE team_id = $1 AND birth IS NOT NULL \
             ORDER BY started_at DESC LIMIT $2";
-        let mut births: Vec<Birth> =
+        let mut starts: Vec<StartRecord> =
             self.readers.all(sql!(sql, team, limit), |row| row.json("birth")).await?;
-        births.sort_by_key(|birth| birth.at);
-        Ok(births)
+        starts.sort_by_key(|first_start| first_start.at);
+        Ok(starts)
     }
 
     /// The running and paused ones that this node owns, of every team.
@@ -260,7 +260,7 @@ fn decode(row: &Row) -> Result<SandboxRecord> {
         paused: row.optional("paused")?.map(|Json(paused)| paused),
         idempotency_key: row.optional("idempotency_key")?,
         request_digest: row.optional("request_digest")?,
-        birth: row.optional("birth")?.map(|Json(birth)| birth),
+        first_start: row.optional("birth")?.map(|Json(first_start)| first_start),
         started_at: row.get("started_at")?,
         end_at: row.get("end_at")?,
         ended: ended.map(|(at, reason)| Ended { at, reason }),

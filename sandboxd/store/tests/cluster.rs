@@ -1,4 +1,4 @@
-//! Leases and the collection of parcels, with several nodes on a real PostgreSQL.
+//! Leases and the collection of artifacts, with several nodes on a real PostgreSQL.
 #![cfg(test)]
 
 mod support;
@@ -21,7 +21,7 @@ async fn join(url: &str, name: &str, lease: Duration) -> Store {
 }
 
 async fn add(store: &Store, id: &str, file: &str) {
-    store.add_parcel(&Parcel { id: id.into(), ..Parcel::default() }).await.unwrap();
+    store.add_artifact(&Artifact { id: id.into(), ..Artifact::default() }).await.unwrap();
     let (path, chunks, folder) = Default::default();
     let file = FileRecord { path, id: file.into(), chunks, folder, is_stored: false };
     store.describe(id, &[file]).await.unwrap();
@@ -50,40 +50,43 @@ async fn a_node_keeps_its_sandboxes_until_it_is_found_down_and_never_gets_them_b
 }
 
 #[tokio::test]
-async fn a_file_goes_when_no_parcel_has_had_it_for_long_enough() {
+async fn a_file_goes_when_no_artifact_has_had_it_for_long_enough() {
     let Some(url) = new_database().await else { return };
     let store = join(&url, "one", HOUR).await;
     for id in ["a", "b"] {
         add(&store, id, "shared").await;
     }
     let folder = store.files("a").await.unwrap().remove(0).folder;
-    store.let_go("a").await.unwrap();
-    assert!(store.collect_parcels(Duration::ZERO).await.unwrap().is_empty());
-    assert!(!store.hold("a", false).await.unwrap());
-    store.let_go("b").await.unwrap();
-    assert!(store.collect_parcels(HOUR).await.unwrap().is_empty());
-    assert_eq!(store.collect_parcels(Duration::ZERO).await.unwrap(), std::slice::from_ref(&folder));
+    store.remove_replica("a").await.unwrap();
+    assert!(store.collect_artifacts(Duration::ZERO).await.unwrap().is_empty());
+    assert!(!store.add_replica("a", false).await.unwrap());
+    store.remove_replica("b").await.unwrap();
+    assert!(store.collect_artifacts(HOUR).await.unwrap().is_empty());
+    assert_eq!(
+        store.collect_artifacts(Duration::ZERO).await.unwrap(),
+        std::slice::from_ref(&folder)
+    );
     add(&store, "c", "shared").await;
     assert_ne!(store.files("c").await.unwrap()[0].folder, folder);
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn no_collection_takes_a_parcel_on_its_way_from_a_holder_to_a_name() {
+async fn no_collection_takes_a_artifact_on_its_way_from_a_holder_to_a_name() {
     let Some(url) = new_database().await else { return };
     let (one, two) = (join(&url, "one", HOUR).await, join(&url, "two", HOUR).await);
     let (team, collector) = (new_team(&one).await, two.clone());
     let collecting = tokio::spawn(async move {
         loop {
-            collector.collect_parcels(Duration::ZERO).await.unwrap();
+            collector.collect_artifacts(Duration::ZERO).await.unwrap();
         }
     });
     for id in (0..150).map(|round| round.to_string()) {
         add(&one, &id, "shared").await;
-        one.let_go(&id).await.unwrap();
-        // It is garbage now, so this may come too late. If it doesn't, the parcel must stay.
-        if two.hold(&id, true).await.unwrap() {
+        one.remove_replica(&id).await.unwrap();
+        // It is garbage now, so this may come too late. If it doesn't, the artifact must stay.
+        if two.add_replica(&id, true).await.unwrap() {
             two.name_snapshot(&named(&team, &id)).await.unwrap();
-            two.let_go(&id).await.unwrap();
+            two.remove_replica(&id).await.unwrap();
             assert_eq!(two.files(&id).await.unwrap().len(), 1);
             two.unname_snapshots(&team, &id, None).await.unwrap();
         }

@@ -19,7 +19,7 @@ use crate::chunk::BLOCK_BYTES;
 
 const FOR_EVER: Duration = Duration::from_secs(1 << 30);
 /// A guest whose page takes longer than this is lost.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const READS_AT_ONCE: u16 = 64;
 
 #[derive(Debug)]
@@ -138,7 +138,7 @@ impl Filesystem for Fs {
         let left = node.lazy().map_or(0, |file| file.bytes).saturating_sub(offset);
         let mut data = vec![0; size.min(left.try_into().unwrap_or(u32::MAX)) as usize];
         self.tokio.spawn(async move {
-            match node.read(offset, &mut data, PATIENCE).await {
+            match node.read(offset, &mut data, TIMEOUT).await {
                 Ok(()) => reply.data(&data),
                 Err(error) => {
                     tracing::error!("a read fails: {error:#}");

@@ -17,8 +17,8 @@ use tokio::time::{sleep, timeout};
 
 use super::{Entry, Traffic};
 use crate::chunk::{BLOCK, Blocks, CHUNK, Index, Piece, TABLE_BYTES, blocks_of, read_padded};
+use crate::file_store::{FileStore, PART, TABLES};
 use crate::source::{Source, Wanted};
-use crate::stash::{PART, Stash, TABLES};
 
 const RETRY_DELAY: Duration = Duration::from_millis(300);
 const CHUNKS_AT_ONCE: usize = 8;
@@ -29,9 +29,9 @@ pub struct Lazy {
     pub bytes: u64,
     chunks: BTreeMap<u64, Chunk>,
     data: RwLock<File>,
-    /// None once it is whole and has its name in the stash.
+    /// None once it is whole and has its name in the file store.
     tables: tokio::sync::Mutex<Option<Arc<File>>>,
-    stash: Stash,
+    file_store: FileStore,
     /// Its folder in the bucket, and who to ask.
     pub sources: RwLock<(String, Vec<Arc<dyn Source>>)>,
     /// The source that last worked.
@@ -48,13 +48,17 @@ struct Chunk {
 }
 
 impl Lazy {
-    pub fn open(entry: &Entry, stash: &Stash, traffic: Arc<Mutex<Traffic>>) -> Result<Self> {
+    pub fn open(
+        entry: &Entry,
+        file_store: &FileStore,
+        traffic: Arc<Mutex<Traffic>>,
+    ) -> Result<Self> {
         let (id, index) = (&entry.id, Index::decode(&entry.id, &entry.index)?);
         let create = |suffix: &str| {
-            let path = stash.path(id, &format!("{suffix}{PART}"));
+            let path = file_store.path(id, &format!("{suffix}{PART}"));
             File::options().read(true).write(true).create(true).truncate(true).open(path)
         };
-        let (data, tables, here) = match File::open(stash.path(id, "")) {
+        let (data, tables, here) = match File::open(file_store.path(id, "")) {
             Ok(whole) => (whole, None, Blocks::MAX),
             Err(_) => {
                 let data = create("")?;
@@ -69,16 +73,16 @@ impl Lazy {
             chunks: index.chunks().map(|(number, digest)| (number, chunk(digest))).collect(),
             data: data.into(),
             tables: tables.into(),
-            stash: stash.clone(),
+            file_store: file_store.clone(),
             sources: RwLock::default(),
             preferred: 0.into(),
             traffic,
         })
     }
 
-    /// False if the stash has been trimmed of it, which leaves it good for reading alone.
-    pub fn is_in_stash(&self) -> bool {
-        ["", PART].iter().any(|suffix| self.stash.path(&self.id, suffix).exists())
+    /// False if the file store has been trimmed of it, which leaves it good for reading alone.
+    pub fn is_in_file_store(&self) -> bool {
+        ["", PART].iter().any(|suffix| self.file_store.path(&self.id, suffix).exists())
     }
 
     pub fn data_bytes(&self) -> u64 {
@@ -92,35 +96,35 @@ impl Lazy {
         Some(offset.max(first * CHUNK)..self.bytes.min(end * CHUNK))
     }
 
-    pub async fn read(&self, offset: u64, to: &mut [u8], patience: Duration) -> Result<()> {
+    pub async fn read(&self, offset: u64, to: &mut [u8], time_limit: Duration) -> Result<()> {
         for (number, blocks) in blocks_of(offset..offset + to.len() as u64) {
-            self.get(number, blocks, patience).await?;
+            self.get(number, blocks, time_limit).await?;
         }
         Ok(read_padded(&self.data.read(), to, offset)?)
     }
 
-    /// Returns once it is whole, synced, and in the stash under its id.
-    pub async fn fill(&self, patience: Duration) -> Result<()> {
+    /// Returns once it is whole, synced, and in the file store under its id.
+    pub async fn fill(&self, time_limit: Duration) -> Result<()> {
         let chunks = stream::iter(self.chunks.keys().copied()).map(Ok);
         chunks
-            .try_for_each_concurrent(CHUNKS_AT_ONCE, |it| self.get(it, Blocks::MAX, patience))
+            .try_for_each_concurrent(CHUNKS_AT_ONCE, |it| self.get(it, Blocks::MAX, time_limit))
             .await?;
         let mut unfinished = self.tables.lock().await;
         if let Some(tables) = unfinished.clone() {
             let data = self.data.read().try_clone()?;
             spawn_blocking(move || data.sync_all().and(tables.sync_all())).await??;
             for suffix in [TABLES, ""] {
-                let part = self.stash.path(&self.id, &format!("{suffix}{PART}"));
-                fs::rename(part, self.stash.path(&self.id, suffix))?;
+                let part = self.file_store.path(&self.id, &format!("{suffix}{PART}"));
+                fs::rename(part, self.file_store.path(&self.id, suffix))?;
             }
             // Nothing can be executed from a file that is open for writing.
-            *self.data.write() = File::open(self.stash.path(&self.id, ""))?;
+            *self.data.write() = File::open(self.file_store.path(&self.id, ""))?;
             *unfinished = None;
         }
         Ok(())
     }
 
-    async fn get(&self, number: u64, blocks: Blocks, patience: Duration) -> Result<()> {
+    async fn get(&self, number: u64, blocks: Blocks, time_limit: Duration) -> Result<()> {
         let lacks = |chunk: &Chunk| blocks & !chunk.here.load(SeqCst);
         let Some(chunk) = self.chunks.get(&number).filter(|chunk| lacks(chunk) != 0) else {
             return Ok(());
@@ -148,7 +152,7 @@ impl Lazy {
                 sleep(RETRY_DELAY).await;
             }
         };
-        timeout(patience, keep_trying).await.map_err(|_| {
+        timeout(time_limit, keep_trying).await.map_err(|_| {
             let errors = errors.iter().map(|(kind, error)| format!("; from a {kind}: {error}"));
             anyhow!("chunk {number} of {} did not come{}", self.id, errors.collect::<String>())
         })

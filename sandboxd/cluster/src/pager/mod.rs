@@ -29,10 +29,10 @@ pub use self::wire::Traffic;
 pub(crate) use self::wire::{Entry, Order, Setup};
 
 /// In the cluster's folder.
-pub(crate) const STASH: &str = "files";
+pub(crate) const FILE_STORE: &str = "files";
 pub(crate) const MOUNT: &str = "view";
 const SOCKET: &str = "pager.sock";
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Makes the command that calls [`run_pager`] with the paths that are appended to it.
 pub struct Launcher(pub Box<dyn Fn() -> Command + Send + Sync>);
@@ -114,16 +114,16 @@ impl Pager {
         let pager = self.clone();
         let extend =
             async move { pager.ensure().await.and(pager.call(&Order::Extend(until)).await) };
-        timeout(PATIENCE, tokio::spawn(extend)).await??.map(drop)
+        timeout(TIMEOUT, tokio::spawn(extend)).await??.map(drop)
     }
 
     pub async fn traffic(&self) -> Result<Traffic> {
-        timeout(PATIENCE, self.call(&Order::Count)).await?
+        timeout(TIMEOUT, self.call(&Order::Count)).await?
     }
 
     /// For when no guest is left.
     pub async fn quit(&self) -> Result<()> {
-        let _ = timeout(PATIENCE, self.call(&Order::Quit)).await;
+        let _ = timeout(TIMEOUT, self.call(&Order::Quit)).await;
         let _ = unmount(self.folder.join(MOUNT), UnmountFlags::DETACH);
         sandboxd_jail::remove_side_cgroup(&self.slots).await
     }

@@ -20,12 +20,12 @@ use super::fs::Fs;
 use super::lazy::Lazy;
 use super::tree::{Content, Image, Node, Tree};
 use super::wire::Answer;
-use super::{Entry, MOUNT, Order, SOCKET, STASH, Traffic};
+use super::{Entry, FILE_STORE, MOUNT, Order, SOCKET, Traffic};
 use crate::Peers;
 use crate::bucket::Bucket;
+use crate::file_store::FileStore;
 use crate::membership::uptime;
 use crate::source::{self, Source};
-use crate::stash::Stash;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 const FILES_AT_ONCE: usize = 8;
@@ -33,8 +33,8 @@ const FILES_AT_ONCE: usize = 8;
 #[derive(Debug)]
 struct Service {
     tree: Arc<Mutex<Tree>>,
-    stash: Stash,
-    shared: Option<Stash>,
+    file_store: FileStore,
+    shared: Option<FileStore>,
     links: Mutex<Option<(Peers, Bucket)>>,
     lease_until: Mutex<Option<Duration>>,
     traffic: Arc<Mutex<Traffic>>,
@@ -53,15 +53,15 @@ pub fn run_pager(uid: u32, folder: &Path, slots: &Path, shared: Option<PathBuf>)
     // The folders above these two are closed to it.
     let shared = shared.map(File::open).transpose()?;
     let shared_path = shared.as_ref().map(|it| format!("/proc/self/fd/{}", it.as_raw_fd()));
-    chown(STASH, Some(uid), Some(uid))?;
-    std::env::set_current_dir(STASH)?;
+    chown(FILE_STORE, Some(uid), Some(uid))?;
+    std::env::set_current_dir(FILE_STORE)?;
     sandboxd_jail::confine_pager(uid, shared_path.as_deref())?;
 
     let tokio = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let service = Arc::new(Service {
         tree: Arc::default(),
-        stash: Stash(".".into()),
-        shared: shared_path.map(|path| Stash(path.into())),
+        file_store: FileStore(".".into()),
+        shared: shared_path.map(|path| FileStore(path.into())),
         links: None.into(),
         lease_until: None.into(),
         traffic: Arc::default(),
@@ -137,17 +137,17 @@ impl Service {
                 let packs = packs.iter().map(|id| tree.file(id).context("a pack is not shown"));
                 let packs = packs.collect::<Result<Vec<_>>>()?;
                 let image = Image { base: self.file(tree, &base)?, packs, patches };
-                // It is whole here, or its template is shown, unless the stash has been lost.
+                // It is whole here, or its template is shown, unless the file store has been lost.
                 if let Some(file) = image.base.lazy().filter(|it| it.sources.read().1.is_empty()) {
                     *file.sources.write() = (base.folder, self.sources(&[])?);
                 }
                 let image = tree.add(Content::Image(image));
                 tree.top.entry(name).or_insert(image);
             }
-            Order::Fetch { files, patience } => {
+            Order::Fetch { files, time_limit } => {
                 let fill = async |id: String| {
                     let file = self.tree.lock().file(&id).and_then(|node| node.lazy().cloned());
-                    file.context("a file is not shown")?.fill(patience).await
+                    file.context("a file is not shown")?.fill(time_limit).await
                 };
                 stream::iter(files).map(Ok).try_for_each_concurrent(FILES_AT_ONCE, fill).await?;
             }
@@ -161,7 +161,7 @@ impl Service {
     fn sources(&self, nodes: &[String]) -> Result<Vec<Arc<dyn Source>>> {
         let (peers, bucket) = self.links.lock().clone().context("it has not been set up")?;
         let mut sources: Vec<Arc<dyn Source>> = Vec::new();
-        sources.extend(self.shared.clone().map(|stash| Arc::new(stash) as _));
+        sources.extend(self.shared.clone().map(|file_store| Arc::new(file_store) as _));
         for address in nodes.iter().cloned() {
             sources.push(Arc::new(source::Node { peers: peers.clone(), address }));
         }
@@ -187,10 +187,13 @@ impl Service {
     }
 
     fn file(&self, tree: &mut Tree, entry: &Entry) -> Result<Arc<Node>> {
-        match tree.file(&entry.id).filter(|node| node.lazy().is_some_and(|it| it.is_in_stash())) {
+        match tree
+            .file(&entry.id)
+            .filter(|node| node.lazy().is_some_and(|it| it.is_in_file_store()))
+        {
             Some(node) => Ok(node),
             None => {
-                let file = Lazy::open(entry, &self.stash, self.traffic.clone())?;
+                let file = Lazy::open(entry, &self.file_store, self.traffic.clone())?;
                 Ok(tree.add_file(&entry.id, file))
             }
         }

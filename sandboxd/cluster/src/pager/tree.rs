@@ -94,9 +94,9 @@ impl Node {
         }
     }
 
-    pub async fn read(&self, offset: u64, to: &mut [u8], patience: Duration) -> Result<()> {
+    pub async fn read(&self, offset: u64, to: &mut [u8], time_limit: Duration) -> Result<()> {
         let read = async |node: &Self, offset, to: &mut [u8]| match node.lazy() {
-            Some(file) => file.read(offset, to, patience).await,
+            Some(file) => file.read(offset, to, time_limit).await,
             None => anyhow::bail!("it is a folder"),
         };
         let Content::Image(Image { base, packs, patches }) = &self.content else {

@@ -46,7 +46,8 @@ pub enum Order {
     /// Return once these files are whole, or fail if a chunk takes so long.
     Fetch {
         files: Vec<String>,
-        patience: Duration,
+        #[serde(rename = "patience")]
+        time_limit: Duration,
     },
     /// Stop showing all whose names don't start with one of these. Open files stay readable.
     Keep(Vec<String>),

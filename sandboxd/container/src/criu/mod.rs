@@ -1,5 +1,5 @@
 //! Saves and restores a container's processes with CRIU, which also makes its namespaces again.
-//! The keeper gives them their files, their network and their groups.
+//! The supervisor gives them their files, their network and their groups.
 
 mod image;
 mod rpc;
@@ -98,8 +98,12 @@ impl Held {
     }
 }
 
-/// Returns the agent, which runs. `furnish` gets it when it has its namespaces and nothing else.
-pub fn restore(folder: &str, first_id: u32, furnish: impl Fn(Pid) -> Result<()>) -> Result<Pid> {
+/// Returns the agent, which runs. `prepare_slot` gets it when it has its namespaces and nothing else.
+pub fn restore(
+    folder: &str,
+    first_id: u32,
+    prepare_slot: impl Fn(Pid) -> Result<()>,
+) -> Result<Pid> {
     let members: Members = serde_json::from_slice(&fs::read(format!("{folder}/{MEMBERS}"))?)?;
     members.create_groups(first_id)?;
     if let Ok(boot_id) = fs::read(format!("{folder}/{BOOT_ID_FILE}")) {
@@ -116,7 +120,7 @@ pub fn restore(folder: &str, first_id: u32, furnish: impl Fn(Pid) -> Result<()>)
     let mut worker = Worker::start(Request::Restore, options)?;
     let agent = loop {
         match worker.next()? {
-            Event::Reached(stage, Some(pid)) if stage == "setup-namespaces" => furnish(pid)?,
+            Event::Reached(stage, Some(pid)) if stage == "setup-namespaces" => prepare_slot(pid)?,
             Event::Reached(stage, _) if stage == "post-setup-namespaces" => {
                 // Each move holds up the host's forks for a moment, and a long restore gains little.
                 for _ in 0..20 {

@@ -155,10 +155,12 @@ impl Admission {
                 format!("{} sandboxes are already waiting to start", self.limits.queued_starts);
             return Err(self.busy("queued_starts", &why));
         };
-        let patience = Duration::from_secs(self.limits.queue_seconds.into());
-        match tokio::time::timeout(patience, self.starting.acquire()).await {
+        let time_limit = Duration::from_secs(self.limits.queue_seconds.into());
+        match tokio::time::timeout(time_limit, self.starting.acquire()).await {
             Ok(Ok(turn)) => Ok(turn),
-            _ => Err(self.busy("queue_seconds", &format!("no turn to start came in {patience:?}"))),
+            _ => {
+                Err(self.busy("queue_seconds", &format!("no turn to start came in {time_limit:?}")))
+            }
         }
     }
 

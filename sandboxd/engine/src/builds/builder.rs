@@ -99,14 +99,14 @@ impl<'a> Builder<'a> {
             "step {}",
             digest(&[self.lineage.as_bytes(), disk_id.as_bytes(), &serde_json::to_vec(&work)?])
         );
-        let shelf = self.engine.shelves.of(team)?;
+        let snapshot_store = self.engine.snapshot_stores.of(team)?;
         let found = self
             .engine
             .store
             .cached(team, &key)
             .await?
             .filter(|_| !self.is_forced)
-            .and_then(|id| shelf.get(&id));
+            .and_then(|id| snapshot_store.get(&id));
         if let Some(snapshot) = found {
             log.say(&format!("CACHED {title}"));
             (self.lineage, self.disk) = (snapshot.id.clone(), Some(snapshot));
@@ -135,8 +135,10 @@ impl<'a> Builder<'a> {
             }
         }
         self.engine.admission.check_disk()?;
-        let snapshot =
-            workbench.save_disk(shelf, self.disk.clone()).await.context("saving the step")?;
+        let snapshot = workbench
+            .save_disk(snapshot_store, self.disk.clone())
+            .await
+            .context("saving the step")?;
         self.engine.store.cache(team, &key, &snapshot.id, snapshot.own_disk_bytes()?).await?;
         (self.lineage, self.disk, self.workbench) =
             (snapshot.id.clone(), Some(snapshot), Some(workbench));
@@ -154,7 +156,7 @@ impl<'a> Builder<'a> {
                 workdir,
                 start: plan.start.clone(),
                 ready: Some(USUAL_READY.into()),
-                rehearsal: None,
+                warm_up: None,
             };
         }
         self.recipe.ready = plan.ready.clone().or(self.recipe.ready.take());

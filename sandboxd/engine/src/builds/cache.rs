@@ -179,7 +179,7 @@ impl Engine {
         let _adding = files.adding.lock().await;
         let since = now() - SignedDuration::from_hours(24 * i64::from(settings.cache_days));
         let kept = self.store.trim_cache(since, u64::from(settings.cache_mib) << 20).await?;
-        self.shelves.released.notify_one();
+        self.snapshot_stores.released.notify_one();
         let mut entries = tokio::fs::read_dir(&files.kept).await?;
         while let Some(entry) = entries.next_entry().await? {
             if !kept.contains(&*entry.file_name().to_string_lossy()) {

@@ -189,7 +189,7 @@ impl Engine {
         cancelled: CancellationToken,
     ) -> Result<()> {
         let (log, done) = (Log::default(), CancellationToken::new());
-        let patience = Duration::from_secs(self.settings.builds.timeout_seconds.get().into());
+        let time_limit = Duration::from_secs(self.settings.builds.timeout_seconds.get().into());
         let steps = async {
             if self.builds.turns.available_permits() == 0 {
                 log.say("Waiting for other builds (builds.concurrent)");
@@ -197,8 +197,8 @@ impl Engine {
             let place = self.builds.team_turns.lock(&build.team, "build").await;
             let _turn = self.builds.turns.acquire().await?;
             drop(place);
-            let late = |_| anyhow!("the build took over {patience:?} (builds.timeout_seconds)");
-            timeout(patience, Builder::build(self, build, plan, &log)).await.map_err(late)?
+            let late = |_| anyhow!("the build took over {time_limit:?} (builds.timeout_seconds)");
+            timeout(time_limit, Builder::build(self, build, plan, &log)).await.map_err(late)?
         };
         let work = async {
             let _done = done.clone().drop_guard();

@@ -12,9 +12,9 @@ use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use sandboxd_net::egress::Attachment;
 use sandboxd_oci::{Kind, Room, unpack};
-use sandboxd_runtime::{DISK_PATHS, Origin, State};
+use sandboxd_runtime::{DISK_PATHS, MachineSpec, State};
 use sandboxd_snapshot::{
-    Defaults, Draft, GuestRam, Manifest, Memory, Shelf, Snapshot, Source, Template,
+    Defaults, Draft, GuestRam, Manifest, Memory, Snapshot, SnapshotStore, Source, Template,
 };
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
@@ -49,7 +49,7 @@ impl Workbench {
         let template = engine.library.draft(manifest, layers).await?;
         fs::set_permissions(empty_disk, Permissions::from_mode(0o444))?;
         fs::hard_link(empty_disk, template.folder.join(&template.manifest.disk.file))?;
-        let origin = Origin { disk, state: State::Off, ..Origin::of(template.clone()) };
+        let origin = MachineSpec { disk, state: State::Off, ..MachineSpec::of(template.clone()) };
         let boot = async {
             timeout(BOOT_TIMEOUT, cloner.restore(&origin, &mut Stopwatch::start())).await?
         };
@@ -78,7 +78,7 @@ impl Workbench {
     /// `parent` is what it was booted from, or what this last returned.
     pub async fn save_disk(
         &self,
-        shelf: Arc<Shelf>,
+        snapshot_store: Arc<SnapshotStore>,
         parent: Option<Arc<Snapshot>>,
     ) -> Result<Arc<Snapshot>> {
         let (vm, mut control) = (&self.machine.vm, self.control().await?);
@@ -93,7 +93,8 @@ impl Workbench {
             paths: DISK_PATHS,
             memory: None,
         };
-        let snapshot = spawn_blocking(move || Draft::read(shelf, source)?.commit()).await??;
+        let snapshot =
+            spawn_blocking(move || Draft::read(snapshot_store, source)?.commit()).await??;
         vm.resume().await?;
         self.machine.session(&mut control, &self.template.manifest.defaults).await?;
         Ok(snapshot)

@@ -11,7 +11,7 @@ use sandboxd_store::NodeRecord;
 
 use crate::{Engine, Error, Sandbox};
 
-const HINT_PATIENCE: Duration = Duration::from_secs(5);
+const HINT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REASONS: usize = 5;
 
 impl Engine {
@@ -22,7 +22,7 @@ impl Engine {
         if let Ok(hint) =
             Request::post(format!("/peer/v1/sandboxes/{}", sandbox.record().id)).body(().into())
         {
-            let _ = self.node().peers.ask(&node.address, hint, HINT_PATIENCE).await;
+            let _ = self.node().peers.ask(&node.address, hint, HINT_TIMEOUT).await;
         }
         Ok(())
     }

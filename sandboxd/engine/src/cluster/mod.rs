@@ -1,8 +1,8 @@
 //! The engine as one node of a cluster. Outside one, nothing here runs.
 
+mod artifacts;
 mod drain;
 mod ownership;
-mod parcels;
 mod placing;
 mod visits;
 
@@ -27,7 +27,7 @@ use crate::Engine;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 /// For what a stopping node has paused to reach the bucket.
-const LAST_UPLOADS_PATIENCE: Duration = Duration::from_secs(300);
+const LAST_UPLOADS_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Debug)]
 pub struct Node {
@@ -38,7 +38,7 @@ pub struct Node {
     has_left: AtomicBool,
     left_to_drain: Mutex<Option<Vec<String>>>,
     report_changed: Notify,
-    /// A row may have come to name a parcel.
+    /// A row may have come to name an artifact.
     pub(crate) named: Notify,
     described: Notify,
     expelled: CancellationToken,
@@ -91,7 +91,7 @@ impl Node {
             ("refetched_bytes", "Of those, what was here already.", traffic.refetched_bytes),
             ("bad_chunks", "Fetches that failed their check.", traffic.bad_chunks),
             ("served_bytes", "What other nodes have fetched.", self.served_bytes.load(SeqCst)),
-            ("uploaded_bytes", "Sent to the bucket.", self.depot.uploaded_bytes.load(SeqCst)),
+            ("uploaded_bytes", "Sent to the bucket.", self.exchange.uploaded_bytes.load(SeqCst)),
         ] {
             counter(name, help, &[(String::new(), value)]);
         }
@@ -131,8 +131,8 @@ impl Engine {
         self.repeat(
             "sweeping the bucket",
             SWEEP_INTERVAL,
-            |node| Some(&node.depot.littered),
-            |it| async move { it.node().depot.sweep().await },
+            |node| Some(&node.exchange.needs_sweep),
+            |it| async move { it.node().exchange.sweep().await },
         );
     }
 
@@ -214,7 +214,7 @@ impl Engine {
         };
         let upload = async { self.describe_all().await.and(self.upload_all().await) };
         if let Err(error) =
-            timeout(LAST_UPLOADS_PATIENCE, upload).await.map_err(Into::into).flatten()
+            timeout(LAST_UPLOADS_TIMEOUT, upload).await.map_err(Into::into).flatten()
         {
             tracing::warn!("some snapshots are on this node alone until it is back: {error:#}");
         }

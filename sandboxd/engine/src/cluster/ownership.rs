@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use crate::sandbox::supervise;
 use crate::{Engine, Error, Sandbox};
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The ids of the sandboxes that this daemon is answerable for.
 #[derive(Debug, Default)]
@@ -64,7 +64,7 @@ impl Engine {
                 let request = Request::put(format!("/peer/v1/sandboxes/{id}/node"));
                 let request = request.body(self.store.node().to_owned().into())?;
                 result =
-                    result.and(node.peers.ask(&owner.address, request, PATIENCE).await.map(drop));
+                    result.and(node.peers.ask(&owner.address, request, TIMEOUT).await.map(drop));
             }
         }
         result
@@ -81,7 +81,7 @@ impl Engine {
 
     /// The sandbox, if its row names this node. It gets a task if it has none.
     pub async fn take_up(self: &Arc<Self>, id: &str) -> Result<Option<Arc<Sandbox>>, Error> {
-        let late = Instant::now() + PATIENCE;
+        let late = Instant::now() + TIMEOUT;
         let ticket = loop {
             if let Some(sandbox) = self.find(id) {
                 return Ok(Some(sandbox));

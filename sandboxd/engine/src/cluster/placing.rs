@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Context;
 use guest_image::Stock;
 use hyper::Request;
-use sandboxd_cluster::{NotSent, Wish, by_key, rank};
+use sandboxd_cluster::{NotSent, Preferences, by_key, rank};
 use sandboxd_store::{NodeRecord, SandboxRecord, SnapshotFilter, TeamId, random_hex};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
@@ -16,7 +16,7 @@ use crate::seed::{Saved, Seed, Way};
 use crate::{Create, Engine, Error, Name};
 
 /// Beside the time for the start itself.
-const CHILD_PATIENCE: Duration = Duration::from_secs(60);
+const CHILD_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_OFFERS: usize = 4;
 
 /// All that another node needs to start a fork's child.
@@ -32,20 +32,23 @@ impl Engine {
     /// node of that name.
     async fn candidates(
         &self,
-        parcel: Option<&str>,
+        artifact: Option<&str>,
         pin: Option<&str>,
     ) -> Result<Vec<NodeRecord>, Error> {
         let members = &self.node().members;
-        let mut wish =
-            Wish { here: members.name().into(), salt: random_hex::<4>(), ..Wish::default() };
-        if let Some(id) = parcel {
-            let (parcel, holders) =
-                tokio::try_join!(self.store.parcel(id), self.store.holders(id))?;
-            wish.saved_by = parcel.and_then(|it| serde_json::from_value(it.machine?).ok());
-            wish.holders = holders.into_iter().map(|holder| holder.node).collect();
+        let mut preferences = Preferences {
+            here: members.name().into(),
+            salt: random_hex::<4>(),
+            ..Preferences::default()
+        };
+        if let Some(id) = artifact {
+            let (artifact, replicas) =
+                tokio::try_join!(self.store.artifact(id), self.store.replicas(id))?;
+            preferences.saved_by = artifact.and_then(|it| serde_json::from_value(it.machine?).ok());
+            preferences.replicas = replicas.into_iter().map(|replica| replica.node).collect();
         }
         let find = || {
-            let mut ranked = rank(&members.nodes(), &wish);
+            let mut ranked = rank(&members.nodes(), &preferences);
             ranked.retain(|node| pin.is_none_or(|pin| node.name == pin));
             ranked
         };
@@ -80,23 +83,23 @@ impl Engine {
         {
             return Ok(vec![owner]);
         }
-        let mut parcel = None;
+        let mut artifact = None;
         if let Some(name) =
             Name::existing(template).ok().filter(|it| Stock::named(&it.name).is_none())
         {
-            parcel = self
+            artifact = self
                 .store
                 .tagged_build(team, &name.name, name.tag())
                 .await?
                 .and_then(|it| it.folder);
-            if parcel.is_none() {
+            if artifact.is_none() {
                 let (tag, name) = (Some(name.tag().into()), Some(name.name));
                 let filter = SnapshotFilter { name, tag, ..SnapshotFilter::default() };
-                parcel =
+                artifact =
                     self.store.snapshots(team, &filter, 1).await?.pop().map(|it| it.snapshot_id);
             }
         }
-        let mut nodes = self.candidates(parcel.as_deref(), pin).await?;
+        let mut nodes = self.candidates(artifact.as_deref(), pin).await?;
         // Retries that overlap must meet on one node, where they take turns.
         if let Some(key) = idempotency_key {
             nodes = by_key(&nodes, key);
@@ -139,7 +142,7 @@ impl Engine {
         record
             .base
             .as_ref()
-            .is_some_and(|base| self.shelves.get(&record.team, &base.snapshot).is_ok())
+            .is_some_and(|base| self.snapshot_stores.get(&record.team, &base.snapshot).is_ok())
     }
 
     /// For a sandbox that must leave this node.
@@ -148,7 +151,10 @@ impl Engine {
         let mut nodes = self.candidates(paused_in.map(|base| base.snapshot.as_str()), None).await?;
         if paused_in.is_none() {
             let saved_by = Some(self.hypervisor().clone());
-            nodes = rank(&nodes, &Wish { saved_by, salt: record.id.clone(), ..Wish::default() });
+            nodes = rank(
+                &nodes,
+                &Preferences { saved_by, salt: record.id.clone(), ..Preferences::default() },
+            );
         }
         let found = nodes.into_iter().find(|node| node.name != self.store.node());
         found.ok_or_else(|| Error::Busy("no other node is up that can restore it".into()))
@@ -197,8 +203,8 @@ impl Engine {
         let ask = async {
             let request =
                 Request::post("/peer/v1/children").body(serde_json::to_vec(child)?.into())?;
-            let patience = self.cloner.timeout + CHILD_PATIENCE;
-            let answer = self.node().peers.ask(&node.address, request, patience).await?;
+            let time_limit = self.cloner.timeout + CHILD_TIMEOUT;
+            let answer = self.node().peers.ask(&node.address, request, time_limit).await?;
             anyhow::Ok(serde_json::from_slice::<Result<String, Error>>(&answer)?)
         };
         // A node that has seen the request may have started the child, so no other is asked.
@@ -219,7 +225,7 @@ impl Engine {
         {
             let request = Request::delete(format!("/peer/v1/sandboxes/{}", child.id));
             let request = request.body(().into()).map_err(anyhow::Error::from)?;
-            node.peers.ask(&owner.address, request, CHILD_PATIENCE).await?;
+            node.peers.ask(&owner.address, request, CHILD_TIMEOUT).await?;
         }
         Ok(())
     }

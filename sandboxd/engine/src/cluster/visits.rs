@@ -9,9 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use sandboxd_cluster::{Fetch, Visit};
+use sandboxd_cluster::{Fetch, RemoteArtifact};
 use sandboxd_snapshot::{Isolation, Snapshot, Template};
-use sandboxd_store::{Keep, Parcel, TeamId};
+use sandboxd_store::{Artifact, Keep, TeamId};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
@@ -41,15 +41,15 @@ impl Need {
 #[derive(Debug, Default)]
 pub(super) struct Visits {
     /// With the number of the pager that shows them.
-    all: Mutex<(u64, HashMap<String, Arc<Visiting>>)>,
+    all: Mutex<(u64, HashMap<String, Arc<Remote>>)>,
     /// Shared by all who look one up, so that none is ended under them.
     gate: tokio::sync::RwLock<()>,
     pub turns: KeyLocks,
 }
 
 #[derive(Debug)]
-struct Visiting {
-    visit: Visit,
+struct Remote {
+    visit: RemoteArtifact,
     seen: Either,
     /// None for a snapshot that can't be mapped.
     image: OnceCell<Option<PathBuf>>,
@@ -92,10 +92,10 @@ impl Engine {
             (opened, _) => return opened,
         };
         let _looking = node.visits.gate.read().await;
-        let visiting = Box::pin(self.visit(id)).await?;
-        match &visiting.seen {
+        let remote = Box::pin(self.visit(id)).await?;
+        match &remote.seen {
             Either::Template(template) if self.may_wait(need) => Ok(template.clone()),
-            _ => Box::pin(self.fill(&visiting)).await.and_then(|()| self.library.open(id)),
+            _ => Box::pin(self.fill(&remote)).await.and_then(|()| self.library.open(id)),
         }
     }
 
@@ -106,7 +106,7 @@ impl Engine {
         build_id: &str,
         need: Need,
     ) -> Result<Saved> {
-        let own = self.shelves.get(team, id);
+        let own = self.snapshot_stores.get(team, id);
         let saved = |snapshot, template, image| {
             Ok(Saved { snapshot, build_id: build_id.into(), template, image })
         };
@@ -118,9 +118,9 @@ impl Engine {
         if own.is_err() || is_visited && self.may_wait(need) {
             let (template, _looking) =
                 (self.open_template(build_id, need).await?, node.visits.gate.read().await);
-            let visiting = Box::pin(self.visit(id)).await?;
+            let remote = Box::pin(self.visit(id)).await?;
             let (Either::Snapshot(snapshot), Some((owner, _))) =
-                (&visiting.seen, &visiting.visit.parcel.snapshot_of)
+                (&remote.seen, &remote.visit.artifact.snapshot_of)
             else {
                 anyhow::bail!("{id} is no snapshot");
             };
@@ -129,18 +129,18 @@ impl Engine {
                 let snapshot = snapshot.clone();
                 let layout = move || anyhow::Ok(snapshot.memory()?.and_then(|it| it.layout()));
                 match spawn_blocking(layout).await?? {
-                    Some(layout) => node.depot.image(&visiting.visit, layout).await.map(Some),
+                    Some(layout) => node.exchange.image(&remote.visit, layout).await.map(Some),
                     None => Ok(None),
                 }
             };
             if self.may_wait(need)
-                && let Some(image) = visiting.image.get_or_try_init(lay_out).await?
+                && let Some(image) = remote.image.get_or_try_init(lay_out).await?
             {
                 return saved(snapshot.clone(), template, Some(image.clone()));
             }
-            Box::pin(self.fill(&visiting)).await?;
+            Box::pin(self.fill(&remote)).await?;
         }
-        let snapshot = self.shelves.get(team, id)?;
+        let snapshot = self.snapshot_stores.get(team, id)?;
         let boots = snapshot.origin().map_or(true, |(_, hypervisor)| hypervisor.is_none());
         saved(
             snapshot,
@@ -154,33 +154,33 @@ impl Engine {
         team: &TeamId,
         id: &str,
     ) -> Result<Arc<Snapshot>> {
-        let node = match (self.shelves.get(team, id), &self.node) {
+        let node = match (self.snapshot_stores.get(team, id), &self.node) {
             (Err(_), Some(node)) => node,
             (found, _) => return found,
         };
         let _looking = node.visits.gate.read().await;
-        let visiting = Box::pin(self.visit(id)).await?;
-        Box::pin(self.fill(&visiting)).await?;
-        self.shelves.get(team, id)
+        let remote = Box::pin(self.visit(id)).await?;
+        Box::pin(self.fill(&remote)).await?;
+        self.snapshot_stores.get(team, id)
     }
 
     /// The gate must be held.
-    async fn visit(self: &Arc<Self>, id: &str) -> Result<Arc<Visiting>> {
+    async fn visit(self: &Arc<Self>, id: &str) -> Result<Arc<Remote>> {
         let node = self.node();
         let _turn = node.visits.turns.lock(&TeamId::default(), id).await;
         self.check_pager().await?;
-        if let Some(visiting) = node.visits.all.lock().1.get(id) {
-            return Ok(visiting.clone());
+        if let Some(remote) = node.visits.all.lock().1.get(id) {
+            return Ok(remote.clone());
         }
         self.admission.check_disk().map_err(anyhow::Error::new)?;
-        let visit = node.depot.visit(id).await?;
+        let visit = node.exchange.visit(id).await?;
         let (name, folder, is_template) =
-            (id.to_owned(), visit.folder.clone(), visit.parcel.snapshot_of.is_none());
+            (id.to_owned(), visit.folder.clone(), visit.artifact.snapshot_of.is_none());
         let open = move || match is_template {
             true => Template::open(folder).map(|it| Either::Template(it.into())),
-            false => Snapshot::visiting(&name, folder).map(|it| Either::Snapshot(it.into())),
+            false => Snapshot::remote(&name, folder).map(|it| Either::Snapshot(it.into())),
         };
-        let visiting = Arc::new(Visiting {
+        let remote = Arc::new(Remote {
             seen: spawn_blocking(open).await??,
             visit,
             image: OnceCell::new(),
@@ -188,23 +188,23 @@ impl Engine {
             filling: Default::default(),
             ended: CancellationToken::new(),
         });
-        node.visits.all.lock().1.insert(id.into(), visiting.clone());
-        self.fill_behind(visiting.clone());
-        Ok(visiting)
+        node.visits.all.lock().1.insert(id.into(), remote.clone());
+        self.fill_behind(remote.clone());
+        Ok(remote)
     }
 
-    fn fill_behind(self: &Arc<Self>, visiting: Arc<Visiting>) {
-        let (engine, id) = (self.clone(), visiting.visit.parcel.id.clone());
+    fn fill_behind(self: &Arc<Self>, remote: Arc<Remote>) {
+        let (engine, id) = (self.clone(), remote.visit.artifact.id.clone());
         // What the shared pool has outlives its node as it is.
-        if self.node().depot.shared_image(&id).is_some_and(|image| image.exists()) {
+        if self.node().exchange.shared_image(&id).is_some_and(|image| image.exists()) {
             return;
         }
-        let ended = visiting.ended.clone();
+        let ended = remote.ended.clone();
         let fill = async move {
             let mut delay = Duration::from_secs(engine.node().settings.fill_after_seconds.into());
             for attempt in 0_u64.. {
                 sleep(std::mem::replace(&mut delay, RETRY_DELAY)).await;
-                match engine.fill(&visiting).await {
+                match engine.fill(&remote).await {
                     Ok(()) => return,
                     Err(error) if attempt == 0 => tracing::warn!("fetching {id}: {error:#}"),
                     Err(_) => {}
@@ -214,43 +214,46 @@ impl Engine {
         self.until_stopped(ended.run_until_cancelled_owned(fill).map(drop));
     }
 
-    async fn fill(self: &Arc<Self>, visiting: &Arc<Visiting>) -> Result<()> {
-        let (_alone, id) = (visiting.filling.lock().await, &visiting.visit.parcel.id);
-        if visiting.own.get().is_none() {
-            let files = self.node().depot.fill(&visiting.visit).await?;
-            let (engine, visiting) = (self.clone(), visiting.clone());
+    async fn fill(self: &Arc<Self>, remote: &Arc<Remote>) -> Result<()> {
+        let (_alone, id) = (remote.filling.lock().await, &remote.visit.artifact.id);
+        if remote.own.get().is_none() {
+            let files = self.node().exchange.fill(&remote.visit).await?;
+            let (engine, remote) = (self.clone(), remote.clone());
             // No caller's giving up leaves half of it.
             let install = move || {
                 let _alone = engine.catalog.collecting.blocking_lock();
-                let parcel = &visiting.visit.parcel;
-                let own = match (&visiting.seen, &parcel.snapshot_of) {
+                let artifact = &remote.visit.artifact;
+                let own = match (&remote.seen, &artifact.snapshot_of) {
                     (Either::Template(seen), _) => {
                         Either::Template(engine.library.install(seen, &files)?)
                     }
                     (_, owner) => {
-                        let shelf =
-                            engine.shelves.of(&owner.as_ref().context("it has no team")?.0)?;
-                        let found = shelf.get(&parcel.id).filter(|it| it.origin().is_ok());
+                        let snapshot_store = engine
+                            .snapshot_stores
+                            .of(&owner.as_ref().context("it has no team")?.0)?;
+                        let found =
+                            snapshot_store.get(&artifact.id).filter(|it| it.origin().is_ok());
                         Either::Snapshot(
-                            found.map_or_else(|| shelf.install(&parcel.id, &files), Ok)?,
+                            found
+                                .map_or_else(|| snapshot_store.install(&artifact.id, &files), Ok)?,
                         )
                     }
                 };
-                let _ = visiting.own.set(own);
+                let _ = remote.own.set(own);
                 anyhow::Ok(())
             };
             spawn_blocking(install).await?.with_context(|| format!("storing {id}"))?;
             self.retire_build(id);
         }
-        self.store.hold(id, true).await.map(drop)
+        self.store.add_replica(id, true).await.map(drop)
     }
 
-    fn is_whole(&self, parcel: &Parcel) -> bool {
-        match &parcel.snapshot_of {
+    fn is_whole(&self, artifact: &Artifact) -> bool {
+        match &artifact.snapshot_of {
             Some((team, _)) => {
-                self.shelves.get(team, &parcel.id).is_ok_and(|it| it.origin().is_ok())
+                self.snapshot_stores.get(team, &artifact.id).is_ok_and(|it| it.origin().is_ok())
             }
-            None => self.library.open(&parcel.id).is_ok(),
+            None => self.library.open(&artifact.id).is_ok(),
         }
     }
 
@@ -265,8 +268,8 @@ impl Engine {
         let (node, pager) = (self.node(), self.node().pager.ensure().await?);
         let (known, all) = &mut *node.visits.all.lock();
         if std::mem::replace(known, pager) != pager {
-            for (id, visiting) in all.drain() {
-                visiting.ended.cancel();
+            for (id, remote) in all.drain() {
+                remote.ended.cancel();
                 self.retire_build(&id);
             }
         }
@@ -282,36 +285,36 @@ impl Engine {
         };
         self.check_pager().await?;
         // Whoever holds one writes its row before letting go, so they are looked at in this order.
-        let held = |(id, it): (&String, &Arc<Visiting>)| it.seen.is_held().then(|| id.clone());
+        let held = |(id, it): (&String, &Arc<Remote>)| it.seen.is_held().then(|| id.clone());
         let mut needed: HashSet<_> = node.visits.all.lock().1.iter().filter_map(held).collect();
         for record in self.all().iter().map(|sandbox| sandbox.record()) {
             needed.extend(record.base.iter().map(|base| base.snapshot.clone()));
             needed.insert(record.build_id.clone());
         }
         let mut visited = HashSet::new();
-        node.visits.all.lock().1.retain(|id, visiting| {
+        node.visits.all.lock().1.retain(|id, remote| {
             if !needed.contains(id) {
-                visiting.ended.cancel();
+                remote.ended.cancel();
                 return false;
             }
             visited.insert(id.clone())
         });
-        let holdings = self.store.holdings().await?;
-        let shown = holdings.iter().map(|it| &it.parcel.id).filter(|id| needed.contains(*id));
-        node.depot.keep_visits(shown.cloned().collect()).await?;
+        let own_replicas = self.store.own_replicas().await?;
+        let shown = own_replicas.iter().map(|it| &it.artifact.id).filter(|id| needed.contains(*id));
+        node.exchange.close_all_but(shown.cloned().collect()).await?;
 
-        let snapshots = self.shelves.list().into_iter().map(|(_, id)| id);
+        let snapshots = self.snapshot_stores.list().into_iter().map(|(_, id)| id);
         let here: HashSet<_> = snapshots.chain(self.library.list()?).collect();
         let mut unfinished = Vec::new();
-        for holding in holdings.into_iter().filter(|it| !visited.contains(&it.parcel.id)) {
-            let id = holding.parcel.id.clone();
-            match (here.contains(&id), holding.is_whole) {
+        for replica in own_replicas.into_iter().filter(|it| !visited.contains(&it.artifact.id)) {
+            let id = replica.artifact.id.clone();
+            match (here.contains(&id), replica.is_whole) {
                 (true, true) => {}
-                (true, false) if self.is_whole(&holding.parcel) => {
-                    self.store.hold(&id, true).await?;
+                (true, false) if self.is_whole(&replica.artifact) => {
+                    self.store.add_replica(&id, true).await?;
                 }
                 (_, false) if needed.contains(&id) => unfinished.push(id),
-                _ => self.store.let_go(&id).await?,
+                _ => self.store.remove_replica(&id).await?,
             }
         }
         let _looking = alone.downgrade();

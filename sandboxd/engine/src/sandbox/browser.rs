@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
-use browser_pool::{Desk, Dial, Door, Guest, Identity, Pool};
+use browser_pool::{BrowserPool, Caller, Dial, Guest, Identity, SandboxBrowser};
 use guest_protocol::ENVD_PORT;
 use sandboxd_store::SandboxRecord;
 use tokio::io::AsyncWriteExt;
@@ -23,18 +23,23 @@ const MAX_CALLERS: usize = 32;
 
 #[derive(Debug)]
 pub struct Browser {
-    desk: Desk,
+    desk: SandboxBrowser,
     link: Link,
     callers: Arc<Semaphore>,
 }
 
 impl Browser {
-    pub(super) fn new(pool: Arc<Pool>, link: Link, record: &SandboxRecord) -> Arc<Self> {
+    pub(super) fn new(pool: Arc<BrowserPool>, link: Link, record: &SandboxRecord) -> Arc<Self> {
         let identity =
             Identity { sandbox: record.id.clone(), access_token: record.access_token.clone() };
         let team = record.team.as_str().to_owned();
-        let desk =
-            Desk::new(pool, Arc::new(link.clone()), team, identity, record.lifecycle.own_browser);
+        let desk = SandboxBrowser::new(
+            pool,
+            Arc::new(link.clone()),
+            team,
+            identity,
+            record.lifecycle.own_browser,
+        );
         Arc::new(Self { desk, link, callers: Semaphore::new(MAX_CALLERS).into() })
     }
 
@@ -46,15 +51,15 @@ impl Browser {
     /// A connection to the endpoint's HTTP server, which will give `url` as its own.
     pub async fn connect(&self, url: String) -> Result<tokio::net::UnixStream, Error> {
         let (ours, theirs) = tokio::net::UnixStream::pair().context("making a socket")?;
-        self.desk.serve(Door::Outside(url), theirs).await?;
+        self.desk.serve(Caller::Outside(url), theirs).await?;
         Ok(ours)
     }
 
-    pub fn is_seated(&self) -> bool {
-        self.desk.is_seated()
+    pub fn is_open(&self) -> bool {
+        self.desk.is_open()
     }
 
-    pub(super) fn desk(&self) -> &Desk {
+    pub(super) fn desk(&self) -> &SandboxBrowser {
         &self.desk
     }
 
@@ -65,7 +70,7 @@ impl Browser {
         };
         tokio::spawn(async move {
             let serve = async {
-                if let Err(error) = browser.desk.serve(Door::Guest, &socket).await {
+                if let Err(error) = browser.desk.serve(Caller::Guest, &socket).await {
                     let _ = timeout(DIAL_TIMEOUT, refuse(socket, &error.into())).await;
                 }
             };

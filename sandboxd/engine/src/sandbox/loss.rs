@@ -138,9 +138,9 @@ impl Task {
             paths: DISK_PATHS,
             memory: None::<MemorySource<GuestRam>>,
         };
-        let (shelf, _turn) =
-            (engine.shelves.of(&record.team)?, engine.admission.turn_to_save().await);
-        let saved = spawn_blocking(move || Draft::read(shelf, source)?.commit()).await;
+        let (snapshot_store, _turn) =
+            (engine.snapshot_stores.of(&record.team)?, engine.admission.turn_to_save().await);
+        let saved = spawn_blocking(move || Draft::read(snapshot_store, source)?.commit()).await;
         let snapshot = saved.map_err(anyhow::Error::from)?.context("saving its lost VM's disk")?;
         engine.hold_snapshot(&record.team, &snapshot).await?;
         crash_point("salvage");

@@ -8,7 +8,7 @@ use sandboxd_store::{Base, Cause, Keep, SandboxRecord};
 
 use super::Reply;
 use super::policy::{Event, Move};
-use super::save::{ASKED_PATIENCE, What};
+use super::save::{ASKED_TIMEOUT, What};
 use super::task::Task;
 use crate::Error;
 use crate::cluster::Need;
@@ -42,7 +42,7 @@ impl Task {
             }
             self.engine.admission.check_disk()?;
             self.save_browser().await?;
-            self.pause(What::Settled(keep, ASKED_PATIENCE), cause, None).await?;
+            self.pause(What::Settled(keep, ASKED_TIMEOUT), cause, None).await?;
         } else if self.stopped.is_some() {
             self.save_stopped_slot().await?;
         } else if self.sandbox.is_row_unsure.load(Ordering::SeqCst) {

@@ -109,30 +109,32 @@ impl Run {
         browser: &Arc<Browser>,
     ) -> Finding {
         let seconds = |seconds: std::num::NonZeroU32| Duration::from_secs(seconds.get().into());
-        let (patience, idle) = (
+        let (time_limit, idle) = (
             seconds(engine.settings.limits.hung_seconds),
             engine.settings.pause.idle_seconds.map(seconds),
         );
         loop {
             let (vm, is_detached) = (&self.machine.vm, self.egress.is_none());
             let ping = async {
-                sleep_until(self.answered_at + PING_INTERVAL.min(patience)).await;
+                sleep_until(self.answered_at + PING_INTERVAL.min(time_limit)).await;
                 if self.may_be_frozen && self.stopped_at.is_none() {
                     self.may_be_frozen = self.machine.wake().await.is_err();
                 }
                 // An order may have cut the last question short, and taken long itself.
-                let late = *self.asked_at.get_or_insert_with(Instant::now) + patience;
-                timeout_at(late.max(Instant::now() + PING_INTERVAL.min(patience)), vm.is_running())
-                    .await
+                let late = *self.asked_at.get_or_insert_with(Instant::now) + time_limit;
+                timeout_at(
+                    late.max(Instant::now() + PING_INTERVAL.min(time_limit)),
+                    vm.is_running(),
+                )
+                .await
             };
             let lost = |cause, how| match vm.shutdown() {
                 Some(Shutdown::Reboot) => Finding::Reboot,
                 Some(_) => Finding::Lost("poweroff", "its guest powered off".into()),
-                None if vm.has_panicked() => Finding::Lost(
-                    "crash",
-                    format!("its guest's kernel panicked{}", vm.last_words()),
-                ),
-                None => Finding::Lost(cause, format!("its VMM {how}{}", vm.last_words())),
+                None if vm.has_panicked() => {
+                    Finding::Lost("crash", format!("its guest's kernel panicked{}", vm.log_tail()))
+                }
+                None => Finding::Lost(cause, format!("its VMM {how}{}", vm.log_tail())),
             };
             let caller = OptionFuture::from(self.egress.as_mut().map(Attachment::next_caller));
             let look = OptionFuture::from(idle.map(|idle| sleep_until(self.looked.0 + idle / 4)));
@@ -141,13 +143,13 @@ impl Run {
                 fate = vm.jailed.exited() => return lost("crash", fate.to_string()),
                 answer = ping => {
                     match (answer, self.stopped_at) {
-                        (Ok(_), Some(since)) if since.elapsed() < patience => return Finding::Stopped,
+                        (Ok(_), Some(since)) if since.elapsed() < time_limit => return Finding::Stopped,
                         (Ok(_), Some(_)) => return lost("hang", "could not resume the VM".into()),
                         (Ok(Ok(true)), _) if vm.shutdown() != Some(Shutdown::Halt) => {}
                         (Ok(Ok(_)), _) => return lost("hang", "has stopped the VM".into()),
                         // That may be our own fault, as when descriptors run out.
                         (Ok(Err(error)), _) => tracing::warn!("pinging the VMM: {error:#}"),
-                        (Err(_), _) => return lost("hang", format!("did not answer for {patience:?}")),
+                        (Err(_), _) => return lost("hang", format!("did not answer for {time_limit:?}")),
                     }
                     (self.answered_at, self.asked_at) = (Instant::now(), None);
                 }

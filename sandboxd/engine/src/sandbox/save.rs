@@ -20,9 +20,9 @@ use crate::seed::Saved;
 use crate::{Engine, Error};
 
 /// Half of what E2B's clients wait.
-pub const ASKED_PATIENCE: Duration = Duration::from_secs(30);
+pub const ASKED_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a slow guest may hold a turn to save, before the next one in line gets it.
-const TURN_PATIENCE: Duration = Duration::from_secs(2);
+const TURN_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug)]
 pub enum What {
@@ -76,11 +76,11 @@ impl Run {
         if with_memory {
             engine.check_saving(template.manifest.memory)?;
         }
-        let shelf = engine.shelves.of(&record.team)?;
+        let snapshot_store = engine.snapshot_stores.of(&record.team)?;
         let base = engine.base_of(record).await?;
         let mapped =
             base.clone().filter(|_| record.base.as_ref().is_some_and(|base| base.is_mapped));
-        let parent = self.checkpoint.as_ref().and_then(|id| shelf.get(id)).or(base);
+        let parent = self.checkpoint.as_ref().and_then(|id| snapshot_store.get(id)).or(base);
 
         let mut turn = Some(engine.admission.turn_to_save().await);
         let mut watch = Stopwatch::start();
@@ -89,9 +89,9 @@ impl Run {
             crash_point(name);
         };
         let read = async {
-            if let What::Settled(keep, patience) = what {
-                let mut settled = std::pin::pin!(self.settle(engine, keep, patience));
-                if timeout(TURN_PATIENCE, &mut settled).await.ok().transpose()?.is_none() {
+            if let What::Settled(keep, time_limit) = what {
+                let mut settled = std::pin::pin!(self.settle(engine, keep, time_limit));
+                if timeout(TURN_TIMEOUT, &mut settled).await.ok().transpose()?.is_none() {
                     turn = None;
                     settled.await?;
                     turn = Some(engine.admission.turn_to_save().await);
@@ -125,7 +125,9 @@ impl Run {
                 memory,
             };
             let draft = vm
-                .watching(async { spawn_blocking(move || Draft::read(shelf, source)).await? })
+                .watching(async {
+                    spawn_blocking(move || Draft::read(snapshot_store, source)).await?
+                })
                 .await?;
             step("read");
             Ok::<_, Error>(draft)
@@ -156,17 +158,17 @@ impl Run {
         Ok(Saved { snapshot, build_id: record.build_id.clone(), template, image: None })
     }
 
-    async fn settle(&self, engine: &Engine, keep: Keep, patience: Duration) -> Result<(), Error> {
-        let patience =
-            patience.min(Duration::from_secs(engine.settings.limits.hung_seconds.get().into()));
+    async fn settle(&self, engine: &Engine, keep: Keep, time_limit: Duration) -> Result<(), Error> {
+        let time_limit =
+            time_limit.min(Duration::from_secs(engine.settings.limits.hung_seconds.get().into()));
         let call = async {
             Control::connect(&self.machine.link)
                 .await?
                 .settle(Settle { whole: keep == Keep::Disk })
                 .await
         };
-        let answer = timeout(patience, self.machine.vm.watching(call)).await;
-        let answer = answer.map_err(|_| anyhow!("it did not answer in {patience:?}")).flatten();
+        let answer = timeout(time_limit, self.machine.vm.watching(call)).await;
+        let answer = answer.map_err(|_| anyhow!("it did not answer in {time_limit:?}")).flatten();
         answer
             .context("the guest's agent did not get its disk ready")
             .map_err(|error| Error::Unresponsive(format!("{error:#}")))

@@ -16,7 +16,7 @@ use tracing::Instrument;
 
 use super::policy::{Event, Move, deadline, decide};
 use super::run::Finding;
-use super::save::{ASKED_PATIENCE, Then, What};
+use super::save::{ASKED_TIMEOUT, Then, What};
 use super::{Change, Connect, Live, Order, Run, Sandbox, rules};
 use crate::admission::Reservation;
 use crate::cluster::{Need, Ticket};
@@ -328,7 +328,7 @@ impl Task {
                 self.engine.check_quota(&record.team).await?;
                 self.engine.admission.check_disk()?;
                 self.save_browser().await?;
-                self.pause(What::Settled(keep, ASKED_PATIENCE), cause, None).await
+                self.pause(What::Settled(keep, ASKED_TIMEOUT), cause, None).await
             }
             Move::Own(keep) => self.own(keep).await,
             _ => Err(Error::Conflict(format!("sandbox {} is already paused", record.id))),
@@ -383,7 +383,7 @@ impl Task {
                 run.save(
                     &self.engine,
                     &self.sandbox.record(),
-                    What::Settled(keep, ASKED_PATIENCE),
+                    What::Settled(keep, ASKED_TIMEOUT),
                     Then::RunOn,
                 )
                 .await
@@ -398,10 +398,10 @@ impl Task {
             return Ok(());
         };
         // Not a conflict, which E2B's clients would take for a sandbox that is paused already.
-        match timeout(ASKED_PATIENCE, browser.desk().save()).await {
+        match timeout(ASKED_TIMEOUT, browser.desk().save()).await {
             Ok(saved) => saved.map_err(|error| Error::Busy(error.to_string())),
             Err(_) => {
-                Err(Error::Busy(format!("the browser's state was not saved in {ASKED_PATIENCE:?}")))
+                Err(Error::Busy(format!("the browser's state was not saved in {ASKED_TIMEOUT:?}")))
             }
         }
     }

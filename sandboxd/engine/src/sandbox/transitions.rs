@@ -42,9 +42,10 @@ impl Task {
         // From here on, traffic waits for the outcome.
         let live = self.sandbox.live.write().take();
         let is_wanted = cause == Cause::Idle
-            && (live.as_ref().is_some_and(|live| {
-                Arc::strong_count(live) > 1 || live.browser.desk().is_seated()
-            }) || !run.has_been_quiet());
+            && (live
+                .as_ref()
+                .is_some_and(|live| Arc::strong_count(live) > 1 || live.browser.desk().is_open())
+                || !run.has_been_quiet());
         if is_wanted {
             *self.sandbox.live.write() = live;
             return Ok(());
@@ -307,7 +308,7 @@ impl Task {
                 recorded.inspect_err(|it| tracing::error!("recording the end: {it:#}")).is_ok();
         }
         if self.sandbox.record().base.is_some() {
-            self.engine.shelves.released.notify_one();
+            self.engine.snapshot_stores.released.notify_one();
         }
         ControlFlow::Break(())
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use sandboxd_snapshot::{Refused, Shelf, Snapshot};
+use sandboxd_snapshot::{Refused, Snapshot, SnapshotStore};
 use sandboxd_store::TeamId;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
@@ -19,14 +19,14 @@ use tokio::time::sleep;
 use crate::Engine;
 
 #[derive(Debug)]
-pub struct Shelves {
+pub struct SnapshotStores {
     folder: PathBuf,
-    by_team: Mutex<HashMap<String, Arc<Shelf>>>,
+    by_team: Mutex<HashMap<String, Arc<SnapshotStore>>>,
     /// Something may have become garbage.
     pub released: Notify,
 }
 
-impl Shelves {
+impl SnapshotStores {
     pub fn open(folder: PathBuf) -> Result<Self> {
         let mut by_team = HashMap::new();
         for team in
@@ -36,16 +36,16 @@ impl Shelves {
             if let Some(id) =
                 team.file_name().to_str().filter(|name| name.parse::<uuid::Uuid>().is_ok())
             {
-                by_team.insert(id.to_owned(), Shelf::open(team.path())?);
+                by_team.insert(id.to_owned(), SnapshotStore::open(team.path())?);
             }
         }
         Ok(Self { folder, by_team: by_team.into(), released: Notify::new() })
     }
 
-    pub fn of(&self, team: &TeamId) -> Result<Arc<Shelf>> {
+    pub fn of(&self, team: &TeamId) -> Result<Arc<SnapshotStore>> {
         let (mut by_team, id) = (self.by_team.lock(), team.as_str());
         if !by_team.contains_key(id) {
-            by_team.insert(id.to_owned(), Shelf::open(self.folder.join(id))?);
+            by_team.insert(id.to_owned(), SnapshotStore::open(self.folder.join(id))?);
         }
         Ok(by_team[id].clone())
     }
@@ -57,13 +57,13 @@ impl Shelves {
     /// Every snapshot's team and id.
     pub fn list(&self) -> Vec<(TeamId, String)> {
         let by_team = self.by_team.lock().clone();
-        let ids = by_team.into_iter().flat_map(|(team, shelf)| {
-            shelf.ids().into_iter().map(move |id| (team.clone().into(), id))
+        let ids = by_team.into_iter().flat_map(|(team, snapshot_store)| {
+            snapshot_store.ids().into_iter().map(move |id| (team.clone().into(), id))
         });
         ids.collect()
     }
 
-    fn all(&self) -> Vec<Arc<Shelf>> {
+    fn all(&self) -> Vec<Arc<SnapshotStore>> {
         self.by_team.lock().values().cloned().collect()
     }
 }
@@ -71,9 +71,13 @@ impl Shelves {
 impl Engine {
     pub(crate) async fn collect_snapshots(self: &Arc<Self>) -> Result<()> {
         let _alone = self.catalog.collecting.lock().await;
-        let condemned: Vec<_> =
-            self.shelves.all().into_iter().map(|shelf| (shelf.condemn(), shelf)).collect();
-        if condemned.is_empty() {
+        let marked: Vec<_> = self
+            .snapshot_stores
+            .all()
+            .into_iter()
+            .map(|snapshot_store| (snapshot_store.mark_unused(), snapshot_store))
+            .collect();
+        if marked.is_empty() {
             return Ok(());
         }
         let (mut in_use, engine) = (self.store.snapshots_in_use().await?, self.clone());
@@ -83,9 +87,9 @@ impl Engine {
         spawn_blocking(move || {
             let unused_for = Duration::from_secs(engine.settings.start.standby_idle_seconds.into());
             engine.pool.trim_images(unused_for, |id| in_use.contains(id));
-            for (mut ids, shelf) in condemned {
+            for (mut ids, snapshot_store) in marked {
                 ids.retain(|id| !in_use.contains(id));
-                shelf.remove(&ids)?;
+                snapshot_store.remove(&ids)?;
             }
             Ok(())
         })
@@ -97,8 +101,10 @@ impl Engine {
             Duration::from_secs(self.settings.pause.compress_after_seconds.get().into());
         loop {
             sleep(unused_for / 8).await;
-            for shelf in self.shelves.all() {
-                if let Ok(Err(error)) = spawn_blocking(move || shelf.compress(unused_for)).await {
+            for snapshot_store in self.snapshot_stores.all() {
+                if let Ok(Err(error)) =
+                    spawn_blocking(move || snapshot_store.compress(unused_for)).await
+                {
                     tracing::warn!("{error:#}");
                 }
             }

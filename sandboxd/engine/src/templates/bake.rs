@@ -10,7 +10,7 @@ use guest_protocol::Settle;
 use parking_lot::Mutex;
 use sandboxd_jail::inside;
 use sandboxd_net::egress::{Attachment, Rules};
-use sandboxd_runtime::{BootFiles, Origin};
+use sandboxd_runtime::{BootFiles, MachineSpec};
 use sandboxd_snapshot::{Defaults, Manifest, Recipe, Template, WorkingSet};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -69,7 +69,7 @@ impl Engine {
         let (written, slot) = spawn_blocking(prepare).await??;
         let machine = Machine::of(self.cloner.runtime.boot(slot, template).await?);
         let late =
-            |_| anyhow!("the guest was not ready in {BOOT_TIMEOUT:?}{}", machine.vm.last_words());
+            |_| anyhow!("the guest was not ready in {BOOT_TIMEOUT:?}{}", machine.vm.log_tail());
         let control = timeout(BOOT_TIMEOUT, machine.wait_for_agent()).await.map_err(late)??;
         Ok((machine, control, written))
     }
@@ -92,10 +92,10 @@ impl Engine {
             None => usual,
         };
         let _egress = self.attach_for_build(machine).await?;
-        let patience = Duration::from_secs(self.settings.builds.ready_seconds.get().into());
+        let time_limit = Duration::from_secs(self.settings.builds.ready_seconds.get().into());
         let steps = async {
             let session = machine.session(&mut control, &defaults).await?;
-            machine.vm.watching(run_start_command(&session, recipe, patience, say)).await?;
+            machine.vm.watching(run_start_command(&session, recipe, time_limit, say)).await?;
             // What is still dirty at the snapshot would be written to disk by every clone. Commands
             // stay frozen, so that none runs in a clone before its clock and its entropy are fresh.
             machine.vm.watching(control.settle(Settle { whole: true })).await?;
@@ -105,15 +105,19 @@ impl Engine {
                 None => machine.wake().await,
             }
         };
-        timeout(patience + BOOT_TIMEOUT, steps).await.context("the guest stopped answering")??;
+        timeout(time_limit + BOOT_TIMEOUT, steps)
+            .await
+            .context("the guest stopped answering")??;
         sleep(SETTLING_TIME).await;
         Ok(())
     }
 
     async fn record_working_set(&self, template: &Arc<Template>) -> Result<WorkingSet> {
         let clone = self.cloner.in_time(async {
-            let clone =
-                self.cloner.restore(&Origin::of(template.clone()), &mut Stopwatch::start()).await?;
+            let clone = self
+                .cloner
+                .restore(&MachineSpec::of(template.clone()), &mut Stopwatch::start())
+                .await?;
             clone.warm(&template.manifest).await
         });
         Ok(WorkingSet::record(clone.await?.jailed().pid(), inside::TEMPLATE)?)
@@ -124,7 +128,7 @@ impl Engine {
 pub async fn run_start_command(
     session: &Session,
     recipe: &Recipe,
-    patience: Duration,
+    time_limit: Duration,
     say: Say<'_>,
 ) -> Result<()> {
     let (user, workdir) = (recipe.user.as_deref(), recipe.workdir.as_deref());
@@ -138,23 +142,22 @@ pub async fn run_start_command(
     let Some(ready) = &recipe.ready else {
         return Ok(());
     };
-    let (output, last_words) =
-        (Mutex::new(String::new()), Mutex::new("it has not ended".to_owned()));
+    let (output, log_tail) = (Mutex::new(String::new()), Mutex::new("it has not ended".to_owned()));
     let keep_asking = async {
         while let Err(error) =
             session.run(script(ready), &|line| *output.lock() = format!(": {line}")).await
         {
-            *last_words.lock() = format!("{error:#}{}", std::mem::take(&mut *output.lock()));
+            *log_tail.lock() = format!("{error:#}{}", std::mem::take(&mut *output.lock()));
             sleep(READY_INTERVAL).await;
         }
     };
     tokio::select! {
         // One that exits with 0 may have left a daemon.
         Some(Err(error)) = async { Some(running?.finish(say).await) } => Err(error.context(failed())),
-        asked = timeout(patience, keep_asking) => asked.map_err(|_| anyhow!(
-            "the ready command '{ready}' did not succeed in {patience:?} \
+        asked = timeout(time_limit, keep_asking) => asked.map_err(|_| anyhow!(
+            "the ready command '{ready}' did not succeed in {time_limit:?} \
              (builds.ready_seconds): {}",
-            last_words.lock()
+            log_tail.lock()
         )),
     }
 }

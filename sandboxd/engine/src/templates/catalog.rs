@@ -142,7 +142,7 @@ impl Engine {
             let layers = async {
                 if stock.parent.is_none() {
                     // Whatever has outdated `base` has outdated all that has a row.
-                    engine.store.forget_baked_templates(false).await?;
+                    engine.store.forget_captured_templates(false).await?;
                 }
                 Ok([parent, vec![spawn_blocking(move || stock.image(&cache, &debian)).await??]]
                     .concat())
@@ -164,7 +164,7 @@ impl Engine {
             workdir: None,
             start: stock.start.map(Into::into),
             ready: Some(stock.ready.into()),
-            rehearsal: stock.rehearsal.map(Into::into),
+            warm_up: stock.warm_up.map(Into::into),
         };
         self.manifest(
             self.stock_shape(stock),
@@ -184,8 +184,10 @@ impl Engine {
         layers: impl Future<Output = Result<Vec<PathBuf>>>,
     ) -> Result<Arc<Template>> {
         let fingerprint = fingerprint(files, &manifest)?;
-        let (own, elsewhere) =
-            (self.store.template(id).await?, self.store.baked_elsewhere(id, &fingerprint).await?);
+        let (own, elsewhere) = (
+            self.store.template(id).await?,
+            self.store.captured_elsewhere(id, &fingerprint).await?,
+        );
         if own.as_ref().is_some_and(|row| row.fingerprint != fingerprint) {
             tracing::info!("the {id} template was built with other settings or software")
         }
@@ -193,7 +195,7 @@ impl Engine {
         let record = async |template: Arc<Template>| {
             let (id, fingerprint) = (id.into(), fingerprint.clone());
             self.store
-                .put_baked_template(&TemplateRecord { id, build_id: template.id(), fingerprint })
+                .put_captured_template(&TemplateRecord { id, build_id: template.id(), fingerprint })
                 .await?;
             self.note_named();
             anyhow::Ok(template)
@@ -228,12 +230,12 @@ impl Engine {
     /// Stops serving what has lost its last tag, and removes the folders that nothing needs.
     pub(crate) async fn collect_templates(self: &Arc<Self>) -> Result<()> {
         let _alone = self.catalog.collecting.lock().await;
-        let (served, mut condemned) = (self.catalog.all(), self.library.condemn()?);
-        if condemned.is_empty() && served.len() <= 1 {
+        let (served, mut marked) = (self.catalog.all(), self.library.mark_unused()?);
+        if marked.is_empty() && served.len() <= 1 {
             return Ok(());
         }
         let (rows, mut kept) =
-            (self.store.baked_templates().await?, self.store.tagged_folders().await?);
+            (self.store.captured_templates().await?, self.store.tagged_folders().await?);
         let is_orphan =
             |id: &str| Stock::named(root_of(id)).is_none() && !kept.contains(root_of(id));
         served
@@ -247,13 +249,13 @@ impl Engine {
             rows.into_iter().map(|row| row.build_id).chain(self.store.builds_needed().await?),
         );
         kept.extend(self.kept_for_cluster().await?);
-        condemned.retain(|id| !kept.contains(id));
-        if condemned.is_empty() {
+        marked.retain(|id| !kept.contains(id));
+        if marked.is_empty() {
             return Ok(());
         }
         let engine = self.clone();
         spawn_blocking(move || {
-            condemned
+            marked
                 .iter()
                 .try_for_each(|id| engine.library.remove(id))
                 .and_then(|()| engine.trim_copies())?;

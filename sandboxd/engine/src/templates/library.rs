@@ -25,13 +25,13 @@ pub struct Library {
 #[derive(Debug, Default)]
 struct Held {
     templates: HashMap<String, Vec<Weak<Template>>>,
-    condemned: HashSet<String>,
+    marked: HashSet<String>,
 }
 
 impl Held {
     fn hold(&mut self, template: Template) -> Arc<Template> {
         let (id, template) = (template.id(), Arc::new(template));
-        self.condemned.remove(&id);
+        self.marked.remove(&id);
         self.templates.entry(id).or_default().push(Arc::downgrade(&template));
         template
     }
@@ -99,7 +99,7 @@ impl Library {
     }
 
     /// Of those, the ones that nobody holds.
-    pub fn condemn(&self) -> Result<Vec<String>> {
+    pub fn mark_unused(&self) -> Result<Vec<String>> {
         let listed = self.list()?;
         let held = &mut *self.held.lock();
         held.templates.retain(|_, holders| {
@@ -108,14 +108,14 @@ impl Library {
         });
         let is_unheld =
             |id: &String| id.parse::<uuid::Uuid>().is_ok() && !held.templates.contains_key(id);
-        held.condemned = listed.into_iter().filter(is_unheld).collect();
-        Ok(held.condemned.iter().cloned().collect())
+        held.marked = listed.into_iter().filter(is_unheld).collect();
+        Ok(held.marked.iter().cloned().collect())
     }
 
     /// Removes it if it is still condemned. The database must have been asked since. It blocks.
     pub fn remove(&self, id: &str) -> Result<()> {
         let (folder, mut held) = (self.folder.join(id), self.held.lock());
-        if !held.condemned.remove(id) {
+        if !held.marked.remove(id) {
             return Ok(());
         }
         // Now it can't be opened. An unfinished one has no manifest.

@@ -90,7 +90,7 @@ impl Engine {
         };
         let was_snapshot =
             self.store.unname_snapshots(team, &name.name, name.tag.as_deref()).await?;
-        self.shelves.released.notify_one();
+        self.snapshot_stores.released.notify_one();
         (was_template || was_snapshot).then_some(()).ok_or_else(|| name.missing())
     }
 
@@ -110,7 +110,7 @@ impl Engine {
             .await?
             .ok_or_else(|| target.missing())?;
         let is_there = self.store.add_tags(&build.id, &tags).await?;
-        self.shelves.released.notify_one();
+        self.snapshot_stores.released.notify_one();
         is_there.then_some((build, tags)).ok_or_else(|| target.missing())
     }
 
@@ -125,7 +125,7 @@ impl Engine {
         for tag in parse_tags(tags)? {
             self.store.remove_tag(team, &name.name, &tag).await?;
         }
-        self.shelves.released.notify_one();
+        self.snapshot_stores.released.notify_one();
         Ok(())
     }
 

@@ -99,7 +99,7 @@ impl Engine {
 
     /// Removes the variant that was asked for longest ago, of those that nothing was started from.
     async fn make_room_for(&self, id: &str) -> Result<(), Error> {
-        let mut rows = self.store.baked_templates().await?;
+        let mut rows = self.store.captured_templates().await?;
         rows.retain(|row| row.id.contains('@') && !row.id.ends_with(OWN_SIZE));
         if id.ends_with(OWN_SIZE)
             || rows.len() < self.settings.limits.variants
@@ -122,7 +122,7 @@ impl Engine {
         };
         self.store.forget_template(&row.id).await?;
         self.catalog.retire(&row.id);
-        self.shelves.released.notify_one();
+        self.snapshot_stores.released.notify_one();
         Ok(())
     }
 }

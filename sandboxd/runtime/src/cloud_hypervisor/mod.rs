@@ -22,9 +22,9 @@ use self::api::Api;
 pub use self::download::Download;
 pub(crate) use self::patches::patches_of;
 use crate::cpu::Cpu;
-use crate::origin::restore_folder;
+use crate::machine::restore_folder;
 use crate::spec::{self, OVERLAY, in_slot, in_template};
-use crate::{Bundle, Origin, Runtime, State, Vm};
+use crate::{Bundle, MachineSpec, Runtime, State, Vm};
 
 pub(crate) const NAME: &str = "cloud-hypervisor";
 pub(crate) const OLDEST: u32 = 53;
@@ -156,26 +156,26 @@ impl Runtime for CloudHypervisor {
         state::adapt(template)
     }
 
-    async fn start(&self, slot: ReadySlot, origin: &Origin) -> Result<Vm> {
-        let (template, mut mounts) = (&origin.template, origin.furnish(&slot)?);
+    async fn start(&self, slot: ReadySlot, machine: &MachineSpec) -> Result<Vm> {
+        let (template, mut mounts) = (&machine.template, machine.prepare_slot(&slot)?);
         let (mut source, mut pages) = (in_template(files::STATE), None);
-        let prefault = origin
+        let prefault = machine
             .working_set
             .as_ref()
             .filter(|_| self.has(patches::PREFAULT) && template.manifest.memory == Memory::Mmap);
         // A start command was frozen in the template, and its guest's clock must not jump.
         let is_frozen =
             template.manifest.recipe.start.is_some() && template.manifest.memory == Memory::Mmap;
-        if let State::Off = origin.state {
+        if let State::Off = machine.state {
             return self.power_on(slot, template, Some(mounts)).await;
-        } else if origin.extents.is_some()
+        } else if machine.extents.is_some()
             || prefault.is_some()
             || is_frozen
-            || !matches!(origin.state, State::Template)
+            || !matches!(machine.state, State::Template)
         {
             let folder;
             (folder, source) = restore_folder(&slot)?;
-            if let State::Saved(memory) = origin.state.clone() {
+            if let State::Saved(memory) = machine.state.clone() {
                 let file =
                     state::lay_out(&folder, &memory, template.manifest.shape.memory_bytes())?;
                 pages = Some(spawn_blocking(move || state::fill(file, &memory)).await??);
@@ -183,7 +183,7 @@ impl Runtime for CloudHypervisor {
                 state::copy_from_template(&folder, template)?;
             }
             prefault.map(|set| state::list_working_set(&folder, set)).transpose()?;
-            let files = origin
+            let files = machine
                 .extents
                 .as_ref()
                 .map(|extents| state::list_extents(&folder, &source, extents));

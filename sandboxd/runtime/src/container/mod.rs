@@ -1,10 +1,10 @@
-//! Containers, which share the host's kernel. To the engine each is a VM whose VMM is a keeper.
+//! Containers, which share the host's kernel. To the engine each is a VM whose VMM is a supervisor.
 //!
 //! A template with nothing to keep warm is its layers alone, and its agent starts anew each time.
 //! Any other has a checkpoint by CRIU, and the disk that goes with it.
 
 mod criu;
-mod keeper;
+mod supervisor;
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -16,21 +16,23 @@ use guest_image::{BASE, Cache, INTERPRETER};
 use guest_protocol::container::USER_THREADS;
 use sandboxd_container::{DISK_FILE, Layers, Start, Trust, share_pages};
 use sandboxd_jail::{Containers, Jailed, Limits, Mount, ReadySlot, create_open_dir, inside};
-use sandboxd_snapshot::{Bale, Hypervisor, Isolation, Manifest, Memory, Shape, Template, files};
+use sandboxd_snapshot::{
+    CheckpointStream, Hypervisor, Isolation, Manifest, Memory, Shape, Template, files,
+};
 use serde::Deserialize;
 use tokio::task::spawn_blocking;
 
 pub use self::criu::{Criu, PROBE_COMMAND};
-use self::keeper::Keeper;
-pub use self::keeper::Unsavable;
-use crate::origin::restore_folder;
+use self::supervisor::Supervisor;
+pub use self::supervisor::Unsavable;
+use crate::machine::restore_folder;
 use crate::spec::in_template;
-use crate::{BootFiles, Origin, Runtime, State, Vm};
+use crate::{BootFiles, MachineSpec, Runtime, State, Vm};
 
 pub(crate) const NAME: &str = Isolation::CONTAINER_RUNTIME;
 /// The version of our set of mounts, which a checkpoint names.
 const MACHINE: &str = "namespaces/1";
-/// For the keeper and the agent.
+/// For the supervisor and the agent.
 const MEMORY_OVERHEAD_BYTES: u64 = 8 << 20;
 const BLANK: &str = "blank.raw";
 
@@ -66,7 +68,7 @@ pub(crate) struct Container {
 }
 
 pub(crate) fn control(jailed: Jailed) -> Vm {
-    Vm { jailed, monitor: Box::new(Keeper::default()) }
+    Vm { jailed, monitor: Box::new(Supervisor::default()) }
 }
 
 /// `base` only reads files ahead, which the host has cached anyway.
@@ -133,8 +135,8 @@ impl Container {
     }
 
     /// Returns false if the slot's own blank disk will do.
-    async fn write_disk(&self, slot: &ReadySlot, origin: &Origin) -> Result<bool> {
-        let (template, snapshot) = (origin.template.clone(), origin.disk.clone());
+    async fn write_disk(&self, slot: &ReadySlot, machine: &MachineSpec) -> Result<bool> {
+        let (template, snapshot) = (machine.template.clone(), machine.disk.clone());
         let (manifest, cache) = (&template.manifest, self.cache.clone());
         let has_files = snapshot.is_some()
             || match File::open(template.folder.join(&manifest.disk.file)) {
@@ -155,23 +157,29 @@ impl Container {
         spawn_blocking(write).await?.map(|()| true)
     }
 
-    async fn launch(&self, slot: ReadySlot, origin: &Origin, keeper: Keeper) -> Result<Vm> {
-        let (template, manifest) = (&origin.template, &origin.template.manifest);
+    async fn launch(
+        &self,
+        slot: ReadySlot,
+        machine: &MachineSpec,
+        supervisor: Supervisor,
+    ) -> Result<Vm> {
+        let (template, manifest) = (&machine.template, &machine.template.manifest);
         let has_disk =
-            self.write_disk(&slot, origin).await.context("creating the sandbox's disk")?;
+            self.write_disk(&slot, machine).await.context("creating the sandbox's disk")?;
         let mut mounts = vec![Mount::shared(&template.folder, inside::TEMPLATE.into())?];
         for (height, name) in manifest.layers.iter().enumerate() {
-            let copy = origin.stand_ins.iter().find(|(original, _)| original == name);
+            let copy = machine.replacements.iter().find(|(original, _)| original == name);
             let path = copy.map_or_else(|| template.folder.join(name), |(_, it)| it.path.clone());
             mounts.push(self.layers.mount(&path, height)?);
         }
-        let checkpoint = match origin.state.clone() {
+        let checkpoint = match machine.state.clone() {
             State::Template => is_warm(manifest).then(|| in_template(files::STATE)),
             State::Off => None,
             State::Saved(memory) => {
                 let (folder, path) = restore_folder(&slot)?;
-                let unpack =
-                    move || Bale::unpack(&memory, |it| folder.create_file(it)).map(|()| folder);
+                let unpack = move || {
+                    CheckpointStream::unpack(&memory, |it| folder.create_file(it)).map(|()| folder)
+                };
                 mounts.push(spawn_blocking(unpack).await??);
                 Some(path)
             }
@@ -188,8 +196,8 @@ impl Container {
             checkpoint,
         };
         let jailed = slot.launch_container(start, mounts, limits(shape)).await?;
-        let vm = Vm { jailed, monitor: Box::new(keeper) };
-        // The keeper answers once the agent listens.
+        let vm = Vm { jailed, monitor: Box::new(supervisor) };
+        // The supervisor answers once the agent listens.
         vm.watching(vm.is_running()).await?;
         Ok(vm)
     }
@@ -228,8 +236,8 @@ impl Runtime for Container {
     }
 
     async fn boot(&self, slot: ReadySlot, template: &Template) -> Result<Vm> {
-        let origin = Origin { state: State::Off, ..Origin::of(template.clone().into()) };
-        self.launch(slot, &origin, Keeper::making(template)).await
+        let machine = MachineSpec { state: State::Off, ..MachineSpec::of(template.clone().into()) };
+        self.launch(slot, &machine, Supervisor::making(template)).await
     }
 
     fn adapt_state(&self, template: &Template) -> Result<()> {
@@ -238,8 +246,8 @@ impl Runtime for Container {
             return Ok(());
         }
         // A template that is built on the interpreter has a layer more.
-        let is_stock = manifest.layers.len() == 2
-            && manifest.recipe.rehearsal.as_deref() == INTERPRETER.rehearsal;
+        let is_stock =
+            manifest.layers.len() == 2 && manifest.recipe.warm_up.as_deref() == INTERPRETER.warm_up;
         let trust = if is_stock { Trust::StockPackages } else { Trust::StandardLibrary };
         let (state, pages) =
             (template.folder.join(files::STATE), template.folder.join(files::PAGES));
@@ -248,7 +256,7 @@ impl Runtime for Container {
         template.seal()
     }
 
-    async fn start(&self, slot: ReadySlot, origin: &Origin) -> Result<Vm> {
-        self.launch(slot, origin, Keeper::default()).await
+    async fn start(&self, slot: ReadySlot, machine: &MachineSpec) -> Result<Vm> {
+        self.launch(slot, machine, Supervisor::default()).await
     }
 }

@@ -22,9 +22,9 @@ pub(crate) use self::install::{bundle_debians, bundle_installed, has_debians};
 use self::options::options;
 use self::qmp::{Qmp, STREAM_FILE};
 use crate::cpu::Cpu;
-use crate::origin::restore_folder;
+use crate::machine::restore_folder;
 use crate::spec::{self, in_template};
-use crate::{Bundle, Origin, Runtime, State, Vm};
+use crate::{Bundle, MachineSpec, Runtime, State, Vm};
 
 pub(crate) const NAME: &str = "qemu";
 pub(crate) const PROGRAM: &str = "qemu-system-x86_64";
@@ -65,10 +65,10 @@ impl Qemu {
         &self,
         slot: ReadySlot,
         template: &Template,
-        origin: Option<&Origin>,
+        machine: Option<&MachineSpec>,
         mounts: Vec<Mount>,
     ) -> Result<Jailed> {
-        let arguments = spec::arguments(options(template, origin, self.hypervisor.kvm)?);
+        let arguments = spec::arguments(options(template, machine, self.hypervisor.kvm)?);
         slot.launch(spec::launch(&self.bundle.program, arguments, template, mounts)?).await
     }
 }
@@ -87,26 +87,26 @@ impl Runtime for Qemu {
         self.launch(slot, template, None, Vec::new()).await.map(control)
     }
 
-    async fn start(&self, slot: ReadySlot, origin: &Origin) -> Result<Vm> {
-        let (mut mounts, mut state) = (origin.furnish(&slot)?, in_template(files::STATE));
-        if let State::Saved(memory) = &origin.state {
+    async fn start(&self, slot: ReadySlot, machine: &MachineSpec) -> Result<Vm> {
+        let (mut mounts, mut state) = (machine.prepare_slot(&slot)?, in_template(files::STATE));
+        if let State::Saved(memory) = &machine.state {
             let folder;
             (folder, state) = restore_folder(&slot)?;
             folder.create_file(STREAM_FILE)?.write_all(&memory.devices)?;
             mounts.push(folder);
         }
         let (qmp, jailed) =
-            (Qmp::default(), self.launch(slot, &origin.template, Some(origin), mounts).await?);
+            (Qmp::default(), self.launch(slot, &machine.template, Some(machine), mounts).await?);
         let vm = Vm { jailed, monitor: Box::new(qmp.clone()) };
         // Devices read the guest's memory as they load, so that goes first.
-        if let State::Saved(memory) = origin.state.clone()
+        if let State::Saved(memory) = machine.state.clone()
             && memory.bytes() > 0
         {
             vm.watching(qmp.ready(&vm.jailed)).await?;
-            let ram = vm.ram(origin.template.manifest.shape)?;
+            let ram = vm.ram(machine.template.manifest.shape)?;
             spawn_blocking(move || memory.replay(|first, pages| ram.write(first, pages))).await??;
         }
-        if !matches!(origin.state, State::Off) {
+        if !matches!(machine.state, State::Off) {
             vm.watching(qmp.load(&vm.jailed, &state)).await?;
         }
         Ok(vm)

@@ -6,16 +6,16 @@ use sandboxd_snapshot::{Memory, Template, files};
 
 use super::{EMULATED_CPU, MACHINE};
 use crate::spec::{self, OVERLAY, in_slot, in_template};
-use crate::{DISK_PATHS, Origin, State, bundle};
+use crate::{DISK_PATHS, MachineSpec, State, bundle};
 
-/// With no `origin`, it is the template's own first boot.
+/// With no `machine`, it is the template's own first boot.
 pub fn options(
     template: &Template,
-    origin: Option<&Origin>,
+    machine: Option<&MachineSpec>,
     kvm: bool,
 ) -> Result<Vec<(&'static str, String)>> {
     let manifest = &template.manifest;
-    let (machine, _) = MACHINE.split_once('/').expect("it has both parts");
+    let (chipset, _) = MACHINE.split_once('/').expect("it has both parts");
     let (accelerator, cpu) = if kvm {
         ("kvm", "host,-vmx,-svm")
     } else {
@@ -29,7 +29,7 @@ pub fn options(
     let address_space =
         size + layer_sizes.iter().map(|size| size.next_multiple_of(1 << 30)).sum::<u64>();
 
-    let memory = match (manifest.memory, origin) {
+    let memory = match (manifest.memory, machine) {
         (Memory::Copy | Memory::Lazy, _) => "memory-backend-ram".into(),
         (Memory::Mmap, None) => {
             format!("memory-backend-file,mem-path={},share=on", in_slot(files::MEMORY))
@@ -56,7 +56,7 @@ pub fn options(
         (
             "-machine",
             format!(
-                "{machine},memory-backend=ram,smm=off,hpet=off,vmport=off,i8042=off,usb=off,dump-guest-core=off,mem-merge=off"
+                "{chipset},memory-backend=ram,smm=off,hpet=off,vmport=off,i8042=off,usb=off,dump-guest-core=off,mem-merge=off"
             ),
         ),
         ("-accel", accelerator.into()),
@@ -93,10 +93,10 @@ pub fn options(
     let disk = &manifest.disk;
     let caching = if manifest.root.is_pmem() { ",file.aio=native,cache.direct=on" } else { "" };
     let own = |name| format!("file.driver=file,file.filename={}{caching}", in_slot(name));
-    if let Some(origin) = origin {
+    if let Some(machine) = machine {
         // Each is named here, so QEMU follows no path in a header.
         let mut backing = String::new();
-        for height in 0..=origin.disk_layers() {
+        for height in 0..=machine.disk_layers() {
             let (path, format) = DISK_PATHS.below(height, template);
             let file = format!("file.driver=file,file.filename={path},file.locking=off");
             options.push((
@@ -111,7 +111,7 @@ pub fn options(
     }
 
     let incoming = [("-incoming", "defer".to_owned()), ("-S", String::new())];
-    match origin.map(|origin| &origin.state) {
+    match machine.map(|machine| &machine.state) {
         None | Some(State::Off) => options.extend([
             ("-kernel", in_template(files::KERNEL)),
             ("-initrd", in_template(files::INITRAMFS)),

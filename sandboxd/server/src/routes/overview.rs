@@ -59,6 +59,6 @@ async fn measure(app: &Shared, record: SandboxRecord, durable: &Durable) -> Meas
     MeasuredSandbox {
         listed: views::listed(&record, durable),
         usage: usage.await,
-        uses_browser: live.is_some_and(|live| live.browser.is_seated()),
+        uses_browser: live.is_some_and(|live| live.browser.is_open()),
     }
 }

@@ -21,7 +21,7 @@ pub fn listed(record: &SandboxRecord, durable: &Durable) -> api::ListedSandbox {
         memory_mb: record.memory_mib,
         disk_size_mb: record.disk_mib,
         metadata: record.metadata.clone(),
-        parent_id: record.birth.as_ref().and_then(|birth| birth.parent.clone()),
+        parent_id: record.first_start.as_ref().and_then(|first_start| first_start.parent.clone()),
         paused_reason: record.paused.as_ref().and_then(|paused| paused.fault.clone()),
         node: Some(record.node.clone()).filter(|name| !name.is_empty()),
         durable: durable.has_sandbox(record),

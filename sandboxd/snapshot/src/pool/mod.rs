@@ -32,7 +32,7 @@ const HALF_LIFE: Duration = Duration::from_secs(600);
 
 /// A file in a tier. It takes its room until it is evicted and no guest maps it.
 #[derive(Debug)]
-pub struct Placed {
+pub struct TierFile {
     pub path: PathBuf,
     inode: u64,
     tier: usize,
@@ -41,7 +41,7 @@ pub struct Placed {
     is_evicted: AtomicBool,
 }
 
-impl Placed {
+impl TierFile {
     /// For a file that is in no tier, and that somebody else looks after.
     pub fn outside(path: PathBuf) -> Arc<Self> {
         let (used, is_evicted) = (Arc::default(), false.into());
@@ -49,7 +49,7 @@ impl Placed {
     }
 }
 
-impl Drop for Placed {
+impl Drop for TierFile {
     fn drop(&mut self) {
         // A later copy may have taken its name.
         if *self.is_evicted.get_mut()
@@ -67,7 +67,7 @@ struct Entry {
     /// Its uses, each halved for every `HALF_LIFE` between it and the last.
     uses: f64,
     last_used: Instant,
-    placed: Option<Arc<Placed>>,
+    placed: Option<Arc<TierFile>>,
     filling: Arc<Mutex<()>>,
 }
 
@@ -82,11 +82,11 @@ impl Entry {
         self.uses * 0.5_f64.powf(self.last_used.elapsed().div_duration_f64(HALF_LIFE))
     }
 
-    fn unmapped(&self) -> Option<&Placed> {
+    fn unmapped(&self) -> Option<&TierFile> {
         self.placed.as_ref().filter(|placed| Arc::strong_count(placed) == 1).map(Arc::as_ref)
     }
 
-    fn evict(&mut self) -> Option<Arc<Placed>> {
+    fn evict(&mut self) -> Option<Arc<TierFile>> {
         self.placed.take().inspect(|placed| placed.is_evicted.store(true, Relaxed))
     }
 }
@@ -99,12 +99,12 @@ enum Size<'a> {
 }
 
 #[derive(Debug)]
-pub struct Pool {
+pub struct TierPool {
     tiers: Vec<(Tier, Arc<AtomicU64>)>,
     entries: Mutex<HashMap<String, Entry>>,
 }
 
-impl Pool {
+impl TierPool {
     /// Copies were synced, and are kept from the last run. Images were not.
     pub fn open(tiers: Vec<Tier>) -> Result<Self> {
         tiers.iter().try_for_each(Tier::prepare)?;
@@ -134,7 +134,7 @@ impl Pool {
     }
 
     /// The copy of one of a template's files, if there is one. This counts as a use.
-    pub fn copy_of(&self, original: &Path) -> Result<Option<Arc<Placed>>> {
+    pub fn copy_of(&self, original: &Path) -> Result<Option<Arc<TierFile>>> {
         Ok(self.note_use(&copy_key(original)?))
     }
 
@@ -154,7 +154,7 @@ impl Pool {
 
     /// The copy of some pages of a file, if it lies in a faster tier than the whole. This counts as
     /// a use.
-    pub fn part_of(&self, original: &Path) -> Result<Option<Arc<Placed>>> {
+    pub fn part_of(&self, original: &Path) -> Result<Option<Arc<TierFile>>> {
         let key = copy_key(original)?;
         Ok(self
             .note_use(&format!("{key}{PART_SUFFIX}"))
@@ -185,7 +185,7 @@ impl Pool {
     }
 
     /// The image of a snapshot's memory, which is made if there is none. It blocks.
-    pub fn image(&self, template: &Template, memory: &SavedMemory) -> Result<Arc<Placed>> {
+    pub fn image(&self, template: &Template, memory: &SavedMemory) -> Result<Arc<TierFile>> {
         let key = format!("{IMAGE_PREFIX}{}", memory.snapshot);
         let filling = self.entries.lock().entry(key.clone()).or_default().filling.clone();
         let _turn = filling.lock();
@@ -237,7 +237,7 @@ impl Pool {
         tier.unwrap_or(self.tiers.len() - 1)
     }
 
-    fn note_use(&self, key: &str) -> Option<Arc<Placed>> {
+    fn note_use(&self, key: &str) -> Option<Arc<TierFile>> {
         let mut entries = self.entries.lock();
         let entry = entries.entry(key.to_owned()).or_default();
         (entry.uses, entry.last_used) = (entry.heat() + 1.0, Instant::now());
@@ -252,7 +252,7 @@ impl Pool {
         original: &Path,
         size: Size,
         fill: impl Fn(&File) -> Result<()>,
-    ) -> Result<Option<Arc<Placed>>> {
+    ) -> Result<Option<Arc<TierFile>>> {
         let original = original.metadata()?;
         let whole = Vec::from_iter(std::iter::once(0..original.len().div_ceil(PAGE)));
         for (number, (tier, _)) in self.tiers.iter().enumerate().take(tiers) {
@@ -295,7 +295,7 @@ impl Pool {
 
     /// Only what no guest maps gives way, and only to a file that is twice as hot, so that two
     /// don't take turns.
-    fn make_room(&self, number: usize, key: &str, bytes: u64) -> Option<Placed> {
+    fn make_room(&self, number: usize, key: &str, bytes: u64) -> Option<TierFile> {
         let ((tier, used), mut entries) = (&self.tiers[number], self.entries.lock());
         let heat = entries.get(key).map_or(0.0, Entry::heat);
         let mut lacking =
@@ -313,10 +313,10 @@ impl Pool {
         })
     }
 
-    fn take_room(&self, tier: usize, key: &str, bytes: u64) -> Placed {
+    fn take_room(&self, tier: usize, key: &str, bytes: u64) -> TierFile {
         let (Tier { folder, .. }, used) = &self.tiers[tier];
         used.fetch_add(bytes, Relaxed);
-        Placed {
+        TierFile {
             path: folder.join(key),
             inode: 0,
             tier,
@@ -362,10 +362,10 @@ mod tests {
             TierSettings { kind: TierKind::Disk, path: at(name), size_mib: 1, node: None }
         };
         let settings = ["fast", "slow"].map(tier);
-        let open = || Pool::open(Tier::list(&settings, &at("home"))).unwrap();
+        let open = || TierPool::open(Tier::list(&settings, &at("home"))).unwrap();
         let [cold, hot] = ["cold", "hot"]
             .map(|name| fs::write(at(name), name.repeat(200_000)).map(|()| at(name)).unwrap());
-        let lies_in = |pool: &Pool, file, tier| {
+        let lies_in = |pool: &TierPool, file, tier| {
             pool.copy_of(file).unwrap().is_some_and(|copy| copy.path.starts_with(at(tier)))
         };
 

@@ -55,7 +55,7 @@ impl Start {
         let sandbox = trial.create().await?;
         let created = began.elapsed();
         run_in(&sandbox, COMMAND).await?;
-        let kind = sandbox.record().birth.clone().context("it has no start")?.kind;
+        let kind = sandbox.record().first_start.clone().context("it has no start")?.kind;
         Ok(Self { kind, created, first_command: began.elapsed() })
     }
 

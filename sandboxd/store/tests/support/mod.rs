@@ -40,7 +40,7 @@ pub fn named(team: &TeamId, name: &str) -> NamedSnapshot {
 
 pub fn record(team: &TeamId, id: &str, second: i64) -> SandboxRecord {
     SandboxRecord {
-        birth: Some(Birth {
+        first_start: Some(StartRecord {
             at: Timestamp::UNIX_EPOCH,
             kind: "standby".into(),
             millis: 1.5,

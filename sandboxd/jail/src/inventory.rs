@@ -10,14 +10,14 @@ pub struct Counts {
 }
 
 #[derive(Debug)]
-pub struct Stock<T> {
+pub struct Inventory<T> {
     spare: usize,
     ready: Vec<T>,
     numbers: BTreeSet<u32>,
     refilling: bool,
 }
 
-impl<T> Stock<T> {
+impl<T> Inventory<T> {
     pub fn new(spare: usize) -> Self {
         Self { spare, ready: Vec::new(), numbers: BTreeSet::new(), refilling: true }
     }
@@ -94,28 +94,32 @@ mod tests {
         Refill,
     }
 
-    fn refill(stock: &mut Stock<u32>) -> bool {
-        stock.wants_new().then(|| stock.claim()).map(|number| stock.put(number)).is_some()
+    fn refill(inventory: &mut Inventory<u32>) -> bool {
+        inventory
+            .wants_new()
+            .then(|| inventory.claim())
+            .map(|number| inventory.put(number))
+            .is_some()
     }
 
-    fn give_back(stock: &mut Stock<u32>, number: u32, is_clean: bool) {
-        if is_clean && stock.has_room() {
-            return stock.put(number);
+    fn give_back(inventory: &mut Inventory<u32>, number: u32, is_clean: bool) {
+        if is_clean && inventory.has_room() {
+            return inventory.put(number);
         }
-        stock.release(number);
+        inventory.release(number);
         if !is_clean {
-            stock.lost_one();
+            inventory.lost_one();
         }
     }
 
     #[test]
     fn steady_use_builds_nothing() {
-        let mut stock = Stock::new(4);
-        while refill(&mut stock) {}
+        let mut inventory = Inventory::new(4);
+        while refill(&mut inventory) {}
         for _ in 0..10 {
-            let taken = [stock.take().unwrap(), stock.take().unwrap()];
-            assert!(!stock.wants_new());
-            taken.into_iter().for_each(|number| give_back(&mut stock, number, true));
+            let taken = [inventory.take().unwrap(), inventory.take().unwrap()];
+            assert!(!inventory.wants_new());
+            taken.into_iter().for_each(|number| give_back(&mut inventory, number, true));
         }
     }
 
@@ -131,24 +135,24 @@ mod tests {
                 any::<(prop::sample::Index, bool)>().prop_map(|(which, clean)| Step::Return(which, clean)),
             ], 0..80),
         ) {
-            let (mut stock, mut used) = (Stock::new(spare), Vec::new());
+            let (mut inventory, mut used) = (Inventory::new(spare), Vec::new());
             for step in steps {
                 match step {
-                    Step::Take => used.push(stock.take().unwrap_or_else(|| stock.claim())),
-                    Step::Refill => drop(refill(&mut stock)),
+                    Step::Take => used.push(inventory.take().unwrap_or_else(|| inventory.claim())),
+                    Step::Refill => drop(refill(&mut inventory)),
                     Step::Return(which, clean) if !used.is_empty() => {
-                        give_back(&mut stock, used.swap_remove(which.index(used.len())), clean);
+                        give_back(&mut inventory, used.swap_remove(which.index(used.len())), clean);
                     }
                     Step::Return(..) => {}
                 }
-                let distinct: BTreeSet<_> = used.iter().chain(&stock.ready).copied().collect();
-                prop_assert_eq!(distinct.len(), used.len() + stock.ready.len());
-                prop_assert_eq!(&distinct, &stock.numbers);
-                prop_assert!(stock.ready.len() <= spare);
+                let distinct: BTreeSet<_> = used.iter().chain(&inventory.ready).copied().collect();
+                prop_assert_eq!(distinct.len(), used.len() + inventory.ready.len());
+                prop_assert_eq!(&distinct, &inventory.numbers);
+                prop_assert!(inventory.ready.len() <= spare);
             }
-            used.into_iter().for_each(|number| give_back(&mut stock, number, true));
-            while refill(&mut stock) {}
-            prop_assert_eq!(stock.counts(), Counts { ready: spare, all: spare });
+            used.into_iter().for_each(|number| give_back(&mut inventory, number, true));
+            while refill(&mut inventory) {}
+            prop_assert_eq!(inventory.counts(), Counts { ready: spare, all: spare });
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Passes parcels on: it describes this node's own, and gets others' through the pager.
+//! Passes artifacts on: it describes this node's own, and gets others' through the pager.
 //!
 //! ```text
 //!  made here --> added --> described --> stored in the bucket: durable
@@ -19,31 +19,31 @@ use parking_lot::Mutex;
 use sandboxd_store::Store;
 
 use crate::bucket::Bucket;
-use crate::pager::{MOUNT, STASH};
-use crate::stash::Stash;
+use crate::file_store::FileStore;
+use crate::pager::{FILE_STORE, MOUNT};
 use crate::{Pager, Settings};
 
-/// The ids of the files in the stash, by inode. It is a hint.
+/// The ids of the files in the file store, by inode. It is a hint.
 pub(crate) type Known = Mutex<HashMap<u64, String>>;
 
 #[derive(Debug)]
-pub struct Depot {
+pub struct ArtifactExchange {
     pub(crate) store: Store,
     pub(crate) bucket: Bucket,
-    pub(crate) stash: Stash,
-    pub(crate) shared: Option<Stash>,
+    pub(crate) file_store: FileStore,
+    pub(crate) shared: Option<FileStore>,
     pub(crate) keep_deleted: Duration,
     pub uploaded_bytes: AtomicU64,
     /// The bucket may have objects that no row names, which only a sweep finds.
-    pub littered: tokio::sync::Notify,
-    /// Shared by whoever is between a file's arrival in the stash and its row.
+    pub needs_sweep: tokio::sync::Notify,
+    /// Shared by whoever is between a file's arrival in the file store and its row.
     pub(crate) arrivals: tokio::sync::RwLock<()>,
     pub(crate) known: Arc<Known>,
     pub(crate) mount: PathBuf,
     pub(crate) pager: Arc<Pager>,
 }
 
-impl Depot {
+impl ArtifactExchange {
     pub(crate) fn open(
         store: Store,
         settings: &Settings,
@@ -52,32 +52,33 @@ impl Depot {
         shared: Option<PathBuf>,
         pager: Arc<Pager>,
     ) -> Result<Self> {
-        let stash = Stash(folder.join(STASH));
-        fs::create_dir_all(&stash.0).with_context(|| format!("creating {}", stash.0.display()))?;
+        let file_store = FileStore(folder.join(FILE_STORE));
+        fs::create_dir_all(&file_store.0)
+            .with_context(|| format!("creating {}", file_store.0.display()))?;
         fs::set_permissions(folder, Permissions::from_mode(0o700))?;
         // The outer one keeps other users out. The pager is handed the inner one.
         let shared = shared.map(|outer| {
             let create = || {
-                fs::create_dir_all(outer.join(STASH))?;
+                fs::create_dir_all(outer.join(FILE_STORE))?;
                 let found = outer.symlink_metadata()?;
                 ensure!(found.is_dir() && found.uid() == 0, "it is a link, or another user's");
                 Ok(fs::set_permissions(&outer, Permissions::from_mode(0o700))?)
             };
             create()
                 .with_context(|| format!("creating {} (cluster.shared_pool)", outer.display()))?;
-            anyhow::Ok(Stash(outer.join(STASH)))
+            anyhow::Ok(FileStore(outer.join(FILE_STORE)))
         });
-        let whole = stash.list()?.into_iter().filter(|(id, path)| path.ends_with(id));
+        let whole = file_store.list()?.into_iter().filter(|(id, path)| path.ends_with(id));
         let known =
             whole.filter_map(|(id, path)| Some((path.metadata().ok()?.ino(), id))).collect();
         Ok(Self {
             store,
             bucket,
-            stash,
+            file_store,
             shared: shared.transpose()?,
             keep_deleted: Duration::from_secs(settings.keep_deleted_seconds.into()),
             uploaded_bytes: 0.into(),
-            littered: Default::default(),
+            needs_sweep: Default::default(),
             arrivals: Default::default(),
             known: Arc::new(Mutex::new(known)),
             mount: folder.join(MOUNT),

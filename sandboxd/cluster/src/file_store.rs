@@ -17,9 +17,9 @@ pub const INDEX: &str = ".json";
 pub const PART: &str = ".part";
 
 #[derive(Clone, Debug)]
-pub struct Stash(pub PathBuf);
+pub struct FileStore(pub PathBuf);
 
-impl Stash {
+impl FileStore {
     pub fn path(&self, id: &str, suffix: &str) -> PathBuf {
         self.0.join(format!("{id}{suffix}"))
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use sandboxd_snapshot::{Isolation, Snapshot, Template};
-use sandboxd_store::{Holding, Parcel, TeamId};
+use sandboxd_store::{Artifact, OwnReplica, TeamId};
 use tokio::task::spawn_blocking;
 
 use crate::Engine;
@@ -18,7 +18,7 @@ impl Engine {
         if self.node.is_none() {
             return Ok(());
         }
-        self.store.add_parcel(&Parcel { id: template.id(), ..Parcel::default() }).await
+        self.store.add_artifact(&Artifact { id: template.id(), ..Artifact::default() }).await
     }
 
     /// The same for a snapshot.
@@ -27,21 +27,21 @@ impl Engine {
             return Ok(());
         }
         let (build, machine) = snapshot.origin()?;
-        let parcel = Parcel {
+        let artifact = Artifact {
             id: snapshot.id.clone(),
             snapshot_of: Some((team.clone(), build)),
             machine: machine.map(serde_json::to_value).transpose()?,
-            ..Parcel::default()
+            ..Artifact::default()
         };
-        self.store.add_parcel(&parcel).await
+        self.store.add_artifact(&artifact).await
     }
 
     /// Takes hold of all in the data folder that is used, such as what has been imported. It must
     /// come before the first collection.
     pub(crate) async fn hold_all(&self) -> Result<()> {
         let held: HashSet<_> =
-            self.store.holdings().await?.into_iter().map(|it| it.parcel.id).collect();
-        let (snapshots, templates) = (self.shelves.list(), self.library.list()?);
+            self.store.own_replicas().await?.into_iter().map(|it| it.artifact.id).collect();
+        let (snapshots, templates) = (self.snapshot_stores.list(), self.library.list()?);
         let all = templates.iter().chain(snapshots.iter().map(|(_, id)| id));
         let unheld: Vec<_> = all.filter(|id| !held.contains(*id)).cloned().collect();
         let used = self.store.used_among(&unheld).await?;
@@ -51,14 +51,14 @@ impl Engine {
             }
         }
         for (team, id) in snapshots.iter().filter(|(_, id)| used.contains(id)) {
-            let snapshot = self.shelves.get(team, id)?;
+            let snapshot = self.snapshot_stores.get(team, id)?;
             if snapshot.origin().is_ok() {
                 self.hold_snapshot(team, &snapshot).await?;
             } else {
                 // It is damaged, and this keeps it for a boot from its disk.
                 let snapshot_of = Some((team.clone(), String::new()));
                 self.store
-                    .add_parcel(&Parcel { id: id.clone(), snapshot_of, ..Parcel::default() })
+                    .add_artifact(&Artifact { id: id.clone(), snapshot_of, ..Artifact::default() })
                     .await?;
             }
         }
@@ -71,30 +71,37 @@ impl Engine {
             return Ok(Vec::new());
         };
         let cached_for = Duration::from_secs(node.settings.cache_seconds.into());
-        let is_kept = |it: &Holding| match it.parcel.is_durable {
+        let is_kept = |it: &OwnReplica| match it.artifact.is_durable {
             true => it.is_used && it.age < cached_for,
             false => it.is_used || it.is_awaited,
         };
         Ok(self
             .store
-            .holdings()
+            .own_replicas()
             .await?
             .into_iter()
             .filter(is_kept)
-            .map(|it| it.parcel.id)
+            .map(|it| it.artifact.id)
             .collect())
     }
 
     /// Those that this node has whole, and that should be in the bucket but aren't.
-    pub(super) async fn undurable(&self) -> Result<Vec<Parcel>> {
+    pub(super) async fn undurable(&self) -> Result<Vec<Artifact>> {
         let is_going = self.node().members.is_draining() || self.is_stopping();
-        let is_due = |it: &Holding| {
-            it.is_whole && !it.parcel.is_durable && (it.must_last || is_going && it.is_awaited)
+        let is_due = |it: &OwnReplica| {
+            it.is_whole && !it.artifact.is_durable && (it.must_last || is_going && it.is_awaited)
         };
-        Ok(self.store.holdings().await?.into_iter().filter(is_due).map(|it| it.parcel).collect())
+        Ok(self
+            .store
+            .own_replicas()
+            .await?
+            .into_iter()
+            .filter(is_due)
+            .map(|it| it.artifact)
+            .collect())
     }
 
-    /// Work on a parcel fails when that is deleted under it, which is no fault.
+    /// Work on an artifact fails when that is deleted under it, which is no fault.
     async fn if_still_due(&self, id: &str, result: Result<()>) -> Result<()> {
         let is_excused = result.is_err() && !self.undurable().await?.iter().any(|it| it.id == id);
         if is_excused { Ok(()) } else { result }
@@ -103,7 +110,7 @@ impl Engine {
     /// One that fails holds up no other.
     pub(super) async fn describe_all(&self) -> Result<()> {
         let mut result = Ok(());
-        for Parcel { id, .. } in self.undurable().await?.iter().filter(|it| !it.is_described) {
+        for Artifact { id, .. } in self.undurable().await?.iter().filter(|it| !it.is_described) {
             result = result.and(self.if_still_due(id, self.describe(id).await).await);
         }
         result
@@ -112,15 +119,16 @@ impl Engine {
     async fn describe(&self, id: &str) -> Result<()> {
         let node = self.node();
         let _turn = node.visits.turns.lock(&TeamId::default(), id).await;
-        match self.store.parcel(id).await?.filter(|it| !it.is_described).map(|it| it.snapshot_of) {
+        match self.store.artifact(id).await?.filter(|it| !it.is_described).map(|it| it.snapshot_of)
+        {
             None => return Ok(()),
             Some(None) => {
                 let template = self.library.open(id)?;
-                node.depot.describe(id, id, template.files()?).await?;
+                node.exchange.describe(id, id, template.files()?).await?;
             }
             Some(Some((team, _))) => {
-                let snapshot = self.shelves.get(&team, id)?;
-                node.depot.describe(id, team.as_str(), snapshot.files()?).await?;
+                let snapshot = self.snapshot_stores.get(&team, id)?;
+                node.exchange.describe(id, team.as_str(), snapshot.files()?).await?;
             }
         }
         node.described.notify_one();
@@ -132,7 +140,7 @@ impl Engine {
         self.describe(&saved.build_id).await?;
         self.describe(&saved.snapshot.id).await?;
         let is_vm = saved.template.manifest.hypervisor.isolation() == Isolation::Vm;
-        let path = self.node().depot.shared_image(&saved.snapshot.id);
+        let path = self.node().exchange.shared_image(&saved.snapshot.id);
         let (Some(path), saved) = (path.filter(|it| is_vm && !it.exists()), saved.clone()) else {
             return Ok(());
         };
@@ -145,13 +153,13 @@ impl Engine {
         Ok(())
     }
 
-    /// Of the nodes that are up, the one that has had a parcel longest uploads it.
+    /// Of the nodes that are up, the one that has had an artifact longest uploads it.
     pub(super) async fn upload_all(&self) -> Result<()> {
         let mut result = Ok(());
-        for Parcel { id, .. } in self.undurable().await?.iter().filter(|it| it.is_described) {
-            let first = self.store.holders(id).await?.into_iter().find(|holder| holder.is_up);
-            if first.is_none_or(|holder| holder.node == self.store.node()) {
-                match self.node().depot.upload(id).await {
+        for Artifact { id, .. } in self.undurable().await?.iter().filter(|it| it.is_described) {
+            let first = self.store.replicas(id).await?.into_iter().find(|replica| replica.is_up);
+            if first.is_none_or(|replica| replica.node == self.store.node()) {
+                match self.node().exchange.upload(id).await {
                     Err(error) if error.is::<sandboxd_cluster::BucketDown>() => return Err(error),
                     uploaded => result = result.and(self.if_still_due(id, uploaded).await),
                 }
@@ -162,7 +170,7 @@ impl Engine {
 
     pub(super) async fn tidy(self: &Arc<Self>) -> Result<()> {
         self.tidy_visits().await?;
-        self.node().depot.trim_stash().await?;
-        self.node().depot.collect().await
+        self.node().exchange.trim_file_store().await?;
+        self.node().exchange.collect().await
     }
 }

@@ -1,4 +1,4 @@
-//! What differs for a slot that holds a container. Its first process is a keeper, which stays root.
+//! What differs for a slot that holds a container. Its first process is a supervisor, which stays root.
 
 use std::ffi::CStr;
 use std::path::PathBuf;
@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 /// The hidden subcommand that must run one.
-pub const KEEPER_COMMAND: &str = "keeper";
+pub const SUPERVISOR_COMMAND: &str = "keeper";
 /// The name that its process takes once it has a container.
-pub const KEEPER_NAME: &CStr = c"keeper";
+pub const SUPERVISOR_NAME: &CStr = c"keeper";
 /// How many users and groups each container has.
 pub const CONTAINER_IDS: u32 = 65_536;
 
@@ -17,7 +17,7 @@ pub const CONTAINER_IDS: u32 = 65_536;
 pub struct Containers {
     /// The host's id for the root of slot 0. Each later slot has the next range.
     pub first_id: u32,
-    /// A keeper mounts a copy of this ahead of need.
+    /// A supervisor mounts a copy of this ahead of need.
     pub blank_disk: PathBuf,
     pub criu_facts: Vec<u8>,
 }
@@ -32,9 +32,9 @@ impl Containers {
     }
 }
 
-/// The daemon's second message to a keeper, which comes with a detached mount for each target.
+/// The daemon's second message to a supervisor, which comes with a detached mount for each target.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct KeeperGo<T> {
+pub struct SupervisorGo<T> {
     pub start: T,
     pub targets: Vec<String>,
 }

@@ -1,4 +1,4 @@
-//! One team's snapshots and packs. Nothing is shared between shelves.
+//! One team's snapshots and packs. Nothing is shared between snapshot stores.
 //!
 //! A pack stays while a snapshot names it. A snapshot stays while somebody holds it or the database
 //! names it, and goes in two steps, so that it can't pass from one of those to the other unseen:
@@ -29,7 +29,7 @@ pub(crate) const PACKS: &str = "packs";
 const MAX_INDEXED_PAGES: usize = 4 << 20;
 
 #[derive(Debug)]
-pub struct Shelf {
+pub struct SnapshotStore {
     pub(crate) folder: PathBuf,
     held: Mutex<Held>,
 }
@@ -37,7 +37,7 @@ pub struct Shelf {
 #[derive(Debug, Default)]
 struct Held {
     snapshots: HashMap<String, Arc<Snapshot>>,
-    condemned: HashSet<String>,
+    marked: HashSet<String>,
     packs: HashMap<String, Arc<Pack>>,
     /// By the first bytes of a page's digest. It is a hint, which is loaded when first needed.
     index: Option<Index>,
@@ -47,7 +47,7 @@ struct Held {
     suspects: Vec<Arc<Pack>>,
 }
 
-/// What a shelf takes of the disk, in bytes.
+/// What a snapshot store takes of the disk, in bytes.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Usage {
@@ -59,8 +59,8 @@ pub struct Usage {
 }
 
 impl std::iter::Sum for Usage {
-    fn sum<I: Iterator<Item = Self>>(shelves: I) -> Self {
-        shelves.fold(Self::default(), |all, one| Self {
+    fn sum<I: Iterator<Item = Self>>(snapshot_stores: I) -> Self {
+        snapshot_stores.fold(Self::default(), |all, one| Self {
             snapshots: all.snapshots + one.snapshots,
             stored_bytes: all.stored_bytes + one.stored_bytes,
             unshared_bytes: all.unshared_bytes + one.unshared_bytes,
@@ -81,7 +81,7 @@ fn add_to_index(index: &mut Index, pack: &Arc<Pack>, digests: &[Digest]) {
     );
 }
 
-impl Shelf {
+impl SnapshotStore {
     /// Lists what is there, finished or not. The first collection removes what has no owner.
     pub fn open(folder: PathBuf) -> Result<Arc<Self>> {
         let (packs, mut held) = (folder.join(PACKS), Held::default());
@@ -124,7 +124,7 @@ impl Shelf {
 
     pub fn get(&self, id: &str) -> Option<Arc<Snapshot>> {
         let mut held = self.held.lock();
-        held.condemned.remove(id);
+        held.marked.remove(id);
         held.snapshots.get(id).cloned()
     }
 
@@ -133,11 +133,11 @@ impl Shelf {
     }
 
     /// The snapshots that nobody holds.
-    pub fn condemn(&self) -> Vec<String> {
+    pub fn mark_unused(&self) -> Vec<String> {
         let held = &mut *self.held.lock();
         let unheld = held.snapshots.iter().filter(|(_, snapshot)| Arc::strong_count(snapshot) == 1);
-        held.condemned = unheld.map(|(id, _)| id.clone()).collect();
-        held.condemned.iter().cloned().collect()
+        held.marked = unheld.map(|(id, _)| id.clone()).collect();
+        held.marked.iter().cloned().collect()
     }
 
     /// Removes those of these that are still condemned, and each pack that is then unused. The
@@ -145,7 +145,7 @@ impl Shelf {
     pub fn remove(&self, unnamed: &[String]) -> io::Result<()> {
         for id in unnamed {
             let mut held = self.held.lock();
-            let snapshot = held.condemned.remove(id).then(|| held.snapshots.remove(id)).flatten();
+            let snapshot = held.marked.remove(id).then(|| held.snapshots.remove(id)).flatten();
             drop(held);
             snapshot.map_or(Ok(()), |snapshot| fs::remove_dir_all(&snapshot.folder))?;
         }

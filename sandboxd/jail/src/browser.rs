@@ -45,21 +45,21 @@ struct Setup {
 }
 
 #[derive(Debug)]
-pub struct Cells {
+pub struct BrowserJails {
     cgroup: Cgroup,
     first_uid: u32,
     numbers: Arc<Mutex<BTreeSet<u32>>>,
 }
 
 #[derive(Debug)]
-pub struct Cell {
+pub struct BrowserJail {
     number: u32,
     numbers: Arc<Mutex<BTreeSet<u32>>>,
     cgroup: Cgroup,
     process: Process,
 }
 
-impl Cells {
+impl BrowserJails {
     /// Removes what an earlier daemon left. Their cgroups lie beside those of the slots in `slots`,
     /// whose pool must be open before a cell starts, and close after the last has gone.
     pub async fn open(slots: &Path, first_uid: u32) -> Result<Self> {
@@ -79,7 +79,7 @@ impl Cells {
         mut command: Command,
         root: PathBuf,
         limits: Limits,
-    ) -> Result<(Cell, Channel)> {
+    ) -> Result<(BrowserJail, Channel)> {
         let number = {
             let mut numbers = self.numbers.lock();
             (0..)
@@ -112,9 +112,10 @@ impl Cells {
             anyhow::Ok((Process::open(pid)?, Channel::new(ours)?))
         };
         match start.await {
-            Ok((process, channel)) => {
-                Ok((Cell { number, numbers: self.numbers.clone(), cgroup, process }, channel))
-            }
+            Ok((process, channel)) => Ok((
+                BrowserJail { number, numbers: self.numbers.clone(), cgroup, process },
+                channel,
+            )),
             Err(error) => {
                 release(&cgroup, number, &self.numbers).await;
                 Err(error.context("building a browser's jail"))
@@ -123,7 +124,7 @@ impl Cells {
     }
 }
 
-impl Cell {
+impl BrowserJail {
     pub fn number(&self) -> u32 {
         self.number
     }

@@ -12,17 +12,17 @@ use serde::{Deserialize, Serialize};
 use crate::mappings::PAGE;
 use crate::pack::Pack;
 use crate::page_map::Place;
-use crate::shelf::PACKS;
 use crate::snapshot::{Contents, DEVICES, DISK, MANIFEST, PAGE_MAP};
-use crate::{Hypervisor, Isolation, SavedMemory, Shelf, Snapshot, Template, disk, files};
+use crate::snapshot_store::PACKS;
+use crate::{Hypervisor, Isolation, SavedMemory, Snapshot, SnapshotStore, Template, disk, files};
 
-/// Each file's path in the parcel, and where it lies.
+/// Each file's path in the artifact, and where it lies.
 pub type Files = Vec<(String, PathBuf)>;
 
 /// How a snapshot's memory is made of its template's and its packs.
 #[derive(Debug)]
 pub struct Layout {
-    /// By their paths in the parcel.
+    /// By their paths in the artifact.
     pub packs: Vec<String>,
     pub patches: Vec<Patch>,
 }
@@ -68,8 +68,8 @@ impl Snapshot {
         Ok((build, memory.map(|memory| memory.hypervisor)))
     }
 
-    /// One that is on no shelf. Its folder has its packs too, and checks all that is read there.
-    pub fn visiting(id: &str, folder: PathBuf) -> Result<Self> {
+    /// One that is on no snapshot store. Its folder has its packs too, and checks all that is read there.
+    pub fn remote(id: &str, folder: PathBuf) -> Result<Self> {
         let memory = Contents::read(&folder)?.memory;
         let ids = memory.iter().flat_map(|memory| &memory.packs);
         let packs = ids.map(|id| Pack::new(&folder.join(PACKS), id)).collect();
@@ -104,7 +104,7 @@ impl SavedMemory {
     }
 }
 
-impl Shelf {
+impl SnapshotStore {
     /// Makes a snapshot of links to these files. It blocks.
     pub fn install(&self, id: &str, files: &Files) -> Result<Arc<Snapshot>> {
         let (folder, mut linked, mut own) = (self.folder.join(id), BTreeMap::new(), Vec::new());

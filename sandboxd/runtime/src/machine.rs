@@ -5,7 +5,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use pmem_base::qcow2::{Backing, create_overlay};
 use sandboxd_jail::{Mount, ReadySlot, create_open_dir, inside};
-use sandboxd_snapshot::{DiskPaths, Extents, Placed, SavedMemory, Snapshot, Template, WorkingSet};
+use sandboxd_snapshot::{
+    DiskPaths, Extents, SavedMemory, Snapshot, Template, TierFile, WorkingSet,
+};
 
 use crate::spec::{OVERLAY, in_slot, in_template};
 
@@ -15,10 +17,10 @@ pub const DISK_PATHS: DiskPaths = DiskPaths { template: inside::TEMPLATE, layers
 pub(crate) const RESTORE: &str = "restore";
 
 #[derive(Clone, Debug)]
-pub struct Origin {
+pub struct MachineSpec {
     pub template: Arc<Template>,
     /// Files of the pool that take the place of the template's, by the names of those.
-    pub stand_ins: Vec<(String, Arc<Placed>)>,
+    pub replacements: Vec<(String, Arc<TierFile>)>,
     /// Parts of files that are mapped over the memory file.
     pub extents: Option<Arc<Extents>>,
     /// The pages to map ahead. None when prefetch is off.
@@ -37,11 +39,11 @@ pub enum State {
     Off,
 }
 
-impl Origin {
+impl MachineSpec {
     pub fn of(template: Arc<Template>) -> Self {
         Self {
             template,
-            stand_ins: Vec::new(),
+            replacements: Vec::new(),
             extents: None,
             working_set: None,
             disk: None,
@@ -54,16 +56,18 @@ impl Origin {
     }
 
     /// Gives the slot its disk, and returns what must be mounted over the template.
-    pub(crate) fn furnish(&self, slot: &ReadySlot) -> Result<Vec<Mount>> {
+    pub(crate) fn prepare_slot(&self, slot: &ReadySlot) -> Result<Vec<Mount>> {
         let (path, format) = DISK_PATHS.below(self.disk_layers(), &self.template);
         let backing =
             Backing { path: &path, format, bytes: self.template.manifest.shape.disk_bytes() };
         create_overlay(&slot.create_file(OVERLAY)?, backing)
             .context("creating the sandbox's disk")?;
 
-        let stand_ins =
-            self.stand_ins.iter().map(|(name, file)| Mount::shared(&file.path, in_template(name)));
-        let mut mounts = stand_ins.collect::<Result<Vec<_>>>()?;
+        let replacements = self
+            .replacements
+            .iter()
+            .map(|(name, file)| Mount::shared(&file.path, in_template(name)));
+        let mut mounts = replacements.collect::<Result<Vec<_>>>()?;
         if let Some(snapshot) = &self.disk {
             create_open_dir(&slot.folder().join(LAYERS))?;
             mounts.push(Mount::shared(&snapshot.disk_folder(), in_slot(LAYERS))?);

@@ -1,7 +1,7 @@
-//! Parcels: the templates and snapshots of a cluster, their files, and who has them. This is for
+//! Artifacts: the templates and snapshots of a cluster, their files, and who has them. This is for
 //! PostgreSQL alone.
 //!
-//! A node holds a parcel from before it names it until after it has last used it, so none can pass
+//! A node holds an artifact from before it names it until after it has last used it, so none can pass
 //! from a holder to a use unseen. Taking hold and collecting exclude each other by one lock.
 
 use std::collections::HashSet;
@@ -21,7 +21,7 @@ const IS_USED: &str = "EXISTS (SELECT 1 FROM uses WHERE uses.id = parcels.id)";
 const MAX_COLLECTED_FILES: u32 = 1000;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Parcel {
+pub struct Artifact {
     pub id: String,
     /// A snapshot's team and template.
     pub snapshot_of: Option<(TeamId, String)>,
@@ -41,18 +41,18 @@ pub struct FileRecord {
     pub is_stored: bool,
 }
 
-/// A node that has a parcel whole.
+/// A node that has an artifact whole.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Holder {
+pub struct Replica {
     pub node: String,
     pub address: String,
     pub is_up: bool,
 }
 
-/// A parcel that this node has, or is getting.
+/// An artifact that this node has, or is getting.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Holding {
-    pub parcel: Parcel,
+pub struct OwnReplica {
+    pub artifact: Artifact,
     pub is_whole: bool,
     pub age: Duration,
     pub is_used: bool,
@@ -63,21 +63,21 @@ pub struct Holding {
 
 impl Store {
     /// For what this node has whole.
-    pub async fn add_parcel(&self, parcel: &Parcel) -> Result<()> {
-        let (team, build) = parcel.snapshot_of.clone().unzip();
+    pub async fn add_artifact(&self, artifact: &Artifact) -> Result<()> {
+        let (team, build) = artifact.snapshot_of.clone().unzip();
         let add = "INSERT INTO parcels (id, team_id, build_id, machine) VALUES ($1, $2, $3, $4) \
             ON CONFLICT DO NOTHING";
-        let add = sql!(add, parcel.id, team, build, parcel.machine.as_ref().map(Json));
-        let statements = vec![sql!(SHARE_LOCK), add, self.holder(&parcel.id, true)];
+        let add = sql!(add, artifact.id, team, build, artifact.machine.as_ref().map(Json));
+        let statements = vec![sql!(SHARE_LOCK), add, self.replica(&artifact.id, true)];
         self.durable.transact(statements).await.map(drop)
     }
 
-    /// False if there is no such parcel.
-    pub async fn hold(&self, id: &str, is_whole: bool) -> Result<bool> {
-        Ok(self.durable.transact(vec![sql!(SHARE_LOCK), self.holder(id, is_whole)]).await?[1] > 0)
+    /// False if there is no such artifact.
+    pub async fn add_replica(&self, id: &str, is_whole: bool) -> Result<bool> {
+        Ok(self.durable.transact(vec![sql!(SHARE_LOCK), self.replica(id, is_whole)]).await?[1] > 0)
     }
 
-    fn holder(&self, id: &str, is_whole: bool) -> Sql {
+    fn replica(&self, id: &str, is_whole: bool) -> Sql {
         let sql = format!(
             "INSERT INTO holders SELECT id, $2, $3, {NOW} FROM parcels WHERE id = $1 \
              ON CONFLICT (parcel_id, node) DO UPDATE SET is_whole = holders.is_whole OR $3"
@@ -85,7 +85,7 @@ impl Store {
         sql!(sql, id, self.node(), is_whole)
     }
 
-    pub async fn let_go(&self, id: &str) -> Result<()> {
+    pub async fn remove_replica(&self, id: &str) -> Result<()> {
         let sql = "DELETE FROM holders WHERE parcel_id = $1 AND node = $2";
         self.durable.run(sql!(sql, id, self.node())).await.map(drop)
     }
@@ -106,11 +106,11 @@ impl Store {
         self.durable.transact(statements).await.map(drop)
     }
 
-    pub async fn parcel(&self, id: &str) -> Result<Option<Parcel>> {
+    pub async fn artifact(&self, id: &str) -> Result<Option<Artifact>> {
         self.readers.one(sql!("SELECT * FROM parcels WHERE id = $1", id), decode).await
     }
 
-    pub async fn files(&self, parcel: &str) -> Result<Vec<FileRecord>> {
+    pub async fn files(&self, artifact: &str) -> Result<Vec<FileRecord>> {
         let sql = "SELECT * FROM parcel_files JOIN files ON id = file_id WHERE parcel_id = $1 \
             ORDER BY path";
         let decode = |row: &Row| {
@@ -122,27 +122,27 @@ impl Store {
                 is_stored: row.get("is_stored")?,
             })
         };
-        self.readers.all(sql!(sql, parcel), decode).await
+        self.readers.all(sql!(sql, artifact), decode).await
     }
 
     /// In the order in which they took hold.
-    pub async fn holders(&self, parcel: &str) -> Result<Vec<Holder>> {
+    pub async fn replicas(&self, artifact: &str) -> Result<Vec<Replica>> {
         let sql = format!(
             "SELECT name, address, is_up AND lease_until > {NOW} AS is_up FROM holders \
              JOIN nodes ON name = node WHERE parcel_id = $1 AND is_whole ORDER BY since, name"
         );
         let decode = |row: &Row| {
-            Ok(Holder {
+            Ok(Replica {
                 node: row.get("name")?,
                 address: row.get("address")?,
                 is_up: row.get("is_up")?,
             })
         };
-        self.readers.all(sql!(sql, parcel), decode).await
+        self.readers.all(sql!(sql, artifact), decode).await
     }
 
     /// Templates come first.
-    pub async fn holdings(&self) -> Result<Vec<Holding>> {
+    pub async fn own_replicas(&self) -> Result<Vec<OwnReplica>> {
         let sql = format!(
             "SELECT parcels.*, is_whole, GREATEST({NOW} - since, 0) AS age, {IS_USED} AS is_used, \
              EXISTS (SELECT 1 FROM uses WHERE uses.id = parcels.id AND must_last) AS must_last, \
@@ -153,8 +153,8 @@ impl Store {
              ORDER BY team_id IS NULL DESC, since"
         );
         let decode = |row: &Row| {
-            Ok(Holding {
-                parcel: decode(row)?,
+            Ok(OwnReplica {
+                artifact: decode(row)?,
                 is_whole: row.get("is_whole")?,
                 age: Duration::from_micros(row.get("age")?),
                 is_used: row.get("is_used")?,
@@ -178,14 +178,14 @@ impl Store {
         self.readers.ids(sql!(sql, Json(ids))).await
     }
 
-    /// The files of this node's parcels.
+    /// The files of this node's artifacts.
     pub async fn held_files(&self) -> Result<HashSet<String>> {
         let sql = "SELECT DISTINCT file_id AS id FROM holders JOIN parcel_files USING (parcel_id) \
             WHERE node = $1";
         self.readers.ids(sql!(sql, self.node())).await
     }
 
-    /// Of these ids of parcels and of files, the ones that some node holds.
+    /// Of these ids of artifacts and of files, the ones that some node holds.
     pub async fn held_among(&self, ids: &[&str]) -> Result<HashSet<String>> {
         let sql = "SELECT id FROM json_array_elements_text($1::json) AS given (id) \
             WHERE EXISTS (SELECT 1 FROM holders WHERE parcel_id = id) OR EXISTS \
@@ -206,25 +206,25 @@ impl Store {
 
     /// Makes it durable if all its files are stored and its template is durable.
     pub async fn note_durable(&self, id: &str) -> Result<()> {
-        let parcel = "UPDATE parcels SET is_durable = TRUE WHERE id = $1 AND is_described \
+        let artifact = "UPDATE parcels SET is_durable = TRUE WHERE id = $1 AND is_described \
             AND NOT EXISTS (SELECT 1 FROM parcel_files JOIN files ON files.id = file_id \
             WHERE parcel_id = $1 AND NOT is_stored) AND (build_id IS NULL OR EXISTS \
             (SELECT 1 FROM parcels AS build WHERE build.id = parcels.build_id AND is_durable))";
         let sandboxes = "UPDATE sandboxes SET durable_snapshot_id = $1 WHERE snapshot_id = $1 \
             AND snapshot_is_own AND (SELECT is_durable FROM parcels WHERE id = $1)";
-        self.durable.transact(vec![sql!(parcel, id), sql!(sandboxes, id)]).await.map(drop)
+        self.durable.transact(vec![sql!(artifact, id), sql!(sandboxes, id)]).await.map(drop)
     }
 
     /// The last snapshot of a sandbox's own that became durable.
-    pub async fn last_durable(&self, sandbox: &str) -> Result<Option<Parcel>> {
+    pub async fn last_durable(&self, sandbox: &str) -> Result<Option<Artifact>> {
         let sql = "SELECT * FROM parcels \
             WHERE id = (SELECT durable_snapshot_id FROM sandboxes WHERE id = $1)";
         self.readers.one(sql!(sql, sandbox), decode).await
     }
 
-    /// Forgets the parcels that nothing uses and no node that is up holds, and the files that no
-    /// parcel has had for so long. Returns those files' folders in the bucket.
-    pub async fn collect_parcels(&self, kept_for: Duration) -> Result<Vec<String>> {
+    /// Forgets the artifacts that nothing uses and no node that is up holds, and the files that no
+    /// artifact has had for so long. Returns those files' folders in the bucket.
+    pub async fn collect_artifacts(&self, kept_for: Duration) -> Result<Vec<String>> {
         let is_garbage = format!(
             "NOT {IS_USED} AND NOT EXISTS (SELECT 1 FROM holders JOIN nodes ON name = node \
              WHERE parcel_id = parcels.id AND is_up)"
@@ -266,8 +266,8 @@ impl Store {
     }
 }
 
-fn decode(row: &Row) -> Result<Parcel> {
-    Ok(Parcel {
+fn decode(row: &Row) -> Result<Artifact> {
+    Ok(Artifact {
         id: row.get("id")?,
         snapshot_of: row.optional("team_id")?.zip(row.optional("build_id")?),
         machine: row.optional("machine")?.map(|Json(machine)| machine),

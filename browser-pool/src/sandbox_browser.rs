@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::pool::Place;
 use crate::wire::{self, Order};
-use crate::{Dial, Door, Error, Identity, Pool};
+use crate::{BrowserPool, Caller, Dial, Error, Identity};
 
 const MAX_DIALS: usize = 64;
 /// One seat that has just ended, one in the same dying browser, and a good one.
@@ -28,8 +28,8 @@ pub trait Guest: std::fmt::Debug + Send + Sync {
 }
 
 #[derive(Debug)]
-pub struct Desk {
-    pool: Arc<Pool>,
+pub struct SandboxBrowser {
+    pool: Arc<BrowserPool>,
     guest: Arc<dyn Guest>,
     team: String,
     identity: Identity,
@@ -46,9 +46,9 @@ struct Seat {
     ended: CancellationToken,
 }
 
-impl Desk {
+impl SandboxBrowser {
     pub fn new(
-        pool: Arc<Pool>,
+        pool: Arc<BrowserPool>,
         guest: Arc<dyn Guest>,
         team: String,
         identity: Identity,
@@ -70,7 +70,7 @@ impl Desk {
         self.wants_own.store(is_own, Ordering::Relaxed);
     }
 
-    pub fn is_seated(&self) -> bool {
+    pub fn is_open(&self) -> bool {
         self.present_seat().is_some()
     }
 
@@ -79,8 +79,8 @@ impl Desk {
     }
 
     /// Has the browser's service speak HTTP on `socket`.
-    pub async fn serve(&self, door: Door, socket: impl AsFd) -> Result<(), Error> {
-        self.order(Order::Serve(door), Some(socket.as_fd())).await
+    pub async fn serve(&self, caller: Caller, socket: impl AsFd) -> Result<(), Error> {
+        self.order(Order::Serve(caller), Some(socket.as_fd())).await
     }
 
     /// Writes the browser's state to the guest's disk.

@@ -16,7 +16,7 @@ use crate::{Ram, SavedMemory, Shape};
 type Index = Vec<(String, u64)>;
 
 #[derive(Debug)]
-pub struct Bale {
+pub struct CheckpointStream {
     folder: PathBuf,
     index: Index,
     /// The pages of each file.
@@ -31,7 +31,7 @@ fn places(index: &Index) -> Vec<Range<u64>> {
     index.iter().scan(0, next).collect()
 }
 
-impl Bale {
+impl CheckpointStream {
     pub fn of(folder: &Path, shape: Shape) -> Result<Self> {
         let describe = |entry: io::Result<fs::DirEntry>| {
             let entry = entry?;
@@ -76,7 +76,7 @@ impl Bale {
     }
 }
 
-impl Ram for Bale {
+impl Ram for CheckpointStream {
     fn own_pages(&self) -> io::Result<Vec<Range<u64>>> {
         Ok(self.all_pages())
     }

@@ -1,4 +1,4 @@
-//! The keeper's life. It has one thread, since it forks.
+//! The supervisor's life. It has one thread, since it forks.
 //!
 //! ```text
 //!          Start             Pause            Checkpoint
@@ -24,7 +24,7 @@ use rustix::io::FdFlags;
 use rustix::mount::MountFlags;
 use rustix::process::{Pid, PidfdFlags, Resource, WaitId, WaitIdOptions, pidfd_open, waitid};
 use sandboxd_jail::root::{leave_host, restrict_mount};
-use sandboxd_jail::{KEEPER_NAME, KeeperGo, Setup, inside};
+use sandboxd_jail::{SUPERVISOR_NAME, Setup, SupervisorGo, inside};
 use sandboxd_net::{Namespace, channel};
 
 use crate::criu::{self, Held};
@@ -32,7 +32,7 @@ use crate::disk::{self, Disk};
 use crate::init::{Waiting, forbid_nested_users};
 use crate::{Order, Reply, Start, group, home, root};
 
-pub fn run_keeper() -> Result<Infallible> {
+pub fn run_supervisor() -> Result<Infallible> {
     sandboxd_jail::close_from(inside::CONTROL_FD.cast_unsigned() + 1)?;
     // SAFETY: the daemon has put the socket there, and nothing else here uses that number.
     let control = unsafe { UnixListener::from_raw_fd(inside::CONTROL_FD) };
@@ -61,8 +61,8 @@ pub fn run_keeper() -> Result<Infallible> {
     let mut blank = Some(Disk::like(&blank).context("making a disk")?);
 
     channel::send(&daemon, &(), &[])?;
-    let (KeeperGo::<Start> { start, targets }, trees) = channel::receive(&daemon)?;
-    rustix::thread::set_name(KEEPER_NAME)?;
+    let (SupervisorGo::<Start> { start, targets }, trees) = channel::receive(&daemon)?;
+    rustix::thread::set_name(SUPERVISOR_NAME)?;
 
     ensure!(trees.len() == targets.len(), "a mount did not come");
     let users = waiting.users()?;
@@ -108,7 +108,7 @@ pub fn run_keeper() -> Result<Infallible> {
         if let Ok((daemon, _)) = control.accept()
             && let Ok(Order::Export) = container.answer(&daemon)
         {
-            // A failure ends the keeper, so that half a layer can't pass for a whole one.
+            // A failure ends the supervisor, so that half a layer can't pass for a whole one.
             let upper = format!("{}/upper", disk::MOUNTED);
             guest_layer::pack(upper.as_ref(), BufWriter::with_capacity(256 << 10, daemon))
                 .context("packing the layer")?;

@@ -20,13 +20,13 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use crate::cgroup::Limits;
 use crate::jailer::{Go, JAILER_COMMAND, Setup, inside};
-use crate::keeper::{KEEPER_COMMAND, KEEPER_NAME, KeeperGo};
 use crate::log::Log;
 use crate::meter::Meter;
 use crate::mount::Mount;
 use crate::pool::{Config, EXIT_TIMEOUT, Job};
 use crate::process::{Process, spawn_as_init};
 use crate::slot::{Lease, Place, Slot};
+use crate::supervisor::{SUPERVISOR_COMMAND, SUPERVISOR_NAME, SupervisorGo};
 use crate::{Refusals, StoppedSlot};
 
 /// What to run in a slot.
@@ -88,7 +88,7 @@ impl ReadySlot {
             .context("creating the control socket")?;
         let pass = |parent_fd: OwnedFd, child_fd| FdMapping { parent_fd, child_fd };
         let (mut passed, mut role) =
-            (vec![pass(control.into(), inside::CONTROL_FD)], KEEPER_COMMAND);
+            (vec![pass(control.into(), inside::CONTROL_FD)], SUPERVISOR_COMMAND);
         if config.containers.is_none() {
             passed.push(pass(slot.namespace.plug_in().await?, inside::TAP_FD));
             role = JAILER_COMMAND;
@@ -128,7 +128,7 @@ impl ReadySlot {
     }
 
     pub(crate) fn is_alive(&self) -> bool {
-        self.jailed.process.fate().is_none()
+        self.jailed.process.exit_reason().is_none()
     }
 
     /// Where the host sees [`inside::VM`]. The VMM can't create, rename or remove anything there.
@@ -183,7 +183,7 @@ impl ReadySlot {
         self.jailed.limit(limits)?;
         let targets = mounts.iter().map(|mount| mount.target.path.clone()).collect();
         let trees: Vec<_> = mounts.iter().map(|mount| mount.tree.as_fd()).collect();
-        let go = KeeperGo { start, targets };
+        let go = SupervisorGo { start, targets };
         self.jailer.send(&go, &trees).await.context("the slot's keeper has died")?;
         Ok(self.jailed)
     }
@@ -218,13 +218,13 @@ impl Jailed {
         // The cgroup may also hold a jailer that the last daemon started just before it died.
         let is_vmm = |process: &Process| {
             let name = std::fs::read(format!("/proc/{}/comm", process.pid)).unwrap_or_default();
-            let is_keeper = name.trim_ascii_end() == KEEPER_NAME.to_bytes();
+            let is_supervisor = name.trim_ascii_end() == SUPERVISOR_NAME.to_bytes();
             rustix::fs::stat(format!("/proc/{}/", process.pid))
-                .is_ok_and(|found| found.st_uid == if is_keeper { 0 } else { place.uid })
+                .is_ok_and(|found| found.st_uid == if is_supervisor { 0 } else { place.uid })
         };
         let mut processes = place.cgroup.processes();
         processes.sort_by_key(is_vmm);
-        // What is left of a container without its keeper is in another network namespace.
+        // What is left of a container without its supervisor is in another network namespace.
         let Some(process) =
             processes.pop().filter(|it| is_vmm(it) || !place.cgroup.has_container())
         else {
@@ -301,7 +301,7 @@ impl Jailed {
         if self.slot.place.cgroup.oom_kills() > self.oom_kills_before {
             return "was killed for want of memory".into();
         }
-        self.process.fate().unwrap_or_else(|| "exited".into())
+        self.process.exit_reason().unwrap_or_else(|| "exited".into())
     }
 
     /// What the VMM last wrote of itself. It may name the host's files, so it is for the operator.

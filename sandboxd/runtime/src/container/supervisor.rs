@@ -1,0 +1,127 @@
+//! Gives a supervisor its orders.
+
+use std::fs::{self, File};
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use sandboxd_container::{BOOT_ID_FILE, DISK_FILE, Order, Reply};
+use sandboxd_jail::{Jailed, Limits};
+use sandboxd_snapshot::{CheckpointStream, Shape, Template, Written, files};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::task::spawn_blocking;
+
+use super::{is_warm, limits};
+use crate::spec::in_slot;
+use crate::vm::{Monitor, SavedState};
+
+const CHECKPOINT: &str = "checkpoint";
+/// Has the container's shape while CRIU has more room than that. The next daemon can read it too.
+const USUAL_SHAPE: &str = "usual-shape.json";
+/// A template's checkpoint may be this many times its memory, as a server's forked workers make it.
+const TEMPLATE_ROOM: u64 = 4;
+
+/// Why a container's processes can't be saved as they are. Its disk can.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:#}")]
+pub struct Unsavable(anyhow::Error);
+
+#[derive(Debug, Default)]
+pub struct Supervisor {
+    /// The one that it is making, if any.
+    template: Option<Template>,
+}
+
+async fn call(supervisor: &Jailed, order: Order) -> Result<(bool, BufReader<UnixStream>)> {
+    let (mut stream, mut line) = (BufReader::new(supervisor.connect()?), String::new());
+    stream.write_all((serde_json::to_string(&order)? + "\n").as_bytes()).await?;
+    stream.read_line(&mut line).await?;
+    let reply: Reply = serde_json::from_str(&line).context("the keeper gave no answer")?;
+    Ok((reply.map_err(anyhow::Error::msg)?, stream))
+}
+
+/// Where memory is nearly full, the kernel would otherwise kill a command to make room for CRIU.
+async fn checkpoint(
+    supervisor: &Jailed,
+    shape: Shape,
+    folder: String,
+    most_bytes: u64,
+) -> Result<()> {
+    fs::write(supervisor.folder().join(USUAL_SHAPE), serde_json::to_vec(&shape)?)?;
+    let usual = limits(shape);
+    let (memory_bytes, threads) = (usual.memory_bytes * 2, usual.threads * 2);
+    supervisor.limit(Limits { memory_bytes, threads, ..usual })?;
+    call(supervisor, Order::Checkpoint { folder, most_bytes }).await.map_err(Unsavable)?;
+    Ok(())
+}
+
+/// Before the container runs again: cgroup v1 can't lower a limit below what is in use.
+async fn take_back_room(supervisor: &Jailed) -> Result<()> {
+    let note = supervisor.folder().join(USUAL_SHAPE);
+    if !fs::exists(&note)? {
+        return Ok(());
+    }
+    let released = call(supervisor, Order::Release).await;
+    supervisor.limit(limits(serde_json::from_slice(&fs::read(&note)?)?))?;
+    fs::remove_file(note)?;
+    released.map(drop)
+}
+
+impl Supervisor {
+    pub fn making(template: &Template) -> Self {
+        Self { template: Some(template.clone()) }
+    }
+}
+
+#[async_trait]
+impl Monitor for Supervisor {
+    fn runtime(&self) -> &'static str {
+        super::NAME
+    }
+
+    async fn pause(&self, supervisor: &Jailed) -> Result<()> {
+        call(supervisor, Order::Pause).await.map(drop)
+    }
+
+    async fn resume(&self, supervisor: &Jailed) -> Result<()> {
+        let limited = take_back_room(supervisor).await;
+        call(supervisor, Order::Resume).await.and(limited)
+    }
+
+    async fn save(&self, supervisor: &Jailed, folder: &str) -> Result<()> {
+        let manifest = &self.template.as_ref().context("it is making no template")?.manifest;
+        let saved = File::create_new(supervisor.folder().join(&manifest.disk.file))?;
+        if !is_warm(manifest) {
+            return Ok(saved.set_len(manifest.shape.disk_bytes())?);
+        }
+        let most_bytes = TEMPLATE_ROOM * manifest.shape.memory_bytes();
+        checkpoint(supervisor, manifest.shape, folder.into(), most_bytes).await?;
+        fs::remove_file(supervisor.folder().join(files::STATE).join(BOOT_ID_FILE))?;
+        call(supervisor, Order::Flush).await?;
+        // A copy, since its processes may get to run for a moment as they are killed.
+        let live = File::open(supervisor.folder().join(DISK_FILE))?;
+        Ok(spawn_blocking(move || pmem_base::sparse::copy(&live, &saved)).await??)
+    }
+
+    async fn save_memory(&self, supervisor: &Jailed, shape: Shape) -> Result<SavedState> {
+        checkpoint(supervisor, shape, in_slot(CHECKPOINT), shape.memory_bytes()).await?;
+        let checkpoint_stream = CheckpointStream::of(&supervisor.folder().join(CHECKPOINT), shape)
+            .map_err(Unsavable)?;
+        let index = checkpoint_stream.index()?;
+        Ok((Box::new(checkpoint_stream), index))
+    }
+
+    async fn is_running(&self, supervisor: &Jailed) -> Result<bool> {
+        Ok(call(supervisor, Order::IsRunning).await?.0)
+    }
+
+    async fn written(&self, supervisor: &Jailed) -> Result<Written> {
+        call(supervisor, Order::Flush).await?;
+        Ok(Written::Raw(supervisor.folder().join(DISK_FILE)))
+    }
+
+    async fn export(&self, supervisor: &Jailed) -> Result<Option<BufReader<UnixStream>>> {
+        self.pause(supervisor).await?;
+        Ok(Some(call(supervisor, Order::Export).await?.1))
+    }
+}
