@@ -8,8 +8,8 @@ use guest_image::{Cache, Debian};
 use hyper::http::uri::Authority;
 use sandboxd_cli::{FIX, LocalDaemon};
 use sandboxd_cluster::S3Settings;
-use sandboxd_engine::{
-    BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, Settings, StartSettings,
+use sandboxd_common::{
+    BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, StartSettings,
 };
 use sandboxd_net::egress;
 use sandboxd_runtime::{Choice, ContainerSettings, Download, Host};
@@ -155,7 +155,11 @@ impl HostOptions {
 impl Config {
     fn parse(text: &str) -> Result<Self> {
         let config: Self = toml::from_str(text).map_err(|error| explain(text, &error))?;
-        config.engine().check()?;
+        config.base.check()?;
+        config.limits.check()?;
+        config.pause.check(&config.start)?;
+        config.builds.check()?;
+        config.browser.check()?;
         config.cloud_hypervisor.check()?;
         ensure!(
             (65_536..=MAX_FIRST_UID).contains(&config.first_uid),
@@ -185,18 +189,6 @@ impl Config {
             );
         }
         Ok(config)
-    }
-
-    pub fn engine(&self) -> Settings {
-        Settings {
-            base: self.base.clone(),
-            start: self.start.clone(),
-            pause: self.pause.clone(),
-            pool: self.pool.clone(),
-            limits: self.limits.clone(),
-            builds: self.builds.clone(),
-            browser: self.browser,
-        }
     }
 
     /// What this host offers, with Cloud Hypervisor fetched if it is wanted. It takes root.

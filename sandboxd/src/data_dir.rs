@@ -111,7 +111,7 @@ impl DataDir {
     }
 
     pub async fn store(&self) -> Result<Store> {
-        Store::open(&self.0.join(DATABASE)).await
+        Ok(Store::open(&self.0.join(DATABASE)).await?)
     }
 
     /// A cluster's node has only an empty file.

@@ -4,9 +4,13 @@
 
 mod commands;
 mod config;
+mod daemon;
 mod data_dir;
 mod heap;
+mod helper;
 mod identity;
+mod logging;
+mod runtimes;
 mod tls;
 
 use std::process::ExitCode;

@@ -10,8 +10,8 @@ use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key};
 use object_store::path::Path;
 use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
 
-use crate::S3Settings;
 use crate::chunk::MAX_PIECE_BYTES;
+use crate::settings::S3Settings;
 
 /// In an error's chain, this says that other uploads would fail too.
 #[derive(Debug, thiserror::Error)]

@@ -89,7 +89,7 @@ impl Fixture {
             (cold, &stored.paused_without_memory, Keep::Disk),
         ] {
             assert_eq!((&record.id, record.paused.as_ref().unwrap().keep), (id, keep));
-            assert_eq!((&*record.env["KEY"], &*record.metadata["a"]), ("välue", "it's"));
+            assert_eq!((&*record.spec.env["KEY"], &*record.spec.metadata["a"]), ("välue", "it's"));
             assert!(
                 record.access_token.is_some()
                     && record.expires_at().is_none()

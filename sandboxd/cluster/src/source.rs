@@ -10,10 +10,10 @@ use bytes::Bytes;
 use hyper::Request;
 use tokio::task::spawn_blocking;
 
-use crate::Peers;
 use crate::bucket::Bucket;
 use crate::chunk::Blocks;
 use crate::file_store::FileStore;
+use crate::peers::Peers;
 
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -1,14 +1,33 @@
-//! What every handler is given.
+//! The parts of the daemon that handlers call.
 
 use std::sync::Arc;
 
-use sandboxd_engine::Engine;
+use sandboxd_admission::Admission;
+use sandboxd_builder::Builds;
+use sandboxd_cluster::Node;
+use sandboxd_common::Metrics;
+use sandboxd_driver::VmDriver;
+use sandboxd_sandbox::Registry;
+use sandboxd_scheduler::Scheduler;
+use sandboxd_store::Store;
+use sandboxd_templates::Templates;
 use tokio_rustls::TlsAcceptor;
 
 pub struct App {
-    pub engine: Arc<Engine>,
+    pub store: Store,
+    pub sandboxes: Arc<Registry>,
+    pub scheduler: Arc<Scheduler>,
+    pub admission: Arc<Admission>,
+    pub templates: Arc<Templates>,
+    pub builds: Arc<Builds>,
+    pub driver: Arc<VmDriver>,
+    pub metrics: Arc<Metrics>,
+    /// None outside a cluster.
+    pub node: Option<Arc<Node>>,
     /// Sandboxes' ports are at `<port>-<id>.<domain>`.
     pub domain: String,
+    /// For a create that says nothing of how long the sandbox is kept while paused.
+    pub default_retention_seconds: Option<u32>,
     pub tls: TlsAcceptor,
     /// Whether clients other than those on loopback may use plain HTTP.
     pub allow_http: bool,

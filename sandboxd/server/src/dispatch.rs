@@ -14,7 +14,7 @@ use crate::proxy;
 
 pub async fn answer_here(app: &App, api: Router, request: Request) -> Response {
     match proxy::Target::of(app, &request) {
-        Ok(None) if app.engine.node.is_none() && request.headers().contains_key(NODE_HEADER) => {
+        Ok(None) if app.node.is_none() && request.headers().contains_key(NODE_HEADER) => {
             let error = ApiError::bad_request("Sandboxd-Node names a node, and this is no cluster");
             proxy::refuse(request, error).await.into_response()
         }

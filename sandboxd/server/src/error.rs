@@ -4,7 +4,7 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use sandboxd_api::{ErrorBody, UnknownFields};
-use sandboxd_engine::Error;
+use sandboxd_common::Error;
 
 const RETRY_AFTER_SECONDS: &str = "1";
 /// A message may quote the caller's input.
@@ -75,6 +75,12 @@ impl From<Error> for ApiError {
         let error_code = matches!(error, Error::Unresponsive(_))
             .then_some("sandbox_snapshot_guest_agent_unresponsive");
         Self { error_code, ..Self::new(status, error.to_string()) }
+    }
+}
+
+impl From<sandboxd_store::Error> for ApiError {
+    fn from(error: sandboxd_store::Error) -> Self {
+        Error::from(error).into()
     }
 }
 

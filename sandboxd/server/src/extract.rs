@@ -10,7 +10,7 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use sandboxd_api::{API_KEY_HEADER, IDEMPOTENCY_KEY_HEADER};
-use sandboxd_engine::Sandbox;
+use sandboxd_sandbox::Sandbox;
 use sandboxd_store::TeamId;
 use serde::de::DeserializeOwned;
 
@@ -40,7 +40,7 @@ pub async fn team_of(app: &App, headers: &HeaderMap) -> Result<TeamId, ApiError>
     };
     let key =
         headers.get(API_KEY_HEADER).ok_or_else(|| refuse("the X-API-Key header has no API key"))?;
-    let team = app.engine.store.team_of_key(key.as_bytes()).await?;
+    let team = app.store.team_of_key(key.as_bytes()).await?;
     team.ok_or_else(|| refuse("this server does not know the API key"))
 }
 
@@ -65,7 +65,7 @@ impl FromRequestParts<Arc<App>> for Owned {
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
         let Team(team) = Team::from_request_parts(parts, app).await?;
         let Id(id) = Id::<String>::from_request_parts(parts, app).await?;
-        Ok(Self(app.engine.sandbox(&team, &id).await?))
+        Ok(Self(app.sandboxes.of_team(&team, &id).await?))
     }
 }
 

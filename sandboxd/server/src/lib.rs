@@ -7,7 +7,7 @@
 //! ```
 //!
 //! `routes/mod.rs` has the table of all routes. The router, the OpenAPI file and a cluster's choice
-//! of node all come from that table. `peer` has the calls that only other nodes make.
+//! of node all come from that table. `cluster/peer.rs` has the calls that only other nodes make.
 
 mod app;
 mod body;
@@ -18,9 +18,7 @@ mod extract;
 mod headers;
 mod listener;
 mod openapi;
-mod peer;
 mod proxy;
-mod relay;
 mod reply;
 mod routes;
 mod table;

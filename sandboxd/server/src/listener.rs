@@ -13,19 +13,20 @@ use axum::http::{HeaderValue, StatusCode, Version, header};
 use axum::response::{IntoResponse, Response};
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use sandboxd_cluster::Peers;
+use sandboxd_cluster::{Node, Peers};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 use tower::ServiceExt;
 
 use crate::app::App;
-use crate::cluster::{self, Owners};
+use crate::cluster::{self, Owners, peer};
 use crate::dispatch::answer_here;
 use crate::error::ApiError;
 use crate::headers::{FORWARDED_PROTO, HOPS_HEADER, TRIED_HEADER};
 use crate::table::Routes;
-use crate::{peer, proxy, routes};
+use crate::{proxy, routes};
 
 /// The protocol's name in TLS.
 pub const HTTP2: &[u8] = b"h2";
@@ -46,9 +47,13 @@ pub async fn serve(listener: TcpListener, app: Arc<App>) -> Infallible {
     accept(listener, |stream| serve_client(stream, server.clone())).await
 }
 
-pub async fn serve_peers(listener: TcpListener, app: Arc<App>) -> Infallible {
-    let (server, peer_routes) = (Server::new(app.clone()), peer::router(app));
-    accept(listener, |stream| serve_peer(stream, server.clone(), peer_routes.clone())).await
+pub async fn serve_peers(listener: TcpListener, app: Arc<App>, node: Arc<Node>) -> Infallible {
+    let (server, peer_routes) = (Server::new(app.clone()), peer::router(app, node.clone()));
+    let acceptor = &node.peers().acceptor;
+    accept(listener, |stream| {
+        serve_peer(stream, acceptor.clone(), server.clone(), peer_routes.clone())
+    })
+    .await
 }
 
 async fn accept<F>(listener: TcpListener, serve: impl Fn(TcpStream) -> F) -> Infallible
@@ -109,10 +114,13 @@ async fn serve_client(stream: TcpStream, server: Arc<Server>) -> Result<()> {
     Ok(http1().serve_connection(TokioIo::new(stream), service).with_upgrades().await?)
 }
 
-async fn serve_peer(stream: TcpStream, server: Arc<Server>, peer_routes: Router) -> Result<()> {
+async fn serve_peer(
+    stream: TcpStream,
+    acceptor: TlsAcceptor,
+    server: Arc<Server>,
+    peer_routes: Router,
+) -> Result<()> {
     Peers::tune(&stream)?;
-    let node = server.app.engine.node.as_ref().expect("only a node has peers");
-    let acceptor = node.peers.acceptor.clone();
     let stream = timeout(HANDSHAKE_TIMEOUT, Box::pin(acceptor.accept(stream))).await??;
     let service = hyper::service::service_fn(move |request: Request<_>| {
         let (server, peer_routes, request) =
@@ -177,7 +185,7 @@ impl Server {
 
     async fn answer(&self, request: Request) -> Response {
         let Self { app, routes, owners } = self;
-        match &app.engine.node {
+        match &app.node {
             Some(node) => Box::pin(cluster::route(app, node, routes, owners, request)).await,
             None => answer_here(app, routes.router.clone(), request).await,
         }

@@ -2,21 +2,19 @@
 
 mod doctor;
 mod env;
-mod helper;
 mod key;
 mod node;
-mod parts;
 mod pool;
 mod prepare;
 mod serve;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sandboxd_cli::{Completions, print, single_thread};
-use tracing_subscriber::EnvFilter;
+
+use crate::helper;
 
 use crate::config::Options;
 
@@ -82,35 +80,6 @@ impl Cli {
             Self::BrowserService(browser) => browser.run(),
         }
         .map(|()| ExitCode::SUCCESS)
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
-enum LogFormat {
-    #[default]
-    Text,
-    /// One object to a line
-    Json,
-}
-
-impl LogFormat {
-    fn install(self) {
-        self.install_with(
-            "info,sqlx=error,hickory=error,netlink=error,fuser=error,object_store=warn",
-        );
-    }
-
-    fn install_with(self, usual_filter: &str) {
-        let filter = std::env::var("SANDBOXD_LOG").unwrap_or_else(|_| usual_filter.into());
-        let logs = tracing_subscriber::fmt()
-            .with_env_filter(EnvFilter::new(filter))
-            .with_writer(std::io::stderr);
-        // A closed standard error is no reason to panic.
-        let logs = logs.log_internal_errors(false);
-        match self {
-            Self::Text => logs.with_target(false).with_ansi(std::io::stderr().is_terminal()).init(),
-            Self::Json => logs.json().flatten_event(true).with_span_list(false).init(),
-        }
     }
 }
 

@@ -60,7 +60,7 @@ impl Node {
                 }
                 Verb::Undrain { name } => {
                     let store = store().await?;
-                    store.set_draining(&find(&store, &name).await?.name, false).await
+                    Ok(store.set_draining(&find(&store, &name).await?.name, false).await?)
                 }
                 Verb::Rm { name } => {
                     let store = store().await?;
@@ -134,7 +134,8 @@ async fn drain(store: &Store, name: &str, time_limit: Option<Duration>) -> Resul
     let (started, mut said) = (Instant::now(), Vec::new());
     loop {
         match find(store, name).await {
-            Err(error) if error.is::<sandboxd_store::Unavailable>() => {}
+            Err(error)
+                if error.downcast_ref().is_some_and(sandboxd_store::Error::is_unavailable) => {}
             Err(error) => return Err(error),
             Ok(node) if !node.is_up => {
                 bail!("the node {name} is down, and others have its sandboxes")

@@ -5,8 +5,9 @@ use guest_image::{BASE, INTERPRETER, Kernel};
 use sandboxd_runtime::{Bundle, Choice, Criu, Selection};
 use serde_json::json;
 
-use super::{LogFormat, require_root};
+use super::require_root;
 use crate::config::HostOptions;
+use crate::logging::LogFormat;
 
 #[derive(Debug, clap::Args)]
 pub struct Prepare {

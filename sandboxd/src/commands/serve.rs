@@ -7,17 +7,20 @@ use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::future::OptionFuture;
 use hyper::http::uri::Authority;
 use sandboxd_cluster::{Cluster, Expelled};
-use sandboxd_engine::{Engine, Parts, Stop};
+use sandboxd_common::{Membership, Stop};
 use sandboxd_runtime::{Choice, Selection};
 use sandboxd_server::{self as server, App};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::parts::Runtimes;
-use super::{LogFormat, allow_many_files, helper, require_root};
+use super::{allow_many_files, require_root};
 use crate::config::{Config, HostOptions, PAGER_UID};
+use crate::daemon::{Daemon, Options};
 use crate::data_dir::{DataDir, Endpoint};
+use crate::helper;
 use crate::identity::Identity;
+use crate::logging::LogFormat;
+use crate::runtimes::Runtimes;
 use crate::{heap, tls};
 
 pub const CONTAINER_HINT: &str =
@@ -118,7 +121,7 @@ impl Serve {
         endpoint.ca_file = ca_file;
         data.save_endpoint(&endpoint)?;
         let join = identity.map(|identity| {
-            Cluster::join(sandboxd_cluster::Parts {
+            Cluster::join(sandboxd_cluster::JoinOptions {
                 settings: config.cluster.clone(),
                 s3: config.s3.clone(),
                 store: store.clone(),
@@ -131,26 +134,37 @@ impl Serve {
             })
         });
         let cluster = OptionFuture::from(join).await.transpose().context("joining the cluster")?;
-        let parts = runtimes.into_parts(&config, data, store, self.log_format);
-        let engine = Engine::open(Parts { cluster, ..parts }).await?;
+        let (config, log_format) = (&config, self.log_format);
+        let options =
+            Options { config, data, runtimes, store, cluster, log_format, refusals: None };
+        let daemon = Daemon::open(options).await?;
 
         let work = async {
-            engine.prepare().await?;
+            daemon.prepare(config).await?;
             let listener: TcpListener =
                 socket.listen(4096).with_context(|| format!("listening on {}", config.listen))?;
             let app = Arc::new(App {
-                engine: engine.clone(),
+                store: daemon.store.clone(),
+                sandboxes: daemon.sandboxes.clone(),
+                scheduler: daemon.scheduler.clone(),
+                admission: daemon.admission.clone(),
+                templates: daemon.templates.clone(),
+                builds: daemon.builds.clone(),
+                driver: daemon.driver.clone(),
+                metrics: daemon.metrics.clone(),
+                node: daemon.node.clone(),
+                default_retention_seconds: config.pause.retention_seconds.map(Into::into),
                 domain: endpoint.domain,
                 tls,
                 allow_http: config.tls.allow_http,
                 signing_key,
             });
-            if let Some(socket) = peers {
+            if let Some((socket, node)) = peers.zip(daemon.node.clone()) {
                 // Other nodes fetch from this one for as long as it takes to stop.
-                tokio::spawn(server::serve_peers(socket.listen(4096)?, app.clone()));
+                tokio::spawn(server::serve_peers(socket.listen(4096)?, app.clone(), node));
             }
             tokio::spawn(heap::keep_trimming());
-            engine.set_ready(true).await;
+            daemon.set_ready().await;
             tracing::info!(
                 url = endpoint.url,
                 "ready; `sandboxd env` prints the settings for clients"
@@ -163,15 +177,15 @@ impl Serve {
                 _ = interrupt.recv() => Ok(()),
                 _ = terminate.recv() => Ok(()),
             };
-            self.stop(&engine, result).await
+            self.stop(&daemon, result).await
         };
-        let Some(node) = &engine.node else {
+        let Some(node) = &daemon.node else {
             return run.await;
         };
         // Nothing that is frozen can be paused or cleaned, so these two ends are like a crash.
         let stop_is_stuck = async {
-            engine.stopping().await;
-            node.members.lapsed().await;
+            daemon.tasks.stopping().await;
+            node.members().lease_lapsed().await;
         };
         let error = tokio::select! {
             result = run => return result,
@@ -182,17 +196,17 @@ impl Serve {
         std::process::exit(1)
     }
 
-    async fn stop(&self, engine: &Arc<Engine>, result: Result<()>) -> Result<()> {
+    async fn stop(&self, daemon: &Daemon, result: Result<()>) -> Result<()> {
         // A daemon that fails to start must not take the sandboxes that it adopted with it.
         let how = if (self.keep_sandboxes && !is_host_going_down().await) || result.is_err() {
             Stop::KeepSandboxes
         } else {
             Stop::PauseSandboxes
         };
-        engine.stop(how).await;
-        let (left_running, paused) = engine.counts();
-        if left_running == 0 {
-            engine.leave_cluster().await?;
+        daemon.stop(how).await;
+        let (left_running, paused) = daemon.sandboxes.counts();
+        if let (Some(node), 0) = (&daemon.node, left_running) {
+            node.leave().await?;
         }
         tracing::info!(left_running, paused, "stopped");
         ensure!(

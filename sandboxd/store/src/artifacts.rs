@@ -1,15 +1,16 @@
-//! Artifacts: the templates and snapshots of a cluster, their files, and who has them. This is for
-//! PostgreSQL alone.
+//! Artifacts: the templates and snapshots of a cluster, their files, and which nodes have them. It
+//! needs PostgreSQL. The schema calls an artifact a `parcel`, and a replica a `holder`.
 //!
-//! A node holds an artifact from before it names it until after it has last used it, so none can pass
-//! from a holder to a use unseen. Taking hold and collecting exclude each other by one lock.
+//! A node registers as a replica before any row refers to the artifact, and stays one until after
+//! its last use, so garbage collection can't delete the artifact in between. One advisory lock
+//! keeps registration and collection apart.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
-use anyhow::Result;
 use serde_json::Value;
 
+use crate::error::Result;
 use crate::nodes::NOW;
 use crate::sql::{Json, Row, Sql, sql};
 use crate::{Store, TeamId, random_hex};
@@ -17,7 +18,7 @@ use crate::{Store, TeamId, random_hex};
 const SHARE_LOCK: &str = "SELECT pg_advisory_xact_lock_shared(hashtext('sandboxd parcels'))";
 const TAKE_LOCK: &str = "SELECT pg_advisory_xact_lock(hashtext('sandboxd parcels'))";
 const IS_USED: &str = "EXISTS (SELECT 1 FROM uses WHERE uses.id = parcels.id)";
-/// In one pass. The rest wait for the next.
+/// The most that one pass collects. The rest wait for the next.
 const MAX_COLLECTED_FILES: u32 = 1000;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -27,7 +28,9 @@ pub struct Artifact {
     pub snapshot_of: Option<(TeamId, String)>,
     /// The hypervisor that saved its memory.
     pub machine: Option<Value>,
+    /// Whether its files and their checksums are listed, so that other nodes can fetch it.
     pub is_described: bool,
+    /// Whether all of it is in the bucket.
     pub is_durable: bool,
 }
 
@@ -36,7 +39,7 @@ pub struct FileRecord {
     pub path: String,
     pub id: String,
     pub chunks: String,
-    /// These two are the database's to choose.
+    /// Its folder in the bucket. The store sets this and `is_stored`, and ignores what it is given.
     pub folder: String,
     pub is_stored: bool,
 }
@@ -56,13 +59,14 @@ pub struct OwnReplica {
     pub is_whole: bool,
     pub age: Duration,
     pub is_used: bool,
+    /// Whether a name or a paused sandbox refers to it, so that it belongs in the bucket.
     pub must_last: bool,
     /// Whether another node that is up has yet to get all of it.
     pub is_awaited: bool,
 }
 
 impl Store {
-    /// For what this node has whole.
+    /// Records an artifact that this node has made, with the node as its replica.
     pub async fn add_artifact(&self, artifact: &Artifact) -> Result<()> {
         let (team, build) = artifact.snapshot_of.clone().unzip();
         let add = "INSERT INTO parcels (id, team_id, build_id, machine) VALUES ($1, $2, $3, $4) \
@@ -72,7 +76,7 @@ impl Store {
         self.durable.transact(statements).await.map(drop)
     }
 
-    /// False if there is no such artifact.
+    /// Registers this node as a replica. Returns false if there is no such artifact.
     pub async fn add_replica(&self, id: &str, is_whole: bool) -> Result<bool> {
         Ok(self.durable.transact(vec![sql!(SHARE_LOCK), self.replica(id, is_whole)]).await?[1] > 0)
     }
@@ -90,7 +94,7 @@ impl Store {
         self.durable.run(sql!(sql, id, self.node())).await.map(drop)
     }
 
-    /// The first description stays.
+    /// Lists an artifact's files. If they have been listed before, that list stays.
     pub async fn describe(&self, id: &str, files: &[FileRecord]) -> Result<()> {
         let add = "INSERT INTO files (id, folder, chunks) VALUES ($1, $2, $3) \
             ON CONFLICT DO NOTHING";
@@ -125,7 +129,7 @@ impl Store {
         self.readers.all(sql!(sql, artifact), decode).await
     }
 
-    /// In the order in which they took hold.
+    /// The nodes that have all of an artifact, in the order in which they registered.
     pub async fn replicas(&self, artifact: &str) -> Result<Vec<Replica>> {
         let sql = format!(
             "SELECT name, address, is_up AND lease_until > {NOW} AS is_up FROM holders \
@@ -193,7 +197,7 @@ impl Store {
         self.readers.ids(sql!(sql, Json(ids))).await
     }
 
-    /// False once it has been collected.
+    /// Returns false once garbage collection has removed the file's row.
     pub async fn has_file(&self, file: &FileRecord) -> Result<bool> {
         let sql = "SELECT 1 FROM files WHERE id = $1 AND folder = $2";
         Ok(self.readers.one(sql!(sql, file.id, file.folder), |_| Ok(())).await?.is_some())

@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
-use anyhow::Result;
 use jiff::Timestamp;
 
+use crate::error::Result;
 use crate::sql::sql;
 use crate::{Store, TeamId, now};
 

@@ -1,9 +1,9 @@
 //! What builds have said.
 
-use anyhow::Result;
 use jiff::Timestamp;
 
 use crate::Store;
+use crate::error::Result;
 use crate::sql::{Row, sql};
 
 #[derive(Clone, Debug)]

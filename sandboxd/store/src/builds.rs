@@ -5,10 +5,10 @@
 //!                            '-------- fail ----> error
 //! ```
 
-use anyhow::Result;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::error::Result;
 use crate::sql::{Json, Row, sql};
 use crate::{Store, TeamId, now};
 
@@ -81,7 +81,7 @@ impl Store {
         self.readers.all(sql!(sql, team, name), decode).await
     }
 
-    /// On this node. False if it has been begun before.
+    /// Marks the build as running on this node. Returns false if it has been begun before.
     pub async fn begin_build(&self, id: &str) -> Result<bool> {
         let sql = "UPDATE builds SET status = 'building', node = $2 \
             WHERE id = $1 AND status = 'waiting'";
@@ -112,6 +112,12 @@ impl Store {
     pub async fn fail_builds(&self, id: Option<&str>, reason: &str) -> Result<()> {
         let sql = format!("{FAIL} AND node = $3 AND id = COALESCE($4, id)");
         self.durable.run(sql!(sql, reason, now(), self.node(), id)).await.map(drop)
+    }
+
+    /// How many builds are under way on this node.
+    pub async fn count_own_builds(&self) -> Result<u32> {
+        let sql = "SELECT COUNT(*) AS count FROM builds WHERE status = 'building' AND node = $1";
+        self.readers.count(sql!(sql, self.node())).await
     }
 
     /// The folder of one of the team's builds that has a tag and this fingerprint.

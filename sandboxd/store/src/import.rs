@@ -1,8 +1,7 @@
 //! Copies a single node's database into a cluster's.
 
-use anyhow::{Result, ensure};
-
 use crate::Store;
+use crate::error::{Error, Result};
 use crate::sql::{Row, Sql, Value, sql};
 
 /// Each comes after those that it refers to.
@@ -38,10 +37,10 @@ impl Store {
         let taken: Vec<String> = self.readers.ids(sql!("SELECT name AS id FROM teams")).await?;
         let teams: Vec<String> = self.readers.ids(sql!("SELECT id FROM teams")).await?;
         let own: Vec<String> = single.readers.ids(sql!("SELECT id FROM teams")).await?;
-        ensure!(
-            !own.iter().any(|team| teams.contains(team)),
-            "a copy of this data folder has been imported before"
-        );
+        if own.iter().any(|team| teams.contains(team)) {
+            let message = "a copy of this data folder has been imported before";
+            return Err(Error::Conflict(message.into()));
+        }
         let mut statements = vec![sql!("INSERT INTO secrets VALUES ($1, '')", mark)];
         for table in TABLES {
             let describe = sql!("SELECT name, type FROM pragma_table_info($1)", table);
@@ -78,6 +77,7 @@ impl Store {
                 imported.rows += 1;
             }
         }
-        self.durable.transact_slowly(statements).await.map(|_| imported)
+        // An import may take longer than the usual time limit.
+        self.durable.backend.transact(statements).await.map(|_| imported)
     }
 }

@@ -1,10 +1,10 @@
 //! Teams, their API keys, and a cluster's own secrets.
 
-use anyhow::Result;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::error::Result;
 use crate::sql::{Bind, Column, Row, Sql, Value, sql};
 use crate::{Store, now, random_hex};
 

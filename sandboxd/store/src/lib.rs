@@ -2,92 +2,114 @@
 //! no traffic to a sandbox waits on it.
 
 mod artifacts;
+pub mod backend;
+mod ballast;
 mod build_cache;
 mod build_logs;
 mod builds;
+pub mod clock;
+mod database;
+mod error;
 mod import;
 mod keys;
 mod nodes;
-mod pool;
 mod record;
 mod sandboxes;
 mod snapshots;
+mod spec;
 mod sql;
 mod templates;
 mod user_templates;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
-use jiff::Timestamp;
+use anyhow::Context;
 use sqlx::sqlite::SqliteSynchronous;
 
 pub use artifacts::{Artifact, FileRecord, OwnReplica, Replica};
 pub use build_logs::{LogLine, LogQuery};
 pub use builds::{BuildRecord, BuildStatus};
+pub use clock::now;
+pub use error::{Error, Result};
 pub use import::Imported;
 pub use keys::{KeyRecord, TeamId};
 pub use nodes::{Candidate, NodeRecord, Report};
-pub use pool::Unavailable;
-pub use record::{
-    Base, Cause, Ended, Keep, Lifecycle, Network, Paused, PausedTimeout, SandboxRecord, StartRecord,
-};
+pub use record::{Base, Cause, Ended, Paused, PausedTimeout, SandboxRecord, StartRecord};
 pub use sandboxes::{Cursor, Filter};
 pub use snapshots::{NamedSnapshot, SnapshotFilter};
+pub use spec::{Keep, Network, SandboxSpec, SpecColumns};
 pub use templates::TemplateRecord;
 pub use user_templates::{TagRecord, UserTemplate};
 
-use self::pool::Pool;
+use self::backend::Backend;
+use self::ballast::Ballast;
+use self::database::Database;
+use self::sql::sql;
 
 const POSTGRES_CONNECTIONS: u32 = 6;
 
 #[derive(Clone, Debug)]
 pub struct Store {
-    /// Its commits survive a power cut.
-    durable: Pool,
-    /// On SQLite, its commits survive the daemon's death, with no wait for the disk. That is enough
-    /// for logs, counters and tidying up.
-    quick: Pool,
-    readers: Pool,
-    /// So that no queue of requests makes a node lose its lease.
-    leases: Pool,
+    /// Commits through this survive a power cut.
+    durable: Database,
+    /// On SQLite, commits through this survive the daemon's death, but don't wait for the disk.
+    /// That is enough for logs, counters and tidying up.
+    quick: Database,
+    readers: Database,
+    /// Leases have their own connection, so that no queue of requests makes a node lose its lease.
+    leases: Database,
     node: Arc<str>,
+    ballast: Option<Ballast>,
 }
 
 impl Store {
     /// Opens a single node's database, creating or migrating it as needed.
     pub async fn open(path: &Path) -> Result<Self> {
         let open = async {
-            let durable = Pool::sqlite(path, SqliteSynchronous::Full, 1).await?;
-            durable.migrate().await?;
-            anyhow::Ok(Self {
-                leases: durable.clone(),
-                durable,
-                quick: Pool::sqlite(path, SqliteSynchronous::Normal, 1).await?,
-                readers: Pool::sqlite(path, SqliteSynchronous::Normal, 2).await?,
-                node: "".into(),
-            })
+            let store = Self::with_backend(backend::open_sqlite(path).await?);
+            let unsynced = async |connections| {
+                backend::sqlite(path, SqliteSynchronous::Normal, connections)
+                    .await
+                    .map(Database::local)
+            };
+            anyhow::Ok(Self { quick: unsynced(1).await?, readers: unsynced(2).await?, ..store })
         };
-        open.await.with_context(|| format!("opening the database {}", path.display()))
+        Ok(open.await.with_context(|| format!("opening the database {}", path.display()))?)
+    }
+
+    /// A single node's store that sends every statement to `backend`.
+    pub fn with_backend(backend: impl Backend + 'static) -> Self {
+        Self::over(Database::local(backend), "")
     }
 
     /// Opens a cluster's database for one of its nodes, and migrates it as needed.
     pub async fn connect(url: &str, node: &str) -> Result<Self> {
-        let pool = Pool::postgres(url, POSTGRES_CONNECTIONS)?;
-        pool.migrate().await.context("opening the database at database_url")?;
-        Ok(Self {
-            durable: pool.clone(),
-            quick: pool.clone(),
-            readers: pool,
-            leases: Pool::postgres(url, 1)?,
+        let pool = backend::postgres(url, POSTGRES_CONNECTIONS)?;
+        backend::migrate_postgres(&pool).await.context("opening the database at database_url")?;
+        let leases = Database::remote(backend::postgres(url, 1)?);
+        Ok(Self { leases, ..Self::over(Database::remote(pool), node) })
+    }
+
+    fn over(database: Database, node: &str) -> Self {
+        Self {
+            durable: database.clone(),
+            quick: database.clone(),
+            readers: database.clone(),
+            leases: database,
             node: node.into(),
-        })
+            ballast: None,
+        }
+    }
+
+    /// Reserves room in the file at `path`, so that SQLite can record a kill on a full disk.
+    pub fn with_ballast(self, path: PathBuf) -> Self {
+        Self { ballast: (!self.durable.is_remote).then_some(Ballast(path)), ..self }
     }
 
     /// Tries a cluster's database, and changes nothing. Returns PostgreSQL's version.
     pub async fn probe(url: &str) -> Result<String> {
-        pool::postgres_version(url).await
+        database::with_timeout(backend::postgres_version(&backend::postgres(url, 1)?)).await
     }
 
     /// The name of the node that this acts for. It is empty outside a cluster.
@@ -95,41 +117,34 @@ impl Store {
         &self.node
     }
 
-    /// SQLite's file is then complete by itself.
+    /// Afterwards, SQLite's file is complete without its write-ahead log.
     pub async fn close(self) {
-        for pool in [self.readers, self.quick, self.leases, self.durable] {
-            match pool {
-                Pool::Sqlite(pool) => pool.close().await,
-                Pool::Postgres(pool) => pool.close().await,
-            }
+        for database in [self.readers, self.quick, self.leases, self.durable] {
+            database.backend.close().await;
         }
     }
 
-    /// Gives back the room of SQLite's write-ahead log, unless somebody is using it just now.
-    pub async fn shrink_log(&self) -> Result<()> {
+    /// Truncates SQLite's write-ahead log, unless somebody is using it, and refills the ballast.
+    pub async fn reclaim_space(&self) -> Result<()> {
+        let Some(ballast) = &self.ballast else {
+            return Ok(());
+        };
         let sql =
             "PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE); PRAGMA busy_timeout = 30000";
-        if let Pool::Sqlite(pool) = &self.durable {
-            sqlx::raw_sql(sql).execute(pool).await?;
-        }
-        Ok(())
+        let truncated = self.durable.run(sql!(sql)).await;
+        ballast.refill().await;
+        truncated.map(drop)
     }
 }
 
-/// Of a team or a node. `what` is which.
-pub fn check_name(what: &str, name: &str) -> Result<()> {
+/// Checks the name of a team or a node. `what` says which, for the message.
+pub fn check_name(what: &str, name: &str) -> anyhow::Result<()> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-    ensure!(
+    anyhow::ensure!(
         (1..=64).contains(&name.len()) && name.bytes().all(is_plain),
         "{what}'s name has 1 to 64 letters, digits, dots, - or _, unlike '{name}'"
     );
     Ok(())
-}
-
-/// The current time, as precisely as the database keeps it.
-pub fn now() -> Timestamp {
-    Timestamp::from_microsecond(Timestamp::now().as_microsecond())
-        .expect("it came from a timestamp")
 }
 
 pub fn random_bytes<const N: usize>() -> [u8; N] {

@@ -7,10 +7,10 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::error::{Error, Result};
 use crate::sql::{Json, Row, sql};
 use crate::{Store, builds, now};
 
@@ -54,7 +54,7 @@ pub struct NodeRecord {
 }
 
 impl Store {
-    /// Whatever has not passed to others is this node's again.
+    /// Takes a lease. The node keeps those of its sandboxes that have not passed to others.
     pub async fn join(&self, candidate: &Candidate, lease: Duration) -> Result<()> {
         let Candidate { folder_id, session, address, machine } = candidate;
         let sql = format!(
@@ -64,15 +64,16 @@ impl Store {
              WHERE nodes.folder_id = $2 OR NOT nodes.is_up"
         );
         let sql = sql!(sql, self.node(), folder_id, session, address, Json(machine), lease);
-        ensure!(
-            self.leases.run(sql).await? > 0,
-            "another node is up under the name '{}'; give this one its own cluster.name",
-            self.node()
-        );
+        if self.leases.run(sql).await? == 0 {
+            return Err(Error::Conflict(format!(
+                "another node is up under the name '{}'; give this one its own cluster.name",
+                self.node()
+            )));
+        }
         Ok(())
     }
 
-    /// False if the node has been found down, or has joined again since.
+    /// Returns false if the node has been marked as down, or has joined again since.
     pub async fn renew(&self, session: &str, lease: Duration, report: &Report) -> Result<bool> {
         let sql = format!(
             "UPDATE nodes SET lease_until = {NOW} + $3, report = $4 \
@@ -81,7 +82,7 @@ impl Store {
         Ok(self.leases.run(sql!(sql, self.node(), session, lease, Json(report))).await? > 0)
     }
 
-    /// None of its sandboxes may be running.
+    /// Marks this node as down. None of its sandboxes may be running.
     pub async fn leave(&self, session: &str) -> Result<()> {
         let sql = "UPDATE nodes SET is_up = FALSE WHERE name = $1 AND session = $2";
         self.leases.run(sql!(sql, self.node(), session)).await.map(drop)
@@ -92,7 +93,7 @@ impl Store {
         self.readers.all(sql!(sql), decode).await
     }
 
-    /// Finds down the nodes whose leases ended so long ago, and returns their names.
+    /// Marks as down the nodes whose leases ended over `margin` ago, and returns their names.
     pub async fn find_down(&self, margin: Duration) -> Result<Vec<String>> {
         let sql = format!(
             "UPDATE nodes SET is_up = FALSE WHERE is_up AND lease_until + $1 < {NOW} \
@@ -118,7 +119,8 @@ impl Store {
         self.durable.run(sql!(sql, name, is_draining)).await.map(drop)
     }
 
-    /// Gives up all that only this node has. False unless it is down and owns no sandbox.
+    /// Forgets a node, and with it the data that only it has. Returns false, and does nothing,
+    /// unless the node is down and owns no sandbox.
     pub async fn remove_node(&self, name: &str) -> Result<bool> {
         let remove = "DELETE FROM nodes WHERE name = $1 AND NOT is_up \
             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE node = $1 AND ended_at IS NULL)";

@@ -1,19 +1,22 @@
-//! All that the database knows of one sandbox. The JSON columns' new fields need a default.
-
-use std::collections::BTreeMap;
+//! All that the database knows of one sandbox. The types with `Serialize` are stored as JSON, so a
+//! new field of theirs needs a default.
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::TeamId;
+use crate::clock::now;
+use crate::keys::TeamId;
+use crate::spec::{Keep, SandboxSpec};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SandboxRecord {
     pub id: String,
     pub team: TeamId,
-    /// Its owner, and how often that has changed.
+    pub spec: SandboxSpec,
+    /// The node that owns it, and how often it has changed nodes.
     pub node: String,
     pub epoch: u64,
+    /// The name that it was created from, and the folder of the template that it runs on.
     pub template_id: String,
     pub build_id: String,
     pub hypervisor: String,
@@ -21,15 +24,12 @@ pub struct SandboxRecord {
     pub cpus: u32,
     pub memory_mib: u32,
     pub disk_mib: u32,
+    /// The slot of its latest VM, and the random id of that use of the slot.
     pub slot: u32,
     pub lease: String,
     pub access_token: Option<String>,
     pub traffic_token: Option<String>,
-    pub metadata: BTreeMap<String, String>,
-    pub env: BTreeMap<String, String>,
-    pub network: Network,
-    pub lifecycle: Lifecycle,
-    /// What it was started from or, while it is paused, will be. None for a template.
+    /// The snapshot that it was started from or, while it is paused, will be. None for a template.
     pub base: Option<Base>,
     pub paused: Option<Paused>,
     pub idempotency_key: Option<String>,
@@ -45,7 +45,7 @@ pub struct SandboxRecord {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StartRecord {
     pub at: Timestamp,
-    /// As in the metrics.
+    /// The label `kind` of the metric `start_seconds`.
     pub kind: String,
     pub millis: f64,
     /// The sandbox that it is a fork of.
@@ -58,45 +58,20 @@ pub struct Ended {
     pub reason: String,
 }
 
-/// A sandbox's network settings, as its owner wrote them.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Network {
-    pub allow_internet_access: Option<bool>,
-    pub allow_out: Vec<String>,
-    pub deny_out: Vec<String>,
-    pub mask_request_host: Option<String>,
-    pub hide_localhost_ports: bool,
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct Base {
     pub snapshot: String,
-    /// Whether it was paused or rolled back to this, and not created or forked from it.
+    /// Whether the sandbox was paused or rolled back to this, and not created or forked from it.
     pub is_own: bool,
-    /// Whether its VMM maps the snapshot's pages, and doesn't have them all as its own.
+    /// Whether its VMM maps the snapshot's pages, and has no private copy of them.
     pub is_mapped: bool,
 }
 
-/// What a snapshot saves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Keep {
-    Memory,
-    Disk,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Lifecycle {
-    /// With none, its timeout kills it.
-    pub auto_pause: Option<Keep>,
-    pub auto_resume: bool,
-    /// The timeout that it was created with.
-    pub timeout_seconds: u32,
-    pub retention_seconds: Option<u32>,
-    /// Whether it shares its browser with no other sandbox.
-    pub own_browser: bool,
+impl Base {
+    /// For a sandbox that is paused in this snapshot of itself.
+    pub fn own(snapshot: String) -> Self {
+        Self { snapshot, is_own: true, is_mapped: false }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -120,27 +95,29 @@ pub struct Paused {
 pub enum PausedTimeout {
     #[default]
     Off,
-    /// It stands still until a daemon serves again, since nobody can extend it before.
+    /// The timeout stands still until a daemon serves again, since nobody can extend it before.
     Held,
     Running,
 }
 
+/// Why a sandbox was paused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Cause {
-    /// By a call, or at its timeout.
+    /// Its owner asked for it, by a call or by `autoPause`.
     Owner,
-    /// To its owner it still runs.
+    /// It was idle. The API still reports it as running.
     Idle,
-    /// The same, while it is on its way to another node, which resumes it.
+    /// It is on its way to another node, which resumes it. The API still reports it as running.
     Move,
+    /// The daemon stopped.
     Shutdown,
     /// Its VM was lost. It has its disk or, if that was lost too, its own last snapshot.
     Crash,
 }
 
 impl Cause {
-    /// Whether it still runs to its owner.
+    /// Whether the API still reports the sandbox as running.
     pub fn is_hidden(self) -> bool {
         matches!(self, Self::Idle | Self::Move)
     }
@@ -148,13 +125,16 @@ impl Cause {
 
 impl SandboxRecord {
     pub fn mark_paused(&mut self, cause: Cause, keep: Keep, fault: Option<String>) {
-        let timeout = match (cause, self.lifecycle.auto_pause) {
+        let timeout = match (cause, self.spec.auto_pause) {
             (Cause::Shutdown, None) => PausedTimeout::Held,
             (Cause::Crash, None) => PausedTimeout::Running,
             _ => PausedTimeout::Off,
         };
-        let at = crate::now();
-        self.paused = Some(Paused { at, cause, keep, fault, timeout, is_unsaved: false });
+        self.paused = Some(Paused { at: now(), cause, keep, fault, timeout, is_unsaved: false });
+    }
+
+    pub fn pause_cause(&self) -> Option<Cause> {
+        self.paused.as_ref().map(|paused| paused.cause)
     }
 
     pub fn is_unsaved(&self) -> bool {
@@ -174,15 +154,15 @@ impl SandboxRecord {
         self.base.as_ref().is_some_and(|base| base.is_own)
     }
 
+    /// Whether the API reports it as paused.
     pub fn seems_paused(&self) -> bool {
-        self.paused.as_ref().is_some_and(|paused| !paused.cause.is_hidden())
+        self.pause_cause().is_some_and(|cause| !cause.is_hidden())
     }
 
     /// When a paused sandbox is deleted.
     pub fn expires_at(&self) -> Option<Timestamp> {
         let paused = self.paused.as_ref().filter(|_| self.seems_paused())?;
-        let retained =
-            self.lifecycle.retention_seconds.map(i64::from).map(SignedDuration::from_secs);
+        let retained = self.spec.retention_seconds.map(i64::from).map(SignedDuration::from_secs);
         let timeout = (paused.timeout == PausedTimeout::Running).then_some(self.end_at);
         retained.map(|time| paused.at + time).into_iter().chain(timeout).min()
     }

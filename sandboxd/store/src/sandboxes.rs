@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 
-use anyhow::{Result, ensure};
 use jiff::Timestamp;
 
+use crate::error::{Error, Result};
+use crate::spec::SpecColumns;
 use crate::sql::{Json, Row, Sql, sql};
 use crate::{Base, Ended, SandboxRecord, StartRecord, Store, TeamId, now};
 
@@ -33,6 +34,7 @@ const BATCH: usize = 1000;
 
 impl Store {
     pub async fn insert_sandbox(&self, record: &SandboxRecord) -> Result<()> {
+        let spec = SpecColumns::from(&record.spec);
         let mut sql = with_state(
             "INSERT INTO sandboxes (id, node, epoch, build_id, hypervisor, envd_version, disk_mib, \
              slot, lease, network, lifecycle, snapshot_id, snapshot_is_own, snapshot_is_mapped, \
@@ -40,6 +42,7 @@ impl Store {
              traffic_token, metadata, env, idempotency_key, request_digest, birth) \
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17",
             record,
+            &spec,
         );
         sql.push(", ", &record.team)
             .push(", ", &record.template_id)
@@ -47,8 +50,8 @@ impl Store {
             .push(", ", record.memory_mib)
             .push(", ", &record.access_token)
             .push(", ", &record.traffic_token)
-            .push(", ", Json(&record.metadata))
-            .push(", ", Json(&record.env))
+            .push(", ", Json(&spec.metadata))
+            .push(", ", Json(&spec.env))
             .push(", ", &record.idempotency_key)
             .push(", ", &record.request_digest)
             .push(", ", record.first_start.as_ref().map(Json))
@@ -65,9 +68,11 @@ impl Store {
             FROM parcels WHERE parcels.id = snapshot_id AND snapshot_is_own AND is_durable), \
             durable_snapshot_id) \
             WHERE id = $1 AND node = $2 AND epoch = $3 AND ended_at IS NULL";
-        let changed = self.durable.run_in_time(with_state(sql, record)).await?;
-        ensure!(changed > 0, "sandbox {} has passed to another node", record.id);
-        Ok(())
+        let sql = with_state(sql, record, &SpecColumns::from(&record.spec));
+        match self.durable.run_promptly(sql).await? {
+            0 => Err(Error::Conflict(format!("sandbox {} has passed to another node", record.id))),
+            _ => Ok(()),
+        }
     }
 
     /// Gives a paused sandbox to another node.
@@ -75,18 +80,24 @@ impl Store {
         let sql = "UPDATE sandboxes SET node = $4, epoch = epoch + 1 \
             WHERE id = $1 AND node = $2 AND epoch = $3 AND paused IS NOT NULL";
         self.durable
-            .run_in_time(sql!(sql, record.id, record.node, record.epoch, node))
+            .run_promptly(sql!(sql, record.id, record.node, record.epoch, node))
             .await
             .map(drop)
     }
 
-    /// The first reason stays. Its secrets go, and its hold on snapshots.
+    /// Marks a sandbox as ended, erases its secrets, and releases its snapshots. If it has ended
+    /// before, the first reason stays. This works on a full disk, since it is the way to make room.
     pub async fn end_sandbox(&self, record: &SandboxRecord, reason: &str) -> Result<()> {
         let sql = "UPDATE sandboxes SET ended_at = $4, end_reason = $5, access_token = NULL, \
             traffic_token = NULL, env = '{}', snapshot_id = NULL, durable_snapshot_id = NULL, \
             paused = NULL WHERE id = $1 AND node = $2 AND epoch = $3 AND ended_at IS NULL";
         let sql = sql!(sql, record.id, record.node, record.epoch, now(), reason);
-        self.durable.run(sql).await.map(drop)
+        match (self.durable.run(sql.clone()).await, &self.ballast) {
+            (Err(_), Some(ballast)) if ballast.release_some().await => {
+                self.durable.run(sql).await.map(drop)
+            }
+            (ended, _) => ended.map(drop),
+        }
     }
 
     /// Forgets the sandboxes that ended before `time`, and of the rest all but the last `most`.
@@ -101,8 +112,9 @@ impl Store {
         self.readers.one(sql!("SELECT * FROM sandboxes WHERE id = $1", id), decode).await
     }
 
-    /// The same, once any change that is under way has been made or dropped. For PostgreSQL alone.
-    pub async fn settled_sandbox(&self, id: &str) -> Result<Option<SandboxRecord>> {
+    /// Like [`Self::sandbox`], but it waits for any write to the row that is under way. It needs
+    /// PostgreSQL.
+    pub async fn sandbox_after_writes(&self, id: &str) -> Result<Option<SandboxRecord>> {
         self.durable.one(sql!("SELECT * FROM sandboxes WHERE id = $1 FOR SHARE", id), decode).await
     }
 
@@ -116,7 +128,7 @@ impl Store {
         self.readers.one(sql!(sql, team, idempotency_key), decode).await
     }
 
-    /// Of a team's sandboxes, with those that have lately ended. Oldest first.
+    /// How a team's newest sandboxes started, oldest first. Those that have lately ended count too.
     pub async fn latest_starts(&self, team: &TeamId, limit: u32) -> Result<Vec<StartRecord>> {
         let sql = "SELECT birth FROM sandboxes WHERE team_id = $1 AND birth IS NOT NULL \
             ORDER BY started_at DESC LIMIT $2";
@@ -201,15 +213,15 @@ impl Store {
 }
 
 impl Filter {
-    /// The tests that the database doesn't make.
+    /// Applies the conditions that the query leaves out.
     fn passes(&self, record: &SandboxRecord) -> bool {
         self.is_paused.is_none_or(|wanted| record.seems_paused() == wanted)
-            && self.metadata.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
+            && self.metadata.iter().all(|(key, value)| record.spec.metadata.get(key) == Some(value))
     }
 }
 
 /// Binds the id and the owner, and then all that may change.
-fn with_state(sql: &'static str, record: &SandboxRecord) -> Sql {
+fn with_state(sql: &'static str, record: &SandboxRecord, spec: &SpecColumns) -> Sql {
     let base = record.base.as_ref();
     sql!(
         sql,
@@ -222,8 +234,8 @@ fn with_state(sql: &'static str, record: &SandboxRecord) -> Sql {
         record.disk_mib,
         record.slot,
         record.lease,
-        Json(&record.network),
-        Json(&record.lifecycle),
+        Json(&spec.network),
+        Json(&spec.lifecycle),
         base.map(|base| &base.snapshot),
         base.is_some_and(|base| base.is_own),
         base.is_some_and(|base| base.is_mapped),
@@ -236,6 +248,12 @@ fn with_state(sql: &'static str, record: &SandboxRecord) -> Sql {
 fn decode(row: &Row) -> Result<SandboxRecord> {
     let ended = row.optional("ended_at")?.zip(row.optional("end_reason")?);
     let (is_own, is_mapped) = (row.get("snapshot_is_own")?, row.get("snapshot_is_mapped")?);
+    let spec = SpecColumns {
+        metadata: row.json("metadata")?,
+        env: row.json("env")?,
+        network: row.json("network")?,
+        lifecycle: row.json("lifecycle")?,
+    };
     Ok(SandboxRecord {
         id: row.get("id")?,
         team: row.get("team_id")?,
@@ -252,10 +270,7 @@ fn decode(row: &Row) -> Result<SandboxRecord> {
         lease: row.get("lease")?,
         access_token: row.optional("access_token")?,
         traffic_token: row.optional("traffic_token")?,
-        metadata: row.json("metadata")?,
-        network: row.json("network")?,
-        env: row.json("env")?,
-        lifecycle: row.json("lifecycle")?,
+        spec: spec.try_into()?,
         base: row.optional("snapshot_id")?.map(|snapshot| Base { snapshot, is_own, is_mapped }),
         paused: row.optional("paused")?.map(|Json(paused)| paused),
         idempotency_key: row.optional("idempotency_key")?,

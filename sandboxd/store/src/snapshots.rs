@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use anyhow::Result;
 use jiff::Timestamp;
 
+use crate::error::Result;
 use crate::sql::{Json, Row, sql};
 use crate::{Cursor, Store, TeamId};
 
@@ -94,7 +94,8 @@ impl Store {
         self.readers.count(sql!(sql, team)).await
     }
 
-    /// Those that this node must keep. In a cluster, its holdings count in place of names.
+    /// The snapshots that this node must keep. In a cluster, names don't count here, because the
+    /// node's replicas say which named snapshots it keeps.
     pub async fn snapshots_in_use(&self) -> Result<HashSet<String>> {
         let sql = "SELECT snapshot_id AS id FROM snapshot_names WHERE $1 = '' \
             UNION SELECT snapshot_id FROM sandboxes WHERE node = $1 AND ended_at IS NULL \
@@ -102,7 +103,7 @@ impl Store {
         self.readers.ids(sql!(sql, self.node())).await
     }
 
-    /// Those that such a snapshot, or a sandbox of this node's, differs from.
+    /// The templates that those snapshots and this node's sandboxes are based on.
     pub async fn builds_needed(&self) -> Result<HashSet<String>> {
         let sql = "SELECT build_id AS id FROM snapshot_names WHERE $1 = '' \
             UNION SELECT build_id FROM sandboxes WHERE node = $1 AND ended_at IS NULL";

@@ -4,13 +4,15 @@
 use std::borrow::Cow;
 use std::fmt::Write;
 
-use anyhow::{Context, Result};
+use anyhow::Context;
 use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::Row as _;
 use sqlx::postgres::PgRow;
 use sqlx::sqlite::SqliteRow;
+
+use crate::error::Result;
 
 /// A statement, and the values of its `$1`, `$2` and so on.
 macro_rules! sql {
@@ -24,14 +26,14 @@ macro_rules! sql {
 pub(crate) use sql;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Sql {
+pub struct Sql {
     pub text: Cow<'static, str>,
-    pub values: Vec<Value>,
+    pub(crate) values: Vec<Value>,
 }
 
 impl Sql {
     /// Appends text, and then a value.
-    pub fn push(&mut self, text: &str, value: impl Bind) -> &mut Self {
+    pub(crate) fn push(&mut self, text: &str, value: impl Bind) -> &mut Self {
         self.values.push(value.value());
         let _ = write!(self.text.to_mut(), "{text}${}", self.values.len());
         self
@@ -58,21 +60,22 @@ pub(crate) trait Column: Sized {
     fn read(row: &Row, name: &str) -> Result<Option<Self>>;
 }
 
-pub(crate) enum Row {
+#[expect(missing_debug_implementations, reason = "SqliteRow has none")]
+pub enum Row {
     Sqlite(SqliteRow),
     Postgres(PgRow),
 }
 
 impl Row {
-    pub fn get<T: Column>(&self, name: &str) -> Result<T> {
-        self.optional(name)?.with_context(|| format!("the column {name} is NULL"))
+    pub(crate) fn get<T: Column>(&self, name: &str) -> Result<T> {
+        Ok(self.optional(name)?.with_context(|| format!("the column {name} is NULL"))?)
     }
 
-    pub fn optional<T: Column>(&self, name: &str) -> Result<Option<T>> {
+    pub(crate) fn optional<T: Column>(&self, name: &str) -> Result<Option<T>> {
         T::read(self, name)
     }
 
-    pub fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+    pub(crate) fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
         self.get(name).map(|Json(value)| value)
     }
 }
@@ -109,7 +112,8 @@ macro_rules! unsigned {
 
         impl Column for $type {
             fn read(row: &Row, name: &str) -> Result<Option<Self>> {
-                Ok(i64::read(row, name)?.map(Self::try_from).transpose()?)
+                let number = i64::read(row, name)?.map(Self::try_from).transpose();
+                Ok(number.with_context(|| format!("reading the column {name}"))?)
             }
         }
     )*};
@@ -131,7 +135,8 @@ impl Bind for Timestamp {
 
 impl Column for Timestamp {
     fn read(row: &Row, name: &str) -> Result<Option<Self>> {
-        Ok(i64::read(row, name)?.map(Self::from_microsecond).transpose()?)
+        let time = i64::read(row, name)?.map(Self::from_microsecond).transpose();
+        Ok(time.with_context(|| format!("reading the column {name}"))?)
     }
 }
 

@@ -1,9 +1,8 @@
-//! *Captured* templates, which the daemon builds by itself: the stock ones, and any one in another
-//! size. Each node has rows of its own, which may name the same builds.
-
-use anyhow::Result;
+//! The templates that the daemon captures by itself: the stock ones, and any template in another
+//! size. Each node has rows of its own in `baked_templates`, which may name the same builds.
 
 use crate::Store;
+use crate::error::Result;
 use crate::sql::{Row, sql};
 
 #[derive(Clone, Debug)]

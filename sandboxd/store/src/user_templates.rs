@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
-use anyhow::Result;
 use jiff::Timestamp;
 
+use crate::error::Result;
 use crate::sql::{Row, sql};
 use crate::{BuildRecord, Cursor, Store, TeamId, builds, now};
 

@@ -75,7 +75,7 @@ async fn an_ended_sandbox_keeps_its_first_reason_and_no_token_until_it_is_forgot
     assert_eq!(store.sandbox("old").await.unwrap(), None);
     let ended = store.sandbox("new").await.unwrap().unwrap();
     assert_eq!((ended.ended.unwrap().reason.as_str(), ended.access_token), ("first", None));
-    assert!(ended.env.is_empty());
+    assert!(ended.spec.env.is_empty());
     assert_eq!(store.snapshots_in_use().await.unwrap(), ["running".to_owned()].into());
 
     store.forget_ended(Timestamp::MAX, 100).await.unwrap();
@@ -108,8 +108,8 @@ async fn a_sandbox_from_schema_1_is_still_there_after_the_migration() {
     sqlx::raw_sql(rows).execute(&pool).await.unwrap();
     let found = Store::open(&path).await.unwrap().sandbox("a").await.unwrap().unwrap();
     assert_eq!(
-        (found.slot, found.base, found.paused, found.lifecycle),
-        (7, None, None, Lifecycle::default())
+        (found.slot, found.base, found.paused, found.spec),
+        (7, None, None, SandboxSpec::default())
     );
 }
 
@@ -151,8 +151,8 @@ async fn a_full_cache_loses_what_was_used_longest_ago(store: Store, team: TeamId
 
 async fn a_filter_finds_what_lies_beyond_its_first_batch(store: Store, team: TeamId) {
     for second in 0..5 {
-        let metadata = [("n".into(), second.to_string())].into();
-        let record = SandboxRecord { metadata, ..record(&team, &second.to_string(), second) };
+        let mut record = record(&team, &second.to_string(), second);
+        record.spec.metadata = [("n".into(), second.to_string())].into();
         store.insert_sandbox(&record).await.unwrap();
     }
     let filter = Filter { metadata: vec![("n".into(), "0".into())], ..Filter::default() };
@@ -160,8 +160,8 @@ async fn a_filter_finds_what_lies_beyond_its_first_batch(store: Store, team: Tea
 }
 
 async fn a_nul_in_users_text_is_no_error(store: Store, team: TeamId) {
-    let record =
-        SandboxRecord { metadata: [("\0".into(), "\0".into())].into(), ..record(&team, "a", 1) };
+    let mut record = record(&team, "a", 1);
+    record.spec.metadata = [("\0".into(), "\0".into())].into();
     store.insert_sandbox(&record).await.unwrap();
     assert_eq!(store.sandbox("a").await.unwrap(), Some(record));
     assert_eq!(store.sandbox("a\0").await.unwrap(), None);

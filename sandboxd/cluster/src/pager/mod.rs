@@ -26,7 +26,7 @@ use tokio::time::{sleep, timeout};
 pub use self::service::run_pager;
 use self::wire::Answer;
 pub use self::wire::Traffic;
-pub(crate) use self::wire::{Entry, Order, Setup};
+pub(crate) use self::wire::{Entry, Request, Setup};
 
 /// In the cluster's folder.
 pub(crate) const FILE_STORE: &str = "files";
@@ -73,7 +73,7 @@ impl Pager {
             self.start().await.context("starting the pager")?;
         }
         if !*is_set_up {
-            self.call(&Order::SetUp(self.setup.clone())).await?;
+            self.call(&Request::SetUp(self.setup.clone())).await?;
             (*starts, *is_set_up) = (*starts + 1, true);
         }
         Ok(*starts)
@@ -98,11 +98,11 @@ impl Pager {
         UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())).await
     }
 
-    /// Dropping this takes the order back.
-    pub(crate) async fn call(&self, order: &Order) -> Result<Traffic> {
+    /// Dropping this takes the request back.
+    pub(crate) async fn call(&self, request: &Request) -> Result<Traffic> {
         let exchange = async {
             let (mut stream, mut answer) = (self.connect().await?, Vec::new());
-            stream.write_all(&[serde_json::to_vec(order)?, b"\n".into()].concat()).await?;
+            stream.write_all(&[serde_json::to_vec(request)?, b"\n".into()].concat()).await?;
             stream.read_to_end(&mut answer).await?;
             anyhow::Ok(serde_json::from_slice::<Answer>(&answer)?)
         };
@@ -113,17 +113,17 @@ impl Pager {
         // In a task, so that a start that is slow is not begun again.
         let pager = self.clone();
         let extend =
-            async move { pager.ensure().await.and(pager.call(&Order::Extend(until)).await) };
+            async move { pager.ensure().await.and(pager.call(&Request::Extend(until)).await) };
         timeout(TIMEOUT, tokio::spawn(extend)).await??.map(drop)
     }
 
     pub async fn traffic(&self) -> Result<Traffic> {
-        timeout(TIMEOUT, self.call(&Order::Count)).await?
+        timeout(TIMEOUT, self.call(&Request::Count)).await?
     }
 
     /// For when no guest is left.
     pub async fn quit(&self) -> Result<()> {
-        let _ = timeout(TIMEOUT, self.call(&Order::Quit)).await;
+        let _ = timeout(TIMEOUT, self.call(&Request::Quit)).await;
         let _ = unmount(self.folder.join(MOUNT), UnmountFlags::DETACH);
         sandboxd_jail::remove_side_cgroup(&self.slots).await
     }

@@ -20,11 +20,11 @@ use super::fs::Fs;
 use super::lazy::Lazy;
 use super::tree::{Content, Image, Node, Tree};
 use super::wire::Answer;
-use super::{Entry, FILE_STORE, MOUNT, Order, SOCKET, Traffic};
-use crate::Peers;
+use super::{Entry, FILE_STORE, MOUNT, Request, SOCKET, Traffic};
 use crate::bucket::Bucket;
 use crate::file_store::FileStore;
-use crate::membership::uptime;
+use crate::members::uptime;
+use crate::peers::Peers;
 use crate::source::{self, Source};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
@@ -124,15 +124,15 @@ impl Service {
         Ok(stream.write_all(&serde_json::to_vec(&answer)?).await?)
     }
 
-    async fn obey(&self, order: Order) -> Result<()> {
-        match order {
-            Order::SetUp(setup) => {
+    async fn obey(&self, request: Request) -> Result<()> {
+        match request {
+            Request::SetUp(setup) => {
                 let bucket = Bucket::new(&setup.s3, &setup.cluster_id)?;
                 *self.links.lock() = Some((Peers::new(&setup.credentials)?, bucket));
             }
-            Order::Extend(until) => *self.lease_until.lock() = Some(until),
-            Order::Show { view, files, nodes } => self.show(view, &files, &nodes)?,
-            Order::ShowImage { name, base, packs, patches } => {
+            Request::Extend(until) => *self.lease_until.lock() = Some(until),
+            Request::Show { view, files, nodes } => self.show(view, &files, &nodes)?,
+            Request::ShowImage { name, base, packs, patches } => {
                 let tree = &mut *self.tree.lock();
                 let packs = packs.iter().map(|id| tree.file(id).context("a pack is not shown"));
                 let packs = packs.collect::<Result<Vec<_>>>()?;
@@ -144,16 +144,16 @@ impl Service {
                 let image = tree.add(Content::Image(image));
                 tree.top.entry(name).or_insert(image);
             }
-            Order::Fetch { files, time_limit } => {
+            Request::Fetch { files, time_limit } => {
                 let fill = async |id: String| {
                     let file = self.tree.lock().file(&id).and_then(|node| node.lazy().cloned());
                     file.context("a file is not shown")?.fill(time_limit).await
                 };
                 stream::iter(files).map(Ok).try_for_each_concurrent(FILES_AT_ONCE, fill).await?;
             }
-            Order::Keep(prefixes) => self.tree.lock().keep(&prefixes),
-            Order::Count => {}
-            Order::Quit => std::process::exit(0),
+            Request::Keep(prefixes) => self.tree.lock().keep(&prefixes),
+            Request::Count => {}
+            Request::Quit => std::process::exit(0),
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! What a daemon says to its pager: one JSON order on each connection, and one answer. A pager
+//! What a daemon says to its pager: one JSON request on each connection, and one answer. A pager
 //! outlives an upgrade while guests map its files, so this may only be added to.
 
 use std::collections::BTreeMap;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use sandboxd_snapshot::Patch;
 use serde::{Deserialize, Serialize};
 
-use crate::S3Settings;
+use crate::settings::S3Settings;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
@@ -26,7 +26,7 @@ pub struct Entry {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
+pub enum Request {
     SetUp(Setup),
     /// Freeze the slots at this uptime.
     Extend(Duration),

@@ -18,7 +18,8 @@ use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use sandboxd_api::TRAFFIC_TOKEN_HEADER;
-use sandboxd_engine::{Error, Live, Unreachable};
+use sandboxd_common::Error;
+use sandboxd_machine::{Guest, Unreachable};
 use sandboxd_store::SandboxRecord;
 
 pub use self::target::Target;
@@ -32,7 +33,7 @@ const DEATH_GRACE: Duration = Duration::from_millis(200);
 const AGENT_DEATH_GRACE: Duration = Duration::from_secs(5);
 
 pub async fn forward(app: &App, target: Target, request: Request) -> Response {
-    let Some(sandbox) = app.engine.find(&target.id) else {
+    let Some(sandbox) = app.sandboxes.find(&target.id) else {
         return refuse(request, missing(app, &target).await).await.into_response();
     };
     if let Some(token) =
@@ -47,13 +48,13 @@ pub async fn forward(app: &App, target: Target, request: Request) -> Response {
                 .into_response();
         }
     }
-    let reached = match sandbox.live() {
-        Some(live) => Ok(live),
+    let reached = match sandbox.guest() {
+        Some(guest) => Ok(guest),
         None if may_wake(&sandbox.record(), &target, &request) => sandbox.reach().await,
         None => Err(Error::NotFound(String::new())),
     };
-    let live = match reached {
-        Ok(live) => live,
+    let guest = match reached {
+        Ok(guest) => guest,
         Err(Error::NotFound(_)) => {
             return refuse(request, missing(app, &target).await).await.into_response();
         }
@@ -69,30 +70,29 @@ pub async fn forward(app: &App, target: Target, request: Request) -> Response {
     };
     let (id, port, record) = (&target.id, target.port, sandbox.record());
     let grace = if port == ENVD_PORT { AGENT_DEATH_GRACE } else { DEATH_GRACE };
-    let message = match exchange(
-        &live,
-        &target,
-        record.network.mask_request_host.as_deref(),
-        request,
-    )
-    .await
-    {
-        Ok(response) if port == ENVD_PORT && is_rpc_stream(&response) => {
-            return response
-                .map(|body| streams::explain_breaks(body, app.engine.clone(), target.id, live));
-        }
-        Ok(response) => return response,
-        Err(Unreachable::PortClosed) => {
-            format!("sandbox {id} is running, but the port is not open: nothing listens on {port}")
-        }
-        Err(Unreachable::Failed(_)) if live.ends_within(grace).await => match live.fate() {
-            Some(fate) if !sandbox.record().seems_paused() => fate.into(),
-            _ => return missing(app, &target).await.into_response(),
-        },
-        Err(Unreachable::Failed(why)) => {
-            format!("port {port} of sandbox {id} gave no answer: {why}")
-        }
-    };
+    let message =
+        match exchange(&guest, &target, record.spec.network.mask_request_host.as_deref(), request)
+            .await
+        {
+            Ok(response) if port == ENVD_PORT && is_rpc_stream(&response) => {
+                return response.map(|body| {
+                    streams::explain_breaks(body, app.sandboxes.clone(), target.id, guest)
+                });
+            }
+            Ok(response) => return response,
+            Err(Unreachable::PortClosed) => {
+                format!(
+                    "sandbox {id} is running, but the port is not open: nothing listens on {port}"
+                )
+            }
+            Err(Unreachable::Failed(_)) if guest.ends_within(grace).await => match guest.loss() {
+                Some(fate) if !sandbox.record().seems_paused() => fate.into(),
+                _ => return missing(app, &target).await.into_response(),
+            },
+            Err(Unreachable::Failed(why)) => {
+                format!("port {port} of sandbox {id} gave no answer: {why}")
+            }
+        };
     ApiError::new(StatusCode::BAD_GATEWAY, message).into_response()
 }
 
@@ -118,11 +118,11 @@ pub async fn refuse(request: Request, error: ApiError) -> ApiError {
 }
 
 async fn missing(app: &App, target: &Target) -> ApiError {
-    ApiError::new(StatusCode::BAD_GATEWAY, app.engine.explain_missing(None, &target.id).await)
+    ApiError::new(StatusCode::BAD_GATEWAY, app.sandboxes.explain_missing(None, &target.id).await)
 }
 
 async fn exchange(
-    live: &Arc<Live>,
+    guest: &Arc<Guest>,
     target: &Target,
     host_mask: Option<&str>,
     mut request: Request,
@@ -133,14 +133,14 @@ async fn exchange(
     *request.version_mut() = Version::HTTP_11;
 
     let request = request.map(|body| body.map_err(Into::into).boxed_unsync());
-    let mut response = live.send(target.port, request).await?;
+    let mut response = guest.send(target.port, request).await?;
     let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     if is_upgrade {
         let client =
             client.ok_or_else(|| Unreachable::Failed("it switched protocols unasked".into()))?;
-        let live = live.clone();
+        let guest = guest.clone();
         tokio::spawn(splice(client, hyper::upgrade::on(&mut response), async move {
-            live.ended().await
+            guest.ended().await
         }));
     }
     headers::for_client(response.headers_mut(), target, is_upgrade);

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use axum::body::Body;
 use futures_util::{StreamExt, stream};
 use guest_protocol::frame;
-use sandboxd_engine::{Engine, Live};
+use sandboxd_machine::Guest;
+use sandboxd_sandbox::Registry;
 use serde_json::json;
 
 use super::AGENT_DEATH_GRACE;
@@ -39,8 +40,8 @@ impl Position {
     }
 }
 
-pub fn explain_breaks(body: Body, engine: Arc<Engine>, id: String, live: Arc<Live>) -> Body {
-    let start = (body.into_data_stream(), Position::default(), (engine, id, live));
+pub fn explain_breaks(body: Body, sandboxes: Arc<Registry>, id: String, guest: Arc<Guest>) -> Body {
+    let start = (body.into_data_stream(), Position::default(), (sandboxes, id, guest));
     Body::from_stream(stream::unfold(Some(start), async |state| {
         let (mut chunks, mut position, source) = state?;
         match chunks.next().await? {
@@ -56,19 +57,20 @@ pub fn explain_breaks(body: Body, engine: Arc<Engine>, id: String, live: Arc<Liv
     }))
 }
 
-async fn last_frame(engine: &Engine, id: &str, live: &Live) -> Vec<u8> {
-    let message = match (live.ends_within(AGENT_DEATH_GRACE).await, engine.find(id), live.fate()) {
-        (false, ..) => format!("the connection to sandbox {id} broke before the stream ended"),
-        (true, None, _) => format!(
-            "the sandbox was killed or reached its end of life; {}",
-            engine.explain_missing(None, id).await
-        ),
-        (true, Some(_), Some(fate)) => fate.into(),
-        (true, Some(_), None) => format!(
-            "sandbox {id} was paused or rolled back, which ends a command's stream; an SDK can \
+async fn last_frame(sandboxes: &Registry, id: &str, guest: &Guest) -> Vec<u8> {
+    let message =
+        match (guest.ends_within(AGENT_DEATH_GRACE).await, sandboxes.find(id), guest.loss()) {
+            (false, ..) => format!("the connection to sandbox {id} broke before the stream ended"),
+            (true, None, _) => format!(
+                "the sandbox was killed or reached its end of life; {}",
+                sandboxes.explain_missing(None, id).await
+            ),
+            (true, Some(_), Some(loss)) => loss.into(),
+            (true, Some(_), None) => format!(
+                "sandbox {id} was paused or rolled back, which ends a command's stream; an SDK can \
              connect to it again by its pid"
-        ),
-    };
+            ),
+        };
     let json = json!({"error": {"code": "unavailable", "message": message}}).to_string();
     frame::encode(frame::END_OF_STREAM, json.as_bytes())
 }

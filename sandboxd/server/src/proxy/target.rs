@@ -92,7 +92,7 @@ impl Target {
             ));
         }
         let signed = |token: &String| is_signed(&url, token);
-        let mut records = app.engine.all().into_iter().map(|sandbox| sandbox.record());
+        let mut records = app.sandboxes.all().into_iter().map(|sandbox| sandbox.record());
         match records.find(|record| record.access_token.as_ref().is_some_and(signed)) {
             Some(record) => Self::new(&record.id, ENVD_PORT, true),
             None => Err(ApiError::new(

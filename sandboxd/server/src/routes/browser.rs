@@ -36,14 +36,14 @@ pub async fn open(
     Object(body): Object<OpenBrowser>,
 ) -> Result<Json<BrowserEndpoint>> {
     refuse_unknown(&body.unknown, "")?;
-    let (live, was_own) = (sandbox.reach().await?, sandbox.record().lifecycle.own_browser);
+    let (guest, was_own) = (sandbox.reach().await?, sandbox.record().spec.own_browser);
     let is_changed = body.dedicated == Some(!was_own);
     if is_changed {
-        sandbox.set_own_browser(!was_own).await?;
+        sandbox.edit_spec(move |spec| spec.own_browser = !was_own).await?;
     }
-    if let Err(error) = live.browser.open().await {
+    if let Err(error) = guest.browser.open().await {
         if is_changed {
-            sandbox.set_own_browser(was_own).await?;
+            sandbox.edit_spec(move |spec| spec.own_browser = was_own).await?;
         }
         return Err(error.into());
     }
@@ -52,7 +52,7 @@ pub async fn open(
     Ok(Json(BrowserEndpoint {
         cdp_url: websocket(&url),
         http_url: url,
-        dedicated: record.lifecycle.own_browser,
+        dedicated: record.spec.own_browser,
     }))
 }
 
@@ -64,7 +64,7 @@ pub async fn forward<T>(
     mut request: Request,
 ) -> Result<Relayed<T>> {
     let sandbox = app
-        .engine
+        .sandboxes
         .find(&id)
         .filter(|it| secrets_match(token.as_bytes(), self::token(&it.record()).as_bytes()));
     let missing = || {
@@ -74,8 +74,8 @@ pub async fn forward<T>(
         )
     };
     let sandbox = sandbox.ok_or_else(missing)?;
-    let live = sandbox.reach().await?;
-    let socket = live.browser.connect(websocket(&url(&origin, &sandbox.record()))).await?;
+    let guest = sandbox.reach().await?;
+    let socket = guest.browser.connect(websocket(&url(&origin, &sandbox.record()))).await?;
 
     let client = hyper::upgrade::on(&mut request);
     let rest = request.uri().path().splitn(8, '/').nth(7).unwrap_or_default();
@@ -102,7 +102,7 @@ pub async fn forward<T>(
         let service = hyper::upgrade::on(&mut response);
         // The service hangs up by itself when the sandbox ends, and says why.
         tokio::spawn(splice(client, service, async move {
-            live.ended().await;
+            guest.ended().await;
             tokio::time::sleep(CLOSE_GRACE).await;
         }));
     }

@@ -1,7 +1,7 @@
-//! Checks the body that starts a build, and turns it into a plan for the engine.
+//! Checks the body that starts a build, and turns it into a plan for the builder.
 
 use sandboxd_api::{BuildPlan, BuildStep, RegistryLogin};
-use sandboxd_engine::{Parent, Plan, Step};
+use sandboxd_builder::{Parent, Plan, Step};
 use sandboxd_oci::Credentials;
 
 use crate::error::{ApiError, refuse_unknown};

@@ -7,7 +7,8 @@ use sandboxd_api::{
     AcceptedBuild, BuildFailure, BuildLogEntry, BuildLogFilter, BuildLogs, BuildPlan,
     BuildProgress, Direction,
 };
-use sandboxd_engine::{Name, NewBuild};
+use sandboxd_artifacts::Name;
+use sandboxd_builder::NewBuild;
 use sandboxd_store::{BuildRecord, LogLine, LogQuery, TeamId};
 
 use super::durable::Durable;
@@ -37,7 +38,7 @@ pub async fn create(
         most_memory_mib: body.max_memory_mb,
         free_disk_mib: body.min_free_disk_mb,
     };
-    let BuildRecord { id, name, tags, .. } = app.engine.new_build(&team, new).await?;
+    let BuildRecord { id, name, tags, .. } = app.builds.add(&team, new).await?;
     Ok(JsonWith(AcceptedBuild {
         build_id: id,
         public: false,
@@ -54,7 +55,7 @@ pub async fn start(
     Id(path): Id<(String, String)>,
     Object(body): Object<BuildPlan>,
 ) -> Result<Empty<202>> {
-    app.engine.start_build(find(&app, &team, path).await?, build_plan::parse(body)?).await?;
+    app.builds.start(find(&app, &team, path).await?, build_plan::parse(body)?).await?;
     Ok(Empty)
 }
 
@@ -94,7 +95,7 @@ pub async fn logs(
 }
 
 pub async fn empty_cache(app: Shared, Team(team): Team) -> Result<NoContent> {
-    app.engine.empty_cache(&team).await?;
+    app.builds.cache().empty(&team).await?;
     Ok(Empty)
 }
 
@@ -103,7 +104,7 @@ async fn find(
     team: &TeamId,
     (template, id): (String, String),
 ) -> Result<BuildRecord> {
-    let found = app.engine.store.build(team, &Name::existing(&template)?.name, &id).await?;
+    let found = app.store.build(team, &Name::existing(&template)?.name, &id).await?;
     found.ok_or_else(|| {
         ApiError::new(
             StatusCode::NOT_FOUND,
@@ -132,5 +133,5 @@ async fn log(
         step: line.step,
         message: line.message,
     };
-    Ok(app.engine.store.log_lines(&build.id, query).await?.into_iter().map(entry).collect())
+    Ok(app.store.log_lines(&build.id, query).await?.into_iter().map(entry).collect())
 }

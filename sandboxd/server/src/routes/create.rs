@@ -1,10 +1,10 @@
 //! `POST /sandboxes` and `POST /v2/sandboxes`.
 
 use sandboxd_api::{Connection, NewSandbox, check_variable};
-use sandboxd_engine::{Create, Idempotency};
-use sandboxd_store::{Keep, Lifecycle, TeamId};
+use sandboxd_scheduler::{Create, Idempotency};
+use sandboxd_store::{Keep, SandboxSpec, TeamId};
 
-use super::lifecycle::{check_retention, keep};
+use super::lifecycle::check_retention;
 use super::{network, views};
 use crate::error::{ApiError, refuse_unknown};
 use crate::extract::{IdempotencyKey, Object, Shared, Team};
@@ -49,46 +49,43 @@ async fn create(
         let json = serde_json::to_vec(&body).expect("it has only strings as keys");
         Idempotency { key, request_digest: guest_image::digest(&[&json]) }
     });
-    let lifecycle = Lifecycle {
-        auto_pause: (body.auto_pause == Some(true)).then_some(keep(body.auto_pause_memory)),
-        auto_resume: body.auto_resume.is_some_and(|resume| resume.enabled),
-        timeout_seconds: body.timeout.unwrap_or(default_timeout),
-        retention_seconds: body
-            .paused_retention_seconds
-            .map_or(Ok(app.engine.default_retention()), check_retention)?,
-        own_browser: false,
+    body.paused_retention_seconds.map(check_retention).transpose()?;
+    body.network.as_ref().map(network::check).transpose()?;
+    let defaults = SandboxSpec {
+        timeout_seconds: default_timeout,
+        retention_seconds: app.default_retention_seconds,
+        ..SandboxSpec::default()
     };
-    if lifecycle.auto_resume && lifecycle.auto_pause == Some(Keep::Disk) {
+    let request = Create {
+        team,
+        template: body.template_id.clone(),
+        cpus: body.cpu_count,
+        memory_mib: body.memory_mb,
+        secure: body.secure.unwrap_or(true),
+        public: body.network.as_ref().and_then(|it| it.allow_public_traffic).unwrap_or(true),
+        idempotency,
+        parent: None,
+        spec: SandboxSpec::from_request(body, defaults),
+    };
+    check(&request.spec)?;
+    let sandbox = app.scheduler.create(&app.templates, request).await?;
+    Ok(JsonWith(views::connection(&sandbox.record(), &app.domain)))
+}
+
+fn check(spec: &SandboxSpec) -> Result<()> {
+    if spec.auto_resume && spec.auto_pause == Some(Keep::Disk) {
         return Err(ApiError::bad_request(
             "autoResume needs the memory, so autoPauseMemory can't be false",
         ));
     }
-    let (metadata, env) = (body.metadata.unwrap_or_default(), body.env_vars.unwrap_or_default());
-    if metadata.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>()
-        > MAX_METADATA_BYTES
-    {
+    let metadata_bytes: usize =
+        spec.metadata.iter().map(|(key, value)| key.len() + value.len()).sum();
+    if metadata_bytes > MAX_METADATA_BYTES {
         return Err(ApiError::bad_request(format!(
             "metadata may have at most {} KiB",
             MAX_METADATA_BYTES >> 10
         )));
     }
-    let checked = env.iter().try_for_each(|(name, value)| check_variable(name, value));
-    checked.map_err(|why| ApiError::bad_request(format!("in envVars, {why}")))?;
-    let network = body.network.unwrap_or_default();
-    let request = Create {
-        team,
-        template: body.template_id,
-        lifecycle,
-        cpus: body.cpu_count,
-        memory_mib: body.memory_mb,
-        metadata,
-        env,
-        secure: body.secure.unwrap_or(true),
-        public: network.allow_public_traffic.unwrap_or(true),
-        network: network::settings(network, body.allow_internet_access)?,
-        idempotency,
-        parent: None,
-    };
-    let sandbox = app.engine.create(request).await?;
-    Ok(JsonWith(views::connection(&sandbox.record(), &app.domain)))
+    let checked = spec.env.iter().try_for_each(|(name, value)| check_variable(name, value));
+    checked.map_err(|why| ApiError::bad_request(format!("in envVars, {why}")))
 }

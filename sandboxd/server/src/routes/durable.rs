@@ -13,10 +13,10 @@ pub struct Durable(Option<HashSet<String>>);
 
 impl Durable {
     pub async fn among(app: &App, ids: Vec<&str>) -> Result<Self, ApiError> {
-        Ok(Self(match &app.engine.node {
+        Ok(Self(match &app.node {
             None => None,
             Some(_) if ids.is_empty() => Some(HashSet::new()),
-            Some(_) => Some(app.engine.store.durable_among(&ids).await?),
+            Some(_) => Some(app.store.durable_among(&ids).await?),
         }))
     }
 

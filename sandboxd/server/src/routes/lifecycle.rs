@@ -14,14 +14,9 @@ const RESUME_TIMEOUT_SECONDS: u32 = 15;
 /// From an hour to a hundred years, as on E2B.
 const RETENTION_SECONDS: std::ops::RangeInclusive<u32> = 3600..=3_155_760_000;
 
-/// What a request's `memory` asks for.
-pub fn keep(memory: Option<bool>) -> Keep {
-    if memory == Some(false) { Keep::Disk } else { Keep::Memory }
-}
-
 pub async fn pause(Owned(sandbox): Owned, Object(body): Object<Pause>) -> Result<NoContent> {
     refuse_unknown(&body.unknown, "")?;
-    sandbox.pause(keep(body.memory)).await?;
+    sandbox.pause(Keep::from_request(body.memory)).await?;
     Ok(Empty)
 }
 
@@ -37,10 +32,10 @@ pub async fn connect(
     {
         return Err(ApiError::unsupported("changing a sandbox's cpuCount or memoryMB"));
     }
-    let connect = sandboxd_engine::Connect {
+    let connect = sandboxd_sandbox::Connect {
         timeout_seconds: body.timeout.unwrap_or(CONNECT_TIMEOUT_SECONDS),
         own_timeout: body.own_timeout,
-        keep: keep(body.memory),
+        keep: Keep::from_request(body.memory),
     };
     let has_resumed = sandbox.connect(connect).await?;
     Ok(Connected { connection: views::connection(&sandbox.record(), &app.domain), has_resumed })
@@ -68,7 +63,8 @@ pub async fn set_retention(
     Object(body): Object<SetRetention>,
 ) -> Result<NoContent> {
     refuse_unknown(&body.unknown, "")?;
-    sandbox.set_retention(check_retention(body.paused_retention_seconds)?).await?;
+    let seconds = check_retention(body.paused_retention_seconds)?;
+    sandbox.edit_spec(move |spec| spec.retention_seconds = seconds).await?;
     Ok(Empty)
 }
 

@@ -3,7 +3,7 @@
 use axum::Json;
 use percent_encoding::percent_decode_str;
 use sandboxd_api::{ListedSandbox, Paging, SandboxFilter, SortOrder};
-use sandboxd_engine::Engine;
+use sandboxd_artifacts::Name;
 use sandboxd_store::{Cursor, Filter};
 
 use super::durable::Durable;
@@ -20,7 +20,7 @@ pub async fn v1(
     Params(params): Params<SandboxFilter>,
 ) -> Result<Json<Vec<ListedSandbox>>> {
     let filter = Filter { is_paused: Some(false), ..filter(&params)? };
-    let records = app.engine.store.sandboxes(&team, &filter, usize::MAX).await?;
+    let records = app.store.sandboxes(&team, &filter, usize::MAX).await?;
     let durable = Durable::among_sandboxes(&app, &records).await?;
     Ok(Json(records.iter().map(|record| views::listed(record, &durable)).collect()))
 }
@@ -33,7 +33,7 @@ pub async fn v2(
 ) -> Result<Page<Vec<ListedSandbox>>> {
     let window = Window::of(paging)?;
     let filter = Filter { after: window.after.clone(), ..filter(&params)? };
-    let found = app.engine.store.sandboxes(&team, &filter, window.wanted() as usize).await?;
+    let found = app.store.sandboxes(&team, &filter, window.wanted() as usize).await?;
     let durable = Durable::among_sandboxes(&app, &found).await?;
     Ok(window.page(
         &found,
@@ -44,13 +44,18 @@ pub async fn v2(
 
 fn filter(params: &SandboxFilter) -> Result<Filter> {
     Ok(Filter {
-        template_id: params.template.as_deref().map(Engine::template_id),
+        template_id: params.template.as_deref().map(template_id),
         started_after: params.started_after,
         metadata: metadata_pairs(params.metadata.as_deref().unwrap_or_default()),
         is_paused: is_paused(params)?,
         oldest_first: matches!(params.order, Some(SortOrder::Asc)),
         after: None,
     })
+}
+
+/// A sandbox's record has its template's name in a normal form.
+fn template_id(name: &str) -> String {
+    name.parse().map_or_else(|_| name.to_owned(), |name: Name| name.id())
 }
 
 fn is_paused(params: &SandboxFilter) -> Result<Option<bool>> {

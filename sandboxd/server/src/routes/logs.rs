@@ -6,7 +6,7 @@ use axum::Json;
 use guest_protocol::JournalEntry;
 use jiff::Timestamp;
 use sandboxd_api::{Direction, Level, LogEntry, LogFilter, LogLine, Logs, LogsV1};
-use sandboxd_engine::Error;
+use sandboxd_common::Error;
 use sandboxd_store::TeamId;
 use serde_json::json;
 
@@ -41,9 +41,8 @@ pub async fn v2(
 }
 
 async fn entries(app: &Shared, team: &TeamId, id: &str) -> Result<Vec<JournalEntry>> {
-    let Some(record) = app.engine.store.sandbox(id).await?.filter(|record| record.team == *team)
-    else {
-        return Err(Error::NotFound(app.engine.explain_missing(Some(team), id).await).into());
+    let Some(record) = app.store.sandbox(id).await?.filter(|record| record.team == *team) else {
+        return Err(Error::NotFound(app.sandboxes.explain_missing(Some(team), id).await).into());
     };
     let entry = |time: Timestamp, message| JournalEntry {
         unix_millis: time.as_millisecond(),
@@ -52,8 +51,8 @@ async fn entries(app: &Shared, team: &TeamId, id: &str) -> Result<Vec<JournalEnt
         fields: BTreeMap::from([("template".into(), record.template_id.clone())]),
     };
     let mut entries = vec![entry(record.started_at, "sandbox started".into())];
-    if let Some(live) = app.engine.find(id).and_then(|sandbox| sandbox.live()) {
-        entries.extend(live.journal().await?);
+    if let Some(guest) = app.sandboxes.find(id).and_then(|sandbox| sandbox.guest()) {
+        entries.extend(guest.journal().await?);
     }
     entries.extend(record.paused.as_ref().map(|paused| {
         let fault = paused.fault.as_ref().map(|fault| format!(": {fault}"));

@@ -6,28 +6,35 @@ use axum::Json;
 use axum::http::header;
 use axum::http::request::Parts;
 use axum::response::IntoResponse;
+use futures_util::future::OptionFuture;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use sandboxd_api::{LatestSamples, Memory, Sample, SampleFilter, SandboxIds};
+use sandboxd_common::set_gauge;
 
 use super::views;
+use crate::cluster::relay::ask_team_nodes;
 use crate::error::ApiError;
 use crate::extract::{Owned, Params, Shared, Team};
-use crate::relay::ask_team_nodes;
 use crate::reply::Result;
 
 const MAX_IDS: usize = 100;
 
 pub async fn prometheus(app: Shared) -> impl IntoResponse {
+    let (running, paused) = app.sandboxes.counts();
+    set_gauge(&app.metrics.sandboxes, running);
+    set_gauge(&app.metrics.paused, paused);
+    app.driver.update_gauges();
+    let traffic = OptionFuture::from(app.node.as_ref().map(|node| node.metrics())).await;
     (
         [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-        app.engine.metrics().await,
+        traffic.unwrap_or_default() + &app.metrics.encode(),
     )
 }
 
 pub async fn memory(Owned(sandbox): Owned) -> Result<Json<Memory>> {
-    Ok(Json(match sandbox.live() {
-        Some(live) => views::memory(live.memory().await?),
+    Ok(Json(match sandbox.guest() {
+        Some(guest) => views::memory(guest.memory().await?),
         None => Memory::default(),
     }))
 }
@@ -41,8 +48,8 @@ pub async fn history(
         return Err(ApiError::bad_request("start is after end"));
     }
     // The samples are kept in the guest, and reading them is no reason to resume it.
-    let samples = match sandbox.live() {
-        Some(live) => live.samples().await?,
+    let samples = match sandbox.guest() {
+        Some(guest) => guest.samples().await?,
         None => Vec::new(),
     };
     Ok(Json(
@@ -63,8 +70,8 @@ pub async fn latest(
         )));
     }
     let last = async |id: &str| {
-        let sandbox = app.engine.find(id).filter(|sandbox| sandbox.record().team == team)?;
-        Some((id.to_owned(), view(sandbox.live()?.samples().await.ok()?.last()?)))
+        let sandbox = app.sandboxes.find(id).filter(|sandbox| sandbox.record().team == team)?;
+        Some((id.to_owned(), view(sandbox.guest()?.samples().await.ok()?.last()?)))
     };
     let (here, others) = tokio::join!(
         join_all(ids.into_iter().map(last)),

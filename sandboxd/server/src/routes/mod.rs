@@ -1,5 +1,5 @@
 //! Every route of the API: E2B's, and sandboxd's own under `/sandboxd/v1/`. The files here turn a
-//! request into a call to the engine or the database, and the result into an answer.
+//! request into a call to one of the daemon's parts, and the result into an answer.
 
 mod browser;
 mod build_plan;

@@ -8,10 +8,9 @@ use crate::error::{ApiError, refuse_unknown};
 use crate::extract::{Object, Owned};
 use crate::reply::{Empty, NoContent, Result};
 
-pub fn settings(options: NetworkOptions, allow_internet_access: Option<bool>) -> Result<Network> {
+pub fn check(options: &NetworkOptions) -> Result<()> {
     refuse_unknown(&options.unknown, "network.")?;
-    let mask = options.mask_request_host.filter(|mask| !mask.is_empty());
-    if let Some(mask) = &mask
+    if let Some(mask) = options.mask_request_host.as_ref().filter(|mask| !mask.is_empty())
         && (mask.len() > 260
             || mask.contains('@')
             || mask.replace("${PORT}", "80").parse::<Authority>().is_err())
@@ -22,13 +21,7 @@ pub fn settings(options: NetworkOptions, allow_internet_access: Option<bool>) ->
         );
         return Err(ApiError::bad_request(message));
     }
-    Ok(Network {
-        allow_internet_access,
-        allow_out: options.allow_out.unwrap_or_default(),
-        deny_out: options.deny_out.unwrap_or_default(),
-        mask_request_host: mask,
-        hide_localhost_ports: options.expose_localhost_ports == Some(false),
-    })
+    Ok(())
 }
 
 pub async fn update(
@@ -43,6 +36,7 @@ pub async fn update(
             "allowPublicTraffic, exposeLocalhostPorts and maskRequestHost are fixed at create",
         ));
     }
-    sandbox.set_egress(settings(body.network, body.allow_internet_access)?).await?;
+    check(&body.network)?;
+    sandbox.set_egress(Network::from_request(body.network, body.allow_internet_access)).await?;
     Ok(Empty)
 }

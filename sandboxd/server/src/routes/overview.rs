@@ -10,8 +10,8 @@ use sandboxd_store::{Filter, SandboxRecord};
 
 use super::durable::Durable;
 use super::views;
+use crate::cluster::relay::ask_team_nodes;
 use crate::extract::{Shared, Team};
-use crate::relay::ask_team_nodes;
 use crate::reply::Result;
 
 const MAX_STARTS: u32 = 500;
@@ -19,7 +19,7 @@ const MAX_STARTS: u32 = 500;
 const MEASURED_AT_ONCE: usize = 2;
 
 pub async fn get(app: Shared, Team(team): Team, parts: Parts) -> Result<Json<Overview>> {
-    let store = &app.engine.store;
+    let store = &app.store;
     let filter = Filter { oldest_first: true, ..Filter::default() };
     let records = store.sandboxes(&team, &filter, usize::MAX).await?;
     let durable = Durable::among_sandboxes(&app, &records).await?;
@@ -39,7 +39,7 @@ pub async fn get(app: Shared, Team(team): Team, parts: Parts) -> Result<Json<Ove
     }
     let starts = store.latest_starts(&team, MAX_STARTS).await?.into_iter();
     let starts = starts.map(|it| Start { at: it.at, kind: it.kind, millis: it.millis }).collect();
-    let hypervisor = app.engine.hypervisor();
+    let hypervisor = app.driver.hypervisor();
     let runtime = Runtime {
         name: hypervisor.name.clone(),
         emulated: hypervisor.is_emulated(),
@@ -49,16 +49,16 @@ pub async fn get(app: Shared, Team(team): Team, parts: Parts) -> Result<Json<Ove
 }
 
 async fn measure(app: &Shared, record: SandboxRecord, durable: &Durable) -> MeasuredSandbox {
-    let live = app.engine.find(&record.id).and_then(|sandbox| sandbox.live());
+    let guest = app.sandboxes.find(&record.id).and_then(|sandbox| sandbox.guest());
     // It may end while it is measured.
     let usage = async {
-        let live = live.as_ref()?;
-        let memory = views::memory(live.memory().await.ok()?);
-        Some(Usage { memory, cpu_seconds: live.cpu_time().ok()?.as_secs_f64() })
+        let guest = guest.as_ref()?;
+        let memory = views::memory(guest.memory().await.ok()?);
+        Some(Usage { memory, cpu_seconds: guest.cpu_time().ok()?.as_secs_f64() })
     };
     MeasuredSandbox {
         listed: views::listed(&record, durable),
         usage: usage.await,
-        uses_browser: live.is_some_and(|live| live.browser.is_open()),
+        uses_browser: guest.is_some_and(|guest| guest.browser.is_open()),
     }
 }

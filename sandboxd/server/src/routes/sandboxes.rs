@@ -28,7 +28,7 @@ pub async fn set_timeout(
     Object(body): Object<SetTimeout>,
 ) -> Result<NoContent> {
     refuse_unknown(&body.unknown, "")?;
-    sandbox.end_at(app.engine.deadline(body.timeout)?).await?;
+    sandbox.end_at(app.admission.deadline(body.timeout)?).await?;
     Ok(Empty)
 }
 
@@ -39,7 +39,7 @@ pub async fn refresh(
 ) -> Result<NoContent> {
     refuse_unknown(&body.unknown, "")?;
     sandbox
-        .end_no_sooner_than(app.engine.deadline(body.duration.unwrap_or(REFRESH_SECONDS))?)
+        .end_no_sooner_than(app.admission.deadline(body.duration.unwrap_or(REFRESH_SECONDS))?)
         .await?;
     Ok(Empty)
 }

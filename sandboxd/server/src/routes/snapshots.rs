@@ -3,11 +3,10 @@
 use axum::Json;
 use axum::http::HeaderMap;
 use sandboxd_api::{Connection, Fork, ForkOutcome, NewSnapshot, Paging, Rollback, Snapshot};
-use sandboxd_engine::Name;
-use sandboxd_store::{Cursor, NamedSnapshot, SnapshotFilter};
+use sandboxd_artifacts::Name;
+use sandboxd_store::{Cursor, Keep, NamedSnapshot, SnapshotFilter};
 
 use super::durable::Durable;
-use super::lifecycle::keep;
 use super::paging::Window;
 use super::views;
 use crate::error::{ApiError, refuse_unknown};
@@ -24,7 +23,10 @@ pub async fn create(
     Object(body): Object<NewSnapshot>,
 ) -> Result<Created<Snapshot>> {
     refuse_unknown(&body.unknown, "")?;
-    let named = app.engine.snapshot(&sandbox, parse(body.name)?, keep(body.memory)).await?;
+    let named = app
+        .scheduler
+        .take_snapshot(&sandbox, parse(body.name)?, Keep::from_request(body.memory))
+        .await?;
     let durable = Durable::among(&app, Vec::new()).await?;
     Ok(JsonWith(view(&named, &durable)))
 }
@@ -43,7 +45,7 @@ pub async fn list(
         sandbox_id: search.sandbox_id,
         after: window.after.clone(),
     };
-    let found = app.engine.store.snapshots(&team, &filter, window.wanted()).await?;
+    let found = app.store.snapshots(&team, &filter, window.wanted()).await?;
     let durable = Durable::among(&app, found.iter().map(|it| &*it.snapshot_id).collect()).await?;
     let place = |named: &NamedSnapshot| Cursor { started_at: named.created_at, id: named.id() };
     Ok(window.page(&found, place, |named| view(named, &durable)))
@@ -57,9 +59,13 @@ pub async fn fork(
 ) -> Result<Created<Vec<ForkOutcome>>> {
     refuse_unknown(&body.unknown, "")?;
     let timeout =
-        body.timeout.unwrap_or(sandbox.record().lifecycle.timeout_seconds.max(LEAST_FORK_SECONDS));
-    let (count, node) = (body.count.unwrap_or(1), requested_node(&headers));
-    let children = app.engine.fork(&sandbox, count, timeout, node.as_deref()).await?;
+        body.timeout.unwrap_or(sandbox.record().spec.timeout_seconds.max(LEAST_FORK_SECONDS));
+    let placement = match &app.node {
+        Some(node) => node.fork_placement(requested_node(&headers)),
+        None => Box::new(app.scheduler.clone()),
+    };
+    let children =
+        app.scheduler.fork(&sandbox, body.count.unwrap_or(1), timeout, placement).await?;
     let outcomes = children.into_iter().map(|child| match child {
         Ok(child) => ForkOutcome::Sandbox(views::connection(&child, &app.domain)),
         Err(error) => ForkOutcome::Error(ApiError::from(error).body()),
@@ -72,7 +78,7 @@ pub async fn roll_back(
     Owned(sandbox): Owned,
     Object(body): Object<Rollback>,
 ) -> Result<Json<Connection>> {
-    app.engine.roll_back(&sandbox, &body.snapshot_id, keep(body.memory)).await?;
+    app.scheduler.roll_back(&sandbox, &body.snapshot_id, Keep::from_request(body.memory)).await?;
     Ok(Json(views::connection(&sandbox.record(), &app.domain)))
 }
 

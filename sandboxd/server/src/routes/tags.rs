@@ -12,7 +12,7 @@ pub async fn add(
     Team(team): Team,
     Object(body): Object<TagChange>,
 ) -> Result<Created<AddedTags>> {
-    let (build, tags) = app.engine.add_tags(&team, &body.name.parse()?, &body.tags).await?;
+    let (build, tags) = app.templates.add_tags(&team, &body.name.parse()?, &body.tags).await?;
     Ok(JsonWith(AddedTags { build_id: build.id, tags }))
 }
 
@@ -21,7 +21,7 @@ pub async fn remove(
     Team(team): Team,
     Object(body): Object<TagChange>,
 ) -> Result<NoContent> {
-    app.engine.remove_tags(&team, &body.name.parse()?, &body.tags).await?;
+    app.templates.remove_tags(&team, &body.name.parse()?, &body.tags).await?;
     Ok(Empty)
 }
 

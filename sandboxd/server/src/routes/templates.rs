@@ -7,7 +7,7 @@ use sandboxd_api::{
     Build, BuildFilter, Paging, Template, TemplateAlias, TemplateNames, TemplateUpdate,
     TemplateWithBuilds,
 };
-use sandboxd_engine::{DEFAULT_TAG, Name};
+use sandboxd_artifacts::{DEFAULT_TAG, Name};
 use sandboxd_store::{
     BuildRecord, BuildStatus, Cursor, SnapshotFilter, TagRecord, TeamId, UserTemplate,
 };
@@ -38,17 +38,13 @@ impl Described {
         Self::of(
             app,
             team,
-            app.engine
-                .store
-                .user_template(team, &name.name)
-                .await?
-                .ok_or_else(|| name.missing())?,
+            app.store.user_template(team, &name.name).await?.ok_or_else(|| name.missing())?,
         )
         .await
     }
 
     async fn of(app: &Shared, team: &TeamId, template: UserTemplate) -> Result<Self> {
-        let store = &app.engine.store;
+        let store = &app.store;
         Ok(Self {
             builds: store.builds(team, &template.name).await?,
             tags: store.tags(team, &template.name).await?,
@@ -59,7 +55,7 @@ impl Described {
 
     async fn of_stock(app: &Shared, stock: &'static Stock) -> Result<Self> {
         let (row, shape) =
-            (app.engine.store.template(stock.name).await?, app.engine.stock_shape(stock));
+            (app.store.template(stock.name).await?, app.templates.stock_shape(stock));
         let build = BuildRecord {
             status: if row.is_some() { BuildStatus::Ready } else { BuildStatus::Waiting },
             id: row.map_or(NO_BUILD.into(), |row| row.build_id),
@@ -154,7 +150,7 @@ async fn described(
     limit: u32,
 ) -> Result<Vec<Described>> {
     let mut found = Vec::new();
-    for template in app.engine.store.user_templates(team, after, limit).await? {
+    for template in app.store.user_templates(team, after, limit).await? {
         found.push(Described::of(app, team, template).await?);
     }
     Ok(found)
@@ -218,7 +214,7 @@ pub async fn alias(app: Shared, Team(team): Team, Id(text): Id) -> Result<Json<T
         tag: name.tag.clone(),
         ..SnapshotFilter::default()
     };
-    if app.engine.store.snapshots(&team, &filter, 1).await?.is_empty() {
+    if app.store.snapshots(&team, &filter, 1).await?.is_empty() {
         let tags = Described::find(&app, &team, &text).await?.tags;
         if name.tag.as_ref().is_some_and(|tag| tags.iter().all(|it| it.tag != *tag)) {
             return Err(name.missing().into());
@@ -240,16 +236,21 @@ pub async fn update(
     }
     let name = Name::existing(&name)?;
     let template =
-        app.engine.store.user_template(&team, &name.name).await?.ok_or_else(|| name.missing())?;
+        app.store.user_template(&team, &name.name).await?.ok_or_else(|| name.missing())?;
     Ok(Json(TemplateNames { names: vec![template.name] }))
 }
 
 pub async fn delete(app: Shared, Team(team): Team, Id(name): Id) -> Result<NoContent> {
-    app.engine.delete_name(&team, &Name::existing(&name)?).await?;
+    let name = Name::existing(&name)?;
+    if name.tag.is_none() {
+        app.builds.cancel(&team, &name.name);
+    }
+    app.templates.delete_name(&team, &name).await?;
     Ok(Empty)
 }
 
 pub async fn prepare(app: Shared, Team(team): Team, Id(name): Id) -> Result<NoContent> {
-    app.engine.prepare_template(&team, &Name::existing(&name)?).await?;
+    let name = Name::existing(&name)?;
+    app.templates.find(&team, &name).await?.ok_or_else(|| name.missing())?;
     Ok(Empty)
 }

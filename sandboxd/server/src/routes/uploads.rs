@@ -25,7 +25,7 @@ pub async fn link(
     }
     let claim = format!("{}.{hash}.{}", team.as_str(), now().as_second() + LINK_SECONDS);
     let url = format!("{origin}/sandboxd/v1/uploads/{claim}.{}", sign(&app, &claim));
-    Ok(JsonWith(UploadLink { present: app.engine.has_upload(&team, &hash).await?, url }))
+    Ok(JsonWith(UploadLink { present: app.builds.cache().has_upload(&team, &hash).await?, url }))
 }
 
 pub async fn receive(
@@ -57,7 +57,7 @@ pub async fn receive(
                 .map(|chunk| (chunk, chunks)),
         )
     });
-    app.engine.upload(&team, hash, stated.unwrap_or(0), chunks.boxed()).await?;
+    app.builds.cache().upload(&team, hash, stated.unwrap_or(0), chunks.boxed()).await?;
     Ok(Empty)
 }
 

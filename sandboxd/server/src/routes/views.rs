@@ -20,18 +20,18 @@ pub fn listed(record: &SandboxRecord, durable: &Durable) -> api::ListedSandbox {
         cpu_count: record.cpus,
         memory_mb: record.memory_mib,
         disk_size_mb: record.disk_mib,
-        metadata: record.metadata.clone(),
+        metadata: record.spec.metadata.clone(),
         parent_id: record.first_start.as_ref().and_then(|first_start| first_start.parent.clone()),
         paused_reason: record.paused.as_ref().and_then(|paused| paused.fault.clone()),
         node: Some(record.node.clone()).filter(|name| !name.is_empty()),
         durable: durable.has_sandbox(record),
-        paused_retention_seconds: record.lifecycle.retention_seconds,
+        paused_retention_seconds: record.spec.retention_seconds,
         expires_at: record.expires_at(),
     }
 }
 
 pub fn detail(record: &SandboxRecord, domain: &str, durable: &Durable) -> api::SandboxDetail {
-    let (network, lifecycle) = (&record.network, &record.lifecycle);
+    let (network, spec) = (&record.spec.network, &record.spec);
     api::SandboxDetail {
         listed: listed(record, durable),
         access: access(record, domain),
@@ -44,10 +44,8 @@ pub fn detail(record: &SandboxRecord, domain: &str, durable: &Durable) -> api::S
             deny_out: network.deny_out.clone(),
         },
         lifecycle: api::Lifecycle {
-            on_timeout: lifecycle
-                .auto_pause
-                .map_or(api::OnTimeout::Kill, |_| api::OnTimeout::Pause),
-            auto_resume: lifecycle.auto_resume,
+            on_timeout: spec.auto_pause.map_or(api::OnTimeout::Kill, |_| api::OnTimeout::Pause),
+            auto_resume: spec.auto_resume,
         },
     }
 }

@@ -1,4 +1,4 @@
-//! Start times and density, for the report. They are taken inside the daemon's engine, so they
+//! Start times and density, for the report. They are taken inside the daemon, so they
 //! leave out a client's and the API's share.
 
 use std::collections::BTreeMap;
@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
 use guest_protocol::Meminfo;
-use sandboxd_engine::{Error, Sandbox};
+use sandboxd_common::Error;
+use sandboxd_sandbox::Sandbox;
 use sandboxd_store::Keep;
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -74,7 +75,7 @@ pub async fn run(trial: &Trial, config: &Config, count: u32) -> Result<Value> {
         for _ in 0..=config.start.standbys {
             Start::time(trial).await?.add_to(&mut alone);
         }
-        let sandbox = trial.engine.all().pop().context("its sandboxes have ended")?;
+        let sandbox = trial.daemon.sandboxes.all().pop().context("its sandboxes have ended")?;
         snapshots(trial, &sandbox, &mut alone).await?;
     }
     trial.kill_all().await;
@@ -87,12 +88,12 @@ pub async fn run(trial: &Trial, config: &Config, count: u32) -> Result<Value> {
     starts.into_iter().for_each(|start| start.add_to(&mut burst));
     sleep(5 * REST).await;
     let taken = before.saturating_sub(available()?);
-    let (sandboxes, mut uses) = (trial.engine.all(), Vec::new());
+    let (sandboxes, mut uses) = (trial.daemon.sandboxes.all(), Vec::new());
     for sandbox in &sandboxes {
         uses.push(sandbox.reach().await?.memory().await?);
     }
     let each = |total: u64| total / u64::from(count);
-    let (hypervisor, record) = (trial.engine.hypervisor(), sandboxes[0].record());
+    let (hypervisor, record) = (trial.daemon.driver.hypervisor(), sandboxes[0].record());
     Ok(json!({
         "hypervisor": hypervisor,
         "emulated": hypervisor.is_emulated(),

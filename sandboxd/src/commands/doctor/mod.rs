@@ -18,8 +18,9 @@ use sandboxd_store::Store;
 use serde_json::{Value, json};
 
 use super::serve::CONTAINER_HINT;
-use super::{LogFormat, print, require_root, single_thread};
+use super::{print, require_root, single_thread};
 use crate::config::{Config, HostOptions};
+use crate::logging::LogFormat;
 
 /// Building the images takes minutes, so that shows. What a daemon would say of its sandboxes doesn't.
 const LOG_FILTER: &str = "error,guest_image=info,pmem_base=info,sandboxd_runtime=info,netlink=off";
@@ -162,7 +163,7 @@ fn look(
     }
     if let Some(url) = &config.database_url {
         let tokio = single_thread()?;
-        let version = tokio.block_on(Store::probe(url));
+        let version = tokio.block_on(Store::probe(url)).map_err(anyhow::Error::from);
         findings.required("database", version.map(|version| format!("PostgreSQL {version}")));
         let listed = tokio.block_on(probe_bucket(&config.s3));
         findings.required("bucket", listed.map(|()| "it can be listed; no write was tried"));

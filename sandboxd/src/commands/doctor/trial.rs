@@ -1,4 +1,4 @@
-//! Takes a real sandbox through its life, in an engine of its own beside any daemon that runs.
+//! Takes a real sandbox through its life, in a daemon of its own beside any other that runs.
 
 use std::fs;
 use std::sync::Arc;
@@ -6,19 +6,23 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use futures_util::future::join_all;
-use sandboxd_engine::{Connect, Create, Engine, Error, Parts, Sandbox, Stop};
+use sandboxd_common::{Error, Stop};
 use sandboxd_jail::Refusals;
 use sandboxd_runtime::{Host, Selection};
+use sandboxd_sandbox::{Connect, Sandbox};
+use sandboxd_scheduler::Create;
 use sandboxd_snapshot::Tier;
-use sandboxd_store::{Keep, Lifecycle, Network, Store, TeamId};
+use sandboxd_store::{Keep, Network, SandboxSpec, Store, TeamId};
 use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Findings, benchmarks};
-use crate::commands::parts::Runtimes;
-use crate::commands::{LogFormat, allow_many_files};
+use crate::commands::allow_many_files;
 use crate::config::Config;
+use crate::daemon::{Daemon, Options};
 use crate::data_dir::DataDir;
+use crate::logging::LogFormat;
+use crate::runtimes::Runtimes;
 
 /// Its jails' ids lie this far from the daemon's first, which leaves that one room for its own.
 const UID_OFFSET: u32 = 500_000;
@@ -29,7 +33,7 @@ const WRITE: &str = "echo kept > ~/file && sync && echo kept > /dev/shm/file";
 const READ: &str = "grep -q kept ~/file && grep -q kept /dev/shm/file";
 
 pub struct Trial {
-    pub engine: Arc<Engine>,
+    pub daemon: Daemon,
     team: TeamId,
     refusals: Refusals,
 }
@@ -74,7 +78,7 @@ pub fn run(
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let trial = Trial::open(&config, &data, runtimes).await?;
         let work = async {
-            trial.walk_through(findings).await?;
+            trial.walk_through(&config, findings).await?;
             let figures = benchmarks::run(&trial, &config, count?);
             trial.step(findings, "benchmarks", figures).await
         };
@@ -84,7 +88,7 @@ pub fn run(
             _ = terminate.recv() => Err(anyhow!("it was interrupted")),
         };
         trial.kill_all().await;
-        trial.engine.stop(Stop::PauseSandboxes).await;
+        trial.daemon.stop(Stop::PauseSandboxes).await;
         measured
     });
     // An image build may still be running on a thread. Its programs die with this process.
@@ -103,15 +107,23 @@ impl Trial {
             (data.store().await?, Store::generate_key(), Refusals::default());
         store.add_key("doctor", &key).await?;
         let team = store.team_of_key(key.as_bytes()).await?.context("its key is missing")?;
-        let parts = runtimes.into_parts(config, data, store, LogFormat::Text);
-        let engine = Engine::open(Parts { refusals: Some(refusals.clone()), ..parts }).await?;
-        Ok(Self { engine, team, refusals })
+        let options = Options {
+            config,
+            data,
+            runtimes,
+            store,
+            cluster: None,
+            log_format: LogFormat::Text,
+            refusals: Some(refusals.clone()),
+        };
+        let daemon = Daemon::open(options).await?;
+        Ok(Self { daemon, team, refusals })
     }
 
     /// None once a step has failed.
-    async fn walk_through(&self, findings: &mut Findings) -> Option<()> {
-        self.step(findings, "boot", self.engine.prepare()).await?;
-        self.engine.set_ready(true).await;
+    async fn walk_through(&self, config: &Config, findings: &mut Findings) -> Option<()> {
+        self.step(findings, "boot", self.daemon.prepare(config)).await?;
+        self.daemon.set_ready().await;
         let sandbox = self.step(findings, "start", self.create()).await?;
         self.step(findings, "command", run_in(&sandbox, WRITE)).await?;
         let began = Instant::now();
@@ -162,27 +174,29 @@ impl Trial {
         let request = Create {
             team: self.team.clone(),
             template: guest_image::BASE.name.into(),
-            lifecycle: Lifecycle { timeout_seconds: TIMEOUT_SECONDS, ..Lifecycle::default() },
-            cpus: None,
-            memory_mib: None,
-            metadata: Default::default(),
-            env: Default::default(),
+            spec: SandboxSpec {
+                timeout_seconds: TIMEOUT_SECONDS,
+                network: Network { allow_internet_access: Some(false), ..Network::default() },
+                ..SandboxSpec::default()
+            },
             secure: true,
-            public: false,
-            network: Network { allow_internet_access: Some(false), ..Network::default() },
-            idempotency: None,
-            parent: None,
+            ..Create::default()
         };
-        Ok(self.engine.create(request).await?)
+        Ok(self.daemon.scheduler.create(&self.daemon.templates, request).await?)
     }
 
     pub async fn fork(&self, parent: &Sandbox) -> Result<Arc<Sandbox>> {
-        let child = self.engine.fork(parent, 1, TIMEOUT_SECONDS, None).await?.pop();
-        self.engine.find(&child.context("it has no child")??.id).context("its child has ended")
+        let scheduler = &self.daemon.scheduler;
+        let child =
+            scheduler.fork(parent, 1, TIMEOUT_SECONDS, Box::new(scheduler.clone())).await?.pop();
+        self.daemon
+            .sandboxes
+            .find(&child.context("it has no child")??.id)
+            .context("its child has ended")
     }
 
     pub async fn kill_all(&self) {
-        join_all(self.engine.all().iter().map(|sandbox| sandbox.kill())).await;
+        join_all(self.daemon.sandboxes.all().iter().map(|sandbox| sandbox.kill())).await;
     }
 }
 
@@ -193,7 +207,7 @@ pub async fn resume(sandbox: &Sandbox) -> Result<()> {
 }
 
 pub async fn run_in(sandbox: &Sandbox, script: &str) -> Result<()> {
-    let run = async { sandbox.reach().await?.run(&sandbox.record(), script).await };
+    let run = async { anyhow::Ok(sandbox.reach().await?.run(&sandbox.record(), script).await?) };
     let done = tokio::time::timeout(COMMAND_TIMEOUT, run).await.map_err(Into::into).flatten();
     let record = sandbox.record();
     match record.paused.as_ref().and_then(|paused| paused.fault.as_ref()) {

@@ -61,10 +61,13 @@ pub fn record(team: &TeamId, id: &str, second: i64) -> SandboxRecord {
         lease: "lease".into(),
         access_token: Some("token".into()),
         traffic_token: None,
-        metadata: [("it's".into(), "\"; DROP TABLE teams; --".into())].into(),
-        network: Network { deny_out: vec!["0.0.0.0/0".into()], ..Network::default() },
-        env: [("SECRET".into(), "s".into())].into(),
-        lifecycle: Lifecycle { auto_pause: Some(Keep::Disk), ..Lifecycle::default() },
+        spec: SandboxSpec {
+            metadata: [("it's".into(), "\"; DROP TABLE teams; --".into())].into(),
+            network: Network { deny_out: vec!["0.0.0.0/0".into()], ..Network::default() },
+            env: [("SECRET".into(), "s".into())].into(),
+            auto_pause: Some(Keep::Disk),
+            ..SandboxSpec::default()
+        },
         base: Some(Base { snapshot: id.into(), is_own: true, is_mapped: false }),
         paused: Some(Paused {
             at: Timestamp::UNIX_EPOCH,

@@ -1,0 +1,307 @@
+//! One build. It boots a VM only when it comes to a step that isn't cached.
+
+mod parent;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use guest_image::digest;
+use sandboxd_admission::Reservation;
+use sandboxd_machine::Script;
+use sandboxd_oci::Room;
+use sandboxd_snapshot::{Defaults, Isolation, Manifest, Recipe, Shape, Snapshot, Template};
+use sandboxd_store::{BuildRecord, now};
+use sandboxd_templates::fingerprint;
+use tokio::task::spawn_blocking;
+
+use crate::cache::{CachedFile, Scratch, upload_key};
+use crate::log::Log;
+use crate::plan::Plan;
+use crate::scope::Scope;
+use crate::tools::BuildTools;
+use crate::vm::BuildVm;
+use crate::work::Work;
+
+/// Each is a PCI device, of which a guest has 31.
+const MAX_LAYERS: usize = 16;
+/// As on E2B.
+const USUAL_READY: &str = "sleep 20";
+
+pub struct Build<'a> {
+    tools: &'a BuildTools,
+    build: &'a BuildRecord,
+    log: &'a Log,
+    scope: Scope,
+    recipe: Recipe,
+    layers: Vec<PathBuf>,
+    /// Keeps its layers from being removed.
+    parent: Option<Arc<Template>>,
+    /// The id of the last result. Each key of the cache includes it, so a step that runs anew
+    /// outdates all steps after it.
+    last_result: String,
+    is_forced: bool,
+    empty_disk: Option<CachedFile>,
+    /// What the steps so far have written.
+    disk: Option<Arc<Snapshot>>,
+    vm: Option<BuildVm>,
+    reservation: Option<Reservation>,
+    scratch: Scratch,
+}
+
+impl<'a> Build<'a> {
+    /// Returns the template and its fingerprint.
+    pub async fn run(
+        tools: &'a BuildTools,
+        build: &'a BuildRecord,
+        plan: &Plan,
+        log: &'a Log,
+    ) -> Result<(Arc<Template>, String)> {
+        let started = Instant::now();
+        let mut builder = Self {
+            tools,
+            build,
+            log,
+            scope: Scope { docker_defaults: plan.docker_defaults, ..Scope::default() },
+            recipe: Recipe::default(),
+            layers: Vec::new(),
+            parent: None,
+            last_result: String::new(),
+            is_forced: plan.force,
+            empty_disk: None,
+            disk: None,
+            vm: None,
+            reservation: None,
+            scratch: tools.cache.scratch()?,
+        };
+        builder.start_from(&plan.parent).await?;
+        for (index, (step, is_forced)) in plan.steps.iter().enumerate() {
+            log.begin(index + 1);
+            builder.is_forced |= is_forced;
+            let title = format!("[{}/{}] {step}", index + 1, plan.steps.len());
+            match Work::of(step, &mut builder.scope) {
+                Ok(Some(work)) => builder.work(&title, work).await?,
+                other => {
+                    log.say(&title);
+                    other?;
+                }
+            }
+        }
+        log.begin("finalize");
+        let built = builder.finish(plan).await?;
+        log.say(&format!("Built {} in {:.1?}", build.name, started.elapsed()));
+        Ok(built)
+    }
+
+    async fn work(&mut self, title: &str, work: Work) -> Result<()> {
+        let (team, log, disk_id) =
+            (&self.build.team, self.log, self.empty_disk().await?.id.clone());
+        let key = format!(
+            "step {}",
+            digest(&[self.last_result.as_bytes(), disk_id.as_bytes(), &serde_json::to_vec(&work)?])
+        );
+        let snapshot_store = self.tools.artifacts.local.snapshots.of(team).await?;
+        let found = self
+            .tools
+            .store
+            .cached(team, &key)
+            .await?
+            .filter(|_| !self.is_forced)
+            .and_then(|id| snapshot_store.get(&id));
+        if let Some(snapshot) = found {
+            log.say(&format!("CACHED {title}"));
+            (self.last_result, self.disk) = (snapshot.id.clone(), Some(snapshot));
+            return Ok(());
+        }
+
+        log.say(title);
+        let (vm, on_line) = (self.vm().await?, |line: &str| log.output(line));
+        match &work {
+            Work::Bash { defaults, text } => {
+                vm.run(defaults, Script::bash(text), &on_line)
+                    .await
+                    .with_context(|| format!("failed to run command '{text}'"))?
+            }
+            Work::Shell { defaults, text, argument } => {
+                vm.run(
+                    defaults,
+                    Script { shell: &["/bin/sh", "-c", text, "sh"], ..Script::bash(argument) },
+                    &on_line,
+                )
+                .await?
+            }
+            Work::Copy { copy, upload: None } => vm.copy(copy, None).await?,
+            Work::Copy { copy, upload: Some(hash) } => {
+                vm.copy(copy, Some(&self.upload(hash).await?.path)).await?
+            }
+        }
+        self.tools.admission.check_disk()?;
+        let snapshot =
+            vm.save_disk(snapshot_store, self.disk.clone()).await.context("saving the step")?;
+        self.tools.store.cache(team, &key, &snapshot.id, snapshot.own_disk_bytes()?).await?;
+        (self.last_result, self.disk, self.vm) = (snapshot.id.clone(), Some(snapshot), Some(vm));
+        Ok(())
+    }
+
+    async fn finish(&mut self, plan: &Plan) -> Result<(Arc<Template>, String)> {
+        if self.disk.is_some() {
+            self.add_layer().await.context("packing the files")?;
+        }
+        if plan.start.is_some() {
+            let Defaults { user, workdir, .. } = self.scope.for_steps();
+            self.recipe = Recipe {
+                user: Some(user),
+                workdir,
+                start: plan.start.clone(),
+                ready: Some(USUAL_READY.into()),
+                warm_up: None,
+            };
+        }
+        self.recipe.ready = plan.ready.clone().or(self.recipe.ready.take());
+        let (tools, log, manifest) = (self.tools, self.log, self.manifest());
+        let fingerprint = fingerprint(&self.last_result, &manifest);
+        let folder = tools
+            .store
+            .folder_like(&self.build.team, &fingerprint)
+            .await?
+            .filter(|_| !self.is_forced);
+        if let Some(template) =
+            folder.and_then(|folder| tools.artifacts.local.templates.open(&folder).ok())
+        {
+            log.say("CACHED [finalize] Saving the running guest");
+            return Ok((template, fingerprint));
+        }
+        match &self.recipe.start {
+            Some(start) => log.say(&format!(
+                "[finalize] Starting `{start}`, and saving the guest once it is ready"
+            )),
+            None => log.say("[finalize] Saving the running guest"),
+        }
+        self.reserve()?;
+        Ok((
+            tools
+                .templates
+                .capture(manifest, self.layers.clone(), &|line| log.output(line))
+                .await?,
+            fingerprint,
+        ))
+    }
+
+    async fn add_layer(&mut self) -> Result<()> {
+        let key = format!("layer {}", self.last_result);
+        let layer = match self.cached(&key).await? {
+            Some(layer) => layer,
+            None => {
+                self.log.say("[finalize] Packing the files");
+                let tree = self.scratch.new_folder()?;
+                self.vm().await?.export(&tree, self.room()?).await?;
+                self.pack(&key, tree).await?
+            }
+        };
+        self.layers.push(layer.path);
+        self.last_result = layer.id;
+        Ok(())
+    }
+
+    /// Takes the build's VM, and boots one if there is none.
+    async fn vm(&mut self) -> Result<BuildVm> {
+        if let Some(vm) = self.vm.take() {
+            return Ok(vm);
+        }
+        ensure!(
+            self.layers.len() < MAX_LAYERS,
+            "a template has at most {MAX_LAYERS} layers, and its parent has them all"
+        );
+        self.reserve()?;
+        if let Some(disk) = self.disk.clone() {
+            let checked = spawn_blocking(move || disk.check_disk()).await?;
+            checked.context("a cached step is damaged; build without the cache")?;
+        }
+        let empty = self.empty_disk().await?.path.clone();
+        let manifest = Manifest { defaults: Scope::default().for_sandboxes(), ..self.manifest() };
+        BuildVm::boot(
+            &self.tools.templates,
+            manifest,
+            self.layers.clone(),
+            &empty,
+            self.disk.clone(),
+        )
+        .await
+    }
+
+    /// Its VMs count as one sandbox of the team's.
+    fn reserve(&mut self) -> Result<()> {
+        if self.reservation.is_none() {
+            self.reservation =
+                Some(self.tools.admission.reserve(&self.build.team, self.build.memory_mib)?);
+        }
+        Ok(())
+    }
+
+    fn manifest(&self) -> Manifest {
+        let shape = Shape {
+            cpus: self.build.cpus,
+            memory_mib: self.build.memory_mib,
+            disk_mib: self.build.disk_mib,
+        };
+        self.tools.templates.launcher.manifest(
+            shape,
+            self.layers.len(),
+            self.scope.for_sandboxes(),
+            self.recipe.clone(),
+        )
+    }
+
+    /// The empty disk. Cached steps are stored as differences from this very file.
+    async fn empty_disk(&mut self) -> Result<&CachedFile> {
+        // Each step's key has this file's id, so no container gets a disk that a VM has written.
+        let isolation = self.tools.templates.build_launcher.hypervisor().isolation();
+        let kind = if isolation == Isolation::Vm { "disk" } else { "container disk" };
+        let (team, key) = (&self.build.team, format!("{kind} {}", self.build.disk_mib));
+        if self.empty_disk.is_none() {
+            self.empty_disk = self.tools.cache.get(team, &key, &self.scratch).await?;
+        }
+        if self.empty_disk.is_none() {
+            let (path, bytes) = (self.scratch.new_path(), self.manifest().shape.disk_bytes());
+            let path = spawn_blocking(move || pmem_base::create_disk(&path, bytes).map(|()| path))
+                .await??;
+            self.empty_disk = Some(self.tools.cache.put(team, &key, &path).await?);
+        }
+        Ok(self.empty_disk.as_ref().expect("it was just set"))
+    }
+
+    async fn cached(&self, key: &str) -> Result<Option<CachedFile>> {
+        Ok(self
+            .tools
+            .cache
+            .get(&self.build.team, key, &self.scratch)
+            .await?
+            .filter(|_| !self.is_forced))
+    }
+
+    async fn upload(&self, hash: &str) -> Result<CachedFile> {
+        let found =
+            self.tools.cache.get(&self.build.team, &upload_key(hash), &self.scratch).await?;
+        found.with_context(|| format!("the files with the hash {hash} were not uploaded"))
+    }
+
+    /// Makes the next layer of `tree`.
+    async fn pack(&self, key: &str, tree: PathBuf) -> Result<CachedFile> {
+        self.tools.admission.check_disk()?;
+        let (image, height, newest) =
+            (self.scratch.new_path(), self.layers.len(), now().as_second().try_into()?);
+        let image = spawn_blocking(move || {
+            pmem_base::build_base(&tree, &image, newest, height).map(|()| image)
+        })
+        .await??;
+        self.tools.cache.put(&self.build.team, key, &image).await
+    }
+
+    fn room(&self) -> Result<Room> {
+        let (settings, spare) = (&self.tools.settings, self.tools.admission.spare_disk_bytes()?);
+        // The tree and its layer lie side by side.
+        let bytes = (u64::from(settings.max_unpacked_mib) << 20).min(spare.unwrap_or(0) / 2);
+        Ok(Room { bytes, files: settings.max_files.into() })
+    }
+}

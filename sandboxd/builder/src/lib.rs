@@ -1,0 +1,22 @@
+//! Builds users' templates, from the request to the row that says how the build ended.
+//!
+//! ```text
+//! parent's layers, or a pulled image --> steps, in a VM --> its disk as one more layer --> capture
+//! ```
+//!
+//! The result of each arrow is cached, under a key that includes the id of the result before it.
+
+mod build;
+mod builds;
+mod cache;
+mod log;
+mod plan;
+mod scope;
+mod tools;
+mod vm;
+mod work;
+
+pub use builds::{Builds, NewBuild};
+pub use cache::BuildCache;
+pub use plan::{Parent, Plan, Step};
+pub use tools::BuildTools;

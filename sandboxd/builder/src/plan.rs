@@ -1,0 +1,86 @@
+//! What a build is asked to do.
+
+use sandboxd_artifacts::Name;
+use sandboxd_common::Error;
+use sandboxd_oci::Credentials;
+use serde::Serialize;
+
+const MAX_STEPS: usize = 1000;
+
+#[derive(Debug)]
+pub struct Plan {
+    pub parent: Parent,
+    /// Each with whether it must run even if it is cached.
+    pub steps: Vec<(Step, bool)>,
+    pub force: bool,
+    pub start: Option<String>,
+    pub ready: Option<String>,
+    /// Until they are told otherwise, steps run as root in `/`, and not as `user` at home.
+    pub docker_defaults: bool,
+}
+
+#[derive(Debug)]
+pub enum Parent {
+    Template(Name),
+    Image(String, Option<Credentials>),
+    /// An upload, by its hash.
+    Archive(String),
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub enum Step {
+    Run {
+        command: String,
+        user: Option<String>,
+    },
+    Copy {
+        source: String,
+        destination: String,
+        owner: Option<String>,
+        mode: Option<u32>,
+        upload: String,
+    },
+    Env(Vec<(String, String)>),
+    /// Variables for later steps, which sandboxes don't get.
+    Arg(Vec<(String, String)>),
+    Workdir(String),
+    User(String),
+}
+
+impl Parent {
+    /// E2B's own images mean our stock templates.
+    pub fn image(name: &str, credentials: Option<Credentials>) -> Self {
+        let stock = match name.trim().trim_start_matches("docker.io/").trim_end_matches(":latest") {
+            "e2bdev/base" => &guest_image::BASE,
+            "e2bdev/code-interpreter" => &guest_image::INTERPRETER,
+            _ => return Self::Image(name.trim().into(), credentials),
+        };
+        Self::Template(Name { name: stock.name.into(), tag: None })
+    }
+}
+
+impl Plan {
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if self.steps.len() > MAX_STEPS {
+            return Err(Error::Invalid(format!("a build has at most {MAX_STEPS} steps")));
+        }
+        Ok(())
+    }
+}
+
+impl std::fmt::Display for Step {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        // Values may be secrets.
+        let names = |pairs: &[(String, String)]| {
+            pairs.iter().map(|pair| pair.0.as_str()).collect::<Vec<_>>().join(" ")
+        };
+        match self {
+            Self::Run { command, .. } => write!(out, "RUN {command}"),
+            Self::Copy { source, destination, .. } => write!(out, "COPY {source} {destination}"),
+            Self::Env(pairs) => write!(out, "ENV {}", names(pairs)),
+            Self::Arg(pairs) => write!(out, "ARG {}", names(pairs)),
+            Self::Workdir(folder) => write!(out, "WORKDIR {folder}"),
+            Self::User(user) => write!(out, "USER {user}"),
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! What each step of a build comes to: a change to its scope, work for its VM, or both.
+
+use anyhow::{Result, ensure};
+use guest_protocol::Copy;
+use sandboxd_snapshot::Defaults;
+use serde::Serialize;
+
+use crate::plan::Step;
+use crate::scope::Scope;
+
+const ADD_ACCOUNT: &str = concat!(include_str!("account.sh"), "set -e; add_account \"$1\"");
+
+/// Work that needs a VM. All that decides its result is in here, so it is also the cache's key.
+#[derive(Debug, Serialize)]
+pub enum Work {
+    Bash {
+        defaults: Defaults,
+        text: String,
+    },
+    /// One of our own scripts.
+    Shell {
+        defaults: Defaults,
+        text: String,
+        argument: String,
+    },
+    Copy {
+        copy: Copy,
+        upload: Option<String>,
+    },
+}
+
+impl Work {
+    pub fn as_root(text: &str, argument: String) -> Self {
+        let defaults =
+            Defaults { user: "0:0".into(), workdir: Some("/".into()), env: Default::default() };
+        Self::Shell { defaults, text: text.into(), argument }
+    }
+
+    pub fn of(step: &Step, scope: &mut Scope) -> Result<Option<Self>> {
+        let mut defaults = scope.for_steps();
+        Ok(match step {
+            Step::Run { command, user } => {
+                defaults.user = user.clone().unwrap_or(defaults.user);
+                Some(Self::Bash { defaults, text: command.clone() })
+            }
+            Step::Copy { source, destination, owner, mode, upload } => {
+                let owner =
+                    owner.as_deref().map_or(Ok(defaults.user), |owner| scope.expand(owner))?;
+                let copy = Copy {
+                    source: source.clone(),
+                    destination: scope.path(destination)?,
+                    owner,
+                    mode: *mode,
+                };
+                Some(Self::Copy { copy, upload: Some(upload.clone()) })
+            }
+            Step::Env(pairs) => {
+                let values = scope.evaluate(pairs)?;
+                scope.env.extend(values);
+                None
+            }
+            Step::Arg(pairs) => {
+                let values = scope.evaluate(pairs)?;
+                scope.args.extend(values);
+                None
+            }
+            Step::Workdir(text) => {
+                let destination = scope.path(text)?;
+                scope.workdir = Some(format!("/{}", destination.trim_matches('/')));
+                let copy =
+                    Copy { source: ".".into(), destination, owner: defaults.user, mode: None };
+                (copy.destination != "/").then_some(Self::Copy { copy, upload: None })
+            }
+            Step::User(text) => {
+                let user = scope.expand(text)?;
+                ensure!(
+                    user.splitn(2, ':').all(is_account),
+                    "'{user}' is not a user, or a user, a colon and a group"
+                );
+                let name = user.split(':').next().unwrap_or_default().to_owned();
+                scope.user = Some(user);
+                let may_be_new =
+                    !["root", "user"].contains(&&*name) && name.parse::<u32>().is_err();
+                may_be_new.then(|| Self::as_root(ADD_ACCOUNT, name))
+            }
+        })
+    }
+}
+
+fn is_account(name: &str) -> bool {
+    name.starts_with(|first| first != '-' && first != '.')
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}

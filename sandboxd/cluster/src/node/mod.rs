@@ -1,0 +1,224 @@
+//! This daemon as one node of a cluster, and the background work that it does for that.
+
+mod children;
+mod drain;
+mod metrics;
+mod ownership;
+mod placing;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use sandboxd_admission::Admission;
+use sandboxd_artifacts::Artifacts;
+use sandboxd_common::{Error, Tasks};
+use sandboxd_machine::Launcher;
+use sandboxd_sandbox::{Registry, StoppedVm};
+use sandboxd_scheduler::Scheduler;
+use sandboxd_store::{Report, Store};
+use tokio::sync::Notify;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+pub use self::children::Child;
+use crate::cluster::Cluster;
+use crate::members::{Expelled, Members};
+use crate::peers::Peers;
+use crate::replication::Replicator;
+
+const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
+/// How long a node that stops waits for the sandboxes that it has paused to reach the bucket.
+const LAST_UPLOADS_TIMEOUT: Duration = Duration::from_secs(300);
+
+#[derive(Debug)]
+pub struct NodeParts {
+    pub cluster: Arc<Cluster>,
+    pub replicator: Replicator,
+    pub store: Store,
+    pub sandboxes: Arc<Registry>,
+    pub scheduler: Arc<Scheduler>,
+    pub admission: Arc<Admission>,
+    pub artifacts: Arc<Artifacts>,
+    pub launcher: Arc<Launcher>,
+    pub tasks: Tasks,
+}
+
+#[derive(Debug)]
+pub struct Node {
+    parts: NodeParts,
+    /// The latest disks of sandboxes that other nodes took over while this one was down, by the
+    /// sandboxes' ids.
+    stranded_disks: Mutex<HashMap<String, Box<dyn StoppedVm>>>,
+    served_bytes: AtomicU64,
+    is_ready: AtomicBool,
+    has_left: AtomicBool,
+    left_to_drain: Mutex<Option<Vec<String>>>,
+    report_changed: Notify,
+    expelled: CancellationToken,
+}
+
+impl Node {
+    /// Starts the background work. By now, nothing but this node's own sandboxes may run in its
+    /// slots, because renewing the lease thaws them.
+    pub fn start(
+        parts: NodeParts,
+        stranded_disks: HashMap<String, Box<dyn StoppedVm>>,
+    ) -> Arc<Self> {
+        let node = Arc::new(Self {
+            parts,
+            stranded_disks: stranded_disks.into(),
+            served_bytes: 0.into(),
+            is_ready: false.into(),
+            has_left: false.into(),
+            left_to_drain: None.into(),
+            report_changed: Notify::new(),
+            expelled: CancellationToken::new(),
+        });
+        // These two go on while the daemon stops, which may take longer than a lease.
+        let (renewing, fencing) = (node.clone(), node.clone());
+        tokio::spawn(async move { renewing.keep_lease().await });
+        tokio::spawn(async move { fencing.members().keep_fencing().await });
+
+        let often = node.members().interval();
+        node.parts.tasks.spawn_until_stopped(node.clone().keep_moving_on_request());
+        node.repeat("taking over", often, |_| None, |it| async move { it.take_over().await });
+        node.repeat("taking back", often, |_| None, |it| async move { it.take_back().await });
+        node.repeat("draining", often, |_| None, |it| async move { it.drain().await });
+        node.repeat("tidying up", often, |_| None, |it| async move { it.tidy().await });
+        node.repeat(
+            "describing",
+            often,
+            |parts| Some(&parts.replicator.referenced),
+            |it| async move { it.parts.replicator.describe_all().await },
+        );
+        node.repeat(
+            "uploading",
+            often,
+            |parts| Some(&parts.replicator.described),
+            |it| async move { it.parts.replicator.upload_all().await },
+        );
+        node.repeat(
+            "sweeping the bucket",
+            SWEEP_INTERVAL,
+            |parts| Some(&parts.cluster.exchange.needs_sweep),
+            |it| async move { it.parts.cluster.exchange.sweep().await },
+        );
+        node
+    }
+
+    pub fn members(&self) -> &Members {
+        &self.parts.cluster.members
+    }
+
+    pub fn peers(&self) -> &Peers {
+        &self.parts.cluster.peers
+    }
+
+    /// See [`Replicator::register_all`].
+    pub async fn register_artifacts(&self) -> Result<(), Error> {
+        self.parts.replicator.register_all().await
+    }
+
+    /// Tells the other nodes whether this one serves requests, and so may be given sandboxes.
+    pub async fn set_ready(&self, is_ready: bool) {
+        self.is_ready.store(is_ready, SeqCst);
+        // If this fails, the next renewal does it.
+        if self.members().renew(&self.report()).await.is_ok() {
+            let _ = self.members().refresh().await;
+        }
+    }
+
+    /// Resolves when other nodes have marked this one as down. Its guests must then be killed.
+    pub async fn expelled(&self) {
+        self.expelled.cancelled().await;
+    }
+
+    /// Hands its paused sandboxes to the other nodes. None of its sandboxes may be running.
+    pub async fn leave(&self) -> Result<(), Error> {
+        let replicator = &self.parts.replicator;
+        let upload = async { replicator.describe_all().await.and(replicator.upload_all().await) };
+        if let Err(error) =
+            timeout(LAST_UPLOADS_TIMEOUT, upload).await.map_err(Into::into).flatten()
+        {
+            tracing::warn!("some snapshots are on this node alone until it is back: {error:#}");
+        }
+        self.has_left.store(true, SeqCst);
+        if let Err(error) = self.members().leave().await {
+            tracing::warn!("the others take over when this node's lease has run out: {error:#}");
+        }
+        Ok(self.parts.cluster.pager.quit().await?)
+    }
+
+    /// Reads some blocks of a chunk of a file, for another node.
+    pub async fn read_for_peer(&self, file: String, chunk: u64, blocks: u64) -> Result<Vec<u8>> {
+        let cluster = self.parts.cluster.clone();
+        let read = move || cluster.exchange.piece(&file, chunk, blocks);
+        let piece = tokio::task::spawn_blocking(read).await??;
+        self.served_bytes.fetch_add(piece.len() as u64, SeqCst);
+        Ok(piece)
+    }
+
+    /// Does `work` at each `interval`, and also when `sooner` is notified. Only the first of a run
+    /// of failures is logged.
+    fn repeat<F: Future<Output = Result<()>> + Send + 'static>(
+        self: &Arc<Self>,
+        doing: &'static str,
+        interval: Duration,
+        sooner: fn(&NodeParts) -> Option<&Notify>,
+        work: fn(Arc<Self>) -> F,
+    ) {
+        let node = self.clone();
+        self.parts.tasks.spawn_until_stopped(async move {
+            let (never, mut was_failing) = (Notify::new(), false);
+            let retry_interval = interval.min(node.parts.cluster.settings.lease());
+            loop {
+                let failure = work(node.clone()).await.err();
+                if let Some(error) = failure.as_ref().filter(|_| !was_failing) {
+                    tracing::warn!("{doing}: {error:#}");
+                }
+                was_failing = failure.is_some();
+                let wait = if was_failing { retry_interval } else { interval };
+                let _ = timeout(wait, sooner(&node.parts).unwrap_or(&never).notified()).await;
+            }
+        });
+    }
+
+    async fn tidy(&self) -> Result<()> {
+        self.parts.replicator.tidy(&self.parts.sandboxes).await?;
+        self.parts.cluster.exchange.trim_file_store().await?;
+        self.parts.cluster.exchange.collect().await
+    }
+
+    async fn keep_lease(&self) {
+        let mut was_failing = false;
+        loop {
+            let failure = self.members().renew(&self.report()).await.err();
+            match &failure {
+                _ if self.has_left.load(SeqCst) => return,
+                Some(error) if error.is::<Expelled>() => return self.expelled.cancel(),
+                Some(error) if !was_failing => tracing::warn!("renewing the lease: {error:#}"),
+                _ => {}
+            }
+            was_failing = failure.is_some();
+            let _ = timeout(self.members().interval(), self.report_changed.notified()).await;
+        }
+    }
+
+    fn report(&self) -> Report {
+        let (running, paused) = self.parts.sandboxes.counts();
+        let earlier = self.parts.launcher.earlier_runtimes.iter();
+        Report {
+            version: env!("CARGO_PKG_VERSION").into(),
+            is_ready: self.is_ready.load(SeqCst),
+            earlier_machines: earlier.map(|it| serde_json::json!(it.hypervisor())).collect(),
+            running,
+            paused,
+            load_percent: self.parts.admission.load_percent(),
+            left_to_drain: self.left_to_drain.lock().clone(),
+        }
+    }
+}

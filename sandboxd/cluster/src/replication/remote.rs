@@ -1,0 +1,274 @@
+//! Other nodes' templates and snapshots. One is first read through the pager, block by block, while
+//! the rest of it is fetched in the background. Once whole, it is installed as this node's own.
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use sandboxd_artifacts::Need;
+use sandboxd_common::seconds;
+use sandboxd_sandbox::Registry;
+use sandboxd_snapshot::{Snapshot, Template};
+use sandboxd_store::{Artifact, TeamId};
+use tokio::sync::{OnceCell, RwLock};
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::Replicator;
+use crate::exchange::RemoteArtifact;
+
+const RETRY_DELAY: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Default)]
+pub struct Remotes {
+    open: Mutex<Open>,
+    /// Whoever opens or uses a remote artifact takes this to read, and [`Replicator::tidy`] takes it
+    /// to write, so that none is closed under its user.
+    in_use: RwLock<()>,
+}
+
+#[derive(Debug, Default)]
+struct Open {
+    /// Tells one run of the pager from the next.
+    pager: u64,
+    by_id: HashMap<String, Arc<Remote>>,
+}
+
+#[derive(Debug)]
+struct Remote {
+    source: RemoteArtifact,
+    /// The artifact as the pager shows it.
+    view: Opened,
+    /// A snapshot's memory as one file, or none if it can't be mapped.
+    memory: OnceCell<Option<PathBuf>>,
+    /// This node's own copy, which this keeps from garbage collection until a row does.
+    installed: OnceLock<Opened>,
+    fetching: tokio::sync::Mutex<()>,
+    closed: CancellationToken,
+}
+
+#[derive(Debug)]
+enum Opened {
+    Template(Arc<Template>),
+    Snapshot(Arc<Snapshot>),
+}
+
+impl Opened {
+    fn is_held(&self) -> bool {
+        match self {
+            Self::Template(template) => Arc::strong_count(template) > 1,
+            Self::Snapshot(snapshot) => Arc::strong_count(snapshot) > 1,
+        }
+    }
+}
+
+impl Remotes {
+    pub fn has(&self, id: &str) -> bool {
+        self.open.lock().by_id.contains_key(id)
+    }
+}
+
+impl Replicator {
+    /// Whether an artifact may be returned before all of it is here.
+    pub(super) fn may_be_partial(&self, need: Need) -> bool {
+        need == Need::Readable && self.fetches_on_demand
+    }
+
+    pub(super) async fn remote_template(&self, id: &str, need: Need) -> Result<Arc<Template>> {
+        let _in_use = self.remotes.in_use.read().await;
+        let remote = self.open_remote(id).await?;
+        if let (Opened::Template(template), true) = (&remote.view, self.may_be_partial(need)) {
+            return Ok(template.clone());
+        }
+        self.install(&remote).await?;
+        Ok(self.local.templates.open(id)?)
+    }
+
+    /// Returns the snapshot and its memory if they can be read where they are. Otherwise it
+    /// installs the snapshot on this node, and returns none.
+    pub(super) async fn remote_snapshot(
+        &self,
+        team: &TeamId,
+        id: &str,
+        need: Need,
+    ) -> Result<Option<(Arc<Snapshot>, PathBuf)>> {
+        let _in_use = self.remotes.in_use.read().await;
+        let remote = self.open_remote(id).await?;
+        let (Opened::Snapshot(snapshot), Some((owner, _))) =
+            (&remote.view, &remote.source.artifact.snapshot_of)
+        else {
+            bail!("{id} is no snapshot");
+        };
+        ensure!(owner == team, "{id} is another team's");
+        let show_memory = async || {
+            let snapshot = snapshot.clone();
+            let layout = move || anyhow::Ok(snapshot.memory()?.and_then(|it| it.layout()));
+            match spawn_blocking(layout).await?? {
+                Some(layout) => self.cluster.exchange.image(&remote.source, layout).await.map(Some),
+                None => Ok(None),
+            }
+        };
+        if self.may_be_partial(need)
+            && let Some(memory) = remote.memory.get_or_try_init(show_memory).await?
+        {
+            return Ok(Some((snapshot.clone(), memory.clone())));
+        }
+        self.install(&remote).await.map(|()| None)
+    }
+
+    /// The caller must hold `in_use`.
+    async fn open_remote(&self, id: &str) -> Result<Arc<Remote>> {
+        let _turn = self.turns.lock(id.into()).await;
+        self.check_pager().await?;
+        if let Some(remote) = self.remotes.open.lock().by_id.get(id) {
+            return Ok(remote.clone());
+        }
+        self.admission.check_disk()?;
+        let source = self.cluster.exchange.open_remote(id).await?;
+        let (name, folder, is_template) =
+            (id.to_owned(), source.folder.clone(), source.artifact.snapshot_of.is_none());
+        let open = move || match is_template {
+            true => Template::open(folder).map(|it| Opened::Template(it.into())),
+            false => Snapshot::remote(&name, folder).map(|it| Opened::Snapshot(it.into())),
+        };
+        let remote = Arc::new(Remote {
+            view: spawn_blocking(open).await??,
+            source,
+            memory: OnceCell::new(),
+            installed: OnceLock::new(),
+            fetching: Default::default(),
+            closed: CancellationToken::new(),
+        });
+        self.remotes.open.lock().by_id.insert(id.into(), remote.clone());
+        self.install_in_background(remote.clone());
+        Ok(remote)
+    }
+
+    fn install_in_background(&self, remote: Arc<Remote>) {
+        let (this, id) = (self.clone(), remote.source.artifact.id.clone());
+        // An image in the shared pool outlives the node that wrote it, so it needs no copy.
+        if self.cluster.exchange.shared_image(&id).is_some_and(|image| image.exists()) {
+            return;
+        }
+        let closed = remote.closed.clone();
+        let install = async move {
+            let mut delay = seconds(this.cluster.settings.fill_after_seconds);
+            for attempt in 0_u64.. {
+                sleep(std::mem::replace(&mut delay, RETRY_DELAY)).await;
+                match this.install(&remote).await {
+                    Ok(()) => return,
+                    Err(error) if attempt == 0 => tracing::warn!("fetching {id}: {error:#}"),
+                    Err(_) => {}
+                }
+            }
+        };
+        self.tasks.spawn_until_stopped(closed.run_until_cancelled_owned(install).map(drop));
+    }
+
+    /// Fetches all of an artifact, and links it into the data folder.
+    async fn install(&self, remote: &Arc<Remote>) -> Result<()> {
+        let (_alone, artifact) = (remote.fetching.lock().await, &remote.source.artifact);
+        if remote.installed.get().is_none() {
+            let files = self.cluster.exchange.fetch_all(&remote.source).await?;
+            let store = match &artifact.snapshot_of {
+                Some((team, _)) => Some(self.local.snapshots.of(team).await?),
+                None => None,
+            };
+            let (local, remote) = (self.local.clone(), remote.clone());
+            // On a thread of its own, so that a caller that gives up leaves no half of it.
+            let install = move || {
+                let (_alone, id) = (local.collecting.blocking_lock(), &remote.source.artifact.id);
+                let installed = match &remote.view {
+                    Opened::Template(view) => {
+                        Opened::Template(local.templates.install(view, &files)?)
+                    }
+                    Opened::Snapshot(_) => {
+                        let store = store.context("it has no team")?;
+                        let found = store.get(id).filter(|it| it.origin().is_ok());
+                        Opened::Snapshot(found.map_or_else(|| store.install(id, &files), Ok)?)
+                    }
+                };
+                let _ = remote.installed.set(installed);
+                anyhow::Ok(())
+            };
+            spawn_blocking(install).await?.with_context(|| format!("storing {}", artifact.id))?;
+            self.local.loaded.unload_build(&artifact.id);
+        }
+        self.store.add_replica(&artifact.id, true).await?;
+        Ok(())
+    }
+
+    fn is_installed(&self, artifact: &Artifact) -> bool {
+        match &artifact.snapshot_of {
+            Some((team, _)) => {
+                self.local.snapshots.get(team, &artifact.id).is_ok_and(|it| it.origin().is_ok())
+            }
+            None => self.local.templates.open(&artifact.id).is_ok(),
+        }
+    }
+
+    /// Starts a pager if there is none. A new one shows nothing of what the last one did.
+    async fn check_pager(&self) -> Result<()> {
+        let pager = self.cluster.pager.ensure().await?;
+        let open = &mut *self.remotes.open.lock();
+        if std::mem::replace(&mut open.pager, pager) != pager {
+            for (id, remote) in open.by_id.drain() {
+                remote.closed.cancel();
+                self.local.loaded.unload_build(&id);
+            }
+        }
+        Ok(())
+    }
+
+    /// Closes the remote artifacts that nothing needs, goes on with those that an earlier daemon was
+    /// fetching, and stops being a replica of what is no longer here.
+    pub(crate) async fn tidy(&self, sandboxes: &Registry) -> Result<()> {
+        let Ok(alone) = self.remotes.in_use.try_write() else {
+            return Ok(());
+        };
+        self.check_pager().await?;
+        // Whoever holds one writes a row before dropping it, so holders are looked at before rows.
+        let held = |(id, it): (&String, &Arc<Remote>)| it.view.is_held().then(|| id.clone());
+        let mut needed: HashSet<_> =
+            self.remotes.open.lock().by_id.iter().filter_map(held).collect();
+        for record in sandboxes.all().iter().map(|sandbox| sandbox.record()) {
+            needed.extend(record.base.iter().map(|base| base.snapshot.clone()));
+            needed.insert(record.build_id.clone());
+        }
+        let still_open: HashSet<_> = {
+            let by_id = &mut self.remotes.open.lock().by_id;
+            by_id.extract_if(|id, _| !needed.contains(id)).for_each(|(_, it)| it.closed.cancel());
+            by_id.keys().cloned().collect()
+        };
+        let replicas = self.store.own_replicas().await?;
+        let shown = replicas.iter().map(|it| &it.artifact.id).filter(|id| needed.contains(*id));
+        self.cluster.exchange.close_all_but(shown.cloned().collect()).await?;
+
+        let snapshots = self.local.snapshots.list().into_iter().map(|(_, id)| id);
+        let here: HashSet<_> = snapshots.chain(self.local.templates.list()?).collect();
+        let mut unfinished = Vec::new();
+        for replica in replicas.into_iter().filter(|it| !still_open.contains(&it.artifact.id)) {
+            let id = replica.artifact.id.clone();
+            match (here.contains(&id), replica.is_whole) {
+                (true, true) => {}
+                (true, false) if self.is_installed(&replica.artifact) => {
+                    self.store.add_replica(&id, true).await?;
+                }
+                (_, false) if needed.contains(&id) => unfinished.push(id),
+                _ => self.store.remove_replica(&id).await?,
+            }
+        }
+        let _in_use = alone.downgrade();
+        for id in unfinished {
+            if let Err(error) = Box::pin(self.open_remote(&id)).await {
+                tracing::debug!("fetching {id}: {error:#}");
+            }
+        }
+        Ok(())
+    }
+}

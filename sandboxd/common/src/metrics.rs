@@ -1,0 +1,145 @@
+//! What `/metrics` reports. None of it names a team or a sandbox.
+
+use std::time::Instant;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+type Labels<const N: usize> = [(&'static str, &'static str); N];
+
+#[derive(Debug)]
+pub struct Metrics {
+    registry: Registry,
+    phases: Family<Labels<2>, Histogram, fn() -> Histogram>,
+    saves: Family<Labels<1>, Histogram, fn() -> Histogram>,
+    refused: Family<Labels<1>, Counter>,
+    ended: Family<Labels<1>, Counter>,
+    lost: Family<Labels<1>, Counter>,
+    pub sandboxes: Gauge,
+    pub paused: Gauge,
+    pub standbys: Gauge,
+    pub browsers: Gauge,
+    pub browser_agents: Gauge,
+    pub ready_slots: Gauge,
+    pub slots: Gauge,
+    pub slots_built: Gauge,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let mut registry = Registry::with_prefix("sandboxd");
+        let mut gauge = |name, help| {
+            let gauge = Gauge::default();
+            registry.register(name, help, gauge.clone());
+            gauge
+        };
+        let sandboxes = gauge("sandboxes", "Running sandboxes");
+        let paused =
+            gauge("paused", "Paused sandboxes, with those that were paused for being idle");
+        let standbys = gauge("standbys", "Clones that wait to be handed out");
+        let browsers = gauge("browsers", "Running browsers");
+        let browser_agents = gauge("browser_agents", "Sandboxes that have a session in a browser");
+        let ready_slots = gauge("ready_slots", "Clean slots that wait for a VMM");
+        let slots = gauge("slots", "Slots in any state");
+        let slots_built = gauge("slots_built", "Slots built since the start, as opposed to reused");
+
+        let histogram: fn() -> Histogram =
+            || Histogram::new(exponential_buckets(0.000_25, 2.0, 18));
+        let (phases, refused, ended) =
+            (Family::new_with_constructor(histogram), Family::default(), Family::default());
+        registry.register("start_seconds", "The time of each phase of a start", phases.clone());
+        let saves = Family::new_with_constructor(histogram);
+        registry.register("save_seconds", "The time of each phase of a snapshot", saves.clone());
+        registry.register("refused", "Creates that a limit refused", refused.clone());
+        let lost = Family::default();
+        registry.register(
+            "lost",
+            "VMs that were lost, or that their guests shut down",
+            lost.clone(),
+        );
+        registry.register("ended", "Sandboxes that have ended", ended.clone());
+        Self {
+            registry,
+            phases,
+            saves,
+            paused,
+            refused,
+            ended,
+            lost,
+            sandboxes,
+            standbys,
+            browsers,
+            browser_agents,
+            ready_slots,
+            slots,
+            slots_built,
+        }
+    }
+}
+
+impl Metrics {
+    pub fn started(&self, kind: &'static str, watch: &Stopwatch) {
+        for (phase, seconds) in watch.phases() {
+            self.phases.get_or_create(&[("kind", kind), ("phase", phase)]).observe(seconds);
+        }
+    }
+
+    pub fn saved(&self, watch: &Stopwatch) {
+        for (phase, seconds) in watch.phases() {
+            self.saves.get_or_create(&[("phase", phase)]).observe(seconds);
+        }
+    }
+
+    pub fn refused(&self, limit: &'static str) {
+        self.refused.get_or_create(&[("limit", limit)]).inc();
+    }
+
+    pub fn ended(&self, cause: &'static str) {
+        self.ended.get_or_create(&[("cause", cause)]).inc();
+    }
+
+    pub fn lost(&self, cause: &'static str) {
+        self.lost.get_or_create(&[("cause", cause)]).inc();
+    }
+
+    pub fn encode(&self) -> String {
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &self.registry)
+            .expect("a string takes any text");
+        text
+    }
+}
+
+pub fn set_gauge(gauge: &Gauge, count: usize) {
+    gauge.set(count.try_into().unwrap_or(i64::MAX));
+}
+
+/// Times the phases of one start or snapshot.
+#[derive(Debug)]
+pub struct Stopwatch {
+    last: Instant,
+    laps: Vec<(&'static str, f64)>,
+}
+
+impl Stopwatch {
+    pub fn start() -> Self {
+        Self { last: Instant::now(), laps: Vec::new() }
+    }
+
+    pub fn lap(&mut self, phase: &'static str) {
+        let now = Instant::now();
+        self.laps.push((phase, (now - self.last).as_secs_f64()));
+        self.last = now;
+    }
+
+    fn phases(&self) -> impl Iterator<Item = (&'static str, f64)> {
+        self.laps.iter().copied().chain([("total", self.laps.iter().map(|lap| lap.1).sum())])
+    }
+
+    pub fn millis(&self) -> f64 {
+        (self.laps.iter().map(|lap| lap.1).sum::<f64>() * 10_000.0).round() / 10.0
+    }
+}

@@ -1,0 +1,15 @@
+//! Runs sandboxes on real VMs and containers. It starts them, from standbys where it can, watches
+//! them, and takes their snapshots. A sandbox's task calls it through the traits of the crate
+//! `sandbox`.
+
+mod adopt;
+mod host;
+mod machine_spec;
+mod standby;
+mod start;
+mod stopped;
+mod vm;
+
+pub use adopt::wanted_slots;
+pub use host::Host;
+pub use start::VmDriver;

@@ -1,0 +1,162 @@
+//! Keeps a few standbys of each template that is in use. A standby is a clone that has been
+//! restored, warmed up and paused, so that a create only has to resume it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use guest_image::Stock;
+use parking_lot::Mutex;
+use sandboxd_admission::Admission;
+use sandboxd_artifacts::{LoadedTemplate, LoadedTemplates};
+use sandboxd_common::{StartSettings, Stopwatch, Tasks, seconds};
+use sandboxd_machine::AnonymousVm;
+use sandboxd_templates::Templates;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until};
+
+const BUSY_DELAY: Duration = Duration::from_millis(100);
+const RETRY_DELAY: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+pub struct Standbys {
+    pub settings: StartSettings,
+    pub templates: Arc<Templates>,
+    pub admission: Arc<Admission>,
+    pub tasks: Tasks,
+    pub queues: Mutex<Vec<Arc<Queue>>>,
+}
+
+/// The standbys of one template.
+#[derive(Debug)]
+pub struct Queue {
+    template: Arc<LoadedTemplate>,
+    waiting: Mutex<Vec<AnonymousVm>>,
+    wanted: Notify,
+}
+
+impl Queue {
+    fn count(&self) -> usize {
+        self.waiting.lock().len()
+    }
+
+    fn is_stock(&self) -> bool {
+        Stock::named(&self.template.id).is_some()
+    }
+
+    /// Never returns. Standbys that map a template's files in a slower tier are replaced.
+    async fn replace_when_promoted(&self) {
+        loop {
+            self.template.promoted.notified().await;
+            self.waiting.lock().clear();
+            self.wanted.notify_one();
+        }
+    }
+}
+
+impl Standbys {
+    /// Also counts as a use of the template, whether there was a standby or not.
+    pub fn take(self: &Arc<Self>, template: &Arc<LoadedTemplate>) -> Option<AnonymousVm> {
+        let queue = self.queue_of(template);
+        queue.wanted.notify_one();
+        queue.waiting.lock().pop()
+    }
+
+    pub fn count(&self) -> usize {
+        self.queues.lock().iter().map(|queue| queue.count()).sum()
+    }
+
+    /// Never returns. It lets stock templates have standbys before their first use.
+    pub async fn follow(self: &Arc<Self>, loaded: &LoadedTemplates) {
+        loop {
+            loaded.added.notified().await;
+            for template in loaded.all() {
+                self.queue_of(&template);
+            }
+        }
+    }
+
+    /// A new queue gets a task, which fills it until its template is unloaded.
+    fn queue_of(self: &Arc<Self>, template: &Arc<LoadedTemplate>) -> Arc<Queue> {
+        let mut queues = self.queues.lock();
+        if let Some(queue) = queues.iter().find(|queue| Arc::ptr_eq(&queue.template, template)) {
+            return queue.clone();
+        }
+        let queue = Arc::new(Queue {
+            template: template.clone(),
+            waiting: Mutex::default(),
+            wanted: Notify::new(),
+        });
+        queues.push(queue.clone());
+        let (this, own) = (self.clone(), queue.clone());
+        self.tasks.spawn(async move {
+            tokio::select! {
+                biased;
+                _ = this.tasks.stopping() => {}
+                () = own.template.unloaded.cancelled() => {}
+                () = own.replace_when_promoted() => {}
+                () = this.keep_filled(&own) => {}
+            }
+            this.queues.lock().retain(|other| !Arc::ptr_eq(other, &own));
+        });
+        queue
+    }
+
+    /// Never returns. It makes one standby at a time, and none while a caller waits for a start.
+    async fn keep_filled(&self, queue: &Queue) {
+        // The sandbox that was just handed out is about to run its first command. It gets the CPU
+        // for as long as a warm-up takes here.
+        let mut head_start = Duration::ZERO;
+        if !queue.is_stock() {
+            queue.wanted.notified().await;
+        }
+        loop {
+            sleep(head_start).await;
+            let idle_at = Instant::now() + seconds(self.settings.standby_idle_seconds);
+            while Instant::now() < idle_at && self.has_room(queue) {
+                if self.admission.is_starting_any() || !self.admission.has_memory() {
+                    sleep(BUSY_DELAY).await;
+                    continue;
+                }
+                match self.make(&queue.template).await {
+                    Ok((standby, warm_up)) => {
+                        queue.waiting.lock().push(standby);
+                        head_start = warm_up;
+                    }
+                    Err(error) => {
+                        tracing::warn!(template = queue.template.id, "making a standby: {error:#}");
+                        sleep(RETRY_DELAY).await;
+                    }
+                }
+            }
+            tokio::select! {
+                biased;
+                () = queue.wanted.notified() => {}
+                () = sleep_until(idle_at) => {
+                    queue.waiting.lock().clear();
+                    queue.wanted.notified().await;
+                }
+            }
+        }
+    }
+
+    /// Users decide how many other templates there are, so those share one further limit.
+    fn has_room(&self, queue: &Queue) -> bool {
+        let others = || -> usize {
+            self.queues.lock().iter().filter(|it| !it.is_stock()).map(|it| it.count()).sum()
+        };
+        queue.count() < self.settings.standbys
+            && (queue.is_stock() || others() < self.settings.other_standbys)
+    }
+
+    /// Also returns how long the warm-up took.
+    async fn make(&self, loaded: &LoadedTemplate) -> anyhow::Result<(AnonymousVm, Duration)> {
+        let launcher = &self.templates.launcher;
+        let make = async {
+            let spec = self.templates.clone_spec(loaded)?;
+            let clone = launcher.start(&spec, &mut Stopwatch::start()).await?;
+            let began = Instant::now();
+            Ok((clone.warm_up(&loaded.template.manifest).await?, began.elapsed()))
+        };
+        launcher.with_timeout(make).await
+    }
+}

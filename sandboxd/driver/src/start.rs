@@ -1,0 +1,168 @@
+//! The start path: gets a sandbox a standby or a new VM, with its identity and its network.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use async_trait::async_trait;
+use sandboxd_common::{Error, Result, StartSettings, Stopwatch, Tasks, set_gauge};
+use sandboxd_machine::{AnonymousVm, Identity, Machine, Session, egress_rules, run_start_command};
+use sandboxd_net::egress::Attachment;
+use sandboxd_sandbox::{Driver, StartSource, Started};
+use sandboxd_snapshot::{Hypervisor, Recipe};
+use sandboxd_store::{Base, Keep, SandboxRecord, SandboxSpec};
+use sandboxd_templates::Templates;
+
+use crate::host::Host;
+use crate::machine_spec::{self, StartKind};
+use crate::standby::Standbys;
+use crate::vm::RunningVm;
+
+#[derive(Debug)]
+pub struct VmDriver {
+    pub(crate) host: Arc<Host>,
+    templates: Arc<Templates>,
+    standbys: Arc<Standbys>,
+}
+
+#[async_trait]
+impl Driver for VmDriver {
+    async fn start(
+        &self,
+        source: &StartSource,
+        record: &mut SandboxRecord,
+        fault: Option<&str>,
+        watch: &mut Stopwatch,
+    ) -> Result<Started> {
+        let (machine, egress, kind) = self.launch(source, record, fault, watch).await?;
+        watch.lap("identity");
+        let (template, jailed) = (source.template(), &machine.vm.jailed);
+        (record.slot, record.lease) = (jailed.lease().slot, jailed.lease().id.clone());
+        record.build_id = template.id();
+        record.hypervisor = machine.vm.runtime().into();
+        record.envd_version = template.manifest.agent.envd_version.clone();
+        record.disk_mib = template.manifest.shape.disk_mib;
+        if let StartSource::Snapshot(snapshot, _) = source {
+            let (snapshot, is_mapped) = (snapshot.id().into(), kind.maps_snapshot());
+            record.base = Some(Base { snapshot, is_own: false, is_mapped });
+        }
+        let pid = jailed.pid();
+        let vm = Box::new(RunningVm::new(self.host.clone(), machine, egress, record));
+        Ok(Started { vm, kind: kind.label(), pid })
+    }
+
+    fn check(&self, spec: &SandboxSpec) -> Result<()> {
+        egress_rules(&spec.network)?;
+        match spec.auto_pause {
+            Some(Keep::Memory) => self.host.launcher.check_saving_memory(None),
+            Some(Keep::Disk) | None => Ok(()),
+        }
+    }
+}
+
+impl VmDriver {
+    pub fn new(
+        host: Host,
+        templates: Arc<Templates>,
+        settings: StartSettings,
+        tasks: &Tasks,
+    ) -> Arc<Self> {
+        let standbys = Arc::new(Standbys {
+            settings,
+            templates: templates.clone(),
+            admission: host.admission.clone(),
+            tasks: tasks.clone(),
+            queues: Default::default(),
+        });
+        let (own, local) = (standbys.clone(), host.artifacts.local.clone());
+        tasks.spawn_until_stopped(async move { own.follow(&local.loaded).await });
+        Arc::new(Self { host: host.into(), templates, standbys })
+    }
+
+    /// The one that new sandboxes run on.
+    pub fn hypervisor(&self) -> &Hypervisor {
+        self.host.launcher.hypervisor()
+    }
+
+    /// Brings the gauges of standbys, slots and browsers up to date.
+    pub fn update_gauges(&self) {
+        let Host { launcher, browsers, metrics, .. } = &*self.host;
+        let (slots, browsers) = (launcher.slots.counts(), browsers.counts());
+        set_gauge(&metrics.standbys, self.standbys.count());
+        set_gauge(&metrics.browsers, browsers.browsers);
+        set_gauge(&metrics.browser_agents, browsers.agents);
+        set_gauge(&metrics.ready_slots, slots.ready);
+        set_gauge(&metrics.slots, slots.all);
+        set_gauge(&metrics.slots_built, launcher.slots.built());
+    }
+
+    async fn launch(
+        &self,
+        source: &StartSource,
+        record: &SandboxRecord,
+        fault: Option<&str>,
+        watch: &mut Stopwatch,
+    ) -> Result<(Machine, Option<Attachment>, StartKind)> {
+        let (launcher, manifest) = (&self.host.launcher, &source.template().manifest);
+        let rules = egress_rules(&record.spec.network)?;
+        // Above all, the host must never mount a disk whose blocks a VM's guest has written.
+        if manifest.hypervisor.isolation() != self.hypervisor().isolation() {
+            return Err(Error::Conflict(format!(
+                "it was saved on the runtime {}, and nothing moves between containers and VMs; it \
+                 was left as it is",
+                manifest.hypervisor.name
+            )));
+        }
+        let hand_out = async |vm: AnonymousVm, kind| {
+            let identity = Identity::of_sandbox(record, fault.filter(|_| kind == StartKind::Boot));
+            let namespace = vm.jailed().namespace().clone();
+            let attach = async {
+                // The guest gets its call first, and works on it meanwhile.
+                tokio::task::yield_now().await;
+                self.host.attach(&namespace, &rules).await
+            };
+            let (machine, egress) = tokio::join!(vm.identify(identity, &manifest.defaults), attach);
+            anyhow::Ok((machine?, egress, kind))
+        };
+        watch.lap("admit");
+
+        if let StartSource::Template(template) = source
+            && let Some(standby) = self.standbys.take(template)
+        {
+            match launcher.with_timeout(hand_out(standby, StartKind::Standby)).await {
+                Ok(launched) => return Ok(launched),
+                Err(error) => {
+                    tracing::warn!("a standby failed, so a new clone takes its place: {error:#}")
+                }
+            }
+        }
+
+        let turn = self.host.admission.turn_to_start().await?;
+        watch.lap("queue");
+        let (spec, kind) = machine_spec::describe(&self.host, &self.templates, source).await?;
+        let start = async { hand_out(launcher.start(&spec, watch).await?, kind).await };
+        let launched = launcher.with_timeout(start).await.context("starting the sandbox")?;
+        drop(turn);
+        if kind == StartKind::Boot && fault.is_some() {
+            self.rerun_start_command(&launched.0, record, &manifest.recipe).await;
+        }
+        Ok(launched)
+    }
+
+    /// Runs the template's start command, as a machine that reboots starts its services. A failure
+    /// must not keep the owner from the files, so it shows only in the sandbox's log.
+    async fn rerun_start_command(
+        &self,
+        machine: &Machine,
+        record: &SandboxRecord,
+        recipe: &Recipe,
+    ) {
+        if recipe.start.is_some() {
+            let (launcher, session) =
+                (&self.host.launcher, Session::of(machine.link.clone(), record));
+            let start = run_start_command(&session, recipe, launcher.timeout / 2, &|_| {});
+            if let Err(error) = launcher.with_timeout(machine.vm.watching(start)).await {
+                tracing::info!("after its boot: {error:#}");
+            }
+        }
+    }
+}

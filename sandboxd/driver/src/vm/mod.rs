@@ -1,0 +1,119 @@
+//! One running VM of a sandbox, from its start to its end.
+
+mod save;
+mod watch;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use sandboxd_artifacts::OpenSnapshot;
+use sandboxd_common::Result;
+use sandboxd_machine::{Guest, Machine, egress_rules};
+use sandboxd_net::egress::Attachment;
+use sandboxd_sandbox::{AfterSave, Observation, Save, StoppedVm, Vm};
+use sandboxd_store::{SandboxRecord, SandboxSpec};
+use tokio::time::Instant;
+
+use self::watch::Watch;
+use crate::host::Host;
+use crate::stopped::StoppedDisk;
+
+/// Its fields are dropped in this order: the egress sockets must go before the slot does.
+#[derive(Debug)]
+pub struct RunningVm {
+    guest: Arc<Guest>,
+    /// None while the egress process is being replaced. The guest has no way out then.
+    egress: Option<Attachment>,
+    machine: Machine,
+    /// The last snapshot that was taken of it, which may have been deleted since.
+    last_snapshot: Option<String>,
+    watch: Watch,
+    host: Arc<Host>,
+}
+
+impl RunningVm {
+    pub fn new(
+        host: Arc<Host>,
+        machine: Machine,
+        egress: Option<Attachment>,
+        record: &SandboxRecord,
+    ) -> Self {
+        let guest = Guest::new(&machine, host.browsers.clone(), record).into();
+        Self { guest, egress, machine, last_snapshot: None, watch: Watch::new(), host }
+    }
+
+    /// The last daemon may have died in the middle of a snapshot, so the VM is unpaused first.
+    pub fn adopted(mut self) -> Self {
+        self.watch.must_unpause = true;
+        self
+    }
+}
+
+#[async_trait]
+impl Vm for RunningVm {
+    fn guest(&self) -> Option<Arc<Guest>> {
+        Some(self.guest.clone())
+    }
+
+    async fn watch(&mut self, record: &SandboxRecord) -> Observation {
+        self.next_observation(record).await
+    }
+
+    async fn save(
+        &mut self,
+        record: &SandboxRecord,
+        save: Save,
+        after: AfterSave,
+    ) -> Result<OpenSnapshot> {
+        self.take_snapshot(record, save, after).await
+    }
+
+    async fn unpause(&mut self) {
+        let (unpause, watch) = (self.machine.unpause(), &mut self.watch);
+        match self.host.launcher.with_timeout(unpause).await {
+            Ok(has_answered) => (watch.paused_since, watch.may_be_frozen) = (None, !has_answered),
+            Err(error) => {
+                tracing::warn!("letting the VM run on: {error:#}");
+                watch.paused_since.get_or_insert_with(Instant::now);
+            }
+        }
+        (watch.answered_at, watch.asked_at, watch.must_unpause) = (Instant::now(), None, false);
+    }
+
+    async fn reconfigure(&mut self, old: &SandboxSpec, new: &SandboxSpec) {
+        self.guest.browser.set_dedicated(new.own_browser);
+        if new.network != old.network
+            && let Some(egress) = &mut self.egress
+            && let Err(error) =
+                async { anyhow::Ok(egress.update(&egress_rules(&new.network)?).await?) }.await
+        {
+            // The old rules go with the attachment, and the next one has the new rules.
+            tracing::warn!("updating the egress rules: {error}");
+            self.egress = None;
+        }
+    }
+
+    fn is_idle(&mut self) -> bool {
+        Arc::strong_count(&self.guest) == 1
+            && !self.guest.browser.is_open()
+            && self.has_been_quiet()
+    }
+
+    fn has_shut_down(&self) -> bool {
+        self.machine.vm.shutdown().is_some()
+    }
+
+    fn kill(&self) {
+        self.machine.vm.jailed.kill();
+    }
+
+    async fn stop(self: Box<Self>) -> Box<dyn StoppedVm> {
+        let Self { guest, egress, machine, host, .. } = *self;
+        drop((guest, egress));
+        Box::new(StoppedDisk { host, slot: machine.stop().await })
+    }
+
+    fn detach(self: Box<Self>) {
+        self.machine.vm.jailed.abandon();
+    }
+}

@@ -1,0 +1,116 @@
+//! Takes a snapshot of a running VM. The guest is stopped only while its changes are read, and may
+//! run again while they are synced to disk.
+
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use sandboxd_artifacts::{Need, OpenSnapshot};
+use sandboxd_common::{Error, Result, Stopwatch, crash_point, seconds};
+use sandboxd_runtime::DISK_PATHS;
+use sandboxd_sandbox::{AfterSave, Save, Vm};
+use sandboxd_snapshot::{Draft, MemorySource, Source};
+use sandboxd_store::{Keep, SandboxRecord};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::RunningVm;
+
+/// How long a guest that is slow to flush may hold a turn to save, before the next in line gets it.
+const TURN_TIMEOUT: Duration = Duration::from_secs(2);
+
+impl RunningVm {
+    pub(super) async fn take_snapshot(
+        &mut self,
+        record: &SandboxRecord,
+        save: Save,
+        after: AfterSave,
+    ) -> Result<OpenSnapshot> {
+        let host = self.host.clone();
+        let (launcher, replication) = (&host.launcher, &host.artifacts.replication);
+        let template = replication.open_template(&record.build_id, Need::Readable).await?;
+        if save.keep() == Keep::Memory {
+            launcher.check_saving_memory(Some(&template.manifest))?;
+        }
+        let store = host.artifacts.local.snapshots.of(&record.team).await?;
+        let base = host.base_of(record).await?;
+        let mapped = base.clone().filter(|_| record.base.as_ref().is_some_and(|it| it.is_mapped));
+        let parent = self.last_snapshot.as_ref().and_then(|id| store.get(id)).or(base);
+
+        let mut turn = Some(host.admission.turn_to_save().await);
+        let mut watch = Stopwatch::start();
+        let mut step = |name| {
+            watch.lap(name);
+            crash_point(name);
+        };
+        let read = async {
+            if let Save::Quiesced(keep, time_limit) = save {
+                let mut quiesced = std::pin::pin!(self.quiesce(keep, time_limit));
+                if timeout(TURN_TIMEOUT, &mut quiesced).await.ok().transpose()?.is_none() {
+                    turn = None;
+                    quiesced.await?;
+                    turn = Some(host.admission.turn_to_save().await);
+                }
+            }
+            step("settle");
+            let vm = &self.machine.vm;
+            launcher.with_timeout(vm.pause()).await?;
+            step("stop");
+            let mut memory = None;
+            if save.keep() == Keep::Memory {
+                let (hypervisor, read_soon) = (vm.hypervisor(&template)?, after == AfterSave::Run);
+                let saved = launcher.with_timeout(vm.save_memory(template.manifest.shape));
+                let (ram, devices) = saved.await?;
+                memory = Some(MemorySource { ram, mapped, hypervisor, devices, read_soon });
+            }
+            step("devices");
+            let source = Source {
+                build: record.build_id.clone(),
+                template: template.clone(),
+                parent,
+                written: launcher.with_timeout(vm.written()).await?,
+                paths: DISK_PATHS,
+                memory,
+            };
+            let read = async { spawn_blocking(move || Draft::read(store, source)).await? };
+            let draft = vm.watching(read).await?;
+            step("read");
+            Ok::<_, Error>(draft)
+        };
+        let draft = read.await;
+
+        let stays_paused = draft.is_ok() && after == AfterSave::StayPaused;
+        let commit = async {
+            let (_turn, draft) = (turn, draft?);
+            let snapshot = spawn_blocking(move || draft.commit()).await??;
+            replication.register_snapshot(&record.team, &snapshot).await?;
+            Ok::<_, Error>(snapshot)
+        };
+        let unpause = async {
+            if !stays_paused {
+                self.unpause().await;
+            }
+        };
+        let (snapshot, ()) = tokio::join!(commit, unpause);
+        if snapshot.is_err() && stays_paused {
+            self.unpause().await;
+        }
+        let snapshot = snapshot?;
+        step("sync");
+        host.metrics.saved(&watch);
+        self.last_snapshot = Some(snapshot.id.clone());
+        Ok(OpenSnapshot::local(snapshot, template))
+    }
+
+    async fn quiesce(&self, keep: Keep, time_limit: Duration) -> Result<()> {
+        let time_limit = time_limit.min(seconds(self.host.admission.limits.hung_seconds));
+        let call = async {
+            let mut control = self.machine.control().await?;
+            self.machine.vm.watching(control.quiesce(keep == Keep::Disk)).await
+        };
+        let answer = timeout(time_limit, call).await;
+        let answer = answer.map_err(|_| anyhow!("it did not answer in {time_limit:?}")).flatten();
+        answer
+            .context("the guest's agent did not get its disk ready")
+            .map_err(|error| Error::Unresponsive(format!("{error:#}")))
+    }
+}

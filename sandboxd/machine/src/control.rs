@@ -1,0 +1,137 @@
+//! One connection to the agent. `guest_protocol` describes the calls.
+
+use anyhow::{Context, Result, anyhow, bail};
+use bytes::Bytes;
+use guest_protocol::{CONTROL_PORT, Copy, Identity, Settle, Wake};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper::http::request::Builder;
+use hyper::{Request, StatusCode, header};
+use hyper_util::rt::TokioIo;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::link::{Link, Stream};
+
+/// A full journal is under half of this.
+const MAX_REPLY_BYTES: usize = 8 << 20;
+pub(crate) const MAX_LINE_BYTES: usize = 2000;
+const CONNECTING: &str = "connecting to the guest's agent";
+
+pub type GuestBody = UnsyncBoxBody<Bytes, tower::BoxError>;
+
+#[derive(Debug)]
+pub struct Control(SendRequest<GuestBody>);
+
+impl Control {
+    pub async fn connect(link: &Link) -> Result<Self> {
+        Self::connect_to(link, CONTROL_PORT).await
+    }
+
+    /// Opens a connection that outlasts any pause, as a standby's must. It has no keepalive, so
+    /// each call needs a timeout of its own.
+    pub async fn connect_lasting(link: &Link) -> Result<Self> {
+        let stream = link.connect(CONTROL_PORT).await.context(CONNECTING)?;
+        stream.stop_probing()?;
+        Self::over(stream).await
+    }
+
+    pub(crate) async fn connect_to(link: &Link, port: u16) -> Result<Self> {
+        Self::over(link.connect(port).await.context(CONNECTING)?).await
+    }
+
+    async fn over(stream: Stream) -> Result<Self> {
+        // A template must hold no trace of a connection, or a clone's first could clash with it.
+        stream.close_abruptly()?;
+        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection.with_upgrades());
+        Ok(Self(sender))
+    }
+
+    pub async fn ready(&mut self) -> Result<()> {
+        self.call(Request::get("/ready"), Vec::new()).await.map(drop)
+    }
+
+    pub(crate) async fn identify(&mut self, identity: &Identity) -> Result<()> {
+        self.post("/identity", identity).await
+    }
+
+    /// Readies the guest for a snapshot: it syncs its disk and freezes its commands until it is
+    /// woken. With `flush_all` it waits for all unwritten data, and otherwise only a few seconds.
+    pub async fn quiesce(&mut self, flush_all: bool) -> Result<()> {
+        self.post("/settle", &Settle { whole: flush_all }).await
+    }
+
+    pub(crate) async fn wake(&mut self, wake: Wake) -> Result<()> {
+        self.post("/wake", &wake).await
+    }
+
+    pub async fn copy(&mut self, copy: &Copy, tar: GuestBody) -> Result<()> {
+        let path = format!("/copy?{}", serde_urlencoded::to_string(copy)?);
+        self.open(Request::post(path), tar).await.map(drop)
+    }
+
+    pub async fn layer(&mut self) -> Result<Incoming> {
+        self.open(Request::get("/layer"), whole(Vec::new())).await
+    }
+
+    async fn post(&mut self, path: &str, body: &impl Serialize) -> Result<()> {
+        let request = Request::post(path).header(header::CONTENT_TYPE, "application/json");
+        self.call(request, serde_json::to_vec(body)?).await.map(drop)
+    }
+
+    pub async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T> {
+        let body = self.call(Request::get(path), Vec::new()).await?;
+        serde_json::from_slice(&body).context("the guest's agent sent a malformed reply")
+    }
+
+    /// A stream to a port on the guest's loopback, or none if nothing listens there.
+    pub async fn tunnel(mut self, port: u16) -> Result<Option<Stream>> {
+        let request = Request::get(format!("/tunnel/{port}"))
+            .header(header::CONNECTION, "upgrade")
+            .header(header::UPGRADE, "tcp");
+        self.0.ready().await?;
+        let response = self.0.send_request(request.body(whole(Vec::new()))?).await?;
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            return Ok(None);
+        }
+        // An HTTP server never speaks first, so nothing has been read past the upgrade.
+        let parts = hyper::upgrade::on(response).await?.downcast::<TokioIo<Stream>>();
+        let stream = parts.expect("that is what it was made from").io.into_inner();
+        stream.close_gracefully()?;
+        Ok(Some(stream))
+    }
+
+    async fn call(&mut self, request: Builder, body: Vec<u8>) -> Result<Bytes> {
+        read(self.open(request, whole(body)).await?).await
+    }
+
+    pub(crate) async fn open(&mut self, request: Builder, body: GuestBody) -> Result<Incoming> {
+        self.0.ready().await?;
+        let (head, body) = self.0.send_request(request.body(body)?).await?.into_parts();
+        if !head.status.is_success() {
+            let error: serde_json::Value =
+                serde_json::from_slice(&read(body).await?).unwrap_or_default();
+            let message = printable(error["message"].as_str().unwrap_or_default().as_bytes());
+            bail!("the guest's agent answered {}: {message}", head.status);
+        }
+        Ok(body)
+    }
+}
+
+async fn read(body: Incoming) -> Result<Bytes> {
+    let body = Limited::new(body, MAX_REPLY_BYTES).collect().await;
+    Ok(body.map_err(|error| anyhow!(error))?.to_bytes())
+}
+
+pub(crate) fn whole(bytes: Vec<u8>) -> GuestBody {
+    Full::from(bytes).map_err(Into::into).boxed_unsync()
+}
+
+/// A guest's text reaches terminals and logs, so this drops its control characters.
+pub(crate) fn printable(bytes: &[u8]) -> String {
+    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_LINE_BYTES)]);
+    text.chars().filter(|&character| character == '\t' || !character.is_control()).collect()
+}

@@ -1,0 +1,119 @@
+//! What requests can do with a sandbox's running guest.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use browser_pool::BrowserPool;
+use guest_protocol::{JournalEntry, Sample};
+use hyper::body::Incoming;
+use hyper::{Request, Response};
+use sandboxd_common::Error;
+use sandboxd_jail::{Meter, inside};
+use sandboxd_snapshot::MemoryUse;
+use sandboxd_store::SandboxRecord;
+use serde::de::DeserializeOwned;
+use tokio::sync::SetOnce;
+
+use crate::browser::Browser;
+use crate::control::{Control, GuestBody};
+use crate::http::{Http, Unreachable};
+use crate::link::Link;
+use crate::machine::Machine;
+use crate::script::{Script, Session};
+
+const AGENT_TIMEOUT: Duration = Duration::from_secs(20);
+
+#[derive(Debug)]
+pub struct Guest {
+    pub browser: Arc<Browser>,
+    link: Link,
+    http: Http,
+    meter: Meter,
+    loss: SetOnce<String>,
+}
+
+impl Guest {
+    pub fn new(machine: &Machine, browsers: Arc<BrowserPool>, record: &SandboxRecord) -> Self {
+        Self {
+            browser: Browser::new(browsers, machine.link.clone(), record),
+            http: Http::new(machine.link.clone(), !record.spec.network.hide_localhost_ports),
+            link: machine.link.clone(),
+            meter: machine.vm.jailed.meter(),
+            loss: SetOnce::new(),
+        }
+    }
+
+    /// Sends a user's request to a port of the guest.
+    pub async fn send(
+        &self,
+        port: u16,
+        request: Request<GuestBody>,
+    ) -> Result<Response<Incoming>, Unreachable> {
+        self.http.send(port, request).await
+    }
+
+    /// Resolves when the VM is gone, by a pause or a rollback too.
+    pub async fn ended(&self) {
+        self.link.ended().await;
+    }
+
+    /// Whether the VM is gone, or goes within `grace`. A VM's death may break its connections a
+    /// moment before it is noticed.
+    pub async fn ends_within(&self, grace: Duration) -> bool {
+        let ends = tokio::time::timeout(grace, self.ended()).await.is_ok() || self.loss().is_some();
+        if ends {
+            self.ended().await;
+        }
+        ends
+    }
+
+    /// Records what became of the sandbox when its VM was lost or rebooted. It must come before
+    /// the link is cut, and must hold no text of the guest's, since any client may be told.
+    pub fn explain_loss(&self, sentence: String) {
+        let _ = self.loss.set(sentence);
+    }
+
+    pub fn loss(&self) -> Option<&str> {
+        self.loss.get().map(String::as_str)
+    }
+
+    /// Runs a script with bash, as a user's command would be, and fails unless it exits with 0.
+    pub async fn run(&self, record: &SandboxRecord, script: &str) -> Result<(), Error> {
+        Ok(Session::of(self.link.clone(), record).run(Script::bash(script), &|_| {}).await?)
+    }
+
+    pub async fn samples(&self) -> Result<Vec<Sample>, Error> {
+        self.ask("/metrics").await
+    }
+
+    pub async fn journal(&self) -> Result<Vec<JournalEntry>, Error> {
+        self.ask("/journal").await
+    }
+
+    async fn ask<T: DeserializeOwned + Default>(&self, path: &str) -> Result<T, Error> {
+        let call = async { Control::connect(&self.link).await?.get(path).await };
+        let late = |_| anyhow!("the guest's agent did not answer in {AGENT_TIMEOUT:?}");
+        tokio::select! {
+            biased;
+            () = self.ended() => Ok(T::default()),
+            answer = tokio::time::timeout(AGENT_TIMEOUT, call) => Ok(answer.map_err(late)??),
+        }
+    }
+
+    /// The CPU time of its VMM, or of its container.
+    pub fn cpu_time(&self) -> std::io::Result<Duration> {
+        self.meter.cpu_time()
+    }
+
+    /// How much of the host's memory it takes.
+    pub async fn memory(&self) -> Result<MemoryUse, Error> {
+        let meter = self.meter.clone();
+        let measure = move || match meter.container_pids() {
+            Some(pids) => Ok(MemoryUse::of_all(&pids, meter.held_bytes())),
+            None => MemoryUse::of(meter.pid(), inside::TEMPLATE),
+        };
+        let used = tokio::task::spawn_blocking(measure).await;
+        Ok(used?.context("reading the VMM's memory use")?)
+    }
+}

@@ -1,0 +1,178 @@
+//! The handle through which everybody but a sandbox's own task uses it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use jiff::Timestamp;
+use parking_lot::RwLock;
+use sandboxd_artifacts::OpenSnapshot;
+use sandboxd_common::{Error, Result};
+use sandboxd_machine::{Guest, egress_rules};
+use sandboxd_store::{Keep, Network, SandboxRecord, SandboxSpec};
+use tokio::sync::{mpsc, oneshot};
+
+const REQUEST_QUEUE: usize = 16;
+
+#[derive(Debug)]
+pub struct Sandbox {
+    pub(crate) record: RwLock<Arc<SandboxRecord>>,
+    /// None from the moment that a pause begins.
+    pub(crate) guest: RwLock<Option<Arc<Guest>>>,
+    requests: mpsc::Sender<Request>,
+    /// Set when its task has left it for the next daemon.
+    pub(crate) is_detached: AtomicBool,
+    /// Set when a move to another node begins, and cleared if that fails.
+    pub(crate) is_moving: AtomicBool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Connect {
+    /// Never shortens what a running sandbox has left.
+    pub timeout_seconds: u32,
+    /// Whether a paused sandbox gets at least the timeout that it was created with.
+    pub own_timeout: bool,
+    /// Whether a paused sandbox gets its memory back, or boots from its disk.
+    pub keep: Keep,
+}
+
+pub type Reply<T = ()> = oneshot::Sender<Result<T>>;
+pub type EditSpec = Box<dyn FnOnce(&mut SandboxSpec) + Send>;
+
+pub enum Request {
+    SetDeadline(Deadline, Reply),
+    EditSpec(EditSpec, Reply),
+    Pause(Keep, Reply),
+    Connect(Connect, Reply<bool>),
+    Reach(Reply<Arc<Guest>>),
+    Snapshot(Keep, Reply<OpenSnapshot>),
+    RollBack(OpenSnapshot, Keep, Reply),
+    Kill(Reply),
+    MoveTo(String, Reply),
+    /// Does nothing, and so is answered when all earlier requests have been.
+    Flush(Reply),
+}
+
+#[derive(Clone, Copy)]
+pub enum Deadline {
+    Exactly(Timestamp),
+    AtLeast(Timestamp),
+}
+
+impl Sandbox {
+    pub(crate) fn new(record: SandboxRecord) -> (Arc<Self>, mpsc::Receiver<Request>) {
+        let (requests, queue) = mpsc::channel(REQUEST_QUEUE);
+        let sandbox = Self {
+            record: Arc::new(record).into(),
+            guest: None.into(),
+            requests,
+            is_detached: false.into(),
+            is_moving: false.into(),
+        };
+        (sandbox.into(), queue)
+    }
+
+    pub fn record(&self) -> Arc<SandboxRecord> {
+        self.record.read().clone()
+    }
+
+    /// Its guest, if that is running now.
+    pub fn guest(&self) -> Option<Arc<Guest>> {
+        self.guest.read().clone()
+    }
+
+    /// Its guest, for a user's traffic. This waits for a pause that is under way, and resumes a
+    /// paused sandbox if that allows it.
+    pub async fn reach(&self) -> Result<Arc<Guest>> {
+        match self.guest() {
+            Some(guest) => Ok(guest),
+            None => self.ask(Request::Reach).await,
+        }
+    }
+
+    pub async fn end_at(&self, time: Timestamp) -> Result<()> {
+        self.ask(|reply| Request::SetDeadline(Deadline::Exactly(time), reply)).await
+    }
+
+    pub async fn end_no_sooner_than(&self, time: Timestamp) -> Result<()> {
+        self.ask(|reply| Request::SetDeadline(Deadline::AtLeast(time), reply)).await
+    }
+
+    /// Commits a change to its spec, and applies that to its VM if it has one.
+    pub async fn edit_spec(
+        &self,
+        edit: impl FnOnce(&mut SandboxSpec) + Send + 'static,
+    ) -> Result<()> {
+        self.ask(|reply| Request::EditSpec(Box::new(edit), reply)).await
+    }
+
+    /// Replaces the rules for outbound traffic. Open connections that the new ones forbid are reset.
+    pub async fn set_egress(&self, network: Network) -> Result<()> {
+        egress_rules(&network)?;
+        let Network { allow_internet_access, allow_out, deny_out, .. } = network;
+        self.edit_spec(move |spec| {
+            let inbound = std::mem::take(&mut spec.network);
+            spec.network = Network { allow_internet_access, allow_out, deny_out, ..inbound };
+        })
+        .await
+    }
+
+    /// Returns once the snapshot would survive a power cut.
+    pub async fn pause(&self, keep: Keep) -> Result<()> {
+        self.ask(|reply| Request::Pause(keep, reply)).await
+    }
+
+    /// Resumes it if it is paused. Returns whether the API had reported it as paused.
+    pub async fn connect(&self, connect: Connect) -> Result<bool> {
+        self.ask(|reply| Request::Connect(connect, reply)).await
+    }
+
+    /// Returns once the kill is committed and the VMM has been sent its signal. Its slot is cleaned
+    /// afterwards.
+    pub async fn kill(&self) -> Result<()> {
+        self.ask(Request::Kill).await
+    }
+
+    /// Takes a snapshot of it, or returns the one that it is paused in.
+    pub async fn snapshot(&self, keep: Keep) -> Result<OpenSnapshot> {
+        self.ask(|reply| Request::Snapshot(keep, reply)).await
+    }
+
+    pub async fn roll_back(&self, snapshot: OpenSnapshot, keep: Keep) -> Result<()> {
+        self.ask(|reply| Request::RollBack(snapshot, keep, reply)).await
+    }
+
+    /// Pauses it if it runs, and makes another node its owner.
+    pub async fn move_to(&self, node: String) -> Result<()> {
+        self.ask(|reply| Request::MoveTo(node, reply)).await
+    }
+
+    /// If it is moving, [`Self::flush`] and then ask again where it is.
+    pub fn is_moving(&self) -> bool {
+        self.is_moving.load(Ordering::SeqCst)
+    }
+
+    /// Waits until its task has done all that was due or asked of it.
+    pub async fn flush(&self) {
+        let _ = self.ask(Request::Flush).await;
+    }
+
+    async fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        // If the task has ended, the reply is dropped here.
+        let _ = self.requests.send(request(reply)).await;
+        answer.await.map_err(|_| self.explain_no_answer())?
+    }
+
+    fn explain_no_answer(&self) -> Error {
+        let id = &self.record().id;
+        if self.is_detached.load(Ordering::SeqCst) {
+            Error::stopping()
+        } else if !self.requests.is_closed() {
+            Error::panicked()
+        } else if self.is_moving() {
+            Error::Busy(format!("sandbox {id} has just moved; try again"))
+        } else {
+            Error::NotFound(format!("sandbox {id} was not found: it has just ended"))
+        }
+    }
+}

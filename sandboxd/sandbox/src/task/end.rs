@@ -1,0 +1,69 @@
+//! The ways in which a sandbox's task ends: the sandbox ends, or is left for the next daemon.
+
+use std::ops::ControlFlow;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::Context;
+
+use super::Task;
+use crate::handle::Reply;
+use crate::policy::{Action, Event};
+
+const RECORD_RETRY_DELAY: Duration = Duration::from_secs(2);
+
+impl Task {
+    /// A kill that can't be committed changes nothing, unless the write may have been made.
+    pub(super) async fn kill(&mut self, reply: Reply) -> ControlFlow<()> {
+        debug_assert_eq!(self.decide(Event::Kill), Action::End);
+        let reason = "it was killed";
+        let recorded = self.services.store.end_sandbox(&self.sandbox.record(), reason).await;
+        let is_recorded = recorded.is_ok();
+        let goes_on = recorded.as_ref().is_err_and(|error| !error.is_unavailable());
+        if !goes_on {
+            self.release_all("kill", reason);
+        }
+        drop(reply.send(recorded.context("recording the kill").map_err(Into::into)));
+        match goes_on {
+            true => ControlFlow::Continue(()),
+            false => self.finish_ending(reason, is_recorded).await,
+        }
+    }
+
+    /// Ends it with no caller waiting. The VM goes whether or not that can be recorded at once.
+    pub(super) async fn end(&mut self, cause: &'static str, reason: &str) -> ControlFlow<()> {
+        let recorded = self.services.store.end_sandbox(&self.sandbox.record(), reason).await;
+        self.release_all(cause, reason);
+        self.finish_ending(reason, recorded.is_ok()).await
+    }
+
+    pub(super) fn detach(&mut self) -> ControlFlow<()> {
+        self.sandbox.is_detached.store(true, Ordering::SeqCst);
+        self.vm.take().into_iter().for_each(|vm| vm.detach());
+        ControlFlow::Break(())
+    }
+
+    /// A client whose stream breaks asks at once what has happened. So the row is written first,
+    /// then the sandbox leaves the registry, and its connections are cut last.
+    fn release_all(&mut self, cause: &'static str, reason: &str) {
+        self.unregister();
+        (self.vm, self.reservation) = (None, None);
+        self.discard_stopped_disk();
+        self.services.metrics.ended(cause);
+        tracing::info!(cause, "ended: {reason}");
+    }
+
+    async fn finish_ending(&self, reason: &str, mut is_recorded: bool) -> ControlFlow<()> {
+        let (services, record) = (&self.services, self.sandbox.record());
+        // On a full disk, cleaning this very slot may be what makes room.
+        while !is_recorded && services.tasks.wait_to_retry(RECORD_RETRY_DELAY).await {
+            let recorded = services.store.end_sandbox(&record, reason).await;
+            is_recorded =
+                recorded.inspect_err(|error| tracing::error!("recording the end: {error}")).is_ok();
+        }
+        if record.base.is_some() {
+            services.artifacts.released.notify_one();
+        }
+        ControlFlow::Break(())
+    }
+}

@@ -1,0 +1,247 @@
+//! The task that owns a sandbox. It takes one request or event at a time.
+//!
+//! Each step from one state to another makes one call to [`Task::commit`]. A crash or a failure
+//! before that call leaves the sandbox as it was.
+
+mod end;
+mod input;
+mod loss;
+mod moves;
+mod pause;
+mod requests;
+mod resume;
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::Context;
+use sandboxd_admission::{Admission, Reservation};
+use sandboxd_artifacts::Artifacts;
+use sandboxd_common::{Membership, Metrics, Result, Tasks, catch_panic};
+use sandboxd_store::{SandboxRecord, Store};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep};
+use tracing::Instrument;
+
+use self::input::Input;
+use crate::driver::{Driver, StoppedVm, Vm};
+use crate::handle::{Request, Sandbox};
+use crate::policy::{Action, Event, decide};
+use crate::registry::{OwnershipGuard, Registry};
+
+const RETRY_DELAY: Duration = Duration::from_secs(10);
+const PANIC_DELAY: Duration = Duration::from_millis(500);
+
+/// The parts of the daemon that sandboxes' tasks use.
+#[derive(Debug)]
+pub struct Services {
+    pub store: Store,
+    pub registry: Arc<Registry>,
+    pub admission: Arc<Admission>,
+    pub artifacts: Arc<Artifacts>,
+    pub driver: Arc<dyn Driver>,
+    pub membership: Arc<dyn Membership>,
+    pub metrics: Arc<Metrics>,
+    pub tasks: Tasks,
+}
+
+/// What a sandbox has on this node when its task begins.
+#[derive(Debug, Default)]
+pub struct Resources {
+    pub vm: Option<Box<dyn Vm>>,
+    pub stopped: Option<Box<dyn StoppedVm>>,
+    pub reservation: Option<Reservation>,
+}
+
+struct Task {
+    services: Arc<Services>,
+    sandbox: Arc<Sandbox>,
+    requests: mpsc::Receiver<Request>,
+    vm: Option<Box<dyn Vm>>,
+    /// The disk of its lost VM, until that is in a snapshot, and when to try saving it next.
+    stopped: Option<Box<dyn StoppedVm>>,
+    save_at: Instant,
+    /// Held for as long as the API reports it as running, so that an idle one can always resume.
+    reservation: Option<Reservation>,
+    /// Whether a write that seemed to fail may have changed its row. The task then writes its own
+    /// state again until that succeeds.
+    is_row_unsure: bool,
+    /// When to try again, after a pause at its timeout or a resume on its arrival has failed.
+    retry_at: Instant,
+    /// How many requests were waiting when its deadline was seen to have passed. They came in time,
+    /// so they go first.
+    timely_requests: Option<usize>,
+    _ownership: OwnershipGuard,
+}
+
+impl Services {
+    /// Starts the task of a sandbox whose row is in the database, and adds it to the registry.
+    pub fn spawn_task(
+        self: &Arc<Self>,
+        ownership: OwnershipGuard,
+        record: SandboxRecord,
+        Resources { vm, stopped, reservation }: Resources,
+    ) -> Arc<Sandbox> {
+        let span = tracing::info_span!(parent: None, "sandbox", id = record.id);
+        let (sandbox, requests) = Sandbox::new(record);
+        let task = Task {
+            services: self.clone(),
+            sandbox: sandbox.clone(),
+            requests,
+            vm,
+            stopped,
+            save_at: Instant::now(),
+            reservation,
+            is_row_unsure: false,
+            retry_at: Instant::now(),
+            timely_requests: None,
+            _ownership: ownership,
+        };
+        task.publish_guest();
+        self.registry.add(sandbox.clone());
+        self.tasks.spawn(task.run().instrument(span));
+        sandbox
+    }
+}
+
+impl Task {
+    async fn run(mut self) {
+        loop {
+            // The handlers are boxed, so that a sandbox that only waits takes little memory.
+            let step = async {
+                let input = self.next_input().await;
+                Box::pin(self.handle(input)).await
+            };
+            match catch_panic(step).await {
+                Ok(ControlFlow::Continue(())) => {}
+                Err(_) if !self.requests.is_closed() => Box::pin(self.recover_from_panic()).await,
+                _ => return,
+            }
+        }
+    }
+
+    async fn handle(&mut self, input: Input) -> ControlFlow<()> {
+        match input {
+            Input::Request(request) => return self.answer(request).await,
+            Input::Event(event, cause, reason) => return self.react(event, cause, &reason).await,
+            Input::LeaseLapsed => return self.wait_for_lease().await,
+            Input::RowUnsure => {
+                self.is_row_unsure = self.commit(self.draft(), "saving its state").await.is_err();
+            }
+            Input::VmMayBePaused => self.unpause().await,
+            Input::DiskUnsaved => self.try_saving_stopped_disk().await,
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// Acts on an event that no caller is waiting for.
+    async fn react(&mut self, event: Event, cause: &'static str, reason: &str) -> ControlFlow<()> {
+        let action = self.decide(event);
+        // A sandbox that has a browser open is not paused for idleness, so that needs no save.
+        if matches!(action, Action::Detach | Action::Pause(..) | Action::ReplaceVmm)
+            && event != Event::Idle
+            && let Err(error) = self.save_browser().await
+        {
+            tracing::warn!("its browser goes back to the state that was last saved: {error}");
+        }
+        let done = match action {
+            Action::End => return self.end(cause, reason).await,
+            Action::Detach => return self.detach(),
+            Action::KeepDisk => return self.keep_disk(cause, reason).await,
+            Action::Reboot => return self.reboot(reason).await,
+            Action::ReplaceVmm => self.replace_vmm().await,
+            Action::HoldTimeout => self.hold_timeout().await,
+            Action::ReleaseTimeout => self.release_timeout().await,
+            Action::Pause(keep, cause) => self.pause_unasked(keep, cause).await,
+            Action::PauseForOwner(keep) => self.pause_for_owner(keep).await,
+            Action::Resume => {
+                self.resume_after_move().await;
+                Ok(())
+            }
+            Action::Nothing | Action::Refuse | Action::HandOver => Ok(()),
+        };
+        if let Err(error) = done {
+            tracing::error!("it stays as it is although {reason}: {error}");
+            if matches!(event, Event::Deadline | Event::Ready) {
+                self.retry_at = Instant::now() + RETRY_DELAY;
+            }
+        }
+        if let Event::Stop(_) = event { self.detach() } else { ControlFlow::Continue(()) }
+    }
+
+    /// A step was cut short, so its VM and its row are put back to the state that it last published.
+    async fn recover_from_panic(&mut self) {
+        tracing::error!("its task has panicked, and goes on from its last state");
+        self.sandbox.is_moving.store(false, Ordering::SeqCst);
+        self.is_row_unsure = true;
+        self.vm.take_if(|_| self.sandbox.record().paused.is_some());
+        self.unpause().await;
+        self.publish_guest();
+        // The same event may come again at once.
+        self.retry_at = Instant::now() + RETRY_DELAY;
+        sleep(PANIC_DELAY).await;
+    }
+
+    fn decide(&self, event: Event) -> Action {
+        decide(&self.sandbox.record(), event)
+    }
+
+    /// A copy of its record, to change and then commit.
+    fn draft(&self) -> SandboxRecord {
+        SandboxRecord::clone(&self.sandbox.record())
+    }
+
+    /// Writes a new state to the database, and then publishes it. Only after this may a change be
+    /// acknowledged. `doing` names the step in an error.
+    async fn commit(&mut self, record: SandboxRecord, doing: &'static str) -> Result<()> {
+        let written = self.services.store.update_sandbox(&record).await;
+        // A write that is refused leaves the row as sure or as unsure as it was.
+        self.is_row_unsure =
+            written.as_ref().is_err_and(|error| self.is_row_unsure || error.is_unavailable());
+        written.context(doing)?;
+        self.publish(record);
+        Ok(())
+    }
+
+    fn publish(&self, record: SandboxRecord) {
+        let old = std::mem::replace(&mut *self.sandbox.record.write(), record.into());
+        let new = self.sandbox.record();
+        if (&old.base, &old.build_id) != (&new.base, &new.build_id) {
+            self.services.artifacts.references_changed();
+        }
+    }
+
+    /// Lets traffic reach its VM, if it has one.
+    fn publish_guest(&self) {
+        *self.sandbox.guest.write() = self.vm.as_ref().and_then(|vm| vm.guest());
+    }
+
+    /// Makes new traffic wait for the outcome of the step that is under way.
+    fn withdraw_guest(&self) {
+        *self.sandbox.guest.write() = None;
+    }
+
+    async fn unpause(&mut self) {
+        if let Some(vm) = &mut self.vm {
+            vm.unpause().await;
+        }
+    }
+
+    async fn save_browser(&self) -> Result<()> {
+        match self.sandbox.guest() {
+            Some(guest) => guest.browser.save().await,
+            None => Ok(()),
+        }
+    }
+
+    /// Takes the sandbox out of the registry. Whoever has queued a request learns that it came too
+    /// late.
+    fn unregister(&mut self) {
+        self.services.registry.remove(&self.sandbox.record().id);
+        self.withdraw_guest();
+        self.requests.close();
+        while self.requests.try_recv().is_ok() {}
+    }
+}

@@ -1,0 +1,156 @@
+//! Gives a sandbox a new VM from a snapshot: a resume, a rollback, or a change of VMM.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use jiff::Timestamp;
+use sandboxd_artifacts::{Need, OpenSnapshot};
+use sandboxd_common::{Error, Result, Stopwatch, crash_point};
+use sandboxd_store::{Base, Cause, Keep, PausedTimeout, SandboxRecord, now};
+
+use super::Task;
+use crate::driver::{AfterSave, RestoreMode, Save, StartSource};
+
+/// As on E2B, a sandbox that traffic has resumed gets at least this long.
+const LEAST_SECONDS_AFTER_RESUME: u32 = 300;
+
+/// Why a sandbox gets a new VM. `fault` is what ended the last one, if its owner did not.
+#[derive(Clone, Copy, Debug)]
+pub enum Restart<'a> {
+    /// A resume or a rollback. The timeout is for a sandbox that the API reported as paused.
+    Asked { timeout_seconds: u32, fault: Option<&'a str> },
+    /// The API reports it as running throughout. So the snapshot counts as a point to go back to
+    /// only if the sandbox had such a point before.
+    Unasked { fault: Option<&'a str> },
+}
+
+impl Task {
+    pub(super) async fn resume(&mut self, keep: Keep, timeout_seconds: u32) -> Result<()> {
+        let record = self.sandbox.record();
+        // A boot that the owner asks for runs no start command, since that may be the very fault.
+        let paused = record.paused.as_ref().filter(|_| keep == Keep::Memory);
+        let fault = paused.and_then(|paused| paused.fault.as_deref());
+        let resumed = async {
+            let snapshot = self.own_snapshot(Need::to_start(keep)).await?;
+            self.restart(snapshot, keep, Restart::Asked { timeout_seconds, fault }).await
+        };
+        let resumed = resumed.await;
+        // It can no longer pass for running, and its owner needs time to get at its files.
+        if let Err(Error::Conflict(refusal) | Error::Gone(refusal)) = &resumed
+            && !record.seems_paused()
+        {
+            let what = if record.pause_cause() == Some(Cause::Idle) { "idle" } else { "moved" };
+            self.show_as_paused(Some(format!("it was {what}; {refusal}"))).await?;
+        }
+        resumed
+    }
+
+    pub(super) async fn roll_back(&mut self, snapshot: OpenSnapshot, keep: Keep) -> Result<()> {
+        let why = Restart::Asked { timeout_seconds: self.seconds_after_resume(), fault: None };
+        self.restart(snapshot, keep, why).await
+    }
+
+    /// Moves the guest to a new VMM, which has a new overlay. Open streams end, as in a pause. A
+    /// guest whose memory can't be saved is paused with its disk, which it would damage otherwise.
+    pub(super) async fn replace_vmm(&mut self) -> Result<()> {
+        self.withdraw_guest();
+        let replace = async {
+            let (record, save) =
+                (self.sandbox.record(), Save::Quiesced(Keep::Memory, Duration::MAX));
+            let vm = self.vm.as_mut().context("it has no VM")?;
+            let snapshot = vm.save(&record, save, AfterSave::StayPaused).await?;
+            self.restart(snapshot, Keep::Memory, Restart::Unasked { fault: None }).await
+        };
+        let Err(error) = replace.await else {
+            return Ok(());
+        };
+        self.unpause().await;
+        self.publish_guest();
+        match error {
+            Error::Unsupported(_) | Error::Unresponsive(_) => {
+                self.pause_unasked(Keep::Memory, Cause::Crash).await
+            }
+            other => Err(other),
+        }
+    }
+
+    /// Starts a VM from `snapshot`. Any VM that it has runs on until the new one is committed.
+    pub(super) async fn restart(
+        &mut self,
+        snapshot: OpenSnapshot,
+        keep: Keep,
+        why: Restart<'_>,
+    ) -> Result<()> {
+        let (services, mut record, mut watch) =
+            (self.services.clone(), self.draft(), Stopwatch::start());
+        let (timeout_seconds, fault, is_own) = match why {
+            Restart::Asked { timeout_seconds, fault } => (timeout_seconds, fault, true),
+            Restart::Unasked { fault } => (0, fault, record.has_own_snapshot()),
+        };
+        services.admission.deadline(timeout_seconds)?;
+        let reservation = match self.reservation {
+            None => Some(services.admission.admit(&record.team, record.memory_mib).await?),
+            Some(_) => None,
+        };
+        let mode = if keep == Keep::Memory { RestoreMode::Private } else { RestoreMode::Boot };
+        let source = StartSource::Snapshot(snapshot, mode);
+        let started = services.driver.start(&source, &mut record, fault, &mut watch).await?;
+        crash_point("resume");
+        record.end_at = end_after_resume(&record, services.admission.deadline(timeout_seconds)?);
+        record.paused = None;
+        record.base = record.base.map(|base| Base { is_own, ..base });
+        self.commit(record, "saving the change").await?;
+        watch.lap("record");
+        services.metrics.started(started.kind, &watch);
+        tracing::info!(kind = started.kind, pid = started.pid, millis = watch.millis(), "resumed");
+
+        let replaced = self.vm.replace(started.vm);
+        self.reservation = self.reservation.take().or(reservation);
+        self.publish_guest();
+        drop(replaced);
+        self.discard_stopped_disk();
+        Ok(())
+    }
+
+    /// Opens the snapshot that the paused sandbox is in.
+    pub(super) async fn own_snapshot(&mut self, need: Need) -> Result<OpenSnapshot> {
+        self.save_stopped_disk().await?;
+        let record = self.sandbox.record();
+        // With `Keep::Memory`, its owner has been told that it goes back to its last pause.
+        if record.paused.as_ref().is_some_and(|it| it.is_unsaved && it.keep == Keep::Disk) {
+            return Err(Error::Unavailable(format!(
+                "the disk of sandbox {} is on the node that ran it; try again when that is back",
+                record.id
+            )));
+        }
+        let base = record.base.as_ref().context("its row names no snapshot")?;
+        let replication = &self.services.artifacts.replication;
+        replication.open_snapshot(&record.team, &base.snapshot, &record.build_id, need).await
+    }
+
+    /// The timeout of a sandbox that is resumed by something that names none. It is 0 for one that
+    /// was paused when the daemon stopped, since that one gets the time that it had left.
+    pub(super) fn seconds_after_resume(&self) -> u32 {
+        let record = self.sandbox.record();
+        if record.pause_cause() == Some(Cause::Shutdown) {
+            return 0;
+        }
+        let seconds = record.spec.timeout_seconds.max(LEAST_SECONDS_AFTER_RESUME);
+        seconds.min(self.services.admission.limits.max_timeout_seconds)
+    }
+}
+
+/// When a sandbox ends that is resumed with the deadline `asked`.
+fn end_after_resume(record: &SandboxRecord, asked: Timestamp) -> Timestamp {
+    let Some(paused) = record.paused.as_ref().filter(|_| record.seems_paused()) else {
+        return record.end_at;
+    };
+    match (paused.timeout, paused.cause) {
+        (PausedTimeout::Running, _) => asked.max(record.end_at),
+        // Its timeout stood still while it was paused.
+        (PausedTimeout::Held, _) | (_, Cause::Shutdown) => {
+            asked.max(now() + paused.at.duration_until(record.end_at))
+        }
+        (PausedTimeout::Off, _) => asked,
+    }
+}

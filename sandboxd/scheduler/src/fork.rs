@@ -1,0 +1,102 @@
+//! Forks: new sandboxes from one snapshot, which has no name and is deleted with the last of them.
+
+use std::future::ready;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::{StreamExt, stream};
+use sandboxd_artifacts::OpenSnapshot;
+use sandboxd_common::{Error, Result};
+use sandboxd_sandbox::{RestoreMode, Sandbox, StartSource};
+use sandboxd_store::{Keep, SandboxRecord, SandboxSpec};
+use tokio::sync::oneshot;
+
+use crate::{Create, Scheduler};
+
+const MAX_FORKS: u32 = 100;
+
+type Children = Vec<Result<Arc<SandboxRecord>>>;
+
+/// Where the children of one fork run. A scheduler runs them on its own node.
+#[async_trait]
+pub trait ForkPlacement: Send + Sync {
+    /// Fails if no child could start from this snapshot.
+    async fn prepare(&mut self, _snapshot: &OpenSnapshot) -> Result<()> {
+        Ok(())
+    }
+
+    async fn start_child(
+        &self,
+        snapshot: &OpenSnapshot,
+        mode: RestoreMode,
+        request: &Create,
+    ) -> Result<Arc<SandboxRecord>>;
+
+    async fn kill_child(&self, child: &SandboxRecord) -> Result<()>;
+}
+
+#[async_trait]
+impl ForkPlacement for Arc<Scheduler> {
+    async fn start_child(
+        &self,
+        snapshot: &OpenSnapshot,
+        mode: RestoreMode,
+        request: &Create,
+    ) -> Result<Arc<SandboxRecord>> {
+        let source = StartSource::Snapshot(snapshot.clone(), mode);
+        Ok(self.create_from(source, request.clone()).await?.record())
+    }
+
+    async fn kill_child(&self, child: &SandboxRecord) -> Result<()> {
+        match self.services.registry.find(&child.id) {
+            Some(sandbox) => sandbox.kill().await,
+            None => Ok(()),
+        }
+    }
+}
+
+impl Scheduler {
+    /// Each child starts or fails by itself. It has its parent's spec, and tokens of its own. If the
+    /// caller hangs up, no child is left.
+    pub async fn fork(
+        &self,
+        parent: &Sandbox,
+        count: u32,
+        timeout_seconds: u32,
+        mut placement: Box<dyn ForkPlacement>,
+    ) -> Result<Children> {
+        if !(1..=MAX_FORKS).contains(&count) {
+            return Err(Error::Invalid(format!("count must be from 1 to {MAX_FORKS}")));
+        }
+        let admission = &self.services.admission;
+        admission.deadline(timeout_seconds)?;
+        admission.check_disk()?;
+        let (snapshot, parent) = (parent.snapshot(Keep::Memory).await?, parent.record());
+        placement.prepare(&snapshot).await?;
+        let mode = if count == 1 { RestoreMode::Private } else { RestoreMode::Shared };
+        let request = Create {
+            team: parent.team.clone(),
+            template: parent.template_id.clone(),
+            spec: SandboxSpec { timeout_seconds, ..parent.spec.clone() },
+            secure: parent.access_token.is_some(),
+            public: parent.traffic_token.is_none(),
+            parent: Some(parent.id.clone()),
+            ..Create::default()
+        };
+        let (at_once, (reply, forked)) =
+            (admission.limits.concurrent_starts.get(), oneshot::channel::<Children>());
+        // In a task, since only that can tidy up after a caller that hangs up.
+        self.services.tasks.spawn(async move {
+            let wanted = stream::iter(0..count).take_while(|_| ready(!reply.is_closed()));
+            let children = wanted.map(|_| placement.start_child(&snapshot, mode, &request));
+            // They join the queue a few at a time, so that they neither fill it nor time out in it.
+            let children = children.buffered(at_once).collect().await;
+            for child in reply.send(children).err().into_iter().flatten().flatten() {
+                if let Err(error) = placement.kill_child(&child).await {
+                    tracing::warn!(id = child.id, "killing a fork that nobody waits for: {error}");
+                }
+            }
+        });
+        forked.await.map_err(|_| Error::panicked())
+    }
+}

@@ -1,0 +1,30 @@
+//! Brings sandboxes into being on this node: by a create, by a fork, or from the rows that an
+//! earlier daemon left. From then on, each sandbox's own task looks after it.
+
+mod create;
+mod fork;
+mod recover;
+mod snapshots;
+mod upkeep;
+
+use std::sync::Arc;
+
+use sandboxd_common::KeyedLocks;
+use sandboxd_sandbox::Services;
+use sandboxd_store::TeamId;
+
+pub use create::{Create, Idempotency};
+pub use fork::ForkPlacement;
+
+#[derive(Debug)]
+pub struct Scheduler {
+    services: Arc<Services>,
+    /// Makes a team's creates that have the same Idempotency-Key take turns.
+    idempotency_turns: KeyedLocks<(TeamId, String)>,
+}
+
+impl Scheduler {
+    pub fn new(services: Services) -> Arc<Self> {
+        Arc::new(Self { services: services.into(), idempotency_turns: KeyedLocks::default() })
+    }
+}

@@ -1,0 +1,46 @@
+//! Gives tasks to sandboxes that have rows already: after a restart, or when another node's sandbox
+//! has passed to this one.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use sandboxd_sandbox::{OwnershipGuard, Resources, Sandbox};
+use sandboxd_store::{Cause, SandboxRecord};
+
+use crate::Scheduler;
+
+impl Scheduler {
+    /// Gives each of this node's sandboxes its task, with whatever it has among the `adopted`. A task
+    /// acts at once if the sandbox's time has passed or its VM is gone. Returns those whose VMs are
+    /// gone.
+    pub fn recover(
+        &self,
+        records: Vec<SandboxRecord>,
+        adopted: &mut HashMap<String, Resources>,
+    ) -> Vec<Arc<Sandbox>> {
+        let mut lost = Vec::new();
+        for record in records.into_iter().filter(|it| it.node == self.services.store.node()) {
+            let resources = adopted.remove(&record.id).unwrap_or_default();
+            let is_lost = record.paused.is_none() && resources.vm.is_none();
+            let ownership = self.services.registry.take_ownership(&record.id);
+            let sandbox = self.adopt(ownership.expect("each row comes once"), record, resources);
+            lost.extend(is_lost.then_some(sandbox));
+        }
+        lost
+    }
+
+    /// Starts the task of a sandbox whose row names this node. One that runs or is only idle was
+    /// admitted before, so it counts against the limits even if that passes them.
+    pub fn adopt(
+        &self,
+        ownership: OwnershipGuard,
+        record: SandboxRecord,
+        mut resources: Resources,
+    ) -> Arc<Sandbox> {
+        if resources.vm.is_some() || record.pause_cause() == Some(Cause::Idle) {
+            let admission = &self.services.admission;
+            resources.reservation = Some(admission.force_reserve(&record.team, record.memory_mib));
+        }
+        self.services.spawn_task(ownership, record, resources)
+    }
+}

@@ -1,0 +1,58 @@
+//! The snapshots that users take and name, and rollbacks to them.
+
+use sandboxd_artifacts::{Name, Need};
+use sandboxd_common::{Error, Result};
+use sandboxd_sandbox::Sandbox;
+use sandboxd_store::{Keep, NamedSnapshot, now};
+
+use crate::Scheduler;
+use crate::create::random_id;
+
+impl Scheduler {
+    /// The sandbox runs on. Its team can then create sandboxes from the name, as from a template.
+    pub async fn take_snapshot(
+        &self,
+        sandbox: &Sandbox,
+        name: Option<Name>,
+        keep: Keep,
+    ) -> Result<NamedSnapshot> {
+        let (services, team) = (&self.services, sandbox.record().team.clone());
+        let name = name.unwrap_or_else(|| Name { name: random_id(), tag: None });
+        name.check_unreserved()?;
+        if services.store.user_template(&team, &name.name).await?.is_some() {
+            return Err(Error::Conflict(format!("'{}' is the name of a template", name.name)));
+        }
+        services.admission.check_snapshot_quota(&team).await?;
+        services.admission.check_disk()?;
+        let (snapshot, record) = (sandbox.snapshot(keep).await?, sandbox.record());
+        let named = NamedSnapshot {
+            team,
+            tag: name.tag().into(),
+            name: name.name,
+            snapshot_id: snapshot.id().into(),
+            build_id: snapshot.template.id(),
+            sandbox_id: record.id.clone(),
+            env: record.spec.env.clone(),
+            created_at: now(),
+        };
+        services.store.name_snapshot(&named).await?;
+        services.artifacts.references_changed();
+        Ok(named)
+    }
+
+    pub async fn roll_back(&self, sandbox: &Sandbox, name: &str, keep: Keep) -> Result<()> {
+        let (record, name, need) = (sandbox.record(), Name::existing(name)?, Need::to_start(keep));
+        let (named, snapshot) =
+            self.services.artifacts.open_named_snapshot(&record.team, &name, need).await?;
+        let shape = snapshot.template.manifest.shape;
+        if (shape.cpus, shape.memory_mib) != (record.cpus, record.memory_mib) {
+            return Err(Error::Invalid(format!(
+                "the snapshot {} has cpuCount {} and memoryMB {}, and the sandbox has others",
+                named.id(),
+                shape.cpus,
+                shape.memory_mib
+            )));
+        }
+        sandbox.roll_back(snapshot, keep).await
+    }
+}

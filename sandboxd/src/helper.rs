@@ -1,0 +1,99 @@
+//! The hidden commands that the daemon starts: its egress process, each browser's service, and a
+//! node's pager.
+
+use std::ffi::OsString;
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::logging::LogFormat;
+use sandboxd_cli::single_thread;
+
+#[derive(Debug, clap::Args)]
+pub struct Egress {
+    uid: u32,
+    #[arg(value_enum)]
+    log_format: LogFormat,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Browser {
+    #[arg(value_enum)]
+    log_format: LogFormat,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Pager {
+    uid: u32,
+    #[arg(value_enum)]
+    log_format: LogFormat,
+    folder: PathBuf,
+    slots: PathBuf,
+    shared_pool: Option<PathBuf>,
+}
+
+fn command(arguments: &[&str], log_format: LogFormat) -> Command {
+    let format = if log_format == LogFormat::Json { "json" } else { "text" };
+    // This path still works after an upgrade has replaced the file.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("sandboxd").args(arguments).arg(format);
+    command
+        .env_clear()
+        .envs(std::env::var_os("SANDBOXD_LOG").map(|filter| ("SANDBOXD_LOG", filter)));
+    command.current_dir("/").stdout(std::process::Stdio::null());
+    command
+}
+
+impl Egress {
+    pub(super) fn command(uid: u32, log_format: LogFormat) -> Command {
+        command(&["egress", &uid.to_string()], log_format)
+    }
+
+    pub fn run(self) -> Result<()> {
+        sandboxd_jail::confine_service(self.uid)?;
+        self.log_format.install();
+        let daemon = std::io::stdin().as_fd().try_clone_to_owned()?;
+        Ok(tokio::runtime::Runtime::new()?.block_on(sandboxd_net::egress::serve(daemon))?)
+    }
+}
+
+impl Pager {
+    pub(super) fn launcher(uid: u32, log_format: LogFormat) -> sandboxd_cluster::Launcher {
+        sandboxd_cluster::Launcher(Box::new(move || {
+            let is_for_s3 = |(name, _): &(OsString, _)| {
+                let name = name.to_string_lossy().to_ascii_uppercase();
+                name.starts_with("AWS_")
+                    || name.starts_with("SSL_CERT_")
+                    || name.ends_with("_PROXY")
+            };
+            let mut command = command(&["pager", &uid.to_string()], log_format);
+            command.envs(std::env::vars_os().filter(is_for_s3)).stdin(std::process::Stdio::null());
+            command
+        }))
+    }
+
+    pub fn run(self) -> Result<()> {
+        self.log_format.install();
+        sandboxd_cluster::run_pager(self.uid, &self.folder, &self.slots, self.shared_pool)
+    }
+}
+
+impl Browser {
+    pub(super) fn launcher(log_format: LogFormat) -> browser_pool::Launcher {
+        browser_pool::Launcher(Box::new(move || command(&["browser-service"], log_format)))
+    }
+
+    pub fn run(self) -> Result<()> {
+        self.log_format.install();
+        let daemon = sandboxd_jail::browser::enter()?;
+        let tokio = single_thread()?;
+        if let Err(error) = tokio.block_on(browser_pool::serve(daemon)) {
+            tracing::error!("a browser has failed: {error:#}");
+        }
+        tokio.shutdown_background();
+        Ok(())
+    }
+}

@@ -1,0 +1,142 @@
+//! Connects to SQLite or PostgreSQL, and runs statements on either with the same code.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use async_trait::async_trait;
+use sqlx::migrate::MigrateError;
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+use sqlx::{AssertSqlSafe, ConnectOptions, PgPool, SqlitePool};
+
+use crate::error::Result;
+use crate::sql::Value;
+pub use crate::sql::{Row, Sql};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// These are shorter than our own wait for an answer. So nothing commits long after its caller was
+/// told that it failed, and a node that is cut off keeps no lock.
+const SERVER_TIMEOUTS: [(&str, &str); 2] =
+    [("statement_timeout", "10s"), ("idle_in_transaction_session_timeout", "5s")];
+
+/// A pool of connections. Simulations wrap one to delay its calls and to make them fail.
+#[async_trait]
+pub trait Backend: std::fmt::Debug + Send + Sync {
+    /// Returns how many rows the statement changed.
+    async fn execute(&self, sql: Sql) -> Result<u64>;
+    /// Runs all of the statements or none, and returns how many rows each changed.
+    async fn transact(&self, statements: Vec<Sql>) -> Result<Vec<u64>>;
+    async fn fetch(&self, sql: Sql) -> Result<Vec<Row>>;
+    async fn close(&self);
+}
+
+/// sqlx has separate types for each database, so a macro stands in for a generic implementation.
+macro_rules! impl_backend {
+    ($pool:ty, $database:ty, $row:path, $clean_text:expr) => {
+        const _: () = {
+            type Arguments = <$database as sqlx::Database>::Arguments;
+
+            fn query(sql: Sql) -> sqlx::query::Query<'static, $database, Arguments> {
+                let query = sqlx::query(AssertSqlSafe(sql.text));
+                sql.values.into_iter().fold(query, |query, value| match value {
+                    Value::Int(number) => query.bind(number),
+                    Value::Text(text) => query.bind(text.map($clean_text)),
+                    Value::Bool(truth) => query.bind(truth),
+                })
+            }
+
+            #[async_trait]
+            impl Backend for $pool {
+                async fn execute(&self, sql: Sql) -> Result<u64> {
+                    Ok(query(sql).execute(self).await?.rows_affected())
+                }
+
+                async fn transact(&self, statements: Vec<Sql>) -> Result<Vec<u64>> {
+                    let (mut transaction, mut counts) = (self.begin().await?, Vec::new());
+                    for sql in statements {
+                        counts.push(query(sql).execute(&mut *transaction).await?.rows_affected());
+                    }
+                    transaction.commit().await?;
+                    Ok(counts)
+                }
+
+                async fn fetch(&self, sql: Sql) -> Result<Vec<Row>> {
+                    Ok(query(sql).fetch_all(self).await?.into_iter().map($row).collect())
+                }
+
+                async fn close(&self) {
+                    <$pool>::close(self).await;
+                }
+            }
+        };
+    };
+}
+
+impl_backend!(SqlitePool, sqlx::Sqlite, Row::Sqlite, std::convert::identity);
+// PostgreSQL's text can't hold a NUL. JSON escapes it, so this affects only logs and wrong ids.
+impl_backend!(PgPool, sqlx::Postgres, Row::Postgres, |text: String| text.replace('\0', "\u{fffd}"));
+
+/// Creates or migrates a SQLite database. Commits on this pool survive a power cut.
+pub async fn open_sqlite(path: &Path) -> anyhow::Result<impl Backend + use<>> {
+    let pool = sqlite(path, SqliteSynchronous::Full, 1).await?;
+    explain_migration(sqlx::migrate!().run(&pool).await)?;
+    Ok(pool)
+}
+
+pub(crate) async fn sqlite(
+    path: &Path,
+    sync: SqliteSynchronous,
+    connections: u32,
+) -> sqlx::Result<SqlitePool> {
+    let options = SqliteConnectOptions::new()
+        .filename(path)
+        .create_if_missing(true)
+        .journal_mode(SqliteJournalMode::Wal)
+        .synchronous(sync)
+        // In KiB. The host caches the file as well.
+        .pragma("cache_size", "-128")
+        .busy_timeout(Duration::from_secs(30));
+    // A file doesn't hang up, so connections are neither tested nor retired.
+    let pool = SqlitePoolOptions::new()
+        .test_before_acquire(false)
+        .idle_timeout(None)
+        .max_lifetime(None)
+        .max_connections(connections)
+        .min_connections(connections);
+    pool.connect_with(options).await
+}
+
+/// The pool makes its first connection when it is first used.
+pub(crate) fn postgres(url: &str, connections: u32) -> anyhow::Result<PgPool> {
+    ensure!(
+        url.starts_with("postgres://") || url.starts_with("postgresql://"),
+        "database_url must be like postgres://user:password@host/database"
+    );
+    let options: PgConnectOptions = url.parse().context("reading database_url")?;
+    let pool = PgPoolOptions::new().acquire_timeout(CONNECT_TIMEOUT).max_connections(connections);
+    Ok(pool.connect_lazy_with(options.application_name("sandboxd").options(SERVER_TIMEOUTS)))
+}
+
+// These two connect by themselves, since the pool retries until its time is up and then doesn't
+// say why it failed.
+
+pub(crate) async fn migrate_postgres(pool: &PgPool) -> anyhow::Result<()> {
+    let mut connection = pool.connect_options().connect().await?;
+    sqlx::query("SET statement_timeout = 0").execute(&mut connection).await?;
+    explain_migration(sqlx::migrate!().run(&mut connection).await)
+}
+
+pub(crate) async fn postgres_version(pool: &PgPool) -> Result<String> {
+    let mut connection = pool.connect_options().connect().await.map_err(|error| anyhow!(error))?;
+    Ok(sqlx::query_scalar("SHOW server_version").fetch_one(&mut connection).await?)
+}
+
+fn explain_migration(result: Result<(), MigrateError>) -> anyhow::Result<()> {
+    match result {
+        Err(MigrateError::VersionMissing(version)) => {
+            bail!("it is from a newer sandboxd (schema {version}); upgrade this one")
+        }
+        other => Ok(other?),
+    }
+}

@@ -1,0 +1,33 @@
+//! The time of day. Every deadline of a sandbox is measured by it.
+
+use jiff::Timestamp;
+
+/// The current time, as precisely as the database keeps it.
+pub fn now() -> Timestamp {
+    #[cfg(feature = "paused-clock")]
+    if let Some(now) = paused::now() {
+        return now;
+    }
+    Timestamp::from_microsecond(Timestamp::now().as_microsecond())
+        .expect("it came from a timestamp")
+}
+
+/// For simulations only.
+#[cfg(feature = "paused-clock")]
+pub mod paused {
+    use std::cell::Cell;
+
+    use jiff::Timestamp;
+    use tokio::time::Instant;
+
+    thread_local!(static ORIGIN: Cell<Option<Instant>> = const { Cell::new(None) });
+
+    /// Makes the time of day on this thread follow tokio's clock, which a test can pause.
+    pub fn follow_tokio() {
+        ORIGIN.set(Some(Instant::now()));
+    }
+
+    pub(super) fn now() -> Option<Timestamp> {
+        ORIGIN.get().map(|origin| Timestamp::UNIX_EPOCH + origin.elapsed())
+    }
+}

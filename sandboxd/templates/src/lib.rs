@@ -1,0 +1,134 @@
+//! Gets templates ready for sandboxes: finds them by name, captures the stock ones and other sizes
+//! when they are first asked for, and keeps their files in fast memory.
+//!
+//! To *capture* a template is to boot its layers once, run its start command, and save the guest.
+
+mod capture;
+mod load;
+mod names;
+mod stock;
+mod tiers;
+mod variants;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use guest_image::{BASE, Cache, Debian, Stock};
+use sandboxd_admission::Admission;
+use sandboxd_artifacts::Artifacts;
+use sandboxd_common::{BaseSettings, KeyedLocks, Result, Tasks};
+use sandboxd_machine::Launcher;
+use sandboxd_snapshot::Shape;
+use sandboxd_store::{Store, TeamId};
+use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
+
+pub use self::capture::fingerprint;
+use self::load::Loading;
+use self::variants::root_of;
+
+#[derive(Debug)]
+pub struct Settings {
+    pub base: BaseSettings,
+    pub prefetch: bool,
+    /// How long a template's ready command may keep failing.
+    pub ready_timeout: Duration,
+    pub names_per_team: u32,
+    /// Where the kernel and the stock templates' layers come from.
+    pub cache: Cache,
+    pub debian: Debian,
+}
+
+#[derive(Debug)]
+pub struct Templates {
+    settings: Settings,
+    store: Store,
+    artifacts: Arc<Artifacts>,
+    admission: Arc<Admission>,
+    pub launcher: Arc<Launcher>,
+    /// Runs the steps of builds. It is another than `launcher` with `builds.in_containers`.
+    pub build_launcher: Arc<Launcher>,
+    tasks: Tasks,
+    loading: Loading,
+    /// A team captures one new size at a time.
+    variant_turns: KeyedLocks<TeamId>,
+    /// Notified when a template is used, since it may then deserve a faster tier.
+    used: Notify,
+}
+
+impl Templates {
+    pub fn new(
+        settings: Settings,
+        store: Store,
+        artifacts: Arc<Artifacts>,
+        admission: Arc<Admission>,
+        [launcher, build_launcher]: [Arc<Launcher>; 2],
+        tasks: Tasks,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            settings,
+            store,
+            artifacts,
+            admission,
+            launcher,
+            build_launcher,
+            tasks,
+            loading: Loading::default(),
+            variant_turns: KeyedLocks::default(),
+            used: Notify::new(),
+        })
+    }
+
+    /// Makes `base` available. The first time, that takes minutes.
+    pub async fn prepare(self: &Arc<Self>) -> Result<()> {
+        self.stock(&BASE).await?;
+        self.collect().await?;
+        if self.artifacts.local.tiers.has_tiers() {
+            self.tasks.spawn_until_stopped(self.clone().keep_promoting());
+        }
+        Ok(())
+    }
+
+    /// The size of `base`, and of a build that asks for none.
+    pub fn default_shape(&self) -> Shape {
+        let (base, is_emulated) = (&self.settings.base, self.launcher.hypervisor().is_emulated());
+        Shape {
+            cpus: base.cpus.unwrap_or(if is_emulated { 1 } else { 2 }),
+            memory_mib: base.memory_mib,
+            disk_mib: base.disk_mib,
+        }
+    }
+
+    /// Unloads the templates that have lost their last tag, and removes the folders that nothing
+    /// needs.
+    pub async fn collect(self: &Arc<Self>) -> Result<()> {
+        if self.artifacts.local.templates.list()?.len() <= 1
+            && self.artifacts.local.loaded.all().len() <= 1
+        {
+            // There is only `base`.
+            return Ok(());
+        }
+        // These are read before the tags, so that one which has just got its tag is no orphan.
+        let loaded: Vec<_> =
+            self.artifacts.local.loaded.all().iter().map(|it| it.id.clone()).collect();
+        let captured = self.store.captured_templates().await?;
+        let tagged = self.store.tagged_folders().await?;
+        let is_orphan =
+            |id: &&String| Stock::named(root_of(id)).is_none() && !tagged.contains(root_of(id));
+        loaded.iter().filter(is_orphan).for_each(|id| self.artifacts.local.loaded.unload(id));
+        for id in captured.iter().map(|row| &row.id).filter(is_orphan) {
+            self.store.forget_template(id).await?;
+        }
+        if self.artifacts.collect_templates().await? {
+            let this = self.clone();
+            let release = move || {
+                this.trim_copies()?;
+                this.launcher.runtime.release_removed();
+                this.build_launcher.runtime.release_removed();
+                Ok(())
+            };
+            return spawn_blocking(release).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,132 @@
+//! Variants: a template's layers and start command, captured again in another size or on another
+//! hypervisor.
+
+use std::sync::Arc;
+
+use futures_util::future::OptionFuture;
+use sandboxd_artifacts::{LoadedTemplate, Need};
+use sandboxd_common::{Error, Result};
+use sandboxd_snapshot::{Shape, Template};
+use sandboxd_store::TeamId;
+
+use crate::Templates;
+use crate::load::Loaded;
+
+const LEAST_MEMORY_MIB: u32 = 256;
+/// Ends the id of a variant that replaces a template which this node can't clone. Such a variant
+/// doesn't count against `limits.variants`.
+pub const OWN_SIZE: &str = "@own";
+
+/// The id of the template of which `id` is a variant, or else `id` itself.
+pub fn root_of(id: &str) -> &str {
+    id.split_once('@').map_or(id, |(root, _)| root)
+}
+
+impl Templates {
+    /// Returns the template in this size. The first call for a size waits for it to be captured.
+    pub async fn in_size(
+        self: &Arc<Self>,
+        team: &TeamId,
+        template: Arc<LoadedTemplate>,
+        cpus: Option<u32>,
+        memory_mib: Option<u32>,
+    ) -> Loaded {
+        let own = template.template.manifest.shape;
+        let shape = self.resized(own, cpus, memory_mib)?;
+        if shape == own {
+            return Ok(template);
+        }
+        self.variant(team, root_of(&template.id), template.template.clone(), shape).await
+    }
+
+    /// Changes a shape as asked, if the limits allow the result.
+    pub fn resized(
+        &self,
+        usual: Shape,
+        cpus: Option<u32>,
+        memory_mib: Option<u32>,
+    ) -> Result<Shape> {
+        let limits = &self.admission.limits;
+        let shape = Shape {
+            cpus: cpus.unwrap_or(usual.cpus),
+            memory_mib: memory_mib.unwrap_or(usual.memory_mib),
+            ..usual
+        };
+        let (most_cpus, most_mib) =
+            (limits.max_cpus.max(usual.cpus), limits.max_memory_mib.max(usual.memory_mib));
+        if !(1..=most_cpus).contains(&shape.cpus) {
+            return Err(Error::Invalid(format!(
+                "cpuCount must be from 1 to {most_cpus} (limits.max_cpus)"
+            )));
+        }
+        if !(LEAST_MEMORY_MIB..=most_mib).contains(&shape.memory_mib)
+            || !shape.memory_mib.is_multiple_of(2)
+        {
+            return Err(Error::Invalid(format!(
+                "memoryMB must be an even number from {LEAST_MEMORY_MIB} to {most_mib} \
+                 (limits.max_memory_mib)"
+            )));
+        }
+        Ok(shape)
+    }
+
+    pub(crate) async fn variant(
+        self: &Arc<Self>,
+        team: &TeamId,
+        root: &str,
+        source: Arc<Template>,
+        shape: Shape,
+    ) -> Loaded {
+        let id = match shape == source.manifest.shape {
+            true => format!("{root}{OWN_SIZE}"),
+            false => format!("{root}@{}x{}", shape.cpus, shape.memory_mib),
+        };
+        let (this, team, row) = (self.clone(), team.clone(), id.clone());
+        let open = async move {
+            // Nothing is captured for a create that would be refused.
+            let _reservation = this.admission.reserve(&team, shape.memory_mib)?;
+            let (old, source_id) = (source.manifest.clone(), source.id());
+            let manifest =
+                this.launcher.manifest(shape, old.layers.len(), old.defaults, old.recipe);
+            let layers = async {
+                let whole = this.artifacts.replication.open_template(&source_id, Need::Whole);
+                Ok(whole.await?.layer_paths())
+            };
+            let is_new = this.store.template(&row).await?.is_none();
+            let _turn = OptionFuture::from(is_new.then(|| this.variant_turns.lock(team))).await;
+            this.make_room_for(&row).await?;
+            Box::pin(this.open_or_capture(&row, &source_id, manifest, layers)).await
+        };
+        self.load(&id, open).await
+    }
+
+    /// If there are `limits.variants` already, removes the least recently used of those that no
+    /// sandbox or snapshot needs.
+    async fn make_room_for(&self, id: &str) -> Result<()> {
+        let mut rows = self.store.captured_templates().await?;
+        rows.retain(|row| row.id.contains('@') && !row.id.ends_with(OWN_SIZE));
+        if id.ends_with(OWN_SIZE)
+            || rows.len() < self.admission.limits.variants
+            || rows.iter().any(|row| row.id == id)
+        {
+            return Ok(());
+        }
+        let (needed, loaded) = (self.store.builds_needed().await?, &self.artifacts.local.loaded);
+        let unused = rows.iter().filter(|row| !needed.contains(&row.build_id));
+        let Some(row) =
+            unused.min_by_key(|row| loaded.peek(&row.id).map(|it| *it.last_used.lock()))
+        else {
+            let root = &format!("{}@", root_of(id));
+            let built: Vec<_> = rows.iter().filter_map(|row| row.id.strip_prefix(root)).collect();
+            return Err(Error::Invalid(format!(
+                "this server builds no more sizes (limits.variants); as cpuCount x memoryMB, it \
+                 has the default and [{}]",
+                built.join(", ")
+            )));
+        };
+        self.store.forget_template(&row.id).await?;
+        loaded.unload(&row.id);
+        self.artifacts.released.notify_one();
+        Ok(())
+    }
+}
