@@ -15,7 +15,8 @@ put() { install -Dm644 /dev/stdin "$1"; }
 install -Ds "$binary" usr/bin/sandboxd
 put etc/sandboxd/config.toml <"$here/config.toml"
 put lib/systemd/system/sandboxd.service <"$here/sandboxd.service"
-put usr/share/doc/sandboxd/copyright <"$here/../LICENSE"
+(cat "$here/../LICENSE" && echo && cat "$here/../sandboxd/server/dashboard/licenses.txt") |
+    put usr/share/doc/sandboxd/copyright
 # The manual, and all that it links to.
 (cd "$here/.." && cp -r --parents --no-preserve=mode -t "$scratch/root/usr/share/doc/sandboxd" \
     README.md CHANGELOG.md LICENSE docs examples/*.py hypervisor-patches packaging/config.toml \

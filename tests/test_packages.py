@@ -84,6 +84,8 @@ def test_the_deb_serves_with_its_own_config(new_daemon, tmp_path, monkeypatch):
     ]
     assert links
     assert [link for link in links if not link.exists()] == []
+    notices = (CHECKOUT / "sandboxd/server/dashboard/licenses.txt").read_text()
+    assert notices in (root / "usr/share/doc/sandboxd/copyright").read_text()
     unit = (root / "lib/systemd/system/sandboxd.service").read_text()
     binary, config = re.search(r"ExecStart=/(\S+) serve --config /(\S+)", unit).groups()
 
@@ -95,3 +97,4 @@ def test_the_deb_serves_with_its_own_config(new_daemon, tmp_path, monkeypatch):
     daemon.start()
     assert run(root / binary, "run", "--rm", "base", "echo", "hi", env=daemon.env) == "hi\n"
     assert "<title>sandboxd" in daemon.api.get("/", follow_redirects=True).text
+    assert daemon.api.get("/dashboard/licenses.txt").text == notices

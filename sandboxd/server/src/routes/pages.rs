@@ -11,25 +11,35 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
     img-src 'self' data:; connect-src 'self'; base-uri 'none'; form-action 'none'; \
     frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
-macro_rules! dashboard {
-    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../dashboard/", $name)))),*] };
+macro_rules! files {
+    ($folder:expr, [$($name:literal),*]) => {
+        &[$(($name, include_str!(concat!($folder, "/", $name)))),*]
+    };
 }
 
-const DASHBOARD: &[(&str, &str)] = dashboard![
-    "index.html",
-    "style.css",
-    "icon.svg",
-    "main.js",
-    "api.js",
-    "dom.js",
-    "sandboxes.js",
-    "summary.js",
-    "detail.js",
-    "templates.js",
-    "terminal.js",
-    "screen.js",
-    "browser.js"
-];
+const DASHBOARD: &[(&str, &str)] = files!(
+    "../../dashboard",
+    [
+        "index.html",
+        "style.css",
+        "icon.svg",
+        "licenses.txt",
+        "main.js",
+        "api.js",
+        "dom.js",
+        "sandboxes.js",
+        "summary.js",
+        "detail.js",
+        "templates.js",
+        "terminal.js",
+        "screen.js",
+        "inline-styles.js",
+        "browser.js"
+    ]
+);
+
+/// `build.rs` takes these from npm packages.
+const XTERM: &[(&str, &str)] = files!(env!("OUT_DIR"), ["xterm.js", "xterm.css", "addon-fit.js"]);
 
 pub async fn to_dashboard() -> Redirect {
     Redirect::temporary("/dashboard/")
@@ -41,7 +51,8 @@ pub async fn index() -> Result<Response, ApiError> {
 
 pub async fn dashboard(Id(name): Id) -> Result<Response, ApiError> {
     let missing = || ApiError::new(StatusCode::NOT_FOUND, format!("the dashboard has no {name}"));
-    let (_, content) = DASHBOARD.iter().find(|file| file.0 == name).ok_or_else(missing)?;
+    let (_, content) =
+        DASHBOARD.iter().chain(XTERM).find(|file| file.0 == name).ok_or_else(missing)?;
     Ok(file(&name, content))
 }
 
