@@ -146,10 +146,10 @@ class Shared(Way):
         return str((await self.api.post(route, timeout=None)).raise_for_status().json()["cdpUrl"])
 
     def cost(self) -> tuple[float, int]:
-        cells = list(groups(self.daemon.cgroup, "unified").glob("browser-*"))
-        pids = [pid for cell in cells for pid in (cell / "cgroup.procs").read_text().split()]
+        jails = list(groups(self.daemon.cgroup, "unified").glob("browser-*"))
+        pids = [pid for jail in jails for pid in (jail / "cgroup.procs").read_text().split()]
         (cpu, memory), (cpu_before, memory_before) = self.helpers_cost(), self.before
-        return sum(map(cpu_seconds, cells)) + cpu - cpu_before, pss(pids) + max(
+        return sum(map(cpu_seconds, jails)) + cpu - cpu_before, pss(pids) + max(
             0, memory - memory_before
         )
 

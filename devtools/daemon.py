@@ -217,7 +217,7 @@ class Daemon:
         return f"/sys/fs/cgroup/{{,*/}}{self.cgroup}/{below}"
 
     def process_lists(self, slot: str = "slot-*") -> str:
-        """A shell pattern for the files that list VMMs, keepers and jailers."""
+        """A shell pattern for the files that list VMMs, supervisors and jailers."""
         if not self.has_vms:
             # Only v2 has a container in a group of its own.
             return f"/sys/fs/cgroup/{{,unified/}}{self.cgroup}/{slot}/cgroup.procs"

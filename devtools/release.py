@@ -28,7 +28,7 @@ mkfifo ask answer; count=41; secret=in-memory-$((6 * 7))
 while read < ask; do count=$((count + 1)); echo $secret $count > answer; done
 """
 ASK = "echo > ask; cat answer"
-PATIENCE = 600
+TIMEOUT = 600
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def store(daemon: Daemon) -> Stored:
     cold, paused = create("app:v1"), create("app:v1")
     cold.pause(keep_memory=False)
     paused.commands.run(f"exec bash -c '{COUNTER}'", background=True, timeout=0).disconnect()
-    paused.commands.run("until test -e answer; do sleep 0.1; done; cp note copy", timeout=PATIENCE)
+    paused.commands.run("until test -e answer; do sleep 0.1; done; cp note copy", timeout=TIMEOUT)
     snapshot = paused.create_snapshot(name="saved").snapshot_id
     paused.pause()
     return Stored(
@@ -127,7 +127,7 @@ def pack(name: str, daemon: Daemon, stored: Stored) -> None:
 def export_services(cluster: Cluster, stored: Stored) -> Daemon:
     """Puts the database and the paused sandbox's objects in its node's folder, and returns that."""
     url = f"/sandboxes/{stored.paused}"
-    wait_for("the upload", lambda: cluster.api.get(url).json()["durable"], PATIENCE)
+    wait_for("the upload", lambda: cluster.api.get(url).json()["durable"], TIMEOUT)
     node = cluster.owner(stored.paused)
     dump = cluster.database.dump("--inserts --no-owner --exclude-table-data=secrets")
     (node.data_dir / "cluster.sql").write_text(re.sub(r"(?m)^\\.*$", "", dump))

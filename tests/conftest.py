@@ -8,7 +8,7 @@ from e2b import Sandbox
 from playwright.sync_api import sync_playwright
 from support.browser import Cdp, cdp_url
 from support.cluster import assert_all_is_collected, cluster_like, introduce
-from support.guest import PATIENCE
+from support.guest import TIMEOUT
 from support.promises import assert_no_snapshot_left, assert_nothing_left, assert_slots_match
 
 from devtools.cluster import Cluster
@@ -111,7 +111,7 @@ def daemon(shared_daemon, request):
     shared_daemon.kill_all()
     assert_slots_match(shared_daemon, sandboxes=0)
     assert_no_snapshot_left(shared_daemon)
-    wait_for("every seat to be free", lambda: shared_daemon.metrics()["browser_agents"] == 0)
+    wait_for("every browser session to end", lambda: shared_daemon.metrics()["browser_agents"] == 0)
 
 
 @pytest.fixture
@@ -172,7 +172,7 @@ def playwright():
 
         def connect(daemon, sandbox):
             browser = driver.chromium.connect_over_cdp(cdp_url(daemon, sandbox), timeout=0)
-            browser.contexts[0].set_default_timeout(PATIENCE * 1000)
+            browser.contexts[0].set_default_timeout(TIMEOUT * 1000)
             return browser
 
         yield connect

@@ -22,7 +22,7 @@ from support.browser import (
     url,
 )
 from support.clients import from_npm, from_pypi
-from support.guest import PATIENCE, run
+from support.guest import TIMEOUT, run
 
 pytestmark = pytest.mark.any_runtime
 
@@ -49,7 +49,7 @@ def test_playwright(daemon, sandbox, playwright, context, tmp_path):
     browser = playwright(daemon, sandbox)
     assert [page.url for page in browser.contexts[0].pages] == ["about:blank"]
     context = browser.contexts[0] if context == "default" else browser.new_context()
-    context.set_default_timeout(PATIENCE * 1000)
+    context.set_default_timeout(TIMEOUT * 1000)
     context.add_init_script("window.early = true")
     page = context.new_page()
     assert page.goto(f"{SITE}/who").text() == f"{sandbox.sandbox_id} 127.0.0.1"
@@ -162,7 +162,7 @@ const [endpoint, rich, form, worker, site] = process.argv.slice(1);
 def test_puppeteer(daemon, sandbox):
     command = [DRIVER / "node", "-e", PUPPETEER, cdp_url(daemon, sandbox), RICH, FORM, WORKER, SITE]
     env = {"NODE_PATH": from_npm("puppeteer-core", "26.3.0")}
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=TIMEOUT)
     assert done.returncode == 0, done.stderr
     rest = ["from the sandbox", "PNG", "PDF", "intercepted"]
     each = [["framed", 2, "/tmp/got/report.txt", f"count={count}", *rest] for count in (1, 2)]
@@ -216,7 +216,7 @@ def test_browser_use(daemon, sandbox, tmp_path):
     env["PYTHONPATH"] = from_pypi("browser-use", "0.13.14")
     arguments = [ask(daemon, sandbox).json()["httpUrl"], tmp_path, FORM, RICH, FIRST_FILE]
     command = [sys.executable, "-Sc", BROWSER_USE, *arguments]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=TIMEOUT)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout.splitlines()[-1]) == ["1", "from the sandbox", 3, "iVBOR"]
     assert sandbox.files.read(f"{tmp_path}/report.txt") == "figures"
@@ -242,7 +242,7 @@ def test_playwright_inside_the_guest_shares_the_browser_with_one_outside(daemon,
         archive.add(
             DRIVER / "package", "package", filter=lambda it: None if "vite" in it.name else it
         )
-    sandbox.files.write("playwright.tar", packed.getvalue(), request_timeout=PATIENCE)
+    sandbox.files.write("playwright.tar", packed.getvalue(), request_timeout=TIMEOUT)
     sandbox.files.write("main.js", IN_GUEST)
     assert (
         run(sandbox, "tar xf playwright.tar && node main.js && cat kept.txt", envs={"RICH": RICH})
@@ -259,7 +259,7 @@ def test_playwright_inside_the_guest_shares_the_browser_with_one_outside(daemon,
 
 def test_the_endpoint_describes_itself_and_takes_only_its_own_token(daemon, sandbox):
     urls = ask(daemon, sandbox).json()
-    with httpx.Client(base_url=urls["httpUrl"], trust_env=False, timeout=PATIENCE) as http:
+    with httpx.Client(base_url=urls["httpUrl"], trust_env=False, timeout=TIMEOUT) as http:
         version, (page,) = http.get("/json/version").json(), http.get("/json/list").json()
         assert http.get("/json/new").status_code == 404
         wrong = http.get(f"{os.path.dirname(urls['httpUrl'])}/{'0' * 32}/json/list")

@@ -176,9 +176,9 @@ def test_one_cannot_use_the_others_ids_or_act_on_the_whole_browser(daemon, pair)
 
 
 def test_paths_and_file_urls_mean_the_sandboxs_own_files(daemon, pair):
-    in_cell = "/usr/lib/chromium/vk_swiftshader_icd.json"
+    in_jail = "/usr/lib/chromium/vk_swiftshader_icd.json"
     service = browser_pids(daemon, "browser-service")[0]
-    assert "ICD" in daemon.host.read(f"/proc/{service}/root{in_cell}")
+    assert "ICD" in daemon.host.read(f"/proc/{service}/root{in_jail}")
     for box, _ in pair:
         page = "<script src='a b.js'></script><iframe src=framed.html></iframe>"
         framed = f"<script>parent.postMessage('{box.sandbox_id}', '*')</script>"
@@ -197,20 +197,20 @@ def test_paths_and_file_urls_mean_the_sandboxs_own_files(daemon, pair):
         assert client.evaluate(session, "said") == box.sandbox_id
         embed = f"""new Promise(done => document.body.append(Object.assign(
             document.createElement("script"),
-            {{src: "{in_cell}", onload: () => done("read"), onerror: () => done("missing")}})))"""
+            {{src: "{in_jail}", onload: () => done("read"), onerror: () => done("missing")}})))"""
         assert client.evaluate(session, embed) == "missing"
         for prefix in ("", "view-source:"):
             assert box.sandbox_id in client.evaluate(
                 client.open(f"{prefix}file:///etc/hostname")[1], "document.body.innerText"
             )
-            for path in (in_cell, "/files/", "/proc/1/root/usr/lib/chromium/"):
+            for path in (in_jail, "/files/", "/proc/1/root/usr/lib/chromium/"):
                 assert "errorText" in client.call(
                     "Page.navigate", session, url=f"{prefix}file://{path}"
                 )
         frame = client.call("Page.getFrameTree", session)["frameTree"]["frame"]["id"]
         for method in ("Network.loadNetworkResource", "Fetch.continueRequest"):
             assert "does not open" in refusal(
-                client, method, session, url=f"file://{in_cell}", frameId=frame
+                client, method, session, url=f"file://{in_jail}", frameId=frame
             )
 
         for method in ("DOM.setFileInputFiles", "Input.dispatchDragEvent"):
@@ -228,7 +228,7 @@ def test_paths_and_file_urls_mean_the_sandboxs_own_files(daemon, pair):
                 for step in ("dragEnter", "dragOver", "drop"):
                     client.call(method, session, type=step, x=50, y=50, data=data)
 
-            for path, why in [(in_cell, "no such file"), ("/tmp", "is a directory")]:
+            for path, why in [(in_jail, "no such file"), ("/tmp", "is a directory")]:
                 with pytest.raises(Refused, match=why):
                     choose(path)
             choose("/tmp/id")

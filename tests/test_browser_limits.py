@@ -13,7 +13,7 @@ from support.browser import (
     start_site,
     wait_for_counts,
 )
-from support.guest import PATIENCE, run
+from support.guest import TIMEOUT, run
 from websockets.exceptions import ConnectionClosed
 
 from devtools.host import wait_for
@@ -107,7 +107,7 @@ def test_a_worn_browser_takes_nobody_new_and_stops_once_drained(new_daemon, cdp,
     daemon.kill_all()
 
 
-def test_an_idle_sandbox_gives_up_its_seat_and_loses_nothing(new_daemon, cdp):
+def test_an_idle_sandbox_gives_up_its_browser_session_and_loses_nothing(new_daemon, cdp):
     daemon = new_daemon({"browser.idle_seconds": 2, "pause.idle_seconds": 2})
     (sandbox,) = create(1)
     client = cdp(daemon, sandbox)
@@ -115,7 +115,7 @@ def test_an_idle_sandbox_gives_up_its_seat_and_loses_nothing(new_daemon, cdp):
     client.socket.close()
     wait_for_counts(daemon, browsers=0, agents=0)
     wait_for("its processes to go", lambda: not browser_pids(daemon))
-    wait_for("the sandbox to be paused", lambda: daemon.metrics()["paused"] == 1, PATIENCE)
+    wait_for("the sandbox to be paused", lambda: daemon.metrics()["paused"] == 1, TIMEOUT)
     assert "data:,kept" in cdp(daemon, sandbox).pages().values()
     daemon.kill_all()
 
@@ -131,11 +131,11 @@ def test_each_limit_stops_one_agent_and_not_its_neighbour(new_daemon, host, cdp)
     _, session = client.open("data:text/html,<input type=file>")
 
     client.evaluate(session, "popups = Array.from({length: 5}, () => open()); 0")
-    wait_for("the excess to close", lambda: len(client.pages()) == 4, PATIENCE)
+    wait_for("the excess to close", lambda: len(client.pages()) == 4, TIMEOUT)
     with pytest.raises(Refused, match="max_tabs"):
         client.open()
     client.evaluate(session, "popups.forEach(popup => popup?.close())")
-    wait_for("the popups to close", lambda: len(client.pages()) == 2, PATIENCE)
+    wait_for("the popups to close", lambda: len(client.pages()) == 2, TIMEOUT)
 
     for hog in [
         "while (true) {}",

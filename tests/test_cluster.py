@@ -19,7 +19,7 @@ from support.cluster import (
     reconfigure,
     resume_on,
 )
-from support.guest import PATIENCE, background, envd, run
+from support.guest import TIMEOUT, background, envd, run
 from support.promises import assert_no_snapshot_left
 
 import sandboxd
@@ -151,7 +151,7 @@ def test_a_template_is_built_on_one_node_and_starts_on_all(cluster, tmp_path):
     recipe = Template(file_context_path=tmp_path).from_template("base").copy("note", "/note")
     build = Template.build(recipe, "shared", cpu_count=1, memory_mb=512)
     status = f"/templates/shared/builds/{build.build_id}/status"
-    wait_for("it to be durable", lambda: cluster.api.get(status).json()["durable"], PATIENCE)
+    wait_for("it to be durable", lambda: cluster.api.get(status).json()["durable"], TIMEOUT)
     before = [node.fetched() for node in cluster.nodes]
     for node in cluster.nodes:
         assert run(create_on(node, "shared"), "cat /note") == "built"
@@ -203,8 +203,8 @@ def test_a_cold_snapshot_is_left_to_the_bucket(cluster):
         expected, name = fill(parent), parent.create_snapshot().snapshot_id
         parent.kill()
         assert_no_snapshot_left(cluster)
-        stashed = f"find {one.data_dir}/cluster/files -links 1 -size +1M ! -name '*.*'"
-        wait_for("its eviction", lambda: not one.host.attempt(stashed).stdout)
+        stored = f"find {one.data_dir}/cluster/files -links 1 -size +1M ! -name '*.*'"
+        wait_for("its eviction", lambda: not one.host.attempt(stored).stdout)
         assert contents(create_on(one, name)) == expected
         assert one.metrics()['fetched_bytes_total{source="bucket"}'] > 4 << 20
 

@@ -20,7 +20,7 @@ from support.cluster import (
     pause_durably,
     resume_on,
 )
-from support.guest import PATIENCE, envd, run
+from support.guest import TIMEOUT, envd, run
 from support.promises import assert_slots_match
 
 from devtools.host import wait_for
@@ -156,9 +156,9 @@ def test_a_fault_at_a_random_moment_loses_nothing_durable(cluster, fault, operat
 
 def test_without_its_database_a_cluster_serves_commands_for_a_lease_and_then_waits(cluster):
     one, two, _ = cluster.nodes
-    patient = {"cluster.lease_seconds": 3600}
+    long_lease = {"cluster.lease_seconds": 3600}
     for node in (one, two):
-        node.restart(patient)
+        node.restart(long_lease)
     kept, frozen = create_on(one), create_on(cluster.nodes[2])
     expected = fill(frozen)
     cluster.database.stop()
@@ -217,7 +217,7 @@ def test_an_upload_that_its_snapshots_deletion_overtakes_leaves_nothing(cluster)
     sandbox = create_on(one)
     fill(sandbox, 32)
     undurable = "SELECT 1 FROM parcels WHERE NOT is_durable"
-    wait_for("the template's own upload", lambda: not cluster.query(undurable), PATIENCE)
+    wait_for("the template's own upload", lambda: not cluster.query(undurable), TIMEOUT)
     logged, sent = len(one.logs()), one.metrics()["uploaded_bytes_total"]
     one.place.limit(20)
     try:
@@ -266,4 +266,4 @@ def test_a_snapshot_that_missed_the_bucket_waits_for_its_node_until_that_is_give
     two.cli("node rm one")
     assert run(connect(two, sandbox), "cat note") == "first"
     one.start()
-    wait_for("its base", lambda: len(cluster.query("SELECT 1 FROM baked_templates")) == 3, PATIENCE)
+    wait_for("its base", lambda: len(cluster.query("SELECT 1 FROM baked_templates")) == 3, TIMEOUT)

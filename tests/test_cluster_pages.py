@@ -12,7 +12,7 @@ from support.cluster import (
     reconfigure,
     resume_on,
 )
-from support.guest import PATIENCE, run
+from support.guest import TIMEOUT, run
 
 from devtools.host import wait_for
 
@@ -55,7 +55,7 @@ def test_a_child_outlives_its_daemon_and_then_its_parents_node(cluster):
         two.config["cluster.fill_after_seconds"] = 0
         two.start()
         assert two.pager_pid() == pager
-        wait_for("the rest", lambda: two.pool()["snapshots"]["storedBytes"] > 32 * MIB, PATIENCE)
+        wait_for("the rest", lambda: two.pool()["snapshots"]["storedBytes"] > 32 * MIB, TIMEOUT)
         parent.kill()
         one.stop()
         assert contents(child) == expected

@@ -23,7 +23,7 @@ NAMESPACES = ["user", "pid", "mnt", "ipc", "uts", "net", "time"]
 
 @pytest.fixture(params=["started", "restored"])
 def box(request, sandbox):
-    """The keeper builds the one and CRIU the other, so each promise is tried on both."""
+    """The supervisor builds the one and CRIU the other, so each promise is tried on both."""
     if request.param == "restored":
         sandbox.pause()
         sandbox.connect(timeout=1800)
@@ -31,8 +31,8 @@ def box(request, sandbox):
 
 
 def agent_pid(daemon, sandbox):
-    keeper = daemon.vmm_pid(sandbox.sandbox_id)
-    return int(daemon.host.run(f"pgrep -P {keeper} -x agent"))
+    supervisor = daemon.vmm_pid(sandbox.sandbox_id)
+    return int(daemon.host.run(f"pgrep -P {supervisor} -x agent"))
 
 
 def test_every_sandbox_reports_its_isolation(daemon, sandbox):
@@ -266,8 +266,8 @@ def test_a_reused_slot_holds_nothing_of_its_last_tenant(new_daemon):
 
     following = Sandbox.create()
     assert daemon.slot_of(following.sandbox_id) == slot
-    keeper = daemon.vmm_pid(following.sandbox_id)
-    assert daemon.host.run(f"readlink /proc/{keeper}/ns/net") == network
+    supervisor = daemon.vmm_pid(following.sandbox_id)
+    assert daemon.host.run(f"readlink /proc/{supervisor}/ns/net") == network
     for command in (
         "ls /left || ls /dev/shm/left || ls /sys/fs/cgroup/left",
         "pgrep -x yes || printenv SECRET",

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 from support.chromium import local_chromium
-from support.guest import PATIENCE
+from support.guest import TIMEOUT
 
 from devtools.host import wait_for
 from sandboxd import BuildError, Daemon, Recipe, Sandbox, Template
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.any_runtime
 
 EVIL = "<img src=x onerror=alert(1)>"
 SCREEN = ".xterm-rows"
-expect.set_options(timeout=PATIENCE * 1000)
+expect.set_options(timeout=TIMEOUT * 1000)
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def page(daemon, tmp_path):
     """Afterwards: nothing came from elsewhere, and no script failed."""
     with local_chromium(tmp_path) as browser:
         page, urls, faults = browser.new_page(viewport={"width": 1280, "height": 900}), [], []
-        page.set_default_timeout(PATIENCE * 1000)
+        page.set_default_timeout(TIMEOUT * 1000)
         page.on("request", lambda request: urls.append(request.url))
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda it: "Security Policy" in it.text and faults.append(it.text))
@@ -167,11 +167,11 @@ def test_the_terminal(inside):
     page.keyboard.type("q")
     expect(screen).to_contain_text("é2")
     page.keyboard.type("sleep 999\n")
-    wait_for("the command", lambda: page.title() and box.run("pgrep -x sleep").ok, PATIENCE)
+    wait_for("the command", lambda: page.title() and box.run("pgrep -x sleep").ok, TIMEOUT)
     page.keyboard.press("Shift+Tab")
     expect(button(page, "Close")).to_be_focused()
     page.keyboard.press("Enter")
-    wait_for("the shell to end", lambda: not box.run("pgrep -x sleep").ok, PATIENCE)
+    wait_for("the shell to end", lambda: not box.run("pgrep -x sleep").ok, TIMEOUT)
 
 
 def test_a_full_screen_program_has_colours_and_the_mouse(inside):
@@ -209,13 +209,13 @@ def test_the_terminal_follows_the_window_and_leaves_nothing_behind(inside):
     def size():
         return [int(word) for word in box.run("cat size").stdout.split()]
 
-    wait_for("its size", size, PATIENCE)
+    wait_for("its size", size, TIMEOUT)
     rows, columns = size()
     expect(screen.locator("> div")).to_have_count(rows)
     page.set_viewport_size({"width": 700, "height": 900})
-    wait_for("fewer columns", lambda: page.title() and size()[1] < columns * 0.6, PATIENCE)
+    wait_for("fewer columns", lambda: page.title() and size()[1] < columns * 0.6, TIMEOUT)
     page.set_viewport_size({"width": 1280, "height": 900})
-    wait_for("the first size", lambda: page.title() and size() == [rows, columns], PATIENCE)
+    wait_for("the first size", lambda: page.title() and size() == [rows, columns], TIMEOUT)
 
     button(page, "Events").click()
     expect(screen).to_have_count(0)
@@ -237,16 +237,16 @@ def test_paste_copy_and_interrupt(inside):
     expect(screen).to_contain_text("word42")
     page.keyboard.press("Control+v")
     page.keyboard.press("Enter")
-    wait_for("the command", lambda: page.title() and box.run("pgrep -x sleep").ok, PATIENCE)
+    wait_for("the command", lambda: page.title() and box.run("pgrep -x sleep").ok, TIMEOUT)
     assert box.run("cat pasted").stdout == "\x1b[200~é[201~\nx\x1b[201~\n"
 
     screen.get_by_text("word42").dblclick(force=True)
     page.keyboard.press("Control+c")
-    wait_for("the copy", lambda: clipboard(page) == "word42", PATIENCE)
+    wait_for("the copy", lambda: clipboard(page) == "word42", TIMEOUT)
     expect(page.locator(".xterm-selection div")).to_have_count(0)
     assert box.run("pgrep -x sleep").ok
     page.keyboard.press("Control+c")
-    wait_for("its end", lambda: page.title() and not box.run("pgrep -x sleep").ok, PATIENCE)
+    wait_for("its end", lambda: page.title() and not box.run("pgrep -x sleep").ok, TIMEOUT)
 
 
 def test_a_guests_output_stays_text(daemon, inside):
@@ -338,7 +338,7 @@ def test_an_agents_browser_is_seen_live(inside):
     for channel, colour in [(0, "red"), (2, "blue")]:
         url = f"data:text/html,<title>{EVIL}</title><body style='background:{colour}'>"
         assert browser.invoke({"action": "open", "url": url}).startswith(EVIL)
-        wait_for(colour, lambda at=channel: picture.evaluate(has_colour, at), PATIENCE)
+        wait_for(colour, lambda at=channel: picture.evaluate(has_colour, at), TIMEOUT)
     expect(page.get_by_label("Tab", exact=True)).to_contain_text(EVIL)
     box.kill()
     expect(page.locator("#detail")).to_contain_text("Disconnected")

@@ -3,7 +3,7 @@
 import pytest
 from deepagents import create_deep_agent
 from langchain_tests.integration_tests import SandboxIntegrationTests
-from support.guest import PATIENCE
+from support.guest import TIMEOUT
 from support.scripted import Scripted
 
 from sandboxd import Sandbox
@@ -34,7 +34,7 @@ class TestStandard(SandboxIntegrationTests):
     def sandbox(cls, shared_daemon):
         shared_daemon.use()
         with Sandbox.create(timeout=7200) as sandbox:
-            yield SandboxdBackend(sandbox, timeout=PATIENCE)
+            yield SandboxdBackend(sandbox, timeout=TIMEOUT)
 
     @pytest.fixture(autouse=True)
     def _expect_contradictions(self, request):
@@ -49,7 +49,7 @@ def test_an_agent_writes_and_runs_a_program(daemon):
         ("write_file", {"file_path": "/tmp/a.sh", "content": "echo $((6 * 7))"}),
         ("execute", {"command": "sh /tmp/a.sh"}),
     ]
-    backend = SandboxdBackend(Sandbox.create(timeout=1800), timeout=PATIENCE)
+    backend = SandboxdBackend(Sandbox.create(timeout=1800), timeout=TIMEOUT)
     agent = create_deep_agent(Scripted(script=lambda _: calls), backend=backend)
     assert agent.invoke({"messages": ["Go"]})["messages"][-1].text.startswith("42")
     assert backend.execute("sleep 99", timeout=1).exit_code == 124

@@ -33,7 +33,7 @@ def assert_unprivileged(host, pid):
     return uid
 
 
-@pytest.mark.vm_only("a container has a keeper, which test_container.py covers")
+@pytest.mark.vm_only("a container has a supervisor, which test_container.py covers")
 def test_each_vmm_has_no_privilege_and_shares_nothing(daemon, sandbox):
     host = daemon.host
     pids = [daemon.vmm_pid(box.sandbox_id) for box in (sandbox, Sandbox.create())]
@@ -52,7 +52,7 @@ def test_each_vmm_has_no_privilege_and_shares_nothing(daemon, sandbox):
         assert re.search(pattern, limits), pattern
 
 
-@pytest.mark.vm_only("a container has a keeper, which test_container.py covers")
+@pytest.mark.vm_only("a container has a supervisor, which test_container.py covers")
 def test_its_root_holds_only_what_it_needs_and_shared_files_are_read_only(daemon, sandbox):
     host, pid = daemon.host, daemon.vmm_pid(sandbox.sandbox_id)
     mounts = [line.split() for line in host.read(f"/proc/{pid}/mountinfo").splitlines()]
@@ -77,7 +77,7 @@ def test_its_root_holds_only_what_it_needs_and_shared_files_are_read_only(daemon
         assert re.match(allowed, target), target
 
 
-@pytest.mark.vm_only("a container has a keeper, which test_container.py covers")
+@pytest.mark.vm_only("a container has a supervisor, which test_container.py covers")
 def test_its_cgroup_limits_cpu_memory_and_pids(daemon, sandbox):
     folders = daemon.cgroup_folders(daemon.slot_of(sandbox.sandbox_id))
 
@@ -98,7 +98,7 @@ def test_the_egress_process_has_no_privilege(daemon):
     assert assert_unprivileged(daemon.host, daemon.egress_pid()) == str(daemon.first_uid)
 
 
-@pytest.mark.vm_only("a container has a keeper, which test_container.py covers")
+@pytest.mark.vm_only("a container has a supervisor, which test_container.py covers")
 def test_a_reused_slot_shows_nothing_of_its_last_tenant(new_daemon):
     daemon = new_daemon()
     host = daemon.host

@@ -4,7 +4,7 @@ import pytest
 from e2b import CommandExitException, Sandbox, SandboxException, Template
 from support.builds import build
 from support.cluster import detail
-from support.guest import PATIENCE, background, python, run, succeeds, visit
+from support.guest import TIMEOUT, background, python, run, succeeds, visit
 from support.promises import assert_slots_match
 from support.witness import Witness
 
@@ -20,7 +20,7 @@ def log(daemon, sandbox):
 
 
 def reason(daemon, sandbox):
-    return wait_for("its loss", lambda: detail(daemon, sandbox)["pausedReason"], PATIENCE)
+    return wait_for("its loss", lambda: detail(daemon, sandbox)["pausedReason"], TIMEOUT)
 
 
 def test_a_reboot_keeps_its_id_tokens_timeout_and_files(daemon):
@@ -76,7 +76,7 @@ def test_a_power_off_pauses_it_and_the_next_boot_runs_the_start_command(daemon):
         wait_for(
             "its server",
             lambda: (it := visit(daemon, sandbox, 8000, "/file")).is_success and it.text,
-            PATIENCE,
+            TIMEOUT,
         )
         == "unsynced\n"
     )
@@ -207,7 +207,7 @@ def test_a_vm_whose_overlay_outgrows_its_disk_gets_a_new_one(daemon, sandbox):
     """Cloud Hypervisor 53.0 wastes room in it, and may corrupt it when none is left."""
     witness, old = Witness(daemon, sandbox), daemon.vmm_pid(sandbox.sandbox_id)
     daemon.host.run(f"truncate -s 10600M /proc/{old}/root/vm/disk.qcow2")
-    wait_for("a new VMM", lambda: daemon.host.attempt(f"test -e /proc/{old}").returncode, PATIENCE)
+    wait_for("a new VMM", lambda: daemon.host.attempt(f"test -e /proc/{old}").returncode, TIMEOUT)
     witness.check()
     new = daemon.vmm_pid(sandbox.sandbox_id)
     assert int(daemon.host.run(f"stat -c %s /proc/{new}/root/vm/disk.qcow2")) < 100 << 20

@@ -8,7 +8,7 @@ import httpx2
 import mcp
 import pytest
 from mcp.client.streamable_http import streamable_http_client
-from support.guest import PATIENCE
+from support.guest import TIMEOUT
 
 from devtools.host import BINARY, wait_for
 from sandboxd import Sandbox
@@ -31,7 +31,7 @@ def endpoint(daemon):
 async def over_http(url, key, mode="auto"):
     headers = {"Authorization": f"Bearer {key}"}
     async with (
-        httpx2.AsyncClient(headers=headers, timeout=PATIENCE, trust_env=False) as http,
+        httpx2.AsyncClient(headers=headers, timeout=TIMEOUT, trust_env=False) as http,
         mcp.Client(streamable_http_client(url, http_client=http), mode=mode) as client,
     ):
         yield client
@@ -44,7 +44,7 @@ async def shell(client, command):
 async def test_over_http_each_name_and_team_has_its_own_sandbox(daemon, endpoint):
     key = daemon.env["SANDBOXD_API_KEY"]
     for headers in ({}, {"Authorization": "Bearer e2b_00"}):
-        assert httpx2.post(endpoint, headers=headers, timeout=PATIENCE).status_code == 401
+        assert httpx2.post(endpoint, headers=headers, timeout=TIMEOUT).status_code == 401
     with pytest.RaisesGroup(
         pytest.RaisesExc(match="does not know the API key"), flatten_subgroups=True
     ):

@@ -9,7 +9,7 @@ import threading
 import httpx
 import pytest
 from playwright.sync_api import sync_playwright
-from support.guest import PATIENCE
+from support.guest import TIMEOUT
 
 import sandboxd
 from devtools.host import wait_for
@@ -196,9 +196,9 @@ def test_ports_and_the_browser(daemon):
         box.run_code("1")
     box.files.write("index.html", "<h1>Hi</h1>")
     box.start("python -m http.server 8000", detach=True)
-    host = {"Host": box.wait_for_port(8000, timeout=PATIENCE).removeprefix("http://")}
+    host = {"Host": box.wait_for_port(8000, timeout=TIMEOUT).removeprefix("http://")}
     visits = (
-        httpx.get(daemon.url, headers=host | it, timeout=PATIENCE)
+        httpx.get(daemon.url, headers=host | it, timeout=TIMEOUT)
         for it in ({}, box.traffic_headers)
     )
     assert [visit.status_code for visit in visits] == [403, 200]

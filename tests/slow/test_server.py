@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox, SandboxException
 from support.cluster import detail
-from support.guest import PATIENCE, run
+from support.guest import TIMEOUT, run
 from support.mirror import mirror
 from support.witness import Witness
 
@@ -139,4 +139,4 @@ def test_a_power_cut_keeps_synced_files(service):
     service.wait_until_ready()
     for sandbox in (plain, resumed):
         assert "power cut" in detail(service, sandbox)["pausedReason"]
-        assert run(sandbox.connect(request_timeout=PATIENCE), "cat file") == sandbox.sandbox_id
+        assert run(sandbox.connect(request_timeout=TIMEOUT), "cat file") == sandbox.sandbox_id

@@ -11,7 +11,7 @@ from websockets.sync.client import connect
 
 from devtools.host import wait_for
 
-from .guest import PATIENCE, background
+from .guest import TIMEOUT, background
 
 SITE = "http://localhost:8000"
 #: The same server, and to a browser another site.
@@ -63,7 +63,7 @@ def wait_for_counts(daemon, browsers, agents):
         now = daemon.metrics()
         return (now["browsers"], now["browser_agents"]) == (browsers, agents)
 
-    wait_for(f"{browsers} browsers with {agents} agents", match, PATIENCE)
+    wait_for(f"{browsers} browsers with {agents} agents", match, TIMEOUT)
 
 
 class Refused(Exception):
@@ -82,7 +82,7 @@ class Cdp:
 
     def __init__(self, address, **options):
         self.socket = connect(
-            address, max_size=None, proxy=None, open_timeout=PATIENCE, ping_interval=None, **options
+            address, max_size=None, proxy=None, open_timeout=TIMEOUT, ping_interval=None, **options
         )
         self.heard = []
         self._ids = itertools.count(1)
@@ -96,7 +96,7 @@ class Cdp:
         """The first message that passes `test`, also if it has come already."""
         for index in itertools.count():
             if index == len(self.heard):
-                self.heard.append(json.loads(self.socket.recv(PATIENCE)))
+                self.heard.append(json.loads(self.socket.recv(TIMEOUT)))
             if test(self.heard[index]):
                 return self.heard[index]
 

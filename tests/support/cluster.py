@@ -10,7 +10,7 @@ from devtools.cluster import Cluster
 from devtools.host import wait_for
 from devtools.services import why_no_cluster
 
-from .guest import PATIENCE, run
+from .guest import TIMEOUT, run
 from .promises import assert_no_snapshot_left, assert_nothing_left, assert_slots_match
 
 
@@ -84,7 +84,7 @@ def detail(daemon, sandbox):
 
 def pause_durably(cluster, sandbox):
     sandbox.pause()
-    wait_for("it to be durable", lambda: detail(cluster, sandbox)["durable"], PATIENCE)
+    wait_for("it to be durable", lambda: detail(cluster, sandbox)["durable"], TIMEOUT)
 
 
 def fill(sandbox, mib=4):
@@ -112,12 +112,12 @@ def assert_all_is_collected(cluster):
     def left():
         folders = set(cluster.s3.names(root)) - {"in-use", *files.values()}
         listed = (cluster.host.run(f"ls -A {it.data_dir}/cluster/files") for it in cluster.nodes)
-        stashed = {name.split(".")[0] for name in "".join(listed).split()}
+        stored = {name.split(".")[0] for name in "".join(listed).split()}
         objects = [f"{it}/{name}" for it in folders for name in cluster.s3.names(f"{root}/{it}")]
-        return {"in the bucket": objects, "in the stashes": stashed - set(files)}
+        return {"in the bucket": objects, "in the file stores": stored - set(files)}
 
     try:
-        wait_for("the bucket and the stashes to be trimmed", lambda: not any(left().values()))
+        wait_for("the bucket and the file stores to be trimmed", lambda: not any(left().values()))
     except TimeoutError as error:
         error.add_note(f"left: {left()}")
         raise

@@ -9,11 +9,11 @@ import httpx
 from devtools.host import wait_for
 
 # Tests never race a clock, so commands get all the time that an emulated CPU may need.
-PATIENCE = 600
+TIMEOUT = 600
 
 
 def run(sandbox, command, **options):
-    return sandbox.commands.run(command, timeout=PATIENCE, **options).stdout.strip()
+    return sandbox.commands.run(command, timeout=TIMEOUT, **options).stdout.strip()
 
 
 def python(sandbox, program, **options):
@@ -34,14 +34,14 @@ def background(sandbox, command, **options):
 
 
 def wait_until(sandbox, command):
-    wait_for(f"`{command}` to succeed", lambda: succeeds(sandbox, command), PATIENCE)
+    wait_for(f"`{command}` to succeed", lambda: succeeds(sandbox, command), TIMEOUT)
 
 
 def envd(daemon, sandbox, **headers):
     """An HTTP client of the sandbox's envd."""
     routing = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": sandbox._envd_access_token}
     return httpx.Client(
-        base_url=daemon.url, headers=routing | headers, timeout=PATIENCE, trust_env=False
+        base_url=daemon.url, headers=routing | headers, timeout=TIMEOUT, trust_env=False
     )
 
 
@@ -49,7 +49,7 @@ def visit(daemon, sandbox, port, path="/", method="GET", headers=None, **options
     """Requests `<port>-<id>.<domain>`, with no need for that name to resolve."""
     headers = {"Host": sandbox.get_host(port), **(headers or {})}
     return httpx.request(
-        method, daemon.url + path, headers=headers, timeout=PATIENCE, trust_env=False, **options
+        method, daemon.url + path, headers=headers, timeout=TIMEOUT, trust_env=False, **options
     )
 
 

@@ -38,9 +38,9 @@ def assert_no_build_left(daemon):
     """For a daemon whose templates have been deleted, and whose cache has been emptied."""
 
     def are_gone():
-        baked = {build for (build,) in daemon.query("SELECT build_id FROM baked_templates")}
+        captured = {build for (build,) in daemon.query("SELECT build_id FROM baked_templates")}
         found = list_in_data_folders(daemon, "ls templates && find builds -mindepth 2")
-        return found is not None and set(found) == baked
+        return found is not None and set(found) == captured
 
     wait_for("the builds' files to go", are_gone)
     assert_slots_match(daemon, sandboxes=0)

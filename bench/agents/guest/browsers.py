@@ -96,4 +96,4 @@ AGENTS: dict[str, Callable[[Run], str]] = {
     "game-design": partial(browse, "Make a game of collecting coins, and play it."),
 }
 #: A template has no browser while it is built.
-REHEARSED: list[str] = []
+WARM_UP_AGENTS: list[str] = []

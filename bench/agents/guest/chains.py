@@ -124,4 +124,4 @@ def map_reduce(run: Run) -> str:
 
 
 AGENTS = {"blackjack": blackjack, "bug-fixer": bug_fixer, "map-reduce": map_reduce}
-REHEARSED = list(AGENTS)
+WARM_UP_AGENTS = list(AGENTS)

@@ -1,6 +1,6 @@
 """A template's start command: `python -m guest.serve <module> <the world's URL>`.
 
-It rehearses that module's agents, so that the snapshot has all their code loaded. Then
+It runs that module's agents as a warm-up, so that the snapshot has all their code loaded. Then
 `GET /<agent>/<scale>/<run>` runs one, and is answered with its last words.
 """
 
@@ -26,8 +26,8 @@ class Run:
 def main() -> None:
     module, world = importlib.import_module(f"guest.{sys.argv[1]}"), sys.argv[2]
     agents: dict[str, Callable[[Run], str]] = module.AGENTS
-    for name in module.REHEARSED:
-        agents[name](Run(name, f"{world}/0", "rehearsal"))
+    for name in module.WARM_UP_AGENTS:
+        agents[name](Run(name, f"{world}/0", "warm-up"))
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:

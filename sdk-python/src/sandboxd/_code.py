@@ -23,9 +23,11 @@ _VALUES = ["json", "data", "chart"]
 
 async def post(guest: Guest, path: str, body: Mapping[str, object], timeout: float | None) -> Reply:
     content = json.dumps(body).encode()
-    patience = None if timeout is None else timeout + GRACE_SECONDS
+    request_timeout = None if timeout is None else timeout + GRACE_SECONDS
     try:
-        reply = await guest.request("POST", path, port=_PORT, content=content, patience=patience)
+        reply = await guest.request(
+            "POST", path, port=_PORT, content=content, timeout=request_timeout
+        )
     except PortClosedError:
         raise PortClosedError(
             f"sandbox {guest.id} has no code interpreter; create one from the template {TEMPLATE!r}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from ._frames import frame
-from ._http import MAX_MESSAGE_BYTES, PATIENCE, Http, Reply
+from ._http import MAX_MESSAGE_BYTES, TIMEOUT, Http, Reply
 from ._wire import Chunks, Wire
 
 ENVD_PORT = 49983
@@ -66,11 +66,11 @@ class Guest:
         user: str | None = None,
         *,
         limit: int = MAX_MESSAGE_BYTES,
-        patience: float | None = PATIENCE,
+        timeout: float | None = TIMEOUT,
     ) -> Any:
         headers = {"Content-Type": "application/json", **_as(user)}
         content = json.dumps(message).encode()
-        reply = await self.request("POST", name, headers, content=content, patience=patience)
+        reply = await self.request("POST", name, headers, content=content, timeout=timeout)
         return await reply.json(limit)
 
     async def open(
@@ -85,9 +85,11 @@ class Guest:
         if timeout is None:
             return await self.request("POST", name, headers, content=frame(message))
         headers["Connect-Timeout-Ms"] = str(max(1, round(timeout * 1000)))
-        patience = timeout + GRACE_SECONDS
-        reply = await self.request("POST", name, headers, content=frame(message), patience=patience)
-        reply.limit(patience)
+        request_timeout = timeout + GRACE_SECONDS
+        reply = await self.request(
+            "POST", name, headers, content=frame(message), timeout=request_timeout
+        )
+        reply.limit(request_timeout)
         return reply
 
 

@@ -25,7 +25,7 @@ from ._errors import (
 from ._wire import Cancellable, Chunks, Wire
 
 #: How long the daemon may be silent.
-PATIENCE = 600.0
+TIMEOUT = 600.0
 #: Parsed, JSON can take 25 times its size.
 MAX_MESSAGE_BYTES = 1 << 20
 _MAX_DAEMONS_BYTES = 256 << 20
@@ -72,7 +72,7 @@ class Reply:
         finally:
             await self.close()
 
-    async def read(self, limit: int = MAX_MESSAGE_BYTES, seconds: float = PATIENCE) -> bytes:
+    async def read(self, limit: int = MAX_MESSAGE_BYTES, seconds: float = TIMEOUT) -> bytes:
         body, deadline = bytearray(), time.monotonic() + seconds
         async with aclosing(self.chunks()) as chunks:
             async for chunk in chunks:
@@ -107,7 +107,7 @@ class Http:
         *,
         params: Mapping[str, Any] | None = None,
         content: bytes | Chunks | None = None,
-        patience: float | None = PATIENCE,
+        timeout: float | None = TIMEOUT,
     ) -> Reply:
         request = httpx2.Request(
             method,
@@ -115,7 +115,7 @@ class Http:
             headers=headers,
             params={name: value for name, value in (params or {}).items() if value is not None},
             content=content if isinstance(content, bytes | None) else self.wire.body(content),
-            extensions={"timeout": httpx2.Timeout(patience, connect=_CONNECT_SECONDS).as_dict()},
+            extensions={"timeout": httpx2.Timeout(timeout, connect=_CONNECT_SECONDS).as_dict()},
         )
         with self._explained():
             return Reply(self.wire, await self.wire.send(request))

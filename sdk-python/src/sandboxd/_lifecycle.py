@@ -227,7 +227,7 @@ async def _resume(http: Http, id: str, timeout: float | None) -> Any:
 
 async def prepare(http: Http, template: str) -> None:
     path = route("sandboxd", "v1", "templates", template, "prepare")
-    await http.call("POST", path, is_repeatable=True, patience=None)
+    await http.call("POST", path, is_repeatable=True, timeout=None)
 
 
 async def kill(http: Http, id: str) -> None:

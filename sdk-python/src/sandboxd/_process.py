@@ -127,10 +127,10 @@ class Process(Modal[Mode]):
         return f"<Process {self.pid} of sandbox {self._guest.id}>"
 
     async def _call(
-        self, name: str, patience: float | None = GRACE_SECONDS, **fields: object
+        self, name: str, timeout: float | None = GRACE_SECONDS, **fields: object
     ) -> None:
         message = {"process": {"pid": self.pid}, **fields}
-        await self._guest.call(_SERVICE + name, message, patience=patience)
+        await self._guest.call(_SERVICE + name, message, timeout=timeout)
 
     @streaming
     async def output(self) -> AsyncGenerator[Output, None]:
@@ -216,7 +216,7 @@ async def run(
         """By its tag, since its pid may not have arrived."""
         message = {"process": {"tag": tag}, "signal": "SIGNAL_SIGKILL"}
         with suppress(SandboxdError):
-            await guest.call(_SERVICE + "SendSignal", message, patience=GRACE_SECONDS)
+            await guest.call(_SERVICE + "SendSignal", message, timeout=GRACE_SECONDS)
 
     try:
         events = await start(guest, command, tag=tag, stdin=stdin is not None, **options)

@@ -10,7 +10,7 @@ from ._capture import MAX_OUTPUT
 from ._errors import DisconnectedError, PortClosedError, TimedOutError, untrusted
 from ._files import Files
 from ._guest import Data
-from ._http import PATIENCE
+from ._http import TIMEOUT
 from ._lifecycle import Lifecycle, Own
 from ._modes import Async, Blocking, Mode, operation
 from ._process import Command, OnText, Process
@@ -155,7 +155,7 @@ class BaseSandbox(Lifecycle[Mode, Own]):
     async def create_context(self, language: str = "python", *, cwd: str | None = None) -> str:
         """Starts another notebook kernel, and returns its id for `run_code`."""
         reply = await _code.post(
-            self._guest, "/contexts", {"language": language, "cwd": cwd}, PATIENCE
+            self._guest, "/contexts", {"language": language, "cwd": cwd}, TIMEOUT
         )
         answer = await reply.json()
         with untrusted():
@@ -182,7 +182,7 @@ class BaseSandbox(Lifecycle[Mode, Own]):
         while True:
             with suppress(PortClosedError):
                 with suppress(DisconnectedError):
-                    reply = await guest.send(port, "OPTIONS", "/", {}, patience=_SILENCE_SECONDS)
+                    reply = await guest.send(port, "OPTIONS", "/", {}, timeout=_SILENCE_SECONDS)
                     await (guest.http.check(reply) if reply.status == 502 else reply.close())
                 return self.url(port)
             if time.monotonic() > deadline:
@@ -197,7 +197,7 @@ class BaseSandbox(Lifecycle[Mode, Own]):
         `False`, it goes back to a shared one.
         """
         body = {"dedicated": dedicated}
-        answer = await self._call("POST", "/browser", body, is_repeatable=True, patience=None)
+        answer = await self._call("POST", "/browser", body, is_repeatable=True, timeout=None)
         return str(answer["cdpUrl"])
 
 

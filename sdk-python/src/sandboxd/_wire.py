@@ -112,8 +112,8 @@ class AsyncWire:
     async def send(self, request: httpx2.Request) -> httpx2.Response:
         key = (asyncio.get_running_loop(), _trust())
         if key not in self.pools:
-            keeper = self._keep_pool(key)
-            self.pools[key] = (await anext(keeper), keeper)
+            generator = self._keep_pool(key)
+            self.pools[key] = (await anext(generator), generator)
         return await self.pools[key][0].handle_async_request(request)
 
     async def read(self, response: httpx2.Response) -> Chunks:

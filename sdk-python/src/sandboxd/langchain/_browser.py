@@ -19,11 +19,11 @@ from .._errors import untrusted
 from ._content import Block, clip, image, text
 
 _PAGE_JS = files(__package__).joinpath("page.js").read_text()
-_PATIENCE_SECONDS = 90
+_TIMEOUT_SECONDS = 90
 #: A page that redirects takes each script down with it.
 _READ_ATTEMPTS = 5
 _LEAVING = ("Page.frameRequestedNavigation", "Page.frameStartedLoading")
-_SOCKET: dict[str, Any] = {"proxy": None, "max_size": 8 << 20, "open_timeout": _PATIENCE_SECONDS}
+_SOCKET: dict[str, Any] = {"proxy": None, "max_size": 8 << 20, "open_timeout": _TIMEOUT_SECONDS}
 _UNREACHED = "nothing listens there, or the sandbox's network rules forbid it"
 
 
@@ -34,7 +34,7 @@ class Tab:
         self._send, self._receive = send, receive
         self._last_id, self._session = 0, dict[str, str]()
         self._target, self._is_leaving = "", False
-        self._deadline = time.monotonic() + _PATIENCE_SECONDS
+        self._deadline = time.monotonic() + _TIMEOUT_SECONDS
 
     async def _post(self, method: str, params: object) -> int:
         self._last_id += 1
@@ -127,6 +127,6 @@ async def browser(sandbox: AsyncSandbox, **arguments: Any) -> list[Block]:
                 await tab.attach()
                 return [await _act(tab, **arguments)]
     except TimeoutError:
-        raise ToolException(f"the page gave no answer in {_PATIENCE_SECONDS} s") from None
+        raise ToolException(f"the page gave no answer in {_TIMEOUT_SECONDS} s") from None
     except (WebSocketException, OSError) as error:
         raise ToolException(f"the browser hung up ({error}); try again") from None

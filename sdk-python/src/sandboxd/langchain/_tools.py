@@ -8,7 +8,7 @@ from langchain_core.tools import ToolException
 
 from .. import AsyncSandbox, NotFoundError, NotRunningError, PortClosedError, TimedOutError
 from .._capture import Capture
-from .._http import PATIENCE
+from .._http import TIMEOUT
 from ._browser import browser
 from ._content import MAX_IMAGES, MAX_TEXT_BYTES, Block, clip, image, image_type, text
 
@@ -57,7 +57,7 @@ async def python(sandbox: AsyncSandbox, code: str, timeout: int) -> list[Block]:
 
 
 async def read_file(sandbox: AsyncSandbox, path: str, start_line: int) -> list[Block]:
-    data, deadline = bytearray(), time.monotonic() + PATIENCE
+    data, deadline = bytearray(), time.monotonic() + TIMEOUT
     async with aclosing(sandbox.files.stream(path)) as chunks:
         async for chunk in chunks:
             data += chunk
