@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from types import SimpleNamespace
 
 import pytest
 from e2b import Sandbox
@@ -131,6 +132,22 @@ def new_daemon(seed):
             return daemon
 
         yield make
+
+
+@pytest.fixture
+def full_disk(new_daemon):
+    """A `daemon` whose disk for snapshots has only 1 MiB, until `make_room()` is called."""
+    daemon = new_daemon(start=False)
+    host, folder = daemon.host, daemon.data_dir / "snapshots"
+    host.run(f"mount -o X-mount.mkdir -t tmpfs -o size=1m full {folder}")
+    try:
+        daemon.start().use()
+        yield SimpleNamespace(
+            daemon=daemon, make_room=lambda: host.run(f"mount -o remount,size=200m {folder}")
+        )
+    finally:
+        daemon.stop()
+        host.run(f"umount -l {folder}")
 
 
 @pytest.fixture(scope="module")

@@ -137,34 +137,27 @@ def test_a_hung_vmm_leaves_its_disk_even_if_that_is_full(new_daemon):
     assert run(sandbox.connect(), "cat file") == "kept"
 
 
-def test_its_disk_waits_in_its_slot_for_room_and_through_a_crash(new_daemon):
-    daemon = new_daemon(start=False)
-    host, folder = daemon.host, daemon.data_dir / "snapshots"
-    host.run(f"mount -o X-mount.mkdir -t tmpfs -o size=1m full {folder}")
-    try:
-        daemon.start().use()
-        sandbox, unwanted = Sandbox.create(timeout=3000), Sandbox.create(timeout=3000)
-        for box in (sandbox, unwanted):
-            digest = run(box, "yes | head -c 2M > file; sync; cksum file")
-            host.run(f"kill -9 {daemon.vmm_pid(box.sandbox_id)}")
-            reason(daemon, box)
-        reply = daemon.api.post(f"/sandboxes/{sandbox.sandbox_id}/connect", json={})
-        assert (reply.status_code, "No space left" in reply.text) == (507, True), reply.text
-        assert unwanted.kill()
-        assert daemon.stop() == 0
+def test_its_disk_waits_in_its_slot_for_room_and_through_a_crash(full_disk):
+    daemon = full_disk.daemon
+    sandbox, unwanted = Sandbox.create(timeout=3000), Sandbox.create(timeout=3000)
+    for box in (sandbox, unwanted):
+        digest = run(box, "yes | head -c 2M > file; sync; cksum file")
+        daemon.host.run(f"kill -9 {daemon.vmm_pid(box.sandbox_id)}")
+        reason(daemon, box)
+    reply = daemon.api.post(f"/sandboxes/{sandbox.sandbox_id}/connect", json={})
+    assert (reply.status_code, "No space left" in reply.text) == (507, True), reply.text
+    assert unwanted.kill()
+    assert daemon.stop() == 0
 
-        host.run(f"mount -o remount,size=200m {folder}")
-        daemon.wrapper = "prlimit --core=0 env SANDBOXD_CRASH_AT=salvage"
-        process = daemon.launch()
-        wait_for("its crash", lambda: not process.is_running())
-        daemon.stop()
-        daemon.wrapper = ""
-        daemon.start()
-        assert run(sandbox.connect(), "cksum file") == digest
-        assert_slots_match(daemon, sandboxes=1)
-    finally:
-        daemon.stop()
-        host.run(f"umount -l {folder}")
+    full_disk.make_room()
+    daemon.wrapper = "prlimit --core=0 env SANDBOXD_CRASH_AT=salvage"
+    process = daemon.launch()
+    wait_for("its crash", lambda: not process.is_running())
+    daemon.stop()
+    daemon.wrapper = ""
+    daemon.start()
+    assert run(sandbox.connect(), "cksum file") == digest
+    assert_slots_match(daemon, sandboxes=1)
 
 
 def test_a_power_cut_keeps_what_was_synced_and_what_was_acknowledged(new_daemon):

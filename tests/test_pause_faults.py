@@ -100,31 +100,24 @@ def test_a_sandbox_whose_disk_is_gone_too_is_back_at_its_last_pause(new_daemon):
     witness.check()
 
 
-def test_a_pause_on_a_full_disk_leaves_the_sandbox_running(new_daemon):
-    daemon = new_daemon(start=False)
-    host, folder = daemon.host, daemon.data_dir / "snapshots"
-    host.run(f"mount -o X-mount.mkdir -t tmpfs -o size=1m full {folder}")
-    try:
-        daemon.start().use()
-        sandbox = Sandbox.create(timeout=3000, lifecycle={"on_timeout": "pause"})
-        witness = Witness(daemon, sandbox)
-        for route in ("pause", "snapshots", "fork"):
-            reply = post(daemon, sandbox, route)
-            assert (reply.status_code, "No space left" in reply.text) == (507, True), reply.text
-            witness.check()
-        assert_no_snapshot_left(daemon)
-        sandbox.set_timeout(0)
-        assert daemon.stop() == 1
-        daemon.start()
+def test_a_pause_on_a_full_disk_leaves_the_sandbox_running(full_disk):
+    daemon = full_disk.daemon
+    sandbox = Sandbox.create(timeout=3000, lifecycle={"on_timeout": "pause"})
+    witness = Witness(daemon, sandbox)
+    for route in ("pause", "snapshots", "fork"):
+        reply = post(daemon, sandbox, route)
+        assert (reply.status_code, "No space left" in reply.text) == (507, True), reply.text
         witness.check()
+    assert_no_snapshot_left(daemon)
+    sandbox.set_timeout(0)
+    assert daemon.stop() == 1
+    daemon.start()
+    witness.check()
 
-        host.run(f"mount -o remount,size=200m {folder}")
-        wait_for("the pause", lambda: sandbox.get_info().state == "paused")
-        sandbox.connect(timeout=3000)
-        witness.check()
-    finally:
-        daemon.stop()
-        host.run(f"umount -l {folder}")
+    full_disk.make_room()
+    wait_for("the pause", lambda: sandbox.get_info().state == "paused")
+    sandbox.connect(timeout=3000)
+    witness.check()
 
 
 @pytest.mark.parametrize("victim", ["packs/*", "*/manifest.jsonl"])
