@@ -301,7 +301,7 @@ def test_the_screen_shows_the_same_in_any_chunking(page):
         view.style.height = "200px";
         const stop = new AbortController(), { terminal, write } = openScreen(view, stop.signal);
         terminal.resize(80, 6);
-        terminal.resize = () => {};
+        terminal.resize = () => {}; // Keeps it from being fitted to the view.
         const bytes = new TextEncoder().encode(text);
         for (let at = 0; at < bytes.length; at += size) await write(bytes.subarray(at, at + size));
         await new Promise((done) => terminal.write("", done));
