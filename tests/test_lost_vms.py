@@ -4,7 +4,7 @@ import pytest
 from e2b import CommandExitException, Sandbox, SandboxException, Template
 from support.builds import build
 from support.cluster import detail
-from support.guest import PATIENCE, background, python, run, succeeds, visit
+from support.guest import TIMEOUT, background, python, run, succeeds, visit
 from support.promises import assert_slots_match
 from support.witness import Witness
 
@@ -20,7 +20,7 @@ def log(daemon, sandbox):
 
 
 def reason(daemon, sandbox):
-    return wait_for("its loss", lambda: detail(daemon, sandbox)["pausedReason"], PATIENCE)
+    return wait_for("its loss", lambda: detail(daemon, sandbox)["pausedReason"], TIMEOUT)
 
 
 def test_a_reboot_keeps_its_id_tokens_timeout_and_files(daemon):
@@ -76,7 +76,7 @@ def test_a_power_off_pauses_it_and_the_next_boot_runs_the_start_command(daemon):
         wait_for(
             "its server",
             lambda: (it := visit(daemon, sandbox, 8000, "/file")).is_success and it.text,
-            PATIENCE,
+            TIMEOUT,
         )
         == "unsynced\n"
     )
@@ -137,34 +137,27 @@ def test_a_hung_vmm_leaves_its_disk_even_if_that_is_full(new_daemon):
     assert run(sandbox.connect(), "cat file") == "kept"
 
 
-def test_its_disk_waits_in_its_slot_for_room_and_through_a_crash(new_daemon):
-    daemon = new_daemon(start=False)
-    host, folder = daemon.host, daemon.data_dir / "snapshots"
-    host.run(f"mount -o X-mount.mkdir -t tmpfs -o size=1m full {folder}")
-    try:
-        daemon.start().use()
-        sandbox, unwanted = Sandbox.create(timeout=3000), Sandbox.create(timeout=3000)
-        for box in (sandbox, unwanted):
-            digest = run(box, "yes | head -c 2M > file; sync; cksum file")
-            host.run(f"kill -9 {daemon.vmm_pid(box.sandbox_id)}")
-            reason(daemon, box)
-        reply = daemon.api.post(f"/sandboxes/{sandbox.sandbox_id}/connect", json={})
-        assert (reply.status_code, "No space left" in reply.text) == (507, True), reply.text
-        assert unwanted.kill()
-        assert daemon.stop() == 0
+def test_its_disk_waits_in_its_slot_for_room_and_through_a_crash(full_disk):
+    daemon = full_disk.daemon
+    sandbox, unwanted = Sandbox.create(timeout=3000), Sandbox.create(timeout=3000)
+    for box in (sandbox, unwanted):
+        digest = run(box, "yes | head -c 2M > file; sync; cksum file")
+        daemon.host.run(f"kill -9 {daemon.vmm_pid(box.sandbox_id)}")
+        reason(daemon, box)
+    reply = daemon.api.post(f"/sandboxes/{sandbox.sandbox_id}/connect", json={})
+    assert (reply.status_code, "No space left" in reply.text) == (507, True), reply.text
+    assert unwanted.kill()
+    assert daemon.stop() == 0
 
-        host.run(f"mount -o remount,size=200m {folder}")
-        daemon.wrapper = "prlimit --core=0 env SANDBOXD_CRASH_AT=salvage"
-        process = daemon.launch()
-        wait_for("its crash", lambda: not process.is_running())
-        daemon.stop()
-        daemon.wrapper = ""
-        daemon.start()
-        assert run(sandbox.connect(), "cksum file") == digest
-        assert_slots_match(daemon, sandboxes=1)
-    finally:
-        daemon.stop()
-        host.run(f"umount -l {folder}")
+    full_disk.make_room()
+    daemon.wrapper = "prlimit --core=0 env SANDBOXD_CRASH_AT=salvage"
+    process = daemon.launch()
+    wait_for("its crash", lambda: not process.is_running())
+    daemon.stop()
+    daemon.wrapper = ""
+    daemon.start()
+    assert run(sandbox.connect(), "cksum file") == digest
+    assert_slots_match(daemon, sandboxes=1)
 
 
 def test_a_power_cut_keeps_what_was_synced_and_what_was_acknowledged(new_daemon):
@@ -207,7 +200,7 @@ def test_a_vm_whose_overlay_outgrows_its_disk_gets_a_new_one(daemon, sandbox):
     """Cloud Hypervisor 53.0 wastes room in it, and may corrupt it when none is left."""
     witness, old = Witness(daemon, sandbox), daemon.vmm_pid(sandbox.sandbox_id)
     daemon.host.run(f"truncate -s 10600M /proc/{old}/root/vm/disk.qcow2")
-    wait_for("a new VMM", lambda: daemon.host.attempt(f"test -e /proc/{old}").returncode, PATIENCE)
+    wait_for("a new VMM", lambda: daemon.host.attempt(f"test -e /proc/{old}").returncode, TIMEOUT)
     witness.check()
     new = daemon.vmm_pid(sandbox.sandbox_id)
     assert int(daemon.host.run(f"stat -c %s /proc/{new}/root/vm/disk.qcow2")) < 100 << 20
