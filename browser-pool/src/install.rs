@@ -24,7 +24,8 @@ const UNWANTED: &[&str] =
 /// These come from the host that unpacked the packages.
 const HOSTS_FILES: &[&str] = &["etc/hostname", "etc/resolv.conf"];
 
-/// Returns its folder in the cache. It blocks, the first time for as long as the download takes.
+/// Returns the browser's root folder in the cache. The first call blocks while the packages are
+/// downloaded.
 pub fn install(cache: &Cache, debian: &Debian) -> Result<PathBuf> {
     let inputs: Vec<_> =
         [&[Debian::SUITE], PACKAGES, UNWANTED].concat().into_iter().map(str::as_bytes).collect();
@@ -36,7 +37,7 @@ fn fill(root: &Path, debian: &Debian) -> Result<()> {
     for name in ["lib", "lib64"].into_iter().filter(|name| !root.join(name).exists()) {
         symlink(Path::new("usr").join(name), root.join(name))?;
     }
-    // Or else each browser would read every font as it starts.
+    // Without a font index, each browser would read every font as it starts.
     let mut index = tool::command("unshare")?;
     index.arg("--root").arg(root).arg("/usr/bin/fc-cache");
     tool::run("indexing Chromium's fonts", index)?;

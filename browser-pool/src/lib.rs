@@ -1,15 +1,15 @@
-//! One Chromium for several sandboxes, to each of which it looks like a browser of its own.
+//! Shares one Chromium among several sandboxes, each of which sees what looks like its own browser.
 //!
 //! ```text
-//!  root daemon                   a cell: no privilege, no network
-//!  Pool ---- starts ----------> service --- one pipe of CDP --- Chromium
-//!  Desk ---- clients' sockets -> seat: router, proxy, files <-- its contexts' traffic
-//!       <--- asks for a socket --'
+//!  root daemon                             browser jail: no privilege, no network
+//!  BrowserPool ------- starts -----------> service --- one pipe of CDP --- Chromium
+//!  SandboxBrowser --- clients' sockets --> session: router, proxy, files <-- its contexts' traffic
+//!                 <-- asks for a socket ---'
 //! ```
 //!
-//! A sandbox has a [`SandboxBrowser`], which gets it a *seat* in a browser when a client first comes. The
-//! daemon only passes sockets back and forth. The service parses all that clients, guests and pages
-//! send, and its `router` decides who may see and do what.
+//! Each sandbox has a [`SandboxBrowser`], which opens a session for it in a browser when its first
+//! client connects. The daemon only passes sockets back and forth. The service parses everything
+//! that clients, guests and pages send, and its `router` decides who may see and do what.
 
 mod install;
 mod pool;

@@ -1,13 +1,13 @@
 //! Starts, shares and stops browsers.
 //!
 //! ```text
-//!  a sandbox finds no room --> open --- age, use or memory ---> retired
+//!  no browser has room -------> open --- age, use or memory ---> retired
 //!                               | empty for the idle time,        | empty
-//!                               | or its place is needed          |
+//!                               | or evicted for a new browser    |
 //!                               '----------> stopped <------------'<-- a crash, from either
 //! ```
 //!
-//! A sandbox's own browser starts out retired.
+//! A retired browser accepts no new sandboxes. A dedicated browser starts out retired.
 
 use std::os::fd::AsFd;
 use std::process::Command;
@@ -39,14 +39,14 @@ pub enum Error {
     TeamFull(u32),
     #[error("this server has its {0} browsers, and none has room for you (browser.browsers)")]
     Full(u32),
-    /// In the service's words.
+    /// The message comes from the browser's service.
     #[error("{0}")]
     Refused(String),
     #[error("{0:#}")]
     Failed(#[from] anyhow::Error),
 }
 
-/// Makes commands that enter a cell and run [`serve`](crate::serve).
+/// Builds commands that enter a browser jail and run [`serve`](crate::serve).
 pub struct Launcher(pub Box<dyn Fn() -> Command + Send + Sync>);
 
 impl std::fmt::Debug for Launcher {
@@ -75,9 +75,11 @@ pub struct Counts {
 pub struct BrowserPool {
     parts: Parts,
     browsers: Mutex<Vec<Arc<Browser>>>,
-    /// The team of each browser that is starting. It is never locked before `browsers`.
+    /// The team of each browser that is starting. When both locks are needed, take `browsers`
+    /// first.
     starting: Mutex<Vec<String>>,
-    /// A burst waits for one browser, and doesn't start one each.
+    /// Held while a shared browser starts, so that a burst of sandboxes waits for it instead of
+    /// starting one each.
     turn: tokio::sync::Mutex<()>,
     closing: CancellationToken,
     tasks: TaskTracker,
@@ -100,12 +102,12 @@ struct Tally {
     is_retired: bool,
 }
 
-/// A sandbox's place in a browser, until it is dropped.
+/// Counts one sandbox against a browser's capacity, until it is dropped.
 #[derive(Debug)]
 pub(crate) struct Place(Arc<Browser>);
 
 impl Place {
-    /// For a browser that has not answered.
+    /// Keeps new sandboxes away from a browser that has not answered.
     pub fn condemn(&self) {
         self.0.retire();
     }
@@ -124,7 +126,8 @@ impl Browser {
         self.changed.notify_one();
     }
 
-    /// Its sandboxes get the CPU that they would with a browser each.
+    /// Sets the CPU weight so that the browser's sandboxes get as much as they would with a browser
+    /// each.
     fn weigh(&self) {
         let seated = self.tally.lock().seated;
         if let Err(error) = self.cell.weigh_as(seated) {
@@ -148,7 +151,7 @@ impl Browser {
         Some(Place(self.clone()))
     }
 
-    /// Retires it and says so, if nobody is in it.
+    /// Retires the browser if it has no sandboxes, and returns whether it had none.
     fn retire_if_empty(&self) -> bool {
         let mut tally = self.tally.lock();
         tally.is_retired |= tally.seated == 0;
@@ -181,15 +184,16 @@ impl BrowserPool {
         self.tasks.wait().await;
     }
 
-    /// Returns the daemon's end of the seat's channel, which is closed if the browser has just
-    /// died.
+    /// Opens a session for a sandbox in one of the team's browsers. Returns the reservation and the
+    /// daemon's end of the session's channel, which is closed if the browser has just died.
     pub(crate) async fn seat(
         self: &Arc<Self>,
         team: &str,
         is_own: bool,
         identity: &Identity,
     ) -> Result<(Place, Channel), Error> {
-        // In a task, so that a caller that gives up leaves no half of a browser.
+        // This runs in its own task, so that cancelling the caller can't leave a browser half
+        // started.
         let (pool, team) = (self.clone(), team.to_owned());
         let placed = self.tasks.spawn(async move { pool.place(&team, is_own).await });
         let place = placed.await.context("finding a browser")??;
@@ -217,7 +221,7 @@ impl BrowserPool {
             return Err(Error::Full(settings.browsers));
         }
         self.starting.lock().push(team.into());
-        // Nobody could join a browser that is not shared, so nobody waits for it.
+        // No other sandbox could join a browser that is not shared, so others needn't wait for it.
         let _turn = (!is_own && settings.is_shared()).then_some(turn);
         let started = self.start(team, is_own).await;
         let (mut browsers, mut starting) = (self.browsers.lock(), self.starting.lock());
@@ -242,7 +246,8 @@ impl BrowserPool {
         })
     }
 
-    /// Whether one more of that kind may start. An empty one gives way.
+    /// Whether another browser may start, given a limit on the browsers of the teams that `counts`
+    /// selects. At the limit, an empty one is evicted to make room.
     fn make_room(&self, most: u32, counts: impl Fn(&str) -> bool) -> bool {
         let mut browsers = self.browsers.lock();
         let starting = self.starting.lock().iter().filter(|team| counts(team)).count();

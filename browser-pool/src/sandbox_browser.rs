@@ -1,5 +1,5 @@
-//! A running sandbox's way to the browser. It has no seat until one is needed, and gets another
-//! whenever the last has ended, by idleness or by a crash.
+//! The daemon's side of a running sandbox's browser. A session is opened on first use, and again
+//! whenever the last one has ended through idleness or a crash.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::wire::{self, Order};
 use crate::{BrowserPool, Caller, Dial, Error, Identity};
 
 const MAX_DIALS: usize = 64;
-/// One seat that has just ended, one in the same dying browser, and a good one.
+/// Enough for a session that has just ended, a second in the same dying browser, and a working one.
 const ATTEMPTS: usize = 3;
 
 /// One run of a sandbox's VM.
@@ -65,7 +65,8 @@ impl SandboxBrowser {
         }
     }
 
-    /// The next client moves the sandbox, with its state.
+    /// Sets whether the sandbox wants a dedicated browser. It moves, with its state, when the next
+    /// client connects.
     pub fn want_own(&self, is_own: bool) {
         self.wants_own.store(is_own, Ordering::Relaxed);
     }
@@ -78,7 +79,7 @@ impl SandboxBrowser {
         self.order(Order::Open, None).await
     }
 
-    /// Has the browser's service speak HTTP on `socket`.
+    /// Passes a client's `socket` to the browser's service, which serves HTTP on it.
     pub async fn serve(&self, caller: Caller, socket: impl AsFd) -> Result<(), Error> {
         self.order(Order::Serve(caller), Some(socket.as_fd())).await
     }
@@ -90,7 +91,7 @@ impl SandboxBrowser {
         };
         match wire::ask(&seat.channel, &Order::Save, None).await {
             Ok((verdict, _)) => verdict.map_err(Error::Refused),
-            // Either it saved as it ended, or its state is gone.
+            // The session has ended. Either it saved its state then, or the state is lost.
             Err(error) if is_closed(&error) => Ok(()),
             Err(error) => Err(anyhow!(error).into()),
         }
@@ -127,7 +128,7 @@ impl SandboxBrowser {
             self.save().await?;
             old.end();
         }
-        // The service greets each seat.
+        // The service sends a greeting on each new session.
         if channel.receive::<()>().await.is_err() {
             place.condemn();
         }

@@ -17,13 +17,13 @@ pub struct Settings {
     pub browsers_per_team: u32,
     pub cpus: u32,
     pub memory_mib: u32,
-    /// Holds for a sandbox that has no client, and for a browser that has no sandbox.
+    /// Applies both to a sandbox that has no client, and to a browser that has no sandbox.
     pub idle_seconds: u32,
     /// Past any of these three, a browser takes no more sandboxes.
     pub retire_seconds: u32,
     pub retire_agents: u32,
     pub retire_memory_mib: u32,
-    /// The rest hold for each sandbox.
+    /// This limit and those below apply to each sandbox.
     pub max_tabs: u32,
     pub max_message_mib: u32,
     pub max_queued_mib: u32,

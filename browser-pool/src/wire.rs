@@ -1,8 +1,9 @@
-//! What the daemon and a browser's service say to each other.
+//! The messages between the daemon and a browser's service.
 //!
-//! On the service's own channel the daemon sends the settings, gets a [`Verdict`] on the start, and
-//! then sends an [`Identity`] with a new channel for each seat. On that one the daemon asks
-//! [`Order`]s and the service asks [`Dial`]s. A seat ends when either side closes its channel.
+//! On the service's main channel, the daemon sends the settings and gets a [`Reply`] that says
+//! whether Chromium started. It then sends an [`Identity`] with a new channel for each sandbox's
+//! session. On a session's channel the daemon sends [`Request`]s and the service sends [`Dial`]s. A
+//! session ends when either side closes its channel.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -16,38 +17,38 @@ pub type Verdict = Result<(), String>;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Identity {
     pub sandbox: String,
-    /// For the sandbox's files.
+    /// The token for reading and writing the sandbox's files.
     pub access_token: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
-    /// Is answered once the saved state is in the browser.
+    /// Answered once the saved state has been restored in the browser.
     Open,
-    /// Comes with a client's socket, which is not read unless the answer is yes.
+    /// Carries a client's socket, which the service reads only if it accepts the request.
     Serve(Caller),
     Save,
 }
 
-/// Where a client has come in.
+/// Where a client has connected from.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Caller {
     Guest,
-    /// With the endpoint's WebSocket URL.
+    /// From outside the sandbox. Holds the endpoint's WebSocket URL.
     Outside(String),
 }
 
-/// Is answered with a connected socket.
+/// The service's request for a connected socket.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Dial {
     Envd,
     Localhost(u16),
-    /// The egress process, which then has to be told where to.
+    /// A connection to the egress process, which must then be told the destination.
     Egress,
 }
 
-/// Each question carries a socket for its answer, so any number may be open. An error means that
-/// the other side has gone.
+/// Sends a request and waits for its reply. Each request carries its own reply socket, so any
+/// number may be pending. An error means that the other side has gone.
 pub async fn ask(
     channel: &Channel,
     question: &(impl Serialize + Sync),
@@ -78,7 +79,7 @@ impl Asker {
             .map(drop)
             .map_err(|error| format!("{error:#}").chars().take(2000).collect());
         let fds: Vec<_> = outcome.iter().flatten().map(AsFd::as_fd).collect();
-        // It may have given up.
+        // The requester may have given up.
         let _ = channel::send(&self.0, &verdict, &fds);
     }
 }

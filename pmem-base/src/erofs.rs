@@ -1,4 +1,4 @@
-//! Packs a directory tree into a base.
+//! Packs a directory tree into a base image: a read-only erofs that guests map.
 
 use std::fs::File;
 use std::path::Path;
@@ -12,9 +12,9 @@ const PMEM_ALIGNMENT: u64 = 2 << 20;
 
 /// Writes `tree` to `image` as an erofs on which every regular file gets DAX.
 ///
-/// Times later than `newest`, in Unix seconds, become `newest`. The image then depends on nothing
-/// but the tree: equal trees give equal bytes. `height` is its place among a template's layers,
-/// which overlayfs tells apart by their UUIDs.
+/// Times later than `newest`, in Unix seconds, become `newest`. The image then depends only on the
+/// tree: equal trees give equal bytes. `height` is the image's index among a template's layers. It
+/// goes into the UUID, by which overlayfs tells layers apart.
 pub fn build_base(tree: &Path, image: &Path, newest: u64, height: usize) -> Result<()> {
     let mut mkfs = tool::command("mkfs.erofs")?;
     mkfs.env("SOURCE_DATE_EPOCH", newest.to_string())

@@ -19,7 +19,7 @@ pub fn data(file: &File) -> io::Result<Vec<Range<u64>>> {
     }
 }
 
-/// `to` is empty. Blocks of zeros become holes too.
+/// Copies a sparse file to the empty file `to`. Blocks of zeros become holes too.
 pub fn copy(from: &File, to: &File) -> io::Result<()> {
     const CHUNK: u64 = 64 << 10;
     to.set_len(from.metadata()?.len())?;

@@ -30,7 +30,8 @@ const SHOWN_LINES: usize = 20;
 
 static PREFERRED: OnceLock<PathBuf> = OnceLock::new();
 
-/// Makes the programs in this folder win over the host's. Only the first call counts.
+/// Makes the programs in `folder` take precedence over the host's. Only the first call has an
+/// effect.
 pub fn prefer(folder: PathBuf) {
     PREFERRED.get_or_init(|| folder);
 }
@@ -48,7 +49,8 @@ pub fn find(name: &str) -> Result<PathBuf> {
     )
 }
 
-/// A command that dies with this process, and sees none of its settings but the HTTP proxy.
+/// Builds a command that dies with this process, and inherits no environment variables except the
+/// HTTP proxy settings.
 pub fn command(name: &str) -> Result<Command> {
     let mut command = Command::new(find("setpriv")?);
     command.args(["--pdeathsig", "KILL"]).arg(find(name)?);
@@ -58,8 +60,8 @@ pub fn command(name: &str) -> Result<Command> {
     Ok(command)
 }
 
-/// Runs `command` and returns the last lines of its output. While it takes long, some of them are
-/// logged as progress.
+/// Runs `command` and returns the last lines of its output. During a long run, a line is logged
+/// every few seconds as progress.
 pub fn run(doing: &str, mut command: Command) -> Result<Vec<String>> {
     let (output, writer) = std::io::pipe()?;
     command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);

@@ -1,8 +1,8 @@
 //! The methods that clients may call, and the URLs that they may open.
 //!
-//! `page_methods.txt` lists those that reach no further than the page, frame or worker of their
-//! session, or its context. They are passed on. Those that could reach further are in [`kind`], and
-//! the router has a rule for each. All others are refused, so one that a new Chromium adds is too.
+//! `page_methods.txt` lists the methods that affect only their session's page, frame or worker, or
+//! its context. Those are forwarded. Methods that could reach further are listed in [`kind`], and
+//! the router has a rule for each. All others are refused, including any that a new Chromium adds.
 
 use std::collections::HashSet;
 use std::sync::LazyLock;
@@ -31,9 +31,9 @@ static PAGE_METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
 pub enum Kind {
     /// Only for the session of a page, a frame or a worker.
     Page,
-    /// It is safe once its ids have been checked.
+    /// Safe to forward once its ids have been checked.
     Plain,
-    /// The same, once it names a context.
+    /// Like `Plain`, but the router must also make it name a context.
     InContext,
     Attach,
     AttachToBrowser,
@@ -86,8 +86,9 @@ pub fn kind(method: &str) -> Option<Kind> {
     })
 }
 
-/// Chromium's own pages show the whole browser, and some crash it. `file:` is safe here because
-/// the service answers every such request.
+/// Checks a URL that a page is to open. Chromium's internal pages are refused, because they expose
+/// the whole browser and some crash it. `file:` is safe here, because the service answers every
+/// such request.
 pub fn check_page_url(text: &str) -> Result<Url, Fault> {
     let url = parse(text)?;
     let is_open = match url.scheme() {
@@ -102,7 +103,8 @@ pub fn check_page_url(text: &str) -> Result<Url, Fault> {
     if is_open { Ok(url) } else { Err(closed(text)) }
 }
 
-/// For a request whose URL is given after the service would have seen it.
+/// Allows only HTTP and HTTPS. This is for requests whose URL is set after the point where the
+/// service intercepts `file:` requests.
 pub fn check_web_url(text: &str) -> Result<Url, Fault> {
     Some(parse(text)?).filter(is_web).ok_or_else(|| closed(text))
 }

@@ -1,4 +1,4 @@
-//! Commands that Chromium has yet to answer, and what follows when it does.
+//! Commands that Chromium has yet to answer, and what to do when it does.
 
 use serde::Deserialize;
 use serde_json::json;
@@ -43,8 +43,8 @@ pub(super) enum Then {
     Detach { parent: String },
 }
 
-/// A hidden page's events come before the answer that names it. So from the first new target until
-/// that answer, all messages wait.
+/// The state while a hidden page is being created. The page's events arrive before the answer that
+/// gives its id, so all messages are held back from the first new target until that answer.
 #[derive(Debug)]
 pub(super) struct Hiding {
     call: i64,
@@ -52,7 +52,8 @@ pub(super) struct Hiding {
 }
 
 impl Router {
-    /// Opens a blank page of which no client hears. One such call may be open at a time.
+    /// Opens a blank page that no client is told about. Only one such call may be pending at a
+    /// time.
     pub fn call_hidden_page(&mut self, context: &str) -> i64 {
         self.stop_hiding(None);
         let call = self.call(
@@ -100,7 +101,8 @@ impl Router {
         }
     }
 
-    /// For a message that was not read whole, of which these are the two ends.
+    /// Handles a message from Chromium that was too large to read whole, given its first and last
+    /// bytes.
     pub fn hear_oversized(&mut self, start: &str, end: &str) {
         let id =
             start.strip_prefix("{\"id\":").and_then(|rest| rest.split(',').next()?.parse().ok());
@@ -139,8 +141,9 @@ impl Router {
         held.iter().for_each(|text| self.hear_browser(text));
     }
 
-    /// Chromium answers in order, so this follows the events of all the attaching that has been
-    /// asked for. Clients expect to have heard of a target by then.
+    /// Sends `result` to the client after a round trip to Chromium. Chromium answers in order, so
+    /// the result follows the events of every attach requested so far. Clients expect to know of a
+    /// target by then.
     pub(super) fn answer_after_attaching(&mut self, call: Call, result: Raw) {
         self.send(
             ROOT,
@@ -156,7 +159,8 @@ impl Router {
         self.pending.values().filter(|it| is_agents(&it.asker) && test(&it.then)).count()
     }
 
-    /// Chromium drops a session's commands with it, and clients know that.
+    /// Forgets the pending commands of a session that has ended. Chromium drops them without an
+    /// answer, which clients expect.
     pub(super) fn abandon_commands_on(&mut self, session: &str) {
         let ids: Vec<_> = self
             .pending

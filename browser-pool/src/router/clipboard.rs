@@ -1,4 +1,4 @@
-//! A Chromium has one clipboard, whatever its contexts. So in a shared one, nothing may read it.
+//! Chromium has one clipboard for all its contexts, so in a shared browser nothing may read it.
 
 use serde::Deserialize;
 
@@ -22,7 +22,7 @@ pub fn check(method: &str, params: &Params) -> Result<(), Fault> {
             texts("permissions")?.iter().any(|name| name == "clipboardReadWrite")
         }
         "Browser.setPermission" => {
-            // Chromium has one permission for reading and for that way of writing.
+            // Chromium uses one permission for both reading and unsanitized writing.
             let Permission { name, is_unsanitized } = params.need("permission")?;
             (name == "clipboard-read" || is_unsanitized)
                 && params.need::<String>("setting")? == "granted"
@@ -32,7 +32,8 @@ pub fn check(method: &str, params: &Params) -> Result<(), Fault> {
             let (key, held) = (byte("windowsVirtualKeyCode")?, byte("modifiers")?);
             let is_shortcut = (key == b'V' && held & CONTROL_OR_META != 0)
                 || (key == INSERT && held & SHIFT != 0);
-            // A key's name may be half an emoji, which is no name of a command.
+            // The key may be a lone surrogate, which doesn't parse as a string and can't name a
+            // command.
             let names =
                 [texts("commands")?, Vec::from_iter(params.get("key").ok().flatten())].concat();
             let is_named = names.iter().any(|name| name.to_ascii_lowercase().starts_with("paste"));

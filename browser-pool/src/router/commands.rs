@@ -1,4 +1,4 @@
-//! What a client's command may do.
+//! Checks each client command, and forwards, rewrites or answers it.
 
 use serde_json::json;
 
@@ -10,17 +10,17 @@ use super::target::Filter;
 use super::{Command, Effect, Fault, MAX_CONTEXTS, Params, Proxy, ROOT, Router, Saving, keys};
 use crate::settings::mib;
 
-/// For each agent.
+/// The limit on each agent's unanswered commands.
 const MAX_UNANSWERED: usize = 2048;
 const MAX_FILTER_BYTES: usize = 4096;
 const MAX_PATH_BYTES: usize = 4096;
 
-/// The answer, unless it has to come from Chromium.
+/// The answer for the client, or `None` if it will come from Chromium.
 type Outcome = Result<Option<Raw>, Fault>;
 
 impl Router {
-    /// The files that the command names must have been replaced by the service's copies. `proxy`
-    /// is for a context that it creates.
+    /// Handles a client's command. File paths in it must already have been replaced by the
+    /// service's copies. `proxy` is used if the command creates a context.
     pub fn hear_client(&mut self, client: &str, command: Command, proxy: &Proxy) {
         let Some(known) = self.clients.get(client) else {
             return;
@@ -99,7 +99,8 @@ impl Router {
                     (call.client.clone(), Then::KeepOwnTargets(asked.unwrap_or_default()));
             }
             Kind::Window => {
-                // Chromium crashes if the target has just gone, which a session's own can't have.
+                // Chromium crashes if the named target has just closed. Asking on a session
+                // attached to the target avoids that.
                 let asked: Option<String> = params.get("targetId")?.or(target.map(|it| it.id));
                 let asked =
                     asked.ok_or_else(|| Fault::invalid("The parameter targetId is missing"))?;
@@ -167,7 +168,8 @@ impl Router {
         Ok(())
     }
 
-    /// In every method, so that a parameter that Chromium adds to one is checked too.
+    /// Checks that the ids in `params` belong to the caller. This runs for every method, so that an
+    /// id parameter that Chromium adds to one is checked too.
     fn check_ids(&self, call: &Call, kind: Kind, params: &Params) -> Result<(), Fault> {
         if let Some(id) = params.get::<String>("targetId")? {
             let is_browser = id == self.clients[&call.client].browser.id
@@ -223,7 +225,7 @@ impl Router {
         Ok(())
     }
 
-    /// Returns the session that must do it.
+    /// Finds the session to detach, and returns its parent, on which the command must be sent.
     fn find_to_detach(
         &mut self,
         call: &Call,
@@ -364,8 +366,8 @@ impl Router {
         Ok(None)
     }
 
-    /// On a browser session, Chromium would do this for every agent. We do it on the client's
-    /// pages.
+    /// On a browser session, Chromium would apply this setting to every agent. So it is applied to
+    /// each of the client's pages instead.
     fn ignore_certificates(&mut self, call: &Call, ignore: bool) -> Outcome {
         self.clients.get_mut(&call.client).expect("it was checked").ignores_certificates = ignore;
         let is_page =
@@ -386,7 +388,8 @@ fn filter(params: &Params) -> Result<Option<Filter>, Fault> {
     }
 }
 
-/// The other mode wraps commands in strings, where the router would not see them.
+/// Requires flat sessions. The other mode wraps commands in strings, where the router would not see
+/// them.
 fn check_flat(params: &Params) -> Result<(), Fault> {
     params
         .is_true("flatten")?

@@ -1,4 +1,4 @@
-//! Contexts: who owns each, where its traffic goes, and where its downloads do.
+//! Browser contexts: who owns each, which proxy its traffic uses, and where its downloads go.
 
 use std::collections::VecDeque;
 
@@ -9,10 +9,10 @@ use super::answers::{Asker, Then};
 use super::message::{Params, raw};
 use super::{AgentId, ClientId, Origin, ROOT, Router, keys};
 
-/// For each agent.
+/// The limit for each agent.
 pub const MAX_CONTEXTS: usize = 32;
 
-/// The only way out of a context.
+/// The proxy that all of a context's network traffic goes through.
 #[derive(Clone, Debug, Default)]
 pub struct Proxy {
     /// One of the agent's listeners.
@@ -34,13 +34,13 @@ pub(super) struct Context {
     pub proxy: Proxy,
     pub goes_with: Option<ClientId>,
     pub is_disposed: bool,
-    /// The client that last set how it downloads.
+    /// The client that last set the download behaviour, and what it asked for.
     pub downloads: Option<(ClientId, Option<Saving>)>,
-    /// Of the pages that it has shown, the latest first.
+    /// The origins of the pages that the context has shown, latest first.
     pub origins: VecDeque<Origin>,
 }
 
-/// What there is to save of one.
+/// The parts of a context that are saved with a sandbox's browser state.
 #[derive(Debug)]
 pub struct ContextView {
     pub id: String,
@@ -50,7 +50,8 @@ pub struct ContextView {
 }
 
 impl Router {
-    /// An agent's first is its default one. The answer is that of `Target.createBrowserContext`.
+    /// Creates a context for an agent, whose first one becomes its default. The answer is that of
+    /// `Target.createBrowserContext`.
     pub fn call_new_context(&mut self, agent: AgentId, proxy: Proxy) -> i64 {
         self.new_context(agent, proxy, None, Asker::Service)
     }
@@ -96,7 +97,8 @@ impl Router {
         }
     }
 
-    /// It stays its owner's until the answer, so that clients hear its targets go.
+    /// Disposes of a context. It keeps its owner until Chromium answers, so that clients get the
+    /// events for its closing targets.
     pub(super) fn dispose(&mut self, id: &str, asker: Asker) {
         if let Some(context) = self.contexts.get_mut(id) {
             context.is_disposed = true;
@@ -138,7 +140,8 @@ impl Router {
         self.contexts.get(context)?.downloads.as_ref()?.1.clone()
     }
 
-    /// Tells the context's owner of a download. Once that is over, so are the pages that began it.
+    /// Sends a download event to the context's owner. When the download has ended, the page
+    /// sessions that announced its start are told too.
     pub fn announce_download(&mut self, context: &str, method: &str, params: impl Serialize) {
         let (owner, params) = (self.agent_of_context(context), raw(params));
         for id in
@@ -159,7 +162,7 @@ impl Router {
         }
     }
 
-    /// The contexts that outlast the agent's clients, its default one first.
+    /// The contexts that outlive the agent's clients, the default one first.
     pub fn lasting_contexts(&self, agent: AgentId) -> Vec<ContextView> {
         let mut ids = keys(&self.contexts, |it| {
             it.agent == agent && it.goes_with.is_none() && !it.is_disposed

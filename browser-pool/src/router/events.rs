@@ -1,4 +1,4 @@
-//! Who hears each of Chromium's events.
+//! Routes Chromium's events to the clients that may see them.
 
 use serde::Deserialize;
 use serde_json::json;
@@ -8,7 +8,7 @@ use super::message::{Raw, parse};
 use super::sessions::Session;
 use super::{Effect, ROOT, Router, Target, keys};
 
-/// The fields that any event here has.
+/// The union of the fields that this module reads from events.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Event {
@@ -43,7 +43,7 @@ impl Router {
                 self.tell(session, "Fetch.fulfillRequest", page);
             }
             _ if !is_pages => {}
-            // It isn't over until the file is in the sandbox.
+            // A download is complete only once the file is in the sandbox, and is announced then.
             "Page.downloadProgress" if event().state == "completed" => {}
             "Page.downloadWillBegin" | "Page.downloadProgress" => {
                 let (event, downloads) = (
@@ -99,7 +99,7 @@ impl Router {
             }
             ("Target.targetCrashed", Some(target)) => {
                 self.report(&target, method, params);
-                // By the watchdog, or by the kernel for want of memory.
+                // The renderer was killed by the watchdog, or by the kernel's OOM killer.
                 if event.error_code == SIGKILL && target.is_page() {
                     self.tell(ROOT, "Target.closeTarget", json!({"targetId": target.id}));
                 }
@@ -165,7 +165,7 @@ impl Router {
                 (is_browser || self.owner(&target) == Some(session.agent))
                     .then(|| parent.to_owned())
             }
-            // The service's own, or that of a client which has just left.
+            // The parent session is the service's own, or belongs to a client that has just left.
             None => return,
         };
         match announcer.filter(|it| self.has_room_for_session(self.sessions[it].agent, is_browser))
@@ -200,7 +200,7 @@ impl Router {
                 .is_some_and(|agent| self.tabs(agent) > self.settings.max_tabs as usize)
     }
 
-    /// The session for which a new target waits before it starts.
+    /// Picks the client session that receives a new target while the target waits for a debugger.
     fn find_taker(&mut self, target: &Target) -> Option<String> {
         let owner = self.owner(target).filter(|_| !self.is_one_too_many(target))?;
         let waits = |session: &Session| session.auto_attach.as_ref().is_some_and(|auto| auto.waits);

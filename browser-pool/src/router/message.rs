@@ -1,5 +1,6 @@
-//! CDP's messages. A command is taken apart and put together again, so that Chromium can't read
-//! another method or id in it than we did. Values that we don't look at stay as they were written.
+//! CDP's messages. Each command is parsed and serialized again, so that Chromium can't read a
+//! different method or id in it than we did. Values that we don't inspect stay as they were
+//! written.
 
 use std::collections::BTreeMap;
 
@@ -79,7 +80,7 @@ impl Params {
     }
 }
 
-/// What an answer repeats of its command.
+/// The fields that an answer repeats from its command.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Address {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -114,7 +115,7 @@ pub struct Command {
 }
 
 impl Command {
-    /// The error is the answer for the client.
+    /// On failure, returns the error response to send to the client.
     pub fn parse(text: &str) -> Result<Self, String> {
         let mut address = Address::default();
         let mut read = || {

@@ -1,13 +1,14 @@
 //! Decides who may see and do what in one browser. It does no I/O: messages go in, and [`Effect`]s
 //! come out.
 //!
-//! An *agent* owns contexts, the first of which stands in for the default one, and with them their
-//! targets. Each of its *clients* has a browser session of its own, so Chromium undoes what a
-//! client has set when it goes. Only the root session discovers targets and attaches to new ones.
-//! It tells their owner's clients, and gives the session that a new page waits on to one of them.
+//! An *agent* is one sandbox's share of the browser. It owns contexts and their targets, and its
+//! first context acts as the default one. Each of its *clients*, a CDP connection, has its own
+//! browser session, so Chromium undoes a client's settings when it disconnects. Only the root
+//! session discovers targets and attaches to new ones. The router tells the owner's clients about
+//! each new target, and gives one of them the session that a new page waits on.
 //!
-//! Chromium's ids are random, and reach clients as they are. Another agent's id is answered like
-//! one that never was.
+//! Chromium's ids are random, and reach clients unchanged. An id that belongs to another agent gets
+//! the same answer as one that doesn't exist.
 
 mod allowlist;
 mod answers;
@@ -43,7 +44,7 @@ use crate::Settings;
 use crate::settings::{MOST_MESSAGE_MIB, mib};
 
 pub type AgentId = u64;
-/// The id of its browser session.
+/// A client is identified by the id of its CDP browser session.
 pub type ClientId = String;
 /// The session of the pipe itself.
 pub const ROOT: &str = "";
@@ -53,7 +54,7 @@ pub enum Effect {
     ToBrowser(String),
     ToClient(ClientId, String),
     HangUp(ClientId, &'static str),
-    /// To one of the service's own calls.
+    /// The answer to one of the service's own calls.
     Answer(i64, Result<Raw, String>),
     /// The parameters of the root session's events that the service acts on.
     FileRequest(Raw),
@@ -65,9 +66,9 @@ pub enum Effect {
 #[derive(Debug, Default)]
 struct Agent {
     default_context: String,
-    /// By id, with the target that is in each.
+    /// The target in each window, by window id.
     windows: HashMap<i64, String>,
-    /// Its commands that have no answer yet, and their size.
+    /// The number of the agent's unanswered commands. `bytes` is their total size.
     commands: usize,
     bytes: usize,
 }
@@ -83,7 +84,7 @@ pub struct Router {
     contexts: BTreeMap<String, Context>,
     /// Oldest first.
     targets: Vec<Target>,
-    /// The service's own pages, of which no client hears, and their sessions.
+    /// The service's own pages, which no client is told about. `blanked` holds their sessions.
     hidden: HashSet<String>,
     blanked: HashSet<String>,
     hiding: Option<Hiding>,
@@ -123,7 +124,7 @@ impl Router {
         self.agents.insert(agent, Agent::default());
     }
 
-    /// Hangs up on its clients, and disposes of all that it has.
+    /// Disconnects the agent's clients, and disposes of its contexts.
     pub fn remove_agent(&mut self, agent: AgentId, why: &'static str) {
         for client in keys(&self.clients, |client| client.agent == agent) {
             self.hang_up(&client, why);
@@ -134,17 +135,18 @@ impl Router {
         self.agents.remove(&agent);
     }
 
-    /// A call of the service's own, which nothing checks. Its [`Effect::Answer`] has this id.
+    /// Sends a command for the service itself, without any checks. Its [`Effect::Answer`] has the
+    /// returned id.
     pub fn call(&mut self, session: &str, method: &str, params: impl Serialize) -> i64 {
         self.send(session, method, params, Asker::Service, Then::Relay)
     }
 
-    /// The same, when the answer doesn't matter.
+    /// Like [`Self::call`], but the answer is discarded.
     pub fn tell(&mut self, session: &str, method: &str, params: impl Serialize) {
         self.send(session, method, params, Asker::Nobody, Then::Relay);
     }
 
-    /// From now on, each request that this session of the service's pauses gets an empty page.
+    /// Answers every later request that this service session intercepts with an empty page.
     pub fn blank(&mut self, session: &str) {
         self.blanked.insert(session.to_owned());
     }
@@ -153,12 +155,12 @@ impl Router {
         self.targets.iter().find(|target| target.id == id)
     }
 
-    /// Those of all agents.
+    /// The pages of all agents.
     pub fn pages(&self) -> impl Iterator<Item = &Target> {
         self.targets.iter().filter(|target| target.is_page() && self.owner(target).is_some())
     }
 
-    /// None for a target that no client may know of.
+    /// Returns `None` for a target that no client may know of.
     pub fn owner(&self, target: &Target) -> Option<AgentId> {
         self.agent_of_context(&target.context).filter(|_| !self.hidden.contains(&target.id))
     }

@@ -1,17 +1,19 @@
-//! The origins that a context has shown. CDP can't list those that have local storage.
+//! Tracks the origins that a context has shown, because CDP can't list the origins that have local
+//! storage.
 
 use url::Url;
 
 use super::allowlist::is_web;
 use super::{Router, Target};
 
-/// For each context. The most recent ones are kept.
+/// The limit for each context. The most recent origins are kept.
 pub const MAX_ORIGINS: usize = 256;
 
 #[derive(Clone, Debug)]
 pub struct Origin {
     pub name: String,
-    /// Its local storage, unless a tab has shown it since that was read.
+    /// The origin's cached local storage, or `None` if a tab has shown the origin since it was
+    /// read.
     pub storage: Option<String>,
 }
 
@@ -30,7 +32,8 @@ impl Router {
         }
     }
 
-    /// One that has stored nothing is forgotten. One that a tab shows may change at any time.
+    /// Caches an origin's local storage, or forgets the origin if it has none. An origin that a tab
+    /// is showing is skipped, because its storage may change at any time.
     pub fn note_storage(&mut self, context: &str, name: &str, storage: Option<&str>) {
         let is_shown = self
             .pages()

@@ -8,7 +8,7 @@ use super::answers::{Asker, Then};
 use super::target::Filter;
 use super::{AgentId, ClientId, Effect, ROOT, Router, Target, keys};
 
-/// For each agent.
+/// The limit for each agent.
 pub(super) const MAX_SESSIONS: usize = 2048;
 pub(super) const MAX_BROWSER_SESSIONS: usize = 64;
 
@@ -32,10 +32,11 @@ pub(super) struct Session {
     pub announcer: String,
     pub is_waiting: bool,
     pub discover: Option<Filter>,
-    /// Only a browser session's is ours to carry out.
+    /// Set only for a browser session, where the router emulates auto-attach. Chromium handles it
+    /// for other sessions.
     pub auto_attach: Option<AutoAttach>,
     pub hears_downloads: bool,
-    /// Those that its Page domain has announced.
+    /// The downloads that this session's Page domain has announced.
     pub downloads: HashSet<String>,
 }
 
@@ -61,8 +62,8 @@ impl Session {
 }
 
 impl Router {
-    /// `client` is a new browser session, whose target is `browser`. A client of one page alone
-    /// also has a session on that page.
+    /// Adds a client. `client` is a new browser session, whose target is `browser`. A client that
+    /// connects to a single page also has a session on that `page`.
     pub fn connect(
         &mut self,
         agent: AgentId,
@@ -86,7 +87,8 @@ impl Router {
         }
     }
 
-    /// The agent's pages stay, unless their context was to go with this client.
+    /// Removes a client. The agent's pages stay, unless their context was created with
+    /// `disposeOnDetach` by this client.
     pub fn disconnect(&mut self, client: &str) {
         if !self.clients.contains_key(client) {
             return;
@@ -115,7 +117,7 @@ impl Router {
         self.send(session, "Runtime.runIfWaitingForDebugger", json!({}), Asker::Nobody, then);
     }
 
-    /// For a session that has ended. Its children end with it, and Chromium says nothing of them.
+    /// Forgets a session that has ended, and its children, for which Chromium sends no events.
     pub(super) fn forget(&mut self, id: &str) {
         for child in keys(&self.sessions, |session| session.parent == id) {
             self.forget(&child);
@@ -140,7 +142,7 @@ impl Router {
         self.sessions.insert(id.to_owned(), session);
     }
 
-    /// Attaches each browser session that wants to, of the target's owner.
+    /// Attaches to `target` each of its owner's browser sessions whose auto-attach filter matches.
     pub(super) fn offer(&mut self, target: &Target) {
         let owner = self.owner(target);
         for id in

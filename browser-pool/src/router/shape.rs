@@ -1,12 +1,14 @@
-//! Finds, without building anything, JSON that Chromium would not take or that would cost us much.
+//! Rejects JSON that Chromium would refuse or that would be costly to parse, without allocating.
 
-/// Chromium's own limit is 300. What it can't parse it answers without an id.
+/// Chromium's own limit is 300. Its error for a command that it can't parse has no id, so it could
+/// not be routed.
 const MAX_DEPTH: usize = 256;
-/// What lies deeper we keep as text. A value that is parsed takes many times its length.
+/// Values nested deeper than this stay as text. Only shallower ones are counted, because a parsed
+/// value takes many times its length in memory.
 const PARSED_DEPTH: usize = 4;
 const MAX_PARSED_VALUES: usize = 250_000;
 
-/// It may pass text that is not JSON.
+/// Checks nesting depth, number ranges and the count of values. Text that is not JSON may pass.
 pub fn check_shape(json: &str) -> Result<(), String> {
     let (mut rest, mut depth, mut values) = (json, 0_usize, 0);
     let is_mark = |c: char| matches!(c, '[' | ']' | '{' | '}' | '"' | ',' | '-' | '0'..='9');

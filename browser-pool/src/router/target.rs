@@ -14,7 +14,8 @@ pub struct Target {
     pub url: String,
     #[serde(rename = "browserContextId", default)]
     pub context: String,
-    /// As Chromium wrote it. A title may hold half an emoji, which no `String` can.
+    /// The target's info as Chromium wrote it. A title may hold a lone surrogate, which a `String`
+    /// can't.
     #[serde(skip)]
     pub info: Raw,
 }
@@ -34,7 +35,7 @@ impl Target {
     }
 }
 
-/// The first entry that matches a target's kind decides.
+/// A CDP target filter. The first entry that matches a target's kind decides.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Filter(Vec<Entry>);
 

@@ -20,7 +20,7 @@ use crate::settings::mib;
 
 const FLAGS: &str = include_str!("flags.txt");
 const BUFFER_BYTES: usize = 256 << 10;
-/// Of an oversized message, enough of each end for its id and its session.
+/// How much to keep of each end of an oversized message: enough for its id and its session.
 const END_BYTES: usize = 64;
 const KEPT_LINES: usize = 4;
 const MAX_LINE_BYTES: u64 = 400;
@@ -47,7 +47,7 @@ impl Chromium {
             FdMapping { parent_fd: its_input.into(), child_fd: 3 },
             FdMapping { parent_fd: its_output.into(), child_fd: 4 },
         ])?;
-        // The watchdog collects it, like any orphan of the cell.
+        // The watchdog reaps Chromium, like any orphan in the jail.
         command.spawn().with_context(|| format!("starting {PROGRAM}"))?;
         Ok(Self {
             commands: pipe::Sender::from_owned_fd(commands.into())?,
@@ -56,7 +56,8 @@ impl Chromium {
         })
     }
 
-    /// Fails when Chromium has ended.
+    /// Exchanges messages with Chromium until it exits, and then returns an error with its last
+    /// output.
     pub async fn converse(
         self,
         hub: &std::sync::Arc<Hub>,
@@ -112,7 +113,7 @@ async fn read(pipe: pipe::Receiver, hub: &std::sync::Arc<Hub>) -> io::Result<()>
     }
 }
 
-/// Adds to `message`, and says whether that has ended.
+/// Appends to `message`, and returns whether the message is complete.
 async fn read_up_to(
     pipe: &mut BufReader<pipe::Receiver>,
     most: usize,
@@ -125,13 +126,15 @@ async fn read_up_to(
     }
 }
 
-/// Never returns, since Chromium would block on a full pipe.
+/// Keeps the last lines of Chromium's error output. It never returns, because Chromium would block
+/// on a full pipe.
 async fn keep_last(pipe: pipe::Receiver, lines: &Mutex<VecDeque<String>>) {
     let (mut pipe, mut line) = (BufReader::new(pipe), Vec::new());
     while let Ok(1..) = (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await {
         let text =
             String::from_utf8_lossy(&std::mem::take(&mut line)).replace(char::is_control, "");
-        // A cell has no D-Bus, which Chromium says often. Pages' own lines may be anybody's secret.
+        // Chromium often complains that the jail has no D-Bus. Pages' console output may hold any
+        // sandbox's secrets.
         if !text.contains("dbus") && !text.contains(":CONSOLE") {
             let mut lines = lines.lock();
             lines.push_back(text);

@@ -1,4 +1,4 @@
-//! Moves each download into its sandbox, and only then says that it is complete.
+//! Moves each download into its sandbox, and only then reports it as complete.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -16,7 +16,7 @@ use super::sandbox::{Sandbox, User};
 use crate::router::{ROOT, Raw, parse};
 use crate::settings::mib;
 
-/// For a client that has named no folder.
+/// The destination for a client that has set no download path.
 const FOLDER: &str = "~/Downloads";
 const LEAST_COST: u64 = 256 << 10;
 const MAX_NAMESAKES: usize = 100;
@@ -49,7 +49,7 @@ struct Progress {
 
 struct Download {
     beginning: Beginning,
-    /// Its first event, until we know whose it is.
+    /// The download's first event, held back until its context is known.
     unannounced: Option<Raw>,
     context: Option<String>,
     bytes: u64,
@@ -70,7 +70,7 @@ pub async fn follow(hub: Arc<Hub>, mut events: UnboundedReceiver<Event>) {
             Event::ContextGone(id) => {
                 downloads
                     .retain(|_, download: &mut Download| download.context.as_ref() != Some(&id));
-                // It has none unless it has downloaded.
+                // The folder exists only if the context has downloaded something.
                 let _ = std::fs::remove_dir_all(Path::new(browser::FILES).join(id));
             }
             Event::Progress(event) => {
@@ -90,7 +90,8 @@ fn advance(hub: &Arc<Hub>, downloads: &mut HashMap<String, Download>, mut progre
         return;
     };
     let mut sandbox = hub.sandbox_of(&context);
-    // Chromium reads such a file by itself, from the cell, without asking us.
+    // Chromium reads such a file directly from the jail's file system, without asking us, so it
+    // must not be delivered.
     if download.beginning.url.starts_with("file:") {
         (sandbox, progress.total_bytes, progress.received_bytes) = (None, 0, 0);
     }
@@ -120,8 +121,8 @@ fn advance(hub: &Arc<Hub>, downloads: &mut HashMap<String, Download>, mut progre
 }
 
 impl Download {
-    /// Its events name only a frame. One that is no target is known by the folder that its file is
-    /// in.
+    /// Finds the download's context. Its events name only a frame. If that frame is not a target,
+    /// the context is found by the folder that holds the file.
     fn find_context(&mut self, hub: &Arc<Hub>) -> Option<String> {
         if self.context.is_none() {
             let Beginning { guid, frame_id, .. } = &self.beginning;
@@ -179,12 +180,13 @@ async fn finish(
     if progress.file_path.is_none() {
         progress.state = "canceled".into();
     }
-    // It may have gone with its context.
+    // The file may already have been removed with its context.
     let _ = std::fs::remove_file(file);
     hub.route(|router| router.announce_download(&context, "Browser.downloadProgress", progress));
 }
 
-/// An empty file counts too, so that their number has a limit.
+/// The bytes that a download counts against the limit. Even an empty file counts, so that the
+/// number of files is limited too.
 fn cost(progress: &Progress) -> u64 {
     progress.received_bytes.max(LEAST_COST)
 }

@@ -1,4 +1,5 @@
-//! The HTTP that a client finds at a sandbox's endpoint, which is what Chromium's own port offers.
+//! The HTTP API of a sandbox's browser endpoint, which mirrors that of Chromium's own debugging
+//! port.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -28,7 +29,8 @@ use crate::settings::mib;
 const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
 const BUFFER_BYTES: usize = 32 << 10;
 
-/// It counts as one of the seat's clients for as long as any copy lives.
+/// One client's connection. It counts against the session's client limit for as long as any clone
+/// lives.
 #[derive(Clone)]
 struct RemoteArtifact {
     seat: Arc<Seat>,
@@ -74,8 +76,8 @@ pub async fn serve(
         .await?)
 }
 
-/// The guest's address asks for no token, so a page in a browser of the guest's own must not use
-/// it.
+/// Rejects requests from web pages. The endpoint inside the guest needs no token, so a page in a
+/// browser that the guest runs itself must not be able to use it.
 async fn refuse_pages(
     State(visit): State<RemoteArtifact>,
     request: Request,
@@ -142,7 +144,7 @@ async fn version(State(visit): State<RemoteArtifact>) -> Result<Json<Raw>, Refus
 
 async fn list(State(visit): State<RemoteArtifact>) -> Result<Json<Vec<Params>>, Refusal> {
     let Seat { hub, agent, .. } = &*visit.seat;
-    // No event tells of a new title.
+    // No event reports a changed title, so ask Chromium.
     let infos: Vec<Raw> =
         hub.get(hub.side(), "Target.getTargets", json!({}), "targetInfos").await.map_err(failed)?;
     let own = infos.iter().filter_map(|info| Target::parse(info));

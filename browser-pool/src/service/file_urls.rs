@@ -1,5 +1,5 @@
 //! Answers every `file:` request in the browser from the sandbox whose page made it, so that none
-//! reaches the cell's own files.
+//! reaches the jail's own files.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use super::Hub;
 use super::sandbox::User;
 use crate::router::{ROOT, Raw, parse};
 
-/// It goes to Chromium in one message.
+/// A file is sent to Chromium in one message, which limits its size.
 const MAX_FILE_MIB: u32 = 64;
 const KEPT_FRAMES: usize = 256;
 
@@ -65,7 +65,8 @@ async fn fulfill(hub: &Arc<Hub>, paused: &Paused) -> Result<()> {
     hub.call(ROOT, "Fetch.fulfillRequest", response).await.map(drop)
 }
 
-/// A frame that is no target is in a page that shows a file, since no other may embed one.
+/// Finds a frame's context. A frame that is not a target must be in a `file:` page, because no
+/// other page may embed a file.
 async fn context_of(hub: &Arc<Hub>, frame: &str) -> Option<String> {
     if let Some(context) =
         hub.route(|router| router.target(frame).map(|target| target.context.clone()))

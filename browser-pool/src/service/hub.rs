@@ -21,7 +21,7 @@ use crate::Settings;
 use crate::router::{AgentId, ClientId, Effect, Params, ROOT, Raw, Router};
 use crate::settings::mib;
 
-/// A browser that takes this long for any call of ours is taken to be hung.
+/// A browser that takes this long to answer any of our calls is considered hung.
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Hub {
@@ -29,7 +29,7 @@ pub struct Hub {
     pub sandboxes: Mutex<HashMap<AgentId, Arc<Sandbox>>>,
     /// The router can hide only one new page at a time.
     pub hiding: tokio::sync::Mutex<()>,
-    /// The frames that have lately asked for a file, each with its context.
+    /// The frames that have recently requested a file, each with its context.
     pub file_frames: tokio::sync::Mutex<VecDeque<(String, Option<String>)>>,
     pub abandoned: CancellationToken,
     /// The browser session on which the service attaches to pages.
@@ -65,7 +65,7 @@ impl Hub {
         })
     }
 
-    /// No client may come before this has returned.
+    /// Sets up the service's own CDP sessions. No client may connect before this returns.
     pub async fn greet(self: &Arc<Self>) -> Result<()> {
         self.call(ROOT, "Fetch.enable", json!({"patterns": [{"urlPattern": "file:*"}]})).await?;
         let side = self.browser_session().await?;
@@ -132,7 +132,7 @@ impl Hub {
             .with_context(|| method.to_owned())
     }
 
-    /// One field of the answer.
+    /// Makes a call, and returns one field of its answer.
     pub async fn get<T: DeserializeOwned>(
         self: &Arc<Self>,
         session: &str,
@@ -172,7 +172,8 @@ impl Hub {
         self.sandboxes.lock().get(&agent).cloned()
     }
 
-    /// A task may have gone, so nothing that is sent here has to arrive.
+    /// Runs `work` under the lock, and then carries out the router's effects. Failed sends are
+    /// ignored, because the receiving task may have ended.
     fn change<T>(self: &Arc<Self>, work: impl FnOnce(&mut State) -> T) -> T {
         let state = &mut *self.state.lock();
         let result = work(state);
@@ -207,8 +208,9 @@ impl Hub {
         result
     }
 
-    /// It never waits, so a client that doesn't read holds up nobody. When an agent's clients have
-    /// too much unread, the one with the most is cut off.
+    /// Queues a message for a client. This never waits, so a client that doesn't read delays
+    /// nobody. When an agent's clients have too much unread data, the one with the most is
+    /// disconnected.
     fn deliver(&self, state: &mut State, client: &str, text: String) {
         let Some(outbox) = state.outboxes.get(client) else {
             return;

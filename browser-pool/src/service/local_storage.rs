@@ -11,21 +11,24 @@ use tokio::time::{Instant, timeout_at};
 use super::Hub;
 use crate::router::{Origin, ROOT, check_web_url};
 
-/// For all of a sandbox's contexts.
+/// The limit for all of a sandbox's contexts together.
 pub const MAX_MIB: u32 = 24;
-/// A pause waits a little longer.
+/// This is a little shorter than the time that a pause waits for the save.
 const READ_TIMEOUT: Duration = Duration::from_secs(25);
-/// Frames may have changed an origin that no tab has shown. Those are read again for this long.
+/// Frames may have changed an origin's storage without any tab showing it. Cached origins are
+/// therefore read again, for up to this long.
 const REREAD_TIME: Duration = Duration::from_secs(3);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(120);
 const READ: &str = "JSON.stringify(
     Array.from({length: localStorage.length}, (_, index) => localStorage.key(index))
         .map(key => [key, localStorage.getItem(key)]))";
 
-/// By origin, the JSON of a list of pairs. That keeps strings that are not Unicode.
+/// Each origin's storage, as the JSON text of a list of pairs. That form preserves strings that are
+/// not valid Unicode.
 pub type LocalStorage = BTreeMap<String, String>;
 
-/// Returns what it has also after a failure. What it has read by then, the next call needn't.
+/// Reads the storage of `origins`. After a failure it still returns what it has read, and caches
+/// that for the next call.
 pub async fn read(
     hub: &Arc<Hub>,
     context: &str,

@@ -1,5 +1,5 @@
-//! The process that runs one Chromium and serves its sandboxes. It is the first process of a cell,
-//! so when it ends, for whatever reason, so does the browser.
+//! The process that runs one Chromium and serves its sandboxes. It is the first process of the
+//! browser's jail, so when it ends, for whatever reason, so does the browser.
 
 mod chromium;
 mod downloads;
@@ -29,7 +29,7 @@ use self::hub::Hub;
 use crate::Settings;
 use crate::wire::Verdict;
 
-/// For clients to get the reason before the process ends.
+/// How long clients get to receive the reason for a crash before the process exits.
 const FAREWELL: Duration = Duration::from_millis(300);
 
 /// Serves the daemon at the other end of `socket`, until either it or Chromium goes away.

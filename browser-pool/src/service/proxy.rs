@@ -1,7 +1,8 @@
-//! The only way out of a context: a listener on the cell's loopback that leads where the sandbox's
-//! own connections would.
+//! The proxy for a context's traffic: a listener on the jail's loopback that connects to wherever
+//! the sandbox's own connections would go.
 //!
-//! Chromium's SOCKS has no password, so each listener's address is its secret.
+//! Chromium's SOCKS client supports no password, so each listener's random address serves as its
+//! secret.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -32,14 +33,15 @@ const REFUSED: u8 = 5;
 #[derive(Clone)]
 enum Route {
     Socks,
-    /// To a proxy that a client has asked for, with which Chromium then speaks by itself.
+    /// Forwards to a proxy that a client has asked for. Chromium speaks that proxy's protocol
+    /// itself.
     Fixed(String, u16),
 }
 
 pub struct Proxies {
     sandbox: Arc<Sandbox>,
     connections: Arc<Semaphore>,
-    /// By the proxy that was asked for.
+    /// The URL of each listener, by the proxy that the client asked for.
     servers: Mutex<HashMap<Option<String>, String>>,
 }
 
@@ -133,7 +135,7 @@ async fn carry(sandbox: Arc<Sandbox>, mut browser: TcpStream, route: Route) -> R
             server?
         }
     };
-    // A plain close would pass a cut transfer off as a whole one.
+    // Reset on failure, because a normal close would make a truncated transfer look complete.
     let linger = |stream: &TcpStream, time| rustix::net::sockopt::set_socket_linger(stream, time);
     linger(&browser, Some(Duration::ZERO))?;
     tokio::io::copy_bidirectional_with_sizes(&mut browser, &mut server, BUFFER_BYTES, BUFFER_BYTES)
@@ -157,7 +159,7 @@ async fn read_request(browser: &mut TcpStream) -> Result<(String, u16)> {
 
 async fn dial(sandbox: &Sandbox, host: &str, port: u16) -> Result<TcpStream> {
     if is_local(host, sandbox.id()) {
-        // These run commands for whoever reaches them, and any web page could try.
+        // These ports run commands for whoever reaches them, and any web page could try.
         ensure!(
             ![CONTROL_PORT, ENVD_PORT].contains(&port),
             "the agent's ports are closed to pages"

@@ -1,4 +1,4 @@
-//! A seat's sandbox, as the service reaches it: by sockets that the daemon opens.
+//! The service's access to a sandbox, through sockets that the daemon opens on request.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -23,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{Dial, Identity, wire};
 
-/// For one file, whatever its size.
+/// The timeout for one file, whatever its size.
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_ANSWER_BYTES: usize = 64 << 10;
 const CHUNK_BYTES: usize = 256 << 10;
@@ -33,7 +33,7 @@ pub struct Sandbox {
     pub channel: Channel,
     /// Each `file:` request holds its whole file in memory.
     pub file_urls: Semaphore,
-    /// The size of the downloads that are on their way into it.
+    /// The size of the downloads that are being copied into the sandbox.
     pub arriving: AtomicU64,
     identity: Identity,
     left: CancellationToken,
@@ -46,7 +46,8 @@ pub enum User {
     Root,
 }
 
-/// It reads and writes, which is the same for a Unix socket.
+/// Wraps a connected socket for async I/O. The socket may be a Unix one, for which reads and writes
+/// work the same.
 pub fn stream(socket: OwnedFd) -> io::Result<TcpStream> {
     rustix::io::ioctl_fionbio(&socket, true)?;
     TcpStream::from_std(socket.into())
@@ -67,13 +68,14 @@ impl Sandbox {
         &self.identity.sandbox
     }
 
-    /// Ends the seat, and all that [`Self::while_seated`] runs.
+    /// Ends the session, and cancels everything that [`Self::spawn_scoped`] runs.
     pub fn leave(&self) {
         self.channel.shut_down();
         self.left.cancel();
     }
 
-    /// Whatever holds one of the sandbox's sockets runs this way, so that its slot can be reused.
+    /// Spawns `work`, which is cancelled when the session ends. Every task that holds one of the
+    /// sandbox's sockets must run this way, so that the sandbox's slot can be reused.
     pub fn while_seated(&self, work: impl Future<Output: Send> + Send + 'static) {
         tokio::spawn(self.left.clone().run_until_cancelled_owned(async { drop(work.await) }));
     }
@@ -85,7 +87,7 @@ impl Sandbox {
         Ok(stream(socket.context("the daemon sent no socket")?)?)
     }
 
-    /// None if there is no such file.
+    /// Opens a file in the sandbox, or returns `None` if it doesn't exist.
     pub async fn open(&self, path: &str, user: User) -> Result<Option<Incoming>> {
         let response = self.request(Method::GET, path, user, Body::empty()).await?;
         match response.status() {

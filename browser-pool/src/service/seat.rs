@@ -1,8 +1,9 @@
-//! One sandbox's stay in the browser.
+//! One sandbox's session in the browser. This is not a CDP session: it spans all of the sandbox's
+//! clients and contexts.
 //!
 //! ```text
-//!  first order: restore --> serving --- no client for the idle time: save ---> gone
-//!                              '------- the daemon closes the channel -------'
+//!  first request: restore --> serving --- no client for the idle time: save ---> gone
+//!                                '------- the daemon closes the channel -------'
 //! ```
 
 use std::os::fd::OwnedFd;
@@ -125,7 +126,8 @@ impl Seat {
         }
     }
 
-    /// Gives the paths and the proxy in a command the meaning that they have in the sandbox.
+    /// Translates the file paths and the proxy in a command from the sandbox's view to the
+    /// browser's.
     pub async fn localize(&self, command: &mut Command) -> Result<Proxy, Fault> {
         let params = &mut command.params;
         match command.method.as_str() {

@@ -17,13 +17,13 @@ use super::seat::Seat;
 use crate::router::{AgentId, Command, Raw, Target};
 use crate::settings::mib;
 
-/// For a client to read why it is being cut off.
+/// How long a client gets to read why it is being disconnected.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 const ERROR_TIMEOUT: Duration = Duration::from_secs(1);
 const FRAME_HEAD_BYTES: usize = 6;
 const OVERFLOW: &str = "the client read too slowly (browser.max_queued_mib)";
 
-/// What waits for one client.
+/// The queue of messages for one client.
 pub struct Outbox {
     pub agent: AgentId,
     sender: UnboundedSender<Message>,
@@ -57,7 +57,7 @@ impl Outbox {
     }
 }
 
-/// What one connection has read of a message that has not ended.
+/// Counts the bytes that one connection has read of an unfinished message.
 pub struct Inbox {
     seat: Arc<Seat>,
     bytes: AtomicUsize,
@@ -92,11 +92,11 @@ impl Drop for Inbox {
 }
 
 fn farewell(code: u16, why: &str) -> Message {
-    // A frame has room for no more.
+    // A close frame has room for 123 bytes of reason.
     Message::Close(Some(CloseFrame { code, reason: why[..why.floor_char_boundary(123)].into() }))
 }
 
-/// With a `page`, commands that name no session go to that one.
+/// Serves one client's WebSocket. With a `page`, commands that name no session go to that page.
 pub async fn converse(inbox: &Inbox, socket: WebSocket, page: Option<Target>) -> Result<()> {
     let (seat, hub) = (&inbox.seat, &inbox.seat.hub);
     let client = hub.browser_session().await?;
@@ -126,10 +126,11 @@ pub async fn converse(inbox: &Inbox, socket: WebSocket, page: Option<Target>) ->
             {
                 hub.route(|router| router.disconnect(&client));
                 let _ = sender.send(farewell);
-                // The rest can't be read, so all that we can do is give the client time.
+                // The rest of the stream can't be read, so just give the client time to receive the
+                // close frame.
                 return sleep(ERROR_TIMEOUT).await;
             }
-            // Until the client has answered our farewell, or we its own.
+            // Wait until the closing handshake is complete, whichever side began it.
             let _ = timeout(CLOSE_TIMEOUT, stream.count()).await;
         };
         tokio::select! {
@@ -143,8 +144,8 @@ pub async fn converse(inbox: &Inbox, socket: WebSocket, page: Option<Target>) ->
     result
 }
 
-/// One command at a time, so that those after an upload wait for its files. The error is a
-/// farewell.
+/// Handles one command at a time, so that commands after an upload wait for its files. The error is
+/// the close frame to send.
 async fn listen(
     inbox: &Inbox,
     client: &str,
@@ -162,8 +163,8 @@ async fn listen(
     {
         let text = match message {
             Ok(Message::Text(text)) => text,
-            // These may come between the parts of a message, so only their own frames are counted
-            // off.
+            // These may arrive between the fragments of a message, so only their own bytes are
+            // subtracted.
             Ok(Message::Ping(data) | Message::Pong(data)) => {
                 inbox.remove(data.len() + FRAME_HEAD_BYTES);
                 continue;

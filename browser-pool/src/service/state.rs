@@ -1,7 +1,7 @@
 //! What follows a sandbox from one browser to the next: cookies, local storage and open URLs.
 //!
-//! It is a file on the guest's own disk, so every kind of snapshot has it. The guest may write
-//! anything there, and gains by that only what a client could do.
+//! The state is a file on the guest's own disk, so every kind of snapshot includes it. The guest
+//! may write anything there, but that lets it do only what a client could do anyway.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +22,7 @@ use crate::settings::mib;
 const PATH: &str = "/var/lib/sandboxd/browser.json";
 const FORMAT: u32 = 1;
 const MAX_MIB: u32 = 64;
-/// How often a list of cookies is offered, whole or in parts.
+/// The limit on calls to restore one list of cookies, whole or in parts.
 const MAX_COOKIE_CALLS: usize = 1000;
 /// How long the first client waits for the tabs to show their pages.
 const LOAD_TIMEOUT: Duration = Duration::from_secs(10);
@@ -136,7 +136,8 @@ fn parse(bytes: &[u8]) -> Result<Vec<Context>> {
     Ok(contexts)
 }
 
-/// One cookie that Chromium won't take back, such as one that has expired, fails its whole call.
+/// Restores cookies. One cookie that Chromium rejects, such as an expired one, fails the whole
+/// call, so a failed batch is split in half and retried.
 async fn set_cookies(hub: &Arc<Hub>, context: &str, cookies: &[Raw]) {
     let mut batches = vec![cookies];
     for _ in 0..MAX_COOKIE_CALLS {

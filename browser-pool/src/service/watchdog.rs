@@ -1,7 +1,7 @@
 //! Kills renderers that spin or eat memory, and finds a browser that hangs.
 //!
-//! It goes by `/proc`, which a stuck page can't hold up. No renderer serves two contexts, so a kill
-//! hits one agent alone, and Chromium then says which pages were in it.
+//! The watchdog reads `/proc`, which a stuck page can't delay. No renderer serves two contexts, so
+//! a kill affects only one agent, and Chromium then reports which pages were in the renderer.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -25,12 +25,13 @@ const PING_INTERVAL: Duration = Duration::from_secs(10);
 #[derive(Default)]
 struct Record {
     used: Duration,
-    /// The CPU time that it has used without rest.
+    /// The CPU time that the renderer has used without being seen idle.
     strain: Duration,
 }
 
 impl Record {
-    /// Even a busy page is often caught asleep, and one that spins only by rare chance.
+    /// Adds a sample, and halves the busy time if the renderer is idle. Even a busy page is often
+    /// sampled while asleep, but a spinning one only rarely.
     fn note(&mut self, used: Duration, is_running: impl FnOnce() -> bool) {
         let new = used.saturating_sub(std::mem::replace(&mut self.used, used));
         self.strain =
@@ -43,7 +44,7 @@ pub async fn watch(hub: &Arc<Hub>) -> Result<Infallible> {
     let look = async {
         loop {
             sleep(LOOK_INTERVAL).await;
-            // We are the cell's first process, so its orphans are ours.
+            // This is the jail's first process, so it must reap orphans.
             while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
             records = look(&hub.settings, std::mem::take(&mut records));
         }
@@ -86,14 +87,14 @@ fn look(settings: &Settings, mut records: HashMap<Pid, Record>) -> HashMap<Pid, 
     pids.filter_map(judge).collect()
 }
 
-/// Without the pages of files, which all renderers share.
+/// A renderer's memory, without file pages, which all renderers share.
 fn held_bytes(status: &str) -> usize {
     let fields = status.lines().filter_map(|line| line.strip_suffix("kB")?.split_once(':'));
     let held = fields.filter(|(name, _)| ["RssAnon", "RssShmem", "VmSwap"].contains(name));
     held.filter_map(|(_, kib)| kib.trim().parse::<usize>().ok()).sum::<usize>() << 10
 }
 
-/// Whether any of its threads runs or wants to.
+/// Whether any of the process's threads is runnable.
 fn is_running(pid: Pid) -> bool {
     let threads = fs::read_dir(format!("/proc/{}/task", pid.as_raw_nonzero()))
         .into_iter()
@@ -108,7 +109,7 @@ fn is_running(pid: Pid) -> bool {
 mod tests {
     use super::*;
 
-    /// The most strain in ten minutes, of a page that is caught asleep at every nth look.
+    /// The highest busy time in ten minutes, for a page that is asleep at every nth sample.
     fn strain(every: u32) -> u64 {
         let mut record = Record::default();
         let look = |look: u32| {

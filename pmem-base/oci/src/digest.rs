@@ -1,4 +1,4 @@
-//! The names by which an image's parts refer to each other.
+//! Content digests, by which an image's parts refer to each other.
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ use sha2::{Digest as _, Sha256};
 
 const PREFIX: &str = "sha256:";
 
-/// It holds only hex digits, so it is safe in a path or a URL.
+/// A SHA-256 digest. It holds only hex digits, so it is safe in a path or a URL.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Digest(String);

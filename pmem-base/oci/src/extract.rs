@@ -1,5 +1,5 @@
-//! Applies a tar to the root of this process. [`crate::unpacker`] has made that the tree, so no
-//! name and no link can lead anywhere else.
+//! Extracts a tar into this process's root. [`crate::unpacker`] has chrooted into the target tree,
+//! so no name or link can lead outside it.
 
 use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
@@ -32,7 +32,7 @@ pub enum Kind {
     Plain,
 }
 
-/// What may still be unpacked.
+/// The remaining budget for unpacking.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Room {
     pub bytes: u64,
@@ -59,9 +59,11 @@ pub fn extract(kind: Kind, tar: impl Read, room: &mut Room) -> Result<()> {
 struct Extraction<'a> {
     kind: Kind,
     room: &'a mut Room,
-    /// What this archive has made, with the folders above it. Its own whiteouts spare these.
+    /// The paths that this archive has created, with their parent folders. The archive's own
+    /// whiteouts don't remove these.
     written: HashSet<PathBuf>,
-    /// Their times are set last, since each new child changes them.
+    /// Folders with their modification times, which are set last because each new child changes
+    /// them.
     folders: Vec<(PathBuf, u64)>,
 }
 
@@ -110,7 +112,8 @@ impl Extraction<'_> {
             EntryType::Fifo if self.kind != Kind::Plain => {
                 mknodat(CWD, &path, FileType::Fifo, Mode::RUSR, 0)?
             }
-            // Device 0 is overlayfs's whiteout. It opens nothing, and takes no privilege.
+            // A character device 0:0 is overlayfs's whiteout. It gives access to nothing, and
+            // creating it needs no privilege.
             EntryType::Char if self.kind == Kind::Overlay => {
                 return Ok(mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), 0)?);
             }
@@ -146,7 +149,7 @@ impl Extraction<'_> {
         Ok(())
     }
 
-    /// Returns its path with no link in it.
+    /// Creates the folder `name` and its parents, and returns its path with all symlinks resolved.
     fn make_folder(&mut self, name: &Path) -> Result<PathBuf> {
         let mut folder = PathBuf::from("/");
         for part in name.components().filter(|part| matches!(part, Component::Normal(_))) {

@@ -16,7 +16,7 @@ use crate::digest::Digest;
 use crate::unpacker::unpack_and_digest;
 use crate::{Chunks, Kind, Repository, Room};
 
-/// What the distribution protocol asks a manifest to stay under.
+/// The distribution protocol's recommended size limit for a manifest.
 const MAX_DOCUMENT_BYTES: usize = 4 << 20;
 const MAX_INDEX_DEPTH: usize = 4;
 const MAX_LAYERS: usize = 256;
@@ -31,12 +31,12 @@ pub enum Source {
 #[derive(Debug)]
 pub struct Image {
     source: Source,
-    /// Each with the digest that it has after decompression.
+    /// Each layer, with its digest after decompression.
     layers: Vec<(Blob, Digest)>,
     pub settings: Settings,
 }
 
-/// What an image says of the commands that run in it.
+/// An image's defaults for the commands that run in it.
 #[derive(Debug, Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Settings {
@@ -51,7 +51,7 @@ enum Blob {
     Named(String),
 }
 
-/// An index has only the first field, and a manifest only the others.
+/// An image index, which has only `manifests`, or a manifest, which has only the other fields.
 #[derive(Deserialize)]
 struct Document {
     manifests: Option<Vec<Descriptor>>,
@@ -156,7 +156,7 @@ impl Image {
         Ok(Self { source, layers, settings: config.config.unwrap_or_default() })
     }
 
-    /// Equal for images whose files are equal.
+    /// An id that is equal for images with the same layers.
     pub fn files_id(&self) -> String {
         let ids: Vec<_> = self.layers.iter().map(|(_, id)| id.hex()).collect();
         Digest::of(ids.concat().as_bytes()).hex().to_owned()
@@ -189,7 +189,7 @@ impl Image {
 }
 
 impl Source {
-    /// From an index or a manifest to the config and the layers.
+    /// Follows an index or a manifest down to the config and the layers.
     async fn descend(&self, mut document: Document) -> Result<(Blob, Vec<Blob>)> {
         for _ in 0..MAX_INDEX_DEPTH {
             let Some(listed) = document.manifests else {
@@ -206,7 +206,7 @@ impl Source {
             let fitting = listed
                 .into_iter()
                 .filter(|one| one.platform.as_ref().is_none_or(Platform::is_ours));
-            // The plainest variant runs on any CPU.
+            // The lowest variant runs on any CPU.
             let chosen = fitting.min_by_key(|one| {
                 one.platform.as_ref().and_then(|platform| platform.variant.clone())
             });
@@ -233,7 +233,8 @@ impl Source {
     }
 }
 
-/// Fails before the last chunk, if the whole is not what was described.
+/// Verifies a stream against its descriptor. On a mismatch, the stream fails instead of yielding
+/// its last chunk.
 fn checked(chunks: Chunks, described: &Descriptor) -> Chunks {
     let start = (chunks, Sha256::new(), described.size, described.digest.clone());
     let step = async |(mut chunks, mut hasher, left, digest): (Chunks, Sha256, u64, Digest)| {
@@ -252,7 +253,8 @@ fn checked(chunks: Chunks, described: &Descriptor) -> Chunks {
     stream::try_unfold(start, step).boxed()
 }
 
-/// The name, and any link on its way, is the archive's own.
+/// Opens a file of an unpacked archive. The name and any symlinks are untrusted, so they are
+/// resolved inside `folder`.
 fn read_file(folder: &Path, name: &str) -> Result<Chunks> {
     let flags = OFlags::RDONLY | OFlags::CLOEXEC;
     let file = openat2(File::open(folder)?, name, flags, Mode::empty(), ResolveFlags::IN_ROOT);

@@ -1,7 +1,8 @@
 //! Reads from one repository of a registry, by the OCI distribution protocol.
 //!
-//! A tenant names the registry, and the registry names where its tokens and blobs are. So each
-//! address must pass the operator's [`Gate`], unless the operator has named a mirror for it.
+//! A user chooses the registry, and the registry chooses where its tokens and blobs are. So every
+//! address must pass the operator's filter, a [`Gate`], unless the operator has configured a mirror
+//! for the registry.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -29,10 +30,10 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_REDIRECTS: usize = 10;
 
-/// Says whether a tenant may have us connect to an address.
+/// An address filter, which says whether we may connect to an address on a user's behalf.
 pub type Gate = Arc<dyn Fn(IpAddr) -> BoxFuture<'static, bool> + Send + Sync>;
 
-/// The URL that serves in place of each registry. A path in it goes before repositories' names.
+/// The mirror URL for each registry. A path in the URL is prepended to repository names.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(try_from = "BTreeMap<String, String>")]
 pub struct Mirrors(BTreeMap<String, Url>);
@@ -68,7 +69,7 @@ impl std::fmt::Debug for Credentials {
 
 pub struct Repository {
     client: Client,
-    /// None for a mirror.
+    /// `None` for a mirror, which the operator trusts.
     gate: Option<Gate>,
     url: Url,
     name: String,
@@ -106,7 +107,8 @@ impl Repository {
             match mirrors.0.get(&reference.registry().to_ascii_lowercase()) {
                 Some(mirror) => (mirror.clone(), client, None),
                 None => {
-                    // Neither a proxy nor an address in a redirect would pass our resolver.
+                    // A proxy, or a redirect to a bare IP address, would bypass our filtering
+                    // resolver.
                     let redirects = Policy::custom(|attempt| match attempt.url().domain() {
                         Some(_) if attempt.previous().len() < MAX_REDIRECTS => attempt.follow(),
                         _ => attempt.error("it redirects too often, or to a bare address"),
@@ -143,7 +145,7 @@ impl Repository {
         let (url, mut pass) = (self.url.join(&format!("{kind}/{name}"))?, self.pass.lock().await);
         let mut reply =
             self.send(&url, &pass, |request| request.header(header::ACCEPT, ACCEPTED)).await?;
-        // A token may also run out between two layers.
+        // A token may also expire between two layers.
         if reply.status() == StatusCode::UNAUTHORIZED {
             *pass = self.answer(&reply).await?;
             reply =

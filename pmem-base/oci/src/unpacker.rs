@@ -1,5 +1,5 @@
-//! The process that unpacks one archive. It sees nothing but the tree, and has only the
-//! capabilities that it takes to give files their owners and attributes.
+//! The process that unpacks one archive. It is chrooted into the target tree, and keeps only the
+//! capabilities needed to set files' owners and attributes.
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
@@ -36,12 +36,12 @@ struct Report {
     digest: Digest,
 }
 
-/// Unpacks a tar, which may be compressed, and takes what it used from `room`.
+/// Unpacks a tar, which may be compressed, and subtracts what it used from `room`.
 pub async fn unpack(kind: Kind, chunks: Chunks, tree: &Path, room: &mut Room) -> Result<()> {
     unpack_and_digest(kind, chunks, tree, room).await.map(drop)
 }
 
-/// The digest is of the tar after decompression.
+/// Like [`unpack`], and returns the digest of the decompressed tar.
 pub(crate) async fn unpack_and_digest(
     kind: Kind,
     mut chunks: Chunks,
@@ -55,7 +55,7 @@ pub(crate) async fn unpack_and_digest(
     let mut child = command.spawn().context("starting the unpacker")?;
     let mut input = child.stdin.take().expect("it is piped");
     let feed = async move {
-        // If the unpacker stops reading, it says why.
+        // If the unpacker stops reading, its report gives the reason.
         while let Some(chunk) = chunks.try_next().await?
             && input.write_all(&chunk).await.is_ok()
         {}
@@ -76,7 +76,7 @@ pub(crate) async fn unpack_and_digest(
     Ok(report.digest)
 }
 
-/// Call it while the process has one thread.
+/// The unpacker's entry point. Call it while the process has only one thread.
 pub fn run_unpacker(order: &str) -> Result<()> {
     let Order { kind, tree, room } = serde_json::from_str(order)?;
     confine(kind, &tree).with_context(|| format!("entering {}", tree.display()))?;
@@ -115,7 +115,8 @@ fn read_all(kind: Kind, mut room: Room) -> Result<Report> {
     let mut magic = Vec::new();
     input.by_ref().take(4).read_to_end(&mut magic)?;
     let input: Box<dyn BufRead> = Box::new(io::Cursor::new(magic.clone()).chain(input));
-    // `docker save` states no media types, and registries hold layers that are not what they state.
+    // Detect compression by the magic bytes: `docker save` states no media types, and registries
+    // hold layers whose stated type is wrong.
     let tar: Box<dyn Read> = match magic[..] {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
         [0x28, 0xb5, 0x2f, 0xfd] => Box::new(zstd::Decoder::with_buffer(input)?),

@@ -43,14 +43,14 @@ impl Layer {
         Self::read_tables(File::open(path)?, disk_bytes, Err)
     }
 
-    /// For an overlay whose VMM or host has died. It leaves out each table and cluster that didn't
-    /// reach the file, since a guest's flush would have put it there. With no flush at all, even
-    /// the header may be missing.
+    /// Opens an overlay whose VMM or host has died. Tables and clusters that never reached the file
+    /// are skipped, which is safe because a flush by the guest would have written them. If the
+    /// guest never flushed, even the header may be missing.
     pub fn salvage(path: &Path, disk_bytes: u64) -> io::Result<Self> {
         Self::read_tables(File::open(path)?, disk_bytes, |_| Ok(()))
     }
 
-    /// If `on_fault` lets a fault pass, the faulty part counts as unwritten.
+    /// If `on_fault` returns `Ok` for a defect, the defective part counts as unwritten.
     fn read_tables(
         file: File,
         disk_bytes: u64,
@@ -101,7 +101,7 @@ impl Layer {
                     layer.clusters.push((index, Cluster::Zeros));
                 } else if offset != 0
                     && is_inside(offset)?
-                    // Or else a small file could have us copy one cluster until the disk is full.
+                    // Otherwise a small file could make us copy one cluster until the disk is full.
                     && check(room > 0, "its tables name more clusters than it holds")?
                 {
                     room -= 1;
@@ -112,7 +112,7 @@ impl Layer {
         Ok(layer)
     }
 
-    /// By their place on the disk, in rising order.
+    /// The clusters that the layer has, each with its index on the disk, in ascending order.
     pub fn clusters(&self) -> &[(u64, Cluster)] {
         &self.clusters
     }
@@ -146,7 +146,7 @@ impl Layer {
     }
 }
 
-/// Of a raw disk. An index may come twice.
+/// The indexes of the clusters of a raw disk that hold data. An index may appear twice.
 pub fn clusters_with_data(raw: &File) -> io::Result<impl Iterator<Item = u64> + use<>> {
     let size = CLUSTER_BYTES as u64;
     let ranges = crate::sparse::data(raw)?.into_iter();

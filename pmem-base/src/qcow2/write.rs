@@ -27,10 +27,10 @@ const BACKING_PATH_OFFSET: usize = 512;
 /// The read-only disk under a layer.
 #[derive(Clone, Copy, Debug)]
 pub struct Backing<'a> {
-    /// As the hypervisor will open it.
+    /// The path as the hypervisor will open it.
     pub path: &'a str,
-    /// `raw` or `qcow2`. It is always stated: a hypervisor that had to guess would take a header
-    /// that a guest wrote into a raw disk at its word.
+    /// `raw` or `qcow2`. The format is always stated, because a hypervisor that had to guess would
+    /// trust a qcow2 header that a guest wrote into a raw disk.
     pub format: &'a str,
     pub bytes: u64,
 }
@@ -59,7 +59,7 @@ impl<'a> LayerWriter<'a> {
         Ok(Self { file, end: L1_TABLE + CLUSTER, l1: Vec::new(), l2: Vec::new() })
     }
 
-    /// Clusters must come in rising order. One of zeros takes no room.
+    /// Adds a cluster. Indexes must ascend. A cluster of zeros takes no space.
     pub fn put(&mut self, index: u64, data: &[u8; CLUSTER_BYTES]) -> io::Result<()> {
         while (self.l1.len() as u64) < index / ENTRIES {
             self.end_table()?;
@@ -100,7 +100,7 @@ impl<'a> LayerWriter<'a> {
         Ok(())
     }
 
-    /// Takes one cluster. What `bytes` leave of it is a hole.
+    /// Allocates one cluster and writes `bytes` at its start. The rest of it stays a hole.
     fn append(&mut self, bytes: &[u8]) -> io::Result<u64> {
         let offset = self.end;
         self.file.write_all_at(bytes, offset)?;

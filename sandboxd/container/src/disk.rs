@@ -1,5 +1,5 @@
-//! A container's disk: ext4 in a sparse file, whose size is its limit. The container reaches its
-//! files and never its blocks, which is why the host may mount it.
+//! A container's disk: ext4 in a sparse file, whose size is the disk's limit. The container can
+//! access only the files and never the raw blocks, so the host can safely mount it.
 #![expect(unsafe_code, reason = "ext4's ioctl has no safe wrapper")]
 
 use std::fs::{self, File};
@@ -17,7 +17,7 @@ pub const MOUNTED: &str = "/disk";
 // From linux/ext4.h.
 const EXT4_IOC_CHECKPOINT: libc::Ioctl = 0x4004_662B;
 
-/// Mounted, and attached nowhere yet.
+/// A disk that is mounted, but not yet attached to the file tree.
 pub struct Disk {
     file: File,
     tree: OwnedFd,
@@ -28,7 +28,7 @@ fn path() -> String {
 }
 
 impl Disk {
-    /// A copy of `blank`, with no name so far.
+    /// Mounts a copy of `blank`. The copy has no file name until [`Self::attach`].
     pub fn like(blank: &File) -> Result<Self> {
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
         let file = rustix::fs::open(inside::VM, flags, Mode::RUSR | Mode::WUSR)?.into();
@@ -36,7 +36,7 @@ impl Disk {
         Self::mount(file)
     }
 
-    /// The one that the daemon has written.
+    /// Mounts the disk file that the daemon has written to the slot's folder.
     pub fn given() -> Result<Self> {
         Self::mount(File::options().read(true).write(true).open(path())?)
     }
@@ -62,8 +62,9 @@ impl Disk {
     }
 }
 
-/// Also empties the journal, so that nothing is written while the file is read. A freeze would too,
-/// but it would outlive a supervisor that is killed, and pin the disk for good.
+/// Syncs the disk and empties its journal, so that nothing is written while the daemon reads the
+/// file. Freezing the file system would do that too, but a freeze would outlive a killed supervisor
+/// and pin the disk forever.
 pub fn flush() -> Result<()> {
     let (folder, flags) = (File::open(MOUNTED)?, 0_u32);
     rustix::fs::syncfs(&folder).context("flushing the disk")?;

@@ -1,5 +1,5 @@
-//! The container's part of the slot's cgroup. It has no controllers, so no limit is within its
-//! reach. The agent makes a group in it for each command.
+//! The container's subtree of the slot's cgroup. No controllers are enabled in it, so the container
+//! can't change any limit. The agent creates a cgroup in it for each command.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
@@ -29,7 +29,7 @@ fn create_for(id: u32, folder: &str) -> Result<()> {
     Ok(())
 }
 
-/// Returns when every process has stopped.
+/// Freezes the container, and returns when every process has stopped.
 pub fn freeze() -> Result<()> {
     let events = File::open(format!("{GUEST}/cgroup.events"))?;
     fs::write(format!("{GUEST}/cgroup.freeze"), "1")?;
@@ -39,7 +39,8 @@ pub fn freeze() -> Result<()> {
         if String::from_utf8_lossy(&text[..length]).contains("frozen 1") {
             return Ok(());
         }
-        // The kernel sends this news at most every 10 ms, and it is rarely that long in coming.
+        // The kernel signals this event at most every 10 ms, and freezing is usually faster, so
+        // poll with a short timeout.
         let soon = Duration::from_micros(200).try_into()?;
         poll(&mut [PollFd::new(&events, PollFlags::PRI)], Some(&soon))?;
     }
@@ -49,24 +50,27 @@ pub fn thaw() -> Result<()> {
     Ok(fs::write(format!("{GUEST}/cgroup.freeze"), "0")?)
 }
 
-/// Less than the kernel's shortest grace period, after which a series of moves has ended.
+/// How often to repeat [`prepare_to_move`]. This is less than the kernel's shortest grace period,
+/// after which the next move would be slow again.
 pub const READY_TO_MOVE_FOR: Duration = Duration::from_millis(2);
 
-/// The first of a series of moves waits some 10 ms for the whole kernel. This one changes nothing,
-/// and takes that wait while CRIU is at work.
+/// Makes the next moves between cgroups fast. The first in a series of moves waits about 10 ms for
+/// a kernel-wide grace period. This move changes nothing, and absorbs that wait while CRIU is
+/// working.
 pub fn prepare_to_move() -> Result<()> {
     Ok(fs::write(format!("{}/cgroup.procs", crate::home::CGROUP), "0")?)
 }
 
-/// The processes of each command, as the container numbers them. CRIU would restore groups by
-/// their paths and owners on the host, which differ from slot to slot.
+/// The pids of each command's processes, as the container sees them. We restore cgroup membership
+/// ourselves, because CRIU would go by paths and owners on the host, which differ from slot to
+/// slot.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Members(BTreeMap<u64, Vec<u32>>);
 
 impl Members {
     pub fn read() -> Result<Self> {
         let mut commands = BTreeMap::new();
-        // Root in the container may have removed it, or made groups with other names.
+        // Root in the container may have removed this cgroup, or created children with other names.
         for entry in fs::read_dir(COMMANDS).into_iter().flatten().flatten() {
             if let Some(number) = entry.file_name().to_str().and_then(|name| name.parse().ok()) {
                 let pids = fs::read_to_string(entry.path().join("cgroup.procs"))?;
@@ -98,7 +102,7 @@ impl Members {
     }
 }
 
-/// The sum over its processes, in RAM and in swap.
+/// The anonymous memory of the container's processes, in RAM and in swap, summed per process.
 pub fn anonymous_bytes() -> Result<u64> {
     let mut kib = 0;
     // The supervisor's /proc has the container's processes and itself.
@@ -124,7 +128,7 @@ impl Status {
         Some(Self(String::from_utf8_lossy(&status).into()))
     }
 
-    /// None for the supervisor and for CRIU.
+    /// The pid inside the container, or `None` for the supervisor and CRIU, which are outside it.
     fn pid_inside(&self) -> Option<u32> {
         self.field("NSpid:", 1)?.try_into().ok()
     }

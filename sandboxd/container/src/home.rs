@@ -10,15 +10,17 @@ use rustix::fs::CWD;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
 use sandboxd_jail::{inside, root};
 
-/// The slot's folders in cgroup v2, and in whichever hierarchy has the memory controller.
+/// Where the slot's cgroup v2 folder is mounted.
 pub const CGROUP: &str = "/cgroup";
+/// Where the slot's folder in the hierarchy with the memory controller is mounted.
 pub const MEMORY_CGROUP: &str = "/memory";
 
 pub fn layer(height: usize) -> String {
     format!("/layer{height}")
 }
 
-/// The caller has a mount namespace of its own. `criu` is Debian's tree, or an empty folder.
+/// Builds this root and pivots into it. The caller must have its own mount namespace. `criu` is the
+/// unpacked Debian tree with CRIU, or an empty folder.
 pub fn enter(criu: &Path, mut binds: Vec<(PathBuf, &str)>) -> Result<()> {
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     binds.push(("/dev".into(), inside::DEV));
@@ -36,7 +38,7 @@ pub fn enter(criu: &Path, mut binds: Vec<(PathBuf, &str)>) -> Result<()> {
     for (tree, target) in trees {
         attach(tree, target)?;
     }
-    // CRIU tries out a terminal.
+    // CRIU opens a terminal when it probes the kernel.
     mount::mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, None)?;
     ["/run", "/tmp"].into_iter().try_for_each(fs::create_dir)?;
     for name in ["bin", "lib", "lib64", "sbin"] {
@@ -45,14 +47,14 @@ pub fn enter(criu: &Path, mut binds: Vec<(PathBuf, &str)>) -> Result<()> {
     Ok(())
 }
 
-/// Without what is mounted below it.
+/// Makes a detached copy of the mount at `source`, without its submounts.
 pub fn clone_mount(source: impl AsRef<Path>) -> Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     mount::open_tree(CWD, source.as_ref(), flags)
         .with_context(|| format!("mounting {}", source.as_ref().display()))
 }
 
-/// Makes a folder to mount on, if there is nothing.
+/// Attaches a detached mount at `target`, and creates a folder there if nothing exists.
 pub fn attach(tree: impl AsFd, target: &str) -> Result<()> {
     let attach = || -> Result<()> {
         if !fs::exists(target)? {
@@ -60,7 +62,8 @@ pub fn attach(tree: impl AsFd, target: &str) -> Result<()> {
         }
         let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
         mount::move_mount(tree, "", CWD, target, flags)?;
-        // It may be a peer of the host's mount, which would get whatever is mounted over it here.
+        // The mount may be a peer of the host's. Unless it is made private, anything mounted over
+        // it here would appear on the host too.
         Ok(mount::mount_change(target, MountPropagationFlags::PRIVATE)?)
     };
     attach().with_context(|| format!("mounting {target}"))

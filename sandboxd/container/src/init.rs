@@ -19,8 +19,8 @@ use sandboxd_net::channel;
 
 use crate::{group, home, root, seccomp};
 
-/// Over the container's own namespaces. The agent needs the last for the hostname, and gives it to
-/// no command.
+/// The capabilities that the container keeps, within its own namespaces. The agent needs
+/// `SYS_ADMIN` to set the hostname, and withholds it from commands.
 const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::DAC_OVERRIDE)
     .union(CapabilitySet::FOWNER)
@@ -35,7 +35,7 @@ const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::AUDIT_WRITE)
     .union(CapabilitySet::SYS_ADMIN);
 
-/// In `/proc`, these tell of the host and its other tenants, and anybody may read them.
+/// World-readable files in `/proc` that reveal information about the host and its other sandboxes.
 #[rustfmt::skip]
 const MASKED: [&str; 12] = [
     "cmdline", "config.gz", "diskstats", "interrupts", "kallsyms", "kcore", "key-users", "keys",
@@ -46,15 +46,16 @@ const CLONE_INTO_CGROUP: u64 = 1 << 33;
 const CLONE_NEWTIME: libc::c_int = 0x80;
 const NESTED_USERS: &str = "/proc/sys/user/max_user_namespaces";
 
+/// The supervisor's handle to the first process, while that waits to start.
 pub struct Waiting {
     pub pid: Pid,
     channel: OwnedFd,
-    /// Its standard error, which the agent closes once it listens.
+    /// The process's standard error. The agent closes it once it is listening.
     errors: PipeReader,
 }
 
 impl Waiting {
-    /// The caller has one thread.
+    /// Forks the process into new namespaces. The caller must have only one thread.
     pub fn fork(first_id: u32) -> Result<Self> {
         let ((ours, theirs), (errors, writer)) = (channel::pair()?, io::pipe()?);
         let cgroup = File::open(group::GUEST)?;
@@ -94,7 +95,7 @@ impl Waiting {
         File::open(format!("/proc/{}/ns/user", self.pid))
     }
 
-    /// Returns when the agent listens.
+    /// Tells the process to exec the agent, and returns once the agent is listening.
     pub fn start(self, size: Size) -> Result<Pid> {
         channel::send(&self.channel, &size, &[])?;
         let mut said = Vec::new();
@@ -145,11 +146,13 @@ fn become_agent(supervisor: &OwnedFd, errors: OwnedFd) -> Result<Infallible> {
     Err(Command::new(AGENT).arg(serde_json::to_string(&size)?).env_clear().exec().into())
 }
 
-/// An image's links may lead anywhere, so no path in it is followed until it is the root.
+/// Pivots into the container's root and mounts its file systems. Symlinks in an image may point
+/// anywhere, so no path inside the image is followed before the pivot.
 fn enter_root(size: Size) -> Result<()> {
     // SAFETY: only unsharing the descriptor table can break Rust's assumptions.
     unsafe { thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
-    // The kernel allows this only while another /proc is in sight.
+    // The kernel allows a new /proc mount only while another one is visible, so create it before
+    // the pivot.
     let system = mount::fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC)?;
     mount::fsconfig_create(&system)?;
     let inert = MountAttrFlags::MOUNT_ATTR_NOSUID
@@ -183,7 +186,8 @@ fn enter_root(size: Size) -> Result<()> {
     Ok(())
 }
 
-/// For a container that CRIU has made. The setting belongs to the namespace of whoever writes it.
+/// Forbids nested user namespaces in a container that CRIU has restored. The sysctl applies to the
+/// namespace of the process that writes it, so a child joins that namespace to write it.
 pub fn forbid_nested_users(pid: Pid) -> Result<()> {
     let users = File::open(format!("/proc/{pid}/ns/user"))?;
     // SAFETY: the supervisor has one thread, and the child never returns.

@@ -1,4 +1,5 @@
-//! The daemon's hold on the erofs layers. Each has one device, so all containers share its pages.
+//! The erofs layers that the daemon keeps mounted. Each has one loop device, so all containers
+//! share its page cache.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -14,7 +15,8 @@ use sandboxd_jail::Mount;
 use crate::home;
 use crate::loop_device::LoopDevice;
 
-/// By device and inode, since templates have hard links to their parents' layers.
+/// Layers are keyed by device and inode, because templates have hard links to their parents'
+/// layers.
 #[derive(Debug, Default)]
 pub struct Layers(Mutex<HashMap<(u64, u64), Layer>>);
 
@@ -22,12 +24,13 @@ pub struct Layers(Mutex<HashMap<(u64, u64), Layer>>);
 struct Layer {
     file: File,
     device: LoopDevice,
-    /// Keeps the cache from one container to the next.
+    /// Keeps the page cache alive from one container to the next.
     _mounted: OwnedFd,
 }
 
 impl Layers {
-    /// The layer at `path`, for a supervisor that has it at this height.
+    /// Returns a new mount of the layer at `path`. `height` is the layer's index in its template,
+    /// lowest first.
     pub fn mount(&self, path: &Path, height: usize) -> Result<Mount> {
         let mount = |device: &LoopDevice| device.mount("erofs", &["ro"]);
         let create = || {
@@ -46,11 +49,11 @@ impl Layers {
         Ok(Mount::of(tree, home::layer(height)))
     }
 
-    /// Lets go of those whose files have been removed. It blocks.
+    /// Unmounts the layers whose files have been deleted. Blocks while the kernel does so.
     pub fn release_removed(&self) {
         let is_removed = |layer: &Layer| layer.file.metadata().is_ok_and(|it| it.nlink() == 0);
         let removed: Vec<_> = self.0.lock().extract_if(|_, layer| is_removed(layer)).collect();
-        // Unmounting is slow, so it waits until the lock is free.
+        // Unmounting is slow, so do it after the lock is released.
         drop(removed);
     }
 }

@@ -1,15 +1,16 @@
 //! Containers in slots. A *supervisor* is to a container what a VMM is to a VM: the slot's first
-//! process, which takes orders on the control socket and outlives the daemon.
+//! process, which serves requests on the control socket and outlives the daemon.
 //!
 //! ```text
-//! supervisor        root on the host, in the slot's cgroup and network namespace
+//! supervisor    root on the host, in the slot's cgroup and network namespace
 //!  |- CRIU      for the length of a checkpoint or a restore
 //!  `- agent     root only in its user namespace; its other namespaces are its own too
 //!      `- commands
 //! ```
 //!
-//! Every mount is in the supervisor's namespace and every process in its PID namespace, so the kernel
-//! removes them all when it dies. The container has no path to it.
+//! Every mount is in the supervisor's mount namespace and every process in its PID namespace, so
+//! the kernel removes them all when the supervisor dies. The container has no way to reach the
+//! supervisor.
 
 mod criu;
 mod disk;

@@ -1,4 +1,5 @@
-//! Mounts the file systems that lie in files. Only this host's own tools and kernel wrote them.
+//! Mounts file system images through loop devices. The images are trusted, because only this host's
+//! own tools and kernel wrote them.
 #![expect(unsafe_code, reason = "the loop driver's ioctls have no safe wrapper")]
 
 use std::fs::File;
@@ -15,7 +16,7 @@ pub fn open_loop_control() -> Result<File> {
     File::open("/dev/loop-control").context("opening /dev/loop-control, which `modprobe loop` adds")
 }
 
-/// The kernel frees it when this and its last mount have gone.
+/// A loop device, which the kernel frees once this handle and the last mount are gone.
 #[derive(Debug)]
 pub struct LoopDevice {
     path: String,
@@ -23,7 +24,8 @@ pub struct LoopDevice {
 }
 
 impl LoopDevice {
-    /// It is read-only if `file` is. The file system caches, so the device does not.
+    /// Attaches `file` to a free device, which is read-only if `file` is. The device uses direct
+    /// I/O, because the file system on it has its own cache.
     pub fn of(file: &File) -> Result<Self> {
         let control = open_loop_control()?;
         // SAFETY: the struct has only integers, for which zero is valid.
@@ -47,14 +49,14 @@ impl LoopDevice {
                 return Ok(Self { path, _open: device });
             }
             match io::Error::last_os_error() {
-                // Another process was quicker.
+                // Another process took the device first.
                 error if error.kind() == io::ErrorKind::ResourceBusy => {}
                 error => return Err(error).with_context(|| format!("setting up {path}")),
             }
         }
     }
 
-    /// A mount that is attached nowhere. All mounts of one device share their cache.
+    /// Creates a detached mount. All mounts of one device share their page cache.
     pub fn mount(&self, kind: &str, flags: &[&str]) -> Result<OwnedFd> {
         let create = || {
             let system = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;

@@ -1,7 +1,7 @@
-//! Gets ready, in the supervisor's namespace, all that a container sees of the host.
+//! Prepares, in the supervisor's mount namespace, everything that a container sees of the host.
 //!
-//! The container's namespace is copied from this one into a lesser user namespace, so the kernel
-//! locks each restriction that is set here.
+//! The container's mount namespace is a copy of this one, owned by a less privileged user
+//! namespace. The kernel therefore locks each restriction that is set here.
 #![expect(unsafe_code, reason = "mount_setattr and setfsuid have no safe wrapper")]
 
 use std::ffi::CString;
@@ -21,13 +21,13 @@ use sandboxd_snapshot::files;
 
 use crate::{disk, group, home};
 
-/// The overlay.
+/// Where the overlay that becomes the container's root is mounted.
 pub const ROOT: &str = "/overlay";
 pub const PAGES: &str = "/dev/.sandboxd/pages";
 pub const SHM: &str = "/dev/shm";
 pub const SHM_FLAGS: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 pub const EMPTY_SHM: &str = "/given/shm";
-/// Programs take a new one to mean that their processes are gone.
+/// The container's boot id. Programs take a changed boot id to mean that their processes are gone.
 pub const BOOT_ID: &str = "/given/boot_id";
 const DEV: &str = "/given/dev";
 const SYS: &str = "/given/sys";
@@ -41,8 +41,8 @@ const DEVICES: [(&str, u32, u32); 6] = [
     ("tty", 5, 0),
 ];
 
-/// Each mount that comes from outside: where the container has it, and where the supervisor does.
-/// Checkpoints name them by the first, so none may ever be dropped.
+/// The mounts that come from outside the container, as pairs of the container's path and the
+/// supervisor's. Checkpoints refer to them by the first path, so no entry may ever be removed.
 pub fn given() -> Vec<(&'static str, String)> {
     let memory = |name| format!("{}/{name}", home::MEMORY_CGROUP);
     let events = ["memory.events", "memory.oom_control"].map(memory);
@@ -60,8 +60,8 @@ pub fn given() -> Vec<(&'static str, String)> {
     ]
 }
 
-/// What is the same for every template. Of the host's `/sys` it has the CPUs alone, since the
-/// rest tells of other sandboxes' disks.
+/// Builds the mounts that are the same for every template. Of the host's `/sys`, the container gets
+/// only the CPUs, because the rest would reveal other sandboxes' disks.
 pub fn prepare(first_id: u32) -> Result<()> {
     for folder in [DEV, SYS] {
         fs::create_dir_all(folder)?;
@@ -74,7 +74,7 @@ pub fn prepare(first_id: u32) -> Result<()> {
     for file in [AGENT, MEMORY_STAT, MEMORY_EVENTS] {
         File::create(outside(file))?;
     }
-    // The pages may be those of a process of root's.
+    // The shared pages may belong to a root process, so only root may read this folder.
     fs::set_permissions(outside(OWN_FOLDER), Permissions::from_mode(0o700))?;
     chown(outside(OWN_FOLDER), Some(first_id), Some(first_id))?;
     for (name, major, minor) in DEVICES {
@@ -100,12 +100,14 @@ pub fn prepare(first_id: u32) -> Result<()> {
     Ok(fs::create_dir(ROOT)?)
 }
 
-/// As in a VM, files in memory may take half of it: nothing can reclaim them.
+/// The mount options for `/dev/shm`. As in a VM, it may use only half of the memory, because its
+/// pages can't be reclaimed.
 pub fn shm_limits(memory_bytes: u64) -> Result<CString> {
     Ok(CString::new(format!("size={},nr_inodes={}", memory_bytes / 2, memory_bytes / 8192))?)
 }
 
-/// Mounts are made by path, so a link could steer them, and put an image's files in place of ours.
+/// Rejects an image in which a mount point is not a folder. Mounts are made by path, so a symlink
+/// could redirect them and put the image's files in place of ours.
 pub fn check_mount_points() -> Result<()> {
     for name in ["dev", "proc", "sys"] {
         match fs::symlink_metadata(format!("{ROOT}/{name}")) {
@@ -116,7 +118,7 @@ pub fn check_mount_points() -> Result<()> {
     Ok(())
 }
 
-/// Of a paused container, whose links are followed only within it.
+/// Whether a paused container's `/dev/shm` is empty. The lookup can't leave the container's root.
 pub fn has_empty_shm(agent: Pid) -> bool {
     let is_empty = || -> Result<bool> {
         let (root, flags) =
@@ -134,8 +136,8 @@ pub fn has_empty_shm(agent: Pid) -> bool {
     is_empty().unwrap_or_default()
 }
 
-/// Makes a detached mount show its owners as the container's. On disk they stay as an image has
-/// them, so layers are shared and a disk fits any slot.
+/// Makes a detached mount ID-mapped, so that its owners appear as the container's users. The ids on
+/// disk stay as the image has them, so layers can be shared and a disk works in any slot.
 pub fn map_owners(tree: &OwnedFd, users: &File) -> Result<()> {
     let attributes = libc::mount_attr {
         attr_set: libc::MOUNT_ATTR_IDMAP,
@@ -155,19 +157,20 @@ pub fn map_owners(tree: &OwnedFd, users: &File) -> Result<()> {
     Ok(())
 }
 
-/// Of the layers and the disk, which are attached.
+/// Mounts the overlay of the layers and the disk, which must already be attached.
 pub fn mount_overlay(layers: usize, users: &File, first_id: u32) -> Result<()> {
     let mapped = home::clone_mount(disk::MOUNTED)?;
     map_owners(&mapped, users)?;
     home::attach(mapped, "/mapped")?;
     let lower: Vec<_> = (0..layers).rev().map(home::layer).collect();
-    // CRIU finds a watched file again by its handle, which takes the last two options.
+    // CRIU reopens a watched file by its handle, which needs the last two options.
     let options = CString::new(format!(
         "lowerdir={},upperdir=/mapped/upper,workdir=/mapped/work,redirect_dir=on,xino=on,\
          index=on,nfs_export=on",
         lower.join(":")
     ))?;
-    // overlayfs makes its own files as whoever mounted it, and the host's root has no name there.
+    // overlayfs creates its own files as the user who mounted it, and the host's root has no id on
+    // the mapped disk.
     create_files_as(first_id)?;
     let flags = MountFlags::NODEV | MountFlags::NOATIME;
     mount::mount("overlay", ROOT, "overlay", flags, options.as_c_str())

@@ -1,5 +1,5 @@
-//! The system calls that a container may not make: those that manage a machine, and those with a
-//! record of holes that few programs need.
+//! The system calls that a container may not make: those that administer the machine, and those
+//! with a history of vulnerabilities that few programs need.
 //!
 //! Calls that are newer than this list fail with ENOSYS, as do those of 32-bit programs. A filter
 //! that named each allowed call would take milliseconds to load, at every restore.
@@ -7,7 +7,7 @@
 use libc::*;
 use seccompiler::{BpfProgram, sock_filter};
 
-/// The last one that has been judged.
+/// The newest system call that has been reviewed for these lists.
 const NEWEST: c_long = SYS_fchmodat2;
 
 #[rustfmt::skip]
@@ -24,14 +24,15 @@ const FORBIDDEN: &[c_long] = &[
     SYS_move_pages, SYS_perf_event_open, SYS_sysfs, SYS_uselib, SYS_userfaultfd, SYS_ustat,
 ];
 
-/// Programs do without these if the kernel seems to lack them.
+/// These fail with ENOSYS, because programs fall back when the kernel seems to lack them.
 #[rustfmt::skip]
 const ABSENT: &[c_long] = &[
     SYS_add_key, SYS_io_setup, SYS_io_uring_enter, SYS_io_uring_register, SYS_io_uring_setup,
     SYS_keyctl, SYS_request_key,
 ];
 
-/// Each family, with its types and protocols. Any other would load a module of the host's on demand.
+/// The allowed socket families, with their types and protocols. Any other could make the host load
+/// a kernel module.
 const SOCKETS: [(c_int, &[c_int], &[c_int]); 4] = [
     (AF_UNIX, &[SOCK_STREAM, SOCK_DGRAM, SOCK_SEQPACKET], &[0, PF_UNIX]),
     (AF_INET, IP_TYPES, &[0, IPPROTO_TCP, IPPROTO_UDP, IPPROTO_ICMP]),
@@ -60,14 +61,14 @@ pub fn compile() -> BpfProgram {
     let load = |offset| step(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
     let answer = |action| step(BPF_RET, action, 0, 0);
     let fail = |errno: c_int| answer(SECCOMP_RET_ERRNO | errno.cast_unsigned());
-    // The next step is taken only if the test holds, or only if it does not.
+    // `when` runs the next instruction only if the test holds, and `unless` only if it fails.
     let when = |test, value| step(BPF_JMP | test, value, 0, 1);
     let unless = |test, value| step(BPF_JMP | test, value, 1, 0);
     let number = |call: c_long| u32::try_from(call).expect("a call's number is small");
 
     let skip = |steps: usize| u8::try_from(steps).expect("a jump is short");
     let allow = || answer(SECCOMP_RET_ALLOW);
-    // These steps, which end in an answer, are taken only for that value.
+    // Runs `steps`, which must end in a return, only if the loaded value equals `value`.
     let case = |value, steps: BpfProgram| {
         [vec![step(BPF_JMP | BPF_JEQ, value, 0, skip(steps.len()))], steps].concat()
     };
@@ -80,7 +81,7 @@ pub fn compile() -> BpfProgram {
 
     let mut program = vec![load(ARCHITECTURE), unless(BPF_JEQ, X86_64), fail(ENOSYS)];
     program.extend([load(NUMBER), when(BPF_JGT, number(NEWEST)), fail(ENOSYS)]);
-    // A terminal's line disciplines are modules too.
+    // Setting a terminal's line discipline can load a kernel module too.
     let set_discipline = u32::try_from(TIOCSETD).expect("a request has 32 bits");
     let ioctl = vec![load(ARGUMENTS[1]), when(BPF_JEQ, set_discipline), fail(EPERM), allow()];
     program.extend(case(number(SYS_ioctl), ioctl));

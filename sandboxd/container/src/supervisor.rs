@@ -1,4 +1,4 @@
-//! The supervisor's life. It has one thread, since it forks.
+//! The supervisor's main loop. The process has only one thread, because it forks.
 //!
 //! ```text
 //!          Start             Pause            Checkpoint
@@ -7,7 +7,7 @@
 //!                     +----- Resume -----+----------------------+
 //! ```
 //!
-//! It exits when the agent does, and when a start fails.
+//! The supervisor exits when the agent does, or when a start fails.
 #![expect(unsafe_code, reason = "it inherits its control socket as a number")]
 
 use std::convert::Infallible;
@@ -88,7 +88,8 @@ pub fn run_supervisor() -> Result<Infallible> {
             criu::restore(folder, first_id, |pid| connect(pid).and(forbid_nested_users(pid)))?
         }
     };
-    // If it was set aside, the kernel now takes it down without holding up the restore.
+    // After a restore this namespace is unused. Dropping it only now keeps the kernel's teardown
+    // from delaying the restore.
     drop(network);
 
     let pidfd = pidfd_open(agent, PidfdFlags::empty())?;
@@ -104,21 +105,22 @@ pub fn run_supervisor() -> Result<Infallible> {
             }
             bail!("the container's first process has ended");
         }
-        // A daemon may give up on an order, or die.
+        // Errors are ignored, because a daemon may abandon a request or die.
         if let Ok((daemon, _)) = control.accept()
             && let Ok(Order::Export) = container.answer(&daemon)
         {
-            // A failure ends the supervisor, so that half a layer can't pass for a whole one.
+            // A failure ends the supervisor, so that a truncated layer can't be mistaken for a
+            // complete one.
             let upper = format!("{}/upper", disk::MOUNTED);
             guest_layer::pack(upper.as_ref(), BufWriter::with_capacity(256 << 10, daemon))
                 .context("packing the layer")?;
         }
-        // Unmounting is slow, so a disk that was not needed goes only now.
+        // Unmounting is slow, so an unused blank disk is dropped only after the first request.
         drop(blank.take());
     }
 }
 
-/// Returns that process's network.
+/// Connects the network namespace of `pid` to the slot's by a veth pair, and returns it.
 fn connect(pid: Pid) -> Result<Namespace> {
     let guest = Namespace::of_process(pid.as_raw_pid().cast_unsigned())?;
     in_slot(async |slot| slot.plug_in_container(&guest).await)
@@ -138,7 +140,7 @@ struct Container {
 }
 
 impl Container {
-    /// Returns the order, if it was obeyed.
+    /// Reads one request, executes it and replies. Returns the request if it succeeded.
     fn answer(&mut self, mut daemon: &UnixStream) -> Result<Order> {
         let mut line = String::new();
         BufReader::new(daemon).read_line(&mut line)?;
@@ -168,13 +170,15 @@ impl Container {
                 released?;
             }
             Order::Release => self.release()?,
-            // Root walks the container's files for an export, so none may change meanwhile.
+            // The remaining requests need a paused container. An export, for example, walks its
+            // files as root, so none may change meanwhile.
             _ if self.is_running => bail!("the container is not paused"),
             Order::Flush => disk::flush()?,
             Order::Export => {}
             Order::Checkpoint { folder, most_bytes } => {
                 self.release()?;
-                // CRIU writes a page once for each process that has it, however few it takes in RAM.
+                // CRIU writes a shared page once for each process that maps it, so a checkpoint can
+                // be much larger than the memory in use.
                 let bytes = group::anonymous_bytes()?;
                 ensure!(
                     bytes <= *most_bytes,

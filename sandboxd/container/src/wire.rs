@@ -1,23 +1,26 @@
-//! What the daemon tells a supervisor. Keepers outlive daemons, so orders may only be added.
+//! The messages from the daemon to a supervisor. Supervisors outlive daemon upgrades, so requests
+//! may be added but never changed or removed.
 
 use serde::{Deserialize, Serialize};
 
-/// In the slot's folder.
+/// The name of the container's disk image in the slot's folder.
 pub const DISK_FILE: &str = "live.raw";
 
-/// It comes once, with the mounts: the template's folder, the layers, and any other.
+/// Tells a supervisor to start its container. It is sent once, with the mounts: the template's
+/// folder, the layers, and any others.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Start {
     pub layers: usize,
     pub cpus: u32,
     pub memory_bytes: u64,
-    /// Whether the daemon has written [`DISK_FILE`]. If not, the slot's blank disk becomes that.
+    /// Whether the daemon has written [`DISK_FILE`]. If not, the slot's blank disk takes that name.
     pub has_disk: bool,
-    /// The folder of a checkpoint. With none, the agent starts anew.
+    /// The folder of the checkpoint to restore. With `None`, the agent starts afresh.
     pub checkpoint: Option<String>,
 }
 
-/// One to a connection, as a line of JSON, which a line of [`Reply`] answers.
+/// A request on the control socket. Each connection carries one, as a line of JSON, and gets one
+/// line of [`Reply`] back.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
     IsRunning,
@@ -25,16 +28,17 @@ pub enum Order {
     Resume,
     /// Brings a paused container's [`DISK_FILE`] up to date.
     Flush,
-    /// Writes a paused container's processes to a new folder, unless they hold more than that.
+    /// Writes a paused container's processes to a new `folder`, unless their memory exceeds
+    /// `max_bytes`.
     Checkpoint {
         folder: String,
         most_bytes: u64,
     },
-    /// Ends CRIU and removes that folder. The container stays paused.
+    /// Ends CRIU and removes the checkpoint's folder. The container stays paused.
     Release,
-    /// After the reply comes a tar of what the disk has over the layers.
+    /// After the reply, the supervisor streams a tar of the files that differ from the layers.
     Export,
 }
 
-/// Whether the container runs now, or why the order failed.
+/// Whether the container is running now, or why the request failed.
 pub type Reply = Result<bool, String>;

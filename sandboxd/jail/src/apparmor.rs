@@ -8,8 +8,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 const RESTRICTION: &str = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns";
-/// It names no program, so nothing enters it by being run. Older parsers reject its syntax, which
-/// is why the package doesn't install it as a file.
+/// The profile is attached to no program, so a process enters it only on request. Older parsers
+/// reject its syntax, which is why the package doesn't install it as a file.
 const PROFILE: &str =
     "abi <abi/4.0>,\nprofile sandboxd-browser flags=(unconfined) {\n  userns,\n}\n";
 
@@ -17,7 +17,8 @@ pub fn restricts_user_namespaces() -> bool {
     fs::read_to_string(RESTRICTION).is_ok_and(|setting| setting.trim() == "1")
 }
 
-/// Loads the profile into the kernel, unless it is there. It takes root, and blocks.
+/// Loads the profile into the kernel, unless it is loaded already. Needs root, and blocks while
+/// `apparmor_parser` runs.
 pub fn load_browser_profile() -> Result<()> {
     let loaded = fs::read_to_string("/sys/kernel/security/apparmor/profiles").unwrap_or_default();
     if loaded.lines().any(|line| line.starts_with("sandboxd-browser ")) {
@@ -37,7 +38,8 @@ pub fn load_browser_profile() -> Result<()> {
     Ok(())
 }
 
-/// For a process that has one thread and is still root. What it starts inherits the profile.
+/// Switches this process to the profile, which its children inherit. The process must have one
+/// thread and still be root.
 pub(crate) fn enter_browser_profile() -> Result<()> {
     fs::write("/proc/self/attr/apparmor/current", "changeprofile sandboxd-browser")
         .context("entering the AppArmor profile sandboxd-browser")

@@ -1,9 +1,9 @@
-//! Jails for browsers. Unlike a slot, a *cell* is built when it is needed and never reused, and its
-//! first process may start others. It has a uid, a cgroup, a read-only root, and loopback as its
-//! only network.
+//! Jails for browsers. Unlike a slot, a browser jail is built on demand and never reused, and its
+//! first process may start others. It has its own uid and cgroup, a read-only root, and loopback as
+//! its only network.
 //!
-//! It has no seccomp filter: Chromium builds its own sandbox from namespaces, and filters its
-//! renderers.
+//! The jail has no seccomp filter, because Chromium builds its own sandbox from namespaces and
+//! filters its renderers itself.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -26,15 +26,16 @@ use crate::process::{Process, spawn_as_init};
 use crate::{apparmor, confine, root};
 
 pub const TMP: &str = "/tmp";
-/// For files on their way in or out. It can't be listed, so their names are their secrets.
+/// Holds uploads and downloads in transit. The folder can't be listed, so only a process that knows
+/// a file's name can open it.
 pub const FILES: &str = "/files";
 const PROC: &str = "/proc";
-/// The folders that a cell's root must have.
+/// The folders that must exist in a browser jail's root.
 pub const MOUNT_POINTS: [&str; 4] = [root::DEV, FILES, PROC, TMP];
 
 const PREFIX: &str = "browser-";
 
-/// The daemon's first message.
+/// The daemon's first message to the jailed process.
 #[derive(Debug, Serialize, Deserialize)]
 struct Setup {
     uid: u32,
@@ -60,8 +61,10 @@ pub struct BrowserJail {
 }
 
 impl BrowserJails {
-    /// Removes what an earlier daemon left. Their cgroups lie beside those of the slots in `slots`,
-    /// whose pool must be open before a cell starts, and close after the last has gone.
+    /// Removes the browser jails that an earlier daemon left.
+    ///
+    /// Browser cgroups share a parent with the cgroups of the slots in `slots`. That slot pool must
+    /// therefore be opened before any browser starts, and closed after the last one has gone.
     pub async fn open(slots: &Path, first_uid: u32) -> Result<Self> {
         let cgroup = parent_cgroup(slots)?;
         let entries =
@@ -73,7 +76,8 @@ impl BrowserJails {
         Ok(Self { cgroup, first_uid, numbers: Arc::default() })
     }
 
-    /// `command` must call [`enter`] first. The channel leads to what that returns.
+    /// Runs `command` in a new jail. The command must call [`enter`] first; the returned channel is
+    /// connected to the socket that `enter` returns.
     pub async fn start(
         &self,
         mut command: Command,
@@ -133,12 +137,12 @@ impl BrowserJail {
         self.process.pid
     }
 
-    /// Without the page cache, which the kernel can take back.
+    /// The browser's memory use, without the page cache, which the kernel can reclaim.
     pub fn memory_bytes(&self) -> u64 {
         self.cgroup.held_bytes()
     }
 
-    /// On a busy host, it gets as much CPU as `count` sandboxes.
+    /// Gives the browser as much CPU on a busy host as `count` sandboxes get together.
     pub fn weigh_as(&self, count: u32) -> Result<()> {
         self.cgroup.weigh_as(count)
     }
@@ -153,7 +157,8 @@ impl BrowserJail {
     }
 }
 
-/// A cell that can't be removed keeps its number, so that nobody gets its uid.
+/// Destroys a jail's cgroup and frees its number. If that fails, the number stays reserved so that
+/// no other jail gets the same uid.
 async fn release(cgroup: &Cgroup, number: u32, numbers: &Mutex<BTreeSet<u32>>) {
     match cgroup.destroy().await {
         Ok(()) => drop(numbers.lock().remove(&number)),
@@ -161,8 +166,8 @@ async fn release(cgroup: &Cgroup, number: u32, numbers: &Mutex<BTreeSet<u32>>) {
     }
 }
 
-/// Builds the cell around this process, which must have one thread, and gives up root. Returns the
-/// channel to the daemon.
+/// Builds the jail around this process, which must have one thread, and drops root. Returns the
+/// socket that leads to the daemon.
 pub fn enter() -> Result<OwnedFd> {
     confine::close_from(3).context("closing descriptors")?;
     let daemon = std::io::stdin().as_fd().try_clone_to_owned()?;
@@ -193,7 +198,8 @@ pub fn enter() -> Result<OwnedFd> {
     confine::limit(Resource::Core, 0)?;
     confine::clear_bounding_set().context("dropping capabilities")?;
     confine::become_user(uid).with_context(|| format!("switching to uid {uid}"))?;
-    // So that its children, which have its uid, can't read its memory or take its descriptors.
+    // Chromium runs with the same uid, and must not read this process's memory or take its
+    // descriptors.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     Ok(daemon)
 }

@@ -11,8 +11,8 @@ use crate::process::Process;
 
 const ROOT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
-/// Hybrid hosts have these too. A VMM leaves the daemon's group there as well, or systemd would
-/// kill it with the service.
+/// The hierarchies that hybrid hosts use to track processes. A VMM must leave the daemon's group in
+/// these too, or systemd would kill it along with the service.
 const TRACKING: [&str; 2] = ["unified", "systemd"];
 const CPU_PERIOD_MICROS: u64 = 100_000;
 pub const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -28,7 +28,7 @@ pub struct Limits {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hierarchy {
     V2,
-    /// The controllers are on v1.
+    /// Cgroup v1 and v2 are both mounted, and the controllers are on v1.
     Hybrid,
 }
 
@@ -45,7 +45,8 @@ impl Hierarchy {
     }
 }
 
-/// One group, as a folder in each hierarchy. Those of [`CONTROLLERS`] come first.
+/// One cgroup, as a folder in each hierarchy. The folders for [`CONTROLLERS`] come first, in that
+/// order.
 #[derive(Clone, Debug)]
 pub struct Cgroup {
     hierarchy: Hierarchy,
@@ -99,7 +100,7 @@ impl Cgroup {
         })
     }
 
-    /// Those that a container has made.
+    /// Removes the nested cgroups that a container has created.
     pub fn remove_children(&self) -> io::Result<()> {
         self.folders.iter().flat_map(|folder| descendants(folder)).try_for_each(fs::remove_dir)
     }
@@ -129,13 +130,13 @@ impl Cgroup {
     pub fn processes(&self) -> Vec<Process> {
         let mut processes: Vec<_> =
             self.pids().into_iter().filter_map(|pid| Process::open(pid).ok()).collect();
-        // A pid may have passed to a stranger before it was opened.
+        // A pid may have been reused by an unrelated process before its pidfd was opened.
         let members = self.pids();
         processes.retain(|process| members.contains(&process.pid));
         processes
     }
 
-    /// Ends every process.
+    /// Kills every process in the group, and waits until all are gone.
     pub async fn empty(&self) -> Result<()> {
         let started = Instant::now();
         while !self.pids().is_empty() {
@@ -154,7 +155,7 @@ impl Cgroup {
             let remove = move || cgroup.remove_children().and_then(|()| cgroup.remove());
             match tokio::task::spawn_blocking(remove).await? {
                 Ok(()) => return Ok(()),
-                // The kernel may still be taking a dead process out.
+                // The kernel may still be removing a dead process from the group.
                 Err(_) if started.elapsed() < KILL_TIMEOUT => {
                     tokio::time::sleep(POLL_INTERVAL).await
                 }
@@ -163,11 +164,11 @@ impl Cgroup {
         }
     }
 
-    /// Its anonymous and shared memory.
+    /// The group's anonymous and shared memory.
     pub fn held_bytes(&self) -> u64 {
         let text = fs::read_to_string(self.file("memory.stat")).unwrap_or_default();
         let counts = text.lines().filter_map(|line| line.split_once(' '));
-        // The first has one name in each version.
+        // Anonymous memory is called `anon` in v2 and `rss` in v1.
         counts
             .filter(|(name, _)| ["anon", "rss", "shmem"].contains(name))
             .filter_map(|(_, bytes)| bytes.parse::<u64>().ok())
@@ -193,9 +194,9 @@ impl Cgroup {
         }
     }
 
-    /// When the CPUs are all busy, it gets as much of them as `count` other groups together.
+    /// Gives the group as much CPU on a busy host as `count` other groups get together.
     pub fn weigh_as(&self, count: u32) -> Result<()> {
-        // The most that v2 takes.
+        // Cgroup v2 accepts weights up to 10,000.
         let count = count.clamp(1, 100);
         match self.hierarchy {
             Hierarchy::V2 => self.set("cpu.weight", 100 * count),
@@ -234,7 +235,8 @@ impl Cgroup {
     }
 }
 
-/// Each comes before its parent.
+/// Lists all cgroups below `folder`, children before their parents, so that they can be removed in
+/// order.
 fn descendants(folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let children = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));

@@ -1,5 +1,5 @@
-//! The steps by which a process gives up root. Each acts on the calling thread, so they run before
-//! a second one exists.
+//! The steps by which a process drops root. Each acts only on the calling thread, so they must run
+//! before the process starts a second one.
 #![expect(unsafe_code, reason = "close_range has no safe wrapper")]
 
 use std::io;
@@ -13,7 +13,8 @@ use rustix::thread::{self, CapabilitySet};
 
 use crate::seccomp;
 
-/// Confines a helper that needs the host's network and nothing else of it.
+/// Confines a helper process that needs the host's network, but no files except the resolver's
+/// configuration.
 pub fn confine_service(uid: u32) -> Result<()> {
     close_from(3).context("closing descriptors")?;
     leave_root(uid)?;
@@ -22,8 +23,9 @@ pub fn confine_service(uid: u32) -> Result<()> {
     Ok(seccompiler::apply_filter(&seccomp::for_service()?)?)
 }
 
-/// The same, but it keeps its descriptors, may write in its working folder, and may read `more`
-/// and what it takes to find a server by name and check its certificate.
+/// Confines the pager like [`confine_service`], with three differences: it keeps its descriptors,
+/// it may write in its working folder, and it may read `more` and the files needed to resolve host
+/// names and verify certificates.
 pub fn confine_pager(uid: u32, more: Option<&str>) -> Result<()> {
     leave_root(uid)?;
     let certificates = std::env::var("SSL_CERT_FILE").ok();
@@ -36,13 +38,14 @@ pub fn confine_pager(uid: u32, more: Option<&str>) -> Result<()> {
 }
 
 fn leave_root(uid: u32) -> Result<()> {
-    // Ctrl-C is for the daemon, which then ends us.
+    // A new session keeps Ctrl-C away from this process. The daemon gets it and then stops us.
     rustix::process::setsid()?;
     clear_bounding_set().context("dropping capabilities")?;
     become_user(uid).with_context(|| format!("switching to uid {uid}"))
 }
 
-/// Closes whatever was inherited. Call it before this process has opened anything.
+/// Closes every inherited descriptor from `first` upward. Call it before this process has opened
+/// anything.
 pub fn close_from(first: u32) -> io::Result<()> {
     // SAFETY: no Rust value owns any of these descriptors yet.
     if unsafe { libc::syscall(libc::SYS_close_range, first, u32::MAX, 0) } < 0 {
@@ -68,7 +71,7 @@ pub fn clear_bounding_set() -> io::Result<()> {
     Ok(())
 }
 
-/// Leaves root and every capability, for good. The group has the same number as the user.
+/// Permanently drops root and all capabilities. `id` becomes both the uid and the gid.
 pub fn become_user(id: u32) -> io::Result<()> {
     let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
     thread::set_thread_groups(&[])?;
@@ -82,7 +85,7 @@ pub fn become_user(id: u32) -> io::Result<()> {
     Ok(thread::set_no_new_privs(true)?)
 }
 
-/// Allows these paths and no others. On a kernel without Landlock it does nothing, which
+/// Restricts file access to the given paths. On a kernel without Landlock this does nothing, which
 /// `sandboxd doctor` reports.
 pub fn restrict_files(allowed: &[(&str, BitFlags<AccessFs>)]) -> Result<()> {
     let mut rules = Ruleset::default().handle_access(AccessFs::from_all(ABI::V5))?.create()?;

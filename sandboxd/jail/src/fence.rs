@@ -1,4 +1,7 @@
-//! Stops everything in a daemon's jails at once, from a process that lies beside them.
+//! Freezes or kills all of a daemon's jails at once, which is how a cluster node fences itself.
+//!
+//! The pager does the freezing. It runs in a side cgroup, outside both the daemon's cgroup and the
+//! jails' parent cgroup.
 
 use std::fs::{self, File};
 use std::io;
@@ -10,12 +13,14 @@ use anyhow::{Context, Result};
 use crate::cgroup::Cgroup;
 use crate::pool::{cgroup_name, parent_cgroup};
 
-/// It goes on working after its process has given up root.
+/// An open `cgroup.freeze` file of the jails' parent cgroup. It keeps working after the process has
+/// dropped root.
 #[derive(Debug)]
 pub struct Freezer(File);
 
 impl Freezer {
-    /// For the slots in `folder`, and the browsers beside them.
+    /// Opens the freezer for the slots in `folder` and the browser jails that share their parent
+    /// cgroup.
     pub fn open(folder: &Path) -> Result<Self> {
         let cgroup = parent_cgroup(folder)?;
         cgroup.create_as_parent()?;
@@ -29,7 +34,7 @@ impl Freezer {
     }
 }
 
-/// Frozen or not.
+/// Kills every process in the jails of `folder`, even if they are frozen.
 pub async fn kill_all(folder: &Path) -> Result<()> {
     parent_cgroup(folder)?.empty().await
 }
@@ -38,20 +43,20 @@ fn side_cgroup(folder: &Path) -> Result<Cgroup> {
     Ok(Cgroup::root()?.child(&format!("{}-pager", cgroup_name(folder))))
 }
 
-/// Takes this process out of the daemon's group, with which systemd would kill it.
+/// Moves this process out of the daemon's cgroup, so that systemd doesn't kill it with the daemon.
 pub fn enter_side_cgroup(folder: &Path) -> Result<()> {
     let cgroup = side_cgroup(folder)?;
     cgroup.create()?;
     Ok(cgroup.folders().iter().try_for_each(|it| fs::write(it.join("cgroup.procs"), "0"))?)
 }
 
-/// Whether a process beside the jails may hold a [`Freezer`]. Their parent group must then stay: the
-/// freezer would not stop a new one of the same name.
+/// Whether a process in the side cgroup may hold a [`Freezer`]. If so, the jails' parent cgroup
+/// must not be removed: the open file would not freeze a new cgroup of the same name.
 pub(crate) fn is_guarded(folder: &Path) -> bool {
     side_cgroup(folder).is_ok_and(|cgroup| cgroup.folders().iter().any(|it| it.exists()))
 }
 
-/// The jails' parent group goes too, if it is empty.
+/// Destroys the side cgroup, and also removes the jails' parent cgroup if that is empty.
 pub async fn remove_side_cgroup(folder: &Path) -> Result<()> {
     side_cgroup(folder)?.destroy().await?;
     let _ = parent_cgroup(folder)?.remove();

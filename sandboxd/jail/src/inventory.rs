@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
     pub ready: usize,
-    /// Ready, in use, being built or being cleaned.
+    /// Counts every slot: ready, in use, being built or being cleaned.
     pub all: usize,
 }
 
@@ -26,7 +26,7 @@ impl<T> Inventory<T> {
         Counts { ready: self.ready.len(), all: self.numbers.len() }
     }
 
-    /// The lowest number that no slot has.
+    /// Reserves and returns the lowest unused slot number.
     pub fn claim(&mut self) -> u32 {
         let free =
             (0..).find(|number| !self.numbers.contains(number)).expect("fewer than 2^32 slots");
@@ -42,8 +42,8 @@ impl<T> Inventory<T> {
         self.numbers.remove(&number);
     }
 
-    /// The slot that became ready last. Refilling starts only when half of the spares are gone, so
-    /// that in steady use the slots that come back fill the gap and none is built.
+    /// Takes the slot that became ready last. Refilling starts only when half of the spares are
+    /// gone, so that under steady load returned slots fill the gap and none has to be built.
     pub fn take(&mut self) -> Option<T> {
         let slot = self.ready.pop();
         self.refilling |= self.ready.len() < self.spare.div_ceil(2);
@@ -64,7 +64,7 @@ impl<T> Inventory<T> {
         self.room() > 0
     }
 
-    /// A slot that came back could not be used again.
+    /// Records that a returned slot could not be reused, so that a replacement is built.
     pub fn lost_one(&mut self) {
         self.refilling = true;
     }
@@ -73,7 +73,7 @@ impl<T> Inventory<T> {
         self.refilling && self.has_room()
     }
 
-    /// Wants no slot from now on, and gives up the ready ones.
+    /// Stops refilling, and returns the ready slots.
     pub fn close(&mut self) -> Vec<T> {
         self.spare = 0;
         std::mem::take(&mut self.ready)

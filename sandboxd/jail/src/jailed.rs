@@ -35,11 +35,11 @@ pub struct Launch<'a> {
     /// A path inside the jail.
     pub program: &'a str,
     pub arguments: Vec<String>,
-    /// In order, the one for [`inside::TEMPLATE`] first.
+    /// Attached in this order, so the mount for [`inside::TEMPLATE`] must come first.
     pub mounts: Vec<Mount>,
     pub limits: Limits,
     pub max_file_bytes: u64,
-    /// Whether it may have transparent huge pages.
+    /// Whether the VMM may use transparent huge pages.
     pub huge_pages: bool,
 }
 
@@ -48,7 +48,7 @@ pub struct Launch<'a> {
 pub struct Activity {
     pub cpu: Duration,
     pub packets: u64,
-    /// Whether a TCP connection is open, into it or out of it.
+    /// Whether the guest has an open TCP connection, inbound or outbound.
     pub has_connections: bool,
 }
 
@@ -73,8 +73,8 @@ pub struct Jailed {
 }
 
 impl ReadySlot {
-    /// Starts a jailer in the clean `slot`, and waits for it. After a failure, the slot is the
-    /// caller's to remove.
+    /// Starts a jailer in the clean `slot`, and waits until it is ready. On failure, the caller
+    /// must remove the slot.
     pub(crate) async fn arm(
         slot: Slot,
         config: &Config,
@@ -131,12 +131,12 @@ impl ReadySlot {
         self.jailed.process.exit_reason().is_none()
     }
 
-    /// Where the host sees [`inside::VM`]. The VMM can't create, rename or remove anything there.
+    /// The host's path for [`inside::VM`]. The VMM can't create, rename or remove anything there.
     pub fn folder(&self) -> PathBuf {
         self.jailed.folder()
     }
 
-    /// Creates an empty file in that folder, for the VMM to read and write.
+    /// Creates an empty file in [`Self::folder`], for the VMM to read and write.
     pub fn create_file(&self, name: &str) -> Result<File> {
         let path = self.folder().join(name);
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path);
@@ -144,7 +144,7 @@ impl ReadySlot {
         self.hand_over(name).map(|()| file)
     }
 
-    /// Makes something in that folder the VMM's own.
+    /// Makes the VMM's user the owner of an entry in [`Self::folder`].
     pub fn hand_over(&self, name: &str) -> Result<()> {
         let (path, id) = (self.folder().join(name), Some(self.jailed.slot.place.uid));
         lchown(&path, id, id).with_context(|| format!("handing over {}", path.display()))
@@ -173,7 +173,8 @@ impl ReadySlot {
         Ok(self.jailed)
     }
 
-    /// For a slot whose pool has containers.
+    /// Tells the slot's supervisor to start a container. The slot's pool must be configured for
+    /// containers.
     pub async fn launch_container(
         self,
         start: impl Serialize + Sync,
@@ -209,7 +210,7 @@ impl Jailed {
         }
     }
 
-    /// Takes over the VMM that an earlier daemon left in `place`, if it is still there.
+    /// Takes over the VMM that an earlier daemon left in this slot, if it is still running.
     pub(crate) fn adopt(
         place: &Place,
         lease: Lease,
@@ -224,7 +225,8 @@ impl Jailed {
         };
         let mut processes = place.cgroup.processes();
         processes.sort_by_key(is_vmm);
-        // What is left of a container without its supervisor is in another network namespace.
+        // If a container's supervisor has died, the remaining processes are in another network
+        // namespace than the slot's, so they can't be adopted.
         let Some(process) =
             processes.pop().filter(|it| is_vmm(it) || !place.cgroup.has_container())
         else {
@@ -295,7 +297,8 @@ impl Jailed {
         self.process.kill();
     }
 
-    /// Waits for the process to end, and says how it did, in words that follow "the VMM".
+    /// Waits for the process to exit, and describes how, in words that complete the sentence "the
+    /// VMM ...".
     pub async fn exited(&self) -> String {
         self.process.exited().await;
         if self.slot.place.cgroup.oom_kills() > self.oom_kills_before {
@@ -304,7 +307,8 @@ impl Jailed {
         self.process.exit_reason().unwrap_or_else(|| "exited".into())
     }
 
-    /// What the VMM last wrote of itself. It may name the host's files, so it is for the operator.
+    /// The end of the VMM's own error output. It may contain host paths, so show it only to the
+    /// operator.
     pub fn errors(&self) -> String {
         self.errors.summary()
     }
@@ -317,7 +321,7 @@ impl Jailed {
     /// Kills the process, and keeps the slot's files.
     pub async fn stop(mut self) -> StoppedSlot {
         let cleaner = self.cleaner.take().expect("only what consumes it takes this");
-        // If this times out, so does the wait for its folder, which reports it.
+        // If this times out, so will `StoppedSlot::folder`, which reports the error.
         let _ = tokio::time::timeout(EXIT_TIMEOUT, self.process.end()).await;
         StoppedSlot { place: self.slot.place.clone(), lease: self.lease.clone(), cleaner }
     }
@@ -332,7 +336,7 @@ impl Drop for Jailed {
     fn drop(&mut self) {
         if let Some(cleaner) = &self.cleaner {
             self.process.kill();
-            // Once the pool has closed, the next start does the cleaning.
+            // If the pool has closed, the daemon cleans the slot at its next start.
             let _ = cleaner.send(Job::Clean(self.slot.clone(), self.process.clone()));
         }
     }

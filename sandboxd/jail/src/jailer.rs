@@ -1,8 +1,8 @@
 //! The process that waits in a ready slot and then becomes its VMM.
 //!
-//! It starts as root, as the first process of a new PID namespace and inside the slot's network
-//! namespace. Its standard input is a channel to the daemon. All that is slow happens before it
-//! reports that it is ready, and no guest exists until it has given up root.
+//! The jailer starts as root, as the first process of a new PID namespace and inside the slot's
+//! network namespace. Its standard input is a channel to the daemon. It does all slow work before
+//! it reports that it is ready, and drops root before any guest exists.
 
 use std::convert::Infallible;
 use std::fs::{self, File};
@@ -29,7 +29,8 @@ use crate::{refusals, seccomp};
 /// The hidden subcommand that must call [`run_jailer`].
 pub const JAILER_COMMAND: &str = "jailer";
 
-/// The jail as a VMM sees it. The rest of its root holds only its own program and libraries.
+/// Paths and descriptors as a VMM sees them inside its jail. The rest of the jail's root holds only
+/// the VMM's program and libraries.
 pub mod inside {
     /// The template's folder, read-only.
     pub const TEMPLATE: &str = "/template";
@@ -46,7 +47,7 @@ pub mod inside {
 
 const MAX_OPEN_FILES: u64 = 1024;
 
-/// The daemon's first message.
+/// The daemon's first message to a jailer or a supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Setup {
     pub uid: u32,
@@ -57,7 +58,8 @@ pub struct Setup {
     pub containers: Option<Containers>,
 }
 
-/// Its second, which comes with a detached mount for each target.
+/// The daemon's second message to a jailer, which says what to run. It carries one detached mount
+/// for each target.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Go {
     pub program: String,
@@ -65,7 +67,7 @@ pub(crate) struct Go {
     pub targets: Vec<Target>,
     pub max_file_bytes: u64,
     pub huge_pages: bool,
-    /// If so, the jailer answers with the descriptor that tells of each refused system call.
+    /// If true, the jailer replies with a seccomp listener that reports each refused system call.
     pub reports_refusals: bool,
 }
 
@@ -132,7 +134,8 @@ fn enter_root(setup: &Setup) -> Result<()> {
 
 fn attach(tree: &OwnedFd, Target { path, is_shared }: &Target) -> rustix::io::Result<()> {
     mount::move_mount(tree, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
-    // It is a peer of the host's mount, where whatever is mounted over it here would appear too.
+    // The clone is a peer of the host's mount. Unless it is made private, anything mounted over it
+    // here would appear on the host too.
     mount::mount_change(path, MountPropagationFlags::PRIVATE)?;
     let access = if *is_shared { MountFlags::RDONLY } else { MountFlags::empty() };
     restrict_mount(path, access | MountFlags::NODEV | MountFlags::NOEXEC)

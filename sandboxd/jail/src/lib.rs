@@ -1,8 +1,9 @@
-//! Jails for VMMs and containers, built ahead of need and reused. Browsers get a [`browser`].
+//! Jails for VMMs and containers, which are built in advance and reused. Jails for browsers are in
+//! [`browser`].
 //!
 //! A *slot* is a uid, a cgroup, a network namespace and a folder. A ready slot also has a process
-//! that waits inside all of those, in a root of its own, to become a VMM or a
-//! container's supervisor.
+//! that waits inside all of those, in its own root file system, to become a VMM or a container's
+//! supervisor.
 //!
 //! ```text
 //!  new or cleaned          take           launch             drop
@@ -13,8 +14,8 @@
 //!                        found at start, with an owner
 //! ```
 //!
-//! Only cleaning makes a [`ReadySlot`], so a used slot can't be handed out. One whose VMM is lost
-//! becomes a [`StoppedSlot`], which keeps its files until it is destroyed.
+//! Only building or cleaning a slot produces a [`ReadySlot`], so a used slot can't be handed out. A
+//! slot whose VMM is lost becomes a [`StoppedSlot`], which keeps its files until it is destroyed.
 
 pub mod apparmor;
 pub mod browser;

@@ -1,5 +1,5 @@
-//! A VMM's output, in a file in memory that can't grow. Writes past its end fail, so a guest that
-//! floods its console costs nothing, and no reader has to be alive for the VMM to go on.
+//! A VMM's output, kept in a memfd of fixed size. Writes past the end fail, so a guest that floods
+//! its console costs nothing, and the VMM never waits for a reader.
 
 use std::fs::File;
 use std::io;
@@ -21,7 +21,7 @@ impl Log {
         Ok(Self(file))
     }
 
-    /// The log that a running process writes to at `fd`.
+    /// Opens the log that a running process has as descriptor `fd`.
     pub fn of_process(pid: u32, fd: u32) -> io::Result<Self> {
         let path = format!("/proc/{pid}/fd/{fd}");
         // The VMM may have put anything there, and opening a FIFO would block.
@@ -35,10 +35,10 @@ impl Log {
         self.0.try_clone()
     }
 
-    /// The last of what was written, as one line with no control characters. Where the guest's
-    /// kernel has panicked, it is the line that says why.
+    /// Returns the end of the log as one line without control characters. If the guest's kernel has
+    /// panicked, the summary starts at the line that gives the cause.
     pub fn summary(&self) -> String {
-        // Most are never written to, and each is looked at every few seconds.
+        // Most logs stay empty, and each is polled every few seconds, so avoid the read.
         if self.0.metadata().is_ok_and(|file| file.blocks() == 0) {
             return String::new();
         }

@@ -1,4 +1,4 @@
-//! Finds what a slot's tenant uses: one process for a VM, and many for a container.
+//! Measures the resources used in a slot: by one process for a VM, or by many for a container.
 
 use std::io;
 use std::time::Duration;
@@ -12,17 +12,17 @@ pub struct Meter {
 }
 
 impl Meter {
-    /// The VMM or the supervisor.
+    /// The pid of the VMM or the supervisor.
     pub fn pid(&self) -> u32 {
         self.pid
     }
 
-    /// None for a VM.
+    /// The pids of all processes in a container's slot, or `None` for a VM.
     pub fn container_pids(&self) -> Option<Vec<u32>> {
         self.cgroup.container_cpu_time().map(|_| self.cgroup.pids())
     }
 
-    /// Its anonymous and shared memory, mapped or not.
+    /// The slot's anonymous and shared memory, whether or not a process maps it.
     pub fn held_bytes(&self) -> u64 {
         self.cgroup.held_bytes()
     }

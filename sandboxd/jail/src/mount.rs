@@ -1,5 +1,5 @@
-//! What a jail is given to see, beside its root and its own folder. Each is a mount that is
-//! attached nowhere until the jailer has it, so the host's own table never changes.
+//! The mounts that a jail gets in addition to its root and its own folder. Each stays detached
+//! until the jailer attaches it, so the host's mount table never changes.
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -23,7 +23,7 @@ pub(crate) struct Target {
 }
 
 impl Mount {
-    /// A file or a folder of the host's, read-only at `path` inside the jail.
+    /// Shares a host file or folder, read-only, at `path` inside the jail.
     pub fn shared(source: &Path, path: String) -> Result<Self> {
         let tree = mount::open_tree(
             CWD,
@@ -34,7 +34,7 @@ impl Mount {
         Ok(Self { tree, target: Target { path, is_shared: true } })
     }
 
-    /// One that the caller has made.
+    /// Shares a detached mount that the caller has created, read-only, at `path` inside the jail.
     pub fn of(tree: OwnedFd, path: String) -> Self {
         Self { tree, target: Target { path, is_shared: true } }
     }
@@ -44,7 +44,7 @@ impl Mount {
         let create = || {
             let system = mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
             for (key, value) in [("mode", "755"), ("size", "100%"), ("huge", "never")] {
-                // A kernel without huge pages doesn't know the last.
+                // A kernel without huge pages rejects the `huge` option.
                 mount::fsconfig_set_string(&system, key, value)
                     .or_else(|error| if key == "huge" { Ok(()) } else { Err(error) })?;
             }

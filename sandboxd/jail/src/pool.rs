@@ -1,6 +1,7 @@
-//! Hands out ready slots. One task cleans and refills behind it. It takes a slot at a time unless
-//! spares are missing, so that a wave of kills can't take the CPU and the kernel's locks from the
-//! sandboxes that are starting.
+//! Hands out ready slots, while one background task cleans returned slots and builds new ones.
+//!
+//! That task handles one slot at a time unless spares are missing, so that a wave of kills can't
+//! take the CPU and the kernel's locks from the sandboxes that are starting.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
@@ -28,9 +29,11 @@ use crate::{Refusals, StoppedSlot};
 const SLOT_PREFIX: &str = "slot-";
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 pub(crate) const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
-/// With this many jobs waiting, a start builds no slot. Else kills could outrun cleaning for good.
+/// With this many jobs queued, a start waits for a cleaned slot instead of building one. Otherwise
+/// kills could outpace cleaning indefinitely.
 const MAX_BACKLOG: usize = 128;
-/// Most of a cleaning is a wait for the kernel to remove a link, which several can share.
+/// Cleaning mostly waits for the kernel to remove a network link, and concurrent jobs share that
+/// wait.
 const MAX_JOBS_AT_ONCE: usize = 16;
 
 #[derive(Clone, Debug)]
@@ -39,23 +42,23 @@ pub struct Config {
     pub folder: PathBuf,
     /// Every jail's root: the VMM, its libraries, and a mount point for each path in `inside`.
     pub root: PathBuf,
-    /// Those of the host's `/dev` that a VMM gets, beside `null` and `urandom`.
+    /// The devices from the host's `/dev` that a VMM gets in addition to `null` and `urandom`.
     pub devices: Vec<String>,
-    /// With none, the slots are for VMMs.
+    /// Settings for container slots, or `None` if the slots are for VMMs.
     pub containers: Option<Containers>,
-    /// The path of that program.
+    /// The path of the `nft` program.
     pub nft: PathBuf,
-    /// Slot n runs as this plus n.
+    /// Slot `n` runs with the uid `first_uid + n`.
     pub first_uid: u32,
     pub spare: usize,
-    /// Where to note the system calls that VMMs are refused, if anywhere.
+    /// If set, records the system calls that seccomp refuses to VMMs.
     pub refusals: Option<Refusals>,
 }
 
-/// What is wanted of a slot that an earlier daemon left.
+/// What to keep of a slot that an earlier daemon left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wanted {
-    /// Its VMM if that still runs, and else its files.
+    /// Adopt its VMM if that is still running. Otherwise keep its files.
     Vmm,
     Files,
 }
@@ -80,7 +83,7 @@ pub struct SlotPool {
     cgroup: Cgroup,
     inventory: Mutex<Inventory<ReadySlot>>,
     jobs: UnboundedSender<Job>,
-    /// How many were waiting when the last was done.
+    /// The length of the job queue when the last batch of jobs finished.
     backlog: watch::Sender<usize>,
     built: AtomicUsize,
 }
@@ -94,20 +97,20 @@ pub(crate) fn parent_cgroup(folder: &Path) -> Result<Cgroup> {
     Ok(Cgroup::root()?.child(&cgroup_name(folder)))
 }
 
-/// The processes in the slots in `folder`, which another process may be serving.
+/// Lists the processes in the slots in `folder`. The slots may belong to another process's pool.
 pub fn jailed_pids(folder: &Path) -> Result<Vec<u32>> {
     let (parent, slots) = (parent_cgroup(folder)?, fs::read_dir(folder)?.flatten());
     Ok(slots.flat_map(|slot| parent.child(&slot.file_name().to_string_lossy()).pids()).collect())
 }
 
-/// The ids of the leases that the slots in `folder` have.
+/// Lists the lease ids of the slots in `folder`.
 pub fn leases(folder: &Path) -> Result<Vec<String>> {
     Ok(fs::read_dir(folder)?.flatten().filter_map(|slot| lease_in(&slot.path())).collect())
 }
 
 impl SlotPool {
-    /// Keeps what is `wanted`, and removes all else that an earlier daemon left. The caller must
-    /// hold the lock on the folder.
+    /// Opens the pool. Of the slots that an earlier daemon left, it keeps those in `wanted` and
+    /// removes the rest. The caller must hold the lock on the folder.
     pub async fn open(
         config: Config,
         wanted: &HashMap<Lease, Wanted>,
@@ -123,7 +126,7 @@ impl SlotPool {
 
         let mut found = Found::default();
         if let Err(error) = pool.recover(wanted, &mut found).await {
-            // A daemon that can't start must not take the sandboxes with it.
+            // A daemon that fails to start must leave the sandboxes running.
             found.running.into_iter().for_each(Jailed::abandon);
             return Err(error);
         }
@@ -156,7 +159,8 @@ impl SlotPool {
                 continue;
             }
             let stopped = StoppedSlot { place, lease, cleaner: self.jobs.clone() };
-            // In a cluster, its sandbox may be another node's by now, so nothing may run here.
+            // In a cluster, another node may own the sandbox by now, so kill whatever still runs
+            // here.
             if let Err(error) = stopped.folder().await {
                 tracing::error!(slot = number, "stopping a slot: {error:#}");
             }
@@ -165,7 +169,7 @@ impl SlotPool {
         Ok(())
     }
 
-    /// A ready slot. Only when a burst has used up the spares is one built here.
+    /// Takes a ready slot. A slot is built here only if a burst has used up the spares.
     pub async fn take(self: &Arc<Self>) -> Result<ReadySlot> {
         let mut backlog = self.backlog.subscribe();
         let slot = loop {
@@ -183,7 +187,8 @@ impl SlotPool {
         }
     }
 
-    /// A ready slot for another VMM than the spares are for.
+    /// Builds a slot with another root and other devices than the spares have, to run a different
+    /// VMM.
     pub async fn take_with(
         self: &Arc<Self>,
         root: PathBuf,
@@ -192,7 +197,7 @@ impl SlotPool {
         self.build_for_caller(Config { root, devices, ..self.config.clone() }).await
     }
 
-    /// In a task, so that a caller that gives up leaves no half of a slot.
+    /// Builds a slot in its own task, so that cancelling the caller can't leave it half built.
     async fn build_for_caller(self: &Arc<Self>, config: Config) -> Result<ReadySlot> {
         let pool = self.clone();
         tokio::spawn(async move { pool.build(&config).await }).await?
@@ -216,7 +221,7 @@ impl SlotPool {
 
     async fn work(self: Arc<Self>, mut queue: UnboundedReceiver<Job>) {
         let closed = loop {
-            // A slot that comes back is better than a new one, so the queue goes first.
+            // Reusing a slot is cheaper than building one, so queued jobs go first.
             if queue.is_empty() && self.inventory.lock().wants_new() {
                 match self.build(&self.config).await {
                     Ok(slot) => self.inventory.lock().put(slot),
@@ -254,7 +259,7 @@ impl SlotPool {
                 Job::Refill | Job::Close(_) => {}
             }
         }
-        // It stays if abandoned processes are in it.
+        // The removal fails, as intended, if processes were left running for the next daemon.
         if !crate::fence::is_guarded(&self.config.folder) {
             let _ = self.cgroup.remove();
         }
@@ -262,7 +267,7 @@ impl SlotPool {
     }
 
     async fn recycle(&self, slot: Slot, process: Arc<Process>) {
-        // If this times out, so does cleaning, which reports it.
+        // If this times out, so will the cleaning, which reports the error.
         let _ = tokio::time::timeout(EXIT_TIMEOUT, process.end()).await;
         let place = slot.place.clone();
         if self.inventory.lock().has_room() {
@@ -304,7 +309,8 @@ impl SlotPool {
         ready
     }
 
-    /// A slot that can't be removed keeps its number, so that nobody gets its uid.
+    /// Removes a slot and frees its number. If the removal fails, the number stays reserved so that
+    /// no other slot gets the same uid.
     async fn destroy(&self, place: &Place) {
         match place.remove().await {
             Ok(()) => self.inventory.lock().release(place.index),

@@ -1,4 +1,4 @@
-//! A process, held by a pidfd so that no signal can reach a stranger that got its pid.
+//! A process, held by a pidfd so that a signal can't reach another process that has reused its pid.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -37,7 +37,8 @@ impl Process {
         let _ = self.pidfd.readable().await;
     }
 
-    /// How it ended. Only a parent learns that, so for an adopted process this is none.
+    /// Describes how the process exited. Only its parent can learn that, so this is `None` for an
+    /// adopted process.
     pub fn exit_reason(&self) -> Option<String> {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         let status = waitid(WaitId::PidFd(self.pidfd.as_fd()), options).ok()??;
@@ -49,12 +50,12 @@ impl Process {
     pub async fn end(&self) {
         self.kill();
         self.exited().await;
-        // Only a parent has anything to collect.
+        // Reaps the process. This fails harmlessly if it is not our child.
         let _ = waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED);
     }
 }
 
-/// Of all a process's threads, in the kernel and outside it.
+/// The user and system CPU time of all threads of a process.
 pub fn cpu_time(pid: u32) -> io::Result<Duration> {
     let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
     // The process chooses its name, which ends at the last bracket. Times are in hundredths.
@@ -63,12 +64,12 @@ pub fn cpu_time(pid: u32) -> io::Result<Duration> {
     Ok(Duration::from_millis(ticks * 10))
 }
 
-/// Starts the command as the first process of a new PID namespace. When that one dies, the kernel
-/// kills all others in it.
+/// Starts the command as the first process of a new PID namespace, and returns its pid. When that
+/// process dies, the kernel kills all others in the namespace.
 #[expect(unsafe_code, reason = "unshare is unsafe for some of its flags")]
 pub async fn spawn_as_init(mut command: Command, namespace: Arc<Namespace>) -> Result<u32> {
     let (sender, spawned) = tokio::sync::oneshot::channel();
-    // A thread can do this only once, so it gets one of its own.
+    // A thread can unshare its PID namespace only once, so each spawn needs a new thread.
     std::thread::Builder::new().spawn(move || {
         let child = namespace.enter(|| {
             // SAFETY: only unsharing the descriptor table can break Rust's assumptions.

@@ -1,5 +1,5 @@
-//! Finds out which system calls a jail refuses, for `sandboxd doctor`. The VMM gets the same ENOSYS
-//! as ever, but from this process, which the kernel tells of each.
+//! Records which system calls a jail refuses, for `sandboxd doctor`. The kernel notifies this
+//! process of each such call, and it answers with the same ENOSYS that the normal filter returns.
 #![expect(unsafe_code, reason = "seccomp's notifications have no safe wrapper")]
 
 use std::collections::BTreeSet;
@@ -18,7 +18,7 @@ use crate::seccomp;
 pub struct Refusals(Arc<Mutex<BTreeSet<i32>>>);
 
 impl Refusals {
-    /// Leaves out the calls that every VMM tries and then does without.
+    /// The names of the refused calls, except those that every VMM probes for and works without.
     pub fn names(&self) -> Vec<String> {
         let numbers = self.0.lock();
         let telling = numbers.iter().filter(|&&call| !seccomp::PROBED.contains(&call.into()));
@@ -29,7 +29,8 @@ impl Refusals {
         telling.map(name).collect()
     }
 
-    /// Answers for one jail, on a thread that ends with the jail's last process.
+    /// Records and answers one jail's refused calls, on a thread that ends when the jail's last
+    /// process does.
     pub(crate) fn record(&self, listener: OwnedFd) {
         let numbers = self.0.clone();
         std::thread::spawn(move || {

@@ -12,7 +12,8 @@ use rustix::thread::UnshareFlags;
 pub const DEV: &str = "/dev";
 pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
-/// It has its PID and network namespaces from its start.
+/// Joins `cgroups`, and creates new mount, IPC, UTS and cgroup namespaces. The process has had its
+/// own PID and network namespaces since it was spawned.
 #[expect(unsafe_code, reason = "unshare is unsafe for some of its flags")]
 pub fn leave_host(cgroups: &[PathBuf]) -> Result<()> {
     for cgroup in cgroups {
@@ -27,18 +28,18 @@ pub fn leave_host(cgroups: &[PathBuf]) -> Result<()> {
     Ok(rustix::system::sethostname(b"jail")?)
 }
 
-/// Where a path inside the jail is, until [`pivot`].
+/// Translates a path inside the jail to where it is before [`pivot`].
 pub fn at(root: &Path, path: &str) -> PathBuf {
     root.join(path.trim_start_matches('/'))
 }
 
-/// Makes `root` a read-only mount, from which nothing spreads to the host.
+/// Makes `root` a read-only mount, and stops mounts from propagating to the host.
 pub fn begin(root: &Path) -> Result<()> {
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     bind(root, root, MountFlags::RDONLY | MountFlags::NODEV)
 }
 
-/// Mounts a [`DEV`] with these of the host's devices. It is still writable.
+/// Mounts a tmpfs at [`DEV`] with the named devices of the host. The mount is left writable.
 pub fn add_devices(root: &Path, names: &[&str], uid: u32) -> Result<()> {
     let dev = at(root, DEV);
     mount::mount("tmpfs", &dev, "tmpfs", MountFlags::empty(), c"mode=755,size=4k,nr_inodes=8")?;

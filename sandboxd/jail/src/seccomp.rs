@@ -1,12 +1,12 @@
 //! The system calls that a jailed process may make. Any other fails with ENOSYS, as on an old
-//! kernel, which makes libraries fall back: from `clone3` to `clone`, whose flags a filter can
-//! see, and from io_uring, whose operations it can't.
+//! kernel. That makes libraries fall back from `clone3` and io_uring, whose arguments a filter
+//! can't inspect, to calls such as `clone`, whose flags it can.
 //!
-//! Both hypervisors add narrower filters of their own. Of what Cloud Hypervisor's allow, for glibc
-//! and for musl, this one withholds only the calls for what we never ask of it: sockets by name
-//! (`bind`, `connect`), a terminal (`kill`, `wait4`, `setsid`, `getpgid`, `getpgrp`, `close_range`),
-//! placement (`mbind`, `sched_setaffinity`), its own Landlock, `io_cancel`, and `userfaultfd`, which
-//! it gets from the device.
+//! Both hypervisors add narrower filters of their own. This filter allows all that Cloud
+//! Hypervisor's filters allow, for glibc and for musl, except the calls for features that we never
+//! use: named sockets (`bind`, `connect`), a terminal (`kill`, `wait4`, `setsid`, `getpgid`,
+//! `getpgrp`, `close_range`), CPU and memory placement (`mbind`, `sched_setaffinity`), its own
+//! Landlock, `io_cancel`, and `userfaultfd`, for which it uses the device instead.
 
 use std::collections::BTreeMap;
 
@@ -33,7 +33,7 @@ const COMMON: &[c_long] = &[
     SYS_epoll_wait, SYS_eventfd2, SYS_fcntl, SYS_fstat, SYS_ioctl, SYS_lseek, SYS_newfstatat,
     SYS_openat, SYS_pipe2, SYS_poll, SYS_ppoll, SYS_read, SYS_readv, SYS_statx, SYS_uname,
     SYS_write, SYS_writev,
-    // Sockets that it has
+    // Sockets that are already open
     SYS_accept, SYS_accept4, SYS_getpeername, SYS_getsockname, SYS_getsockopt, SYS_listen,
     SYS_recvfrom, SYS_recvmsg, SYS_sendmsg, SYS_sendto, SYS_setsockopt, SYS_shutdown,
     SYS_socketpair,
@@ -52,11 +52,11 @@ const VMM: &[c_long] = &[
     SYS_fadvise64, SYS_fallocate, SYS_fdatasync, SYS_fstatfs, SYS_fsync, SYS_ftruncate,
     SYS_getdents64, SYS_io_destroy, SYS_io_getevents, SYS_io_setup, SYS_io_submit, SYS_msync,
     SYS_pread64, SYS_preadv, SYS_pwrite64, SYS_pwritev, SYS_statfs,
-    // Where musl, which Cloud Hypervisor's releases have, makes another call than glibc
+    // Calls that musl makes and glibc doesn't. Cloud Hypervisor's releases link to musl.
     SYS_lstat, SYS_open, SYS_pipe, SYS_preadv2, SYS_pwritev2, SYS_stat, SYS_tkill, SYS_unlink,
 ];
 
-/// A VMM that works is refused these, and falls back.
+/// Calls that a healthy VMM tries, is refused, and works without.
 pub const PROBED: &[c_long] = &[SYS_clone3, SYS_get_mempolicy, SYS_io_uring_setup];
 
 const SERVICE: &[c_long] = &[SYS_bind, SYS_connect];
@@ -90,7 +90,7 @@ fn compile(extra: &[c_long], socket_families: &[c_int]) -> Result<BpfProgram> {
         COMMON.iter().chain(extra).map(|&call| (call, Vec::new())).collect();
     let families = socket_families.iter().map(|&family| first_argument(SeccompCmpOp::Eq, family));
     rules.insert(SYS_socket, families.collect::<Result<_, _>>()?);
-    // Threads only, and those in no new namespace.
+    // `clone` may create only threads, and no new namespace.
     let namespaces = CLONE_NEWCGROUP
         | CLONE_NEWIPC
         | CLONE_NEWNET

@@ -1,4 +1,5 @@
-//! What outlives a tenant: a number, and with it a uid, a cgroup, a namespace and a folder.
+//! The parts of a slot that outlive each sandbox: its number, and the uid, cgroup, network
+//! namespace and folder that go with it.
 
 use std::fs::{self, File};
 use std::io;
@@ -15,7 +16,8 @@ use crate::cgroup::{Cgroup, POLL_INTERVAL};
 const LEASE_FILE: &str = "lease";
 const SOCKET_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Names one tenancy of one slot. After a restart, it tells a sandbox's own VMM from a later one.
+/// Identifies one use of one slot. After a daemon restart, it distinguishes a sandbox's own VMM
+/// from a later one in the same slot.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Lease {
     pub slot: u32,
@@ -36,20 +38,20 @@ pub struct Place {
 }
 
 impl Place {
-    /// What the VMM sees of the folder.
+    /// The part of the slot's folder that is mounted in the jail.
     pub fn vm_folder(&self) -> PathBuf {
         self.folder.join("vm")
     }
 
-    /// Calls `open` with a path of the VMM's control socket. That path is short, whereas the
-    /// folder's may not fit a socket address.
+    /// Calls `open` with a path to the VMM's control socket. The path goes through `/proc/self/fd`,
+    /// because the real one may be too long for a socket address.
     pub fn with_control_path<T>(&self, open: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
         let folder = File::open(&self.folder)?;
         open(&format!("/proc/self/fd/{}/control.sock", folder.as_raw_fd()))
     }
 
-    /// Makes the empty folder of a new tenancy. It is synced, since after a power cut only the lease
-    /// says whose disk this is. It blocks.
+    /// Creates the slot's empty folder with a new lease. Blocks until both are synced, because
+    /// after a power cut only the lease says which sandbox the disk belongs to.
     pub fn new_lease(&self) -> Result<Lease> {
         let id = uuid::Uuid::new_v4().simple().to_string();
         let sync = |name| File::open(self.folder.join(name))?.sync_all();
@@ -65,7 +67,7 @@ impl Place {
         Some(Lease { slot: self.index, id: lease_in(&self.folder)? })
     }
 
-    /// Ends every process and removes every file.
+    /// Kills every process in the slot and removes its folder.
     pub async fn empty(&self) -> Result<()> {
         self.cgroup.empty().await?;
         match tokio::fs::remove_dir_all(&self.folder).await {
@@ -89,7 +91,7 @@ pub struct Slot {
 }
 
 impl Slot {
-    /// Succeeds only if nothing of the last tenant is left.
+    /// Prepares the slot for reuse. Fails if anything of the previous sandbox is left.
     pub async fn clean(&self) -> Result<()> {
         self.place.empty().await?;
         self.place.cgroup.remove_children().context("removing its container's cgroups")?;

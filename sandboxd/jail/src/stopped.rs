@@ -8,7 +8,8 @@ use tokio::sync::mpsc::UnboundedSender;
 use crate::pool::Job;
 use crate::slot::{Lease, Place};
 
-/// Its files stay until it is discarded. If it is only dropped, the next daemon finds them.
+/// A slot whose files stay until [`Self::discard`] is called. If it is merely dropped, the next
+/// daemon finds them.
 #[derive(Debug)]
 pub struct StoppedSlot {
     pub(crate) place: Place,
@@ -21,14 +22,15 @@ impl StoppedSlot {
         &self.lease
     }
 
-    /// What the VMM saw of it. It returns once no process is left that could write there.
+    /// Returns the folder that the VMM wrote to, once no process is left that could still write
+    /// there.
     pub async fn folder(&self) -> Result<PathBuf> {
         self.place.cgroup.destroy().await?;
         Ok(self.place.vm_folder())
     }
 
     pub fn discard(self) {
-        // Once the pool has closed, the next start removes it.
+        // If the pool has closed, the daemon removes the slot at its next start.
         let _ = self.cleaner.send(Job::Remove(self.place));
     }
 }

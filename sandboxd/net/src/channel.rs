@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-/// Within what the kernel allows one message by default.
+/// This fits in the kernel's default limit for one message.
 const MAX_MESSAGE_BYTES: usize = 128 << 10;
 const MAX_FDS: usize = 32;
 
@@ -22,7 +22,8 @@ pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok(rustix::net::socketpair(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)?)
 }
 
-/// It never waits, since the socket may be one that a less trusted process has chosen.
+/// Sends a message without ever blocking, because a less trusted process may have supplied the
+/// socket.
 pub fn send(socket: impl AsFd, message: &impl Serialize, fds: &[BorrowedFd]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
     let mut attached = SendAncillaryBuffer::new(&mut space);
@@ -61,7 +62,7 @@ pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<(T, Vec<Own
     Ok((serde_json::from_slice(&json)?, fds))
 }
 
-/// One end of a pair, for async code.
+/// One end of a socket [`pair`], for async code.
 #[derive(Debug)]
 pub struct Channel(AsyncFd<OwnedFd>);
 
@@ -82,15 +83,15 @@ impl Channel {
         self.0.async_io(Interest::READABLE, |socket| receive(socket)).await
     }
 
-    /// Closes it for both sides, whoever else holds it.
+    /// Closes the channel for both sides, even if other descriptors refer to it.
     pub fn shut_down(&self) {
         // It fails only if it is closed already.
         let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both);
     }
 
-    /// Resolves once the other side has closed it, and reads nothing.
+    /// Resolves once the other side has closed the channel, without consuming any message.
     pub async fn closed(&self) {
-        // Readiness for priority data, of which there is none, comes only with a hang-up.
+        // No priority data is ever sent, so this readiness fires only on a hang-up.
         let _ = self.0.ready(Interest::PRIORITY).await;
     }
 }

@@ -5,8 +5,9 @@ use hyper::{Request, Response};
 use hyper_util::client::legacy::connect::{Connect, capture_connection};
 use hyper_util::client::legacy::{Client, Error};
 
-/// A server that turns a request down often leaves its body unread, and then hangs up without
-/// notice. The next request must not race that, so such a connection is not used again.
+/// Sends a request, and retires its connection if the request had a body and was rejected. A server
+/// that rejects a request often leaves the body unread and then closes the connection without
+/// notice, and the next request would race with that close.
 pub async fn exchange<C, B>(
     client: &Client<C, B>,
     mut request: Request<B>,

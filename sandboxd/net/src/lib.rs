@@ -1,9 +1,9 @@
 //! A sandbox's network.
 //!
-//! Each guest is alone behind a tap in a namespace that has no other link. The daemon reaches it
-//! by opening sockets in that namespace. What the guest sends outward ends at sockets there too,
-//! and the [`egress`] process carries it on from the host. So the host has no bridge, NAT,
-//! forwarding or address plan, and guests have no path to each other.
+//! Each guest is alone behind a tap, in a namespace that has no other link. The daemon reaches the
+//! guest by opening sockets in that namespace. The guest's outbound traffic ends at sockets there
+//! too, and the [`egress`] process forwards it from the host. So the host needs no bridge, NAT, IP
+//! forwarding or address plan, and guests can't reach each other.
 
 pub mod channel;
 pub mod egress;

@@ -1,4 +1,5 @@
-//! Furnishes a namespace: its routes and rules once, and a new tap for each guest.
+//! Configures a namespace: its routes and firewall rules once, and a new tap or veth for each
+//! guest.
 #![expect(unsafe_code, reason = "creating a tap takes an ioctl")]
 
 use std::fs::{self, File};
@@ -27,12 +28,12 @@ type End = (Ipv4Addr, [u8; 6]);
 const GATEWAY: End = (GATEWAY_IP, GATEWAY_MAC);
 const GUEST: End = (GUEST_IP, GUEST_MAC);
 
-/// For links that are made later. Loopback keeps `::1`.
+/// Disables IPv6 on links that are created later. Loopback keeps `::1`.
 const NO_IPV6: (&str, &str) = ("ipv6/conf/default/disable_ipv6", "1");
 
 const SYSCTLS: &[(&str, &str)] = &[
     ("ipv4/ip_forward", "0"),
-    // A closed connection leaves nothing for the slot's next guest to meet.
+    // A closed connection must leave no state that the slot's next guest could run into.
     ("ipv4/tcp_max_tw_buckets", "0"),
     ("ipv4/tcp_no_metrics_save", "1"),
     ("ipv6/conf/all/disable_ipv6", "1"),
@@ -40,8 +41,8 @@ const SYSCTLS: &[(&str, &str)] = &[
 ];
 
 impl Namespace {
-    /// A namespace in which all of a guest's TCP and UDP, to any address, ends at the egress
-    /// sockets. `nft` is the path of that program.
+    /// Creates a namespace in which all of a guest's TCP and UDP, to any address, is delivered to
+    /// the egress sockets. `nft` is the path of the `nft` program.
     ///
     /// The rules are the same for every guest, and use no connection tracking, so they hold no
     /// state that a guest could leave behind.
@@ -67,7 +68,7 @@ impl Namespace {
         Ok(namespace)
     }
 
-    /// A namespace with nothing but loopback.
+    /// Creates a namespace whose only link is loopback.
     pub async fn closed() -> Result<Self> {
         let namespace = tokio::task::spawn_blocking(Self::empty)
             .await?
@@ -83,15 +84,16 @@ impl Namespace {
         Ok(netlink)
     }
 
-    /// Creates the tap. It goes, with its queue, counters and settings, when the VMM that holds
-    /// this descriptor exits.
+    /// Creates the tap. The kernel destroys it, with its queue, counters and settings, when the VMM
+    /// that holds the returned descriptor exits.
     pub async fn plug_in(&self) -> Result<OwnedFd> {
         let (tap, index) = self.enter(open_tap).context("creating a tap through /dev/net/tun")?;
         bring_up(&self.netlink()?, index, GATEWAY, GUEST).await.context("setting up the tap")?;
         Ok(tap)
     }
 
-    /// Joins a container's empty namespace to this one, by a veth in the tap's place.
+    /// Connects a container's empty namespace to this one, by a veth pair that takes the tap's
+    /// name.
     pub async fn plug_in_container(&self, guest: &Self) -> Result<()> {
         let settings = [&[NO_IPV6][..], &NET_SYSCTLS].concat();
         guest.enter(|| apply_sysctls(&settings)).context("setting its sysctls")?;
@@ -106,13 +108,14 @@ impl Namespace {
         bring_up(&outside, index(self, TAP)?, GATEWAY, GUEST).await?;
         let route = RouteMessageBuilder::<Ipv4Addr>::new().gateway(GATEWAY_IP).build();
         inside.route().add(route).execute().await.context("adding the default route")?;
-        // The end that came up first drops packets until the kernel has looked at it again.
+        // The end that came up first drops packets until the kernel rechecks its state, which this
+        // query forces.
         inside.link().get().match_name(ETHERNET).execute().try_next().await?;
         Ok(())
     }
 
-    /// Makes way for another container's veth. Removing this one would take some 30 ms, so it is
-    /// left to go with its container's namespace.
+    /// Takes the veth down and renames it, so that another can take its name. Removing it would
+    /// take about 30 ms, so it is left to disappear with its container's namespace.
     pub async fn set_container_aside(&self) -> Result<()> {
         let (netlink, index) = (self.netlink()?, self.enter(|| Ok(if_nametoindex(TAP)?))?);
         let link = || LinkUnspec::new_with_index(index);
@@ -122,7 +125,8 @@ impl Namespace {
         Ok(())
     }
 
-    /// A veth outlives its container by a moment, or for as long as a socket there lingers.
+    /// Removes the veth, if there is one. A veth outlives its container briefly, or for as long as
+    /// a socket in the container lingers.
     pub async fn unplug_container(&self) -> Result<()> {
         let find = || self.enter(|| Ok(if_nametoindex(TAP)?));
         if let Ok(index) = find() {

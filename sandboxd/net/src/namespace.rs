@@ -1,4 +1,4 @@
-//! A network namespace, held by a descriptor. It has no name, so nothing on the host leaks.
+//! A network namespace, held by a descriptor. It has no name on the host, so it can't be leaked.
 #![expect(unsafe_code, reason = "unshare is unsafe for some of its flags")]
 
 use std::fs::{self, File};
@@ -17,13 +17,13 @@ const THIS_THREAD: &str = "/proc/thread-self/ns/net";
 #[derive(Debug)]
 pub struct Namespace(pub(crate) File);
 
-/// Takes this thread back to where it was.
+/// A guard that moves this thread back to its original namespace when dropped.
 struct Return(Namespace);
 
 impl Drop for Return {
     fn drop(&mut self) {
         if let Err(error) = self.0.join() {
-            // Whatever ran on this thread next would open its sockets beside a guest.
+            // Whatever ran on this thread next would open its sockets in a guest's namespace.
             tracing::error!("leaving a sandbox's network namespace: {error}");
             std::process::abort();
         }
@@ -75,12 +75,12 @@ impl Namespace {
         self.counts_any(|line| !line.starts_with("FRAG"))
     }
 
-    /// Whether a piece of a packet waits for its other pieces, which it does for 30 seconds.
+    /// Whether an IP fragment is waiting for reassembly, which can last 30 seconds.
     pub fn has_fragments(&self) -> io::Result<bool> {
         self.counts_any(|line| line.starts_with("FRAG"))
     }
 
-    /// Whether there is any TCP socket but the one on which egress listens.
+    /// Whether there is any TCP socket other than the egress listener.
     pub fn has_connections(&self) -> io::Result<bool> {
         let counts = self.read("sockstat")?;
         let open =
@@ -88,7 +88,7 @@ impl Namespace {
         Ok(!matches!(open, Some("0" | "1")))
     }
 
-    /// How many the guest has sent.
+    /// The number of packets that the guest has sent.
     pub fn packets(&self) -> io::Result<u64> {
         let links = self.read("dev")?;
         let tap =

@@ -28,7 +28,7 @@ impl Bundle {
         Self { root, program: format!("/bin/{name}") }
     }
 
-    /// Bundles a program that is installed on the host.
+    /// Creates a bundle from a program that is installed on the host.
     pub(crate) fn of_host_program(
         cache: &Cache,
         name: &str,
@@ -97,12 +97,12 @@ impl Bundle {
         Ok(())
     }
 
-    /// Where the host sees a path of the jail.
+    /// Translates a path inside the jail to the host's path.
     pub fn path(&self, inside: &str) -> PathBuf {
         self.root.join(inside.trim_start_matches('/'))
     }
 
-    /// The words that run the program outside a jail.
+    /// The command line that runs the program outside a jail.
     pub fn command_line(&self) -> Vec<PathBuf> {
         let (loader, program) = (self.path(LOADER), self.path(&self.program));
         if !loader.exists() {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
 use kvm_ioctls::Kvm;
 
-/// The registers of CPUID whose bits are features: leaf, subleaf and name.
+/// The CPUID registers whose bits are feature flags, as leaf, subleaf and register name.
 const FEATURE_REGISTERS: [(u32, u32, &str); 12] = [
     (1, 0, "ecx"),
     (1, 0, "edx"),
@@ -24,7 +24,7 @@ const FEATURE_REGISTERS: [(u32, u32, &str); 12] = [
 const VMX: u32 = 1 << 5;
 const SVM: u32 = 1 << 2;
 
-/// As in a [`sandboxd_snapshot::Hypervisor`].
+/// The CPU's features, in the form that [`sandboxd_snapshot::Hypervisor`] records.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Cpu {
     pub flags: Vec<String>,
@@ -32,7 +32,8 @@ pub(crate) struct Cpu {
 }
 
 impl Cpu {
-    /// Both hypervisors give a guest what KVM supports, less the means to run VMs of its own.
+    /// The features that a guest gets under KVM. Both hypervisors pass on all that KVM supports,
+    /// except nested virtualization.
     pub fn under_kvm() -> Result<Self> {
         let supported = Kvm::new().and_then(|kvm| kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES));
         let supported = supported.context("asking KVM for its CPU features")?;

@@ -61,7 +61,7 @@ pub struct Program {
 }
 
 impl Program {
-    /// Those of `hypervisor-patches/` that a Cloud Hypervisor has.
+    /// The patches from `hypervisor-patches/` that this Cloud Hypervisor build has.
     pub fn patches(&self) -> Vec<String> {
         cloud_hypervisor::patches_of(std::slice::from_ref(&self.path)).unwrap_or_default()
     }
@@ -96,7 +96,7 @@ pub(crate) fn version_of(command_line: &[PathBuf]) -> Result<String> {
         .with_context(doing)
 }
 
-/// Each error says why that part can't be used.
+/// The virtualization support found on this host. Each error says why that part can't be used.
 #[derive(Debug)]
 pub struct Host {
     pub kvm: Result<(), String>,
@@ -107,7 +107,7 @@ pub struct Host {
 #[derive(Debug)]
 pub enum Selection {
     CloudHypervisor(Program),
-    /// Without an installed one that is new enough, Debian's is fetched into the cache.
+    /// If no installed QEMU is new enough, Debian's is downloaded to the cache.
     Qemu {
         installed: Option<Program>,
         kvm: bool,
@@ -125,7 +125,8 @@ impl Host {
         }
     }
 
-    /// Fetches Cloud Hypervisor if it is wanted and PATH has none that will do. It blocks.
+    /// Downloads Cloud Hypervisor if `choice` calls for it and PATH has no usable one. Blocks
+    /// during the download.
     pub fn fetching(mut self, choice: Choice, cache: &Cache, download: &Download) -> Self {
         let is_wanted =
             choice == Choice::CloudHypervisor || choice == Choice::Auto && self.kvm.is_ok();
@@ -143,7 +144,8 @@ impl Host {
         self
     }
 
-    /// The same with no download, for a look at the host.
+    /// Like [`Self::fetching`], but only looks in the cache, for commands that just inspect the
+    /// host.
     pub fn cached(mut self, cache: &Cache, download: &Download) -> Self {
         self.cloud_hypervisor = self.cloud_hypervisor.or_else(|why| match download.cached(cache) {
             Some(path) => Program::at(path, cloud_hypervisor::OLDEST),
@@ -154,8 +156,8 @@ impl Host {
         self
     }
 
-    /// What `auto` may have chosen here before, and is still at hand with no download. Those
-    /// restore the snapshots that they saved.
+    /// The runtimes that `auto` may have chosen on this host earlier, and that are available
+    /// without a download. They are needed to restore the snapshots that they saved.
     pub fn earlier_choices(&self, chosen: &Selection, cache: &Cache) -> Vec<Selection> {
         let accelerations = match chosen {
             _ if self.qemu.is_err() && !qemu::has_debians(cache) => &[][..],
@@ -190,13 +192,14 @@ impl Selection {
         matches!(self, Self::Qemu { kvm: false, .. })
     }
 
-    /// The settings of the host's kernel that keep its snapshots from working, with their fixes.
+    /// Lists the host kernel's settings that would break this runtime's snapshots, each with its
+    /// fix.
     pub fn check_kernel(&self) -> Vec<String> {
         let pages = matches!(self, Self::CloudHypervisor(_)).then(check_shmem_huge_pages);
         [check_ptrace_scope()].into_iter().chain(pages).filter_map(Result::err).collect()
     }
 
-    /// Refuses a way of starting that it doesn't have.
+    /// Fails if this runtime doesn't support the given memory and root modes.
     pub fn offering(self, memory: Memory, root: Root) -> Result<Self> {
         if memory == Memory::Lazy {
             ensure!(
@@ -209,7 +212,8 @@ impl Selection {
         Ok(self)
     }
 
-    /// The VMM's files, if there is one. The first time, this may download them. It blocks.
+    /// Returns the VMM's bundle, or `None` for containers. Blocks on disk I/O and, the first time,
+    /// perhaps on a download.
     pub fn bundle(&self, cache: &Cache, debian: &Debian) -> Result<Option<Bundle>> {
         let bundle = match self {
             Self::Container => return Ok(None),
@@ -224,7 +228,8 @@ impl Selection {
         bundle.map(Some)
     }
 
-    /// `disk_mib` is the size that most disks have. It blocks.
+    /// Opens the runtime. `disk_mib` is the size that most disks have. Blocks like
+    /// [`Self::bundle`].
     pub fn open(
         &self,
         cache: &Cache,

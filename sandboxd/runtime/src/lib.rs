@@ -29,51 +29,54 @@ pub use vm::Vm;
 
 #[async_trait]
 pub trait Runtime: std::fmt::Debug + Send + Sync {
-    /// The machine that it builds. A template that records another can't be restored.
+    /// Describes the machine that this runtime provides. A template that records an incompatible
+    /// one can't be restored.
     fn hypervisor(&self) -> &Hypervisor;
 
-    /// The root of its jails.
+    /// The root file system of this runtime's jails.
     fn root(&self) -> &Path;
 
-    /// What its jails need of the host's `/dev`, beside what all have.
+    /// The devices from the host's `/dev` that this runtime needs, beyond those that every jail
+    /// has.
     fn devices(&self, memory: Memory) -> Vec<String> {
         let needs = [("kvm", self.hypervisor().kvm), ("userfaultfd", memory == Memory::Lazy)];
         needs.into_iter().filter(|it| it.1).map(|it| it.0.into()).collect()
     }
 
-    /// What its slots need, if they hold containers.
+    /// The settings for container slots, or `None` for a hypervisor.
     fn containers(&self) -> Option<Containers> {
         None
     }
 
-    /// Why it can save no memory, if it can't.
+    /// Fails, with the reason, if this runtime can't save memory on this host.
     fn check_saving(&self) -> Result<(), String> {
         sysctl::check_ptrace_scope()
     }
 
-    /// Gives a slot what a booting guest writes to. It blocks.
+    /// Creates the files in a slot that a booting guest writes to. Blocks on disk I/O.
     fn prepare_boot(&self, slot: &ReadySlot, manifest: &Manifest) -> Result<BootFiles> {
         spec::prepare_boot(slot, manifest)
     }
 
-    /// Lets go of the files of templates that have been removed. It blocks.
+    /// Releases the files of templates that have been removed. May block while they are unmounted.
     fn release_removed(&self) {}
 
     /// Boots a template that has no snapshot yet, in a slot that [`Self::prepare_boot`] has filled.
     async fn boot(&self, slot: ReadySlot, template: &Template) -> Result<Vm>;
 
-    /// Whether an [`MachineSpec`] may have extents.
+    /// Whether this runtime supports [`MachineSpec::extents`].
     fn maps_extents(&self) -> bool {
         false
     }
 
-    /// Makes the state that [`Vm::save`] wrote, now in the template's folder, fit for clones. It
-    /// blocks.
+    /// Adapts the state that [`Vm::save`] wrote, which is now in the template's folder, so that
+    /// clones can load it. Blocks on disk I/O.
     fn adapt_state(&self, _template: &Template) -> Result<()> {
         Ok(())
     }
 
-    /// Starts a clone, which has the template's files mapped. It is paused, unless it boots.
+    /// Starts a clone that maps the template's files. A restored clone is returned paused, and one
+    /// that boots is returned running.
     async fn start(&self, slot: ReadySlot, machine: &MachineSpec) -> Result<Vm>;
 }
 
@@ -87,13 +90,14 @@ pub fn adopt(hypervisor: &str, jailed: Jailed) -> Result<Vm> {
     }
 }
 
-/// The disk that a lost VM of that runtime has left in its slot's `folder`.
+/// Finds the disk that a lost VM of the given runtime has left in its slot's `folder`.
 pub fn disk_left_in(hypervisor: &str, folder: &Path) -> std::io::Result<Written> {
     let (name, written): (_, fn(_) -> _) = match hypervisor {
         container::NAME => (sandboxd_container::DISK_FILE, Written::Raw),
         _ => (spec::OVERLAY, Written::Interrupted),
     };
-    // A power cut takes the file itself if the guest never flushed it, so it counts as empty.
+    // After a power cut the file itself may be missing, if the guest never flushed it. The disk
+    // then counts as empty.
     Ok(match std::fs::exists(folder.join(name))? {
         true => written(folder.join(name)),
         false => Written::Interrupted("/dev/null".into()),

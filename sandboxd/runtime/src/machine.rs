@@ -1,4 +1,4 @@
-//! What a VM starts from, and how its jail gets to see that.
+//! What a VM starts from, and how those files are mounted in its jail.
 
 use std::sync::Arc;
 
@@ -19,13 +19,14 @@ pub(crate) const RESTORE: &str = "restore";
 #[derive(Clone, Debug)]
 pub struct MachineSpec {
     pub template: Arc<Template>,
-    /// Files of the pool that take the place of the template's, by the names of those.
+    /// Files from the tier pool to mount over the template's, each with the name of the file that
+    /// it replaces.
     pub replacements: Vec<(String, Arc<TierFile>)>,
     /// Parts of files that are mapped over the memory file.
     pub extents: Option<Arc<Extents>>,
-    /// The pages to map ahead. None when prefetch is off.
+    /// The pages to map in advance, or `None` if prefetch is off.
     pub working_set: Option<Arc<WorkingSet>>,
-    /// Whose layers lie on the template's disk.
+    /// The snapshot whose disk layers lie on top of the template's disk.
     pub disk: Option<Arc<Snapshot>>,
     pub state: State,
 }
@@ -33,9 +34,10 @@ pub struct MachineSpec {
 #[derive(Clone, Debug)]
 pub enum State {
     Template,
-    /// A snapshot's, with those of its pages that no stand-in or extent has. They are copied.
+    /// A snapshot's state. Its pages that no replacement file or extent provides are copied into
+    /// the guest.
     Saved(Arc<SavedMemory>),
-    /// There is none: the VM boots.
+    /// There is no saved state, so the VM boots.
     Off,
 }
 
@@ -76,7 +78,7 @@ impl MachineSpec {
     }
 }
 
-/// An empty folder in memory, and its path in the jail.
+/// Creates an empty tmpfs for a snapshot's state, and returns it with its path in the jail.
 pub(crate) fn restore_folder(slot: &ReadySlot) -> Result<(Mount, String)> {
     create_open_dir(&slot.folder().join(RESTORE))?;
     Ok((Mount::scratch(in_slot(RESTORE))?, in_slot(RESTORE)))

@@ -5,19 +5,21 @@ use guest_protocol::{BLOCK_ROOT_PARAMETER, GUEST_MAC, LAYER_COUNT_PARAMETER};
 use sandboxd_jail::{Launch, Limits, Mount, ReadySlot, create_open_dir, inside};
 use sandboxd_snapshot::{Manifest, Memory, Template, files};
 
-/// A clone's own disk.
+/// The file name of a clone's writable disk.
 pub(crate) const OVERLAY: &str = "disk.qcow2";
-/// For the VMM's own heap, QEMU's translated code, page tables and the host kernel's share.
+/// The memory allowed for the VMM's own heap, QEMU's translated code, page tables and the host
+/// kernel's share.
 const MEMORY_OVERHEAD_BYTES: u64 = 256 << 20;
-/// For the threads that serve the devices.
+/// The CPU allowed for the threads that serve the devices.
 const EXTRA_MILLICORES: u32 = 500;
 const EXTRA_THREADS: u32 = 64;
-/// What an overlay may grow past [`longest_overlay`] until it is replaced.
+/// How far an overlay may grow past [`longest_overlay`] before it is replaced.
 const OVERLAY_SLACK_BYTES: u64 = 4 << 30;
 
-/// The length at which a VM gets a new overlay. One that wastes no room never gets so long.
+/// The file length at which a VM gets a new overlay. An overlay that leaks no clusters never gets
+/// this long.
 ///
-/// Cloud Hypervisor 53.0 strands a cluster at each flush that follows an allocation. It can address
+/// Cloud Hypervisor 53.0 leaks a cluster at each flush that follows an allocation. It can address
 /// only 2 to 4 GiB more than the disk's size, and when it runs out, it may hand a live table to
 /// another writer.
 pub(crate) fn longest_overlay(disk_bytes: u64) -> u64 {
@@ -32,7 +34,8 @@ impl BootFiles {
     pub(crate) const STATE: &str = files::STATE;
 }
 
-/// Gives a slot an empty disk, empty memory and a place for the state. It blocks.
+/// Creates an empty disk, an empty memory file and a folder for the state in a slot. Blocks while
+/// the disk is formatted.
 pub(crate) fn prepare_boot(slot: &ReadySlot, manifest: &Manifest) -> Result<BootFiles> {
     let mut names = vec![manifest.disk.file.clone(), BootFiles::STATE.into()];
     pmem_base::create_disk(&slot.folder().join(&manifest.disk.file), manifest.shape.disk_bytes())?;
@@ -45,7 +48,8 @@ pub(crate) fn prepare_boot(slot: &ReadySlot, manifest: &Manifest) -> Result<Boot
     Ok(BootFiles(names))
 }
 
-/// `mounts` come on top of the template's folder.
+/// Describes a VMM's launch. `mounts` are attached after the template's folder, so they can cover
+/// its files.
 pub(crate) fn launch<'a>(
     program: &'a str,
     arguments: Vec<String>,
@@ -66,8 +70,8 @@ pub(crate) fn launch<'a>(
         },
         // A full snapshot is a little larger than its memory.
         max_file_bytes: longest_disk.max(shape.memory_bytes() + (64 << 20)),
-        // A mapped guest has no use for them, and each rounds some small buffer of the VMM up to 2
-        // MiB.
+        // A guest with file-mapped memory gains nothing from huge pages, and they round small
+        // buffers of the VMM up to 2 MiB.
         huge_pages: template.manifest.memory != Memory::Mmap,
     })
 }
@@ -88,7 +92,7 @@ pub(crate) fn kernel_command_line(manifest: &Manifest, kvm: bool) -> String {
         line += &format!(" {BLOCK_ROOT_PARAMETER}=1");
     }
     if !kvm {
-        // An emulated CPU doesn't speculate, and pays dearly for the defences.
+        // An emulated CPU doesn't speculate, and the mitigations slow it down a lot.
         line += " mitigations=off";
     }
     line

@@ -1,4 +1,4 @@
-//! The small tmpfs in which a running VMM may write its state. What it writes there is hostile.
+//! The small tmpfs to which a running VMM writes its state. Its contents are untrusted.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -10,14 +10,14 @@ use sandboxd_jail::{Jailed, inside};
 /// Cloud Hypervisor writes about 60 KiB for each vCPU. A sparse file can be longer than its tmpfs.
 const MAX_FILE_BYTES: u64 = 32 << 20;
 
-/// Dropping this empties it.
+/// A handle to the tmpfs, which empties it when dropped.
 #[derive(Debug)]
 pub(crate) struct StateFolder(File);
 
 impl StateFolder {
     pub fn open(vmm: &Jailed) -> io::Result<Self> {
         let folder = Self(File::open(format!("/proc/{}/root{}", vmm.pid(), inside::SAVING))?);
-        // A daemon may have died while it was in use.
+        // An earlier daemon may have died and left files here.
         folder.empty().map(|()| folder)
     }
 
@@ -38,7 +38,7 @@ impl StateFolder {
 
     fn empty(&self) -> io::Result<()> {
         for entry in Dir::read_from(&self.0)? {
-            // It fails for `.` and `..`, and whatever else stays harms only the VMM.
+            // This fails for `.` and `..`. Anything else that can't be removed harms only the VMM.
             let _ = rustix::fs::unlinkat(&self.0, entry?.file_name(), AtFlags::empty());
         }
         Ok(())

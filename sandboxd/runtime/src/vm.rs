@@ -17,7 +17,8 @@ const HYPERVISOR_FILE: &str = "hypervisor.json";
 /// How long to wait for a VMM to die, once its control socket has failed.
 const DEATH_GRACE: Duration = Duration::from_millis(300);
 
-/// A hypervisor's own API. Its replies are as hostile as the guest that may have taken it over.
+/// A hypervisor's control API. Its replies are untrusted, because the guest may have taken over the
+/// VMM.
 #[async_trait]
 pub(crate) trait Monitor: std::fmt::Debug + Send + Sync {
     fn runtime(&self) -> &'static str;
@@ -35,7 +36,7 @@ pub(crate) trait Monitor: std::fmt::Debug + Send + Sync {
         Ok(None)
     }
 
-    /// Rewords a last error that would mislead.
+    /// Rewords the VMM's error output where it would mislead.
     fn explain(&self, errors: String) -> String {
         errors
     }
@@ -44,14 +45,16 @@ pub(crate) trait Monitor: std::fmt::Debug + Send + Sync {
 /// A paused guest's memory, which stays valid until it runs again, and the rest of its state.
 pub type SavedState = (Box<dyn Ram + Send>, Vec<u8>);
 
-/// A VMM's guest memory, which is read where it lies, and the folder to which it saves all else.
+/// Opens what a snapshot needs of a VMM: the guest's memory, which is read in place, and the folder
+/// to which the VMM saves the rest.
 pub(crate) fn open_for_saving(vmm: &Jailed, shape: Shape) -> Result<(Box<GuestRam>, StateFolder)> {
     let ram = GuestRam::of(vmm.pid(), inside::TEMPLATE, shape.memory_bytes())?;
     let folder = StateFolder::open(vmm).context("opening the VMM's folder for its state")?;
     Ok((ram.into(), folder))
 }
 
-/// Dropping this kills the VM. No call has a time limit of its own, and each may be cancelled.
+/// A running VM, which is killed when this is dropped. No method has its own timeout, and each is
+/// safe to cancel.
 #[derive(Debug)]
 pub struct Vm {
     pub jailed: Jailed,
@@ -59,7 +62,7 @@ pub struct Vm {
 }
 
 impl Vm {
-    /// The name by which [`crate::adopt`] takes it.
+    /// The runtime's name, as [`crate::adopt`] expects it.
     pub fn runtime(&self) -> &'static str {
         self.monitor.runtime()
     }
@@ -79,15 +82,15 @@ impl Vm {
         self.watching(self.monitor.save(&self.jailed, &folder)).await.context("saving the VM")
     }
 
-    /// Of a paused clone.
+    /// Saves a paused clone's device state, and returns it with a handle to the clone's memory.
     pub async fn save_memory(&self, shape: Shape) -> Result<SavedState> {
         self.watching(self.monitor.save_memory(&self.jailed, shape))
             .await
             .context("saving its state")
     }
 
-    /// For a VM that was not started from its template's own state. The note outlives the daemon,
-    /// whose successor may have another hypervisor.
+    /// Records the hypervisor of a VM that was not started from its template's own state. The
+    /// record is a file in the slot, because the next daemon may use another hypervisor.
     pub fn note_hypervisor(&self, hypervisor: &Hypervisor) -> Result<()> {
         Ok(std::fs::write(
             self.jailed.folder().join(HYPERVISOR_FILE),
@@ -95,7 +98,7 @@ impl Vm {
         )?)
     }
 
-    /// The machine that it runs on.
+    /// The hypervisor that this VM runs on.
     pub fn hypervisor(&self, template: &Template) -> Result<Hypervisor> {
         match std::fs::read(self.jailed.folder().join(HYPERVISOR_FILE)) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
@@ -109,23 +112,27 @@ impl Vm {
         GuestRam::of(self.jailed.pid(), inside::TEMPLATE, shape.memory_bytes())
     }
 
-    /// Where the host sees a paused clone's own disk. Its memory is saved first, if at all.
+    /// The host's path of a paused clone's writable disk. If the memory is to be saved too, save it
+    /// first.
     pub async fn written(&self) -> Result<Written> {
         self.watching(self.monitor.written(&self.jailed)).await
     }
 
-    /// Pauses it, and returns a tar of what its disk has over the layers. With none, it runs on,
-    /// and the agent has that. The tar is whole only if [`Self::is_running`] answers afterwards.
+    /// Pauses a container, and returns a tar of the files that differ from its layers. The tar is
+    /// complete only if [`Self::is_running`] still succeeds afterwards.
+    ///
+    /// For a VM this returns `None` and leaves it running: the guest's agent provides the tar
+    /// instead.
     pub async fn export(&self) -> Result<Option<BufReader<UnixStream>>> {
         self.watching(self.monitor.export(&self.jailed)).await
     }
 
-    /// Asks the VMM, not the guest. After an error of KVM's, a VMM may live on with its VM stopped.
+    /// Asks the VMM, not the guest. After a KVM error, a VMM may stay alive with its VM stopped.
     pub async fn is_running(&self) -> Result<bool> {
         self.monitor.is_running(&self.jailed).await
     }
 
-    /// What the guest has done to itself, by its own word.
+    /// The shutdown that the guest has announced on its console, if any.
     pub fn shutdown(&self) -> Option<Shutdown> {
         Shutdown::on_console(&self.jailed.console())
     }
@@ -134,13 +141,15 @@ impl Vm {
         self.jailed.console().contains("Kernel panic")
     }
 
-    /// How much its overlay may still grow before it needs a new one. A container has none.
+    /// How many bytes the overlay may still grow before the VM needs a new one, or `None` for a
+    /// container.
     pub fn overlay_room(&self, disk_bytes: u64) -> Option<u64> {
         let length = self.jailed.folder().join(OVERLAY).metadata().ok()?.len();
         Some(longest_overlay(disk_bytes).saturating_sub(length))
     }
 
-    /// Runs `work`. If the VMM dies first, or is why it failed, the error says so.
+    /// Runs `work` while watching the VMM. If the VMM dies first, or its death made `work` fail,
+    /// the error says so.
     pub async fn watching<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let fate = tokio::select! {
             fate = self.jailed.exited() => fate,
@@ -152,7 +161,8 @@ impl Vm {
         Err(anyhow!("the VMM {fate}{}", self.log_tail()))
     }
 
-    /// What the VMM and the guest's console last said, ready to append to a sentence.
+    /// The last output of the VMM and of the guest's console, formatted to be appended to an error
+    /// message.
     pub fn log_tail(&self) -> String {
         let errors = self.monitor.explain(self.jailed.errors());
         let logs = [("it said", errors), ("the guest said", self.jailed.console())];

@@ -16,13 +16,13 @@ use crate::snapshot::{Contents, DEVICES, DISK, MANIFEST, PAGE_MAP};
 use crate::snapshot_store::PACKS;
 use crate::{Hypervisor, Isolation, SavedMemory, Snapshot, SnapshotStore, Template, disk, files};
 
-/// Each file's path in the artifact, and where it lies.
+/// Pairs of a file's path within the artifact and its path on this host.
 pub type Files = Vec<(String, PathBuf)>;
 
 /// How a snapshot's memory is made of its template's and its packs.
 #[derive(Debug)]
 pub struct Layout {
-    /// By their paths in the artifact.
+    /// The packs' paths within the artifact.
     pub packs: Vec<String>,
     pub patches: Vec<Patch>,
 }
@@ -32,7 +32,7 @@ pub struct Layout {
 pub struct Patch {
     pub start: u64,
     pub bytes: u64,
-    /// A pack, and a place in it. With none, they are zeros.
+    /// The index of a pack and the byte offset in it, or `None` for zeros.
     pub from: Option<(usize, u64)>,
 }
 
@@ -44,7 +44,7 @@ impl Template {
         Ok(names.map(|name| (name.clone(), self.folder.join(name))).collect())
     }
 
-    /// Makes a template in `folder` of links to these files. It blocks.
+    /// Creates the template's folder from hard links to `files`. Blocks until it is synced.
     pub fn install(&self, files: &Files) -> Result<()> {
         let is_container = self.manifest.hypervisor.isolation() == Isolation::Container;
         let folders = [files::STATE].into_iter().chain(is_container.then_some(files::PAGES));
@@ -62,13 +62,15 @@ impl Snapshot {
         Ok(own.map(|name| (name.clone(), self.folder.join(name))).chain(packs).collect())
     }
 
-    /// Its template's build, and the hypervisor that saved its memory.
+    /// Returns the id of the template build that it is based on, and the hypervisor that saved its
+    /// memory.
     pub fn origin(&self) -> Result<(String, Option<Hypervisor>)> {
         let Contents { build, memory, .. } = Contents::read(&self.folder)?;
         Ok((build, memory.map(|memory| memory.hypervisor)))
     }
 
-    /// One that is on no snapshot store. Its folder has its packs too, and checks all that is read there.
+    /// Opens another node's snapshot, which belongs to no local store. `folder` also holds its
+    /// packs, and the file system behind it verifies everything that is read.
     pub fn remote(id: &str, folder: PathBuf) -> Result<Self> {
         let memory = Contents::read(&folder)?.memory;
         let ids = memory.iter().flat_map(|memory| &memory.packs);
@@ -78,7 +80,7 @@ impl Snapshot {
 }
 
 impl SavedMemory {
-    /// None if a pack is compressed, and so can't be mapped.
+    /// Returns `None` if a pack is compressed, and so can't be mapped.
     pub fn layout(&self) -> Option<Layout> {
         let patches = self.map.0.iter().map(|extent| Patch {
             start: u64::from(extent.first) * PAGE,
@@ -92,7 +94,8 @@ impl SavedMemory {
         (!self.has_compressed_packs()).then(|| Layout { packs, patches: patches.collect() })
     }
 
-    /// Writes a file that a clone can map in place of the template's memory. It blocks.
+    /// Writes a file that a clone can map in place of the template's memory. Blocks until it is
+    /// synced.
     pub fn write_image(&self, template: &Template, path: &Path) -> Result<()> {
         let image = tempfile::NamedTempFile::new_in(path.parent().context("it has no folder")?)?;
         let original = File::open(template.folder.join(files::MEMORY))?;
@@ -105,7 +108,7 @@ impl SavedMemory {
 }
 
 impl SnapshotStore {
-    /// Makes a snapshot of links to these files. It blocks.
+    /// Adds a snapshot made of hard links to `files`. Blocks until it is synced.
     pub fn install(&self, id: &str, files: &Files) -> Result<Arc<Snapshot>> {
         let (folder, mut linked, mut own) = (self.folder.join(id), BTreeMap::new(), Vec::new());
         for entry @ (path, file) in files {
@@ -129,7 +132,8 @@ fn path_of(pack: &Pack) -> String {
     format!("{PACKS}/{}", pack.id)
 }
 
-/// The file named `last` makes it valid, so that comes when all else is synced.
+/// Fills `folder` with hard links to `files`. The file named `last` marks the folder as valid, so
+/// it is linked only after everything else is synced.
 fn assemble<'a>(
     folder: &Path,
     subfolders: impl Iterator<Item = &'a str>,

@@ -1,5 +1,5 @@
-//! Works out which of a guest's pages need storing. A page that the template has is left out, one
-//! of zeros takes no data, and one that the team has stored before is named and not stored again.
+//! Decides which of a guest's pages to store. A page that equals the template's is left out, a page
+//! of zeros needs no data, and a page that the team has stored before is only referenced.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
@@ -13,18 +13,19 @@ use crate::pack::{Digest, Pack, PackReader, PackWriter, digest};
 use crate::page_map::{PageMap, Place};
 use crate::scan::{Content, scan};
 
-/// A snapshot copies what it needs of a pack, rather than keep all of it alive for under an eighth.
+/// If a snapshot uses less than one part in this many of a pack, it copies those pages instead of
+/// keeping the whole pack alive.
 const LEAST_SHARE: u32 = 8;
 pub(crate) const MAX_PACKS: usize = 16;
-/// Stands for the pack that is being written, until the packs have their final numbers.
+/// A placeholder index for the pack that is being written, until the packs get their final numbers.
 const NEW: u32 = u32::MAX;
 
-/// What the guest's pages hold where it hasn't written them.
+/// What backs the pages that the guest hasn't written.
 #[derive(Debug)]
 pub(crate) enum Mapped {
     Template,
     Snapshot(PageMap, Vec<Arc<Pack>>),
-    /// A snapshot that can no longer be read, so every page is looked at.
+    /// A snapshot that can no longer be read, so every page must be scanned.
     Unknown,
 }
 
@@ -32,7 +33,7 @@ pub(crate) enum Mapped {
 pub(crate) struct Captured {
     pub map: PageMap,
     pub old_packs: Vec<Arc<Pack>>,
-    /// It comes after those.
+    /// In the snapshot's list of packs, this one follows `old_packs`.
     pub new_pack: Option<PackWriter>,
 }
 
@@ -44,7 +45,8 @@ struct Capture {
     written: HashMap<Digest, u32>,
 }
 
-/// `find` says where the team may have a page with that digest.
+/// Captures the pages of `ram` that differ from `template`. `find` looks up where the team may
+/// already have stored a page with a given digest.
 pub(crate) fn capture(
     ram: &dyn Ram,
     template: &File,
@@ -121,7 +123,8 @@ impl Capture {
         u32::try_from(number).expect("each was opened")
     }
 
-    /// Keeps the old packs that it needs most, and stores anew what it needs of the others.
+    /// Keeps the most used of the old packs, and copies the pages that are needed from the others
+    /// into the new pack.
     fn compact(mut self, ram: &dyn Ram) -> Result<Captured> {
         let mut slots = vec![HashSet::new(); self.old.len()];
         for place in self.pages.values() {

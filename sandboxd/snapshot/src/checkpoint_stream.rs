@@ -1,5 +1,6 @@
-//! A container's checkpoint as if it were a guest's memory: its files end to end, each from the
-//! start of a page. So packs store, share, check and compress it like any other.
+//! Presents a container's checkpoint as if it were a guest's memory: the files are concatenated,
+//! each starting on a page boundary. Packs can then store, deduplicate, verify and compress it like
+//! a VM's memory.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use crate::mappings::PAGE;
 use crate::{Ram, SavedMemory, Shape};
 
-/// Each file's name and length, in order. It is the snapshot's state of devices.
+/// Each file's name and length, in order. A snapshot stores this in place of a VM's device state.
 type Index = Vec<(String, u64)>;
 
 #[derive(Debug)]
@@ -51,7 +52,8 @@ impl CheckpointStream {
         Ok(serde_json::to_vec(&self.index)?)
     }
 
-    /// Writes the files again, each to what `create` returns for its name. It blocks.
+    /// Recreates the checkpoint's files, writing each to what `create` returns for its name. Blocks
+    /// on disk I/O.
     pub fn unpack(memory: &SavedMemory, create: impl Fn(&str) -> Result<File>) -> Result<()> {
         let index: Index = serde_json::from_slice(&memory.devices)?;
         let open = |(name, bytes): &(String, u64)| {

@@ -15,8 +15,8 @@ const FLAGS: &[&str] = &[
 ];
 const FLAG_FAMILIES: &[&str] = &["amx", "avx", "sse", "xsave"];
 
-/// What `saved` had and `here` lacks. A container has no CPUID of its own, and nor has a snapshot
-/// from the first release, so those go by the host's flags.
+/// Lists the features that `saved` had and `here` lacks. Containers and snapshots from the first
+/// release record no CPUID, so for those the host's flags are compared.
 pub(crate) fn missing(saved: &Hypervisor, here: &Hypervisor) -> Vec<String> {
     if saved.cpuid.is_empty() || here.cpuid.is_empty() {
         let matters = |flag: &str| {

@@ -1,7 +1,8 @@
 //! A snapshot's disk: a short chain of qcow2 layers on the template's.
 //!
-//! The layers that it has from its parent are hard links. We write the new one ourselves, from the
-//! clusters of the guest's overlay, so no hypervisor is ever given tables that another one wrote.
+//! Layers inherited from the parent snapshot are hard links. We write the new layer ourselves, from
+//! the clusters of the guest's overlay, so no hypervisor is ever given tables that another one
+//! wrote.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -14,7 +15,7 @@ use rustix::fs::{Advice, fadvise};
 
 use crate::Template;
 
-/// Each layer costs every read that passes it. Cloud Hypervisor opens at most ten.
+/// Each layer slows every read that passes through it, and Cloud Hypervisor opens at most ten.
 pub(crate) const MAX_LAYERS: usize = 6;
 
 /// Where a VMM sees the template's folder, and the layers.
@@ -25,7 +26,8 @@ pub struct DiskPaths {
 }
 
 impl DiskPaths {
-    /// The path and the format of what lies under a layer, or an overlay, at this height.
+    /// The path and format of the backing file for a layer or overlay at index `height` in the
+    /// chain.
     pub fn below<'a>(&self, height: usize, template: &'a Template) -> (String, &'a str) {
         let disk = &template.manifest.disk;
         match height.checked_sub(1) {
@@ -41,7 +43,7 @@ pub enum Written {
     Overlay(PathBuf),
     /// An overlay whose VMM, or host, has died.
     Interrupted(PathBuf),
-    /// It has the whole disk.
+    /// A container's raw image, which holds the whole disk.
     Raw(PathBuf),
 }
 
@@ -77,7 +79,7 @@ fn open(folder: &Path, layer: usize, bytes: u64) -> Result<Layer> {
         .with_context(|| format!("reading the disk layer {name}"))
 }
 
-/// It covers what the layer means, and so its tables too.
+/// Hashes a layer's logical content, so that damage to its tables is detected too.
 pub(crate) fn digest(folder: &Path, layer: usize, bytes: u64) -> Result<String> {
     let (layer, mut hasher, mut data) =
         (open(folder, layer, bytes)?, blake3::Hasher::new(), [0; CLUSTER_BYTES]);
@@ -90,14 +92,14 @@ pub(crate) fn digest(folder: &Path, layer: usize, bytes: u64) -> Result<String> 
 
 #[derive(Debug)]
 pub(crate) struct SavedDisk {
-    /// How many of the parent's layers it has.
+    /// How many of the parent's layers the snapshot links to.
     pub kept: usize,
-    /// The layer over those, which is yet to be synced, and its digest.
+    /// The new layer on top of those, not yet synced, and its digest.
     pub new: Option<(File, String)>,
 }
 
-/// Fills `folder` with what `written` shows, given that it lies on the layers in `parent`, or on
-/// older ones whose differences it holds.
+/// Saves the disk that the guest sees as layers in `folder`. `written` must be based either on the
+/// layers in `parent`, or on older layers whose differences from those it contains.
 pub(crate) fn save(
     written: &Written,
     parent: Option<&Path>,
@@ -121,7 +123,7 @@ pub(crate) fn save(
     let top = match written {
         Written::Overlay(path) => Layer::open(path, bytes),
         Written::Interrupted(path) => Layer::salvage(path, bytes),
-        // Where it has a hole, it hides what is below.
+        // A hole in a raw disk reads as zeros, so it must override any data in the layers below.
         Written::Raw(path) => {
             let below = layers.iter().flat_map(|layer| layer.clusters()).map(|cluster| cluster.0);
             Layer::of_raw(path, below.chain(clusters_with_data(&bottom)?))
@@ -153,7 +155,8 @@ pub(crate) fn save(
         }
     }
     writer.finish()?;
-    // The VMM writes past the page cache, so what we have read of its file is of no further use.
+    // The VMM bypasses the page cache, so the pages that we have read of its file are of no further
+    // use.
     fadvise(layers[layers.len() - 1].file(), 0, None, Advice::DontNeed)?;
     if hasher.count() == 0 {
         fs::remove_file(path)?;
@@ -162,8 +165,9 @@ pub(crate) fn save(
     Ok(SavedDisk { kept, new: Some((file, hasher.finalize().to_string())) })
 }
 
-/// A full chain is merged from the lowest layer that is no larger than all above it together, so
-/// that a large layer is copied again only when as much has been written since.
+/// Decides how many of the lowest layers to keep; the others are merged into the new one. A full
+/// chain is merged from the lowest layer that is no larger than all above it together, so that a
+/// large layer is copied again only when as much has been written since.
 fn layers_to_keep(sizes: &[usize]) -> usize {
     if sizes.len() < MAX_LAYERS {
         return sizes.len();

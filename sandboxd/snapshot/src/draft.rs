@@ -1,5 +1,6 @@
-//! Makes a snapshot in two steps, so that the guest needn't wait for the disk: what is read from it
-//! while it is stopped, and what makes that durable. A draft that is dropped leaves nothing.
+//! Takes a snapshot in two steps, so that the guest doesn't wait for the disk. [`Draft::read`]
+//! copies the data while the guest is stopped, and [`Draft::commit`] makes it durable. A dropped
+//! draft leaves no files.
 
 use std::fs::{self, File, Permissions};
 use std::io::Write;
@@ -15,27 +16,28 @@ use crate::pack::PackWriter;
 use crate::snapshot::{self, Contents, DiskKnowledge, MemoryContents, checksum};
 use crate::{Hypervisor, Ram, Snapshot, SnapshotStore, Template, files};
 
-/// A stopped guest.
+/// The stopped guest to take a snapshot of.
 #[derive(Debug)]
 pub struct Source<R> {
     pub build: String,
     pub template: Arc<Template>,
-    /// What it was started from, or a later snapshot of it.
+    /// The snapshot that the guest was started from, or a later snapshot of the guest.
     pub parent: Option<Arc<Snapshot>>,
     pub written: Written,
     pub paths: DiskPaths,
-    /// With none, only the disk is saved.
+    /// With `None`, only the disk is saved.
     pub memory: Option<MemorySource<R>>,
 }
 
 #[derive(Debug)]
 pub struct MemorySource<R> {
     pub ram: R,
-    /// The snapshot whose pages it maps, if it doesn't have them all as its own.
+    /// The snapshot whose pages the guest maps, unless they were all copied into its private
+    /// memory.
     pub mapped: Option<Arc<Snapshot>>,
     pub hypervisor: Hypervisor,
     pub devices: Vec<u8>,
-    /// Whether clones are likely to start from it at once.
+    /// Whether clones are likely to start from the new snapshot at once.
     pub read_soon: bool,
 }
 
@@ -50,7 +52,7 @@ pub struct Draft {
 }
 
 impl Draft {
-    /// It blocks. The guest may run again when it returns.
+    /// Copies the guest's changes, blocking on disk I/O. The guest may run again once this returns.
     pub fn read(snapshot_store: Arc<SnapshotStore>, source: Source<impl Ram>) -> Result<Self> {
         let Source { build, template, parent, written, paths, memory } = source;
         let shape = template.manifest.shape;
@@ -90,7 +92,7 @@ impl Draft {
         Ok(Self { memory: memory.transpose()?, snapshot_store, folder, contents, disk, new_layer })
     }
 
-    /// Syncs it all to disk. It blocks.
+    /// Adds the snapshot to its store. Blocks until all its files are synced.
     pub fn commit(mut self) -> Result<Arc<Snapshot>> {
         let path = self.folder.path().to_owned();
         let mut unsynced = Vec::from_iter(self.new_layer);

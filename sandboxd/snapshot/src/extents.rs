@@ -1,5 +1,6 @@
-//! Parts of files that a VMM maps over its guest's memory file, where it can. A snapshot then needs
-//! no image: its packs are mapped in place, and shared with all else that has pages in them.
+//! Ranges of files that a VMM maps over its guest's memory file, if it supports that. A snapshot
+//! then needs no memory image: its packs are mapped in place, and shared with every other guest
+//! that uses their pages.
 
 use std::fs::File;
 use std::ops::Range;
@@ -12,7 +13,8 @@ use crate::pack::PackReader;
 use crate::page_map::{self, PageMap, Place};
 use crate::{SavedMemory, Shape, TierFile, WorkingSet, files};
 
-/// Each takes up to two of a process's 65,530 mappings, and some microseconds of its start.
+/// Each extent uses up to two of a process's 65,530 mappings, and adds some microseconds to its
+/// start.
 const MAX_EXTENTS: usize = 8192;
 /// Where a large guest's memory is split around the hole below 4 GiB.
 const FIRST_REGION_PAGES: u64 = (3 << 30) / PAGE;
@@ -21,11 +23,12 @@ const FIRST_REGION_PAGES: u64 = (3 << 30) / PAGE;
 pub struct Extents {
     pub files: Vec<File>,
     pub list: Vec<Extent>,
-    /// What must stay in the pool while they are mapped.
+    /// A tier file that must not be evicted while the extents are mapped.
     pub placed: Option<Arc<TierFile>>,
 }
 
-/// In bytes. `start` is a place in the memory file.
+/// A mapped range, in bytes. `start` is its offset in the memory file, and `offset` its offset in
+/// `file`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Extent {
     pub start: u64,
@@ -35,10 +38,10 @@ pub struct Extent {
 }
 
 impl Extents {
-    /// Ends the names of their files, by which they are known among a VMM's mappings.
+    /// The suffix of extent files' names, which identifies them among a VMM's mappings.
     pub const SUFFIX: &str = ".pages";
 
-    /// For a copy of the memory file that has nothing but the working set.
+    /// Builds the extents for `copy`, a copy of the memory file that holds only the working set.
     pub fn of_working_set(set: &WorkingSet, copy: Arc<TierFile>, shape: Shape) -> Result<Self> {
         let ranges = set
             .pages_of(files::MEMORY)
@@ -96,7 +99,8 @@ impl Extents {
     }
 }
 
-/// The pages at the ends of each region stay the memory file's, so that the region can be found.
+/// Whether an extent may cover `pages`. The first and last page of each memory region must stay
+/// mapped from the memory file, so that [`crate::GuestRam`] can find the region.
 fn may_map(pages: &Range<u64>, shape: Shape) -> bool {
     [0, FIRST_REGION_PAGES - 1, FIRST_REGION_PAGES, shape.pages() - 1]
         .iter()

@@ -1,5 +1,5 @@
-//! A stopped guest's memory, reached through its VMM's process. Pages go by their number in the
-//! template's memory file.
+//! A stopped guest's memory, accessed through its VMM's process. Pages are identified by their
+//! number in the template's memory file.
 #![expect(unsafe_code, reason = "PAGEMAP_SCAN has no safe wrapper")]
 
 use std::fs::{self, File};
@@ -43,10 +43,10 @@ struct Scan {
 
 /// What a snapshot needs of a guest's memory.
 pub trait Ram: Sync {
-    /// The pages that may differ from the file that it maps, in rising order.
+    /// The pages that may differ from the mapped file, in ascending order.
     fn own_pages(&self) -> io::Result<Vec<Range<u64>>>;
     fn all_pages(&self) -> Vec<Range<u64>>;
-    /// Reads pages that lie within one of those ranges.
+    /// Reads pages that lie within one of the ranges that the other methods return.
     fn read(&self, first: u64, pages: &mut [u8]) -> io::Result<()>;
 }
 
@@ -68,7 +68,8 @@ impl Ram for Box<dyn Ram + Send> {
 pub struct GuestRam {
     memory: File,
     pagemap: File,
-    /// Pages, and the address of the first. A large guest has two, around the hole below 4 GiB.
+    /// Each region's page numbers and start address. A large guest has two regions, around the hole
+    /// below 4 GiB.
     regions: Vec<(Range<u64>, u64)>,
 }
 
@@ -120,7 +121,8 @@ impl GuestRam {
         Ok((address + (page - pages.start) * PAGE, (pages.end - page) * PAGE))
     }
 
-    /// Visits only the page tables that exist, so its time doesn't grow with the guest's size.
+    /// Finds the private pages with `PAGEMAP_SCAN`. That visits only the page tables that exist, so
+    /// its time doesn't grow with the guest's size.
     fn scan(&self, addresses: Range<u64>) -> io::Result<Vec<Range<u64>>> {
         // Each is a `struct page_region`: start, end and categories.
         let (mut batch, mut found) = ([[0_u64; 3]; 512], Vec::new());
@@ -147,7 +149,8 @@ impl GuestRam {
         Ok(found)
     }
 
-    /// The same for kernels before 6.7, from an entry for each page.
+    /// The fallback for [`Self::scan`] on kernels before 6.7. It reads the pagemap entry of every
+    /// page.
     fn list(&self, addresses: Range<u64>) -> io::Result<Vec<Range<u64>>> {
         let mut found: Vec<Range<u64>> = Vec::new();
         for (address, entry) in entries(&self.pagemap, addresses)? {
@@ -174,7 +177,8 @@ impl Ram for GuestRam {
             let page = |address| pages.start + (address - base) / PAGE;
             own.extend(found?.into_iter().map(|range| page(range.start)..page(range.end)));
         }
-        // A process that is dying has no pages, and only a read tells that apart.
+        // A dying process also reports no pages. Only a failed read distinguishes it from an
+        // unchanged guest.
         self.read(0, &mut [0]).map(|()| own)
     }
 

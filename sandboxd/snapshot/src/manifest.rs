@@ -1,4 +1,4 @@
-//! `template.json`: everything that a snapshot has frozen.
+//! `template.json`: the properties that were fixed when a template was saved.
 
 use std::collections::BTreeMap;
 
@@ -28,18 +28,20 @@ pub struct Manifest {
 /// template can be saved again in another size or on another hypervisor.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Recipe {
-    /// Who runs `start` and `ready`, and where, if not as the defaults say.
+    /// The user that runs `start` and `ready`, and its folder, if they differ from the defaults.
     pub user: Option<String>,
     pub workdir: Option<String>,
-    /// It is still running in the snapshot.
+    /// A command that is still running when the template is saved.
     pub start: Option<String>,
-    /// It is tried until it succeeds.
+    /// A command that is retried until it succeeds, before the template is saved.
     pub ready: Option<String>,
-    /// Does what a first caller will, in each standby and to find the working set.
+    /// A command that imitates a typical first request. It runs in each standby, and to record the
+    /// working set.
     #[serde(rename = "rehearsal")]
     pub warm_up: Option<String>,
 }
 
+/// A guest's size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape {
     pub cpus: u32,
@@ -47,7 +49,7 @@ pub struct Shape {
     pub disk_mib: u32,
 }
 
-/// Device state loads only into the machine that saved it.
+/// Identifies the machine that saved some device state, which loads only into a compatible one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hypervisor {
     /// `cloud-hypervisor`, `qemu`, or `container`, whose version is CRIU's.
@@ -62,7 +64,7 @@ pub struct Hypervisor {
     /// Under KVM, the registers of CPUID that list a guest's features, by names like `7.0.ebx`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub cpuid: BTreeMap<String, u32>,
-    /// Those of `hypervisor-patches/` that it has. State loads with or without them.
+    /// The patches from `hypervisor-patches/` that it has. State loads with or without them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub patches: Vec<String>,
 }
@@ -77,12 +79,14 @@ pub struct Agent {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Memory {
-    /// It maps the memory file copy-on-write.
+    /// The clone maps the memory file copy-on-write.
     #[default]
     Mmap,
-    /// The hypervisor reads it from its own full snapshot. This is the benchmarks' baseline.
+    /// The hypervisor reads the memory from its own full snapshot. This is the benchmarks'
+    /// baseline.
     Copy,
-    /// The same, but it reads each page when that is first touched. Only Cloud Hypervisor can.
+    /// Like `Copy`, but each page is read when it is first touched. Only Cloud Hypervisor supports
+    /// this.
     Lazy,
 }
 
@@ -90,10 +94,11 @@ pub enum Memory {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Root {
-    /// It maps the layers, and its own disk goes past the host's cache.
+    /// The guest maps the layers, and its writable disk bypasses the host's page cache.
     #[default]
     Pmem,
-    /// All are block devices, which both it and the host cache. This is the benchmarks' baseline.
+    /// The layers and the disk are block devices, which both the guest and the host cache. This is
+    /// the benchmarks' baseline.
     Block,
 }
 
@@ -132,7 +137,7 @@ impl Shape {
     }
 }
 
-/// What stands between a sandbox and the host.
+/// How a sandbox is isolated from the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Isolation {
@@ -157,7 +162,7 @@ impl Hypervisor {
         !self.kvm && self.isolation() == Isolation::Vm
     }
 
-    /// Whether the state that this one saved loads into `here`. The error says why not.
+    /// Checks that state saved by this hypervisor can be loaded by `here`. The error says why not.
     pub fn fits(&self, here: &Self) -> Result<()> {
         let describe = |it: &Self| {
             format!(

@@ -1,4 +1,4 @@
-//! Where a VMM has a template's files mapped, and how much of them it has made its own.
+//! Where a VMM has mapped a template's files, and how much of them it has copied on write.
 
 use std::fs;
 use std::io;
@@ -10,7 +10,7 @@ pub(crate) const PAGE_BYTES: usize = 4096;
 pub(crate) const PAGE: u64 = PAGE_BYTES as u64;
 pub(crate) type Page = [u8; PAGE_BYTES];
 
-/// The file that is mounted there may have lost its name on the host.
+/// The kernel appends this to a mapped file's path if the file was unlinked on the host.
 const DELETED: &str = " (deleted)";
 
 /// One line of `/proc/<pid>/maps`.
@@ -42,14 +42,14 @@ impl<'a> Mapping<'a> {
 pub struct MemoryUse {
     /// The pages of the template that the guest has written to.
     pub guest_private_bytes: u64,
-    /// The pages of the template that it has only read.
+    /// The pages of the template that the guest has only read.
     pub guest_shared_bytes: u64,
-    /// All that the process shares with nobody: the guest's private pages and the VMM's own.
+    /// All of the process's unshared memory: the guest's private pages and the VMM's own.
     pub private_bytes: u64,
     /// Its private memory, plus its share of each page that others map too.
     pub proportional_bytes: u64,
     pub page_table_bytes: u64,
-    /// What it would cost more, if it had a copy of each page of the template that it maps.
+    /// How much more it would use if it had its own copy of each template page that it maps.
     pub saved_bytes: u64,
 }
 
@@ -59,8 +59,9 @@ impl MemoryUse {
         Self::read(pid, Some(folder))
     }
 
-    /// Of a container, where every mapping is the guest's. `own_bytes` is what its cgroup holds,
-    /// which has /dev/shm too, and each page once however many processes have inherited it.
+    /// Measures a container, in which every mapping counts as the guest's. `own_bytes` is the
+    /// memory of its cgroup, which includes /dev/shm and counts each page once, however many
+    /// processes have inherited it.
     pub fn of_all(pids: &[u32], own_bytes: u64) -> Self {
         let each = pids.iter().filter_map(|&pid| Self::read(pid, None).ok());
         let own =
@@ -75,7 +76,7 @@ impl MemoryUse {
     }
 
     fn read(pid: u32, folder: Option<&str>) -> io::Result<Self> {
-        // A container chooses the names of its processes and its files.
+        // A container chooses the names of its processes and files, which may not be UTF-8.
         let read = |name| {
             fs::read(format!("/proc/{pid}/{name}"))
                 .map(|it| String::from_utf8_lossy(&it).into_owned())

@@ -1,5 +1,5 @@
-//! A pack: the pages that one snapshot was the first of its team to store. It never changes, except
-//! that a cold one is compressed. `docs/formats.md` has the layout.
+//! A pack is a file of the memory pages that one snapshot added to its team's store. It never
+//! changes, except that a cold pack is compressed. `docs/formats.md` has the layout.
 
 use std::fs::{File, Permissions};
 use std::io::{self, BufWriter, Write};
@@ -21,14 +21,16 @@ pub(crate) type Digest = [u8; blake3::OUT_LEN];
 const PLAIN: [u8; 8] = *b"sbxpack1";
 const COMPRESSED: [u8; 8] = *b"sbxzstd1";
 const WRITE_BYTES: usize = 2 << 20;
-/// A pack that goes through the page cache is synced meanwhile, in steps of at least so many pages.
+/// A pack that is written through the page cache is synced in the background, in steps of at least
+/// this many pages.
 const SYNC_PAGES: usize = 8192;
 const FOOTER_BYTES: u64 = 12;
-/// So that one page can be read without the rest.
+/// Pages are compressed in frames of this many, so that one page can be read without decompressing
+/// the whole pack.
 const FRAME_PAGES: u32 = 64;
 const FRAME_BYTES: usize = FRAME_PAGES as usize * PAGE_BYTES;
 
-/// Its file is named by the digest of its pages' digests.
+/// A pack's `id` is the digest of its pages' digests, and also its file name.
 #[derive(Debug)]
 pub(crate) struct Pack {
     pub id: String,
@@ -57,7 +59,7 @@ fn id_of(digests: &[Digest]) -> String {
 #[derive(Debug)]
 pub(crate) struct PackWriter {
     file: NamedTempFile,
-    /// Pages that are yet to be written follow `start`, which is aligned as O_DIRECT needs.
+    /// Holds unwritten pages from offset `start` on, which is aligned as O_DIRECT requires.
     buffer: Vec<u8>,
     start: usize,
     read_soon: bool,
@@ -66,12 +68,13 @@ pub(crate) struct PackWriter {
 }
 
 impl PackWriter {
-    /// A pack that is not `read_soon` goes past the page cache, where it would only take room.
+    /// Unless the pack will be `read_soon`, it bypasses the page cache, where it would only waste
+    /// memory.
     pub fn new(folder: &Path, read_soon: bool) -> Result<Self> {
         let (file, mut buffer) =
             (NamedTempFile::new_in(folder)?, Vec::<u8>::with_capacity(WRITE_BYTES + PAGE_BYTES));
         if !read_soon {
-            // Where it is refused, the cache is merely used.
+            // If the file system refuses O_DIRECT, the writes just go through the cache.
             let _ = fcntl_setfl(&file, OFlags::DIRECT);
         }
         buffer.resize(buffer.as_ptr().align_offset(PAGE_BYTES), 0);
@@ -79,7 +82,7 @@ impl PackWriter {
         Ok(Self { file, start, buffer, read_soon, syncing: None, digests })
     }
 
-    /// Returns the page's slot.
+    /// Appends a page, and returns its index in the pack.
     pub fn push(&mut self, page: &Page, digest: Digest) -> Result<u32> {
         self.buffer.extend_from_slice(page);
         if self.buffer.len() - self.start == WRITE_BYTES {
@@ -108,7 +111,7 @@ impl PackWriter {
         id_of(&self.digests)
     }
 
-    /// The whole file, synced, with a temporary name.
+    /// Completes and syncs the file, which still has a temporary name.
     pub fn finish(mut self) -> Result<NamedTempFile> {
         self.file.write_all(&self.buffer[self.start..])?;
         fcntl_setfl(&self.file, OFlags::empty())?;
@@ -126,7 +129,7 @@ fn end(
     file.write_all(&u32::try_from(digests.len())?.to_le_bytes())?;
     file.write_all(&magic)?;
     let file = file.into_inner().map_err(|error| error.into_error())?;
-    // A VMM may be given it to map.
+    // Jailed VMMs may map the pack, so it must be world-readable.
     file.as_file().set_permissions(Permissions::from_mode(0o444))?;
     file.as_file().sync_all()?;
     Ok(file)
@@ -183,7 +186,7 @@ impl PackReader {
         Ok(digests)
     }
 
-    /// Reads pages from consecutive slots, and doesn't check them.
+    /// Reads consecutive pages from index `first` on, without verifying them.
     pub fn read(&mut self, first: u32, pages: &mut [Page]) -> Result<()> {
         ensure!(u64::from(first) + pages.len() as u64 <= self.pages.into(), "it has too few pages");
         let Some(ends) = &self.frames else {
@@ -214,7 +217,7 @@ impl PackReader {
         Ok(())
     }
 
-    /// A compressed copy, synced, with a temporary name.
+    /// Writes and syncs a compressed copy, which has a temporary name.
     pub fn compress(&mut self, pack: &Pack, folder: &Path) -> Result<NamedTempFile> {
         let digests = self.digests(pack)?;
         let mut file = BufWriter::new(NamedTempFile::new_in(folder)?);

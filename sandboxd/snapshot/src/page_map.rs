@@ -9,14 +9,15 @@ const ZEROS: u32 = u32::MAX;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Place {
     Zeros,
-    /// `pack` counts along the snapshot's list of packs.
+    /// `pack` is an index into the snapshot's list of packs, and `slot` is the page's index in that
+    /// pack.
     Stored {
         pack: u32,
         slot: u32,
     },
 }
 
-/// Consecutive pages that are all zeros, or lie in consecutive slots.
+/// Consecutive pages that are all zeros, or are stored consecutively in one pack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Extent {
     pub first: u32,
@@ -66,7 +67,8 @@ impl PageMap {
         fields.flat_map(u32::to_le_bytes).collect()
     }
 
-    /// For a guest of that many pages, and a snapshot with that many packs.
+    /// Decodes a map, and checks it against the guest's number of `pages` and the snapshot's number
+    /// of `packs`.
     pub fn decode(bytes: &[u8], pages: u64, packs: usize) -> Result<Self> {
         let (records, rest) = bytes.as_chunks::<16>();
         ensure!(rest.is_empty(), "it is cut short");

@@ -1,4 +1,4 @@
-//! Gives back the memory that a snapshot has saved. No page leaves here unchecked.
+//! Reads back a snapshot's memory, and verifies every page against its digest.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -17,14 +17,14 @@ const BATCH_PAGES: u32 = 256;
 pub struct SavedMemory {
     pub snapshot: String,
     pub hypervisor: Hypervisor,
-    /// In the runtime's own form.
+    /// The device state, in the runtime's own format.
     pub devices: Vec<u8>,
     pub(crate) map: PageMap,
     pub(crate) packs: Vec<Arc<Pack>>,
 }
 
 impl SavedMemory {
-    /// How much differs from the template.
+    /// The size of the pages that differ from the template.
     pub fn bytes(&self) -> u64 {
         self.map.0.iter().map(|extent| u64::from(extent.count) * PAGE).sum()
     }
@@ -35,13 +35,14 @@ impl SavedMemory {
             .any(|pack| PackReader::open(pack).is_ok_and(|reader| reader.is_compressed()))
     }
 
-    /// For a VM that maps its image.
+    /// Drops the pages and keeps the device state, for a VM that maps the snapshot's image instead.
     pub fn forget_pages(&mut self) {
         self.map.0.clear();
         self.packs.clear();
     }
 
-    /// Calls `write` with runs of the pages that differ, each with the number of its first.
+    /// Calls `write` with each run of pages that differ from the template, and the number of the
+    /// run's first page.
     pub fn replay(&self, mut write: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
         let damaged = |pack: &Pack, error: anyhow::Error| {
             error
@@ -72,7 +73,7 @@ impl SavedMemory {
         Ok(())
     }
 
-    /// Writes them to their places in a file that is laid out like the template's memory.
+    /// Writes the pages at their offsets in a file that is laid out like the template's memory.
     pub fn write_into(&self, file: &File) -> Result<()> {
         self.replay(|first, pages| {
             file.write_all_at(pages, first * PAGE).context("laying out the guest's memory")

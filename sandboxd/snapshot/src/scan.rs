@@ -1,4 +1,5 @@
-//! Reads a guest's pages and tells what each is, on several cores, since the guest is waiting.
+//! Reads and classifies a guest's pages. It uses several cores, because the guest is stopped
+//! meanwhile.
 
 use std::fs::File;
 use std::io;
@@ -19,7 +20,7 @@ const ZEROS: Page = [0; PAGE_BYTES];
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Content {
-    /// The template has the same.
+    /// The page equals the template's.
     Original,
     Zeros,
     Data(Digest),
@@ -32,7 +33,8 @@ struct Original<'a> {
 }
 
 impl Original<'_> {
-    /// It is empty where all are holes, as is most of what a large guest has written.
+    /// Reads a batch of pages, or returns none if the batch lies entirely in holes. That is true of
+    /// most of what a large guest has written.
     fn read(&self, batch: &Range<u64>) -> io::Result<Vec<Page>> {
         let next = self.data.get(self.data.partition_point(|it| it.end <= batch.start * PAGE));
         if next.is_none_or(|it| it.start >= batch.end * PAGE) {

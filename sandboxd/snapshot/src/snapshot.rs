@@ -1,7 +1,7 @@
 //! One snapshot: a template's build, plus the pages and the disk clusters that differ from it.
 //!
-//! It names all that it needs, wherever an ancestor stored it, so it is read without them and
-//! outlives them.
+//! A snapshot lists everything that it needs, including data that an ancestor stored. It can
+//! therefore be read without its ancestors, and outlives them.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -23,8 +23,8 @@ pub(crate) const PAGE_MAP: &str = "memory.map";
 pub(crate) const DEVICES: &str = "devices";
 pub(crate) const DISK: &str = "disk";
 
-/// In an error's chain, this says that the fault lies with a snapshot, which has been left as it
-/// is.
+/// An error in the chain that blames a snapshot rather than the host. The snapshot is left
+/// untouched.
 #[derive(Debug, thiserror::Error)]
 pub enum Refused {
     #[error("snapshot {0} is damaged")]
@@ -37,12 +37,12 @@ pub enum Refused {
 #[derive(Serialize, Deserialize)]
 struct Seal {
     format: u32,
-    /// Of the second line.
+    /// The checksum of the second line.
     #[serde(default)]
     blake3: String,
 }
 
-/// Its second line. Every string but the ids is a BLAKE3 digest in hex.
+/// The second line of the manifest. Every string but the ids is a BLAKE3 digest in hex.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Contents {
     pub build: String,
@@ -89,7 +89,8 @@ pub(crate) fn checksum(bytes: &[u8]) -> String {
     blake3::hash(bytes).to_string()
 }
 
-/// Its files stay for as long as anybody holds this, or the database names it.
+/// A handle to a snapshot. Its files stay for as long as a handle exists or the database refers to
+/// it.
 #[derive(Debug)]
 pub struct Snapshot {
     pub id: String,
@@ -100,12 +101,13 @@ pub struct Snapshot {
     pub(crate) are_pages_checked: AtomicBool,
 }
 
-/// A layer is read whole only once while the daemon runs, however many snapshots have it.
+/// Cached digests of a snapshot's disk layers. They let the daemon read each layer in full only
+/// once, however many snapshots share it.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct DiskKnowledge {
-    /// Of the lowest layers, as they were written or last read.
+    /// The digests of the lowest layers, from when each was written or last read.
     pub digests: Vec<String>,
-    /// How many of those have been read.
+    /// How many of those digests come from reading the layer back.
     pub read: usize,
 }
 
@@ -114,7 +116,8 @@ impl Snapshot {
         Self { id, folder, packs, disk: Mutex::default(), are_pages_checked: false.into() }
     }
 
-    /// Its memory, unless it is of the disk alone. It blocks.
+    /// Opens the saved memory, or returns `None` for a snapshot of the disk alone. Blocks on disk
+    /// I/O.
     pub fn memory(&self) -> Result<Option<SavedMemory>> {
         let open = || -> Result<_> {
             let Contents { memory: Some(memory), shape, .. } = Contents::read(&self.folder)? else {
@@ -141,15 +144,15 @@ impl Snapshot {
         open().context(Refused::Damaged(self.id.clone()))
     }
 
-    /// Takes from its `memory` the pages that can be mapped, and leaves those that must be copied.
-    /// They are checked for the first VM that maps them. It blocks.
+    /// Removes from `memory` the pages that can be mapped and returns them, leaving those that must
+    /// be copied. The first call verifies all pages. Blocks on disk I/O.
     pub fn extents(&self, memory: &mut SavedMemory, shape: Shape) -> Result<Extents> {
         let extents = Extents::take_from(memory, shape, !self.are_pages_checked.load(Relaxed))?;
         self.are_pages_checked.store(true, Relaxed);
         Ok(extents)
     }
 
-    /// Holds the layers, under the names that [`disk::layer_name`] gives.
+    /// The folder of the disk layers, which are named by [`disk::layer_name`].
     pub fn disk_folder(&self) -> PathBuf {
         self.folder.join(DISK)
     }
@@ -160,12 +163,14 @@ impl Snapshot {
         std::fs::read_dir(self.disk_folder())?.map(|layer| layer?.metadata().map(size)).sum()
     }
 
-    /// Found without the manifest, so that a damaged snapshot can still be booted.
+    /// Counts the layers without reading the manifest, so that a damaged snapshot can still be
+    /// booted.
     pub fn disk_layers(&self) -> usize {
         disk::count(&self.disk_folder())
     }
 
-    /// It blocks.
+    /// Verifies the disk layers against the manifest. Blocks while it reads those that have not
+    /// been read before.
     pub fn check_disk(&self) -> Result<()> {
         let check = || -> Result<()> {
             let contents = Contents::read(&self.folder)?;
@@ -187,7 +192,7 @@ impl Snapshot {
         check().context(Refused::Damaged(self.id.clone()))
     }
 
-    /// What the layers hold now, which is what a guest that runs on them has seen.
+    /// The digests of what the layers hold now, which is what a guest that runs on them has seen.
     pub(crate) fn disk_knowledge(&self, shape: Shape) -> Result<DiskKnowledge> {
         let mut known = self.disk.lock();
         self.learn_digests(&mut known, shape)?;

@@ -1,11 +1,13 @@
 //! One team's snapshots and packs. Nothing is shared between snapshot stores.
 //!
-//! A pack stays while a snapshot names it. A snapshot stays while somebody holds it or the database
-//! names it, and goes in two steps, so that it can't pass from one of those to the other unseen:
+//! A pack is kept while a snapshot refers to it. A snapshot is kept while a handle to it exists or
+//! the database refers to it. Deleting one takes two steps, mark and remove, with the database
+//! query between them. Otherwise a reference could move between a handle and the database without
+//! either check seeing it.
 //!
 //! ```text
-//!  held --- condemn, if nobody holds it ---> condemned --- remove, if no row names it ---> gone
-//!    ^------------------- get -------------------'
+//!  live --- mark_unused, if no handle ---> marked --- remove, if not in the database ---> gone
+//!    ^----------------- get -----------------'
 //! ```
 
 use std::collections::{HashMap, HashSet};
@@ -25,7 +27,7 @@ use crate::pack::{Digest, Pack, PackReader, PackWriter};
 use crate::snapshot::Contents;
 
 pub(crate) const PACKS: &str = "packs";
-/// 16 GiB of pages, in about 200 MiB. A fuller index is rebuilt from the newest half.
+/// This covers 16 GiB of pages, in about 200 MiB. A fuller index is rebuilt from the newest half.
 const MAX_INDEXED_PAGES: usize = 4 << 20;
 
 #[derive(Debug)]
@@ -39,15 +41,17 @@ struct Held {
     snapshots: HashMap<String, Arc<Snapshot>>,
     marked: HashSet<String>,
     packs: HashMap<String, Arc<Pack>>,
-    /// By the first bytes of a page's digest. It is a hint, which is loaded when first needed.
+    /// Locates stored pages by the first bytes of their digests. It is only a hint, and is loaded
+    /// on first use.
     index: Option<Index>,
-    /// How many of its entries are of packs that have gone.
+    /// How many entries of the index refer to deleted packs.
     dead_entries: usize,
-    /// The packs that were there at the start, while an unreadable manifest might name any of them.
+    /// The packs that existed at startup. They are kept while any manifest is unreadable, because
+    /// it might refer to them.
     suspects: Vec<Arc<Pack>>,
 }
 
-/// What a snapshot store takes of the disk, in bytes.
+/// A snapshot store's disk usage.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Usage {
@@ -82,7 +86,8 @@ fn add_to_index(index: &mut Index, pack: &Arc<Pack>, digests: &[Digest]) {
 }
 
 impl SnapshotStore {
-    /// Lists what is there, finished or not. The first collection removes what has no owner.
+    /// Loads all snapshots and packs in `folder`, including unfinished ones. The first garbage
+    /// collection removes those that nothing refers to.
     pub fn open(folder: PathBuf) -> Result<Arc<Self>> {
         let (packs, mut held) = (folder.join(PACKS), Held::default());
         let mut list = || -> io::Result<()> {
@@ -132,7 +137,7 @@ impl SnapshotStore {
         self.held.lock().snapshots.keys().cloned().collect()
     }
 
-    /// The snapshots that nobody holds.
+    /// Marks the snapshots to which no handle exists, and returns their ids.
     pub fn mark_unused(&self) -> Vec<String> {
         let held = &mut *self.held.lock();
         let unheld = held.snapshots.iter().filter(|(_, snapshot)| Arc::strong_count(snapshot) == 1);
@@ -140,8 +145,11 @@ impl SnapshotStore {
         held.marked.iter().cloned().collect()
     }
 
-    /// Removes those of these that are still condemned, and each pack that is then unused. The
-    /// database must have been asked after they were condemned. It blocks.
+    /// Removes the given snapshots if they are still marked, and then every unused pack. Blocks on
+    /// disk I/O.
+    ///
+    /// The caller must have checked, after [`Self::mark_unused`], that the database doesn't refer
+    /// to them.
     pub fn remove(&self, unnamed: &[String]) -> io::Result<()> {
         for id in unnamed {
             let mut held = self.held.lock();
@@ -149,7 +157,8 @@ impl SnapshotStore {
             drop(held);
             snapshot.map_or(Ok(()), |snapshot| fs::remove_dir_all(&snapshot.folder))?;
         }
-        // Blocks are freed when a file is closed, which then happens outside the lock.
+        // Freeing a file's blocks is slow and happens at its last close, so the files are kept open
+        // until the lock is released.
         let mut unlinked = Vec::new();
         let held = &mut *self.held.lock();
         if !held.suspects.is_empty() && held.snapshots.values().all(|it| it.packs.is_some()) {
@@ -162,7 +171,7 @@ impl SnapshotStore {
                 unlinked.push(file);
             }
         }
-        // A sweep holds up every save of the team's, so it waits until it is worth that.
+        // Sweeping the index blocks all of the team's saves, so wait until half of it is dead.
         if let Some(index) = held.index.as_mut().filter(|it| held.dead_entries > it.len() / 2) {
             index.retain(|_, (pack, _)| pack.strong_count() > 0);
             index.shrink_to_fit();
@@ -171,7 +180,7 @@ impl SnapshotStore {
         Ok(())
     }
 
-    /// Compresses the packs that nobody has read for so long. It blocks.
+    /// Compresses the packs that have not been read for `unused_for`. Blocks on disk I/O.
     pub fn compress(&self, unused_for: Duration) -> Result<()> {
         let is_cold = |pack: &Arc<Pack>| pack.last_used.lock().elapsed() >= unused_for;
         let all: Vec<_> = self.held.lock().packs.values().map(Arc::downgrade).collect();
@@ -181,7 +190,8 @@ impl SnapshotStore {
                 let opened_at = *pack.last_used.lock();
                 if !reader.is_compressed() {
                     let compressed = reader.compress(&pack, &self.packs_folder())?;
-                    // Whoever has opened it since may be about to mount it, which takes its name.
+                    // Whoever has opened the pack since then may be about to mount it, which fails
+                    // if the file has been replaced.
                     let last_used = pack.last_used.lock();
                     if *last_used == opened_at {
                         compressed.persist(&pack.path)?;
@@ -196,7 +206,8 @@ impl SnapshotStore {
         Ok(())
     }
 
-    /// Files may come and go meanwhile, so what can't be read is left out. It blocks.
+    /// Measures the store, blocking on disk I/O. Files may come and go meanwhile, so any that can't
+    /// be read is left out.
     pub fn usage(&self) -> Usage {
         let (snapshots, packs): (Vec<_>, Vec<_>) = {
             let held = self.held.lock();
@@ -263,7 +274,8 @@ impl SnapshotStore {
         Ok(pack)
     }
 
-    /// For a pack that has come from another node. One that is here already stays.
+    /// Adds a pack from another node by a hard link. If the store already has the pack, it keeps
+    /// its own file.
     pub(crate) fn link_pack(&self, id: &str, file: &std::path::Path) -> Result<Arc<Pack>> {
         let pack = {
             let new = |id: &String| Pack::new(&self.packs_folder(), id);
@@ -305,7 +317,7 @@ impl SnapshotStore {
         self.held.lock().index.get_or_insert(index);
     }
 
-    /// Under the lock, so that it isn't being removed just now.
+    /// Upgrades a reference under the lock, so that it can't race with the pack's removal.
     fn hold(&self, pack: &Weak<Pack>) -> Option<Arc<Pack>> {
         let _held = self.held.lock();
         pack.upgrade()

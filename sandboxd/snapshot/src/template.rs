@@ -16,7 +16,8 @@ pub mod files {
     pub const SIZES: &str = "sizes.json";
     pub const KERNEL: &str = "vmlinux";
     pub const INITRAMFS: &str = "initramfs";
-    /// A container's template has these two, and no kernel. Its memory file is all holes.
+    /// Only a container's template has `AGENT` and `PAGES`. It has no kernel, and its memory file
+    /// is all holes.
     pub const AGENT: &str = "agent";
     pub const PAGES: &str = "pages";
     pub const MEMORY: &str = "memory";
@@ -81,12 +82,13 @@ impl Template {
         self.folder.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    /// Lowest first.
+    /// The paths of the layers, lowest first.
     pub fn layer_paths(&self) -> Vec<PathBuf> {
         self.manifest.layers.iter().map(|name| self.folder.join(name)).collect()
     }
 
-    /// Fills an empty file with its disk, as a snapshot of it has that if there is one. It blocks.
+    /// Writes the template's disk to the empty file `raw`, with the changes in `snapshot` if one is
+    /// given. Blocks on disk I/O.
     pub fn write_disk(&self, snapshot: Option<&Snapshot>, raw: &File) -> Result<()> {
         crate::disk::flatten(self, snapshot.map(Snapshot::disk_folder).as_deref(), raw)
     }
@@ -111,7 +113,7 @@ fn freeze(root: &Path, name: &Path, sizes: &mut BTreeMap<PathBuf, u64>) -> io::R
         sizes.insert(name.into(), found.len());
         files::mode(name)
     } else {
-        // A VMM wrote part of this folder.
+        // A VMM wrote part of this folder, so links and special files are not trusted.
         return Err(io::Error::other(format!("{} is not a regular file", path.display())));
     };
     let file = File::open(&path)?;

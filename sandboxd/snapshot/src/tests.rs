@@ -277,7 +277,7 @@ fn a_snapshot_that_is_taken_up_after_it_was_condemned_stays() {
 enum Step {
     Write(Index, BTreeMap<u64, u8>, BTreeMap<u64, u8>),
     Save(Index),
-    /// As if the daemon died before the row was written, or even before the files were.
+    /// As if the daemon died before the database row was written, or even before the files were.
     SaveAndDie(Index, bool),
     Start(Index, bool),
     Kill(Index),

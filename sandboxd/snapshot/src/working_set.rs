@@ -71,12 +71,14 @@ impl WorkingSet {
         self.files.values().flatten().map(|pages| (pages.end - pages.start) * PAGE).sum()
     }
 
-    /// Starts reading one file's pages from `path`, and no others, into the page cache. They are
-    /// then charged to this process, and not to whichever sandbox would have touched them first.
+    /// Starts reading the working set's pages of the file `name` from `path` into the page cache.
+    /// They are then charged to this process, and not to whichever sandbox would have touched them
+    /// first.
     pub fn read_ahead(&self, name: &str, path: &Path) -> io::Result<()> {
         if let Some(ranges) = self.files.get(name) {
             let file = File::open(path)?;
-            // The kernel reads only so much for one call; no device's limit is lower than this.
+            // The kernel caps each call at the device's readahead limit, which is never below 32
+            // pages.
             for first in ranges
                 .iter()
                 .flat_map(|pages| pages.clone().step_by(32).map(|page| page..pages.end))

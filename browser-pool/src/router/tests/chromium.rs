@@ -1,4 +1,4 @@
-//! A model of Chromium's targets that keeps nothing from anybody. Each id names its owner, as in
+//! A model of Chromium's targets that enforces no isolation itself. Each id names its owner, as in
 //! `page~1~7`, so a test can see whose it is.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -10,9 +10,9 @@ pub struct Chromium {
     pub input: VecDeque<String>,
     pub output: VecDeque<String>,
     pub contexts: Vec<String>,
-    /// With their contexts.
+    /// Each target, with its context.
     pub targets: BTreeMap<String, String>,
-    /// With their parents and targets.
+    /// Each session, with its parent and its target.
     pub sessions: BTreeMap<String, (String, String)>,
     /// The pages that have not started, with the session that each waits on.
     pub waiting: BTreeMap<String, String>,

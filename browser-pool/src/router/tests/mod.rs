@@ -109,7 +109,7 @@ impl World {
         world
     }
 
-    /// `actor` is the client whose command has caused them.
+    /// `actor` is the client whose command has caused the effects.
     fn carry_out_effects(&mut self, actor: Option<&str>) {
         for effect in self.router.take_effects() {
             match effect {

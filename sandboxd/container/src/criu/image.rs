@@ -1,5 +1,5 @@
-//! Those of CRIU's images that we change. Each is 8 bytes of magic, then messages with their
-//! lengths before them. The fields' numbers are those of its `images/*.proto`.
+//! The CRIU image files that we modify. Each has 8 bytes of magic, followed by length-prefixed
+//! protobuf messages. The field numbers come from CRIU's `images/*.proto`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -125,7 +125,7 @@ pub struct SignalOwner {
     pid: u32,
 }
 
-/// An address space. It is written back, so it has every field.
+/// A process's address space. We write it back, so it must declare every field.
 #[derive(Message)]
 pub struct Space {
     #[prost(uint64, required, tag = "1")]
@@ -195,7 +195,7 @@ pub struct PagesHead {
     pub file: u32,
 }
 
-/// Each of the others.
+/// Each later entry of a pagemap: a run of consecutive pages.
 #[derive(Clone, Message)]
 pub struct Run {
     #[prost(uint64, required, tag = "1")]

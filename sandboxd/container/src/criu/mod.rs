@@ -1,5 +1,5 @@
-//! Saves and restores a container's processes with CRIU, which also makes its namespaces again.
-//! The supervisor gives them their files, their network and their groups.
+//! Saves and restores a container's processes with CRIU, which also recreates the container's
+//! namespaces. The supervisor provides the mounts, the network and the cgroups.
 
 mod image;
 mod rpc;
@@ -21,14 +21,15 @@ pub use self::share::{Trust, share_pages};
 use crate::group::{self, Members};
 use crate::{home, root};
 
-/// What CRIU has learnt of the kernel. It would spend 30 ms on that at each run.
+/// CRIU's cache of the kernel's features. Without it, CRIU spends 30 ms probing at each run.
 const FACTS: &str = "/run/criu.kdat";
-/// Ours, among CRIU's images.
+/// A file that we add to CRIU's images. It holds the [`Members`].
 const MEMBERS: &str = "commands.json";
-/// Ours too. Without it, a restored container has a new one.
+/// Another file that we add to CRIU's images. Without it, a restored container gets a new boot id.
 pub const BOOT_ID_FILE: &str = "boot_id";
 
-/// Checks that the CRIU in `tree` works here, and prints its facts.
+/// Checks that the CRIU in `tree` works on this host, and prints its cache of the kernel's
+/// features.
 pub fn run_probe(tree: &Path) -> Result<()> {
     sandboxd_jail::root::leave_host(&[])?;
     let tokio = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
@@ -44,8 +45,10 @@ pub fn install_facts(facts: &[u8]) -> io::Result<()> {
     fs::write(FACTS, facts)
 }
 
-/// A finished checkpoint, whose processes CRIU still holds. It has linked files that were open but
-/// had lost their names, and removes those links when it lets go: so the disk is saved first.
+/// A finished checkpoint whose processes CRIU still holds.
+///
+/// CRIU has created temporary links to files that were open but deleted, and removes those links
+/// when it releases the processes. So the disk must be saved before [`Self::release`].
 pub struct Held {
     worker: Worker,
     folder: String,
@@ -57,13 +60,15 @@ pub fn dump(agent: Pid, folder: &str) -> Result<Held> {
         fs::write(format!("{folder}/{MEMBERS}"), serde_json::to_vec(&Members::read()?)?)?;
         fs::copy(root::BOOT_ID, format!("{folder}/{BOOT_ID_FILE}"))?;
         let mut given: Vec<_> = root::given().into_iter().map(|(path, _)| path).collect();
-        // CRIU would start three programs at each restore, to unpack nothing.
+        // Treat an empty /dev/shm as external, or CRIU would start three programs at each restore
+        // to unpack nothing.
         given.extend(root::has_empty_shm(agent).then_some(root::SHM));
         let external = given.iter().map(|path| format!("mnt[{path}]:{path}"));
         let options = Options {
             pid: Some(agent.as_raw_pid()),
             leave_running: Some(true),
-            // Without it, the end of a connection that is restored first is reset by the other.
+            // Without the lock, whichever end of a connection is restored first gets a reset from
+            // the other end.
             network_lock: Some(if has_connections(agent)? { NFTABLES_LOCK } else { NO_LOCK }),
             freeze_cgroup: Some(group::GUEST.into()),
             external: external.collect(),
@@ -98,7 +103,8 @@ impl Held {
     }
 }
 
-/// Returns the agent, which runs. `prepare_slot` gets it when it has its namespaces and nothing else.
+/// Restores the checkpoint in `folder`, and returns the pid of the running agent. `prepare_slot` is
+/// called with that pid once the namespaces exist, before anything else is restored.
 pub fn restore(
     folder: &str,
     first_id: u32,
@@ -122,7 +128,8 @@ pub fn restore(
         match worker.next()? {
             Event::Reached(stage, Some(pid)) if stage == "setup-namespaces" => prepare_slot(pid)?,
             Event::Reached(stage, _) if stage == "post-setup-namespaces" => {
-                // Each move holds up the host's forks for a moment, and a long restore gains little.
+                // Each cgroup move briefly stalls forks on the host, and a long restore gains
+                // little from them, so their number is limited.
                 for _ in 0..20 {
                     if worker.has_news(group::READY_TO_MOVE_FOR)? {
                         break;
@@ -131,19 +138,23 @@ pub fn restore(
                 }
             }
             Event::Reached(stage, _) if stage == "post-restore" => members.place()?,
-            // CRIU lets go thread by thread, and fails if a process exits before it has let go of all.
+            // CRIU detaches thread by thread, and fails if a process exits before it has detached
+            // from all. Freezing prevents that.
             Event::Reached(stage, _) if stage == "pre-resume" => group::freeze()?,
             Event::Reached(..) => {}
             Event::Done(agent) => break agent.context("CRIU named no process")?,
         }
     };
     group::thaw()?;
-    // A snapshot's images are in a tmpfs of their own. A template's are no mount.
+    // A snapshot's images are in their own tmpfs, which this frees. A template's images are not a
+    // mount, so there the call fails harmlessly.
     let _ = rustix::mount::unmount(folder, UnmountFlags::DETACH);
     Ok(agent)
 }
 
-/// All other images have ids as the container sees them. This one is covered, as it may be shared.
+/// Points the checkpoint's user namespace at this slot's id range. All other images hold ids as the
+/// container sees them, and need no change. The image may be shared with other slots, so a new one
+/// is mounted over it.
 fn move_ids(folder: &str, first_id: u32) -> Result<()> {
     let path = image::named(folder.as_ref(), "userns-")?.pop().context("it has no users")?;
     let range = vec![IdRange { first: 0, on_host: first_id, count: CONTAINER_IDS }];

@@ -1,4 +1,4 @@
-//! One run of CRIU, through its RPC. The fields' numbers are those of its `images/rpc.proto`.
+//! One run of CRIU, driven through its RPC. The field numbers come from CRIU's `images/rpc.proto`.
 
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -60,7 +60,7 @@ pub struct Options {
     pub freeze_cgroup: Option<String>,
     #[prost(bool, tag = "46")]
     pub tcp_skip_in_flight: bool,
-    /// A restore does as its dump did.
+    /// Set only for a dump. A restore uses the method that its dump used.
     #[prost(int32, optional, tag = "64")]
     pub network_lock: Option<i32>,
     #[prost(string, tag = "68")]
@@ -123,9 +123,9 @@ struct Notice {
     pid: i32,
 }
 
-/// Each may name the first process.
+/// Progress reported by CRIU, with the pid of the container's first process where CRIU gives it.
 pub enum Event {
-    /// CRIU waits there until the next event is asked for.
+    /// CRIU has reached the named stage, and waits there until the next event is requested.
     Reached(String, Option<Pid>),
     Done(Option<Pid>),
 }
@@ -142,8 +142,9 @@ impl Worker {
         let ((socket, theirs), work) = (channel::pair()?, File::open(WORK)?);
         let mut command = Command::new(PROGRAM);
         command.args(["swrk", "3"]).env_clear().env("PATH", "/usr/bin").stdin(Stdio::null());
-        // CRIU's number for "use no hardware breakpoint". It then steps by system calls, as it does
-        // on hosts that have none. Setting the first one in a while waits 15 ms for the whole kernel.
+        // Fault 130 tells CRIU not to use hardware breakpoints. It then steps by system calls, as
+        // on hosts that have none. Setting the first breakpoint after a pause costs 15 ms of
+        // kernel-wide synchronization.
         command.env("CRIU_FAULT", "130");
         command.fd_mappings(vec![FdMapping { parent_fd: theirs, child_fd: 3 }])?;
         let child = command.spawn().context("running CRIU")?;
@@ -165,7 +166,7 @@ impl Worker {
         Ok(())
     }
 
-    /// Whether the next event has come within that time.
+    /// Lets CRIU continue, and returns whether its next event arrives `within` the given time.
     pub fn has_news(&mut self, within: Duration) -> Result<bool> {
         self.carry_on()?;
         Ok(poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&within.try_into()?))? > 0)
@@ -189,19 +190,19 @@ impl Worker {
 }
 
 impl Drop for Worker {
-    /// With nobody to answer it, CRIU undoes what it has done and exits.
+    /// Closes the socket, which makes CRIU roll back and exit.
     fn drop(&mut self) {
         let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
         let _ = self.child.wait();
     }
 }
 
-/// The first errors in a log, which are the cause of the others.
+/// Summarizes the first errors in a CRIU log, which are the cause of the later ones.
 pub fn errors(log: &[u8]) -> String {
     let log = String::from_utf8_lossy(log);
     let errors =
         log.lines().filter_map(|line| Some(line.split_once("Error (")?.1.split_once("): ")?.1));
-    // It does without more descriptors than the host allows.
+    // CRIU logs an error when it can't raise its descriptor limit, but carries on.
     let first: Vec<_> = errors.filter(|error| !error.contains("RLIMIT_NOFILE")).take(3).collect();
     format!("CRIU failed: {}", first.join("; ").replace(char::is_control, " "))
 }

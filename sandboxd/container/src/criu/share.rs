@@ -1,9 +1,10 @@
 //! Memory templates: rewrites a checkpoint so that its processes map their pages from files.
 //!
-//! An anonymous mapping becomes a private one of such a file, which differs in three ways.
-//! `MADV_DONTNEED` brings back the saved bytes, not zeros. `MADV_FREE` fails. And `mremap` grows it
-//! into whatever follows in the file. glibc's malloc and CPython's rely on none of those, but
-//! jemalloc, Go and V8 do, so a process is rewritten only if all of its code is known.
+//! Each anonymous mapping becomes a private mapping of such a file, which differs in three ways.
+//! `MADV_DONTNEED` brings back the saved bytes instead of zeros, `MADV_FREE` fails, and `mremap`
+//! grows the mapping into whatever follows in the file. The allocators of glibc and CPython rely on
+//! none of those, but jemalloc, Go and V8 do, so a process is rewritten only if all of its code is
+//! known.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -18,9 +19,10 @@ use super::image::{self, Area, Image, MountPoint, OpenFile, PagesHead, Regular, 
 use crate::root::PAGES;
 
 const PAGE: u64 = 4096;
-/// A smaller area is copied sooner than it is mapped.
+/// Below this size, copying an area is faster than mapping it.
 const LEAST_BYTES: u64 = 128 << 10;
-/// Of holes, after the last area. Past the file's end, a grown mapping would raise SIGBUS.
+/// The size of the hole after the last area. Without it, a mapping that grew past the end of the
+/// file would raise SIGBUS.
 const TAIL_BYTES: u64 = 256 << 30;
 
 // From CRIU's image.h, pagemap.h and fdinfo.proto.
@@ -45,16 +47,16 @@ const LIBRARIES: &[&str] = &[
 /// Which processes of Debian's Python are rewritten.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trust {
-    /// Those that have loaded nothing but its own modules.
+    /// Only processes that have loaded nothing but Python's own modules.
     StandardLibrary,
-    /// All, since our tests cover this template's packages.
+    /// All processes, because our tests cover this template's packages.
     StockPackages,
 }
 
 impl Trust {
     fn covers(self, code: &str) -> bool {
         let library = code.strip_prefix(LIBRARY_FOLDER).and_then(|name| name.split_once(".so"));
-        // With `mmap`, a program has anonymous memory of its own, and `madvise` for it.
+        // The `mmap` module lets a program create anonymous memory and call `madvise` on it.
         let is_module = code.strip_prefix(MODULES).is_some_and(|name| !name.starts_with("mmap."));
         self == Self::StockPackages
             || code == PYTHON
@@ -63,14 +65,15 @@ impl Trust {
     }
 }
 
-/// Moves pages from the checkpoint in `folder` to a file for each process in `shared`. It blocks.
+/// Moves pages out of the checkpoint in `folder`, into one file per process in `shared`. Blocks on
+/// disk I/O.
 ///
-/// With one file for all, CRIU would give a child its parent's mapping of the same addresses, at
-/// the parent's offset.
+/// Each process needs its own file. With a single file, CRIU would let a child inherit its parent's
+/// mapping of the same addresses, at the parent's offset.
 pub fn share_pages(folder: &Path, shared: &Path, trust: Trust) -> Result<()> {
     let mounts = image::named(folder, "mountpoints-")?.pop().context("it has no mounts")?;
     let mounts: Vec<MountPoint> = Image::read(&mounts)?.decode()?;
-    // A link in the image may have led it elsewhere.
+    // A symlink in the container's image may have redirected this mount.
     let Some(mount) = mounts.iter().find(|mount| mount.path == PAGES.as_bytes()) else {
         return Ok(());
     };
@@ -88,7 +91,7 @@ pub fn share_pages(folder: &Path, shared: &Path, trust: Trust) -> Result<()> {
         let is_known = |area: &Area| paths.get(&area.file).is_some_and(|it| trust.covers(it));
         let is_safe = paths.get(&space.program.into()) == Some(&PYTHON)
             && space.areas.iter().filter(is_code).all(is_known);
-        // A later CRIU may have fields that we would drop.
+        // Skip an image that doesn't round-trip: a later CRIU may have fields that we would drop.
         if !is_safe || image.entries != [space.encode_to_vec()] {
             continue;
         }
@@ -125,7 +128,8 @@ fn is_plain(area: &Area) -> bool {
         && area.end - area.start >= LEAST_BYTES
 }
 
-/// `areas` are in rising order.
+/// Moves the pages that lie in `areas` from CRIU's pages image to `shared`. `areas` must be in
+/// ascending order.
 fn move_pages(folder: &Path, pagemap: &str, areas: &[&mut Area], shared: &File) -> Result<()> {
     let mut image = Image::read(&folder.join(pagemap))?;
     let head = PagesHead::decode(&image.entries.first().context("a pagemap is empty")?[..])?;

@@ -1,6 +1,7 @@
-//! Connections that a sandbox's browser makes. They come to the listener's own address, and begin
-//! with a port, a length and a host. The rules are those that the guest would meet if it looked the
-//! host up and dialled it.
+//! Outbound connections that a sandbox's browser makes by host name.
+//!
+//! The browser's service connects to the egress listener's own address, and sends a port, a length
+//! and a host. The same rules apply as if the guest had resolved the host and connected to it.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -11,11 +12,11 @@ use tokio::net::TcpStream;
 use super::dns;
 use super::gate::Gate;
 
-/// Is sent once the server has accepted.
+/// The byte that the egress process sends once the server has accepted the connection.
 pub(super) const CONNECTED: u8 = 1;
 
-/// `egress` must come from [`Namespace::connect_to_egress`](crate::Namespace::connect_to_egress).
-/// Afterwards it leads to the host.
+/// Asks the egress process to connect the stream `egress` to `host`. The stream must come from
+/// [`Namespace::connect_to_egress`](crate::Namespace::connect_to_egress).
 pub async fn dial_by_name(egress: &mut TcpStream, host: &str, port: u16) -> io::Result<()> {
     let length = u8::try_from(host.len()).map_err(io::Error::other)?;
     egress.write_all(&[&port.to_be_bytes()[..], &[length], host.as_bytes()].concat()).await?;
@@ -29,7 +30,7 @@ pub(super) async fn read_request(browser: &mut TcpStream) -> io::Result<(String,
     Ok((String::from_utf8(host).map_err(io::Error::other)?, port))
 }
 
-/// Those that the sandbox may reach by that host.
+/// Resolves `host` to the addresses that the sandbox may reach.
 pub(super) async fn addresses(gate: &Gate, host: &str) -> Vec<Ipv4Addr> {
     let mut addresses = match host.parse() {
         Ok(address) => Vec::from_iter(gate.host.fence.admits(address).await.then_some(address)),

@@ -33,7 +33,8 @@ impl Egress {
         Self { settings, command: Mutex::new((command, None)) }
     }
 
-    /// For the connections that the daemon itself makes at a tenant's word.
+    /// Returns the operator's address filter, for connections that the daemon itself makes on a
+    /// user's behalf.
     pub fn fence(&self) -> io::Result<super::Fence> {
         super::Fence::new(&self.settings)
     }
@@ -43,7 +44,7 @@ impl Egress {
         self.send(None).await
     }
 
-    /// Gives the guest in `namespace` its way out, for as long as the attachment lives.
+    /// Gives the guest in `namespace` outbound network access, for as long as the attachment lives.
     pub async fn attach(&self, namespace: &Namespace, rules: &Rules) -> io::Result<Attachment> {
         let [listener, datagrams, raw] = namespace.enter(open_sockets)?;
         let (ours, theirs) = channel::pair()?;
@@ -84,7 +85,7 @@ impl Egress {
 #[derive(Debug)]
 pub struct Attachment {
     channel: Channel,
-    /// Those that came during an update.
+    /// Connections to the browser that arrived during an update.
     callers: VecDeque<OwnedFd>,
 }
 
@@ -103,8 +104,8 @@ impl Attachment {
         timeout(REPLY_TIMEOUT, exchange).await?
     }
 
-    /// The guest's next connection to its browser. None if the egress process has died, and the
-    /// guest then has no way out until it is attached again.
+    /// Waits for the guest's next connection to its browser. Returns `None` if the egress process
+    /// has died; the guest then has no outbound access until it is attached again.
     pub async fn next_caller(&mut self) -> Option<OwnedFd> {
         while self.callers.is_empty() {
             self.callers.extend(self.channel.receive::<Notice>().await.ok()?.1);
@@ -113,7 +114,7 @@ impl Attachment {
     }
 }
 
-/// The TCP listener, the socket that receives UDP, and the raw one that sends it.
+/// Opens the TCP listener, the socket that receives UDP, and the raw socket that sends UDP replies.
 fn open_sockets() -> io::Result<[Socket; 3]> {
     let open = |kind: Type, protocol| {
         let socket = Socket::new(Domain::IPV4, kind.nonblocking(), Some(protocol))?;
@@ -131,7 +132,7 @@ fn open_sockets() -> io::Result<[Socket; 3]> {
     datagrams.bind(&INTERCEPT.into())?;
 
     let raw = open(Type::RAW, Protocol::UDP)?;
-    // It would get a copy of every datagram. This program, `BPF_RET 0`, drops them.
+    // A raw socket would receive a copy of every datagram. This program, `BPF_RET 0`, drops them.
     raw.attach_filter(&[SockFilter::new(0x06, 0, 0, 0)])?;
     Ok([listener, datagrams, raw])
 }

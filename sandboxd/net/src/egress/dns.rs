@@ -17,7 +17,7 @@ use super::gate::Gate;
 
 pub const ADDRESS: SocketAddrV4 = SocketAddrV4::new(GATEWAY_IP, 53);
 
-/// None on a host that has no name server.
+/// The upstream resolver, which is `None` on a host that has no name server.
 pub struct Resolver(Option<TokioResolver>);
 
 impl Resolver {
@@ -40,19 +40,19 @@ impl Resolver {
     }
 }
 
-/// The addresses of `name` that are open to sandboxes.
+/// Resolves `name` to the addresses that the operator's filter allows.
 pub async fn addresses(gate: &Gate, name: &str) -> Vec<Ipv4Addr> {
     let Ok(mut name) = Name::from_ascii(name) else {
         return Vec::new();
     };
-    // Or else the host's search domains would be tried.
+    // Without this, the resolver would try the host's search domains.
     name.set_fqdn(true);
     let records = look_up(gate, &name, RecordType::A).await.unwrap_or_default();
     records.iter().filter_map(address).collect()
 }
 
-/// The reply to a query, or nothing if it is not one. Over UDP a long reply is cut, which makes
-/// the guest ask again over TCP.
+/// Returns the reply to a DNS query, or `None` if the bytes are not a query. Over UDP a long reply
+/// is truncated, which makes the guest ask again over TCP.
 pub async fn answer(gate: &Gate, query: &[u8], over_udp: bool) -> Option<Vec<u8>> {
     let query = Message::from_vec(query).ok()?;
     if query.metadata.message_type != MessageType::Query {

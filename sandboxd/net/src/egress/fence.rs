@@ -1,4 +1,5 @@
-//! The addresses that no sandbox reaches, whatever its own rules say.
+//! The operator's address filter: the addresses that no sandbox may reach, whatever its own rules
+//! say.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
@@ -14,7 +15,7 @@ const fn range(a: u8, b: u8, c: u8, d: u8, bits: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, d), bits)
 }
 
-/// Closed until the operator allows them.
+/// Blocked unless the operator allows them.
 const PRIVATE: &[Ipv4Net] = &[
     range(10, 0, 0, 0, 8),
     range(100, 64, 0, 0, 10),
@@ -26,7 +27,7 @@ const PRIVATE: &[Ipv4Net] = &[
     range(198, 18, 0, 0, 15),
 ];
 
-/// Always closed: "this host", loopback, multicast and the reserved rest.
+/// Always blocked: "this host", loopback, multicast and the reserved range.
 const UNROUTABLE: &[Ipv4Net] =
     &[range(0, 0, 0, 0, 8), range(127, 0, 0, 0, 8), range(224, 0, 0, 0, 3)];
 
@@ -55,11 +56,13 @@ impl Fence {
         if within(UNROUTABLE) || listed(&self.deny) || (within(PRIVATE) && !listed(&self.allow)) {
             return false;
         }
-        // Allowing a mirror's subnet doesn't open the host in it. That takes its exact address.
+        // Allowing a subnet, such as a mirror's, doesn't expose this host's own address in it. That
+        // needs an entry with the exact address.
         self.allow.contains(&ip.into()) || self.is_another_machine(address).await
     }
 
-    /// Asks the kernel each time, because the host's addresses change.
+    /// Whether `address` routes to another machine. The kernel is asked each time, because the
+    /// host's addresses can change.
     async fn is_another_machine(&self, address: Ipv4Addr) -> bool {
         let question =
             RouteMessageBuilder::<Ipv4Addr>::new().destination_prefix(address, 32).build();

@@ -1,4 +1,4 @@
-//! What all of one sandbox's connections share: its rules and its caps.
+//! The egress process's state: what all sandboxes share, and each sandbox's rules and limits.
 
 use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
@@ -11,19 +11,19 @@ use super::fence::Fence;
 use super::throttle::Throttle;
 use super::{Rules, Settings};
 
-/// What all sandboxes share.
 pub struct Host {
     pub settings: Settings,
     pub fence: Fence,
     pub resolver: Resolver,
 }
 
+/// The rules and limits that apply to all of one sandbox's connections.
 pub struct Gate {
     pub host: Arc<Host>,
     pub rules: watch::Sender<Rules>,
     pub outbound: Throttle,
     pub inbound: Throttle,
-    /// Takes the guest's connections to its browser.
+    /// Queues the guest's connections to its browser, which are passed to the daemon.
     pub callers: mpsc::Sender<OwnedFd>,
     connections: Arc<Semaphore>,
 }
@@ -41,7 +41,7 @@ impl Gate {
         }
     }
 
-    /// None when the sandbox is at its cap.
+    /// Returns a permit for one more connection, or `None` if the sandbox is at its limit.
     pub fn ticket(&self) -> Option<OwnedSemaphorePermit> {
         self.connections.clone().try_acquire_owned().ok()
     }

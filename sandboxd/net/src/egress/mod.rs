@@ -1,11 +1,12 @@
-//! The way out of a sandbox.
+//! A sandbox's outbound traffic.
 //!
 //! ```text
 //! guest -- tap -- tproxy -- sockets in the namespace == egress process == sockets on the host
 //! ```
 //!
 //! The root daemon only opens the sockets and passes them on, with the sandbox's rules. One
-//! unprivileged process parses whatever guests send, applies the rules and dials.
+//! unprivileged process parses whatever guests send, applies the rules and makes the outbound
+//! connections.
 
 mod by_name;
 mod client;
@@ -33,14 +34,14 @@ pub use server::serve;
 /// Where, in each namespace, the guest's outbound traffic is delivered.
 pub(crate) const INTERCEPT: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 15001);
 
-/// How many of a guest's connections may wait, at each step on their way to its browser.
+/// How many of a guest's connections to its browser may wait in each queue along the way.
 const MAX_CALLERS: usize = 32;
 
-/// What the egress process says on a sandbox's channel.
+/// The messages from the egress process on a sandbox's channel.
 #[derive(Debug, Serialize, Deserialize)]
 enum Notice {
     RulesInForce,
-    /// Comes with a connection that the guest has made to its browser's address.
+    /// Carries a connection that the guest has made to its browser's address.
     Caller,
 }
 
@@ -50,13 +51,13 @@ enum Notice {
 pub struct Settings {
     /// Private ranges that sandboxes may reach all the same.
     pub allow: Vec<IpNet>,
-    /// Ranges that no sandbox may reach. This beats `allow`.
+    /// Ranges that no sandbox may reach. This overrides `allow`.
     pub deny: Vec<IpNet>,
-    /// With none, those of `/etc/resolv.conf`.
+    /// If empty, the servers in `/etc/resolv.conf` are used.
     pub dns_servers: Vec<std::net::IpAddr>,
-    /// TCP connections, UDP flows and DNS queries under way, for each sandbox.
+    /// The limit on each sandbox's concurrent TCP connections, UDP flows and DNS queries together.
     pub max_connections: std::num::NonZeroU32,
-    /// For each sandbox, in each direction.
+    /// The bandwidth limit for each sandbox, in each direction.
     pub max_mbit_per_second: std::num::NonZeroU32,
 }
 

@@ -1,4 +1,5 @@
-//! One sandbox's rules, as E2B defines them: allowed beats denied, and the rest is allowed.
+//! One sandbox's egress rules, as E2B defines them: an allow entry overrides a deny entry, and
+//! anything unlisted is allowed.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -10,9 +11,11 @@ const MAX_ENTRIES: usize = 256;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rules {
     allowed: Vec<Ipv4Net>,
-    /// In lower case. `*.example.com` covers every name below `example.com`, but not itself.
+    /// Allowed domains, in lower case. `*.example.com` covers every name below `example.com`, but
+    /// not `example.com` itself.
     domains: Vec<String>,
-    /// Merged, so that two halves count as everything.
+    /// Adjacent ranges are merged, so that denying both halves of the address space counts as
+    /// denying everything.
     denied: Vec<Ipv4Net>,
 }
 
@@ -76,8 +79,8 @@ impl Rules {
         })
     }
 
-    /// A query carries data out. So a sandbox that is denied everything may look up only the
-    /// names that it is allowed.
+    /// Whether the guest may resolve `name`. A DNS query can leak data, so a sandbox that is denied
+    /// every address may look up only its allowed domains.
     pub(super) fn allow_lookup(&self, name: &str) -> bool {
         let everything = [Ipv4Net::default()];
         self.denied != everything

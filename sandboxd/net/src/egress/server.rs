@@ -1,9 +1,9 @@
 //! The egress process's main loop.
 //!
-//! The daemon sends one message for each sandbox: its rules, a channel of its own, and its three
-//! sockets. New rules come over that channel and are acknowledged once they are in force. The
-//! guest's connections to its browser go back over it. When it closes, the sandbox's sockets and
-//! connections close.
+//! The daemon sends one message for each sandbox, with its rules, a dedicated channel and its three
+//! sockets. New rules arrive over that channel and are acknowledged once they are in force. The
+//! guest's connections to its browser go back to the daemon over it. When the channel closes, so do
+//! the sandbox's sockets and connections.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -32,7 +32,8 @@ pub async fn serve(socket: OwnedFd) -> io::Result<()> {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
             other => other?,
         };
-        // Descriptors go missing when this process is at its limit. The daemon then attaches anew.
+        // The kernel drops passed descriptors when this process is at its limit. The daemon then
+        // attaches the sandbox again.
         if let Ok(fds) = fds.try_into() {
             tokio::spawn(serve_sandbox(host.clone(), rules, fds));
         }
@@ -58,7 +59,7 @@ async fn serve_sandbox(
     };
     let calls = async {
         while let Some(caller) = waiting.recv().await {
-            // Or else the guest finds its connection closed.
+            // If this fails, the guest sees its connection close.
             let _ = channel.send(&Notice::Caller, &[caller.as_fd()]).await;
         }
     };

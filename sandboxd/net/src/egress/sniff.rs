@@ -42,7 +42,8 @@ fn http(bytes: &[u8]) -> Sniffed {
     }
     let mut hosts =
         request.headers.iter().filter(|header| header.name.eq_ignore_ascii_case("host"));
-    // With two Host headers, or a host in the request line, the server may pick another than we do.
+    // With two Host headers, or a host in the request line, the server might pick a different host
+    // than we do.
     match (hosts.next(), hosts.next(), request.path) {
         (Some(host), None, Some(path)) if path.starts_with(['/', '*']) => {
             named(str::from_utf8(host.value).ok().and_then(|host| host.split(':').next()))
@@ -109,7 +110,8 @@ mod tests {
             }
         }
 
-        /// The server reads all of it, so it must not find another name there than the rules did.
+        /// The server reads the whole greeting, so it must not find a different name there than the
+        /// rules did.
         #[test]
         fn fuzz_a_name_was_sent_and_no_later_byte_changes_it(
             damage in sandboxd_fuzz::damage(&["\r\n", "\n", "Host: b.org\r\n", ":", " ", "\x16\x03\x01"]),

@@ -1,4 +1,4 @@
-//! Carries a guest's TCP connections. One that is refused, or fails, is reset.
+//! Forwards a guest's TCP connections. A connection that is denied, or fails, is reset.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -20,7 +20,8 @@ use super::throttle::Throttle;
 use super::{INTERCEPT, Rules, by_name, dns};
 
 const CHUNK_BYTES: usize = 64 << 10;
-/// What the kernel holds for a side that has stopped reading. That memory is the host's.
+/// Limits what the kernel buffers for a peer that has stopped reading, because that uses the host's
+/// memory.
 const UNSENT_BYTES: u32 = 128 << 10;
 const MAX_GREETING_BYTES: usize = 32 << 10;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,7 +29,7 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
 const DNS_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(120));
 
-/// Runs until it is dropped, and takes its connections with it.
+/// Accepts the guest's connections. Dropping this future closes them all.
 pub async fn accept(gate: Arc<Gate>, listener: TcpListener) {
     let mut connections = JoinSet::new();
     loop {
@@ -52,8 +53,8 @@ pub async fn accept(gate: Arc<Gate>, listener: TcpListener) {
     }
 }
 
-/// A stream that is reset when dropped, unless it has ended well. A plain close would pass a cut
-/// transfer off as a whole one.
+/// A stream that is reset when dropped, unless it ended cleanly. A normal close would make a
+/// truncated transfer look complete.
 struct Connection {
     stream: TcpStream,
     ended_well: bool,
@@ -101,8 +102,8 @@ async fn carry(gate: &Gate, mut guest: Connection) -> io::Result<()> {
         if !gate.rules.borrow().allow_domain(&name) {
             return Err(denied());
         }
-        // The guest chose both the name and the address. Only the name is allowed, so we go to
-        // where the name leads.
+        // The guest chose both the name and the address, and only the name is allowed. So resolve
+        // the name here and ignore the guest's address.
         let addresses = dns::addresses(gate, &name).await;
         (Some(name), addresses)
     } else {
@@ -176,7 +177,7 @@ async fn relay(
         SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)?;
         SockRef::from(stream).set_tcp_notsent_lowat(UNSENT_BYTES)?;
     }
-    // This leg is short, so a small window costs no speed.
+    // The hop to the guest has low latency, so a small window costs no throughput.
     SockRef::from(&guest.stream).set_recv_buffer_size(2 * CHUNK_BYTES)?;
     gate.outbound.pass(greeting.len()).await;
     server.stream.write_all(greeting).await?;
@@ -193,7 +194,7 @@ async fn relay(
 
 async fn pour(from: ReadHalf<'_>, mut to: WriteHalf<'_>, throttle: &Throttle) -> io::Result<()> {
     loop {
-        // An idle connection holds no buffer.
+        // Allocate only once there is data, so that an idle connection holds no buffer.
         from.readable().await?;
         let mut chunk = Vec::with_capacity(CHUNK_BYTES);
         match from.try_read_buf(&mut chunk) {

@@ -1,14 +1,14 @@
-//! Limits a rate of bytes, over any number of connections.
+//! A bandwidth limit that any number of connections can share.
 
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// After a pause, this long's worth of bytes may pass at once.
+/// After an idle period, this much time's worth of bytes may pass at once.
 const BURST: Duration = Duration::from_millis(100);
 
-/// A tiny packet costs as much work as one of this size.
+/// Smaller packets are charged as this size, because they cost as much work.
 const LEAST_BYTES: usize = 1024;
 
 pub struct Throttle {

@@ -1,4 +1,4 @@
-//! Carries a guest's UDP. A datagram that is refused is dropped.
+//! Forwards a guest's UDP. A datagram that is denied is dropped.
 //!
 //! A reply must seem to come from the address and port that the guest wrote to. A UDP socket can
 //! choose only the address, so replies leave through a raw socket.
@@ -26,9 +26,10 @@ const MAX_DATAGRAM_BYTES: usize = 65_535;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How many datagrams may wait in one flow.
 const FLOW_QUEUE: usize = 16;
-/// Each flow takes one of the host's ephemeral ports, of which Linux has 28,232 by default. These
-/// are the shares of one sandbox and of all.
+/// The limit on one sandbox's flows. Each flow takes one of the host's ephemeral ports, of which
+/// Linux has 28,232 by default.
 const MAX_FLOWS: usize = 128;
+/// The limit on the flows of all sandboxes together.
 static PORTS: Semaphore = Semaphore::const_new(16_384);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -37,7 +38,7 @@ struct Flow {
     target: SocketAddrV4,
 }
 
-/// Runs until it is dropped, and takes its flows with it.
+/// Receives the guest's datagrams. Dropping this future ends all its flows.
 pub async fn receive(gate: Arc<Gate>, socket: UdpSocket, raw: OwnedFd) {
     let raw = Arc::new(raw);
     let mut flows: HashMap<Flow, mpsc::Sender<Vec<u8>>> = HashMap::new();
@@ -127,7 +128,8 @@ fn read(socket: &UdpSocket) -> io::Result<(Flow, Vec<u8>)> {
     Ok((Flow { guest_port: source.port(), target }, buffer[..length].to_vec()))
 }
 
-/// Never waits: when the guest doesn't read, this fails and the datagram is lost.
+/// Sends a datagram to the guest without blocking. If the guest doesn't read, this fails and the
+/// datagram is lost.
 fn reply(raw: &OwnedFd, flow: Flow, payload: &[u8]) -> io::Result<()> {
     let length = u16::try_from(payload.len() + 8).map_err(io::Error::other)?;
     // Over IPv4, a checksum of zero means that there is none.

@@ -25,8 +25,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(1);
 pub struct Api(Arc<Mutex<Option<SendRequest<Full<Bytes>>>>>);
 
 impl Api {
-    /// The API opens a moment before the restore on the command line begins. A request that comes
-    /// during the restore is answered after it, so this seldom asks twice.
+    /// Waits until the VM exists. The API opens shortly before the restore on the command line
+    /// begins. A request that arrives during the restore is answered after it, so this seldom polls
+    /// twice.
     pub async fn wait_for_vm(&self, vmm: &Jailed) -> Result<()> {
         while !self.call(vmm, Method::GET, "vm.info", String::new()).await?.0.is_success() {
             tokio::time::sleep(POLL_INTERVAL).await;
@@ -59,7 +60,8 @@ impl Api {
         body: String,
     ) -> Result<(StatusCode, Bytes)> {
         let mut kept = self.0.lock().await;
-        // The connection goes back only after a whole exchange. It ends when its sender is dropped.
+        // The connection is put back only after a complete exchange. If this call is cancelled,
+        // dropping the sender closes it.
         let mut sender = match kept.take().filter(|sender| !sender.is_closed()) {
             Some(sender) => sender,
             None => {
@@ -85,7 +87,7 @@ impl Monitor for Api {
         super::NAME
     }
 
-    /// It is left with no kernel on purpose, and complains of that.
+    /// We remove the kernel file on purpose, so a guest reset shows up as an error about rebooting.
     fn explain(&self, errors: String) -> String {
         match errors.contains("Error rebooting VM") {
             true => "the guest has reset its machine".into(),
@@ -106,9 +108,12 @@ impl Monitor for Api {
         self.demand(vmm, "vm.snapshot", body.to_string()).await
     }
 
-    /// Cloud Hypervisor writes the memory last, and won't replace a file. So with one in its way it
-    /// fails just after the part that we want. So we go by whether that part is whole.
-    /// With the state-only patch, it stops there because we ask.
+    /// Saves the device state without the memory.
+    ///
+    /// Cloud Hypervisor writes the memory file last and refuses to overwrite a file. We create that
+    /// file first, so the snapshot fails just after it has written the device state, and we judge
+    /// success by whether that state is complete. With the state-only patch, Cloud Hypervisor stops
+    /// there on request.
     async fn save_memory(&self, vmm: &Jailed, shape: Shape) -> Result<SavedState> {
         let (ram, folder) = open_for_saving(vmm, shape)?;
         [MEMORY_FILE, STATE_ONLY_FILE].into_iter().try_for_each(|name| folder.touch(name))?;

@@ -16,7 +16,7 @@ use super::NAME;
 const URL: &str = "https://github.com/cloud-hypervisor/cloud-hypervisor/releases/download/v53.0/\
                    cloud-hypervisor-static";
 const SHA256: &str = "448af3d4e59b22c2987f7df94c213ad40fb53a10d437e42b5ee6c4fce7c29ecc";
-/// The official one has 7 MB.
+/// The official build is 7 MB.
 const MAX_BYTES: usize = 256 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
@@ -25,7 +25,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(60);
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Download {
-    /// If it is empty, nothing is fetched.
+    /// An empty URL disables the download.
     pub url: String,
     pub sha256: String,
 }
@@ -58,7 +58,8 @@ impl Download {
         Some(cache.path(&self.cache_key()).join(NAME)).filter(|path| path.exists())
     }
 
-    /// The program's path. It blocks, and must not be called from async code.
+    /// Returns the program's path, and downloads it first if it is not cached. This starts its own
+    /// Tokio runtime, so it must not be called from async code.
     pub(crate) fn get(&self, cache: &Cache) -> Result<PathBuf> {
         let fetch = |entry: &Path, _: &Path| {
             ensure!(!self.url.is_empty(), "cloud_hypervisor.url is empty");
@@ -76,7 +77,8 @@ impl Download {
         Ok(cache.entry(&self.cache_key(), fetch)?.join(NAME))
     }
 
-    /// The client follows redirects, and the proxy variables.
+    /// Downloads the program and verifies its checksum. The client follows redirects and honours
+    /// the proxy environment variables.
     async fn read(&self, url: Url) -> Result<Vec<u8>> {
         let client = reqwest::Client::builder()
             .user_agent("sandboxd")

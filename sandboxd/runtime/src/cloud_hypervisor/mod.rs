@@ -1,4 +1,5 @@
-//! Cloud Hypervisor on KVM. It needs no patch, and makes use of those that it has.
+//! Cloud Hypervisor on KVM. It works unpatched, and uses our optional patches where the build has
+//! them.
 //!
 //! A template boots with its memory in a shared mapping of a file, which a snapshot then skips.
 //! In the saved configuration that mapping is made private, so a clone maps the file
@@ -74,7 +75,7 @@ impl CloudHypervisor {
         Ok((Vm { jailed, monitor: Box::new(api.clone()) }, api))
     }
 
-    /// With no `mounts`, it is the template's own first boot.
+    /// Boots a VM from its kernel. `mounts` is `None` for a template's own first boot.
     async fn power_on(
         &self,
         slot: ReadySlot,
@@ -107,7 +108,7 @@ impl CloudHypervisor {
                 ("--memory-zone", format!("id=ram,size={size},file={memory}")),
             ]),
         }
-        // Unpatched, it frees nothing in a clone.
+        // Without the patch, free page reporting frees nothing in a clone.
         if self.has(patches::PAGE_REPORTING) {
             options.push(("--balloon", "size=0,free_page_reporting=on".into()));
         }
@@ -122,8 +123,8 @@ impl CloudHypervisor {
             options.extend(layers.map(|it| ("", format!("path={it},image_type=raw,readonly=on"))));
         }
 
-        // A guest that resets would be booted anew, with no identity. So the kernel is there only
-        // until it has been loaded, and without one the VMM exits.
+        // A guest that resets would boot again without its identity. To prevent that, the kernel
+        // file is removed once it has been loaded, so that the VMM exits on a reset.
         let kernel = slot.folder().join(files::KERNEL);
         let (from, to) = (template.folder.join(files::KERNEL), kernel.clone());
         spawn_blocking(move || guest_image::link_or_copy(&from, &to)).await??;
@@ -163,7 +164,8 @@ impl Runtime for CloudHypervisor {
             .working_set
             .as_ref()
             .filter(|_| self.has(patches::PREFAULT) && template.manifest.memory == Memory::Mmap);
-        // A start command was frozen in the template, and its guest's clock must not jump.
+        // The template holds a frozen start command, so the guest's clock must not jump. See
+        // `hold_clock`.
         let is_frozen =
             template.manifest.recipe.start.is_some() && template.manifest.memory == Memory::Mmap;
         if let State::Off = machine.state {

@@ -1,5 +1,5 @@
-//! The improvements in `hypervisor-patches/`. Each adds its name to the features that the program
-//! lists.
+//! Detects the optional patches in `hypervisor-patches/`. Each adds its name to the features that
+//! Cloud Hypervisor lists with its version.
 
 use std::path::PathBuf;
 use std::process::Command;

@@ -18,12 +18,12 @@ use crate::state_folder::StateFolder;
 const CONFIG_FILE: &str = "config.json";
 const STATE_FILE: &str = "state.json";
 pub const MEMORY_FILE: &str = "memory-ranges";
-// These mean something only to the patches.
+// Only a patched Cloud Hypervisor reads these files.
 pub const STATE_ONLY_FILE: &str = "state-only";
 const PREFAULT_FILE: &str = "memory-prefault";
 const EXTENTS_FILE: &str = "memory-extents";
 
-/// What a snapshot of ours stores of them.
+/// The contents of the two JSON files, which our snapshots store as their device state.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Devices {
     config: String,
@@ -31,7 +31,7 @@ pub struct Devices {
 }
 
 impl Devices {
-    /// It fails on a file that was cut short.
+    /// Reads both files, and fails if either is truncated.
     pub fn read(folder: &StateFolder) -> Result<Self> {
         let read = |name| -> Result<String> {
             let text = String::from_utf8(folder.read(name)?)?;
@@ -49,9 +49,11 @@ impl Devices {
     }
 }
 
-/// Fills `folder` for a restore, and returns the file of pages. Cloud Hypervisor copies that file's
-/// data over the guest's memory and skips its holes. A tmpfs has those exactly where nothing was
-/// written; other file systems may differ, over zeros or around a write.
+/// Fills `folder` for a restore, and returns the still empty memory file.
+///
+/// Cloud Hypervisor copies that file's data over the guest's memory and skips its holes. `folder`
+/// must be a tmpfs, which has holes exactly where nothing was written. Other file systems may turn
+/// zeros into holes, or allocate blocks around a write.
 pub fn lay_out(folder: &Mount, memory: &SavedMemory, bytes: u64) -> Result<File> {
     serde_json::from_slice::<Devices>(&memory.devices)?.write(folder)?;
     let pages = folder.create_file(MEMORY_FILE)?;
@@ -59,7 +61,7 @@ pub fn lay_out(folder: &Mount, memory: &SavedMemory, bytes: u64) -> Result<File>
     Ok(pages)
 }
 
-/// Writes the pages to the file that [`lay_out`] has made. It blocks.
+/// Writes the snapshot's pages to the file that [`lay_out`] has created. Blocks on disk I/O.
 pub fn fill(pages: File, memory: &SavedMemory) -> Result<File> {
     memory.write_into(&pages)?;
     if pages.metadata()?.blocks() * 512 > memory.bytes() {
@@ -69,9 +71,11 @@ pub fn fill(pages: File, memory: &SavedMemory) -> Result<File> {
     Ok(pages)
 }
 
-/// KVM advances a restored guest's clock by the snapshot's age if the saved clock has flags. All
-/// timers would then fire at once, and the first release's agent has one that thaws the commands
-/// before their reseed. The clock is a `kvm_clock_data`, as a list of bytes with the flags at 8.
+/// Clears the flags of the saved KVM clock, so that the guest's clock resumes where it stopped.
+///
+/// If the flags are set, KVM advances the clock by the snapshot's age. All timers would then fire
+/// at once, and the first release's agent has one that thaws the commands before they are reseeded.
+/// The clock is a `kvm_clock_data`, saved as a list of bytes with the flags at offset 8.
 fn hold_clock(state: &str) -> String {
     const CLOCK: &str = r#"\"clock\":{\"Kvm\":["#;
     let Some((before, clock)) = state.rsplit_once(CLOCK) else {
@@ -94,7 +98,7 @@ pub fn list_extents(folder: &Mount, path: &str, extents: &Extents) -> Result<Vec
         .write_all(extents.list.iter().map(line).collect::<String>().as_bytes())?;
     let mount = |(number, file): (usize, &File)| {
         folder.create_file(&name(number))?;
-        // The very file that was found to be uncompressed.
+        // Mount by descriptor, to get exactly the file that was found to be uncompressed.
         Mount::shared(
             format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref(),
             format!("{path}/{}", name(number)),
@@ -103,7 +107,8 @@ pub fn list_extents(folder: &Mount, path: &str, extents: &Extents) -> Result<Vec
     extents.files.iter().enumerate().map(mount).collect()
 }
 
-/// By the guest's addresses, which skip the gibibyte below 4 GiB.
+/// Writes the list of pages to prefault. It uses guest physical addresses, which skip the 1 GiB
+/// hole below 4 GiB.
 pub fn list_working_set(folder: &Mount, set: &WorkingSet) -> Result<()> {
     let line = |pages: &Range<u64>| {
         let start = pages.start << 12;

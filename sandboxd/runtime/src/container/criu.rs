@@ -1,4 +1,4 @@
-//! Gets Debian's CRIU, with no change to the host, and finds out whether it works here.
+//! Downloads Debian's CRIU without installing it on the host, and checks that it works here.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -14,7 +14,7 @@ use crate::host::version_of;
 
 /// The hidden subcommand that must call [`sandboxd_container::run_probe`].
 pub const PROBE_COMMAND: &str = "probe-criu";
-/// Earlier ones fail on recent kernels.
+/// The oldest usable version. Earlier ones fail on recent kernels.
 const OLDEST: [u32; 2] = [4, 2];
 const KEY: &str = "criu-4.2";
 
@@ -26,12 +26,13 @@ pub struct Criu {
 }
 
 impl Criu {
-    /// The first time, this downloads it. It blocks.
+    /// Returns a working CRIU. Blocks while it is probed and, the first time, downloaded.
     pub fn get(cache: &Cache, source: &str) -> Result<Self> {
         ensure!(!source.is_empty(), "container.criu_source is empty");
         let tree = cache.entry(KEY, |entry, tree| {
-            // It saves a tmpfs with the others, and asks for gzip. Ours only copies, so that packs
-            // can share the pages, and compress them when they are cold.
+            // CRIU saves a tmpfs with the other programs in this list, and asks for gzip. Our gzip
+            // only copies its input, so that packs can deduplicate the pages and compress them once
+            // they are cold.
             Debian::unpack_from(
                 source,
                 "fetching CRIU",
@@ -55,7 +56,7 @@ impl Criu {
         Ok(Self { version: version_in(&tree)?, facts: probe(&tree)?, tree })
     }
 
-    /// None if it has not been fetched.
+    /// Like [`Self::get`], but returns `None` if CRIU would have to be downloaded.
     pub fn cached(cache: &Cache, source: &str) -> Option<Result<Self>> {
         (source.is_empty() || cache.path(KEY).exists()).then(|| Self::get(cache, source))
     }
@@ -67,7 +68,8 @@ fn version_in(tree: &Path) -> Result<String> {
     version_of(&[loader, "--library-path".into(), libraries, tree.join("usr/sbin/criu")])
 }
 
-/// CRIU tries things out on loopback, so it gets a network namespace.
+/// Probes CRIU in a helper process, which has its own network namespace because CRIU runs tests on
+/// loopback. Returns CRIU's cache of the kernel's features.
 fn probe(tree: &Path) -> Result<Vec<u8>> {
     let mut command = Command::new("/proc/self/exe");
     let output = command.arg0("sandboxd").arg(PROBE_COMMAND).arg(tree).output();

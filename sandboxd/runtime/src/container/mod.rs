@@ -1,7 +1,8 @@
-//! Containers, which share the host's kernel. To the engine each is a VM whose VMM is a supervisor.
+//! Containers, which share the host's kernel. The engine treats each as a VM whose VMM is a
+//! supervisor.
 //!
-//! A template with nothing to keep warm is its layers alone, and its agent starts anew each time.
-//! Any other has a checkpoint by CRIU, and the disk that goes with it.
+//! A template with no processes to preserve consists only of its layers, and its agent starts
+//! afresh each time. Any other template also has a CRIU checkpoint and the disk that goes with it.
 
 mod criu;
 mod supervisor;
@@ -30,18 +31,18 @@ use crate::spec::in_template;
 use crate::{BootFiles, MachineSpec, Runtime, State, Vm};
 
 pub(crate) const NAME: &str = Isolation::CONTAINER_RUNTIME;
-/// The version of our set of mounts, which a checkpoint names.
+/// The version of our set of mounts, which checkpoints refer to.
 const MACHINE: &str = "namespaces/1";
-/// For the supervisor and the agent.
+/// The memory allowed for the supervisor and the agent.
 const MEMORY_OVERHEAD_BYTES: u64 = 8 << 20;
 const BLANK: &str = "blank.raw";
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ContainerSettings {
-    /// The host's id for the root of the first container.
+    /// The host uid and gid of the first container's root.
     pub first_id: u32,
-    /// A line of `sources.list`. If it is empty, containers go without CRIU.
+    /// The `sources.list` line to download CRIU from. If it is empty, containers run without CRIU.
     pub criu_source: String,
 }
 
@@ -71,7 +72,8 @@ pub(crate) fn control(jailed: Jailed) -> Vm {
     Vm { jailed, monitor: Box::new(Supervisor::default()) }
 }
 
-/// `base` only reads files ahead, which the host has cached anyway.
+/// Whether a template needs a checkpoint. The `base` template's ready command doesn't count: it
+/// only reads files ahead, and the host has those cached anyway.
 fn is_warm(manifest: &Manifest) -> bool {
     let recipe = &manifest.recipe;
     recipe.start.is_some() || recipe.ready.as_ref().is_some_and(|ready| ready != BASE.ready)
@@ -81,12 +83,13 @@ fn limits(shape: Shape) -> Limits {
     Limits {
         memory_bytes: shape.memory_bytes() + MEMORY_OVERHEAD_BYTES,
         millicores: shape.cpus * 1000,
-        // The agent has some left when both root and one other user have used up theirs.
+        // This leaves the agent some threads even when both root and one other user have reached
+        // their limits.
         threads: 2 * USER_THREADS + 256,
     }
 }
 
-/// It blocks.
+/// Returns the path of a cached, empty disk image. Blocks while it is formatted, the first time.
 fn blank_disk(cache: &Cache, mib: u32) -> Result<PathBuf> {
     let create =
         |entry: &Path, _: &Path| pmem_base::create_disk(&entry.join(BLANK), u64::from(mib) << 20);
@@ -94,7 +97,7 @@ fn blank_disk(cache: &Cache, mib: u32) -> Result<PathBuf> {
 }
 
 impl Container {
-    /// It blocks.
+    /// Blocks while CRIU is probed and, the first time, downloaded.
     pub fn open(
         cache: &Cache,
         settings: &ContainerSettings,
@@ -134,13 +137,14 @@ impl Container {
         })
     }
 
-    /// Returns false if the slot's own blank disk will do.
+    /// Writes the container's disk to the slot. Returns false, and writes nothing, if the slot's
+    /// own blank disk will do.
     async fn write_disk(&self, slot: &ReadySlot, machine: &MachineSpec) -> Result<bool> {
         let (template, snapshot) = (machine.template.clone(), machine.disk.clone());
         let (manifest, cache) = (&template.manifest, self.cache.clone());
         let has_files = snapshot.is_some()
             || match File::open(template.folder.join(&manifest.disk.file)) {
-                // The template is being made.
+                // The template is still being built, and has no disk yet.
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => false,
                 disk => !pmem_base::sparse::data(&disk?)?.is_empty(),
             };
@@ -245,7 +249,7 @@ impl Runtime for Container {
         if !is_warm(manifest) || manifest.memory == Memory::Copy {
             return Ok(());
         }
-        // A template that is built on the interpreter has a layer more.
+        // A template that is built on top of the interpreter has more than its two layers.
         let is_stock =
             manifest.layers.len() == 2 && manifest.recipe.warm_up.as_deref() == INTERPRETER.warm_up;
         let trust = if is_stock { Trust::StockPackages } else { Trust::StandardLibrary };

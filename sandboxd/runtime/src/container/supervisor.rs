@@ -1,4 +1,4 @@
-//! Gives a supervisor its orders.
+//! The client of a container's supervisor.
 
 use std::fs::{self, File};
 
@@ -16,19 +16,22 @@ use crate::spec::in_slot;
 use crate::vm::{Monitor, SavedState};
 
 const CHECKPOINT: &str = "checkpoint";
-/// Has the container's shape while CRIU has more room than that. The next daemon can read it too.
+/// A file that records the container's normal size while its limits are raised for CRIU. It lets
+/// the next daemon restore the limits too.
 const USUAL_SHAPE: &str = "usual-shape.json";
-/// A template's checkpoint may be this many times its memory, as a server's forked workers make it.
+/// A template's checkpoint may be this many times its memory size, because the pages that a
+/// server's forked workers share are saved once for each.
 const TEMPLATE_ROOM: u64 = 4;
 
-/// Why a container's processes can't be saved as they are. Its disk can.
+/// The error for a container whose processes can't be saved in their current state. Its disk can
+/// still be saved.
 #[derive(Debug, thiserror::Error)]
 #[error("{0:#}")]
 pub struct Unsavable(anyhow::Error);
 
 #[derive(Debug, Default)]
 pub struct Supervisor {
-    /// The one that it is making, if any.
+    /// The template that this container is building, if any.
     template: Option<Template>,
 }
 
@@ -40,7 +43,8 @@ async fn call(supervisor: &Jailed, order: Order) -> Result<(bool, BufReader<Unix
     Ok((reply.map_err(anyhow::Error::msg)?, stream))
 }
 
-/// Where memory is nearly full, the kernel would otherwise kill a command to make room for CRIU.
+/// Checkpoints the container, after doubling its memory and thread limits. If memory were nearly
+/// full, the kernel would otherwise kill a command to make room for CRIU.
 async fn checkpoint(
     supervisor: &Jailed,
     shape: Shape,
@@ -55,7 +59,8 @@ async fn checkpoint(
     Ok(())
 }
 
-/// Before the container runs again: cgroup v1 can't lower a limit below what is in use.
+/// Ends CRIU and restores the limits that [`checkpoint`] raised. This must happen before the
+/// container runs again, because cgroup v1 can't lower a limit below the current use.
 async fn take_back_room(supervisor: &Jailed) -> Result<()> {
     let note = supervisor.folder().join(USUAL_SHAPE);
     if !fs::exists(&note)? {
@@ -98,7 +103,7 @@ impl Monitor for Supervisor {
         checkpoint(supervisor, manifest.shape, folder.into(), most_bytes).await?;
         fs::remove_file(supervisor.folder().join(files::STATE).join(BOOT_ID_FILE))?;
         call(supervisor, Order::Flush).await?;
-        // A copy, since its processes may get to run for a moment as they are killed.
+        // Save a copy, because the processes may run for a moment as they are killed.
         let live = File::open(supervisor.folder().join(DISK_FILE))?;
         Ok(spawn_blocking(move || pmem_base::sparse::copy(&live, &saved)).await??)
     }

@@ -28,7 +28,8 @@ use crate::{Bundle, MachineSpec, Runtime, State, Vm};
 
 pub(crate) const NAME: &str = "qemu";
 pub(crate) const PROGRAM: &str = "qemu-system-x86_64";
-/// Earlier ones open the memory file for writing, and emulate some instructions wrongly.
+/// The oldest usable version. Earlier ones open the memory file for writing, and emulate some
+/// instructions wrongly.
 pub(crate) const OLDEST: u32 = 10;
 /// QEMU's machine type, and after the slash the version of our set of devices.
 const MACHINE: &str = "pc-i440fx-10.0/2";
@@ -45,7 +46,7 @@ pub(crate) fn control(jailed: Jailed) -> Vm {
 }
 
 impl Qemu {
-    /// With `host_cpu`, it runs on KVM.
+    /// QEMU uses KVM if `host_cpu` is given, and emulates a CPU otherwise.
     pub fn new(bundle: Bundle, version: String, host_cpu: Option<Cpu>) -> Self {
         let kvm = host_cpu.is_some();
         let cpu = host_cpu.unwrap_or(Cpu { flags: vec![EMULATED_CPU.into()], ..Cpu::default() });
@@ -98,7 +99,7 @@ impl Runtime for Qemu {
         let (qmp, jailed) =
             (Qmp::default(), self.launch(slot, &machine.template, Some(machine), mounts).await?);
         let vm = Vm { jailed, monitor: Box::new(qmp.clone()) };
-        // Devices read the guest's memory as they load, so that goes first.
+        // Devices read the guest's memory as they load, so the memory is restored first.
         if let State::Saved(memory) = machine.state.clone()
             && memory.bytes() > 0
         {

@@ -8,7 +8,7 @@ use super::{EMULATED_CPU, MACHINE};
 use crate::spec::{self, OVERLAY, in_slot, in_template};
 use crate::{DISK_PATHS, MachineSpec, State, bundle};
 
-/// With no `machine`, it is the template's own first boot.
+/// Builds the options for one VM. `machine` is `None` for a template's own first boot.
 pub fn options(
     template: &Template,
     machine: Option<&MachineSpec>,
@@ -94,7 +94,7 @@ pub fn options(
     let caching = if manifest.root.is_pmem() { ",file.aio=native,cache.direct=on" } else { "" };
     let own = |name| format!("file.driver=file,file.filename={}{caching}", in_slot(name));
     if let Some(machine) = machine {
-        // Each is named here, so QEMU follows no path in a header.
+        // Every backing file is named here, so QEMU never follows a path from a qcow2 header.
         let mut backing = String::new();
         for height in 0..=machine.disk_layers() {
             let (path, format) = DISK_PATHS.below(height, template);
@@ -129,7 +129,7 @@ pub fn options(
             options.push(("-machine", "suppress-vmdesc=on".into()));
         }
     }
-    // By default, a full host disk would stop the VM without a word.
+    // By default, a full host disk would silently pause the VM.
     options.push((
         "-device",
         "virtio-blk-pci,drive=disk,num-queues=1,werror=report,rerror=report".into(),

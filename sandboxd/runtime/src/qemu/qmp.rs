@@ -37,7 +37,7 @@ impl Qmp {
             ["x-ignore-shared", "events"].map(|name| json!({"capability": name, "state": true}));
         let commands = [
             ("migrate-set-capabilities", json!({"capabilities": capabilities})),
-            // No switch needs to hear where the guest is, and no link needs sparing.
+            // There is no switch to announce the guest to, and no network link to throttle for.
             ("migrate-set-parameters", json!({"announce-rounds": 0, "max-bandwidth": 1_u64 << 40})),
             (command, json!({"uri": format!("file:{folder}/{STREAM_FILE}")})),
         ];
@@ -53,8 +53,8 @@ impl Qmp {
         mut migrating: bool,
     ) -> Result<Value> {
         let mut kept = self.0.lock().await;
-        // The connection goes back only after a whole exchange, so a cancelled one leaves no reply
-        // behind for the next to take as its own.
+        // The connection is put back only after a complete exchange, so a cancelled call can't
+        // leave a reply behind for the next call to misread.
         let mut connection = match kept.take() {
             Some(connection) => connection,
             None => Connection::open(vmm).await?,
@@ -94,7 +94,8 @@ impl Monitor for Qmp {
         self.migrate(vmm, "migrate", folder).await
     }
 
-    /// Despite its name the command needs no Xen. It writes a migration stream that has no RAM.
+    /// Uses `xen-save-devices-state`, which despite its name doesn't need Xen. It writes a
+    /// migration stream without RAM.
     async fn save_memory(&self, vmm: &Jailed, shape: Shape) -> Result<SavedState> {
         let (ram, folder) = open_for_saving(vmm, shape)?;
         let arguments =
@@ -119,7 +120,7 @@ impl Connection {
     }
 
     async fn send(&mut self, commands: &[(&str, Value)]) -> Result<()> {
-        // QEMU reads a byte at a time, so what needn't be sent isn't.
+        // QEMU reads one byte at a time, so empty arguments are left out.
         let line = |(name, arguments): &(&str, Value)| match arguments.as_object() {
             Some(none) if none.is_empty() => json!({"execute": name}).to_string(),
             _ => json!({"execute": name, "arguments": arguments}).to_string(),

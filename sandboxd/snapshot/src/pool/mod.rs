@@ -1,8 +1,8 @@
 //! The files that guests map, each in the fastest tier that has room for it.
 //!
-//! The pool is a cache. It holds *copies* of templates' files, and *images*: a snapshot's memory
-//! laid out whole, so that its clones share it. The originals stay in the data folder, so a tier
-//! may be lost at any time that no guest maps it.
+//! The pool is a cache. It holds *copies* of templates' files, and *images*, each of which is a
+//! snapshot's complete memory in one file that its clones share. The originals stay in the data
+//! folder, so a tier can be lost safely whenever no guest maps it.
 
 mod tier;
 
@@ -30,7 +30,8 @@ const IMAGE_PREFIX: &str = "snapshot-";
 const PART_SUFFIX: &str = "-working-set";
 const HALF_LIFE: Duration = Duration::from_secs(600);
 
-/// A file in a tier. It takes its room until it is evicted and no guest maps it.
+/// A file in a tier. It counts against the tier's capacity until it is evicted and no guest maps
+/// it.
 #[derive(Debug)]
 pub struct TierFile {
     pub path: PathBuf,
@@ -42,7 +43,7 @@ pub struct TierFile {
 }
 
 impl TierFile {
-    /// For a file that is in no tier, and that somebody else looks after.
+    /// Wraps a file that is in no tier. The pool never counts or deletes it.
     pub fn outside(path: PathBuf) -> Arc<Self> {
         let (used, is_evicted) = (Arc::default(), false.into());
         Arc::new(Self { path, inode: 0, tier: 0, bytes: 0, used, is_evicted })
@@ -55,7 +56,7 @@ impl Drop for TierFile {
         if *self.is_evicted.get_mut()
             && self.path.metadata().is_ok_and(|file| file.ino() == self.inode)
         {
-            // What stays is found, and counted, at the next start.
+            // If this fails, the file is found and counted at the next start.
             let _ = fs::remove_file(&self.path);
         }
         self.used.fetch_sub(self.bytes, Relaxed);
@@ -64,7 +65,7 @@ impl Drop for TierFile {
 
 #[derive(Debug)]
 struct Entry {
-    /// Its uses, each halved for every `HALF_LIFE` between it and the last.
+    /// The use count as of `last_used`. Each use decays by half every `HALF_LIFE`.
     uses: f64,
     last_used: Instant,
     placed: Option<Arc<TierFile>>,
@@ -93,7 +94,7 @@ impl Entry {
 
 #[derive(Clone, Copy)]
 enum Size<'a> {
-    /// The original's data, and that many bytes more.
+    /// The original's data, plus this many bytes.
     WholeAnd(u64),
     Only(&'a [Range<u64>]),
 }
@@ -105,7 +106,8 @@ pub struct TierPool {
 }
 
 impl TierPool {
-    /// Copies were synced, and are kept from the last run. Images were not.
+    /// Opens the pool. Copies from the last run are kept, because they were synced. Images were not
+    /// synced, and are deleted.
     pub fn open(tiers: Vec<Tier>) -> Result<Self> {
         tiers.iter().try_for_each(Tier::prepare)?;
         let pool = Self {
@@ -138,7 +140,8 @@ impl TierPool {
         Ok(self.note_use(&copy_key(original)?))
     }
 
-    /// Copies it to a faster tier, if it is hot enough for one. Says whether it did. It blocks.
+    /// Copies a file to a faster tier if it is used often enough, and returns whether it did.
+    /// Blocks during the copy.
     pub fn promote(&self, original: &Path) -> Result<bool> {
         let key = copy_key(original)?;
         let fill = |copy: &File| {
@@ -152,8 +155,8 @@ impl TierPool {
         Ok(placed.with_context(|| format!("copying {} to the pool", original.display()))?.is_some())
     }
 
-    /// The copy of some pages of a file, if it lies in a faster tier than the whole. This counts as
-    /// a use.
+    /// The partial copy of a file, if it is in a faster tier than the full copy. This counts as a
+    /// use.
     pub fn part_of(&self, original: &Path) -> Result<Option<Arc<TierFile>>> {
         let key = copy_key(original)?;
         Ok(self
@@ -161,7 +164,8 @@ impl TierPool {
             .filter(|part| part.tier < self.tier_of(&key)))
     }
 
-    /// Like [`Self::promote`], for a file that is too large for a tier in which these pages fit.
+    /// Like [`Self::promote`], but copies only `pages`, for a tier that is too small for the whole
+    /// file.
     pub fn promote_part(&self, original: &Path, pages: &[Range<u64>]) -> Result<bool> {
         let whole = copy_key(original)?;
         let key = format!("{whole}{PART_SUFFIX}");
@@ -184,7 +188,7 @@ impl TierPool {
             .is_some())
     }
 
-    /// The image of a snapshot's memory, which is made if there is none. It blocks.
+    /// Returns the image of a snapshot's memory. Blocks while it is written, if there is none yet.
     pub fn image(&self, template: &Template, memory: &SavedMemory) -> Result<Arc<TierFile>> {
         let key = format!("{IMAGE_PREFIX}{}", memory.snapshot);
         let filling = self.entries.lock().entry(key.clone()).or_default().filling.clone();
@@ -209,7 +213,7 @@ impl TierPool {
         });
     }
 
-    /// Evicts the copies of all but these files.
+    /// Evicts every copy whose original is not in `originals`.
     pub fn trim_copies(&self, originals: &[PathBuf]) {
         let keys: Vec<_> =
             originals.iter().filter_map(|original| copy_key(original).ok()).collect();
@@ -244,7 +248,8 @@ impl TierPool {
         entry.placed.clone()
     }
 
-    /// Fills a file as long as `original`, in one of the first `tiers`.
+    /// Creates a file with the length of `original` in the first of the fastest `tiers` tiers that
+    /// has room, and fills it.
     fn place(
         &self,
         key: &str,
@@ -280,7 +285,7 @@ impl TierPool {
                     .is_some_and(|error| error.kind() == io::ErrorKind::StorageFull)
             };
             placed.inode = match write() {
-                // Others may use its file system too.
+                // Other programs may have filled the tier's file system.
                 Err(error) if is_full(&error) && tier.capacity.is_some() => continue,
                 other => other?,
             };
@@ -293,8 +298,9 @@ impl TierPool {
         Ok(None)
     }
 
-    /// Only what no guest maps gives way, and only to a file that is twice as hot, so that two
-    /// don't take turns.
+    /// Reserves `bytes` in a tier, evicting files if necessary. A file is evicted only if no guest
+    /// maps it and the new file is at least twice as hot, so that two files don't keep replacing
+    /// each other.
     fn make_room(&self, number: usize, key: &str, bytes: u64) -> Option<TierFile> {
         let ((tier, used), mut entries) = (&self.tiers[number], self.entries.lock());
         let heat = entries.get(key).map_or(0.0, Entry::heat);
@@ -327,7 +333,8 @@ impl TierPool {
     }
 }
 
-/// Builds that link to one file share its copy. A template's files never change.
+/// Names a copy after its original's inode, so that builds with hard links to one file share the
+/// copy. A template's files never change.
 fn copy_key(original: &Path) -> Result<String> {
     let (file, name) = (original.metadata()?, original.file_name().unwrap_or_default());
     Ok(format!(
@@ -339,7 +346,7 @@ fn copy_key(original: &Path) -> Result<String> {
     ))
 }
 
-/// Leaves out the holes.
+/// Copies a sparse file's data and skips its holes.
 fn copy_data(mut from: &File, mut to: &File) -> io::Result<()> {
     for std::ops::Range { start, end } in pmem_base::sparse::data(from)? {
         from.seek(io::SeekFrom::Start(start))?;

@@ -1,4 +1,4 @@
-//! One place that files can be mapped from.
+//! One tier of the pool: a folder on some kind of storage that guests map files from.
 #![expect(unsafe_code, reason = "set_mempolicy has no safe wrapper")]
 
 use std::fs::{self, File, Permissions};
@@ -50,15 +50,16 @@ pub struct TierSettings {
 #[derive(Debug)]
 pub struct Tier {
     pub kind: TierKind,
-    /// Ours alone.
+    /// A folder that only this daemon uses.
     pub folder: PathBuf,
-    /// None for the data folder's own.
+    /// The limit in bytes, or `None` for the tier in the data folder.
     pub capacity: Option<u64>,
     node: Option<u8>,
 }
 
 impl Tier {
-    /// The configured tiers, fastest first, and last the one in the data folder, which is `home`.
+    /// Lists the configured tiers, fastest first, followed by the tier at `home` in the data
+    /// folder.
     pub fn list(settings: &[TierSettings], home: &Path) -> Vec<Self> {
         // Daemons may share a mount.
         let ours =
@@ -74,7 +75,7 @@ impl Tier {
             .collect()
     }
 
-    /// Creates its folder, and checks that it is what the config says.
+    /// Creates the tier's folder, and checks that the storage is of the configured kind.
     pub(super) fn prepare(&self) -> Result<()> {
         let path = self.folder.parent().unwrap_or(&self.folder);
         let prepare = || -> Result<()> {
@@ -87,7 +88,7 @@ impl Tier {
                 );
             }
             fs::create_dir_all(&self.folder)?;
-            // On a mount that all may write to, somebody could have made it first.
+            // On a world-writable mount, another user could have created the folder first.
             let found = self.folder.symlink_metadata()?;
             ensure!(
                 found.is_dir() && found.uid() == rustix::process::geteuid().as_raw(),
@@ -131,8 +132,8 @@ impl Tier {
         Ok(())
     }
 
-    /// What is mapped from there has no holes, since a guest that touched one would fill it, on the
-    /// wrong node and whether there is room or not.
+    /// Whether the tier is in RAM. Files there are fully allocated, because a guest that touched a
+    /// hole would fill it on the wrong NUMA node, whether or not the tier has room.
     pub(super) fn is_volatile(&self) -> bool {
         matches!(self.kind, TierKind::Numa | TierKind::Tmpfs)
     }
@@ -153,7 +154,8 @@ impl Tier {
             }
             Ok(())
         };
-        // The policy goes with the thread. On the mount, it would catch guests' private pages too.
+        // The memory policy is set on a short-lived thread. Set on the mount, it would apply to
+        // guests' private pages too.
         std::thread::scope(|scope| scope.spawn(allocate).join())
             .map_err(|_| io::ErrorKind::Other)?
     }
