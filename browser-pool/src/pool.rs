@@ -26,7 +26,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::settings::mib;
-use crate::wire::Verdict;
+use crate::wire::Reply;
 use crate::{Identity, Settings, install};
 
 const MAX_THREADS: u32 = 8192;
@@ -80,7 +80,7 @@ pub struct BrowserPool {
     starting: Mutex<Vec<String>>,
     /// Held while a shared browser starts, so that a burst of sandboxes waits for it instead of
     /// starting one each.
-    turn: tokio::sync::Mutex<()>,
+    start_lock: tokio::sync::Mutex<()>,
     closing: CancellationToken,
     tasks: TaskTracker,
 }
@@ -88,74 +88,74 @@ pub struct BrowserPool {
 #[derive(Debug)]
 struct Browser {
     team: String,
-    cell: BrowserJail,
+    jail: BrowserJail,
     channel: Channel,
     started: Instant,
-    tally: Mutex<Tally>,
+    occupancy: Mutex<Occupancy>,
     changed: Notify,
 }
 
 #[derive(Debug, Default)]
-struct Tally {
-    seated: u32,
+struct Occupancy {
+    active: u32,
     served: u32,
     is_retired: bool,
 }
 
 /// Counts one sandbox against a browser's capacity, until it is dropped.
 #[derive(Debug)]
-pub(crate) struct Place(Arc<Browser>);
+pub(crate) struct Reservation(Arc<Browser>);
 
-impl Place {
+impl Reservation {
     /// Keeps new sandboxes away from a browser that has not answered.
-    pub fn condemn(&self) {
+    pub fn retire_browser(&self) {
         self.0.retire();
     }
 }
 
-impl Drop for Place {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        self.0.tally.lock().seated -= 1;
+        self.0.occupancy.lock().active -= 1;
         self.0.changed.notify_one();
     }
 }
 
 impl Browser {
     fn retire(&self) {
-        self.tally.lock().is_retired = true;
+        self.occupancy.lock().is_retired = true;
         self.changed.notify_one();
     }
 
     /// Sets the CPU weight so that the browser's sandboxes get as much as they would with a browser
     /// each.
-    fn weigh(&self) {
-        let seated = self.tally.lock().seated;
-        if let Err(error) = self.cell.weigh_as(seated) {
-            tracing::warn!(browser = self.cell.number(), "{error:#}");
+    fn update_cpu_weight(&self) {
+        let active = self.occupancy.lock().active;
+        if let Err(error) = self.jail.set_cpu_weight(active) {
+            tracing::warn!(browser = self.jail.number(), "{error:#}");
         }
     }
 
-    fn is_worn(&self, settings: &Settings) -> bool {
+    fn should_retire(&self, settings: &Settings) -> bool {
         self.started.elapsed().as_secs() >= settings.retire_seconds.into()
-            || self.tally.lock().served >= settings.retire_agents
-            || self.cell.memory_bytes() >= mib(settings.retire_memory_mib) as u64
+            || self.occupancy.lock().served >= settings.retire_agents
+            || self.jail.memory_bytes() >= mib(settings.retire_memory_mib) as u64
     }
 
-    fn admit(self: &Arc<Self>, settings: &Settings) -> Option<Place> {
-        let mut tally = self.tally.lock();
-        if tally.is_retired || tally.seated >= settings.agents {
+    fn admit(self: &Arc<Self>, settings: &Settings) -> Option<Reservation> {
+        let mut occupancy = self.occupancy.lock();
+        if occupancy.is_retired || occupancy.active >= settings.agents {
             return None;
         }
-        (tally.seated, tally.served) = (tally.seated + 1, tally.served + 1);
+        (occupancy.active, occupancy.served) = (occupancy.active + 1, occupancy.served + 1);
         self.changed.notify_one();
-        Some(Place(self.clone()))
+        Some(Reservation(self.clone()))
     }
 
     /// Retires the browser if it has no sandboxes, and returns whether it had none.
     fn retire_if_empty(&self) -> bool {
-        let mut tally = self.tally.lock();
-        tally.is_retired |= tally.seated == 0;
-        tally.seated == 0
+        let mut occupancy = self.occupancy.lock();
+        occupancy.is_retired |= occupancy.active == 0;
+        occupancy.active == 0
     }
 }
 
@@ -165,7 +165,7 @@ impl BrowserPool {
             parts,
             browsers: Mutex::default(),
             starting: Mutex::default(),
-            turn: tokio::sync::Mutex::default(),
+            start_lock: tokio::sync::Mutex::default(),
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),
         })
@@ -173,7 +173,7 @@ impl BrowserPool {
 
     pub fn counts(&self) -> Counts {
         let browsers = self.browsers.lock();
-        let agents = browsers.iter().map(|browser| browser.tally.lock().seated as usize).sum();
+        let agents = browsers.iter().map(|browser| browser.occupancy.lock().active as usize).sum();
         Counts { browsers: browsers.len(), agents }
     }
 
@@ -186,33 +186,37 @@ impl BrowserPool {
 
     /// Opens a session for a sandbox in one of the team's browsers. Returns the reservation and the
     /// daemon's end of the session's channel, which is closed if the browser has just died.
-    pub(crate) async fn seat(
+    pub(crate) async fn open_session(
         self: &Arc<Self>,
         team: &str,
-        is_own: bool,
+        is_dedicated: bool,
         identity: &Identity,
-    ) -> Result<(Place, Channel), Error> {
+    ) -> Result<(Reservation, Channel), Error> {
         // This runs in its own task, so that cancelling the caller can't leave a browser half
         // started.
         let (pool, team) = (self.clone(), team.to_owned());
-        let placed = self.tasks.spawn(async move { pool.place(&team, is_own).await });
-        let place = placed.await.context("finding a browser")??;
+        let reserving = self.tasks.spawn(async move { pool.reserve(&team, is_dedicated).await });
+        let reservation = reserving.await.context("finding a browser")??;
         let (ours, theirs) = channel::pair().context("making a channel")?;
-        let _ = place.0.channel.send(identity, &[theirs.as_fd()]).await;
-        Ok((place, Channel::new(ours).context("making a channel")?))
+        let _ = reservation.0.channel.send(identity, &[theirs.as_fd()]).await;
+        Ok((reservation, Channel::new(ours).context("making a channel")?))
     }
 
-    async fn place(self: &Arc<Self>, team: &str, is_own: bool) -> Result<Place, Error> {
+    async fn reserve(
+        self: &Arc<Self>,
+        team: &str,
+        is_dedicated: bool,
+    ) -> Result<Reservation, Error> {
         let settings = &self.parts.settings;
         if settings.browsers == 0 {
             return Err(Error::Off);
         }
-        if !is_own && let Some(place) = self.find_room(team) {
-            return Ok(place);
+        if !is_dedicated && let Some(reservation) = self.find_room(team) {
+            return Ok(reservation);
         }
-        let turn = self.turn.lock().await;
-        if !is_own && let Some(place) = self.find_room(team) {
-            return Ok(place);
+        let start_lock = self.start_lock.lock().await;
+        if !is_dedicated && let Some(reservation) = self.find_room(team) {
+            return Ok(reservation);
         }
         if !self.make_room(settings.browsers_per_team, |owner| owner == team) {
             return Err(Error::TeamFull(settings.browsers_per_team));
@@ -222,24 +226,24 @@ impl BrowserPool {
         }
         self.starting.lock().push(team.into());
         // No other sandbox could join a browser that is not shared, so others needn't wait for it.
-        let _turn = (!is_own && settings.is_shared()).then_some(turn);
-        let started = self.start(team, is_own).await;
+        let _start_lock = (!is_dedicated && settings.is_shared()).then_some(start_lock);
+        let started = self.start(team, is_dedicated).await;
         let (mut browsers, mut starting) = (self.browsers.lock(), self.starting.lock());
         let ours = starting.iter().position(|owner| owner == team).expect("it was pushed");
         starting.swap_remove(ours);
         let browser = Arc::new(started?);
-        let place = browser.admit(settings).expect("it is new");
-        browser.tally.lock().is_retired = is_own;
+        let reservation = browser.admit(settings).expect("it is new");
+        browser.occupancy.lock().is_retired = is_dedicated;
         browsers.push(browser.clone());
-        self.tasks.spawn(self.clone().keep(browser));
-        Ok(place)
+        self.tasks.spawn(self.clone().supervise(browser));
+        Ok(reservation)
     }
 
     /// The oldest browsers are filled first, so that the others can drain.
-    fn find_room(&self, team: &str) -> Option<Place> {
+    fn find_room(&self, team: &str) -> Option<Reservation> {
         let (browsers, settings) = (self.browsers.lock().clone(), &self.parts.settings);
         browsers.iter().filter(|browser| browser.team == team).find_map(|browser| {
-            if browser.is_worn(settings) {
+            if browser.should_retire(settings) {
                 browser.retire();
             }
             browser.admit(settings)
@@ -248,18 +252,18 @@ impl BrowserPool {
 
     /// Whether another browser may start, given a limit on the browsers of the teams that `counts`
     /// selects. At the limit, an empty one is evicted to make room.
-    fn make_room(&self, most: u32, counts: impl Fn(&str) -> bool) -> bool {
+    fn make_room(&self, limit: u32, counts: impl Fn(&str) -> bool) -> bool {
         let mut browsers = self.browsers.lock();
         let starting = self.starting.lock().iter().filter(|team| counts(team)).count();
-        if starting + browsers.iter().filter(|it| counts(&it.team)).count() < most as usize {
+        if starting + browsers.iter().filter(|it| counts(&it.team)).count() < limit as usize {
             return true;
         }
         let empty = browsers.iter().position(|it| counts(&it.team) && it.retire_if_empty());
         empty.map(|index| browsers.remove(index).retire()).is_some()
     }
 
-    async fn start(&self, team: &str, is_own: bool) -> anyhow::Result<Browser> {
-        let Parts { settings, cache, debian, cells, command, start_timeout } = &self.parts;
+    async fn start(&self, team: &str, is_dedicated: bool) -> anyhow::Result<Browser> {
+        let Parts { settings, cache, debian, cells: jails, command, start_timeout } = &self.parts;
         let (cache, debian) = (cache.clone(), debian.clone());
         let installing = tokio::task::spawn_blocking(move || install(&cache, &debian));
         let root = self
@@ -272,42 +276,42 @@ impl BrowserPool {
             millicores: settings.cpus * 1000,
             threads: MAX_THREADS,
         };
-        let (cell, channel) = cells.start(command.0(), root, limits).await?;
+        let (jail, channel) = jails.start(command.0(), root, limits).await?;
         let greet = async {
-            let retire_agents = if is_own { 1 } else { settings.retire_agents };
+            let retire_agents = if is_dedicated { 1 } else { settings.retire_agents };
             channel.send(&Settings { retire_agents, ..*settings }, &[]).await?;
-            let (verdict, _): (Verdict, _) =
+            let (reply, _): (Reply, _) =
                 channel.receive().await.context("its service ended; the daemon's log says why")?;
-            verdict.map_err(|why| anyhow!(why))
+            reply.map_err(|why| anyhow!(why))
         };
         let late = |_| anyhow!("it did not answer in {start_timeout:?} (start.timeout_seconds)");
         if let Err(error) = timeout(*start_timeout, greet).await.map_err(late).flatten() {
-            cell.remove().await;
+            jail.remove().await;
             return Err(error.context("starting a browser"));
         }
-        tracing::info!(browser = cell.number(), pid = cell.pid(), "started a browser");
+        tracing::info!(browser = jail.number(), pid = jail.pid(), "started a browser");
         Ok(Browser {
             team: team.to_owned(),
-            cell,
+            jail,
             channel,
             started: Instant::now(),
-            tally: Mutex::default(),
+            occupancy: Mutex::default(),
             changed: Notify::new(),
         })
     }
 
-    async fn keep(self: Arc<Self>, browser: Arc<Browser>) {
+    async fn supervise(self: Arc<Self>, browser: Arc<Browser>) {
         let settings = &self.parts.settings;
         let why = loop {
             tokio::select! {
-                () = browser.cell.exited() => break "it has crashed",
+                () = browser.jail.exited() => break "it has crashed",
                 () = self.closing.cancelled() => break "the daemon is stopping",
                 () = sleep(settings.idle()) => if browser.retire_if_empty() {
                     break "it is idle";
                 },
                 () = browser.changed.notified() => {
-                    browser.weigh();
-                    let is_done = browser.is_worn(settings) || browser.tally.lock().is_retired;
+                    browser.update_cpu_weight();
+                    let is_done = browser.should_retire(settings) || browser.occupancy.lock().is_retired;
                     if is_done && browser.retire_if_empty() {
                         break "it is retired";
                     }
@@ -316,7 +320,7 @@ impl BrowserPool {
         };
         browser.retire();
         self.browsers.lock().retain(|other| !Arc::ptr_eq(other, &browser));
-        browser.cell.remove().await;
-        tracing::info!(browser = browser.cell.number(), "stopped a browser: {why}");
+        browser.jail.remove().await;
+        tracing::info!(browser = browser.jail.number(), "stopped a browser: {why}");
     }
 }

@@ -12,8 +12,8 @@ use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::pool::Place;
-use crate::wire::{self, Order};
+use crate::pool::Reservation;
+use crate::wire::{self, Request};
 use crate::{BrowserPool, Caller, Dial, Error, Identity};
 
 const MAX_DIALS: usize = 64;
@@ -33,16 +33,16 @@ pub struct SandboxBrowser {
     guest: Arc<dyn Guest>,
     team: String,
     identity: Identity,
-    wants_own: AtomicBool,
-    seat: parking_lot::Mutex<Option<Arc<Seat>>>,
-    seating: Mutex<()>,
+    wants_dedicated: AtomicBool,
+    session: parking_lot::Mutex<Option<Arc<SandboxSession>>>,
+    session_lock: Mutex<()>,
 }
 
 #[derive(Debug)]
-struct Seat {
+struct SandboxSession {
     channel: Channel,
-    is_own: bool,
-    place: parking_lot::Mutex<Option<Place>>,
+    is_dedicated: bool,
+    reservation: parking_lot::Mutex<Option<Reservation>>,
     ended: CancellationToken,
 }
 
@@ -52,77 +52,78 @@ impl SandboxBrowser {
         guest: Arc<dyn Guest>,
         team: String,
         identity: Identity,
-        wants_own: bool,
+        wants_dedicated: bool,
     ) -> Self {
         Self {
             pool,
             guest,
             team,
             identity,
-            wants_own: wants_own.into(),
-            seat: None.into(),
-            seating: Mutex::default(),
+            wants_dedicated: wants_dedicated.into(),
+            session: None.into(),
+            session_lock: Mutex::default(),
         }
     }
 
     /// Sets whether the sandbox wants a dedicated browser. It moves, with its state, when the next
     /// client connects.
-    pub fn want_own(&self, is_own: bool) {
-        self.wants_own.store(is_own, Ordering::Relaxed);
+    pub fn want_own(&self, is_dedicated: bool) {
+        self.wants_dedicated.store(is_dedicated, Ordering::Relaxed);
     }
 
     pub fn is_open(&self) -> bool {
-        self.present_seat().is_some()
+        self.current_session().is_some()
     }
 
     pub async fn open(&self) -> Result<(), Error> {
-        self.order(Order::Open, None).await
+        self.request(Request::Open, None).await
     }
 
     /// Passes a client's `socket` to the browser's service, which serves HTTP on it.
     pub async fn serve(&self, caller: Caller, socket: impl AsFd) -> Result<(), Error> {
-        self.order(Order::Serve(caller), Some(socket.as_fd())).await
+        self.request(Request::Serve(caller), Some(socket.as_fd())).await
     }
 
     /// Writes the browser's state to the guest's disk.
     pub async fn save(&self) -> Result<(), Error> {
-        let Some(seat) = self.present_seat() else {
+        let Some(session) = self.current_session() else {
             return Ok(());
         };
-        match wire::ask(&seat.channel, &Order::Save, None).await {
-            Ok((verdict, _)) => verdict.map_err(Error::Refused),
+        match wire::ask(&session.channel, &Request::Save, None).await {
+            Ok((reply, _)) => reply.map_err(Error::Refused),
             // The session has ended. Either it saved its state then, or the state is lost.
             Err(error) if is_closed(&error) => Ok(()),
             Err(error) => Err(anyhow!(error).into()),
         }
     }
 
-    async fn order(&self, order: Order, socket: Option<BorrowedFd<'_>>) -> Result<(), Error> {
+    async fn request(&self, request: Request, socket: Option<BorrowedFd<'_>>) -> Result<(), Error> {
         for _ in 0..ATTEMPTS {
-            let seat = self.seat().await?;
-            match wire::ask(&seat.channel, &order, socket).await {
-                Ok((verdict, _)) => return verdict.map_err(Error::Refused),
-                Err(error) if is_closed(&error) => seat.end(),
+            let session = self.session().await?;
+            match wire::ask(&session.channel, &request, socket).await {
+                Ok((reply, _)) => return reply.map_err(Error::Refused),
+                Err(error) if is_closed(&error) => session.end(),
                 Err(error) => return Err(anyhow!(error).into()),
             }
         }
         Err(anyhow!("the browser ended each time that the sandbox was put in it").into())
     }
 
-    fn present_seat(&self) -> Option<Arc<Seat>> {
-        self.seat.lock().clone().filter(|seat| !seat.ended.is_cancelled())
+    fn current_session(&self) -> Option<Arc<SandboxSession>> {
+        self.session.lock().clone().filter(|session| !session.ended.is_cancelled())
     }
 
-    async fn seat(&self) -> Result<Arc<Seat>, Error> {
-        let _turn = self.seating.lock().await;
-        let (is_own, old) = (self.wants_own.load(Ordering::Relaxed), self.present_seat());
-        if let Some(old) = old.clone().filter(|old| old.is_own == is_own) {
+    async fn session(&self) -> Result<Arc<SandboxSession>, Error> {
+        let _guard = self.session_lock.lock().await;
+        let (is_dedicated, old) =
+            (self.wants_dedicated.load(Ordering::Relaxed), self.current_session());
+        if let Some(old) = old.clone().filter(|old| old.is_dedicated == is_dedicated) {
             return Ok(old);
         }
-        let (place, channel) = tokio::select! {
+        let (reservation, channel) = tokio::select! {
             biased;
             () = self.guest.ended() => return Err(Error::Refused("the sandbox has just stopped".into())),
-            seated = self.pool.seat(&self.team, is_own, &self.identity) => seated?,
+            opened = self.pool.open_session(&self.team, is_dedicated, &self.identity) => opened?,
         };
         if let Some(old) = old {
             self.save().await?;
@@ -130,17 +131,17 @@ impl SandboxBrowser {
         }
         // The service sends a greeting on each new session.
         if channel.receive::<()>().await.is_err() {
-            place.condemn();
+            reservation.retire_browser();
         }
-        let seat = Arc::new(Seat {
+        let session = Arc::new(SandboxSession {
             channel,
-            is_own,
-            place: Some(place).into(),
+            is_dedicated,
+            reservation: Some(reservation).into(),
             ended: CancellationToken::new(),
         });
-        tokio::spawn(seat.clone().attend(self.guest.clone()));
-        *self.seat.lock() = Some(seat.clone());
-        Ok(seat)
+        tokio::spawn(session.clone().serve_dials(self.guest.clone()));
+        *self.session.lock() = Some(session.clone());
+        Ok(session)
     }
 }
 
@@ -149,15 +150,15 @@ fn is_closed(error: &std::io::Error) -> bool {
     matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
 }
 
-impl Seat {
+impl SandboxSession {
     fn end(&self) {
         self.ended.cancel();
         self.channel.shut_down();
-        self.place.lock().take();
+        self.reservation.lock().take();
     }
 
     /// Opens the sockets that the service asks for, which lead only into this sandbox.
-    async fn attend(self: Arc<Self>, guest: Arc<dyn Guest>) {
+    async fn serve_dials(self: Arc<Self>, guest: Arc<dyn Guest>) {
         let mut dials = JoinSet::new();
         loop {
             tokio::select! {
@@ -165,8 +166,8 @@ impl Seat {
                 () = self.ended.cancelled() => break,
                 Some(_) = dials.join_next() => {}
                 asked = wire::next(&self.channel), if dials.len() < MAX_DIALS => {
-                    let (Ok((dial, asker, _)), guest) = (asked, guest.clone()) else { break };
-                    dials.spawn(async move { asker.answer(guest.dial(dial).await.map(Some)) });
+                    let (Ok((dial, responder, _)), guest) = (asked, guest.clone()) else { break };
+                    dials.spawn(async move { responder.answer(guest.dial(dial).await.map(Some)) });
                 }
             }
         }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 /// Chromium ends when a message on its pipe is over 100 MiB.
-pub(crate) const MOST_MESSAGE_MIB: u32 = 96;
+pub(crate) const MAX_PIPE_MESSAGE_MIB: u32 = 96;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -66,7 +66,7 @@ impl Settings {
             ("retire_agents", self.retire_agents, 1..=u32::MAX),
             ("retire_memory_mib", self.retire_memory_mib, 1..=u32::MAX),
             ("max_tabs", self.max_tabs, 1..=u32::MAX),
-            ("max_message_mib", self.max_message_mib, 1..=MOST_MESSAGE_MIB),
+            ("max_message_mib", self.max_message_mib, 1..=MAX_PIPE_MESSAGE_MIB),
             ("max_queued_mib", self.max_queued_mib, self.max_message_mib..=u32::MAX),
             ("max_transfer_mib", self.max_transfer_mib, 1..=u32::MAX),
             ("max_page_mib", self.max_page_mib, 64..=u32::MAX),

@@ -12,7 +12,7 @@ use sandboxd_net::channel::{self, Channel};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub type Verdict = Result<(), String>;
+pub type Reply = Result<(), String>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Identity {
@@ -22,7 +22,7 @@ pub struct Identity {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Order {
+pub enum Request {
     /// Answered once the saved state has been restored in the browser.
     Open,
     /// Carries a client's socket, which the service reads only if it accepts the request.
@@ -51,35 +51,35 @@ pub enum Dial {
 /// number may be pending. An error means that the other side has gone.
 pub async fn ask(
     channel: &Channel,
-    question: &(impl Serialize + Sync),
+    request: &(impl Serialize + Sync),
     socket: Option<BorrowedFd<'_>>,
-) -> io::Result<(Verdict, Option<OwnedFd>)> {
+) -> io::Result<(Reply, Option<OwnedFd>)> {
     let (ours, theirs) = channel::pair()?;
     let fds: Vec<_> = [theirs.as_fd()].into_iter().chain(socket).collect();
-    channel.send(question, &fds).await?;
+    channel.send(request, &fds).await?;
     drop(theirs);
-    let (verdict, mut fds) = Channel::new(ours)?.receive().await?;
-    Ok((verdict, fds.pop()))
+    let (reply, mut fds) = Channel::new(ours)?.receive().await?;
+    Ok((reply, fds.pop()))
 }
 
 pub async fn next<T: DeserializeOwned>(
     channel: &Channel,
-) -> io::Result<(T, Asker, Option<OwnedFd>)> {
-    let (question, fds) = channel.receive().await?;
+) -> io::Result<(T, Responder, Option<OwnedFd>)> {
+    let (request, fds) = channel.receive().await?;
     let mut fds = fds.into_iter();
-    Ok((question, Asker(fds.next().ok_or(io::ErrorKind::InvalidData)?), fds.next()))
+    Ok((request, Responder(fds.next().ok_or(io::ErrorKind::InvalidData)?), fds.next()))
 }
 
-pub struct Asker(OwnedFd);
+pub struct Responder(OwnedFd);
 
-impl Asker {
+impl Responder {
     pub fn answer(self, outcome: anyhow::Result<Option<OwnedFd>>) {
-        let verdict: Verdict = outcome
+        let reply: Reply = outcome
             .as_ref()
             .map(drop)
             .map_err(|error| format!("{error:#}").chars().take(2000).collect());
         let fds: Vec<_> = outcome.iter().flatten().map(AsFd::as_fd).collect();
         // The requester may have given up.
-        let _ = channel::send(&self.0, &verdict, &fds);
+        let _ = channel::send(&self.0, &reply, &fds);
     }
 }

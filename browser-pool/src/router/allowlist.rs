@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 use url::Url;
 
-use super::message::Fault;
+use super::message::CdpError;
 
 /// Chromium's own limit.
 const MAX_URL_BYTES: usize = 2 << 20;
@@ -89,7 +89,7 @@ pub fn kind(method: &str) -> Option<Kind> {
 /// Checks a URL that a page is to open. Chromium's internal pages are refused, because they expose
 /// the whole browser and some crash it. `file:` is safe here, because the service answers every
 /// such request.
-pub fn check_page_url(text: &str) -> Result<Url, Fault> {
+pub fn check_page_url(text: &str) -> Result<Url, CdpError> {
     let url = parse(text)?;
     let is_open = match url.scheme() {
         "http" | "https" | "data" | "file" => true,
@@ -105,7 +105,7 @@ pub fn check_page_url(text: &str) -> Result<Url, Fault> {
 
 /// Allows only HTTP and HTTPS. This is for requests whose URL is set after the point where the
 /// service intercepts `file:` requests.
-pub fn check_web_url(text: &str) -> Result<Url, Fault> {
+pub fn check_web_url(text: &str) -> Result<Url, CdpError> {
     Some(parse(text)?).filter(is_web).ok_or_else(|| closed(text))
 }
 
@@ -113,9 +113,9 @@ pub fn is_web(url: &Url) -> bool {
     matches!(url.scheme(), "http" | "https")
 }
 
-fn parse(text: &str) -> Result<Url, Fault> {
+fn parse(text: &str) -> Result<Url, CdpError> {
     let invalid = |why: &dyn std::fmt::Display| {
-        Fault::refused(format!("Cannot navigate to invalid URL: {why}"))
+        CdpError::refused(format!("Cannot navigate to invalid URL: {why}"))
     };
     if text.len() > MAX_URL_BYTES {
         return Err(invalid(&"it is over 2 MiB"));
@@ -123,8 +123,8 @@ fn parse(text: &str) -> Result<Url, Fault> {
     Url::parse(text).map_err(|error| invalid(&error))
 }
 
-fn closed(text: &str) -> Fault {
-    Fault::refused(format!("A shared browser does not open this kind of URL here: {text:.100}"))
+fn closed(text: &str) -> CdpError {
+    CdpError::refused(format!("A shared browser does not open this kind of URL here: {text:.100}"))
 }
 
 #[cfg(test)]

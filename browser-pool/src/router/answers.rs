@@ -7,17 +7,17 @@ use serde_json::value::RawValue;
 use super::contexts::Context;
 use super::message::{Address, Incoming, Raw, field, parse};
 use super::target::Filter;
-use super::{AgentId, ClientId, Effect, Fault, Params, ROOT, Router, Target, raw};
+use super::{AgentId, CdpError, ClientId, Effect, Params, ROOT, Router, Target, raw};
 
 #[derive(Debug)]
 pub(super) struct Pending {
     pub session: String,
-    pub asker: Asker,
-    pub then: Then,
+    pub requester: Requester,
+    pub follow_up: FollowUp,
 }
 
 #[derive(Debug)]
-pub(super) enum Asker {
+pub(super) enum Requester {
     Client(Call),
     Service,
     Nobody,
@@ -32,7 +32,7 @@ pub(super) struct Call {
 }
 
 #[derive(Debug)]
-pub(super) enum Then {
+pub(super) enum FollowUp {
     Relay,
     Replace(Raw),
     AwaitAttaching,
@@ -65,7 +65,7 @@ impl Router {
         call
     }
 
-    pub fn hear_browser(&mut self, text: &str) {
+    pub fn handle_browser_message(&mut self, text: &str) {
         let Ok(message) = serde_json::from_str::<Incoming>(text) else {
             return tracing::debug!("the browser sent no message of CDP: {text:.200}");
         };
@@ -92,18 +92,20 @@ impl Router {
                     message.result.ok_or_else(|| {
                         message
                             .error
-                            .map_or_else(|| raw(Fault::refused("No answer")), ToOwned::to_owned)
+                            .map_or_else(|| raw(CdpError::refused("No answer")), ToOwned::to_owned)
                     }),
                 );
             }
-            (None, Some(method), Some(params)) => self.hear_event(message.session, method, params),
+            (None, Some(method), Some(params)) => {
+                self.handle_event(message.session, method, params)
+            }
             _ => {}
         }
     }
 
     /// Handles a message from Chromium that was too large to read whole, given its first and last
     /// bytes.
-    pub fn hear_oversized(&mut self, start: &str, end: &str) {
+    pub fn handle_oversized(&mut self, start: &str, end: &str) {
         let id =
             start.strip_prefix("{\"id\":").and_then(|rest| rest.split(',').next()?.parse().ok());
         let Some(id) = id else {
@@ -117,7 +119,7 @@ impl Router {
             let most = self.settings.max_message_mib;
             self.settle(
                 id,
-                Err(raw(Fault::refused(format!(
+                Err(raw(CdpError::refused(format!(
                     "The answer is over {most} MiB (browser.max_message_mib)"
                 )))),
             );
@@ -138,7 +140,7 @@ impl Router {
                 created.take_while(|target| target.id != page).last().filter(|it| it.kind == "tab");
             self.hidden.extend(tab.map(|tab| tab.id).into_iter().chain([page]));
         }
-        held.iter().for_each(|text| self.hear_browser(text));
+        held.iter().for_each(|text| self.handle_browser_message(text));
     }
 
     /// Sends `result` to the client after a round trip to Chromium. Chromium answers in order, so
@@ -149,14 +151,14 @@ impl Router {
             ROOT,
             "Browser.getVersion",
             json!({}),
-            Asker::Client(call),
-            Then::Replace(result),
+            Requester::Client(call),
+            FollowUp::Replace(result),
         );
     }
 
-    pub(super) fn count_pending(&self, agent: AgentId, test: impl Fn(&Then) -> bool) -> usize {
-        let is_agents = |asker: &Asker| matches!(asker, Asker::Client(call) if call.agent == agent);
-        self.pending.values().filter(|it| is_agents(&it.asker) && test(&it.then)).count()
+    pub(super) fn count_pending(&self, agent: AgentId, test: impl Fn(&FollowUp) -> bool) -> usize {
+        let is_agents = |requester: &Requester| matches!(requester, Requester::Client(call) if call.agent == agent);
+        self.pending.values().filter(|it| is_agents(&it.requester) && test(&it.follow_up)).count()
     }
 
     /// Forgets the pending commands of a session that has ended. Chromium drops them without an
@@ -169,7 +171,7 @@ impl Router {
             .map(|(id, _)| *id)
             .collect();
         for id in ids {
-            if let Some(Pending { asker: Asker::Service, .. }) = self.take_pending(id) {
+            if let Some(Pending { requester: Requester::Service, .. }) = self.take_pending(id) {
                 self.effects.push(Effect::Answer(id, Err("the page has closed".into())));
             }
         }
@@ -177,7 +179,7 @@ impl Router {
 
     fn take_pending(&mut self, id: i64) -> Option<Pending> {
         let pending = self.pending.remove(&id)?;
-        if let Asker::Client(call) = &pending.asker
+        if let Requester::Client(call) = &pending.requester
             && let Some(agent) = self.agents.get_mut(&call.agent)
         {
             (agent.commands, agent.bytes) = (agent.commands - 1, agent.bytes - call.bytes);
@@ -186,21 +188,21 @@ impl Router {
     }
 
     pub(super) fn settle(&mut self, id: i64, outcome: Result<&RawValue, Raw>) {
-        let Some(Pending { session, asker, then }) = self.take_pending(id) else {
+        let Some(Pending { session, requester, follow_up }) = self.take_pending(id) else {
             return;
         };
         let read =
             || outcome.as_ref().ok().and_then(|result| parse::<Params>(result)).unwrap_or_default();
         let mut replacement = None;
-        let asker = match (&then, &outcome, asker) {
-            (Then::AwaitAttaching, Ok(result), Asker::Client(call)) => {
+        let requester = match (&follow_up, &outcome, requester) {
+            (FollowUp::AwaitAttaching, Ok(result), Requester::Client(call)) => {
                 return self.answer_after_attaching(call, (*result).to_owned());
             }
-            (.., asker) => asker,
+            (.., requester) => requester,
         };
-        match (then, &asker) {
-            (Then::Replace(result), _) => replacement = Some(result),
-            (Then::KeepOwnTargets(filter), Asker::Client(call)) => {
+        match (follow_up, &requester) {
+            (FollowUp::Replace(result), _) => replacement = Some(result),
+            (FollowUp::KeepOwnTargets(filter), Requester::Client(call)) => {
                 let mut infos: Vec<Raw> = read().need("targetInfos").unwrap_or_default();
                 infos.retain(|info| {
                     Target::parse(info).is_some_and(|it| {
@@ -209,38 +211,43 @@ impl Router {
                 });
                 replacement = Some(field("targetInfos", infos));
             }
-            (Then::AddWindow(target), Asker::Client(call)) => {
+            (FollowUp::AddWindow(target), Requester::Client(call)) => {
                 if let (Ok(window), Some(agent)) =
                     (read().need("windowId"), self.agents.get_mut(&call.agent))
                 {
                     agent.windows.insert(window, target);
                 }
             }
-            (Then::AddContext(context), _) => {
+            (FollowUp::AddContext(context), _) => {
                 if let Ok(id) = read().need("browserContextId") {
                     self.add_context(id, *context);
                 }
             }
-            (Then::RemoveContext(id), _) => {
+            (FollowUp::RemoveContext(id), _) => {
                 self.contexts.remove(&id);
                 self.effects.push(Effect::ContextGone(id));
             }
-            (Then::Detach { parent }, _) => {
+            (FollowUp::Detach { parent }, _) => {
                 self.tell(&parent, "Target.detachFromTarget", json!({"sessionId": session}))
             }
             (
-                Then::Relay | Then::AwaitAttaching | Then::KeepOwnTargets(_) | Then::AddWindow(_),
+                FollowUp::Relay
+                | FollowUp::AwaitAttaching
+                | FollowUp::KeepOwnTargets(_)
+                | FollowUp::AddWindow(_),
                 _,
             ) => {}
         }
         let outcome = outcome.map(|result| replacement.as_deref().unwrap_or(result));
-        match asker {
-            Asker::Client(Call { client, address, .. }) if self.clients.contains_key(&client) => {
+        match requester {
+            Requester::Client(Call { client, address, .. })
+                if self.clients.contains_key(&client) =>
+            {
                 let answer = outcome
                     .map_or_else(|error| address.error(&error), |result| address.result(result));
                 self.effects.push(Effect::ToClient(client, answer));
             }
-            Asker::Service => {
+            Requester::Service => {
                 #[derive(Deserialize)]
                 struct Failure {
                     message: String,
@@ -249,7 +256,7 @@ impl Router {
                     |error: Raw| parse::<Failure>(&error).map(|it| it.message).unwrap_or_default();
                 self.effects.push(Effect::Answer(id, outcome.map(ToOwned::to_owned).map_err(why)));
             }
-            Asker::Client(_) | Asker::Nobody => {}
+            Requester::Client(_) | Requester::Nobody => {}
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{Fault, Params};
+use super::{CdpError, Params};
 
 const CONTROL_OR_META: u8 = 2 | 4;
 const SHIFT: u8 = 8;
@@ -15,7 +15,7 @@ struct Permission {
     is_unsanitized: bool,
 }
 
-pub fn check(method: &str, params: &Params) -> Result<(), Fault> {
+pub fn check(method: &str, params: &Params) -> Result<(), CdpError> {
     let texts = |name| params.get::<Vec<String>>(name).map(Option::unwrap_or_default);
     let reads = match method {
         "Browser.grantPermissions" => {
@@ -42,7 +42,7 @@ pub fn check(method: &str, params: &Params) -> Result<(), Fault> {
         _ => false,
     };
     match reads {
-        true => Err(Fault::refused(
+        true => Err(CdpError::refused(
             "A shared browser has one clipboard for all, so it can't be read or pasted; a \
              dedicated one's can",
         )),

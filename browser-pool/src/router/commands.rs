@@ -3,11 +3,11 @@
 use serde_json::json;
 
 use super::allowlist::{self, Kind, check_page_url, check_web_url};
-use super::answers::{Asker, Call, Then};
+use super::answers::{Call, FollowUp, Requester};
 use super::message::{Raw, field, nothing, raw};
 use super::sessions::{AutoAttach, MAX_BROWSER_SESSIONS, MAX_SESSIONS};
 use super::target::Filter;
-use super::{Command, Effect, Fault, MAX_CONTEXTS, Params, Proxy, ROOT, Router, Saving, keys};
+use super::{CdpError, Command, Effect, MAX_CONTEXTS, Params, Proxy, ROOT, Router, Saving, keys};
 use crate::settings::mib;
 
 /// The limit on each agent's unanswered commands.
@@ -16,12 +16,12 @@ const MAX_FILTER_BYTES: usize = 4096;
 const MAX_PATH_BYTES: usize = 4096;
 
 /// The answer for the client, or `None` if it will come from Chromium.
-type Outcome = Result<Option<Raw>, Fault>;
+type Outcome = Result<Option<Raw>, CdpError>;
 
 impl Router {
     /// Handles a client's command. File paths in it must already have been replaced by the
     /// service's copies. `proxy` is used if the command creates a context.
-    pub fn hear_client(&mut self, client: &str, command: Command, proxy: &Proxy) {
+    pub fn handle_client_command(&mut self, client: &str, command: Command, proxy: &Proxy) {
         let Some(known) = self.clients.get(client) else {
             return;
         };
@@ -33,15 +33,15 @@ impl Router {
             address: address.clone(),
             bytes: params.bytes(),
         };
-        let answer = match self.obey(call, &session, &method, params, proxy) {
+        let answer = match self.execute(call, &session, &method, params, proxy) {
             Ok(None) => return,
             Ok(Some(result)) => address.result(&result),
-            Err(fault) => address.fault(&fault),
+            Err(cdp_error) => address.cdp_error(&cdp_error),
         };
         self.effects.push(Effect::ToClient(client.to_owned(), answer));
     }
 
-    fn obey(
+    fn execute(
         &mut self,
         call: Call,
         session: &str,
@@ -53,12 +53,12 @@ impl Router {
             .sessions
             .get(session)
             .filter(|it| it.client == call.client)
-            .ok_or_else(Fault::no_session)?;
+            .ok_or_else(CdpError::no_session)?;
         let target = on.target.clone();
         let kind = allowlist::kind(method)
-            .ok_or_else(|| Fault::no_method(method, "a shared browser does not offer it"))?;
+            .ok_or_else(|| CdpError::no_method(method, "a shared browser does not offer it"))?;
         if kind == Kind::Page && target.is_none() {
-            return Err(Fault::no_method(
+            return Err(CdpError::no_method(
                 method,
                 "a shared browser offers it only on a page's session",
             ));
@@ -73,7 +73,7 @@ impl Router {
         let context =
             context.unwrap_or_else(|| target.as_ref().map_or(default, |it| &it.context).clone());
 
-        let (mut via, mut then) = (session.to_owned(), Then::Relay);
+        let (mut via, mut follow_up) = (session.to_owned(), FollowUp::Relay);
         match kind {
             Kind::Plain => {}
             Kind::Page => self.check_page_command(session, method, &mut params)?,
@@ -95,22 +95,24 @@ impl Router {
             Kind::Targets => {
                 let asked = filter(&params)?.or_else(|| self.sessions[session].discover.clone());
                 params.set("filter", json!([{}]));
-                (via, then) =
-                    (call.client.clone(), Then::KeepOwnTargets(asked.unwrap_or_default()));
+                (via, follow_up) =
+                    (call.client.clone(), FollowUp::KeepOwnTargets(asked.unwrap_or_default()));
             }
             Kind::Window => {
                 // Chromium crashes if the named target has just closed. Asking on a session
                 // attached to the target avoids that.
                 let asked: Option<String> = params.get("targetId")?.or(target.map(|it| it.id));
                 let asked =
-                    asked.ok_or_else(|| Fault::invalid("The parameter targetId is missing"))?;
+                    asked.ok_or_else(|| CdpError::invalid("The parameter targetId is missing"))?;
                 let on_it =
                     keys(&self.sessions, |it| it.client == call.client && it.is_on(&asked)).pop();
                 params.remove("targetId");
                 via = on_it.ok_or_else(|| {
-                    Fault::refused("A shared browser tells this only of a target that is attached")
+                    CdpError::refused(
+                        "A shared browser tells this only of a target that is attached",
+                    )
                 })?;
-                then = Then::AddWindow(asked);
+                follow_up = FollowUp::AddWindow(asked);
             }
             Kind::NewTarget => {
                 self.check_new_target(&call, &mut params)?;
@@ -119,14 +121,14 @@ impl Router {
                     "browserContextId",
                     asked.as_ref().unwrap_or(&self.agents[&call.agent].default_context),
                 );
-                (via, then) = (ROOT.to_owned(), Then::AwaitAttaching);
+                (via, follow_up) = (ROOT.to_owned(), FollowUp::AwaitAttaching);
             }
             Kind::NewContext => return self.create_context(call, &params, proxy),
             Kind::DisposeContext => {
                 if params.need::<String>("browserContextId")? == *default {
-                    return Err(Fault::refused("The default context can't be disposed of"));
+                    return Err(CdpError::refused("The default context can't be disposed of"));
                 }
-                self.dispose(&context, Asker::Client(call));
+                self.dispose(&context, Requester::Client(call));
                 return Ok(None);
             }
             Kind::Contexts => {
@@ -148,20 +150,20 @@ impl Router {
                 return Ok(None);
             }
         }
-        self.send(&via, method, params, Asker::Client(call), then);
+        self.send(&via, method, params, Requester::Client(call), follow_up);
         Ok(None)
     }
 
-    fn check_room(&self, call: &Call) -> Result<(), Fault> {
-        let (agent, most_mib) = (&self.agents[&call.agent], self.settings.max_queued_mib);
+    fn check_room(&self, call: &Call) -> Result<(), CdpError> {
+        let (agent, max_mib) = (&self.agents[&call.agent], self.settings.max_queued_mib);
         if agent.commands >= MAX_UNANSWERED {
-            return Err(Fault::refused(format!(
+            return Err(CdpError::refused(format!(
                 "This sandbox has {MAX_UNANSWERED} unanswered commands, which is the limit"
             )));
         }
-        if agent.bytes + call.bytes > mib(most_mib) {
-            return Err(Fault::refused(format!(
-                "This sandbox's unanswered commands would be over {most_mib} MiB \
+        if agent.bytes + call.bytes > mib(max_mib) {
+            return Err(CdpError::refused(format!(
+                "This sandbox's unanswered commands would be over {max_mib} MiB \
                  (browser.max_queued_mib)"
             )));
         }
@@ -170,23 +172,25 @@ impl Router {
 
     /// Checks that the ids in `params` belong to the caller. This runs for every method, so that an
     /// id parameter that Chromium adds to one is checked too.
-    fn check_ids(&self, call: &Call, kind: Kind, params: &Params) -> Result<(), Fault> {
+    fn check_ids(&self, call: &Call, kind: Kind, params: &Params) -> Result<(), CdpError> {
         if let Some(id) = params.get::<String>("targetId")? {
             let is_browser = id == self.clients[&call.client].browser.id
                 && matches!(kind, Kind::Attach | Kind::Plain);
             if !is_browser && !self.owns_target(call.agent, &id) {
-                return Err(Fault::invalid("No target with given id found"));
+                return Err(CdpError::invalid("No target with given id found"));
             }
         }
         if let Some(id) = params.get::<String>("browserContextId")?
             && self.contexts.get(&id).is_none_or(|it| it.agent != call.agent || it.is_disposed)
         {
-            return Err(Fault::refused(format!("Failed to find browser context with id {id:.64}")));
+            return Err(CdpError::refused(format!(
+                "Failed to find browser context with id {id:.64}"
+            )));
         }
         if let Some(id) = params.get("windowId")?
             && !self.agents[&call.agent].windows.contains_key(&id)
         {
-            return Err(Fault::refused("Browser window not found"));
+            return Err(CdpError::refused("Browser window not found"));
         }
         Ok(())
     }
@@ -196,7 +200,7 @@ impl Router {
         session: &str,
         method: &str,
         params: &mut Params,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), CdpError> {
         let check = match method {
             "Page.navigate" => check_page_url,
             "Fetch.continueRequest" | "Network.loadNetworkResource" => check_web_url,
@@ -212,12 +216,12 @@ impl Router {
         Ok(())
     }
 
-    fn check_attach(&self, call: &Call, kind: Kind, params: &Params) -> Result<(), Fault> {
+    fn check_attach(&self, call: &Call, kind: Kind, params: &Params) -> Result<(), CdpError> {
         if kind == Kind::Attach {
             check_flat(params)?;
         }
         if !self.has_room_for_session(call.agent, kind == Kind::AttachToBrowser) {
-            return Err(Fault::refused(format!(
+            return Err(CdpError::refused(format!(
                 "This sandbox has {MAX_SESSIONS} sessions, or {MAX_BROWSER_SESSIONS} on the \
                  browser, which is the limit"
             )));
@@ -229,18 +233,18 @@ impl Router {
     fn find_to_detach(
         &mut self,
         call: &Call,
-        asker: &str,
+        requester: &str,
         params: &mut Params,
-    ) -> Result<String, Fault> {
+    ) -> Result<String, CdpError> {
         let (session, target) =
             (params.get::<String>("sessionId")?, params.get::<String>("targetId")?);
         let found = self.sessions.iter().find(|(id, it)| {
             let is_named = session
                 .as_ref()
                 .map_or(target.as_ref().is_some_and(|id| it.is_on(id)), |session| session == *id);
-            is_named && it.client == call.client && it.announcer == asker
+            is_named && it.client == call.client && it.announcer == requester
         });
-        let (id, found) = found.ok_or_else(|| Fault::invalid("No session with given id"))?;
+        let (id, found) = found.ok_or_else(|| CdpError::invalid("No session with given id"))?;
         let (id, parent) = (id.clone(), found.parent.clone());
         if found.is_waiting {
             self.tell(&id, "Runtime.runIfWaitingForDebugger", json!({}));
@@ -290,20 +294,22 @@ impl Router {
         Ok(Some(nothing()))
     }
 
-    fn check_new_target(&self, call: &Call, params: &mut Params) -> Result<(), Fault> {
+    fn check_new_target(&self, call: &Call, params: &mut Params) -> Result<(), CdpError> {
         let url = Some(params.need::<String>("url")?).filter(|url| !url.is_empty());
         params.set("url", check_page_url(url.as_deref().unwrap_or("about:blank"))?.as_str());
         for name in ["hidden", "enableBeginFrameControl"] {
             if params.is_true(name)? {
-                return Err(Fault::invalid(format!("A shared browser does not offer {name}")));
+                return Err(CdpError::invalid(format!("A shared browser does not offer {name}")));
             }
         }
         let (most, coming) = (
             self.settings.max_tabs,
-            self.count_pending(call.agent, |then| matches!(then, Then::AwaitAttaching)),
+            self.count_pending(call.agent, |follow_up| {
+                matches!(follow_up, FollowUp::AwaitAttaching)
+            }),
         );
         if self.tabs(call.agent) + coming >= most as usize {
-            return Err(Fault::refused(format!(
+            return Err(CdpError::refused(format!(
                 "This sandbox has {most} tabs, which is the limit (browser.max_tabs)"
             )));
         }
@@ -315,20 +321,21 @@ impl Router {
             .get::<Vec<String>>("originsWithUniversalNetworkAccess")?
             .is_some_and(|it| !it.is_empty())
         {
-            return Err(Fault::invalid(
+            return Err(CdpError::invalid(
                 "A shared browser does not offer originsWithUniversalNetworkAccess",
             ));
         }
-        let coming = self.count_pending(call.agent, |then| matches!(then, Then::AddContext(_)));
+        let coming = self
+            .count_pending(call.agent, |follow_up| matches!(follow_up, FollowUp::AddContext(_)));
         if self.contexts.values().filter(|it| it.agent == call.agent).count() + coming
             >= MAX_CONTEXTS
         {
-            return Err(Fault::refused(format!(
+            return Err(CdpError::refused(format!(
                 "This sandbox has {MAX_CONTEXTS} contexts, which is the limit"
             )));
         }
-        let goes_with = params.is_true("disposeOnDetach")?.then(|| call.client.clone());
-        self.new_context(call.agent, proxy.clone(), goes_with, Asker::Client(call));
+        let disposed_with = params.is_true("disposeOnDetach")?.then(|| call.client.clone());
+        self.new_context(call.agent, proxy.clone(), disposed_with, Requester::Client(call));
         Ok(None)
     }
 
@@ -339,7 +346,7 @@ impl Router {
         context: &str,
         params: &Params,
     ) -> Outcome {
-        let (behavior, hears) =
+        let (behavior, wants_events) =
             (params.need::<String>("behavior")?, params.is_true("eventsEnabled")?);
         let saving = match behavior.as_str() {
             "allow" | "allowAndName" => Some(Saving {
@@ -348,21 +355,24 @@ impl Router {
             }),
             "deny" | "default" => None,
             _ => {
-                return Err(Fault::invalid(
+                return Err(CdpError::invalid(
                     "The behavior must be allow, allowAndName, deny or default",
                 ));
             }
         };
         if saving.as_ref().is_some_and(|saving| saving.folder.len() > MAX_PATH_BYTES) {
-            return Err(Fault::invalid(format!("The downloadPath is over {MAX_PATH_BYTES} bytes")));
+            return Err(CdpError::invalid(format!(
+                "The downloadPath is over {MAX_PATH_BYTES} bytes"
+            )));
         }
         let known = self
             .contexts
             .get_mut(context)
-            .ok_or_else(|| Fault::refused("The page's context is gone"))?;
+            .ok_or_else(|| CdpError::refused("The page's context is gone"))?;
         known.downloads = Some((call.client.clone(), saving));
-        self.sessions.get_mut(session).expect("it was checked").hears_downloads = hears;
-        self.allow_downloads(context, behavior != "deny", Asker::Client(call));
+        self.sessions.get_mut(session).expect("it was checked").wants_download_events =
+            wants_events;
+        self.allow_downloads(context, behavior != "deny", Requester::Client(call));
         Ok(None)
     }
 
@@ -379,10 +389,10 @@ impl Router {
     }
 }
 
-fn filter(params: &Params) -> Result<Option<Filter>, Fault> {
+fn filter(params: &Params) -> Result<Option<Filter>, CdpError> {
     match params.get::<Filter>("filter")? {
         Some(filter) if filter.bytes() > MAX_FILTER_BYTES => {
-            Err(Fault::invalid("The filter is too long"))
+            Err(CdpError::invalid("The filter is too long"))
         }
         filter => Ok(filter),
     }
@@ -390,9 +400,9 @@ fn filter(params: &Params) -> Result<Option<Filter>, Fault> {
 
 /// Requires flat sessions. The other mode wraps commands in strings, where the router would not see
 /// them.
-fn check_flat(params: &Params) -> Result<(), Fault> {
+fn check_flat(params: &Params) -> Result<(), CdpError> {
     params
         .is_true("flatten")?
         .then_some(())
-        .ok_or_else(|| Fault::invalid("A shared browser needs flatten: true"))
+        .ok_or_else(|| CdpError::invalid("A shared browser needs flatten: true"))
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use serde::Serialize;
 use serde_json::json;
 
-use super::answers::{Asker, Then};
+use super::answers::{FollowUp, Requester};
 use super::message::{Params, raw};
 use super::{AgentId, ClientId, Origin, ROOT, Router, keys};
 
@@ -32,7 +32,7 @@ pub struct Saving {
 pub(super) struct Context {
     pub agent: AgentId,
     pub proxy: Proxy,
-    pub goes_with: Option<ClientId>,
+    pub disposed_with: Option<ClientId>,
     pub is_disposed: bool,
     /// The client that last set the download behaviour, and what it asked for.
     pub downloads: Option<(ClientId, Option<Saving>)>,
@@ -53,22 +53,22 @@ impl Router {
     /// Creates a context for an agent, whose first one becomes its default. The answer is that of
     /// `Target.createBrowserContext`.
     pub fn call_new_context(&mut self, agent: AgentId, proxy: Proxy) -> i64 {
-        self.new_context(agent, proxy, None, Asker::Service)
+        self.new_context(agent, proxy, None, Requester::Service)
     }
 
     pub(super) fn new_context(
         &mut self,
         agent: AgentId,
         proxy: Proxy,
-        goes_with: Option<ClientId>,
-        asker: Asker,
+        disposed_with: Option<ClientId>,
+        requester: Requester,
     ) -> i64 {
         // Chromium would otherwise reach `localhost` directly.
         let params = json!({"proxyServer": proxy.server, "proxyBypassList": "<-loopback>"});
         let context = Context {
             agent,
             proxy,
-            goes_with,
+            disposed_with,
             is_disposed: false,
             downloads: None,
             origins: VecDeque::new(),
@@ -77,53 +77,54 @@ impl Router {
             ROOT,
             "Target.createBrowserContext",
             params,
-            asker,
-            Then::AddContext(context.into()),
+            requester,
+            FollowUp::AddContext(context.into()),
         )
     }
 
     pub(super) fn add_context(&mut self, id: String, context: Context) {
         let has_client =
-            context.goes_with.as_ref().is_none_or(|client| self.clients.contains_key(client));
+            context.disposed_with.as_ref().is_none_or(|client| self.clients.contains_key(client));
         match self.agents.get_mut(&context.agent).filter(|_| has_client) {
             Some(agent) => {
                 if agent.default_context.is_empty() {
                     agent.default_context = id.clone();
                 }
                 self.contexts.insert(id.clone(), context);
-                self.allow_downloads(&id, true, Asker::Nobody);
+                self.allow_downloads(&id, true, Requester::Nobody);
             }
-            None => self.dispose(&id, Asker::Nobody),
+            None => self.dispose(&id, Requester::Nobody),
         }
     }
 
     /// Disposes of a context. It keeps its owner until Chromium answers, so that clients get the
     /// events for its closing targets.
-    pub(super) fn dispose(&mut self, id: &str, asker: Asker) {
+    pub(super) fn dispose(&mut self, id: &str, requester: Requester) {
         if let Some(context) = self.contexts.get_mut(id) {
             context.is_disposed = true;
         }
-        let (params, then) = (json!({"browserContextId": id}), Then::RemoveContext(id.to_owned()));
-        self.send(ROOT, "Target.disposeBrowserContext", params, asker, then);
+        let (params, follow_up) =
+            (json!({"browserContextId": id}), FollowUp::RemoveContext(id.to_owned()));
+        self.send(ROOT, "Target.disposeBrowserContext", params, requester, follow_up);
     }
 
-    pub(super) fn allow_downloads(&mut self, id: &str, is_allowed: bool, asker: Asker) {
+    pub(super) fn allow_downloads(&mut self, id: &str, is_allowed: bool, requester: Requester) {
         let params = json!({
             "behavior": if is_allowed { "allowAndName" } else { "deny" },
             "browserContextId": id,
             "downloadPath": format!("{}/{id}", self.downloads),
             "eventsEnabled": true,
         });
-        self.send(ROOT, "Browser.setDownloadBehavior", params, asker, Then::Relay);
+        self.send(ROOT, "Browser.setDownloadBehavior", params, requester, FollowUp::Relay);
     }
 
     pub(super) fn undo_contexts_of(&mut self, client: &str) {
         for id in keys(&self.contexts, |context| !context.is_disposed) {
             let context = self.contexts.get_mut(&id).expect("it was just listed");
-            if context.goes_with.as_deref() == Some(client) {
-                self.dispose(&id, Asker::Nobody);
+            if context.disposed_with.as_deref() == Some(client) {
+                self.dispose(&id, Requester::Nobody);
             } else if context.downloads.take_if(|(setter, _)| setter == client).is_some() {
-                self.allow_downloads(&id, true, Asker::Nobody);
+                self.allow_downloads(&id, true, Requester::Nobody);
             }
         }
     }
@@ -144,9 +145,9 @@ impl Router {
     /// sessions that announced its start are told too.
     pub fn announce_download(&mut self, context: &str, method: &str, params: impl Serialize) {
         let (owner, params) = (self.agent_of_context(context), raw(params));
-        for id in
-            keys(&self.sessions, |session| Some(session.agent) == owner && session.hears_downloads)
-        {
+        for id in keys(&self.sessions, |session| {
+            Some(session.agent) == owner && session.wants_download_events
+        }) {
             self.emit(&id, method, &params);
         }
         let read = |name| super::parse::<Params>(&params)?.get::<String>(name).ok()?;
@@ -165,7 +166,7 @@ impl Router {
     /// The contexts that outlive the agent's clients, the default one first.
     pub fn lasting_contexts(&self, agent: AgentId) -> Vec<ContextView> {
         let mut ids = keys(&self.contexts, |it| {
-            it.agent == agent && it.goes_with.is_none() && !it.is_disposed
+            it.agent == agent && it.disposed_with.is_none() && !it.is_disposed
         });
         ids.sort_by_key(|id| {
             self.agents.get(&agent).is_none_or(|agent| agent.default_context != *id)

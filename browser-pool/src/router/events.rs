@@ -25,13 +25,13 @@ struct Event {
 const SIGKILL: i32 = 9;
 
 impl Router {
-    pub(super) fn hear_event(&mut self, session: &str, method: &str, params: &RawValue) {
+    pub(super) fn handle_event(&mut self, session: &str, method: &str, params: &RawValue) {
         let event = || parse::<Event>(params).unwrap_or_default();
         let is_pages = self.sessions.get(session).is_some_and(|it| it.target.is_some());
         match method {
             "Target.attachedToTarget" => self.attached(session, event(), params),
             "Target.detachedFromTarget" => self.detached(session, &event().session_id, params),
-            _ if session == ROOT => self.hear_root(method, event(), params),
+            _ if session == ROOT => self.handle_root_event(method, event(), params),
             "Fetch.requestPaused" if self.blanked.contains(session) => {
                 let headers = [json!({"name": "content-type", "value": "text/html"})];
                 let page = json!({
@@ -72,7 +72,7 @@ impl Router {
         }
     }
 
-    fn hear_root(&mut self, method: &str, event: Event, params: &RawValue) {
+    fn handle_root_event(&mut self, method: &str, event: Event, params: &RawValue) {
         let target = event.target_info.and_then(|info| Target::parse(&info));
         let target = target
             .or_else(|| self.target(&event.target_id).cloned())
@@ -157,7 +157,7 @@ impl Router {
             return;
         }
         let announcer = match self.sessions.get(parent) {
-            _ if parent == ROOT => self.find_taker(&target),
+            _ if parent == ROOT => self.find_receiver(&target),
             Some(session) => {
                 if let Some(own) = session.target.as_ref().filter(|_| target.context.is_empty()) {
                     target.context = own.context.clone();
@@ -201,13 +201,13 @@ impl Router {
     }
 
     /// Picks the client session that receives a new target while the target waits for a debugger.
-    fn find_taker(&mut self, target: &Target) -> Option<String> {
+    fn find_receiver(&mut self, target: &Target) -> Option<String> {
         let owner = self.owner(target).filter(|_| !self.is_one_too_many(target))?;
         let waits = |session: &Session| session.auto_attach.as_ref().is_some_and(|auto| auto.waits);
-        let taker =
+        let receiver =
             keys(&self.sessions, |it| it.agent == owner && it.wants(target) && waits(it)).pop()?;
-        self.note_attached(&taker, target);
-        Some(taker)
+        self.note_attached(&receiver, target);
+        Some(receiver)
     }
 
     fn detached(&mut self, parent: &str, id: &str, params: &RawValue) {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::check_shape;
+use super::check_json_limits;
 
 const MAX_METHOD_BYTES: usize = 128;
 
@@ -21,12 +21,12 @@ pub fn raw(value: impl Serialize) -> Raw {
 
 #[derive(Debug, PartialEq, Serialize, thiserror::Error)]
 #[error("{message}")]
-pub struct Fault {
+pub struct CdpError {
     code: i32,
     message: String,
 }
 
-impl Fault {
+impl CdpError {
     pub fn refused(message: impl Into<String>) -> Self {
         Self { code: -32000, message: message.into() }
     }
@@ -52,18 +52,18 @@ impl Fault {
 pub struct Params(BTreeMap<String, Raw>);
 
 impl Params {
-    pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Fault> {
+    pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, CdpError> {
         let parsed = self.0.get(name).map_or(Ok(None), |value| serde_json::from_str(value.get()));
         parsed.map_err(|error| {
-            Fault::invalid(format!("Invalid parameter {name}: {:.200}", error.to_string()))
+            CdpError::invalid(format!("Invalid parameter {name}: {:.200}", error.to_string()))
         })
     }
 
-    pub fn need<T: DeserializeOwned>(&self, name: &str) -> Result<T, Fault> {
-        self.get(name)?.ok_or_else(|| Fault::invalid(format!("The parameter {name} is missing")))
+    pub fn need<T: DeserializeOwned>(&self, name: &str) -> Result<T, CdpError> {
+        self.get(name)?.ok_or_else(|| CdpError::invalid(format!("The parameter {name} is missing")))
     }
 
-    pub fn is_true(&self, name: &str) -> Result<bool, Fault> {
+    pub fn is_true(&self, name: &str) -> Result<bool, CdpError> {
         Ok(self.get(name)? == Some(true))
     }
 
@@ -98,8 +98,8 @@ impl Address {
         Outgoing { error: Some(error), ..self.envelope() }.text()
     }
 
-    pub fn fault(&self, fault: &Fault) -> String {
-        self.error(&raw(fault))
+    pub fn cdp_error(&self, cdp_error: &CdpError) -> String {
+        self.error(&raw(cdp_error))
     }
 
     fn envelope(&self) -> Outgoing<'_> {
@@ -119,23 +119,23 @@ impl Command {
     pub fn parse(text: &str) -> Result<Self, String> {
         let mut address = Address::default();
         let mut read = || {
-            let malformed = |error: serde_json::Error| Fault::malformed(error.to_string());
-            if let Err(why) = check_shape(text) {
+            let malformed = |error: serde_json::Error| CdpError::malformed(error.to_string());
+            if let Err(why) = check_json_limits(text) {
                 address = serde_json::from_str(text).map_err(malformed)?;
-                return Err(Fault::malformed(why));
+                return Err(CdpError::malformed(why));
             }
             let fields: Params = serde_json::from_str(text).map_err(malformed)?;
             address.id = Some(fields.need("id")?);
             address.session = fields.get::<String>("sessionId")?.filter(|id| !id.is_empty());
             let method: String = fields.need("method")?;
             if method.len() > MAX_METHOD_BYTES {
-                return Err(Fault::malformed("its method is too long"));
+                return Err(CdpError::malformed("its method is too long"));
             }
             Ok((method, fields.get("params")?.unwrap_or_default()))
         };
         match read() {
             Ok((method, params)) => Ok(Self { address, method, params }),
-            Err(fault) => Err(address.fault(&fault)),
+            Err(cdp_error) => Err(address.cdp_error(&cdp_error)),
         }
     }
 }
@@ -243,7 +243,7 @@ mod tests {
         }
 
         #[test]
-        fn what_a_string_holds_never_counts_as_shape(text in r#"([\[\]{}"\\é]|1e999){0,12}"#) {
+        fn string_contents_never_count_against_the_limits(text in r#"([\[\]{}"\\é]|1e999){0,12}"#) {
             let params = json!({"a": text, "b": [text]}).to_string();
             prop_assert!(command(&params).is_ok());
         }

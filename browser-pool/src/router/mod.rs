@@ -16,10 +16,10 @@ mod clipboard;
 mod commands;
 mod contexts;
 mod events;
+mod json_limits;
 mod message;
 mod origins;
 mod sessions;
-mod shape;
 mod target;
 #[cfg(test)]
 mod tests;
@@ -31,17 +31,17 @@ use serde_json::json;
 use serde_json::value::RawValue;
 
 pub use self::allowlist::{check_page_url, check_web_url};
-use self::answers::{Asker, Hiding, Pending, Then};
+use self::answers::{FollowUp, Hiding, Pending, Requester};
 use self::contexts::Context;
 pub use self::contexts::{ContextView, MAX_CONTEXTS, Proxy, Saving};
+pub use self::json_limits::check_json_limits;
 use self::message::Outgoing;
-pub use self::message::{Command, Fault, Params, Raw, parse, raw};
+pub use self::message::{CdpError, Command, Params, Raw, parse, raw};
 pub use self::origins::{MAX_ORIGINS, Origin};
 use self::sessions::{Client, Session};
-pub use self::shape::check_shape;
 pub use self::target::Target;
 use crate::Settings;
-use crate::settings::{MOST_MESSAGE_MIB, mib};
+use crate::settings::{MAX_PIPE_MESSAGE_MIB, mib};
 
 pub type AgentId = u64;
 /// A client is identified by the id of its CDP browser session.
@@ -130,7 +130,7 @@ impl Router {
             self.hang_up(&client, why);
         }
         for context in keys(&self.contexts, |context| context.agent == agent) {
-            self.dispose(&context, Asker::Nobody);
+            self.dispose(&context, Requester::Nobody);
         }
         self.agents.remove(&agent);
     }
@@ -138,12 +138,12 @@ impl Router {
     /// Sends a command for the service itself, without any checks. Its [`Effect::Answer`] has the
     /// returned id.
     pub fn call(&mut self, session: &str, method: &str, params: impl Serialize) -> i64 {
-        self.send(session, method, params, Asker::Service, Then::Relay)
+        self.send(session, method, params, Requester::Service, FollowUp::Relay)
     }
 
     /// Like [`Self::call`], but the answer is discarded.
     pub fn tell(&mut self, session: &str, method: &str, params: impl Serialize) {
-        self.send(session, method, params, Asker::Nobody, Then::Relay);
+        self.send(session, method, params, Requester::Nobody, FollowUp::Relay);
     }
 
     /// Answers every later request that this service session intercepts with an empty page.
@@ -178,8 +178,8 @@ impl Router {
         session: &str,
         method: &str,
         params: impl Serialize,
-        asker: Asker,
-        then: Then,
+        requester: Requester,
+        follow_up: FollowUp,
     ) -> i64 {
         // Chromium's ids have 31 bits.
         let id = loop {
@@ -196,16 +196,18 @@ impl Router {
             ..Outgoing::default()
         };
         let text = command.text();
-        if let Asker::Client(call) = &asker
+        if let Requester::Client(call) = &requester
             && let Some(agent) = self.agents.get_mut(&call.agent)
         {
             (agent.commands, agent.bytes) = (agent.commands + 1, agent.bytes + call.bytes);
         }
-        self.pending.insert(id, Pending { session: session.to_owned(), asker, then });
-        if text.len() > mib(MOST_MESSAGE_MIB) {
+        self.pending.insert(id, Pending { session: session.to_owned(), requester, follow_up });
+        if text.len() > mib(MAX_PIPE_MESSAGE_MIB) {
             self.settle(
                 id,
-                Err(raw(Fault::refused(format!("The command is over {MOST_MESSAGE_MIB} MiB")))),
+                Err(raw(CdpError::refused(format!(
+                    "The command is over {MAX_PIPE_MESSAGE_MIB} MiB"
+                )))),
             );
         } else {
             self.effects.push(Effect::ToBrowser(text));

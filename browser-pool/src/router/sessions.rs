@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::json;
 
-use super::answers::{Asker, Then};
+use super::answers::{FollowUp, Requester};
 use super::target::Filter;
 use super::{AgentId, ClientId, Effect, ROOT, Router, Target, keys};
 
@@ -35,7 +35,7 @@ pub(super) struct Session {
     /// Set only for a browser session, where the router emulates auto-attach. Chromium handles it
     /// for other sessions.
     pub auto_attach: Option<AutoAttach>,
-    pub hears_downloads: bool,
+    pub wants_download_events: bool,
     /// The downloads that this session's Page domain has announced.
     pub downloads: HashSet<String>,
 }
@@ -113,8 +113,14 @@ impl Router {
 
     /// Lets a target start, and then detaches. Detaching alone would leave it waiting for ever.
     pub(super) fn release(&mut self, parent: &str, session: &str) {
-        let then = Then::Detach { parent: parent.to_owned() };
-        self.send(session, "Runtime.runIfWaitingForDebugger", json!({}), Asker::Nobody, then);
+        let follow_up = FollowUp::Detach { parent: parent.to_owned() };
+        self.send(
+            session,
+            "Runtime.runIfWaitingForDebugger",
+            json!({}),
+            Requester::Nobody,
+            follow_up,
+        );
     }
 
     /// Forgets a session that has ended, and its children, for which Chromium sends no events.

@@ -14,7 +14,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWrit
 use tokio::net::unix::pipe;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::Hub;
+use super::Dispatcher;
 use crate::install::PROGRAM;
 use crate::settings::mib;
 
@@ -24,7 +24,7 @@ const BUFFER_BYTES: usize = 256 << 10;
 const END_BYTES: usize = 64;
 const KEPT_LINES: usize = 4;
 const MAX_LINE_BYTES: u64 = 400;
-const LAST_WORDS: Duration = Duration::from_millis(50);
+const STDERR_GRACE: Duration = Duration::from_millis(50);
 
 pub struct Chromium {
     commands: pipe::Sender,
@@ -58,16 +58,16 @@ impl Chromium {
 
     /// Exchanges messages with Chromium until it exits, and then returns an error with its last
     /// output.
-    pub async fn converse(
+    pub async fn run(
         self,
-        hub: &std::sync::Arc<Hub>,
+        dispatcher: &std::sync::Arc<Dispatcher>,
         queue: UnboundedReceiver<String>,
     ) -> Result<Infallible> {
         let lines = Mutex::new(VecDeque::new());
         let talk = async {
             // Either way, the pipe has closed.
-            let _ = tokio::try_join!(write(self.commands, queue), read(self.messages, hub));
-            tokio::time::sleep(LAST_WORDS).await;
+            let _ = tokio::try_join!(write(self.commands, queue), read(self.messages, dispatcher));
+            tokio::time::sleep(STDERR_GRACE).await;
         };
         tokio::select! {
             () = talk => {}
@@ -92,13 +92,14 @@ async fn write(pipe: pipe::Sender, mut queue: UnboundedReceiver<String>) -> io::
     Ok(())
 }
 
-async fn read(pipe: pipe::Receiver, hub: &std::sync::Arc<Hub>) -> io::Result<()> {
+async fn read(pipe: pipe::Receiver, dispatcher: &std::sync::Arc<Dispatcher>) -> io::Result<()> {
     let (mut pipe, most) =
-        (BufReader::with_capacity(BUFFER_BYTES, pipe), mib(hub.settings.max_message_mib));
+        (BufReader::with_capacity(BUFFER_BYTES, pipe), mib(dispatcher.settings.max_message_mib));
     loop {
         let mut message = Vec::new();
         if read_up_to(&mut pipe, most, &mut message).await? {
-            hub.route(|router| router.hear_browser(&String::from_utf8_lossy(&message)));
+            dispatcher
+                .route(|router| router.handle_browser_message(&String::from_utf8_lossy(&message)));
             continue;
         }
         let start = String::from_utf8_lossy(&message[..END_BYTES]).into_owned();
@@ -109,7 +110,7 @@ async fn read(pipe: pipe::Receiver, hub: &std::sync::Arc<Hub>) -> io::Result<()>
             }
         }
         let end = String::from_utf8_lossy(&message[message.len() - END_BYTES..]);
-        hub.route(|router| router.hear_oversized(&start, &end));
+        dispatcher.route(|router| router.handle_oversized(&start, &end));
     }
 }
 

@@ -11,15 +11,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::Hub;
+use super::Dispatcher;
 use super::sandbox::{Sandbox, User};
 use crate::router::{ROOT, Raw, parse};
 use crate::settings::mib;
 
 /// The destination for a client that has set no download path.
 const FOLDER: &str = "~/Downloads";
-const LEAST_COST: u64 = 256 << 10;
-const MAX_NAMESAKES: usize = 100;
+const MIN_COST: u64 = 256 << 10;
+const MAX_NAME_ATTEMPTS: usize = 100;
 
 pub enum Event {
     Begins(Raw),
@@ -55,7 +55,7 @@ struct Download {
     bytes: u64,
 }
 
-pub async fn follow(hub: Arc<Hub>, mut events: UnboundedReceiver<Event>) {
+pub async fn follow(dispatcher: Arc<Dispatcher>, mut events: UnboundedReceiver<Event>) {
     let mut downloads = HashMap::new();
     while let Some(event) = events.recv().await {
         match event {
@@ -63,7 +63,7 @@ pub async fn follow(hub: Arc<Hub>, mut events: UnboundedReceiver<Event>) {
                 if let Some(beginning) = parse::<Beginning>(&event) {
                     let mut download =
                         Download { beginning, unannounced: Some(event), context: None, bytes: 0 };
-                    download.find_context(&hub);
+                    download.find_context(&dispatcher);
                     downloads.insert(download.beginning.guid.clone(), download);
                 }
             }
@@ -74,47 +74,52 @@ pub async fn follow(hub: Arc<Hub>, mut events: UnboundedReceiver<Event>) {
                 let _ = std::fs::remove_dir_all(Path::new(browser::FILES).join(id));
             }
             Event::Progress(event) => {
-                parse(&event).into_iter().for_each(|it| advance(&hub, &mut downloads, it))
+                parse(&event).into_iter().for_each(|it| advance(&dispatcher, &mut downloads, it))
             }
         }
     }
 }
 
-fn advance(hub: &Arc<Hub>, downloads: &mut HashMap<String, Download>, mut progress: Progress) {
+fn advance(
+    dispatcher: &Arc<Dispatcher>,
+    downloads: &mut HashMap<String, Download>,
+    mut progress: Progress,
+) {
     let Some(mut download) = downloads.remove(&progress.guid) else {
         return;
     };
     download.bytes = progress.total_bytes.max(progress.received_bytes);
-    let Some(context) = download.find_context(hub) else {
+    let Some(context) = download.find_context(dispatcher) else {
         downloads.extend((progress.state == "inProgress").then_some((progress.guid, download)));
         return;
     };
-    let mut sandbox = hub.sandbox_of(&context);
+    let mut sandbox = dispatcher.sandbox_of(&context);
     // Chromium reads such a file directly from the jail's file system, without asking us, so it
     // must not be delivered.
     if download.beginning.url.starts_with("file:") {
         (sandbox, progress.total_bytes, progress.received_bytes) = (None, 0, 0);
     }
-    let owner = |context: &str| hub.route(|router| router.agent_of_context(context));
+    let owner = |context: &str| dispatcher.route(|router| router.agent_of_context(context));
     let others = downloads
         .values()
         .filter(|other| other.context.as_deref().map(owner) == Some(owner(&context)));
     let bytes = others.fold(download.bytes, |sum, other| sum.saturating_add(other.bytes));
-    let most = mib(hub.settings.max_transfer_mib) as u64;
+    let most = mib(dispatcher.settings.max_transfer_mib) as u64;
     let sandbox = sandbox.filter(|it| bytes.saturating_add(it.arriving.load(Relaxed)) <= most);
     let fits = sandbox.is_some();
     if progress.state == "completed" {
         if let Some(sandbox) = &sandbox {
             sandbox.arriving.fetch_add(cost(&progress), Relaxed);
         }
-        tokio::spawn(finish(hub.clone(), sandbox, context, download.beginning, progress));
+        tokio::spawn(finish(dispatcher.clone(), sandbox, context, download.beginning, progress));
         return;
     }
-    hub.route(|router| router.announce_download(&context, "Browser.downloadProgress", &progress));
+    dispatcher
+        .route(|router| router.announce_download(&context, "Browser.downloadProgress", &progress));
     if progress.state == "inProgress" {
         if !fits {
             let cancel = json!({"guid": progress.guid, "browserContextId": context});
-            hub.route(|router| router.tell(ROOT, "Browser.cancelDownload", cancel));
+            dispatcher.route(|router| router.tell(ROOT, "Browser.cancelDownload", cancel));
         }
         downloads.insert(progress.guid, download);
     }
@@ -123,14 +128,14 @@ fn advance(hub: &Arc<Hub>, downloads: &mut HashMap<String, Download>, mut progre
 impl Download {
     /// Finds the download's context. Its events name only a frame. If that frame is not a target,
     /// the context is found by the folder that holds the file.
-    fn find_context(&mut self, hub: &Arc<Hub>) -> Option<String> {
+    fn find_context(&mut self, dispatcher: &Arc<Dispatcher>) -> Option<String> {
         if self.context.is_none() {
             let Beginning { guid, frame_id, .. } = &self.beginning;
             let holds = |context: &&String| {
                 let file = file(context, guid);
                 file.with_extension("crdownload").exists() || file.exists()
             };
-            self.context = hub.route(|router| {
+            self.context = dispatcher.route(|router| {
                 router
                     .target(frame_id)
                     .map(|frame| &frame.context)
@@ -140,7 +145,7 @@ impl Download {
         }
         let context = self.context.clone()?;
         if let Some(event) = self.unannounced.take() {
-            hub.route(|router| {
+            dispatcher.route(|router| {
                 router.announce_download(&context, "Browser.downloadWillBegin", event)
             });
         }
@@ -153,7 +158,7 @@ fn file(context: &str, guid: &str) -> PathBuf {
 }
 
 async fn finish(
-    hub: Arc<Hub>,
+    dispatcher: Arc<Dispatcher>,
     sandbox: Option<Arc<Sandbox>>,
     context: String,
     beginning: Beginning,
@@ -162,7 +167,7 @@ async fn finish(
     let file = file(&context, &beginning.guid);
     if let Some(sandbox) = sandbox {
         let deliver = async {
-            let path = match hub.route(|router| router.saving(&context)) {
+            let path = match dispatcher.route(|router| router.saving(&context)) {
                 Some(saving) if saving.is_named_by_guid => {
                     format!("{}/{}", saving.folder, beginning.guid)
                 }
@@ -182,13 +187,14 @@ async fn finish(
     }
     // The file may already have been removed with its context.
     let _ = std::fs::remove_file(file);
-    hub.route(|router| router.announce_download(&context, "Browser.downloadProgress", progress));
+    dispatcher
+        .route(|router| router.announce_download(&context, "Browser.downloadProgress", progress));
 }
 
 /// The bytes that a download counts against the limit. Even an empty file counts, so that the
 /// number of files is limited too.
 fn cost(progress: &Progress) -> u64 {
-    progress.received_bytes.max(LEAST_COST)
+    progress.received_bytes.max(MIN_COST)
 }
 
 fn name(beginning: &Beginning) -> &str {
@@ -201,12 +207,12 @@ fn name(beginning: &Beginning) -> &str {
 /// Numbers a name that is taken, as desktop browsers do.
 async fn unused_path(sandbox: &Sandbox, name: &str) -> Result<String> {
     let (stem, extension) = name.split_at(name.rfind('.').unwrap_or(name.len()));
-    let numbered = (1..MAX_NAMESAKES).map(|number| format!("{stem} ({number}){extension}"));
+    let numbered = (1..MAX_NAME_ATTEMPTS).map(|number| format!("{stem} ({number}){extension}"));
     for name in [name.to_owned()].into_iter().chain(numbered) {
         let path = format!("{FOLDER}/{name}");
         if sandbox.open(&path, User::Default).await?.is_none() {
             return Ok(path);
         }
     }
-    bail!("{FOLDER} has {MAX_NAMESAKES} files of its name")
+    bail!("{FOLDER} has {MAX_NAME_ATTEMPTS} files of its name")
 }

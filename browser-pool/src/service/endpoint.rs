@@ -20,7 +20,7 @@ use serde_json::json;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::io::InspectReader;
 
-use super::seat::Seat;
+use super::session::SandboxSession;
 use super::socket;
 use crate::Caller;
 use crate::router::{Params, ROOT, Raw, Target, raw};
@@ -32,26 +32,26 @@ const BUFFER_BYTES: usize = 32 << 10;
 /// One client's connection. It counts against the session's client limit for as long as any clone
 /// lives.
 #[derive(Clone)]
-struct RemoteArtifact {
-    seat: Arc<Seat>,
+struct Connection {
+    session: Arc<SandboxSession>,
     caller: Caller,
     inbox: Arc<socket::Inbox>,
-    _ticket: Arc<OwnedSemaphorePermit>,
+    _permit: Arc<OwnedSemaphorePermit>,
 }
 
 type Refusal = (StatusCode, String);
 
 pub async fn serve(
-    seat: Arc<Seat>,
+    session: Arc<SandboxSession>,
     caller: Caller,
     socket: OwnedFd,
-    ticket: OwnedSemaphorePermit,
+    permit: OwnedSemaphorePermit,
 ) -> Result<()> {
-    let inbox = Arc::new(socket::Inbox::new(seat.clone()));
+    let inbox = Arc::new(socket::Inbox::new(session.clone()));
     let counter = inbox.clone();
     let stream =
         InspectReader::new(super::sandbox::stream(socket)?, move |bytes| counter.add(bytes.len()));
-    let visit = RemoteArtifact { seat, caller, inbox, _ticket: ticket.into() };
+    let connection = Connection { session, caller, inbox, _permit: permit.into() };
     let routes = Router::new()
         .route("/", get(browser))
         .route("/devtools/browser", get(browser))
@@ -66,8 +66,8 @@ pub async fn serve(
             StatusCode::NOT_FOUND,
             "this endpoint has a WebSocket, /json/version and /json/list\n",
         ))
-        .layer(middleware::from_fn_with_state(visit.clone(), refuse_pages))
-        .with_state(visit);
+        .layer(middleware::from_fn_with_state(connection.clone(), refuse_pages))
+        .with_state(connection);
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(BUFFER_BYTES);
     Ok(builder
@@ -79,12 +79,12 @@ pub async fn serve(
 /// Rejects requests from web pages. The endpoint inside the guest needs no token, so a page in a
 /// browser that the guest runs itself must not be able to use it.
 async fn refuse_pages(
-    State(visit): State<RemoteArtifact>,
+    State(connection): State<Connection>,
     request: Request,
     next: Next,
 ) -> Response {
     let origin = request.headers().get(header::ORIGIN);
-    if matches!(visit.caller, Caller::Guest)
+    if matches!(connection.caller, Caller::Guest)
         && origin.is_some_and(|origin| *origin != format!("http://{BROWSER}"))
     {
         return (StatusCode::FORBIDDEN, "web pages may not use this endpoint\n").into_response();
@@ -92,7 +92,7 @@ async fn refuse_pages(
     next.run(request).await
 }
 
-impl RemoteArtifact {
+impl Connection {
     fn url(&self, path: &str) -> String {
         match &self.caller {
             Caller::Guest => format!("ws://{BROWSER}/devtools/{path}"),
@@ -101,11 +101,11 @@ impl RemoteArtifact {
     }
 
     fn accept(self, upgrade: WebSocketUpgrade, page: Option<Target>) -> Response {
-        let most = mib(self.seat.hub.settings.max_message_mib);
+        let most = mib(self.session.dispatcher.settings.max_message_mib);
         let upgrade =
             upgrade.max_message_size(most).max_frame_size(most).read_buffer_size(BUFFER_BYTES);
         upgrade.on_upgrade(async move |socket| {
-            if let Err(error) = socket::converse(&self.inbox, socket, page).await {
+            if let Err(error) = socket::run(&self.inbox, socket, page).await {
                 tracing::debug!("connecting a client: {error:#}");
             }
             drop(self);
@@ -113,49 +113,55 @@ impl RemoteArtifact {
     }
 }
 
-async fn browser(State(visit): State<RemoteArtifact>, upgrade: WebSocketUpgrade) -> Response {
-    visit.accept(upgrade, None)
+async fn browser(State(connection): State<Connection>, upgrade: WebSocketUpgrade) -> Response {
+    connection.accept(upgrade, None)
 }
 
 async fn page(
-    State(visit): State<RemoteArtifact>,
+    State(connection): State<Connection>,
     Path(id): Path<String>,
     upgrade: WebSocketUpgrade,
 ) -> Result<Response, Refusal> {
-    let Seat { hub, agent, .. } = &*visit.seat;
-    let page =
-        hub.route(|router| router.target(&id).filter(|_| router.owns_target(*agent, &id)).cloned());
+    let SandboxSession { dispatcher, agent, .. } = &*connection.session;
+    let page = dispatcher
+        .route(|router| router.target(&id).filter(|_| router.owns_target(*agent, &id)).cloned());
     let page = page.ok_or((StatusCode::NOT_FOUND, "No such target id\n".into()))?;
-    Ok(visit.accept(upgrade, Some(page)))
+    Ok(connection.accept(upgrade, Some(page)))
 }
 
-async fn version(State(visit): State<RemoteArtifact>) -> Result<Json<Raw>, Refusal> {
-    let version =
-        visit.seat.hub.call(ROOT, "Browser.getVersion", json!({})).await.map_err(failed)?;
+async fn version(State(connection): State<Connection>) -> Result<Json<Raw>, Refusal> {
+    let version = connection
+        .session
+        .dispatcher
+        .call(ROOT, "Browser.getVersion", json!({}))
+        .await
+        .map_err(failed)?;
     let text = |name| version.need::<String>(name).unwrap_or_default();
     Ok(Json(raw(json!({
         "Browser": text("product"),
         "Protocol-Version": text("protocolVersion"),
         "User-Agent": text("userAgent"),
         "V8-Version": text("jsVersion"),
-        "webSocketDebuggerUrl": visit.url("browser"),
+        "webSocketDebuggerUrl": connection.url("browser"),
     }))))
 }
 
-async fn list(State(visit): State<RemoteArtifact>) -> Result<Json<Vec<Params>>, Refusal> {
-    let Seat { hub, agent, .. } = &*visit.seat;
+async fn list(State(connection): State<Connection>) -> Result<Json<Vec<Params>>, Refusal> {
+    let SandboxSession { dispatcher, agent, .. } = &*connection.session;
     // No event reports a changed title, so ask Chromium.
-    let infos: Vec<Raw> =
-        hub.get(hub.side(), "Target.getTargets", json!({}), "targetInfos").await.map_err(failed)?;
+    let infos: Vec<Raw> = dispatcher
+        .get(dispatcher.service_session(), "Target.getTargets", json!({}), "targetInfos")
+        .await
+        .map_err(failed)?;
     let own = infos.iter().filter_map(|info| Target::parse(info));
-    let own = own.filter(|target| hub.route(|router| router.owner(target)) == Some(*agent));
+    let own = own.filter(|target| dispatcher.route(|router| router.owner(target)) == Some(*agent));
     let entry = |target: Target| {
         let mut entry = Params::default();
         let title = crate::router::parse::<Params>(&target.info)
             .and_then(|info| info.need::<Raw>("title").ok());
         entry.set("title", title);
         entry.set("description", "");
-        entry.set("webSocketDebuggerUrl", visit.url(&format!("page/{}", target.id)));
+        entry.set("webSocketDebuggerUrl", connection.url(&format!("page/{}", target.id)));
         entry.set("id", target.id);
         entry.set("type", target.kind);
         entry.set("url", target.url);

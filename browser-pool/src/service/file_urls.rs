@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use url::Url;
 
-use super::Hub;
+use super::Dispatcher;
 use super::sandbox::User;
 use crate::router::{ROOT, Raw, parse};
 
@@ -31,23 +31,23 @@ struct Request {
     url: String,
 }
 
-pub async fn answer(hub: Arc<Hub>, event: Raw) {
+pub async fn answer(dispatcher: Arc<Dispatcher>, event: Raw) {
     let Some(paused) = parse::<Paused>(&event) else {
         return;
     };
-    if let Err(error) = fulfill(&hub, &paused).await {
+    if let Err(error) = fulfill(&dispatcher, &paused).await {
         tracing::debug!("answering a file: URL: {error:#}");
         let failure = json!({"requestId": paused.request_id, "errorReason": "Failed"});
-        hub.route(|router| router.tell(ROOT, "Fetch.failRequest", failure));
+        dispatcher.route(|router| router.tell(ROOT, "Fetch.failRequest", failure));
     }
 }
 
-async fn fulfill(hub: &Arc<Hub>, paused: &Paused) -> Result<()> {
-    let context = context_of(hub, &paused.frame_id).await.context("its frame is gone")?;
-    let sandbox = hub.sandbox_of(&context).context("its sandbox is gone")?;
+async fn fulfill(dispatcher: &Arc<Dispatcher>, paused: &Paused) -> Result<()> {
+    let context = context_of(dispatcher, &paused.frame_id).await.context("its frame is gone")?;
+    let sandbox = dispatcher.sandbox_of(&context).context("its sandbox is gone")?;
     let path =
         Url::parse(&paused.request.url)?.to_file_path().map_err(|()| anyhow!("it names a host"))?;
-    let _turn = sandbox.file_urls.acquire().await?;
+    let _guard = sandbox.file_urls.acquire().await?;
     let content = sandbox
         .read(path.to_str().context("it is not UTF-8")?, User::Default, MAX_FILE_MIB)
         .await?;
@@ -62,39 +62,40 @@ async fn fulfill(hub: &Arc<Hub>, paused: &Paused) -> Result<()> {
         "responseHeaders": headers,
         "body": body,
     });
-    hub.call(ROOT, "Fetch.fulfillRequest", response).await.map(drop)
+    dispatcher.call(ROOT, "Fetch.fulfillRequest", response).await.map(drop)
 }
 
 /// Finds a frame's context. A frame that is not a target must be in a `file:` page, because no
 /// other page may embed a file.
-async fn context_of(hub: &Arc<Hub>, frame: &str) -> Option<String> {
+async fn context_of(dispatcher: &Arc<Dispatcher>, frame: &str) -> Option<String> {
     if let Some(context) =
-        hub.route(|router| router.target(frame).map(|target| target.context.clone()))
+        dispatcher.route(|router| router.target(frame).map(|target| target.context.clone()))
     {
         return Some(context);
     }
-    let mut known = hub.file_frames.lock().await;
+    let mut known = dispatcher.file_frames.lock().await;
     if let Some((_, context)) = known.iter().find(|(id, _)| id == frame) {
         return context.clone();
     }
-    let context = search(hub, frame).await;
+    let context = search(dispatcher, frame).await;
     known.push_front((frame.to_owned(), context.clone()));
     known.truncate(KEPT_FRAMES);
     context
 }
 
-async fn search(hub: &Arc<Hub>, frame: &str) -> Option<String> {
-    let pages: Vec<_> = hub.route(|router| {
+async fn search(dispatcher: &Arc<Dispatcher>, frame: &str) -> Option<String> {
+    let pages: Vec<_> = dispatcher.route(|router| {
         router.pages().filter(|page| page.url.starts_with("file:")).cloned().collect()
     });
     for page in pages {
-        let Ok(session) = hub.attach_to(hub.side(), &page.id).await else {
+        let Ok(session) = dispatcher.attach_to(dispatcher.service_session(), &page.id).await else {
             continue;
         };
         // The browser's own process answers this, so a busy page doesn't hold it up.
-        let key =
-            hub.call(&session, "Storage.getStorageKeyForFrame", json!({"frameId": frame})).await;
-        hub.detach(hub.side(), &session);
+        let key = dispatcher
+            .call(&session, "Storage.getStorageKeyForFrame", json!({"frameId": frame}))
+            .await;
+        dispatcher.detach(dispatcher.service_session(), &session);
         if key.is_ok() {
             return Some(page.context);
         }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
-use super::Hub;
+use super::Dispatcher;
 use crate::router::{Origin, ROOT, check_web_url};
 
 /// The limit for all of a sandbox's contexts together.
@@ -30,7 +30,7 @@ pub type LocalStorage = BTreeMap<String, String>;
 /// Reads the storage of `origins`. After a failure it still returns what it has read, and caches
 /// that for the next call.
 pub async fn read(
-    hub: &Arc<Hub>,
+    dispatcher: &Arc<Dispatcher>,
     context: &str,
     mut origins: Vec<Origin>,
     began: Instant,
@@ -48,24 +48,28 @@ pub async fn read(
         *room = room
             .checked_sub(pairs.map_or(0, str::len))
             .with_context(|| format!("its local storage is over {MAX_MIB} MiB"))?;
-        hub.route(|router| router.note_storage(context, &origin, pairs));
+        dispatcher.route(|router| router.note_storage(context, &origin, pairs));
         found.extend(pairs.map(|pairs| (origin, pairs.to_owned())));
         unread = unread.saturating_sub(1);
         Ok(unread > 0 || began.elapsed() < REREAD_TIME)
     };
-    let outcome = visit(hub, context, scripts, began + READ_TIMEOUT, keep).await;
+    let outcome = run_in_origins(dispatcher, context, scripts, began + READ_TIMEOUT, keep).await;
     (found, outcome)
 }
 
-pub async fn write(hub: &Arc<Hub>, context: &str, storage: LocalStorage) -> Result<()> {
+pub async fn write(
+    dispatcher: &Arc<Dispatcher>,
+    context: &str,
+    storage: LocalStorage,
+) -> Result<()> {
     let script = |(origin, pairs): (String, String)| {
         let script =
             format!("JSON.parse({}).forEach(pair => localStorage.setItem(...pair))", json!(pairs));
-        hub.route(|router| router.add_origin(context, &origin, Some(pairs)));
+        dispatcher.route(|router| router.add_origin(context, &origin, Some(pairs)));
         (origin, script)
     };
-    visit(
-        hub,
+    run_in_origins(
+        dispatcher,
         context,
         storage.into_iter().map(script).collect(),
         Instant::now() + WRITE_TIMEOUT,
@@ -76,8 +80,8 @@ pub async fn write(hub: &Arc<Hub>, context: &str, storage: LocalStorage) -> Resu
 
 /// Runs each script in an empty, hidden page of its origin, with no request to that site. `take`
 /// gets the strings that they give, and says whether to go on.
-async fn visit(
-    hub: &Arc<Hub>,
+async fn run_in_origins(
+    dispatcher: &Arc<Dispatcher>,
     context: &str,
     scripts: Vec<(String, String)>,
     deadline: Instant,
@@ -87,21 +91,24 @@ async fn visit(
         return Ok(());
     }
     let page: String = {
-        let _turn = hub.hiding.lock().await;
-        hub.call_with(|router| router.call_hidden_page(context)).await?.need("targetId")?
+        let _guard = dispatcher.hiding.lock().await;
+        dispatcher.call_with(|router| router.call_hidden_page(context)).await?.need("targetId")?
     };
     let run = async {
-        let session = hub.attach_to(hub.side(), &page).await?;
-        hub.route(|router| router.blank(&session));
-        hub.call(&session, "Network.enable", json!({})).await?;
-        hub.call(&session, "Network.setBypassServiceWorker", json!({"bypass": true})).await?;
-        hub.call(&session, "Fetch.enable", json!({})).await?;
+        let session = dispatcher.attach_to(dispatcher.service_session(), &page).await?;
+        dispatcher.route(|router| router.blank(&session));
+        dispatcher.call(&session, "Network.enable", json!({})).await?;
+        dispatcher
+            .call(&session, "Network.setBypassServiceWorker", json!({"bypass": true}))
+            .await?;
+        dispatcher.call(&session, "Fetch.enable", json!({})).await?;
         for (origin, script) in scripts {
-            hub.call(&session, "Page.navigate", json!({"url": check_web_url(&origin)?.as_str()}))
+            dispatcher
+                .call(&session, "Page.navigate", json!({"url": check_web_url(&origin)?.as_str()}))
                 .await?;
             // HSTS may have led to another origin.
             let expression = format!("location.origin == {} ? {script} : undefined", json!(origin));
-            let result: Value = hub
+            let result: Value = dispatcher
                 .get(&session, "Runtime.evaluate", json!({"expression": expression}), "result")
                 .await?;
             if let Some(value) = result["value"].as_str()
@@ -114,6 +121,6 @@ async fn visit(
     };
     let result =
         timeout_at(deadline, run).await.context("its local storage took too long").flatten();
-    hub.route(|router| router.tell(ROOT, "Target.closeTarget", json!({"targetId": page})));
+    dispatcher.route(|router| router.tell(ROOT, "Target.closeTarget", json!({"targetId": page})));
     result
 }

@@ -70,7 +70,7 @@ impl Proxies {
         listener.set_nonblocking(true)?;
         let server = format!("{scheme}://{}", listener.local_addr()?);
         let listener = TcpListener::from_std(listener)?;
-        self.sandbox.while_seated(accept(
+        self.sandbox.spawn_scoped(accept(
             self.sandbox.clone(),
             listener,
             route,
@@ -116,22 +116,22 @@ async fn accept(
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        if let Ok(ticket) = connections.clone().try_acquire_owned() {
-            let carry = carry(sandbox.clone(), browser, route.clone());
-            sandbox.while_seated(async { (carry.await, ticket) });
+        if let Ok(permit) = connections.clone().try_acquire_owned() {
+            let forward = forward(sandbox.clone(), browser, route.clone());
+            sandbox.spawn_scoped(async { (forward.await, permit) });
         }
     }
 }
 
-async fn carry(sandbox: Arc<Sandbox>, mut browser: TcpStream, route: Route) -> Result<()> {
+async fn forward(sandbox: Arc<Sandbox>, mut browser: TcpStream, route: Route) -> Result<()> {
     browser.set_nodelay(true)?;
     let mut server = match route {
         Route::Fixed(host, port) => dial(&sandbox, &host, port).await?,
         Route::Socks => {
             let (host, port) = read_request(&mut browser).await?;
             let server = dial(&sandbox, &host, port).await;
-            let verdict = if server.is_ok() { SUCCEEDED } else { REFUSED };
-            browser.write_all(&[VERSION, verdict, 0, 1, 0, 0, 0, 0, 0, 0]).await?;
+            let status = if server.is_ok() { SUCCEEDED } else { REFUSED };
+            browser.write_all(&[VERSION, status, 0, 1, 0, 0, 0, 0, 0, 0]).await?;
             server?
         }
     };

@@ -76,14 +76,14 @@ impl Sandbox {
 
     /// Spawns `work`, which is cancelled when the session ends. Every task that holds one of the
     /// sandbox's sockets must run this way, so that the sandbox's slot can be reused.
-    pub fn while_seated(&self, work: impl Future<Output: Send> + Send + 'static) {
+    pub fn spawn_scoped(&self, work: impl Future<Output: Send> + Send + 'static) {
         tokio::spawn(self.left.clone().run_until_cancelled_owned(async { drop(work.await) }));
     }
 
     pub async fn dial(&self, dial: Dial) -> Result<TcpStream> {
-        let (verdict, socket) =
+        let (reply, socket) =
             wire::ask(&self.channel, &dial, None).await.context("the sandbox has stopped")?;
-        verdict.map_err(|why| anyhow!(why))?;
+        reply.map_err(|why| anyhow!(why))?;
         Ok(stream(socket.context("the daemon sent no socket")?)?)
     }
 
@@ -97,14 +97,14 @@ impl Sandbox {
         }
     }
 
-    pub async fn read(&self, path: &str, user: User, most_mib: u32) -> Result<Option<Bytes>> {
+    pub async fn read(&self, path: &str, user: User, max_mib: u32) -> Result<Option<Bytes>> {
         let Some(body) = self.open(path, user).await? else {
             return Ok(None);
         };
-        match Limited::new(body, crate::settings::mib(most_mib)).collect().await {
+        match Limited::new(body, crate::settings::mib(max_mib)).collect().await {
             Ok(body) => Ok(Some(body.to_bytes())),
             Err(error) if error.is::<http_body_util::LengthLimitError>() => {
-                bail!("it is over {most_mib} MiB")
+                bail!("it is over {max_mib} MiB")
             }
             Err(error) => Err(anyhow!(error)),
         }
@@ -140,7 +140,7 @@ impl Sandbox {
         }
         let (mut sender, connection) =
             http1::handshake(TokioIo::new(self.dial(Dial::Envd).await?)).await?;
-        self.while_seated(tokio::time::timeout(TRANSFER_TIMEOUT, connection));
+        self.spawn_scoped(tokio::time::timeout(TRANSFER_TIMEOUT, connection));
         sender.send_request(request.body(body)?).await.context("the guest's agent did not answer")
     }
 }

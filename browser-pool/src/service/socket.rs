@@ -13,7 +13,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::seat::Seat;
+use super::session::SandboxSession;
 use crate::router::{AgentId, Command, Raw, Target};
 use crate::settings::mib;
 
@@ -48,31 +48,31 @@ impl Outbox {
     }
 
     pub fn close(self, why: &str) {
-        let _ = self.sender.send(farewell(close_code::AWAY, why));
+        let _ = self.sender.send(close_frame(close_code::AWAY, why));
     }
 
     pub fn overflow(self) {
         self.backlog.is_dropped.store(true, Relaxed);
-        let _ = self.sender.send(farewell(close_code::POLICY, OVERFLOW));
+        let _ = self.sender.send(close_frame(close_code::POLICY, OVERFLOW));
     }
 }
 
 /// Counts the bytes that one connection has read of an unfinished message.
 pub struct Inbox {
-    seat: Arc<Seat>,
+    session: Arc<SandboxSession>,
     bytes: AtomicUsize,
     overflowed: CancellationToken,
 }
 
 impl Inbox {
-    pub fn new(seat: Arc<Seat>) -> Self {
-        Self { seat, bytes: 0.into(), overflowed: CancellationToken::new() }
+    pub fn new(session: Arc<SandboxSession>) -> Self {
+        Self { session, bytes: 0.into(), overflowed: CancellationToken::new() }
     }
 
     pub fn add(&self, bytes: usize) {
         self.bytes.fetch_add(bytes, Relaxed);
-        if self.seat.unfinished.fetch_add(bytes, Relaxed)
-            > mib(self.seat.hub.settings.max_queued_mib)
+        if self.session.unfinished.fetch_add(bytes, Relaxed)
+            > mib(self.session.dispatcher.settings.max_queued_mib)
         {
             self.overflowed.cancel();
         }
@@ -81,7 +81,7 @@ impl Inbox {
     fn remove(&self, most: usize) {
         let bytes = self.bytes.load(Relaxed).min(most);
         self.bytes.fetch_sub(bytes, Relaxed);
-        self.seat.unfinished.fetch_sub(bytes, Relaxed);
+        self.session.unfinished.fetch_sub(bytes, Relaxed);
     }
 }
 
@@ -91,41 +91,42 @@ impl Drop for Inbox {
     }
 }
 
-fn farewell(code: u16, why: &str) -> Message {
+fn close_frame(code: u16, why: &str) -> Message {
     // A close frame has room for 123 bytes of reason.
     Message::Close(Some(CloseFrame { code, reason: why[..why.floor_char_boundary(123)].into() }))
 }
 
 /// Serves one client's WebSocket. With a `page`, commands that name no session go to that page.
-pub async fn converse(inbox: &Inbox, socket: WebSocket, page: Option<Target>) -> Result<()> {
-    let (seat, hub) = (&inbox.seat, &inbox.seat.hub);
-    let client = hub.browser_session().await?;
+pub async fn run(inbox: &Inbox, socket: WebSocket, page: Option<Target>) -> Result<()> {
+    let (session, dispatcher) = (&inbox.session, &inbox.session.dispatcher);
+    let client = dispatcher.browser_session().await?;
     let talk = async {
-        let info: Raw = hub.get(&client, "Target.getTargetInfo", json!({}), "targetInfo").await?;
+        let info: Raw =
+            dispatcher.get(&client, "Target.getTargetInfo", json!({}), "targetInfo").await?;
         let browser = Target::parse(&info).context("the browser did not describe itself")?;
         let page = match page {
-            Some(page) => Some((hub.attach_to(&client, &page.id).await?, page)),
+            Some(page) => Some((dispatcher.attach_to(&client, &page.id).await?, page)),
             None => None,
         };
         let ((sender, queue), backlog, closed) =
             (mpsc::unbounded_channel(), Arc::<Backlog>::default(), CancellationToken::new());
         let outbox = Outbox {
-            agent: seat.agent,
+            agent: session.agent,
             sender: sender.clone(),
             backlog: backlog.clone(),
             _open: closed.clone().drop_guard(),
         };
-        hub.add_client(&client, outbox, |router| {
-            router.connect(seat.agent, &client, browser, page)
+        dispatcher.add_client(&client, outbox, |router| {
+            router.connect(session.agent, &client, browser, page)
         });
 
         let (sink, mut stream) = socket.split();
         let listen = async {
-            if let Some(Err(farewell)) =
+            if let Some(Err(close_frame)) =
                 closed.run_until_cancelled(listen(inbox, &client, &mut stream)).await
             {
-                hub.route(|router| router.disconnect(&client));
-                let _ = sender.send(farewell);
+                dispatcher.route(|router| router.disconnect(&client));
+                let _ = sender.send(close_frame);
                 // The rest of the stream can't be read, so just give the client time to receive the
                 // close frame.
                 return sleep(ERROR_TIMEOUT).await;
@@ -135,12 +136,12 @@ pub async fn converse(inbox: &Inbox, socket: WebSocket, page: Option<Target>) ->
         };
         tokio::select! {
             () = listen => {}
-            Err(_) = speak(sink, queue, &backlog) => {}
+            Err(_) = write_messages(sink, queue, &backlog) => {}
         }
         Ok(())
     };
     let result = talk.await;
-    hub.remove_client(&client);
+    dispatcher.remove_client(&client);
     result
 }
 
@@ -151,9 +152,9 @@ async fn listen(
     client: &str,
     stream: &mut SplitStream<WebSocket>,
 ) -> Result<(), Message> {
-    let (seat, hub) = (&inbox.seat, &inbox.seat.hub);
+    let (session, dispatcher) = (&inbox.session, &inbox.session.dispatcher);
     let flooded = || {
-        farewell(
+        close_frame(
             close_code::POLICY,
             "the sandbox's clients send too much at once (browser.max_queued_mib)",
         )
@@ -171,21 +172,25 @@ async fn listen(
             }
             Ok(Message::Close(_)) => break,
             Ok(Message::Binary(_)) => {
-                return Err(farewell(close_code::UNSUPPORTED, "CDP's messages are text"));
+                return Err(close_frame(close_code::UNSUPPORTED, "CDP's messages are text"));
             }
             Err(error) => {
-                let most = hub.settings.max_message_mib;
+                let most = dispatcher.settings.max_message_mib;
                 let why = format!(
                     "a message is broken or over {most} MiB (browser.max_message_mib): {error}"
                 );
-                return Err(farewell(close_code::POLICY, &why));
+                return Err(close_frame(close_code::POLICY, &why));
             }
         };
         match Command::parse(&text) {
-            Err(answer) => hub.answer_client(client, answer),
-            Ok(mut command) => match seat.localize(&mut command).await {
-                Ok(proxy) => hub.route(|router| router.hear_client(client, command, &proxy)),
-                Err(fault) => hub.answer_client(client, command.address.fault(&fault)),
+            Err(answer) => dispatcher.answer_client(client, answer),
+            Ok(mut command) => match session.localize(&mut command).await {
+                Ok(proxy) => {
+                    dispatcher.route(|router| router.handle_client_command(client, command, &proxy))
+                }
+                Err(cdp_error) => {
+                    dispatcher.answer_client(client, command.address.cdp_error(&cdp_error))
+                }
             },
         }
         inbox.remove(usize::MAX);
@@ -193,7 +198,7 @@ async fn listen(
     Ok(())
 }
 
-async fn speak(
+async fn write_messages(
     mut sink: SplitSink<WebSocket, Message>,
     mut queue: UnboundedReceiver<Message>,
     backlog: &Backlog,

@@ -12,10 +12,10 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::sandbox::User;
-use super::seat::Seat;
-use super::{Hub, local_storage};
+use super::session::SandboxSession;
+use super::{Dispatcher, local_storage};
 use crate::router::{
-    ContextView, MAX_CONTEXTS, MAX_ORIGINS, Params, ROOT, Raw, check_page_url, check_shape,
+    ContextView, MAX_CONTEXTS, MAX_ORIGINS, Params, ROOT, Raw, check_json_limits, check_page_url,
 };
 use crate::settings::mib;
 
@@ -46,39 +46,39 @@ struct Context {
 }
 
 /// If not all local storage can be saved, the rest of the state is, and this still fails.
-pub async fn save(seat: &Seat) -> Result<()> {
-    let (hub, began) = (&seat.hub, Instant::now());
+pub async fn save(session: &SandboxSession) -> Result<()> {
+    let (dispatcher, began) = (&session.dispatcher, Instant::now());
     let save = async {
         let (mut contexts, mut room, mut outcome) =
             (Vec::new(), mib(local_storage::MAX_MIB), Ok(()));
-        for view in hub.route(|router| router.lasting_contexts(seat.agent)) {
+        for view in dispatcher.route(|router| router.lasting_contexts(session.agent)) {
             let ContextView { id, proxy, origins, mut urls } = view;
-            let cookies = hub
+            let cookies = dispatcher
                 .get(ROOT, "Storage.getCookies", json!({"browserContextId": id}), "cookies")
                 .await?;
             urls.retain(|url| !url.starts_with("blob:"));
             let (local_storage, read) =
-                local_storage::read(hub, &id, origins, began, &mut room).await;
+                local_storage::read(dispatcher, &id, origins, began, &mut room).await;
             outcome = outcome.and(read);
             contexts.push(Context { proxy, cookies, local_storage, urls });
         }
         let json = serde_json::to_vec(&State { format: FORMAT, contexts })?;
         ensure!(json.len() <= mib(MAX_MIB), "it is over {MAX_MIB} MiB");
-        seat.sandbox.write(PATH, User::Root, json.into()).await?;
+        session.sandbox.write(PATH, User::Root, json.into()).await?;
         outcome
     };
     save.await.context("saving the browser's state")
 }
 
 /// A sandbox that has no state gets one blank tab.
-pub async fn restore(seat: &Seat) -> Result<()> {
-    let (hub, unreadable) = (&seat.hub, || {
+pub async fn restore(session: &SandboxSession) -> Result<()> {
+    let (dispatcher, unreadable) = (&session.dispatcher, || {
         format!(
             "reading the browser's state from {PATH} in the sandbox; without that file, the \
              browser starts empty"
         )
     });
-    let bytes = seat.sandbox.read(PATH, User::Root, MAX_MIB).await.with_context(unreadable)?;
+    let bytes = session.sandbox.read(PATH, User::Root, MAX_MIB).await.with_context(unreadable)?;
     let mut contexts =
         bytes.map_or(Ok(Vec::new()), |bytes| parse(&bytes)).with_context(unreadable)?;
     if contexts.is_empty() {
@@ -88,25 +88,25 @@ pub async fn restore(seat: &Seat) -> Result<()> {
         contexts[0].urls.push(BLANK.into());
     }
     let mut loading = Vec::new();
-    let mut tabs_left = hub.settings.max_tabs as usize;
+    let mut tabs_left = dispatcher.settings.max_tabs as usize;
     for Context { proxy, cookies, local_storage, urls } in contexts {
-        let proxy = seat.proxies.get(proxy)?;
-        let id: String = hub
-            .call_with(|router| router.call_new_context(seat.agent, proxy))
+        let proxy = session.proxies.get(proxy)?;
+        let id: String = dispatcher
+            .call_with(|router| router.call_new_context(session.agent, proxy))
             .await?
             .need("browserContextId")?;
-        set_cookies(hub, &id, &cookies).await;
-        local_storage::write(hub, &id, local_storage).await.with_context(unreadable)?;
+        set_cookies(dispatcher, &id, &cookies).await;
+        local_storage::write(dispatcher, &id, local_storage).await.with_context(unreadable)?;
         for url in urls.iter().filter_map(|url| check_page_url(url).ok()).take(tabs_left) {
             let tab = json!({"url": url.as_str(), "browserContextId": id});
-            let page: String = hub.get(ROOT, "Target.createTarget", tab, "targetId").await?;
+            let page: String = dispatcher.get(ROOT, "Target.createTarget", tab, "targetId").await?;
             loading.extend((url.as_str() != BLANK).then_some(page));
             tabs_left -= 1;
         }
     }
     // A page has no URL until its first document is there.
     let is_loading = |page: &String| {
-        hub.route(|router| router.target(page).is_some_and(|page| page.url.is_empty()))
+        dispatcher.route(|router| router.target(page).is_some_and(|page| page.url.is_empty()))
     };
     let loaded = async {
         while loading.iter().any(is_loading) {
@@ -119,11 +119,11 @@ pub async fn restore(seat: &Seat) -> Result<()> {
 
 fn parse(bytes: &[u8]) -> Result<Vec<Context>> {
     #[derive(Deserialize)]
-    struct Seal {
+    struct Versioned {
         format: u32,
     }
-    check_shape(std::str::from_utf8(bytes)?).map_err(anyhow::Error::msg)?;
-    let Seal { format } = serde_json::from_slice(bytes)?;
+    check_json_limits(std::str::from_utf8(bytes)?).map_err(anyhow::Error::msg)?;
+    let Versioned { format } = serde_json::from_slice(bytes)?;
     ensure!(format == FORMAT, "it has format {format}, and this sandboxd reads format {FORMAT}");
     let State { contexts, .. } = serde_json::from_slice(bytes)?;
     ensure!(contexts.len() <= MAX_CONTEXTS, "it has over {MAX_CONTEXTS} contexts");
@@ -138,7 +138,7 @@ fn parse(bytes: &[u8]) -> Result<Vec<Context>> {
 
 /// Restores cookies. One cookie that Chromium rejects, such as an expired one, fails the whole
 /// call, so a failed batch is split in half and retried.
-async fn set_cookies(hub: &Arc<Hub>, context: &str, cookies: &[Raw]) {
+async fn set_cookies(dispatcher: &Arc<Dispatcher>, context: &str, cookies: &[Raw]) {
     let mut batches = vec![cookies];
     for _ in 0..MAX_COOKIE_CALLS {
         let Some(batch) = batches.pop() else { break };
@@ -146,7 +146,7 @@ async fn set_cookies(hub: &Arc<Hub>, context: &str, cookies: &[Raw]) {
         params.set("cookies", batch);
         params.set("browserContextId", context);
         if !batch.is_empty()
-            && hub.call(ROOT, "Storage.setCookies", params).await.is_err()
+            && dispatcher.call(ROOT, "Storage.setCookies", params).await.is_err()
             && batch.len() > 1
         {
             batches.extend(batch.chunks(batch.len().div_ceil(2)));

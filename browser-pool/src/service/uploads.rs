@@ -30,7 +30,7 @@ impl Uploads {
         &self,
         sandbox: &Sandbox,
         paths: &[String],
-        most_mib: u32,
+        max_mib: u32,
     ) -> Result<Vec<PathBuf>> {
         ensure!(paths.len() <= MAX_FILES, "An upload may have at most {MAX_FILES} files");
         let (mut copies, mut staged) = (self.0.lock().await, Vec::new());
@@ -45,12 +45,11 @@ impl Uploads {
                 while let Some(frame) = body.frame().await {
                     let chunk = frame?.into_data().unwrap_or_default();
                     bytes += chunk.len();
-                    while bytes + copies.iter().map(|copy| copy.bytes).sum::<usize>()
-                        > mib(most_mib)
+                    while bytes + copies.iter().map(|copy| copy.bytes).sum::<usize>() > mib(max_mib)
                     {
                         ensure!(
                             copies.len() > staged.len(),
-                            "the upload is over {most_mib} MiB (browser.max_transfer_mib)"
+                            "the upload is over {max_mib} MiB (browser.max_transfer_mib)"
                         );
                         copies.pop_front();
                     }

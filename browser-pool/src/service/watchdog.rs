@@ -14,19 +14,19 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::Hub;
+use super::Dispatcher;
 use crate::Settings;
 use crate::router::ROOT;
 use crate::settings::mib;
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 struct Record {
     used: Duration,
     /// The CPU time that the renderer has used without being seen idle.
-    strain: Duration,
+    busy_time: Duration,
 }
 
 impl Record {
@@ -34,37 +34,40 @@ impl Record {
     /// sampled while asleep, but a spinning one only rarely.
     fn note(&mut self, used: Duration, is_running: impl FnOnce() -> bool) {
         let new = used.saturating_sub(std::mem::replace(&mut self.used, used));
-        self.strain =
-            if !new.is_zero() && is_running() { self.strain + new } else { self.strain / 2 };
+        self.busy_time =
+            if !new.is_zero() && is_running() { self.busy_time + new } else { self.busy_time / 2 };
     }
 }
 
-pub async fn watch(hub: &Arc<Hub>) -> Result<Infallible> {
+pub async fn watch(dispatcher: &Arc<Dispatcher>) -> Result<Infallible> {
     let mut records = HashMap::new();
-    let look = async {
+    let sample = async {
         loop {
-            sleep(LOOK_INTERVAL).await;
+            sleep(CHECK_INTERVAL).await;
             // This is the jail's first process, so it must reap orphans.
             while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
-            records = look(&hub.settings, std::mem::take(&mut records));
+            records = sample(&dispatcher.settings, std::mem::take(&mut records));
         }
     };
     let ping = async {
         loop {
             sleep(PING_INTERVAL).await;
-            hub.call(ROOT, "Browser.getVersion", json!({})).await.context("Chromium hangs")?;
+            dispatcher
+                .call(ROOT, "Browser.getVersion", json!({}))
+                .await
+                .context("Chromium hangs")?;
         }
     };
     tokio::select! {
-        never = look => never,
+        never = sample => never,
         hung = ping => hung,
     }
 }
 
-fn look(settings: &Settings, mut records: HashMap<Pid, Record>) -> HashMap<Pid, Record> {
+fn sample(settings: &Settings, mut records: HashMap<Pid, Record>) -> HashMap<Pid, Record> {
     let names = fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = names.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
-    let judge = |pid: Pid| {
+    let check = |pid: Pid| {
         let read =
             |name: &str| fs::read_to_string(format!("/proc/{}/{name}", pid.as_raw_nonzero())).ok();
         let known = records.remove(&pid);
@@ -74,7 +77,7 @@ fn look(settings: &Settings, mut records: HashMap<Pid, Record>) -> HashMap<Pid, 
         record.note(used, || is_running(pid));
         let why = if held_bytes(&read("status")?) > mib(settings.max_page_mib) {
             "max_page_mib"
-        } else if record.strain > Duration::from_secs(settings.spin_seconds.into()) {
+        } else if record.busy_time > Duration::from_secs(settings.spin_seconds.into()) {
             "spin_seconds"
         } else {
             return Some((pid, record));
@@ -84,7 +87,7 @@ fn look(settings: &Settings, mut records: HashMap<Pid, Record>) -> HashMap<Pid, 
         let _ = kill_process(pid, Signal::KILL);
         None
     };
-    pids.filter_map(judge).collect()
+    pids.filter_map(check).collect()
 }
 
 /// A renderer's memory, without file pages, which all renderers share.
@@ -110,18 +113,18 @@ mod tests {
     use super::*;
 
     /// The highest busy time in ten minutes, for a page that is asleep at every nth sample.
-    fn strain(every: u32) -> u64 {
+    fn busy_time(every: u32) -> u64 {
         let mut record = Record::default();
-        let look = |look: u32| {
-            record.note(LOOK_INTERVAL * look, || !look.is_multiple_of(every));
-            record.strain
+        let sample = |sample: u32| {
+            record.note(CHECK_INTERVAL * sample, || !sample.is_multiple_of(every));
+            record.busy_time
         };
-        (1..1200).map(look).max().unwrap().as_secs()
+        (1..1200).map(sample).max().unwrap().as_secs()
     }
 
     #[test]
     fn a_busy_page_stays_and_one_that_hardly_ever_rests_goes() {
         let limit = Settings::default().spin_seconds.into();
-        assert!(strain(10) < limit && strain(50) > limit);
+        assert!(busy_time(10) < limit && busy_time(50) > limit);
     }
 }

@@ -70,13 +70,13 @@ impl std::fmt::Debug for Credentials {
 pub struct Repository {
     client: Client,
     /// `None` for a mirror, which the operator trusts.
-    gate: Option<Gate>,
+    filter: Option<Gate>,
     url: Url,
     name: String,
     /// The tag or the digest that was asked for.
     pub(crate) version: String,
     credentials: Option<Credentials>,
-    pass: Mutex<Pass>,
+    auth: Mutex<Auth>,
 }
 
 impl std::fmt::Debug for Repository {
@@ -85,7 +85,7 @@ impl std::fmt::Debug for Repository {
     }
 }
 
-enum Pass {
+enum Auth {
     None,
     Basic,
     Bearer(String),
@@ -96,14 +96,14 @@ impl Repository {
         image: &str,
         credentials: Option<Credentials>,
         mirrors: &Mirrors,
-        gate: Gate,
+        filter: Gate,
     ) -> Result<Self> {
         let reference: Reference = image.parse().context("that is not the name of an image")?;
         let client = Client::builder()
             .user_agent("sandboxd")
             .connect_timeout(CONNECT_TIMEOUT)
             .read_timeout(READ_TIMEOUT);
-        let (mut url, client, gate) =
+        let (mut url, client, filter) =
             match mirrors.0.get(&reference.registry().to_ascii_lowercase()) {
                 Some(mirror) => (mirror.clone(), client, None),
                 None => {
@@ -117,11 +117,11 @@ impl Repository {
                         .https_only(true)
                         .no_proxy()
                         .redirect(redirects)
-                        .dns_resolver(Arc::new(Gated(gate.clone())));
+                        .dns_resolver(Arc::new(FilteringResolver(filter.clone())));
                     (
                         Url::parse(&format!("https://{}", reference.resolve_registry()))?,
                         client,
-                        Some(gate),
+                        Some(filter),
                     )
                 }
             };
@@ -131,30 +131,30 @@ impl Repository {
         let version = reference.digest().or(reference.tag()).unwrap_or("latest").to_owned();
         Ok(Self {
             client: client.build()?,
-            gate,
+            filter,
             url,
             name,
             version,
             credentials,
-            pass: Pass::None.into(),
+            auth: Auth::None.into(),
         })
     }
 
     /// `kind` is `manifests` or `blobs`.
     pub(crate) async fn get(&self, kind: &str, name: &str) -> Result<Chunks> {
-        let (url, mut pass) = (self.url.join(&format!("{kind}/{name}"))?, self.pass.lock().await);
+        let (url, mut auth) = (self.url.join(&format!("{kind}/{name}"))?, self.auth.lock().await);
         let mut reply =
-            self.send(&url, &pass, |request| request.header(header::ACCEPT, ACCEPTED)).await?;
+            self.send(&url, &auth, |request| request.header(header::ACCEPT, ACCEPTED)).await?;
         // A token may also expire between two layers.
         if reply.status() == StatusCode::UNAUTHORIZED {
-            *pass = self.answer(&reply).await?;
+            *auth = self.authenticate(&reply).await?;
             reply =
-                self.send(&url, &pass, |request| request.header(header::ACCEPT, ACCEPTED)).await?;
+                self.send(&url, &auth, |request| request.header(header::ACCEPT, ACCEPTED)).await?;
         }
         self.accept(reply)
     }
 
-    async fn answer(&self, refusal: &Response) -> Result<Pass> {
+    async fn authenticate(&self, refusal: &Response) -> Result<Auth> {
         #[derive(Deserialize)]
         struct Grant {
             token: Option<String>,
@@ -167,7 +167,7 @@ impl Repository {
         let Some(bearer) =
             challenges.iter().find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"))
         else {
-            return Ok(Pass::Basic);
+            return Ok(Auth::Basic);
         };
         let field = |name: &str| {
             Some(
@@ -186,26 +186,26 @@ impl Repository {
             ("service", field("service")),
             ("scope", Some(format!("repository:{}:pull", self.name))),
         ];
-        let reply = self.send(&realm, &Pass::Basic, |request| request.query(&query)).await?;
+        let reply = self.send(&realm, &Auth::Basic, |request| request.query(&query)).await?;
         let grant: Grant = serde_json::from_slice(&read_small(self.accept(reply)?).await?)
             .context("reading the registry's token")?;
-        grant.token.or(grant.access_token).map(Pass::Bearer).context("the registry gave no token")
+        grant.token.or(grant.access_token).map(Auth::Bearer).context("the registry gave no token")
     }
 
     async fn send(
         &self,
         url: &Url,
-        pass: &Pass,
+        auth: &Auth,
         complete: impl FnOnce(RequestBuilder) -> RequestBuilder,
     ) -> Result<Response> {
         let host = url.host_str().unwrap_or_default();
-        if let (Some(gate), Ok(address)) = (&self.gate, host.trim_matches(['[', ']']).parse()) {
-            ensure!(gate(address).await, closed(host));
+        if let (Some(filter), Ok(address)) = (&self.filter, host.trim_matches(['[', ']']).parse()) {
+            ensure!(filter(address).await, closed(host));
         }
         let request = complete(self.client.get(url.clone()));
-        let request = match (pass, &self.credentials) {
-            (Pass::Bearer(token), _) => request.bearer_auth(token),
-            (Pass::Basic, Some(given)) => {
+        let request = match (auth, &self.credentials) {
+            (Auth::Bearer(token), _) => request.bearer_auth(token),
+            (Auth::Basic, Some(given)) => {
                 request.basic_auth(&given.username, Some(&given.password))
             }
             _ => request,
@@ -241,15 +241,15 @@ fn closed(host: &str) -> String {
     )
 }
 
-struct Gated(Gate);
+struct FilteringResolver(Gate);
 
-impl Resolve for Gated {
+impl Resolve for FilteringResolver {
     fn resolve(&self, name: Name) -> Resolving {
-        let gate = self.0.clone();
+        let filter = self.0.clone();
         Box::pin(async move {
             let mut open: Vec<SocketAddr> = Vec::new();
             for address in tokio::net::lookup_host((name.as_str(), 0)).await? {
-                open.extend(gate(address.ip()).await.then_some(address));
+                open.extend(filter(address.ip()).await.then_some(address));
             }
             if open.is_empty() {
                 return Err(closed(name.as_str()).into());

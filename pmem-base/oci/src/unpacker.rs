@@ -24,7 +24,7 @@ pub const UNPACK_COMMAND: &str = "unpack";
 const MAX_HEAP_BYTES: u64 = 1 << 30;
 
 #[derive(Serialize, Deserialize)]
-struct Order {
+struct Request {
     kind: Kind,
     tree: PathBuf,
     room: Room,
@@ -48,9 +48,9 @@ pub(crate) async fn unpack_and_digest(
     tree: &Path,
     room: &mut Room,
 ) -> Result<Digest> {
-    let order = serde_json::to_string(&Order { kind, tree: tree.into(), room: *room })?;
+    let request = serde_json::to_string(&Request { kind, tree: tree.into(), room: *room })?;
     let mut command = tokio::process::Command::new("/proc/self/exe");
-    command.arg0("sandboxd").args([UNPACK_COMMAND, &order]).env_clear().kill_on_drop(true);
+    command.arg0("sandboxd").args([UNPACK_COMMAND, &request]).env_clear().kill_on_drop(true);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().context("starting the unpacker")?;
     let mut input = child.stdin.take().expect("it is piped");
@@ -77,8 +77,8 @@ pub(crate) async fn unpack_and_digest(
 }
 
 /// The unpacker's entry point. Call it while the process has only one thread.
-pub fn run_unpacker(order: &str) -> Result<()> {
-    let Order { kind, tree, room } = serde_json::from_str(order)?;
+pub fn run_unpacker(request: &str) -> Result<()> {
+    let Request { kind, tree, room } = serde_json::from_str(request)?;
     confine(kind, &tree).with_context(|| format!("entering {}", tree.display()))?;
     let report = read_all(kind, room).map_err(|error| format!("{error:#}"));
     Ok(serde_json::to_writer(io::stdout(), &report)?)

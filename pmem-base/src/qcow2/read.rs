@@ -31,12 +31,13 @@ pub struct Layer {
 }
 
 impl Layer {
-    /// A raw disk, as a layer that has its data and the clusters in `also`, be they holes.
+    /// Opens a raw disk as a layer. The layer has every cluster with data, and the clusters in
+    /// `also` even if they are holes.
     pub fn of_raw(path: &Path, also: impl Iterator<Item = u64>) -> io::Result<Self> {
         let file = File::open(path)?;
         let indexes: BTreeSet<_> = clusters_with_data(&file)?.chain(also).collect();
-        let place = |index| (index, Cluster::At(index * CLUSTER_BYTES as u64));
-        Ok(Self { file, clusters: indexes.into_iter().map(place).collect() })
+        let entry_at = |index| (index, Cluster::At(index * CLUSTER_BYTES as u64));
+        Ok(Self { file, clusters: indexes.into_iter().map(entry_at).collect() })
     }
 
     pub fn open(path: &Path, disk_bytes: u64) -> io::Result<Self> {
@@ -119,7 +120,7 @@ impl Layer {
 
     pub fn find(&self, index: u64) -> Option<Cluster> {
         let found = self.clusters.binary_search_by_key(&index, |entry| entry.0);
-        found.ok().map(|place| self.clusters[place].1)
+        found.ok().map(|position| self.clusters[position].1)
     }
 
     pub fn read(&self, cluster: Cluster, buffer: &mut [u8; CLUSTER_BYTES]) -> io::Result<()> {

@@ -11,7 +11,7 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use sandboxd_jail::inside;
 
 use crate::loop_device::LoopDevice;
-use crate::{DISK_FILE, home};
+use crate::{DISK_FILE, supervisor_root};
 
 pub const MOUNTED: &str = "/disk";
 // From linux/ext4.h.
@@ -29,7 +29,7 @@ fn path() -> String {
 
 impl Disk {
     /// Mounts a copy of `blank`. The copy has no file name until [`Self::attach`].
-    pub fn like(blank: &File) -> Result<Self> {
+    pub fn copy_of(blank: &File) -> Result<Self> {
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
         let file = rustix::fs::open(inside::VM, flags, Mode::RUSR | Mode::WUSR)?.into();
         pmem_base::sparse::copy(blank, &file)?;
@@ -37,7 +37,7 @@ impl Disk {
     }
 
     /// Mounts the disk file that the daemon has written to the slot's folder.
-    pub fn given() -> Result<Self> {
+    pub fn open_existing() -> Result<Self> {
         Self::mount(File::options().read(true).write(true).open(path())?)
     }
 
@@ -58,7 +58,7 @@ impl Disk {
             let open = format!("/proc/self/fd/{}", self.file.as_raw_fd());
             rustix::fs::linkat(CWD, open, CWD, path(), AtFlags::SYMLINK_FOLLOW)?;
         }
-        home::attach(self.tree, MOUNTED)
+        supervisor_root::attach(self.tree, MOUNTED)
     }
 }
 

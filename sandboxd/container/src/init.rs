@@ -17,7 +17,7 @@ use sandboxd_jail::CONTAINER_IDS;
 use sandboxd_jail::root::{INERT, pivot, restrict_mount};
 use sandboxd_net::channel;
 
-use crate::{group, home, root, seccomp};
+use crate::{cgroup, root, seccomp, supervisor_root};
 
 /// The capabilities that the container keeps, within its own namespaces. The agent needs
 /// `SYS_ADMIN` to set the hostname, and withholds it from commands.
@@ -47,18 +47,18 @@ const CLONE_NEWTIME: libc::c_int = 0x80;
 const NESTED_USERS: &str = "/proc/sys/user/max_user_namespaces";
 
 /// The supervisor's handle to the first process, while that waits to start.
-pub struct Waiting {
+pub struct InitProcess {
     pub pid: Pid,
     channel: OwnedFd,
     /// The process's standard error. The agent closes it once it is listening.
     errors: PipeReader,
 }
 
-impl Waiting {
+impl InitProcess {
     /// Forks the process into new namespaces. The caller must have only one thread.
     pub fn fork(first_id: u32) -> Result<Self> {
         let ((ours, theirs), (errors, writer)) = (channel::pair()?, io::pipe()?);
-        let cgroup = File::open(group::GUEST)?;
+        let cgroup = File::open(cgroup::GUEST)?;
         // With a time namespace, CRIU keeps the monotonic clock from going back after a reboot.
         let namespaces = libc::CLONE_NEWUSER
             | libc::CLONE_NEWPID
@@ -98,13 +98,13 @@ impl Waiting {
     /// Tells the process to exec the agent, and returns once the agent is listening.
     pub fn start(self, size: Size) -> Result<Pid> {
         channel::send(&self.channel, &size, &[])?;
-        let mut said = Vec::new();
-        self.errors.take(4096).read_to_end(&mut said)?;
-        ensure!(said.is_empty(), "starting the agent: {}", String::from_utf8_lossy(&said));
+        let mut output = Vec::new();
+        self.errors.take(4096).read_to_end(&mut output)?;
+        ensure!(output.is_empty(), "starting the agent: {}", String::from_utf8_lossy(&output));
         Ok(self.pid)
     }
 
-    pub fn dismiss(self) -> Result<()> {
+    pub fn kill(self) -> Result<()> {
         kill_process(self.pid, Signal::KILL)?;
         Ok(waitpid(Some(self.pid), WaitOptions::empty()).map(drop)?)
     }
@@ -160,17 +160,17 @@ fn enter_root(size: Size) -> Result<()> {
         | MountAttrFlags::MOUNT_ATTR_NOEXEC;
     let proc = mount::fsmount(system, FsMountFlags::FSMOUNT_CLOEXEC, inert)?;
     let mut trees = Vec::new();
-    for (target, source) in root::given() {
-        trees.push((target, home::clone_mount(source)?));
+    for (target, source) in root::external_mounts() {
+        trees.push((target, supervisor_root::clone_mount(source)?));
     }
     mount::mount_bind(root::ROOT, root::ROOT)?;
     pivot(root::ROOT.as_ref())?;
 
-    home::attach(proc, "/proc")?;
+    supervisor_root::attach(proc, "/proc")?;
     mount::mount_bind("/proc/sys", "/proc/sys")?;
     restrict_mount("/proc/sys", MountFlags::RDONLY | INERT)?;
     for (target, tree) in trees {
-        home::attach(tree, target)?;
+        supervisor_root::attach(tree, target)?;
     }
     let terminals = c"gid=5,mode=620,ptmxmode=666,max=256";
     mount::mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, terminals)?;

@@ -12,8 +12,8 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use sandboxd_jail::Mount;
 
-use crate::home;
 use crate::loop_device::LoopDevice;
+use crate::supervisor_root;
 
 /// Layers are keyed by device and inode, because templates have hard links to their parents'
 /// layers.
@@ -37,16 +37,16 @@ impl Layers {
             let (found, mut layers) = (fs::metadata(path)?, self.0.lock());
             let layer = match layers.entry((found.dev(), found.ino())) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(place) => {
+                Entry::Vacant(vacant) => {
                     let file = File::open(path)?;
                     let device = LoopDevice::of(&file)?;
-                    place.insert(Layer { _mounted: mount(&device)?, file, device })
+                    vacant.insert(Layer { _mounted: mount(&device)?, file, device })
                 }
             };
             mount(&layer.device)
         };
         let tree = create().with_context(|| format!("mounting {}", path.display()))?;
-        Ok(Mount::of(tree, home::layer(height)))
+        Ok(Mount::of(tree, supervisor_root::layer(height)))
     }
 
     /// Unmounts the layers whose files have been deleted. Blocks while the kernel does so.

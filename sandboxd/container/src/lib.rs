@@ -12,20 +12,20 @@
 //! the kernel removes them all when the supervisor dies. The container has no way to reach the
 //! supervisor.
 
+mod cgroup;
 mod criu;
 mod disk;
-mod group;
-mod home;
 mod init;
 mod layers;
 mod loop_device;
 mod root;
 mod seccomp;
 mod supervisor;
+mod supervisor_root;
 mod wire;
 
 pub use criu::{BOOT_ID_FILE, Trust, run_probe, share_pages};
 pub use layers::Layers;
 pub use loop_device::open_loop_control;
 pub use supervisor::run_supervisor;
-pub use wire::{DISK_FILE, Order, Reply, Start};
+pub use wire::{DISK_FILE, Reply, Request, Start};

@@ -19,7 +19,7 @@ use sandboxd_jail::inside;
 use sandboxd_jail::root::{INERT, restrict_mount};
 use sandboxd_snapshot::files;
 
-use crate::{disk, group, home};
+use crate::{cgroup, disk, supervisor_root};
 
 /// Where the overlay that becomes the container's root is mounted.
 pub const ROOT: &str = "/overlay";
@@ -43,8 +43,8 @@ const DEVICES: [(&str, u32, u32); 6] = [
 
 /// The mounts that come from outside the container, as pairs of the container's path and the
 /// supervisor's. Checkpoints refer to them by the first path, so no entry may ever be removed.
-pub fn given() -> Vec<(&'static str, String)> {
-    let memory = |name| format!("{}/{name}", home::MEMORY_CGROUP);
+pub fn external_mounts() -> Vec<(&'static str, String)> {
+    let memory = |name| format!("{}/{name}", supervisor_root::MEMORY_CGROUP);
     let events = ["memory.events", "memory.oom_control"].map(memory);
     let is_hybrid = !fs::exists(&events[0]).unwrap_or_default();
     vec![
@@ -55,7 +55,7 @@ pub fn given() -> Vec<(&'static str, String)> {
         (MEMORY_EVENTS, events[usize::from(is_hybrid)].clone()),
         ("/sys", SYS.into()),
         (CPUS, "/given/cpus".into()),
-        ("/sys/fs/cgroup", group::GUEST.into()),
+        ("/sys/fs/cgroup", cgroup::GUEST.into()),
         ("/proc/sys/kernel/random/boot_id", BOOT_ID.into()),
     ]
 }
@@ -92,9 +92,9 @@ pub fn prepare(first_id: u32) -> Result<()> {
     fs::create_dir(EMPTY_SHM)?;
     let options = CString::new(format!("mode=1777,uid={first_id},gid={first_id}"))?;
     mount::mount("tmpfs", EMPTY_SHM, "tmpfs", SHM_FLAGS, options.as_c_str())?;
-    home::attach(home::clone_mount(CPUS)?, "/given/cpus")?;
+    supervisor_root::attach(supervisor_root::clone_mount(CPUS)?, "/given/cpus")?;
     restrict_mount(DEV, MountFlags::RDONLY | MountFlags::NOEXEC)?;
-    for path in [SYS, "/given/cpus", home::MEMORY_CGROUP] {
+    for path in [SYS, "/given/cpus", supervisor_root::MEMORY_CGROUP] {
         restrict_mount(path, MountFlags::RDONLY | INERT)?;
     }
     Ok(fs::create_dir(ROOT)?)
@@ -159,10 +159,10 @@ pub fn map_owners(tree: &OwnedFd, users: &File) -> Result<()> {
 
 /// Mounts the overlay of the layers and the disk, which must already be attached.
 pub fn mount_overlay(layers: usize, users: &File, first_id: u32) -> Result<()> {
-    let mapped = home::clone_mount(disk::MOUNTED)?;
+    let mapped = supervisor_root::clone_mount(disk::MOUNTED)?;
     map_owners(&mapped, users)?;
-    home::attach(mapped, "/mapped")?;
-    let lower: Vec<_> = (0..layers).rev().map(home::layer).collect();
+    supervisor_root::attach(mapped, "/mapped")?;
+    let lower: Vec<_> = (0..layers).rev().map(supervisor_root::layer).collect();
     // CRIU reopens a watched file by its handle, which needs the last two options.
     let options = CString::new(format!(
         "lowerdir={},upperdir=/mapped/upper,workdir=/mapped/work,redirect_dir=on,xino=on,\

@@ -23,14 +23,14 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::FdFlags;
 use rustix::mount::MountFlags;
 use rustix::process::{Pid, PidfdFlags, Resource, WaitId, WaitIdOptions, pidfd_open, waitid};
-use sandboxd_jail::root::{leave_host, restrict_mount};
-use sandboxd_jail::{SUPERVISOR_NAME, Setup, SupervisorGo, inside};
+use sandboxd_jail::root::{enter_namespaces, restrict_mount};
+use sandboxd_jail::{SUPERVISOR_NAME, Setup, StartRequest, inside};
 use sandboxd_net::{Namespace, channel};
 
-use crate::criu::{self, Held};
+use crate::criu::{self, PendingDump};
 use crate::disk::{self, Disk};
-use crate::init::{Waiting, forbid_nested_users};
-use crate::{Order, Reply, Start, group, home, root};
+use crate::init::{InitProcess, forbid_nested_users};
+use crate::{Reply, Request, Start, cgroup, root, supervisor_root};
 
 pub fn run_supervisor() -> Result<Infallible> {
     sandboxd_jail::close_from(inside::CONTROL_FD.cast_unsigned() + 1)?;
@@ -42,47 +42,50 @@ pub fn run_supervisor() -> Result<Infallible> {
     let containers = setup.containers.as_ref().context("this slot is for a VMM")?;
     let first_id = containers.first_id;
 
-    leave_host(&setup.cgroups)?;
+    enter_namespaces(&setup.cgroups)?;
     rustix::process::umask(0o022.into());
     sandboxd_jail::limit(Resource::Core, 0)?;
     let blank = File::open(&containers.blank_disk).context("opening the blank disk")?;
     let cgroup_with = |file| setup.cgroups.iter().find(|it| it.join(file).exists()).cloned();
     let binds = vec![
         (setup.folder.clone(), inside::VM),
-        (cgroup_with("cgroup.kill").context("containers need cgroup v2 mounted")?, home::CGROUP),
-        (cgroup_with("memory.stat").context("no memory cgroup")?, home::MEMORY_CGROUP),
+        (
+            cgroup_with("cgroup.kill").context("containers need cgroup v2 mounted")?,
+            supervisor_root::CGROUP,
+        ),
+        (cgroup_with("memory.stat").context("no memory cgroup")?, supervisor_root::MEMORY_CGROUP),
     ];
-    home::enter(&setup.root, binds).context("building the keeper's root")?;
-    criu::install_facts(&containers.criu_facts)?;
+    supervisor_root::enter(&setup.root, binds).context("building the supervisor's root")?;
+    criu::install_kdat(&containers.criu_kdat)?;
     root::prepare(first_id).context("building /dev and /sys")?;
-    group::create(first_id)?;
-    let waiting = Waiting::fork(first_id)?;
-    let network = connect(waiting.pid)?;
-    let mut blank = Some(Disk::like(&blank).context("making a disk")?);
+    cgroup::create(first_id)?;
+    let init_process = InitProcess::fork(first_id)?;
+    let network = connect(init_process.pid)?;
+    let mut blank = Some(Disk::copy_of(&blank).context("making a disk")?);
 
     channel::send(&daemon, &(), &[])?;
-    let (SupervisorGo::<Start> { start, targets }, trees) = channel::receive(&daemon)?;
+    let (StartRequest::<Start> { start, targets }, trees) = channel::receive(&daemon)?;
     rustix::thread::set_name(SUPERVISOR_NAME)?;
 
-    ensure!(trees.len() == targets.len(), "a mount did not come");
-    let users = waiting.users()?;
+    ensure!(trees.len() == targets.len(), "a mount is missing from the request");
+    let users = init_process.users()?;
     for (tree, target) in trees.into_iter().zip(&targets) {
-        if (0..start.layers).any(|height| home::layer(height) == *target) {
+        if (0..start.layers).any(|height| supervisor_root::layer(height) == *target) {
             root::map_owners(&tree, &users)?;
         }
-        home::attach(tree, target)?;
+        supervisor_root::attach(tree, target)?;
     }
     restrict_mount(inside::TEMPLATE, MountFlags::RDONLY | MountFlags::NODEV)?;
-    blank.take_if(|_| !start.has_disk).map_or_else(Disk::given, Ok)?.attach()?;
+    blank.take_if(|_| !start.has_disk).map_or_else(Disk::open_existing, Ok)?.attach()?;
     root::mount_overlay(start.layers, &users, first_id)?;
     drop(users);
     root::check_mount_points()?;
 
     let agent = match &start.checkpoint {
-        None => waiting.start(Size { cpus: start.cpus, memory_bytes: start.memory_bytes })?,
+        None => init_process.start(Size { cpus: start.cpus, memory_bytes: start.memory_bytes })?,
         Some(folder) => {
-            waiting.dismiss()?;
-            in_slot(async |slot| slot.set_container_aside().await)?;
+            init_process.kill()?;
+            in_slot(async |slot| slot.retire_veth().await)?;
             let limits = root::shm_limits(start.memory_bytes)?;
             rustix::mount::mount_remount(root::EMPTY_SHM, root::SHM_FLAGS, limits)?;
             criu::restore(folder, first_id, |pid| connect(pid).and(forbid_nested_users(pid)))?
@@ -93,7 +96,7 @@ pub fn run_supervisor() -> Result<Infallible> {
     drop(network);
 
     let pidfd = pidfd_open(agent, PidfdFlags::empty())?;
-    let mut container = Container { agent, is_running: true, held: None };
+    let mut container = Container { agent, is_running: true, pending_dump: None };
     loop {
         let mut ready = [PollFd::new(&pidfd, PollFlags::IN), PollFd::new(&control, PollFlags::IN)];
         poll(&mut ready, None)?;
@@ -107,7 +110,7 @@ pub fn run_supervisor() -> Result<Infallible> {
         }
         // Errors are ignored, because a daemon may abandon a request or die.
         if let Ok((daemon, _)) = control.accept()
-            && let Ok(Order::Export) = container.answer(&daemon)
+            && let Ok(Request::Export) = container.handle_request(&daemon)
         {
             // A failure ends the supervisor, so that a truncated layer can't be mistaken for a
             // complete one.
@@ -123,8 +126,7 @@ pub fn run_supervisor() -> Result<Infallible> {
 /// Connects the network namespace of `pid` to the slot's by a veth pair, and returns it.
 fn connect(pid: Pid) -> Result<Namespace> {
     let guest = Namespace::of_process(pid.as_raw_pid().cast_unsigned())?;
-    in_slot(async |slot| slot.plug_in_container(&guest).await)
-        .context("connecting the container")?;
+    in_slot(async |slot| slot.create_veth(&guest).await).context("connecting the container")?;
     Ok(guest)
 }
 
@@ -136,57 +138,57 @@ fn in_slot(work: impl AsyncFnOnce(&Namespace) -> Result<()>) -> Result<()> {
 struct Container {
     agent: Pid,
     is_running: bool,
-    held: Option<Held>,
+    pending_dump: Option<PendingDump>,
 }
 
 impl Container {
     /// Reads one request, executes it and replies. Returns the request if it succeeded.
-    fn answer(&mut self, mut daemon: &UnixStream) -> Result<Order> {
+    fn handle_request(&mut self, mut daemon: &UnixStream) -> Result<Request> {
         let mut line = String::new();
         BufReader::new(daemon).read_line(&mut line)?;
-        let order = serde_json::from_str(&line)?;
+        let request = serde_json::from_str(&line)?;
         let reply: Reply =
-            self.obey(&order).map(|()| self.is_running).map_err(|error| format!("{error:#}"));
+            self.execute(&request).map(|()| self.is_running).map_err(|error| format!("{error:#}"));
         daemon.write_all((serde_json::to_string(&reply)? + "\n").as_bytes())?;
-        reply.map(|_| order).map_err(anyhow::Error::msg)
+        reply.map(|_| request).map_err(anyhow::Error::msg)
     }
 
     fn release(&mut self) -> Result<()> {
-        self.held.take().map_or(Ok(()), Held::release)
+        self.pending_dump.take().map_or(Ok(()), PendingDump::release)
     }
 
-    fn obey(&mut self, order: &Order) -> Result<()> {
-        match order {
-            Order::IsRunning => {}
-            Order::Pause if !self.is_running => {}
-            Order::Pause => {
+    fn execute(&mut self, request: &Request) -> Result<()> {
+        match request {
+            Request::IsRunning => {}
+            Request::Pause if !self.is_running => {}
+            Request::Pause => {
                 self.is_running = false;
-                group::freeze()?;
+                cgroup::freeze()?;
             }
-            Order::Resume => {
+            Request::Resume => {
                 let released = self.release();
-                group::thaw()?;
+                cgroup::thaw()?;
                 self.is_running = true;
                 released?;
             }
-            Order::Release => self.release()?,
+            Request::Release => self.release()?,
             // The remaining requests need a paused container. An export, for example, walks its
             // files as root, so none may change meanwhile.
             _ if self.is_running => bail!("the container is not paused"),
-            Order::Flush => disk::flush()?,
-            Order::Export => {}
-            Order::Checkpoint { folder, most_bytes } => {
+            Request::Flush => disk::flush()?,
+            Request::Export => {}
+            Request::Checkpoint { folder, max_bytes } => {
                 self.release()?;
                 // CRIU writes a shared page once for each process that maps it, so a checkpoint can
                 // be much larger than the memory in use.
-                let bytes = group::anonymous_bytes()?;
+                let bytes = cgroup::anonymous_bytes()?;
                 ensure!(
-                    bytes <= *most_bytes,
+                    bytes <= *max_bytes,
                     "its processes hold {} MiB if each is counted alone, and at most {} can be saved",
                     bytes >> 20,
-                    most_bytes >> 20
+                    max_bytes >> 20
                 );
-                self.held = Some(criu::dump(self.agent, folder)?);
+                self.pending_dump = Some(criu::dump(self.agent, folder)?);
             }
         }
         Ok(())

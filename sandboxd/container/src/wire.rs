@@ -22,7 +22,7 @@ pub struct Start {
 /// A request on the control socket. Each connection carries one, as a line of JSON, and gets one
 /// line of [`Reply`] back.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
+pub enum Request {
     IsRunning,
     Pause,
     Resume,
@@ -32,7 +32,8 @@ pub enum Order {
     /// `max_bytes`.
     Checkpoint {
         folder: String,
-        most_bytes: u64,
+        #[serde(rename = "most_bytes")]
+        max_bytes: u64,
     },
     /// Ends CRIU and removes the checkpoint's folder. The container stays paused.
     Release,

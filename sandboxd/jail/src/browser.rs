@@ -88,7 +88,7 @@ impl BrowserJails {
             let mut numbers = self.numbers.lock();
             (0..)
                 .find(|&number| numbers.insert(number))
-                .expect("there are fewer cells than numbers")
+                .expect("there are fewer browsers than numbers")
         };
         let cgroup = self.cgroup.child(&format!("{PREFIX}{number}"));
         let start = async {
@@ -143,8 +143,8 @@ impl BrowserJail {
     }
 
     /// Gives the browser as much CPU on a busy host as `count` sandboxes get together.
-    pub fn weigh_as(&self, count: u32) -> Result<()> {
-        self.cgroup.weigh_as(count)
+    pub fn set_cpu_weight(&self, count: u32) -> Result<()> {
+        self.cgroup.set_cpu_weight(count)
     }
 
     pub async fn exited(&self) {
@@ -152,7 +152,7 @@ impl BrowserJail {
     }
 
     pub async fn remove(&self) {
-        self.process.end().await;
+        self.process.kill_and_wait().await;
         release(&self.cgroup, self.number, &self.numbers).await;
     }
 }
@@ -177,7 +177,7 @@ pub fn enter() -> Result<OwnedFd> {
     if setup.needs_profile {
         apparmor::enter_browser_profile()?;
     }
-    root::leave_host(&setup.cgroups)?;
+    root::enter_namespaces(&setup.cgroups)?;
     root::begin(&setup.root)?;
     root::add_devices(&setup.root, &["null", "zero", "random", "urandom"], uid)?;
     root::restrict_mount(at(root::DEV), MountFlags::RDONLY | MountFlags::NOEXEC)?;

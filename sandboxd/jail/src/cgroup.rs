@@ -195,7 +195,7 @@ impl Cgroup {
     }
 
     /// Gives the group as much CPU on a busy host as `count` other groups get together.
-    pub fn weigh_as(&self, count: u32) -> Result<()> {
+    pub fn set_cpu_weight(&self, count: u32) -> Result<()> {
         // Cgroup v2 accepts weights up to 10,000.
         let count = count.clamp(1, 100);
         match self.hierarchy {

@@ -17,7 +17,7 @@ use crate::seccomp;
 /// configuration.
 pub fn confine_service(uid: u32) -> Result<()> {
     close_from(3).context("closing descriptors")?;
-    leave_root(uid)?;
+    drop_root(uid)?;
     let read = BitFlags::from(AccessFs::ReadFile);
     restrict_files(&[("/etc/resolv.conf", read), ("/etc/hosts", read)])?;
     Ok(seccompiler::apply_filter(&seccomp::for_service()?)?)
@@ -27,7 +27,7 @@ pub fn confine_service(uid: u32) -> Result<()> {
 /// it may write in its working folder, and it may read `more` and the files needed to resolve host
 /// names and verify certificates.
 pub fn confine_pager(uid: u32, more: Option<&str>) -> Result<()> {
-    leave_root(uid)?;
+    drop_root(uid)?;
     let certificates = std::env::var("SSL_CERT_FILE").ok();
     let readable = ["/etc", "/lib", "/usr"].into_iter().chain(more).chain(certificates.as_deref());
     let read = AccessFs::ReadFile | AccessFs::ReadDir;
@@ -37,7 +37,7 @@ pub fn confine_pager(uid: u32, more: Option<&str>) -> Result<()> {
     Ok(seccompiler::apply_filter(&seccomp::for_pager()?)?)
 }
 
-fn leave_root(uid: u32) -> Result<()> {
+fn drop_root(uid: u32) -> Result<()> {
     // A new session keeps Ctrl-C away from this process. The daemon gets it and then stops us.
     rustix::process::setsid()?;
     clear_bounding_set().context("dropping capabilities")?;
@@ -54,9 +54,9 @@ pub fn close_from(first: u32) -> io::Result<()> {
     Ok(())
 }
 
-pub fn limit(resource: Resource, most: u64) -> Result<()> {
-    setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })
-        .with_context(|| format!("limiting {resource:?} to {most}"))
+pub fn limit(resource: Resource, max: u64) -> Result<()> {
+    setrlimit(resource, Rlimit { current: Some(max), maximum: Some(max) })
+        .with_context(|| format!("limiting {resource:?} to {max}"))
 }
 
 pub fn clear_bounding_set() -> io::Result<()> {

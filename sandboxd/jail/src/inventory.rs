@@ -52,25 +52,25 @@ impl<T> Inventory<T> {
 
     pub fn put(&mut self, slot: T) {
         self.ready.push(slot);
-        self.refilling &= self.has_room();
+        self.refilling &= self.needs_spares();
     }
 
     /// How many of the spares are missing.
-    pub fn room(&self) -> usize {
+    pub fn missing_spares(&self) -> usize {
         self.spare.saturating_sub(self.ready.len())
     }
 
-    pub fn has_room(&self) -> bool {
-        self.room() > 0
+    pub fn needs_spares(&self) -> bool {
+        self.missing_spares() > 0
     }
 
     /// Records that a returned slot could not be reused, so that a replacement is built.
-    pub fn lost_one(&mut self) {
+    pub fn note_discarded(&mut self) {
         self.refilling = true;
     }
 
     pub fn wants_new(&self) -> bool {
-        self.refilling && self.has_room()
+        self.refilling && self.needs_spares()
     }
 
     /// Stops refilling, and returns the ready slots.
@@ -103,12 +103,12 @@ mod tests {
     }
 
     fn give_back(inventory: &mut Inventory<u32>, number: u32, is_clean: bool) {
-        if is_clean && inventory.has_room() {
+        if is_clean && inventory.needs_spares() {
             return inventory.put(number);
         }
         inventory.release(number);
         if !is_clean {
-            inventory.lost_one();
+            inventory.note_discarded();
         }
     }
 

@@ -19,14 +19,14 @@ use serde::Serialize;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::cgroup::Limits;
-use crate::jailer::{Go, JAILER_COMMAND, Setup, inside};
+use crate::jailer::{ExecRequest, JAILER_COMMAND, Setup, inside};
 use crate::log::Log;
 use crate::meter::Meter;
 use crate::mount::Mount;
 use crate::pool::{Config, EXIT_TIMEOUT, Job};
 use crate::process::{Process, spawn_as_init};
-use crate::slot::{Lease, Place, Slot};
-use crate::supervisor::{SUPERVISOR_COMMAND, SUPERVISOR_NAME, SupervisorGo};
+use crate::slot::{Lease, Slot, SlotResources};
+use crate::supervisor::{SUPERVISOR_COMMAND, SUPERVISOR_NAME, StartRequest};
 use crate::{Refusals, StoppedSlot};
 
 /// What to run in a slot.
@@ -75,15 +75,15 @@ pub struct Jailed {
 impl ReadySlot {
     /// Starts a jailer in the clean `slot`, and waits until it is ready. On failure, the caller
     /// must remove the slot.
-    pub(crate) async fn arm(
+    pub(crate) async fn start_jailer(
         slot: Slot,
         config: &Config,
         cleaner: UnboundedSender<Job>,
     ) -> Result<Self> {
-        let place = &slot.place;
-        let own = place.clone();
+        let resources = &slot.resources;
+        let own = resources.clone();
         let lease = tokio::task::spawn_blocking(move || own.new_lease()).await??;
-        let control = place
+        let control = resources
             .with_control_path(|path| UnixListener::bind(path))
             .context("creating the control socket")?;
         let pass = |parent_fd: OwnedFd, child_fd| FdMapping { parent_fd, child_fd };
@@ -96,15 +96,15 @@ impl ReadySlot {
         let (console, errors) = (Log::new("console")?, Log::new("errors")?);
         let (ours, theirs) = channel::pair()?;
         let setup = Setup {
-            uid: place.uid,
-            cgroups: place.cgroup.folders().to_vec(),
+            uid: resources.uid,
+            cgroups: resources.cgroup.folders().to_vec(),
             root: config.root.clone(),
-            folder: place.vm_folder(),
+            folder: resources.vm_folder(),
             devices: config.devices.clone(),
             containers: config
                 .containers
                 .as_ref()
-                .map(|it| it.for_slot(place.index))
+                .map(|it| it.for_slot(resources.index))
                 .transpose()?,
         };
         channel::send(&ours, &setup, &[])?;
@@ -120,7 +120,7 @@ impl ReadySlot {
 
         let process = Process::open(pid)?;
         if jailer.receive::<()>().await.is_err() {
-            process.end().await;
+            process.kill_and_wait().await;
             return Err(anyhow!(errors.summary()).context("the jailer failed"));
         }
         let jailed = Jailed::new(slot, lease, process, [console, errors], cleaner);
@@ -141,20 +141,20 @@ impl ReadySlot {
         let path = self.folder().join(name);
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path);
         let file = file.with_context(|| format!("creating {}", path.display()))?;
-        self.hand_over(name).map(|()| file)
+        self.chown_to_vmm(name).map(|()| file)
     }
 
     /// Makes the VMM's user the owner of an entry in [`Self::folder`].
-    pub fn hand_over(&self, name: &str) -> Result<()> {
-        let (path, id) = (self.folder().join(name), Some(self.jailed.slot.place.uid));
-        lchown(&path, id, id).with_context(|| format!("handing over {}", path.display()))
+    pub fn chown_to_vmm(&self, name: &str) -> Result<()> {
+        let (path, id) = (self.folder().join(name), Some(self.jailed.slot.resources.uid));
+        lchown(&path, id, id).with_context(|| format!("changing the owner of {}", path.display()))
     }
 
     pub async fn launch(self, launch: Launch<'_>) -> Result<Jailed> {
-        self.jailed.slot.place.cgroup.limit(launch.limits)?;
+        self.jailed.slot.resources.cgroup.limit(launch.limits)?;
         let (trees, targets): (Vec<_>, _) =
             launch.mounts.into_iter().map(|mount| (mount.tree, mount.target)).unzip();
-        let go = Go {
+        let request = ExecRequest {
             program: launch.program.into(),
             arguments: launch.arguments,
             targets,
@@ -163,7 +163,7 @@ impl ReadySlot {
             reports_refusals: self.refusals.is_some(),
         };
         let trees: Vec<_> = trees.iter().map(AsFd::as_fd).collect();
-        self.jailer.send(&go, &trees).await.context("the slot's jailer has died")?;
+        self.jailer.send(&request, &trees).await.context("the slot's jailer has died")?;
         // If the jailer has failed, its log says why.
         if let Some(refusals) = self.refusals
             && let Ok(((), listeners)) = self.jailer.receive().await
@@ -184,8 +184,8 @@ impl ReadySlot {
         self.jailed.limit(limits)?;
         let targets = mounts.iter().map(|mount| mount.target.path.clone()).collect();
         let trees: Vec<_> = mounts.iter().map(|mount| mount.tree.as_fd()).collect();
-        let go = SupervisorGo { start, targets };
-        self.jailer.send(&go, &trees).await.context("the slot's keeper has died")?;
+        let request = StartRequest { start, targets };
+        self.jailer.send(&request, &trees).await.context("the slot's supervisor has died")?;
         Ok(self.jailed)
     }
 }
@@ -198,7 +198,7 @@ impl Jailed {
         [console, errors]: [Log; 2],
         cleaner: UnboundedSender<Job>,
     ) -> Self {
-        let oom_kills_before = slot.place.cgroup.oom_kills();
+        let oom_kills_before = slot.resources.cgroup.oom_kills();
         Self {
             slot,
             lease,
@@ -212,7 +212,7 @@ impl Jailed {
 
     /// Takes over the VMM that an earlier daemon left in this slot, if it is still running.
     pub(crate) fn adopt(
-        place: &Place,
+        resources: &SlotResources,
         lease: Lease,
         cleaner: UnboundedSender<Job>,
     ) -> Result<Option<Self>> {
@@ -221,14 +221,14 @@ impl Jailed {
             let name = std::fs::read(format!("/proc/{}/comm", process.pid)).unwrap_or_default();
             let is_supervisor = name.trim_ascii_end() == SUPERVISOR_NAME.to_bytes();
             rustix::fs::stat(format!("/proc/{}/", process.pid))
-                .is_ok_and(|found| found.st_uid == if is_supervisor { 0 } else { place.uid })
+                .is_ok_and(|found| found.st_uid == if is_supervisor { 0 } else { resources.uid })
         };
-        let mut processes = place.cgroup.processes();
+        let mut processes = resources.cgroup.processes();
         processes.sort_by_key(is_vmm);
         // If a container's supervisor has died, the remaining processes are in another network
         // namespace than the slot's, so they can't be adopted.
         let Some(process) =
-            processes.pop().filter(|it| is_vmm(it) || !place.cgroup.has_container())
+            processes.pop().filter(|it| is_vmm(it) || !resources.cgroup.has_container())
         else {
             return Ok(None);
         };
@@ -243,7 +243,7 @@ impl Jailed {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             other => other.with_context(|| format!("adopting process {pid}"))?,
         };
-        let slot = Slot { place: place.clone(), namespace: namespace.into() };
+        let slot = Slot { resources: resources.clone(), namespace: namespace.into() };
         Ok(Some(Self::new(slot, lease, process, logs, cleaner)))
     }
 
@@ -260,15 +260,15 @@ impl Jailed {
     }
 
     pub fn folder(&self) -> PathBuf {
-        self.slot.place.vm_folder()
+        self.slot.resources.vm_folder()
     }
 
     pub fn limit(&self, limits: Limits) -> Result<()> {
-        self.slot.place.cgroup.limit(limits)
+        self.slot.resources.cgroup.limit(limits)
     }
 
     pub fn meter(&self) -> Meter {
-        Meter { pid: self.process.pid, cgroup: self.slot.place.cgroup.clone() }
+        Meter { pid: self.process.pid, cgroup: self.slot.resources.cgroup.clone() }
     }
 
     pub fn activity(&self) -> io::Result<Activity> {
@@ -287,7 +287,7 @@ impl Jailed {
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let socket =
             rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-        self.slot.place.with_control_path(|path| {
+        self.slot.resources.with_control_path(|path| {
             Ok(rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?)
         })?;
         tokio::net::UnixStream::from_std(UnixStream::from(socket))
@@ -301,7 +301,7 @@ impl Jailed {
     /// VMM ...".
     pub async fn exited(&self) -> String {
         self.process.exited().await;
-        if self.slot.place.cgroup.oom_kills() > self.oom_kills_before {
+        if self.slot.resources.cgroup.oom_kills() > self.oom_kills_before {
             return "was killed for want of memory".into();
         }
         self.process.exit_reason().unwrap_or_else(|| "exited".into())
@@ -322,8 +322,8 @@ impl Jailed {
     pub async fn stop(mut self) -> StoppedSlot {
         let cleaner = self.cleaner.take().expect("only what consumes it takes this");
         // If this times out, so will `StoppedSlot::folder`, which reports the error.
-        let _ = tokio::time::timeout(EXIT_TIMEOUT, self.process.end()).await;
-        StoppedSlot { place: self.slot.place.clone(), lease: self.lease.clone(), cleaner }
+        let _ = tokio::time::timeout(EXIT_TIMEOUT, self.process.kill_and_wait()).await;
+        StoppedSlot { resources: self.slot.resources.clone(), lease: self.lease.clone(), cleaner }
     }
 
     /// Lets the process run on, for the next daemon to adopt.

@@ -61,7 +61,7 @@ pub struct Setup {
 /// The daemon's second message to a jailer, which says what to run. It carries one detached mount
 /// for each target.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Go {
+pub(crate) struct ExecRequest {
     pub program: String,
     pub arguments: Vec<String>,
     pub targets: Vec<Target>,
@@ -76,25 +76,25 @@ pub fn run_jailer() -> Result<Infallible> {
     let daemon = std::io::stdin();
     let (setup, _): (Setup, _) = channel::receive(&daemon)?;
 
-    root::leave_host(&setup.cgroups)?;
+    root::enter_namespaces(&setup.cgroups)?;
     enter_root(&setup).context("building the root")?;
-    for (resource, most) in
+    for (resource, max) in
         [(Resource::Core, 0), (Resource::Nofile, MAX_OPEN_FILES), (Resource::Msgqueue, 0)]
     {
-        limit(resource, most)?;
+        limit(resource, max)?;
     }
     confine::clear_bounding_set().context("dropping capabilities")?;
     let filter = seccomp::for_vmm()?;
 
     channel::send(&daemon, &(), &[])?;
-    let (go, mounts): (Go, _) = channel::receive(&daemon)?;
+    let (request, mounts): (ExecRequest, _) = channel::receive(&daemon)?;
 
-    anyhow::ensure!(mounts.len() == go.targets.len(), "a mount did not come");
-    for (tree, target) in mounts.iter().zip(&go.targets) {
+    anyhow::ensure!(mounts.len() == request.targets.len(), "a mount is missing from the request");
+    for (tree, target) in mounts.iter().zip(&request.targets) {
         attach(tree, target).with_context(|| format!("mounting {}", target.path))?;
     }
-    limit(Resource::Fsize, go.max_file_bytes)?;
-    rustix::thread::disable_transparent_huge_pages(!go.huge_pages)?;
+    limit(Resource::Fsize, request.max_file_bytes)?;
+    rustix::thread::disable_transparent_huge_pages(!request.huge_pages)?;
     let daemon = daemon.as_fd().try_clone_to_owned()?;
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     confine::become_user(setup.uid).with_context(|| format!("switching to uid {}", setup.uid))?;
@@ -104,16 +104,16 @@ pub fn run_jailer() -> Result<Infallible> {
         (inside::SAVING, AccessFs::Truncate | AccessFs::MakeReg),
         (inside::VM, AccessFs::WriteFile | AccessFs::Truncate | AccessFs::MakeReg),
     ])?;
-    if go.reports_refusals {
+    if request.reports_refusals {
         let listener = refusals::apply_with_listener(filter).context("applying seccomp")?;
         channel::send(&daemon, &(), &[listener.as_fd()])?;
     } else {
         seccompiler::apply_filter(&filter).context("applying seccomp")?;
     }
 
-    let mut vmm = Command::new(&go.program);
-    vmm.args(&go.arguments).env_clear().env("LD_LIBRARY_PATH", inside::LIBRARIES);
-    Err(vmm.exec()).with_context(|| format!("starting {}", go.program))
+    let mut vmm = Command::new(&request.program);
+    vmm.args(&request.arguments).env_clear().env("LD_LIBRARY_PATH", inside::LIBRARIES);
+    Err(vmm.exec()).with_context(|| format!("starting {}", request.program))
 }
 
 fn enter_root(setup: &Setup) -> Result<()> {

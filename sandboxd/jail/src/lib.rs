@@ -21,7 +21,7 @@ pub mod apparmor;
 pub mod browser;
 mod cgroup;
 mod confine;
-mod fence;
+mod freezer;
 mod inventory;
 mod jailed;
 mod jailer;
@@ -39,7 +39,7 @@ mod supervisor;
 
 pub use cgroup::{Hierarchy, Limits};
 pub use confine::{close_from, confine_pager, confine_service, landlock_version, limit};
-pub use fence::{Freezer, enter_side_cgroup, kill_all, remove_side_cgroup};
+pub use freezer::{Freezer, enter_side_cgroup, kill_all, remove_side_cgroup};
 pub use inventory::Counts;
 pub use jailed::{Activity, Jailed, Launch, ReadySlot};
 pub use jailer::{JAILER_COMMAND, Setup, inside, run_jailer};
@@ -51,7 +51,7 @@ pub use refusals::Refusals;
 pub use slot::Lease;
 pub use stopped::StoppedSlot;
 pub use supervisor::{
-    CONTAINER_IDS, Containers, SUPERVISOR_COMMAND, SUPERVISOR_NAME, SupervisorGo,
+    CONTAINER_IDS, Containers, SUPERVISOR_COMMAND, SUPERVISOR_NAME, StartRequest,
 };
 
 /// Creates a folder that a jailed process can enter, whatever the daemon's umask.

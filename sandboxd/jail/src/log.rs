@@ -45,8 +45,8 @@ impl Log {
         let mut bytes = vec![0; BYTES];
         let length = self.0.read_at(&mut bytes, 0).unwrap_or(0);
         let text = String::from_utf8_lossy(&bytes[..length]);
-        let telling = |line: &&str| line.starts_with("Error: ") || line.contains("Kernel panic");
-        let text = match text.lines().position(|line| telling(&line)) {
+        let is_cause = |line: &&str| line.starts_with("Error: ") || line.contains("Kernel panic");
+        let text = match text.lines().position(|line| is_cause(&line)) {
             Some(first) => text
                 .lines()
                 .skip(first)

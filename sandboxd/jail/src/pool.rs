@@ -22,7 +22,7 @@ use crate::cgroup::Cgroup;
 use crate::inventory::{Counts, Inventory};
 use crate::jailed::{Jailed, ReadySlot};
 use crate::process::Process;
-use crate::slot::{Lease, Place, Slot, lease_in};
+use crate::slot::{Lease, Slot, SlotResources, lease_in};
 use crate::supervisor::Containers;
 use crate::{Refusals, StoppedSlot};
 
@@ -72,7 +72,7 @@ pub struct Found {
 #[derive(Debug)]
 pub(crate) enum Job {
     Clean(Slot, Arc<Process>),
-    Remove(Place),
+    Remove(SlotResources),
     Refill,
     Close(oneshot::Sender<()>),
 }
@@ -146,19 +146,19 @@ impl SlotPool {
             }
         }
         for number in numbers {
-            let place = self.place(number);
+            let resources = self.resources(number);
             self.inventory.lock().reserve(number);
-            let Some(lease) = place.lease().filter(|lease| wanted.contains_key(lease)) else {
-                self.destroy(&place).await;
+            let Some(lease) = resources.lease().filter(|lease| wanted.contains_key(lease)) else {
+                self.destroy(&resources).await;
                 continue;
             };
             if wanted[&lease] == Wanted::Vmm
-                && let Some(jailed) = Jailed::adopt(&place, lease.clone(), self.jobs.clone())?
+                && let Some(jailed) = Jailed::adopt(&resources, lease.clone(), self.jobs.clone())?
             {
                 found.running.push(jailed);
                 continue;
             }
-            let stopped = StoppedSlot { place, lease, cleaner: self.jobs.clone() };
+            let stopped = StoppedSlot { resources, lease, cleaner: self.jobs.clone() };
             // In a cluster, another node may own the sandbox by now, so kill whatever still runs
             // here.
             if let Err(error) = stopped.folder().await {
@@ -232,13 +232,13 @@ impl SlotPool {
                 }
                 continue;
             }
-            let (mut jobs, room) = (Vec::new(), self.inventory.lock().room());
-            queue.recv_many(&mut jobs, room.clamp(1, MAX_JOBS_AT_ONCE)).await;
+            let (mut jobs, missing_spares) = (Vec::new(), self.inventory.lock().missing_spares());
+            queue.recv_many(&mut jobs, missing_spares.clamp(1, MAX_JOBS_AT_ONCE)).await;
             let (mut cleanings, mut closed) = (Vec::new(), None);
             for job in jobs {
                 match job {
                     Job::Clean(slot, process) => cleanings.push(self.recycle(slot, process)),
-                    Job::Remove(place) => self.remove(&place).await,
+                    Job::Remove(resources) => self.remove(&resources).await,
                     Job::Refill => {}
                     Job::Close(sender) => closed = Some(sender),
                 }
@@ -255,12 +255,12 @@ impl SlotPool {
         while let Ok(job) = queue.try_recv() {
             match job {
                 Job::Clean(slot, process) => self.recycle(slot, process).await,
-                Job::Remove(place) => self.remove(&place).await,
+                Job::Remove(resources) => self.remove(&resources).await,
                 Job::Refill | Job::Close(_) => {}
             }
         }
         // The removal fails, as intended, if processes were left running for the next daemon.
-        if !crate::fence::is_guarded(&self.config.folder) {
+        if !crate::freezer::has_side_cgroup(&self.config.folder) {
             let _ = self.cgroup.remove();
         }
         let _ = closed.send(());
@@ -268,59 +268,65 @@ impl SlotPool {
 
     async fn recycle(&self, slot: Slot, process: Arc<Process>) {
         // If this times out, so will the cleaning, which reports the error.
-        let _ = tokio::time::timeout(EXIT_TIMEOUT, process.end()).await;
-        let place = slot.place.clone();
-        if self.inventory.lock().has_room() {
+        let _ = tokio::time::timeout(EXIT_TIMEOUT, process.kill_and_wait()).await;
+        let resources = slot.resources.clone();
+        if self.inventory.lock().needs_spares() {
             let ready = async {
-                if self.config.containers.is_some() || slot.place.cgroup.has_container() {
-                    slot.namespace.unplug_container().await?;
+                if self.config.containers.is_some() || slot.resources.cgroup.has_container() {
+                    slot.namespace.remove_veth().await?;
                 }
                 slot.clean().await?;
-                ReadySlot::arm(slot, &self.config, self.jobs.clone()).await
+                ReadySlot::start_jailer(slot, &self.config, self.jobs.clone()).await
             };
             match ready.await {
                 Ok(ready) => return self.inventory.lock().put(ready),
-                Err(error) => tracing::info!(slot = place.index, "replacing a slot: {error:#}"),
+                Err(error) => tracing::info!(slot = resources.index, "replacing a slot: {error:#}"),
             }
-            self.inventory.lock().lost_one();
+            self.inventory.lock().note_discarded();
         }
-        self.destroy(&place).await;
+        self.destroy(&resources).await;
     }
 
-    async fn remove(&self, place: &Place) {
-        self.destroy(place).await;
-        self.inventory.lock().lost_one();
+    async fn remove(&self, resources: &SlotResources) {
+        self.destroy(resources).await;
+        self.inventory.lock().note_discarded();
     }
 
     async fn build(&self, config: &Config) -> Result<ReadySlot> {
-        let place = self.place(self.inventory.lock().claim());
+        let resources = self.resources(self.inventory.lock().claim());
         let ready = async {
-            let cgroup = place.cgroup.clone();
+            let cgroup = resources.cgroup.clone();
             tokio::task::spawn_blocking(move || cgroup.create()).await??;
             let namespace = Namespace::create(&self.config.nft).await?.into();
-            ReadySlot::arm(Slot { place: place.clone(), namespace }, config, self.jobs.clone())
-                .await
+            ReadySlot::start_jailer(
+                Slot { resources: resources.clone(), namespace },
+                config,
+                self.jobs.clone(),
+            )
+            .await
         };
         let ready = ready.await;
         match ready {
             Ok(_) => drop(self.built.fetch_add(1, Ordering::Relaxed)),
-            Err(_) => self.destroy(&place).await,
+            Err(_) => self.destroy(&resources).await,
         }
         ready
     }
 
     /// Removes a slot and frees its number. If the removal fails, the number stays reserved so that
     /// no other slot gets the same uid.
-    async fn destroy(&self, place: &Place) {
-        match place.remove().await {
-            Ok(()) => self.inventory.lock().release(place.index),
-            Err(error) => tracing::error!(slot = place.index, "a slot can't be removed: {error:#}"),
+    async fn destroy(&self, resources: &SlotResources) {
+        match resources.remove().await {
+            Ok(()) => self.inventory.lock().release(resources.index),
+            Err(error) => {
+                tracing::error!(slot = resources.index, "a slot can't be removed: {error:#}")
+            }
         }
     }
 
-    fn place(&self, index: u32) -> Place {
+    fn resources(&self, index: u32) -> SlotResources {
         let name = format!("{SLOT_PREFIX}{index}");
-        Place {
+        SlotResources {
             index,
             uid: self.config.first_uid + index,
             folder: self.config.folder.join(&name),

@@ -47,7 +47,7 @@ impl Process {
             .or(status.terminating_signal().map(|signal| format!("was killed by signal {signal}")))
     }
 
-    pub async fn end(&self) {
+    pub async fn kill_and_wait(&self) {
         self.kill();
         self.exited().await;
         // Reaps the process. This fails harmlessly if it is not our child.

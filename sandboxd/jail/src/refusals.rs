@@ -21,12 +21,12 @@ impl Refusals {
     /// The names of the refused calls, except those that every VMM probes for and works without.
     pub fn names(&self) -> Vec<String> {
         let numbers = self.0.lock();
-        let telling = numbers.iter().filter(|&&call| !seccomp::PROBED.contains(&call.into()));
+        let unexpected = numbers.iter().filter(|&&call| !seccomp::PROBED.contains(&call.into()));
         let name = |&call: &i32| {
             let known = usize::try_from(call).ok().and_then(Sysno::new);
             known.map_or_else(|| format!("number {call}"), |known| known.name().into())
         };
-        telling.map(name).collect()
+        unexpected.map(name).collect()
     }
 
     /// Records and answers one jail's refused calls, on a thread that ends when the jail's last

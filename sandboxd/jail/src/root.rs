@@ -15,7 +15,7 @@ pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(
 /// Joins `cgroups`, and creates new mount, IPC, UTS and cgroup namespaces. The process has had its
 /// own PID and network namespaces since it was spawned.
 #[expect(unsafe_code, reason = "unshare is unsafe for some of its flags")]
-pub fn leave_host(cgroups: &[PathBuf]) -> Result<()> {
+pub fn enter_namespaces(cgroups: &[PathBuf]) -> Result<()> {
     for cgroup in cgroups {
         fs::write(cgroup.join("cgroup.procs"), "0")
             .with_context(|| format!("joining {}", cgroup.display()))?;

@@ -30,14 +30,14 @@ pub fn lease_in(folder: &Path) -> Option<String> {
 
 /// The parts of a slot that have names on the host. They can be found, and removed, after a crash.
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct SlotResources {
     pub index: u32,
     pub uid: u32,
     pub folder: PathBuf,
     pub cgroup: Cgroup,
 }
 
-impl Place {
+impl SlotResources {
     /// The part of the slot's folder that is mounted in the jail.
     pub fn vm_folder(&self) -> PathBuf {
         self.folder.join("vm")
@@ -86,23 +86,26 @@ impl Place {
 
 #[derive(Clone, Debug)]
 pub struct Slot {
-    pub place: Place,
+    pub resources: SlotResources,
     pub namespace: Arc<Namespace>,
 }
 
 impl Slot {
     /// Prepares the slot for reuse. Fails if anything of the previous sandbox is left.
     pub async fn clean(&self) -> Result<()> {
-        self.place.empty().await?;
-        self.place.cgroup.remove_children().context("removing its container's cgroups")?;
-        self.place.cgroup.reset_counters()?;
-        ensure!(!self.namespace.has_fragments()?, "part of its last tenant's packet is waiting");
+        self.resources.empty().await?;
+        self.resources.cgroup.remove_children().context("removing its container's cgroups")?;
+        self.resources.cgroup.reset_counters()?;
+        ensure!(
+            !self.namespace.has_fragments()?,
+            "an IP fragment from its previous sandbox is still queued"
+        );
         // A closed socket with unsent data would send it to the next guest, which has the same
         // address as the last.
         let started = Instant::now();
         while self.namespace.has_sockets()? {
             if started.elapsed() > SOCKET_TIMEOUT {
-                bail!("a connection of its last tenant is still open");
+                bail!("a connection of its previous sandbox is still open");
             }
             tokio::time::sleep(POLL_INTERVAL).await;
         }

@@ -6,13 +6,13 @@ use anyhow::Result;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::pool::Job;
-use crate::slot::{Lease, Place};
+use crate::slot::{Lease, SlotResources};
 
 /// A slot whose files stay until [`Self::discard`] is called. If it is merely dropped, the next
 /// daemon finds them.
 #[derive(Debug)]
 pub struct StoppedSlot {
-    pub(crate) place: Place,
+    pub(crate) resources: SlotResources,
     pub(crate) lease: Lease,
     pub(crate) cleaner: UnboundedSender<Job>,
 }
@@ -25,12 +25,12 @@ impl StoppedSlot {
     /// Returns the folder that the VMM wrote to, once no process is left that could still write
     /// there.
     pub async fn folder(&self) -> Result<PathBuf> {
-        self.place.cgroup.destroy().await?;
-        Ok(self.place.vm_folder())
+        self.resources.cgroup.destroy().await?;
+        Ok(self.resources.vm_folder())
     }
 
     pub fn discard(self) {
         // If the pool has closed, the daemon removes the slot at its next start.
-        let _ = self.cleaner.send(Job::Remove(self.place));
+        let _ = self.cleaner.send(Job::Remove(self.resources));
     }
 }

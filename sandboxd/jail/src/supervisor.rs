@@ -24,7 +24,8 @@ pub struct Containers {
     /// path.
     pub blank_disk: PathBuf,
     /// CRIU's cache of the kernel's features, the content of `criu.kdat`.
-    pub criu_facts: Vec<u8>,
+    #[serde(rename = "criu_facts")]
+    pub criu_kdat: Vec<u8>,
 }
 
 impl Containers {
@@ -39,7 +40,7 @@ impl Containers {
 
 /// The daemon's second message to a supervisor, which comes with a detached mount for each target.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct SupervisorGo<T> {
+pub struct StartRequest<T> {
     pub start: T,
     pub targets: Vec<String>,
 }

@@ -94,7 +94,7 @@ impl Namespace {
 
     /// Connects a container's empty namespace to this one, by a veth pair that takes the tap's
     /// name.
-    pub async fn plug_in_container(&self, guest: &Self) -> Result<()> {
+    pub async fn create_veth(&self, guest: &Self) -> Result<()> {
         let settings = [&[NO_IPV6][..], &NET_SYSCTLS].concat();
         guest.enter(|| apply_sysctls(&settings)).context("setting its sysctls")?;
         let (outside, inside) = (self.netlink()?, guest.bring_up_loopback().await?);
@@ -116,18 +116,23 @@ impl Namespace {
 
     /// Takes the veth down and renames it, so that another can take its name. Removing it would
     /// take about 30 ms, so it is left to disappear with its container's namespace.
-    pub async fn set_container_aside(&self) -> Result<()> {
+    pub async fn retire_veth(&self) -> Result<()> {
         let (netlink, index) = (self.netlink()?, self.enter(|| Ok(if_nametoindex(TAP)?))?);
         let link = || LinkUnspec::new_with_index(index);
         for change in [link().down(), link().name(format!("aside{index}"))] {
-            netlink.link().set(change.build()).execute().await.context("setting a veth aside")?;
+            netlink
+                .link()
+                .set(change.build())
+                .execute()
+                .await
+                .context("renaming an unused veth")?;
         }
         Ok(())
     }
 
     /// Removes the veth, if there is one. A veth outlives its container briefly, or for as long as
     /// a socket in the container lingers.
-    pub async fn unplug_container(&self) -> Result<()> {
+    pub async fn remove_veth(&self) -> Result<()> {
         let find = || self.enter(|| Ok(if_nametoindex(TAP)?));
         if let Ok(index) = find() {
             let removed = self.netlink()?.link().del(index).execute().await;

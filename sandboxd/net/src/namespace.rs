@@ -18,9 +18,9 @@ const THIS_THREAD: &str = "/proc/thread-self/ns/net";
 pub struct Namespace(pub(crate) File);
 
 /// A guard that moves this thread back to its original namespace when dropped.
-struct Return(Namespace);
+struct NamespaceGuard(Namespace);
 
-impl Drop for Return {
+impl Drop for NamespaceGuard {
     fn drop(&mut self) {
         if let Err(error) = self.0.join() {
             // Whatever ran on this thread next would open its sockets in a guest's namespace.
@@ -32,7 +32,7 @@ impl Drop for Return {
 
 impl Namespace {
     pub(crate) fn empty() -> io::Result<Self> {
-        let _return = Return(Self(File::open(THIS_THREAD)?));
+        let _guard = NamespaceGuard(Self(File::open(THIS_THREAD)?));
         // SAFETY: only unsharing the descriptor table can break Rust's assumptions.
         unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
         File::open(THIS_THREAD).map(Self)
@@ -45,7 +45,7 @@ impl Namespace {
     /// Runs `work` on this thread, inside the namespace. Sockets and children that it creates
     /// stay there.
     pub fn enter<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let _return = Return(Self(File::open(THIS_THREAD)?));
+        let _guard = NamespaceGuard(Self(File::open(THIS_THREAD)?));
         self.join()?;
         work()
     }

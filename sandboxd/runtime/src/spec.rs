@@ -40,7 +40,7 @@ pub(crate) fn prepare_boot(slot: &ReadySlot, manifest: &Manifest) -> Result<Boot
     let mut names = vec![manifest.disk.file.clone(), BootFiles::STATE.into()];
     pmem_base::create_disk(&slot.folder().join(&manifest.disk.file), manifest.shape.disk_bytes())?;
     create_open_dir(&slot.folder().join(BootFiles::STATE))?;
-    names.iter().try_for_each(|name| slot.hand_over(name))?;
+    names.iter().try_for_each(|name| slot.chown_to_vmm(name))?;
     if manifest.memory == Memory::Mmap {
         slot.create_file(files::MEMORY)?.set_len(manifest.shape.memory_bytes())?;
         names.push(files::MEMORY.into());

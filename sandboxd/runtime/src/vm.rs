@@ -151,14 +151,14 @@ impl Vm {
     /// Runs `work` while watching the VMM. If the VMM dies first, or its death made `work` fail,
     /// the error says so.
     pub async fn watching<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let fate = tokio::select! {
-            fate = self.jailed.exited() => fate,
+        let exit_reason = tokio::select! {
+            exit_reason = self.jailed.exited() => exit_reason,
             result = work => match result {
                 Ok(value) => return Ok(value),
                 Err(error) => tokio::time::timeout(DEATH_GRACE, self.jailed.exited()).await.map_err(|_| error)?,
             },
         };
-        Err(anyhow!("the VMM {fate}{}", self.log_tail()))
+        Err(anyhow!("the VMM {exit_reason}{}", self.log_tail()))
     }
 
     /// The last output of the VMM and of the guest's console, formatted to be appended to an error

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::mappings::PAGE;
 use crate::pack::Pack;
-use crate::page_map::Place;
+use crate::page_map::PageLocation;
 use crate::snapshot::{Contents, DEVICES, DISK, MANIFEST, PAGE_MAP};
 use crate::snapshot_store::PACKS;
 use crate::{Hypervisor, Isolation, SavedMemory, Snapshot, SnapshotStore, Template, disk, files};
@@ -85,9 +85,11 @@ impl SavedMemory {
         let patches = self.map.0.iter().map(|extent| Patch {
             start: u64::from(extent.first) * PAGE,
             bytes: u64::from(extent.count) * PAGE,
-            from: match extent.place {
-                Place::Zeros => None,
-                Place::Stored { pack, slot } => Some((pack as usize, u64::from(slot) * PAGE)),
+            from: match extent.location {
+                PageLocation::Zeros => None,
+                PageLocation::Stored { pack, slot } => {
+                    Some((pack as usize, u64::from(slot) * PAGE))
+                }
             },
         });
         let packs = self.packs.iter().map(|pack| path_of(pack)).collect();

@@ -10,12 +10,12 @@ use anyhow::Result;
 use crate::Ram;
 use crate::mappings::{PAGE_BYTES, Page};
 use crate::pack::{Digest, Pack, PackReader, PackWriter, digest};
-use crate::page_map::{PageMap, Place};
+use crate::page_map::{PageLocation, PageMap};
 use crate::scan::{Content, scan};
 
 /// If a snapshot uses less than one part in this many of a pack, it copies those pages instead of
 /// keeping the whole pack alive.
-const LEAST_SHARE: u32 = 8;
+const MIN_SHARE: u32 = 8;
 pub(crate) const MAX_PACKS: usize = 16;
 /// A placeholder index for the pack that is being written, until the packs get their final numbers.
 const NEW: u32 = u32::MAX;
@@ -38,7 +38,7 @@ pub(crate) struct Captured {
 }
 
 struct Capture {
-    pages: BTreeMap<u32, Place>,
+    pages: BTreeMap<u32, PageLocation>,
     /// A pack that can't be opened has no reader.
     old: Vec<(Arc<Pack>, Option<PackReader>)>,
     writer: PackWriter,
@@ -72,10 +72,10 @@ pub(crate) fn capture(
         let number = u32::try_from(number)?;
         match content {
             Content::Original => this.pages.remove(&number),
-            Content::Zeros => this.pages.insert(number, Place::Zeros),
+            Content::Zeros => this.pages.insert(number, PageLocation::Zeros),
             Content::Data(digest) => {
-                let place = this.place(page, digest, &find)?;
-                this.pages.insert(number, place)
+                let location = this.location(page, digest, &find)?;
+                this.pages.insert(number, location)
             }
         };
         Ok(())
@@ -84,12 +84,12 @@ pub(crate) fn capture(
 }
 
 impl Capture {
-    fn place(
+    fn location(
         &mut self,
         page: &Page,
         digest: Digest,
         find: impl Fn(&Digest) -> Option<(Arc<Pack>, u32)>,
-    ) -> Result<Place> {
+    ) -> Result<PageLocation> {
         if let Some((pack, slot)) = find(&digest) {
             // The bytes are compared, so that no damage on disk passes into a new snapshot.
             let (pack, mut stored) = (self.number_of(pack), [[0; PAGE_BYTES]]);
@@ -97,19 +97,19 @@ impl Capture {
                 && reader.read(slot, &mut stored).is_ok()
                 && stored[0] == *page
             {
-                return Ok(Place::Stored { pack, slot });
+                return Ok(PageLocation::Stored { pack, slot });
             }
         }
         self.store(page, digest)
     }
 
-    fn store(&mut self, page: &Page, digest: Digest) -> Result<Place> {
+    fn store(&mut self, page: &Page, digest: Digest) -> Result<PageLocation> {
         let slot = match self.written.get(&digest) {
             Some(&slot) => slot,
             None => self.writer.push(page, digest)?,
         };
         self.written.insert(digest, slot);
-        Ok(Place::Stored { pack: NEW, slot })
+        Ok(PageLocation::Stored { pack: NEW, slot })
     }
 
     fn number_of(&mut self, pack: Arc<Pack>) -> u32 {
@@ -127,8 +127,8 @@ impl Capture {
     /// into the new pack.
     fn compact(mut self, ram: &dyn Ram) -> Result<Captured> {
         let mut slots = vec![HashSet::new(); self.old.len()];
-        for place in self.pages.values() {
-            if let &Place::Stored { pack, slot } = place
+        for location in self.pages.values() {
+            if let &PageLocation::Stored { pack, slot } = location
                 && pack != NEW
             {
                 slots[pack as usize].insert(slot);
@@ -139,23 +139,23 @@ impl Capture {
             self.old[pack]
                 .1
                 .as_ref()
-                .is_some_and(|reader| uses[pack] >= reader.pages.div_ceil(LEAST_SHARE) as usize)
+                .is_some_and(|reader| uses[pack] >= reader.pages.div_ceil(MIN_SHARE) as usize)
         };
         let mut kept: Vec<_> = (0..self.old.len()).filter(is_worth_keeping).collect();
         kept.sort_by_key(|&pack| std::cmp::Reverse(uses[pack]));
         kept.truncate(MAX_PACKS - 1);
 
         let (mut pages, mut page) = (std::mem::take(&mut self.pages), [0; PAGE_BYTES]);
-        for (&number, place) in &mut pages {
+        for (&number, location) in &mut pages {
             let number_in_kept = |pack| kept.iter().position(|&old| old == pack as usize);
-            if let Place::Stored { pack, .. } = *place
+            if let PageLocation::Stored { pack, .. } = *location
                 && pack != NEW
                 && number_in_kept(pack).is_none()
             {
                 ram.read(number.into(), &mut page)?;
-                *place = self.store(&page, digest(&page))?;
+                *location = self.store(&page, digest(&page))?;
             }
-            if let Place::Stored { pack, .. } = place {
+            if let PageLocation::Stored { pack, .. } = location {
                 *pack = u32::try_from(number_in_kept(*pack).unwrap_or(kept.len()))?;
             }
         }

@@ -21,10 +21,10 @@ pub struct CheckpointStream {
     folder: PathBuf,
     index: Index,
     /// The pages of each file.
-    places: Vec<Range<u64>>,
+    page_ranges: Vec<Range<u64>>,
 }
 
-fn places(index: &Index) -> Vec<Range<u64>> {
+fn page_ranges(index: &Index) -> Vec<Range<u64>> {
     let next = |end: &mut u64, (_, bytes): &(String, u64)| {
         let start = std::mem::replace(end, *end + bytes.div_ceil(PAGE));
         Some(start..*end)
@@ -39,13 +39,13 @@ impl CheckpointStream {
             io::Result::Ok((entry.file_name().to_string_lossy().into(), entry.metadata()?.len()))
         };
         let index: Index = fs::read_dir(folder)?.map(describe).collect::<io::Result<_>>()?;
-        let places = places(&index);
+        let page_ranges = page_ranges(&index);
         ensure!(
-            places.last().is_none_or(|last| last.end <= shape.pages()),
+            page_ranges.last().is_none_or(|last| last.end <= shape.pages()),
             "its processes and their deleted files take more than its {} MiB of memory",
             shape.memory_mib
         );
-        Ok(Self { folder: folder.into(), index, places })
+        Ok(Self { folder: folder.into(), index, page_ranges })
     }
 
     pub fn index(&self) -> Result<Vec<u8>> {
@@ -62,16 +62,17 @@ impl CheckpointStream {
             file.set_len(*bytes)?;
             Ok(file)
         };
-        let (files, places) = (index.iter().map(open).collect::<Result<Vec<_>>>()?, places(&index));
+        let (files, page_ranges) =
+            (index.iter().map(open).collect::<Result<Vec<_>>>()?, page_ranges(&index));
         memory.replay(|mut first, mut pages| {
             while !pages.is_empty() {
-                let number = places.partition_point(|place| place.end <= first);
-                let place = places.get(number).context("a page belongs to no file")?;
-                let (offset, part) = ((first - place.start) * PAGE, (place.end - first) * PAGE);
+                let number = page_ranges.partition_point(|range| range.end <= first);
+                let range = page_ranges.get(number).context("a page belongs to no file")?;
+                let (offset, part) = ((first - range.start) * PAGE, (range.end - first) * PAGE);
                 let (part, rest) = pages.split_at(pages.len().min(part.try_into()?));
                 let wanted = part.len().min((index[number].1 - offset).try_into()?);
                 files[number].write_all_at(&part[..wanted], offset)?;
-                (first, pages) = (place.end, rest);
+                (first, pages) = (range.end, rest);
             }
             Ok(())
         })
@@ -84,13 +85,13 @@ impl Ram for CheckpointStream {
     }
 
     fn all_pages(&self) -> Vec<Range<u64>> {
-        self.places.clone()
+        self.page_ranges.clone()
     }
 
     fn read(&self, first: u64, pages: &mut [u8]) -> io::Result<()> {
-        let number = self.places.partition_point(|place| place.end <= first);
+        let number = self.page_ranges.partition_point(|range| range.end <= first);
         let ((name, bytes), offset) =
-            (&self.index[number], (first - self.places[number].start) * PAGE);
+            (&self.index[number], (first - self.page_ranges[number].start) * PAGE);
         let left = usize::try_from(bytes - offset).unwrap_or(usize::MAX);
         let (data, padding) = pages.split_at_mut(pages.len().min(left));
         padding.fill(0);

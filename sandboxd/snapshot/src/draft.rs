@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use crate::capture::{Captured, Mapped, capture};
 use crate::disk::{self, DiskPaths, SavedDisk, Written};
 use crate::pack::PackWriter;
-use crate::snapshot::{self, Contents, DiskKnowledge, MemoryContents, checksum};
+use crate::snapshot::{self, Contents, LayerDigests, MemoryContents, checksum};
 use crate::{Hypervisor, Ram, Snapshot, SnapshotStore, Template, files};
 
 /// The stopped guest to take a snapshot of.
@@ -43,20 +43,20 @@ pub struct MemorySource<R> {
 
 #[derive(Debug)]
 pub struct Draft {
-    snapshot_store: Arc<SnapshotStore>,
+    store: Arc<SnapshotStore>,
     folder: TempDir,
     contents: Contents,
-    disk: DiskKnowledge,
+    disk: LayerDigests,
     new_layer: Option<File>,
     memory: Option<(Captured, Hypervisor, Vec<u8>)>,
 }
 
 impl Draft {
     /// Copies the guest's changes, blocking on disk I/O. The guest may run again once this returns.
-    pub fn read(snapshot_store: Arc<SnapshotStore>, source: Source<impl Ram>) -> Result<Self> {
+    pub fn read(store: Arc<SnapshotStore>, source: Source<impl Ram>) -> Result<Self> {
         let Source { build, template, parent, written, paths, memory } = source;
         let shape = template.manifest.shape;
-        let folder = snapshot_store.new_folder().context("creating the snapshot's folder")?;
+        let folder = store.new_folder().context("creating the snapshot's folder")?;
         let layers = folder.path().join(snapshot::DISK);
         fs::create_dir(&layers)?;
         fs::set_permissions(&layers, Permissions::from_mode(0o755))?;
@@ -67,7 +67,7 @@ impl Draft {
                 .context("saving the disk")?;
         let mut disk = parent
             .as_ref()
-            .map(|parent| parent.disk_knowledge(shape))
+            .map(|parent| parent.layer_digests(shape))
             .transpose()?
             .unwrap_or_default();
         let (new_layer, digest) = new.unzip();
@@ -81,15 +81,15 @@ impl Draft {
                 Some(_) => Mapped::Unknown,
             };
             let original = File::open(template.folder.join(files::MEMORY))?;
-            snapshot_store.load_index();
-            let writer = PackWriter::new(&snapshot_store.packs_folder(), read_soon)?;
+            store.load_index();
+            let writer = PackWriter::new(&store.packs_folder(), read_soon)?;
             let captured =
-                capture(&ram, &original, mapped, |digest| snapshot_store.find_page(digest), writer);
+                capture(&ram, &original, mapped, |digest| store.find_page(digest), writer);
             anyhow::Ok((captured.context("saving the memory")?, hypervisor, devices))
         });
         let parent = parent.map(|parent| parent.id.clone());
         let contents = Contents { build, parent, shape, disk: disk.digests.clone(), memory: None };
-        Ok(Self { memory: memory.transpose()?, snapshot_store, folder, contents, disk, new_layer })
+        Ok(Self { memory: memory.transpose()?, store, folder, contents, disk, new_layer })
     }
 
     /// Adds the snapshot to its store. Blocks until all its files are synced.
@@ -118,15 +118,13 @@ impl Draft {
         }
         write(snapshot::MANIFEST, self.contents.encode()?.as_bytes())?;
         if let Some(writer) = new_pack {
-            packs.push(
-                self.snapshot_store.add_pack(writer).context("writing the snapshot's pages")?,
-            );
+            packs.push(self.store.add_pack(writer).context("writing the snapshot's pages")?);
         }
         for folder in [
             path.join(snapshot::DISK),
             path.clone(),
-            self.snapshot_store.packs_folder(),
-            self.snapshot_store.folder.clone(),
+            self.store.packs_folder(),
+            self.store.folder.clone(),
         ] {
             unsynced.push(File::open(folder)?);
         }
@@ -135,7 +133,7 @@ impl Draft {
         let folder = self.folder.keep();
         let id = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
         Ok(self
-            .snapshot_store
+            .store
             .add(Snapshot { disk: self.disk.into(), ..Snapshot::new(id, folder, Some(packs)) }))
     }
 }

@@ -10,7 +10,7 @@ use anyhow::Result;
 
 use crate::mappings::PAGE;
 use crate::pack::PackReader;
-use crate::page_map::{self, PageMap, Place};
+use crate::page_map::{self, PageLocation, PageMap};
 use crate::{SavedMemory, Shape, TierFile, WorkingSet, files};
 
 /// Each extent uses up to two of a process's 65,530 mappings, and adds some microseconds to its
@@ -77,9 +77,9 @@ impl Extents {
             .collect();
         let mut largest_first = std::mem::take(&mut memory.map.0);
         largest_first.sort_by_key(|extent| std::cmp::Reverse(extent.count));
-        largest_first.retain(|&page_map::Extent { first, count, place }| {
+        largest_first.retain(|&page_map::Extent { first, count, location }| {
             let pages = u64::from(first)..u64::from(first) + u64::from(count);
-            if let Place::Stored { pack, slot } = place
+            if let PageLocation::Stored { pack, slot } = location
                 && let Some(file) = numbers[pack as usize]
                 && may_map(&pages, shape)
                 && this.list.len() < MAX_EXTENTS

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 const ZEROS: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Place {
+pub(crate) enum PageLocation {
     Zeros,
     /// `pack` is an index into the snapshot's list of packs, and `slot` is the page's index in that
     /// pack.
@@ -22,10 +22,10 @@ pub(crate) enum Place {
 pub(crate) struct Extent {
     pub first: u32,
     pub count: u32,
-    pub place: Place,
+    pub location: PageLocation,
 }
 
-impl Place {
+impl PageLocation {
     pub fn plus(self, pages: u32) -> Self {
         match self {
             Self::Zeros => Self::Zeros,
@@ -38,31 +38,32 @@ impl Place {
 pub(crate) struct PageMap(pub Vec<Extent>);
 
 impl PageMap {
-    pub fn of(pages: &BTreeMap<u32, Place>) -> Self {
+    pub fn of(pages: &BTreeMap<u32, PageLocation>) -> Self {
         let mut extents: Vec<Extent> = Vec::new();
-        for (&page, &place) in pages {
+        for (&page, &location) in pages {
             match extents.last_mut() {
                 Some(last)
-                    if last.first + last.count == page && last.place.plus(last.count) == place =>
+                    if last.first + last.count == page
+                        && last.location.plus(last.count) == location =>
                 {
                     last.count += 1;
                 }
-                _ => extents.push(Extent { first: page, count: 1, place }),
+                _ => extents.push(Extent { first: page, count: 1, location }),
             }
         }
         Self(extents)
     }
 
-    pub fn pages(&self) -> impl Iterator<Item = (u32, Place)> {
-        self.0
-            .iter()
-            .flat_map(|extent| (0..extent.count).map(|n| (extent.first + n, extent.place.plus(n))))
+    pub fn pages(&self) -> impl Iterator<Item = (u32, PageLocation)> {
+        self.0.iter().flat_map(|extent| {
+            (0..extent.count).map(|n| (extent.first + n, extent.location.plus(n)))
+        })
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let fields = self.0.iter().flat_map(|&Extent { first, count, place }| match place {
-            Place::Zeros => [first, count, ZEROS, 0],
-            Place::Stored { pack, slot } => [first, count, pack, slot],
+        let fields = self.0.iter().flat_map(|&Extent { first, count, location }| match location {
+            PageLocation::Zeros => [first, count, ZEROS, 0],
+            PageLocation::Stored { pack, slot } => [first, count, pack, slot],
         });
         fields.flat_map(u32::to_le_bytes).collect()
     }
@@ -80,8 +81,12 @@ impl PageMap {
             end = u64::from(first) + u64::from(count);
             ensure!(end <= pages, "an extent lies outside the guest's memory");
             ensure!(pack == ZEROS || (pack as usize) < packs, "an extent names no pack");
-            let place = if pack == ZEROS { Place::Zeros } else { Place::Stored { pack, slot } };
-            extents.push(Extent { first, count, place });
+            let location = if pack == ZEROS {
+                PageLocation::Zeros
+            } else {
+                PageLocation::Stored { pack, slot }
+            };
+            extents.push(Extent { first, count, location });
         }
         Ok(Self(extents))
     }
@@ -99,16 +104,16 @@ mod tests {
 
         #[test]
         fn a_map_reads_back(
-            places in prop::collection::btree_map(0..40_u32, prop::option::of((0..2_u32, 0..2_u32)), 0..40),
+            locations in prop::collection::btree_map(0..40_u32, prop::option::of((0..2_u32, 0..2_u32)), 0..40),
         ) {
-            let place = |page, stored: Option<(u32, u32)>| {
-                stored.map_or(Place::Zeros, |(pack, shift)| Place::Stored {
+            let location = |page, stored: Option<(u32, u32)>| {
+                stored.map_or(PageLocation::Zeros, |(pack, shift)| PageLocation::Stored {
                     pack,
                     slot: page + shift,
                 })
             };
             let pages: BTreeMap<_, _> =
-                places.into_iter().map(|(page, stored)| (page, place(page, stored))).collect();
+                locations.into_iter().map(|(page, stored)| (page, location(page, stored))).collect();
             let map = PageMap::decode(&PageMap::of(&pages).encode(), 40, 2).unwrap();
             prop_assert_eq!(map.pages().collect::<BTreeMap<_, _>>(), pages);
         }

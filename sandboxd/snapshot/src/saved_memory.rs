@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::mappings::{PAGE, PAGE_BYTES, Page};
 use crate::pack::{Digest, Pack, PackReader, digest};
-use crate::page_map::{PageMap, Place};
+use crate::page_map::{PageLocation, PageMap};
 use crate::{Hypervisor, Refused};
 
 const BATCH_PAGES: u32 = 256;
@@ -62,7 +62,7 @@ impl SavedMemory {
             for done in (0..extent.count).step_by(BATCH_PAGES as usize) {
                 batch.clear();
                 batch.resize((extent.count - done).min(BATCH_PAGES) as usize, [0; PAGE_BYTES]);
-                if let Place::Stored { pack, slot } = extent.place.plus(done) {
+                if let PageLocation::Stored { pack, slot } = extent.location.plus(done) {
                     let (digests, reader) = &mut readers[pack as usize];
                     read_checked(reader, digests, slot, &mut batch)
                         .map_err(|error| damaged(&self.packs[pack as usize], error))?;

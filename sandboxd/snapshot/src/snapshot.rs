@@ -35,7 +35,7 @@ pub enum Refused {
 
 /// The first line of the manifest.
 #[derive(Serialize, Deserialize)]
-struct Seal {
+struct ManifestHeader {
     format: u32,
     /// The checksum of the second line.
     #[serde(default)]
@@ -64,16 +64,18 @@ pub(crate) struct MemoryContents {
 impl Contents {
     pub fn encode(&self) -> Result<String> {
         let body = serde_json::to_string(self)? + "\n";
-        let seal =
-            serde_json::to_string(&Seal { format: FORMAT, blake3: checksum(body.as_bytes()) })?;
-        Ok(format!("{seal}\n{body}"))
+        let header = serde_json::to_string(&ManifestHeader {
+            format: FORMAT,
+            blake3: checksum(body.as_bytes()),
+        })?;
+        Ok(format!("{header}\n{body}"))
     }
 
     pub fn read(folder: &std::path::Path) -> Result<Self> {
         let read = || -> Result<Self> {
             let text = fs::read_to_string(folder.join(MANIFEST))?;
-            let (seal, body) = text.split_once('\n').context("it is cut short")?;
-            let Seal { format, blake3 } = serde_json::from_str(seal)?;
+            let (header, body) = text.split_once('\n').context("it is cut short")?;
+            let ManifestHeader { format, blake3 } = serde_json::from_str(header)?;
             ensure!(
                 format == FORMAT,
                 "it has format {format}, and this sandboxd reads format {FORMAT}; upgrade sandboxd"
@@ -97,14 +99,14 @@ pub struct Snapshot {
     pub(crate) folder: PathBuf,
     /// None if its manifest was unreadable when the daemon started.
     pub(crate) packs: Option<Vec<Arc<Pack>>>,
-    pub(crate) disk: Mutex<DiskKnowledge>,
+    pub(crate) disk: Mutex<LayerDigests>,
     pub(crate) are_pages_checked: AtomicBool,
 }
 
 /// Cached digests of a snapshot's disk layers. They let the daemon read each layer in full only
 /// once, however many snapshots share it.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct DiskKnowledge {
+pub(crate) struct LayerDigests {
     /// The digests of the lowest layers, from when each was written or last read.
     pub digests: Vec<String>,
     /// How many of those digests come from reading the layer back.
@@ -177,7 +179,7 @@ impl Snapshot {
             let mut known = self.disk.lock();
             let read = known.read;
             known.digests.truncate(read);
-            self.learn_digests(&mut known, contents.shape)?;
+            self.compute_digests(&mut known, contents.shape)?;
             for (layer, digest) in contents.disk.iter().enumerate() {
                 let name = disk::layer_name(layer);
                 let found = known
@@ -193,13 +195,13 @@ impl Snapshot {
     }
 
     /// The digests of what the layers hold now, which is what a guest that runs on them has seen.
-    pub(crate) fn disk_knowledge(&self, shape: Shape) -> Result<DiskKnowledge> {
+    pub(crate) fn layer_digests(&self, shape: Shape) -> Result<LayerDigests> {
         let mut known = self.disk.lock();
-        self.learn_digests(&mut known, shape)?;
+        self.compute_digests(&mut known, shape)?;
         Ok(known.clone())
     }
 
-    fn learn_digests(&self, known: &mut DiskKnowledge, shape: Shape) -> Result<()> {
+    fn compute_digests(&self, known: &mut LayerDigests, shape: Shape) -> Result<()> {
         for layer in known.digests.len()..self.disk_layers() {
             known.digests.push(disk::digest(&self.disk_folder(), layer, shape.disk_bytes())?);
         }

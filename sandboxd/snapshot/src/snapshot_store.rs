@@ -33,11 +33,11 @@ const MAX_INDEXED_PAGES: usize = 4 << 20;
 #[derive(Debug)]
 pub struct SnapshotStore {
     pub(crate) folder: PathBuf,
-    held: Mutex<Held>,
+    state: Mutex<State>,
 }
 
 #[derive(Debug, Default)]
-struct Held {
+struct State {
     snapshots: HashMap<String, Arc<Snapshot>>,
     marked: HashSet<String>,
     packs: HashMap<String, Arc<Pack>>,
@@ -48,7 +48,7 @@ struct Held {
     dead_entries: usize,
     /// The packs that existed at startup. They are kept while any manifest is unreadable, because
     /// it might refer to them.
-    suspects: Vec<Arc<Pack>>,
+    pinned_packs: Vec<Arc<Pack>>,
 }
 
 /// A snapshot store's disk usage.
@@ -63,8 +63,8 @@ pub struct Usage {
 }
 
 impl std::iter::Sum for Usage {
-    fn sum<I: Iterator<Item = Self>>(snapshot_stores: I) -> Self {
-        snapshot_stores.fold(Self::default(), |all, one| Self {
+    fn sum<I: Iterator<Item = Self>>(stores: I) -> Self {
+        stores.fold(Self::default(), |all, one| Self {
             snapshots: all.snapshots + one.snapshots,
             stored_bytes: all.stored_bytes + one.stored_bytes,
             unshared_bytes: all.unshared_bytes + one.unshared_bytes,
@@ -89,7 +89,7 @@ impl SnapshotStore {
     /// Loads all snapshots and packs in `folder`, including unfinished ones. The first garbage
     /// collection removes those that nothing refers to.
     pub fn open(folder: PathBuf) -> Result<Arc<Self>> {
-        let (packs, mut held) = (folder.join(PACKS), Held::default());
+        let (packs, mut state) = (folder.join(PACKS), State::default());
         let mut list = || -> io::Result<()> {
             if !packs.exists() {
                 fs::create_dir_all(&packs)?;
@@ -100,14 +100,14 @@ impl SnapshotStore {
             };
             for id in fs::read_dir(&packs)?.map(name) {
                 let id = id?;
-                held.packs.insert(id.clone(), Pack::new(&packs, &id));
+                state.packs.insert(id.clone(), Pack::new(&packs, &id));
             }
             for id in fs::read_dir(&folder)?
                 .map(name)
                 .filter(|id| !id.as_ref().is_ok_and(|id| id == PACKS))
             {
                 let (id, mut pack) = (id?, |id: String| {
-                    held.packs.entry(id).or_insert_with_key(|id| Pack::new(&packs, id)).clone()
+                    state.packs.entry(id).or_insert_with_key(|id| Pack::new(&packs, id)).clone()
                 });
                 let folder = folder.join(&id);
                 let packs = Contents::read(&folder).ok().map(|contents| {
@@ -118,31 +118,32 @@ impl SnapshotStore {
                         .map(&mut pack)
                         .collect()
                 });
-                held.snapshots.insert(id.clone(), Snapshot::new(id, folder, packs).into());
+                state.snapshots.insert(id.clone(), Snapshot::new(id, folder, packs).into());
             }
             Ok(())
         };
         list().with_context(|| format!("reading {}", folder.display()))?;
-        held.suspects = held.packs.values().cloned().collect();
-        Ok(Arc::new(Self { folder, held: held.into() }))
+        state.pinned_packs = state.packs.values().cloned().collect();
+        Ok(Arc::new(Self { folder, state: state.into() }))
     }
 
     pub fn get(&self, id: &str) -> Option<Arc<Snapshot>> {
-        let mut held = self.held.lock();
-        held.marked.remove(id);
-        held.snapshots.get(id).cloned()
+        let mut state = self.state.lock();
+        state.marked.remove(id);
+        state.snapshots.get(id).cloned()
     }
 
     pub fn ids(&self) -> Vec<String> {
-        self.held.lock().snapshots.keys().cloned().collect()
+        self.state.lock().snapshots.keys().cloned().collect()
     }
 
     /// Marks the snapshots to which no handle exists, and returns their ids.
     pub fn mark_unused(&self) -> Vec<String> {
-        let held = &mut *self.held.lock();
-        let unheld = held.snapshots.iter().filter(|(_, snapshot)| Arc::strong_count(snapshot) == 1);
-        held.marked = unheld.map(|(id, _)| id.clone()).collect();
-        held.marked.iter().cloned().collect()
+        let state = &mut *self.state.lock();
+        let unused =
+            state.snapshots.iter().filter(|(_, snapshot)| Arc::strong_count(snapshot) == 1);
+        state.marked = unused.map(|(id, _)| id.clone()).collect();
+        state.marked.iter().cloned().collect()
     }
 
     /// Removes the given snapshots if they are still marked, and then every unused pack. Blocks on
@@ -150,32 +151,32 @@ impl SnapshotStore {
     ///
     /// The caller must have checked, after [`Self::mark_unused`], that the database doesn't refer
     /// to them.
-    pub fn remove(&self, unnamed: &[String]) -> io::Result<()> {
-        for id in unnamed {
-            let mut held = self.held.lock();
-            let snapshot = held.marked.remove(id).then(|| held.snapshots.remove(id)).flatten();
-            drop(held);
+    pub fn remove(&self, unreferenced: &[String]) -> io::Result<()> {
+        for id in unreferenced {
+            let mut state = self.state.lock();
+            let snapshot = state.marked.remove(id).then(|| state.snapshots.remove(id)).flatten();
+            drop(state);
             snapshot.map_or(Ok(()), |snapshot| fs::remove_dir_all(&snapshot.folder))?;
         }
         // Freeing a file's blocks is slow and happens at its last close, so the files are kept open
         // until the lock is released.
         let mut unlinked = Vec::new();
-        let held = &mut *self.held.lock();
-        if !held.suspects.is_empty() && held.snapshots.values().all(|it| it.packs.is_some()) {
-            held.suspects = Vec::new();
+        let state = &mut *self.state.lock();
+        if !state.pinned_packs.is_empty() && state.snapshots.values().all(|it| it.packs.is_some()) {
+            state.pinned_packs = Vec::new();
         }
-        for (_, pack) in held.packs.extract_if(|_, pack| Arc::strong_count(pack) == 1) {
-            held.dead_entries += Arc::weak_count(&pack);
+        for (_, pack) in state.packs.extract_if(|_, pack| Arc::strong_count(pack) == 1) {
+            state.dead_entries += Arc::weak_count(&pack);
             if let Ok(file) = File::open(&pack.path) {
                 fs::remove_file(&pack.path)?;
                 unlinked.push(file);
             }
         }
         // Sweeping the index blocks all of the team's saves, so wait until half of it is dead.
-        if let Some(index) = held.index.as_mut().filter(|it| held.dead_entries > it.len() / 2) {
+        if let Some(index) = state.index.as_mut().filter(|it| state.dead_entries > it.len() / 2) {
             index.retain(|_, (pack, _)| pack.strong_count() > 0);
             index.shrink_to_fit();
-            held.dead_entries = 0;
+            state.dead_entries = 0;
         }
         Ok(())
     }
@@ -183,7 +184,7 @@ impl SnapshotStore {
     /// Compresses the packs that have not been read for `unused_for`. Blocks on disk I/O.
     pub fn compress(&self, unused_for: Duration) -> Result<()> {
         let is_cold = |pack: &Arc<Pack>| pack.last_used.lock().elapsed() >= unused_for;
-        let all: Vec<_> = self.held.lock().packs.values().map(Arc::downgrade).collect();
+        let all: Vec<_> = self.state.lock().packs.values().map(Arc::downgrade).collect();
         for pack in all.iter().filter_map(|pack| self.hold(pack)).filter(is_cold) {
             let compress = || -> Result<()> {
                 let mut reader = PackReader::open(&pack)?;
@@ -210,8 +211,8 @@ impl SnapshotStore {
     /// be read is left out.
     pub fn usage(&self) -> Usage {
         let (snapshots, packs): (Vec<_>, Vec<_>) = {
-            let held = self.held.lock();
-            (held.snapshots.values().cloned().collect(), held.packs.values().cloned().collect())
+            let state = self.state.lock();
+            (state.snapshots.values().cloned().collect(), state.packs.values().cloned().collect())
         };
         let is_compressed =
             |pack: &&Arc<Pack>| PackReader::open(pack).is_ok_and(|reader| reader.is_compressed());
@@ -253,24 +254,24 @@ impl SnapshotStore {
 
     pub(crate) fn add(&self, snapshot: Snapshot) -> Arc<Snapshot> {
         let snapshot = Arc::new(snapshot);
-        self.held.lock().snapshots.insert(snapshot.id.clone(), snapshot.clone());
+        self.state.lock().snapshots.insert(snapshot.id.clone(), snapshot.clone());
         snapshot
     }
 
     pub(crate) fn add_pack(&self, writer: PackWriter) -> Result<Arc<Pack>> {
         let (id, digests) = (writer.id(), writer.digests.clone());
         let file = writer.finish()?;
-        let held = &mut *self.held.lock();
-        let pack = held
+        let state = &mut *self.state.lock();
+        let pack = state
             .packs
             .entry(id)
             .or_insert_with_key(|id| Pack::new(&self.packs_folder(), id))
             .clone();
         file.persist(&pack.path)?;
-        if let Some(index) = &mut held.index {
+        if let Some(index) = &mut state.index {
             add_to_index(index, &pack, &digests);
         }
-        held.index.take_if(|index| index.len() > MAX_INDEXED_PAGES);
+        state.index.take_if(|index| index.len() > MAX_INDEXED_PAGES);
         Ok(pack)
     }
 
@@ -279,29 +280,29 @@ impl SnapshotStore {
     pub(crate) fn link_pack(&self, id: &str, file: &std::path::Path) -> Result<Arc<Pack>> {
         let pack = {
             let new = |id: &String| Pack::new(&self.packs_folder(), id);
-            self.held.lock().packs.entry(id.into()).or_insert_with_key(new).clone()
+            self.state.lock().packs.entry(id.into()).or_insert_with_key(new).clone()
         };
         match fs::hard_link(file, &pack.path) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(pack),
             other => other?,
         }
         let digests = PackReader::open(&pack)?.digests(&pack)?;
-        if let Some(index) = &mut self.held.lock().index {
+        if let Some(index) = &mut self.state.lock().index {
             add_to_index(index, &pack, &digests);
         }
         Ok(pack)
     }
 
     pub(crate) fn find_page(&self, digest: &Digest) -> Option<(Arc<Pack>, u32)> {
-        let held = self.held.lock();
-        let (pack, slot) = held.index.as_ref()?.get(&key(digest))?;
+        let state = self.state.lock();
+        let (pack, slot) = state.index.as_ref()?.get(&key(digest))?;
         Some((pack.upgrade()?, *slot))
     }
 
     pub(crate) fn load_index(&self) {
-        let mut packs: Vec<_> = match &*self.held.lock() {
-            Held { index: Some(_), .. } => return,
-            held => held.packs.values().cloned().collect(),
+        let mut packs: Vec<_> = match &*self.state.lock() {
+            State { index: Some(_), .. } => return,
+            state => state.packs.values().cloned().collect(),
         };
         packs.sort_by_cached_key(|pack| {
             std::cmp::Reverse(pack.path.metadata().and_then(|file| file.modified()).ok())
@@ -314,12 +315,12 @@ impl SnapshotStore {
                 add_to_index(&mut index, pack, &digests);
             }
         }
-        self.held.lock().index.get_or_insert(index);
+        self.state.lock().index.get_or_insert(index);
     }
 
     /// Upgrades a reference under the lock, so that it can't race with the pack's removal.
     fn hold(&self, pack: &Weak<Pack>) -> Option<Arc<Pack>> {
-        let _held = self.held.lock();
+        let _state = self.state.lock();
         pack.upgrade()
     }
 }

@@ -68,10 +68,10 @@ impl Template {
                 serde_json::to_vec_pretty(&self.manifest)?,
             )?;
             let mut sizes = BTreeMap::new();
-            freeze(&self.folder, Path::new(""), &mut sizes)?;
+            make_read_only(&self.folder, Path::new(""), &mut sizes)?;
             sizes.remove(Path::new(files::SIZES));
             fs::write(self.folder.join(files::SIZES), serde_json::to_vec_pretty(&sizes)?)?;
-            freeze(&self.folder, Path::new(files::SIZES), &mut sizes)?;
+            make_read_only(&self.folder, Path::new(files::SIZES), &mut sizes)?;
             Ok(File::open(&self.folder)?.sync_all()?)
         };
         seal().with_context(|| format!("saving the template in {}", self.folder.display()))
@@ -101,12 +101,12 @@ impl Template {
     }
 }
 
-fn freeze(root: &Path, name: &Path, sizes: &mut BTreeMap<PathBuf, u64>) -> io::Result<()> {
+fn make_read_only(root: &Path, name: &Path, sizes: &mut BTreeMap<PathBuf, u64>) -> io::Result<()> {
     let path = root.join(name);
     let found = fs::symlink_metadata(&path)?;
     let mode = if found.is_dir() {
         for child in fs::read_dir(&path)? {
-            freeze(root, &name.join(child?.file_name()), sizes)?;
+            make_read_only(root, &name.join(child?.file_name()), sizes)?;
         }
         0o755
     } else if found.is_file() {

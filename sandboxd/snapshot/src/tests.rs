@@ -97,7 +97,7 @@ impl Guest {
 struct Host {
     folder: tempfile::TempDir,
     template: Arc<Template>,
-    snapshot_store: Arc<SnapshotStore>,
+    store: Arc<SnapshotStore>,
 }
 
 impl Host {
@@ -109,15 +109,11 @@ impl Host {
         let manifest =
             Manifest { shape: SHAPE, ..Manifest::parse(manifest::tests::FORMAT_1).unwrap() };
         let template = Arc::new(Template { folder: folder.path().into(), manifest });
-        Self {
-            snapshot_store: SnapshotStore::open(folder.path().join("team")).unwrap(),
-            template,
-            folder,
-        }
+        Self { store: SnapshotStore::open(folder.path().join("team")).unwrap(), template, folder }
     }
 
     fn restart(&mut self) {
-        self.snapshot_store = SnapshotStore::open(self.folder.path().join("team")).unwrap();
+        self.store = SnapshotStore::open(self.folder.path().join("team")).unwrap();
     }
 
     fn draft(&self, guest: &Guest) -> Draft {
@@ -148,21 +144,21 @@ impl Host {
                 read_soon: guest.mapped.is_some(),
             }),
         };
-        Draft::read(self.snapshot_store.clone(), source).unwrap()
+        Draft::read(self.store.clone(), source).unwrap()
     }
 
     fn save(&self, guest: &mut Guest) -> Arc<Snapshot> {
         guest.parent.insert(self.draft(guest).commit().unwrap()).clone()
     }
 
-    fn collect(&self, is_named: impl Fn(&String) -> bool) {
-        let unnamed: Vec<_> =
-            self.snapshot_store.mark_unused().into_iter().filter(|id| !is_named(id)).collect();
-        self.snapshot_store.remove(&unnamed).unwrap();
+    fn collect(&self, is_referenced: impl Fn(&String) -> bool) {
+        let unreferenced: Vec<_> =
+            self.store.mark_unused().into_iter().filter(|id| !is_referenced(id)).collect();
+        self.store.remove(&unreferenced).unwrap();
     }
 
     fn stored_pages(&self) -> u64 {
-        files_in(&self.snapshot_store.packs_folder())
+        files_in(&self.store.packs_folder())
             .iter()
             .map(|path| path.metadata().unwrap().len() / 4096)
             .sum()
@@ -179,12 +175,12 @@ fn distinct(pages: Range<u8>) -> Vec<(u64, u8)> {
 }
 
 #[test]
-fn only_what_the_team_has_not_stored_takes_room() {
+fn only_what_the_team_has_not_stored_takes_space() {
     let (host, mut guest) = (Host::new(), Guest::default());
     guest.write([(0, 0), (1, ORIGINAL), (2, 7), (3, 7)], &[(0, ORIGINAL)].into());
     let first = host.save(&mut guest);
     assert_eq!((host.stored_pages(), first.disk_layers()), (1, 0));
-    assert_eq!(first.memory().unwrap().unwrap().map.0[0].place, page_map::Place::Zeros);
+    assert_eq!(first.memory().unwrap().unwrap().map.0[0].location, page_map::PageLocation::Zeros);
 
     guest.write([(4, 8)], &[(1, 5)].into());
     host.save(&mut guest);
@@ -221,7 +217,7 @@ fn damage_to_any_file_is_refused_by_name_and_passes_into_no_later_snapshot() {
         let (mut host, mut guest) = (Host::new(), Guest::default());
         guest.write(distinct(2..9), &[(3, 3)].into());
         let id = host.save(&mut guest).id.clone();
-        let mut files = files_in(&host.snapshot_store.folder);
+        let mut files = files_in(&host.store.folder);
         files.sort_by_key(|path| path.metadata().unwrap().len());
         assert_eq!(files.len(), 5);
         let (file, length) = (&files[victim], files[victim].metadata().unwrap().len());
@@ -229,7 +225,7 @@ fn damage_to_any_file_is_refused_by_name_and_passes_into_no_later_snapshot() {
         File::options().write(true).open(file).unwrap().write_all_at(b"?", length * 3 / 4).unwrap();
 
         host.restart();
-        let error = Guest::restore(&host.snapshot_store.get(&id).unwrap(), false).unwrap_err();
+        let error = Guest::restore(&host.store.get(&id).unwrap(), false).unwrap_err();
         assert!(
             matches!(error.downcast_ref(), Some(Refused::Damaged(name)) if *name == id),
             "{error:#}"
@@ -237,7 +233,7 @@ fn damage_to_any_file_is_refused_by_name_and_passes_into_no_later_snapshot() {
         host.collect(|_| true);
         assert!(files.iter().all(|path| path.exists()));
 
-        guest.parent = host.snapshot_store.get(&id);
+        guest.parent = host.store.get(&id);
         assert_eq!(
             Guest::restore(&host.save(&mut guest), false).unwrap().changes(),
             guest.changes()
@@ -250,7 +246,7 @@ fn an_unreadable_manifest_keeps_the_packs_that_it_might_name_and_no_later_one() 
     let (mut host, mut guest) = (Host::new(), Guest::default());
     guest.write(distinct(2..9), &BTreeMap::new());
     let id = host.save(&mut guest).id.clone();
-    fs::remove_file(host.snapshot_store.folder.join(&id).join(snapshot::MANIFEST)).unwrap();
+    fs::remove_file(host.store.folder.join(&id).join(snapshot::MANIFEST)).unwrap();
     host.restart();
 
     let mut later = Guest::default();
@@ -264,13 +260,13 @@ fn an_unreadable_manifest_keeps_the_packs_that_it_might_name_and_no_later_one() 
 }
 
 #[test]
-fn a_snapshot_that_is_taken_up_after_it_was_condemned_stays() {
+fn a_snapshot_that_is_used_after_it_was_marked_stays() {
     let host = Host::new();
     let id = host.save(&mut Guest::default()).id.clone();
-    let marked = host.snapshot_store.mark_unused();
-    drop(host.snapshot_store.get(&id));
-    host.snapshot_store.remove(&marked).unwrap();
-    assert!(marked == [id.clone()] && host.snapshot_store.get(&id).is_some());
+    let marked = host.store.mark_unused();
+    drop(host.store.get(&id));
+    host.store.remove(&marked).unwrap();
+    assert!(marked == [id.clone()] && host.store.get(&id).is_some());
 }
 
 #[derive(Clone, Debug)]
@@ -330,12 +326,12 @@ proptest! {
                         .flat_map(|guest| [&mut guest.parent, &mut guest.mapped])
                         .flatten()
                     {
-                        *held = host.snapshot_store.get(&held.id).unwrap();
+                        *held = host.store.get(&held.id).unwrap();
                     }
                 }
                 Step::Start(which, is_shared) if !rows.is_empty() => {
                     let (id, changes) = which.get(&rows);
-                    guests.push(Guest::restore(&host.snapshot_store.get(id).unwrap(), is_shared).unwrap());
+                    guests.push(Guest::restore(&host.store.get(id).unwrap(), is_shared).unwrap());
                     prop_assert_eq!(&guests[guests.len() - 1].changes(), changes);
                 }
                 Step::Kill(who) if guests.len() > 1 => {
@@ -344,7 +340,7 @@ proptest! {
                 Step::Delete(which) if !rows.is_empty() => {
                     drop(rows.swap_remove(which.index(rows.len())))
                 }
-                Step::Compress => host.snapshot_store.compress(Duration::ZERO).unwrap(),
+                Step::Compress => host.store.compress(Duration::ZERO).unwrap(),
                 _ => {}
             }
             host.collect(|id| rows.iter().any(|row| row.0 == *id));
@@ -352,13 +348,13 @@ proptest! {
         drop(guests);
         while let Some((id, changes)) = rows.pop() {
             prop_assert_eq!(
-                Guest::restore(&host.snapshot_store.get(&id).unwrap(), false).unwrap().changes(),
+                Guest::restore(&host.store.get(&id).unwrap(), false).unwrap().changes(),
                 changes
             );
             host.collect(|id| rows.iter().any(|row| row.0 == *id));
         }
         host.collect(|_| false);
-        prop_assert_eq!(files_in(&host.snapshot_store.folder), Vec::<std::path::PathBuf>::new());
+        prop_assert_eq!(files_in(&host.store.folder), Vec::<std::path::PathBuf>::new());
     }
 }
 
@@ -377,9 +373,9 @@ proptest! {
         guest.write(distinct(2..9), &[(3, 3)].into());
         let id = host.save(&mut guest).id.clone();
         if is_compressed {
-            host.snapshot_store.compress(Duration::ZERO).unwrap();
+            host.store.compress(Duration::ZERO).unwrap();
         }
-        let mut files = files_in(&host.snapshot_store.folder);
+        let mut files = files_in(&host.store.folder);
         files.sort_by_key(|path| path.metadata().unwrap().len());
         let mut bytes = fs::read(victim.get(&files)).unwrap();
         let part = match end {
@@ -392,7 +388,7 @@ proptest! {
         fs::write(victim.get(&files), bytes).unwrap();
 
         host.restart();
-        if let Ok(restored) = Guest::restore(&host.snapshot_store.get(&id).unwrap(), false) {
+        if let Ok(restored) = Guest::restore(&host.store.get(&id).unwrap(), false) {
             prop_assert_eq!(restored.changes(), guest.changes());
         }
     }

@@ -108,14 +108,14 @@ impl Chromium {
             return self.output.push_back(json!({"id": command["id"], "error": error}).to_string());
         }
         let mut answer = json!({"id": command["id"], "sessionId": session});
-        match self.obey(session, command["method"].as_str().unwrap(), &command["params"]) {
+        match self.execute(session, command["method"].as_str().unwrap(), &command["params"]) {
             Some(result) => answer["result"] = result,
             None => answer["error"] = json!({"code": -32000, "message": "no"}),
         }
         self.output.push_back(answer.to_string());
     }
 
-    fn obey(&mut self, session: &str, method: &str, params: &Value) -> Option<Value> {
+    fn execute(&mut self, session: &str, method: &str, params: &Value) -> Option<Value> {
         let text = |name: &str| params[name].as_str().unwrap_or_default();
         let (target, context) = (text("targetId"), text("browserContextId"));
         match method {

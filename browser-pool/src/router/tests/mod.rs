@@ -148,7 +148,7 @@ impl World {
 
     fn drop_client(&mut self, client: &str) {
         self.clients.retain(|other| other != client);
-        self.unanswered.retain(|_, asker| asker != client);
+        self.unanswered.retain(|_, requester| requester != client);
         self.router.disconnect(client);
         self.router.tell(ROOT, "Target.detachFromTarget", json!({"sessionId": client}));
     }
@@ -211,7 +211,7 @@ impl World {
                         .output
                         .pop_front()
                         .iter()
-                        .for_each(|text| self.router.hear_browser(text));
+                        .for_each(|text| self.router.handle_browser_message(text));
                 }
             }
         }
@@ -242,7 +242,11 @@ impl World {
         let text =
             json!({"id": self.last_id, "method": method, "sessionId": session, "params": params});
         let proxy = Proxy { server: owner(client).into(), asked: None };
-        self.router.hear_client(client, Command::parse(&text.to_string()).unwrap(), &proxy);
+        self.router.handle_client_command(
+            client,
+            Command::parse(&text.to_string()).unwrap(),
+            &proxy,
+        );
         self.carry_out_effects(Some(client));
     }
 
@@ -332,7 +336,7 @@ proptest! {
         let Ok(command) = Command::parse(&damage.to_text(&text)) else {
             return Ok(());
         };
-        world.router.hear_client(&ours, command, &Proxy { server: "0".into(), asked: None });
+        world.router.handle_client_command(&ours, command, &Proxy { server: "0".into(), asked: None });
         for effect in world.router.take_effects() {
             if let Effect::ToBrowser(text) = effect {
                 let sent: Value = serde_json::from_str(&text).unwrap();
@@ -355,7 +359,7 @@ proptest! {
         let mut said = Vec::from(std::mem::take(&mut world.chromium.output));
         let victim = victim.get_mut(&mut said);
         *victim = damage.to_text(victim);
-        said.iter().for_each(|text| world.router.hear_browser(text));
+        said.iter().for_each(|text| world.router.handle_browser_message(text));
         (0..2).for_each(|agent| world.router.remove_agent(agent, ""));
         prop_assert!(world.router.agents.is_empty());
     }

@@ -127,7 +127,7 @@ pub struct SignalOwner {
 
 /// A process's address space. We write it back, so it must declare every field.
 #[derive(Message)]
-pub struct Space {
+pub struct AddressSpace {
     #[prost(uint64, required, tag = "1")]
     start_code: u64,
     #[prost(uint64, required, tag = "2")]

@@ -16,13 +16,13 @@ use rustix::process::Pid;
 use sandboxd_jail::CONTAINER_IDS;
 
 use self::image::{IdRange, Image, Users};
-use self::rpc::{Event, NFTABLES_LOCK, NO_LOCK, Options, PROGRAM, Request, Worker};
+use self::rpc::{Event, NFTABLES_LOCK, NO_LOCK, Options, PROGRAM, RequestType, Worker};
 pub use self::share::{Trust, share_pages};
-use crate::group::{self, Members};
-use crate::{home, root};
+use crate::cgroup::{self, Members};
+use crate::{root, supervisor_root};
 
 /// CRIU's cache of the kernel's features. Without it, CRIU spends 30 ms probing at each run.
-const FACTS: &str = "/run/criu.kdat";
+const KDAT: &str = "/run/criu.kdat";
 /// A file that we add to CRIU's images. It holds the [`Members`].
 const MEMBERS: &str = "commands.json";
 /// Another file that we add to CRIU's images. Without it, a restored container gets a new boot id.
@@ -31,60 +31,61 @@ pub const BOOT_ID_FILE: &str = "boot_id";
 /// Checks that the CRIU in `tree` works on this host, and prints its cache of the kernel's
 /// features.
 pub fn run_probe(tree: &Path) -> Result<()> {
-    sandboxd_jail::root::leave_host(&[])?;
+    sandboxd_jail::root::enter_namespaces(&[])?;
     let tokio = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-    home::enter(tree, Vec::new())?;
+    supervisor_root::enter(tree, Vec::new())?;
     let network = tokio.block_on(sandboxd_net::Namespace::closed())?;
     let output = network.enter(|| Command::new(PROGRAM).arg("check").env_clear().output());
     let output = output.context("running CRIU")?;
     ensure!(output.status.success(), rpc::errors(&output.stderr));
-    Ok(io::stdout().write_all(&fs::read(FACTS)?)?)
+    Ok(io::stdout().write_all(&fs::read(KDAT)?)?)
 }
 
-pub fn install_facts(facts: &[u8]) -> io::Result<()> {
-    fs::write(FACTS, facts)
+pub fn install_kdat(kdat: &[u8]) -> io::Result<()> {
+    fs::write(KDAT, kdat)
 }
 
 /// A finished checkpoint whose processes CRIU still holds.
 ///
 /// CRIU has created temporary links to files that were open but deleted, and removes those links
 /// when it releases the processes. So the disk must be saved before [`Self::release`].
-pub struct Held {
+pub struct PendingDump {
     worker: Worker,
     folder: String,
 }
 
-pub fn dump(agent: Pid, folder: &str) -> Result<Held> {
+pub fn dump(agent: Pid, folder: &str) -> Result<PendingDump> {
     let dump = || {
         fs::create_dir_all(folder)?;
         fs::write(format!("{folder}/{MEMBERS}"), serde_json::to_vec(&Members::read()?)?)?;
         fs::copy(root::BOOT_ID, format!("{folder}/{BOOT_ID_FILE}"))?;
-        let mut given: Vec<_> = root::given().into_iter().map(|(path, _)| path).collect();
+        let mut external_mounts: Vec<_> =
+            root::external_mounts().into_iter().map(|(path, _)| path).collect();
         // Treat an empty /dev/shm as external, or CRIU would start three programs at each restore
         // to unpack nothing.
-        given.extend(root::has_empty_shm(agent).then_some(root::SHM));
-        let external = given.iter().map(|path| format!("mnt[{path}]:{path}"));
+        external_mounts.extend(root::has_empty_shm(agent).then_some(root::SHM));
+        let external = external_mounts.iter().map(|path| format!("mnt[{path}]:{path}"));
         let options = Options {
             pid: Some(agent.as_raw_pid()),
             leave_running: Some(true),
             // Without the lock, whichever end of a connection is restored first gets a reset from
             // the other end.
             network_lock: Some(if has_connections(agent)? { NFTABLES_LOCK } else { NO_LOCK }),
-            freeze_cgroup: Some(group::GUEST.into()),
+            freeze_cgroup: Some(cgroup::GUEST.into()),
             external: external.collect(),
-            ..Options::usual(folder)
+            ..Options::base(folder)
         };
-        let mut worker = Worker::start(Request::Dump, options)?;
+        let mut worker = Worker::start(RequestType::Dump, options)?;
         loop {
             match worker.next()? {
                 Event::Reached(stage, _) if stage == "post-dump" => return Ok(worker),
                 Event::Reached(..) => {}
-                Event::Done(_) => bail!("CRIU has let go too soon"),
+                Event::Done(_) => bail!("CRIU released the processes before the dump was complete"),
             }
         }
     };
     let worker = dump().inspect_err(|_| drop(fs::remove_dir_all(folder)))?;
-    Ok(Held { worker, folder: folder.into() })
+    Ok(PendingDump { worker, folder: folder.into() })
 }
 
 fn has_connections(agent: Pid) -> Result<bool> {
@@ -96,7 +97,7 @@ fn has_connections(agent: Pid) -> Result<bool> {
     Ok(states.any(|state| !["st", LISTENING, TIME_WAIT].contains(&state)))
 }
 
-impl Held {
+impl PendingDump {
     pub fn release(mut self) -> Result<()> {
         while let Event::Reached(..) = self.worker.next()? {}
         Ok(fs::remove_dir_all(&self.folder)?)
@@ -116,14 +117,15 @@ pub fn restore(
         fs::write(root::BOOT_ID, boot_id)?;
     }
     move_ids(folder, first_id).context("giving the checkpoint this slot's ids")?;
-    let given = root::given().into_iter().chain([(root::SHM, root::EMPTY_SHM.into())]);
-    let external = given.map(|(path, source)| format!("mnt[{path}]:{source}"));
+    let external_mounts =
+        root::external_mounts().into_iter().chain([(root::SHM, root::EMPTY_SHM.into())]);
+    let external = external_mounts.map(|(path, source)| format!("mnt[{path}]:{source}"));
     let options = Options {
         root: Some(root::ROOT.into()),
         external: external.collect(),
-        ..Options::usual(folder)
+        ..Options::base(folder)
     };
-    let mut worker = Worker::start(Request::Restore, options)?;
+    let mut worker = Worker::start(RequestType::Restore, options)?;
     let agent = loop {
         match worker.next()? {
             Event::Reached(stage, Some(pid)) if stage == "setup-namespaces" => prepare_slot(pid)?,
@@ -131,21 +133,21 @@ pub fn restore(
                 // Each cgroup move briefly stalls forks on the host, and a long restore gains
                 // little from them, so their number is limited.
                 for _ in 0..20 {
-                    if worker.has_news(group::READY_TO_MOVE_FOR)? {
+                    if worker.poll_event(cgroup::PREPARE_TO_MOVE_INTERVAL)? {
                         break;
                     }
-                    group::prepare_to_move()?;
+                    cgroup::prepare_to_move()?;
                 }
             }
-            Event::Reached(stage, _) if stage == "post-restore" => members.place()?,
+            Event::Reached(stage, _) if stage == "post-restore" => members.move_to_cgroups()?,
             // CRIU detaches thread by thread, and fails if a process exits before it has detached
             // from all. Freezing prevents that.
-            Event::Reached(stage, _) if stage == "pre-resume" => group::freeze()?,
+            Event::Reached(stage, _) if stage == "pre-resume" => cgroup::freeze()?,
             Event::Reached(..) => {}
             Event::Done(agent) => break agent.context("CRIU named no process")?,
         }
     };
-    group::thaw()?;
+    cgroup::thaw()?;
     // A snapshot's images are in their own tmpfs, which this frees. A template's images are not a
     // mount, so there the call fails harmlessly.
     let _ = rustix::mount::unmount(folder, UnmountFlags::DETACH);

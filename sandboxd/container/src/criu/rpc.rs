@@ -21,7 +21,7 @@ pub const NFTABLES_LOCK: i32 = 2;
 pub const NO_LOCK: i32 = 3;
 
 #[derive(Clone, Copy)]
-pub enum Request {
+pub enum RequestType {
     Dump = 1,
     Restore = 2,
 }
@@ -68,7 +68,7 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn usual(folder: &str) -> Self {
+    pub fn base(folder: &str) -> Self {
         const IGNORE_CGROUPS: i32 = 0;
         Self {
             images_dir_fd: -1,
@@ -98,7 +98,7 @@ struct Call {
 }
 
 #[derive(Message)]
-struct Answer {
+struct Response {
     #[prost(int32, tag = "1")]
     kind: i32,
     #[prost(bool, tag = "2")]
@@ -138,7 +138,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn start(request: Request, options: Options) -> Result<Self> {
+    pub fn start(request: RequestType, options: Options) -> Result<Self> {
         let ((socket, theirs), work) = (channel::pair()?, File::open(WORK)?);
         let mut command = Command::new(PROGRAM);
         command.args(["swrk", "3"]).env_clear().env("PATH", "/usr/bin").stdin(Stdio::null());
@@ -159,7 +159,7 @@ impl Worker {
         Ok(())
     }
 
-    fn carry_on(&mut self) -> Result<()> {
+    fn acknowledge(&mut self) -> Result<()> {
         if std::mem::take(&mut self.is_waiting) {
             self.send(&Call { kind: NOTIFY, options: None, notify_success: true })?;
         }
@@ -167,21 +167,21 @@ impl Worker {
     }
 
     /// Lets CRIU continue, and returns whether its next event arrives `within` the given time.
-    pub fn has_news(&mut self, within: Duration) -> Result<bool> {
-        self.carry_on()?;
+    pub fn poll_event(&mut self, within: Duration) -> Result<bool> {
+        self.acknowledge()?;
         Ok(poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&within.try_into()?))? > 0)
     }
 
     pub fn next(&mut self) -> Result<Event> {
-        self.carry_on()?;
+        self.acknowledge()?;
         let mut buffer = vec![0; 16 << 10];
         let (length, _) = rustix::net::recv(&self.socket, &mut buffer[..], RecvFlags::empty())?;
-        match Answer::decode(&buffer[..length])? {
-            Answer { kind: NOTIFY, notice: Some(notice), .. } => {
+        match Response::decode(&buffer[..length])? {
+            Response { kind: NOTIFY, notice: Some(notice), .. } => {
                 self.is_waiting = true;
                 Ok(Event::Reached(notice.stage, Pid::from_raw(notice.pid)))
             }
-            Answer { success: true, restored, .. } => {
+            Response { success: true, restored, .. } => {
                 Ok(Event::Done(restored.and_then(|it| Pid::from_raw(it.pid))))
             }
             _ => bail!(errors(&fs::read(format!("{WORK}/{LOG}")).unwrap_or_default())),

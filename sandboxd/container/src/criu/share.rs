@@ -15,12 +15,14 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use prost::Message;
 
-use super::image::{self, Area, Image, MountPoint, OpenFile, PagesHead, Regular, Run, Space};
+use super::image::{
+    self, AddressSpace, Area, Image, MountPoint, OpenFile, PagesHead, Regular, Run,
+};
 use crate::root::PAGES;
 
 const PAGE: u64 = 4096;
 /// Below this size, copying an area is faster than mapping it.
-const LEAST_BYTES: u64 = 128 << 10;
+const MIN_BYTES: u64 = 128 << 10;
 /// The size of the hole after the last area. Without it, a mapping that grew past the end of the
 /// file would raise SIGBUS.
 const TAIL_BYTES: u64 = 256 << 30;
@@ -86,7 +88,7 @@ pub fn share_pages(folder: &Path, shared: &Path, trust: Trust) -> Result<()> {
 
     for path in image::named(folder, "mm-")? {
         let mut image = Image::read(&path)?;
-        let mut space: Space = image.decode()?.pop().context("an address space is empty")?;
+        let mut space: AddressSpace = image.decode()?.pop().context("an address space is empty")?;
         let is_code = |area: &&Area| area.protection & libc::PROT_EXEC != 0 && area.file != 0;
         let is_known = |area: &Area| paths.get(&area.file).is_some_and(|it| trust.covers(it));
         let is_safe = paths.get(&space.program.into()) == Some(&PYTHON)
@@ -125,7 +127,7 @@ fn is_plain(area: &Area) -> bool {
         && area.protection == libc::PROT_READ | libc::PROT_WRITE
         && area.flags & !libc::MAP_NORESERVE == libc::MAP_PRIVATE | libc::MAP_ANONYMOUS
         && area.advice.unwrap_or_default() & !sizes == 0
-        && area.end - area.start >= LEAST_BYTES
+        && area.end - area.start >= MIN_BYTES
 }
 
 /// Moves the pages that lie in `areas` from CRIU's pages image to `shared`. `areas` must be in

@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::dns;
-use super::gate::Gate;
+use super::sandbox::SandboxState;
 
 /// The byte that the egress process sends once the server has accepted the connection.
 pub(super) const CONNECTED: u8 = 1;
@@ -31,12 +31,15 @@ pub(super) async fn read_request(browser: &mut TcpStream) -> io::Result<(String,
 }
 
 /// Resolves `host` to the addresses that the sandbox may reach.
-pub(super) async fn addresses(gate: &Gate, host: &str) -> Vec<Ipv4Addr> {
+pub(super) async fn addresses(sandbox: &SandboxState, host: &str) -> Vec<Ipv4Addr> {
     let mut addresses = match host.parse() {
-        Ok(address) => Vec::from_iter(gate.host.fence.admits(address).await.then_some(address)),
-        Err(_) if gate.rules.borrow().allow_lookup(host) => dns::addresses(gate, host).await,
+        Ok(address) => {
+            Vec::from_iter(sandbox.shared.filter.admits(address).await.then_some(address))
+        }
+        Err(_) if sandbox.rules.borrow().allow_lookup(host) => dns::addresses(sandbox, host).await,
         Err(_) => Vec::new(),
     };
-    addresses.retain(|&address| gate.allows(address) || gate.rules.borrow().allow_domain(host));
+    addresses
+        .retain(|&address| sandbox.allows(address) || sandbox.rules.borrow().allow_domain(host));
     addresses
 }

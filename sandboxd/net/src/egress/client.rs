@@ -12,7 +12,7 @@ use tokio::process::Child;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use super::{INTERCEPT, MAX_CALLERS, Notice, Rules, Settings};
+use super::{INTERCEPT, MAX_BROWSER_CONNECTIONS, Notice, Rules, Settings};
 use crate::Namespace;
 use crate::channel::{self, Channel};
 
@@ -36,7 +36,7 @@ impl Egress {
     /// Returns the operator's address filter, for connections that the daemon itself makes on a
     /// user's behalf.
     pub fn fence(&self) -> io::Result<super::Fence> {
-        super::Fence::new(&self.settings)
+        super::AddressFilter::new(&self.settings)
     }
 
     /// Starts the process unless it is running.
@@ -50,7 +50,7 @@ impl Egress {
         let (ours, theirs) = channel::pair()?;
         let fds = [theirs.as_fd(), listener.as_fd(), datagrams.as_fd(), raw.as_fd()];
         self.send(Some((rules, &fds))).await?;
-        Ok(Attachment { channel: Channel::new(ours)?, callers: VecDeque::new() })
+        Ok(Attachment { channel: Channel::new(ours)?, browser_connections: VecDeque::new() })
     }
 
     async fn send(
@@ -86,7 +86,7 @@ impl Egress {
 pub struct Attachment {
     channel: Channel,
     /// Connections to the browser that arrived during an update.
-    callers: VecDeque<OwnedFd>,
+    browser_connections: VecDeque<OwnedFd>,
 }
 
 impl Attachment {
@@ -95,9 +95,9 @@ impl Attachment {
     pub async fn update(&mut self, rules: &Rules) -> io::Result<()> {
         let exchange = async {
             self.channel.send(rules, &[]).await?;
-            while let (Notice::Caller, sockets) = self.channel.receive().await? {
-                self.callers.extend(sockets);
-                self.callers.truncate(MAX_CALLERS);
+            while let (Notice::BrowserConnection, sockets) = self.channel.receive().await? {
+                self.browser_connections.extend(sockets);
+                self.browser_connections.truncate(MAX_BROWSER_CONNECTIONS);
             }
             Ok(())
         };
@@ -107,10 +107,10 @@ impl Attachment {
     /// Waits for the guest's next connection to its browser. Returns `None` if the egress process
     /// has died; the guest then has no outbound access until it is attached again.
     pub async fn next_caller(&mut self) -> Option<OwnedFd> {
-        while self.callers.is_empty() {
-            self.callers.extend(self.channel.receive::<Notice>().await.ok()?.1);
+        while self.browser_connections.is_empty() {
+            self.browser_connections.extend(self.channel.receive::<Notice>().await.ok()?.1);
         }
-        self.callers.pop_front()
+        self.browser_connections.pop_front()
     }
 }
 

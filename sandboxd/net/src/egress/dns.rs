@@ -13,7 +13,7 @@ use hickory_resolver::proto::rr::{Name, RData, Record, RecordType};
 use ipnet::IpNet;
 
 use super::Settings;
-use super::gate::Gate;
+use super::sandbox::SandboxState;
 
 pub const ADDRESS: SocketAddrV4 = SocketAddrV4::new(GATEWAY_IP, 53);
 
@@ -30,7 +30,7 @@ impl Resolver {
             Ok(TokioResolver::builder_with_config(config, TokioRuntimeProvider::default()))
         };
         let resolver = builder.and_then(|mut builder| {
-            // A shared cache would tell one tenant what another has looked up.
+            // A shared cache would tell one sandbox what another has looked up.
             builder.options_mut().cache_size = 0;
             // The default is too few for all sandboxes together. Each has its own cap.
             builder.options_mut().max_active_requests = 4096;
@@ -41,19 +41,19 @@ impl Resolver {
 }
 
 /// Resolves `name` to the addresses that the operator's filter allows.
-pub async fn addresses(gate: &Gate, name: &str) -> Vec<Ipv4Addr> {
+pub async fn addresses(sandbox: &SandboxState, name: &str) -> Vec<Ipv4Addr> {
     let Ok(mut name) = Name::from_ascii(name) else {
         return Vec::new();
     };
     // Without this, the resolver would try the host's search domains.
     name.set_fqdn(true);
-    let records = look_up(gate, &name, RecordType::A).await.unwrap_or_default();
+    let records = look_up(sandbox, &name, RecordType::A).await.unwrap_or_default();
     records.iter().filter_map(address).collect()
 }
 
 /// Returns the reply to a DNS query, or `None` if the bytes are not a query. Over UDP a long reply
 /// is truncated, which makes the guest ask again over TCP.
-pub async fn answer(gate: &Gate, query: &[u8], over_udp: bool) -> Option<Vec<u8>> {
+pub async fn answer(sandbox: &SandboxState, query: &[u8], over_udp: bool) -> Option<Vec<u8>> {
     let query = Message::from_vec(query).ok()?;
     if query.metadata.message_type != MessageType::Query {
         return None;
@@ -64,7 +64,7 @@ pub async fn answer(gate: &Gate, query: &[u8], over_udp: bool) -> Option<Vec<u8>
     let records = match &query.queries[..] {
         [question] if query.metadata.op_code == OpCode::Query => {
             reply.add_query(question.clone());
-            resolve(gate, question).await
+            resolve(sandbox, question).await
         }
         _ => Err(ResponseCode::NotImp),
     };
@@ -79,14 +79,14 @@ pub async fn answer(gate: &Gate, query: &[u8], over_udp: bool) -> Option<Vec<u8>
     Some(bytes)
 }
 
-async fn resolve(gate: &Gate, question: &Query) -> Result<Vec<Record>, ResponseCode> {
+async fn resolve(sandbox: &SandboxState, question: &Query) -> Result<Vec<Record>, ResponseCode> {
     let name = question.name();
-    if !gate.rules.borrow().allow_lookup(&name.to_ascii()) {
+    if !sandbox.rules.borrow().allow_lookup(&name.to_ascii()) {
         return Err(ResponseCode::Refused);
     }
     // Reverse look-ups would list the hosts of the operator's network.
     match name.parse_arpa_name() {
-        Ok(IpNet::V4(range)) if gate.host.fence.admits(range.addr()).await => {}
+        Ok(IpNet::V4(range)) if sandbox.shared.filter.admits(range.addr()).await => {}
         Ok(_) if name.num_labels() > 0 => return Err(ResponseCode::NXDomain),
         _ => {}
     }
@@ -94,15 +94,19 @@ async fn resolve(gate: &Gate, question: &Query) -> Result<Vec<Record>, ResponseC
         // Guests have no IPv6, and these records carry addresses of their own.
         RecordType::AAAA | RecordType::HTTPS | RecordType::SVCB => Ok(Vec::new()),
         RecordType::ANY | RecordType::AXFR | RecordType::IXFR => Err(ResponseCode::NotImp),
-        kind => look_up(gate, name, kind).await,
+        kind => look_up(sandbox, name, kind).await,
     }
 }
 
-async fn look_up(gate: &Gate, name: &Name, kind: RecordType) -> Result<Vec<Record>, ResponseCode> {
-    if gate.host.fence.denies_everything() {
+async fn look_up(
+    sandbox: &SandboxState,
+    name: &Name,
+    kind: RecordType,
+) -> Result<Vec<Record>, ResponseCode> {
+    if sandbox.shared.filter.denies_everything() {
         return Err(ResponseCode::Refused);
     }
-    let resolver = gate.host.resolver.0.as_ref().ok_or(ResponseCode::ServFail)?;
+    let resolver = sandbox.shared.resolver.0.as_ref().ok_or(ResponseCode::ServFail)?;
     let found = match resolver.lookup(name.clone(), kind).await {
         Ok(found) => found,
         Err(error) if NetError::is_nx_domain(&error) => return Err(ResponseCode::NXDomain),
@@ -112,7 +116,7 @@ async fn look_up(gate: &Gate, name: &Name, kind: RecordType) -> Result<Vec<Recor
     let mut records = Vec::new();
     for record in found.answers() {
         match address(record) {
-            Some(address) if !gate.host.fence.admits(address).await => {}
+            Some(address) if !sandbox.shared.filter.admits(address).await => {}
             _ => records.push(record.clone()),
         }
     }

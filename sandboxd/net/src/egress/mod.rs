@@ -11,9 +11,9 @@
 mod by_name;
 mod client;
 mod dns;
-mod fence;
-mod gate;
+mod filter;
 mod rules;
+mod sandbox;
 mod server;
 mod sniff;
 mod tcp;
@@ -27,7 +27,7 @@ use serde::{Deserialize, Serialize};
 
 pub use by_name::dial_by_name;
 pub use client::{Attachment, Egress};
-pub use fence::Fence;
+pub use filter::{AddressFilter, AddressFilter as Fence};
 pub use rules::Rules;
 pub use server::serve;
 
@@ -35,14 +35,15 @@ pub use server::serve;
 pub(crate) const INTERCEPT: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 15001);
 
 /// How many of a guest's connections to its browser may wait in each queue along the way.
-const MAX_CALLERS: usize = 32;
+const MAX_BROWSER_CONNECTIONS: usize = 32;
 
 /// The messages from the egress process on a sandbox's channel.
 #[derive(Debug, Serialize, Deserialize)]
 enum Notice {
     RulesInForce,
     /// Carries a connection that the guest has made to its browser's address.
-    Caller,
+    #[serde(rename = "Caller")]
+    BrowserConnection,
 }
 
 /// The operator's settings, which no sandbox's own rules can loosen.

@@ -13,17 +13,17 @@ use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::mpsc;
 
 use super::dns::Resolver;
-use super::fence::Fence;
-use super::gate::{Gate, Host};
-use super::{MAX_CALLERS, Notice, Rules, Settings, tcp, udp};
+use super::filter::AddressFilter;
+use super::sandbox::{SandboxState, SharedState};
+use super::{MAX_BROWSER_CONNECTIONS, Notice, Rules, Settings, tcp, udp};
 use crate::channel::Channel;
 
 /// Serves the daemon at the other end of `socket`, until it goes away.
 pub async fn serve(socket: OwnedFd) -> io::Result<()> {
     let daemon = Channel::new(socket)?;
     let (settings, _): (Settings, _) = daemon.receive().await?;
-    let host = Arc::new(Host {
-        fence: Fence::new(&settings)?,
+    let shared = Arc::new(SharedState {
+        filter: AddressFilter::new(&settings)?,
         resolver: Resolver::new(&settings),
         settings,
     });
@@ -35,38 +35,38 @@ pub async fn serve(socket: OwnedFd) -> io::Result<()> {
         // The kernel drops passed descriptors when this process is at its limit. The daemon then
         // attaches the sandbox again.
         if let Ok(fds) = fds.try_into() {
-            tokio::spawn(serve_sandbox(host.clone(), rules, fds));
+            tokio::spawn(serve_sandbox(shared.clone(), rules, fds));
         }
     }
 }
 
 async fn serve_sandbox(
-    host: Arc<Host>,
+    shared: Arc<SharedState>,
     rules: Rules,
     [channel, listener, datagrams, raw]: [OwnedFd; 4],
 ) -> io::Result<()> {
-    let (callers, mut waiting) = mpsc::channel(MAX_CALLERS);
-    let gate = Arc::new(Gate::new(host, rules, callers));
+    let (browser_connections, mut waiting) = mpsc::channel(MAX_BROWSER_CONNECTIONS);
+    let sandbox = Arc::new(SandboxState::new(shared, rules, browser_connections));
     let channel = Channel::new(channel)?;
     let listener = TcpListener::from_std(listener.into())?;
     let datagrams = UdpSocket::from_std(datagrams.into())?;
     let updates = async {
         loop {
             let (rules, _): (Rules, _) = channel.receive().await?;
-            gate.rules.send_replace(rules);
+            sandbox.rules.send_replace(rules);
             channel.send(&Notice::RulesInForce, &[]).await?;
         }
     };
     let calls = async {
-        while let Some(caller) = waiting.recv().await {
+        while let Some(connection) = waiting.recv().await {
             // If this fails, the guest sees its connection close.
-            let _ = channel.send(&Notice::Caller, &[caller.as_fd()]).await;
+            let _ = channel.send(&Notice::BrowserConnection, &[connection.as_fd()]).await;
         }
     };
     tokio::select! {
         closed = updates => closed,
         () = calls => Ok(()),
-        () = tcp::accept(gate.clone(), listener) => Ok(()),
-        () = udp::receive(gate.clone(), datagrams, raw) => Ok(()),
+        () = tcp::accept(sandbox.clone(), listener) => Ok(()),
+        () = udp::receive(sandbox.clone(), datagrams, raw) => Ok(()),
     }
 }

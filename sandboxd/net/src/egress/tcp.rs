@@ -14,7 +14,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::gate::Gate;
+use super::sandbox::SandboxState;
 use super::sniff::{Sniffed, sniff};
 use super::throttle::Throttle;
 use super::{INTERCEPT, Rules, by_name, dns};
@@ -30,7 +30,7 @@ const DNS_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(120));
 
 /// Accepts the guest's connections. Dropping this future closes them all.
-pub async fn accept(gate: Arc<Gate>, listener: TcpListener) {
+pub async fn accept(sandbox: Arc<SandboxState>, listener: TcpListener) {
     let mut connections = JoinSet::new();
     loop {
         let accepted = listener.accept().await;
@@ -41,13 +41,13 @@ pub async fn accept(gate: Arc<Gate>, listener: TcpListener) {
             continue;
         };
         let guest = Connection::new(guest);
-        if let Some(ticket) = gate.ticket() {
-            let gate = gate.clone();
+        if let Some(permit) = sandbox.permit() {
+            let sandbox = sandbox.clone();
             connections.spawn(async move {
-                if let Err(error) = carry(&gate, guest).await {
+                if let Err(error) = forward(&sandbox, guest).await {
                     tracing::debug!("a connection from a sandbox ended: {error}");
                 }
-                drop(ticket);
+                drop(permit);
             });
         }
     }
@@ -57,54 +57,54 @@ pub async fn accept(gate: Arc<Gate>, listener: TcpListener) {
 /// truncated transfer look complete.
 struct Connection {
     stream: TcpStream,
-    ended_well: bool,
+    ended_cleanly: bool,
 }
 
 impl Connection {
     fn new(stream: TcpStream) -> Self {
-        Self { stream, ended_well: false }
+        Self { stream, ended_cleanly: false }
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        if !self.ended_well {
+        if !self.ended_cleanly {
             let _ = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
         }
     }
 }
 
-async fn carry(gate: &Gate, mut guest: Connection) -> io::Result<()> {
+async fn forward(sandbox: &SandboxState, mut guest: Connection) -> io::Result<()> {
     // Under tproxy, our end of the socket has the address that the guest dialled.
     let SocketAddr::V4(target) = guest.stream.local_addr()? else {
         return Err(denied());
     };
     if target == dns::ADDRESS {
-        serve_dns(gate, &mut guest.stream).await?;
-        guest.ended_well = true;
+        serve_dns(sandbox, &mut guest.stream).await?;
+        guest.ended_cleanly = true;
         return Ok(());
     }
     if target == BROWSER {
-        let caller = guest.stream.as_fd().try_clone_to_owned()?;
-        guest.ended_well = gate.callers.try_send(caller).is_ok();
+        let connection = guest.stream.as_fd().try_clone_to_owned()?;
+        guest.ended_cleanly = sandbox.browser_connections.try_send(connection).is_ok();
         return Ok(());
     }
     if target == INTERCEPT {
-        return carry_by_name(gate, guest).await;
+        return forward_by_name(sandbox, guest).await;
     }
 
     let mut greeting = Vec::new();
-    let (name, addresses) = if gate.allows(*target.ip()) {
-        let open = gate.host.fence.admits(*target.ip()).await;
+    let (name, addresses) = if sandbox.allows(*target.ip()) {
+        let open = sandbox.shared.filter.admits(*target.ip()).await;
         (None, Vec::from_iter(open.then_some(*target.ip())))
-    } else if gate.rules.borrow().have_domains() {
+    } else if sandbox.rules.borrow().have_domains() {
         let name = timeout(GREETING_TIMEOUT, read_name(&mut guest.stream, &mut greeting)).await??;
-        if !gate.rules.borrow().allow_domain(&name) {
+        if !sandbox.rules.borrow().allow_domain(&name) {
             return Err(denied());
         }
         // The guest chose both the name and the address, and only the name is allowed. So resolve
         // the name here and ignore the guest's address.
-        let addresses = dns::addresses(gate, &name).await;
+        let addresses = dns::addresses(sandbox, &name).await;
         (Some(name), addresses)
     } else {
         return Err(denied());
@@ -114,35 +114,35 @@ async fn carry(gate: &Gate, mut guest: Connection) -> io::Result<()> {
         rules.allow_address(*target.ip())
             || name.as_ref().is_some_and(|name| rules.allow_domain(name))
     };
-    let carry =
-        async { relay(gate, guest, &greeting, dial(&addresses, target.port()).await?).await };
-    while_allowed(gate, is_allowed, carry).await
+    let forward =
+        async { relay(sandbox, guest, &greeting, dial(&addresses, target.port()).await?).await };
+    while_allowed(sandbox, is_allowed, forward).await
 }
 
-async fn carry_by_name(gate: &Gate, mut browser: Connection) -> io::Result<()> {
+async fn forward_by_name(sandbox: &SandboxState, mut browser: Connection) -> io::Result<()> {
     let (host, port) =
         timeout(GREETING_TIMEOUT, by_name::read_request(&mut browser.stream)).await??;
-    let server = dial(&by_name::addresses(gate, &host).await, port).await?;
+    let server = dial(&by_name::addresses(sandbox, &host).await, port).await?;
     let SocketAddr::V4(target) = server.stream.peer_addr()? else {
         return Err(denied());
     };
     let is_allowed = |rules: &Rules| rules.allow_address(*target.ip()) || rules.allow_domain(&host);
-    let carry = async {
+    let forward = async {
         browser.stream.write_u8(by_name::CONNECTED).await?;
-        relay(gate, browser, &[], server).await
+        relay(sandbox, browser, &[], server).await
     };
-    while_allowed(gate, is_allowed, carry).await
+    while_allowed(sandbox, is_allowed, forward).await
 }
 
 async fn while_allowed(
-    gate: &Gate,
+    sandbox: &SandboxState,
     is_allowed: impl Fn(&Rules) -> bool,
-    carry: impl Future<Output = io::Result<()>>,
+    forward: impl Future<Output = io::Result<()>>,
 ) -> io::Result<()> {
     tokio::select! {
         biased;
-        () = gate.revoked(is_allowed) => Err(denied()),
-        result = carry => result,
+        () = sandbox.revoked(is_allowed) => Err(denied()),
+        result = forward => result,
     }
 }
 
@@ -167,7 +167,7 @@ async fn read_name(guest: &mut TcpStream, greeting: &mut Vec<u8>) -> io::Result<
 }
 
 async fn relay(
-    gate: &Gate,
+    sandbox: &SandboxState,
     mut guest: Connection,
     greeting: &[u8],
     mut server: Connection,
@@ -179,20 +179,24 @@ async fn relay(
     }
     // The hop to the guest has low latency, so a small window costs no throughput.
     SockRef::from(&guest.stream).set_recv_buffer_size(2 * CHUNK_BYTES)?;
-    gate.outbound.pass(greeting.len()).await;
+    sandbox.outbound.acquire(greeting.len()).await;
     server.stream.write_all(greeting).await?;
 
     let (from_guest, to_guest) = guest.stream.split();
     let (from_server, to_server) = server.stream.split();
     tokio::try_join!(
-        pour(from_guest, to_server, &gate.outbound),
-        pour(from_server, to_guest, &gate.inbound)
+        copy_throttled(from_guest, to_server, &sandbox.outbound),
+        copy_throttled(from_server, to_guest, &sandbox.inbound)
     )?;
-    (guest.ended_well, server.ended_well) = (true, true);
+    (guest.ended_cleanly, server.ended_cleanly) = (true, true);
     Ok(())
 }
 
-async fn pour(from: ReadHalf<'_>, mut to: WriteHalf<'_>, throttle: &Throttle) -> io::Result<()> {
+async fn copy_throttled(
+    from: ReadHalf<'_>,
+    mut to: WriteHalf<'_>,
+    throttle: &Throttle,
+) -> io::Result<()> {
     loop {
         // Allocate only once there is data, so that an idle connection holds no buffer.
         from.readable().await?;
@@ -203,7 +207,7 @@ async fn pour(from: ReadHalf<'_>, mut to: WriteHalf<'_>, throttle: &Throttle) ->
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
             Err(error) => return Err(error),
         }
-        throttle.pass(chunk.len()).await;
+        throttle.acquire(chunk.len()).await;
         to.write_all(&chunk).await?;
     }
     let shut = to.shutdown().await;
@@ -213,12 +217,12 @@ async fn pour(from: ReadHalf<'_>, mut to: WriteHalf<'_>, throttle: &Throttle) ->
     )
 }
 
-async fn serve_dns(gate: &Gate, guest: &mut TcpStream) -> io::Result<()> {
+async fn serve_dns(sandbox: &SandboxState, guest: &mut TcpStream) -> io::Result<()> {
     while let Ok(Ok(length)) = timeout(DNS_IDLE_TIMEOUT, guest.read_u16()).await {
         let mut query = vec![0; length.into()];
         timeout(DNS_IDLE_TIMEOUT, guest.read_exact(&mut query)).await??;
-        gate.outbound.pass(query.len()).await;
-        let reply = dns::answer(gate, &query, false).await.ok_or(io::ErrorKind::InvalidData)?;
+        sandbox.outbound.acquire(query.len()).await;
+        let reply = dns::answer(sandbox, &query, false).await.ok_or(io::ErrorKind::InvalidData)?;
         let length = u16::try_from(reply.len()).map_err(io::Error::other)?;
         guest.write_all(&[&length.to_be_bytes()[..], &reply].concat()).await?;
     }

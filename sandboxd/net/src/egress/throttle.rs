@@ -9,7 +9,7 @@ use tokio::time::Instant;
 const BURST: Duration = Duration::from_millis(100);
 
 /// Smaller packets are charged as this size, because they cost as much work.
-const LEAST_BYTES: usize = 1024;
+const MIN_BYTES: usize = 1024;
 
 pub struct Throttle {
     bytes_per_second: f64,
@@ -25,17 +25,17 @@ impl Throttle {
         }
     }
 
-    pub async fn pass(&self, bytes: usize) {
+    pub async fn acquire(&self, bytes: usize) {
         // A loop over a socket that is never empty would otherwise keep its thread.
         tokio::task::coop::consume_budget().await;
         let now = Instant::now();
-        let wait = self.book(bytes.max(LEAST_BYTES), now);
+        let wait = self.reserve(bytes.max(MIN_BYTES), now);
         if !wait.is_zero() {
             tokio::time::sleep_until(now + wait).await;
         }
     }
 
-    fn book(&self, bytes: usize, now: Instant) -> Duration {
+    fn reserve(&self, bytes: usize, now: Instant) -> Duration {
         let mut paid_until = self.paid_until.lock();
         *paid_until =
             now.max(*paid_until) + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second);
@@ -51,7 +51,7 @@ mod tests {
     fn a_long_pause_earns_only_one_burst() {
         let throttle = Throttle::new(8);
         let later = Instant::now() + Duration::from_secs(60);
-        assert_eq!(throttle.book(100_000, later), Duration::ZERO);
-        assert_eq!(throttle.book(2_000_000, later), Duration::from_secs(2));
+        assert_eq!(throttle.reserve(100_000, later), Duration::ZERO);
+        assert_eq!(throttle.reserve(2_000_000, later), Duration::from_secs(2));
     }
 }

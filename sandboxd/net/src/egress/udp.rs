@@ -20,7 +20,7 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
 
 use super::dns;
-use super::gate::Gate;
+use super::sandbox::SandboxState;
 
 const MAX_DATAGRAM_BYTES: usize = 65_535;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -39,7 +39,7 @@ struct Flow {
 }
 
 /// Receives the guest's datagrams. Dropping this future ends all its flows.
-pub async fn receive(gate: Arc<Gate>, socket: UdpSocket, raw: OwnedFd) {
+pub async fn receive(sandbox: Arc<SandboxState>, socket: UdpSocket, raw: OwnedFd) {
     let raw = Arc::new(raw);
     let mut flows: HashMap<Flow, mpsc::Sender<Vec<u8>>> = HashMap::new();
     let mut tasks = JoinSet::new();
@@ -48,22 +48,22 @@ pub async fn receive(gate: Arc<Gate>, socket: UdpSocket, raw: OwnedFd) {
         else {
             continue;
         };
-        gate.outbound.pass(datagram.len()).await;
+        sandbox.outbound.acquire(datagram.len()).await;
         while tasks.try_join_next().is_some() {}
-        let (gate, raw) = (gate.clone(), raw.clone());
+        let (sandbox, raw) = (sandbox.clone(), raw.clone());
 
         if flow.target == dns::ADDRESS {
-            let Some(ticket) = gate.ticket() else { continue };
+            let Some(permit) = sandbox.permit() else { continue };
             tasks.spawn(async move {
-                if let Some(answer) = dns::answer(&gate, &datagram, true).await {
+                if let Some(answer) = dns::answer(&sandbox, &datagram, true).await {
                     let _ = reply(&raw, flow, &answer);
                 }
-                drop(ticket);
+                drop(permit);
             });
             continue;
         }
         if flows.get(&flow).is_none_or(mpsc::Sender::is_closed) {
-            let Some(ticket) = gate.ticket() else { continue };
+            let Some(permit) = sandbox.permit() else { continue };
             flows.retain(|_, sender| !sender.is_closed());
             if flows.len() == MAX_FLOWS {
                 continue;
@@ -73,10 +73,10 @@ pub async fn receive(gate: Arc<Gate>, socket: UdpSocket, raw: OwnedFd) {
             tasks.spawn(async move {
                 tokio::select! {
                     biased;
-                    () = gate.revoked(|rules| rules.allow_address(*flow.target.ip())) => {}
-                    _ = carry(&gate, flow, datagrams, &raw) => {}
+                    () = sandbox.revoked(|rules| rules.allow_address(*flow.target.ip())) => {}
+                    _ = forward(&sandbox, flow, datagrams, &raw) => {}
                 }
-                drop(ticket);
+                drop(permit);
             });
         }
         // A full queue holds back the reader, and the kernel drops what then doesn't fit.
@@ -84,13 +84,13 @@ pub async fn receive(gate: Arc<Gate>, socket: UdpSocket, raw: OwnedFd) {
     }
 }
 
-async fn carry(
-    gate: &Gate,
+async fn forward(
+    sandbox: &SandboxState,
     flow: Flow,
     mut datagrams: mpsc::Receiver<Vec<u8>>,
     raw: &OwnedFd,
 ) -> io::Result<()> {
-    if !gate.host.fence.admits(*flow.target.ip()).await {
+    if !sandbox.shared.filter.admits(*flow.target.ip()).await {
         return Ok(());
     }
     let _port = PORTS.try_acquire().map_err(io::Error::other)?;
@@ -104,7 +104,7 @@ async fn carry(
                 ready?;
                 let mut datagram = Vec::with_capacity(MAX_DATAGRAM_BYTES);
                 if server.try_recv_buf_from(&mut datagram).is_ok_and(|(_, from)| from == flow.target.into()) {
-                    gate.inbound.pass(datagram.len()).await;
+                    sandbox.inbound.acquire(datagram.len()).await;
                     let _ = reply(raw, flow, &datagram);
                 }
             }

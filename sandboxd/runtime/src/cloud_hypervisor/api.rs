@@ -42,7 +42,7 @@ impl Api {
         Ok(())
     }
 
-    async fn demand(&self, vmm: &Jailed, route: &str, body: String) -> Result<()> {
+    async fn put(&self, vmm: &Jailed, route: &str, body: String) -> Result<()> {
         let (status, reply) = self.call(vmm, Method::PUT, route, body).await?;
         ensure!(
             status.is_success(),
@@ -96,16 +96,16 @@ impl Monitor for Api {
     }
 
     async fn pause(&self, vmm: &Jailed) -> Result<()> {
-        self.demand(vmm, "vm.pause", String::new()).await
+        self.put(vmm, "vm.pause", String::new()).await
     }
 
     async fn resume(&self, vmm: &Jailed) -> Result<()> {
-        self.demand(vmm, "vm.resume", String::new()).await
+        self.put(vmm, "vm.resume", String::new()).await
     }
 
     async fn save(&self, vmm: &Jailed, folder: &str) -> Result<()> {
         let body = json!({"destination_url": format!("file://{folder}")});
-        self.demand(vmm, "vm.snapshot", body.to_string()).await
+        self.put(vmm, "vm.snapshot", body.to_string()).await
     }
 
     /// Saves the device state without the memory.

@@ -22,7 +22,7 @@ const KEY: &str = "criu-4.2";
 pub struct Criu {
     pub tree: PathBuf,
     pub version: String,
-    pub(super) facts: Vec<u8>,
+    pub(super) kdat: Vec<u8>,
 }
 
 impl Criu {
@@ -53,7 +53,7 @@ impl Criu {
             );
             Ok(fs::rename(tree.join("usr"), entry.join("usr"))?)
         })?;
-        Ok(Self { version: version_in(&tree)?, facts: probe(&tree)?, tree })
+        Ok(Self { version: version_in(&tree)?, kdat: probe(&tree)?, tree })
     }
 
     /// Like [`Self::get`], but returns `None` if CRIU would have to be downloaded.
@@ -74,7 +74,7 @@ fn probe(tree: &Path) -> Result<Vec<u8>> {
     let mut command = Command::new("/proc/self/exe");
     let output = command.arg0("sandboxd").arg(PROBE_COMMAND).arg(tree).output();
     let output = output.context("trying CRIU")?;
-    let said = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "{}", said.trim().trim_start_matches("sandboxd: "));
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{}", stderr.trim().trim_start_matches("sandboxd: "));
     Ok(output.stdout)
 }

@@ -111,7 +111,7 @@ impl Container {
                 let tree = cache.entry("no-criu", |_, _| Ok(()))?;
                 let why = "containers need CRIU to save memory, and it does not work on this \
                            server; `sandboxd doctor` there says why";
-                (Criu { tree, version: "0".into(), facts: Vec::new() }, Err(why.into()))
+                (Criu { tree, version: "0".into(), kdat: Vec::new() }, Err(why.into()))
             }
         };
         Ok(Self {
@@ -128,7 +128,7 @@ impl Container {
             slots: Containers {
                 first_id: settings.first_id,
                 blank_disk: blank_disk(cache, disk_mib)?,
-                criu_facts: criu.facts,
+                criu_kdat: criu.kdat,
             },
             disk_mib,
             saving,
@@ -241,7 +241,7 @@ impl Runtime for Container {
 
     async fn boot(&self, slot: ReadySlot, template: &Template) -> Result<Vm> {
         let machine = MachineSpec { state: State::Off, ..MachineSpec::of(template.clone().into()) };
-        self.launch(slot, &machine, Supervisor::making(template)).await
+        self.launch(slot, &machine, Supervisor::for_template(template)).await
     }
 
     fn adapt_state(&self, template: &Template) -> Result<()> {

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use sandboxd_container::{BOOT_ID_FILE, DISK_FILE, Order, Reply};
+use sandboxd_container::{BOOT_ID_FILE, DISK_FILE, Reply, Request};
 use sandboxd_jail::{Jailed, Limits};
 use sandboxd_snapshot::{CheckpointStream, Shape, Template, Written, files};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -18,10 +18,10 @@ use crate::vm::{Monitor, SavedState};
 const CHECKPOINT: &str = "checkpoint";
 /// A file that records the container's normal size while its limits are raised for CRIU. It lets
 /// the next daemon restore the limits too.
-const USUAL_SHAPE: &str = "usual-shape.json";
+const NORMAL_SHAPE_FILE: &str = "usual-shape.json";
 /// A template's checkpoint may be this many times its memory size, because the pages that a
 /// server's forked workers share are saved once for each.
-const TEMPLATE_ROOM: u64 = 4;
+const TEMPLATE_SIZE_FACTOR: u64 = 4;
 
 /// The error for a container whose processes can't be saved in their current state. Its disk can
 /// still be saved.
@@ -35,11 +35,11 @@ pub struct Supervisor {
     template: Option<Template>,
 }
 
-async fn call(supervisor: &Jailed, order: Order) -> Result<(bool, BufReader<UnixStream>)> {
+async fn call(supervisor: &Jailed, request: Request) -> Result<(bool, BufReader<UnixStream>)> {
     let (mut stream, mut line) = (BufReader::new(supervisor.connect()?), String::new());
-    stream.write_all((serde_json::to_string(&order)? + "\n").as_bytes()).await?;
+    stream.write_all((serde_json::to_string(&request)? + "\n").as_bytes()).await?;
     stream.read_line(&mut line).await?;
-    let reply: Reply = serde_json::from_str(&line).context("the keeper gave no answer")?;
+    let reply: Reply = serde_json::from_str(&line).context("the supervisor did not reply")?;
     Ok((reply.map_err(anyhow::Error::msg)?, stream))
 }
 
@@ -49,31 +49,31 @@ async fn checkpoint(
     supervisor: &Jailed,
     shape: Shape,
     folder: String,
-    most_bytes: u64,
+    max_bytes: u64,
 ) -> Result<()> {
-    fs::write(supervisor.folder().join(USUAL_SHAPE), serde_json::to_vec(&shape)?)?;
+    fs::write(supervisor.folder().join(NORMAL_SHAPE_FILE), serde_json::to_vec(&shape)?)?;
     let usual = limits(shape);
     let (memory_bytes, threads) = (usual.memory_bytes * 2, usual.threads * 2);
     supervisor.limit(Limits { memory_bytes, threads, ..usual })?;
-    call(supervisor, Order::Checkpoint { folder, most_bytes }).await.map_err(Unsavable)?;
+    call(supervisor, Request::Checkpoint { folder, max_bytes }).await.map_err(Unsavable)?;
     Ok(())
 }
 
 /// Ends CRIU and restores the limits that [`checkpoint`] raised. This must happen before the
 /// container runs again, because cgroup v1 can't lower a limit below the current use.
-async fn take_back_room(supervisor: &Jailed) -> Result<()> {
-    let note = supervisor.folder().join(USUAL_SHAPE);
+async fn restore_limits(supervisor: &Jailed) -> Result<()> {
+    let note = supervisor.folder().join(NORMAL_SHAPE_FILE);
     if !fs::exists(&note)? {
         return Ok(());
     }
-    let released = call(supervisor, Order::Release).await;
+    let released = call(supervisor, Request::Release).await;
     supervisor.limit(limits(serde_json::from_slice(&fs::read(&note)?)?))?;
     fs::remove_file(note)?;
     released.map(drop)
 }
 
 impl Supervisor {
-    pub fn making(template: &Template) -> Self {
+    pub fn for_template(template: &Template) -> Self {
         Self { template: Some(template.clone()) }
     }
 }
@@ -85,24 +85,25 @@ impl Monitor for Supervisor {
     }
 
     async fn pause(&self, supervisor: &Jailed) -> Result<()> {
-        call(supervisor, Order::Pause).await.map(drop)
+        call(supervisor, Request::Pause).await.map(drop)
     }
 
     async fn resume(&self, supervisor: &Jailed) -> Result<()> {
-        let limited = take_back_room(supervisor).await;
-        call(supervisor, Order::Resume).await.and(limited)
+        let limited = restore_limits(supervisor).await;
+        call(supervisor, Request::Resume).await.and(limited)
     }
 
     async fn save(&self, supervisor: &Jailed, folder: &str) -> Result<()> {
-        let manifest = &self.template.as_ref().context("it is making no template")?.manifest;
+        let manifest =
+            &self.template.as_ref().context("this container is not building a template")?.manifest;
         let saved = File::create_new(supervisor.folder().join(&manifest.disk.file))?;
         if !is_warm(manifest) {
             return Ok(saved.set_len(manifest.shape.disk_bytes())?);
         }
-        let most_bytes = TEMPLATE_ROOM * manifest.shape.memory_bytes();
-        checkpoint(supervisor, manifest.shape, folder.into(), most_bytes).await?;
+        let max_bytes = TEMPLATE_SIZE_FACTOR * manifest.shape.memory_bytes();
+        checkpoint(supervisor, manifest.shape, folder.into(), max_bytes).await?;
         fs::remove_file(supervisor.folder().join(files::STATE).join(BOOT_ID_FILE))?;
-        call(supervisor, Order::Flush).await?;
+        call(supervisor, Request::Flush).await?;
         // Save a copy, because the processes may run for a moment as they are killed.
         let live = File::open(supervisor.folder().join(DISK_FILE))?;
         Ok(spawn_blocking(move || pmem_base::sparse::copy(&live, &saved)).await??)
@@ -117,16 +118,16 @@ impl Monitor for Supervisor {
     }
 
     async fn is_running(&self, supervisor: &Jailed) -> Result<bool> {
-        Ok(call(supervisor, Order::IsRunning).await?.0)
+        Ok(call(supervisor, Request::IsRunning).await?.0)
     }
 
     async fn written(&self, supervisor: &Jailed) -> Result<Written> {
-        call(supervisor, Order::Flush).await?;
+        call(supervisor, Request::Flush).await?;
         Ok(Written::Raw(supervisor.folder().join(DISK_FILE)))
     }
 
     async fn export(&self, supervisor: &Jailed) -> Result<Option<BufReader<UnixStream>>> {
         self.pause(supervisor).await?;
-        Ok(Some(call(supervisor, Order::Export).await?.1))
+        Ok(Some(call(supervisor, Request::Export).await?.1))
     }
 }

@@ -119,7 +119,8 @@ impl TierPool {
                 let (file, mut entries) = (file?, pool.entries.lock());
                 let key = file.file_name().to_string_lossy().into_owned();
                 if key.starts_with(COPY_PREFIX) && !entries.contains_key(&key) {
-                    let mut placed = pool.take_room(number, &key, file.metadata()?.blocks() * 512);
+                    let mut placed =
+                        pool.charge_space(number, &key, file.metadata()?.blocks() * 512);
                     placed.inode = file.metadata()?.ino();
                     entries.entry(key).or_default().placed = Some(Arc::new(placed));
                 } else {
@@ -151,7 +152,8 @@ impl TierPool {
             fadvise(&original, 0, None, Advice::DontNeed)?;
             Ok(copy.sync_all()?)
         };
-        let placed = self.place(&key, self.tier_of(&key), original, Size::WholeAnd(0), fill);
+        let placed =
+            self.create_in_tier(&key, self.tier_of(&key), original, Size::WholeAnd(0), fill);
         Ok(placed.with_context(|| format!("copying {} to the pool", original.display()))?.is_some())
     }
 
@@ -178,7 +180,7 @@ impl TierPool {
             Ok(copy.sync_all()?)
         };
         Ok(self
-            .place(
+            .create_in_tier(
                 &key,
                 self.tier_of(&whole).min(self.tier_of(&key)),
                 original,
@@ -192,7 +194,7 @@ impl TierPool {
     pub fn image(&self, template: &Template, memory: &SavedMemory) -> Result<Arc<TierFile>> {
         let key = format!("{IMAGE_PREFIX}{}", memory.snapshot);
         let filling = self.entries.lock().entry(key.clone()).or_default().filling.clone();
-        let _turn = filling.lock();
+        let _guard = filling.lock();
         if let Some(image) = self.note_use(&key) {
             return Ok(image);
         }
@@ -201,8 +203,14 @@ impl TierPool {
             copy_data(&File::open(&original)?, image).context("copying the template's memory")?;
             memory.write_into(image)
         };
-        self.place(&key, self.tiers.len(), &original, Size::WholeAnd(memory.bytes()), fill)?
-            .context("the pool has no room")
+        self.create_in_tier(
+            &key,
+            self.tiers.len(),
+            &original,
+            Size::WholeAnd(memory.bytes()),
+            fill,
+        )?
+        .context("the pool has no room")
     }
 
     /// Evicts each image that no guest maps, unless it was used lately and its snapshot `exists`.
@@ -250,7 +258,7 @@ impl TierPool {
 
     /// Creates a file with the length of `original` in the first of the fastest `tiers` tiers that
     /// has room, and fills it.
-    fn place(
+    fn create_in_tier(
         &self,
         key: &str,
         tiers: usize,
@@ -268,7 +276,7 @@ impl TierPool {
                 Size::WholeAnd(_) if tier.is_volatile() => (original.len(), &whole[..]),
                 Size::WholeAnd(more) => (original.blocks() * 512 + more, &whole[..]),
             };
-            let Some(mut placed) = self.make_room(number, key, bytes) else {
+            let Some(mut placed) = self.reserve_space(number, key, bytes) else {
                 continue;
             };
             let write = || -> Result<u64> {
@@ -301,7 +309,7 @@ impl TierPool {
     /// Reserves `bytes` in a tier, evicting files if necessary. A file is evicted only if no guest
     /// maps it and the new file is at least twice as hot, so that two files don't keep replacing
     /// each other.
-    fn make_room(&self, number: usize, key: &str, bytes: u64) -> Option<TierFile> {
+    fn reserve_space(&self, number: usize, key: &str, bytes: u64) -> Option<TierFile> {
         let ((tier, used), mut entries) = (&self.tiers[number], self.entries.lock());
         let heat = entries.get(key).map_or(0.0, Entry::heat);
         let mut lacking =
@@ -315,11 +323,11 @@ impl TierPool {
         });
         (lacking == 0).then(|| {
             colder.into_iter().for_each(|entry| drop(entry.evict()));
-            self.take_room(number, key, bytes)
+            self.charge_space(number, key, bytes)
         })
     }
 
-    fn take_room(&self, tier: usize, key: &str, bytes: u64) -> TierFile {
+    fn charge_space(&self, tier: usize, key: &str, bytes: u64) -> TierFile {
         let (Tier { folder, .. }, used) = &self.tiers[tier];
         used.fetch_add(bytes, Relaxed);
         TierFile {

@@ -7,42 +7,46 @@ use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
 use super::dns::Resolver;
-use super::fence::Fence;
+use super::filter::AddressFilter;
 use super::throttle::Throttle;
 use super::{Rules, Settings};
 
-pub struct Host {
+pub struct SharedState {
     pub settings: Settings,
-    pub fence: Fence,
+    pub filter: AddressFilter,
     pub resolver: Resolver,
 }
 
 /// The rules and limits that apply to all of one sandbox's connections.
-pub struct Gate {
-    pub host: Arc<Host>,
+pub struct SandboxState {
+    pub shared: Arc<SharedState>,
     pub rules: watch::Sender<Rules>,
     pub outbound: Throttle,
     pub inbound: Throttle,
     /// Queues the guest's connections to its browser, which are passed to the daemon.
-    pub callers: mpsc::Sender<OwnedFd>,
+    pub browser_connections: mpsc::Sender<OwnedFd>,
     connections: Arc<Semaphore>,
 }
 
-impl Gate {
-    pub fn new(host: Arc<Host>, rules: Rules, callers: mpsc::Sender<OwnedFd>) -> Self {
-        let rate = host.settings.max_mbit_per_second.get();
+impl SandboxState {
+    pub fn new(
+        shared: Arc<SharedState>,
+        rules: Rules,
+        browser_connections: mpsc::Sender<OwnedFd>,
+    ) -> Self {
+        let rate = shared.settings.max_mbit_per_second.get();
         Self {
             rules: watch::Sender::new(rules),
             outbound: Throttle::new(rate),
             inbound: Throttle::new(rate),
-            connections: Arc::new(Semaphore::new(host.settings.max_connections.get() as usize)),
-            host,
-            callers,
+            connections: Arc::new(Semaphore::new(shared.settings.max_connections.get() as usize)),
+            shared,
+            browser_connections,
         }
     }
 
     /// Returns a permit for one more connection, or `None` if the sandbox is at its limit.
-    pub fn ticket(&self) -> Option<OwnedSemaphorePermit> {
+    pub fn permit(&self) -> Option<OwnedSemaphorePermit> {
         self.connections.clone().try_acquire_owned().ok()
     }
 

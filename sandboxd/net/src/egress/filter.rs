@@ -32,13 +32,13 @@ const UNROUTABLE: &[Ipv4Net] =
     &[range(0, 0, 0, 0, 8), range(127, 0, 0, 0, 8), range(224, 0, 0, 0, 3)];
 
 #[derive(Debug)]
-pub struct Fence {
+pub struct AddressFilter {
     allow: Vec<IpNet>,
     deny: Vec<IpNet>,
     routes: Handle,
 }
 
-impl Fence {
+impl AddressFilter {
     pub fn new(settings: &Settings) -> io::Result<Self> {
         let (connection, routes, _) = rtnetlink::new_connection()?;
         tokio::spawn(connection);

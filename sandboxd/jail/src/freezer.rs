@@ -52,7 +52,7 @@ pub fn enter_side_cgroup(folder: &Path) -> Result<()> {
 
 /// Whether a process in the side cgroup may hold a [`Freezer`]. If so, the jails' parent cgroup
 /// must not be removed: the open file would not freeze a new cgroup of the same name.
-pub(crate) fn is_guarded(folder: &Path) -> bool {
+pub(crate) fn has_side_cgroup(folder: &Path) -> bool {
     side_cgroup(folder).is_ok_and(|cgroup| cgroup.folders().iter().any(|it| it.exists()))
 }
 

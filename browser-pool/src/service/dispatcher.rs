@@ -24,7 +24,7 @@ use crate::settings::mib;
 /// A browser that takes this long to answer any of our calls is considered hung.
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub struct Hub {
+pub struct Dispatcher {
     pub settings: Settings,
     pub sandboxes: Mutex<HashMap<AgentId, Arc<Sandbox>>>,
     /// The router can hide only one new page at a time.
@@ -33,7 +33,7 @@ pub struct Hub {
     pub file_frames: tokio::sync::Mutex<VecDeque<(String, Option<String>)>>,
     pub abandoned: CancellationToken,
     /// The browser session on which the service attaches to pages.
-    side: OnceLock<String>,
+    service_session: OnceLock<String>,
     state: Mutex<State>,
     commands: UnboundedSender<String>,
     downloads: UnboundedSender<downloads::Event>,
@@ -45,7 +45,7 @@ struct State {
     outboxes: HashMap<ClientId, Outbox>,
 }
 
-impl Hub {
+impl Dispatcher {
     pub fn new(
         settings: Settings,
         commands: UnboundedSender<String>,
@@ -58,7 +58,7 @@ impl Hub {
             hiding: tokio::sync::Mutex::default(),
             file_frames: tokio::sync::Mutex::default(),
             abandoned: CancellationToken::new(),
-            side: OnceLock::new(),
+            service_session: OnceLock::new(),
             state: Mutex::new(State { router, calls: HashMap::new(), outboxes: HashMap::new() }),
             commands,
             downloads,
@@ -66,10 +66,10 @@ impl Hub {
     }
 
     /// Sets up the service's own CDP sessions. No client may connect before this returns.
-    pub async fn greet(self: &Arc<Self>) -> Result<()> {
+    pub async fn initialize(self: &Arc<Self>) -> Result<()> {
         self.call(ROOT, "Fetch.enable", json!({"patterns": [{"urlPattern": "file:*"}]})).await?;
-        let side = self.browser_session().await?;
-        self.side.get_or_init(|| side);
+        let service_session = self.browser_session().await?;
+        self.service_session.get_or_init(|| service_session);
         Ok(())
     }
 
@@ -157,8 +157,8 @@ impl Hub {
         .await
     }
 
-    pub fn side(&self) -> &str {
-        self.side.get().expect("it was greeted")
+    pub fn service_session(&self) -> &str {
+        self.service_session.get().expect("it was greeted")
     }
 
     pub fn detach(self: &Arc<Self>, parent: &str, session: &str) {

@@ -12,12 +12,12 @@ use serde::{Deserialize, Serialize};
 
 pub const GUEST: &str = "/cgroup/guest";
 const COMMANDS: &str = "/cgroup/guest/commands";
-const MOST_GROUPS: &str = "8192";
+const MAX_GROUPS: &str = "8192";
 
 pub fn create(first_id: u32) -> Result<()> {
     create_for(first_id, GUEST)?;
     fs::write(format!("{GUEST}/cgroup.max.depth"), "2")?;
-    fs::write(format!("{GUEST}/cgroup.max.descendants"), MOST_GROUPS)?;
+    fs::write(format!("{GUEST}/cgroup.max.descendants"), MAX_GROUPS)?;
     create_for(first_id, COMMANDS)
 }
 
@@ -52,13 +52,13 @@ pub fn thaw() -> Result<()> {
 
 /// How often to repeat [`prepare_to_move`]. This is less than the kernel's shortest grace period,
 /// after which the next move would be slow again.
-pub const READY_TO_MOVE_FOR: Duration = Duration::from_millis(2);
+pub const PREPARE_TO_MOVE_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Makes the next moves between cgroups fast. The first in a series of moves waits about 10 ms for
 /// a kernel-wide grace period. This move changes nothing, and absorbs that wait while CRIU is
 /// working.
 pub fn prepare_to_move() -> Result<()> {
-    Ok(fs::write(format!("{}/cgroup.procs", crate::home::CGROUP), "0")?)
+    Ok(fs::write(format!("{}/cgroup.procs", crate::supervisor_root::CGROUP), "0")?)
 }
 
 /// The pids of each command's processes, as the container sees them. We restore cgroup membership
@@ -85,11 +85,13 @@ impl Members {
     }
 
     /// Moves each restored process to its group, before any of them runs.
-    pub fn place(&self) -> Result<()> {
+    pub fn move_to_cgroups(&self) -> Result<()> {
         let groups: HashMap<_, _> = (self.0.iter())
             .flat_map(|(number, pids)| pids.iter().map(move |pid| (*pid, number)))
             .collect();
-        for pid in fs::read_to_string(format!("{}/cgroup.procs", crate::home::CGROUP))?.lines() {
+        for pid in
+            fs::read_to_string(format!("{}/cgroup.procs", crate::supervisor_root::CGROUP))?.lines()
+        {
             let group = match pid_inside(pid).map(|inside| groups.get(&inside)) {
                 None => continue,
                 Some(None) => GUEST.into(),

@@ -20,16 +20,16 @@ use tokio::time::{Instant, sleep};
 use super::proxy::Proxies;
 use super::sandbox::Sandbox;
 use super::uploads::Uploads;
-use super::{Hub, endpoint, state};
+use super::{Dispatcher, endpoint, state};
 use crate::Identity;
-use crate::router::{AgentId, Command, Fault, Params, Proxy};
-use crate::wire::{self, Order};
+use crate::router::{AgentId, CdpError, Command, Params, Proxy};
+use crate::wire::{self, Request};
 
 const MAX_CLIENTS: usize = 32;
-const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-pub struct Seat {
-    pub hub: Arc<Hub>,
+pub struct SandboxSession {
+    pub dispatcher: Arc<Dispatcher>,
     pub agent: AgentId,
     pub sandbox: Arc<Sandbox>,
     pub proxies: Proxies,
@@ -39,7 +39,7 @@ pub struct Seat {
 }
 
 pub async fn run(
-    hub: Arc<Hub>,
+    dispatcher: Arc<Dispatcher>,
     agent: AgentId,
     identity: Identity,
     channel: OwnedFd,
@@ -47,9 +47,9 @@ pub async fn run(
     let sandbox = Arc::new(Sandbox::new(identity, Channel::new(channel)?));
     let proxies = Proxies::new(sandbox.clone());
     sandbox.channel.send(&(), &[]).await?;
-    hub.sandboxes.lock().insert(agent, sandbox.clone());
-    let seat = Arc::new(Seat {
-        hub: hub.clone(),
+    dispatcher.sandboxes.lock().insert(agent, sandbox.clone());
+    let session = Arc::new(SandboxSession {
+        dispatcher: dispatcher.clone(),
         agent,
         sandbox: sandbox.clone(),
         proxies,
@@ -58,77 +58,78 @@ pub async fn run(
     });
     tokio::select! {
         biased;
-        () = hub.abandoned.cancelled() => {}
+        () = dispatcher.abandoned.cancelled() => {}
         () = sandbox.channel.closed() => {}
-        () = seat.clone().obey() => {}
+        () = session.clone().serve_requests() => {}
     }
     sandbox.leave();
-    hub.route(|router| {
+    dispatcher.route(|router| {
         router.remove_agent(agent, "the sandbox has stopped, or moved to another browser")
     });
-    hub.sandboxes.lock().remove(&agent);
+    dispatcher.sandboxes.lock().remove(&agent);
     Ok(())
 }
 
-impl Seat {
-    async fn obey(self: Arc<Self>) {
-        let (tickets, mut visits) = (Arc::new(Semaphore::new(MAX_CLIENTS)), JoinSet::new());
+impl SandboxSession {
+    async fn serve_requests(self: Arc<Self>) {
+        let (permits, mut connections) = (Arc::new(Semaphore::new(MAX_CLIENTS)), JoinSet::new());
         let (mut is_open, mut used_at) = (false, Instant::now());
         loop {
             let asked = tokio::select! {
                 asked = wire::next(&self.sandbox.channel) => asked,
-                () = sleep(LOOK_INTERVAL) => {
-                    if tickets.available_permits() < MAX_CLIENTS {
+                () = sleep(CHECK_INTERVAL) => {
+                    if permits.available_permits() < MAX_CLIENTS {
                         used_at = Instant::now();
-                    } else if used_at.elapsed() >= self.hub.settings.idle() {
+                    } else if used_at.elapsed() >= self.dispatcher.settings.idle() {
                         match if is_open { state::save(&self).await } else { Ok(()) } {
                             Ok(()) => return,
-                            Err(error) => tracing::warn!(id = self.sandbox.id(), "it keeps its seat: {error:#}"),
+                            Err(error) => tracing::warn!(id = self.sandbox.id(), "keeping its idle browser session: {error:#}"),
                         }
                         used_at = Instant::now();
                     }
                     continue;
                 }
             };
-            let Ok((order, asker, socket)) = asked else {
+            let Ok((request, responder, socket)) = asked else {
                 return;
             };
-            while visits.try_join_next().is_some() {}
-            if !matches!(order, Order::Save) {
+            while connections.try_join_next().is_some() {}
+            if !matches!(request, Request::Save) {
                 if !is_open {
-                    self.hub.route(|router| router.add_agent(self.agent));
+                    self.dispatcher.route(|router| router.add_agent(self.agent));
                     if let Err(error) = state::restore(&self).await {
-                        self.hub.route(|router| router.remove_agent(self.agent, ""));
-                        asker.answer(Err(error));
+                        self.dispatcher.route(|router| router.remove_agent(self.agent, ""));
+                        responder.answer(Err(error));
                         continue;
                     }
                 }
                 (is_open, used_at) = (true, Instant::now());
             }
-            let done = match order {
-                Order::Save if is_open => state::save(&self).await,
-                Order::Save | Order::Open => Ok(()),
-                Order::Serve(caller) => {
+            let done = match request {
+                Request::Save if is_open => state::save(&self).await,
+                Request::Save | Request::Open => Ok(()),
+                Request::Serve(caller) => {
                     let full = |_| {
                         anyhow!(
                             "this sandbox has {MAX_CLIENTS} connections to its browser, which is \
                              the limit"
                         )
                     };
-                    tickets.clone().try_acquire_owned().map_err(full).and_then(|ticket| {
-                        let socket = socket.context("the client's socket did not come")?;
-                        visits.spawn(endpoint::serve(self.clone(), caller, socket, ticket));
+                    permits.clone().try_acquire_owned().map_err(full).and_then(|permit| {
+                        let socket =
+                            socket.context("the client's socket is missing from the request")?;
+                        connections.spawn(endpoint::serve(self.clone(), caller, socket, permit));
                         Ok(())
                     })
                 }
             };
-            asker.answer(done.map(|()| None));
+            responder.answer(done.map(|()| None));
         }
     }
 
     /// Translates the file paths and the proxy in a command from the sandbox's view to the
     /// browser's.
-    pub async fn localize(&self, command: &mut Command) -> Result<Proxy, Fault> {
+    pub async fn localize(&self, command: &mut Command) -> Result<Proxy, CdpError> {
         let params = &mut command.params;
         match command.method.as_str() {
             "DOM.setFileInputFiles" => self.stage(params).await?,
@@ -142,7 +143,7 @@ impl Seat {
                     .get::<String>("proxyBypassList")?
                     .is_some_and(|list| !["", "<-loopback>"].contains(&list.as_str()))
                 {
-                    return Err(Fault::invalid(
+                    return Err(CdpError::invalid(
                         "A shared browser does not offer a proxy's bypass list",
                     ));
                 }
@@ -151,18 +152,20 @@ impl Seat {
                 return self
                     .proxies
                     .get(asked)
-                    .map_err(|error| Fault::invalid(format!("{error:#}")));
+                    .map_err(|error| CdpError::invalid(format!("{error:#}")));
             }
             _ => {}
         }
         Ok(Proxy::default())
     }
 
-    async fn stage(&self, params: &mut Params) -> Result<(), Fault> {
+    async fn stage(&self, params: &mut Params) -> Result<(), CdpError> {
         if let Some(paths) = params.get::<Vec<String>>("files")? {
-            let staged =
-                self.uploads.stage(&self.sandbox, &paths, self.hub.settings.max_transfer_mib).await;
-            params.set("files", staged.map_err(|error| Fault::refused(format!("{error:#}")))?);
+            let staged = self
+                .uploads
+                .stage(&self.sandbox, &paths, self.dispatcher.settings.max_transfer_mib)
+                .await;
+            params.set("files", staged.map_err(|error| CdpError::refused(format!("{error:#}")))?);
         }
         Ok(())
     }

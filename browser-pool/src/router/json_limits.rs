@@ -9,7 +9,7 @@ const PARSED_DEPTH: usize = 4;
 const MAX_PARSED_VALUES: usize = 250_000;
 
 /// Checks nesting depth, number ranges and the count of values. Text that is not JSON may pass.
-pub fn check_shape(json: &str) -> Result<(), String> {
+pub fn check_json_limits(json: &str) -> Result<(), String> {
     let (mut rest, mut depth, mut values) = (json, 0_usize, 0);
     let is_mark = |c: char| matches!(c, '[' | ']' | '{' | '}' | '"' | ',' | '-' | '0'..='9');
     while let Some(at) = rest.find(is_mark) {
