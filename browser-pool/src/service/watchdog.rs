@@ -5,11 +5,11 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use procfs::process::{Process, Status, all_processes};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use serde_json::json;
 use tokio::time::sleep;
@@ -65,17 +65,13 @@ pub async fn watch(dispatcher: &Arc<Dispatcher>) -> Result<Infallible> {
 }
 
 fn sample(settings: &Settings, mut records: HashMap<Pid, Record>) -> HashMap<Pid, Record> {
-    let names = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let pids = names.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
-    let check = |pid: Pid| {
-        let read =
-            |name: &str| fs::read_to_string(format!("/proc/{}/{name}", pid.as_raw_nonzero())).ok();
-        let known = records.remove(&pid);
+    let check = |process: Process| {
+        let pid = Pid::from_raw(process.pid)?;
         let mut record =
-            known.or_else(|| read("cmdline")?.contains("--type=renderer").then(Record::default))?;
-        let used = sandboxd_jail::cpu_time(pid.as_raw_nonzero().get().cast_unsigned()).ok()?;
-        record.note(used, || is_running(pid));
-        let why = if held_bytes(&read("status")?) > mib(settings.max_page_mib) {
+            records.remove(&pid).or_else(|| is_renderer(&process).then(Record::default))?;
+        let used = sandboxd_jail::cpu_time(process.pid.cast_unsigned()).ok()?;
+        record.note(used, || is_running(&process));
+        let why = if held_bytes(&process.status().ok()?) > mib(settings.max_page_mib) as u64 {
             "max_page_mib"
         } else if record.busy_time > Duration::from_secs(settings.spin_seconds.into()) {
             "spin_seconds"
@@ -87,25 +83,23 @@ fn sample(settings: &Settings, mut records: HashMap<Pid, Record>) -> HashMap<Pid
         let _ = kill_process(pid, Signal::KILL);
         None
     };
-    pids.filter_map(check).collect()
+    all_processes().into_iter().flatten().flatten().filter_map(check).collect()
+}
+
+/// Chromium rewrites its command line as one string, so the flag may be part of an argument.
+fn is_renderer(process: &Process) -> bool {
+    process.cmdline().is_ok_and(|words| words.iter().any(|word| word.contains("--type=renderer")))
 }
 
 /// A renderer's memory, without file pages, which all renderers share.
-fn held_bytes(status: &str) -> usize {
-    let fields = status.lines().filter_map(|line| line.strip_suffix("kB")?.split_once(':'));
-    let held = fields.filter(|(name, _)| ["RssAnon", "RssShmem", "VmSwap"].contains(name));
-    held.filter_map(|(_, kib)| kib.trim().parse::<usize>().ok()).sum::<usize>() << 10
+fn held_bytes(status: &Status) -> u64 {
+    [status.rssanon, status.rssshmem, status.vmswap].into_iter().flatten().sum::<u64>() << 10
 }
 
 /// Whether any of the process's threads is runnable.
-fn is_running(pid: Pid) -> bool {
-    let threads = fs::read_dir(format!("/proc/{}/task", pid.as_raw_nonzero()))
-        .into_iter()
-        .flatten()
-        .flatten();
-    threads
-        .filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok())
-        .any(|stat| stat.rsplit(')').next().is_some_and(|fields| fields.starts_with(" R")))
+fn is_running(process: &Process) -> bool {
+    let mut threads = process.tasks().into_iter().flatten().flatten();
+    threads.any(|thread| thread.stat().is_ok_and(|stat| stat.state == 'R'))
 }
 
 #[cfg(test)]
@@ -120,6 +114,14 @@ mod tests {
             record.busy_time
         };
         (1..1200).map(sample).max().unwrap().as_secs()
+    }
+
+    #[test]
+    fn this_process_is_running_and_holds_memory_but_is_no_renderer() {
+        let process = Process::myself().unwrap();
+        assert!(is_running(&process) && !is_renderer(&process));
+        assert!(held_bytes(&process.status().unwrap()) >= 4096);
+        assert!(sandboxd_jail::cpu_time(std::process::id()).is_ok());
     }
 
     #[test]

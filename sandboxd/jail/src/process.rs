@@ -1,5 +1,6 @@
 //! A process, held by a pidfd so that a signal can't reach another process that has reused its pid.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Command;
@@ -7,6 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use procfs::FromRead;
+use procfs::process::Stat;
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
 };
@@ -57,11 +60,9 @@ impl Process {
 
 /// The user and system CPU time of all threads of a process.
 pub fn cpu_time(pid: u32) -> io::Result<Duration> {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
-    // The process chooses its name, which ends at the last bracket. Times are in hundredths.
-    let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
-    let ticks: u64 = fields.skip(11).take(2).filter_map(|ticks| ticks.parse::<u64>().ok()).sum();
-    Ok(Duration::from_millis(ticks * 10))
+    let stat =
+        Stat::from_read(File::open(format!("/proc/{pid}/stat"))?).map_err(io::Error::other)?;
+    Ok(Duration::from_millis((stat.utime + stat.stime) * 1000 / procfs::ticks_per_second()))
 }
 
 /// Starts the command as the first process of a new PID namespace, and returns its pid. When that

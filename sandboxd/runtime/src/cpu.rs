@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
 use kvm_ioctls::Kvm;
+use procfs::{CpuInfo, Current};
 
 /// The CPUID registers whose bits are feature flags, as leaf, subleaf and register name.
 const FEATURE_REGISTERS: [(u32, u32, &str); 12] = [
@@ -58,10 +59,9 @@ impl Cpu {
 }
 
 pub(crate) fn flags() -> Result<Vec<String>> {
-    let text = std::fs::read_to_string("/proc/cpuinfo")?;
-    let line = text.lines().find_map(|line| line.strip_prefix("flags")?.split_once(':'));
-    let (_, words) = line.context("/proc/cpuinfo lists no flags")?;
-    let mut flags: Vec<_> = words.split_whitespace().map(str::to_owned).collect();
+    let info = CpuInfo::current()?;
+    let flags = info.flags(0).context("/proc/cpuinfo lists no flags")?;
+    let mut flags: Vec<_> = flags.into_iter().map(str::to_owned).collect();
     flags.sort();
     Ok(flags)
 }

@@ -11,6 +11,8 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
+use procfs::net::TcpState;
+use procfs::process::Process;
 use rustix::mount::UnmountFlags;
 use rustix::process::Pid;
 use sandboxd_jail::CONTAINER_IDS;
@@ -89,12 +91,9 @@ pub fn dump(agent: Pid, folder: &str) -> Result<PendingDump> {
 }
 
 fn has_connections(agent: Pid) -> Result<bool> {
-    const LISTENING: &str = "0A";
-    const TIME_WAIT: &str = "06";
-    let six = fs::read_to_string(format!("/proc/{agent}/net/tcp6")).unwrap_or_default();
-    let tables = fs::read_to_string(format!("/proc/{agent}/net/tcp"))? + &six;
-    let mut states = tables.lines().filter_map(|line| line.split_whitespace().nth(3));
-    Ok(states.any(|state| !["st", LISTENING, TIME_WAIT].contains(&state)))
+    let agent = Process::new(agent.as_raw_pid())?;
+    let mut sockets = agent.tcp()?.into_iter().chain(agent.tcp6().unwrap_or_default());
+    Ok(sockets.any(|socket| !matches!(socket.state, TcpState::Listen | TcpState::TimeWait)))
 }
 
 impl PendingDump {
