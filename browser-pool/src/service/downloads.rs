@@ -71,7 +71,7 @@ pub async fn follow(dispatcher: Arc<Dispatcher>, mut events: UnboundedReceiver<E
                 downloads
                     .retain(|_, download: &mut Download| download.context.as_ref() != Some(&id));
                 // The folder exists only if the context has downloaded something.
-                let _ = std::fs::remove_dir_all(Path::new(browser::FILES).join(id));
+                let _ = tokio::fs::remove_dir_all(Path::new(browser::FILES).join(id)).await;
             }
             Event::Progress(event) => {
                 parse(&event).into_iter().for_each(|it| advance(&dispatcher, &mut downloads, it))
@@ -186,7 +186,7 @@ async fn finish(
         progress.state = "canceled".into();
     }
     // The file may already have been removed with its context.
-    let _ = std::fs::remove_file(file);
+    let _ = tokio::fs::remove_file(file).await;
     dispatcher
         .route(|router| router.announce_download(&context, "Browser.downloadProgress", progress));
 }

@@ -29,8 +29,19 @@ struct Layer {
 }
 
 impl Layers {
+    /// Whether [`Self::mount`] would be quick: the layer has its loop device, and no other layer is
+    /// being set up under the lock.
+    pub fn is_ready(&self, path: &Path) -> bool {
+        let (Ok(file), Some(layers)) = (fs::metadata(path), self.0.try_lock()) else {
+            return false;
+        };
+        layers.contains_key(&(file.dev(), file.ino()))
+    }
+
     /// Returns a new mount of the layer at `path`. `height` is the layer's index in its template,
     /// lowest first.
+    ///
+    /// The first call for a layer sets up its loop device, and blocks on disk I/O.
     pub fn mount(&self, path: &Path, height: usize) -> Result<Mount> {
         let mount = |device: &LoopDevice| device.mount("erofs", &["ro"]);
         let create = || {

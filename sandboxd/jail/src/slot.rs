@@ -94,7 +94,11 @@ impl Slot {
     /// Prepares the slot for reuse. Fails if anything of the previous sandbox is left.
     pub async fn clean(&self) -> Result<()> {
         self.resources.empty().await?;
-        self.resources.cgroup.remove_children().context("removing its container's cgroups")?;
+        let cgroup = self.resources.cgroup.clone();
+        // A container may have left thousands of cgroups.
+        tokio::task::spawn_blocking(move || cgroup.remove_children())
+            .await?
+            .context("removing its container's cgroups")?;
         self.resources.cgroup.reset_counters()?;
         ensure!(
             !self.namespace.has_fragments()?,

@@ -10,7 +10,6 @@ mod download;
 mod patches;
 mod state;
 
-use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
@@ -130,7 +129,7 @@ impl CloudHypervisor {
         spawn_blocking(move || guest_image::link_or_copy(&from, &to)).await??;
         let (vm, api) = self.launch(slot, template, options, mounts.unwrap_or_default()).await?;
         vm.watching(api.wait_until_running(&vm.jailed)).await?;
-        fs::remove_file(kernel)?;
+        tokio::fs::remove_file(kernel).await?;
         Ok(vm)
     }
 }

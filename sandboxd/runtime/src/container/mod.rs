@@ -10,6 +10,7 @@ mod supervisor;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -65,7 +66,7 @@ pub(crate) struct Container {
     disk_mib: u32,
     saving: Result<(), String>,
     cache: Cache,
-    layers: Layers,
+    layers: Arc<Layers>,
 }
 
 pub(crate) fn control(jailed: Jailed) -> Vm {
@@ -133,7 +134,7 @@ impl Container {
             disk_mib,
             saving,
             cache: cache.clone(),
-            layers: Layers::default(),
+            layers: Arc::default(),
         })
     }
 
@@ -161,6 +162,15 @@ impl Container {
         spawn_blocking(write).await?.map(|()| true)
     }
 
+    /// Uses a blocking thread only for a layer's first mount, to keep the hop off most starts.
+    async fn mount_layer(&self, path: PathBuf, height: usize) -> Result<Mount> {
+        if self.layers.is_ready(&path) {
+            return self.layers.mount(&path, height);
+        }
+        let layers = self.layers.clone();
+        spawn_blocking(move || layers.mount(&path, height)).await?
+    }
+
     async fn launch(
         &self,
         slot: ReadySlot,
@@ -174,7 +184,7 @@ impl Container {
         for (height, name) in manifest.layers.iter().enumerate() {
             let copy = machine.replacements.iter().find(|(original, _)| original == name);
             let path = copy.map_or_else(|| template.folder.join(name), |(_, it)| it.path.clone());
-            mounts.push(self.layers.mount(&path, height)?);
+            mounts.push(self.mount_layer(path, height).await?);
         }
         let checkpoint = match machine.state.clone() {
             State::Template => is_warm(manifest).then(|| in_template(files::STATE)),
