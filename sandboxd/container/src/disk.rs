@@ -1,9 +1,7 @@
 //! A container's disk: ext4 in a sparse file, whose size is the disk's limit. The container can
 //! access only the files and never the raw blocks, so the host can safely mount it.
-#![expect(unsafe_code, reason = "ext4's ioctl has no safe wrapper")]
 
 use std::fs::{self, File};
-use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result};
@@ -14,8 +12,6 @@ use crate::loop_device::LoopDevice;
 use crate::{DISK_FILE, supervisor_root};
 
 pub const MOUNTED: &str = "/disk";
-// From linux/ext4.h.
-const EXT4_IOC_CHECKPOINT: libc::Ioctl = 0x4004_662B;
 
 /// A disk that is mounted, but not yet attached to the file tree.
 pub struct Disk {
@@ -66,11 +62,7 @@ impl Disk {
 /// file. Freezing the file system would do that too, but a freeze would outlive a killed supervisor
 /// and pin the disk forever.
 pub fn flush() -> Result<()> {
-    let (folder, flags) = (File::open(MOUNTED)?, 0_u32);
+    let folder = File::open(MOUNTED)?;
     rustix::fs::syncfs(&folder).context("flushing the disk")?;
-    // SAFETY: the kernel reads 32 bits of flags.
-    if unsafe { libc::ioctl(folder.as_raw_fd(), EXT4_IOC_CHECKPOINT, &raw const flags) } < 0 {
-        return Err(io::Error::last_os_error()).context("emptying the disk's journal");
-    }
-    Ok(())
+    sandboxd_sys::fs::checkpoint_ext4_journal(&folder).context("emptying the disk's journal")
 }

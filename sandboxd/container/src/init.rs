@@ -1,5 +1,5 @@
 //! A container's first process. It waits in its namespaces, and then becomes the agent.
-#![expect(unsafe_code, reason = "clone3, fork and seccomp have no safe wrapper")]
+#![expect(unsafe_code, reason = "clone3 and fork have no safe wrapper")]
 
 use std::convert::Infallible;
 use std::fs::{self, File};
@@ -133,24 +133,14 @@ fn become_agent(supervisor: &OwnedFd, errors: OwnedFd) -> Result<Infallible> {
         }
     }
     // seccompiler would also set no_new_privs, under which sudo can't work.
-    let program = libc::sock_fprog {
-        len: filter.len().try_into()?,
-        filter: filter.as_ptr().cast_mut().cast(),
-    };
-    // SAFETY: the kernel reads `len` instructions, which `filter` has in its layout.
-    if unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) }
-        < 0
-    {
-        return Err(io::Error::last_os_error()).context("applying seccomp");
-    }
+    sandboxd_sys::seccomp::apply(&filter).context("applying seccomp")?;
     Err(Command::new(AGENT).arg(serde_json::to_string(&size)?).env_clear().exec().into())
 }
 
 /// Pivots into the container's root and mounts its file systems. Symlinks in an image may point
 /// anywhere, so no path inside the image is followed before the pivot.
 fn enter_root(size: Size) -> Result<()> {
-    // SAFETY: only unsharing the descriptor table can break Rust's assumptions.
-    unsafe { thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
+    sandboxd_sys::thread::unshare(UnshareFlags::NEWNS)?;
     // The kernel allows a new /proc mount only while another one is visible, so create it before
     // the pivot.
     let system = mount::fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC)?;

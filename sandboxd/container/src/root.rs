@@ -2,12 +2,11 @@
 //!
 //! The container's mount namespace is a copy of this one, owned by a less privileged user
 //! namespace. The kernel therefore locks each restriction that is set here.
-#![expect(unsafe_code, reason = "mount_setattr and setfsuid have no safe wrapper")]
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
 
 use anyhow::{Context, Result, ensure};
@@ -139,22 +138,7 @@ pub fn has_empty_shm(agent: Pid) -> bool {
 /// Makes a detached mount ID-mapped, so that its owners appear as the container's users. The ids on
 /// disk stay as the image has them, so layers can be shared and a disk works in any slot.
 pub fn map_owners(tree: &OwnedFd, users: &File) -> Result<()> {
-    let attributes = libc::mount_attr {
-        attr_set: libc::MOUNT_ATTR_IDMAP,
-        attr_clr: 0,
-        propagation: 0,
-        userns_fd: users.as_raw_fd().cast_unsigned().into(),
-    };
-    let (fd, size) = (tree.as_raw_fd(), size_of_val(&attributes));
-    // SAFETY: the kernel reads an empty string and `size` bytes of `attributes`.
-    let result = unsafe {
-        let at = libc::AT_EMPTY_PATH;
-        libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), at, &raw const attributes, size)
-    };
-    if result < 0 {
-        return Err(io::Error::last_os_error()).context("mapping owners, which needs Linux 5.19");
-    }
-    Ok(())
+    sandboxd_sys::fs::set_mount_idmap(tree, users).context("mapping owners, which needs Linux 5.19")
 }
 
 /// Mounts the overlay of the layers and the disk, which must already be attached.
@@ -180,9 +164,6 @@ pub fn mount_overlay(layers: usize, users: &File, first_id: u32) -> Result<()> {
 
 fn create_files_as(id: u32) -> Result<()> {
     let capabilities = rustix::thread::capabilities(None)?;
-    // SAFETY: it takes only a number.
-    unsafe { libc::setfsgid(id) };
-    // SAFETY: it takes only a number.
-    unsafe { libc::setfsuid(id) };
+    sandboxd_sys::thread::set_filesystem_ids(id);
     Ok(rustix::thread::set_capabilities(None, capabilities)?)
 }

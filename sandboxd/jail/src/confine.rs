@@ -94,12 +94,3 @@ pub fn restrict_files(allowed: &[(&str, BitFlags<AccessFs>)]) -> Result<()> {
     }
     rules.restrict_self().map(drop).context("applying Landlock")
 }
-
-/// The kernel's version of Landlock, if it is on.
-pub fn landlock_version() -> Option<i64> {
-    const ASK_VERSION: u32 = 1;
-    // SAFETY: with this flag the kernel reads no memory.
-    let version =
-        unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, ASK_VERSION) };
-    (version > 0).then_some(version)
-}

@@ -38,7 +38,7 @@ mod stopped;
 mod supervisor;
 
 pub use cgroup::{Hierarchy, Limits};
-pub use confine::{close_from, confine_pager, confine_service, landlock_version, limit};
+pub use confine::{close_from, confine_pager, confine_service, limit};
 pub use freezer::{Freezer, enter_side_cgroup, kill_all, remove_side_cgroup};
 pub use inventory::Counts;
 pub use jailed::{Activity, Jailed, Launch, ReadySlot};
@@ -48,6 +48,7 @@ pub use mount::Mount;
 pub use pool::{Config, Found, SlotPool, Wanted, jailed_pids, leases};
 pub use process::cpu_time;
 pub use refusals::Refusals;
+pub use sandboxd_sys::landlock_version;
 pub use slot::Lease;
 pub use stopped::StoppedSlot;
 pub use supervisor::{

@@ -67,14 +67,12 @@ pub fn cpu_time(pid: u32) -> io::Result<Duration> {
 
 /// Starts the command as the first process of a new PID namespace, and returns its pid. When that
 /// process dies, the kernel kills all others in the namespace.
-#[expect(unsafe_code, reason = "unshare is unsafe for some of its flags")]
 pub async fn spawn_as_init(mut command: Command, namespace: Arc<Namespace>) -> Result<u32> {
     let (sender, spawned) = tokio::sync::oneshot::channel();
     // A thread can unshare its PID namespace only once, so each spawn needs a new thread.
     std::thread::Builder::new().spawn(move || {
         let child = namespace.enter(|| {
-            // SAFETY: only unsharing the descriptor table can break Rust's assumptions.
-            unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWPID) }?;
+            sandboxd_sys::thread::unshare(UnshareFlags::NEWPID)?;
             command.spawn()
         });
         // The command holds the child's end of the channel.

@@ -14,7 +14,6 @@ pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(
 
 /// Joins `cgroups`, and creates new mount, IPC, UTS and cgroup namespaces. The process has had its
 /// own PID and network namespaces since it was spawned.
-#[expect(unsafe_code, reason = "unshare is unsafe for some of its flags")]
 pub fn enter_namespaces(cgroups: &[PathBuf]) -> Result<()> {
     for cgroup in cgroups {
         fs::write(cgroup.join("cgroup.procs"), "0")
@@ -23,8 +22,7 @@ pub fn enter_namespaces(cgroups: &[PathBuf]) -> Result<()> {
     rustix::process::setsid()?;
     let namespaces =
         UnshareFlags::NEWNS | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS | UnshareFlags::NEWCGROUP;
-    // SAFETY: only unsharing the descriptor table can break Rust's assumptions.
-    unsafe { rustix::thread::unshare_unsafe(namespaces) }.context("creating namespaces")?;
+    sandboxd_sys::thread::unshare(namespaces).context("creating namespaces")?;
     Ok(rustix::system::sethostname(b"jail")?)
 }
 

@@ -1,8 +1,7 @@
 //! Configures a namespace: its routes and firewall rules once, and a new tap or veth for each
 //! guest.
-#![expect(unsafe_code, reason = "creating a tap takes an ioctl")]
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Write};
 use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -198,26 +197,7 @@ fn apply_sysctls(settings: &[(&str, &str)]) -> io::Result<()> {
     Ok(())
 }
 
-/// `struct ifreq`, as `TUNSETIFF` reads it.
-#[repr(C, align(8))]
-struct TapRequest {
-    name: [u8; libc::IFNAMSIZ],
-    flags: u16,
-    rest: [u8; 22],
-}
-
-const _: () = assert!(size_of::<TapRequest>() == size_of::<libc::ifreq>());
-
+/// Returns the new tap and its interface index.
 fn open_tap() -> io::Result<(OwnedFd, u32)> {
-    let tun = File::options().read(true).write(true).open("/dev/net/tun")?;
-    // With EXCL, a tap that the last VMM has made persistent is an error and not reused.
-    let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_TUN_EXCL;
-    let flags = u16::try_from(flags).expect("these flags have 16 bits");
-    let mut request = TapRequest { name: [0; libc::IFNAMSIZ], flags, rest: [0; 22] };
-    request.name[..TAP.len()].copy_from_slice(TAP.as_bytes());
-    // SAFETY: the kernel reads and writes one `ifreq`, whose size and layout `request` has.
-    if unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) } < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    Ok((tun.into(), if_nametoindex(TAP)?))
+    Ok((sandboxd_sys::tap::create(TAP)?, if_nametoindex(TAP)?))
 }

@@ -1,5 +1,4 @@
 //! A network namespace, held by a descriptor. It has no name on the host, so it can't be leaked.
-#![expect(unsafe_code, reason = "unshare is unsafe for some of its flags")]
 
 use std::fs::{self, File};
 use std::io;
@@ -7,7 +6,7 @@ use std::net::SocketAddrV4;
 use std::os::fd::AsFd;
 
 use guest_protocol::GUEST_IP;
-use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 use tokio::net::{TcpSocket, TcpStream};
 
 use crate::link::TAP;
@@ -33,8 +32,7 @@ impl Drop for NamespaceGuard {
 impl Namespace {
     pub(crate) fn empty() -> io::Result<Self> {
         let _guard = NamespaceGuard(Self(File::open(THIS_THREAD)?));
-        // SAFETY: only unsharing the descriptor table can break Rust's assumptions.
-        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
+        sandboxd_sys::thread::unshare(UnshareFlags::NEWNET)?;
         File::open(THIS_THREAD).map(Self)
     }
 

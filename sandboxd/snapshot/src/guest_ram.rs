@@ -1,45 +1,21 @@
 //! A stopped guest's memory, accessed through its VMM's process. Pages are identified by their
 //! number in the template's memory file.
-#![expect(unsafe_code, reason = "PAGEMAP_SCAN has no safe wrapper")]
 
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
+use sandboxd_sys::pagemap;
 
 use crate::files;
 use crate::mappings::{Mapping, PAGE};
 
-// From linux/fs.h.
-const PAGEMAP_SCAN: libc::Ioctl = 0xC060_6610;
-const PAGE_IS_FILE: u64 = 1 << 2;
-const PAGE_IS_PRESENT: u64 = 1 << 3;
-const PAGE_IS_SWAPPED: u64 = 1 << 4;
 // From the kernel's admin-guide/mm/pagemap.
 const ENTRY_IS_FILE: u64 = 1 << 61;
 const ENTRY_IS_SWAPPED: u64 = 1 << 62;
 const ENTRY_IS_PRESENT: u64 = 1 << 63;
-
-/// `struct pm_scan_arg`.
-#[repr(C)]
-#[derive(Default)]
-struct Scan {
-    size: u64,
-    flags: u64,
-    start: u64,
-    end: u64,
-    walk_end: u64,
-    found: u64,
-    found_capacity: u64,
-    max_pages: u64,
-    inverted: u64,
-    all_of: u64,
-    any_of: u64,
-    reported: u64,
-}
 
 /// What a snapshot needs of a guest's memory.
 pub trait Ram: Sync {
@@ -121,36 +97,8 @@ impl GuestRam {
         Ok((address + (page - pages.start) * PAGE, (pages.end - page) * PAGE))
     }
 
-    /// Finds the private pages with `PAGEMAP_SCAN`. That visits only the page tables that exist, so
-    /// its time doesn't grow with the guest's size.
-    fn scan(&self, addresses: Range<u64>) -> io::Result<Vec<Range<u64>>> {
-        // Each is a `struct page_region`: start, end and categories.
-        let (mut batch, mut found) = ([[0_u64; 3]; 512], Vec::new());
-        let mut scan = Scan {
-            size: size_of::<Scan>() as u64,
-            start: addresses.start,
-            end: addresses.end,
-            found_capacity: batch.len() as u64,
-            inverted: PAGE_IS_FILE,
-            all_of: PAGE_IS_FILE,
-            any_of: PAGE_IS_PRESENT | PAGE_IS_SWAPPED,
-            ..Scan::default()
-        };
-        while scan.start < scan.end {
-            scan.found = batch.as_mut_ptr() as u64;
-            // SAFETY: the kernel writes `scan`, and at most `found_capacity` regions to `batch`.
-            let count =
-                unsafe { libc::ioctl(self.pagemap.as_raw_fd(), PAGEMAP_SCAN, &raw mut scan) };
-            let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
-            found.extend(batch[..count].iter().map(|&[start, end, _]| start..end));
-            // Some kernels report a `walk_end` that lies before the last region's end.
-            scan.start = scan.walk_end.max(found.last().map_or(0, |last| last.end));
-        }
-        Ok(found)
-    }
-
-    /// The fallback for [`Self::scan`] on kernels before 6.7. It reads the pagemap entry of every
-    /// page.
+    /// The fallback for [`pagemap::anonymous_ranges`] on kernels before 6.7. It reads the pagemap
+    /// entry of every page.
     fn list(&self, addresses: Range<u64>) -> io::Result<Vec<Range<u64>>> {
         let mut found: Vec<Range<u64>> = Vec::new();
         for (address, entry) in entries(&self.pagemap, addresses)? {
@@ -170,7 +118,7 @@ impl Ram for GuestRam {
         let mut own = Vec::new();
         for (pages, base) in &self.regions {
             let addresses = *base..base + (pages.end - pages.start) * PAGE;
-            let found = match self.scan(addresses.clone()) {
+            let found = match pagemap::anonymous_ranges(&self.pagemap, addresses.clone()) {
                 Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => self.list(addresses),
                 other => other,
             };

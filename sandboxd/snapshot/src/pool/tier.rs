@@ -1,5 +1,4 @@
 //! One tier of the pool: a folder on some kind of storage that guests map files from.
-#![expect(unsafe_code, reason = "set_mempolicy has no safe wrapper")]
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -143,7 +142,7 @@ impl Tier {
             return Ok(());
         }
         let allocate = || {
-            self.node.map_or(Ok(()), bind_thread)?;
+            self.node.map_or(Ok(()), sandboxd_sys::thread::bind_memory_to_node)?;
             for pages in pages {
                 rustix::fs::fallocate(
                     file,
@@ -159,14 +158,4 @@ impl Tier {
         std::thread::scope(|scope| scope.spawn(allocate).join())
             .map_err(|_| io::ErrorKind::Other)?
     }
-}
-
-fn bind_thread(node: u8) -> io::Result<()> {
-    let mut nodes = [0_u64; 5];
-    nodes[usize::from(node / 64)] = 1 << (node % 64);
-    // SAFETY: the kernel reads at most the stated number of bits, all of which `nodes` has.
-    let status = unsafe {
-        libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_BIND, nodes.as_ptr(), nodes.len() * 64)
-    };
-    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
