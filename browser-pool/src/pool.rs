@@ -311,7 +311,8 @@ impl BrowserPool {
                 },
                 () = browser.changed.notified() => {
                     browser.update_cpu_weight();
-                    let is_done = browser.should_retire(settings) || browser.occupancy.lock().is_retired;
+                    let is_done =
+                        browser.should_retire(settings) || browser.occupancy.lock().is_retired;
                     if is_done && browser.retire_if_empty() {
                         break "it is retired";
                     }

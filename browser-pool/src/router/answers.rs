@@ -157,7 +157,8 @@ impl Router {
     }
 
     pub(super) fn count_pending(&self, agent: AgentId, test: impl Fn(&FollowUp) -> bool) -> usize {
-        let is_agents = |requester: &Requester| matches!(requester, Requester::Client(call) if call.agent == agent);
+        let is_agents =
+            |it: &Requester| matches!(it, Requester::Client(call) if call.agent == agent);
         self.pending.values().filter(|it| is_agents(&it.requester) && test(&it.follow_up)).count()
     }
 

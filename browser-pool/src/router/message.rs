@@ -243,7 +243,7 @@ mod tests {
         }
 
         #[test]
-        fn string_contents_never_count_against_the_limits(text in r#"([\[\]{}"\\é]|1e999){0,12}"#) {
+        fn strings_never_count_against_the_limits(text in r#"([\[\]{}"\\é]|1e999){0,12}"#) {
             let params = json!({"a": text, "b": [text]}).to_string();
             prop_assert!(command(&params).is_ok());
         }

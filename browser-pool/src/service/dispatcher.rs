@@ -158,7 +158,7 @@ impl Dispatcher {
     }
 
     pub fn service_session(&self) -> &str {
-        self.service_session.get().expect("it was greeted")
+        self.service_session.get().expect("it was initialized")
     }
 
     pub fn detach(self: &Arc<Self>, parent: &str, session: &str) {

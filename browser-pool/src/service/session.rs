@@ -83,7 +83,10 @@ impl SandboxSession {
                     } else if used_at.elapsed() >= self.dispatcher.settings.idle() {
                         match if is_open { state::save(&self).await } else { Ok(()) } {
                             Ok(()) => return,
-                            Err(error) => tracing::warn!(id = self.sandbox.id(), "keeping its idle browser session: {error:#}"),
+                            Err(error) => tracing::warn!(
+                                id = self.sandbox.id(),
+                                "keeping its idle browser session: {error:#}"
+                            ),
                         }
                         used_at = Instant::now();
                     }

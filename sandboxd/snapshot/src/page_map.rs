@@ -104,7 +104,7 @@ mod tests {
 
         #[test]
         fn a_map_reads_back(
-            locations in prop::collection::btree_map(0..40_u32, prop::option::of((0..2_u32, 0..2_u32)), 0..40),
+            stored in prop::collection::btree_map(0..40_u32, prop::option::of((0..2_u32, 0..2_u32)), 0..40),
         ) {
             let location = |page, stored: Option<(u32, u32)>| {
                 stored.map_or(PageLocation::Zeros, |(pack, shift)| PageLocation::Stored {
@@ -113,7 +113,7 @@ mod tests {
                 })
             };
             let pages: BTreeMap<_, _> =
-                locations.into_iter().map(|(page, stored)| (page, location(page, stored))).collect();
+                stored.into_iter().map(|(page, stored)| (page, location(page, stored))).collect();
             let map = PageMap::decode(&PageMap::of(&pages).encode(), 40, 2).unwrap();
             prop_assert_eq!(map.pages().collect::<BTreeMap<_, _>>(), pages);
         }

@@ -1,4 +1,4 @@
-//! Installs seccomp filters in the ways that `seccompiler` doesn't, and answers their notifications.
+//! Installs seccomp filters in ways that `seccompiler` can't, and answers their notifications.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
@@ -21,7 +21,7 @@ pub fn apply(filter: &[sock_filter]) -> io::Result<()> {
     check(unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) }).map(drop)
 }
 
-/// Applies `filter` to this thread, and returns the listener for its `SECCOMP_RET_USER_NOTIF` calls.
+/// Applies `filter` to this thread, and returns the listener for `SECCOMP_RET_USER_NOTIF`.
 pub fn apply_with_listener(filter: &[sock_filter]) -> io::Result<OwnedFd> {
     let program = program(filter)?;
     let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);

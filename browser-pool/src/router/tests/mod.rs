@@ -336,7 +336,8 @@ proptest! {
         let Ok(command) = Command::parse(&damage.to_text(&text)) else {
             return Ok(());
         };
-        world.router.handle_client_command(&ours, command, &Proxy { server: "0".into(), asked: None });
+        let proxy = Proxy { server: "0".into(), asked: None };
+        world.router.handle_client_command(&ours, command, &proxy);
         for effect in world.router.take_effects() {
             if let Effect::ToBrowser(text) = effect {
                 let sent: Value = serde_json::from_str(&text).unwrap();

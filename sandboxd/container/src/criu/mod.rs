@@ -165,3 +165,17 @@ fn move_ids(folder: &str, first_id: u32) -> Result<()> {
     image.write("/run/users.img".as_ref())?;
     Ok(rustix::mount::mount_bind("/run/users.img", path)?)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn an_open_tcp_connection_is_found() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let _client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        assert!(has_connections(rustix::process::getpid()).unwrap());
+    }
+}
