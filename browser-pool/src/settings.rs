@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 /// Chromium ends when a message on its pipe is over 100 MiB.
-pub(crate) const MOST_MESSAGE_MIB: u32 = 96;
+pub(crate) const MAX_PIPE_MESSAGE_MIB: u32 = 96;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -17,13 +17,13 @@ pub struct Settings {
     pub browsers_per_team: u32,
     pub cpus: u32,
     pub memory_mib: u32,
-    /// Holds for a sandbox that has no client, and for a browser that has no sandbox.
+    /// Applies both to a sandbox that has no client, and to a browser that has no sandbox.
     pub idle_seconds: u32,
     /// Past any of these three, a browser takes no more sandboxes.
     pub retire_seconds: u32,
     pub retire_agents: u32,
     pub retire_memory_mib: u32,
-    /// The rest hold for each sandbox.
+    /// This limit and those below apply to each sandbox.
     pub max_tabs: u32,
     pub max_message_mib: u32,
     pub max_queued_mib: u32,
@@ -66,7 +66,7 @@ impl Settings {
             ("retire_agents", self.retire_agents, 1..=u32::MAX),
             ("retire_memory_mib", self.retire_memory_mib, 1..=u32::MAX),
             ("max_tabs", self.max_tabs, 1..=u32::MAX),
-            ("max_message_mib", self.max_message_mib, 1..=MOST_MESSAGE_MIB),
+            ("max_message_mib", self.max_message_mib, 1..=MAX_PIPE_MESSAGE_MIB),
             ("max_queued_mib", self.max_queued_mib, self.max_message_mib..=u32::MAX),
             ("max_transfer_mib", self.max_transfer_mib, 1..=u32::MAX),
             ("max_page_mib", self.max_page_mib, 64..=u32::MAX),

@@ -106,7 +106,7 @@ impl Daemon {
             settings: config.browser,
             cache: config.cache(),
             debian: config.debian(),
-            cells: BrowserJails::open(&data.slots(), config.first_uid + BROWSER_UIDS).await?,
+            jails: BrowserJails::open(&data.slots(), config.first_uid + BROWSER_UIDS).await?,
             command: helper::Browser::launcher(log_format),
             start_timeout: seconds(config.start.timeout_seconds),
         });

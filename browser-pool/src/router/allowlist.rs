@@ -1,15 +1,15 @@
 //! The methods that clients may call, and the URLs that they may open.
 //!
-//! `page_methods.txt` lists those that reach no further than the page, frame or worker of their
-//! session, or its context. They are passed on. Those that could reach further are in [`kind`], and
-//! the router has a rule for each. All others are refused, so one that a new Chromium adds is too.
+//! `page_methods.txt` lists the methods that affect only their session's page, frame or worker, or
+//! its context. Those are forwarded. Methods that could reach further are listed in [`kind`], and
+//! the router has a rule for each. All others are refused, including any that a new Chromium adds.
 
 use std::collections::HashSet;
 use std::sync::LazyLock;
 
 use url::Url;
 
-use super::message::Fault;
+use super::message::CdpError;
 
 /// Chromium's own limit.
 const MAX_URL_BYTES: usize = 2 << 20;
@@ -31,9 +31,9 @@ static PAGE_METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
 pub enum Kind {
     /// Only for the session of a page, a frame or a worker.
     Page,
-    /// It is safe once its ids have been checked.
+    /// Safe to forward once its ids have been checked.
     Plain,
-    /// The same, once it names a context.
+    /// Like `Plain`, but the router must also make it name a context.
     InContext,
     Attach,
     AttachToBrowser,
@@ -86,9 +86,10 @@ pub fn kind(method: &str) -> Option<Kind> {
     })
 }
 
-/// Chromium's own pages show the whole browser, and some crash it. `file:` is safe here because
-/// the service answers every such request.
-pub fn check_page_url(text: &str) -> Result<Url, Fault> {
+/// Checks a URL that a page is to open. Chromium's internal pages are refused, because they expose
+/// the whole browser and some crash it. `file:` is safe here, because the service answers every
+/// such request.
+pub fn check_page_url(text: &str) -> Result<Url, CdpError> {
     let url = parse(text)?;
     let is_open = match url.scheme() {
         "http" | "https" | "data" | "file" => true,
@@ -102,8 +103,9 @@ pub fn check_page_url(text: &str) -> Result<Url, Fault> {
     if is_open { Ok(url) } else { Err(closed(text)) }
 }
 
-/// For a request whose URL is given after the service would have seen it.
-pub fn check_web_url(text: &str) -> Result<Url, Fault> {
+/// Allows only HTTP and HTTPS. This is for requests whose URL is set after the point where the
+/// service intercepts `file:` requests.
+pub fn check_web_url(text: &str) -> Result<Url, CdpError> {
     Some(parse(text)?).filter(is_web).ok_or_else(|| closed(text))
 }
 
@@ -111,9 +113,9 @@ pub fn is_web(url: &Url) -> bool {
     matches!(url.scheme(), "http" | "https")
 }
 
-fn parse(text: &str) -> Result<Url, Fault> {
+fn parse(text: &str) -> Result<Url, CdpError> {
     let invalid = |why: &dyn std::fmt::Display| {
-        Fault::refused(format!("Cannot navigate to invalid URL: {why}"))
+        CdpError::refused(format!("Cannot navigate to invalid URL: {why}"))
     };
     if text.len() > MAX_URL_BYTES {
         return Err(invalid(&"it is over 2 MiB"));
@@ -121,8 +123,8 @@ fn parse(text: &str) -> Result<Url, Fault> {
     Url::parse(text).map_err(|error| invalid(&error))
 }
 
-fn closed(text: &str) -> Fault {
-    Fault::refused(format!("A shared browser does not open this kind of URL here: {text:.100}"))
+fn closed(text: &str) -> CdpError {
+    CdpError::refused(format!("A shared browser does not open this kind of URL here: {text:.100}"))
 }
 
 #[cfg(test)]

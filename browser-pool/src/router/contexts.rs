@@ -1,18 +1,18 @@
-//! Contexts: who owns each, where its traffic goes, and where its downloads do.
+//! Browser contexts: who owns each, which proxy its traffic uses, and where its downloads go.
 
 use std::collections::VecDeque;
 
 use serde::Serialize;
 use serde_json::json;
 
-use super::answers::{Asker, Then};
+use super::answers::{FollowUp, Requester};
 use super::message::{Params, raw};
 use super::{AgentId, ClientId, Origin, ROOT, Router, keys};
 
-/// For each agent.
+/// The limit for each agent.
 pub const MAX_CONTEXTS: usize = 32;
 
-/// The only way out of a context.
+/// The proxy that all of a context's network traffic goes through.
 #[derive(Clone, Debug, Default)]
 pub struct Proxy {
     /// One of the agent's listeners.
@@ -32,15 +32,15 @@ pub struct Saving {
 pub(super) struct Context {
     pub agent: AgentId,
     pub proxy: Proxy,
-    pub goes_with: Option<ClientId>,
+    pub disposed_with: Option<ClientId>,
     pub is_disposed: bool,
-    /// The client that last set how it downloads.
+    /// The client that last set the download behaviour, and what it asked for.
     pub downloads: Option<(ClientId, Option<Saving>)>,
-    /// Of the pages that it has shown, the latest first.
+    /// The origins of the pages that the context has shown, latest first.
     pub origins: VecDeque<Origin>,
 }
 
-/// What there is to save of one.
+/// The parts of a context that are saved with a sandbox's browser state.
 #[derive(Debug)]
 pub struct ContextView {
     pub id: String,
@@ -50,24 +50,25 @@ pub struct ContextView {
 }
 
 impl Router {
-    /// An agent's first is its default one. The answer is that of `Target.createBrowserContext`.
+    /// Creates a context for an agent, whose first one becomes its default. The answer is that of
+    /// `Target.createBrowserContext`.
     pub fn call_new_context(&mut self, agent: AgentId, proxy: Proxy) -> i64 {
-        self.new_context(agent, proxy, None, Asker::Service)
+        self.new_context(agent, proxy, None, Requester::Service)
     }
 
     pub(super) fn new_context(
         &mut self,
         agent: AgentId,
         proxy: Proxy,
-        goes_with: Option<ClientId>,
-        asker: Asker,
+        disposed_with: Option<ClientId>,
+        requester: Requester,
     ) -> i64 {
         // Chromium would otherwise reach `localhost` directly.
         let params = json!({"proxyServer": proxy.server, "proxyBypassList": "<-loopback>"});
         let context = Context {
             agent,
             proxy,
-            goes_with,
+            disposed_with,
             is_disposed: false,
             downloads: None,
             origins: VecDeque::new(),
@@ -76,52 +77,54 @@ impl Router {
             ROOT,
             "Target.createBrowserContext",
             params,
-            asker,
-            Then::AddContext(context.into()),
+            requester,
+            FollowUp::AddContext(context.into()),
         )
     }
 
     pub(super) fn add_context(&mut self, id: String, context: Context) {
         let has_client =
-            context.goes_with.as_ref().is_none_or(|client| self.clients.contains_key(client));
+            context.disposed_with.as_ref().is_none_or(|client| self.clients.contains_key(client));
         match self.agents.get_mut(&context.agent).filter(|_| has_client) {
             Some(agent) => {
                 if agent.default_context.is_empty() {
                     agent.default_context = id.clone();
                 }
                 self.contexts.insert(id.clone(), context);
-                self.allow_downloads(&id, true, Asker::Nobody);
+                self.allow_downloads(&id, true, Requester::Nobody);
             }
-            None => self.dispose(&id, Asker::Nobody),
+            None => self.dispose(&id, Requester::Nobody),
         }
     }
 
-    /// It stays its owner's until the answer, so that clients hear its targets go.
-    pub(super) fn dispose(&mut self, id: &str, asker: Asker) {
+    /// Disposes of a context. It keeps its owner until Chromium answers, so that clients get the
+    /// events for its closing targets.
+    pub(super) fn dispose(&mut self, id: &str, requester: Requester) {
         if let Some(context) = self.contexts.get_mut(id) {
             context.is_disposed = true;
         }
-        let (params, then) = (json!({"browserContextId": id}), Then::RemoveContext(id.to_owned()));
-        self.send(ROOT, "Target.disposeBrowserContext", params, asker, then);
+        let (params, follow_up) =
+            (json!({"browserContextId": id}), FollowUp::RemoveContext(id.to_owned()));
+        self.send(ROOT, "Target.disposeBrowserContext", params, requester, follow_up);
     }
 
-    pub(super) fn allow_downloads(&mut self, id: &str, is_allowed: bool, asker: Asker) {
+    pub(super) fn allow_downloads(&mut self, id: &str, is_allowed: bool, requester: Requester) {
         let params = json!({
             "behavior": if is_allowed { "allowAndName" } else { "deny" },
             "browserContextId": id,
             "downloadPath": format!("{}/{id}", self.downloads),
             "eventsEnabled": true,
         });
-        self.send(ROOT, "Browser.setDownloadBehavior", params, asker, Then::Relay);
+        self.send(ROOT, "Browser.setDownloadBehavior", params, requester, FollowUp::Relay);
     }
 
     pub(super) fn undo_contexts_of(&mut self, client: &str) {
         for id in keys(&self.contexts, |context| !context.is_disposed) {
             let context = self.contexts.get_mut(&id).expect("it was just listed");
-            if context.goes_with.as_deref() == Some(client) {
-                self.dispose(&id, Asker::Nobody);
+            if context.disposed_with.as_deref() == Some(client) {
+                self.dispose(&id, Requester::Nobody);
             } else if context.downloads.take_if(|(setter, _)| setter == client).is_some() {
-                self.allow_downloads(&id, true, Asker::Nobody);
+                self.allow_downloads(&id, true, Requester::Nobody);
             }
         }
     }
@@ -138,12 +141,13 @@ impl Router {
         self.contexts.get(context)?.downloads.as_ref()?.1.clone()
     }
 
-    /// Tells the context's owner of a download. Once that is over, so are the pages that began it.
+    /// Sends a download event to the context's owner. When the download has ended, the page
+    /// sessions that announced its start are told too.
     pub fn announce_download(&mut self, context: &str, method: &str, params: impl Serialize) {
         let (owner, params) = (self.agent_of_context(context), raw(params));
-        for id in
-            keys(&self.sessions, |session| Some(session.agent) == owner && session.hears_downloads)
-        {
+        for id in keys(&self.sessions, |session| {
+            Some(session.agent) == owner && session.wants_download_events
+        }) {
             self.emit(&id, method, &params);
         }
         let read = |name| super::parse::<Params>(&params)?.get::<String>(name).ok()?;
@@ -159,10 +163,10 @@ impl Router {
         }
     }
 
-    /// The contexts that outlast the agent's clients, its default one first.
+    /// The contexts that outlive the agent's clients, the default one first.
     pub fn lasting_contexts(&self, agent: AgentId) -> Vec<ContextView> {
         let mut ids = keys(&self.contexts, |it| {
-            it.agent == agent && it.goes_with.is_none() && !it.is_disposed
+            it.agent == agent && it.disposed_with.is_none() && !it.is_disposed
         });
         ids.sort_by_key(|id| {
             self.agents.get(&agent).is_none_or(|agent| agent.default_context != *id)

@@ -1,4 +1,4 @@
-//! Who hears each of Chromium's events.
+//! Routes Chromium's events to the clients that may see them.
 
 use serde::Deserialize;
 use serde_json::json;
@@ -8,7 +8,7 @@ use super::message::{Raw, parse};
 use super::sessions::Session;
 use super::{Effect, ROOT, Router, Target, keys};
 
-/// The fields that any event here has.
+/// The union of the fields that this module reads from events.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Event {
@@ -25,13 +25,13 @@ struct Event {
 const SIGKILL: i32 = 9;
 
 impl Router {
-    pub(super) fn hear_event(&mut self, session: &str, method: &str, params: &RawValue) {
+    pub(super) fn handle_event(&mut self, session: &str, method: &str, params: &RawValue) {
         let event = || parse::<Event>(params).unwrap_or_default();
         let is_pages = self.sessions.get(session).is_some_and(|it| it.target.is_some());
         match method {
             "Target.attachedToTarget" => self.attached(session, event(), params),
             "Target.detachedFromTarget" => self.detached(session, &event().session_id, params),
-            _ if session == ROOT => self.hear_root(method, event(), params),
+            _ if session == ROOT => self.handle_root_event(method, event(), params),
             "Fetch.requestPaused" if self.blanked.contains(session) => {
                 let headers = [json!({"name": "content-type", "value": "text/html"})];
                 let page = json!({
@@ -43,7 +43,7 @@ impl Router {
                 self.tell(session, "Fetch.fulfillRequest", page);
             }
             _ if !is_pages => {}
-            // It isn't over until the file is in the sandbox.
+            // A download is complete only once the file is in the sandbox, and is announced then.
             "Page.downloadProgress" if event().state == "completed" => {}
             "Page.downloadWillBegin" | "Page.downloadProgress" => {
                 let (event, downloads) = (
@@ -72,7 +72,7 @@ impl Router {
         }
     }
 
-    fn hear_root(&mut self, method: &str, event: Event, params: &RawValue) {
+    fn handle_root_event(&mut self, method: &str, event: Event, params: &RawValue) {
         let target = event.target_info.and_then(|info| Target::parse(&info));
         let target = target
             .or_else(|| self.target(&event.target_id).cloned())
@@ -99,7 +99,7 @@ impl Router {
             }
             ("Target.targetCrashed", Some(target)) => {
                 self.report(&target, method, params);
-                // By the watchdog, or by the kernel for want of memory.
+                // The renderer was killed by the watchdog, or by the kernel's OOM killer.
                 if event.error_code == SIGKILL && target.is_page() {
                     self.tell(ROOT, "Target.closeTarget", json!({"targetId": target.id}));
                 }
@@ -157,7 +157,7 @@ impl Router {
             return;
         }
         let announcer = match self.sessions.get(parent) {
-            _ if parent == ROOT => self.find_taker(&target),
+            _ if parent == ROOT => self.find_receiver(&target),
             Some(session) => {
                 if let Some(own) = session.target.as_ref().filter(|_| target.context.is_empty()) {
                     target.context = own.context.clone();
@@ -165,7 +165,7 @@ impl Router {
                 (is_browser || self.owner(&target) == Some(session.agent))
                     .then(|| parent.to_owned())
             }
-            // The service's own, or that of a client which has just left.
+            // The parent session is the service's own, or belongs to a client that has just left.
             None => return,
         };
         match announcer.filter(|it| self.has_room_for_session(self.sessions[it].agent, is_browser))
@@ -200,14 +200,14 @@ impl Router {
                 .is_some_and(|agent| self.tabs(agent) > self.settings.max_tabs as usize)
     }
 
-    /// The session for which a new target waits before it starts.
-    fn find_taker(&mut self, target: &Target) -> Option<String> {
+    /// Picks the client session that receives a new target while the target waits for a debugger.
+    fn find_receiver(&mut self, target: &Target) -> Option<String> {
         let owner = self.owner(target).filter(|_| !self.is_one_too_many(target))?;
         let waits = |session: &Session| session.auto_attach.as_ref().is_some_and(|auto| auto.waits);
-        let taker =
+        let receiver =
             keys(&self.sessions, |it| it.agent == owner && it.wants(target) && waits(it)).pop()?;
-        self.note_attached(&taker, target);
-        Some(taker)
+        self.note_attached(&receiver, target);
+        Some(receiver)
     }
 
     fn detached(&mut self, parent: &str, id: &str, params: &RawValue) {

@@ -1,13 +1,14 @@
 //! Decides who may see and do what in one browser. It does no I/O: messages go in, and [`Effect`]s
 //! come out.
 //!
-//! An *agent* owns contexts, the first of which stands in for the default one, and with them their
-//! targets. Each of its *clients* has a browser session of its own, so Chromium undoes what a
-//! client has set when it goes. Only the root session discovers targets and attaches to new ones.
-//! It tells their owner's clients, and gives the session that a new page waits on to one of them.
+//! An *agent* is one sandbox's share of the browser. It owns contexts and their targets, and its
+//! first context acts as the default one. Each of its *clients*, a CDP connection, has its own
+//! browser session, so Chromium undoes a client's settings when it disconnects. Only the root
+//! session discovers targets and attaches to new ones. The router tells the owner's clients about
+//! each new target, and gives one of them the session that a new page waits on.
 //!
-//! Chromium's ids are random, and reach clients as they are. Another agent's id is answered like
-//! one that never was.
+//! Chromium's ids are random, and reach clients unchanged. An id that belongs to another agent gets
+//! the same answer as one that doesn't exist.
 
 mod allowlist;
 mod answers;
@@ -15,10 +16,10 @@ mod clipboard;
 mod commands;
 mod contexts;
 mod events;
+mod json_limits;
 mod message;
 mod origins;
 mod sessions;
-mod shape;
 mod target;
 #[cfg(test)]
 mod tests;
@@ -30,20 +31,20 @@ use serde_json::json;
 use serde_json::value::RawValue;
 
 pub use self::allowlist::{check_page_url, check_web_url};
-use self::answers::{Asker, Hiding, Pending, Then};
+use self::answers::{FollowUp, Hiding, Pending, Requester};
 use self::contexts::Context;
 pub use self::contexts::{ContextView, MAX_CONTEXTS, Proxy, Saving};
+pub use self::json_limits::check_json_limits;
 use self::message::Outgoing;
-pub use self::message::{Command, Fault, Params, Raw, parse, raw};
+pub use self::message::{CdpError, Command, Params, Raw, parse, raw};
 pub use self::origins::{MAX_ORIGINS, Origin};
 use self::sessions::{Client, Session};
-pub use self::shape::check_shape;
 pub use self::target::Target;
 use crate::Settings;
-use crate::settings::{MOST_MESSAGE_MIB, mib};
+use crate::settings::{MAX_PIPE_MESSAGE_MIB, mib};
 
 pub type AgentId = u64;
-/// The id of its browser session.
+/// A client is identified by the id of its CDP browser session.
 pub type ClientId = String;
 /// The session of the pipe itself.
 pub const ROOT: &str = "";
@@ -53,7 +54,7 @@ pub enum Effect {
     ToBrowser(String),
     ToClient(ClientId, String),
     HangUp(ClientId, &'static str),
-    /// To one of the service's own calls.
+    /// The answer to one of the service's own calls.
     Answer(i64, Result<Raw, String>),
     /// The parameters of the root session's events that the service acts on.
     FileRequest(Raw),
@@ -65,9 +66,9 @@ pub enum Effect {
 #[derive(Debug, Default)]
 struct Agent {
     default_context: String,
-    /// By id, with the target that is in each.
+    /// The target in each window, by window id.
     windows: HashMap<i64, String>,
-    /// Its commands that have no answer yet, and their size.
+    /// The number of the agent's unanswered commands. `bytes` is their total size.
     commands: usize,
     bytes: usize,
 }
@@ -83,7 +84,7 @@ pub struct Router {
     contexts: BTreeMap<String, Context>,
     /// Oldest first.
     targets: Vec<Target>,
-    /// The service's own pages, of which no client hears, and their sessions.
+    /// The service's own pages, which no client is told about. `blanked` holds their sessions.
     hidden: HashSet<String>,
     blanked: HashSet<String>,
     hiding: Option<Hiding>,
@@ -123,28 +124,29 @@ impl Router {
         self.agents.insert(agent, Agent::default());
     }
 
-    /// Hangs up on its clients, and disposes of all that it has.
+    /// Disconnects the agent's clients, and disposes of its contexts.
     pub fn remove_agent(&mut self, agent: AgentId, why: &'static str) {
         for client in keys(&self.clients, |client| client.agent == agent) {
             self.hang_up(&client, why);
         }
         for context in keys(&self.contexts, |context| context.agent == agent) {
-            self.dispose(&context, Asker::Nobody);
+            self.dispose(&context, Requester::Nobody);
         }
         self.agents.remove(&agent);
     }
 
-    /// A call of the service's own, which nothing checks. Its [`Effect::Answer`] has this id.
+    /// Sends a command for the service itself, without any checks. Its [`Effect::Answer`] has the
+    /// returned id.
     pub fn call(&mut self, session: &str, method: &str, params: impl Serialize) -> i64 {
-        self.send(session, method, params, Asker::Service, Then::Relay)
+        self.send(session, method, params, Requester::Service, FollowUp::Relay)
     }
 
-    /// The same, when the answer doesn't matter.
+    /// Like [`Self::call`], but the answer is discarded.
     pub fn tell(&mut self, session: &str, method: &str, params: impl Serialize) {
-        self.send(session, method, params, Asker::Nobody, Then::Relay);
+        self.send(session, method, params, Requester::Nobody, FollowUp::Relay);
     }
 
-    /// From now on, each request that this session of the service's pauses gets an empty page.
+    /// Answers every later request that this service session intercepts with an empty page.
     pub fn blank(&mut self, session: &str) {
         self.blanked.insert(session.to_owned());
     }
@@ -153,12 +155,12 @@ impl Router {
         self.targets.iter().find(|target| target.id == id)
     }
 
-    /// Those of all agents.
+    /// The pages of all agents.
     pub fn pages(&self) -> impl Iterator<Item = &Target> {
         self.targets.iter().filter(|target| target.is_page() && self.owner(target).is_some())
     }
 
-    /// None for a target that no client may know of.
+    /// Returns `None` for a target that no client may know of.
     pub fn owner(&self, target: &Target) -> Option<AgentId> {
         self.agent_of_context(&target.context).filter(|_| !self.hidden.contains(&target.id))
     }
@@ -176,8 +178,8 @@ impl Router {
         session: &str,
         method: &str,
         params: impl Serialize,
-        asker: Asker,
-        then: Then,
+        requester: Requester,
+        follow_up: FollowUp,
     ) -> i64 {
         // Chromium's ids have 31 bits.
         let id = loop {
@@ -194,16 +196,18 @@ impl Router {
             ..Outgoing::default()
         };
         let text = command.text();
-        if let Asker::Client(call) = &asker
+        if let Requester::Client(call) = &requester
             && let Some(agent) = self.agents.get_mut(&call.agent)
         {
             (agent.commands, agent.bytes) = (agent.commands + 1, agent.bytes + call.bytes);
         }
-        self.pending.insert(id, Pending { session: session.to_owned(), asker, then });
-        if text.len() > mib(MOST_MESSAGE_MIB) {
+        self.pending.insert(id, Pending { session: session.to_owned(), requester, follow_up });
+        if text.len() > mib(MAX_PIPE_MESSAGE_MIB) {
             self.settle(
                 id,
-                Err(raw(Fault::refused(format!("The command is over {MOST_MESSAGE_MIB} MiB")))),
+                Err(raw(CdpError::refused(format!(
+                    "The command is over {MAX_PIPE_MESSAGE_MIB} MiB"
+                )))),
             );
         } else {
             self.effects.push(Effect::ToBrowser(text));

@@ -14,17 +14,17 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWrit
 use tokio::net::unix::pipe;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::Hub;
+use super::Dispatcher;
 use crate::install::PROGRAM;
 use crate::settings::mib;
 
 const FLAGS: &str = include_str!("flags.txt");
 const BUFFER_BYTES: usize = 256 << 10;
-/// Of an oversized message, enough of each end for its id and its session.
+/// How much to keep of each end of an oversized message: enough for its id and its session.
 const END_BYTES: usize = 64;
 const KEPT_LINES: usize = 4;
 const MAX_LINE_BYTES: u64 = 400;
-const LAST_WORDS: Duration = Duration::from_millis(50);
+const STDERR_GRACE: Duration = Duration::from_millis(50);
 
 pub struct Chromium {
     commands: pipe::Sender,
@@ -47,7 +47,7 @@ impl Chromium {
             FdMapping { parent_fd: its_input.into(), child_fd: 3 },
             FdMapping { parent_fd: its_output.into(), child_fd: 4 },
         ])?;
-        // The watchdog collects it, like any orphan of the cell.
+        // The watchdog reaps Chromium, like any orphan in the jail.
         command.spawn().with_context(|| format!("starting {PROGRAM}"))?;
         Ok(Self {
             commands: pipe::Sender::from_owned_fd(commands.into())?,
@@ -56,17 +56,18 @@ impl Chromium {
         })
     }
 
-    /// Fails when Chromium has ended.
-    pub async fn converse(
+    /// Exchanges messages with Chromium until it exits, and then returns an error with its last
+    /// output.
+    pub async fn run(
         self,
-        hub: &std::sync::Arc<Hub>,
+        dispatcher: &std::sync::Arc<Dispatcher>,
         queue: UnboundedReceiver<String>,
     ) -> Result<Infallible> {
         let lines = Mutex::new(VecDeque::new());
         let talk = async {
             // Either way, the pipe has closed.
-            let _ = tokio::try_join!(write(self.commands, queue), read(self.messages, hub));
-            tokio::time::sleep(LAST_WORDS).await;
+            let _ = tokio::try_join!(write(self.commands, queue), read(self.messages, dispatcher));
+            tokio::time::sleep(STDERR_GRACE).await;
         };
         tokio::select! {
             () = talk => {}
@@ -91,13 +92,14 @@ async fn write(pipe: pipe::Sender, mut queue: UnboundedReceiver<String>) -> io::
     Ok(())
 }
 
-async fn read(pipe: pipe::Receiver, hub: &std::sync::Arc<Hub>) -> io::Result<()> {
+async fn read(pipe: pipe::Receiver, dispatcher: &std::sync::Arc<Dispatcher>) -> io::Result<()> {
     let (mut pipe, most) =
-        (BufReader::with_capacity(BUFFER_BYTES, pipe), mib(hub.settings.max_message_mib));
+        (BufReader::with_capacity(BUFFER_BYTES, pipe), mib(dispatcher.settings.max_message_mib));
     loop {
         let mut message = Vec::new();
         if read_up_to(&mut pipe, most, &mut message).await? {
-            hub.route(|router| router.hear_browser(&String::from_utf8_lossy(&message)));
+            dispatcher
+                .route(|router| router.handle_browser_message(&String::from_utf8_lossy(&message)));
             continue;
         }
         let start = String::from_utf8_lossy(&message[..END_BYTES]).into_owned();
@@ -108,11 +110,11 @@ async fn read(pipe: pipe::Receiver, hub: &std::sync::Arc<Hub>) -> io::Result<()>
             }
         }
         let end = String::from_utf8_lossy(&message[message.len() - END_BYTES..]);
-        hub.route(|router| router.hear_oversized(&start, &end));
+        dispatcher.route(|router| router.handle_oversized(&start, &end));
     }
 }
 
-/// Adds to `message`, and says whether that has ended.
+/// Appends to `message`, and returns whether the message is complete.
 async fn read_up_to(
     pipe: &mut BufReader<pipe::Receiver>,
     most: usize,
@@ -125,13 +127,15 @@ async fn read_up_to(
     }
 }
 
-/// Never returns, since Chromium would block on a full pipe.
+/// Keeps the last lines of Chromium's error output. It never returns, because Chromium would block
+/// on a full pipe.
 async fn keep_last(pipe: pipe::Receiver, lines: &Mutex<VecDeque<String>>) {
     let (mut pipe, mut line) = (BufReader::new(pipe), Vec::new());
     while let Ok(1..) = (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await {
         let text =
             String::from_utf8_lossy(&std::mem::take(&mut line)).replace(char::is_control, "");
-        // A cell has no D-Bus, which Chromium says often. Pages' own lines may be anybody's secret.
+        // Chromium often complains that the jail has no D-Bus. Pages' console output may hold any
+        // sandbox's secrets.
         if !text.contains("dbus") && !text.contains(":CONSOLE") {
             let mut lines = lines.lock();
             lines.push_back(text);

@@ -1,7 +1,8 @@
-//! The only way out of a context: a listener on the cell's loopback that leads where the sandbox's
-//! own connections would.
+//! The proxy for a context's traffic: a listener on the jail's loopback that connects to wherever
+//! the sandbox's own connections would go.
 //!
-//! Chromium's SOCKS has no password, so each listener's address is its secret.
+//! Chromium's SOCKS client supports no password, so each listener's random address serves as its
+//! secret.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -32,14 +33,15 @@ const REFUSED: u8 = 5;
 #[derive(Clone)]
 enum Route {
     Socks,
-    /// To a proxy that a client has asked for, with which Chromium then speaks by itself.
+    /// Forwards to a proxy that a client has asked for. Chromium speaks that proxy's protocol
+    /// itself.
     Fixed(String, u16),
 }
 
 pub struct Proxies {
     sandbox: Arc<Sandbox>,
     connections: Arc<Semaphore>,
-    /// By the proxy that was asked for.
+    /// The URL of each listener, by the proxy that the client asked for.
     servers: Mutex<HashMap<Option<String>, String>>,
 }
 
@@ -68,7 +70,7 @@ impl Proxies {
         listener.set_nonblocking(true)?;
         let server = format!("{scheme}://{}", listener.local_addr()?);
         let listener = TcpListener::from_std(listener)?;
-        self.sandbox.while_seated(accept(
+        self.sandbox.spawn_scoped(accept(
             self.sandbox.clone(),
             listener,
             route,
@@ -114,26 +116,26 @@ async fn accept(
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        if let Ok(ticket) = connections.clone().try_acquire_owned() {
-            let carry = carry(sandbox.clone(), browser, route.clone());
-            sandbox.while_seated(async { (carry.await, ticket) });
+        if let Ok(permit) = connections.clone().try_acquire_owned() {
+            let forward = forward(sandbox.clone(), browser, route.clone());
+            sandbox.spawn_scoped(async { (forward.await, permit) });
         }
     }
 }
 
-async fn carry(sandbox: Arc<Sandbox>, mut browser: TcpStream, route: Route) -> Result<()> {
+async fn forward(sandbox: Arc<Sandbox>, mut browser: TcpStream, route: Route) -> Result<()> {
     browser.set_nodelay(true)?;
     let mut server = match route {
         Route::Fixed(host, port) => dial(&sandbox, &host, port).await?,
         Route::Socks => {
             let (host, port) = read_request(&mut browser).await?;
             let server = dial(&sandbox, &host, port).await;
-            let verdict = if server.is_ok() { SUCCEEDED } else { REFUSED };
-            browser.write_all(&[VERSION, verdict, 0, 1, 0, 0, 0, 0, 0, 0]).await?;
+            let status = if server.is_ok() { SUCCEEDED } else { REFUSED };
+            browser.write_all(&[VERSION, status, 0, 1, 0, 0, 0, 0, 0, 0]).await?;
             server?
         }
     };
-    // A plain close would pass a cut transfer off as a whole one.
+    // Reset on failure, because a normal close would make a truncated transfer look complete.
     let linger = |stream: &TcpStream, time| rustix::net::sockopt::set_socket_linger(stream, time);
     linger(&browser, Some(Duration::ZERO))?;
     tokio::io::copy_bidirectional_with_sizes(&mut browser, &mut server, BUFFER_BYTES, BUFFER_BYTES)
@@ -157,7 +159,7 @@ async fn read_request(browser: &mut TcpStream) -> Result<(String, u16)> {
 
 async fn dial(sandbox: &Sandbox, host: &str, port: u16) -> Result<TcpStream> {
     if is_local(host, sandbox.id()) {
-        // These run commands for whoever reaches them, and any web page could try.
+        // These ports run commands for whoever reaches them, and any web page could try.
         ensure!(
             ![CONTROL_PORT, ENVD_PORT].contains(&port),
             "the agent's ports are closed to pages"

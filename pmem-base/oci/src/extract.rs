@@ -1,5 +1,5 @@
-//! Applies a tar to the root of this process. [`crate::unpacker`] has made that the tree, so no
-//! name and no link can lead anywhere else.
+//! Extracts a tar into this process's root. [`crate::unpacker`] has chrooted into the target tree,
+//! so no name or link can lead outside it.
 
 use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
@@ -32,14 +32,14 @@ pub enum Kind {
     Plain,
 }
 
-/// What may still be unpacked.
+/// The remaining budget for unpacking.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Room {
+pub struct UnpackLimits {
     pub bytes: u64,
     pub files: u64,
 }
 
-pub fn extract(kind: Kind, tar: impl Read, room: &mut Room) -> Result<()> {
+pub fn extract(kind: Kind, tar: impl Read, room: &mut UnpackLimits) -> Result<()> {
     let mut layer = Extraction { kind, room, written: HashSet::new(), folders: Vec::new() };
     for entry in Archive::new(tar).entries()? {
         let mut entry = entry.context("reading the archive")?;
@@ -58,10 +58,12 @@ pub fn extract(kind: Kind, tar: impl Read, room: &mut Room) -> Result<()> {
 
 struct Extraction<'a> {
     kind: Kind,
-    room: &'a mut Room,
-    /// What this archive has made, with the folders above it. Its own whiteouts spare these.
+    room: &'a mut UnpackLimits,
+    /// The paths that this archive has created, with their parent folders. The archive's own
+    /// whiteouts don't remove these.
     written: HashSet<PathBuf>,
-    /// Their times are set last, since each new child changes them.
+    /// Folders with their modification times, which are set last because each new child changes
+    /// them.
     folders: Vec<(PathBuf, u64)>,
 }
 
@@ -110,7 +112,8 @@ impl Extraction<'_> {
             EntryType::Fifo if self.kind != Kind::Plain => {
                 mknodat(CWD, &path, FileType::Fifo, Mode::RUSR, 0)?
             }
-            // Device 0 is overlayfs's whiteout. It opens nothing, and takes no privilege.
+            // A character device 0:0 is overlayfs's whiteout. It gives access to nothing, and
+            // creating it needs no privilege.
             EntryType::Char if self.kind == Kind::Overlay => {
                 return Ok(mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), 0)?);
             }
@@ -137,7 +140,7 @@ impl Extraction<'_> {
 
     fn take(&mut self, bytes: u64) -> Result<()> {
         let bytes = bytes.div_ceil(BLOCK).max(1).saturating_mul(BLOCK);
-        let Room { bytes: left, files } = *self.room;
+        let UnpackLimits { bytes: left, files } = *self.room;
         self.room.bytes = left
             .checked_sub(bytes)
             .context("the files are too large for builds.max_unpacked_mib, or for the free disk")?;
@@ -146,7 +149,7 @@ impl Extraction<'_> {
         Ok(())
     }
 
-    /// Returns its path with no link in it.
+    /// Creates the folder `name` and its parents, and returns its path with all symlinks resolved.
     fn make_folder(&mut self, name: &Path) -> Result<PathBuf> {
         let mut folder = PathBuf::from("/");
         for part in name.components().filter(|part| matches!(part, Component::Normal(_))) {

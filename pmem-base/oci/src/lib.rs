@@ -6,9 +6,9 @@ mod image;
 mod registry;
 mod unpacker;
 
-pub use extract::{Kind, Room};
+pub use extract::{Kind, UnpackLimits};
 pub use image::{Image, Settings, Source};
-pub use registry::{Credentials, Gate, Mirrors, Repository};
+pub use registry::{AddressCheck, Credentials, Mirrors, Repository};
 pub use unpacker::{UNPACK_COMMAND, run_unpacker, unpack};
 
 pub type Chunks = futures_util::stream::BoxStream<'static, anyhow::Result<bytes::Bytes>>;

@@ -1,5 +1,5 @@
-//! The process that unpacks one archive. It sees nothing but the tree, and has only the
-//! capabilities that it takes to give files their owners and attributes.
+//! The process that unpacks one archive. It is chrooted into the target tree, and keeps only the
+//! capabilities needed to set files' owners and attributes.
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
@@ -17,45 +17,50 @@ use tokio::io::AsyncWriteExt;
 
 use crate::digest::Digest;
 use crate::extract::extract;
-use crate::{Chunks, Kind, Room};
+use crate::{Chunks, Kind, UnpackLimits};
 
 /// The hidden command of our binary that calls [`run_unpacker`].
 pub const UNPACK_COMMAND: &str = "unpack";
 const MAX_HEAP_BYTES: u64 = 1 << 30;
 
 #[derive(Serialize, Deserialize)]
-struct Order {
+struct Request {
     kind: Kind,
     tree: PathBuf,
-    room: Room,
+    room: UnpackLimits,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Report {
-    room: Room,
+    room: UnpackLimits,
     digest: Digest,
 }
 
-/// Unpacks a tar, which may be compressed, and takes what it used from `room`.
-pub async fn unpack(kind: Kind, chunks: Chunks, tree: &Path, room: &mut Room) -> Result<()> {
+/// Unpacks a tar, which may be compressed, and subtracts what it used from `room`.
+pub async fn unpack(
+    kind: Kind,
+    chunks: Chunks,
+    tree: &Path,
+    room: &mut UnpackLimits,
+) -> Result<()> {
     unpack_and_digest(kind, chunks, tree, room).await.map(drop)
 }
 
-/// The digest is of the tar after decompression.
+/// Like [`unpack`], and returns the digest of the decompressed tar.
 pub(crate) async fn unpack_and_digest(
     kind: Kind,
     mut chunks: Chunks,
     tree: &Path,
-    room: &mut Room,
+    room: &mut UnpackLimits,
 ) -> Result<Digest> {
-    let order = serde_json::to_string(&Order { kind, tree: tree.into(), room: *room })?;
+    let request = serde_json::to_string(&Request { kind, tree: tree.into(), room: *room })?;
     let mut command = tokio::process::Command::new("/proc/self/exe");
-    command.arg0("sandboxd").args([UNPACK_COMMAND, &order]).env_clear().kill_on_drop(true);
+    command.arg0("sandboxd").args([UNPACK_COMMAND, &request]).env_clear().kill_on_drop(true);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().context("starting the unpacker")?;
     let mut input = child.stdin.take().expect("it is piped");
     let feed = async move {
-        // If the unpacker stops reading, it says why.
+        // If the unpacker stops reading, its report gives the reason.
         while let Some(chunk) = chunks.try_next().await?
             && input.write_all(&chunk).await.is_ok()
         {}
@@ -76,9 +81,9 @@ pub(crate) async fn unpack_and_digest(
     Ok(report.digest)
 }
 
-/// Call it while the process has one thread.
-pub fn run_unpacker(order: &str) -> Result<()> {
-    let Order { kind, tree, room } = serde_json::from_str(order)?;
+/// The unpacker's entry point. Call it while the process has only one thread.
+pub fn run_unpacker(request: &str) -> Result<()> {
+    let Request { kind, tree, room } = serde_json::from_str(request)?;
     confine(kind, &tree).with_context(|| format!("entering {}", tree.display()))?;
     let report = read_all(kind, room).map_err(|error| format!("{error:#}"));
     Ok(serde_json::to_writer(io::stdout(), &report)?)
@@ -110,12 +115,13 @@ fn confine(kind: Kind, tree: &Path) -> io::Result<()> {
     Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
 }
 
-fn read_all(kind: Kind, mut room: Room) -> Result<Report> {
+fn read_all(kind: Kind, mut room: UnpackLimits) -> Result<Report> {
     let mut input = BufReader::with_capacity(256 << 10, io::stdin());
     let mut magic = Vec::new();
     input.by_ref().take(4).read_to_end(&mut magic)?;
     let input: Box<dyn BufRead> = Box::new(io::Cursor::new(magic.clone()).chain(input));
-    // `docker save` states no media types, and registries hold layers that are not what they state.
+    // Detect compression by the magic bytes: `docker save` states no media types, and registries
+    // hold layers whose stated type is wrong.
     let tar: Box<dyn Read> = match magic[..] {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
         [0x28, 0xb5, 0x2f, 0xfd] => Box::new(zstd::Decoder::with_buffer(input)?),

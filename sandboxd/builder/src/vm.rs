@@ -13,7 +13,7 @@ use hyper::body::Frame;
 use sandboxd_common::Stopwatch;
 use sandboxd_machine::{BOOT_TIMEOUT, Machine, OnLine, Script};
 use sandboxd_net::egress::Attachment;
-use sandboxd_oci::{Kind, Room, unpack};
+use sandboxd_oci::{Kind, UnpackLimits, unpack};
 use sandboxd_runtime::{DISK_PATHS, MachineSpec, State};
 use sandboxd_snapshot::{
     Defaults, Draft, GuestRam, Manifest, Memory, Snapshot, SnapshotStore, Source, Template,
@@ -100,7 +100,7 @@ impl BuildVm {
 
     /// Fills `tree` with what the steps have changed. A VM packs that itself, since we never read
     /// its file system.
-    pub async fn export(&self, tree: &Path, mut room: Room) -> Result<()> {
+    pub async fn export(&self, tree: &Path, mut room: UnpackLimits) -> Result<()> {
         let mut control = self.machine.control().await?;
         let export = async {
             if let Some(tar) = self.machine.vm.export().await? {

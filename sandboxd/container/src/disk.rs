@@ -1,9 +1,7 @@
-//! A container's disk: ext4 in a sparse file, whose size is its limit. The container reaches its
-//! files and never its blocks, which is why the host may mount it.
-#![expect(unsafe_code, reason = "ext4's ioctl has no safe wrapper")]
+//! A container's disk: ext4 in a sparse file, whose size is the disk's limit. The container can
+//! access only the files and never the raw blocks, so the host can safely mount it.
 
 use std::fs::{self, File};
-use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result};
@@ -11,13 +9,11 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use sandboxd_jail::inside;
 
 use crate::loop_device::LoopDevice;
-use crate::{DISK_FILE, home};
+use crate::{DISK_FILE, supervisor_root};
 
 pub const MOUNTED: &str = "/disk";
-// From linux/ext4.h.
-const EXT4_IOC_CHECKPOINT: libc::Ioctl = 0x4004_662B;
 
-/// Mounted, and attached nowhere yet.
+/// A disk that is mounted, but not yet attached to the file tree.
 pub struct Disk {
     file: File,
     tree: OwnedFd,
@@ -28,16 +24,16 @@ fn path() -> String {
 }
 
 impl Disk {
-    /// A copy of `blank`, with no name so far.
-    pub fn like(blank: &File) -> Result<Self> {
+    /// Mounts a copy of `blank`. The copy has no file name until [`Self::attach`].
+    pub fn copy_of(blank: &File) -> Result<Self> {
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
         let file = rustix::fs::open(inside::VM, flags, Mode::RUSR | Mode::WUSR)?.into();
         pmem_base::sparse::copy(blank, &file)?;
         Self::mount(file)
     }
 
-    /// The one that the daemon has written.
-    pub fn given() -> Result<Self> {
+    /// Mounts the disk file that the daemon has written to the slot's folder.
+    pub fn open_existing() -> Result<Self> {
         Self::mount(File::options().read(true).write(true).open(path())?)
     }
 
@@ -58,18 +54,15 @@ impl Disk {
             let open = format!("/proc/self/fd/{}", self.file.as_raw_fd());
             rustix::fs::linkat(CWD, open, CWD, path(), AtFlags::SYMLINK_FOLLOW)?;
         }
-        home::attach(self.tree, MOUNTED)
+        supervisor_root::attach(self.tree, MOUNTED)
     }
 }
 
-/// Also empties the journal, so that nothing is written while the file is read. A freeze would too,
-/// but it would outlive a supervisor that is killed, and pin the disk for good.
+/// Syncs the disk and empties its journal, so that nothing is written while the daemon reads the
+/// file. Freezing the file system would do that too, but a freeze would outlive a killed supervisor
+/// and pin the disk forever.
 pub fn flush() -> Result<()> {
-    let (folder, flags) = (File::open(MOUNTED)?, 0_u32);
+    let folder = File::open(MOUNTED)?;
     rustix::fs::syncfs(&folder).context("flushing the disk")?;
-    // SAFETY: the kernel reads 32 bits of flags.
-    if unsafe { libc::ioctl(folder.as_raw_fd(), EXT4_IOC_CHECKPOINT, &raw const flags) } < 0 {
-        return Err(io::Error::last_os_error()).context("emptying the disk's journal");
-    }
-    Ok(())
+    sandboxd_sys::fs::checkpoint_ext4_journal(&folder).context("emptying the disk's journal")
 }

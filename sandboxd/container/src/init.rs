@@ -1,5 +1,5 @@
 //! A container's first process. It waits in its namespaces, and then becomes the agent.
-#![expect(unsafe_code, reason = "clone3, fork and seccomp have no safe wrapper")]
+#![expect(unsafe_code, reason = "clone3 and fork have no safe wrapper")]
 
 use std::convert::Infallible;
 use std::fs::{self, File};
@@ -17,10 +17,10 @@ use sandboxd_jail::CONTAINER_IDS;
 use sandboxd_jail::root::{INERT, pivot, restrict_mount};
 use sandboxd_net::channel;
 
-use crate::{group, home, root, seccomp};
+use crate::{cgroup, root, seccomp, supervisor_root};
 
-/// Over the container's own namespaces. The agent needs the last for the hostname, and gives it to
-/// no command.
+/// The capabilities that the container keeps, within its own namespaces. The agent needs
+/// `SYS_ADMIN` to set the hostname, and withholds it from commands.
 const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::DAC_OVERRIDE)
     .union(CapabilitySet::FOWNER)
@@ -35,7 +35,7 @@ const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::AUDIT_WRITE)
     .union(CapabilitySet::SYS_ADMIN);
 
-/// In `/proc`, these tell of the host and its other tenants, and anybody may read them.
+/// World-readable files in `/proc` that reveal information about the host and its other sandboxes.
 #[rustfmt::skip]
 const MASKED: [&str; 12] = [
     "cmdline", "config.gz", "diskstats", "interrupts", "kallsyms", "kcore", "key-users", "keys",
@@ -46,18 +46,19 @@ const CLONE_INTO_CGROUP: u64 = 1 << 33;
 const CLONE_NEWTIME: libc::c_int = 0x80;
 const NESTED_USERS: &str = "/proc/sys/user/max_user_namespaces";
 
-pub struct Waiting {
+/// The supervisor's handle to the first process, while that waits to start.
+pub struct InitProcess {
     pub pid: Pid,
     channel: OwnedFd,
-    /// Its standard error, which the agent closes once it listens.
+    /// The process's standard error. The agent closes it once it is listening.
     errors: PipeReader,
 }
 
-impl Waiting {
-    /// The caller has one thread.
+impl InitProcess {
+    /// Forks the process into new namespaces. The caller must have only one thread.
     pub fn fork(first_id: u32) -> Result<Self> {
         let ((ours, theirs), (errors, writer)) = (channel::pair()?, io::pipe()?);
-        let cgroup = File::open(group::GUEST)?;
+        let cgroup = File::open(cgroup::GUEST)?;
         // With a time namespace, CRIU keeps the monotonic clock from going back after a reboot.
         let namespaces = libc::CLONE_NEWUSER
             | libc::CLONE_NEWPID
@@ -94,16 +95,16 @@ impl Waiting {
         File::open(format!("/proc/{}/ns/user", self.pid))
     }
 
-    /// Returns when the agent listens.
+    /// Tells the process to exec the agent, and returns once the agent is listening.
     pub fn start(self, size: Size) -> Result<Pid> {
         channel::send(&self.channel, &size, &[])?;
-        let mut said = Vec::new();
-        self.errors.take(4096).read_to_end(&mut said)?;
-        ensure!(said.is_empty(), "starting the agent: {}", String::from_utf8_lossy(&said));
+        let mut output = Vec::new();
+        self.errors.take(4096).read_to_end(&mut output)?;
+        ensure!(output.is_empty(), "starting the agent: {}", String::from_utf8_lossy(&output));
         Ok(self.pid)
     }
 
-    pub fn dismiss(self) -> Result<()> {
+    pub fn kill(self) -> Result<()> {
         kill_process(self.pid, Signal::KILL)?;
         Ok(waitpid(Some(self.pid), WaitOptions::empty()).map(drop)?)
     }
@@ -132,24 +133,16 @@ fn become_agent(supervisor: &OwnedFd, errors: OwnedFd) -> Result<Infallible> {
         }
     }
     // seccompiler would also set no_new_privs, under which sudo can't work.
-    let program = libc::sock_fprog {
-        len: filter.len().try_into()?,
-        filter: filter.as_ptr().cast_mut().cast(),
-    };
-    // SAFETY: the kernel reads `len` instructions, which `filter` has in its layout.
-    if unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) }
-        < 0
-    {
-        return Err(io::Error::last_os_error()).context("applying seccomp");
-    }
+    sandboxd_sys::seccomp::apply(&filter).context("applying seccomp")?;
     Err(Command::new(AGENT).arg(serde_json::to_string(&size)?).env_clear().exec().into())
 }
 
-/// An image's links may lead anywhere, so no path in it is followed until it is the root.
+/// Pivots into the container's root and mounts its file systems. Symlinks in an image may point
+/// anywhere, so no path inside the image is followed before the pivot.
 fn enter_root(size: Size) -> Result<()> {
-    // SAFETY: only unsharing the descriptor table can break Rust's assumptions.
-    unsafe { thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
-    // The kernel allows this only while another /proc is in sight.
+    sandboxd_sys::thread::unshare(UnshareFlags::NEWNS)?;
+    // The kernel allows a new /proc mount only while another one is visible, so create it before
+    // the pivot.
     let system = mount::fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC)?;
     mount::fsconfig_create(&system)?;
     let inert = MountAttrFlags::MOUNT_ATTR_NOSUID
@@ -157,17 +150,17 @@ fn enter_root(size: Size) -> Result<()> {
         | MountAttrFlags::MOUNT_ATTR_NOEXEC;
     let proc = mount::fsmount(system, FsMountFlags::FSMOUNT_CLOEXEC, inert)?;
     let mut trees = Vec::new();
-    for (target, source) in root::given() {
-        trees.push((target, home::clone_mount(source)?));
+    for (target, source) in root::external_mounts() {
+        trees.push((target, supervisor_root::clone_mount(source)?));
     }
     mount::mount_bind(root::ROOT, root::ROOT)?;
     pivot(root::ROOT.as_ref())?;
 
-    home::attach(proc, "/proc")?;
+    supervisor_root::attach(proc, "/proc")?;
     mount::mount_bind("/proc/sys", "/proc/sys")?;
     restrict_mount("/proc/sys", MountFlags::RDONLY | INERT)?;
     for (target, tree) in trees {
-        home::attach(tree, target)?;
+        supervisor_root::attach(tree, target)?;
     }
     let terminals = c"gid=5,mode=620,ptmxmode=666,max=256";
     mount::mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, terminals)?;
@@ -183,7 +176,8 @@ fn enter_root(size: Size) -> Result<()> {
     Ok(())
 }
 
-/// For a container that CRIU has made. The setting belongs to the namespace of whoever writes it.
+/// Forbids nested user namespaces in a container that CRIU has restored. The sysctl applies to the
+/// namespace of the process that writes it, so a child joins that namespace to write it.
 pub fn forbid_nested_users(pid: Pid) -> Result<()> {
     let users = File::open(format!("/proc/{pid}/ns/user"))?;
     // SAFETY: the supervisor has one thread, and the child never returns.

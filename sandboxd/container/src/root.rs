@@ -1,13 +1,12 @@
-//! Gets ready, in the supervisor's namespace, all that a container sees of the host.
+//! Prepares, in the supervisor's mount namespace, everything that a container sees of the host.
 //!
-//! The container's namespace is copied from this one into a lesser user namespace, so the kernel
-//! locks each restriction that is set here.
-#![expect(unsafe_code, reason = "mount_setattr and setfsuid have no safe wrapper")]
+//! The container's mount namespace is a copy of this one, owned by a less privileged user
+//! namespace. The kernel therefore locks each restriction that is set here.
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
 
 use anyhow::{Context, Result, ensure};
@@ -19,15 +18,15 @@ use sandboxd_jail::inside;
 use sandboxd_jail::root::{INERT, restrict_mount};
 use sandboxd_snapshot::files;
 
-use crate::{disk, group, home};
+use crate::{cgroup, disk, supervisor_root};
 
-/// The overlay.
+/// Where the overlay that becomes the container's root is mounted.
 pub const ROOT: &str = "/overlay";
 pub const PAGES: &str = "/dev/.sandboxd/pages";
 pub const SHM: &str = "/dev/shm";
 pub const SHM_FLAGS: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 pub const EMPTY_SHM: &str = "/given/shm";
-/// Programs take a new one to mean that their processes are gone.
+/// The container's boot id. Programs take a changed boot id to mean that their processes are gone.
 pub const BOOT_ID: &str = "/given/boot_id";
 const DEV: &str = "/given/dev";
 const SYS: &str = "/given/sys";
@@ -41,10 +40,10 @@ const DEVICES: [(&str, u32, u32); 6] = [
     ("tty", 5, 0),
 ];
 
-/// Each mount that comes from outside: where the container has it, and where the supervisor does.
-/// Checkpoints name them by the first, so none may ever be dropped.
-pub fn given() -> Vec<(&'static str, String)> {
-    let memory = |name| format!("{}/{name}", home::MEMORY_CGROUP);
+/// The mounts that come from outside the container, as pairs of the container's path and the
+/// supervisor's. Checkpoints refer to them by the first path, so no entry may ever be removed.
+pub fn external_mounts() -> Vec<(&'static str, String)> {
+    let memory = |name| format!("{}/{name}", supervisor_root::MEMORY_CGROUP);
     let events = ["memory.events", "memory.oom_control"].map(memory);
     let is_hybrid = !fs::exists(&events[0]).unwrap_or_default();
     vec![
@@ -55,13 +54,13 @@ pub fn given() -> Vec<(&'static str, String)> {
         (MEMORY_EVENTS, events[usize::from(is_hybrid)].clone()),
         ("/sys", SYS.into()),
         (CPUS, "/given/cpus".into()),
-        ("/sys/fs/cgroup", group::GUEST.into()),
+        ("/sys/fs/cgroup", cgroup::GUEST.into()),
         ("/proc/sys/kernel/random/boot_id", BOOT_ID.into()),
     ]
 }
 
-/// What is the same for every template. Of the host's `/sys` it has the CPUs alone, since the
-/// rest tells of other sandboxes' disks.
+/// Builds the mounts that are the same for every template. Of the host's `/sys`, the container gets
+/// only the CPUs, because the rest would reveal other sandboxes' disks.
 pub fn prepare(first_id: u32) -> Result<()> {
     for folder in [DEV, SYS] {
         fs::create_dir_all(folder)?;
@@ -74,7 +73,7 @@ pub fn prepare(first_id: u32) -> Result<()> {
     for file in [AGENT, MEMORY_STAT, MEMORY_EVENTS] {
         File::create(outside(file))?;
     }
-    // The pages may be those of a process of root's.
+    // The shared pages may belong to a root process, so only root may read this folder.
     fs::set_permissions(outside(OWN_FOLDER), Permissions::from_mode(0o700))?;
     chown(outside(OWN_FOLDER), Some(first_id), Some(first_id))?;
     for (name, major, minor) in DEVICES {
@@ -92,20 +91,22 @@ pub fn prepare(first_id: u32) -> Result<()> {
     fs::create_dir(EMPTY_SHM)?;
     let options = CString::new(format!("mode=1777,uid={first_id},gid={first_id}"))?;
     mount::mount("tmpfs", EMPTY_SHM, "tmpfs", SHM_FLAGS, options.as_c_str())?;
-    home::attach(home::clone_mount(CPUS)?, "/given/cpus")?;
+    supervisor_root::attach(supervisor_root::clone_mount(CPUS)?, "/given/cpus")?;
     restrict_mount(DEV, MountFlags::RDONLY | MountFlags::NOEXEC)?;
-    for path in [SYS, "/given/cpus", home::MEMORY_CGROUP] {
+    for path in [SYS, "/given/cpus", supervisor_root::MEMORY_CGROUP] {
         restrict_mount(path, MountFlags::RDONLY | INERT)?;
     }
     Ok(fs::create_dir(ROOT)?)
 }
 
-/// As in a VM, files in memory may take half of it: nothing can reclaim them.
+/// The mount options for `/dev/shm`. As in a VM, it may use only half of the memory, because its
+/// pages can't be reclaimed.
 pub fn shm_limits(memory_bytes: u64) -> Result<CString> {
     Ok(CString::new(format!("size={},nr_inodes={}", memory_bytes / 2, memory_bytes / 8192))?)
 }
 
-/// Mounts are made by path, so a link could steer them, and put an image's files in place of ours.
+/// Rejects an image in which a mount point is not a folder. Mounts are made by path, so a symlink
+/// could redirect them and put the image's files in place of ours.
 pub fn check_mount_points() -> Result<()> {
     for name in ["dev", "proc", "sys"] {
         match fs::symlink_metadata(format!("{ROOT}/{name}")) {
@@ -116,7 +117,7 @@ pub fn check_mount_points() -> Result<()> {
     Ok(())
 }
 
-/// Of a paused container, whose links are followed only within it.
+/// Whether a paused container's `/dev/shm` is empty. The lookup can't leave the container's root.
 pub fn has_empty_shm(agent: Pid) -> bool {
     let is_empty = || -> Result<bool> {
         let (root, flags) =
@@ -134,40 +135,26 @@ pub fn has_empty_shm(agent: Pid) -> bool {
     is_empty().unwrap_or_default()
 }
 
-/// Makes a detached mount show its owners as the container's. On disk they stay as an image has
-/// them, so layers are shared and a disk fits any slot.
+/// Makes a detached mount ID-mapped, so that its owners appear as the container's users. The ids on
+/// disk stay as the image has them, so layers can be shared and a disk works in any slot.
 pub fn map_owners(tree: &OwnedFd, users: &File) -> Result<()> {
-    let attributes = libc::mount_attr {
-        attr_set: libc::MOUNT_ATTR_IDMAP,
-        attr_clr: 0,
-        propagation: 0,
-        userns_fd: users.as_raw_fd().cast_unsigned().into(),
-    };
-    let (fd, size) = (tree.as_raw_fd(), size_of_val(&attributes));
-    // SAFETY: the kernel reads an empty string and `size` bytes of `attributes`.
-    let result = unsafe {
-        let at = libc::AT_EMPTY_PATH;
-        libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), at, &raw const attributes, size)
-    };
-    if result < 0 {
-        return Err(io::Error::last_os_error()).context("mapping owners, which needs Linux 5.19");
-    }
-    Ok(())
+    sandboxd_sys::fs::set_mount_idmap(tree, users).context("mapping owners, which needs Linux 5.19")
 }
 
-/// Of the layers and the disk, which are attached.
+/// Mounts the overlay of the layers and the disk, which must already be attached.
 pub fn mount_overlay(layers: usize, users: &File, first_id: u32) -> Result<()> {
-    let mapped = home::clone_mount(disk::MOUNTED)?;
+    let mapped = supervisor_root::clone_mount(disk::MOUNTED)?;
     map_owners(&mapped, users)?;
-    home::attach(mapped, "/mapped")?;
-    let lower: Vec<_> = (0..layers).rev().map(home::layer).collect();
-    // CRIU finds a watched file again by its handle, which takes the last two options.
+    supervisor_root::attach(mapped, "/mapped")?;
+    let lower: Vec<_> = (0..layers).rev().map(supervisor_root::layer).collect();
+    // CRIU reopens a watched file by its handle, which needs the last two options.
     let options = CString::new(format!(
         "lowerdir={},upperdir=/mapped/upper,workdir=/mapped/work,redirect_dir=on,xino=on,\
          index=on,nfs_export=on",
         lower.join(":")
     ))?;
-    // overlayfs makes its own files as whoever mounted it, and the host's root has no name there.
+    // overlayfs creates its own files as the user who mounted it, and the host's root has no id on
+    // the mapped disk.
     create_files_as(first_id)?;
     let flags = MountFlags::NODEV | MountFlags::NOATIME;
     mount::mount("overlay", ROOT, "overlay", flags, options.as_c_str())
@@ -177,9 +164,6 @@ pub fn mount_overlay(layers: usize, users: &File, first_id: u32) -> Result<()> {
 
 fn create_files_as(id: u32) -> Result<()> {
     let capabilities = rustix::thread::capabilities(None)?;
-    // SAFETY: it takes only a number.
-    unsafe { libc::setfsgid(id) };
-    // SAFETY: it takes only a number.
-    unsafe { libc::setfsuid(id) };
+    sandboxd_sys::thread::set_filesystem_ids(id);
     Ok(rustix::thread::set_capabilities(None, capabilities)?)
 }

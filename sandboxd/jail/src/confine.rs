@@ -1,5 +1,5 @@
-//! The steps by which a process gives up root. Each acts on the calling thread, so they run before
-//! a second one exists.
+//! The steps by which a process drops root. Each acts only on the calling thread, so they must run
+//! before the process starts a second one.
 #![expect(unsafe_code, reason = "close_range has no safe wrapper")]
 
 use std::io;
@@ -13,19 +13,21 @@ use rustix::thread::{self, CapabilitySet};
 
 use crate::seccomp;
 
-/// Confines a helper that needs the host's network and nothing else of it.
+/// Confines a helper process that needs the host's network, but no files except the resolver's
+/// configuration.
 pub fn confine_service(uid: u32) -> Result<()> {
     close_from(3).context("closing descriptors")?;
-    leave_root(uid)?;
+    drop_root(uid)?;
     let read = BitFlags::from(AccessFs::ReadFile);
     restrict_files(&[("/etc/resolv.conf", read), ("/etc/hosts", read)])?;
     Ok(seccompiler::apply_filter(&seccomp::for_service()?)?)
 }
 
-/// The same, but it keeps its descriptors, may write in its working folder, and may read `more`
-/// and what it takes to find a server by name and check its certificate.
+/// Confines the pager like [`confine_service`], with three differences: it keeps its descriptors,
+/// it may write in its working folder, and it may read `more` and the files needed to resolve host
+/// names and verify certificates.
 pub fn confine_pager(uid: u32, more: Option<&str>) -> Result<()> {
-    leave_root(uid)?;
+    drop_root(uid)?;
     let certificates = std::env::var("SSL_CERT_FILE").ok();
     let readable = ["/etc", "/lib", "/usr"].into_iter().chain(more).chain(certificates.as_deref());
     let read = AccessFs::ReadFile | AccessFs::ReadDir;
@@ -35,14 +37,15 @@ pub fn confine_pager(uid: u32, more: Option<&str>) -> Result<()> {
     Ok(seccompiler::apply_filter(&seccomp::for_pager()?)?)
 }
 
-fn leave_root(uid: u32) -> Result<()> {
-    // Ctrl-C is for the daemon, which then ends us.
+fn drop_root(uid: u32) -> Result<()> {
+    // A new session keeps Ctrl-C away from this process. The daemon gets it and then stops us.
     rustix::process::setsid()?;
     clear_bounding_set().context("dropping capabilities")?;
     become_user(uid).with_context(|| format!("switching to uid {uid}"))
 }
 
-/// Closes whatever was inherited. Call it before this process has opened anything.
+/// Closes every inherited descriptor from `first` upward. Call it before this process has opened
+/// anything.
 pub fn close_from(first: u32) -> io::Result<()> {
     // SAFETY: no Rust value owns any of these descriptors yet.
     if unsafe { libc::syscall(libc::SYS_close_range, first, u32::MAX, 0) } < 0 {
@@ -51,9 +54,9 @@ pub fn close_from(first: u32) -> io::Result<()> {
     Ok(())
 }
 
-pub fn limit(resource: Resource, most: u64) -> Result<()> {
-    setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })
-        .with_context(|| format!("limiting {resource:?} to {most}"))
+pub fn limit(resource: Resource, max: u64) -> Result<()> {
+    setrlimit(resource, Rlimit { current: Some(max), maximum: Some(max) })
+        .with_context(|| format!("limiting {resource:?} to {max}"))
 }
 
 pub fn clear_bounding_set() -> io::Result<()> {
@@ -68,7 +71,7 @@ pub fn clear_bounding_set() -> io::Result<()> {
     Ok(())
 }
 
-/// Leaves root and every capability, for good. The group has the same number as the user.
+/// Permanently drops root and all capabilities. `id` becomes both the uid and the gid.
 pub fn become_user(id: u32) -> io::Result<()> {
     let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
     thread::set_thread_groups(&[])?;
@@ -82,7 +85,7 @@ pub fn become_user(id: u32) -> io::Result<()> {
     Ok(thread::set_no_new_privs(true)?)
 }
 
-/// Allows these paths and no others. On a kernel without Landlock it does nothing, which
+/// Restricts file access to the given paths. On a kernel without Landlock this does nothing, which
 /// `sandboxd doctor` reports.
 pub fn restrict_files(allowed: &[(&str, BitFlags<AccessFs>)]) -> Result<()> {
     let mut rules = Ruleset::default().handle_access(AccessFs::from_all(ABI::V5))?.create()?;
@@ -90,13 +93,4 @@ pub fn restrict_files(allowed: &[(&str, BitFlags<AccessFs>)]) -> Result<()> {
         rules = rules.add_rules(path_beneath_rules([path], access))?;
     }
     rules.restrict_self().map(drop).context("applying Landlock")
-}
-
-/// The kernel's version of Landlock, if it is on.
-pub fn landlock_version() -> Option<i64> {
-    const ASK_VERSION: u32 = 1;
-    // SAFETY: with this flag the kernel reads no memory.
-    let version =
-        unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, ASK_VERSION) };
-    (version > 0).then_some(version)
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
     pub ready: usize,
-    /// Ready, in use, being built or being cleaned.
+    /// Counts every slot: ready, in use, being built or being cleaned.
     pub all: usize,
 }
 
@@ -26,7 +26,7 @@ impl<T> Inventory<T> {
         Counts { ready: self.ready.len(), all: self.numbers.len() }
     }
 
-    /// The lowest number that no slot has.
+    /// Reserves and returns the lowest unused slot number.
     pub fn claim(&mut self) -> u32 {
         let free =
             (0..).find(|number| !self.numbers.contains(number)).expect("fewer than 2^32 slots");
@@ -42,8 +42,8 @@ impl<T> Inventory<T> {
         self.numbers.remove(&number);
     }
 
-    /// The slot that became ready last. Refilling starts only when half of the spares are gone, so
-    /// that in steady use the slots that come back fill the gap and none is built.
+    /// Takes the slot that became ready last. Refilling starts only when half of the spares are
+    /// gone, so that under steady load returned slots fill the gap and none has to be built.
     pub fn take(&mut self) -> Option<T> {
         let slot = self.ready.pop();
         self.refilling |= self.ready.len() < self.spare.div_ceil(2);
@@ -52,28 +52,28 @@ impl<T> Inventory<T> {
 
     pub fn put(&mut self, slot: T) {
         self.ready.push(slot);
-        self.refilling &= self.has_room();
+        self.refilling &= self.needs_spares();
     }
 
     /// How many of the spares are missing.
-    pub fn room(&self) -> usize {
+    pub fn missing_spares(&self) -> usize {
         self.spare.saturating_sub(self.ready.len())
     }
 
-    pub fn has_room(&self) -> bool {
-        self.room() > 0
+    pub fn needs_spares(&self) -> bool {
+        self.missing_spares() > 0
     }
 
-    /// A slot that came back could not be used again.
-    pub fn lost_one(&mut self) {
+    /// Records that a returned slot could not be reused, so that a replacement is built.
+    pub fn note_discarded(&mut self) {
         self.refilling = true;
     }
 
     pub fn wants_new(&self) -> bool {
-        self.refilling && self.has_room()
+        self.refilling && self.needs_spares()
     }
 
-    /// Wants no slot from now on, and gives up the ready ones.
+    /// Stops refilling, and returns the ready slots.
     pub fn close(&mut self) -> Vec<T> {
         self.spare = 0;
         std::mem::take(&mut self.ready)
@@ -103,12 +103,12 @@ mod tests {
     }
 
     fn give_back(inventory: &mut Inventory<u32>, number: u32, is_clean: bool) {
-        if is_clean && inventory.has_room() {
+        if is_clean && inventory.needs_spares() {
             return inventory.put(number);
         }
         inventory.release(number);
         if !is_clean {
-            inventory.lost_one();
+            inventory.note_discarded();
         }
     }
 

@@ -1,8 +1,9 @@
-//! Jails for VMMs and containers, built ahead of need and reused. Browsers get a [`browser`].
+//! Jails for VMMs and containers, which are built in advance and reused. Jails for browsers are in
+//! [`browser`].
 //!
 //! A *slot* is a uid, a cgroup, a network namespace and a folder. A ready slot also has a process
-//! that waits inside all of those, in a root of its own, to become a VMM or a
-//! container's supervisor.
+//! that waits inside all of those, in its own root file system, to become a VMM or a container's
+//! supervisor.
 //!
 //! ```text
 //!  new or cleaned          take           launch             drop
@@ -13,14 +14,14 @@
 //!                        found at start, with an owner
 //! ```
 //!
-//! Only cleaning makes a [`ReadySlot`], so a used slot can't be handed out. One whose VMM is lost
-//! becomes a [`StoppedSlot`], which keeps its files until it is destroyed.
+//! Only building or cleaning a slot produces a [`ReadySlot`], so a used slot can't be handed out. A
+//! slot whose VMM is lost becomes a [`StoppedSlot`], which keeps its files until it is destroyed.
 
 pub mod apparmor;
 pub mod browser;
 mod cgroup;
 mod confine;
-mod fence;
+mod freezer;
 mod inventory;
 mod jailed;
 mod jailer;
@@ -37,8 +38,8 @@ mod stopped;
 mod supervisor;
 
 pub use cgroup::{Hierarchy, Limits};
-pub use confine::{close_from, confine_pager, confine_service, landlock_version, limit};
-pub use fence::{Freezer, enter_side_cgroup, kill_all, remove_side_cgroup};
+pub use confine::{close_from, confine_pager, confine_service, limit};
+pub use freezer::{Freezer, enter_side_cgroup, kill_all, remove_side_cgroup};
 pub use inventory::Counts;
 pub use jailed::{Activity, Jailed, Launch, ReadySlot};
 pub use jailer::{JAILER_COMMAND, Setup, inside, run_jailer};
@@ -47,10 +48,11 @@ pub use mount::Mount;
 pub use pool::{Config, Found, SlotPool, Wanted, jailed_pids, leases};
 pub use process::cpu_time;
 pub use refusals::Refusals;
+pub use sandboxd_sys::landlock_version;
 pub use slot::Lease;
 pub use stopped::StoppedSlot;
 pub use supervisor::{
-    CONTAINER_IDS, Containers, SUPERVISOR_COMMAND, SUPERVISOR_NAME, SupervisorGo,
+    CONTAINER_IDS, Containers, SUPERVISOR_COMMAND, SUPERVISOR_NAME, StartRequest,
 };
 
 /// Creates a folder that a jailed process can enter, whatever the daemon's umask.

@@ -64,7 +64,7 @@ impl Browser {
 
     /// Says whether the sandbox is to have a browser to itself, from its next client on.
     pub fn set_dedicated(&self, is_dedicated: bool) {
-        self.inner.want_own(is_dedicated);
+        self.inner.set_dedicated(is_dedicated);
     }
 
     /// Writes the browser's state to the guest's disk, where a snapshot includes it.

@@ -143,7 +143,7 @@ impl Launcher {
         watch.lap("slot");
         let mut machine = Machine::new(runtime.start(slot, spec).await?);
         machine.mapped.extend(spec.replacements.iter().map(|(_, file)| file.clone()));
-        machine.mapped.extend(spec.extents.iter().flat_map(|extents| extents.placed.clone()));
+        machine.mapped.extend(spec.extents.iter().flat_map(|extents| extents.tier_files.clone()));
         if spec.disk.is_some() {
             machine.vm.note_hypervisor(runtime.hypervisor())?;
         }

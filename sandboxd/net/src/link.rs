@@ -1,7 +1,7 @@
-//! Furnishes a namespace: its routes and rules once, and a new tap for each guest.
-#![expect(unsafe_code, reason = "creating a tap takes an ioctl")]
+//! Configures a namespace: its routes and firewall rules once, and a new tap or veth for each
+//! guest.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Write};
 use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -27,12 +27,12 @@ type End = (Ipv4Addr, [u8; 6]);
 const GATEWAY: End = (GATEWAY_IP, GATEWAY_MAC);
 const GUEST: End = (GUEST_IP, GUEST_MAC);
 
-/// For links that are made later. Loopback keeps `::1`.
+/// Disables IPv6 on links that are created later. Loopback keeps `::1`.
 const NO_IPV6: (&str, &str) = ("ipv6/conf/default/disable_ipv6", "1");
 
 const SYSCTLS: &[(&str, &str)] = &[
     ("ipv4/ip_forward", "0"),
-    // A closed connection leaves nothing for the slot's next guest to meet.
+    // A closed connection must leave no state that the slot's next guest could run into.
     ("ipv4/tcp_max_tw_buckets", "0"),
     ("ipv4/tcp_no_metrics_save", "1"),
     ("ipv6/conf/all/disable_ipv6", "1"),
@@ -40,8 +40,8 @@ const SYSCTLS: &[(&str, &str)] = &[
 ];
 
 impl Namespace {
-    /// A namespace in which all of a guest's TCP and UDP, to any address, ends at the egress
-    /// sockets. `nft` is the path of that program.
+    /// Creates a namespace in which all of a guest's TCP and UDP, to any address, is delivered to
+    /// the egress sockets. `nft` is the path of the `nft` program.
     ///
     /// The rules are the same for every guest, and use no connection tracking, so they hold no
     /// state that a guest could leave behind.
@@ -67,7 +67,7 @@ impl Namespace {
         Ok(namespace)
     }
 
-    /// A namespace with nothing but loopback.
+    /// Creates a namespace whose only link is loopback.
     pub async fn closed() -> Result<Self> {
         let namespace = tokio::task::spawn_blocking(Self::empty)
             .await?
@@ -83,16 +83,17 @@ impl Namespace {
         Ok(netlink)
     }
 
-    /// Creates the tap. It goes, with its queue, counters and settings, when the VMM that holds
-    /// this descriptor exits.
-    pub async fn plug_in(&self) -> Result<OwnedFd> {
+    /// Creates the tap. The kernel destroys it, with its queue, counters and settings, when the VMM
+    /// that holds the returned descriptor exits.
+    pub async fn create_tap(&self) -> Result<OwnedFd> {
         let (tap, index) = self.enter(open_tap).context("creating a tap through /dev/net/tun")?;
         bring_up(&self.netlink()?, index, GATEWAY, GUEST).await.context("setting up the tap")?;
         Ok(tap)
     }
 
-    /// Joins a container's empty namespace to this one, by a veth in the tap's place.
-    pub async fn plug_in_container(&self, guest: &Self) -> Result<()> {
+    /// Connects a container's empty namespace to this one, by a veth pair that takes the tap's
+    /// name.
+    pub async fn create_veth(&self, guest: &Self) -> Result<()> {
         let settings = [&[NO_IPV6][..], &NET_SYSCTLS].concat();
         guest.enter(|| apply_sysctls(&settings)).context("setting its sysctls")?;
         let (outside, inside) = (self.netlink()?, guest.bring_up_loopback().await?);
@@ -106,24 +107,31 @@ impl Namespace {
         bring_up(&outside, index(self, TAP)?, GATEWAY, GUEST).await?;
         let route = RouteMessageBuilder::<Ipv4Addr>::new().gateway(GATEWAY_IP).build();
         inside.route().add(route).execute().await.context("adding the default route")?;
-        // The end that came up first drops packets until the kernel has looked at it again.
+        // The end that came up first drops packets until the kernel rechecks its state, which this
+        // query forces.
         inside.link().get().match_name(ETHERNET).execute().try_next().await?;
         Ok(())
     }
 
-    /// Makes way for another container's veth. Removing this one would take some 30 ms, so it is
-    /// left to go with its container's namespace.
-    pub async fn set_container_aside(&self) -> Result<()> {
+    /// Takes the veth down and renames it, so that another can take its name. Removing it would
+    /// take about 30 ms, so it is left to disappear with its container's namespace.
+    pub async fn retire_veth(&self) -> Result<()> {
         let (netlink, index) = (self.netlink()?, self.enter(|| Ok(if_nametoindex(TAP)?))?);
         let link = || LinkUnspec::new_with_index(index);
         for change in [link().down(), link().name(format!("aside{index}"))] {
-            netlink.link().set(change.build()).execute().await.context("setting a veth aside")?;
+            netlink
+                .link()
+                .set(change.build())
+                .execute()
+                .await
+                .context("renaming an unused veth")?;
         }
         Ok(())
     }
 
-    /// A veth outlives its container by a moment, or for as long as a socket there lingers.
-    pub async fn unplug_container(&self) -> Result<()> {
+    /// Removes the veth, if there is one. A veth outlives its container briefly, or for as long as
+    /// a socket in the container lingers.
+    pub async fn remove_veth(&self) -> Result<()> {
         let find = || self.enter(|| Ok(if_nametoindex(TAP)?));
         if let Ok(index) = find() {
             let removed = self.netlink()?.link().del(index).execute().await;
@@ -189,26 +197,7 @@ fn apply_sysctls(settings: &[(&str, &str)]) -> io::Result<()> {
     Ok(())
 }
 
-/// `struct ifreq`, as `TUNSETIFF` reads it.
-#[repr(C, align(8))]
-struct TapRequest {
-    name: [u8; libc::IFNAMSIZ],
-    flags: u16,
-    rest: [u8; 22],
-}
-
-const _: () = assert!(size_of::<TapRequest>() == size_of::<libc::ifreq>());
-
+/// Returns the new tap and its interface index.
 fn open_tap() -> io::Result<(OwnedFd, u32)> {
-    let tun = File::options().read(true).write(true).open("/dev/net/tun")?;
-    // With EXCL, a tap that the last VMM has made persistent is an error and not reused.
-    let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_TUN_EXCL;
-    let flags = u16::try_from(flags).expect("these flags have 16 bits");
-    let mut request = TapRequest { name: [0; libc::IFNAMSIZ], flags, rest: [0; 22] };
-    request.name[..TAP.len()].copy_from_slice(TAP.as_bytes());
-    // SAFETY: the kernel reads and writes one `ifreq`, whose size and layout `request` has.
-    if unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) } < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    Ok((tun.into(), if_nametoindex(TAP)?))
+    Ok((sandboxd_sys::tap::create(TAP)?, if_nametoindex(TAP)?))
 }

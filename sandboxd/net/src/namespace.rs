@@ -1,5 +1,4 @@
-//! A network namespace, held by a descriptor. It has no name, so nothing on the host leaks.
-#![expect(unsafe_code, reason = "unshare is unsafe for some of its flags")]
+//! A network namespace, held by a descriptor. It has no name on the host, so it can't be leaked.
 
 use std::fs::{self, File};
 use std::io;
@@ -7,7 +6,7 @@ use std::net::SocketAddrV4;
 use std::os::fd::AsFd;
 
 use guest_protocol::GUEST_IP;
-use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 use tokio::net::{TcpSocket, TcpStream};
 
 use crate::link::TAP;
@@ -17,13 +16,13 @@ const THIS_THREAD: &str = "/proc/thread-self/ns/net";
 #[derive(Debug)]
 pub struct Namespace(pub(crate) File);
 
-/// Takes this thread back to where it was.
-struct Return(Namespace);
+/// A guard that moves this thread back to its original namespace when dropped.
+struct NamespaceGuard(Namespace);
 
-impl Drop for Return {
+impl Drop for NamespaceGuard {
     fn drop(&mut self) {
         if let Err(error) = self.0.join() {
-            // Whatever ran on this thread next would open its sockets beside a guest.
+            // Whatever ran on this thread next would open its sockets in a guest's namespace.
             tracing::error!("leaving a sandbox's network namespace: {error}");
             std::process::abort();
         }
@@ -32,9 +31,8 @@ impl Drop for Return {
 
 impl Namespace {
     pub(crate) fn empty() -> io::Result<Self> {
-        let _return = Return(Self(File::open(THIS_THREAD)?));
-        // SAFETY: only unsharing the descriptor table can break Rust's assumptions.
-        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
+        let _guard = NamespaceGuard(Self(File::open(THIS_THREAD)?));
+        sandboxd_sys::thread::unshare(UnshareFlags::NEWNET)?;
         File::open(THIS_THREAD).map(Self)
     }
 
@@ -45,7 +43,7 @@ impl Namespace {
     /// Runs `work` on this thread, inside the namespace. Sockets and children that it creates
     /// stay there.
     pub fn enter<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let _return = Return(Self(File::open(THIS_THREAD)?));
+        let _guard = NamespaceGuard(Self(File::open(THIS_THREAD)?));
         self.join()?;
         work()
     }
@@ -75,12 +73,12 @@ impl Namespace {
         self.counts_any(|line| !line.starts_with("FRAG"))
     }
 
-    /// Whether a piece of a packet waits for its other pieces, which it does for 30 seconds.
+    /// Whether an IP fragment is waiting for reassembly, which can last 30 seconds.
     pub fn has_fragments(&self) -> io::Result<bool> {
         self.counts_any(|line| line.starts_with("FRAG"))
     }
 
-    /// Whether there is any TCP socket but the one on which egress listens.
+    /// Whether there is any TCP socket other than the egress listener.
     pub fn has_connections(&self) -> io::Result<bool> {
         let counts = self.read("sockstat")?;
         let open =
@@ -88,7 +86,7 @@ impl Namespace {
         Ok(!matches!(open, Some("0" | "1")))
     }
 
-    /// How many the guest has sent.
+    /// The number of packets that the guest has sent.
     pub fn packets(&self) -> io::Result<u64> {
         let links = self.read("dev")?;
         let tap =

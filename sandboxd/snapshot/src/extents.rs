@@ -1,5 +1,6 @@
-//! Parts of files that a VMM maps over its guest's memory file, where it can. A snapshot then needs
-//! no image: its packs are mapped in place, and shared with all else that has pages in them.
+//! Ranges of files that a VMM maps over its guest's memory file, if it supports that. A snapshot
+//! then needs no memory image: its packs are mapped in place, and shared with every other guest
+//! that uses their pages.
 
 use std::fs::File;
 use std::ops::Range;
@@ -9,10 +10,11 @@ use anyhow::Result;
 
 use crate::mappings::PAGE;
 use crate::pack::PackReader;
-use crate::page_map::{self, PageMap, Place};
+use crate::page_map::{self, PageLocation, PageMap};
 use crate::{SavedMemory, Shape, TierFile, WorkingSet, files};
 
-/// Each takes up to two of a process's 65,530 mappings, and some microseconds of its start.
+/// Each extent uses up to two of a process's 65,530 mappings, and adds some microseconds to its
+/// start.
 const MAX_EXTENTS: usize = 8192;
 /// Where a large guest's memory is split around the hole below 4 GiB.
 const FIRST_REGION_PAGES: u64 = (3 << 30) / PAGE;
@@ -21,11 +23,12 @@ const FIRST_REGION_PAGES: u64 = (3 << 30) / PAGE;
 pub struct Extents {
     pub files: Vec<File>,
     pub list: Vec<Extent>,
-    /// What must stay in the pool while they are mapped.
-    pub placed: Option<Arc<TierFile>>,
+    /// A tier file that must not be evicted while the extents are mapped.
+    pub tier_files: Option<Arc<TierFile>>,
 }
 
-/// In bytes. `start` is a place in the memory file.
+/// A mapped range, in bytes. `start` is its offset in the memory file, and `offset` its offset in
+/// `file`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Extent {
     pub start: u64,
@@ -35,10 +38,10 @@ pub struct Extent {
 }
 
 impl Extents {
-    /// Ends the names of their files, by which they are known among a VMM's mappings.
+    /// The suffix of extent files' names, which identifies them among a VMM's mappings.
     pub const SUFFIX: &str = ".pages";
 
-    /// For a copy of the memory file that has nothing but the working set.
+    /// Builds the extents for `copy`, a copy of the memory file that holds only the working set.
     pub fn of_working_set(set: &WorkingSet, copy: Arc<TierFile>, shape: Shape) -> Result<Self> {
         let ranges = set
             .pages_of(files::MEMORY)
@@ -54,7 +57,7 @@ impl Extents {
         Ok(Self {
             files: vec![File::open(&copy.path)?],
             list: ranges.map(extent).collect(),
-            placed: Some(copy),
+            tier_files: Some(copy),
         })
     }
 
@@ -74,9 +77,9 @@ impl Extents {
             .collect();
         let mut largest_first = std::mem::take(&mut memory.map.0);
         largest_first.sort_by_key(|extent| std::cmp::Reverse(extent.count));
-        largest_first.retain(|&page_map::Extent { first, count, place }| {
+        largest_first.retain(|&page_map::Extent { first, count, location }| {
             let pages = u64::from(first)..u64::from(first) + u64::from(count);
-            if let Place::Stored { pack, slot } = place
+            if let PageLocation::Stored { pack, slot } = location
                 && let Some(file) = numbers[pack as usize]
                 && may_map(&pages, shape)
                 && this.list.len() < MAX_EXTENTS
@@ -96,7 +99,8 @@ impl Extents {
     }
 }
 
-/// The pages at the ends of each region stay the memory file's, so that the region can be found.
+/// Whether an extent may cover `pages`. The first and last page of each memory region must stay
+/// mapped from the memory file, so that [`crate::GuestRam`] can find the region.
 fn may_map(pages: &Range<u64>, shape: Shape) -> bool {
     [0, FIRST_REGION_PAGES - 1, FIRST_REGION_PAGES, shape.pages() - 1]
         .iter()

@@ -1,4 +1,4 @@
-//! Gives back the memory that a snapshot has saved. No page leaves here unchecked.
+//! Reads back a snapshot's memory, and verifies every page against its digest.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::mappings::{PAGE, PAGE_BYTES, Page};
 use crate::pack::{Digest, Pack, PackReader, digest};
-use crate::page_map::{PageMap, Place};
+use crate::page_map::{PageLocation, PageMap};
 use crate::{Hypervisor, Refused};
 
 const BATCH_PAGES: u32 = 256;
@@ -17,14 +17,14 @@ const BATCH_PAGES: u32 = 256;
 pub struct SavedMemory {
     pub snapshot: String,
     pub hypervisor: Hypervisor,
-    /// In the runtime's own form.
+    /// The device state, in the runtime's own format.
     pub devices: Vec<u8>,
     pub(crate) map: PageMap,
     pub(crate) packs: Vec<Arc<Pack>>,
 }
 
 impl SavedMemory {
-    /// How much differs from the template.
+    /// The size of the pages that differ from the template.
     pub fn bytes(&self) -> u64 {
         self.map.0.iter().map(|extent| u64::from(extent.count) * PAGE).sum()
     }
@@ -35,13 +35,14 @@ impl SavedMemory {
             .any(|pack| PackReader::open(pack).is_ok_and(|reader| reader.is_compressed()))
     }
 
-    /// For a VM that maps its image.
+    /// Drops the pages and keeps the device state, for a VM that maps the snapshot's image instead.
     pub fn forget_pages(&mut self) {
         self.map.0.clear();
         self.packs.clear();
     }
 
-    /// Calls `write` with runs of the pages that differ, each with the number of its first.
+    /// Calls `write` with each run of pages that differ from the template, and the number of the
+    /// run's first page.
     pub fn replay(&self, mut write: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
         let damaged = |pack: &Pack, error: anyhow::Error| {
             error
@@ -61,7 +62,7 @@ impl SavedMemory {
             for done in (0..extent.count).step_by(BATCH_PAGES as usize) {
                 batch.clear();
                 batch.resize((extent.count - done).min(BATCH_PAGES) as usize, [0; PAGE_BYTES]);
-                if let Place::Stored { pack, slot } = extent.place.plus(done) {
+                if let PageLocation::Stored { pack, slot } = extent.location.plus(done) {
                     let (digests, reader) = &mut readers[pack as usize];
                     read_checked(reader, digests, slot, &mut batch)
                         .map_err(|error| damaged(&self.packs[pack as usize], error))?;
@@ -72,7 +73,7 @@ impl SavedMemory {
         Ok(())
     }
 
-    /// Writes them to their places in a file that is laid out like the template's memory.
+    /// Writes the pages at their offsets in a file that is laid out like the template's memory.
     pub fn write_into(&self, file: &File) -> Result<()> {
         self.replay(|first, pages| {
             file.write_all_at(pages, first * PAGE).context("laying out the guest's memory")

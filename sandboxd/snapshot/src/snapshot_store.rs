@@ -1,11 +1,13 @@
 //! One team's snapshots and packs. Nothing is shared between snapshot stores.
 //!
-//! A pack stays while a snapshot names it. A snapshot stays while somebody holds it or the database
-//! names it, and goes in two steps, so that it can't pass from one of those to the other unseen:
+//! A pack is kept while a snapshot refers to it. A snapshot is kept while a handle to it exists or
+//! the database refers to it. Deleting one takes two steps, mark and remove, with the database
+//! query between them. Otherwise a reference could move between a handle and the database without
+//! either check seeing it.
 //!
 //! ```text
-//!  held --- condemn, if nobody holds it ---> condemned --- remove, if no row names it ---> gone
-//!    ^------------------- get -------------------'
+//!  live --- mark_unused, if no handle ---> marked --- remove, if not in the database ---> gone
+//!    ^----------------- get -----------------'
 //! ```
 
 use std::collections::{HashMap, HashSet};
@@ -25,29 +27,31 @@ use crate::pack::{Digest, Pack, PackReader, PackWriter};
 use crate::snapshot::Contents;
 
 pub(crate) const PACKS: &str = "packs";
-/// 16 GiB of pages, in about 200 MiB. A fuller index is rebuilt from the newest half.
+/// This covers 16 GiB of pages, in about 200 MiB. A fuller index is rebuilt from the newest half.
 const MAX_INDEXED_PAGES: usize = 4 << 20;
 
 #[derive(Debug)]
 pub struct SnapshotStore {
     pub(crate) folder: PathBuf,
-    held: Mutex<Held>,
+    state: Mutex<State>,
 }
 
 #[derive(Debug, Default)]
-struct Held {
+struct State {
     snapshots: HashMap<String, Arc<Snapshot>>,
     marked: HashSet<String>,
     packs: HashMap<String, Arc<Pack>>,
-    /// By the first bytes of a page's digest. It is a hint, which is loaded when first needed.
+    /// Locates stored pages by the first bytes of their digests. It is only a hint, and is loaded
+    /// on first use.
     index: Option<Index>,
-    /// How many of its entries are of packs that have gone.
+    /// How many entries of the index refer to deleted packs.
     dead_entries: usize,
-    /// The packs that were there at the start, while an unreadable manifest might name any of them.
-    suspects: Vec<Arc<Pack>>,
+    /// The packs that existed at startup. They are kept while any manifest is unreadable, because
+    /// it might refer to them.
+    pinned_packs: Vec<Arc<Pack>>,
 }
 
-/// What a snapshot store takes of the disk, in bytes.
+/// A snapshot store's disk usage.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Usage {
@@ -59,8 +63,8 @@ pub struct Usage {
 }
 
 impl std::iter::Sum for Usage {
-    fn sum<I: Iterator<Item = Self>>(snapshot_stores: I) -> Self {
-        snapshot_stores.fold(Self::default(), |all, one| Self {
+    fn sum<I: Iterator<Item = Self>>(stores: I) -> Self {
+        stores.fold(Self::default(), |all, one| Self {
             snapshots: all.snapshots + one.snapshots,
             stored_bytes: all.stored_bytes + one.stored_bytes,
             unshared_bytes: all.unshared_bytes + one.unshared_bytes,
@@ -82,9 +86,10 @@ fn add_to_index(index: &mut Index, pack: &Arc<Pack>, digests: &[Digest]) {
 }
 
 impl SnapshotStore {
-    /// Lists what is there, finished or not. The first collection removes what has no owner.
+    /// Loads all snapshots and packs in `folder`, including unfinished ones. The first garbage
+    /// collection removes those that nothing refers to.
     pub fn open(folder: PathBuf) -> Result<Arc<Self>> {
-        let (packs, mut held) = (folder.join(PACKS), Held::default());
+        let (packs, mut state) = (folder.join(PACKS), State::default());
         let mut list = || -> io::Result<()> {
             if !packs.exists() {
                 fs::create_dir_all(&packs)?;
@@ -95,14 +100,14 @@ impl SnapshotStore {
             };
             for id in fs::read_dir(&packs)?.map(name) {
                 let id = id?;
-                held.packs.insert(id.clone(), Pack::new(&packs, &id));
+                state.packs.insert(id.clone(), Pack::new(&packs, &id));
             }
             for id in fs::read_dir(&folder)?
                 .map(name)
                 .filter(|id| !id.as_ref().is_ok_and(|id| id == PACKS))
             {
                 let (id, mut pack) = (id?, |id: String| {
-                    held.packs.entry(id).or_insert_with_key(|id| Pack::new(&packs, id)).clone()
+                    state.packs.entry(id).or_insert_with_key(|id| Pack::new(&packs, id)).clone()
                 });
                 let folder = folder.join(&id);
                 let packs = Contents::read(&folder).ok().map(|contents| {
@@ -113,75 +118,81 @@ impl SnapshotStore {
                         .map(&mut pack)
                         .collect()
                 });
-                held.snapshots.insert(id.clone(), Snapshot::new(id, folder, packs).into());
+                state.snapshots.insert(id.clone(), Snapshot::new(id, folder, packs).into());
             }
             Ok(())
         };
         list().with_context(|| format!("reading {}", folder.display()))?;
-        held.suspects = held.packs.values().cloned().collect();
-        Ok(Arc::new(Self { folder, held: held.into() }))
+        state.pinned_packs = state.packs.values().cloned().collect();
+        Ok(Arc::new(Self { folder, state: state.into() }))
     }
 
     pub fn get(&self, id: &str) -> Option<Arc<Snapshot>> {
-        let mut held = self.held.lock();
-        held.marked.remove(id);
-        held.snapshots.get(id).cloned()
+        let mut state = self.state.lock();
+        state.marked.remove(id);
+        state.snapshots.get(id).cloned()
     }
 
     pub fn ids(&self) -> Vec<String> {
-        self.held.lock().snapshots.keys().cloned().collect()
+        self.state.lock().snapshots.keys().cloned().collect()
     }
 
-    /// The snapshots that nobody holds.
+    /// Marks the snapshots to which no handle exists, and returns their ids.
     pub fn mark_unused(&self) -> Vec<String> {
-        let held = &mut *self.held.lock();
-        let unheld = held.snapshots.iter().filter(|(_, snapshot)| Arc::strong_count(snapshot) == 1);
-        held.marked = unheld.map(|(id, _)| id.clone()).collect();
-        held.marked.iter().cloned().collect()
+        let state = &mut *self.state.lock();
+        let unused =
+            state.snapshots.iter().filter(|(_, snapshot)| Arc::strong_count(snapshot) == 1);
+        state.marked = unused.map(|(id, _)| id.clone()).collect();
+        state.marked.iter().cloned().collect()
     }
 
-    /// Removes those of these that are still condemned, and each pack that is then unused. The
-    /// database must have been asked after they were condemned. It blocks.
-    pub fn remove(&self, unnamed: &[String]) -> io::Result<()> {
-        for id in unnamed {
-            let mut held = self.held.lock();
-            let snapshot = held.marked.remove(id).then(|| held.snapshots.remove(id)).flatten();
-            drop(held);
+    /// Removes the given snapshots if they are still marked, and then every unused pack. Blocks on
+    /// disk I/O.
+    ///
+    /// The caller must have checked, after [`Self::mark_unused`], that the database doesn't refer
+    /// to them.
+    pub fn remove(&self, unreferenced: &[String]) -> io::Result<()> {
+        for id in unreferenced {
+            let mut state = self.state.lock();
+            let snapshot = state.marked.remove(id).then(|| state.snapshots.remove(id)).flatten();
+            drop(state);
             snapshot.map_or(Ok(()), |snapshot| fs::remove_dir_all(&snapshot.folder))?;
         }
-        // Blocks are freed when a file is closed, which then happens outside the lock.
+        // Freeing a file's blocks is slow and happens at its last close, so the files are kept open
+        // until the lock is released.
         let mut unlinked = Vec::new();
-        let held = &mut *self.held.lock();
-        if !held.suspects.is_empty() && held.snapshots.values().all(|it| it.packs.is_some()) {
-            held.suspects = Vec::new();
+        let state = &mut *self.state.lock();
+        if !state.pinned_packs.is_empty() && state.snapshots.values().all(|it| it.packs.is_some()) {
+            state.pinned_packs = Vec::new();
         }
-        for (_, pack) in held.packs.extract_if(|_, pack| Arc::strong_count(pack) == 1) {
-            held.dead_entries += Arc::weak_count(&pack);
+        for (_, pack) in state.packs.extract_if(|_, pack| Arc::strong_count(pack) == 1) {
+            state.dead_entries += Arc::weak_count(&pack);
             if let Ok(file) = File::open(&pack.path) {
                 fs::remove_file(&pack.path)?;
                 unlinked.push(file);
             }
         }
-        // A sweep holds up every save of the team's, so it waits until it is worth that.
-        if let Some(index) = held.index.as_mut().filter(|it| held.dead_entries > it.len() / 2) {
+        // Sweeping the index blocks all of the team's saves, so wait until half of it is dead.
+        if let Some(index) = state.index.as_mut().filter(|it| state.dead_entries > it.len() / 2) {
             index.retain(|_, (pack, _)| pack.strong_count() > 0);
             index.shrink_to_fit();
-            held.dead_entries = 0;
+            state.dead_entries = 0;
         }
         Ok(())
     }
 
-    /// Compresses the packs that nobody has read for so long. It blocks.
+    /// Compresses the packs that have not been read for `unused_for`. Blocks on disk I/O.
     pub fn compress(&self, unused_for: Duration) -> Result<()> {
         let is_cold = |pack: &Arc<Pack>| pack.last_used.lock().elapsed() >= unused_for;
-        let all: Vec<_> = self.held.lock().packs.values().map(Arc::downgrade).collect();
+        let all: Vec<_> = self.state.lock().packs.values().map(Arc::downgrade).collect();
         for pack in all.iter().filter_map(|pack| self.hold(pack)).filter(is_cold) {
             let compress = || -> Result<()> {
                 let mut reader = PackReader::open(&pack)?;
                 let opened_at = *pack.last_used.lock();
                 if !reader.is_compressed() {
                     let compressed = reader.compress(&pack, &self.packs_folder())?;
-                    // Whoever has opened it since may be about to mount it, which takes its name.
+                    // Whoever has opened the pack since then may be about to mount it, which fails
+                    // if the file has been replaced.
                     let last_used = pack.last_used.lock();
                     if *last_used == opened_at {
                         compressed.persist(&pack.path)?;
@@ -196,11 +207,12 @@ impl SnapshotStore {
         Ok(())
     }
 
-    /// Files may come and go meanwhile, so what can't be read is left out. It blocks.
+    /// Measures the store, blocking on disk I/O. Files may come and go meanwhile, so any that can't
+    /// be read is left out.
     pub fn usage(&self) -> Usage {
         let (snapshots, packs): (Vec<_>, Vec<_>) = {
-            let held = self.held.lock();
-            (held.snapshots.values().cloned().collect(), held.packs.values().cloned().collect())
+            let state = self.state.lock();
+            (state.snapshots.values().cloned().collect(), state.packs.values().cloned().collect())
         };
         let is_compressed =
             |pack: &&Arc<Pack>| PackReader::open(pack).is_ok_and(|reader| reader.is_compressed());
@@ -242,54 +254,55 @@ impl SnapshotStore {
 
     pub(crate) fn add(&self, snapshot: Snapshot) -> Arc<Snapshot> {
         let snapshot = Arc::new(snapshot);
-        self.held.lock().snapshots.insert(snapshot.id.clone(), snapshot.clone());
+        self.state.lock().snapshots.insert(snapshot.id.clone(), snapshot.clone());
         snapshot
     }
 
     pub(crate) fn add_pack(&self, writer: PackWriter) -> Result<Arc<Pack>> {
         let (id, digests) = (writer.id(), writer.digests.clone());
         let file = writer.finish()?;
-        let held = &mut *self.held.lock();
-        let pack = held
+        let state = &mut *self.state.lock();
+        let pack = state
             .packs
             .entry(id)
             .or_insert_with_key(|id| Pack::new(&self.packs_folder(), id))
             .clone();
         file.persist(&pack.path)?;
-        if let Some(index) = &mut held.index {
+        if let Some(index) = &mut state.index {
             add_to_index(index, &pack, &digests);
         }
-        held.index.take_if(|index| index.len() > MAX_INDEXED_PAGES);
+        state.index.take_if(|index| index.len() > MAX_INDEXED_PAGES);
         Ok(pack)
     }
 
-    /// For a pack that has come from another node. One that is here already stays.
+    /// Adds a pack from another node by a hard link. If the store already has the pack, it keeps
+    /// its own file.
     pub(crate) fn link_pack(&self, id: &str, file: &std::path::Path) -> Result<Arc<Pack>> {
         let pack = {
             let new = |id: &String| Pack::new(&self.packs_folder(), id);
-            self.held.lock().packs.entry(id.into()).or_insert_with_key(new).clone()
+            self.state.lock().packs.entry(id.into()).or_insert_with_key(new).clone()
         };
         match fs::hard_link(file, &pack.path) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(pack),
             other => other?,
         }
         let digests = PackReader::open(&pack)?.digests(&pack)?;
-        if let Some(index) = &mut self.held.lock().index {
+        if let Some(index) = &mut self.state.lock().index {
             add_to_index(index, &pack, &digests);
         }
         Ok(pack)
     }
 
     pub(crate) fn find_page(&self, digest: &Digest) -> Option<(Arc<Pack>, u32)> {
-        let held = self.held.lock();
-        let (pack, slot) = held.index.as_ref()?.get(&key(digest))?;
+        let state = self.state.lock();
+        let (pack, slot) = state.index.as_ref()?.get(&key(digest))?;
         Some((pack.upgrade()?, *slot))
     }
 
     pub(crate) fn load_index(&self) {
-        let mut packs: Vec<_> = match &*self.held.lock() {
-            Held { index: Some(_), .. } => return,
-            held => held.packs.values().cloned().collect(),
+        let mut packs: Vec<_> = match &*self.state.lock() {
+            State { index: Some(_), .. } => return,
+            state => state.packs.values().cloned().collect(),
         };
         packs.sort_by_cached_key(|pack| {
             std::cmp::Reverse(pack.path.metadata().and_then(|file| file.modified()).ok())
@@ -302,12 +315,12 @@ impl SnapshotStore {
                 add_to_index(&mut index, pack, &digests);
             }
         }
-        self.held.lock().index.get_or_insert(index);
+        self.state.lock().index.get_or_insert(index);
     }
 
-    /// Under the lock, so that it isn't being removed just now.
+    /// Upgrades a reference under the lock, so that it can't race with the pack's removal.
     fn hold(&self, pack: &Weak<Pack>) -> Option<Arc<Pack>> {
-        let _held = self.held.lock();
+        let _state = self.state.lock();
         pack.upgrade()
     }
 }

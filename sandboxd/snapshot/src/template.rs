@@ -16,7 +16,8 @@ pub mod files {
     pub const SIZES: &str = "sizes.json";
     pub const KERNEL: &str = "vmlinux";
     pub const INITRAMFS: &str = "initramfs";
-    /// A container's template has these two, and no kernel. Its memory file is all holes.
+    /// Only a container's template has `AGENT` and `PAGES`. It has no kernel, and its memory file
+    /// is all holes.
     pub const AGENT: &str = "agent";
     pub const PAGES: &str = "pages";
     pub const MEMORY: &str = "memory";
@@ -67,10 +68,10 @@ impl Template {
                 serde_json::to_vec_pretty(&self.manifest)?,
             )?;
             let mut sizes = BTreeMap::new();
-            freeze(&self.folder, Path::new(""), &mut sizes)?;
+            make_read_only(&self.folder, Path::new(""), &mut sizes)?;
             sizes.remove(Path::new(files::SIZES));
             fs::write(self.folder.join(files::SIZES), serde_json::to_vec_pretty(&sizes)?)?;
-            freeze(&self.folder, Path::new(files::SIZES), &mut sizes)?;
+            make_read_only(&self.folder, Path::new(files::SIZES), &mut sizes)?;
             Ok(File::open(&self.folder)?.sync_all()?)
         };
         seal().with_context(|| format!("saving the template in {}", self.folder.display()))
@@ -81,12 +82,13 @@ impl Template {
         self.folder.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    /// Lowest first.
+    /// The paths of the layers, lowest first.
     pub fn layer_paths(&self) -> Vec<PathBuf> {
         self.manifest.layers.iter().map(|name| self.folder.join(name)).collect()
     }
 
-    /// Fills an empty file with its disk, as a snapshot of it has that if there is one. It blocks.
+    /// Writes the template's disk to the empty file `raw`, with the changes in `snapshot` if one is
+    /// given. Blocks on disk I/O.
     pub fn write_disk(&self, snapshot: Option<&Snapshot>, raw: &File) -> Result<()> {
         crate::disk::flatten(self, snapshot.map(Snapshot::disk_folder).as_deref(), raw)
     }
@@ -99,19 +101,19 @@ impl Template {
     }
 }
 
-fn freeze(root: &Path, name: &Path, sizes: &mut BTreeMap<PathBuf, u64>) -> io::Result<()> {
+fn make_read_only(root: &Path, name: &Path, sizes: &mut BTreeMap<PathBuf, u64>) -> io::Result<()> {
     let path = root.join(name);
     let found = fs::symlink_metadata(&path)?;
     let mode = if found.is_dir() {
         for child in fs::read_dir(&path)? {
-            freeze(root, &name.join(child?.file_name()), sizes)?;
+            make_read_only(root, &name.join(child?.file_name()), sizes)?;
         }
         0o755
     } else if found.is_file() {
         sizes.insert(name.into(), found.len());
         files::mode(name)
     } else {
-        // A VMM wrote part of this folder.
+        // A VMM wrote part of this folder, so links and special files are not trusted.
         return Err(io::Error::other(format!("{} is not a regular file", path.display())));
     };
     let file = File::open(&path)?;

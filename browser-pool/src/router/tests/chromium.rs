@@ -1,4 +1,4 @@
-//! A model of Chromium's targets that keeps nothing from anybody. Each id names its owner, as in
+//! A model of Chromium's targets that enforces no isolation itself. Each id names its owner, as in
 //! `page~1~7`, so a test can see whose it is.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -10,9 +10,9 @@ pub struct Chromium {
     pub input: VecDeque<String>,
     pub output: VecDeque<String>,
     pub contexts: Vec<String>,
-    /// With their contexts.
+    /// Each target, with its context.
     pub targets: BTreeMap<String, String>,
-    /// With their parents and targets.
+    /// Each session, with its parent and its target.
     pub sessions: BTreeMap<String, (String, String)>,
     /// The pages that have not started, with the session that each waits on.
     pub waiting: BTreeMap<String, String>,
@@ -108,14 +108,14 @@ impl Chromium {
             return self.output.push_back(json!({"id": command["id"], "error": error}).to_string());
         }
         let mut answer = json!({"id": command["id"], "sessionId": session});
-        match self.obey(session, command["method"].as_str().unwrap(), &command["params"]) {
+        match self.execute(session, command["method"].as_str().unwrap(), &command["params"]) {
             Some(result) => answer["result"] = result,
             None => answer["error"] = json!({"code": -32000, "message": "no"}),
         }
         self.output.push_back(answer.to_string());
     }
 
-    fn obey(&mut self, session: &str, method: &str, params: &Value) -> Option<Value> {
+    fn execute(&mut self, session: &str, method: &str, params: &Value) -> Option<Value> {
         let text = |name: &str| params[name].as_str().unwrap_or_default();
         let (target, context) = (text("targetId"), text("browserContextId"));
         match method {

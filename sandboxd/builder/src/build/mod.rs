@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use guest_image::digest;
 use sandboxd_admission::Reservation;
 use sandboxd_machine::Script;
-use sandboxd_oci::Room;
+use sandboxd_oci::UnpackLimits;
 use sandboxd_snapshot::{Defaults, Isolation, Manifest, Recipe, Shape, Snapshot, Template};
 use sandboxd_store::{BuildRecord, now};
 use sandboxd_templates::fingerprint;
@@ -298,10 +298,10 @@ impl<'a> Build<'a> {
         self.tools.cache.put(&self.build.team, key, &image).await
     }
 
-    fn room(&self) -> Result<Room> {
+    fn room(&self) -> Result<UnpackLimits> {
         let (settings, spare) = (&self.tools.settings, self.tools.admission.spare_disk_bytes()?);
         // The tree and its layer lie side by side.
         let bytes = (u64::from(settings.max_unpacked_mib) << 20).min(spare.unwrap_or(0) / 2);
-        Ok(Room { bytes, files: settings.max_files.into() })
+        Ok(UnpackLimits { bytes, files: settings.max_files.into() })
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use sandboxd_artifacts::{Name, Need};
-use sandboxd_oci::{Gate, Image, Kind, Repository, Source, unpack};
+use sandboxd_oci::{AddressCheck, Image, Kind, Repository, Source, unpack};
 use tokio_util::io::ReaderStream;
 
 use super::Build;
@@ -28,7 +28,7 @@ impl Build<'_> {
                     name,
                     credentials.clone(),
                     &self.tools.settings.mirrors,
-                    self.gate()?,
+                    self.address_check()?,
                 );
                 Source::Registry(repository.with_context(|| format!("pulling {name}"))?.into())
             }
@@ -108,11 +108,11 @@ impl Build<'_> {
     }
 
     /// A pull may reach only the addresses that a sandbox may.
-    fn gate(&self) -> Result<Gate> {
-        let fence = Arc::new(self.tools.templates.launcher.egress.fence()?);
+    fn address_check(&self) -> Result<AddressCheck> {
+        let address_filter = Arc::new(self.tools.templates.launcher.egress.address_filter()?);
         Ok(Arc::new(move |address| {
-            let fence = fence.clone();
-            async move { matches!(address, IpAddr::V4(address) if fence.admits(address).await) }
+            let address_filter = address_filter.clone();
+            async move { matches!(address, IpAddr::V4(address) if address_filter.admits(address).await) }
                 .boxed()
         }))
     }

@@ -1,4 +1,4 @@
-//! One run of CRIU, through its RPC. The fields' numbers are those of its `images/rpc.proto`.
+//! One run of CRIU, driven through its RPC. The field numbers come from CRIU's `images/rpc.proto`.
 
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -21,7 +21,7 @@ pub const NFTABLES_LOCK: i32 = 2;
 pub const NO_LOCK: i32 = 3;
 
 #[derive(Clone, Copy)]
-pub enum Request {
+pub enum RequestType {
     Dump = 1,
     Restore = 2,
 }
@@ -60,7 +60,7 @@ pub struct Options {
     pub freeze_cgroup: Option<String>,
     #[prost(bool, tag = "46")]
     pub tcp_skip_in_flight: bool,
-    /// A restore does as its dump did.
+    /// Set only for a dump. A restore uses the method that its dump used.
     #[prost(int32, optional, tag = "64")]
     pub network_lock: Option<i32>,
     #[prost(string, tag = "68")]
@@ -68,7 +68,7 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn usual(folder: &str) -> Self {
+    pub fn base(folder: &str) -> Self {
         const IGNORE_CGROUPS: i32 = 0;
         Self {
             images_dir_fd: -1,
@@ -98,7 +98,7 @@ struct Call {
 }
 
 #[derive(Message)]
-struct Answer {
+struct Response {
     #[prost(int32, tag = "1")]
     kind: i32,
     #[prost(bool, tag = "2")]
@@ -123,9 +123,9 @@ struct Notice {
     pid: i32,
 }
 
-/// Each may name the first process.
+/// Progress reported by CRIU, with the pid of the container's first process where CRIU gives it.
 pub enum Event {
-    /// CRIU waits there until the next event is asked for.
+    /// CRIU has reached the named stage, and waits there until the next event is requested.
     Reached(String, Option<Pid>),
     Done(Option<Pid>),
 }
@@ -138,12 +138,13 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn start(request: Request, options: Options) -> Result<Self> {
+    pub fn start(request: RequestType, options: Options) -> Result<Self> {
         let ((socket, theirs), work) = (channel::pair()?, File::open(WORK)?);
         let mut command = Command::new(PROGRAM);
         command.args(["swrk", "3"]).env_clear().env("PATH", "/usr/bin").stdin(Stdio::null());
-        // CRIU's number for "use no hardware breakpoint". It then steps by system calls, as it does
-        // on hosts that have none. Setting the first one in a while waits 15 ms for the whole kernel.
+        // Fault 130 tells CRIU not to use hardware breakpoints. It then steps by system calls, as
+        // on hosts that have none. Setting the first breakpoint after a pause costs 15 ms of
+        // kernel-wide synchronization.
         command.env("CRIU_FAULT", "130");
         command.fd_mappings(vec![FdMapping { parent_fd: theirs, child_fd: 3 }])?;
         let child = command.spawn().context("running CRIU")?;
@@ -158,29 +159,29 @@ impl Worker {
         Ok(())
     }
 
-    fn carry_on(&mut self) -> Result<()> {
+    fn acknowledge(&mut self) -> Result<()> {
         if std::mem::take(&mut self.is_waiting) {
             self.send(&Call { kind: NOTIFY, options: None, notify_success: true })?;
         }
         Ok(())
     }
 
-    /// Whether the next event has come within that time.
-    pub fn has_news(&mut self, within: Duration) -> Result<bool> {
-        self.carry_on()?;
+    /// Lets CRIU continue, and returns whether its next event arrives `within` the given time.
+    pub fn poll_event(&mut self, within: Duration) -> Result<bool> {
+        self.acknowledge()?;
         Ok(poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&within.try_into()?))? > 0)
     }
 
     pub fn next(&mut self) -> Result<Event> {
-        self.carry_on()?;
+        self.acknowledge()?;
         let mut buffer = vec![0; 16 << 10];
         let (length, _) = rustix::net::recv(&self.socket, &mut buffer[..], RecvFlags::empty())?;
-        match Answer::decode(&buffer[..length])? {
-            Answer { kind: NOTIFY, notice: Some(notice), .. } => {
+        match Response::decode(&buffer[..length])? {
+            Response { kind: NOTIFY, notice: Some(notice), .. } => {
                 self.is_waiting = true;
                 Ok(Event::Reached(notice.stage, Pid::from_raw(notice.pid)))
             }
-            Answer { success: true, restored, .. } => {
+            Response { success: true, restored, .. } => {
                 Ok(Event::Done(restored.and_then(|it| Pid::from_raw(it.pid))))
             }
             _ => bail!(errors(&fs::read(format!("{WORK}/{LOG}")).unwrap_or_default())),
@@ -189,19 +190,19 @@ impl Worker {
 }
 
 impl Drop for Worker {
-    /// With nobody to answer it, CRIU undoes what it has done and exits.
+    /// Closes the socket, which makes CRIU roll back and exit.
     fn drop(&mut self) {
         let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
         let _ = self.child.wait();
     }
 }
 
-/// The first errors in a log, which are the cause of the others.
+/// Summarizes the first errors in a CRIU log, which are the cause of the later ones.
 pub fn errors(log: &[u8]) -> String {
     let log = String::from_utf8_lossy(log);
     let errors =
         log.lines().filter_map(|line| Some(line.split_once("Error (")?.1.split_once("): ")?.1));
-    // It does without more descriptors than the host allows.
+    // CRIU logs an error when it can't raise its descriptor limit, but carries on.
     let first: Vec<_> = errors.filter(|error| !error.contains("RLIMIT_NOFILE")).take(3).collect();
     format!("CRIU failed: {}", first.join("; ").replace(char::is_control, " "))
 }

@@ -84,7 +84,8 @@ impl RunningVm {
                 let late = *watch.asked_at.get_or_insert_with(Instant::now) + hung_after;
                 timeout_at(late.max(Instant::now() + ping_interval), vm.is_running()).await
             };
-            let caller = OptionFuture::from(self.egress.as_mut().map(Attachment::next_caller));
+            let caller =
+                OptionFuture::from(self.egress.as_mut().map(Attachment::next_browser_connection));
             tokio::select! {
                 biased;
                 how = vm.jailed.exited() => return explain_loss(vm, "crash", &how),

@@ -12,7 +12,7 @@ use tokio::process::Child;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use super::{INTERCEPT, MAX_CALLERS, Notice, Rules, Settings};
+use super::{INTERCEPT, MAX_BROWSER_CONNECTIONS, Notice, Rules, Settings};
 use crate::Namespace;
 use crate::channel::{self, Channel};
 
@@ -33,9 +33,10 @@ impl Egress {
         Self { settings, command: Mutex::new((command, None)) }
     }
 
-    /// For the connections that the daemon itself makes at a tenant's word.
-    pub fn fence(&self) -> io::Result<super::Fence> {
-        super::Fence::new(&self.settings)
+    /// Returns the operator's address filter, for connections that the daemon itself makes on a
+    /// user's behalf.
+    pub fn address_filter(&self) -> io::Result<super::AddressFilter> {
+        super::AddressFilter::new(&self.settings)
     }
 
     /// Starts the process unless it is running.
@@ -43,13 +44,13 @@ impl Egress {
         self.send(None).await
     }
 
-    /// Gives the guest in `namespace` its way out, for as long as the attachment lives.
+    /// Gives the guest in `namespace` outbound network access, for as long as the attachment lives.
     pub async fn attach(&self, namespace: &Namespace, rules: &Rules) -> io::Result<Attachment> {
         let [listener, datagrams, raw] = namespace.enter(open_sockets)?;
         let (ours, theirs) = channel::pair()?;
         let fds = [theirs.as_fd(), listener.as_fd(), datagrams.as_fd(), raw.as_fd()];
         self.send(Some((rules, &fds))).await?;
-        Ok(Attachment { channel: Channel::new(ours)?, callers: VecDeque::new() })
+        Ok(Attachment { channel: Channel::new(ours)?, browser_connections: VecDeque::new() })
     }
 
     async fn send(
@@ -84,8 +85,8 @@ impl Egress {
 #[derive(Debug)]
 pub struct Attachment {
     channel: Channel,
-    /// Those that came during an update.
-    callers: VecDeque<OwnedFd>,
+    /// Connections to the browser that arrived during an update.
+    browser_connections: VecDeque<OwnedFd>,
 }
 
 impl Attachment {
@@ -94,26 +95,26 @@ impl Attachment {
     pub async fn update(&mut self, rules: &Rules) -> io::Result<()> {
         let exchange = async {
             self.channel.send(rules, &[]).await?;
-            while let (Notice::Caller, sockets) = self.channel.receive().await? {
-                self.callers.extend(sockets);
-                self.callers.truncate(MAX_CALLERS);
+            while let (Notice::BrowserConnection, sockets) = self.channel.receive().await? {
+                self.browser_connections.extend(sockets);
+                self.browser_connections.truncate(MAX_BROWSER_CONNECTIONS);
             }
             Ok(())
         };
         timeout(REPLY_TIMEOUT, exchange).await?
     }
 
-    /// The guest's next connection to its browser. None if the egress process has died, and the
-    /// guest then has no way out until it is attached again.
-    pub async fn next_caller(&mut self) -> Option<OwnedFd> {
-        while self.callers.is_empty() {
-            self.callers.extend(self.channel.receive::<Notice>().await.ok()?.1);
+    /// Waits for the guest's next connection to its browser. Returns `None` if the egress process
+    /// has died; the guest then has no outbound access until it is attached again.
+    pub async fn next_browser_connection(&mut self) -> Option<OwnedFd> {
+        while self.browser_connections.is_empty() {
+            self.browser_connections.extend(self.channel.receive::<Notice>().await.ok()?.1);
         }
-        self.callers.pop_front()
+        self.browser_connections.pop_front()
     }
 }
 
-/// The TCP listener, the socket that receives UDP, and the raw one that sends it.
+/// Opens the TCP listener, the socket that receives UDP, and the raw socket that sends UDP replies.
 fn open_sockets() -> io::Result<[Socket; 3]> {
     let open = |kind: Type, protocol| {
         let socket = Socket::new(Domain::IPV4, kind.nonblocking(), Some(protocol))?;
@@ -131,7 +132,7 @@ fn open_sockets() -> io::Result<[Socket; 3]> {
     datagrams.bind(&INTERCEPT.into())?;
 
     let raw = open(Type::RAW, Protocol::UDP)?;
-    // It would get a copy of every datagram. This program, `BPF_RET 0`, drops them.
+    // A raw socket would receive a copy of every datagram. This program, `BPF_RET 0`, drops them.
     raw.attach_filter(&[SockFilter::new(0x06, 0, 0, 0)])?;
     Ok([listener, datagrams, raw])
 }

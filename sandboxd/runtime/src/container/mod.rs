@@ -1,7 +1,8 @@
-//! Containers, which share the host's kernel. To the engine each is a VM whose VMM is a supervisor.
+//! Containers, which share the host's kernel. The engine treats each as a VM whose VMM is a
+//! supervisor.
 //!
-//! A template with nothing to keep warm is its layers alone, and its agent starts anew each time.
-//! Any other has a checkpoint by CRIU, and the disk that goes with it.
+//! A template with no processes to preserve consists only of its layers, and its agent starts
+//! afresh each time. Any other template also has a CRIU checkpoint and the disk that goes with it.
 
 mod criu;
 mod supervisor;
@@ -9,6 +10,7 @@ mod supervisor;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -30,18 +32,18 @@ use crate::spec::in_template;
 use crate::{BootFiles, MachineSpec, Runtime, State, Vm};
 
 pub(crate) const NAME: &str = Isolation::CONTAINER_RUNTIME;
-/// The version of our set of mounts, which a checkpoint names.
+/// The version of our set of mounts, which checkpoints refer to.
 const MACHINE: &str = "namespaces/1";
-/// For the supervisor and the agent.
+/// The memory allowed for the supervisor and the agent.
 const MEMORY_OVERHEAD_BYTES: u64 = 8 << 20;
 const BLANK: &str = "blank.raw";
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ContainerSettings {
-    /// The host's id for the root of the first container.
+    /// The host uid and gid of the first container's root.
     pub first_id: u32,
-    /// A line of `sources.list`. If it is empty, containers go without CRIU.
+    /// The `sources.list` line to download CRIU from. If it is empty, containers run without CRIU.
     pub criu_source: String,
 }
 
@@ -64,14 +66,15 @@ pub(crate) struct Container {
     disk_mib: u32,
     saving: Result<(), String>,
     cache: Cache,
-    layers: Layers,
+    layers: Arc<Layers>,
 }
 
 pub(crate) fn control(jailed: Jailed) -> Vm {
     Vm { jailed, monitor: Box::new(Supervisor::default()) }
 }
 
-/// `base` only reads files ahead, which the host has cached anyway.
+/// Whether a template needs a checkpoint. The `base` template's ready command doesn't count: it
+/// only reads files ahead, and the host has those cached anyway.
 fn is_warm(manifest: &Manifest) -> bool {
     let recipe = &manifest.recipe;
     recipe.start.is_some() || recipe.ready.as_ref().is_some_and(|ready| ready != BASE.ready)
@@ -81,12 +84,13 @@ fn limits(shape: Shape) -> Limits {
     Limits {
         memory_bytes: shape.memory_bytes() + MEMORY_OVERHEAD_BYTES,
         millicores: shape.cpus * 1000,
-        // The agent has some left when both root and one other user have used up theirs.
+        // This leaves the agent some threads even when both root and one other user have reached
+        // their limits.
         threads: 2 * USER_THREADS + 256,
     }
 }
 
-/// It blocks.
+/// Returns the path of a cached, empty disk image. Blocks while it is formatted, the first time.
 fn blank_disk(cache: &Cache, mib: u32) -> Result<PathBuf> {
     let create =
         |entry: &Path, _: &Path| pmem_base::create_disk(&entry.join(BLANK), u64::from(mib) << 20);
@@ -94,7 +98,7 @@ fn blank_disk(cache: &Cache, mib: u32) -> Result<PathBuf> {
 }
 
 impl Container {
-    /// It blocks.
+    /// Blocks while CRIU is probed and, the first time, downloaded.
     pub fn open(
         cache: &Cache,
         settings: &ContainerSettings,
@@ -108,7 +112,7 @@ impl Container {
                 let tree = cache.entry("no-criu", |_, _| Ok(()))?;
                 let why = "containers need CRIU to save memory, and it does not work on this \
                            server; `sandboxd doctor` there says why";
-                (Criu { tree, version: "0".into(), facts: Vec::new() }, Err(why.into()))
+                (Criu { tree, version: "0".into(), kdat: Vec::new() }, Err(why.into()))
             }
         };
         Ok(Self {
@@ -125,22 +129,23 @@ impl Container {
             slots: Containers {
                 first_id: settings.first_id,
                 blank_disk: blank_disk(cache, disk_mib)?,
-                criu_facts: criu.facts,
+                criu_kdat: criu.kdat,
             },
             disk_mib,
             saving,
             cache: cache.clone(),
-            layers: Layers::default(),
+            layers: Arc::default(),
         })
     }
 
-    /// Returns false if the slot's own blank disk will do.
+    /// Writes the container's disk to the slot. Returns false, and writes nothing, if the slot's
+    /// own blank disk will do.
     async fn write_disk(&self, slot: &ReadySlot, machine: &MachineSpec) -> Result<bool> {
         let (template, snapshot) = (machine.template.clone(), machine.disk.clone());
         let (manifest, cache) = (&template.manifest, self.cache.clone());
         let has_files = snapshot.is_some()
             || match File::open(template.folder.join(&manifest.disk.file)) {
-                // The template is being made.
+                // The template is still being built, and has no disk yet.
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => false,
                 disk => !pmem_base::sparse::data(&disk?)?.is_empty(),
             };
@@ -157,6 +162,15 @@ impl Container {
         spawn_blocking(write).await?.map(|()| true)
     }
 
+    /// Uses a blocking thread only for a layer's first mount, to keep the hop off most starts.
+    async fn mount_layer(&self, path: PathBuf, height: usize) -> Result<Mount> {
+        if self.layers.is_ready(&path) {
+            return self.layers.mount(&path, height);
+        }
+        let layers = self.layers.clone();
+        spawn_blocking(move || layers.mount(&path, height)).await?
+    }
+
     async fn launch(
         &self,
         slot: ReadySlot,
@@ -170,7 +184,7 @@ impl Container {
         for (height, name) in manifest.layers.iter().enumerate() {
             let copy = machine.replacements.iter().find(|(original, _)| original == name);
             let path = copy.map_or_else(|| template.folder.join(name), |(_, it)| it.path.clone());
-            mounts.push(self.layers.mount(&path, height)?);
+            mounts.push(self.mount_layer(path, height).await?);
         }
         let checkpoint = match machine.state.clone() {
             State::Template => is_warm(manifest).then(|| in_template(files::STATE)),
@@ -237,7 +251,7 @@ impl Runtime for Container {
 
     async fn boot(&self, slot: ReadySlot, template: &Template) -> Result<Vm> {
         let machine = MachineSpec { state: State::Off, ..MachineSpec::of(template.clone().into()) };
-        self.launch(slot, &machine, Supervisor::making(template)).await
+        self.launch(slot, &machine, Supervisor::for_template(template)).await
     }
 
     fn adapt_state(&self, template: &Template) -> Result<()> {
@@ -245,7 +259,7 @@ impl Runtime for Container {
         if !is_warm(manifest) || manifest.memory == Memory::Copy {
             return Ok(());
         }
-        // A template that is built on the interpreter has a layer more.
+        // A template that is built on top of the interpreter has more than its two layers.
         let is_stock =
             manifest.layers.len() == 2 && manifest.recipe.warm_up.as_deref() == INTERPRETER.warm_up;
         let trust = if is_stock { Trust::StockPackages } else { Trust::StandardLibrary };

@@ -1,8 +1,8 @@
 //! The files that guests map, each in the fastest tier that has room for it.
 //!
-//! The pool is a cache. It holds *copies* of templates' files, and *images*: a snapshot's memory
-//! laid out whole, so that its clones share it. The originals stay in the data folder, so a tier
-//! may be lost at any time that no guest maps it.
+//! The pool is a cache. It holds *copies* of templates' files, and *images*, each of which is a
+//! snapshot's complete memory in one file that its clones share. The originals stay in the data
+//! folder, so a tier can be lost safely whenever no guest maps it.
 
 mod tier;
 
@@ -30,7 +30,8 @@ const IMAGE_PREFIX: &str = "snapshot-";
 const PART_SUFFIX: &str = "-working-set";
 const HALF_LIFE: Duration = Duration::from_secs(600);
 
-/// A file in a tier. It takes its room until it is evicted and no guest maps it.
+/// A file in a tier. It counts against the tier's capacity until it is evicted and no guest maps
+/// it.
 #[derive(Debug)]
 pub struct TierFile {
     pub path: PathBuf,
@@ -42,7 +43,7 @@ pub struct TierFile {
 }
 
 impl TierFile {
-    /// For a file that is in no tier, and that somebody else looks after.
+    /// Wraps a file that is in no tier. The pool never counts or deletes it.
     pub fn outside(path: PathBuf) -> Arc<Self> {
         let (used, is_evicted) = (Arc::default(), false.into());
         Arc::new(Self { path, inode: 0, tier: 0, bytes: 0, used, is_evicted })
@@ -55,7 +56,7 @@ impl Drop for TierFile {
         if *self.is_evicted.get_mut()
             && self.path.metadata().is_ok_and(|file| file.ino() == self.inode)
         {
-            // What stays is found, and counted, at the next start.
+            // If this fails, the file is found and counted at the next start.
             let _ = fs::remove_file(&self.path);
         }
         self.used.fetch_sub(self.bytes, Relaxed);
@@ -64,16 +65,16 @@ impl Drop for TierFile {
 
 #[derive(Debug)]
 struct Entry {
-    /// Its uses, each halved for every `HALF_LIFE` between it and the last.
+    /// The use count as of `last_used`. Each use decays by half every `HALF_LIFE`.
     uses: f64,
     last_used: Instant,
-    placed: Option<Arc<TierFile>>,
+    tier_file: Option<Arc<TierFile>>,
     filling: Arc<Mutex<()>>,
 }
 
 impl Default for Entry {
     fn default() -> Self {
-        Self { uses: 0.0, last_used: Instant::now(), placed: None, filling: Arc::default() }
+        Self { uses: 0.0, last_used: Instant::now(), tier_file: None, filling: Arc::default() }
     }
 }
 
@@ -83,17 +84,20 @@ impl Entry {
     }
 
     fn unmapped(&self) -> Option<&TierFile> {
-        self.placed.as_ref().filter(|placed| Arc::strong_count(placed) == 1).map(Arc::as_ref)
+        self.tier_file
+            .as_ref()
+            .filter(|tier_file| Arc::strong_count(tier_file) == 1)
+            .map(Arc::as_ref)
     }
 
     fn evict(&mut self) -> Option<Arc<TierFile>> {
-        self.placed.take().inspect(|placed| placed.is_evicted.store(true, Relaxed))
+        self.tier_file.take().inspect(|tier_file| tier_file.is_evicted.store(true, Relaxed))
     }
 }
 
 #[derive(Clone, Copy)]
 enum Size<'a> {
-    /// The original's data, and that many bytes more.
+    /// The original's data, plus this many bytes.
     WholeAnd(u64),
     Only(&'a [Range<u64>]),
 }
@@ -105,7 +109,8 @@ pub struct TierPool {
 }
 
 impl TierPool {
-    /// Copies were synced, and are kept from the last run. Images were not.
+    /// Opens the pool. Copies from the last run are kept, because they were synced. Images were not
+    /// synced, and are deleted.
     pub fn open(tiers: Vec<Tier>) -> Result<Self> {
         tiers.iter().try_for_each(Tier::prepare)?;
         let pool = Self {
@@ -117,9 +122,10 @@ impl TierPool {
                 let (file, mut entries) = (file?, pool.entries.lock());
                 let key = file.file_name().to_string_lossy().into_owned();
                 if key.starts_with(COPY_PREFIX) && !entries.contains_key(&key) {
-                    let mut placed = pool.take_room(number, &key, file.metadata()?.blocks() * 512);
-                    placed.inode = file.metadata()?.ino();
-                    entries.entry(key).or_default().placed = Some(Arc::new(placed));
+                    let mut tier_file =
+                        pool.charge_space(number, &key, file.metadata()?.blocks() * 512);
+                    tier_file.inode = file.metadata()?.ino();
+                    entries.entry(key).or_default().tier_file = Some(Arc::new(tier_file));
                 } else {
                     fs::remove_file(file.path())
                         .with_context(|| format!("removing {}", file.path().display()))?;
@@ -138,7 +144,8 @@ impl TierPool {
         Ok(self.note_use(&copy_key(original)?))
     }
 
-    /// Copies it to a faster tier, if it is hot enough for one. Says whether it did. It blocks.
+    /// Copies a file to a faster tier if it is used often enough, and returns whether it did.
+    /// Blocks during the copy.
     pub fn promote(&self, original: &Path) -> Result<bool> {
         let key = copy_key(original)?;
         let fill = |copy: &File| {
@@ -148,12 +155,15 @@ impl TierPool {
             fadvise(&original, 0, None, Advice::DontNeed)?;
             Ok(copy.sync_all()?)
         };
-        let placed = self.place(&key, self.tier_of(&key), original, Size::WholeAnd(0), fill);
-        Ok(placed.with_context(|| format!("copying {} to the pool", original.display()))?.is_some())
+        let tier_file =
+            self.create_in_tier(&key, self.tier_of(&key), original, Size::WholeAnd(0), fill);
+        Ok(tier_file
+            .with_context(|| format!("copying {} to the pool", original.display()))?
+            .is_some())
     }
 
-    /// The copy of some pages of a file, if it lies in a faster tier than the whole. This counts as
-    /// a use.
+    /// The partial copy of a file, if it is in a faster tier than the full copy. This counts as a
+    /// use.
     pub fn part_of(&self, original: &Path) -> Result<Option<Arc<TierFile>>> {
         let key = copy_key(original)?;
         Ok(self
@@ -161,7 +171,8 @@ impl TierPool {
             .filter(|part| part.tier < self.tier_of(&key)))
     }
 
-    /// Like [`Self::promote`], for a file that is too large for a tier in which these pages fit.
+    /// Like [`Self::promote`], but copies only `pages`, for a tier that is too small for the whole
+    /// file.
     pub fn promote_part(&self, original: &Path, pages: &[Range<u64>]) -> Result<bool> {
         let whole = copy_key(original)?;
         let key = format!("{whole}{PART_SUFFIX}");
@@ -174,7 +185,7 @@ impl TierPool {
             Ok(copy.sync_all()?)
         };
         Ok(self
-            .place(
+            .create_in_tier(
                 &key,
                 self.tier_of(&whole).min(self.tier_of(&key)),
                 original,
@@ -184,11 +195,11 @@ impl TierPool {
             .is_some())
     }
 
-    /// The image of a snapshot's memory, which is made if there is none. It blocks.
+    /// Returns the image of a snapshot's memory. Blocks while it is written, if there is none yet.
     pub fn image(&self, template: &Template, memory: &SavedMemory) -> Result<Arc<TierFile>> {
         let key = format!("{IMAGE_PREFIX}{}", memory.snapshot);
         let filling = self.entries.lock().entry(key.clone()).or_default().filling.clone();
-        let _turn = filling.lock();
+        let _guard = filling.lock();
         if let Some(image) = self.note_use(&key) {
             return Ok(image);
         }
@@ -197,8 +208,14 @@ impl TierPool {
             copy_data(&File::open(&original)?, image).context("copying the template's memory")?;
             memory.write_into(image)
         };
-        self.place(&key, self.tiers.len(), &original, Size::WholeAnd(memory.bytes()), fill)?
-            .context("the pool has no room")
+        self.create_in_tier(
+            &key,
+            self.tiers.len(),
+            &original,
+            Size::WholeAnd(memory.bytes()),
+            fill,
+        )?
+        .context("the pool has no room")
     }
 
     /// Evicts each image that no guest maps, unless it was used lately and its snapshot `exists`.
@@ -209,7 +226,7 @@ impl TierPool {
         });
     }
 
-    /// Evicts the copies of all but these files.
+    /// Evicts every copy whose original is not in `originals`.
     pub fn trim_copies(&self, originals: &[PathBuf]) {
         let keys: Vec<_> =
             originals.iter().filter_map(|original| copy_key(original).ok()).collect();
@@ -222,7 +239,7 @@ impl TierPool {
     fn evict_where(&self, is_unwanted: impl Fn(&str, &Entry) -> bool) {
         let is_idle = |entry: &Entry| {
             Arc::strong_count(&entry.filling) == 1
-                && (entry.placed.is_none() || entry.unmapped().is_some())
+                && (entry.tier_file.is_none() || entry.unmapped().is_some())
         };
         let gone: Vec<_> = self
             .entries
@@ -233,7 +250,8 @@ impl TierPool {
     }
 
     fn tier_of(&self, key: &str) -> usize {
-        let tier = self.entries.lock().get(key).and_then(|entry| Some(entry.placed.as_ref()?.tier));
+        let tier =
+            self.entries.lock().get(key).and_then(|entry| Some(entry.tier_file.as_ref()?.tier));
         tier.unwrap_or(self.tiers.len() - 1)
     }
 
@@ -241,11 +259,12 @@ impl TierPool {
         let mut entries = self.entries.lock();
         let entry = entries.entry(key.to_owned()).or_default();
         (entry.uses, entry.last_used) = (entry.heat() + 1.0, Instant::now());
-        entry.placed.clone()
+        entry.tier_file.clone()
     }
 
-    /// Fills a file as long as `original`, in one of the first `tiers`.
-    fn place(
+    /// Creates a file with the length of `original` in the first of the fastest `tiers` tiers that
+    /// has room, and fills it.
+    fn create_in_tier(
         &self,
         key: &str,
         tiers: usize,
@@ -263,7 +282,7 @@ impl TierPool {
                 Size::WholeAnd(_) if tier.is_volatile() => (original.len(), &whole[..]),
                 Size::WholeAnd(more) => (original.blocks() * 512 + more, &whole[..]),
             };
-            let Some(mut placed) = self.make_room(number, key, bytes) else {
+            let Some(mut tier_file) = self.reserve_space(number, key, bytes) else {
                 continue;
             };
             let write = || -> Result<u64> {
@@ -272,30 +291,31 @@ impl TierPool {
                 tier.allocate(file.as_file(), allocated)?;
                 fill(file.as_file())?;
                 file.as_file().set_permissions(Permissions::from_mode(0o444))?;
-                Ok(file.persist(&placed.path)?.metadata()?.ino())
+                Ok(file.persist(&tier_file.path)?.metadata()?.ino())
             };
             let is_full = |error: &anyhow::Error| {
                 error
                     .downcast_ref::<io::Error>()
                     .is_some_and(|error| error.kind() == io::ErrorKind::StorageFull)
             };
-            placed.inode = match write() {
-                // Others may use its file system too.
+            tier_file.inode = match write() {
+                // Other programs may have filled the tier's file system.
                 Err(error) if is_full(&error) && tier.capacity.is_some() => continue,
                 other => other?,
             };
-            let (placed, mut entries) = (Arc::new(placed), self.entries.lock());
+            let (tier_file, mut entries) = (Arc::new(tier_file), self.entries.lock());
             let entry = entries.entry(key.to_owned()).or_default();
             let _slower = entry.evict();
-            entry.placed = Some(placed.clone());
-            return Ok(Some(placed));
+            entry.tier_file = Some(tier_file.clone());
+            return Ok(Some(tier_file));
         }
         Ok(None)
     }
 
-    /// Only what no guest maps gives way, and only to a file that is twice as hot, so that two
-    /// don't take turns.
-    fn make_room(&self, number: usize, key: &str, bytes: u64) -> Option<TierFile> {
+    /// Reserves `bytes` in a tier, evicting files if necessary. A file is evicted only if no guest
+    /// maps it and the new file is at least twice as hot, so that two files don't keep replacing
+    /// each other.
+    fn reserve_space(&self, number: usize, key: &str, bytes: u64) -> Option<TierFile> {
         let ((tier, used), mut entries) = (&self.tiers[number], self.entries.lock());
         let heat = entries.get(key).map_or(0.0, Entry::heat);
         let mut lacking =
@@ -304,16 +324,19 @@ impl TierPool {
             entries.values_mut().filter(|entry| entry.heat() * 2.0 <= heat).collect();
         colder.sort_by(|a, b| a.heat().total_cmp(&b.heat()));
         colder.retain(|entry| {
-            let placed = entry.unmapped().filter(|placed| placed.tier == number && lacking > 0);
-            placed.inspect(|placed| lacking = lacking.saturating_sub(placed.bytes)).is_some()
+            let tier_file =
+                entry.unmapped().filter(|tier_file| tier_file.tier == number && lacking > 0);
+            tier_file
+                .inspect(|tier_file| lacking = lacking.saturating_sub(tier_file.bytes))
+                .is_some()
         });
         (lacking == 0).then(|| {
             colder.into_iter().for_each(|entry| drop(entry.evict()));
-            self.take_room(number, key, bytes)
+            self.charge_space(number, key, bytes)
         })
     }
 
-    fn take_room(&self, tier: usize, key: &str, bytes: u64) -> TierFile {
+    fn charge_space(&self, tier: usize, key: &str, bytes: u64) -> TierFile {
         let (Tier { folder, .. }, used) = &self.tiers[tier];
         used.fetch_add(bytes, Relaxed);
         TierFile {
@@ -327,7 +350,8 @@ impl TierPool {
     }
 }
 
-/// Builds that link to one file share its copy. A template's files never change.
+/// Names a copy after its original's inode, so that builds with hard links to one file share the
+/// copy. A template's files never change.
 fn copy_key(original: &Path) -> Result<String> {
     let (file, name) = (original.metadata()?, original.file_name().unwrap_or_default());
     Ok(format!(
@@ -339,7 +363,7 @@ fn copy_key(original: &Path) -> Result<String> {
     ))
 }
 
-/// Leaves out the holes.
+/// Copies a sparse file's data and skips its holes.
 fn copy_data(mut from: &File, mut to: &File) -> io::Result<()> {
     for std::ops::Range { start, end } in pmem_base::sparse::data(from)? {
         from.seek(io::SeekFrom::Start(start))?;

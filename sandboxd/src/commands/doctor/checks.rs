@@ -84,7 +84,7 @@ pub fn programs() -> Result<&'static str> {
 /// Builds what a slot has, and drops it.
 pub fn network() -> Result<&'static str> {
     single_thread()?
-        .block_on(async { Namespace::create(&tool::find("nft")?).await?.plug_in().await })?;
+        .block_on(async { Namespace::create(&tool::find("nft")?).await?.create_tap().await })?;
     Ok("namespaces, taps and tproxy work")
 }
 
