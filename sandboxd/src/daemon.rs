@@ -181,6 +181,7 @@ impl Daemon {
                 store: store.clone(),
                 sandboxes: sandboxes.clone(),
                 scheduler: scheduler.clone(),
+                builds: builds.clone(),
                 admission: admission.clone(),
                 artifacts: artifacts.clone(),
                 launcher,

@@ -1,5 +1,5 @@
 //! Packs an overlay's upper folder as a tar, with its whiteouts as overlayfs keeps them. A VM's
-//! agent does that, and a container's keeper, since no container may read overlayfs's attributes.
+//! agent does that, and a container's supervisor, since no container may read overlayfs's attributes.
 
 use std::collections::HashMap;
 use std::fs::{self, File};

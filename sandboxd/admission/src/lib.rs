@@ -84,7 +84,7 @@ impl Admission {
             return Err(Error::Busy(format!("the node {} is draining", self.store.node())));
         }
         let elsewhere = self.membership.running_elsewhere(team).await?;
-        if self.running_here(team) + elsewhere >= self.limits.sandboxes_per_team {
+        if elsewhere > 0 && self.running_here(team) + elsewhere >= self.limits.sandboxes_per_team {
             return Err(self.team_is_full());
         }
         self.reserve(team, memory_mib)

@@ -8,6 +8,7 @@ use anyhow::anyhow;
 use parking_lot::Mutex;
 use sandboxd_artifacts::{DEFAULT_TAG, Name, parse_tags};
 use sandboxd_common::{Error, KeyedLocks, Result, Tasks, catch_panic, seconds};
+use sandboxd_snapshot::Template;
 use sandboxd_store::{BuildRecord, BuildStatus, SnapshotFilter, TeamId, now};
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::timeout;
@@ -21,8 +22,12 @@ use crate::tools::BuildTools;
 
 const CUT_SHORT: &str = "the daemon stopped during the build; start it again, and it goes on from \
     its last finished step";
+const DATABASE_DOWN: &str = "the database was not available; start the build again";
 const RECORD_RETRY_DELAY: Duration = Duration::from_secs(2);
 const USUAL_MEMORY_MIB: u32 = 1024;
+
+/// The template and its fingerprint, or the reason for the failure.
+type Outcome = Result<(Arc<Template>, String), String>;
 
 #[derive(Debug)]
 pub struct NewBuild {
@@ -66,6 +71,11 @@ impl Builds {
 
     pub fn cache(&self) -> &BuildCache {
         &self.tools.cache
+    }
+
+    /// How many builds are running or waiting to.
+    pub fn count(&self) -> usize {
+        self.running.lock().len()
     }
 
     /// Cancels the builds of a template that is being deleted.
@@ -133,13 +143,18 @@ impl Builds {
                 Ok(cancelled) => cancelled,
                 Err(error) => return drop(reply.send(Err(error))),
             };
-            let is_begun = this.tools.store.begin_build(&build.id).await.map_err(Error::from);
-            let result = is_begun
-                .and_then(|is_begun| is_begun.then_some(()).ok_or_else(|| started_before(&build)));
-            let goes_ahead = result.is_ok();
-            let _ = reply.send(result);
-            if goes_ahead && let Err(error) = this.run(&build, &plan, cancelled).await {
-                tracing::error!(build = build.id, "recording how a build ended: {error}");
+            let begun = this.tools.store.begin_build(&build.id).await;
+            let (goes_ahead, is_unsure) =
+                (matches!(begun, Ok(true)), begun.as_ref().is_err_and(|it| it.is_unavailable()));
+            let _ = reply.send(match begun {
+                Ok(true) => Ok(()),
+                Ok(false) => Err(started_before(&build)),
+                Err(error) => Err(error.into()),
+            });
+            if goes_ahead {
+                this.record(&build, this.run(&build, &plan, cancelled).await).await;
+            } else if is_unsure {
+                this.record(&build, Err(DATABASE_DOWN.into())).await;
             }
             this.tools.artifacts.references_changed();
             this.running.lock().remove(&build.id);
@@ -163,13 +178,7 @@ impl Builds {
         Ok(cancelled)
     }
 
-    /// It fails only if the outcome can't be recorded.
-    async fn run(
-        &self,
-        build: &BuildRecord,
-        plan: &Plan,
-        cancelled: CancellationToken,
-    ) -> sandboxd_store::Result<()> {
+    async fn run(&self, build: &BuildRecord, plan: &Plan, cancelled: CancellationToken) -> Outcome {
         let (store, log, done) = (&self.tools.store, Log::default(), CancellationToken::new());
         let longest = seconds(self.tools.settings.timeout_seconds);
         let steps = async {
@@ -189,7 +198,14 @@ impl Builds {
                 () = cancelled.cancelled() => Err(anyhow!("its template was deleted")),
                 result = catch_panic(Box::pin(steps)) => result.flatten(),
             };
-            result.map_err(|error| log.fail(&error))
+            result.map_err(|error| match error.downcast_ref() {
+                // Its cause names the operator's hosts.
+                Some(sandboxd_store::Error::Unavailable(_)) => {
+                    tracing::warn!(build = build.id, "{error:#}");
+                    log.fail(&anyhow!(DATABASE_DOWN))
+                }
+                _ => log.fail(&error),
+            })
         };
         // Clients stop reading once a build has ended, so its last line is saved before that.
         let (result, ()) = tokio::join!(work, log.keep_saving(store, &build.id, &done));
@@ -199,16 +215,22 @@ impl Builds {
             succeeded = result.is_ok(),
             "a build has ended"
         );
+        result
+    }
+
+    /// Waits for the database if that is not available.
+    async fn record(&self, build: &BuildRecord, outcome: Outcome) {
+        let store = &self.tools.store;
         loop {
-            let recorded = match &result {
+            let recorded = match &outcome {
                 Ok((template, fingerprint)) => {
                     store.finish_build(build, &template.id(), fingerprint).await
                 }
                 Err(reason) => store.fail_builds(Some(&build.id), reason).await,
             };
-            let may_pass = recorded.as_ref().is_err_and(|error| error.is_unavailable());
-            if !may_pass || !self.tasks.wait_to_retry(RECORD_RETRY_DELAY).await {
-                return recorded;
+            let Err(error) = recorded else { return };
+            if !error.is_unavailable() || !self.tasks.wait_to_retry(RECORD_RETRY_DELAY).await {
+                return tracing::error!(build = build.id, "recording how a build ended: {error}");
             }
         }
     }

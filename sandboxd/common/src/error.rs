@@ -58,6 +58,9 @@ impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
         match error.downcast_ref() {
             None | Some(Self::Internal(_)) => {}
+            // These say which step has failed. The others are meant to be shown as they are.
+            Some(Self::DiskFull(_)) => return Self::DiskFull(format!("{error:#}")),
+            Some(Self::Conflict(_)) => return Self::Conflict(format!("{error:#}")),
             Some(typed) => return typed.clone(),
         }
         let database = error.downcast_ref();

@@ -1,6 +1,7 @@
 //! Keeps a few standbys of each template that is in use. A standby is a clone that has been
 //! restored, warmed up and paused, so that a create only has to resume it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,7 +24,8 @@ pub struct Standbys {
     pub templates: Arc<Templates>,
     pub admission: Arc<Admission>,
     pub tasks: Tasks,
-    pub queues: Mutex<Vec<Arc<Queue>>>,
+    /// By the address of each loaded template, since one that is loaded anew has the same id.
+    pub queues: Mutex<HashMap<usize, Arc<Queue>>>,
 }
 
 /// The standbys of one template.
@@ -62,7 +64,7 @@ impl Standbys {
     }
 
     pub fn count(&self) -> usize {
-        self.queues.lock().iter().map(|queue| queue.count()).sum()
+        self.queues.lock().values().map(|queue| queue.count()).sum()
     }
 
     /// Never returns. It lets stock templates have standbys before their first use.
@@ -77,8 +79,8 @@ impl Standbys {
 
     /// A new queue gets a task, which fills it until its template is unloaded.
     fn queue_of(self: &Arc<Self>, template: &Arc<LoadedTemplate>) -> Arc<Queue> {
-        let mut queues = self.queues.lock();
-        if let Some(queue) = queues.iter().find(|queue| Arc::ptr_eq(&queue.template, template)) {
+        let (mut queues, key) = (self.queues.lock(), Arc::as_ptr(template).addr());
+        if let Some(queue) = queues.get(&key) {
             return queue.clone();
         }
         let queue = Arc::new(Queue {
@@ -86,7 +88,7 @@ impl Standbys {
             waiting: Mutex::default(),
             wanted: Notify::new(),
         });
-        queues.push(queue.clone());
+        queues.insert(key, queue.clone());
         let (this, own) = (self.clone(), queue.clone());
         self.tasks.spawn(async move {
             tokio::select! {
@@ -96,7 +98,7 @@ impl Standbys {
                 () = own.replace_when_promoted() => {}
                 () = this.keep_filled(&own) => {}
             }
-            this.queues.lock().retain(|other| !Arc::ptr_eq(other, &own));
+            this.queues.lock().remove(&key);
         });
         queue
     }
@@ -142,7 +144,7 @@ impl Standbys {
     /// Users decide how many other templates there are, so those share one further limit.
     fn has_room(&self, queue: &Queue) -> bool {
         let others = || -> usize {
-            self.queues.lock().iter().filter(|it| !it.is_stock()).map(|it| it.count()).sum()
+            self.queues.lock().values().filter(|it| !it.is_stock()).map(|it| it.count()).sum()
         };
         queue.count() < self.settings.standbys
             && (queue.is_stock() || others() < self.settings.other_standbys)

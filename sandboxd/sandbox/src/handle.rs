@@ -151,7 +151,8 @@ impl Sandbox {
         self.is_moving.load(Ordering::SeqCst)
     }
 
-    /// Waits until its task has done all that was due or asked of it.
+    /// Waits until its task has answered all earlier requests, and has acted on a lost VM or a
+    /// deadline that has passed.
     pub async fn flush(&self) {
         let _ = self.ask(Request::Flush).await;
     }

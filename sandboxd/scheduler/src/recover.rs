@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use sandboxd_admission::Reservation;
 use sandboxd_sandbox::{OwnershipGuard, Resources, Sandbox};
 use sandboxd_store::{Cause, SandboxRecord};
 
@@ -20,7 +21,11 @@ impl Scheduler {
     ) -> Vec<Arc<Sandbox>> {
         let mut lost = Vec::new();
         for record in records.into_iter().filter(|it| it.node == self.services.store.node()) {
-            let resources = adopted.remove(&record.id).unwrap_or_default();
+            let mut resources = adopted.remove(&record.id).unwrap_or_default();
+            // The API has reported it as running, so it must find room to resume.
+            if record.pause_cause() == Some(Cause::Move) {
+                resources.reservation = Some(self.force_reserve(&record));
+            }
             let is_lost = record.paused.is_none() && resources.vm.is_none();
             let ownership = self.services.registry.take_ownership(&record.id);
             let sandbox = self.adopt(ownership.expect("each row comes once"), record, resources);
@@ -38,9 +43,12 @@ impl Scheduler {
         mut resources: Resources,
     ) -> Arc<Sandbox> {
         if resources.vm.is_some() || record.pause_cause() == Some(Cause::Idle) {
-            let admission = &self.services.admission;
-            resources.reservation = Some(admission.force_reserve(&record.team, record.memory_mib));
+            resources.reservation = Some(self.force_reserve(&record));
         }
         self.services.spawn_task(ownership, record, resources)
+    }
+
+    fn force_reserve(&self, record: &SandboxRecord) -> Reservation {
+        self.services.admission.force_reserve(&record.team, record.memory_mib)
     }
 }

@@ -3,14 +3,14 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail, ensure};
 use async_trait::async_trait;
 use sqlx::migrate::MigrateError;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
 use sqlx::{AssertSqlSafe, ConnectOptions, PgPool, SqlitePool};
 
-use crate::error::Result;
+use crate::error::{Result, of_postgres, of_sqlite};
 use crate::sql::Value;
 pub use crate::sql::{Row, Sql};
 
@@ -33,7 +33,7 @@ pub trait Backend: std::fmt::Debug + Send + Sync {
 
 /// sqlx has separate types for each database, so a macro stands in for a generic implementation.
 macro_rules! impl_backend {
-    ($pool:ty, $database:ty, $row:path, $clean_text:expr) => {
+    ($pool:ty, $database:ty, $row:path, $error:path, $clean_text:expr) => {
         const _: () = {
             type Arguments = <$database as sqlx::Database>::Arguments;
 
@@ -49,20 +49,23 @@ macro_rules! impl_backend {
             #[async_trait]
             impl Backend for $pool {
                 async fn execute(&self, sql: Sql) -> Result<u64> {
-                    Ok(query(sql).execute(self).await?.rows_affected())
+                    Ok(query(sql).execute(self).await.map_err($error)?.rows_affected())
                 }
 
                 async fn transact(&self, statements: Vec<Sql>) -> Result<Vec<u64>> {
-                    let (mut transaction, mut counts) = (self.begin().await?, Vec::new());
+                    let (mut transaction, mut counts) =
+                        (self.begin().await.map_err($error)?, Vec::new());
                     for sql in statements {
-                        counts.push(query(sql).execute(&mut *transaction).await?.rows_affected());
+                        let done = query(sql).execute(&mut *transaction).await.map_err($error)?;
+                        counts.push(done.rows_affected());
                     }
-                    transaction.commit().await?;
+                    transaction.commit().await.map_err($error)?;
                     Ok(counts)
                 }
 
                 async fn fetch(&self, sql: Sql) -> Result<Vec<Row>> {
-                    Ok(query(sql).fetch_all(self).await?.into_iter().map($row).collect())
+                    let rows = query(sql).fetch_all(self).await.map_err($error)?;
+                    Ok(rows.into_iter().map($row).collect())
                 }
 
                 async fn close(&self) {
@@ -73,9 +76,13 @@ macro_rules! impl_backend {
     };
 }
 
-impl_backend!(SqlitePool, sqlx::Sqlite, Row::Sqlite, std::convert::identity);
-// PostgreSQL's text can't hold a NUL. JSON escapes it, so this affects only logs and wrong ids.
-impl_backend!(PgPool, sqlx::Postgres, Row::Postgres, |text: String| text.replace('\0', "\u{fffd}"));
+impl_backend!(SqlitePool, sqlx::Sqlite, Row::Sqlite, of_sqlite, std::convert::identity);
+impl_backend!(PgPool, sqlx::Postgres, Row::Postgres, of_postgres, without_nul);
+
+/// PostgreSQL's text can't hold a NUL. JSON escapes it, so this affects only logs and wrong ids.
+fn without_nul(text: String) -> String {
+    text.replace('\0', "\u{fffd}")
+}
 
 /// Creates or migrates a SQLite database. Commits on this pool survive a power cut.
 pub async fn open_sqlite(path: &Path) -> anyhow::Result<impl Backend + use<>> {
@@ -128,7 +135,7 @@ pub(crate) async fn migrate_postgres(pool: &PgPool) -> anyhow::Result<()> {
 }
 
 pub(crate) async fn postgres_version(pool: &PgPool) -> Result<String> {
-    let mut connection = pool.connect_options().connect().await.map_err(|error| anyhow!(error))?;
+    let mut connection = pool.connect_options().connect().await?;
     Ok(sqlx::query_scalar("SHOW server_version").fetch_one(&mut connection).await?)
 }
 

@@ -114,12 +114,6 @@ impl Store {
         self.durable.run(sql!(sql, reason, now(), self.node(), id)).await.map(drop)
     }
 
-    /// How many builds are under way on this node.
-    pub async fn count_own_builds(&self) -> Result<u32> {
-        let sql = "SELECT COUNT(*) AS count FROM builds WHERE status = 'building' AND node = $1";
-        self.readers.count(sql!(sql, self.node())).await
-    }
-
     /// The folder of one of the team's builds that has a tag and this fingerprint.
     pub async fn folder_like(&self, team: &TeamId, fingerprint: &str) -> Result<Option<String>> {
         let sql = "SELECT folder AS id FROM builds JOIN template_tags ON build_id = builds.id \

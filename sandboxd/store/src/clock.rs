@@ -20,14 +20,15 @@ pub mod paused {
     use jiff::Timestamp;
     use tokio::time::Instant;
 
-    thread_local!(static ORIGIN: Cell<Option<Instant>> = const { Cell::new(None) });
+    thread_local!(static ORIGIN: Cell<Option<(Timestamp, Instant)>> = const { Cell::new(None) });
 
-    /// Makes the time of day on this thread follow tokio's clock, which a test can pause.
-    pub fn follow_tokio() {
-        ORIGIN.set(Some(Instant::now()));
+    /// Sets the time of day on this thread, and makes it follow tokio's clock, which a test can
+    /// pause.
+    pub fn follow_tokio(now: Timestamp) {
+        ORIGIN.set(Some((now, Instant::now())));
     }
 
     pub(super) fn now() -> Option<Timestamp> {
-        ORIGIN.get().map(|origin| Timestamp::UNIX_EPOCH + origin.elapsed())
+        ORIGIN.get().map(|(time, instant)| time + instant.elapsed())
     }
 }

@@ -38,24 +38,28 @@ impl From<serde_json::Error> for Error {
 
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
-        const SQLITE_FULL: &str = "13";
-        /// PostgreSQL's classes for a broken link, a deadlock, a lack of resources, a shutdown or
-        /// a timeout, and a read-only standby.
-        const TRANSIENT: [&str; 5] = ["08", "40", "53", "57", "25"];
-
-        let is_transient = match &error {
-            sqlx::Error::Database(reported) => {
-                match reported.try_downcast_ref::<sqlx::postgres::PgDatabaseError>() {
-                    Some(it) => TRANSIENT.iter().any(|class| it.code().starts_with(class)),
-                    None if reported.code().as_deref() == Some(SQLITE_FULL) => {
-                        return Self::DiskFull(error.to_string());
-                    }
-                    None => false,
-                }
-            }
-            sqlx::Error::Io(_) | sqlx::Error::Tls(_) | sqlx::Error::PoolTimedOut => true,
-            _ => false,
-        };
-        if is_transient { Self::Unavailable(error.into()) } else { Self::Other(error.into()) }
+        Self::Other(error.into())
     }
+}
+
+pub(crate) fn of_sqlite(error: sqlx::Error) -> Error {
+    const SQLITE_FULL: &str = "13";
+    match error.as_database_error().and_then(|it| it.code()) {
+        Some(code) if code == SQLITE_FULL => Error::DiskFull(error.to_string()),
+        _ => error.into(),
+    }
+}
+
+pub(crate) fn of_postgres(error: sqlx::Error) -> Error {
+    /// The classes for a broken link, a deadlock, a lack of resources, a shutdown or a timeout, and
+    /// a read-only standby.
+    const TRANSIENT: [&str; 5] = ["08", "40", "53", "57", "25"];
+    let is_transient = match &error {
+        sqlx::Error::Database(error) => {
+            error.code().is_some_and(|code| TRANSIENT.iter().any(|class| code.starts_with(class)))
+        }
+        sqlx::Error::Io(_) | sqlx::Error::Tls(_) | sqlx::Error::PoolTimedOut => true,
+        _ => false,
+    };
+    if is_transient { Error::Unavailable(error.into()) } else { error.into() }
 }

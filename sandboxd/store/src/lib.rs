@@ -132,6 +132,10 @@ impl Store {
         let sql =
             "PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE); PRAGMA busy_timeout = 30000";
         let truncated = self.durable.run(sql!(sql)).await;
+        if truncated.is_err() {
+            // The failure has skipped this.
+            self.durable.run(sql!("PRAGMA busy_timeout = 30000")).await?;
+        }
         ballast.refill().await;
         truncated.map(drop)
     }

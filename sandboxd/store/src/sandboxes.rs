@@ -34,15 +34,14 @@ const BATCH: usize = 1000;
 
 impl Store {
     pub async fn insert_sandbox(&self, record: &SandboxRecord) -> Result<()> {
-        let spec = SpecColumns::from(&record.spec);
         let mut sql = with_state(
             "INSERT INTO sandboxes (id, node, epoch, build_id, hypervisor, envd_version, disk_mib, \
              slot, lease, network, lifecycle, snapshot_id, snapshot_is_own, snapshot_is_mapped, \
-             paused, started_at, end_at, team_id, template_id, cpus, memory_mib, access_token, \
-             traffic_token, metadata, env, idempotency_key, request_digest, birth) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17",
+             paused, started_at, end_at, metadata, env, team_id, template_id, cpus, memory_mib, \
+             access_token, traffic_token, idempotency_key, request_digest, birth) \
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, \
+             $18, $19",
             record,
-            &spec,
         );
         sql.push(", ", &record.team)
             .push(", ", &record.template_id)
@@ -50,8 +49,6 @@ impl Store {
             .push(", ", record.memory_mib)
             .push(", ", &record.access_token)
             .push(", ", &record.traffic_token)
-            .push(", ", Json(&spec.metadata))
-            .push(", ", Json(&spec.env))
             .push(", ", &record.idempotency_key)
             .push(", ", &record.request_digest)
             .push(", ", record.first_start.as_ref().map(Json))
@@ -64,11 +61,12 @@ impl Store {
         let sql = "UPDATE sandboxes SET build_id = $4, hypervisor = $5, envd_version = $6, \
             disk_mib = $7, slot = $8, lease = $9, network = $10, lifecycle = $11, \
             snapshot_id = $12, snapshot_is_own = $13, snapshot_is_mapped = $14, paused = $15, \
-            started_at = $16, end_at = $17, durable_snapshot_id = COALESCE((SELECT parcels.id \
+            started_at = $16, end_at = $17, metadata = $18, env = $19, \
+            durable_snapshot_id = COALESCE((SELECT parcels.id \
             FROM parcels WHERE parcels.id = snapshot_id AND snapshot_is_own AND is_durable), \
             durable_snapshot_id) \
             WHERE id = $1 AND node = $2 AND epoch = $3 AND ended_at IS NULL";
-        let sql = with_state(sql, record, &SpecColumns::from(&record.spec));
+        let sql = with_state(sql, record);
         match self.durable.run_promptly(sql).await? {
             0 => Err(Error::Conflict(format!("sandbox {} has passed to another node", record.id))),
             _ => Ok(()),
@@ -86,17 +84,23 @@ impl Store {
     }
 
     /// Marks a sandbox as ended, erases its secrets, and releases its snapshots. If it has ended
-    /// before, the first reason stays. This works on a full disk, since it is the way to make room.
+    /// before, the first reason stays.
     pub async fn end_sandbox(&self, record: &SandboxRecord, reason: &str) -> Result<()> {
         let sql = "UPDATE sandboxes SET ended_at = $4, end_reason = $5, access_token = NULL, \
             traffic_token = NULL, env = '{}', snapshot_id = NULL, durable_snapshot_id = NULL, \
             paused = NULL WHERE id = $1 AND node = $2 AND epoch = $3 AND ended_at IS NULL";
         let sql = sql!(sql, record.id, record.node, record.epoch, now(), reason);
-        match (self.durable.run(sql.clone()).await, &self.ballast) {
+        self.durable.run(sql).await.map(drop)
+    }
+
+    /// Like [`Self::end_sandbox`], but after a failure it frees some of the ballast and tries again.
+    /// Ending a sandbox is the way to make room on a full disk. The ballast lasts for eight calls.
+    pub async fn end_sandbox_urgently(&self, record: &SandboxRecord, reason: &str) -> Result<()> {
+        match (self.end_sandbox(record, reason).await, &self.ballast) {
             (Err(_), Some(ballast)) if ballast.release_some().await => {
-                self.durable.run(sql).await.map(drop)
+                self.end_sandbox(record, reason).await
             }
-            (ended, _) => ended.map(drop),
+            (ended, _) => ended,
         }
     }
 
@@ -221,8 +225,8 @@ impl Filter {
 }
 
 /// Binds the id and the owner, and then all that may change.
-fn with_state(sql: &'static str, record: &SandboxRecord, spec: &SpecColumns) -> Sql {
-    let base = record.base.as_ref();
+fn with_state(sql: &'static str, record: &SandboxRecord) -> Sql {
+    let (base, spec) = (record.base.as_ref(), SpecColumns::from(&record.spec));
     sql!(
         sql,
         record.id,
@@ -242,6 +246,8 @@ fn with_state(sql: &'static str, record: &SandboxRecord, spec: &SpecColumns) -> 
         record.paused.as_ref().map(Json),
         record.started_at,
         record.end_at,
+        Json(&spec.metadata),
+        Json(&spec.env),
     )
 }
 

@@ -82,7 +82,7 @@ impl Node {
         let reasons: BTreeSet<_> = moves.filter_map(async |reason| reason).collect().await;
         // A build's template is due for upload once the build has ended, so builds are counted first.
         let sandboxes = store.own_sandbox_ids().await?.union(&parts.sandboxes.owned_ids()).count();
-        let builds = store.count_own_builds().await? as usize;
+        let builds = parts.builds.count();
         let uploads = parts.replicator.due_for_upload().await?.len();
         let counts = [
             (sandboxes, "sandboxes are still here"),

@@ -15,6 +15,7 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use sandboxd_admission::Admission;
 use sandboxd_artifacts::Artifacts;
+use sandboxd_builder::Builds;
 use sandboxd_common::{Error, Tasks};
 use sandboxd_machine::Launcher;
 use sandboxd_sandbox::{Registry, StoppedVm};
@@ -41,6 +42,7 @@ pub struct NodeParts {
     pub store: Store,
     pub sandboxes: Arc<Registry>,
     pub scheduler: Arc<Scheduler>,
+    pub builds: Arc<Builds>,
     pub admission: Arc<Admission>,
     pub artifacts: Arc<Artifacts>,
     pub launcher: Arc<Launcher>,

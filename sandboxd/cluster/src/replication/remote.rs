@@ -194,10 +194,10 @@ impl Replicator {
                     }
                 };
                 let _ = remote.installed.set(installed);
+                local.loaded.unload_build(id);
                 anyhow::Ok(())
             };
             spawn_blocking(install).await?.with_context(|| format!("storing {}", artifact.id))?;
-            self.local.loaded.unload_build(&artifact.id);
         }
         self.store.add_replica(&artifact.id, true).await?;
         Ok(())

@@ -17,7 +17,8 @@ impl Task {
     pub(super) async fn kill(&mut self, reply: Reply) -> ControlFlow<()> {
         debug_assert_eq!(self.decide(Event::Kill), Action::End);
         let reason = "it was killed";
-        let recorded = self.services.store.end_sandbox(&self.sandbox.record(), reason).await;
+        let recorded =
+            self.services.store.end_sandbox_urgently(&self.sandbox.record(), reason).await;
         let is_recorded = recorded.is_ok();
         let goes_on = recorded.as_ref().is_err_and(|error| !error.is_unavailable());
         if !goes_on {
@@ -32,7 +33,8 @@ impl Task {
 
     /// Ends it with no caller waiting. The VM goes whether or not that can be recorded at once.
     pub(super) async fn end(&mut self, cause: &'static str, reason: &str) -> ControlFlow<()> {
-        let recorded = self.services.store.end_sandbox(&self.sandbox.record(), reason).await;
+        let recorded =
+            self.services.store.end_sandbox_urgently(&self.sandbox.record(), reason).await;
         self.release_all(cause, reason);
         self.finish_ending(reason, recorded.is_ok()).await
     }
@@ -49,6 +51,7 @@ impl Task {
         self.unregister();
         (self.vm, self.reservation) = (None, None);
         self.discard_stopped_disk();
+        self.unsure_disks.drain(..).for_each(|disk| disk.discard());
         self.services.metrics.ended(cause);
         tracing::info!(cause, "ended: {reason}");
     }

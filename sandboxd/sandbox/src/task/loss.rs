@@ -92,7 +92,7 @@ impl Task {
         }
     }
 
-    /// Saves the disk in the background, and sets the time of the next attempt.
+    /// Saves the disk with no caller waiting for it, and sets the time of the next attempt.
     pub(super) async fn try_saving_stopped_disk(&mut self) {
         self.save_at = Instant::now() + SAVE_RETRY_DELAY;
         if let Err(error) = self.save_stopped_disk().await {

@@ -63,11 +63,13 @@ struct Task {
     /// The disk of its lost VM, until that is in a snapshot, and when to try saving it next.
     stopped: Option<Box<dyn StoppedVm>>,
     save_at: Instant,
-    /// Held for as long as the API reports it as running, so that an idle one can always resume.
+    /// Held while it runs, and also while it is paused for idleness, so that it can always resume.
     reservation: Option<Reservation>,
     /// Whether a write that seemed to fail may have changed its row. The task then writes its own
     /// state again until that succeeds.
     is_row_unsure: bool,
+    /// The disks that its row may refer to while it is unsure.
+    unsure_disks: Vec<Box<dyn StoppedVm>>,
     /// When to try again, after a pause at its timeout or a resume on its arrival has failed.
     retry_at: Instant,
     /// How many requests were waiting when its deadline was seen to have passed. They came in time,
@@ -95,6 +97,7 @@ impl Services {
             save_at: Instant::now(),
             reservation,
             is_row_unsure: false,
+            unsure_disks: Vec::new(),
             retry_at: Instant::now(),
             timely_requests: None,
             _ownership: ownership,
@@ -177,6 +180,7 @@ impl Task {
         self.sandbox.is_moving.store(false, Ordering::SeqCst);
         self.is_row_unsure = true;
         self.vm.take_if(|_| self.sandbox.record().paused.is_some());
+        self.reservation.take_if(|_| self.sandbox.record().seems_paused());
         self.unpause().await;
         self.publish_guest();
         // The same event may come again at once.
@@ -202,6 +206,7 @@ impl Task {
             written.as_ref().is_err_and(|error| self.is_row_unsure || error.is_unavailable());
         written.context(doing)?;
         self.publish(record);
+        self.unsure_disks.drain(..).for_each(|disk| disk.discard());
         Ok(())
     }
 

@@ -99,7 +99,14 @@ impl Task {
         record.end_at = end_after_resume(&record, services.admission.deadline(timeout_seconds)?);
         record.paused = None;
         record.base = record.base.map(|base| Base { is_own, ..base });
-        self.commit(record, "saving the change").await?;
+        if let Err(error) = self.commit(record, "saving the change").await {
+            // The row may now refer to the new VM, and to no snapshot that the sandbox could go back
+            // to. If this daemon dies before it has put that right, this disk is all that is left.
+            if self.is_row_unsure && !is_own {
+                self.unsure_disks.push(started.vm.stop().await);
+            }
+            return Err(error);
+        }
         watch.lap("record");
         services.metrics.started(started.kind, &watch);
         tracing::info!(kind = started.kind, pid = started.pid, millis = watch.millis(), "resumed");
