@@ -7,7 +7,6 @@ mod debian;
 mod erofs_utils;
 mod initramfs;
 mod kernel;
-mod layer;
 mod stock;
 
 pub use cache::{Cache, digest, link_or_copy};

@@ -6,9 +6,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use pmem_base::tool;
 
-use crate::{Debian, Stock};
+use super::Stock;
+use crate::Debian;
 
-/// Returns the tree that the recipe has filled. The host's settings reach only the copy around it.
+/// Runs the recipe, and returns the folder that it has filled with the new layer's files. The
+/// host's DNS settings and certificates go into the recipe's temporary root, not into that folder.
 pub fn build(
     doing: &str,
     stock: &Stock,

@@ -1,10 +1,12 @@
 //! The templates that come with sandboxd. Their recipes are in `templates/`.
 
+mod layer;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::{Cache, Debian, digest, layer};
+use crate::{Cache, Debian, digest};
 
 const IMAGE: &str = "root.erofs";
 
@@ -12,23 +14,23 @@ const IMAGE: &str = "root.erofs";
 pub struct Stock {
     pub name: &'static str,
     pub description: &'static str,
-    /// Whose files lie under its own.
+    /// The template that this one is built on.
     pub parent: Option<&'static Stock>,
     pub least_memory_mib: u32,
     pub user: &'static str,
     pub env: &'static [(&'static str, &'static str)],
-    /// As in a manifest's recipe.
+    /// `start`, `ready` and `warm_up` become the commands of the recipe in the template's manifest.
     pub start: Option<&'static str>,
     pub ready: &'static str,
     pub warm_up: Option<&'static str>,
     pub(crate) packages: &'static str,
-    /// By name. `setup.sh` is among them.
+    /// The name and the text of each of the recipe's files, which include `setup.sh`.
     pub(crate) files: &'static [(&'static str, &'static str)],
 }
 
 macro_rules! recipe_files {
     ($template:literal: $($name:literal),+) => {
-        &[$(($name, include_str!(concat!("../templates/", $template, "/", $name)))),+]
+        &[$(($name, include_str!(concat!("../../templates/", $template, "/", $name)))),+]
     };
 }
 
@@ -42,10 +44,10 @@ pub const BASE: Stock = Stock {
     user: "user",
     env: &[("LANG", "C.UTF-8")],
     start: None,
-    // So that the kernel's caches of these programs are shared.
+    // Running these before the template is saved fills the kernel's caches, which clones share.
     ready: "ls / | cat; python3 -c 'import json, os, re, subprocess'; /bin/true",
     warm_up: None,
-    packages: include_str!("../templates/base/packages"),
+    packages: include_str!("../../templates/base/packages"),
     files: recipe_files!("base": "setup.sh"),
 };
 
@@ -60,7 +62,7 @@ pub const INTERPRETER: Stock = Stock {
     warm_up: Some(
         r"exec 3<>/dev/tcp/127.0.0.1/49999 && printf 'POST /rehearse HTTP/1.0\r\n\r\n' >&3 && cat <&3",
     ),
-    packages: include_str!("../templates/code-interpreter-v1/packages"),
+    packages: include_str!("../../templates/code-interpreter-v1/packages"),
     files: recipe_files!("code-interpreter-v1": "requirements.txt",
         "setup.sh",
         "start.sh",
@@ -91,7 +93,8 @@ impl Stock {
         format!("{}-{}", self.name, digest(&inputs.map(str::as_bytes).collect::<Vec<_>>()))
     }
 
-    /// The files that it has over its parent's, as a base.
+    /// Returns the erofs image of the files that this template adds to its parent's. The image is
+    /// built first if the cache lacks it.
     pub fn image(&self, cache: &Cache, debian: &Debian) -> Result<PathBuf> {
         let build = |entry: &Path, scratch: &Path| {
             let doing = format!("building the {} template's files", self.name);
