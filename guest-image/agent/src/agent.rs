@@ -18,28 +18,28 @@ use crate::journal::Journal;
 use crate::metrics::Metrics;
 use crate::pmem::QemuPmem;
 use crate::process::Processes;
-use crate::settling::Settling;
+use crate::quiesce::Quiescer;
 
 pub enum Platform {
     Vm(Disk),
     Container(Size),
 }
 
-/// What the agent looks after only where the kernel is its own.
+/// The state that the agent has only in a VM, where it manages the kernel too.
 pub struct Vm {
     random: Random,
     pmem: Vec<QemuPmem>,
-    pub settling: Settling,
+    pub quiescer: Quiescer,
     pub upper: File,
 }
 
 pub struct Agent {
     identity: Mutex<Option<Arc<Identity>>>,
     names: Names,
-    /// Ends the connections that the host has made to envd.
+    /// Cancelling this closes the connections that the host has made to envd.
     host_connections: Mutex<CancellationToken>,
     pub vm: Option<Vm>,
-    pub journal: Journal,
+    pub journal: Arc<Journal>,
     pub metrics: Metrics,
     pub processes: Processes,
     pub watchers: Watchers,
@@ -50,7 +50,7 @@ impl Agent {
         let (vm, size) = match platform {
             Platform::Vm(Disk { barrier, upper }) => {
                 let (random, pmem) = (Random::open()?, QemuPmem::find_all()?);
-                (Some(Vm { random, pmem, settling: Settling::new(barrier)?, upper }), None)
+                (Some(Vm { random, pmem, quiescer: Quiescer::new(barrier)?, upper }), None)
             }
             Platform::Container(size) => (None, Some(size)),
         };
@@ -59,7 +59,7 @@ impl Agent {
             names: if vm.is_some() { Names::in_memory()? } else { Names::OnDisk },
             host_connections: Mutex::default(),
             vm,
-            journal: Journal::default(),
+            journal: Arc::default(),
             metrics: Metrics::new(size),
             processes: Processes::default(),
             watchers: Watchers::default(),
@@ -72,6 +72,7 @@ impl Agent {
         identity.ok_or_else(|| Error::new(Code::Unavailable, "the sandbox is still starting"))
     }
 
+    /// Returns a token that is cancelled when a connection from `peer` must be closed.
     pub fn lifetime_of(&self, peer: IpAddr) -> CancellationToken {
         if peer == GATEWAY_IP {
             self.host_connections.lock().clone()
@@ -80,13 +81,15 @@ impl Agent {
         }
     }
 
-    /// Goes on as the sandbox that it was, or becomes a new one, with no record of what ran before.
-    pub fn assume(&self, identity: Identity) -> Result<()> {
+    /// Applies the identity that the daemon sends after each boot or restore. A new hostname means
+    /// a new sandbox, so the journal, the metrics and the ended commands are then cleared.
+    pub fn apply_identity(&self, identity: Identity) -> Result<()> {
         if let Some(vm) = &self.vm {
             set_clock(identity.unix_nanos)?;
             vm.random.reseed(identity.entropy)?;
         }
-        // Their other ends went with the last VMM. A command would wait for them to read.
+        // The host's ends of these connections were lost with the previous VMM. If they stayed
+        // open, a command would wait forever for its output to be read.
         std::mem::take(&mut *self.host_connections.lock()).cancel();
         if !self.identity().is_ok_and(|own| own.hostname == identity.hostname) {
             self.names.set(&identity)?;

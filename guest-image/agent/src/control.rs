@@ -22,7 +22,7 @@ pub fn router(agent: Arc<Agent>) -> Router {
     Router::new()
         .route("/ready", get(StatusCode::NO_CONTENT))
         .route("/identity", post(identity))
-        .route("/settle", post(settle))
+        .route("/settle", post(quiesce))
         .route("/wake", post(wake))
         .route("/metrics", get(metrics))
         .route("/journal", get(journal))
@@ -37,14 +37,14 @@ async fn identity(
     State(agent): State<Arc<Agent>>,
     Json(identity): Json<Identity>,
 ) -> Result<StatusCode, Error> {
-    let assumed = agent.assume(identity);
+    let applied = agent.apply_identity(identity);
     if let Some(vm) = &agent.vm {
-        vm.settling.release().await;
+        vm.quiescer.release().await;
     }
-    done(assumed)
+    done(applied)
 }
 
-async fn settle(
+async fn quiesce(
     State(agent): State<Arc<Agent>>,
     Json(settle): Json<Settle>,
 ) -> Result<StatusCode, Error> {
@@ -52,7 +52,7 @@ async fn settle(
     let Some(vm) = &agent.vm else {
         return done(Ok(()));
     };
-    done(vm.settling.settle(settle.whole).await.context("flushing the disk"))
+    done(vm.quiescer.quiesce(settle.whole).await.context("flushing the disk"))
 }
 
 async fn wake(
@@ -63,7 +63,7 @@ async fn wake(
         return done(Ok(()));
     };
     let set = set_clock(wake.unix_nanos);
-    vm.settling.release().await;
+    vm.quiescer.release().await;
     done(set)
 }
 
@@ -82,7 +82,7 @@ async fn journal(State(agent): State<Arc<Agent>>) -> Json<Vec<JournalEntry>> {
     Json(agent.journal.entries())
 }
 
-/// Reaches a server that listens on loopback alone, as most development servers do.
+/// Connects the daemon to a server that listens only on loopback, as most development servers do.
 async fn tunnel(Path(port): Path<u16>, request: Request) -> Result<impl IntoResponse, Error> {
     let loopback = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
     let addresses = loopback.map(|ip| SocketAddr::new(ip, port));

@@ -25,9 +25,9 @@ struct Entropy {
 
 /// Where `/etc/hostname` and `/etc/machine-id` are.
 pub enum Names {
-    /// Opened once, in the template.
+    /// The files are in memory. They are opened once, before the template is saved.
     InMemory([File; 2]),
-    /// A container can mount nothing.
+    /// The files are on the disk, since the agent can't mount anything in a container.
     OnDisk,
 }
 
@@ -35,7 +35,7 @@ const NAME_FILES: [&str; 2] = ["hostname", "machine-id"];
 
 impl Names {
     pub fn in_memory() -> Result<Self> {
-        Ok(Self::InMemory([cover(NAME_FILES[0])?, cover(NAME_FILES[1])?]))
+        Ok(Self::InMemory([mount_memory_file(NAME_FILES[0])?, mount_memory_file(NAME_FILES[1])?]))
     }
 
     pub fn set(&self, identity: &Identity) -> Result<()> {
@@ -83,7 +83,7 @@ pub fn set_clock(unix_nanos: u64) -> Result<()> {
 }
 
 /// Mounts a file in memory over `/etc/<name>`, so that starting a sandbox writes to no disk.
-fn cover(name: &str) -> Result<File> {
+fn mount_memory_file(name: &str) -> Result<File> {
     let (source, target) = (format!("/dev/.{name}"), format!("/etc/{name}"));
     let file = File::create(&source)?;
     if !std::fs::exists(&target)? {

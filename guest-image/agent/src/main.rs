@@ -1,7 +1,8 @@
 //! The guest's first process. It mounts the root, then serves E2B's envd protocol to users and
 //! a control protocol to the daemon.
 //!
-//! In a container it finds its root and its network made, and leaves the kernel alone.
+//! In a container, the host has already set up the root and the network, and the agent doesn't
+//! configure the kernel.
 //!
 //! Being PID 1 keeps it answering: the kernel delivers it no fatal signal and never picks it when
 //! memory runs out, and its code lies in the initramfs, which can't be paged out.
@@ -20,9 +21,9 @@ mod metrics;
 mod pmem;
 mod power;
 mod process;
+mod quiesce;
 mod reactor;
 mod server;
-mod settling;
 mod users;
 
 use std::net::Ipv4Addr;
@@ -43,7 +44,7 @@ fn main() -> Result<()> {
     let platform =
         match std::env::args().nth(1).filter(|_| std::fs::exists(AGENT).is_ok_and(|it| it)) {
             Some(size) => {
-                boot::settle_in_container()?;
+                boot::set_up_container()?;
                 Platform::Container(serde_json::from_str(&size)?)
             }
             None => {
@@ -70,13 +71,13 @@ async fn serve(platform: Platform) -> Result<()> {
     let envd = server::listen(Ipv4Addr::UNSPECIFIED, ENVD_PORT)?;
     let control = server::listen(GUEST_IP, CONTROL_PORT)?;
     if agent.vm.is_none() {
-        // The keeper waits for this to close.
+        // The container's supervisor takes the closing of stderr to mean that the agent is ready.
         rustix::stdio::dup2_stderr(std::io::stdout())?;
     }
     let anyone = |peer| Some(agent.lifetime_of(peer));
-    let daemon_alone = |peer| (peer == GATEWAY_IP).then(Default::default);
+    let daemon_only = |peer| (peer == GATEWAY_IP).then(Default::default);
     let envd = server::serve(envd, envd::router(agent.clone()), anyone);
-    let control = server::serve(control, control::router(agent.clone()), daemon_alone);
+    let control = server::serve(control, control::router(agent.clone()), daemon_only);
     tokio::select! {
         never = envd => match never {},
         never = control => match never {},

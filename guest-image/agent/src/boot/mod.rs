@@ -1,7 +1,7 @@
-//! From the initramfs to a machine with a root file system and a network.
+//! Sets up the guest's root file system and network when it boots.
 
 mod network;
 mod root;
 
 pub use network::connect_network;
-pub use root::{Disk, mount_root, settle_in_container};
+pub use root::{Disk, mount_root, set_up_container};

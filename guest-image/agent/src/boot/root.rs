@@ -29,7 +29,7 @@ const SYSCTLS: &[(&str, &str)] = &[
     ("fs/inotify/max_user_watches", "131072"),
 ];
 
-/// What the disk has outside the root, where no path leads once that is mounted.
+/// Open files on the disk that lie outside the root. No path reaches them once the root is mounted.
 pub struct Disk {
     pub barrier: File,
     /// The overlay's upper folder.
@@ -135,8 +135,8 @@ fn configure() -> Result<()> {
     Ok(setrlimit(Resource::Nofile, open_files)?)
 }
 
-/// For a root that the host has mounted.
-pub fn settle_in_container() -> Result<()> {
+/// Prepares a container, whose root the host has already mounted.
+pub fn set_up_container() -> Result<()> {
     write_etc()?;
     fs::create_dir_all("/run/lock")?;
     fs::set_permissions("/run/lock", fs::Permissions::from_mode(0o1777))?;
@@ -148,7 +148,7 @@ pub fn settle_in_container() -> Result<()> {
 fn write_etc() -> Result<()> {
     rustix::process::umask(0o022.into());
     fs::create_dir_all("/etc")?;
-    // In an image, these may be links to what only its own init makes.
+    // In an image, these may be links to files that only the image's own init would create.
     for name in ["/etc/resolv.conf", "/etc/hostname", "/etc/machine-id"] {
         if fs::read_link(name).is_ok() {
             fs::remove_file(name)?;

@@ -1,17 +1,13 @@
-//! The Connect RPC protocol with its JSON codec, which is all that E2B's clients use.
+//! Encodes and decodes the messages of the Connect RPC protocol. Only its JSON codec is supported,
+//! since E2B's clients use no other.
 
 pub mod frame;
-mod request;
-mod response;
-
-pub use request::{Call, ClientStream, ServerStream, Unary};
-pub use response::{Events, StreamError};
 
 use crate::error::Error;
 
-const MAX_MESSAGE_BYTES: usize = 16 << 20;
+pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
-fn too_large() -> Error {
+pub fn too_large() -> Error {
     Error::invalid(format!(
         "a message may have at most {} MiB, in base64; send input in smaller pieces",
         MAX_MESSAGE_BYTES >> 20

@@ -1,20 +1,10 @@
-//! The file system. The agent acts as root: a request's user decides only where relative paths
-//! start and who owns what is created.
+//! Describes, writes and watches the guest's files. The agent acts as root: a request's user
+//! decides only where relative paths start and who owns what is created.
 
-mod compose;
-mod download;
-mod entry;
-mod form;
-mod metadata;
-mod rpc;
-mod transfer;
-mod upload;
-mod watch;
+pub mod entry;
+pub mod metadata;
+pub mod watch;
 mod watchers;
-mod writer;
+pub mod writer;
 
-pub use compose::compose;
-pub use download::download;
-pub use rpc::routes;
-pub use upload::upload;
 pub use watchers::Watchers;

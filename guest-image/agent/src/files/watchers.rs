@@ -1,4 +1,4 @@
-//! The watches of clients that poll.
+//! Keeps the directory watches of clients that poll for events instead of streaming them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ pub struct Watchers {
 }
 
 impl Watchers {
-    pub(super) fn add(&self, watch: Arc<Watch>) -> String {
+    pub fn add(&self, watch: Arc<Watch>) -> String {
         // New directories have to be followed between polls too.
         let followed = watch.clone();
         let follower = tokio::spawn(async move {
@@ -30,11 +30,11 @@ impl Watchers {
         id
     }
 
-    pub(super) fn get(&self, id: &str) -> Result<Arc<Watch>, Error> {
+    pub fn get(&self, id: &str) -> Result<Arc<Watch>, Error> {
         self.by_id.lock().get(id).map(|(watch, _)| watch.clone()).ok_or_else(|| unknown(id))
     }
 
-    pub(super) fn remove(&self, id: &str) -> Result<(), Error> {
+    pub fn remove(&self, id: &str) -> Result<(), Error> {
         let (_, follower) = self.by_id.lock().remove(id).ok_or_else(|| unknown(id))?;
         follower.abort();
         Ok(())

@@ -60,13 +60,13 @@ impl NewDirectories {
 impl Drop for NewDirectories {
     fn drop(&mut self) {
         for directory in self.0.iter().rev() {
-            // One that somebody has put a file in stays.
+            // This fails, as it should, if somebody has put a file in the directory.
             let _ = fs::remove_dir(directory);
         }
     }
 }
 
-/// What the HTTP routes say of a file that they wrote.
+/// Describes a written file in the replies of the HTTP routes.
 #[derive(Debug, Serialize)]
 pub struct Written {
     name: String,
@@ -76,7 +76,7 @@ pub struct Written {
     metadata: Labels,
 }
 
-/// A file on its way to `path`. Every method blocks.
+/// Writes one file to `path`. Every method blocks.
 ///
 /// A new file is written in place, and removed if the writer is dropped unfinished. An existing
 /// one is touched only once all of its new content has arrived and room for it is reserved. It is
@@ -88,7 +88,7 @@ pub struct Writer {
 }
 
 enum Target {
-    New { file: File, claim: Claim, parents: NewDirectories },
+    New { file: File, unfinished: UnfinishedFile, parents: NewDirectories },
     Existing { content: SpooledTempFile },
 }
 
@@ -102,10 +102,11 @@ impl Writer {
             Err(_) => {
                 let parents = NewDirectories::above(&path, &owner)?;
                 let file = File::create(&path).map_err(|error| failure(&path, error))?;
-                let claim = Claim::new(&path).map_err(|error| failure(&path, error))?;
+                let unfinished =
+                    UnfinishedFile::new(&path).map_err(|error| failure(&path, error))?;
                 fchown(&file, Some(owner.uid), Some(owner.gid))
                     .map_err(|error| failure(&path, error))?;
-                Target::New { file, claim, parents }
+                Target::New { file, unfinished, parents }
             }
         };
         Ok(Self { path, owner, target })
@@ -113,7 +114,7 @@ impl Writer {
 
     pub fn append(&mut self, mut source: impl io::Read) -> Result<(), Error> {
         let sink: &mut dyn Write = match &mut self.target {
-            Target::New { file, claim, .. } if claim.holds() => file,
+            Target::New { file, unfinished, .. } if unfinished.is_pending() => file,
             Target::New { .. } => {
                 let message = format!("a later upload has written '{}'", self.path.display());
                 return Err(Error::new(Code::AlreadyExists, message));
@@ -129,12 +130,12 @@ impl Writer {
     pub fn finish(mut self, labels: &Labels) -> Result<Written, Error> {
         let failed = |error| failure(&self.path, error);
         if let Target::Existing { content } = &mut self.target {
-            Claim::lift(&self.path);
+            UnfinishedFile::mark_finished(&self.path);
             overwrite(&self.path, content, &self.owner).map_err(failed)?;
         }
         labels.write(&self.path).map_err(|error| failed(error.into()))?;
         if let Target::New { parents, .. } = self.target {
-            Claim::lift(&self.path);
+            UnfinishedFile::mark_finished(&self.path);
             parents.keep();
         }
         Ok(Written {
@@ -151,27 +152,27 @@ static UNFINISHED: Mutex<Vec<Arc<Path>>> = Mutex::new(Vec::new());
 
 /// Removes a new file when dropped, unless some upload to it has finished by then. A client's
 /// retry may well finish before its first attempt is seen to have failed.
-struct Claim(Arc<Path>);
+struct UnfinishedFile(Arc<Path>);
 
-impl Claim {
+impl UnfinishedFile {
     fn new(path: &Path) -> io::Result<Self> {
-        let claim = Self(path.canonicalize()?.into());
-        UNFINISHED.lock().push(claim.0.clone());
-        Ok(claim)
+        let unfinished = Self(path.canonicalize()?.into());
+        UNFINISHED.lock().push(unfinished.0.clone());
+        Ok(unfinished)
     }
 
-    fn holds(&self) -> bool {
+    fn is_pending(&self) -> bool {
         UNFINISHED.lock().iter().any(|path| Arc::ptr_eq(path, &self.0))
     }
 
-    fn lift(path: &Path) {
+    fn mark_finished(path: &Path) {
         if let Ok(path) = path.canonicalize() {
             UNFINISHED.lock().retain(|unfinished| **unfinished != path);
         }
     }
 }
 
-impl Drop for Claim {
+impl Drop for UnfinishedFile {
     fn drop(&mut self) {
         if UNFINISHED.lock().extract_if(.., |path| Arc::ptr_eq(path, &self.0)).count() > 0 {
             let _ = fs::remove_file(&self.0);

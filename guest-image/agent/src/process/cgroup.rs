@@ -1,12 +1,12 @@
 //! Keeps commands from starving the agent or each other, and finds all of a command's children.
 //!
 //! ```text
-//! /agent          the agent: first call on the CPU, and memory that is never reclaimed
+//! /agent          the agent: priority on the CPU, and memory that is never reclaimed
 //! /commands       at most the memory and the pids that the agent can spare
 //! /commands/<n>   one command and whatever it starts
 //! ```
 //!
-//! A container finds `/commands` made, with no controllers.
+//! In a container, `/commands` already exists and has no controllers.
 
 use std::fs::{self, File};
 use std::io;
@@ -41,12 +41,12 @@ pub fn set_up_cgroups() -> Result<()> {
     Ok(())
 }
 
-/// Stops every command, or lets them all go on.
+/// Freezes or thaws all commands.
 pub fn freeze_commands(is_frozen: bool) -> io::Result<()> {
     fs::write(format!("{ROOT}/commands/cgroup.freeze"), if is_frozen { "1" } else { "0" })
 }
 
-/// How many processes have been killed so far for want of memory.
+/// How many processes have been killed so far because memory ran out.
 pub fn oom_kills() -> u64 {
     let events = fs::read_to_string(format!("{ROOT}/commands/memory.events"))
         .or_else(|_| fs::read_to_string(MEMORY_EVENTS))
@@ -56,8 +56,8 @@ pub fn oom_kills() -> u64 {
 
 pub struct Cgroup(PathBuf);
 
-/// Cgroups whose command has ended while some child of it lived on.
-static INHABITED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+/// Cgroups that can't be removed yet, because a child of their ended command is still running.
+static STILL_IN_USE: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 impl Cgroup {
     pub fn create() -> io::Result<Self> {
@@ -78,9 +78,9 @@ impl Cgroup {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        let mut inhabited = INHABITED.lock();
-        inhabited.push(std::mem::take(&mut self.0));
-        inhabited.retain(|path| {
+        let mut in_use = STILL_IN_USE.lock();
+        in_use.push(std::mem::take(&mut self.0));
+        in_use.retain(|path| {
             fs::remove_dir(path).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
         });
     }

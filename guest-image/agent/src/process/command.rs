@@ -1,4 +1,4 @@
-//! One command, from its start to its last byte of output.
+//! Supervises one command, from its start to its last byte of output.
 
 use std::io;
 use std::sync::Arc;
@@ -17,10 +17,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::cgroup::{Cgroup, oom_kills};
 use super::pipe::Pipe;
-use super::spawn::{Ends, Spawned, spawn};
+use super::spawn::{Ends, Spawned, StartOptions, spawn};
+use super::table::Processes;
 use super::wire::{Config, End, Event, Input, Output, Payload, StartRequest};
-use crate::connect::Call;
 use crate::error::{Code, Error, blocking};
+use crate::journal::Journal;
 
 /// How many chunks a reader may lag before the command has to wait for it.
 const READER_LAG: usize = 4;
@@ -32,7 +33,7 @@ pub struct Command {
     pub pid: u32,
     pub config: Config,
     pub tag: Option<String>,
-    sweeps: bool,
+    kills_children_on_exit: bool,
     state: Mutex<State>,
     /// Held for the length of a write, so that inputs don't interleave.
     input: tokio::sync::Mutex<Option<Arc<Pipe>>>,
@@ -45,7 +46,7 @@ enum State {
     Ended { end: Bytes, at: Instant },
 }
 
-/// One client's queue of frames. Each takes a credit, and gives it back once it is read.
+/// One client's queue of frames. A frame holds a credit until it is read, which bounds the queue.
 #[derive(Clone)]
 struct Reader {
     queue: mpsc::UnboundedSender<(Bytes, Option<OwnedSemaphorePermit>)>,
@@ -65,26 +66,31 @@ type Source = (Arc<Pipe>, fn(Payload) -> Output);
 
 impl Command {
     /// Starts a command and returns its first reader. Must not be cancelled.
-    pub async fn start(call: Call, request: StartRequest) -> Result<Frames, Error> {
-        let agent = call.agent.clone();
-        let deadline = call.deadline;
-        let hold = agent.processes.reaper.hold().await;
-        let (spawned, request) = blocking(move || Ok((spawn(&call, &request)?, request))).await?;
+    pub async fn start(
+        processes: &Processes,
+        journal: Arc<Journal>,
+        options: StartOptions,
+        request: StartRequest,
+    ) -> Result<Frames, Error> {
+        let deadline = options.deadline;
+        let hold = processes.reaper.hold().await;
+        let (spawned, request) =
+            blocking(move || Ok((spawn(&options, &request)?, request))).await?;
         let exit = hold.watch(spawned.pid);
 
         let (pid, line) = (spawned.pid.to_string(), request.process.line());
         let fields = [("pid", &*pid), ("user", &spawned.user), ("command", &line)];
-        agent.journal.record(Level::Info, format!("process {pid} started"), &fields);
+        journal.record(Level::Info, format!("process {pid} started"), &fields);
         let (command, sources) =
             Self::new(spawned, request).map_err(|error| Error::io("watching the output", error))?;
         let reader = command.subscribe();
-        agent.processes.insert(command.clone());
+        processes.insert(command.clone());
 
         tokio::spawn(async move {
             let end = command.supervise(sources, exit, deadline).await;
             let level = if end.exit_code == 0 { Level::Info } else { Level::Warn };
             let how = end.error.as_ref().unwrap_or(&end.status);
-            agent.journal.record(level, format!("process {pid} ended: {how}"), &[("pid", &pid)]);
+            journal.record(level, format!("process {pid} ended: {how}"), &[("pid", &pid)]);
             command.finish(end).await;
         });
         Ok(reader)
@@ -107,7 +113,7 @@ impl Command {
             pid: spawned.pid,
             config: request.process,
             tag: request.tag,
-            sweeps: request.sweep,
+            kills_children_on_exit: request.sweep,
             state: Mutex::new(State::Live {
                 cgroup: spawned.cgroup,
                 terminal,
@@ -131,7 +137,9 @@ impl Command {
             let exit = async {
                 let status = exit.await.expect("the reaper outlives every command");
                 self.exited.cancel();
-                if let (true, State::Live { cgroup, .. }) = (self.sweeps, &*self.state.lock()) {
+                if let (true, State::Live { cgroup, .. }) =
+                    (self.kills_children_on_exit, &*self.state.lock())
+                {
                     // This fails only if root in the guest has removed the cgroup.
                     let _ = cgroup.kill();
                 }
@@ -161,11 +169,11 @@ impl Command {
     /// waits: nothing is dropped, and nothing piles up.
     async fn pump(&self, (pipe, wrap): Source) {
         let emit = |chunk| self.broadcast(Event::Data(wrap(Payload(chunk))).frame());
-        let mut last_call = std::pin::pin!(self.last_call());
+        let mut output_cutoff = std::pin::pin!(self.output_cutoff());
         loop {
             tokio::select! {
                 biased;
-                () = &mut last_call => break,
+                () = &mut output_cutoff => break,
                 chunk = pipe.read() => match chunk {
                     Ok(chunk) if !chunk.is_empty() => emit(chunk).await,
                     _ => return,
@@ -182,8 +190,9 @@ impl Command {
         }
     }
 
-    /// Resolves when children that still hold the output open are no longer waited for.
-    async fn last_call(&self) {
+    /// Resolves when the agent should stop waiting for children that still hold the output open.
+    /// That is once the command has exited, if it had a terminal or was signalled.
+    async fn output_cutoff(&self) {
         self.exited.cancelled().await;
         if self.terminal().is_none() {
             self.signalled.cancelled().await;
@@ -199,11 +208,12 @@ impl Command {
             State::Ended { .. } => return,
         };
         for reader in readers {
-            // What a dead command has left is bounded, and no stalled reader may delay its end.
+            // After the cutoff, frames need no credit. The remaining output is bounded, and a
+            // stalled reader must not delay the command's end.
             let credit = tokio::select! {
                 biased;
                 credit = reader.credits.clone().acquire_owned() => credit.ok(),
-                () = self.last_call() => None,
+                () = self.output_cutoff() => None,
             };
             reader.push(frame.clone(), credit);
         }
@@ -215,14 +225,14 @@ impl Command {
         let before = std::mem::replace(&mut *self.state.lock(), ended);
         if let State::Live { readers, cgroup, .. } = before {
             readers.into_iter().for_each(|reader| reader.push(end.clone(), None));
-            // The readers' connections go first, since removing a cgroup is slow.
+            // Let the readers send the last frame first, since removing a cgroup is slow.
             tokio::task::yield_now().await;
             drop(cgroup);
         }
         *self.input.lock().await = None;
     }
 
-    /// The events from now on, after a `start`.
+    /// Returns a stream that has a `start` event, and then the command's events from now on.
     pub fn subscribe(&self) -> Frames {
         let (queue, mut frames) = mpsc::unbounded_channel();
         let reader = Reader { queue, credits: Semaphore::new(READER_LAG).into() };
@@ -256,7 +266,7 @@ impl Command {
     pub async fn signal(&self, signal: Signal) -> Result<(), Error> {
         self.send(signal).map_err(|error| Error::io(format!("signalling {}", self.pid), error))?;
         if signal == Signal::KILL {
-            // A process that is stuck in the kernel dies when it gets out.
+            // A process that is stuck in the kernel dies only when its system call returns.
             let _ = timeout(KILL_WAIT, self.exited.cancelled()).await;
         }
         Ok(())
@@ -267,7 +277,7 @@ impl Command {
         if !self.exited.is_cancelled()
             && let Some(pid) = Pid::from_raw(self.pid.cast_signed())
         {
-            // It may have been collected a moment ago.
+            // The process may have been reaped a moment ago.
             let _ = kill_process(pid, signal);
         }
         match &*self.state.lock() {

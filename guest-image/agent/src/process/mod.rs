@@ -1,4 +1,4 @@
-//! Commands and terminals.
+//! Runs commands, with pipes or with a terminal.
 //!
 //! ```text
 //!           exits            pipes close, or it had a terminal or was signalled
@@ -16,11 +16,11 @@ mod command;
 mod exec;
 mod pipe;
 mod reaper;
-mod rpc;
 mod spawn;
 mod table;
-mod wire;
+pub mod wire;
 
 pub use cgroup::{freeze_commands, set_up_cgroups};
-pub use rpc::routes;
+pub use command::{Command, Frames};
+pub use spawn::StartOptions;
 pub use table::Processes;

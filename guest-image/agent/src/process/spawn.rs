@@ -8,9 +8,10 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 
-use guest_protocol::DEFAULT_PATH;
 use guest_protocol::container::USER_THREADS;
+use guest_protocol::{DEFAULT_PATH, Identity};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Gid, Resource, Rlimit, Uid, getrlimit, setrlimit};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
@@ -19,13 +20,23 @@ use rustix::thread::{
     CapabilitySet, remove_capability_from_bounding_set, set_thread_gid, set_thread_groups,
     set_thread_uid,
 };
+use tokio::time::Instant;
 
 use super::cgroup::Cgroup;
 use super::exec::Program;
 use super::wire::StartRequest;
-use crate::connect::Call;
 use crate::error::Error;
 use crate::users::User;
+
+/// The settings for a command that don't come from the body of its request.
+pub struct StartOptions {
+    pub identity: Arc<Identity>,
+    /// The user to run as, or `None` for the sandbox's default user.
+    pub username: Option<String>,
+    /// When the command is killed if it is still running.
+    pub deadline: Option<Instant>,
+    pub is_container: bool,
+}
 
 pub struct Spawned {
     pub pid: u32,
@@ -40,9 +51,9 @@ pub enum Ends {
     Terminal(OwnedFd),
 }
 
-pub fn spawn(call: &Call, request: &StartRequest) -> Result<Spawned, Error> {
+pub fn spawn(options: &StartOptions, request: &StartRequest) -> Result<Spawned, Error> {
     let config = &request.process;
-    let user = call.user()?;
+    let user = User::find(options.username.as_deref(), &options.identity)?;
     let asked = config.cwd.as_deref().unwrap_or_default();
     let cwd = match user.resolve(asked) {
         cwd if cwd.is_dir() => cwd,
@@ -66,11 +77,11 @@ pub fn spawn(call: &Call, request: &StartRequest) -> Result<Spawned, Error> {
         ("LOGNAME", user.name.clone().into()),
         ("SHELL", user.shell.clone().into()),
     ]);
-    let given = call.identity.env.iter().chain(&config.envs);
+    let given = options.identity.env.iter().chain(&config.envs);
     env.extend(given.map(|(name, value)| (name.as_str(), value.into())));
 
     let starting = format!("starting '{}' in {}", config.cmd, cwd.display());
-    let is_container = call.agent.vm.is_none();
+    let is_container = options.is_container;
     let program = Program::new(&config.cmd, &config.args, env);
     program.and_then(|program| launch(&program, request, user, &cwd, is_container)).map_err(
         |error| match error.kind() {
@@ -103,7 +114,7 @@ fn launch(
         rustix::stdio::dup2_stdout(&stdout)?;
         rustix::stdio::dup2_stderr(&stderr)?;
         if is_container {
-            yield_to_agent()?;
+            restrict_in_container()?;
         }
         rustix::process::setsid()?;
         if has_terminal {
@@ -119,8 +130,9 @@ fn launch(
     Ok(Spawned { pid, user: user.name, cgroup, stdio })
 }
 
-/// Does for a command in a container what the cgroups' controllers do in a VM.
-fn yield_to_agent() -> io::Result<()> {
+/// Protects the agent from a command in a container, which has no cgroup controllers. The command
+/// is killed first when memory runs out, has a limit on its threads, and loses `CAP_SYS_ADMIN`.
+fn restrict_in_container() -> io::Result<()> {
     let score = rustix::fs::open(
         c"/proc/self/oom_score_adj",
         OFlags::WRONLY | OFlags::CLOEXEC,
@@ -132,7 +144,7 @@ fn yield_to_agent() -> io::Result<()> {
     Ok(remove_capability_from_bounding_set(CapabilitySet::SYS_ADMIN)?)
 }
 
-/// Our ends, and the child's three streams.
+/// Returns the agent's ends of the pipes, and the child's stdin, stdout and stderr.
 fn open_pipes(with_stdin: bool, user: &User) -> io::Result<(Ends, [OwnedFd; 3])> {
     // The user owns the pipes, or else `echo > /dev/stderr` would be denied.
     let pipe = || -> io::Result<(OwnedFd, OwnedFd)> {

@@ -31,15 +31,15 @@ impl Processes {
         self.commands.lock().retain(|command| is_live(command));
     }
 
-    pub(super) fn all_live(&self) -> Vec<Arc<Command>> {
+    pub fn all_live(&self) -> Vec<Arc<Command>> {
         self.commands.lock().iter().filter(|command| is_live(command)).cloned().collect()
     }
 
-    pub(super) fn live(&self, selector: &Selector) -> Result<Arc<Command>, Error> {
+    pub fn live(&self, selector: &Selector) -> Result<Arc<Command>, Error> {
         self.newest(selector, is_live)
     }
 
-    pub(super) fn live_or_recent(&self, selector: &Selector) -> Result<Arc<Command>, Error> {
+    pub fn live_or_recent(&self, selector: &Selector) -> Result<Arc<Command>, Error> {
         self.live(selector).or_else(|_| self.newest(selector, is_remembered))
     }
 

@@ -11,15 +11,17 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use walkdir::WalkDir;
 
-use super::entry::{Entry, require_directory, unreadable};
-use super::watch::{Watch, WatchRequest};
-use super::writer::NewDirectories;
+use super::request::{Call, ServerStream, Unary};
+use super::response::{Events, StreamError};
 use crate::agent::Agent;
-use crate::connect::{Call, Empty, Events, ServerStream, StreamError, Unary, frame};
+use crate::connect::{Empty, frame};
 use crate::error::{Code, Error, blocking};
+use crate::files::entry::{Entry, require_directory, unreadable};
+use crate::files::watch::{Watch, WatchRequest};
+use crate::files::writer::NewDirectories;
 use crate::users::{Names, User};
 
-/// A listing is one message, built in the memory that the agent keeps for itself.
+/// Limits a listing, which is one message and must fit in the memory reserved for the agent.
 const MAX_LISTED: usize = 50_000;
 
 pub fn routes() -> Router<Arc<Agent>> {
@@ -131,7 +133,7 @@ async fn rename(Unary(call, request): Unary<MoveRequest>) -> Reply<One> {
 
 async fn remove(Unary(call, request): Unary<PathRequest>) -> Reply<Empty> {
     as_user(call, move |user| {
-        // An empty variable in a caller's program must not take the working folder with it.
+        // An empty path, as from an unset variable, must not remove the working folder.
         if request.path.is_empty() {
             return Err(Error::invalid("the path to remove is empty"));
         }

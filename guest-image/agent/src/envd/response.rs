@@ -1,4 +1,5 @@
-//! Streamed replies. Their status is always 200; the last frame says how the call went.
+//! Streams the replies to a Connect call. The HTTP status is always 200, and the last frame says
+//! whether the call succeeded.
 
 use std::convert::Infallible;
 
@@ -12,7 +13,8 @@ use futures_util::{Stream, StreamExt};
 use serde::Serialize;
 use tokio::time::{sleep, sleep_until};
 
-use super::{Call, frame};
+use super::request::Call;
+use crate::connect::frame;
 use crate::error::{Code, Error};
 
 /// A stream of framed messages. It is read only as fast as the client reads.

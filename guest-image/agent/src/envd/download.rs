@@ -1,4 +1,4 @@
-//! `GET /files`.
+//! `GET /files` sends a file to the client.
 
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -12,10 +12,10 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use tokio_util::io::ReaderStream;
 use tower_http::services::ServeFile;
 
-use super::entry::unreadable;
-use super::transfer::admit;
+use super::transfer::authorize_transfer;
 use crate::agent::Agent;
 use crate::error::{Error, HttpError};
+use crate::files::entry::unreadable;
 
 const CHUNK_BYTES: usize = 256 << 10;
 const YEAR_10000: i64 = 253_402_300_800;
@@ -25,7 +25,7 @@ pub async fn download(
     request: Request,
 ) -> Result<Response, HttpError> {
     let (request, _) = request.into_parts();
-    let (user, path) = admit(&agent, &request, Access::Read).await?;
+    let (user, path) = authorize_transfer(&agent, &request, Access::Read).await?;
     let path = user.resolve(&path.unwrap_or_default());
     let failed = |error| unreadable(&path, error);
 

@@ -1,7 +1,7 @@
 //! Reads a multipart form in bounded memory.
 //!
-//! The parser buffers all of the body that is ready, however much it holds already. So it is
-//! given a chunk only when it can't go on without one.
+//! The parser buffers every chunk that is available, with no limit. So it is given a chunk only
+//! when it can't make progress without one.
 
 use std::future::poll_fn;
 use std::io;
@@ -14,7 +14,7 @@ use futures_util::{Stream, StreamExt};
 use multer::{Field, Multipart};
 use parking_lot::Mutex;
 
-/// How much may go by with neither a part nor any content coming of it.
+/// How many bytes the parser may consume without yielding a part or any content.
 const MAX_UNPARSED_BYTES: usize = 2 << 20;
 
 #[derive(Default)]
@@ -48,7 +48,7 @@ impl<'a> Form<'a> {
         Self { parts: Multipart::new(rationed, boundary), feed }
     }
 
-    /// The part before must have been read to its end.
+    /// The previous part must have been read to its end.
     pub async fn next_part(&mut self) -> multer::Result<Option<Field<'a>>> {
         poll_fn(|context| drive(&self.feed, context, |context| self.parts.poll_next_field(context)))
             .await

@@ -7,13 +7,15 @@ use axum::{Json, Router};
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 
-use super::command::{Command, Frames};
-use super::wire::{
+use super::request::{Call, ClientStream, ServerStream, Unary};
+use super::response::{Events, StreamError};
+use crate::agent::Agent;
+use crate::connect::{Empty, frame};
+use crate::error::{Code, Error};
+use crate::process::wire::{
     Event, For, Listed, Reply, SendInput, SendSignal, StartRequest, StreamInput, Update,
 };
-use crate::agent::Agent;
-use crate::connect::{Call, ClientStream, Empty, Events, ServerStream, StreamError, Unary, frame};
-use crate::error::{Code, Error};
+use crate::process::{Command, Frames, StartOptions};
 
 type Done = Result<Json<Empty>, Error>;
 const DONE: Done = Ok(Json(Empty {}));
@@ -33,9 +35,18 @@ pub fn routes() -> Router<Arc<Agent>> {
 async fn start(
     ServerStream(call, request): ServerStream<StartRequest>,
 ) -> Result<Events, StreamError> {
-    // In a task of its own, so that a client that hangs up leaves no command unsupervised.
-    let started = tokio::spawn(Command::start(call.clone(), request)).await;
-    let reader = started.map_err(|error| Error::new(Code::Internal, error))??;
+    let agent = call.agent.clone();
+    let options = StartOptions {
+        identity: call.identity.clone(),
+        username: call.username.clone(),
+        deadline: call.deadline,
+        is_container: agent.vm.is_none(),
+    };
+    // This runs in its own task, so that a client that hangs up leaves no command unsupervised.
+    let started = tokio::spawn(async move {
+        Command::start(&agent.processes, agent.journal.clone(), options, request).await
+    });
+    let reader = started.await.map_err(|error| Error::new(Code::Internal, error))??;
     Ok(events(call, reader))
 }
 

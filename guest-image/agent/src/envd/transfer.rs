@@ -1,16 +1,16 @@
-//! What uploads and downloads share: admission by token or by signature.
+//! Authorizes an upload or a download, either by the access token or by a signed URL.
 
 use axum::extract::Query;
 use axum::http::request::Parts;
 use guest_protocol::{Access, SignedUrl, TOKEN_HEADER};
 
+use super::auth::authorize;
 use crate::agent::Agent;
-use crate::envd::authorize;
 use crate::error::{Code, Error, blocking};
 use crate::users::User;
 
-/// The request's user, and its `path` parameter if it has one.
-pub async fn admit(
+/// Returns the request's user, and its `path` parameter if it has one.
+pub async fn authorize_transfer(
     agent: &Agent,
     request: &Parts,
     access: Access,

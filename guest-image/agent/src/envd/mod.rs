@@ -1,4 +1,16 @@
-//! The routes of E2B's envd, and who may call them.
+//! Serves the routes of E2B's envd. The handlers here check and decode requests, and leave the work
+//! on commands and files to [`crate::process`] and [`crate::files`].
+
+mod auth;
+mod compose;
+mod download;
+mod filesystem;
+mod form;
+mod process;
+mod request;
+mod response;
+mod transfer;
+mod upload;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,42 +19,27 @@ use axum::extract::State;
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use guest_protocol::{Identity, TOKEN_HEADER, secrets_match};
 use serde_json::{Value, json};
 use tower_http::cors::CorsLayer;
 
+use self::auth::authorize;
 use crate::agent::Agent;
 use crate::error::{Code, Error, HttpError};
-use crate::{files, process};
 
 pub fn router(agent: Arc<Agent>) -> Router {
     Router::new()
         .route("/health", get(StatusCode::NO_CONTENT))
         .route("/envs", get(envs))
         .route("/metrics", get(metrics))
-        .route("/files", get(files::download).post(files::upload))
-        .route("/files/compose", post(files::compose))
+        .route("/files", get(download::download).post(upload::upload))
+        .route("/files/compose", post(compose::compose))
         .merge(process::routes())
-        .merge(files::routes())
+        .merge(filesystem::routes())
         .fallback(unknown)
         .method_not_allowed_fallback(unknown)
-        // Pages upload to signed URLs. No cookie grants anything here, so any origin may ask.
+        // Web pages upload to signed URLs. No cookie grants access, so any origin is allowed.
         .layer(CorsLayer::permissive())
         .with_state(agent)
-}
-
-/// The sandbox's identity, for a request that carries its token.
-pub fn authorize(agent: &Agent, headers: &HeaderMap) -> Result<Arc<Identity>, Error> {
-    let identity = agent.identity()?;
-    let refuse = |why| Err(Error::new(Code::Unauthenticated, why));
-    match (&identity.access_token, headers.get(TOKEN_HEADER)) {
-        (None, _) => Ok(identity),
-        (Some(token), Some(given)) if secrets_match(given.as_bytes(), token.as_bytes()) => {
-            Ok(identity)
-        }
-        (Some(_), Some(_)) => refuse("the X-Access-Token header is not this sandbox's token"),
-        (Some(_), None) => refuse("this sandbox needs its token in the X-Access-Token header"),
-    }
 }
 
 async fn envs(

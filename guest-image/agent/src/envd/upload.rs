@@ -17,11 +17,11 @@ use guest_protocol::Access;
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::form::Form;
-use super::metadata::Labels;
-use super::transfer::admit;
-use super::writer::{Writer, Written};
+use super::transfer::authorize_transfer;
 use crate::agent::Agent;
 use crate::error::{Error, HttpError, blocking};
+use crate::files::metadata::Labels;
+use crate::files::writer::{Writer, Written};
 use crate::users::User;
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -44,7 +44,7 @@ async fn receive(
     request: &Parts,
     body: &mut BodyDataStream,
 ) -> Result<Vec<Written>, Error> {
-    let (user, path) = admit(agent, request, Access::Write).await?;
+    let (user, path) = authorize_transfer(agent, request, Access::Write).await?;
     let text = |name: HeaderName| request.headers.get(name).and_then(|value| value.to_str().ok());
     let labels = Labels::from_headers(&request.headers)?;
     let body = decode(body, text(header::CONTENT_ENCODING).unwrap_or("identity"))?;

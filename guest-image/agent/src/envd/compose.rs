@@ -9,12 +9,12 @@ use axum::extract::rejection::JsonRejection;
 use axum::http::HeaderMap;
 use serde::Deserialize;
 
-use super::entry::unreadable;
-use super::metadata::Labels;
-use super::writer::{Writer, Written};
+use super::auth::authorize;
 use crate::agent::Agent;
-use crate::envd::authorize;
 use crate::error::{Error, HttpError, blocking};
+use crate::files::entry::unreadable;
+use crate::files::metadata::Labels;
+use crate::files::writer::{Writer, Written};
 use crate::users::User;
 
 #[derive(Deserialize)]

@@ -1,4 +1,4 @@
-//! Extractors for the three kinds of call. Each one checks the access token.
+//! These extractors read the three kinds of Connect call. Each one checks the access token.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,22 +17,23 @@ use tokio::time::Instant;
 use tokio_util::codec::FramedRead;
 use tokio_util::io::StreamReader;
 
-use super::{MAX_MESSAGE_BYTES, StreamError, frame, too_large};
+use super::auth::authorize;
+use super::response::StreamError;
 use crate::agent::Agent;
-use crate::envd::authorize;
+use crate::connect::{Empty, MAX_MESSAGE_BYTES, frame, too_large};
 use crate::error::{Code, Error};
 use crate::users::User;
 
 const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(90);
 
-/// What a call's headers say.
+/// An authorized call, with the options from its headers.
 #[derive(Clone)]
 pub struct Call {
     pub agent: Arc<Agent>,
     pub identity: Arc<Identity>,
     pub deadline: Option<Instant>,
     pub keepalive: Duration,
-    username: Option<String>,
+    pub username: Option<String>,
 }
 
 impl Call {
@@ -54,13 +55,13 @@ impl Call {
         })
     }
 
-    /// Reads the account files, so it blocks.
+    /// Looks up the user that the call acts as. Blocks while it reads the account files.
     pub fn user(&self) -> Result<User, Error> {
         User::find(self.username.as_deref(), &self.identity)
     }
 }
 
-/// Zero counts as not given.
+/// Parses a numeric header. A value of zero is treated like a missing header.
 fn positive(headers: &HeaderMap, name: &str) -> Result<Option<u64>, Error> {
     let Some(value) = headers.get(name) else {
         return Ok(None);
@@ -90,7 +91,7 @@ fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
         .map_err(|error| Error::invalid(format!("malformed request: {error}")))
 }
 
-/// One message in, one out.
+/// A call with one request message and one reply.
 pub struct Unary<T>(pub Call, pub T);
 
 impl<T: DeserializeOwned> FromRequest<Arc<Agent>> for Unary<T> {
@@ -104,7 +105,7 @@ impl<T: DeserializeOwned> FromRequest<Arc<Agent>> for Unary<T> {
     }
 }
 
-/// One message in, many out.
+/// A call with one request message and a stream of replies.
 pub struct ServerStream<T>(pub Call, pub T);
 
 impl<T: DeserializeOwned + Send> FromRequest<Arc<Agent>> for ServerStream<T> {
@@ -112,8 +113,8 @@ impl<T: DeserializeOwned + Send> FromRequest<Arc<Agent>> for ServerStream<T> {
 
     async fn from_request(request: Request, agent: &Arc<Agent>) -> Result<Self, StreamError> {
         let mut stream = ClientStream::from_request(request, agent).await?;
-        // Reading to the end leaves the connection fit for the next call.
-        match (stream.next().await?, stream.next::<super::Empty>().await?) {
+        // Reading to the end lets the next call reuse the connection.
+        match (stream.next().await?, stream.next::<Empty>().await?) {
             (Some(message), None) => Ok(Self(stream.call, message)),
             _ => Err(Error::invalid("this call takes exactly one message").into()),
         }
@@ -122,7 +123,7 @@ impl<T: DeserializeOwned + Send> FromRequest<Arc<Agent>> for ServerStream<T> {
 
 type BodyReader = StreamReader<MapErr<BodyDataStream, fn(axum::Error) -> std::io::Error>, Bytes>;
 
-/// Many messages in.
+/// A call with a stream of request messages.
 pub struct ClientStream {
     pub call: Call,
     frames: FramedRead<BodyReader, frame::Messages>,
