@@ -12,12 +12,11 @@ use serde::de::DeserializeOwned;
 use sha2::{Digest as _, Sha256};
 use tokio_util::io::ReaderStream;
 
+use crate::chunks::read_small;
 use crate::digest::Digest;
 use crate::unpacker::unpack_and_digest;
 use crate::{Chunks, Kind, Repository, UnpackLimits};
 
-/// The distribution protocol's recommended size limit for a manifest.
-const MAX_DOCUMENT_BYTES: usize = 4 << 20;
 const MAX_INDEX_DEPTH: usize = 4;
 const MAX_LAYERS: usize = 256;
 
@@ -265,19 +264,6 @@ fn read_file(folder: &Path, name: &str) -> Result<Chunks> {
     let file = openat2(File::open(folder)?, name, flags, Mode::empty(), ResolveFlags::IN_ROOT);
     let file = File::from(file.with_context(|| format!("opening {name:?} in the archive"))?);
     Ok(ReaderStream::with_capacity(tokio::fs::File::from(file), 256 << 10).err_into().boxed())
-}
-
-pub(crate) async fn read_small(mut chunks: Chunks) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    while let Some(chunk) = chunks.try_next().await? {
-        bytes.extend_from_slice(&chunk);
-        ensure!(
-            bytes.len() <= MAX_DOCUMENT_BYTES,
-            "a document of it is over {} MiB",
-            MAX_DOCUMENT_BYTES >> 20
-        );
-    }
-    Ok(bytes)
 }
 
 fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
