@@ -8,6 +8,7 @@
 
 mod bucket;
 mod chunk;
+mod clock;
 mod cluster;
 mod exchange;
 mod file_store;

@@ -10,19 +10,14 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use parking_lot::{Mutex, RwLock};
-use rustix::time::{ClockId, clock_gettime};
 use sandboxd_common::Membership;
 use sandboxd_jail::Freezer;
 use sandboxd_store::{Candidate, NodeRecord, Report, Store, TeamId};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
+use crate::clock::uptime;
 use crate::pager::Pager;
-
-/// The time since the host started, with any that it was suspended for. Processes share it.
-pub(crate) fn uptime() -> Duration {
-    clock_gettime(ClockId::Boottime).try_into().expect("it is not negative")
-}
 
 #[derive(Debug, thiserror::Error)]
 #[error(

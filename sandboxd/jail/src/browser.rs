@@ -20,8 +20,7 @@ use sandboxd_net::Namespace;
 use sandboxd_net::channel::{self, Channel};
 use serde::{Deserialize, Serialize};
 
-use crate::cgroup::{Cgroup, Limits};
-use crate::pool::parent_cgroup;
+use crate::cgroup::{Cgroup, Limits, parent_cgroup};
 use crate::process::{Process, spawn_as_init};
 use crate::{apparmor, confine, root};
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use sha2::{Digest, Sha256};
 
 use crate::process::Process;
 
@@ -17,6 +18,16 @@ const TRACKING: [&str; 2] = ["unified", "systemd"];
 const CPU_PERIOD_MICROS: u64 = 100_000;
 pub const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The name of the parent cgroup of the jails whose slots are in `folder`.
+pub(crate) fn cgroup_name(folder: &Path) -> String {
+    let digest = Sha256::digest(folder.as_os_str().as_encoded_bytes());
+    format!("sandboxd-{}", data_encoding::HEXLOWER.encode(&digest[..6]))
+}
+
+pub(crate) fn parent_cgroup(folder: &Path) -> Result<Cgroup> {
+    Ok(Cgroup::root()?.child(&cgroup_name(folder)))
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {

@@ -10,8 +10,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::cgroup::Cgroup;
-use crate::pool::{cgroup_name, parent_cgroup};
+use crate::cgroup::{Cgroup, cgroup_name, parent_cgroup};
 
 /// An open `cgroup.freeze` file of the jails' parent cgroup. It keeps working after the process has
 /// dropped root.

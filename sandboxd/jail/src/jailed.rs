@@ -19,15 +19,19 @@ use serde::Serialize;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::cgroup::Limits;
+use crate::config::Config;
 use crate::jailer::{ExecRequest, JAILER_COMMAND, Setup, inside};
+use crate::job::Job;
 use crate::log::Log;
 use crate::meter::Meter;
 use crate::mount::Mount;
-use crate::pool::{Config, EXIT_TIMEOUT, Job};
 use crate::process::{Process, spawn_as_init};
 use crate::slot::{Lease, Slot, SlotResources};
 use crate::supervisor::{SUPERVISOR_COMMAND, SUPERVISOR_NAME, StartRequest};
 use crate::{Refusals, StoppedSlot};
+
+/// How long to wait for a jailed process to exit after it has been killed.
+pub(crate) const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What to run in a slot.
 #[derive(Debug)]

@@ -14,46 +14,26 @@ use anyhow::{Context, Result};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use sandboxd_net::Namespace;
-use sha2::{Digest, Sha256};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::{oneshot, watch};
 
-use crate::cgroup::Cgroup;
+use crate::cgroup::{Cgroup, parent_cgroup};
+use crate::config::Config;
 use crate::inventory::{Counts, Inventory};
-use crate::jailed::{Jailed, ReadySlot};
+use crate::jailed::{EXIT_TIMEOUT, Jailed, ReadySlot};
+use crate::job::Job;
 use crate::process::Process;
 use crate::slot::{Lease, Slot, SlotResources, lease_in};
-use crate::supervisor::Containers;
-use crate::{Refusals, StoppedSlot};
+use crate::stopped::StoppedSlot;
 
 const SLOT_PREFIX: &str = "slot-";
 const RETRY_DELAY: Duration = Duration::from_secs(1);
-pub(crate) const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 /// With this many jobs queued, a start waits for a cleaned slot instead of building one. Otherwise
 /// kills could outpace cleaning indefinitely.
 const MAX_BACKLOG: usize = 128;
 /// Cleaning mostly waits for the kernel to remove a network link, and concurrent jobs share that
 /// wait.
 const MAX_JOBS_AT_ONCE: usize = 16;
-
-#[derive(Clone, Debug)]
-pub struct Config {
-    /// Holds a folder for each slot. Its path also names the cgroups, so it must be canonical.
-    pub folder: PathBuf,
-    /// Every jail's root: the VMM, its libraries, and a mount point for each path in `inside`.
-    pub root: PathBuf,
-    /// The devices from the host's `/dev` that a VMM gets in addition to `null` and `urandom`.
-    pub devices: Vec<String>,
-    /// Settings for container slots, or `None` if the slots are for VMMs.
-    pub containers: Option<Containers>,
-    /// The path of the `nft` program.
-    pub nft: PathBuf,
-    /// Slot `n` runs with the uid `first_uid + n`.
-    pub first_uid: u32,
-    pub spare: usize,
-    /// If set, records the system calls that seccomp refuses to VMMs.
-    pub refusals: Option<Refusals>,
-}
 
 /// What to keep of a slot that an earlier daemon left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,14 +50,6 @@ pub struct Found {
 }
 
 #[derive(Debug)]
-pub(crate) enum Job {
-    Clean(Slot, Arc<Process>),
-    Remove(SlotResources),
-    Refill,
-    Close(oneshot::Sender<()>),
-}
-
-#[derive(Debug)]
 pub struct SlotPool {
     config: Config,
     cgroup: Cgroup,
@@ -86,15 +58,6 @@ pub struct SlotPool {
     /// The length of the job queue when the last batch of jobs finished.
     backlog: watch::Sender<usize>,
     built: AtomicUsize,
-}
-
-pub(crate) fn cgroup_name(folder: &Path) -> String {
-    let digest = Sha256::digest(folder.as_os_str().as_encoded_bytes());
-    format!("sandboxd-{}", data_encoding::HEXLOWER.encode(&digest[..6]))
-}
-
-pub(crate) fn parent_cgroup(folder: &Path) -> Result<Cgroup> {
-    Ok(Cgroup::root()?.child(&cgroup_name(folder)))
 }
 
 /// Lists the processes in the slots in `folder`. The slots may belong to another process's pool.

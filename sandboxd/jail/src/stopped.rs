@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::pool::Job;
+use crate::job::Job;
 use crate::slot::{Lease, SlotResources};
 
 /// A slot whose files stay until [`Self::discard`] is called. If it is merely dropped, the next

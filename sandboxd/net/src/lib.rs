@@ -8,7 +8,6 @@
 pub mod channel;
 pub mod egress;
 mod exchange;
-mod link;
 mod namespace;
 mod reactor;
 

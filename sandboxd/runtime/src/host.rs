@@ -2,11 +2,10 @@
 
 use std::fmt;
 use std::path::PathBuf;
-use std::process::Command;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use guest_image::{Cache, Debian};
 use kvm_ioctls::Kvm;
 use sandboxd_snapshot::{Memory, Root};
@@ -17,6 +16,7 @@ use crate::container::{self, Container, ContainerSettings};
 use crate::cpu::{self, Cpu};
 use crate::qemu::{self, Qemu};
 use crate::sysctl::{check_ptrace_scope, check_shmem_huge_pages};
+use crate::version::version_of;
 use crate::{Bundle, Download, Runtime};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -82,18 +82,6 @@ impl Program {
         }
         Ok(Self { path, version })
     }
-}
-
-/// The first number that the program prints for `--version`.
-pub(crate) fn version_of(command_line: &[PathBuf]) -> Result<String> {
-    let doing = || format!("asking {} for its version", command_line[0].display());
-    let output = Command::new(&command_line[0]).args(&command_line[1..]).arg("--version").output();
-    let text = String::from_utf8_lossy(&output.with_context(doing)?.stdout).into_owned();
-    let mut words = text.split_whitespace().map(|word| word.trim_start_matches('v'));
-    words
-        .find(|word| word.starts_with(|c: char| c.is_ascii_digit()))
-        .map(str::to_owned)
-        .with_context(doing)
 }
 
 /// The virtualization support found on this host. Each error says why that part can't be used.

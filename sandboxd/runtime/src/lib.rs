@@ -10,6 +10,7 @@ mod qemu;
 mod spec;
 mod state_folder;
 mod sysctl;
+mod version;
 mod vm;
 
 use std::path::Path;

@@ -22,8 +22,8 @@ use super::tree::{Content, Image, Node, Tree};
 use super::wire::Answer;
 use super::{Entry, FILE_STORE, MOUNT, Request, SOCKET, Traffic};
 use crate::bucket::Bucket;
+use crate::clock::uptime;
 use crate::file_store::FileStore;
-use crate::members::uptime;
 use crate::peers::Peers;
 use crate::source::{self, Source};
 

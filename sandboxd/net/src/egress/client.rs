@@ -12,9 +12,9 @@ use tokio::process::Child;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use super::{INTERCEPT, MAX_BROWSER_CONNECTIONS, Notice, Rules, Settings};
-use crate::Namespace;
+use super::{MAX_BROWSER_CONNECTIONS, Notice, Rules, Settings};
 use crate::channel::{self, Channel};
+use crate::namespace::{INTERCEPT, Namespace};
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(20);
 

@@ -20,8 +20,6 @@ mod tcp;
 mod throttle;
 mod udp;
 
-use std::net::{Ipv4Addr, SocketAddrV4};
-
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -30,9 +28,6 @@ pub use client::{Attachment, Egress};
 pub use filter::AddressFilter;
 pub use rules::Rules;
 pub use server::serve;
-
-/// Where, in each namespace, the guest's outbound traffic is delivered.
-pub(crate) const INTERCEPT: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 15001);
 
 /// How many of a guest's connections to its browser may wait in each queue along the way.
 const MAX_BROWSER_CONNECTIONS: usize = 32;

@@ -17,7 +17,8 @@ use tokio::time::timeout;
 use super::sandbox::SandboxState;
 use super::sniff::{Sniffed, sniff};
 use super::throttle::Throttle;
-use super::{INTERCEPT, Rules, by_name, dns};
+use super::{Rules, by_name, dns};
+use crate::namespace::INTERCEPT;
 
 const CHUNK_BYTES: usize = 64 << 10;
 /// Limits what the kernel buffers for a peer that has stopped reading, because that uses the host's

@@ -10,7 +10,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use guest_image::{Cache, Debian};
 
-use crate::host::version_of;
+use crate::version::version_of;
 
 /// The hidden subcommand that must call [`sandboxd_container::run_probe`].
 pub const PROBE_COMMAND: &str = "probe-criu";

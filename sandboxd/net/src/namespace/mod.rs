@@ -1,16 +1,20 @@
 //! A network namespace, held by a descriptor. It has no name on the host, so it can't be leaked.
 
+mod link;
+
 use std::fs::{self, File};
 use std::io;
-use std::net::SocketAddrV4;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::AsFd;
 
 use guest_protocol::GUEST_IP;
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 use tokio::net::{TcpSocket, TcpStream};
 
-use crate::link::TAP;
+/// Where, in each namespace, the guest's outbound traffic is delivered.
+pub(crate) const INTERCEPT: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 15001);
 
+const TAP: &str = "tap0";
 const THIS_THREAD: &str = "/proc/thread-self/ns/net";
 
 #[derive(Debug)]
@@ -59,7 +63,7 @@ impl Namespace {
 
     /// Connects to the egress process, for [`dial_by_name`](crate::egress::dial_by_name).
     pub async fn connect_to_egress(&self) -> io::Result<TcpStream> {
-        self.dial(crate::egress::INTERCEPT).await
+        self.dial(INTERCEPT).await
     }
 
     async fn dial(&self, address: SocketAddrV4) -> io::Result<TcpStream> {

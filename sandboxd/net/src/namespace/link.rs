@@ -16,10 +16,8 @@ use rtnetlink::packet_route::link::{InfoData, InfoKind, InfoVeth};
 use rtnetlink::packet_route::route::{RouteScope, RouteType};
 use rtnetlink::{Handle, LinkMessageBuilder, LinkUnspec, LinkVeth, RouteMessageBuilder};
 
-use crate::Namespace;
-use crate::egress::INTERCEPT;
+use super::{INTERCEPT, Namespace, TAP};
 
-pub(crate) const TAP: &str = "tap0";
 const ETHERNET: &str = "eth0";
 const LOOPBACK_INDEX: u32 = 1;
 
