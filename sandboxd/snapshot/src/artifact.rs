@@ -9,8 +9,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::mappings::PAGE;
 use crate::pack::Pack;
+use crate::page::PAGE;
 use crate::page_map::PageLocation;
 use crate::snapshot::{Contents, DEVICES, DISK, MANIFEST, PAGE_MAP};
 use crate::snapshot_store::PACKS;

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use crate::Ram;
-use crate::mappings::{PAGE_BYTES, Page};
 use crate::pack::{Digest, Pack, PackReader, PackWriter, digest};
+use crate::page::{PAGE_BYTES, Page};
 use crate::page_map::{PageLocation, PageMap};
 use crate::scan::{Content, scan};
 

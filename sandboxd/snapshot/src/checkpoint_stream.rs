@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::mappings::PAGE;
+use crate::page::PAGE;
 use crate::{Ram, SavedMemory, Shape};
 
 /// Each file's name and length, in order. A snapshot stores this in place of a VM's device state.

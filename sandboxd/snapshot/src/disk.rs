@@ -47,24 +47,6 @@ pub enum Written {
     Raw(PathBuf),
 }
 
-/// Fills an empty file with the template's disk and the layers in `folder`.
-pub(crate) fn flatten(template: &Template, folder: Option<&Path>, raw: &File) -> Result<()> {
-    let bottom = File::open(template.folder.join(&template.manifest.disk.file))?;
-    pmem_base::sparse::copy(&bottom, raw)?;
-    let Some(folder) = folder else {
-        return Ok(());
-    };
-    let mut data = [0; CLUSTER_BYTES];
-    for layer in 0..count(folder) {
-        let layer = open(folder, layer, template.manifest.shape.disk_bytes())?;
-        for &(index, cluster) in layer.clusters() {
-            layer.read(cluster, &mut data)?;
-            raw.write_all_at(&data, index * CLUSTER_BYTES as u64)?;
-        }
-    }
-    Ok(())
-}
-
 pub(crate) fn layer_name(layer: usize) -> String {
     format!("{layer}.qcow2")
 }
@@ -73,7 +55,7 @@ pub(crate) fn count(folder: &Path) -> usize {
     (0..).take_while(|&layer| folder.join(layer_name(layer)).exists()).count()
 }
 
-fn open(folder: &Path, layer: usize, bytes: u64) -> Result<Layer> {
+pub(crate) fn open(folder: &Path, layer: usize, bytes: u64) -> Result<Layer> {
     let name = layer_name(layer);
     Layer::open(&folder.join(&name), bytes)
         .with_context(|| format!("reading the disk layer {name}"))

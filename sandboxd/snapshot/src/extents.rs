@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::mappings::PAGE;
 use crate::pack::PackReader;
+use crate::page::PAGE;
 use crate::page_map::{self, PageLocation, PageMap};
 use crate::{SavedMemory, Shape, TierFile, WorkingSet, files};
 

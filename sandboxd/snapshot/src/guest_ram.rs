@@ -10,7 +10,8 @@ use anyhow::{Context, Result, ensure};
 use sandboxd_sys::pagemap;
 
 use crate::files;
-use crate::mappings::{Mapping, PAGE};
+use crate::mappings::Mapping;
+use crate::page::PAGE;
 
 // From the kernel's admin-guide/mm/pagemap.
 const ENTRY_IS_FILE: u64 = 1 << 61;

@@ -4,16 +4,19 @@
 mod artifact;
 mod capture;
 mod checkpoint_stream;
-mod cpu;
 mod disk;
 mod draft;
 mod extents;
+mod flatten;
 mod guest_ram;
 mod manifest;
 mod mappings;
+mod memory_use;
 mod pack;
+mod page;
 mod page_map;
 mod pool;
+mod refused;
 mod saved_memory;
 mod scan;
 mod snapshot;
@@ -32,10 +35,11 @@ pub use guest_ram::{GuestRam, Ram};
 pub use manifest::{
     Agent, Defaults, Disk, Hypervisor, Isolation, Manifest, Memory, Recipe, Root, Shape,
 };
-pub use mappings::MemoryUse;
+pub use memory_use::MemoryUse;
 pub use pool::{Tier, TierFile, TierKind, TierPool, TierSettings};
+pub use refused::Refused;
 pub use saved_memory::SavedMemory;
-pub use snapshot::{Refused, Snapshot};
+pub use snapshot::Snapshot;
 pub use snapshot_store::{SnapshotStore, Usage};
 pub use template::{Template, files};
 pub use working_set::WorkingSet;

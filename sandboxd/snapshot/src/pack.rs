@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use rustix::fs::{OFlags, fcntl_setfl};
 use tempfile::NamedTempFile;
 
-use crate::mappings::{PAGE, PAGE_BYTES, Page};
+use crate::page::{PAGE, PAGE_BYTES, Page};
 
 pub(crate) type Digest = [u8; blake3::OUT_LEN];
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::mappings::{PAGE, PAGE_BYTES, Page};
 use crate::pack::{Digest, Pack, PackReader, digest};
+use crate::page::{PAGE, PAGE_BYTES, Page};
 use crate::page_map::{PageLocation, PageMap};
 use crate::{Hypervisor, Refused};
 

@@ -10,8 +10,8 @@ use std::sync::mpsc::sync_channel;
 use anyhow::Result;
 
 use crate::Ram;
-use crate::mappings::{PAGE, PAGE_BYTES, Page};
 use crate::pack::{Digest, digest};
+use crate::page::{PAGE, PAGE_BYTES, Page};
 
 /// Small enough for a core's cache.
 const BATCH_PAGES: u8 = 64;

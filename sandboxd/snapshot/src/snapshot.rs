@@ -15,23 +15,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::pack::Pack;
 use crate::page_map::PageMap;
-use crate::{Extents, Hypervisor, SavedMemory, Shape, disk};
+use crate::{Extents, Hypervisor, Refused, SavedMemory, Shape, disk};
 
 const FORMAT: u32 = 1;
 pub(crate) const MANIFEST: &str = "manifest.jsonl";
 pub(crate) const PAGE_MAP: &str = "memory.map";
 pub(crate) const DEVICES: &str = "devices";
 pub(crate) const DISK: &str = "disk";
-
-/// An error in the chain that blames a snapshot rather than the host. The snapshot is left
-/// untouched.
-#[derive(Debug, thiserror::Error)]
-pub enum Refused {
-    #[error("snapshot {0} is damaged")]
-    Damaged(String),
-    #[error("snapshot {0} can't be restored on this host")]
-    Incompatible(String),
-}
 
 /// The first line of the manifest.
 #[derive(Serialize, Deserialize)]

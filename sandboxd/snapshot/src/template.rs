@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Isolation, Manifest, Memory, Snapshot};
+use crate::{Isolation, Manifest, Memory};
 
 /// The names in a template's folder, apart from those that its manifest gives.
 pub mod files {
@@ -85,12 +85,6 @@ impl Template {
     /// The paths of the layers, lowest first.
     pub fn layer_paths(&self) -> Vec<PathBuf> {
         self.manifest.layers.iter().map(|name| self.folder.join(name)).collect()
-    }
-
-    /// Writes the template's disk to the empty file `raw`, with the changes in `snapshot` if one is
-    /// given. Blocks on disk I/O.
-    pub fn write_disk(&self, snapshot: Option<&Snapshot>, raw: &File) -> Result<()> {
-        crate::disk::flatten(self, snapshot.map(Snapshot::disk_folder).as_deref(), raw)
     }
 
     /// The files that clones map.

@@ -14,7 +14,7 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
-use crate::mappings::PAGE_BYTES;
+use crate::page::PAGE_BYTES;
 use crate::*;
 
 const SHAPE: Shape = Shape { cpus: 1, memory_mib: 1, disk_mib: 1 };

@@ -17,7 +17,8 @@ use rustix::fs::{Advice, fadvise};
 use serde::{Deserialize, Serialize};
 
 use crate::guest_ram::present;
-use crate::mappings::{Mapping, PAGE};
+use crate::mappings::Mapping;
+use crate::page::PAGE;
 use crate::{Template, files};
 
 const FORMAT: u32 = 1;

@@ -22,7 +22,7 @@ use rustix::fs::{Advice, fadvise};
 use tempfile::NamedTempFile;
 
 pub use self::tier::{Tier, TierKind, TierSettings};
-use crate::mappings::{PAGE, PAGE_BYTES};
+use crate::page::{PAGE, PAGE_BYTES};
 use crate::{SavedMemory, Template, files};
 
 const COPY_PREFIX: &str = "template-";

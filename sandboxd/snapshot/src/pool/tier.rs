@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{AtFlags, FallocateFlags, StatxAttributes, StatxFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::mappings::PAGE;
+use crate::page::PAGE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", rename_all = "lowercase")]

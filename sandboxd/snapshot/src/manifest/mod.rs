@@ -1,5 +1,7 @@
 //! `template.json`: the properties that were fixed when a template was saved.
 
+mod cpu;
+
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
@@ -129,7 +131,7 @@ impl Shape {
     }
 
     pub(crate) fn pages(self) -> u64 {
-        self.memory_bytes() / crate::mappings::PAGE
+        self.memory_bytes() / crate::page::PAGE
     }
 
     pub fn disk_bytes(self) -> u64 {
@@ -186,7 +188,7 @@ impl Hypervisor {
             describe(self),
             describe(here)
         );
-        let missing = crate::cpu::missing(self, here);
+        let missing = cpu::missing(self, here);
         ensure!(
             missing.is_empty(),
             "it needs CPU features that this host lacks: {}",

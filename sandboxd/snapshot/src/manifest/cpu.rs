@@ -1,6 +1,6 @@
 //! Which CPU features a snapshot needs of the host that restores it.
 
-use crate::Hypervisor;
+use super::Hypervisor;
 
 /// Of the flags in `/proc/cpuinfo`, these name instructions and processor modes that a saved guest
 /// or process may be using. The rest, such as mitigations and power management, come and go with
@@ -17,7 +17,7 @@ const FLAG_FAMILIES: &[&str] = &["amx", "avx", "sse", "xsave"];
 
 /// Lists the features that `saved` had and `here` lacks. Containers and snapshots from the first
 /// release record no CPUID, so for those the host's flags are compared.
-pub(crate) fn missing(saved: &Hypervisor, here: &Hypervisor) -> Vec<String> {
+pub(super) fn missing(saved: &Hypervisor, here: &Hypervisor) -> Vec<String> {
     if saved.cpuid.is_empty() || here.cpuid.is_empty() {
         let matters = |flag: &str| {
             saved.is_emulated()
