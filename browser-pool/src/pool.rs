@@ -263,7 +263,7 @@ impl BrowserPool {
     }
 
     async fn start(&self, team: &str, is_dedicated: bool) -> anyhow::Result<Browser> {
-        let Parts { settings, cache, debian, jails: jails, command, start_timeout } = &self.parts;
+        let Parts { settings, cache, debian, jails, command, start_timeout } = &self.parts;
         let (cache, debian) = (cache.clone(), debian.clone());
         let installing = tokio::task::spawn_blocking(move || install(&cache, &debian));
         let root = self
