@@ -49,13 +49,15 @@ pub async fn all_acknowledged_is_there(world: &World, daemon: &Daemon, model: &M
 }
 
 fn check_end(world: &World, promises: &Promises, Ended { at, reason }: &Ended) {
+    let may_expire = !promises.is_paused && promises.lives_until.is_some_and(|time| time <= *at);
     let is_justified = match reason.as_str() {
         "it was killed" => promises.may_be_killed,
         "its timeout passed" => {
             world.note("sandbox expired", &promises.id);
-            !promises.is_paused && promises.lives_until.is_some_and(|time| time <= *at)
+            may_expire
         }
-        _ => false,
+        // One of those ends has deleted its disk, and the daemon died before it could record that.
+        _ => world.faults.database && (promises.may_be_killed || may_expire),
     };
     world.require(is_justified, || format!("at {at}, {reason}: {promises:?}"));
 }
@@ -73,7 +75,10 @@ async fn read_back(world: &World, daemon: &Daemon, promises: &Promises, row: &Sa
     }
     let mut promised = promises.data.clone();
     promised.memory.retain(|_| !world.may_lack_memory.lock().contains(id));
-    check_data(world, id, &promised, &world.slots.lock()[&sandbox.record().slot].data);
+    // A kill that may have been recorded deletes the VM, so it may be back at its last pause.
+    if !(promises.may_be_killed && world.faults.unsure_writes) {
+        check_data(world, id, &promised, &world.slots.lock()[&sandbox.record().slot].data);
+    }
     world.note("sandbox was read back", id);
     if daemon.admission.running_here(&daemon.team) >= MAX_RUNNING {
         sandbox.pause(Keep::Memory).await.unwrap();
