@@ -41,14 +41,15 @@ package: build
     @cd sdk-python && hatchling build --target wheel --directory ../dist
 
 # Run every check
-test: lint unit (paired "--runtime=container") (paired "--runtime=qemu" "-mnot any_runtime") (e2e "--runtime=cloud-hypervisor")
+test: lint unit (parallel "--runtime=container") (parallel "--runtime=qemu" "-mnot (any_runtime or slow_on_qemu)") (e2e "--runtime=cloud-hypervisor")
 
-# Run those, and the slow ones: the rest on QEMU, upgrades, and the package on a server
-test-all: test (paired "--runtime=qemu" "-many_runtime") (e2e "tests/slow")
+# Run those, and the slow ones: more seeds, the rest on QEMU, upgrades, and the package on a server
+test-all: test simulate (parallel "--runtime=qemu" "-many_runtime or slow_on_qemu") (e2e "tests/slow")
 
+# Tests spend much of their time waiting, so three at once keep two cores busy
 [private]
-paired *arguments: build
-    {{ root }} python -m pytest --numprocesses=2 --dist=loadfile "$@"
+parallel *arguments: build
+    {{ root }} python -m pytest --numprocesses=3 --dist=loadfile "$@"
 
 # Check formatting, lints and types
 lint:
@@ -68,6 +69,10 @@ fmt:
 # Run the Rust tests
 unit:
     python -m devtools.services cargo test {{ manifest }} --workspace --locked
+
+# Run the simulation of sandboxes' lives with these seeds
+simulate seeds="200..3200":
+    SIMULATION_SEEDS={{ seeds }} cargo test {{ manifest }} --workspace --locked --test simulation
 
 # Run the parsers' fuzz tests on so many inputs each, from a new seed
 fuzz cases="20000":

@@ -12,6 +12,7 @@ def refusal(daemon):
     return daemon.host.attempt(daemon.serve_command()).stderr
 
 
+@pytest.mark.slow_on_qemu
 def test_a_block_root_is_cached_by_each_guest_and_a_jail_can_be_new_each_time(new_daemon):
     config = {"start.root": "block", "start.restore": "copy", "start.spare_slots": 0}
     daemon = new_daemon(config, start=False)

@@ -144,7 +144,11 @@ def test_a_fault_at_a_random_moment_loses_nothing_durable(cluster, fault, operat
         recover(cluster)
         assert not answer or answer.result().status_code in (201, 204, 503), answer.result().text
 
-    assert contents(connect(witness, subject)) == expected[subject]
+    outcomes = [expected[subject]]
+    if fault in (node_killed, partition) and detail(witness, subject)["pausedReason"]:
+        # Its VM was lost before it was saved. It may have its latest files, and so no memory.
+        outcomes.append(expected[subject].splitlines()[-1])
+    assert contents(connect(witness, subject)) in outcomes
     assert contents(create_on(third, name)) == expected[subject]
     assert fault in (node_killed, partition) or not detail(witness, plain)["pausedReason"]
     assert run(connect(witness, plain), "echo here") == "here"

@@ -41,6 +41,7 @@ def test_children_fetch_what_they_touch_and_each_page_once(cluster):
         cluster.kill_all()
 
 
+@pytest.mark.slow_on_qemu
 def test_a_child_outlives_its_daemon_and_then_its_parents_node(cluster):
     one, two, _ = cluster.nodes
     with reconfigure(two, NEVER_FILL):
@@ -65,6 +66,7 @@ def test_a_child_outlives_its_daemon_and_then_its_parents_node(cluster):
         cluster.kill_all()
 
 
+@pytest.mark.slow_on_qemu
 def test_a_node_that_stops_leaves_what_children_still_need_in_the_bucket(cluster):
     one, two, _ = cluster.nodes
     with reconfigure(two, NEVER_FILL):
@@ -111,6 +113,7 @@ def test_a_bad_chunk_never_reaches_a_guest(cluster):
     two.start()
 
 
+@pytest.mark.slow_on_qemu
 def test_nodes_that_share_a_pool_map_it_in_place(cluster):
     one, two, _ = cluster.nodes
     pool = cluster.host.new_path("pool")

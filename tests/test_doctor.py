@@ -21,6 +21,7 @@ def doctor(daemon, flags="", before=""):
     return done.returncode, {name.strip(): (verdict, text) for verdict, name, text in lines}
 
 
+@pytest.mark.slow_on_qemu
 def test_it_tries_a_sandbox_beside_a_daemon_and_writes_a_report(daemon, sandbox, runtime):
     path = daemon.host.new_path("report")
     status, found = doctor(daemon, f"--report {path} --sandboxes 2")

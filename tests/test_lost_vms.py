@@ -50,6 +50,7 @@ def test_the_system_call_reboots_a_restored_guest(sandbox):
     assert run(sandbox, "cat file") == "synced"
 
 
+@pytest.mark.slow_on_qemu
 def test_a_power_off_pauses_it_and_the_next_boot_runs_the_start_command(daemon):
     serve = "test ! -e broken || sudo reboot; exec python -S -m http.server 8000"
     ready = "exec 3<>/dev/tcp/127.0.0.1/8000"
@@ -125,6 +126,7 @@ def test_a_killed_vmm_leaves_its_disk_until_the_timeout(daemon, sandbox):
     assert run(sandbox, "echo alive") == "alive"
 
 
+@pytest.mark.slow_on_qemu
 def test_a_hung_vmm_leaves_its_disk_even_if_that_is_full(new_daemon):
     daemon = new_daemon({"limits.hung_seconds": 5})
     sandbox = Sandbox.create(timeout=1800)

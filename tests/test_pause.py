@@ -152,6 +152,7 @@ def test_a_paused_sandbox_is_kept_for_its_retention(new_daemon):
     wait_for("its files to go", lambda: daemon.pool()["snapshots"]["snapshots"] == 1)
 
 
+@pytest.mark.slow_on_qemu
 def test_an_idle_sandbox_sleeps_unnoticed_and_one_that_is_waited_for_does_not(new_daemon):
     daemon = new_daemon({"pause.idle_seconds": 4, "limits.sandboxes": 2})
     awaited = Sandbox.create(timeout=1800)

@@ -100,6 +100,7 @@ def test_a_sandbox_whose_disk_is_gone_too_is_back_at_its_last_pause(new_daemon):
     witness.check()
 
 
+@pytest.mark.slow_on_qemu
 def test_a_pause_on_a_full_disk_leaves_the_sandbox_running(full_disk):
     daemon = full_disk.daemon
     sandbox = Sandbox.create(timeout=3000, lifecycle={"on_timeout": "pause"})
@@ -198,6 +199,7 @@ def test_auto_restores_with_the_hypervisor_that_saved_and_starts_with_the_better
 
 
 @pytest.mark.vm_only("a container can't change its network")
+@pytest.mark.slow_on_qemu
 def test_a_silent_guest_is_not_paused_until_it_has_to_be(new_daemon):
     daemon = new_daemon({"limits.hung_seconds": 5})
     sandbox = Sandbox.create(timeout=3000, lifecycle={"on_timeout": "pause"})

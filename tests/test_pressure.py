@@ -89,6 +89,7 @@ def test_a_flooded_console_costs_the_host_nothing(daemon, sandbox):
 
 
 @pytest.mark.vm_only("a container can't change its network")
+@pytest.mark.slow_on_qemu
 def test_a_stream_breaks_when_its_guest_goes_silent(sandbox):
     silence = "sleep 1; ip link set eth0 down; sleep 3000"
     command = sandbox.commands.run(silence, user="root", background=True, timeout=0)

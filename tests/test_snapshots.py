@@ -72,6 +72,7 @@ def test_no_command_runs_in_a_fork_before_its_clock_and_entropy_are_fresh(daemon
     assert pasts[0] == pasts[1]
 
 
+@pytest.mark.slow_on_qemu
 def test_a_fork_ten_deep_outlives_all_its_ancestors(daemon, sandbox):
     witness = Witness(daemon, sandbox)
     witness.open_terminal()
@@ -192,6 +193,7 @@ def test_a_clones_timers_stand_still_while_it_is_saved(sandbox):
     assert after - before < time.monotonic() - began - 4
 
 
+@pytest.mark.slow_on_qemu
 def test_another_size_is_built_once_and_outlives_a_rebuild(new_daemon):
     daemon = new_daemon({"limits.variants": 1})
 

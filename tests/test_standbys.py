@@ -56,6 +56,7 @@ def test_an_idle_template_loses_its_standbys_until_it_is_used(new_daemon, host):
     daemon.settle(standbys=1)
 
 
+@pytest.mark.slow_on_qemu
 def test_other_templates_and_sizes_share_a_limit(new_daemon):
     daemon = new_daemon({"start.standbys": 2, "start.other_standbys": 1})
     request = {"templateID": "base", "memoryMB": 256}

@@ -51,6 +51,7 @@ def wait_for_layers(daemon, height, count):
     wait_for(f"{count} copies of the layer", lambda: len(layer_inodes(daemon, height)) == count)
 
 
+@pytest.mark.slow_on_qemu
 def test_a_template_from_its_first_build_to_its_deletion(daemon, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/index.html").write_text("first")
@@ -222,6 +223,7 @@ def test_bad_requests_are_refused_by_name(new_daemon):
         assert named in cli(daemon, f"build a {folder}").stderr
 
 
+@pytest.mark.slow_on_qemu
 def test_a_template_is_saved_again_where_its_state_does_not_fit(new_daemon):
     daemon = new_daemon({"limits.variants": 0})
     template = Template().from_base_image().set_start_cmd("exec sleep 999", "pgrep -x sleep")

@@ -21,8 +21,10 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use jiff::{SignedDuration, Timestamp};
+use parking_lot::Mutex;
 use sandboxd_common::Stop;
 use sandboxd_store::{clock, now};
 use tokio::time::sleep;
@@ -32,7 +34,7 @@ use crate::database::Sqlite;
 use crate::model::Model;
 use crate::world::World;
 
-const SEEDS: Range<u64> = 0..2000;
+const SEEDS: Range<u64> = 0..200;
 const CLIENTS: usize = 4;
 
 thread_local!(static HAS_PANICKED: Cell<bool> = const { Cell::new(false) });
@@ -49,23 +51,34 @@ fn nothing_acknowledged_is_lost_and_nothing_leaks() {
         let (first, end) = range.split_once("..").unwrap();
         first.parse().unwrap()..end.parse().unwrap()
     });
-    let (sqlite, mut seen) = (Sqlite::new(), BTreeMap::<_, u64>::new());
-    for seed in seeds.clone() {
-        let world = World::new(seed);
-        simulate(&world, &sqlite);
-        world.require(!HAS_PANICKED.get(), || "a task has panicked".into());
-        let (history, violations) = (world.history(), world.violations());
-        assert!(violations.is_empty(), "{history}\n\nseed {seed}: {violations:#?}");
-        world
-            .counts()
-            .into_iter()
-            .for_each(|(what, count)| *seen.entry(what).or_default() += count);
-    }
+    let (next_seed, seen) = (AtomicU64::new(seeds.start), Mutex::new(BTreeMap::<_, u64>::new()));
+    let run_seeds = || {
+        let sqlite = Sqlite::new();
+        while let Some(seed) = Some(next_seed.fetch_add(1, SeqCst)).filter(|it| seeds.contains(it))
+        {
+            let world = World::new(seed);
+            simulate(&world, &sqlite);
+            world.require(!HAS_PANICKED.get(), || "a task has panicked".into());
+            let violations = world.violations();
+            if !violations.is_empty() {
+                next_seed.store(seeds.end, SeqCst);
+                panic!("{}\n\nseed {seed}: {violations:#?}", world.history());
+            }
+            let mut seen = seen.lock();
+            world.counts().into_iter().for_each(|(what, n)| *seen.entry(what).or_default() += n);
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            scope.spawn(run_seeds);
+        }
+    });
+    let seen = seen.into_inner();
     println!("{seen:#?}");
     if seeds == SEEDS {
         // A simulation in which little succeeds, or nothing goes wrong, would prove nothing.
         for what in EXPECTED {
-            assert!(seen.get(what).is_some_and(|&count| count >= 100), "too few of: {what}");
+            assert!(seen.get(what).is_some_and(|&count| count >= 20), "too few of: {what}");
         }
     }
 }
