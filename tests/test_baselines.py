@@ -1,5 +1,6 @@
 """The ways of starting that the benchmarks measure against. Each must be what it says."""
 
+import pytest
 from e2b import Sandbox
 from support.guest import run
 

@@ -1,3 +1,4 @@
+import pytest
 from e2b import Sandbox
 from support.guest import run
 from support.promises import assert_slots_match

@@ -161,5 +161,5 @@ fn in_process(world: &World, start: Timestamp, work: impl Future<Output = ()>) -
         now()
     });
     world.while_process_dies(|| drop(runtime));
-    end + SignedDuration::from_secs(world.random(0..20).try_into().unwrap())
+    end + SignedDuration::from_secs(world.random(0..20).into())
 }
