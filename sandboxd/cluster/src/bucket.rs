@@ -56,7 +56,7 @@ impl Bucket {
         Ok(Self { s3, root: Path::from_iter([cluster_id, "v1"]) })
     }
 
-    /// Fails if it answers, and refuses.
+    /// Fails if the bucket refuses us. One that doesn't answer is no failure.
     pub async fn check(&self) -> Result<()> {
         use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
         match self.s3.put(&self.root.clone().join("in-use"), Vec::new().into()).await {

@@ -1,8 +1,8 @@
 //! A file as a tree of digests, so that any part of it can be fetched from anywhere and checked.
 //!
 //! A file's id is the digest of its *index*, which has a digest for each *chunk* that is not all
-//! zeros. That is the digest of the chunk's *table*, which has one for each *block*. What travels is
-//! a *piece*: a table, and some of its blocks.
+//! zeros. That is the digest of the chunk's *table*, which has one for each *block*. What travels
+//! is a *piece*: a table, and some of its blocks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -21,7 +21,7 @@ pub const CHUNK: u64 = BLOCK * Blocks::BITS as u64;
 pub const TABLE_BYTES: usize = Blocks::BITS as usize * blake3::OUT_LEN;
 pub const MAX_PIECE_BYTES: usize =
     TABLE_BYTES + size_of::<Blocks>() + Blocks::BITS as usize * BLOCK_BYTES;
-/// In a table, for a block of zeros. Such a block never travels.
+/// Marks a block of zeros in a table. Such a block is never sent.
 const ZEROS: [u8; blake3::OUT_LEN] = [0; blake3::OUT_LEN];
 
 /// A bit for each block of a chunk.
@@ -34,7 +34,7 @@ pub struct Index {
     /// Equal files of different owners get different ids, and so share nothing.
     scope: String,
     pub bytes: u64,
-    /// In hex, by number.
+    /// Each chunk's digest in hex, by the chunk's number.
     chunks: BTreeMap<u64, String>,
 }
 
@@ -96,7 +96,7 @@ impl Index {
         Ok(serde_json::from_str(text)?)
     }
 
-    /// Those that hold data, by number.
+    /// The numbers and digests of the chunks that hold data.
     pub fn chunks(&self) -> impl Iterator<Item = (u64, Hash)> {
         self.chunks.iter().filter_map(|(&number, hex)| Some((number, hex.parse().ok()?)))
     }
@@ -113,7 +113,7 @@ pub fn blocks_of(bytes: Range<u64>) -> impl Iterator<Item = (u64, Blocks)> {
     })
 }
 
-/// A piece with those of the `wanted` blocks that hold data.
+/// Makes a piece with those of the `wanted` blocks that hold data.
 pub fn cut(file: &File, number: u64, table: &Table, wanted: Blocks) -> io::Result<Vec<u8>> {
     let blocks = wanted & with_data(table);
     let mut piece = [table, &blocks.to_le_bytes()[..]].concat();
@@ -174,7 +174,7 @@ fn each_of(blocks: Blocks) -> impl Iterator<Item = usize> {
     (0..Blocks::BITS as usize).filter(move |block| blocks >> block & 1 == 1)
 }
 
-/// Past its end, a file has zeros.
+/// Fills the buffer, with zeros for what lies past the end of the file.
 pub fn read_padded(file: &File, mut buffer: &mut [u8], mut offset: u64) -> io::Result<()> {
     while !buffer.is_empty()
         && let count @ 1.. = file.read_at(buffer, offset)?

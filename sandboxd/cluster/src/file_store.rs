@@ -13,7 +13,7 @@ use crate::chunk::{self, Blocks, TABLE_BYTES};
 
 pub const TABLES: &str = ".tables";
 pub const INDEX: &str = ".json";
-/// Ends the name of what the pager is still filling.
+/// Ends the name of a file that the pager is still fetching.
 pub const PART: &str = ".part";
 
 #[derive(Clone, Debug)]
@@ -24,7 +24,7 @@ impl FileStore {
         self.0.join(format!("{id}{suffix}"))
     }
 
-    /// It blocks.
+    /// Reads the `wanted` blocks of one chunk as a piece. This blocks the thread.
     pub fn cut(&self, id: &str, number: u64, wanted: Blocks) -> Result<Vec<u8>> {
         ensure!(id.parse::<blake3::Hash>().is_ok() && number < 1 << 32, "that names no chunk");
         let (file, mut table) = (File::open(self.path(id, ""))?, [0; TABLE_BYTES]);
@@ -33,8 +33,8 @@ impl FileStore {
         Ok(chunk::cut(&file, number, &table, wanted)?)
     }
 
-    /// Gives `from` a name here, in place of whatever has it. It is copied only between file
-    /// systems. It blocks.
+    /// Links the file `from` into the store, replacing any file of that name. It is copied only if
+    /// it lies on another file system. This blocks the thread.
     pub fn put(&self, from: &Path, id: &str, suffix: &str) -> Result<()> {
         let put = || -> io::Result<()> {
             let link = tempfile::Builder::new().make_in(&self.0, |to| fs::hard_link(from, to));

@@ -82,7 +82,7 @@ impl Peers {
         socket2::SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)
     }
 
-    /// It keeps the request's path and headers.
+    /// Sends a request to a node, with its path and headers unchanged.
     pub async fn send(&self, address: &str, mut request: Request<Body>) -> Result<Response<Body>> {
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         *request.uri_mut() =
@@ -94,7 +94,8 @@ impl Peers {
         }
     }
 
-    /// The body of a successful answer.
+    /// Sends a request, and returns the body of the answer. It fails unless the status is a
+    /// success.
     pub async fn ask(
         &self,
         address: &str,
@@ -141,7 +142,7 @@ impl tower::Service<Uri> for Connector {
     }
 }
 
-/// hyper's pool takes only a type of our own.
+/// hyper's pool needs a trait that we can implement only for a type of our own.
 struct Link(TlsStream<TcpStream>);
 
 impl Connection for Link {

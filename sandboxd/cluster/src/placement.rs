@@ -1,4 +1,4 @@
-//! Which nodes to offer a sandbox to, and in which order. Each still has the last word.
+//! Which nodes to offer a sandbox to, and in which order. Each node may still refuse it.
 
 use sandboxd_snapshot::Hypervisor;
 use sandboxd_store::NodeRecord;
@@ -10,7 +10,7 @@ const LOAD_STEP_PERCENT: u32 = 10;
 
 #[derive(Clone, Debug, Default)]
 pub struct Preferences {
-    /// What saved the state that it starts from. With none, any node can make its own.
+    /// The hypervisor that saved the memory to start from. With none, any node will do.
     pub saved_by: Option<Hypervisor>,
     /// The nodes that have its pages.
     pub replicas: Vec<String>,
@@ -28,7 +28,7 @@ fn lot(node: &NodeRecord, key: &str) -> [u8; 32] {
     blake3::hash(format!("{} {key}", node.name).as_bytes()).into()
 }
 
-/// Best first.
+/// Returns the nodes that can take the sandbox, best first.
 pub fn rank(nodes: &[NodeRecord], preferences: &Preferences) -> Vec<NodeRecord> {
     let fits = |node: &&NodeRecord| {
         preferences.saved_by.as_ref().is_none_or(|saved_by| {

@@ -11,14 +11,15 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// With none, the host's name when the node first joins.
+    /// The default is the host's name at the time when the node first joins.
     pub name: Option<String>,
     pub listen: SocketAddr,
     /// Where other nodes reach `listen`, if not at that very address.
     pub advertise: Option<String>,
     pub lease_seconds: u32,
     pub fetch: Fetch,
-    /// How long the pages that a start needs have the link to themselves.
+    /// How long to wait before fetching the rest of a snapshot, so that a start has the link to
+    /// itself.
     pub fill_after_seconds: u32,
     /// How long a node keeps a durable snapshot that none of its sandboxes needs.
     pub cache_seconds: u32,

@@ -30,10 +30,10 @@ pub struct Wanted<'a> {
 /// Another transport, such as RDMA, would be one more of these.
 #[async_trait]
 pub trait Source: std::fmt::Debug + Send + Sync {
-    /// As in the metrics.
+    /// The value of the metrics' label `source`.
     fn kind(&self) -> &'static str;
 
-    /// A piece with at least those blocks.
+    /// Returns a piece that has at least the wanted blocks.
     async fn fetch(&self, wanted: Wanted<'_>) -> Result<Bytes>;
 }
 
@@ -55,7 +55,7 @@ impl Source for Node {
     }
 }
 
-/// A request takes so long that the whole chunk comes at little more cost.
+/// The bucket's latency is so high that a whole chunk costs little more than a block.
 #[async_trait]
 impl Source for Bucket {
     fn kind(&self) -> &'static str {

@@ -25,8 +25,8 @@ pub struct Host {
 }
 
 impl Host {
-    /// Gives a guest its way out to the network. A sandbox runs even if this fails, and the watch on
-    /// its VM tries again.
+    /// Gives a guest its way out to the network. A sandbox runs even if this fails, and the watch
+    /// on its VM tries again.
     pub(crate) async fn attach(&self, namespace: &Namespace, rules: &Rules) -> Option<Attachment> {
         let attached = self.launcher.egress.attach(namespace, rules).await;
         attached.inspect_err(|error| tracing::warn!("connecting egress: {error}")).ok()

@@ -1,8 +1,8 @@
 //! Starts VMs on one runtime, in the slots of one pool.
 //!
 //! The kind of machine that this node builds is described here, so this is where `start.restore`
-//! and `start.root` take effect. All other code that starts or saves a VM finds them in its template's
-//! manifest.
+//! and `start.root` take effect. All other code that starts or saves a VM finds them in its
+//! template's manifest.
 
 use std::collections::HashMap;
 use std::path::PathBuf;

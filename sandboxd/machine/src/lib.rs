@@ -1,5 +1,5 @@
-//! Starts VMs in slots, and talks to the agents in their guests. Sandboxes, builds and templates all
-//! use it. Whatever a guest answers is hostile, so every reply that is read here has a limit.
+//! Starts VMs in slots, and talks to the agents in their guests. Sandboxes, builds and templates
+//! all use it. Whatever a guest answers is hostile, so every reply that is read here has a limit.
 //!
 //! Each phase of a VM is a type, so that no user gets a clone that still has the clock, the random
 //! numbers or the token of all the others:

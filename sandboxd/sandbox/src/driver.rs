@@ -85,9 +85,9 @@ pub enum Observation {
 
 #[async_trait]
 pub trait Driver: Debug + Send + Sync {
-    /// Starts a VM with the sandbox's identity, and writes its slot, template and base snapshot into
-    /// `record`. Committing that is up to the caller. `fault` is what ended the sandbox's last VM,
-    /// if that was not its owner's doing.
+    /// Starts a VM with the sandbox's identity, and writes its slot, template and base snapshot
+    /// into `record`. Committing that is up to the caller. `fault` is what ended the sandbox's last
+    /// VM, if that was not its owner's doing.
     async fn start(
         &self,
         source: &StartSource,

@@ -105,7 +105,8 @@ impl Sandbox {
         self.ask(|reply| Request::EditSpec(Box::new(edit), reply)).await
     }
 
-    /// Replaces the rules for outbound traffic. Open connections that the new ones forbid are reset.
+    /// Replaces the rules for outbound traffic. Open connections that the new ones forbid are
+    /// reset.
     pub async fn set_egress(&self, network: Network) -> Result<()> {
         egress_rules(&network)?;
         let Network { allow_internet_access, allow_out, deny_out, .. } = network;

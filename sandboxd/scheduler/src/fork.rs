@@ -56,8 +56,8 @@ impl ForkPlacement for Arc<Scheduler> {
 }
 
 impl Scheduler {
-    /// Each child starts or fails by itself. It has its parent's spec, and tokens of its own. If the
-    /// caller hangs up, no child is left.
+    /// Each child starts or fails by itself. It has its parent's spec, and tokens of its own. If
+    /// the caller hangs up, no child is left.
     pub async fn fork(
         &self,
         parent: &Sandbox,

@@ -11,9 +11,9 @@ use sandboxd_store::{Cause, SandboxRecord};
 use crate::Scheduler;
 
 impl Scheduler {
-    /// Gives each of this node's sandboxes its task, with whatever it has among the `adopted`. A task
-    /// acts at once if the sandbox's time has passed or its VM is gone. Returns those whose VMs are
-    /// gone.
+    /// Gives each of this node's sandboxes its task, with whatever it has among the `adopted`. A
+    /// task acts at once if the sandbox's time has passed or its VM is gone. Returns those whose
+    /// VMs are gone.
     pub fn recover(
         &self,
         records: Vec<SandboxRecord>,

@@ -62,7 +62,8 @@ impl Description {
 
     fn json<T: ToSchema>(&mut self) -> Content {
         T::schemas(&mut self.schemas);
-        // A list has no name of its own. Its items are inline, and `schemas` has what they refer to.
+        // A list has no name of its own. Its items are inline, and `schemas` has what they refer
+        // to.
         if let list @ RefOr::T(Schema::Array(Array { .. })) = T::schema() {
             return Content::new(Some(list));
         }

@@ -24,7 +24,7 @@ impl Store {
         self.durable.run(sql!(sql, self.node(), team, key, id, bytes, now())).await.map(drop)
     }
 
-    /// Leaves each team what it has used last, up to so many bytes. Returns the ids that are left.
+    /// Keeps each team's most recently used entries, up to `bytes`. Returns the ids that are left.
     pub async fn trim_cache(&self, used_since: Timestamp, bytes: u64) -> Result<HashSet<String>> {
         let sql = "DELETE FROM build_cache WHERE node = $1 AND (used_at < $2 OR id IN \
             (SELECT id FROM (SELECT id, SUM(bytes) OVER (PARTITION BY team_id \
@@ -34,7 +34,7 @@ impl Store {
         self.readers.ids(sql!("SELECT id FROM build_cache WHERE node = $1", self.node())).await
     }
 
-    /// On every node.
+    /// Empties a team's cache on every node.
     pub async fn empty_cache(&self, team: &TeamId) -> Result<()> {
         self.durable.run(sql!("DELETE FROM build_cache WHERE team_id = $1", team)).await.map(drop)
     }

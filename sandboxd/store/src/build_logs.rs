@@ -1,4 +1,4 @@
-//! What builds have said.
+//! The logs of builds.
 
 use jiff::Timestamp;
 

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::sql::{Json, Row, sql};
 use crate::{Store, TeamId, now};
 
-/// For each template, besides those that have a tag or are under way.
+/// How many builds are kept for each template, besides those that have a tag or are under way.
 const KEPT_BUILDS: u32 = 100;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,7 +34,7 @@ pub struct BuildRecord {
     pub cpus: u32,
     pub memory_mib: u32,
     pub disk_mib: u32,
-    /// Those that it gets when it is ready.
+    /// The tags that it gets when it is ready.
     pub tags: Vec<String>,
     pub folder: Option<String>,
     pub failed_step: Option<String>,
@@ -108,7 +108,7 @@ impl Store {
         self.durable.transact(statements).await.map(drop)
     }
 
-    /// With no id, every build that is under way on this node.
+    /// Marks a build as failed. With no id, it marks every build that is under way on this node.
     pub async fn fail_builds(&self, id: Option<&str>, reason: &str) -> Result<()> {
         let sql = format!("{FAIL} AND node = $3 AND id = COALESCE($4, id)");
         self.durable.run(sql!(sql, reason, now(), self.node(), id)).await.map(drop)

@@ -85,7 +85,8 @@ impl Store {
         Ok(self.durable.run(sql!("DELETE FROM api_keys WHERE id = $1", id)).await? > 0)
     }
 
-    /// What all nodes have under that name. The first to ask decides it.
+    /// Returns the secret of that name that all nodes share. The first node's `proposal` becomes
+    /// it.
     pub async fn secret(&self, name: &str, proposal: &str) -> Result<String> {
         let sql = "INSERT INTO secrets VALUES ($1, $2) ON CONFLICT (name) \
             DO UPDATE SET value = secrets.value RETURNING value AS id";

@@ -32,13 +32,13 @@ pub struct Report {
     pub version: String,
     /// Whether it takes requests.
     pub is_ready: bool,
-    /// Beside its own machine, those whose snapshots it can restore.
+    /// The other hypervisors whose snapshots it can restore.
     pub earlier_machines: Vec<Value>,
     pub running: usize,
     pub paused: usize,
     /// How full it is, by the nearest of its limits.
     pub load_percent: u32,
-    /// While it drains: what is left to do, in words. With none, it may be stopped.
+    /// While it drains, what is left to do, in words. Once the list is empty, it may be stopped.
     pub left_to_drain: Option<Vec<String>>,
 }
 

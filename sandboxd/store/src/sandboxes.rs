@@ -93,8 +93,9 @@ impl Store {
         self.durable.run(sql).await.map(drop)
     }
 
-    /// Like [`Self::end_sandbox`], but after a failure it frees some of the ballast and tries again.
-    /// Ending a sandbox is the way to make room on a full disk. The ballast lasts for eight calls.
+    /// Like [`Self::end_sandbox`], but after a failure it frees some of the ballast and tries
+    /// again. Ending a sandbox is the way to make room on a full disk. The ballast lasts for eight
+    /// calls.
     pub async fn end_sandbox_urgently(&self, record: &SandboxRecord, reason: &str) -> Result<()> {
         match (self.end_sandbox(record, reason).await, &self.ballast) {
             (Err(_), Some(ballast)) if ballast.release_some().await => {

@@ -51,7 +51,7 @@ impl Store {
         self.durable.run(sql).await.map(drop)
     }
 
-    /// With no tag, all of that name. False if there was none.
+    /// Removes a name. With no tag, it removes all of its tags. Returns false if there was none.
     pub async fn unname_snapshots(
         &self,
         team: &TeamId,

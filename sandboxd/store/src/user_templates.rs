@@ -44,7 +44,8 @@ impl Store {
         self.readers.all(sql!(sql, team, at, name, limit), decode).await
     }
 
-    /// With its builds, their logs and its tags. False if there was none.
+    /// Deletes a template with its builds, their logs and its tags. Returns false if there was
+    /// none.
     pub async fn delete_user_template(&self, team: &TeamId, name: &str) -> Result<bool> {
         let sql = "DELETE FROM user_templates WHERE team_id = $1 AND name = $2";
         Ok(self.durable.run(sql!(sql, team, name)).await? > 0)
@@ -88,7 +89,7 @@ impl Store {
         self.readers.one(sql!(sql, team, name, tag), builds::decode).await
     }
 
-    /// False if the build has lost its last tag, and with it its folder.
+    /// Returns false if the build has lost its last tag meanwhile, and with it its folder.
     pub async fn add_tags(&self, build_id: &str, tags: &[String]) -> Result<bool> {
         let sql = "INSERT INTO template_tags (team_id, name, tag, build_id, created_at) SELECT \
             DISTINCT team_id, name, $2, build_id, $3 FROM template_tags WHERE build_id = $1 \
@@ -103,7 +104,7 @@ impl Store {
         Ok(self.durable.run(sql!(sql, team, name, tag)).await? > 0)
     }
 
-    /// In a cluster, of those that this node holds.
+    /// The folders of the builds that have a tag. In a cluster, only those that this node has.
     pub async fn tagged_folders(&self) -> Result<HashSet<String>> {
         let sql = "SELECT DISTINCT folder AS id FROM builds JOIN template_tags \
             ON build_id = builds.id WHERE $1 = '' OR folder IN \

@@ -24,8 +24,8 @@ pub type Loaded = Result<Arc<LoadedTemplate>>;
 pub type Loading = Mutex<HashMap<String, Shared<BoxFuture<'static, Loaded>>>>;
 
 impl Templates {
-    /// Returns the template `id`, and calls on `open` if it is not loaded. However many callers ask,
-    /// one `open` runs, and it runs to its end even if they all give up.
+    /// Returns the template `id`, and calls on `open` if it is not loaded. However many callers
+    /// ask, one `open` runs, and it runs to its end even if they all give up.
     pub(crate) async fn load(
         self: &Arc<Self>,
         id: &str,

@@ -15,8 +15,8 @@ use crate::chunk::Index;
 use crate::file_store::{FileStore, INDEX, TABLES};
 
 impl ArtifactExchange {
-    /// Lets other nodes fetch an artifact that this one has whole. A file is read only the first time
-    /// that any artifact has it.
+    /// Lets other nodes fetch an artifact that this one has whole. A file is read only the first
+    /// time that any artifact has it.
     pub async fn describe(
         &self,
         id: &str,

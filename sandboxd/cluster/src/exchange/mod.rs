@@ -43,7 +43,8 @@ pub struct ArtifactExchange {
     pub uploaded_bytes: AtomicU64,
     /// The bucket may have objects that no row names, which only a sweep finds.
     pub needs_sweep: tokio::sync::Notify,
-    /// Shared by whoever is between a file's arrival in the file store and its row.
+    /// Held for reading from when a file enters the file store until its row is written, so that no
+    /// trim removes it meanwhile.
     pub(crate) arrivals: tokio::sync::RwLock<()>,
     pub(crate) known: Arc<Known>,
     pub(crate) mount: PathBuf,

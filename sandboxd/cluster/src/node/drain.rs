@@ -80,7 +80,8 @@ impl Node {
         });
         let moves = moves.buffer_unordered(parts.admission.limits.concurrent_starts.get());
         let reasons: BTreeSet<_> = moves.filter_map(async |reason| reason).collect().await;
-        // A build's template is due for upload once the build has ended, so builds are counted first.
+        // A build's template is due for upload once the build has ended, so builds are counted
+        // first.
         let sandboxes = store.own_sandbox_ids().await?.union(&parts.sandboxes.owned_ids()).count();
         let builds = parts.builds.count();
         let uploads = parts.replicator.due_for_upload().await?.len();

@@ -1,4 +1,5 @@
-//! The metrics of the traffic between nodes. The pager, which is another process, counts most of it.
+//! The metrics of the traffic between nodes. The pager, which is another process, counts most of
+//! it.
 
 use std::fmt::Write;
 use std::sync::atomic::Ordering::SeqCst;

@@ -57,8 +57,8 @@ impl Node {
         Ok(sandboxes.find(id))
     }
 
-    /// Asks for the sandboxes whose latest disks this node found when it came back. Their new owners
-    /// have them paused, and can't reach those disks.
+    /// Asks for the sandboxes whose latest disks this node found when it came back. Their new
+    /// owners have them paused, and can't reach those disks.
     pub(super) async fn take_back(&self) -> anyhow::Result<()> {
         let (store, mut result) = (&self.parts.store, Ok(()));
         let ids: Vec<_> = self.stranded_disks.lock().keys().cloned().collect();

@@ -26,7 +26,7 @@ const READS_AT_ONCE: u16 = 64;
 pub struct Fs {
     pub tree: Arc<Mutex<Tree>>,
     pub tokio: Handle,
-    /// By inode, with how often each is open. A mapping keeps its file open.
+    /// The open files by inode, with how often each is open. A mapping keeps its file open.
     pub open: Mutex<HashMap<u64, (Arc<Node>, usize)>>,
 }
 
@@ -148,7 +148,7 @@ impl Filesystem for Fs {
         });
     }
 
-    /// So that nobody copies the gibibytes of an empty disk.
+    /// Reports holes, so that nobody copies the gibibytes of an empty disk.
     fn lseek(
         &self,
         _: &Request,

@@ -29,10 +29,10 @@ pub struct Lazy {
     pub bytes: u64,
     chunks: BTreeMap<u64, Chunk>,
     data: RwLock<File>,
-    /// None once it is whole and has its name in the file store.
+    /// The file's checksums so far. None once the file is whole and in the file store.
     tables: tokio::sync::Mutex<Option<Arc<File>>>,
     file_store: FileStore,
-    /// Its folder in the bucket, and who to ask.
+    /// The file's folder in the bucket, and the sources to fetch it from.
     pub sources: RwLock<(String, Vec<Arc<dyn Source>>)>,
     /// The source that last worked.
     preferred: AtomicUsize,
@@ -43,7 +43,7 @@ pub struct Lazy {
 struct Chunk {
     digest: Hash,
     here: AtomicU64,
-    /// So that each block is fetched once, however many want it.
+    /// Ensures that each block is fetched once, however many readers want it.
     turn: tokio::sync::Mutex<()>,
 }
 
@@ -80,7 +80,7 @@ impl Lazy {
         })
     }
 
-    /// False if the file store has been trimmed of it, which leaves it good for reading alone.
+    /// Returns false if the file has been removed from the file store. It can then only be read.
     pub fn is_in_file_store(&self) -> bool {
         ["", PART].iter().any(|suffix| self.file_store.path(&self.id, suffix).exists())
     }
@@ -103,7 +103,7 @@ impl Lazy {
         Ok(read_padded(&self.data.read(), to, offset)?)
     }
 
-    /// Returns once it is whole, synced, and in the file store under its id.
+    /// Fetches the rest of the file, syncs it, and puts it in the file store under its id.
     pub async fn fill(&self, time_limit: Duration) -> Result<()> {
         let chunks = stream::iter(self.chunks.keys().copied()).map(Ok);
         chunks

@@ -28,7 +28,7 @@ use self::wire::Answer;
 pub use self::wire::Traffic;
 pub(crate) use self::wire::{Entry, Request, Setup};
 
-/// In the cluster's folder.
+/// These are names in the node's `cluster` folder.
 pub(crate) const FILE_STORE: &str = "files";
 pub(crate) const MOUNT: &str = "view";
 const SOCKET: &str = "pager.sock";
@@ -65,7 +65,7 @@ impl Pager {
         Self { folder, shared, slots: slots.into(), launcher, setup, starts: Default::default() }
     }
 
-    /// Finds the pager, or starts one. The number changes when it is another than before.
+    /// Finds the pager, or starts one. Returns a number that changes with each new pager.
     pub async fn ensure(&self) -> Result<u64> {
         let (starts, is_set_up) = &mut *self.starts.lock().await;
         if self.connect().await.is_err() {
@@ -98,7 +98,7 @@ impl Pager {
         UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())).await
     }
 
-    /// Dropping this takes the request back.
+    /// Dropping the future cancels the request.
     pub(crate) async fn call(&self, request: &Request) -> Result<Traffic> {
         let exchange = async {
             let (mut stream, mut answer) = (self.connect().await?, Vec::new());
@@ -121,7 +121,7 @@ impl Pager {
         timeout(TIMEOUT, self.call(&Request::Count)).await?
     }
 
-    /// For when no guest is left.
+    /// Stops the pager. No guest may be using it.
     pub async fn quit(&self) -> Result<()> {
         let _ = timeout(TIMEOUT, self.call(&Request::Quit)).await;
         let _ = unmount(self.folder.join(MOUNT), UnmountFlags::DETACH);

@@ -40,7 +40,7 @@ struct Service {
     traffic: Arc<Mutex<Traffic>>,
 }
 
-/// It starts as root, with one thread.
+/// The pager's entry point. The process must be root, and have one thread.
 pub fn run_pager(uid: u32, folder: &Path, slots: &Path, shared: Option<PathBuf>) -> Result<()> {
     sandboxd_jail::close_from(3)?;
     sandboxd_jail::enter_side_cgroup(slots)?;

@@ -22,7 +22,8 @@ pub enum Content {
     Image(Image),
 }
 
-/// A snapshot's memory, laid out whole, though it lies nowhere in that form.
+/// A snapshot's memory as one file. Each read is put together from the template's memory and the
+/// snapshot's pages.
 #[derive(Debug)]
 pub struct Image {
     pub base: Arc<Node>,
@@ -36,7 +37,8 @@ pub struct Tree {
     pub top: BTreeMap<String, Arc<Node>>,
     inodes: HashMap<u64, Weak<Node>>,
     files: HashMap<String, Weak<Node>>,
-    /// No number is used twice, since the kernel may still have the old one's pages.
+    /// Counts the inodes. No number is used twice, since the kernel may still cache the old one's
+    /// pages.
     made: u64,
 }
 
@@ -85,7 +87,7 @@ impl Tree {
 }
 
 impl Node {
-    /// For an image, its base.
+    /// The file that is fetched. For an image, that is the template's memory.
     pub fn lazy(&self) -> Option<&Arc<Lazy>> {
         match &self.content {
             Content::Folder(_) => None,

@@ -21,7 +21,7 @@ pub struct Entry {
     pub path: String,
     pub id: String,
     pub index: String,
-    /// In the bucket.
+    /// The file's folder in the bucket.
     pub folder: String,
 }
 
@@ -55,13 +55,13 @@ pub enum Request {
     Quit,
 }
 
-/// Since the pager started.
+/// What the pager has fetched since it started.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Traffic {
     /// By the kind of source, after decompression.
     pub fetched_bytes: BTreeMap<String, u64>,
-    /// Of blocks that it already had. A whole chunk from the bucket may bring some.
+    /// Counts blocks that it had already. A whole chunk from the bucket may bring some.
     pub refetched_bytes: u64,
     pub bad_chunks: u64,
 }

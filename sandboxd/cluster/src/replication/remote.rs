@@ -27,8 +27,8 @@ const RETRY_DELAY: Duration = Duration::from_secs(1);
 #[derive(Debug, Default)]
 pub struct Remotes {
     open: Mutex<Open>,
-    /// Whoever opens or uses a remote artifact takes this to read, and [`Replicator::tidy`] takes it
-    /// to write, so that none is closed under its user.
+    /// Whoever opens or uses a remote artifact takes this to read, and [`Replicator::tidy`] takes
+    /// it to write, so that none is closed under its user.
     in_use: RwLock<()>,
 }
 
@@ -225,8 +225,8 @@ impl Replicator {
         Ok(())
     }
 
-    /// Closes the remote artifacts that nothing needs, goes on with those that an earlier daemon was
-    /// fetching, and stops being a replica of what is no longer here.
+    /// Closes the remote artifacts that nothing needs, goes on with those that an earlier daemon
+    /// was fetching, and stops being a replica of what is no longer here.
     pub(crate) async fn tidy(&self, sandboxes: &Registry) -> Result<()> {
         let Ok(alone) = self.remotes.in_use.try_write() else {
             return Ok(());

@@ -1,5 +1,5 @@
-//! Watches a running VM: finds that it is dead, hung or idle, or that its overlay is full, and keeps
-//! its egress connected.
+//! Watches a running VM: finds that it is dead, hung or idle, or that its overlay is full, and
+//! keeps its egress connected.
 
 use std::time::Duration;
 

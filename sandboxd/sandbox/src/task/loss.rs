@@ -6,8 +6,8 @@
 //!    '--+-- a reboot ----------' if the boot fails
 //! ```
 //!
-//! The slot stays until a row refers to the snapshot, through restarts of the daemon and for as long
-//! as the data folder has no room for one.
+//! The slot stays until a row refers to the snapshot, through restarts of the daemon and for as
+//! long as the data folder has no room for one.
 
 use std::ops::ControlFlow;
 use std::time::Duration;

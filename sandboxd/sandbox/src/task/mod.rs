@@ -174,7 +174,8 @@ impl Task {
         if let Event::Stop(_) = event { self.detach() } else { ControlFlow::Continue(()) }
     }
 
-    /// A step was cut short, so its VM and its row are put back to the state that it last published.
+    /// A step was cut short, so its VM and its row are put back to the state that it last
+    /// published.
     async fn recover_from_panic(&mut self) {
         tracing::error!("its task has panicked, and goes on from its last state");
         self.sandbox.is_moving.store(false, Ordering::SeqCst);

@@ -1,5 +1,5 @@
-//! What a sandbox's task does only in a cluster. A move is a pause, one write that changes the row's
-//! node, and a resume on that node.
+//! What a sandbox's task does only in a cluster. A move is a pause, one write that changes the
+//! row's node, and a resume on that node.
 
 use std::ops::ControlFlow;
 use std::sync::atomic::Ordering;
@@ -81,8 +81,8 @@ impl Task {
         ControlFlow::Continue(())
     }
 
-    /// Goes back to its last snapshot that reached the bucket. This is for a sandbox whose latest one
-    /// was only on a node that the operator has removed.
+    /// Goes back to its last snapshot that reached the bucket. This is for a sandbox whose latest
+    /// one was only on a node that the operator has removed.
     pub(super) async fn fall_back_to_durable(&mut self, gone: Error) -> Result<()> {
         let record = self.draft();
         let found = self.services.store.last_durable(&record.id).await?;

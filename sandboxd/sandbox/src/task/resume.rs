@@ -100,8 +100,9 @@ impl Task {
         record.paused = None;
         record.base = record.base.map(|base| Base { is_own, ..base });
         if let Err(error) = self.commit(record, "saving the change").await {
-            // The row may now refer to the new VM, and to no snapshot that the sandbox could go back
-            // to. If this daemon dies before it has put that right, this disk is all that is left.
+            // The row may now refer to the new VM, and to no snapshot that the sandbox could go
+            // back to. If this daemon dies before it has put that right, this disk is all that is
+            // left.
             if self.is_row_unsure && !is_own {
                 self.unsure_disks.push(started.vm.stop().await);
             }

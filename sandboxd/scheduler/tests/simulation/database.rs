@@ -1,7 +1,7 @@
 //! Real SQLite behind a backend that delays calls and makes them fail.
 //!
-//! A paused clock jumps ahead whenever all tasks wait, even if they wait for another thread. So each
-//! statement runs on a second runtime, and blocks the simulation's thread until it is done.
+//! A paused clock jumps ahead whenever all tasks wait, even if they wait for another thread. So
+//! each statement runs on a second runtime, and blocks the simulation's thread until it is done.
 
 use std::path::Path;
 use std::sync::{Arc, mpsc};

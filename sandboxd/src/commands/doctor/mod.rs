@@ -22,7 +22,8 @@ use super::{print, require_root, single_thread};
 use crate::config::{Config, HostOptions};
 use crate::logging::LogFormat;
 
-/// Building the images takes minutes, so that shows. What a daemon would say of its sandboxes doesn't.
+/// Building the images takes minutes, so that shows. What a daemon would say of its sandboxes
+/// doesn't.
 const LOG_FILTER: &str = "error,guest_image=info,pmem_base=info,sandboxd_runtime=info,netlink=off";
 
 #[derive(Debug, clap::Args)]
