@@ -1,4 +1,4 @@
-//! Containers, which share the host's kernel. The engine treats each as a VM whose VMM is a
+//! Containers, which share the host's kernel. The daemon treats each as a VM whose VMM is a
 //! supervisor.
 //!
 //! A template with no processes to preserve consists only of its layers, and its agent starts
