@@ -70,15 +70,16 @@ async fn read_back(world: &World, daemon: &Daemon, promises: &Promises, row: &Sa
     let Some(sandbox) = daemon.sandboxes.find(id) else {
         return world.require(false, || format!("{id} has a row and no task"));
     };
+    // A kill that may have been recorded deletes the disk, so it may be back without its files.
+    if promises.may_be_killed && world.faults.unsure_writes {
+        return;
+    }
     if let Err(error) = sandbox.connect(CONNECT).await {
         return world.require(false, || format!("{id} can't be resumed: {error}"));
     }
     let mut promised = promises.data.clone();
     promised.memory.retain(|_| !world.may_lack_memory.lock().contains(id));
-    // A kill that may have been recorded deletes the VM, so it may be back at its last pause.
-    if !(promises.may_be_killed && world.faults.unsure_writes) {
-        check_data(world, id, &promised, &world.slots.lock()[&sandbox.record().slot].data);
-    }
+    check_data(world, id, &promised, &world.slots.lock()[&sandbox.record().slot].data);
     world.note("sandbox was read back", id);
     if daemon.admission.running_here(&daemon.team) >= MAX_RUNNING {
         sandbox.pause(Keep::Memory).await.unwrap();
