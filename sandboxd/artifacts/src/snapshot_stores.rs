@@ -38,9 +38,12 @@ impl SnapshotStores {
 
     /// A team's store, which is created if the team has none.
     pub async fn of(&self, team: &TeamId) -> Result<Arc<SnapshotStore>> {
+        if let Some(store) = self.existing(team) {
+            return Ok(store);
+        }
         let _alone = self.creating.lock().await;
-        if let Some(store) = self.by_team.lock().get(team) {
-            return Ok(store.clone());
+        if let Some(store) = self.existing(team) {
+            return Ok(store);
         }
         let folder = self.folder.join(team.as_str());
         let store = spawn_blocking(move || SnapshotStore::open(folder)).await??;
@@ -49,8 +52,8 @@ impl SnapshotStores {
     }
 
     pub fn get(&self, team: &TeamId, id: &str) -> Result<Arc<Snapshot>> {
-        let store = self.by_team.lock().get(team).cloned();
-        let found = store.and_then(|store| store.get(id)).context("its folder is missing");
+        let found =
+            self.existing(team).and_then(|store| store.get(id)).context("its folder is missing");
         Ok(found.context(Refused::Damaged(id.into()))?)
     }
 
@@ -61,6 +64,10 @@ impl SnapshotStores {
             .into_iter()
             .flat_map(|(team, store)| store.ids().into_iter().map(move |id| (team.clone(), id)));
         ids.collect()
+    }
+
+    fn existing(&self, team: &TeamId) -> Option<Arc<SnapshotStore>> {
+        self.by_team.lock().get(team).cloned()
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<SnapshotStore>> {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use axum::http::uri::Authority;
+use sandboxd_common::seconds;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -76,7 +77,7 @@ impl Settings {
     }
 
     pub fn lease(&self) -> Duration {
-        Duration::from_secs(self.lease_seconds.into())
+        seconds(self.lease_seconds)
     }
 
     pub(crate) fn advertised(&self) -> Result<String> {

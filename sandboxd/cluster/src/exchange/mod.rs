@@ -21,6 +21,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
+use sandboxd_common::seconds;
 use sandboxd_store::Store;
 
 pub use self::fetch::{Missing, RemoteArtifact};
@@ -84,7 +85,7 @@ impl ArtifactExchange {
             bucket,
             file_store,
             shared: shared.transpose()?,
-            keep_deleted: Duration::from_secs(settings.keep_deleted_seconds.into()),
+            keep_deleted: seconds(settings.keep_deleted_seconds),
             uploaded_bytes: 0.into(),
             needs_sweep: Default::default(),
             arrivals: Default::default(),
