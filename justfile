@@ -46,10 +46,10 @@ test: lint unit (parallel "--runtime=container") (parallel "--runtime=qemu" "-mn
 # Run those, and the slow ones: more seeds, the rest on QEMU, upgrades, and the package on a server
 test-all: test simulate (parallel "--runtime=qemu" "-many_runtime or slow_on_qemu") (e2e "tests/slow")
 
-# Tests spend much of their time waiting, so three at once keep two cores busy
+# Tests spend much of their time waiting, so four at once keep two cores busy
 [private]
 parallel *arguments: build
-    {{ root }} python -m pytest --numprocesses=3 --dist=loadfile "$@"
+    {{ root }} python -m pytest --numprocesses=4 --dist=loadfile "$@"
 
 # Check formatting, lints and types
 lint:
