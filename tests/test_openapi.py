@@ -14,6 +14,7 @@ PREFIX = "/sandboxd/v1"
 OWN_OPERATIONS = {
     "describe": "get /openapi.json",
     "overview": "get /overview",
+    "quotas": "get /quotas",
     "memory": "get /sandboxes/{id}/memory",
     "rollBack": "post /sandboxes/{id}/rollback",
     "openBrowser": "post /sandboxes/{id}/browser",

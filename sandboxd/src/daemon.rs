@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use browser_pool::BrowserPool;
-use sandboxd_admission::Admission;
+use sandboxd_admission::{Admission, Folders};
 use sandboxd_artifacts::{Artifacts, LocalArtifacts, Replication};
 use sandboxd_builder::{BuildCache, BuildTools, Builds};
 use sandboxd_cluster::{Cluster, Node, NodeParts, Replicator};
@@ -71,6 +71,7 @@ impl Daemon {
             store.clone(),
             membership.clone(),
             metrics.clone(),
+            tasks.clone(),
         )?);
         let (templates, snapshots) = (data.templates(), data.snapshots());
         let tiers = Tier::list(&config.pool.tiers, &data.pool());
@@ -95,6 +96,9 @@ impl Daemon {
             artifacts.clone(),
         )
         .await?;
+        let (snapshots, templates) = (data.snapshots(), data.templates());
+        let folders = Folders { snapshots, templates, build_cache: build_cache.folder().into() };
+        admission.start(folders).await?;
 
         // Processes and jails.
         let egress_command = helper::Egress::command(config.first_uid, log_format);

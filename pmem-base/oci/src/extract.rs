@@ -143,7 +143,7 @@ impl Extraction<'_> {
         let UnpackLimits { bytes: left, files } = *self.room;
         self.room.bytes = left
             .checked_sub(bytes)
-            .context("the files are too large for builds.max_unpacked_mib, or for the free disk")?;
+            .context("the files are too large for builds.max_unpacked_mib, or for the storage that the team has left")?;
         self.room.files =
             files.checked_sub(1).context("there are too many files (builds.max_files)")?;
         Ok(())

@@ -173,7 +173,7 @@ impl Image {
                 if let Blob::Described(Descriptor { size, .. }) = blob {
                     ensure!(
                         *size <= room.bytes,
-                        "it is too large for builds.max_unpacked_mib, or for the free disk"
+                        "it is too large for builds.max_unpacked_mib, or for the storage that the team has left"
                     );
                     say(&format!("Unpacking {name} ({} KiB)", size >> 10));
                 }

@@ -133,7 +133,7 @@ fn read_all(kind: Kind, mut room: UnpackLimits) -> Result<Report> {
     io::copy(&mut tar, &mut io::sink()).context("reading the archive's end")?;
     ensure!(
         tar.0.limit() > 0,
-        "the archive is too large for builds.max_unpacked_mib, or for the free disk"
+        "the archive is too large for builds.max_unpacked_mib, or for the storage that the team has left"
     );
     Ok(Report { room, digest: tar.1.into() })
 }

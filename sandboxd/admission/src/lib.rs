@@ -1,20 +1,44 @@
-//! Enforces the operator's `[limits]`: how many sandboxes may run, how many may start at once, and
-//! how much memory and disk must stay free. A limit refuses at once; only a burst of starts waits.
+//! Enforces the operator's `[limits]` and teams' quotas: how many sandboxes may run, how much a team
+//! may store, and how much memory and disk must stay free. A limit refuses at once. Only a burst of
+//! starts or saves waits, in queues that serve teams in turn.
 
+mod disk_usage;
+mod fair_queue;
 mod ledger;
+mod measure;
+mod quotas;
+mod refresh;
+mod report;
+mod saves;
+mod space;
+mod storage;
+mod turns;
+mod variants;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Context;
 use guest_protocol::Meminfo;
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
-use sandboxd_common::{Error, Limits, Membership, Metrics, Result, seconds};
-use sandboxd_store::{Store, TeamId, now};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use sandboxd_common::{Error, Limits, Membership, Metrics, Result, Tasks, seconds};
+use sandboxd_store::{Quota, Running, SandboxRecord, Store, TeamId, now};
+use tokio::time::Instant;
 
+pub use self::disk_usage::DiskUsage;
+pub use self::ledger::Size;
 use self::ledger::{Capacity, Full, Ledger};
+pub use self::measure::Folders;
+use self::quotas::OwnQuotas;
+pub use self::report::QuotaUse;
+pub use self::saves::SaveTurn;
+use self::storage::Storage;
+pub use self::storage::StorageClaim;
+pub use self::turns::Turn;
+use self::turns::Turns;
+pub use self::variants::VariantClaim;
+use self::variants::VariantClaims;
 
 #[derive(Debug)]
 pub struct Admission {
@@ -22,12 +46,16 @@ pub struct Admission {
     /// A folder on the file system of the sandboxes' disks.
     disks: PathBuf,
     ledger: Arc<Mutex<Ledger>>,
-    starting: Semaphore,
-    saving: Semaphore,
-    queue: Semaphore,
+    storage: Arc<Storage>,
+    own_quotas: OwnQuotas,
+    variant_claims: VariantClaims,
+    starting: Turns,
+    saving: Turns,
+    gauges_due: Mutex<Instant>,
     store: Store,
     membership: Arc<dyn Membership>,
     metrics: Arc<Metrics>,
+    tasks: Tasks,
 }
 
 /// A sandbox's share of the limits, given back when dropped.
@@ -35,22 +63,30 @@ pub struct Admission {
 pub struct Reservation {
     ledger: Arc<Mutex<Ledger>>,
     team: TeamId,
-    memory_mib: u32,
+    size: Size,
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.ledger.lock().remove(self.team.as_str(), self.memory_mib);
+        self.ledger.lock().remove(&self.team, self.size);
+    }
+}
+
+impl From<&SandboxRecord> for Size {
+    fn from(record: &SandboxRecord) -> Self {
+        Self { cpus: record.cpus, memory_mib: record.memory_mib }
     }
 }
 
 impl Admission {
+    /// Teams have only the default quotas until [`Self::start`].
     pub fn new(
         limits: Limits,
         disks: PathBuf,
         store: Store,
         membership: Arc<dyn Membership>,
         metrics: Arc<Metrics>,
+        tasks: Tasks,
     ) -> Result<Self> {
         #[expect(
             clippy::cast_possible_truncation,
@@ -58,51 +94,62 @@ impl Admission {
             reason = "the cast saturates"
         )]
         let memory_mib = (host_memory_mib("MemTotal")? as f64 * limits.memory_overcommit) as u64;
-        let capacity = Capacity {
-            sandboxes: limits.sandboxes,
-            sandboxes_per_team: limits.sandboxes_per_team,
-            memory_mib,
-        };
-        let permits = |count: usize| Semaphore::new(count.min(Semaphore::MAX_PERMITS));
+        let capacity = Capacity { sandboxes: limits.sandboxes, memory_mib };
+        let storage = Storage::default();
+        storage.space.lock().reserve = u64::from(limits.disk_reserve_mib) << 20;
         Ok(Self {
             ledger: Arc::new(Ledger::new(capacity).into()),
-            starting: permits(limits.concurrent_starts.get()),
-            saving: permits(limits.concurrent_starts.get()),
-            queue: permits(limits.queued_starts),
+            storage: storage.into(),
+            own_quotas: OwnQuotas::default(),
+            variant_claims: VariantClaims::default(),
+            starting: Turns::new(limits.concurrent_starts.get(), limits.queued_starts),
+            saving: Turns::new(limits.concurrent_starts.get(), usize::MAX),
+            gauges_due: Instant::now().into(),
             limits,
             disks,
             store,
             membership,
             metrics,
+            tasks,
         })
     }
 
-    /// Reserves room for a sandbox that is about to start or resume. The team's limit counts the
-    /// whole cluster, but nodes don't wait for each other, so starts that overlap may pass it.
-    pub async fn admit(&self, team: &TeamId, memory_mib: u32) -> Result<Reservation> {
+    /// Reserves room for a sandbox that is about to be created.
+    pub async fn admit_new(&self, team: &TeamId, size: Size) -> Result<Reservation> {
+        self.check_storage_for_sandbox(team)?;
+        self.admit(team, size).await
+    }
+
+    /// Reserves room for a sandbox that is about to resume, whatever its team stores. Quotas count
+    /// the whole cluster, but nodes don't wait for each other, so starts that overlap may pass one.
+    pub async fn admit(&self, team: &TeamId, size: Size) -> Result<Reservation> {
         if self.membership.is_draining() {
             return Err(Error::Busy(format!("the node {} is draining", self.store.node())));
         }
-        let elsewhere = self.membership.running_elsewhere(team).await?;
-        if elsewhere > 0 && self.running_here(team) + elsewhere >= self.limits.sandboxes_per_team {
-            return Err(self.team_is_full());
-        }
-        self.reserve(team, memory_mib)
+        let elsewhere = self.running_elsewhere(Some(team)).await?.remove(team);
+        self.reserve_beside(team, size, elsewhere.unwrap_or_default())
     }
 
     /// Reserves room for a VM by this node's own limits, whatever other nodes run.
-    pub fn reserve(&self, team: &TeamId, memory_mib: u32) -> Result<Reservation> {
+    pub fn reserve(&self, team: &TeamId, size: Size) -> Result<Reservation> {
+        self.reserve_beside(team, size, Running::default())
+    }
+
+    fn reserve_beside(&self, team: &TeamId, size: Size, elsewhere: Running) -> Result<Reservation> {
         let limits = &self.limits;
         if !self.has_memory() {
             let why =
                 format!("the host has under {} MiB of memory available", limits.memory_reserve_mib);
             return Err(self.busy("memory_reserve_mib", &why));
         }
-        self.check_disk()?;
+        self.check_disk_beyond(0)?;
+        let allowed = self.allowed_here(team, elsewhere);
         let mut ledger = self.ledger.lock();
-        match ledger.admit(team.as_str(), memory_mib) {
-            Ok(()) => Ok(self.reservation(team, memory_mib)),
-            Err(Full::Team) => Err(self.team_is_full()),
+        match ledger.admit(team, size, allowed) {
+            Ok(()) => Ok(self.reservation(team, size)),
+            Err(Full::Team(quota)) => {
+                Err(self.team_is_full(team, quota, size, [ledger.of(team), elsewhere]))
+            }
             Err(Full::Node) => Err(self.busy(
                 "sandboxes",
                 &format!("this node already runs {} sandboxes", limits.sandboxes),
@@ -118,36 +165,33 @@ impl Admission {
     }
 
     /// Counts a sandbox that was admitted before a restart or on another node, even past a limit.
-    pub fn force_reserve(&self, team: &TeamId, memory_mib: u32) -> Reservation {
-        self.ledger.lock().add(team.as_str(), memory_mib);
-        self.reservation(team, memory_mib)
+    pub fn force_reserve(&self, team: &TeamId, size: Size) -> Reservation {
+        self.ledger.lock().add(team, size);
+        self.reservation(team, size)
     }
 
     /// How many reservations a team has on this node.
     pub fn running_here(&self, team: &TeamId) -> u32 {
-        self.ledger.lock().count_of(team.as_str())
+        self.ledger.lock().of(team).sandboxes.try_into().unwrap_or(u32::MAX)
     }
 
     /// Waits for a turn to restore a VM. If a whole burst started at once, all of it would be late.
-    pub async fn turn_to_start(&self) -> Result<SemaphorePermit<'_>> {
-        if let Ok(turn) = self.starting.try_acquire() {
-            return Ok(turn);
-        }
-        let Ok(_place) = self.queue.try_acquire() else {
-            let why =
-                format!("{} sandboxes are already waiting to start", self.limits.queued_starts);
-            return Err(self.busy("queued_starts", &why));
-        };
+    pub async fn turn_to_start(&self, team: &TeamId) -> Result<Turn> {
         let longest = seconds(self.limits.queue_seconds);
-        match tokio::time::timeout(longest, self.starting.acquire()).await {
-            Ok(Ok(turn)) => Ok(turn),
-            _ => Err(self.busy("queue_seconds", &format!("no turn to start came in {longest:?}"))),
+        match tokio::time::timeout(longest, self.starting.take(team)).await {
+            Ok(Some(turn)) => Ok(turn),
+            Ok(None) => {
+                let most = self.limits.queued_starts;
+                let why = format!(
+                    "{most} sandboxes are already waiting to start, and the team has its share of \
+                     those places"
+                );
+                Err(self.busy("queued_starts", &why))
+            }
+            Err(_) => {
+                Err(self.busy("queue_seconds", &format!("no turn to start came in {longest:?}")))
+            }
         }
-    }
-
-    /// Waits for a turn to save a VM, which runs on meanwhile.
-    pub async fn turn_to_save(&self) -> SemaphorePermit<'_> {
-        self.saving.acquire().await.expect("it is never closed")
     }
 
     /// The time that many seconds from now, if a sandbox may live so long.
@@ -174,22 +218,6 @@ impl Admission {
         Ok(())
     }
 
-    pub fn check_disk(&self) -> Result<()> {
-        if self.spare_disk_bytes()?.is_none() {
-            let why =
-                format!("the data folder has under {} MiB free", self.limits.disk_reserve_mib);
-            return Err(self.busy("disk_reserve_mib", &why));
-        }
-        Ok(())
-    }
-
-    /// What the data folder has free beyond its reserve, or none if it has less than that.
-    pub fn spare_disk_bytes(&self) -> Result<Option<u64>> {
-        let space = rustix::fs::statvfs(&self.disks).context("asking for the free disk space")?;
-        Ok((space.f_bavail * space.f_frsize)
-            .checked_sub(u64::from(self.limits.disk_reserve_mib) << 20))
-    }
-
     pub fn has_memory(&self) -> bool {
         host_memory_mib("MemAvailable")
             .is_ok_and(|available| available >= self.limits.memory_reserve_mib.into())
@@ -197,8 +225,7 @@ impl Admission {
 
     /// Whether any caller is waiting for a VM to be restored.
     pub fn is_starting_any(&self) -> bool {
-        self.starting.available_permits()
-            < self.limits.concurrent_starts.get().min(Semaphore::MAX_PERMITS)
+        self.starting.in_use() > 0
     }
 
     /// How full the node is, by the nearest of its limits or by the host's memory.
@@ -208,17 +235,29 @@ impl Admission {
         load.try_into().unwrap_or(u32::MAX)
     }
 
-    fn reservation(&self, team: &TeamId, memory_mib: u32) -> Reservation {
-        Reservation { ledger: self.ledger.clone(), team: team.clone(), memory_mib }
+    async fn running_elsewhere(&self, team: Option<&TeamId>) -> Result<HashMap<TeamId, Running>> {
+        match self.membership.has_peers() {
+            true => Ok(self.store.running_elsewhere(team).await?),
+            false => Ok(HashMap::new()),
+        }
     }
 
-    fn team_is_full(&self) -> Error {
-        self.metrics.refused("sandboxes_per_team");
-        Error::OverQuota(format!(
-            "the team already runs {} sandboxes (limits.sandboxes_per_team); kill one or wait for \
-             one to end",
-            self.limits.sandboxes_per_team
-        ))
+    fn reservation(&self, team: &TeamId, size: Size) -> Reservation {
+        Reservation { ledger: self.ledger.clone(), team: team.clone(), size }
+    }
+
+    fn team_is_full(&self, team: &TeamId, quota: Quota, size: Size, used: [Running; 2]) -> Error {
+        let sum = |of: fn(Running) -> u64| used.map(of).iter().sum::<u64>();
+        let state = match quota {
+            Quota::Cpus => format!("uses {} vCPUs and asks for {}", sum(|it| it.cpus), size.cpus),
+            Quota::Memory => format!(
+                "uses {} MiB of memory and asks for {} MiB",
+                sum(|it| it.memory_mib),
+                size.memory_mib
+            ),
+            _ => format!("already runs {} sandboxes", sum(|it| it.sandboxes)),
+        };
+        self.over_quota(team, quota, &state, "kill or pause a sandbox, or wait for one to end")
     }
 
     fn busy(&self, limit: &'static str, why: &str) -> Error {

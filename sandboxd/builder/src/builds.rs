@@ -135,7 +135,7 @@ impl Builds {
     /// Returns once the build is under way.
     pub async fn start(self: &Arc<Self>, build: BuildRecord, plan: Plan) -> Result<()> {
         plan.check()?;
-        self.tools.admission.check_disk()?;
+        self.tools.admission.check_storage(&build.team, 0)?;
         let (this, (reply, begun)) = (self.clone(), oneshot::channel());
         // In a task, so that no row says `building` of a build that nobody runs.
         self.tasks.spawn(async move {
@@ -157,6 +157,7 @@ impl Builds {
                 this.record(&build, Err(DATABASE_DOWN.into())).await;
             }
             this.tools.artifacts.references_changed();
+            this.tools.admission.template_added(&build.team);
             this.running.lock().remove(&build.id);
             this.tools.cache.changed.notify_one();
         });

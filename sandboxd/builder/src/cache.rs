@@ -20,7 +20,8 @@ use tokio::sync::{Mutex, Notify};
 use tokio::task::spawn_blocking;
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(3600);
-const DISK_CHECK_BYTES: u64 = 64 << 20;
+/// An upload claims its team's storage in steps of this size.
+const CLAIM_BYTES: u64 = 1 << 20;
 
 #[derive(Debug)]
 pub struct BuildCache {
@@ -91,6 +92,11 @@ impl BuildCache {
         Ok(Self { kept, scratch, adding, changed, settings, store, admission, artifacts }.into())
     }
 
+    /// The folder of the cached files, each of which is named by its id.
+    pub fn folder(&self) -> &Path {
+        &self.kept
+    }
+
     pub(crate) fn scratch(&self) -> Result<Scratch> {
         Ok(Scratch(tempfile::tempdir_in(&self.scratch).context("making a scratch folder")?.keep()))
     }
@@ -140,18 +146,17 @@ impl BuildCache {
             false => Ok(()),
         };
         check(stated_bytes)?;
+        self.admission.check_storage(team, stated_bytes)?;
+        let mut claim = self.admission.claim_storage(team);
         let scratch = self.scratch()?;
-        let (path, mut bytes, mut checked) = (scratch.new_path(), 0, 0);
+        let (path, mut bytes) = (scratch.new_path(), 0);
         let file = tokio::fs::File::create(&path).await.context("storing the upload")?;
         let mut file = BufWriter::with_capacity(1 << 20, file);
         let broke_off = |error| Error::Invalid(format!("the upload broke off: {error:#}"));
         while let Some(chunk) = chunks.try_next().await.map_err(broke_off)? {
             bytes += chunk.len() as u64;
             check(bytes)?;
-            if bytes > checked {
-                self.admission.check_disk()?;
-                checked += DISK_CHECK_BYTES;
-            }
+            claim.grow_to(bytes.next_multiple_of(CLAIM_BYTES))?;
             file.write_all(&chunk).await.context("storing the upload")?;
         }
         file.flush().await.context("storing the upload")?;

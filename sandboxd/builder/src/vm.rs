@@ -55,6 +55,10 @@ impl BuildVm {
         Ok(Self { _egress, machine, template })
     }
 
+    pub fn disk_bytes(&self) -> u64 {
+        self.machine.vm.disk_bytes()
+    }
+
     pub async fn run(
         &self,
         defaults: &Defaults,

@@ -18,6 +18,7 @@ pub fn mebibytes(text: &str) -> Result<u32, &'static str> {
     let unit = match &text[number.len()..] {
         "" | "m" | "mb" | "mib" => Some(1),
         "g" | "gb" | "gib" => Some(1024),
+        "t" | "tb" | "tib" => Some(1 << 20),
         _ => None,
     };
     let mib = unit.and_then(|unit| number.parse::<u32>().ok()?.checked_mul(unit));

@@ -25,6 +25,12 @@ pub fn table<const N: usize>(
     String::from_utf8(table.into_inner()?)?.lines().try_for_each(|row| line(row.trim_end()))
 }
 
+/// In MiB or GiB, with a decimal only if it needs one.
+pub fn size(bytes: u64) -> String {
+    let (unit, name) = if bytes < 1 << 30 { (1 << 20, "MiB") } else { (1 << 30, "GiB") };
+    format!("{} {name}", (10.0 * bytes as f64 / f64::from(unit)).round() / 10.0)
+}
+
 /// On one line, with its control characters spelled out.
 pub fn inert(text: &str) -> String {
     let shown =

@@ -4,7 +4,7 @@ use reqwest::{Method, StatusCode};
 use sandboxd_api::{
     BrowserEndpoint, Connect, Connection, Fork, ForkOutcome, IDEMPOTENCY_KEY_HEADER, ListedSandbox,
     LogEntry, LogFilter, Logs, NewSandbox, NewSnapshot, OpenBrowser, Overview, Paging, Pause,
-    Refresh, Rollback, SandboxDetail, SandboxFilter, SandboxState, Snapshot,
+    Quotas, Refresh, Rollback, SandboxDetail, SandboxFilter, SandboxState, Snapshot,
 };
 
 use crate::client::{Client, send};
@@ -125,6 +125,10 @@ impl Client {
 
     pub async fn overview(&self) -> Result<Overview> {
         self.get(&["sandboxd", "v1", "overview"], &()).await
+    }
+
+    pub async fn quotas(&self) -> Result<Quotas> {
+        self.get(&["sandboxd", "v1", "quotas"], &()).await
     }
 
     /// Fails with 401 unless the daemon knows the key.

@@ -73,6 +73,11 @@ impl Index {
         Ok(Self { format: FORMAT, scope: scope.into(), bytes: file.metadata()?.len(), chunks })
     }
 
+    /// The file's size without the chunks that are all zeros.
+    pub fn data_bytes(&self) -> u64 {
+        self.bytes.min(self.chunks.len() as u64 * CHUNK)
+    }
+
     pub fn encode(&self) -> String {
         serde_json::to_string(self).expect("it is plain data")
     }

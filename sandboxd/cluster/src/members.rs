@@ -12,7 +12,7 @@ use async_trait::async_trait;
 use parking_lot::{Mutex, RwLock};
 use sandboxd_common::Membership;
 use sandboxd_jail::Freezer;
-use sandboxd_store::{Candidate, NodeRecord, Report, Store, TeamId};
+use sandboxd_store::{Candidate, NodeRecord, Report, Store};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
@@ -162,10 +162,6 @@ impl Membership for Members {
 
     fn is_draining(&self) -> bool {
         self.node(self.name()).is_some_and(|node| node.is_draining)
-    }
-
-    async fn running_elsewhere(&self, team: &TeamId) -> sandboxd_common::Result<u32> {
-        Ok(self.store.count_elsewhere(team).await?)
     }
 
     async fn lease_lapsed(&self) {

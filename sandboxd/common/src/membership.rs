@@ -3,9 +3,6 @@
 use std::future::pending;
 
 use async_trait::async_trait;
-use sandboxd_store::TeamId;
-
-use crate::error::Result;
 
 #[async_trait]
 pub trait Membership: std::fmt::Debug + Send + Sync {
@@ -14,9 +11,6 @@ pub trait Membership: std::fmt::Debug + Send + Sync {
 
     /// Whether the operator is emptying this node, so that it takes no new sandbox.
     fn is_draining(&self) -> bool;
-
-    /// How many of a team's sandboxes run on other nodes.
-    async fn running_elsewhere(&self, team: &TeamId) -> Result<u32>;
 
     /// Resolves while the node has no lease. Its VMs are frozen for that time.
     async fn lease_lapsed(&self);
@@ -40,10 +34,6 @@ impl Membership for Standalone {
 
     fn is_draining(&self) -> bool {
         false
-    }
-
-    async fn running_elsewhere(&self, _: &TeamId) -> Result<u32> {
-        Ok(0)
     }
 
     async fn lease_lapsed(&self) {

@@ -1,5 +1,6 @@
 //! What `/metrics` reports. None of it names a team or a sandbox.
 
+use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
 use prometheus_client::metrics::counter::Counter;
@@ -16,6 +17,10 @@ pub struct Metrics {
     phases: Family<Labels<2>, Histogram, fn() -> Histogram>,
     saves: Family<Labels<1>, Histogram, fn() -> Histogram>,
     refused: Family<Labels<1>, Counter>,
+    fullest_quota: Family<Labels<1>, Gauge<f64, AtomicU64>>,
+    teams_at_quota: Family<Labels<1>, Gauge>,
+    pub queued_starts: Gauge,
+    pub queued_saves: Gauge,
     ended: Family<Labels<1>, Counter>,
     lost: Family<Labels<1>, Counter>,
     pub sandboxes: Gauge,
@@ -40,6 +45,8 @@ impl Default for Metrics {
         let paused =
             gauge("paused", "Paused sandboxes, with those that were paused for being idle");
         let standbys = gauge("standbys", "Clones that wait to be handed out");
+        let queued_starts = gauge("queued_starts", "Starts that wait for their turn");
+        let queued_saves = gauge("queued_saves", "Saves that wait for their turn");
         let browsers = gauge("browsers", "Running browsers");
         let browser_agents = gauge("browser_agents", "Sandboxes that have a session in a browser");
         let ready_slots = gauge("ready_slots", "Clean slots that wait for a VMM");
@@ -54,6 +61,10 @@ impl Default for Metrics {
         let saves = Family::new_with_constructor(histogram);
         registry.register("save_seconds", "The time of each phase of a snapshot", saves.clone());
         registry.register("refused", "Creates that a limit refused", refused.clone());
+        let (fullest_quota, teams_at_quota) = (Family::default(), Family::default());
+        let help = "The largest part of a quota that any team uses";
+        registry.register("fullest_quota_ratio", help, fullest_quota.clone());
+        registry.register("teams_at_quota", "Teams that use all of it", teams_at_quota.clone());
         let lost = Family::default();
         registry.register(
             "lost",
@@ -67,6 +78,10 @@ impl Default for Metrics {
             saves,
             paused,
             refused,
+            fullest_quota,
+            teams_at_quota,
+            queued_starts,
+            queued_saves,
             ended,
             lost,
             sandboxes,
@@ -95,6 +110,13 @@ impl Metrics {
 
     pub fn refused(&self, limit: &'static str) {
         self.refused.get_or_create(&[("limit", limit)]).inc();
+    }
+
+    /// `shares` has the part of that quota which each team uses.
+    pub fn quota_shares(&self, quota: &'static str, shares: &[f64]) {
+        let (labels, full) = ([("quota", quota)], shares.iter().filter(|it| **it >= 1.0).count());
+        self.fullest_quota.get_or_create(&labels).set(shares.iter().copied().fold(0.0, f64::max));
+        set_gauge(&self.teams_at_quota.get_or_create(&labels), full);
     }
 
     pub fn ended(&self, cause: &'static str) {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use sandboxd_oci::Mirrors;
 use sandboxd_snapshot::{Memory, Root, TierSettings};
+use sandboxd_store::Quota;
 use serde::Deserialize;
 
 /// Converts a setting whose name ends in `_seconds`.
@@ -59,7 +60,13 @@ pub struct PoolSettings {
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     pub sandboxes: u32,
+    /// These five hold for a team that has no quota of its own.
     pub sandboxes_per_team: u32,
+    pub cpus_per_team: Option<u32>,
+    pub memory_mib_per_team: Option<u32>,
+    /// With none, a team gets a share of what the data folder has to spare.
+    pub storage_mib_per_team: Option<u32>,
+    pub variants_per_team: u32,
     /// Named snapshots and paused sandboxes, together.
     pub snapshots_per_team: u32,
     /// The largest sandbox that a create may ask for, and how many sizes are kept built.
@@ -163,6 +170,10 @@ impl Default for Limits {
         Self {
             sandboxes: 1000,
             sandboxes_per_team: 1000,
+            cpus_per_team: None,
+            memory_mib_per_team: None,
+            storage_mib_per_team: None,
+            variants_per_team: 16,
             snapshots_per_team: 100_000,
             max_cpus: 8,
             max_memory_mib: 8192,
@@ -203,6 +214,27 @@ impl PauseSettings {
 }
 
 impl Limits {
+    pub fn default_quota(&self, quota: Quota) -> Option<u32> {
+        match quota {
+            Quota::Sandboxes => Some(self.sandboxes_per_team),
+            Quota::Cpus => self.cpus_per_team,
+            Quota::Memory => self.memory_mib_per_team,
+            Quota::Storage => self.storage_mib_per_team,
+            Quota::Variants => Some(self.variants_per_team),
+        }
+    }
+
+    /// The key that has a quota's default.
+    pub fn setting_of(quota: Quota) -> &'static str {
+        match quota {
+            Quota::Sandboxes => "sandboxes_per_team",
+            Quota::Cpus => "cpus_per_team",
+            Quota::Memory => "memory_mib_per_team",
+            Quota::Storage => "storage_mib_per_team",
+            Quota::Variants => "variants_per_team",
+        }
+    }
+
     pub fn check(&self) -> Result<()> {
         ensure!(
             self.max_cpus <= 64 && self.max_memory_mib <= 262_144,

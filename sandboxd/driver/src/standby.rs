@@ -11,6 +11,7 @@ use sandboxd_admission::Admission;
 use sandboxd_artifacts::{LoadedTemplate, LoadedTemplates};
 use sandboxd_common::{StartSettings, Stopwatch, Tasks, seconds};
 use sandboxd_machine::AnonymousVm;
+use sandboxd_store::TeamId;
 use sandboxd_templates::Templates;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -33,7 +34,17 @@ pub struct Standbys {
 pub struct Queue {
     template: Arc<LoadedTemplate>,
     waiting: Mutex<Vec<AnonymousVm>>,
+    takers: Mutex<Takers>,
     wanted: Notify,
+}
+
+/// Which teams use a template's standbys.
+#[derive(Debug, Default)]
+struct Takers {
+    first: Option<TeamId>,
+    are_several: bool,
+    /// The team that took the latest, unless one has been made since.
+    latest: Option<TeamId>,
 }
 
 impl Queue {
@@ -57,10 +68,21 @@ impl Queue {
 
 impl Standbys {
     /// Also counts as a use of the template, whether there was a standby or not.
-    pub fn take(self: &Arc<Self>, template: &Arc<LoadedTemplate>) -> Option<AnonymousVm> {
+    /// If several teams use it, one team's burst leaves the last standby for the others.
+    pub fn take(
+        self: &Arc<Self>,
+        template: &Arc<LoadedTemplate>,
+        team: &TeamId,
+    ) -> Option<AnonymousVm> {
         let queue = self.queue_of(template);
         queue.wanted.notify_one();
-        queue.waiting.lock().pop()
+        let (mut takers, mut waiting) = (queue.takers.lock(), queue.waiting.lock());
+        takers.are_several |= takers.first.get_or_insert_with(|| team.clone()) != team;
+        if waiting.len() == 1 && takers.are_several && takers.latest.as_ref() == Some(team) {
+            return None;
+        }
+        takers.latest = Some(team.clone());
+        waiting.pop()
     }
 
     pub fn count(&self) -> usize {
@@ -86,6 +108,7 @@ impl Standbys {
         let queue = Arc::new(Queue {
             template: template.clone(),
             waiting: Mutex::default(),
+            takers: Mutex::default(),
             wanted: Notify::new(),
         });
         queues.insert(key, queue.clone());
@@ -122,6 +145,7 @@ impl Standbys {
                 match self.make(&queue.template).await {
                     Ok((standby, warm_up)) => {
                         queue.waiting.lock().push(standby);
+                        queue.takers.lock().latest = None;
                         head_start = warm_up;
                     }
                     Err(error) => {

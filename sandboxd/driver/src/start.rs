@@ -126,7 +126,7 @@ impl VmDriver {
         watch.lap("admit");
 
         if let StartSource::Template(template) = source
-            && let Some(standby) = self.standbys.take(template)
+            && let Some(standby) = self.standbys.take(template, &record.team)
         {
             match launcher.with_timeout(hand_out(standby, StartKind::Standby)).await {
                 Ok(launched) => return Ok(launched),
@@ -136,7 +136,7 @@ impl VmDriver {
             }
         }
 
-        let turn = self.host.admission.turn_to_start().await?;
+        let turn = self.host.admission.turn_to_start(&record.team).await?;
         watch.lap("queue");
         let (spec, kind) = machine_spec::describe(&self.host, &self.templates, source).await?;
         let start = async { hand_out(launcher.start(&spec, watch).await?, kind).await };

@@ -44,7 +44,8 @@ impl StoppedVm for StoppedDisk {
             memory: None,
         };
         let store = artifacts.local.snapshots.of(&record.team).await?;
-        let _turn = self.host.admission.turn_to_save().await;
+        let bytes = source.written.allocated_bytes();
+        let _turn = self.host.admission.turn_to_rescue(&record.team, bytes).await?;
         let saved = spawn_blocking(move || Draft::read(store, source)?.commit()).await?;
         let snapshot = saved.context("saving its lost VM's disk")?;
         artifacts.replication.register_snapshot(&record.team, &snapshot).await?;

@@ -148,6 +148,12 @@ impl Vm {
         Some(longest_overlay(disk_bytes).saturating_sub(length))
     }
 
+    /// What its writable disk takes of the data folder.
+    pub fn disk_bytes(&self) -> u64 {
+        let disk = crate::disk_left_in(self.runtime(), self.jailed.folder());
+        disk.map_or(0, |disk| disk.allocated_bytes())
+    }
+
     /// Runs `work` while watching the VMM. If the VMM dies first, or its death made `work` fail,
     /// the error says so.
     pub async fn watching<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {

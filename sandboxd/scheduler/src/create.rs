@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Context;
+use sandboxd_admission::Size;
 use sandboxd_artifacts::{Name, Need};
 use sandboxd_common::{Error, Result, Stopwatch, catch_panic, seconds};
 use sandboxd_sandbox::{Resources, RestoreMode, Sandbox, StartSource};
@@ -65,7 +66,7 @@ impl Scheduler {
             return self.create_from_named_snapshot(&name, request).await;
         };
         let sized = templates.in_size(&team, template, request.cpus, request.memory_mib);
-        let template = timeout(wait, sized).await.map_err(late)??;
+        let (template, _variant) = timeout(wait, sized).await.map_err(late)??;
         let sandbox = self.create_from(StartSource::Template(template), request).await?;
         templates.count_spawn(team, name);
         Ok(sandbox)
@@ -141,7 +142,8 @@ impl Scheduler {
             services.admission.check_snapshot_quota(&request.team).await?;
         }
         let shape = source.template().manifest.shape;
-        let reservation = services.admission.admit(&request.team, shape.memory_mib).await?;
+        let size = Size { cpus: shape.cpus, memory_mib: shape.memory_mib };
+        let reservation = services.admission.admit_new(&request.team, size).await?;
 
         let (idempotency_key, request_digest) =
             request.idempotency.map(|given| (given.key, given.request_digest)).unzip();

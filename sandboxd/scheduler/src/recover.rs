@@ -49,6 +49,6 @@ impl Scheduler {
     }
 
     fn force_reserve(&self, record: &SandboxRecord) -> Reservation {
-        self.services.admission.force_reserve(&record.team, record.memory_mib)
+        self.services.admission.force_reserve(&record.team, record.into())
     }
 }

@@ -2,6 +2,7 @@
 
 import { call, hasKey, setKey, signOut, takeRefusal } from "./api.js";
 import { byId, notify, repeat, setText } from "./dom.js";
+import { showQuotas } from "./quotas.js";
 import { showSandboxes } from "./sandboxes.js";
 import { showMemory, showStarts } from "./summary.js";
 import { showTemplates } from "./templates.js";
@@ -14,12 +15,14 @@ let latest = 0, hasFailed = false;
 async function load(view, turn) {
   if (view === "templates") return showTemplates();
   const overview = await call("GET", "/sandboxd/v1/overview");
+  const quotas = await call("GET", "/sandboxd/v1/quotas");
   if (turn !== latest) return;
   const { name, emulated, isolation } = overview.runtime;
   const cpu = emulated ? "emulated CPU" : "KVM";
   setText(byId("runtime"), `${name}, ${isolation === "vm" ? cpu : "on the host's kernel"}`);
   showMemory(overview.sandboxes);
   showStarts(overview.starts);
+  showQuotas(quotas);
   showSandboxes(overview.sandboxes, refresh);
 }
 

@@ -47,6 +47,14 @@ pub enum Written {
     Raw(PathBuf),
 }
 
+impl Written {
+    /// What the file takes on disk now, which is about the most that saving it writes.
+    pub fn allocated_bytes(&self) -> u64 {
+        let (Self::Overlay(path) | Self::Interrupted(path) | Self::Raw(path)) = self;
+        path.metadata().map_or(0, |file| std::os::unix::fs::MetadataExt::blocks(&file) * 512)
+    }
+}
+
 pub(crate) fn layer_name(layer: usize) -> String {
     format!("{layer}.qcow2")
 }

@@ -4,10 +4,8 @@ use anyhow::{Result, ensure};
 use sandboxd_store::{Store, check_name};
 use serde_json::json;
 
-use super::{print, single_thread};
+use super::{open_database, print, single_thread};
 use crate::config::Options;
-use crate::data_dir::DataDir;
-use crate::identity::Identity;
 
 #[derive(Debug, clap::Args)]
 pub struct Key {
@@ -45,15 +43,7 @@ enum Verb {
 impl Key {
     pub fn run(self) -> Result<()> {
         let config = self.options.load()?;
-        single_thread()?.block_on(async {
-            let store = match &config.database_url {
-                Some(url) => Store::connect(url, "").await?,
-                None => {
-                    Identity::open_store(&DataDir::existing(&config.data_dir)?, &config).await?.0
-                }
-            };
-            self.verb.run(&store).await
-        })
+        single_thread()?.block_on(async { self.verb.run(&open_database(&config).await?).await })
     }
 }
 

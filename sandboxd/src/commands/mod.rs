@@ -7,16 +7,19 @@ mod node;
 mod pool;
 mod prepare;
 mod serve;
+mod team;
 
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sandboxd_cli::{Completions, print, single_thread};
+use sandboxd_store::Store;
 
+use crate::config::{Config, Options};
+use crate::data_dir::DataDir;
 use crate::helper;
-
-use crate::config::Options;
+use crate::identity::Identity;
 
 /// A Linux microVM for every AI agent, behind the E2B API
 #[derive(Debug, clap::Parser)]
@@ -32,6 +35,8 @@ pub enum Cli {
     Doctor(doctor::Doctor),
     /// Create, list and remove API keys
     Key(key::Key),
+    /// Show and set teams' quotas
+    Team(team::Team),
     /// List and drain a cluster's nodes, or move this daemon's data into one
     Node(node::Node),
     /// Show what lies in each tier of the memory pool, and what sharing saves
@@ -68,6 +73,7 @@ impl Cli {
             Self::Env(env) => env.run(),
             Self::Doctor(doctor) => return doctor.run(),
             Self::Key(key) => key.run(),
+            Self::Team(team) => team.run(),
             Self::Node(node) => node.run(),
             Self::Pool(pool) => pool.run(),
             Self::Prepare(prepare) => prepare.run(),
@@ -81,6 +87,14 @@ impl Cli {
         }
         .map(|()| ExitCode::SUCCESS)
     }
+}
+
+/// The cluster's database, or else that of the data folder.
+async fn open_database(config: &Config) -> Result<Store> {
+    Ok(match &config.database_url {
+        Some(url) => Store::connect(url, "").await?,
+        None => Identity::open_store(&DataDir::existing(&config.data_dir)?, config).await?.0,
+    })
 }
 
 fn require_root() -> Result<()> {

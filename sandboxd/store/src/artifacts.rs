@@ -39,6 +39,8 @@ pub struct FileRecord {
     pub path: String,
     pub id: String,
     pub chunks: String,
+    /// How much data it has, without its holes.
+    pub bytes: u64,
     /// Its folder in the bucket. The store sets this and `is_stored`, and ignores what it is given.
     pub folder: String,
     pub is_stored: bool,
@@ -96,14 +98,14 @@ impl Store {
 
     /// Lists an artifact's files. If they have been listed before, that list stays.
     pub async fn describe(&self, id: &str, files: &[FileRecord]) -> Result<()> {
-        let add = "INSERT INTO files (id, folder, chunks) VALUES ($1, $2, $3) \
+        let add = "INSERT INTO files (id, folder, chunks, bytes) VALUES ($1, $2, $3, $4) \
             ON CONFLICT DO NOTHING";
         let link = "INSERT INTO parcel_files SELECT id, $2, $3 FROM parcels \
             WHERE id = $1 AND NOT is_described";
         let lock = "SELECT 1 FROM parcels WHERE id = $1 FOR NO KEY UPDATE";
         let mut statements = vec![sql!(SHARE_LOCK), sql!(lock, id)];
         for file in files {
-            statements.push(sql!(add, file.id, random_hex::<16>(), file.chunks));
+            statements.push(sql!(add, file.id, random_hex::<16>(), file.chunks, file.bytes));
             statements.push(sql!(link, id, file.path, file.id));
         }
         statements.push(sql!("UPDATE parcels SET is_described = TRUE WHERE id = $1", id));
@@ -122,6 +124,7 @@ impl Store {
                 path: row.get("path")?,
                 id: row.get("id")?,
                 chunks: row.get("chunks")?,
+                bytes: row.get("bytes")?,
                 folder: row.get("folder")?,
                 is_stored: row.get("is_stored")?,
             })

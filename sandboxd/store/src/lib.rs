@@ -13,11 +13,13 @@ mod error;
 mod import;
 mod keys;
 mod nodes;
+mod quotas;
 mod record;
 mod sandboxes;
 mod snapshots;
 mod spec;
 mod sql;
+mod team_usage;
 mod templates;
 mod user_templates;
 
@@ -35,10 +37,12 @@ pub use error::{Error, Result};
 pub use import::Imported;
 pub use keys::{KeyRecord, TeamId};
 pub use nodes::{Candidate, NodeRecord, Report};
+pub use quotas::{Quota, TeamRecord};
 pub use record::{Base, Cause, Ended, Paused, PausedTimeout, SandboxRecord, StartRecord};
 pub use sandboxes::{Cursor, Filter};
 pub use snapshots::{NamedSnapshot, SnapshotFilter};
 pub use spec::{Keep, Network, SandboxSpec, SpecColumns};
+pub use team_usage::{Running, SnapshotCount, TeamFiles};
 pub use templates::TemplateRecord;
 pub use user_templates::{TagRecord, UserTemplate};
 

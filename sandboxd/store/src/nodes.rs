@@ -128,7 +128,8 @@ impl Store {
             let gone = "NOT EXISTS (SELECT 1 FROM nodes WHERE name = $1)";
             sql!(format!("DELETE FROM {table} WHERE node = $1 AND {gone}"), name)
         };
-        let statements = vec![sql!(remove, name), forget("baked_templates"), forget("build_cache")];
+        let mut statements = vec![sql!(remove, name)];
+        statements.extend(["baked_templates", "build_cache", "team_storage"].map(forget));
         Ok(self.durable.transact(statements).await?[0] > 0)
     }
 }

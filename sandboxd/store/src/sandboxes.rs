@@ -174,13 +174,6 @@ impl Store {
         self.readers.ids(sql!(sql, team)).await
     }
 
-    /// How many of a team's sandboxes have VMs on other nodes.
-    pub async fn count_elsewhere(&self, team: &TeamId) -> Result<u32> {
-        let sql = "SELECT COUNT(*) AS count FROM sandboxes WHERE team_id = $1 \
-            AND ended_at IS NULL AND paused IS NULL AND node <> $2";
-        self.readers.count(sql!(sql, team, self.node())).await
-    }
-
     /// The first `limit` of a team's running and paused sandboxes that pass the filter.
     pub async fn sandboxes(
         &self,

@@ -23,7 +23,7 @@ async fn join(url: &str, name: &str, lease: Duration) -> Store {
 async fn add(store: &Store, id: &str, file: &str) {
     store.add_artifact(&Artifact { id: id.into(), ..Artifact::default() }).await.unwrap();
     let (path, chunks, folder) = Default::default();
-    let file = FileRecord { path, id: file.into(), chunks, folder, is_stored: false };
+    let file = FileRecord { path, id: file.into(), chunks, bytes: 100, folder, is_stored: false };
     store.describe(id, &[file]).await.unwrap();
 }
 

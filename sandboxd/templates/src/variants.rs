@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
+use sandboxd_admission::{Size, VariantClaim};
 use sandboxd_artifacts::{LoadedTemplate, Need};
 use sandboxd_common::{Error, Result};
 use sandboxd_snapshot::{Shape, Template};
@@ -22,21 +23,28 @@ pub fn root_of(id: &str) -> &str {
     id.split_once('@').map_or(id, |(root, _)| root)
 }
 
+fn sized_id(root: &str, shape: Shape) -> String {
+    format!("{root}@{}x{}", shape.cpus, shape.memory_mib)
+}
+
 impl Templates {
     /// Returns the template in this size. The first call for a size waits for it to be captured.
+    /// The claim must be kept until the sandbox has its row.
     pub async fn in_size(
         self: &Arc<Self>,
         team: &TeamId,
         template: Arc<LoadedTemplate>,
         cpus: Option<u32>,
         memory_mib: Option<u32>,
-    ) -> Loaded {
+    ) -> Result<(Arc<LoadedTemplate>, Option<VariantClaim>)> {
         let own = template.template.manifest.shape;
         let shape = self.resized(own, cpus, memory_mib)?;
         if shape == own {
-            return Ok(template);
+            return Ok((template, None));
         }
-        self.variant(team, root_of(&template.id), template.template.clone(), shape).await
+        let root = root_of(&template.id);
+        let claim = self.admission.claim_variant(team, &sized_id(root, shape)).await?;
+        Ok((self.variant(team, root, template.template.clone(), shape).await?, Some(claim)))
     }
 
     /// Changes a shape as asked, if the limits allow the result.
@@ -79,12 +87,13 @@ impl Templates {
     ) -> Loaded {
         let id = match shape == source.manifest.shape {
             true => format!("{root}{OWN_SIZE}"),
-            false => format!("{root}@{}x{}", shape.cpus, shape.memory_mib),
+            false => sized_id(root, shape),
         };
         let (this, team, row) = (self.clone(), team.clone(), id.clone());
         let open = async move {
             // Nothing is captured for a create that would be refused.
-            let _reservation = this.admission.reserve(&team, shape.memory_mib)?;
+            let size = Size { cpus: shape.cpus, memory_mib: shape.memory_mib };
+            let _reservation = this.admission.reserve(&team, size)?;
             let (old, source_id) = (source.manifest.clone(), source.id());
             let manifest =
                 this.launcher.manifest(shape, old.layers.len(), old.defaults, old.recipe);
@@ -93,9 +102,15 @@ impl Templates {
                 Ok(whole.await?.layer_paths())
             };
             let is_new = this.store.template(&row).await?.is_none();
-            let _turn = OptionFuture::from(is_new.then(|| this.variant_turns.lock(team))).await;
+            let turn = is_new.then(|| this.variant_turns.lock(team.clone()));
+            let _turn = OptionFuture::from(turn).await;
+            if is_new {
+                this.admission.check_storage(&team, 0)?;
+            }
             this.make_room_for(&row).await?;
-            Box::pin(this.open_or_capture(&row, &source_id, manifest, layers)).await
+            let opened = Box::pin(this.open_or_capture(&row, &source_id, manifest, layers)).await;
+            this.admission.template_added(&team);
+            opened
         };
         self.load(&id, open).await
     }

@@ -35,16 +35,20 @@ from ._results import (
     Execution,
     FileInfo,
     Output,
+    Quota,
+    Quotas,
     Result,
     SandboxInfo,
     TemplateInfo,
 )
 from ._sandbox import AsyncSandbox, Sandbox
+from ._team import AsyncTeam, Team
 from ._templates import AsyncTemplate, Template
 
 __all__ = [
     "Async",
     "AsyncSandbox",
+    "AsyncTeam",
     "AsyncTemplate",
     "AuthenticationError",
     "Blocking",
@@ -68,11 +72,14 @@ __all__ = [
     "Output",
     "PortClosedError",
     "Process",
+    "Quota",
+    "Quotas",
     "Recipe",
     "Result",
     "Sandbox",
     "SandboxInfo",
     "SandboxdError",
+    "Team",
     "Template",
     "TemplateInfo",
     "TimedOutError",

@@ -166,5 +166,28 @@ _FRAME_HEAD = (
 )
 
 
+@dataclass(frozen=True)
+class Quota:
+    """How much of one thing a team uses, and may use."""
+
+    used: int
+    #: `None` if there is no limit.
+    limit: int | None
+
+
+@dataclass(frozen=True)
+class Quotas:
+    """A team's quotas, which count all nodes of a cluster together."""
+
+    #: Those that run, and their sizes added up. A build counts as one.
+    sandboxes: Quota
+    cpus: Quota
+    memory_mib: Quota
+    #: Unless the operator has set this limit, it follows the server's free space.
+    storage_bytes: Quota
+    #: The other sizes of templates that its sandboxes and snapshots use.
+    variants: Quota
+
+
 def _pre(text: str | None, colour: str = "inherit") -> str:
     return f'<pre style="color:{colour}">{escape(text)}</pre>' if text else ""

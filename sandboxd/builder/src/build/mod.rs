@@ -4,17 +4,18 @@ mod parent;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use guest_image::digest;
-use sandboxd_admission::Reservation;
+use sandboxd_admission::{DiskUsage, Reservation, Size, StorageClaim};
 use sandboxd_machine::Script;
 use sandboxd_oci::UnpackLimits;
 use sandboxd_snapshot::{Defaults, Isolation, Manifest, Recipe, Shape, Snapshot, Template};
 use sandboxd_store::{BuildRecord, now};
 use sandboxd_templates::fingerprint;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use crate::cache::{CachedFile, Scratch, upload_key};
 use crate::log::Log;
@@ -28,6 +29,7 @@ use crate::work::Work;
 const MAX_LAYERS: usize = 16;
 /// As on E2B.
 const USUAL_READY: &str = "sleep 20";
+const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Build<'a> {
     tools: &'a BuildTools,
@@ -47,6 +49,8 @@ pub struct Build<'a> {
     disk: Option<Arc<Snapshot>>,
     vm: Option<BuildVm>,
     reservation: Option<Reservation>,
+    /// For its VM's disk.
+    claim: StorageClaim,
     scratch: Scratch,
 }
 
@@ -73,6 +77,7 @@ impl<'a> Build<'a> {
             disk: None,
             vm: None,
             reservation: None,
+            claim: tools.admission.claim_storage(&build.team),
             scratch: tools.cache.scratch()?,
         };
         builder.start_from(&plan.parent).await?;
@@ -116,27 +121,20 @@ impl<'a> Build<'a> {
         }
 
         log.say(title);
-        let (vm, on_line) = (self.vm().await?, |line: &str| log.output(line));
-        match &work {
-            Work::Bash { defaults, text } => {
-                vm.run(defaults, Script::bash(text), &on_line)
-                    .await
-                    .with_context(|| format!("failed to run command '{text}'"))?
-            }
-            Work::Shell { defaults, text, argument } => {
-                vm.run(
-                    defaults,
-                    Script { shell: &["/bin/sh", "-c", text, "sh"], ..Script::bash(argument) },
-                    &on_line,
-                )
-                .await?
-            }
-            Work::Copy { copy, upload: None } => vm.copy(copy, None).await?,
-            Work::Copy { copy, upload: Some(hash) } => {
-                vm.copy(copy, Some(&self.upload(hash).await?.path)).await?
-            }
+        let vm = self.vm().await?;
+        let upload = match &work {
+            Work::Copy { upload: Some(hash), .. } => Some(self.upload(hash).await?.path),
+            _ => None,
+        };
+        let disk_before = vm.disk_bytes();
+        let mut step = Box::pin(run_step(&vm, &work, upload, log));
+        while timeout(DISK_CHECK_INTERVAL, &mut step).await.ok().transpose()?.is_none() {
+            self.claim.grow_to(vm.disk_bytes())?;
         }
-        self.tools.admission.check_disk()?;
+        drop(step);
+        self.claim.grow_to(vm.disk_bytes())?;
+        let written = vm.disk_bytes().saturating_sub(disk_before);
+        let _turn = self.tools.admission.turn_to_save(team, written).await?;
         let snapshot =
             vm.save_disk(snapshot_store, self.disk.clone()).await.context("saving the step")?;
         self.tools.store.cache(team, &key, &snapshot.id, snapshot.own_disk_bytes()?).await?;
@@ -178,6 +176,7 @@ impl<'a> Build<'a> {
             )),
             None => log.say("[finalize] Saving the running guest"),
         }
+        tools.admission.check_storage(&self.build.team, 0)?;
         self.reserve()?;
         Ok((
             tools
@@ -233,8 +232,8 @@ impl<'a> Build<'a> {
     /// Its VMs count as one sandbox of the team's.
     fn reserve(&mut self) -> Result<()> {
         if self.reservation.is_none() {
-            self.reservation =
-                Some(self.tools.admission.reserve(&self.build.team, self.build.memory_mib)?);
+            let size = Size { cpus: self.build.cpus, memory_mib: self.build.memory_mib };
+            self.reservation = Some(self.tools.admission.reserve(&self.build.team, size)?);
         }
         Ok(())
     }
@@ -288,7 +287,8 @@ impl<'a> Build<'a> {
 
     /// Makes the next layer of `tree`.
     async fn pack(&self, key: &str, tree: PathBuf) -> Result<CachedFile> {
-        self.tools.admission.check_disk()?;
+        let (tree, usage) = spawn_blocking(move || (tree.clone(), DiskUsage::of(&tree))).await?;
+        self.tools.admission.check_storage(&self.build.team, usage.bytes)?;
         let (image, height, newest) =
             (self.scratch.new_path(), self.layers.len(), now().as_second().try_into()?);
         let image = spawn_blocking(move || {
@@ -299,9 +299,26 @@ impl<'a> Build<'a> {
     }
 
     fn room(&self) -> Result<UnpackLimits> {
-        let (settings, spare) = (&self.tools.settings, self.tools.admission.spare_disk_bytes()?);
+        let BuildTools { settings, admission, .. } = self.tools;
+        admission.check_storage(&self.build.team, 0)?;
         // The tree and its layer lie side by side.
-        let bytes = (u64::from(settings.max_unpacked_mib) << 20).min(spare.unwrap_or(0) / 2);
+        let left = admission.storage_left(&self.build.team) / 2;
+        let bytes = (u64::from(settings.max_unpacked_mib) << 20).min(left);
         Ok(UnpackLimits { bytes, files: settings.max_files.into() })
+    }
+}
+
+async fn run_step(vm: &BuildVm, work: &Work, upload: Option<PathBuf>, log: &Log) -> Result<()> {
+    let on_line = |line: &str| log.output(line);
+    match work {
+        Work::Bash { defaults, text } => {
+            let ran = vm.run(defaults, Script::bash(text), &on_line).await;
+            ran.with_context(|| format!("failed to run command '{text}'"))
+        }
+        Work::Shell { defaults, text, argument } => {
+            let shell = &["/bin/sh", "-c", text, "sh"];
+            vm.run(defaults, Script { shell, ..Script::bash(argument) }, &on_line).await
+        }
+        Work::Copy { copy, .. } => vm.copy(copy, upload.as_deref()).await,
     }
 }

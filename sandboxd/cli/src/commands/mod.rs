@@ -1,6 +1,7 @@
 //! One file for each command.
 
 mod mcp;
+mod quotas;
 mod sandbox;
 mod template;
 
@@ -16,6 +17,8 @@ pub enum Command<L: LocalDaemon> {
     Sandbox(sandbox::Verb<L>),
     /// Build, list and remove templates
     Template(template::Template<L>),
+    /// Show the team's quotas, and how much of each it uses
+    Quotas(quotas::Quotas<L>),
     /// Serve a sandbox's tools to an MCP client
     Mcp(mcp::Mcp<L>),
 }
@@ -25,6 +28,7 @@ impl<L: LocalDaemon> Command<L> {
         match self {
             Self::Sandbox(verb) => return verb.run(),
             Self::Template(template) => template.run()?,
+            Self::Quotas(quotas) => quotas.run()?,
             Self::Mcp(mcp) => mcp.run()?,
         }
         Ok(ExitCode::SUCCESS)

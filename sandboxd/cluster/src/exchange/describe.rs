@@ -33,7 +33,8 @@ impl ArtifactExchange {
                     .with_context(|| format!("reading {}", file.display()))?,
             };
             let id = Index::id_of(&chunks);
-            anyhow::Ok(FileRecord { path, id, chunks, folder: String::new(), is_stored: false })
+            let (bytes, folder) = (Index::decode(&id, &chunks)?.data_bytes(), String::new());
+            anyhow::Ok(FileRecord { path, id, chunks, bytes, folder, is_stored: false })
         };
         let records =
             spawn_blocking(move || files.into_iter().map(describe).collect::<Result<Vec<_>>>());

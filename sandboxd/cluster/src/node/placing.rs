@@ -111,7 +111,7 @@ impl Node {
             Err(Error::Busy(_)) if pin.is_none() => return Ok(None),
             other => other?,
         };
-        let has_room = self.parts.admission.reserve(&record.team, record.memory_mib).is_ok();
+        let has_room = self.parts.admission.reserve(&record.team, record.into()).is_ok();
         let is_here = |node: &NodeRecord| node.name == self.members().name();
         nodes.retain(|node| match is_here(node) {
             true => has_room,

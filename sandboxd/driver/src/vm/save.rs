@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use sandboxd_admission::SaveTurn;
 use sandboxd_artifacts::{Need, OpenSnapshot};
 use sandboxd_common::{Error, Result, Stopwatch, crash_point, seconds};
 use sandboxd_runtime::DISK_PATHS;
@@ -36,7 +37,7 @@ impl RunningVm {
         let mapped = base.clone().filter(|_| record.base.as_ref().is_some_and(|it| it.is_mapped));
         let parent = self.last_snapshot.as_ref().and_then(|id| store.get(id)).or(base);
 
-        let mut turn = Some(host.admission.turn_to_save().await);
+        let mut turn = self.turn_to_save(record, save.keep(), after).await?;
         let mut watch = Stopwatch::start();
         let mut step = |name| {
             watch.lap(name);
@@ -46,9 +47,7 @@ impl RunningVm {
             if let Save::Quiesced(keep, time_limit) = save {
                 let mut quiesced = std::pin::pin!(self.quiesce(keep, time_limit));
                 if timeout(TURN_TIMEOUT, &mut quiesced).await.ok().transpose()?.is_none() {
-                    turn = None;
-                    quiesced.await?;
-                    turn = Some(host.admission.turn_to_save().await);
+                    turn.step_aside_for(quiesced).await?;
                 }
             }
             step("settle");
@@ -99,6 +98,27 @@ impl RunningVm {
         host.metrics.saved(&watch);
         self.last_snapshot = Some(snapshot.id.clone());
         Ok(OpenSnapshot::local(snapshot, template))
+    }
+
+    async fn turn_to_save(
+        &self,
+        record: &SandboxRecord,
+        keep: Keep,
+        after: AfterSave,
+    ) -> Result<SaveTurn> {
+        let (admission, vm, team) = (&self.host.admission, &self.machine.vm, &record.team);
+        let memory = if keep == Keep::Memory { vm.jailed.meter().held_bytes() } else { 0 };
+        let disk = vm.disk_bytes();
+        match after {
+            AfterSave::Run => admission.turn_to_save(team, disk + memory).await,
+            // Without a new overlay, the guest would damage its disk.
+            AfterSave::StayPaused
+                if vm.overlay_room(u64::from(record.disk_mib) << 20) == Some(0) =>
+            {
+                admission.turn_to_rescue(team, disk + memory).await
+            }
+            AfterSave::StayPaused => admission.turn_to_pause(team, disk, memory).await,
+        }
     }
 
     async fn quiesce(&self, keep: Keep, time_limit: Duration) -> Result<()> {

@@ -89,7 +89,7 @@ impl Task {
         };
         services.admission.deadline(timeout_seconds)?;
         let reservation = match self.reservation {
-            None => Some(services.admission.admit(&record.team, record.memory_mib).await?),
+            None => Some(services.admission.admit(&record.team, (&record).into()).await?),
             Some(_) => None,
         };
         let mode = if keep == Keep::Memory { RestoreMode::Private } else { RestoreMode::Boot };

@@ -87,6 +87,7 @@ impl Daemon {
             store.clone(),
             membership.clone(),
             metrics.clone(),
+            tasks.clone(),
         );
         let admission = Arc::new(admission.unwrap());
         let tiers = Tier::list(&[], &folder.join("pool"));

@@ -86,7 +86,7 @@ impl FakeDriver {
         }
         let template = replication.open_template(&record.build_id, Need::Whole).await?;
         let store = self.artifacts.local.snapshots.of(&record.team).await?;
-        let _turn = self.admission.turn_to_save().await;
+        let _turn = self.admission.turn_to_save(&record.team, 0).await?;
         self.step("writing the snapshot", 200).await?;
         let source = Source::<GuestRam> {
             build: template.id(),
@@ -111,7 +111,7 @@ impl Driver for FakeDriver {
         _: Option<&str>,
         _: &mut Stopwatch,
     ) -> Result<Started> {
-        let (world, _turn) = (&self.world, self.admission.turn_to_start().await?);
+        let (world, _turn) = (&self.world, self.admission.turn_to_start(&record.team).await?);
         let mut data = Data::default();
         if let StartSource::Snapshot(open, mode) = source {
             world.require(open.snapshot.origin().is_ok(), || format!("{} is gone", open.id()));

@@ -25,6 +25,7 @@ pub async fn prometheus(app: Shared) -> impl IntoResponse {
     set_gauge(&app.metrics.sandboxes, running);
     set_gauge(&app.metrics.paused, paused);
     app.driver.update_gauges();
+    app.admission.update_gauges().await;
     let traffic = OptionFuture::from(app.node.as_ref().map(|node| node.metrics())).await;
     (
         [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],

@@ -14,6 +14,7 @@ mod network;
 mod overview;
 mod pages;
 mod paging;
+mod quotas;
 mod sandboxes;
 mod snapshots;
 mod tags;
@@ -57,6 +58,8 @@ pub fn table() -> Table {
             "latestMetrics", "The latest sample of several sandboxes")
         .route("GET /snapshots", snapshots::list,
             "listSnapshots", "List named snapshots")
+        .route("GET /sandboxd/v1/quotas", quotas::get,
+            "quotas", "The team's quotas, and how much of each it uses")
         .route("GET /default-templates", templates::stock,
             "listStockTemplates", "List the stock templates")
         .route("GET /templates", templates::list_v1,

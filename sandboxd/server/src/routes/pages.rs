@@ -29,6 +29,7 @@ const DASHBOARD: &[(&str, &str)] = files!(
         "dom.js",
         "sandboxes.js",
         "summary.js",
+        "quotas.js",
         "detail.js",
         "templates.js",
         "terminal.js",

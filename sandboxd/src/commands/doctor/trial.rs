@@ -56,6 +56,8 @@ pub fn run(
     config.pause = Default::default();
     let limits = &mut config.limits;
     (limits.sandboxes, limits.sandboxes_per_team) = (u32::MAX, u32::MAX);
+    (limits.cpus_per_team, limits.memory_mib_per_team) = (None, None);
+    limits.storage_mib_per_team = None;
     (limits.queued_starts, limits.queue_seconds) = (usize::from(u16::MAX), TIMEOUT_SECONDS);
     (limits.max_timeout_seconds, limits.memory_overcommit) = (TIMEOUT_SECONDS, 1000.0);
     if count.is_none() {

@@ -1,0 +1,38 @@
+//! `sandboxd quotas`.
+
+use anyhow::Result;
+
+use super::single_thread;
+use crate::daemon::{self, LocalDaemon};
+use crate::print;
+
+#[derive(Debug, clap::Args)]
+pub struct Quotas<L: LocalDaemon> {
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    local: L,
+}
+
+impl<L: LocalDaemon> Quotas<L> {
+    pub fn run(self) -> Result<()> {
+        let client = daemon::find(&self.local)?;
+        let quotas = single_thread()?.block_on(client.quotas())?;
+        if self.json {
+            return print::json(&quotas);
+        }
+        let count = |count: u64| count.to_string();
+        let row = |name: &str, quota: sandboxd_api::Quota, show: fn(u64) -> String| {
+            [name.into(), show(quota.used), quota.limit.map_or("none".into(), show)]
+        };
+        let rows = [
+            row("sandboxes", quotas.sandboxes, count),
+            row("cpus", quotas.cpus, count),
+            row("memory", quotas.memory_mb, |mib| print::size(mib.saturating_mul(1 << 20))),
+            row("storage", quotas.storage_bytes, print::size),
+            row("variants", quotas.variants, count),
+        ];
+        print::table(["QUOTA", "USED", "LIMIT"], rows.into_iter())
+    }
+}
