@@ -92,6 +92,16 @@ def test_it_needs_a_key_and_has_two_themes(daemon, page):
     assert box.id not in page.content()
 
 
+def test_it_shows_the_teams_quotas(daemon, page):
+    key = daemon.host.run(daemon.command("key create --team limited")).strip()
+    daemon.host.run(daemon.command("team set limited --sandboxes 2 --storage 3g"))
+    with Sandbox.create(timeout=1800, daemon=Daemon(daemon.url, key)):
+        sign_in(page, key)
+        quotas = page.get_by_role("region", name="Quotas")
+        expect(quotas).to_contain_text(re.compile(r"Sandboxes1 of 2.*Storage.* of 3\.0 GiB"))
+        expect(quotas.get_by_role("meter", name="Sandboxes")).to_have_attribute("value", "0.5")
+
+
 def test_a_removed_key_leaves_nothing_for_the_next_team(daemon, page):
     key = daemon.host.run(daemon.command("key create --team leaving")).strip()
     box = Sandbox.create(timeout=1800, daemon=Daemon(daemon.url, key))

@@ -150,7 +150,7 @@ impl Vm {
 
     /// What its writable disk takes of the data folder.
     pub fn disk_bytes(&self) -> u64 {
-        let disk = crate::disk_left_in(self.runtime(), self.jailed.folder());
+        let disk = crate::disk_left_in(self.runtime(), &self.jailed.folder());
         disk.map_or(0, |disk| disk.allocated_bytes())
     }
 

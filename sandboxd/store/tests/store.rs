@@ -37,6 +37,7 @@ on_both![
     a_filter_finds_what_lies_beyond_its_first_batch,
     a_nul_in_users_text_is_no_error,
     an_earlier_owner_changes_nothing,
+    quotas_change_one_at_a_time_and_use_adds_up,
     logs_and_names_of_snapshots_come_in_pages,
 ];
 
@@ -220,4 +221,40 @@ async fn templates_and_the_cache_from_schema_4_are_still_there_after_the_migrati
     let store = Store::open(&path).await.unwrap();
     assert_eq!(store.template("base").await.unwrap().unwrap().build_id, "build");
     assert_eq!(store.cached(&"t".to_owned().into(), "key").await.unwrap().as_deref(), Some("id"));
+}
+
+async fn quotas_change_one_at_a_time_and_use_adds_up(store: Store, team: TeamId) {
+    assert_eq!(store.teams_with_quotas().await.unwrap(), []);
+    store.set_quotas(&team, &[(Quota::Cpus, Some(0)), (Quota::Storage, Some(9))]).await.unwrap();
+    store.set_quotas(&team, &[(Quota::Storage, None)]).await.unwrap();
+    assert_eq!(store.teams_with_quotas().await.unwrap()[0].quotas, [(Quota::Cpus, 0)].into());
+
+    for (id, build_id) in [("base", "stock"), ("base@1x256", "small"), ("base@2x512", "unused")] {
+        let row =
+            TemplateRecord { id: id.into(), build_id: build_id.into(), fingerprint: "".into() };
+        store.put_captured_template(&row).await.unwrap();
+    }
+    let idle = SandboxRecord { build_id: "small".into(), ..record(&team, "idle", 1) };
+    let far = SandboxRecord { node: "other".into(), paused: None, ..record(&team, "far", 2) };
+    let mut paused = SandboxRecord { build_id: "stock".into(), ..record(&team, "paused", 3) };
+    paused.paused.as_mut().unwrap().cause = Cause::Owner;
+    for sandbox in [idle, far, paused] {
+        store.insert_sandbox(&sandbox).await.unwrap();
+    }
+    let running = |count| Running { sandboxes: count, cpus: count, memory_mib: 512 * count };
+    assert_eq!(store.running_elsewhere(Some(&team)).await.unwrap()[&team], running(1));
+    assert_eq!(store.running_anywhere().await.unwrap()[&team], running(2));
+    assert_eq!(store.variants_in_use(None).await.unwrap()[&team], ["base@1x256"]);
+    store.cache(&team, "key", "file", 1).await.unwrap();
+    let files = TeamFiles { templates: vec!["build".into()], cached: vec!["file".into()] };
+    assert_eq!(store.team_files().await.unwrap()[&team], files);
+
+    let count = SnapshotCount { bytes: 1 << 40, files: 3, at: Timestamp::UNIX_EPOCH };
+    for bytes in [1, 1 << 41] {
+        store.put_storage(&team, bytes, count).await.unwrap();
+    }
+    assert_eq!(store.snapshot_counts().await.unwrap()[&team], count);
+    assert_eq!(store.stored_on_nodes().await.unwrap()[&team], 1 << 41);
+    assert!(store.stored_on_other_nodes().await.unwrap().is_empty());
+    assert!(store.stored_in_bucket_alone().await.unwrap().is_empty());
 }
