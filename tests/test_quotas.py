@@ -2,19 +2,30 @@
 
 import asyncio
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
-from support.cluster import on, reconfigure
 from support.promises import assert_no_snapshot_left
+from support.quotas import (
+    MIB,
+    assert_refused,
+    create,
+    key_of,
+    new_team,
+    operate,
+    pause_disk,
+    save_disk,
+    set_quotas,
+    upload,
+    wait_for_stored,
+    with_data,
+)
 
 from devtools.host import wait_for
 from sandboxd import (
     AsyncTeam,
     BuildError,
     BusyError,
-    Daemon,
     Quota,
     Recipe,
     Sandbox,
@@ -23,69 +34,6 @@ from sandboxd import (
 )
 
 pytestmark = pytest.mark.any_runtime
-
-MIB = 1 << 20
-#: For the tests of a cluster.
-CONFIG = {"start.standbys": 0, "start.spare_slots": 2, "cluster.lease_seconds": 20}
-
-
-def operate(daemon, arguments):
-    node = daemon.nodes[0]
-    command = node.command(f"{arguments} --config {node.config_file()}")
-    return node.host.run(f"{node.wrapper} {command}")
-
-
-def new_team(daemon, name):
-    return Daemon(daemon.url, operate(daemon, f"key create --team {name}").strip())
-
-
-def set_quotas(daemon, flags):
-    """A node that is asked for the quotas reads them anew, so they are in force after this."""
-    operate(daemon, f"team set default {flags}")
-    for node in daemon.nodes:
-        node.api.get("/sandboxd/v1/quotas").raise_for_status()
-
-
-def key_of(team):
-    return {"X-API-Key": team.api_key} if team else {}
-
-
-def create(daemon, team=None, **fields):
-    body = {"templateID": "base", "timeout": 1800, **fields}
-    return daemon.api.post("/v2/sandboxes", json=body, headers=key_of(team))
-
-
-def upload(daemon, mib):
-    link = daemon.api.get(f"/templates/any/files/{os.urandom(8).hex()}").json()
-    return daemon.api.put(link["url"], content=bytes(mib * MIB))
-
-
-def pause_disk(daemon, box, team=None):
-    path = f"/sandboxes/{box.id}/pause"
-    daemon.api.post(path, json={"memory": False}, headers=key_of(team)).raise_for_status()
-
-
-def save_disk(daemon, box):
-    reply = daemon.api.post(f"/sandboxes/{box.id}/snapshots", json={"memory": False})
-    return reply.raise_for_status().json()["snapshotID"]
-
-
-def with_data(disk_mib=0, memory_mib=0, **options):
-    box = Sandbox.create(**{"timeout": 1800, **options})
-    fill = "head -c {}M /dev/urandom > file; head -c {}M /dev/urandom > /dev/shm/file; sync"
-    assert box.run(fill.format(disk_mib, memory_mib), timeout=600).ok
-    return box
-
-
-def wait_for_stored(low_mib, high_mib):
-    def is_within():
-        return low_mib * MIB <= Team.quotas().storage_bytes.used <= high_mib * MIB
-
-    wait_for(f"{low_mib} to {high_mib} MiB to be stored", is_within)
-
-
-def assert_refused(reply, status, words):
-    assert (reply.status_code, words in reply.text) == (status, True), reply.text
 
 
 @pytest.fixture
@@ -240,9 +188,10 @@ def test_a_template_counts_without_base_and_a_build_stops_at_the_quota(new_daemo
     wait_for_stored(0, 0)
 
     set_quotas(daemon, "--storage 40m")
-    flood = Recipe.from_template("base").run("head -c 80M /dev/urandom > file; sync; sleep 3000")
-    with pytest.raises(BuildError, match="its quota is 40 MiB"):
-        Template.build("large", flood, cpus=1, memory_mib=256)
+    base, flood = Recipe.from_template("base"), "head -c 80M /dev/urandom > file; sync; sleep 3000"
+    for recipe in (base.run(flood), base.start(flood, ready="sleep 3000")):
+        with pytest.raises(BuildError, match="its quota is 40 MiB"):
+            Template.build("large", recipe, cpus=1, memory_mib=256)
 
 
 def test_by_default_no_team_can_fill_the_data_folder(small_disk):
@@ -317,19 +266,21 @@ def test_a_create_passes_another_teams_full_queue(new_daemon):
     assert sorted(it.result().status_code for it in flood) == [201] * 5 + [503]
 
 
+@pytest.mark.container_only("a VM that stands still gives up its turn after two seconds")
 def test_a_pause_passes_another_teams_pauses(new_daemon):
-    daemon = new_daemon({"limits.concurrent_starts": 1})
+    patient = {"start.timeout_seconds": 600, "limits.hung_seconds": 600}
+    daemon = new_daemon({"limits.concurrent_starts": 1} | patient)
     theirs = Sandbox.create(timeout=1800, daemon=new_team(daemon, "other"))
     flood = [Sandbox.create(timeout=1800) for _ in range(5)]
-    # Each of these then holds the turn for as long as a slow guest may.
+    # The first of these then holds the turn until it is let go.
     vmms = " ".join(str(daemon.vmm_pid(box.id)) for box in flood)
     daemon.host.run(f"kill -STOP {vmms}")
     with ThreadPoolExecutor(5) as threads:
         pauses = [threads.submit(box.pause) for box in flood]
         try:
-            wait_for("the queue", lambda: daemon.metrics()["queued_saves"] >= 3)
+            wait_for("the queue", lambda: daemon.metrics()["queued_saves"] == 4)
             theirs.pause()
-            assert daemon.metrics()["queued_saves"] > 0
+            assert daemon.metrics()["queued_saves"] == 4
         finally:
             daemon.host.run(f"kill -CONT {vmms}")
     assert [it.result() for it in pauses] == [None] * 5
@@ -351,31 +302,3 @@ def test_a_burst_leaves_the_last_standby_to_other_teams(new_daemon):
         assert daemon.metrics()["standbys"] >= 1
     assert create(daemon, other).status_code == 201
     assert kinds(other) == ["standby"] * 2
-
-
-def test_quotas_count_the_whole_cluster_and_its_bucket(cluster):
-    one, two, _ = cluster.nodes
-
-    def create_on(node):
-        body = {"templateID": "base", "timeout": 1800}
-        return node.api.post("/sandboxes", json=body, headers=on(node))
-
-    def stored_mib(node):
-        return node.api.get("/sandboxd/v1/quotas").json()["storageBytes"]["used"] / MIB
-
-    with reconfigure(one, {"cluster.cache_seconds": 0}):
-        box = Sandbox.connect(create_on(one).json()["sandboxID"])
-        set_quotas(cluster, "--memory 1000")
-        assert_refused(create_on(two), 429, "uses 512 MiB of memory")
-
-        assert box.run("head -c 20M /dev/urandom > file").ok
-        save_disk(cluster, box)
-        box.kill()
-        assert_no_snapshot_left(cluster)
-        wait_for("the bucket's count", lambda: 20 <= stored_mib(two) < 38)
-        assert upload(cluster, 30).is_success
-        wait_for("all to agree", lambda: all(50 <= stored_mib(it) < 68 for it in cluster.nodes))
-        set_quotas(cluster, "--memory default --storage 45m")
-        for node in cluster.nodes:
-            assert_refused(create_on(node), 429, "team set --storage")
-        set_quotas(cluster, "--storage default")

@@ -75,7 +75,13 @@ impl Admission {
 impl Measurer {
     async fn count_snapshots(&mut self) -> Result<()> {
         let (admission, folders) = (self.admission.clone(), self.folders.clone());
-        for (team, changed_at) in spawn_blocking(move || snapshot_changes(&folders)).await?? {
+        let changes = spawn_blocking(move || snapshot_changes(&folders)).await??;
+        for (team, used) in &mut admission.storage.space.lock().teams {
+            if !changes.contains_key(team) {
+                used.snapshots = SnapshotCount::default();
+            }
+        }
+        for (team, changed_at) in changes {
             let before = admission.storage.space.lock().of(&team);
             let has_changed =
                 before.new_snapshots > 0 || changed_at + CLOCK_SLACK >= before.snapshots.at;
@@ -151,7 +157,7 @@ fn has_rested(since: Instant, files: u64, is_urgent: bool) -> bool {
 }
 
 /// When each team last gained or lost a snapshot or a pack. This blocks the thread.
-fn snapshot_changes(folders: &Folders) -> anyhow::Result<Vec<(TeamId, Timestamp)>> {
+fn snapshot_changes(folders: &Folders) -> anyhow::Result<HashMap<TeamId, Timestamp>> {
     let teams = std::fs::read_dir(&folders.snapshots)
         .with_context(|| format!("reading {}", folders.snapshots.display()))?;
     let describe = |entry: std::fs::DirEntry| {

@@ -1,17 +1,24 @@
 //! Lets a team store more, or says why it may not.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::Mutex;
 use sandboxd_common::{Error, Result};
 use sandboxd_store::{Quota, TeamId};
 use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use crate::Admission;
+use crate::disk_usage::DiskUsage;
 use crate::space::{Need, SHARE_FACTOR, Shortage, Space};
 
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 const ADVICE: &str = "kill sandboxes, delete snapshots or templates, or empty the build cache";
 
 #[derive(Debug, Default)]
@@ -40,6 +47,24 @@ impl StorageClaim {
             self.bytes = bytes;
         }
         Ok(())
+    }
+
+    /// Grows with the few files in `folder` while `work` writes them, and cancels `work` if the
+    /// team may not store that much.
+    pub async fn follow<T>(
+        &mut self,
+        folder: PathBuf,
+        work: impl Future<Output = anyhow::Result<T>>,
+    ) -> anyhow::Result<T> {
+        let mut work = pin!(work);
+        loop {
+            let done = timeout(FOLLOW_INTERVAL, &mut work).await.ok().transpose()?;
+            let folder = folder.clone();
+            self.grow_to(spawn_blocking(move || DiskUsage::of(&folder).bytes).await?)?;
+            if let Some(done) = done {
+                return Ok(done);
+            }
+        }
     }
 }
 

@@ -10,7 +10,8 @@ use futures_util::{StreamExt, TryStreamExt};
 use guest_protocol::Copy;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
-use sandboxd_common::Stopwatch;
+use sandboxd_admission::SaveTurn;
+use sandboxd_common::{Error, Stopwatch};
 use sandboxd_machine::{BOOT_TIMEOUT, Machine, OnLine, Script};
 use sandboxd_net::egress::Attachment;
 use sandboxd_oci::{Kind, UnpackLimits, unpack};
@@ -55,6 +56,11 @@ impl BuildVm {
         Ok(Self { _egress, machine, template })
     }
 
+    /// It has the VM's disk.
+    pub fn folder(&self) -> PathBuf {
+        self.machine.vm.jailed.folder()
+    }
+
     pub fn disk_bytes(&self) -> u64 {
         self.machine.vm.disk_bytes()
     }
@@ -78,10 +84,12 @@ impl BuildVm {
     }
 
     /// Saves the disk as a snapshot. `parent` is the one that it booted from, or saved last.
+    /// `turn` is awaited once the guest is stopped, so that a slow guest can't hold it.
     pub async fn save_disk(
         &self,
         snapshot_store: Arc<SnapshotStore>,
         parent: Option<Arc<Snapshot>>,
+        turn: impl Future<Output = Result<SaveTurn, Error>>,
     ) -> Result<Arc<Snapshot>> {
         let (vm, mut control) = (&self.machine.vm, self.machine.control().await?);
         vm.watching(control.quiesce(true)).await?;
@@ -95,8 +103,10 @@ impl BuildVm {
             paths: DISK_PATHS,
             memory: None,
         };
+        let turn = turn.await?;
         let snapshot =
             spawn_blocking(move || Draft::read(snapshot_store, source)?.commit()).await??;
+        drop(turn);
         vm.resume().await?;
         self.machine.session(&mut control, &self.template.manifest.defaults).await?;
         Ok(snapshot)

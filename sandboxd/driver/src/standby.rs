@@ -52,6 +52,12 @@ impl Queue {
         self.waiting.lock().len()
     }
 
+    fn add(&self, standby: AnonymousVm) {
+        let mut takers = self.takers.lock();
+        takers.latest = None;
+        self.waiting.lock().push(standby);
+    }
+
     fn is_stock(&self) -> bool {
         Stock::named(&self.template.id).is_some()
     }
@@ -144,8 +150,7 @@ impl Standbys {
                 }
                 match self.make(&queue.template).await {
                     Ok((standby, warm_up)) => {
-                        queue.waiting.lock().push(standby);
-                        queue.takers.lock().latest = None;
+                        queue.add(standby);
                         head_start = warm_up;
                     }
                     Err(error) => {

@@ -14,6 +14,7 @@ use sandboxd_jail::{create_open_dir, inside};
 use sandboxd_machine::{BOOT_TIMEOUT, Control, Machine, OnLine, run_start_command};
 use sandboxd_runtime::{BootFiles, MachineSpec};
 use sandboxd_snapshot::{Defaults, Isolation, Manifest, Template, WorkingSet, files};
+use sandboxd_store::TeamId;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
@@ -42,16 +43,23 @@ impl Templates {
         Ok(spawn_blocking(fill).await??)
     }
 
-    /// The folder is removed again unless a row refers to it before the result is dropped.
+    /// The folder is removed again unless a row refers to it before the result is dropped. What the
+    /// guest writes must fit in the storage of the `team` that asks for it.
     pub async fn capture(
         &self,
+        team: Option<&TeamId>,
         manifest: Manifest,
         layers: Vec<PathBuf>,
         on_line: OnLine<'_>,
     ) -> Result<Arc<Template>> {
         let template = self.draft(manifest, layers).await?;
         let (machine, control, written) = self.boot(&template).await?;
-        self.follow_recipe(&machine, control, &template.manifest, on_line).await?;
+        let recipe = Box::pin(self.follow_recipe(&machine, control, &template.manifest, on_line));
+        let mut claim = team.map(|team| self.admission.claim_storage(team));
+        match &mut claim {
+            Some(claim) => claim.follow(machine.vm.jailed.folder(), recipe).await?,
+            None => recipe.await?,
+        }
         let vm = &machine.vm;
         let save = async {
             vm.pause().await?;

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use sandboxd_artifacts::{LoadedTemplate, Need};
 use sandboxd_common::{Error, Result, catch_panic};
 use sandboxd_snapshot::{Manifest, Shape, Template, WorkingSet};
-use sandboxd_store::TemplateRecord;
+use sandboxd_store::{TeamId, TemplateRecord};
 use tokio::task::spawn_blocking;
 
 use crate::Templates;
@@ -75,6 +75,7 @@ impl Templates {
     /// `manifest`. Otherwise it takes another node's, or captures one and writes the row.
     pub(crate) async fn open_or_capture(
         &self,
+        team: Option<&TeamId>,
         id: &str,
         files: &str,
         manifest: Manifest,
@@ -112,7 +113,8 @@ impl Templates {
                 "booting the {id} template (once; sandboxes are restored from it)"
             );
             let log = |line: &str| tracing::debug!("{id}: {line}");
-            let template = record(Box::pin(self.capture(manifest, layers, &log)).await?).await?;
+            let template =
+                record(Box::pin(self.capture(team, manifest, layers, &log)).await?).await?;
             tracing::info!("the {id} template is ready after {:.1?}", started.elapsed());
             anyhow::Ok(template)
         };

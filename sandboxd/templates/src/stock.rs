@@ -29,7 +29,7 @@ impl Templates {
                 layers.push(spawn_blocking(move || stock.image(&cache, &debian)).await??);
                 Ok(layers)
             };
-            this.open_or_capture(stock.name, &stock.cache_key(), manifest, layers).await
+            this.open_or_capture(None, stock.name, &stock.cache_key(), manifest, layers).await
         };
         self.load(stock.name, open).boxed()
     }

@@ -108,7 +108,9 @@ impl Templates {
                 this.admission.check_storage(&team, 0)?;
             }
             this.make_room_for(&row).await?;
-            let opened = Box::pin(this.open_or_capture(&row, &source_id, manifest, layers)).await;
+            let opened =
+                Box::pin(this.open_or_capture(Some(&team), &row, &source_id, manifest, layers))
+                    .await;
             this.admission.template_added(&team);
             opened
         };

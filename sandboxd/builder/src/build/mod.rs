@@ -4,7 +4,7 @@ mod parent;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use guest_image::digest;
@@ -15,7 +15,6 @@ use sandboxd_snapshot::{Defaults, Isolation, Manifest, Recipe, Shape, Snapshot, 
 use sandboxd_store::{BuildRecord, now};
 use sandboxd_templates::fingerprint;
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
 
 use crate::cache::{CachedFile, Scratch, upload_key};
 use crate::log::Log;
@@ -29,7 +28,6 @@ use crate::work::Work;
 const MAX_LAYERS: usize = 16;
 /// As on E2B.
 const USUAL_READY: &str = "sleep 20";
-const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Build<'a> {
     tools: &'a BuildTools,
@@ -127,16 +125,13 @@ impl<'a> Build<'a> {
             _ => None,
         };
         let disk_before = vm.disk_bytes();
-        let mut step = Box::pin(run_step(&vm, &work, upload, log));
-        while timeout(DISK_CHECK_INTERVAL, &mut step).await.ok().transpose()?.is_none() {
-            self.claim.grow_to(vm.disk_bytes())?;
-        }
-        drop(step);
-        self.claim.grow_to(vm.disk_bytes())?;
-        let written = vm.disk_bytes().saturating_sub(disk_before);
-        let _turn = self.tools.admission.turn_to_save(team, written).await?;
-        let snapshot =
-            vm.save_disk(snapshot_store, self.disk.clone()).await.context("saving the step")?;
+        self.claim.follow(vm.folder(), Box::pin(run_step(&vm, &work, upload, log))).await?;
+        let turn = async {
+            let written = vm.disk_bytes().saturating_sub(disk_before);
+            self.tools.admission.turn_to_save(team, written).await
+        };
+        let save = vm.save_disk(snapshot_store, self.disk.clone(), turn);
+        let snapshot = save.await.context("saving the step")?;
         self.tools.store.cache(team, &key, &snapshot.id, snapshot.own_disk_bytes()?).await?;
         (self.last_result, self.disk, self.vm) = (snapshot.id.clone(), Some(snapshot), Some(vm));
         Ok(())
@@ -176,12 +171,13 @@ impl<'a> Build<'a> {
             )),
             None => log.say("[finalize] Saving the running guest"),
         }
-        tools.admission.check_storage(&self.build.team, 0)?;
         self.reserve()?;
         Ok((
             tools
                 .templates
-                .capture(manifest, self.layers.clone(), &|line| log.output(line))
+                .capture(Some(&self.build.team), manifest, self.layers.clone(), &|line| {
+                    log.output(line)
+                })
                 .await?,
             fingerprint,
         ))
