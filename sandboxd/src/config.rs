@@ -13,6 +13,7 @@ use sandboxd_common::{
 };
 use sandboxd_net::egress;
 use sandboxd_runtime::{Choice, ContainerSettings, Download, Host};
+use sandboxd_server::ClientLimits;
 use serde::Deserialize;
 
 use crate::data_dir::DataDir;
@@ -76,6 +77,7 @@ pub struct Config {
     pub builds: BuildSettings,
     pub browser: browser_pool::Settings,
     pub container: ContainerSettings,
+    pub clients: ClientLimits,
     pub egress: egress::Settings,
     pub tls: tls::Settings,
 }
@@ -104,6 +106,7 @@ impl Default for Config {
             builds: BuildSettings::default(),
             browser: browser_pool::Settings::default(),
             container: ContainerSettings::default(),
+            clients: ClientLimits::default(),
             egress: egress::Settings::default(),
             tls: tls::Settings::default(),
         }
@@ -160,6 +163,7 @@ impl Config {
         config.pause.check(&config.start)?;
         config.builds.check()?;
         config.browser.check()?;
+        config.clients.check()?;
         config.cloud_hypervisor.check()?;
         ensure!(
             (65_536..=MAX_FIRST_UID).contains(&config.first_uid),
@@ -263,6 +267,7 @@ mod tests {
             ("[egress]\ndns_servers = [\"dns.example\"]", "dns.example"),
             ("cloud_hypervisor.url = \"/opt/ch\"", "a local file goes on PATH"),
             ("cloud_hypervisor.sha256 = \"448af3\"", "64 hex digits"),
+            ("clients.buffer_mib = 1", "at least 16"),
             ("first_uid = 0", "first_uid"),
             ("database_url = \"postgres://db\"", "s3.bucket"),
             ("[cluster]\nname = \"a\"", "need database_url"),

@@ -20,6 +20,8 @@ pub fn listen(address: Ipv4Addr, port: u16) -> Result<TcpListener> {
     // Accepted sockets inherit both. Keepalive finds the streams of a daemon that has died.
     socket.set_nodelay(true)?;
     socket.set_keepalive(true)?;
+    // They inherit this too. In a container, output that nobody reads waits in the host's memory.
+    socket.set_send_buffer_size(256 << 10)?;
     socket
         .bind((address, port).into())
         .and_then(|()| socket.listen(1024))

@@ -24,21 +24,27 @@ pub struct SignedUrl {
 impl SignedUrl {
     /// Whether the holder of `token` signed this URL for `access`. Expiry is not checked.
     pub fn is_signed_by(&self, token: &str, access: Access) -> bool {
-        let Some(signature) = &self.signature else {
-            return false;
-        };
+        self.checker(access)(token)
+    }
+
+    /// The same test, for trying many tokens. It hashes the path only once.
+    pub fn checker(&self, access: Access) -> impl Fn(&str) -> bool + use<> {
+        let encoded = self.signature.as_deref().and_then(|it| it.strip_prefix("v1_"));
+        let digest = encoded.and_then(|it| BASE64_STANDARD_NO_PAD.decode(it).ok());
         let operation = match access {
             Access::Read => "read",
             Access::Write => "write",
         };
         let path = self.path.as_deref().unwrap_or_default();
         let user = self.username.as_deref().unwrap_or_default();
-        let mut text = format!("{path}:{operation}:{user}:{token}");
-        if let Some(expiry) = self.signature_expiration {
-            text += &format!(":{expiry}");
+        let before = Sha256::new_with_prefix(format!("{path}:{operation}:{user}:"));
+        let after = self.signature_expiration.map(|it| format!(":{it}")).unwrap_or_default();
+        move |token| {
+            digest.as_ref().is_some_and(|digest| {
+                let hash = before.clone().chain_update(token).chain_update(&after);
+                secrets_match(digest, &hash.finalize())
+            })
         }
-        let digest = BASE64_STANDARD_NO_PAD.encode(Sha256::digest(text));
-        secrets_match(signature.as_bytes(), format!("v1_{digest}").as_bytes())
     }
 }
 

@@ -2,7 +2,7 @@
 //! cluster's key. That lies in the database, so whoever can read the database can be a node.
 
 use std::io;
-use std::pin::Pin;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::task::{Context as Task, Poll};
 use std::time::Duration;
@@ -14,14 +14,13 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hyper::{Request, Response, Uri};
 use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig, version};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use sandboxd_net::PooledStream;
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
 
@@ -34,6 +33,8 @@ const KEEPALIVE: socket2::TcpKeepalive = socket2::TcpKeepalive::new()
     .with_interval(Duration::from_secs(3))
     .with_retries(4);
 const MAX_ANSWER_BYTES: usize = 64 << 20;
+/// Each buffer on the way of a relayed stream fills up if its client stops reading.
+const RELAY_BUFFER_BYTES: usize = 256 << 10;
 
 /// In an error's chain, this says that the node has seen nothing of the request.
 #[derive(Debug, thiserror::Error)]
@@ -43,6 +44,8 @@ pub struct NotSent;
 #[derive(Clone)]
 pub struct Peers {
     client: Client<Connector, Body>,
+    /// For clients' requests.
+    relay: Client<Connector, Body>,
     pub acceptor: TlsAcceptor,
 }
 
@@ -69,25 +72,39 @@ impl Peers {
             .with_protocol_versions(&[&version::TLS13])?
             .with_root_certificates(roots)
             .with_client_auth_cert(vec![certificate], key)?;
-        let client = Client::builder(TokioExecutor::new())
+        let tls = TlsConnector::from(Arc::new(tls));
+        let mut builder = Client::builder(TokioExecutor::new());
+        builder
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIMEOUT)
-            .pool_max_idle_per_host(32)
-            .build(Connector(Arc::new(tls).into()));
-        Ok(Self { client, acceptor: Arc::new(server).into() })
+            .pool_max_idle_per_host(32);
+        let client = builder.build(Connector { tls: tls.clone(), buffer_bytes: None });
+        let relay = builder
+            .http1_max_buf_size(RELAY_BUFFER_BYTES)
+            .build(Connector { tls, buffer_bytes: Some(RELAY_BUFFER_BYTES) });
+        Ok(Self { client, relay, acceptor: Arc::new(server).into() })
     }
 
-    pub fn tune(stream: &TcpStream) -> io::Result<()> {
-        stream.set_nodelay(true)?;
-        socket2::SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)
+    pub fn tune(socket: &impl AsFd) -> io::Result<()> {
+        let socket = socket2::SockRef::from(socket);
+        socket.set_tcp_nodelay(true)?;
+        socket.set_tcp_keepalive(&KEEPALIVE)
     }
 
-    /// Sends a request to a node, with its path and headers unchanged.
-    pub async fn send(&self, address: &str, mut request: Request<Body>) -> Result<Response<Body>> {
+    /// Passes a client's request on to a node, with its path and headers unchanged.
+    pub async fn send(&self, address: &str, request: Request<Body>) -> Result<Response<Body>> {
+        Self::exchange(&self.relay, address, request).await
+    }
+
+    async fn exchange(
+        client: &Client<Connector, Body>,
+        address: &str,
+        mut request: Request<Body>,
+    ) -> Result<Response<Body>> {
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         *request.uri_mut() =
             Uri::builder().scheme("http").authority(address).path_and_query(path).build()?;
-        match sandboxd_net::exchange(&self.client, request).await {
+        match sandboxd_net::exchange(client, request).await {
             Ok(response) => Ok(response.map(Body::new)),
             Err(error) if error.is_connect() => Err(anyhow!(error).context(NotSent)),
             Err(error) => Err(error.into()),
@@ -103,7 +120,7 @@ impl Peers {
         time_limit: Duration,
     ) -> Result<Bytes> {
         let exchange = async {
-            let (head, body) = self.send(address, request).await?.into_parts();
+            let (head, body) = Self::exchange(&self.client, address, request).await?.into_parts();
             let body = axum::body::to_bytes(body, MAX_ANSWER_BYTES).await?;
             ensure!(head.status.is_success(), "{}: {}", head.status, body.escape_ascii());
             Ok(body)
@@ -120,61 +137,34 @@ impl std::fmt::Debug for Peers {
 }
 
 #[derive(Clone)]
-struct Connector(TlsConnector);
+struct Connector {
+    tls: TlsConnector,
+    /// If none, the kernel enlarges the socket's buffers as it sees fit.
+    buffer_bytes: Option<usize>,
+}
 
 impl tower::Service<Uri> for Connector {
-    type Response = TokioIo<Link>;
+    type Response = TokioIo<PooledStream<TlsStream<TcpStream>>>;
     type Error = anyhow::Error;
-    type Future = BoxFuture<'static, Result<TokioIo<Link>>>;
+    type Future = BoxFuture<'static, Result<Self::Response>>;
 
     fn poll_ready(&mut self, _: &mut Task) -> Poll<Result<()>> {
         Ok(()).into()
     }
 
     fn call(&mut self, uri: Uri) -> Self::Future {
-        let tls = self.0.clone();
+        let Self { tls, buffer_bytes } = self.clone();
         let connect = async move {
             let tcp = TcpStream::connect(uri.authority().context("no address")?.as_str()).await?;
             Peers::tune(&tcp)?;
-            Ok(TokioIo::new(Link(tls.connect(NAME.try_into()?, tcp).await?)))
+            if let Some(bytes) = buffer_bytes {
+                let socket = socket2::SockRef::from(&tcp);
+                socket.set_recv_buffer_size(bytes)?;
+                socket.set_send_buffer_size(bytes)?;
+            }
+            let stream = tls.connect(NAME.try_into()?, tcp).await?;
+            Ok(TokioIo::new(PooledStream::new(stream, |it| it.get_ref().0.as_fd())))
         };
         tokio::time::timeout(CONNECT_TIMEOUT, connect).map(|connected| connected?).boxed()
-    }
-}
-
-/// hyper's pool needs a trait that we can implement only for a type of our own.
-struct Link(TlsStream<TcpStream>);
-
-impl Connection for Link {
-    fn connected(&self) -> Connected {
-        Connected::new()
-    }
-}
-
-impl AsyncRead for Link {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        task: &mut Task,
-        to: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(task, to)
-    }
-}
-
-impl AsyncWrite for Link {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        task: &mut Task,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(task, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Task) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(task)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Task) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(task)
     }
 }

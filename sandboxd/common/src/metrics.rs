@@ -21,11 +21,14 @@ pub struct Metrics {
     teams_at_quota: Family<Labels<1>, Gauge>,
     pub queued_starts: Gauge,
     pub queued_saves: Gauge,
+    closed: Family<Labels<1>, Counter>,
     ended: Family<Labels<1>, Counter>,
     lost: Family<Labels<1>, Counter>,
     pub sandboxes: Gauge,
     pub paused: Gauge,
     pub standbys: Gauge,
+    pub connections: Gauge,
+    pub buffered_bytes: Gauge,
     pub browsers: Gauge,
     pub browser_agents: Gauge,
     pub ready_slots: Gauge,
@@ -47,6 +50,8 @@ impl Default for Metrics {
         let standbys = gauge("standbys", "Clones that wait to be handed out");
         let queued_starts = gauge("queued_starts", "Starts that wait for their turn");
         let queued_saves = gauge("queued_saves", "Saves that wait for their turn");
+        let connections = gauge("connections", "Open connections from clients");
+        let buffered_bytes = gauge("buffered_bytes", "The memory that those connections hold");
         let browsers = gauge("browsers", "Running browsers");
         let browser_agents = gauge("browser_agents", "Sandboxes that have a session in a browser");
         let ready_slots = gauge("ready_slots", "Clean slots that wait for a VMM");
@@ -60,11 +65,13 @@ impl Default for Metrics {
         registry.register("start_seconds", "The time of each phase of a start", phases.clone());
         let saves = Family::new_with_constructor(histogram);
         registry.register("save_seconds", "The time of each phase of a snapshot", saves.clone());
-        registry.register("refused", "Creates that a limit refused", refused.clone());
         let (fullest_quota, teams_at_quota) = (Family::default(), Family::default());
         let help = "The largest part of a quota that any team uses";
         registry.register("fullest_quota_ratio", help, fullest_quota.clone());
         registry.register("teams_at_quota", "Teams that use all of it", teams_at_quota.clone());
+        registry.register("refused", "Requests that a limit refused", refused.clone());
+        let closed = Family::default();
+        registry.register("closed", "Connections that a limit closed", closed.clone());
         let lost = Family::default();
         registry.register(
             "lost",
@@ -82,10 +89,13 @@ impl Default for Metrics {
             teams_at_quota,
             queued_starts,
             queued_saves,
+            closed,
             ended,
             lost,
             sandboxes,
             standbys,
+            connections,
+            buffered_bytes,
             browsers,
             browser_agents,
             ready_slots,
@@ -117,6 +127,10 @@ impl Metrics {
         let (labels, full) = ([("quota", quota)], shares.iter().filter(|it| **it >= 1.0).count());
         self.fullest_quota.get_or_create(&labels).set(shares.iter().copied().fold(0.0, f64::max));
         set_gauge(&self.teams_at_quota.get_or_create(&labels), full);
+    }
+
+    pub fn closed(&self, limit: &'static str) {
+        self.closed.get_or_create(&[("limit", limit)]).inc();
     }
 
     pub fn ended(&self, cause: &'static str) {

@@ -1,22 +1,21 @@
 //! One connection to the agent. `guest_protocol` describes the calls.
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use guest_protocol::{CONTROL_PORT, Copy, Identity, Settle, Wake};
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::http::request::Builder;
 use hyper::{Request, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 use crate::link::{Link, Stream};
 
-/// A full journal is under half of this.
-const MAX_REPLY_BYTES: usize = 8 << 20;
+/// For a reply that holds nothing, or an error.
+const MAX_REPLY_BYTES: usize = 64 << 10;
 pub(crate) const MAX_LINE_BYTES: usize = 2000;
 const CONNECTING: &str = "connecting to the guest's agent";
 
@@ -82,9 +81,8 @@ impl Control {
         self.call(request, serde_json::to_vec(body)?).await.map(drop)
     }
 
-    pub async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T> {
-        let body = self.call(Request::get(path), Vec::new()).await?;
-        serde_json::from_slice(&body).context("the guest's agent sent a malformed reply")
+    pub(crate) async fn get(&mut self, path: &str) -> Result<Incoming> {
+        self.open(Request::get(path), whole(Vec::new())).await
     }
 
     /// A stream to a port on the guest's loopback, or none if nothing listens there.
@@ -104,8 +102,8 @@ impl Control {
         Ok(Some(stream))
     }
 
-    async fn call(&mut self, request: Builder, body: Vec<u8>) -> Result<Bytes> {
-        read(self.open(request, whole(body)).await?).await
+    async fn call(&mut self, request: Builder, body: Vec<u8>) -> Result<Vec<u8>> {
+        read(self.open(request, whole(body)).await?, MAX_REPLY_BYTES).await
     }
 
     pub(crate) async fn open(&mut self, request: Builder, body: GuestBody) -> Result<Incoming> {
@@ -113,7 +111,7 @@ impl Control {
         let (head, body) = self.0.send_request(request.body(body)?).await?.into_parts();
         if !head.status.is_success() {
             let error: serde_json::Value =
-                serde_json::from_slice(&read(body).await?).unwrap_or_default();
+                serde_json::from_slice(&read(body, MAX_REPLY_BYTES).await?).unwrap_or_default();
             let message = printable(error["message"].as_str().unwrap_or_default().as_bytes());
             bail!("the guest's agent answered {}: {message}", head.status);
         }
@@ -121,9 +119,19 @@ impl Control {
     }
 }
 
-async fn read(body: Incoming) -> Result<Bytes> {
-    let body = Limited::new(body, MAX_REPLY_BYTES).collect().await;
-    Ok(body.map_err(|error| anyhow!(error))?.to_bytes())
+/// It keeps no list of the pieces, which could take many times their size.
+pub(crate) async fn read(mut body: Incoming, max_bytes: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    while let Some(frame) = body.frame().await {
+        let piece = frame?.into_data().unwrap_or_default();
+        ensure!(
+            bytes.len() + piece.len() <= max_bytes,
+            "the guest's agent sent a reply of over {} KiB",
+            max_bytes >> 10
+        );
+        bytes.extend_from_slice(&piece);
+    }
+    Ok(bytes)
 }
 
 pub(crate) fn whole(bytes: Vec<u8>) -> GuestBody {

@@ -6,20 +6,20 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use browser_pool::BrowserPool;
 use guest_protocol::{JournalEntry, Sample};
-use hyper::body::Incoming;
 use hyper::{Request, Response};
 use sandboxd_common::Error;
 use sandboxd_jail::{Meter, inside};
+use sandboxd_net::ReplyBody;
 use sandboxd_snapshot::MemoryUse;
 use sandboxd_store::SandboxRecord;
-use serde::de::DeserializeOwned;
-use tokio::sync::SetOnce;
+use tokio::sync::{Semaphore, SetOnce};
 
 use crate::browser::Browser;
-use crate::control::{Control, GuestBody};
+use crate::control::GuestBody;
 use crate::http::{Http, Unreachable};
 use crate::link::Link;
 use crate::machine::Machine;
+use crate::reports::Reports;
 use crate::script::{Script, Session};
 
 const AGENT_TIMEOUT: Duration = Duration::from_secs(20);
@@ -29,6 +29,7 @@ pub struct Guest {
     pub browser: Arc<Browser>,
     link: Link,
     http: Http,
+    reports: Reports,
     meter: Meter,
     loss: SetOnce<String>,
 }
@@ -38,6 +39,7 @@ impl Guest {
         Self {
             browser: Browser::new(browsers, machine.link.clone(), record),
             http: Http::new(machine.link.clone(), !record.spec.network.hide_localhost_ports),
+            reports: Reports::default(),
             link: machine.link.clone(),
             meter: machine.vm.jailed.meter(),
             loss: SetOnce::new(),
@@ -49,7 +51,7 @@ impl Guest {
         &self,
         port: u16,
         request: Request<GuestBody>,
-    ) -> Result<Response<Incoming>, Unreachable> {
+    ) -> Result<Response<ReplyBody>, Unreachable> {
         self.http.send(port, request).await
     }
 
@@ -83,16 +85,19 @@ impl Guest {
         Ok(Session::of(self.link.clone(), record).run(Script::bash(script), &|_| {}).await?)
     }
 
-    pub async fn samples(&self) -> Result<Vec<Sample>, Error> {
-        self.ask("/metrics").await
+    /// `room` has a permit for each byte of such replies that the team may have in memory.
+    pub async fn samples(&self, room: &Arc<Semaphore>) -> Result<Vec<Sample>, Error> {
+        self.ask(self.reports.samples(&self.link, room)).await
     }
 
-    pub async fn journal(&self) -> Result<Vec<JournalEntry>, Error> {
-        self.ask("/journal").await
+    pub async fn journal(&self, room: &Arc<Semaphore>) -> Result<Vec<JournalEntry>, Error> {
+        self.ask(self.reports.journal(&self.link, room)).await
     }
 
-    async fn ask<T: DeserializeOwned + Default>(&self, path: &str) -> Result<T, Error> {
-        let call = async { Control::connect(&self.link).await?.get(path).await };
+    async fn ask<T: Default>(
+        &self,
+        call: impl Future<Output = anyhow::Result<T>>,
+    ) -> Result<T, Error> {
         let late = |_| anyhow!("the guest's agent did not answer in {AGENT_TIMEOUT:?}");
         tokio::select! {
             biased;

@@ -2,15 +2,17 @@
 
 use std::error::Error as _;
 use std::io::ErrorKind;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use guest_protocol::CONTROL_PORT;
-use hyper::body::Incoming;
+use guest_protocol::{CONTROL_PORT, ENVD_PORT};
 use hyper::{Request, Response, Uri};
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use parking_lot::Mutex;
+use sandboxd_net::{PooledStream, ReplyBody};
 
 use crate::control::{Control, GuestBody};
 use crate::link::{Link, Stream};
@@ -19,6 +21,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// Below the five seconds after which Node and uvicorn hang up, so that no request races them.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_IDLE_CONNECTIONS: usize = 8;
+const MAX_POOLED_PORTS: usize = 16;
+/// What a connection may buffer each way. It also bounds a reply's head.
 const BUFFER_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -30,27 +34,26 @@ pub enum Unreachable {
 }
 
 #[derive(Debug)]
-pub struct Http(Client<Connector, GuestBody>);
+pub struct Http {
+    connector: Connector,
+    client: Client<Connector, GuestBody>,
+    /// The ports to which `client` keeps connections.
+    pooled_ports: Mutex<Vec<u16>>,
+}
 
 impl Http {
     /// With `to_loopback`, servers that listen only on the guest's loopback are reached too.
     pub fn new(link: Link, to_loopback: bool) -> Self {
-        let mut client = Client::builder(TokioExecutor::new());
-        client
-            .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
-            // As E2B's proxy writes them, which small servers rely on.
-            .http1_title_case_headers(true)
-            .http1_max_buf_size(BUFFER_BYTES);
-        Self(client.build(Connector { link, to_loopback }))
+        let connector = Connector { link, to_loopback };
+        let client = connector.client(MAX_IDLE_CONNECTIONS);
+        Self { connector, client, pooled_ports: vec![ENVD_PORT].into() }
     }
 
     pub async fn send(
         &self,
         port: u16,
         mut request: Request<GuestBody>,
-    ) -> Result<Response<Incoming>, Unreachable> {
+    ) -> Result<Response<ReplyBody>, Unreachable> {
         // The one way from users to a guest, so this is where the control port is kept from them.
         if port == CONTROL_PORT {
             return Err(Unreachable::PortClosed);
@@ -61,11 +64,20 @@ impl Http {
             .authority(format!("localhost:{port}"))
             .path_and_query(path);
         *request.uri_mut() = uri.build().map_err(|error| Unreachable::Failed(error.to_string()))?;
-        sandboxd_net::exchange(&self.0, request).await.map_err(|error| {
-            match error.source().and_then(|cause| cause.downcast_ref()) {
-                Some(unreachable) => Unreachable::clone(unreachable),
-                None => Unreachable::Failed(format!("{:#}", anyhow::Error::new(error))),
-            }
+        let is_pooled = {
+            let ports = self.pooled_ports.lock();
+            ports.contains(&port) || ports.len() < MAX_POOLED_PORTS
+        };
+        let unpooled = (!is_pooled).then(|| self.connector.client(0));
+        let reply =
+            sandboxd_net::exchange(unpooled.as_ref().unwrap_or(&self.client), request).await;
+        let mut ports = self.pooled_ports.lock();
+        if reply.is_ok() && is_pooled && !ports.contains(&port) {
+            ports.push(port);
+        }
+        reply.map_err(|error| match error.source().and_then(|cause| cause.downcast_ref()) {
+            Some(unreachable) => Unreachable::clone(unreachable),
+            None => Unreachable::Failed(format!("{:#}", anyhow::Error::new(error))),
         })
     }
 }
@@ -77,6 +89,17 @@ struct Connector {
 }
 
 impl Connector {
+    fn client(&self, max_idle_connections: usize) -> Client<Self, GuestBody> {
+        Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .pool_max_idle_per_host(max_idle_connections)
+            // As E2B's proxy writes them, which small servers rely on.
+            .http1_title_case_headers(true)
+            .http1_max_buf_size(BUFFER_BYTES)
+            .build(self.clone())
+    }
+
     async fn connect(self, port: u16) -> anyhow::Result<Option<Stream>> {
         match self.link.connect(port).await {
             Ok(stream) => Ok(Some(stream)),
@@ -88,9 +111,9 @@ impl Connector {
 }
 
 impl tower::Service<Uri> for Connector {
-    type Response = TokioIo<Stream>;
+    type Response = TokioIo<PooledStream<Stream>>;
     type Error = Unreachable;
-    type Future = BoxFuture<'static, Result<TokioIo<Stream>, Unreachable>>;
+    type Future = BoxFuture<'static, Result<Self::Response, Unreachable>>;
 
     fn poll_ready(
         &mut self,
@@ -103,7 +126,8 @@ impl tower::Service<Uri> for Connector {
         let connecting = self.clone().connect(uri.port_u16().unwrap_or(80));
         let connected =
             tokio::time::timeout(CONNECT_TIMEOUT, connecting).map(|result| match result {
-                Ok(Ok(stream)) => stream.map(TokioIo::new).ok_or(Unreachable::PortClosed),
+                Ok(Ok(Some(stream))) => Ok(TokioIo::new(PooledStream::new(stream, Stream::as_fd))),
+                Ok(Ok(None)) => Err(Unreachable::PortClosed),
                 Ok(Err(error)) => Err(Unreachable::Failed(format!("{error:#}"))),
                 Err(_) => Err(Unreachable::Failed(format!(
                     "the guest did not answer in {CONNECT_TIMEOUT:?}"

@@ -19,6 +19,7 @@ mod identity;
 mod launcher;
 mod link;
 mod machine;
+mod reports;
 mod script;
 mod start_command;
 

@@ -11,6 +11,6 @@ mod exchange;
 mod namespace;
 mod reactor;
 
-pub use exchange::exchange;
+pub use exchange::{PooledStream, ReplyBody, exchange};
 pub use namespace::Namespace;
 pub use reactor::register;

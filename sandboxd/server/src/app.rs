@@ -13,6 +13,8 @@ use sandboxd_store::Store;
 use sandboxd_templates::Templates;
 use tokio_rustls::TlsAcceptor;
 
+use crate::limits::Limiter;
+
 pub struct App {
     pub store: Store,
     pub sandboxes: Arc<Registry>,
@@ -22,6 +24,7 @@ pub struct App {
     pub builds: Arc<Builds>,
     pub driver: Arc<VmDriver>,
     pub metrics: Arc<Metrics>,
+    pub limiter: Limiter,
     /// None outside a cluster.
     pub node: Option<Arc<Node>>,
     /// Sandboxes' ports are at `<port>-<id>.<domain>`.

@@ -10,19 +10,21 @@ use crate::app::App;
 use crate::body::{SharedBody, drain};
 use crate::error::ApiError;
 use crate::headers::NODE_HEADER;
-use crate::proxy;
+use crate::limits::Ticket;
+use crate::proxy::{self, Resolved};
 
-pub async fn answer_here(app: &App, api: Router, request: Request) -> Response {
-    match proxy::Target::of(app, &request) {
+pub async fn answer_here(app: &App, api: Router, target: Resolved, request: Request) -> Response {
+    match target {
         Ok(None) if app.node.is_none() && request.headers().contains_key(NODE_HEADER) => {
             let error = ApiError::bad_request("Sandboxd-Node names a node, and this is no cluster");
             proxy::refuse(request, error).await.into_response()
         }
         Ok(None) => {
             let (parts, body) = request.into_parts();
-            let rest = SharedBody::new(body);
+            let (ticket, rest) = (Ticket::of(&parts.extensions), SharedBody::new(body));
             let body = Body::new(rest.clone());
             let Ok(response) = api.oneshot(Request::from_parts(parts, body)).await;
+            ticket.give_back_room();
             drain(Body::new(rest)).await;
             response
         }

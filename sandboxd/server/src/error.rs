@@ -1,28 +1,40 @@
 //! Errors as E2B's clients parse them: `{"code": <status>, "message": <text>}`.
 
+use std::time::Duration;
+
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use sandboxd_api::{ErrorBody, UnknownFields};
 use sandboxd_common::Error;
 
-const RETRY_AFTER_SECONDS: &str = "1";
 /// A message may quote the caller's input.
 const MAX_MESSAGE_BYTES: usize = 2000;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ApiError {
     status: StatusCode,
     message: String,
     /// For the few errors that E2B's clients tell apart by more than their status.
     error_code: Option<&'static str>,
+    retry_after_seconds: u64,
+    /// The setting of `[clients]` that has refused the request.
+    limit: Option<&'static str>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         let mut message = message.into();
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
-        Self { status, message, error_code: None }
+        Self { status, message, error_code: None, retry_after_seconds: 1, limit: None }
+    }
+
+    pub fn over_limit(setting: &'static str, message: String) -> Self {
+        Self { limit: Some(setting), ..Self::new(StatusCode::TOO_MANY_REQUESTS, message) }
+    }
+
+    pub fn retry_after(self, wait: Duration) -> Self {
+        Self { retry_after_seconds: wait.as_secs() + 1, ..self }
     }
 
     pub fn bad_request(message: impl Into<String>) -> Self {
@@ -93,6 +105,10 @@ impl From<anyhow::Error> for ApiError {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(self.body())).into_response();
+        if let Some(setting) = self.limit {
+            // It tells the daemon's refusal from that of a server in a sandbox.
+            response.headers_mut().insert("sandboxd-limit", HeaderValue::from_static(setting));
+        }
         if self.error_code.is_some() {
             // The client has already waited long for this answer.
             response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));
@@ -100,9 +116,7 @@ impl IntoResponse for ApiError {
             self.status,
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
         ) {
-            response
-                .headers_mut()
-                .insert(header::RETRY_AFTER, HeaderValue::from_static(RETRY_AFTER_SECONDS));
+            response.headers_mut().insert(header::RETRY_AFTER, self.retry_after_seconds.into());
         }
         response
     }

@@ -8,7 +8,7 @@ use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use futures_util::TryStreamExt;
 use sandboxd_api::{API_KEY_HEADER, IDEMPOTENCY_KEY_HEADER};
 use sandboxd_sandbox::Sandbox;
 use sandboxd_store::TeamId;
@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 use crate::app::App;
 use crate::error::ApiError;
 use crate::headers::FORWARDED_PROTO;
+use crate::limits::Ticket;
 
 const MAX_BODY_BYTES: usize = 1 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -122,29 +123,33 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Object<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
-        parse_object(&read_body(request.into_body()).await?).map(Self)
+        let ticket = Ticket::of(request.extensions());
+        let json = read_body(request.into_body(), &ticket).await?;
+        ticket.take_room(json.len()).await;
+        parse_object(&json).map(Self)
     }
 }
 
-pub async fn read_body(body: Body) -> Result<Bytes, ApiError> {
-    let collecting = Limited::new(body, MAX_BODY_BYTES).collect();
-    Ok(match tokio::time::timeout(BODY_TIMEOUT, collecting).await {
-        Ok(Ok(body)) => body.to_bytes(),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => {
-            let message =
-                format!("the request's body is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
-            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+/// It keeps no list of the pieces, which could take many times their size.
+pub async fn read_body(body: Body, ticket: &Ticket) -> Result<Bytes, ApiError> {
+    let (mut pieces, mut bytes) = (body.into_data_stream(), Vec::new());
+    let broken = |error| ApiError::bad_request(format!("the request's body broke off: {error}"));
+    let read = async {
+        while let Some(piece) = pieces.try_next().await.map_err(broken)? {
+            if bytes.len() + piece.len() > MAX_BODY_BYTES {
+                let message =
+                    format!("the request's body is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
+                return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+            }
+            ticket.hold(piece.len());
+            bytes.extend_from_slice(&piece);
         }
-        Ok(Err(error)) => {
-            return Err(ApiError::bad_request(format!("the request's body broke off: {error}")));
-        }
-        Err(_) => {
-            return Err(ApiError::new(
-                StatusCode::REQUEST_TIMEOUT,
-                "the request's body did not arrive in time",
-            ));
-        }
-    })
+        Ok(())
+    };
+    let late =
+        |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the request's body did not arrive in time");
+    tokio::time::timeout(BODY_TIMEOUT, read).await.map_err(late)??;
+    Ok(bytes.into())
 }
 
 pub fn parse_object<T: DeserializeOwned>(bytes: &Bytes) -> Result<T, ApiError> {

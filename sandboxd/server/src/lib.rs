@@ -1,9 +1,9 @@
 //! The daemon's HTTP server.
 //!
 //! ```text
-//! listener --> cluster --> dispatch --> routes    the API and the dashboard
-//!                 |            '------> proxy     a port of a sandbox
-//!                 '--> relay                      another node
+//! listener --> gate --> cluster --> dispatch --> routes    the API and the dashboard
+//!     |         |          |            '------> proxy     a port of a sandbox
+//!     '----> limits        '--> relay                      another node
 //! ```
 //!
 //! `routes/mod.rs` has the table of all routes. The router, the OpenAPI file and a cluster's choice
@@ -15,7 +15,9 @@ mod cluster;
 mod dispatch;
 mod error;
 mod extract;
+mod gate;
 mod headers;
+mod limits;
 mod listener;
 mod openapi;
 mod proxy;
@@ -24,4 +26,5 @@ mod routes;
 mod table;
 
 pub use app::App;
+pub use limits::{ClientLimits, Limiter};
 pub use listener::{HTTP2, serve, serve_peers};

@@ -2,68 +2,104 @@
 //! port, for the other nodes.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use axum::Router;
 use axum::body::Body;
 use axum::extract::Request;
+use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode, Version, header};
 use axum::response::{IntoResponse, Response};
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use sandboxd_cluster::{Node, Peers};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 use tower::ServiceExt;
 
 use crate::app::App;
+use crate::body::drain;
 use crate::cluster::{self, Owners, peer};
 use crate::dispatch::answer_here;
 use crate::error::ApiError;
+use crate::gate::{Admitted, Gate};
 use crate::headers::{FORWARDED_PROTO, HOPS_HEADER, TRIED_HEADER};
+use crate::limits::{Account, STREAM_WINDOW, Socket, Ticket, meter_reply};
+use crate::routes;
 use crate::table::Routes;
-use crate::{proxy, routes};
 
 /// The protocol's name in TLS.
 pub const HTTP2: &[u8] = b"h2";
-/// What one connection, or one stream of HTTP/2, may buffer each way. It also bounds a request's
-/// head.
-const BUFFER_BYTES: u32 = 256 << 10;
+/// What one connection may buffer each way.
+const BUFFER_BYTES: usize = 256 << 10;
+const MAX_HEAD_BYTES: u32 = 64 << 10;
 /// Clients put all their calls on one connection, and each running command holds a stream.
 const MAX_STREAMS: u32 = 1024;
-/// How long a connection may wait for a request's head. Clients drop idle connections sooner, so
-/// none sends a request just as we hang up.
+/// This many uploads to guests that don't read can stall before they hold up the other streams.
+const STALLED_UPLOADS: u32 = 256;
+/// What a connection takes for each protocol, before any data waits in it.
+const HTTP1_BYTES: usize = 12 << 10;
+const TLS_BYTES: usize = 16 << 10;
+const HTTP2_BYTES: usize = 40 << 10;
+/// How long a connection may wait for a request. Clients drop idle connections sooner, so none
+/// sends a request just as we hang up.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(620);
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+/// A refusal is this late, which slows a client that asks again at once.
+const REFUSAL_DELAY: Duration = Duration::from_millis(250);
+/// A call that takes longer is waiting for something, and lets the account's next call begin.
+const TURN_TIMEOUT: Duration = Duration::from_secs(1);
 /// The first byte of TLS. No request of HTTP starts with it.
 const TLS_HANDSHAKE: u8 = 0x16;
 
 pub async fn serve(listener: TcpListener, app: Arc<App>) -> Infallible {
-    let server = Server::new(app);
-    accept(listener, |stream| serve_client(stream, server.clone())).await
+    let server = Server::new(app.clone()).await;
+    accept(listener, &app, |socket, address| serve_client(socket, address, server.clone())).await
 }
 
 pub async fn serve_peers(listener: TcpListener, app: Arc<App>, node: Arc<Node>) -> Infallible {
-    let (server, peer_routes) = (Server::new(app.clone()), peer::router(app, node.clone()));
-    let acceptor = &node.peers().acceptor;
-    accept(listener, |stream| {
-        serve_peer(stream, acceptor.clone(), server.clone(), peer_routes.clone())
+    let server = Server::new(app.clone()).await;
+    let (acceptor, peer_routes) = (&node.peers().acceptor, peer::router(app.clone(), node.clone()));
+    // Accepted sockets inherit this.
+    if let Err(error) = Peers::tune(&listener) {
+        tracing::warn!("setting up keepalive for other nodes: {error}");
+    }
+    accept(listener, &app, |socket, _| {
+        serve_peer(socket, acceptor.clone(), server.clone(), peer_routes.clone())
     })
     .await
 }
 
-async fn accept<F>(listener: TcpListener, serve: impl Fn(TcpStream) -> F) -> Infallible
+async fn accept<F>(
+    listener: TcpListener,
+    app: &App,
+    serve: impl Fn(Socket, IpAddr) -> F,
+) -> Infallible
 where
     F: Future<Output = Result<()>> + Send + 'static,
 {
     loop {
-        match listener.accept().await {
-            // A client learns of a failure when its connection closes.
-            Ok((stream, _)) => drop(tokio::spawn(serve(stream))),
+        let accepted = listener.accept().await.and_then(|(stream, address)| {
+            Ok((Socket::new(stream, address.ip(), &app.limiter.connections)?, address.ip()))
+        });
+        match accepted {
+            Ok((socket, address)) => {
+                let connection = socket.connection().clone();
+                let serving = Box::pin(serve(socket, address));
+                tokio::spawn(async move {
+                    tokio::select! {
+                        // A client learns of a failure when its connection closes.
+                        _ = serving => {}
+                        () = connection.closed() => {}
+                    }
+                });
+            }
             Err(error) => {
                 tracing::warn!("accepting a connection: {error}");
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -72,30 +108,52 @@ where
     }
 }
 
-async fn serve_client(stream: TcpStream, server: Arc<Server>) -> Result<()> {
-    let (app, mut first) = (&server.app, [0]);
-    timeout(IDLE_TIMEOUT, stream.peek(&mut first)).await??;
-    let is_tls = first == [TLS_HANDSHAKE];
-    let is_allowed =
-        is_tls || app.allow_http || stream.peer_addr()?.ip().to_canonical().is_loopback();
+async fn handshake(
+    app: &App,
+    acceptor: &TlsAcceptor,
+    mut socket: Socket,
+) -> Result<Box<TlsStream<Socket>>> {
+    let account = Account::Handshakes(socket.connection().address);
+    ensure!(app.limiter.accounts.take(&account).is_ok(), "too many handshakes");
+    socket.add_protocol(TLS_BYTES);
+    let time_limit = app.limiter.connections.capacity.head_timeout;
+    let stream = timeout(time_limit, Box::pin(acceptor.accept(socket))).await;
+    Ok(Box::new(stream.inspect_err(|_| app.metrics.closed("head_seconds"))??))
+}
+
+async fn serve_client(mut socket: Socket, address: IpAddr, server: Arc<Server>) -> Result<()> {
+    let (app, connection) = (&server.app, socket.connection().clone());
+    let is_tls = timeout(IDLE_TIMEOUT, socket.peek()).await?? == TLS_HANDSHAKE;
+    let is_allowed = is_tls || app.allow_http || address.to_canonical().is_loopback();
+    let prepare = |socket: &mut Socket, is_http2| match is_http2 {
+        true => socket.add_protocol(HTTP2_BYTES),
+        false => {
+            socket.add_protocol(HTTP1_BYTES);
+            socket.expect_http1();
+        }
+    };
     let (stream, is_http2) = if is_tls {
-        let stream = Box::new(timeout(HANDSHAKE_TIMEOUT, Box::pin(app.tls.accept(stream))).await??);
+        let mut stream = handshake(app, &app.tls, socket).await?;
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(HTTP2);
+        prepare(stream.get_mut().0, is_http2);
         (Either::Left(stream), is_http2)
     } else {
-        (Either::Right(stream), false)
+        prepare(&mut socket, false);
+        (Either::Right(socket), false)
     };
     let service = hyper::service::service_fn(move |request: Request<_>| {
         let (server, request) = (server.clone(), normalize(request.map(Body::new), is_tls));
+        let (mut parts, body) = request.into_parts();
+        let ticket = Ticket::issue(connection.clone(), &mut parts);
         async move {
-            if is_allowed {
-                return Ok::<_, Infallible>(server.answer(request).await);
-            }
-            let error = ApiError::new(
-                StatusCode::FORBIDDEN,
-                "this server takes only HTTPS (tls.allow_http)",
-            );
-            Ok(proxy::refuse(request, error).await.into_response())
+            let response = if is_allowed {
+                Box::pin(server.answer(parts, body)).await
+            } else {
+                drain(body).await;
+                let message = "this server takes only HTTPS (tls.allow_http)";
+                ApiError::new(StatusCode::FORBIDDEN, message).into_response()
+            };
+            Ok::<_, Infallible>(response.map(|body| meter_reply(body, ticket)))
         }
     });
     if is_http2 {
@@ -103,44 +161,46 @@ async fn serve_client(stream: TcpStream, server: Arc<Server>) -> Result<()> {
         builder
             .timer(TokioTimer::new())
             .keep_alive_interval(IDLE_TIMEOUT)
-            .max_concurrent_streams(MAX_STREAMS);
-        // With room for every stream, a guest that doesn't read holds up no other.
-        builder
-            .initial_stream_window_size(BUFFER_BYTES)
-            .initial_connection_window_size(BUFFER_BYTES * MAX_STREAMS);
-        builder.max_header_list_size(BUFFER_BYTES).max_send_buf_size(BUFFER_BYTES as usize);
+            .max_concurrent_streams(MAX_STREAMS)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(STREAM_WINDOW * STALLED_UPLOADS)
+            .max_header_list_size(MAX_HEAD_BYTES)
+            .max_send_buf_size(BUFFER_BYTES);
         return Ok(Box::pin(builder.serve_connection(TokioIo::new(stream), service)).await?);
     }
-    Ok(http1().serve_connection(TokioIo::new(stream), service).with_upgrades().await?)
+    let mut builder = http1();
+    builder.max_header_size(MAX_HEAD_BYTES as usize);
+    Ok(Box::pin(builder.serve_connection(TokioIo::new(stream), service).with_upgrades()).await?)
 }
 
 async fn serve_peer(
-    stream: TcpStream,
+    socket: Socket,
     acceptor: TlsAcceptor,
     server: Arc<Server>,
     peer_routes: Router,
 ) -> Result<()> {
-    Peers::tune(&stream)?;
-    let stream = timeout(HANDSHAKE_TIMEOUT, Box::pin(acceptor.accept(stream))).await??;
+    let connection = socket.connection().clone();
+    let stream = handshake(&server.app, &acceptor, socket).await?;
+    connection.set_owner(Account::Nodes);
     let service = hyper::service::service_fn(move |request: Request<_>| {
-        let (server, peer_routes, request) =
-            (server.clone(), peer_routes.clone(), request.map(Body::new));
+        let (server, peer_routes, connection) =
+            (server.clone(), peer_routes.clone(), connection.clone());
+        let (mut parts, body) = request.map(Body::new).into_parts();
         async move {
-            match request.headers().contains_key(HOPS_HEADER) {
-                true => Ok(server.answer(request).await),
-                false => peer_routes.oneshot(request).await,
+            if !parts.headers.contains_key(HOPS_HEADER) {
+                connection.set_owner(Account::Nodes);
+                return peer_routes.oneshot(Request::from_parts(parts, body)).await;
             }
+            let ticket = Ticket::issue(connection, &mut parts);
+            Ok(Box::pin(server.answer(parts, body)).await.map(|body| meter_reply(body, ticket)))
         }
     });
-    Ok(http1().serve_connection(TokioIo::new(stream), service).with_upgrades().await?)
+    Ok(Box::pin(http1().serve_connection(TokioIo::new(stream), service).with_upgrades()).await?)
 }
 
 fn http1() -> http1::Builder {
     let mut builder = http1::Builder::new();
-    builder
-        .timer(TokioTimer::new())
-        .header_read_timeout(IDLE_TIMEOUT)
-        .max_buf_size(BUFFER_BYTES as usize);
+    builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(BUFFER_BYTES);
     builder
 }
 
@@ -171,23 +231,39 @@ fn normalize(request: Request, is_tls: bool) -> Request {
 struct Server {
     app: Arc<App>,
     routes: Routes,
+    gate: Gate,
     owners: Owners,
 }
 
 impl Server {
-    fn new(app: Arc<App>) -> Arc<Self> {
-        Arc::new(Self {
-            routes: routes::table().build(app.clone()),
-            app,
-            owners: Owners::default(),
-        })
+    async fn new(app: Arc<App>) -> Arc<Self> {
+        let (routes, gate) = (routes::table().build(app.clone()), Gate::new(&app).await);
+        Arc::new(Self { app, routes, gate, owners: Owners::default() })
     }
 
-    async fn answer(&self, request: Request) -> Response {
-        let Self { app, routes, owners } = self;
-        match &app.node {
-            Some(node) => Box::pin(cluster::route(app, node, routes, owners, request)).await,
-            None => answer_here(app, routes.router.clone(), request).await,
+    async fn answer(&self, parts: Parts, mut body: Body) -> Response {
+        let Self { app, routes, gate, owners } = self;
+        let Admitted { target, turn } = match gate.admit(app, routes, &parts, &mut body).await {
+            Ok(admitted) => admitted,
+            Err(refusal) => {
+                tokio::join!(drain(body), tokio::time::sleep(REFUSAL_DELAY));
+                return refusal.into_response();
+            }
+        };
+        let request = Request::from_parts(parts, body);
+        let mut answer = pin!(async {
+            match &app.node {
+                Some(node) => {
+                    Box::pin(cluster::route(app, node, routes, owners, target, request)).await
+                }
+                None => answer_here(app, routes.router.clone(), target, request).await,
+            }
+        });
+        if let Some(_turn) = turn
+            && let Ok(response) = timeout(TURN_TIMEOUT, &mut answer).await
+        {
+            return response;
         }
+        answer.await
     }
 }

@@ -40,6 +40,8 @@ impl Description {
         new.operation.security = Some(Vec::new());
         let error = Ref::from_response_name("Error").into();
         new.operation.responses.responses.insert("default".into(), error);
+        let refusal = Ref::from_response_name("TooManyRequests").into();
+        new.operation.responses.responses.insert("429".into(), refusal);
         for name in path.split('/').filter_map(|it| it.strip_prefix('{')?.strip_suffix('}')) {
             new.add_text(name, ParameterIn::Path, Required::True);
         }
@@ -78,7 +80,7 @@ impl Description {
         let responses = &mut self.operation.responses.responses;
         match responses.entry(status.to_string()).or_insert(RefOr::T(response)) {
             RefOr::T(response) => response,
-            RefOr::Ref(_) => unreachable!("only the default answer is a reference"),
+            RefOr::Ref(_) => unreachable!("only errors are references"),
         }
     }
 
@@ -95,12 +97,20 @@ pub fn document(paths: Paths, schemas: BTreeMap<String, RefOr<Schema>>) -> OpenA
         Some("E2B's routes as sandboxd has them, and its own under `/sandboxd/v1`.".into());
     info.license = Some(License::new(env!("CARGO_PKG_LICENSE")));
     let error = Response::builder()
-        .description("The cause, in words. 429 and 503 may carry Retry-After.")
+        .description("The cause, in words. 503 may carry Retry-After.")
+        .content(JSON, Content::new(Some(ErrorBody::schema())));
+    let wait = Header::builder()
+        .schema(Some(u32::schema()))
+        .description(Some("How many seconds to wait before trying again"));
+    let refusal = Response::builder()
+        .description("Nothing was done, because of a limit on requests or a quota, which it names.")
+        .header("Retry-After", wait.build())
         .content(JSON, Content::new(Some(ErrorBody::schema())));
     let key = SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new("X-API-Key")));
     let mut components = Components::new();
     components.schemas = schemas;
     components.responses.insert("Error".into(), error.into());
+    components.responses.insert("TooManyRequests".into(), refusal.into());
     components.add_security_scheme(API_KEY, key);
     let mut document = OpenApi::new(info, paths);
     (document.servers, document.components) = (Some(vec![Server::new("/")]), Some(components));

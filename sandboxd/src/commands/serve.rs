@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::future::OptionFuture;
+use guest_protocol::Meminfo;
 use hyper::http::uri::Authority;
 use sandboxd_cluster::{Cluster, Expelled};
 use sandboxd_common::{Membership, Stop};
 use sandboxd_runtime::{Choice, Selection};
-use sandboxd_server::{self as server, App};
+use sandboxd_server::{self as server, App, Limiter};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -143,6 +144,7 @@ impl Serve {
             daemon.prepare(config).await?;
             let listener: TcpListener =
                 socket.listen(4096).with_context(|| format!("listening on {}", config.listen))?;
+            let memory = Meminfo::read()?.bytes("MemTotal")?;
             let app = Arc::new(App {
                 store: daemon.store.clone(),
                 sandboxes: daemon.sandboxes.clone(),
@@ -152,6 +154,7 @@ impl Serve {
                 builds: daemon.builds.clone(),
                 driver: daemon.driver.clone(),
                 metrics: daemon.metrics.clone(),
+                limiter: Limiter::start(&config.clients, memory, daemon.metrics.clone()),
                 node: daemon.node.clone(),
                 default_retention_seconds: config.pause.retention_seconds.map(Into::into),
                 domain: endpoint.domain,

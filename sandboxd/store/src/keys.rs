@@ -66,6 +66,15 @@ impl Store {
         self.readers.id(sql!("SELECT team_id AS id FROM api_keys WHERE hash = $1", hash(key))).await
     }
 
+    /// The form in which a key is stored.
+    pub fn hash_of_key(key: &[u8]) -> String {
+        hash(key)
+    }
+
+    pub async fn key_hashes(&self) -> Result<Vec<String>> {
+        self.readers.all(sql!("SELECT hash FROM api_keys"), |row: &Row| row.get("hash")).await
+    }
+
     pub async fn keys(&self) -> Result<Vec<KeyRecord>> {
         let sql = "SELECT k.id, t.name, k.suffix, k.created_at FROM api_keys k \
             JOIN teams t ON t.id = k.team_id ORDER BY k.created_at";

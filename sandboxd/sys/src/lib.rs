@@ -9,6 +9,7 @@ pub mod fs;
 pub mod loop_device;
 pub mod pagemap;
 pub mod seccomp;
+pub mod socket;
 pub mod tap;
 pub mod thread;
 

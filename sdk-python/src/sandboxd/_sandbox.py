@@ -183,7 +183,8 @@ class BaseSandbox(Lifecycle[Mode, Own]):
             with suppress(PortClosedError):
                 with suppress(DisconnectedError):
                     reply = await guest.send(port, "OPTIONS", "/", {}, timeout=_SILENCE_SECONDS)
-                    await (guest.http.check(reply) if reply.status == 502 else reply.close())
+                    is_daemons = reply.status == 502 or "Sandboxd-Limit" in reply.headers
+                    await (guest.http.check(reply) if is_daemons else reply.close())
                 return self.url(port)
             if time.monotonic() > deadline:
                 raise TimedOutError(f"nothing listens on port {port} after {timeout} s")

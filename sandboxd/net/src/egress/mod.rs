@@ -19,6 +19,7 @@ mod sniff;
 mod tcp;
 mod throttle;
 mod udp;
+mod window;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};

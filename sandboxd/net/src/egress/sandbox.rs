@@ -23,6 +23,8 @@ pub struct SandboxState {
     pub rules: watch::Sender<Rules>,
     pub outbound: Throttle,
     pub inbound: Throttle,
+    /// The bytes by which the buffers of its connections may still grow.
+    pub buffer_growth: Semaphore,
     /// Queues the guest's connections to its browser, which are passed to the daemon.
     pub browser_connections: mpsc::Sender<OwnedFd>,
     connections: Arc<Semaphore>,
@@ -39,6 +41,7 @@ impl SandboxState {
             rules: watch::Sender::new(rules),
             outbound: Throttle::new(rate),
             inbound: Throttle::new(rate),
+            buffer_growth: Semaphore::new(super::window::SHARED_BYTES),
             connections: Arc::new(Semaphore::new(shared.settings.max_connections.get() as usize)),
             shared,
             browser_connections,

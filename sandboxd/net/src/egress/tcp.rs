@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::sandbox::SandboxState;
 use super::sniff::{Sniffed, sniff};
-use super::throttle::Throttle;
+use super::window::{Direction, Window};
 use super::{Rules, by_name, dns};
 use crate::namespace::INTERCEPT;
 
@@ -186,8 +186,8 @@ async fn relay(
     let (from_guest, to_guest) = guest.stream.split();
     let (from_server, to_server) = server.stream.split();
     tokio::try_join!(
-        copy_throttled(from_guest, to_server, &sandbox.outbound),
-        copy_throttled(from_server, to_guest, &sandbox.inbound)
+        copy_throttled(from_guest, to_server, sandbox, Direction::Send),
+        copy_throttled(from_server, to_guest, sandbox, Direction::Receive)
     )?;
     (guest.ended_cleanly, server.ended_cleanly) = (true, true);
     Ok(())
@@ -196,8 +196,10 @@ async fn relay(
 async fn copy_throttled(
     from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
-    throttle: &Throttle,
+    sandbox: &SandboxState,
+    direction: Direction,
 ) -> io::Result<()> {
+    let mut window = Window::new(direction, &sandbox.buffer_growth);
     loop {
         // Allocate only once there is data, so that an idle connection holds no buffer.
         from.readable().await?;
@@ -208,6 +210,11 @@ async fn copy_throttled(
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
             Err(error) => return Err(error),
         }
+        let (server, throttle) = match direction {
+            Direction::Send => (to.as_ref(), &sandbox.outbound),
+            Direction::Receive => (from.as_ref(), &sandbox.inbound),
+        };
+        window.passed(server, chunk.len())?;
         throttle.acquire(chunk.len()).await;
         to.write_all(&chunk).await?;
     }

@@ -33,6 +33,10 @@ const SYSCTLS: &[(&str, &str)] = &[
     // A closed connection must leave no state that the slot's next guest could run into.
     ("ipv4/tcp_max_tw_buckets", "0"),
     ("ipv4/tcp_no_metrics_save", "1"),
+    // The host pays for what waits in these sockets, and the hop to a guest is too short to need
+    // large buffers.
+    ("ipv4/tcp_rmem", "4096 131072 524288"),
+    ("ipv4/tcp_wmem", "4096 16384 524288"),
     ("ipv6/conf/all/disable_ipv6", "1"),
     NO_IPV6,
 ];

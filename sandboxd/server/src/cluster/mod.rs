@@ -26,7 +26,8 @@ use crate::dispatch::answer_here;
 use crate::error::ApiError;
 use crate::extract::{parse_object, read_body, team_of};
 use crate::headers::{NODE_HEADER, TRIED_HEADER, requested_node};
-use crate::proxy::Target;
+use crate::limits::Ticket;
+use crate::proxy::Resolved;
 use crate::table::{AnsweredBy, Routes};
 
 const MAX_HOPS: u32 = 8;
@@ -67,10 +68,10 @@ enum Subject {
 }
 
 impl Subject {
-    fn of(app: &App, routes: &Routes, request: &Request) -> Self {
-        match Target::of(app, request) {
+    fn of(routes: &Routes, target: &Resolved, request: &Request) -> Self {
+        match target {
             Ok(None) => {}
-            Ok(Some(target)) => return Self::Sandbox { id: target.id, resumes: false },
+            Ok(Some(target)) => return Self::Sandbox { id: target.id.clone(), resumes: false },
             Err(error) if error.status() == StatusCode::UNAUTHORIZED => return Self::Signed,
             Err(_) => return Self::Other,
         }
@@ -93,6 +94,7 @@ struct Routing<'a> {
     node: &'a Node,
     routes: &'a Routes,
     owners: &'a Owners,
+    target: Resolved,
     parts: Parts,
     /// It can be offered to another node for as long as nobody has read from it.
     body: SharedBody,
@@ -103,10 +105,12 @@ pub async fn route(
     node: &Node,
     routes: &Routes,
     owners: &Owners,
+    target: Resolved,
     request: Request,
 ) -> Response {
-    let (subject, (parts, body)) = (Subject::of(app, routes, &request), request.into_parts());
-    let mut routing = Routing { app, node, routes, owners, parts, body: SharedBody::new(body) };
+    let (subject, (parts, body)) = (Subject::of(routes, &target, &request), request.into_parts());
+    let mut routing =
+        Routing { app, node, routes, owners, target, parts, body: SharedBody::new(body) };
     match routing.answer(subject).await {
         Ok(response) => response,
         Err(error) => {
@@ -161,7 +165,8 @@ impl Routing<'_> {
 
     async fn here(&self, body: Body) -> Response {
         let request = Request::from_parts(self.parts.clone(), body);
-        let mut response = answer_here(self.app, self.routes.router.clone(), request).await;
+        let mut response =
+            answer_here(self.app, self.routes.router.clone(), self.target.clone(), request).await;
         // In place of any that a guest has sent.
         let name = self.node.members().name().try_into().expect("a name is plain");
         response.headers_mut().insert(NODE_HEADER, name);
@@ -267,7 +272,8 @@ impl Routing<'_> {
 
     async fn place(&self) -> Result<Response, ApiError> {
         let headers = &self.parts.headers;
-        let (team, body) = (team_of(self.app, headers).await?, read_body(self.body()).await?);
+        let team = team_of(self.app, headers).await?;
+        let body = read_body(self.body(), &Ticket::of(&self.parts.extensions)).await?;
         let Ok(NewSandbox { template_id, .. }) = parse_object(&body) else {
             return Ok(self.here(body.into()).await);
         };

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use axum::body::Bytes;
-use axum::extract::{DefaultBodyLimit, Path, Request, State};
-use axum::http::StatusCode;
+use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::http::{StatusCode, Uri};
 use axum::routing::{get, post, put};
 use axum::{Json, Router};
 use sandboxd_cluster::Node;
@@ -13,7 +13,7 @@ use sandboxd_common::Error;
 
 use crate::app::App;
 use crate::error::ApiError;
-use crate::proxy::Target;
+use crate::proxy::{find_signer, parse_signed};
 
 type OwnNode = State<Arc<Node>>;
 
@@ -63,6 +63,6 @@ async fn kill(State(app): State<Arc<App>>, Path(id): Path<String>) -> Result<(),
     }
 }
 
-async fn has_signer(State(app): State<Arc<App>>, request: Request) -> Result<(), ApiError> {
-    Target::from_signature(&app, &request).map(drop)
+async fn has_signer(State(app): State<Arc<App>>, uri: Uri) -> Result<(), ApiError> {
+    find_signer(&app, parse_signed(&uri)?).await.0.map(drop)
 }

@@ -18,6 +18,7 @@ use serde::de::DeserializeOwned;
 use crate::app::App;
 use crate::error::ApiError;
 use crate::headers::HOPS_HEADER;
+use crate::limits::Ticket;
 use crate::proxy::splice;
 
 const ASKED_AT_ONCE: usize = 32;
@@ -42,6 +43,7 @@ pub async fn pass_on(node: &Node, to: &NodeRecord, parts: &Parts, body: Body) ->
         && let Some(client) = parts.extensions.get::<OnUpgrade>()
     {
         tokio::spawn(splice(
+            Ticket::of(&parts.extensions),
             client.clone(),
             hyper::upgrade::on(&mut response),
             std::future::pending(),

@@ -3,6 +3,7 @@
 //! E2B's clients choose their exception by the words of a 502, so those are kept as they are.
 
 mod headers;
+mod signed;
 mod streams;
 mod target;
 
@@ -11,7 +12,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{Query, Request};
-use axum::http::{StatusCode, Version, header};
+use axum::http::{HeaderMap, StatusCode, Uri, Version, header};
 use axum::response::{IntoResponse, Response};
 use guest_protocol::{ENVD_PORT, TOKEN_HEADER, frame, secrets_match};
 use http_body_util::BodyExt;
@@ -22,10 +23,12 @@ use sandboxd_common::Error;
 use sandboxd_machine::{Guest, Unreachable};
 use sandboxd_store::SandboxRecord;
 
-pub use self::target::Target;
+pub use self::signed::{find_signer, parse as parse_signed};
+pub use self::target::{Destination, Resolved, Target};
 use crate::app::App;
 use crate::body::drain;
 use crate::error::ApiError;
+use crate::limits::Ticket;
 
 /// How long to wait, after a connection has broken, for word that the VM has ended. A user's server
 /// may break one at any time. The agent doesn't, and a container's end waits for its disk.
@@ -101,9 +104,14 @@ fn may_wake(record: &SandboxRecord, target: &Target, request: &Request) -> bool 
     let Some(token) = record.access_token.as_ref().filter(|_| target.port == ENVD_PORT) else {
         return true;
     };
-    let given = request.headers().get(TOKEN_HEADER);
+    has_access_token(request.headers(), request.uri(), token)
+}
+
+/// Whether a request to envd carries this token, or is signed with it.
+pub fn has_access_token(headers: &HeaderMap, uri: &Uri, token: &str) -> bool {
+    let given = headers.get(TOKEN_HEADER);
     given.is_some_and(|given| secrets_match(given.as_bytes(), token.as_bytes()))
-        || Query::try_from_uri(request.uri()).is_ok_and(|Query(url)| target::is_signed(&url, token))
+        || Query::try_from_uri(uri).is_ok_and(|Query(url)| signed::signer_test(&url)(token))
 }
 
 fn is_rpc_stream(response: &Response) -> bool {
@@ -129,6 +137,7 @@ async fn exchange(
 ) -> Result<Response, Unreachable> {
     let client =
         request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
+    let ticket = Ticket::of(request.extensions());
     headers::for_guest(request.headers_mut(), target, host_mask);
     *request.version_mut() = Version::HTTP_11;
 
@@ -139,7 +148,7 @@ async fn exchange(
         let client =
             client.ok_or_else(|| Unreachable::Failed("it switched protocols unasked".into()))?;
         let guest = guest.clone();
-        tokio::spawn(splice(client, hyper::upgrade::on(&mut response), async move {
+        tokio::spawn(splice(ticket, client, hyper::upgrade::on(&mut response), async move {
             guest.ended().await
         }));
     }
@@ -149,7 +158,13 @@ async fn exchange(
     Ok(response.map(Body::new))
 }
 
-pub async fn splice(client: OnUpgrade, guest: OnUpgrade, end: impl Future<Output = ()>) {
+pub async fn splice(
+    ticket: Ticket,
+    client: OnUpgrade,
+    guest: OnUpgrade,
+    end: impl Future<Output = ()>,
+) {
+    ticket.mark_upgraded();
     let Ok((client, guest)) = tokio::try_join!(client, guest) else {
         return;
     };
@@ -157,5 +172,6 @@ pub async fn splice(client: OnUpgrade, guest: OnUpgrade, end: impl Future<Output
     tokio::select! {
         _ = tokio::io::copy_bidirectional(&mut client, &mut guest) => {}
         () = end => {}
+        () = ticket.connection().closed() => {}
     }
 }

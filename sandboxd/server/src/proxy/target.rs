@@ -1,17 +1,30 @@
 //! Which sandbox and port a request is for.
 
-use axum::extract::{Query, Request};
+use axum::http::request::Parts;
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
-use guest_protocol::{Access, ENVD_PORT, SignedUrl};
+use guest_protocol::{ENVD_PORT, SignedUrl};
 use sandboxd_api::{SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER};
 
+use super::signed;
 use crate::app::App;
 use crate::error::ApiError;
 
 const MAX_ID_BYTES: usize = 64;
 
-#[derive(Debug, PartialEq)]
+/// What a request says that it is for.
+#[derive(Debug)]
+pub enum Destination {
+    Api,
+    Port(Target),
+    /// A file in whichever sandbox has signed the URL.
+    Signed(SignedUrl),
+}
+
+/// The same, once a signed URL's sandbox has been looked for. It is none for the API.
+pub type Resolved = Result<Option<Target>, ApiError>;
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Target {
     pub id: String,
     pub port: u16,
@@ -19,26 +32,25 @@ pub struct Target {
     pub on_api_host: bool,
 }
 
-impl Target {
-    /// None for a request to the API.
-    pub fn of(app: &App, request: &Request) -> Result<Option<Self>, ApiError> {
-        let headers = request.headers();
+impl Destination {
+    pub fn of(app: &App, parts: &Parts) -> Result<Self, ApiError> {
+        let headers = &parts.headers;
         let host = text(headers, header::HOST.as_str()).unwrap_or_default();
-        if let Some(target) = Self::from_host(host, &app.domain)? {
-            return Ok(Some(target));
+        if let Some(target) = Target::from_host(host, &app.domain)? {
+            return Ok(Self::Port(target));
         }
         if let Some(id) = text(headers, SANDBOX_ID_HEADER) {
             let port = text(headers, SANDBOX_PORT_HEADER).map_or(Ok(ENVD_PORT), port)?;
-            return Self::new(id, port, true).map(Some);
+            return Target::new(id, port, true).map(Self::Port);
         }
-        if request.uri().path() == "/files" {
-            return Self::from_signature(app, request).map(Some);
+        if parts.uri.path() == "/files" {
+            return signed::parse(&parts.uri).map(Self::Signed);
         }
         // A reply that a guest gave on the API's host has the origin `null`.
         let is_guests = |origin: &str| {
             origin
                 .split_once("://")
-                .is_none_or(|(_, host)| !matches!(Self::from_host(host, &app.domain), Ok(None)))
+                .is_none_or(|(_, host)| !matches!(Target::from_host(host, &app.domain), Ok(None)))
         };
         if text(headers, header::ORIGIN.as_str()).is_some_and(is_guests) {
             return Err(ApiError::new(
@@ -46,9 +58,11 @@ impl Target {
                 "a sandbox's pages may not call the API",
             ));
         }
-        Ok(None)
+        Ok(Self::Api)
     }
+}
 
+impl Target {
     fn new(id: &str, port: u16, on_api_host: bool) -> Result<Self, ApiError> {
         let is_valid = (1..=MAX_ID_BYTES).contains(&id.len())
             && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
@@ -75,37 +89,6 @@ impl Target {
             _ => Ok(None),
         }
     }
-
-    /// A signed URL on the API's host names no sandbox. It is for the one whose token signed it.
-    pub fn from_signature(app: &App, request: &Request) -> Result<Self, ApiError> {
-        let Query(url) = Query::<SignedUrl>::try_from_uri(request.uri())
-            .map_err(|error| ApiError::bad_request(error.body_text()))?;
-        if url.signature.is_none() {
-            return Err(ApiError::bad_request(
-                "this URL names no sandbox: it needs a signature or the E2b-Sandbox-Id header",
-            ));
-        }
-        // This hashes once for each sandbox, and needs no key, so the work is kept small.
-        if url.path.iter().chain(&url.username).map(String::len).sum::<usize>() > 4096 {
-            return Err(ApiError::bad_request(
-                "a signed URL's path and user may have at most 4096 bytes",
-            ));
-        }
-        let signed = |token: &String| is_signed(&url, token);
-        let mut records = app.sandboxes.all().into_iter().map(|sandbox| sandbox.record());
-        match records.find(|record| record.access_token.as_ref().is_some_and(signed)) {
-            Some(record) => Self::new(&record.id, ENVD_PORT, true),
-            None => Err(ApiError::new(
-                StatusCode::UNAUTHORIZED,
-                "invalid signature, or its sandbox has ended",
-            )),
-        }
-    }
-}
-
-/// For reading or for writing. A browser's preflight doesn't say which; the agent checks that.
-pub fn is_signed(url: &SignedUrl, token: &str) -> bool {
-    [Access::Read, Access::Write].iter().any(|&access| url.is_signed_by(token, access))
 }
 
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {

@@ -15,6 +15,7 @@ use serde::Deserialize;
 
 use crate::error::{ApiError, refuse_unknown};
 use crate::extract::{Id, Object, Origin, Owned, Shared};
+use crate::limits::Ticket;
 use crate::proxy::splice;
 use crate::reply::{Relayed, Result};
 
@@ -77,7 +78,7 @@ pub async fn forward<T>(
     let guest = sandbox.reach().await?;
     let socket = guest.browser.connect(websocket(&url(&origin, &sandbox.record()))).await?;
 
-    let client = hyper::upgrade::on(&mut request);
+    let (ticket, client) = (Ticket::of(request.extensions()), hyper::upgrade::on(&mut request));
     let rest = request.uri().path().splitn(8, '/').nth(7).unwrap_or_default();
     *request.uri_mut() = format!("/{rest}").parse().context("shortening the path")?;
     *request.version_mut() = Version::HTTP_11;
@@ -101,7 +102,7 @@ pub async fn forward<T>(
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let service = hyper::upgrade::on(&mut response);
         // The service hangs up by itself when the sandbox ends, and says why.
-        tokio::spawn(splice(client, service, async move {
+        tokio::spawn(splice(ticket, client, service, async move {
             guest.ended().await;
             tokio::time::sleep(CLOSE_GRACE).await;
         }));

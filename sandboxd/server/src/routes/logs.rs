@@ -52,7 +52,7 @@ async fn entries(app: &Shared, team: &TeamId, id: &str) -> Result<Vec<JournalEnt
     };
     let mut entries = vec![entry(record.started_at, "sandbox started".into())];
     if let Some(guest) = app.sandboxes.find(id).and_then(|sandbox| sandbox.guest()) {
-        entries.extend(guest.journal().await?);
+        entries.extend(guest.journal(&app.limiter.room_for_reports(team)).await?);
     }
     entries.extend(record.paused.as_ref().map(|paused| {
         let fault = paused.fault.as_ref().map(|fault| format!(": {fault}"));

@@ -1,6 +1,6 @@
 //! What sandboxes use: as the guest sees it, as the host sees it, and for Prometheus.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use axum::Json;
 use axum::http::header;
@@ -41,6 +41,7 @@ pub async fn memory(Owned(sandbox): Owned) -> Result<Json<Memory>> {
 }
 
 pub async fn history(
+    app: Shared,
     Owned(sandbox): Owned,
     Params(window): Params<SampleFilter>,
 ) -> Result<Json<Vec<Sample>>> {
@@ -50,7 +51,7 @@ pub async fn history(
     }
     // The samples are kept in the guest, and reading them is no reason to resume it.
     let samples = match sandbox.guest() {
-        Some(guest) => guest.samples().await?,
+        Some(guest) => guest.samples(&app.limiter.room_for_reports(&sandbox.record().team)).await?,
         None => Vec::new(),
     };
     Ok(Json(
@@ -70,12 +71,13 @@ pub async fn latest(
             "sandbox_ids may name at most {MAX_IDS} sandboxes"
         )));
     }
+    let room = app.limiter.room_for_reports(&team);
     let last = async |id: &str| {
         let sandbox = app.sandboxes.find(id).filter(|sandbox| sandbox.record().team == team)?;
-        Some((id.to_owned(), view(sandbox.guest()?.samples().await.ok()?.last()?)))
+        Some((id.to_owned(), view(sandbox.guest()?.samples(&room).await.ok()?.last()?)))
     };
     let (here, others) = tokio::join!(
-        join_all(ids.into_iter().map(last)),
+        join_all(BTreeSet::from_iter(ids).into_iter().map(last)),
         ask_team_nodes::<LatestSamples>(&app, &team, &parts)
     );
     let mut found: BTreeMap<_, _> = here.into_iter().flatten().collect();

@@ -30,6 +30,7 @@ use axum::Json;
 use axum::routing::MethodRouter;
 use sandboxd_api::{BrowserTab, BrowserVersion};
 
+pub use self::uploads::signed_upload;
 use crate::reply::{Empty, Relayed};
 use crate::table::{AnsweredBy, Table};
 

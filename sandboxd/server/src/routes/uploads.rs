@@ -5,8 +5,9 @@ use axum::http::{HeaderMap, StatusCode, header};
 use futures_util::{StreamExt, TryStreamExt};
 use guest_protocol::secrets_match;
 use sandboxd_api::UploadLink;
-use sandboxd_store::now;
+use sandboxd_store::{TeamId, now};
 
+use crate::app::App;
 use crate::error::ApiError;
 use crate::extract::{Id, Origin, Shared, Team};
 use crate::reply::{Created, Empty, JsonWith, Result};
@@ -30,24 +31,16 @@ pub async fn link(
 
 pub async fn receive(
     app: Shared,
-    Id(token): Id,
+    Id(token): Id<String>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Empty<200>> {
-    let signed = token.rsplit_once('.').filter(|(claim, signature)| {
-        secrets_match(signature.as_bytes(), sign(&app, claim).as_bytes())
-    });
-    let (team, hash) = match signed.unwrap_or_default().0.split('.').collect::<Vec<_>>()[..] {
-        [team, hash, expiry] if expiry.parse().is_ok_and(|expiry| now().as_second() <= expiry) => {
-            (team.to_owned().into(), hash)
-        }
-        _ => {
-            return Err(ApiError::new(
-                StatusCode::FORBIDDEN,
-                "this upload URL is not valid, or no longer; ask for a new one",
-            ));
-        }
-    };
+    let (team, hash) = signed_upload(&app, &token).ok_or_else(|| {
+        ApiError::new(
+            StatusCode::FORBIDDEN,
+            "this upload URL is not valid, or no longer; ask for a new one",
+        )
+    })?;
     let stated =
         headers.get(header::CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
     let chunks = futures_util::stream::try_unfold(body.into_data_stream(), async |mut chunks| {
@@ -61,6 +54,17 @@ pub async fn receive(
     Ok(Empty)
 }
 
-fn sign(app: &Shared, claim: &str) -> String {
+/// The team and the hash that an upload's token names, if it is valid.
+pub fn signed_upload<'a>(app: &App, token: &'a str) -> Option<(TeamId, &'a str)> {
+    let (claim, signature) = token.rsplit_once('.')?;
+    let [team, hash, expiry] = claim.split('.').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    let is_valid = secrets_match(signature.as_bytes(), sign(app, claim).as_bytes())
+        && expiry.parse().is_ok_and(|expiry| now().as_second() <= expiry);
+    is_valid.then(|| (team.to_owned().into(), hash))
+}
+
+fn sign(app: &App, claim: &str) -> String {
     blake3::keyed_hash(&app.signing_key, claim.as_bytes()).to_string()
 }
