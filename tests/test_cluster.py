@@ -19,6 +19,7 @@ from support.cluster import (
     reconfigure,
     resume_on,
 )
+from support.floods import at_once
 from support.guest import TIMEOUT, background, envd, run
 from support.promises import assert_no_snapshot_left
 
@@ -144,6 +145,18 @@ def test_a_teams_limit_and_its_idempotency_keys_hold_across_nodes(cluster):
         create_on(one)
         refused = two.api.post("/sandboxes", json={"templateID": "base"}, headers=on(two))
         assert refused.status_code == 429
+
+
+def test_a_request_is_charged_only_on_the_node_that_its_client_calls(cluster):
+    one, two, _ = cluster.nodes
+    rates = {f"clients.{payer}_requests_per_second": 1 for payer in ("key", "sandbox", "address")}
+    with reconfigure(two, rates):
+        introduce(cluster)
+        sandbox = create_on(two)
+        path = f"/sandboxes/{sandbox.sandbox_id}"
+        for client, url in [(one.api, path), (envd(one, sandbox), "/envs")]:
+            assert {client.get(url).status_code for _ in range(40)} == {200}
+        assert 429 in {it.status_code for it in at_once(40, lambda: two.api.get(path))}
 
 
 def test_a_template_is_built_on_one_node_and_starts_on_all(cluster, tmp_path):

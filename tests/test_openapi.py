@@ -66,7 +66,8 @@ def test_each_of_our_operations_answers_as_it_says(daemon, cdp, sandbox):
         jsonschema.validate(value, {**schema, "components": spec["components"]})
 
     for verb, template, operation in operations(spec, are_own=True):
-        name, (status, _) = operation["operationId"], operation["responses"]
+        name, (status, *errors) = operation["operationId"], operation["responses"]
+        assert errors == ["429", "default"]
         if status == "101":
             assert cdp(daemon, sandbox).call("Browser.getVersion")["product"]
             continue
