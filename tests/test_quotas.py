@@ -210,6 +210,8 @@ def test_by_default_no_team_can_fill_the_data_folder(small_disk):
     pause_disk(daemon, box, other)
     box.resume()
     assert box.run("test -s file").ok
+    # There may be no room to save its memory when the daemon stops.
+    box.kill()
 
 
 def test_pauses_at_the_timeout_wait_for_room_and_leave_the_reserve(small_disk):
