@@ -104,7 +104,8 @@ impl Daemon {
         let egress_command = helper::Egress::command(config.first_uid, log_format);
         let egress = Arc::new(Egress::new(egress_command, config.egress.clone()));
         egress.start().await.context("starting the egress process")?;
-        let mut records = store.own_sandboxes().await?;
+        store.index_labels().await?;
+        let mut records = store.active_sandboxes().await?;
         records.extend(store.taken_over_from(&sandboxd_jail::leases(&data.slots())?).await?);
         let browsers = BrowserPool::new(browser_pool::Parts {
             settings: config.browser,
@@ -203,6 +204,7 @@ impl Daemon {
             // So that the first caller already finds it paused or ended.
             sandbox.flush().await;
         }
+        scheduler.watch_deadlines();
         tasks.spawn_until_stopped(scheduler.clone().keep_forgetting_ended());
         tasks.spawn_until_stopped(build_cache.keep_trimming());
         Ok(Self {

@@ -88,7 +88,12 @@ pub struct MeasuredSandbox {
 #[serde(rename_all = "camelCase")]
 pub struct Overview {
     pub runtime: Runtime,
+    /// The running ones, and the 500 newest of the paused ones. Once their metadata adds up to
+    /// 2 MiB, that of the others is left out.
     pub sandboxes: Vec<MeasuredSandbox>,
+    /// How many paused sandboxes are not among those.
+    #[serde(default)]
+    pub older_paused: u32,
     pub starts: Vec<Start>,
 }
 

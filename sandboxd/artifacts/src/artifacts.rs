@@ -1,10 +1,13 @@
 //! Finds snapshots by their names, and collects the garbage among snapshots and templates.
 
 use std::collections::HashSet;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use sandboxd_common::Result;
+use sandboxd_snapshot::SnapshotStore;
 use sandboxd_store::{NamedSnapshot, SnapshotFilter, Store, TeamId};
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
@@ -13,6 +16,8 @@ use tokio::time::sleep;
 use crate::local::LocalArtifacts;
 use crate::name::Name;
 use crate::replication::{Need, OpenSnapshot, Replication};
+
+const IDS_PER_QUERY: usize = 2000;
 
 #[derive(Debug)]
 pub struct Artifacts {
@@ -39,10 +44,34 @@ impl Artifacts {
         self.replication.references_changed();
     }
 
+    /// Says that a row may have ceased to refer to this snapshot. Without this, garbage collection
+    /// finds that out only when the snapshot has its turn.
+    pub fn release_snapshot(&self, team: &TeamId, id: &str) {
+        drop(self.local.snapshots.get(team, id));
+        self.released.notify_one();
+    }
+
+    /// Says the same of any number of a team's snapshots.
+    pub fn release_snapshots_of(&self, team: &TeamId) {
+        self.local.snapshots.existing(team).inspect(|store| store.request_full_sweep());
+        self.released.notify_one();
+    }
+
+    /// What it returns lacks the variables.
     pub async fn find_snapshot(&self, team: &TeamId, name: &Name) -> Result<Option<NamedSnapshot>> {
+        self.read_name(team, name, false).await
+    }
+
+    async fn read_name(
+        &self,
+        team: &TeamId,
+        name: &Name,
+        with_env: bool,
+    ) -> Result<Option<NamedSnapshot>> {
         let filter = SnapshotFilter {
             name: Some(name.name.clone()),
             tag: Some(name.tag().into()),
+            with_env,
             ..SnapshotFilter::default()
         };
         Ok(self.store.snapshots(team, &filter, 1).await?.pop())
@@ -54,7 +83,7 @@ impl Artifacts {
         name: &Name,
         need: Need,
     ) -> Result<(NamedSnapshot, OpenSnapshot)> {
-        let find = async || self.find_snapshot(team, name).await?.ok_or_else(|| name.missing());
+        let find = async || self.read_name(team, name, true).await?.ok_or_else(|| name.missing());
         let mut named = find().await?;
         loop {
             let (id, build_id) = (&named.snapshot_id, &named.build_id);
@@ -69,31 +98,48 @@ impl Artifacts {
         }
     }
 
-    /// Removes the snapshots that nothing needs, and the memory images that nobody has mapped for
-    /// `image_idle`. `also_used` is called last, and adds to the snapshots that rows refer to.
+    /// Removes snapshots that nothing needs, and the memory images that nobody has mapped for
+    /// `image_idle`. `also_used` is called after each query, and adds to the snapshots that rows
+    /// refer to.
     pub async fn collect_snapshots(
         &self,
         image_idle: Duration,
-        also_used: impl FnOnce() -> Vec<String>,
+        also_used: impl Fn() -> Vec<String>,
     ) -> Result<()> {
-        let (_alone, local) = (self.local.collecting.lock().await, self.local.clone());
-        let marked: Vec<_> =
-            local.snapshots.all().into_iter().map(|store| (store.mark_unused(), store)).collect();
-        if marked.is_empty() {
-            return Ok(());
+        let (mut stores, mut result) = (self.local.snapshots.all(), Ok(()));
+        while !stores.is_empty() && result.is_ok() {
+            result = self.collect_batch(stores.clone(), &also_used).await;
+            stores.retain(|store| store.is_in_full_sweep());
         }
-        let mut used = self.store.snapshots_in_use().await?;
-        used.extend(self.replication.retained().await?);
-        used.extend(also_used());
-        let remove = move || {
-            local.tiers.trim_images(image_idle, |id| used.contains(id));
-            for (mut ids, store) in marked {
-                ids.retain(|id| !used.contains(id));
-                store.remove(&ids)?;
-            }
-            anyhow::Ok(())
+        let (local, stores) = (self.local.clone(), self.local.snapshots.all());
+        let exists = move |id: &str| stores.iter().any(|store| store.has(id));
+        spawn_blocking(move || local.tiers.trim_images(image_idle, exists)).await?;
+        result
+    }
+
+    /// Makes one pass over each store. One that fails holds up no other.
+    async fn collect_batch(
+        &self,
+        stores: Vec<Arc<SnapshotStore>>,
+        also_used: &impl Fn() -> Vec<String>,
+    ) -> Result<()> {
+        let _alone = self.local.collecting.lock().await;
+        let mark = |store: Arc<SnapshotStore>| (store.mark_unused(), store);
+        let marked: Vec<_> = spawn_blocking(move || stores.into_iter().map(mark).collect()).await?;
+        let ids: Vec<_> = marked.iter().flat_map(|(ids, _)| ids).flatten().cloned().collect();
+        let mut used = HashSet::new();
+        for some in ids.chunks(IDS_PER_QUERY) {
+            used.extend(self.store.snapshots_in_use(some).await?);
+        }
+        if used.len() < ids.len() {
+            used.extend(self.replication.retained().await?);
+            used.extend(also_used());
+        }
+        let remove = move |(ids, store): (io::Result<Vec<_>>, Arc<SnapshotStore>)| {
+            store.remove(&Vec::from_iter(ids?.into_iter().filter(|id| !used.contains(id))))
         };
-        Ok(spawn_blocking(remove).await??)
+        let remove_all = move || marked.into_iter().map(remove).fold(Ok(()), io::Result::and);
+        Ok(spawn_blocking(remove_all).await?.context("removing snapshots")?)
     }
 
     /// Removes the template folders that nothing needs, and says whether there were any.

@@ -58,15 +58,20 @@ impl SnapshotStores {
     }
 
     /// Every snapshot's team and id.
-    pub fn list(&self) -> Vec<(TeamId, String)> {
-        let by_team = self.by_team.lock().clone();
-        let ids = by_team
-            .into_iter()
-            .flat_map(|(team, store)| store.ids().into_iter().map(move |id| (team.clone(), id)));
-        ids.collect()
+    pub async fn list(&self) -> Result<Vec<(TeamId, String)>> {
+        let (by_team, mut all) = (self.by_team.lock().clone(), Vec::new());
+        let list = move || {
+            for (team, store) in by_team {
+                for id in store.ids()? {
+                    all.push((team.clone(), id?));
+                }
+            }
+            anyhow::Ok(all)
+        };
+        Ok(spawn_blocking(list).await?.context("listing the snapshots")?)
     }
 
-    fn existing(&self, team: &TeamId) -> Option<Arc<SnapshotStore>> {
+    pub(crate) fn existing(&self, team: &TeamId) -> Option<Arc<SnapshotStore>> {
         self.by_team.lock().get(team).cloned()
     }
 

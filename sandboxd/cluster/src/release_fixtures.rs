@@ -82,14 +82,15 @@ impl Fixture {
     async fn check(&self, store: &Store) -> SandboxRecord {
         let (key, stored) = (fs::read_to_string(self.path("api-key")).unwrap(), self.stored());
         let team = store.team_of_key(key.trim().as_bytes()).await.unwrap().unwrap();
-        let listed = store.sandboxes(&team, &Filter::default(), 10).await.unwrap();
+        let listed = store.sandboxes(&team, &Filter::default(), 10).await.unwrap().records;
         let [_, paused, cold] = &listed[..] else { panic!("{listed:?}") };
         for (record, id, keep) in [
             (paused, &stored.paused, Keep::Memory),
             (cold, &stored.paused_without_memory, Keep::Disk),
         ] {
             assert_eq!((&record.id, record.paused.as_ref().unwrap().keep), (id, keep));
-            assert_eq!((&*record.spec.env["KEY"], &*record.spec.metadata["a"]), ("välue", "it's"));
+            let env = store.variables(id).await.unwrap().unwrap();
+            assert_eq!((&*env["KEY"], &*record.spec.metadata["a"]), ("välue", "it's"));
             assert!(
                 record.access_token.is_some()
                     && record.expires_at().is_none()

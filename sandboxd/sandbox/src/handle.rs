@@ -19,6 +19,9 @@ pub struct Sandbox {
     /// None from the moment that a pause begins.
     pub(crate) guest: RwLock<Option<Arc<Guest>>>,
     requests: mpsc::Sender<Request>,
+    kills: mpsc::Sender<Reply>,
+    /// Set before a kill cuts a step short, whose caller then gets no answer.
+    pub(crate) is_killed: AtomicBool,
     /// Set when its task has left it for the next daemon.
     pub(crate) is_detached: AtomicBool,
     /// Set when a move to another node begins, and cleared if that fails.
@@ -46,7 +49,6 @@ pub enum Request {
     Reach(Reply<Arc<Guest>>),
     Snapshot(Keep, Reply<OpenSnapshot>),
     RollBack(OpenSnapshot, Keep, Reply),
-    Kill(Reply),
     MoveTo(String, Reply),
     /// Does nothing, and so is answered when all earlier requests have been.
     Flush(Reply),
@@ -59,18 +61,25 @@ pub enum Deadline {
 }
 
 impl Sandbox {
-    pub(crate) fn new(record: SandboxRecord) -> (Arc<Self>, mpsc::Receiver<Request>) {
+    /// Also returns its queues of requests and of kills.
+    pub(crate) fn new(
+        record: SandboxRecord,
+    ) -> (Arc<Self>, mpsc::Receiver<Request>, mpsc::Receiver<Reply>) {
+        let (kills, kill_queue) = mpsc::channel(REQUEST_QUEUE);
         let (requests, queue) = mpsc::channel(REQUEST_QUEUE);
         let sandbox = Self {
             record: Arc::new(record).into(),
             guest: None.into(),
             requests,
+            kills,
+            is_killed: false.into(),
             is_detached: false.into(),
             is_moving: false.into(),
         };
-        (sandbox.into(), queue)
+        (sandbox.into(), queue, kill_queue)
     }
 
+    /// It lacks the sandbox's variables.
     pub fn record(&self) -> Arc<SandboxRecord> {
         self.record.read().clone()
     }
@@ -97,7 +106,8 @@ impl Sandbox {
         self.ask(|reply| Request::SetDeadline(Deadline::AtLeast(time), reply)).await
     }
 
-    /// Commits a change to its spec, and applies that to its VM if it has one.
+    /// Commits a change to its spec, and applies that to its VM if it has one. The metadata and the
+    /// variables can't be changed.
     pub async fn edit_spec(
         &self,
         edit: impl FnOnce(&mut SandboxSpec) + Send + 'static,
@@ -128,9 +138,11 @@ impl Sandbox {
     }
 
     /// Returns once the kill is committed and the VMM has been sent its signal. Its slot is cleaned
-    /// afterwards.
+    /// afterwards. It goes before other requests, and cuts a save or a start short.
     pub async fn kill(&self) -> Result<()> {
-        self.ask(Request::Kill).await
+        let (reply, answer) = oneshot::channel();
+        let _ = self.kills.send(reply).await;
+        answer.await.map_err(|_| self.explain_no_answer())?
     }
 
     /// Takes a snapshot of it, or returns the one that it is paused in.
@@ -167,7 +179,9 @@ impl Sandbox {
 
     fn explain_no_answer(&self) -> Error {
         let id = &self.record().id;
-        if self.is_detached.load(Ordering::SeqCst) {
+        if self.is_killed.load(Ordering::SeqCst) {
+            Error::NotFound(format!("sandbox {id} was not found: it was killed"))
+        } else if self.is_detached.load(Ordering::SeqCst) {
             Error::stopping()
         } else if !self.requests.is_closed() {
             Error::panicked()

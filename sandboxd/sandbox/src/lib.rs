@@ -13,6 +13,9 @@
 //! `policy` decides what to do about each event, and `task` does it. A pause or a resume that fails
 //! changes nothing. A change is in the database before it is acknowledged, so a daemon that dies
 //! loses none. In a cluster, a paused sandbox may pass to another node, where a new task owns it.
+//!
+//! A paused sandbox that nobody is using has no task. It rests in its row, and gets a new task when
+//! it is needed.
 
 mod driver;
 mod handle;

@@ -1,18 +1,27 @@
-//! The running and paused sandboxes that this node owns.
+//! This node's sandboxes that have tasks. Most paused ones have none, and the scheduler finds those.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
-use sandboxd_common::{Error, Result};
 use sandboxd_store::{Cause, Keep, Paused, Store, TeamId};
+use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use crate::handle::Sandbox;
+
+const COUNT_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct Registry {
     sandboxes: RwLock<HashMap<String, Arc<Sandbox>>>,
     owned: Arc<Mutex<HashSet<String>>>,
+    /// How many were paused when the database last said so.
+    paused: AtomicU32,
+    /// Notified when a sandbox that has a deadline has come to rest on this node.
+    pub deadlines_changed: Notify,
     store: Store,
 }
 
@@ -32,31 +41,32 @@ impl Drop for OwnershipGuard {
 
 impl Registry {
     pub fn new(store: Store) -> Arc<Self> {
-        Arc::new(Self { sandboxes: RwLock::default(), owned: Arc::default(), store })
+        let (sandboxes, owned, paused, deadlines_changed) = Default::default();
+        Arc::new(Self { sandboxes, owned, paused, deadlines_changed, store })
     }
 
-    /// Finds a sandbox of any team.
+    /// Finds a sandbox of any team, if it has a task. One that runs always has.
     pub fn find(&self, id: &str) -> Option<Arc<Sandbox>> {
         self.sandboxes.read().get(id).cloned()
-    }
-
-    /// Finds a sandbox of this team. Another team's is reported like one that never existed.
-    pub async fn of_team(&self, team: &TeamId, id: &str) -> Result<Arc<Sandbox>> {
-        match self.find(id) {
-            Some(sandbox) if sandbox.record().team == *team => Ok(sandbox),
-            _ => Err(Error::NotFound(self.explain_missing(Some(team), id).await)),
-        }
     }
 
     pub fn all(&self) -> Vec<Arc<Sandbox>> {
         self.sandboxes.read().values().cloned().collect()
     }
 
-    /// How many sandboxes are running, and how many are paused.
+    /// How many sandboxes are running, and how many were paused at the last [`Self::recount`].
     pub fn counts(&self) -> (usize, usize) {
         let sandboxes = self.sandboxes.read();
-        let paused = sandboxes.values().filter(|sandbox| sandbox.record().paused.is_some()).count();
-        (sandboxes.len() - paused, paused)
+        let running = sandboxes.values().filter(|it| it.record().paused.is_none()).count();
+        (running, self.paused.load(Ordering::Relaxed) as usize)
+    }
+
+    /// Like [`Self::counts`], after asking the database. If that is down, the last count stands.
+    pub async fn recount(&self) -> (usize, usize) {
+        if let Ok(Ok(paused)) = timeout(COUNT_TIMEOUT, self.store.count_own_paused()).await {
+            self.paused.store(paused, Ordering::Relaxed);
+        }
+        self.counts()
     }
 
     /// Says that a sandbox was not found, in the words that E2B's clients look for, and why. What
@@ -92,6 +102,14 @@ impl Registry {
 
     pub(crate) fn remove(&self, id: &str) {
         self.sandboxes.write().remove(id);
+    }
+
+    /// Removes a sandbox if `is_unused` says so, given the number of its handles. Nobody can get
+    /// one from the registry meanwhile.
+    pub(crate) fn remove_if(&self, id: &str, is_unused: impl FnOnce(usize) -> bool) -> bool {
+        let mut sandboxes = self.sandboxes.write();
+        sandboxes.get(id).is_some_and(|sandbox| is_unused(Arc::strong_count(sandbox)))
+            && sandboxes.remove(id).is_some()
     }
 }
 

@@ -16,6 +16,9 @@ use tokio::time::timeout;
 
 use crate::Scheduler;
 
+/// Twice what one request can carry. Without it, a chain of snapshots could add up any amount.
+const MAX_ENV_BYTES: usize = 2 << 20;
+
 #[derive(Clone, Debug, Default)]
 pub struct Create {
     pub team: TeamId,
@@ -92,6 +95,13 @@ impl Scheduler {
             )));
         }
         request.spec.env = named.env.into_iter().chain(request.spec.env).collect();
+        let env = request.spec.env.iter();
+        if env.map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_ENV_BYTES {
+            return Err(Error::Invalid(format!(
+                "envVars and the snapshot's variables may together have at most {} MiB",
+                MAX_ENV_BYTES >> 20
+            )));
+        }
         self.create_from(StartSource::Snapshot(snapshot, RestoreMode::Shared), request).await
     }
 
@@ -205,7 +215,7 @@ impl Scheduler {
             return Err(Error::Conflict(message));
         }
         let ending = || Error::Busy("the sandbox with this Idempotency-Key is just ending".into());
-        self.services.registry.find(&record.id).map(Some).ok_or_else(ending)
+        self.find(&record.id).await?.map(Some).ok_or_else(ending)
     }
 }
 

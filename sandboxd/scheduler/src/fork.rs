@@ -48,7 +48,7 @@ impl ForkPlacement for Arc<Scheduler> {
     }
 
     async fn kill_child(&self, child: &SandboxRecord) -> Result<()> {
-        match self.services.registry.find(&child.id) {
+        match self.find(&child.id).await? {
             Some(sandbox) => sandbox.kill().await,
             None => Ok(()),
         }
@@ -71,13 +71,14 @@ impl Scheduler {
         let admission = &self.services.admission;
         admission.deadline(timeout_seconds)?;
         admission.check_disk()?;
+        let env = self.variables(parent).await?;
         let (snapshot, parent) = (parent.snapshot(Keep::Memory).await?, parent.record());
         placement.prepare(&snapshot).await?;
         let mode = if count == 1 { RestoreMode::Private } else { RestoreMode::Shared };
         let request = Create {
             team: parent.team.clone(),
             template: parent.template_id.clone(),
-            spec: SandboxSpec { timeout_seconds, ..parent.spec.clone() },
+            spec: SandboxSpec { timeout_seconds, env, ..parent.spec.clone() },
             secure: parent.access_token.is_some(),
             public: parent.traffic_token.is_none(),
             parent: Some(parent.id.clone()),

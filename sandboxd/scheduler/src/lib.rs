@@ -1,9 +1,11 @@
 //! Brings sandboxes into being on this node: by a create, by a fork, or from the rows that an
-//! earlier daemon left. From then on, each sandbox's own task looks after it.
+//! earlier daemon left. From then on, each sandbox's own task looks after it, except while
+//! it is paused and unused.
 
 mod create;
 mod fork;
 mod recover;
+mod resting;
 mod snapshots;
 mod upkeep;
 
@@ -21,10 +23,13 @@ pub struct Scheduler {
     services: Arc<Services>,
     /// Makes a team's creates that have the same Idempotency-Key take turns.
     idempotency_turns: KeyedLocks<(TeamId, String)>,
+    /// Makes those who ask for the same resting sandbox take turns, so that its row is read once.
+    loading: KeyedLocks<String>,
 }
 
 impl Scheduler {
     pub fn new(services: Services) -> Arc<Self> {
-        Arc::new(Self { services: services.into(), idempotency_turns: KeyedLocks::default() })
+        let (idempotency_turns, loading) = Default::default();
+        Arc::new(Self { services: services.into(), idempotency_turns, loading })
     }
 }

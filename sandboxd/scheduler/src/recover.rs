@@ -11,7 +11,7 @@ use sandboxd_store::{Cause, SandboxRecord};
 use crate::Scheduler;
 
 impl Scheduler {
-    /// Gives each of this node's sandboxes its task, with whatever it has among the `adopted`. A
+    /// Gives these sandboxes their tasks, with whatever each has among the `adopted`. A
     /// task acts at once if the sandbox's time has passed or its VM is gone. Returns those whose
     /// VMs are gone.
     pub fn recover(

@@ -1,5 +1,7 @@
 //! The snapshots that users take and name, and rollbacks to them.
 
+use std::collections::BTreeMap;
+
 use sandboxd_artifacts::{Name, Need};
 use sandboxd_common::{Error, Result};
 use sandboxd_sandbox::Sandbox;
@@ -24,7 +26,9 @@ impl Scheduler {
         }
         services.admission.check_snapshot_quota(&team).await?;
         services.admission.check_disk()?;
+        let env = self.variables(sandbox).await?;
         let (snapshot, record) = (sandbox.snapshot(keep).await?, sandbox.record());
+        let replaced = services.artifacts.find_snapshot(&team, &name).await?;
         let named = NamedSnapshot {
             team,
             tag: name.tag().into(),
@@ -32,12 +36,26 @@ impl Scheduler {
             snapshot_id: snapshot.id().into(),
             build_id: snapshot.template.id(),
             sandbox_id: record.id.clone(),
-            env: record.spec.env.clone(),
+            env,
             created_at: now(),
         };
         services.store.name_snapshot(&named).await?;
         services.artifacts.references_changed();
+        if let Some(replaced) = replaced {
+            services.artifacts.release_snapshot(&named.team, &replaced.snapshot_id);
+        }
         Ok(named)
+    }
+
+    /// What starts from a snapshot of this sandbox gets these.
+    pub(crate) async fn variables(&self, sandbox: &Sandbox) -> Result<BTreeMap<String, String>> {
+        let (services, record) = (&self.services, sandbox.record());
+        match services.store.variables(&record.id).await? {
+            Some(variables) => Ok(variables),
+            None => Err(Error::NotFound(
+                services.registry.explain_missing(Some(&record.team), &record.id).await,
+            )),
+        }
     }
 
     pub async fn roll_back(&self, sandbox: &Sandbox, name: &str, keep: Keep) -> Result<()> {

@@ -28,7 +28,7 @@ impl Scheduler {
             if let Err(error) = snapshots.and(templates.collect().await) {
                 tracing::warn!("removing unused snapshots and templates: {error}");
             }
-            // A pass reads all that is stored, so the more there is, the fewer passes there are.
+            // The first pass reads all that is stored, and so does one after a name is deleted.
             let rest = (began.elapsed() * 10).clamp(COLLECT_DELAY, COLLECT_INTERVAL);
             let _ = timeout(COLLECT_INTERVAL, self.services.artifacts.released.notified()).await;
             sleep(rest).await;

@@ -23,7 +23,7 @@ async function load(view, turn) {
   showMemory(overview.sandboxes);
   showStarts(overview.starts);
   showQuotas(quotas);
-  showSandboxes(overview.sandboxes, refresh);
+  showSandboxes(overview.sandboxes, overview.olderPaused, refresh);
 }
 
 async function refresh() {

@@ -67,9 +67,9 @@ function fill(row, sandbox, branch) {
   return row;
 }
 
-export function showSandboxes(all, refresh) {
+export function showSandboxes(all, olderPaused, refresh) {
   const filter = byId("filter"), wanted = filter.value.trim().toLowerCase();
-  filter.oninput = () => showSandboxes(all, refresh);
+  filter.oninput = () => showSandboxes(all, olderPaused, refresh);
   const found = all.filter((it) => `${it.sandboxID} ${it.templateID} ${labels(it)}`.toLowerCase().includes(wanted));
   rows = new Map(tree(found).slice(0, MAX_ROWS).map(([sandbox, branch]) => {
     const id = sandbox.sandboxID;
@@ -77,9 +77,10 @@ export function showSandboxes(all, refresh) {
   }));
   setChildren(byId("rows"), [...rows.values()].map((row) => row.node));
   const paused = all.filter((it) => it.state === "paused").length;
-  setText(byId("counts"), `${all.length - paused} running, ${paused} paused`);
+  setText(byId("counts"), `${all.length - paused} running, ${paused + olderPaused} paused`);
+  const older = olderPaused ? ` The ${olderPaused} oldest paused ones are not shown; list them with: sandboxd ls -a` : "";
   setText(byId("rest"),
     !all.length ? "There is no sandbox. Start one with: sandboxd run -d base"
-    : rows.size < all.length ? `${all.length - rows.size} more are left out by the filter, or past the first ${MAX_ROWS}.` : "");
+    : rows.size < all.length ? `${all.length - rows.size} more are left out by the filter, or past the first ${MAX_ROWS}.${older}` : older);
   updateDetail(all.find((it) => it.sandboxID === chosen()));
 }

@@ -66,7 +66,7 @@ impl FromRequestParts<Arc<App>> for Owned {
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
         let Team(team) = Team::from_request_parts(parts, app).await?;
         let Id(id) = Id::<String>::from_request_parts(parts, app).await?;
-        Ok(Self(app.sandboxes.of_team(&team, &id).await?))
+        Ok(Self(app.scheduler.of_team(&team, &id).await?))
     }
 }
 

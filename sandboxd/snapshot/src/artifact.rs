@@ -10,10 +10,10 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::pack::Pack;
+use crate::pack_store::{PACKS, PackStore};
 use crate::page::PAGE;
 use crate::page_map::PageLocation;
 use crate::snapshot::{Contents, DEVICES, DISK, MANIFEST, PAGE_MAP};
-use crate::snapshot_store::PACKS;
 use crate::{Hypervisor, Isolation, SavedMemory, Snapshot, SnapshotStore, Template, disk, files};
 
 /// Pairs of a file's path within the artifact and its path on this host.
@@ -58,7 +58,8 @@ impl Snapshot {
         let layers = (0..contents.disk.len()).map(|it| format!("{DISK}/{}", disk::layer_name(it)));
         let memory = contents.memory.iter().flat_map(|_| [PAGE_MAP, DEVICES]);
         let own = memory.chain([MANIFEST]).map(String::from).chain(layers);
-        let packs = self.packs.iter().flatten().map(|pack| (path_of(pack), pack.path.clone()));
+        let packs = contents.memory.iter().flat_map(|memory| &memory.packs);
+        let packs = packs.map(|id| self.packs.get(id)).map(|it| (path_of(&it), it.path.clone()));
         Ok(own.map(|name| (name.clone(), self.folder.join(name))).chain(packs).collect())
     }
 
@@ -72,10 +73,9 @@ impl Snapshot {
     /// Opens another node's snapshot, which belongs to no local store. `folder` also holds its
     /// packs, and the file system behind it verifies everything that is read.
     pub fn remote(id: &str, folder: PathBuf) -> Result<Self> {
-        let memory = Contents::read(&folder)?.memory;
-        let ids = memory.iter().flat_map(|memory| &memory.packs);
-        let packs = ids.map(|id| Pack::new(&folder.join(PACKS), id)).collect();
-        Ok(Self::new(id.into(), folder, Some(packs)))
+        Contents::read(&folder)?;
+        let packs = PackStore::new(&folder);
+        Ok(Self::new(id.into(), folder, packs))
     }
 }
 
@@ -110,23 +110,27 @@ impl SavedMemory {
 }
 
 impl SnapshotStore {
-    /// Adds a snapshot made of hard links to `files`. Blocks until it is synced.
+    /// Adds a snapshot made of hard links to `files`. The caller must hold off garbage collection.
+    /// Blocks until it is synced.
     pub fn install(&self, id: &str, files: &Files) -> Result<Arc<Snapshot>> {
-        let (folder, mut linked, mut own) = (self.folder.join(id), BTreeMap::new(), Vec::new());
+        let (snapshot, mut linked, mut own) = (self.begin(id), BTreeMap::new(), Vec::new());
+        if snapshot.folder.exists() {
+            // It replaces a damaged one, whose packs are unknown.
+            self.packs.forget_references();
+        }
         for entry @ (path, file) in files {
             match path.split_once('/') {
                 Some((PACKS, id)) if !id.contains('/') => {
-                    drop(linked.insert(id, self.link_pack(id, file)?))
+                    drop(linked.insert(id, self.packs.link(id, file)?))
                 }
                 _ => own.push(entry),
             }
         }
-        File::open(self.packs_folder())?.sync_all()?;
-        assemble(&folder, [DISK].into_iter(), own.into_iter(), MANIFEST)?;
+        File::open(&self.packs.folder)?.sync_all()?;
+        assemble(&snapshot.folder, [DISK].into_iter(), own.into_iter(), MANIFEST)?;
         let pack = |id: &String| linked.get(&**id).cloned().context("a pack is missing");
-        let memory = Contents::read(&folder)?.memory;
-        let packs = memory.iter().flat_map(|it| &it.packs).map(pack).collect::<Result<_>>()?;
-        Ok(self.add(Snapshot::new(id.into(), folder, Some(packs))))
+        self.finish(&snapshot, snapshot.pack_ids()?.iter().map(pack).collect::<Result<_>>()?);
+        Ok(snapshot)
     }
 }
 

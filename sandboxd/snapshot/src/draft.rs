@@ -44,7 +44,9 @@ pub struct MemorySource<R> {
 #[derive(Debug)]
 pub struct Draft {
     store: Arc<SnapshotStore>,
+    /// It is dropped first, so that garbage collection never finds the folder with no handle.
     folder: TempDir,
+    snapshot: Arc<Snapshot>,
     contents: Contents,
     disk: LayerDigests,
     new_layer: Option<File>,
@@ -56,7 +58,7 @@ impl Draft {
     pub fn read(store: Arc<SnapshotStore>, source: Source<impl Ram>) -> Result<Self> {
         let Source { build, template, parent, written, paths, memory } = source;
         let shape = template.manifest.shape;
-        let folder = store.new_folder().context("creating the snapshot's folder")?;
+        let (snapshot, folder) = store.begin_new().context("creating the snapshot's folder")?;
         let layers = folder.path().join(snapshot::DISK);
         fs::create_dir(&layers)?;
         fs::set_permissions(&layers, Permissions::from_mode(0o755))?;
@@ -81,15 +83,15 @@ impl Draft {
                 Some(_) => Mapped::Unknown,
             };
             let original = File::open(template.folder.join(files::MEMORY))?;
-            store.load_index();
-            let writer = PackWriter::new(&store.packs_folder(), read_soon)?;
-            let captured =
-                capture(&ram, &original, mapped, |digest| store.find_page(digest), writer);
+            let inherited = parent.as_ref().and_then(|parent| parent.pack_ids().ok());
+            let find = store.packs.page_finder(inherited.unwrap_or_default());
+            let writer = PackWriter::new(store.packs.temporary_file()?, read_soon);
+            let captured = capture(&ram, &original, mapped, find, writer);
             anyhow::Ok((captured.context("saving the memory")?, hypervisor, devices))
         });
         let parent = parent.map(|parent| parent.id.clone());
         let contents = Contents { build, parent, shape, disk: disk.digests.clone(), memory: None };
-        Ok(Self { memory: memory.transpose()?, store, folder, contents, disk, new_layer })
+        Ok(Self { memory: memory.transpose()?, store, folder, snapshot, contents, disk, new_layer })
     }
 
     /// Adds the snapshot to its store. Blocks until all its files are synced.
@@ -118,22 +120,21 @@ impl Draft {
         }
         write(snapshot::MANIFEST, self.contents.encode()?.as_bytes())?;
         if let Some(writer) = new_pack {
-            packs.push(self.store.add_pack(writer).context("writing the snapshot's pages")?);
+            packs.push(self.store.packs.add(writer).context("writing the snapshot's pages")?);
         }
         for folder in [
             path.join(snapshot::DISK),
             path.clone(),
-            self.store.packs_folder(),
+            self.store.packs.folder.clone(),
             self.store.folder.clone(),
         ] {
             unsynced.push(File::open(folder)?);
         }
         unsynced.iter().try_for_each(File::sync_all).context("syncing the snapshot")?;
 
-        let folder = self.folder.keep();
-        let id = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Ok(self
-            .store
-            .add(Snapshot { disk: self.disk.into(), ..Snapshot::new(id, folder, Some(packs)) }))
+        self.folder.disable_cleanup(true);
+        *self.snapshot.disk.lock() = self.disk;
+        self.store.finish(&self.snapshot, packs);
+        Ok(self.snapshot)
     }
 }

@@ -3,11 +3,11 @@
 
 use std::fs::{File, Permissions};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
@@ -35,16 +35,13 @@ const FRAME_BYTES: usize = FRAME_PAGES as usize * PAGE_BYTES;
 pub(crate) struct Pack {
     pub id: String,
     pub path: PathBuf,
-    pub last_used: Mutex<Instant>,
+    /// When it was last opened through this handle. Earlier uses are in its time of access.
+    pub last_used: Mutex<Option<SystemTime>>,
 }
 
 impl Pack {
     pub fn new(folder: &Path, id: &str) -> Arc<Self> {
-        Arc::new(Self {
-            id: id.to_owned(),
-            path: folder.join(id),
-            last_used: Instant::now().into(),
-        })
+        Arc::new(Self { id: id.to_owned(), path: folder.join(id), last_used: None.into() })
     }
 }
 
@@ -70,16 +67,15 @@ pub(crate) struct PackWriter {
 impl PackWriter {
     /// Unless the pack will be `read_soon`, it bypasses the page cache, where it would only waste
     /// memory.
-    pub fn new(folder: &Path, read_soon: bool) -> Result<Self> {
-        let (file, mut buffer) =
-            (NamedTempFile::new_in(folder)?, Vec::<u8>::with_capacity(WRITE_BYTES + PAGE_BYTES));
+    pub fn new(file: NamedTempFile, read_soon: bool) -> Self {
+        let mut buffer = Vec::<u8>::with_capacity(WRITE_BYTES + PAGE_BYTES);
         if !read_soon {
             // If the file system refuses O_DIRECT, the writes just go through the cache.
             let _ = fcntl_setfl(&file, OFlags::DIRECT);
         }
         buffer.resize(buffer.as_ptr().align_offset(PAGE_BYTES), 0);
         let (start, digests) = (buffer.len(), Vec::new());
-        Ok(Self { file, start, buffer, read_soon, syncing: None, digests })
+        Self { file, start, buffer, read_soon, syncing: None, digests }
     }
 
     /// Appends a page, and returns its index in the pack.
@@ -147,8 +143,18 @@ pub(crate) struct PackReader {
 
 impl PackReader {
     pub fn open(pack: &Pack) -> Result<Self> {
-        *pack.last_used.lock() = Instant::now();
-        let file = File::open(&pack.path)?;
+        *pack.last_used.lock() = Some(SystemTime::now());
+        Self::of(File::open(&pack.path)?)
+    }
+
+    /// Opens a pack's file without making it count as used.
+    pub fn peek(path: &Path) -> Result<Self> {
+        let unseen = File::options().read(true).custom_flags(libc::O_NOATIME).open(path);
+        // Only a file's owner may do that.
+        Self::of(unseen.or_else(|_| File::open(path))?)
+    }
+
+    fn of(file: File) -> Result<Self> {
         let footer_at =
             file.metadata()?.len().checked_sub(FOOTER_BYTES).context("it is cut short")?;
         let (mut count, mut magic) = ([0; 4], [0; 8]);
@@ -217,10 +223,10 @@ impl PackReader {
         Ok(())
     }
 
-    /// Writes and syncs a compressed copy, which has a temporary name.
-    pub fn compress(&mut self, pack: &Pack, folder: &Path) -> Result<NamedTempFile> {
+    /// Writes a compressed copy to the empty `file`, and syncs it.
+    pub fn compress(&mut self, pack: &Pack, file: NamedTempFile) -> Result<NamedTempFile> {
         let digests = self.digests(pack)?;
-        let mut file = BufWriter::new(NamedTempFile::new_in(folder)?);
+        let mut file = BufWriter::new(file);
         let mut compressor = zstd::bulk::Compressor::new(zstd::DEFAULT_COMPRESSION_LEVEL)?;
         let (mut frame, mut ends, mut length) = (Vec::new(), Vec::new(), 0);
         for first in (0..self.pages).step_by(FRAME_PAGES as usize) {

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::pack::Pack;
+use crate::pack_store::PackStore;
 use crate::page_map::PageMap;
 use crate::{Extents, Hypervisor, Refused, SavedMemory, Shape, disk};
 
@@ -87,8 +87,8 @@ pub(crate) fn checksum(bytes: &[u8]) -> String {
 pub struct Snapshot {
     pub id: String,
     pub(crate) folder: PathBuf,
-    /// None if its manifest was unreadable when the daemon started.
-    pub(crate) packs: Option<Vec<Arc<Pack>>>,
+    /// Where its packs are.
+    pub(crate) packs: Arc<PackStore>,
     pub(crate) disk: Mutex<LayerDigests>,
     pub(crate) are_pages_checked: AtomicBool,
 }
@@ -104,8 +104,12 @@ pub(crate) struct LayerDigests {
 }
 
 impl Snapshot {
-    pub(crate) fn new(id: String, folder: PathBuf, packs: Option<Vec<Arc<Pack>>>) -> Self {
+    pub(crate) fn new(id: String, folder: PathBuf, packs: Arc<PackStore>) -> Self {
         Self { id, folder, packs, disk: Mutex::default(), are_pages_checked: false.into() }
+    }
+
+    pub(crate) fn pack_ids(&self) -> Result<Vec<String>> {
+        Ok(Contents::read(&self.folder)?.memory.map(|memory| memory.packs).unwrap_or_default())
     }
 
     /// Opens the saved memory, or returns `None` for a snapshot of the disk alone. Blocks on disk
@@ -120,10 +124,7 @@ impl Snapshot {
                 ensure!(checksum(&bytes) == expected, "{name} fails its checksum");
                 Ok(bytes)
             };
-            let packs = self
-                .packs
-                .clone()
-                .context("it was repaired after the daemon started; restart it")?;
+            let packs: Vec<_> = memory.packs.iter().map(|id| self.packs.get(id)).collect();
             let map = PageMap::decode(&read(PAGE_MAP, &memory.map)?, shape.pages(), packs.len());
             Ok(Some(SavedMemory {
                 snapshot: self.id.clone(),

@@ -1,54 +1,83 @@
-//! One team's snapshots and packs. Nothing is shared between snapshot stores.
+//! One team's snapshots. Nothing is shared between snapshot stores. The folder is the list of them,
+//! and only those that were used lately are in memory.
 //!
-//! A pack is kept while a snapshot refers to it. A snapshot is kept while a handle to it exists or
-//! the database refers to it. Deleting one takes two steps, mark and remove, with the database
-//! query between them. Otherwise a reference could move between a handle and the database without
-//! either check seeing it.
+//! A snapshot is kept while a handle to it exists or the database refers to it. Deleting one takes
+//! two steps, mark and remove, with the database query between them. Otherwise a reference could
+//! move between a handle and the database without either check seeing it.
 //!
 //! ```text
 //!  live --- mark_unused, if no handle ---> marked --- remove, if not in the database ---> gone
 //!    ^----------------- get -----------------'
 //! ```
+//!
+//! A pass of garbage collection marks the snapshots that have had a handle since they were last
+//! marked, and the next few in the folder. So its cost doesn't follow the number of snapshots, and
+//! every one still has its turn. Only one pass may run at a time.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, File};
+use std::fs::{self, DirEntry, File, ReadDir};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use crate::Snapshot;
-use crate::pack::{Digest, Pack, PackReader, PackWriter};
-use crate::snapshot::Contents;
+use crate::pack::Pack;
+use crate::pack_store::{PACKS, PackStore, References};
 
-pub(crate) const PACKS: &str = "packs";
-/// This covers 16 GiB of pages, in about 200 MiB. A fuller index is rebuilt from the newest half.
-const MAX_INDEXED_PAGES: usize = 4 << 20;
+/// How many of the folder's entries each pass looks at.
+pub(crate) const SWEEP_BATCH: usize = 256;
+/// How many snapshots stay open, since that remembers which of their files have been verified.
+pub(crate) const MAX_OPEN: usize = 1024;
 
 #[derive(Debug)]
 pub struct SnapshotStore {
     pub(crate) folder: PathBuf,
+    pub(crate) packs: Arc<PackStore>,
     state: Mutex<State>,
+    sweep: Mutex<Sweep>,
+    wants_full_sweep: AtomicBool,
 }
 
 #[derive(Debug, Default)]
 struct State {
-    snapshots: HashMap<String, Arc<Snapshot>>,
+    open: HashMap<String, Open>,
     marked: HashSet<String>,
-    packs: HashMap<String, Arc<Pack>>,
-    /// Locates stored pages by the first bytes of their digests. It is only a hint, and is loaded
-    /// on first use.
-    index: Option<Index>,
-    /// How many entries of the index refer to deleted packs.
-    dead_entries: usize,
-    /// The packs that existed at startup. They are kept while any manifest is unreadable, because
-    /// it might refer to them.
-    pinned_packs: Vec<Arc<Pack>>,
+    /// The snapshot whose files are being deleted.
+    removing: Option<String>,
+    /// Those whose manifests could not be read when the references to packs were counted.
+    unreadable: HashSet<String>,
+}
+
+#[derive(Debug)]
+struct Open {
+    snapshot: Arc<Snapshot>,
+    stage: Stage,
+    used_at: Instant,
+    /// Whether it has had a handle since garbage collection last found it in use.
+    may_be_garbage: bool,
+}
+
+/// Only garbage collection changes the counts of references to packs. Until it has seen a new
+/// snapshot, that one keeps its packs by their handles.
+#[derive(Debug)]
+enum Stage {
+    Unfinished,
+    Uncounted(Vec<Arc<Pack>>),
+    Counted,
+}
+
+/// How far garbage collection has come in the folder.
+#[derive(Debug, Default)]
+struct Sweep {
+    entries: Option<ReadDir>,
+    is_full: bool,
 }
 
 /// A snapshot store's disk usage.
@@ -73,254 +102,241 @@ impl std::iter::Sum for Usage {
     }
 }
 
-type Index = HashMap<u64, (Weak<Pack>, u32)>;
+impl Open {
+    fn new(snapshot: Arc<Snapshot>, stage: Stage) -> Self {
+        Self { snapshot, stage, used_at: Instant::now(), may_be_garbage: true }
+    }
 
-fn key(digest: &Digest) -> u64 {
-    u64::from_le_bytes(digest.as_chunks().0[0])
+    fn is_held(&self) -> bool {
+        Arc::strong_count(&self.snapshot) > 1
+    }
+
+    fn is_counted(&self) -> bool {
+        matches!(self.stage, Stage::Counted)
+    }
 }
 
-fn add_to_index(index: &mut Index, pack: &Arc<Pack>, digests: &[Digest]) {
-    index.extend(
-        digests.iter().zip(0..).map(|(digest, slot)| (key(digest), (Arc::downgrade(pack), slot))),
-    );
+/// Any other folder, such as an operator's copy of a snapshot, has no share in the counts of packs.
+fn is_ours(id: &str) -> bool {
+    id.parse::<uuid::Uuid>().is_ok()
+}
+
+/// The ids of the snapshots among a folder's entries.
+fn ids_among(
+    entries: impl Iterator<Item = io::Result<DirEntry>>,
+) -> impl Iterator<Item = io::Result<String>> {
+    let id = |entry: DirEntry| {
+        let is_folder = entry.file_type().map_or(true, |kind| kind.is_dir());
+        entry.file_name().into_string().ok().filter(|name| is_folder && name != PACKS)
+    };
+    entries.filter_map(move |entry| entry.map(id).transpose())
 }
 
 impl SnapshotStore {
-    /// Loads all snapshots and packs in `folder`, including unfinished ones. The first garbage
-    /// collection removes those that nothing refers to.
+    /// Creates `folder` if need be, and reads nothing in it. The first garbage collection removes
+    /// the snapshots and packs that nothing refers to, such as unfinished ones.
     pub fn open(folder: PathBuf) -> Result<Arc<Self>> {
-        let (packs, mut state) = (folder.join(PACKS), State::default());
-        let mut list = || -> io::Result<()> {
-            if !packs.exists() {
-                fs::create_dir_all(&packs)?;
-                folder.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())?;
-            }
-            let name = |entry: io::Result<fs::DirEntry>| {
-                io::Result::Ok(entry?.file_name().to_string_lossy().into_owned())
-            };
-            for id in fs::read_dir(&packs)?.map(name) {
-                let id = id?;
-                state.packs.insert(id.clone(), Pack::new(&packs, &id));
-            }
-            for id in fs::read_dir(&folder)?
-                .map(name)
-                .filter(|id| !id.as_ref().is_ok_and(|id| id == PACKS))
-            {
-                let (id, mut pack) = (id?, |id: String| {
-                    state.packs.entry(id).or_insert_with_key(|id| Pack::new(&packs, id)).clone()
-                });
-                let folder = folder.join(&id);
-                let packs = Contents::read(&folder).ok().map(|contents| {
-                    contents
-                        .memory
-                        .into_iter()
-                        .flat_map(|memory| memory.packs)
-                        .map(&mut pack)
-                        .collect()
-                });
-                state.snapshots.insert(id.clone(), Snapshot::new(id, folder, packs).into());
-            }
-            Ok(())
+        let packs = PackStore::new(&folder);
+        let create = || {
+            fs::create_dir_all(&packs.folder)?;
+            folder.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())
         };
-        list().with_context(|| format!("reading {}", folder.display()))?;
-        state.pinned_packs = state.packs.values().cloned().collect();
-        Ok(Arc::new(Self { folder, state: state.into() }))
+        if !packs.folder.exists() {
+            create().with_context(|| format!("creating {}", folder.display()))?;
+        }
+        let (state, sweep) = Default::default();
+        Ok(Arc::new(Self { folder, packs, state, sweep, wants_full_sweep: true.into() }))
     }
 
+    /// Once the handle is dropped, the next garbage collection checks whether it is still in use.
     pub fn get(&self, id: &str) -> Option<Arc<Snapshot>> {
-        let mut state = self.state.lock();
-        state.marked.remove(id);
-        state.snapshots.get(id).cloned()
-    }
-
-    pub fn ids(&self) -> Vec<String> {
-        self.state.lock().snapshots.keys().cloned().collect()
-    }
-
-    /// Marks the snapshots to which no handle exists, and returns their ids.
-    pub fn mark_unused(&self) -> Vec<String> {
         let state = &mut *self.state.lock();
-        let unused =
-            state.snapshots.iter().filter(|(_, snapshot)| Arc::strong_count(snapshot) == 1);
-        state.marked = unused.map(|(id, _)| id.clone()).collect();
-        state.marked.iter().cloned().collect()
+        state.marked.remove(id);
+        if !state.open.contains_key(id) && state.removing.as_deref() != Some(id) && self.has(id) {
+            state.open.insert(id.into(), Open::new(self.handle(id), Stage::Counted));
+        }
+        let open = state.open.get_mut(id).filter(|it| !matches!(it.stage, Stage::Unfinished))?;
+        (open.used_at, open.may_be_garbage) = (Instant::now(), true);
+        Some(open.snapshot.clone())
     }
 
-    /// Removes the given snapshots if they are still marked, and then every unused pack. Blocks on
-    /// disk I/O.
+    /// Whether it has a folder for that snapshot.
+    pub fn has(&self, id: &str) -> bool {
+        !["", ".", "..", PACKS].contains(&id) && !id.contains('/') && self.folder.join(id).is_dir()
+    }
+
+    /// The ids of all snapshots, finished or not. Blocks on disk I/O.
+    pub fn ids(&self) -> io::Result<impl Iterator<Item = io::Result<String>> + use<>> {
+        fs::read_dir(&self.folder).map(ids_among)
+    }
+
+    /// Makes the next garbage collection look at every snapshot.
+    pub fn request_full_sweep(&self) {
+        self.wants_full_sweep.store(true, SeqCst);
+    }
+
+    /// Whether a full sweep has begun and has more to mark, so that another pass is due at once.
+    pub fn is_in_full_sweep(&self) -> bool {
+        self.sweep.lock().is_full
+    }
+
+    /// Marks some of the snapshots to which no handle exists, and returns their ids. Blocks on disk
+    /// I/O.
+    pub fn mark_unused(&self) -> io::Result<Vec<String>> {
+        let swept = self.sweep_on()?;
+        let state = &mut *self.state.lock();
+        let used = state.open.iter().filter(|(_, it)| it.may_be_garbage).map(|(id, _)| id.clone());
+        let is_unheld = |id: &String| !state.open.get(id).is_some_and(Open::is_held);
+        state.marked = used.chain(swept).filter(is_unheld).collect();
+        Ok(state.marked.iter().cloned().collect())
+    }
+
+    fn sweep_on(&self) -> io::Result<Vec<String>> {
+        let sweep = &mut *self.sweep.lock();
+        if !sweep.is_full && self.wants_full_sweep.swap(false, SeqCst) {
+            *sweep = Sweep { entries: None, is_full: true };
+        }
+        let mut entries = sweep.entries.take().map_or_else(|| fs::read_dir(&self.folder), Ok)?;
+        let ids: Vec<_> = ids_among(&mut entries).take(SWEEP_BATCH).collect::<io::Result<_>>()?;
+        sweep.entries = (ids.len() == SWEEP_BATCH).then_some(entries);
+        sweep.is_full &= sweep.entries.is_some();
+        Ok(ids)
+    }
+
+    /// Removes the given snapshots if they are still marked, and then every unused pack. One that
+    /// fails holds up no other. Blocks on disk I/O.
     ///
     /// The caller must have checked, after [`Self::mark_unused`], that the database doesn't refer
-    /// to them.
+    /// to them. The other marked snapshots count as in use.
     pub fn remove(&self, unreferenced: &[String]) -> io::Result<()> {
-        for id in unreferenced {
-            let mut state = self.state.lock();
-            let snapshot = state.marked.remove(id).then(|| state.snapshots.remove(id)).flatten();
-            drop(state);
-            snapshot.map_or(Ok(()), |snapshot| fs::remove_dir_all(&snapshot.folder))?;
+        let removed = unreferenced.iter().map(|id| self.remove_one(id)).fold(Ok(()), Result::and);
+        // A crash leaves snapshots with no manifest, and the count is best made without those.
+        if !self.packs.knows_references() && !self.is_in_full_sweep() {
+            self.count_references()?;
         }
-        // Freeing a file's blocks is slow and happens at its last close, so the files are kept open
-        // until the lock is released.
-        let mut unlinked = Vec::new();
-        let state = &mut *self.state.lock();
-        if !state.pinned_packs.is_empty() && state.snapshots.values().all(|it| it.packs.is_some()) {
-            state.pinned_packs = Vec::new();
+        self.close_unused();
+        removed.and(self.packs.close_unused())
+    }
+
+    fn remove_one(&self, id: &str) -> io::Result<()> {
+        let mut state = self.state.lock();
+        if !state.marked.remove(id) {
+            return Ok(());
         }
-        for (_, pack) in state.packs.extract_if(|_, pack| Arc::strong_count(pack) == 1) {
-            state.dead_entries += Arc::weak_count(&pack);
-            if let Ok(file) = File::open(&pack.path) {
-                fs::remove_file(&pack.path)?;
-                unlinked.push(file);
+        let (open, was_unreadable) = (state.open.remove(id), state.unreadable.remove(id));
+        state.removing = Some(id.into());
+        drop(state);
+        let snapshot = self.handle(id);
+        let is_counted =
+            open.is_none_or(|it| it.is_counted()) && is_ours(id) && snapshot.folder.exists();
+        let packs = if is_counted { snapshot.pack_ids().ok() } else { Some(Vec::new()) };
+        let removed = match fs::remove_dir_all(&snapshot.folder) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            other => other,
+        };
+        self.state.lock().removing = None;
+        match packs.filter(|_| removed.is_ok() && !was_unreadable) {
+            Some(packs) => packs.iter().for_each(|pack| self.packs.remove_reference(pack)),
+            None => self.packs.forget_references(),
+        }
+        removed
+    }
+
+    /// Reads every manifest. It does so once after a start, and after a damaged snapshot has gone.
+    fn count_references(&self) -> io::Result<()> {
+        let (mut references, mut unreadable) = (References::default(), HashSet::new());
+        for id in self.ids()? {
+            let id = id?;
+            if is_ours(&id) && self.state.lock().open.get(&id).is_none_or(Open::is_counted) {
+                match self.handle(&id).pack_ids() {
+                    Ok(packs) => packs.iter().for_each(|pack| references.add(pack)),
+                    Err(_) => drop(unreadable.insert(id)),
+                }
             }
         }
-        // Sweeping the index blocks all of the team's saves, so wait until half of it is dead.
-        if let Some(index) = state.index.as_mut().filter(|it| state.dead_entries > it.len() / 2) {
-            index.retain(|_, (pack, _)| pack.strong_count() > 0);
-            index.shrink_to_fit();
-            state.dead_entries = 0;
-        }
+        self.packs.set_references(references, unreadable.is_empty())?;
+        self.state.lock().unreadable = unreadable;
         Ok(())
+    }
+
+    /// Ends a pass: counts the new snapshots, and forgets those that were used longest ago.
+    fn close_unused(&self) {
+        let State { open, marked, .. } = &mut *self.state.lock();
+        let marked = std::mem::take(marked);
+        for (id, open) in open.iter_mut() {
+            open.may_be_garbage &= !marked.contains(id);
+            if let Stage::Uncounted(packs) = &open.stage {
+                packs.iter().for_each(|pack| self.packs.add_reference(pack));
+                open.stage = Stage::Counted;
+            }
+        }
+        if open.len() > MAX_OPEN {
+            let mut times: Vec<_> = open.values().map(|it| it.used_at).collect();
+            let (_, &mut oldest_kept, _) = times.select_nth_unstable(open.len() - MAX_OPEN);
+            open.retain(|_, it| it.may_be_garbage || !it.is_counted() || it.used_at >= oldest_kept);
+        }
     }
 
     /// Compresses the packs that have not been read for `unused_for`. Blocks on disk I/O.
     pub fn compress(&self, unused_for: Duration) -> Result<()> {
-        let is_cold = |pack: &Arc<Pack>| pack.last_used.lock().elapsed() >= unused_for;
-        let all: Vec<_> = self.state.lock().packs.values().map(Arc::downgrade).collect();
-        for pack in all.iter().filter_map(|pack| self.hold(pack)).filter(is_cold) {
-            let compress = || -> Result<()> {
-                let mut reader = PackReader::open(&pack)?;
-                let opened_at = *pack.last_used.lock();
-                if !reader.is_compressed() {
-                    let compressed = reader.compress(&pack, &self.packs_folder())?;
-                    // Whoever has opened the pack since then may be about to mount it, which fails
-                    // if the file has been replaced.
-                    let last_used = pack.last_used.lock();
-                    if *last_used == opened_at {
-                        compressed.persist(&pack.path)?;
-                    }
-                }
-                Ok(())
-            };
-            // Opening it counts as a use, so a pack that fails doesn't hold up the others next
-            // time.
-            compress().with_context(|| format!("compressing {}", pack.path.display()))?;
-        }
-        Ok(())
+        self.packs.compress(unused_for)
     }
 
     /// Measures the store, blocking on disk I/O. Files may come and go meanwhile, so any that can't
     /// be read is left out.
     pub fn usage(&self) -> Usage {
-        let (snapshots, packs): (Vec<_>, Vec<_>) = {
-            let state = self.state.lock();
-            (state.snapshots.values().cloned().collect(), state.packs.values().cloned().collect())
-        };
-        let is_compressed =
-            |pack: &&Arc<Pack>| PackReader::open(pack).is_ok_and(|reader| reader.is_compressed());
         let files = |folder: PathBuf| {
             let entries = fs::read_dir(folder).into_iter().flatten().flatten();
             entries
                 .filter_map(|entry| entry.metadata().ok())
                 .map(|file| (file.ino(), file.blocks() * 512))
         };
-        let (mut stored, mut unshared_bytes) =
-            (files(self.packs_folder()).collect::<HashMap<_, _>>(), 0);
-        for snapshot in &snapshots {
+        let mut stored: HashMap<_, _> = files(self.packs.folder.clone()).collect();
+        let mut usage = Usage::default();
+        for snapshot in self.ids().into_iter().flatten().flatten().map(|id| self.handle(&id)) {
             for (inode, bytes) in
                 files(snapshot.folder.clone()).chain(files(snapshot.disk_folder()))
             {
                 stored.insert(inode, bytes);
-                unshared_bytes += bytes;
+                usage.unshared_bytes += bytes;
             }
-            unshared_bytes += snapshot.memory().ok().flatten().map_or(0, |memory| memory.bytes());
+            usage.unshared_bytes += snapshot.memory().ok().flatten().map_or(0, |it| it.bytes());
+            usage.snapshots += 1;
         }
-        Usage {
-            snapshots: snapshots.len(),
-            stored_bytes: stored.values().sum(),
-            unshared_bytes,
-            compressed_packs: packs.iter().filter(is_compressed).count(),
-        }
+        let packs = self.packs.names().into_iter().flatten().flatten();
+        let compressed_packs = packs.filter(|id| self.packs.is_compressed(id)).count();
+        Usage { stored_bytes: stored.values().sum(), compressed_packs, ..usage }
     }
 
-    pub(crate) fn packs_folder(&self) -> PathBuf {
-        self.folder.join(PACKS)
+    /// A handle that the store doesn't know of, and that so keeps nothing.
+    fn handle(&self, id: &str) -> Arc<Snapshot> {
+        Snapshot::new(id.into(), self.folder.join(id), self.packs.clone()).into()
     }
 
-    pub(crate) fn new_folder(&self) -> io::Result<TempDir> {
-        tempfile::Builder::new()
-            .prefix(&uuid::Uuid::new_v4().to_string())
-            .rand_bytes(0)
-            .tempdir_in(&self.folder)
-    }
-
-    pub(crate) fn add(&self, snapshot: Snapshot) -> Arc<Snapshot> {
-        let snapshot = Arc::new(snapshot);
-        self.state.lock().snapshots.insert(snapshot.id.clone(), snapshot.clone());
+    /// Holds an id, so that garbage collection leaves the snapshot alone while it is written.
+    pub(crate) fn begin(&self, id: &str) -> Arc<Snapshot> {
+        let (snapshot, state) = (self.handle(id), &mut *self.state.lock());
+        state.marked.remove(id);
+        state.open.insert(id.into(), Open::new(snapshot.clone(), Stage::Unfinished));
         snapshot
     }
 
-    pub(crate) fn add_pack(&self, writer: PackWriter) -> Result<Arc<Pack>> {
-        let (id, digests) = (writer.id(), writer.digests.clone());
-        let file = writer.finish()?;
-        let state = &mut *self.state.lock();
-        let pack = state
-            .packs
-            .entry(id)
-            .or_insert_with_key(|id| Pack::new(&self.packs_folder(), id))
-            .clone();
-        file.persist(&pack.path)?;
-        if let Some(index) = &mut state.index {
-            add_to_index(index, &pack, &digests);
-        }
-        state.index.take_if(|index| index.len() > MAX_INDEXED_PAGES);
-        Ok(pack)
+    /// Begins a snapshot with a new id, and creates its folder.
+    pub(crate) fn begin_new(&self) -> io::Result<(Arc<Snapshot>, TempDir)> {
+        let snapshot = self.begin(&uuid::Uuid::new_v4().to_string());
+        let folder =
+            tempfile::Builder::new().prefix(&snapshot.id).rand_bytes(0).tempdir_in(&self.folder)?;
+        Ok((snapshot, folder))
     }
 
-    /// Adds a pack from another node by a hard link. If the store already has the pack, it keeps
-    /// its own file.
-    pub(crate) fn link_pack(&self, id: &str, file: &std::path::Path) -> Result<Arc<Pack>> {
-        let pack = {
-            let new = |id: &String| Pack::new(&self.packs_folder(), id);
-            self.state.lock().packs.entry(id.into()).or_insert_with_key(new).clone()
-        };
-        match fs::hard_link(file, &pack.path) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(pack),
-            other => other?,
-        }
-        let digests = PackReader::open(&pack)?.digests(&pack)?;
-        if let Some(index) = &mut self.state.lock().index {
-            add_to_index(index, &pack, &digests);
-        }
-        Ok(pack)
+    /// Makes a snapshot known whose files are all there.
+    pub(crate) fn finish(&self, snapshot: &Arc<Snapshot>, packs: Vec<Arc<Pack>>) {
+        let open = Open::new(snapshot.clone(), Stage::Uncounted(packs));
+        self.state.lock().open.insert(snapshot.id.clone(), open);
     }
 
-    pub(crate) fn find_page(&self, digest: &Digest) -> Option<(Arc<Pack>, u32)> {
-        let state = self.state.lock();
-        let (pack, slot) = state.index.as_ref()?.get(&key(digest))?;
-        Some((pack.upgrade()?, *slot))
-    }
-
-    pub(crate) fn load_index(&self) {
-        let mut packs: Vec<_> = match &*self.state.lock() {
-            State { index: Some(_), .. } => return,
-            state => state.packs.values().cloned().collect(),
-        };
-        packs.sort_by_cached_key(|pack| {
-            std::cmp::Reverse(pack.path.metadata().and_then(|file| file.modified()).ok())
-        });
-        let mut index = Index::new();
-        for pack in &packs {
-            if index.len() < MAX_INDEXED_PAGES / 2
-                && let Ok(digests) = PackReader::open(pack).and_then(|reader| reader.digests(pack))
-            {
-                add_to_index(&mut index, pack, &digests);
-            }
-        }
-        self.state.lock().index.get_or_insert(index);
-    }
-
-    /// Upgrades a reference under the lock, so that it can't race with the pack's removal.
-    fn hold(&self, pack: &Weak<Pack>) -> Option<Arc<Pack>> {
-        let _state = self.state.lock();
-        pack.upgrade()
+    #[cfg(test)]
+    pub(crate) fn open_count(&self) -> usize {
+        self.state.lock().open.len()
     }
 }

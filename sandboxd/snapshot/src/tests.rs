@@ -152,13 +152,18 @@ impl Host {
     }
 
     fn collect(&self, is_referenced: impl Fn(&String) -> bool) {
-        let unreferenced: Vec<_> =
-            self.store.mark_unused().into_iter().filter(|id| !is_referenced(id)).collect();
-        self.store.remove(&unreferenced).unwrap();
+        loop {
+            let mut marked = self.store.mark_unused().unwrap();
+            marked.retain(|id| !is_referenced(id));
+            self.store.remove(&marked).unwrap();
+            if !self.store.is_in_full_sweep() {
+                return;
+            }
+        }
     }
 
     fn stored_pages(&self) -> u64 {
-        files_in(&self.store.packs_folder())
+        files_in(&self.store.packs.folder)
             .iter()
             .map(|path| path.metadata().unwrap().len() / 4096)
             .sum()
@@ -201,7 +206,7 @@ fn a_long_chain_stays_short_and_frees_what_it_has_outlived() {
         guest.write([(round.into(), round)], &[(u64::from(round) % 16, round)].into());
         let snapshot = host.save(&mut guest);
         assert!(snapshot.disk_layers() <= disk::MAX_LAYERS);
-        assert!(snapshot.packs.as_ref().unwrap().len() <= capture::MAX_PACKS);
+        assert!(snapshot.pack_ids().unwrap().len() <= capture::MAX_PACKS);
         let restored = Guest::restore(&snapshot, true).unwrap();
         assert_eq!(restored.changes(), guest.changes());
         guest = restored;
@@ -248,6 +253,7 @@ fn an_unreadable_manifest_keeps_the_packs_that_it_might_name_and_no_later_one() 
     let id = host.save(&mut guest).id.clone();
     fs::remove_file(host.store.folder.join(&id).join(snapshot::MANIFEST)).unwrap();
     host.restart();
+    host.collect(|named| *named == id);
 
     let mut later = Guest::default();
     later.write(distinct(20..23), &BTreeMap::new());
@@ -263,10 +269,61 @@ fn an_unreadable_manifest_keeps_the_packs_that_it_might_name_and_no_later_one() 
 fn a_snapshot_that_is_used_after_it_was_marked_stays() {
     let host = Host::new();
     let id = host.save(&mut Guest::default()).id.clone();
-    let marked = host.store.mark_unused();
+    let marked = host.store.mark_unused().unwrap();
     drop(host.store.get(&id));
     host.store.remove(&marked).unwrap();
     assert!(marked == [id.clone()] && host.store.get(&id).is_some());
+}
+
+#[test]
+fn a_draft_and_its_pages_outlast_the_first_collection() {
+    let (host, mut guest) = (Host::new(), Guest::default());
+    guest.write(distinct(2..9), &[(3, 3)].into());
+    let draft = host.draft(&guest);
+    host.collect(|_| false);
+    let snapshot = draft.commit().unwrap();
+    host.collect(|_| false);
+    assert_eq!(Guest::restore(&snapshot, false).unwrap().changes(), guest.changes());
+}
+
+#[test]
+fn a_parents_pages_are_found_however_many_packs_have_come_since() {
+    let (host, mut guest) = (Host::new(), Guest::default());
+    guest.write(distinct(2..9), &BTreeMap::new());
+    let first = host.save(&mut guest);
+    for other in (100..).take(page_index::MAX_PACKS) {
+        let mut stranger = Guest::default();
+        stranger.write([(0, other)], &BTreeMap::new());
+        host.save(&mut stranger);
+    }
+    let before = host.stored_pages();
+    host.save(&mut Guest::restore(&first, false).unwrap());
+    assert_eq!(host.stored_pages(), before);
+}
+
+#[test]
+fn a_pass_looks_at_few_of_many_snapshots_and_each_has_its_turn() {
+    use snapshot_store::{MAX_OPEN, SWEEP_BATCH};
+    let (mut host, mut guest) = (Host::new(), Guest::default());
+    guest.write(distinct(2..9), &BTreeMap::new());
+    let manifest = host.save(&mut guest).folder.join(snapshot::MANIFEST);
+    let ids: Vec<_> =
+        (0..MAX_OPEN + SWEEP_BATCH).map(|_| uuid::Uuid::new_v4().to_string()).collect();
+    for folder in ids.iter().map(|id| host.store.folder.join(id)) {
+        fs::create_dir(&folder).unwrap();
+        fs::hard_link(&manifest, folder.join(snapshot::MANIFEST)).unwrap();
+    }
+    host.restart();
+    ids.iter().for_each(|id| drop(host.store.get(id).unwrap()));
+    host.collect(|id| ids.contains(id));
+    assert!(host.store.open_count() < ids.len());
+    assert_eq!(host.store.mark_unused().unwrap().len(), SWEEP_BATCH);
+
+    drop(host.store.get(&ids[7]));
+    host.collect(|id| *id != ids[7]);
+    assert_eq!((host.store.has(&ids[7]), host.stored_pages()), (false, 7));
+    (0..2 * ids.len() / SWEEP_BATCH).for_each(|_| host.collect(|_| false));
+    assert_eq!(files_in(&host.store.folder), Vec::<std::path::PathBuf>::new());
 }
 
 #[derive(Clone, Debug)]

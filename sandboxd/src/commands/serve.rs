@@ -207,7 +207,7 @@ impl Serve {
             Stop::PauseSandboxes
         };
         daemon.stop(how).await;
-        let (left_running, paused) = daemon.sandboxes.counts();
+        let (left_running, paused) = daemon.sandboxes.recount().await;
         if let (Some(node), 0) = (&daemon.node, left_running) {
             node.leave().await?;
         }

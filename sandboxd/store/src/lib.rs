@@ -12,7 +12,10 @@ mod database;
 mod error;
 mod import;
 mod keys;
+mod labels;
+mod listing;
 mod nodes;
+mod paused;
 mod quotas;
 mod record;
 mod sandboxes;
@@ -36,10 +39,11 @@ pub use clock::now;
 pub use error::{Error, Result};
 pub use import::Imported;
 pub use keys::{KeyRecord, TeamId};
+pub use listing::{Cursor, Filter, SandboxPage};
 pub use nodes::{Candidate, NodeRecord, Report};
+pub use paused::Due;
 pub use quotas::{Quota, TeamRecord};
 pub use record::{Base, Cause, Ended, Paused, PausedTimeout, SandboxRecord, StartRecord};
-pub use sandboxes::{Cursor, Filter};
 pub use snapshots::{NamedSnapshot, SnapshotFilter};
 pub use spec::{Keep, Network, SandboxSpec, SpecColumns};
 pub use team_usage::{Running, SnapshotCount, TeamFiles};
@@ -119,6 +123,12 @@ impl Store {
     /// The name of the node that this acts for. It is empty outside a cluster.
     pub fn node(&self) -> &str {
         &self.node
+    }
+
+    /// Follows a table's name in a query, to say which index it must use. SQLite has no statistics
+    /// by which to choose among partial indexes, while PostgreSQL does.
+    fn using(&self, index: &str) -> String {
+        if self.readers.is_remote { String::new() } else { format!("INDEXED BY {index}") }
     }
 
     /// Afterwards, SQLite's file is complete without its write-ahead log.

@@ -1,5 +1,5 @@
 //! All that the database knows of one sandbox. The types with `Serialize` are stored as JSON, so a
-//! new field of theirs needs a default.
+//! new field of theirs needs a default. Some indexes of the table match the JSON of [`Paused`].
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -157,6 +157,21 @@ impl SandboxRecord {
     /// Whether the API reports it as paused.
     pub fn seems_paused(&self) -> bool {
         self.pause_cause().is_some_and(|cause| !cause.is_hidden())
+    }
+
+    /// Whether it needs no task until somebody asks for it, or until [`Self::due_at`]. Such a
+    /// sandbox has neither a slot nor a share of the limits.
+    pub fn can_rest(&self) -> bool {
+        self.seems_paused() && !self.is_unsaved()
+    }
+
+    /// When a sandbox that rests needs its task again: to be deleted, or to have its timeout
+    /// started as soon as a daemon serves.
+    pub fn due_at(&self) -> Option<Timestamp> {
+        match self.paused_timeout() {
+            PausedTimeout::Held => Some(Timestamp::UNIX_EPOCH),
+            PausedTimeout::Off | PausedTimeout::Running => self.expires_at(),
+        }
     }
 
     /// When a paused sandbox is deleted.

@@ -1,35 +1,28 @@
 //! Sandboxes, running, paused and lately ended.
+//!
+//! A sandbox's variables may be large, and only a start needs them. So every record that is read
+//! here lacks them, and [`Store::variables`] reads them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use jiff::Timestamp;
 
 use crate::error::{Error, Result};
+use crate::labels::add_labels;
+use crate::paused::update_due;
 use crate::spec::SpecColumns;
 use crate::sql::{Json, Row, Sql, sql};
 use crate::{Base, Ended, SandboxRecord, StartRecord, Store, TeamId, now};
 
-/// A place in the order of sandboxes.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Cursor {
-    pub started_at: Timestamp,
-    pub id: String,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Filter {
-    pub template_id: Option<String>,
-    pub started_after: Option<Timestamp>,
-    /// Each of these pairs must be there.
-    pub metadata: Vec<(String, String)>,
-    /// Whether it must seem paused, or must not.
-    pub is_paused: Option<bool>,
-    pub oldest_first: bool,
-    /// The last one of the page before.
-    pub after: Option<Cursor>,
-}
-
-/// How many rows a filter looks at in one go.
+/// What [`decode`] reads.
+pub(crate) const COLUMNS: &str = "id, team_id, node, epoch, template_id, build_id, hypervisor, \
+    envd_version, cpus, memory_mib, disk_mib, slot, lease, access_token, traffic_token, metadata, \
+    network, lifecycle, snapshot_id, snapshot_is_own, snapshot_is_mapped, paused, idempotency_key, \
+    request_digest, birth, started_at, end_at, ended_at, end_reason";
+/// The opposite of [`SandboxRecord::can_rest`]. This is the condition of an index.
+const IS_ACTIVE: &str = r#"ended_at IS NULL AND (paused IS NULL OR paused LIKE '%"cause":"idle"%'
+    OR paused LIKE '%"cause":"move"%' OR paused LIKE '%"is_unsaved":true%')"#;
+/// How many leases one query looks for.
 const BATCH: usize = 1000;
 
 impl Store {
@@ -39,11 +32,12 @@ impl Store {
              slot, lease, network, lifecycle, snapshot_id, snapshot_is_own, snapshot_is_mapped, \
              paused, started_at, end_at, metadata, env, team_id, template_id, cpus, memory_mib, \
              access_token, traffic_token, idempotency_key, request_digest, birth) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, \
-             $18, $19",
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17",
             record,
         );
-        sql.push(", ", &record.team)
+        sql.push(", ", Json(&record.spec.metadata))
+            .push(", ", Json(&record.spec.env))
+            .push(", ", &record.team)
             .push(", ", &record.template_id)
             .push(", ", record.cpus)
             .push(", ", record.memory_mib)
@@ -53,21 +47,29 @@ impl Store {
             .push(", ", &record.request_digest)
             .push(", ", record.first_start.as_ref().map(Json))
             .text += ")";
-        self.durable.run(sql).await.map(drop)
+        match add_labels(record) {
+            Some(labels) => self.durable.transact(vec![sql, labels]).await.map(drop),
+            None => self.durable.run(sql).await.map(drop),
+        }
     }
 
-    /// Saves the fields that change in a sandbox's life, unless it has had another owner since.
+    /// Saves the fields that change in a sandbox's life, unless it has had another owner since. Its
+    /// metadata and its variables never change.
     pub async fn update_sandbox(&self, record: &SandboxRecord) -> Result<()> {
         let sql = "UPDATE sandboxes SET build_id = $4, hypervisor = $5, envd_version = $6, \
             disk_mib = $7, slot = $8, lease = $9, network = $10, lifecycle = $11, \
             snapshot_id = $12, snapshot_is_own = $13, snapshot_is_mapped = $14, paused = $15, \
-            started_at = $16, end_at = $17, metadata = $18, env = $19, \
+            started_at = $16, end_at = $17, \
             durable_snapshot_id = COALESCE((SELECT parcels.id \
             FROM parcels WHERE parcels.id = snapshot_id AND snapshot_is_own AND is_durable), \
             durable_snapshot_id) \
             WHERE id = $1 AND node = $2 AND epoch = $3 AND ended_at IS NULL";
         let sql = with_state(sql, record);
-        match self.durable.run_promptly(sql).await? {
+        let changed = match record.paused {
+            Some(_) => self.durable.transact(vec![sql, update_due(record)]).await?[0],
+            None => self.durable.run_promptly(sql).await?,
+        };
+        match changed {
             0 => Err(Error::Conflict(format!("sandbox {} has passed to another node", record.id))),
             _ => Ok(()),
         }
@@ -110,17 +112,35 @@ impl Store {
         let sql = "DELETE FROM sandboxes WHERE ended_at < $1 OR ended_at <= \
             (SELECT ended_at FROM sandboxes WHERE ended_at IS NOT NULL \
             ORDER BY ended_at DESC LIMIT 1 OFFSET $2)";
-        self.quick.run(sql!(sql, time, most)).await.map(drop)
+        // Lists and deadlines have no use for those that are kept.
+        let unindex = |table| {
+            let ended = "SELECT id FROM sandboxes WHERE ended_at IS NOT NULL";
+            sql!(format!("DELETE FROM {table} WHERE sandbox_id IN ({ended})"))
+        };
+        self.quick.run(sql!(sql, time, most)).await?;
+        self.quick.run(unindex("sandbox_labels")).await?;
+        self.quick.run(unindex("sandbox_deadlines")).await.map(drop)
     }
 
     pub async fn sandbox(&self, id: &str) -> Result<Option<SandboxRecord>> {
-        self.readers.one(sql!("SELECT * FROM sandboxes WHERE id = $1", id), decode).await
+        let sql = format!("SELECT {COLUMNS} FROM sandboxes WHERE id = $1");
+        self.readers.one(sql!(sql, id), decode).await
     }
 
-    /// Like [`Self::sandbox`], but it waits for any write to the row that is under way. It needs
-    /// PostgreSQL.
+    /// Like [`Self::sandbox`], but it waits for any write to the row that is under way. On SQLite,
+    /// no write outlasts its call.
     pub async fn sandbox_after_writes(&self, id: &str) -> Result<Option<SandboxRecord>> {
-        self.durable.one(sql!("SELECT * FROM sandboxes WHERE id = $1 FOR SHARE", id), decode).await
+        if !self.durable.is_remote {
+            return self.sandbox(id).await;
+        }
+        let sql = format!("SELECT {COLUMNS} FROM sandboxes WHERE id = $1 FOR SHARE");
+        self.durable.one(sql!(sql, id), decode).await
+    }
+
+    /// A sandbox's variables, or none if it has ended.
+    pub async fn variables(&self, id: &str) -> Result<Option<BTreeMap<String, String>>> {
+        let sql = "SELECT env FROM sandboxes WHERE id = $1 AND ended_at IS NULL";
+        self.readers.one(sql!(sql, id), |row| row.json("env")).await
     }
 
     pub async fn sandbox_with_key(
@@ -128,8 +148,10 @@ impl Store {
         team: &TeamId,
         idempotency_key: &str,
     ) -> Result<Option<SandboxRecord>> {
-        let sql = "SELECT * FROM sandboxes WHERE team_id = $1 AND idempotency_key = $2 \
-            AND ended_at IS NULL";
+        let sql = format!(
+            "SELECT {COLUMNS} FROM sandboxes WHERE team_id = $1 AND idempotency_key = $2 \
+             AND ended_at IS NULL"
+        );
         self.readers.one(sql!(sql, team, idempotency_key), decode).await
     }
 
@@ -143,18 +165,31 @@ impl Store {
         Ok(starts)
     }
 
-    /// The running and paused ones that this node owns, of every team.
-    pub async fn own_sandboxes(&self) -> Result<Vec<SandboxRecord>> {
-        let sql = "SELECT * FROM sandboxes WHERE node = $1 AND ended_at IS NULL";
-        self.readers.all(sql!(sql, self.node()), decode).await
+    /// This node's sandboxes that must have tasks, because they can't rest.
+    pub async fn active_sandboxes(&self) -> Result<Vec<SandboxRecord>> {
+        self.readers.all(self.select_active(COLUMNS), decode).await
     }
 
-    /// Other nodes' sandboxes that have not ended, and last ran under one of these leases.
+    pub async fn active_sandbox_ids(&self) -> Result<HashSet<String>> {
+        self.readers.ids(self.select_active("id")).await
+    }
+
+    fn select_active(&self, columns: &str) -> Sql {
+        let index = self.using("sandboxes_active");
+        let sql =
+            format!("SELECT {columns} FROM sandboxes {index} WHERE node = $1 AND {IS_ACTIVE}");
+        sql!(sql, self.node())
+    }
+
+    /// Other nodes' sandboxes that can't rest, and last ran under one of these leases.
     pub async fn taken_over_from(&self, leases: &[String]) -> Result<Vec<SandboxRecord>> {
         let mut found = Vec::new();
         for batch in leases.chunks(BATCH) {
-            let sql =
-                "SELECT * FROM sandboxes WHERE ended_at IS NULL AND node <> $1 AND lease IN (NULL";
+            let index = self.using("sandboxes_active");
+            let sql = format!(
+                "SELECT {COLUMNS} FROM sandboxes {index} WHERE {IS_ACTIVE} AND node <> $1 \
+                 AND lease IN (NULL"
+            );
             let mut sql = sql!(sql, self.node());
             batch.iter().fold(&mut sql, |sql, lease| sql.push(", ", lease)).text += ")";
             found.extend(self.readers.all(sql, decode).await?);
@@ -174,47 +209,6 @@ impl Store {
         self.readers.ids(sql!(sql, team)).await
     }
 
-    /// The first `limit` of a team's running and paused sandboxes that pass the filter.
-    pub async fn sandboxes(
-        &self,
-        team: &TeamId,
-        filter: &Filter,
-        limit: usize,
-    ) -> Result<Vec<SandboxRecord>> {
-        let (beyond, order) = if filter.oldest_first { (">", "ASC") } else { ("<", "DESC") };
-        let (mut page, mut after, mut batch) = (Vec::new(), filter.after.clone(), limit.min(BATCH));
-        loop {
-            let mut sql =
-                sql!("SELECT * FROM sandboxes WHERE ended_at IS NULL AND team_id = $1", team);
-            if let Some(template_id) = &filter.template_id {
-                sql.push(" AND template_id = ", template_id);
-            }
-            if let Some(time) = filter.started_after {
-                sql.push(" AND started_at >= ", time);
-            }
-            if let Some(last) = &after {
-                sql.push(&format!(" AND (started_at, id) {beyond} ("), last.started_at);
-                sql.push(", ", &last.id).text += ")";
-            }
-            sql.push(&format!(" ORDER BY started_at {order}, id {order} LIMIT "), batch as u64);
-            let found = self.readers.all(sql, decode).await?;
-            after = found.last().map(|it| Cursor { started_at: it.started_at, id: it.id.clone() });
-            let is_last = found.len() < batch;
-            page.extend(found.into_iter().filter(|record| filter.passes(record)));
-            if is_last || page.len() >= limit {
-                page.truncate(limit);
-                return Ok(page);
-            }
-            batch = BATCH;
-        }
-    }
-}
-
-impl Filter {
-    /// Applies the conditions that the query leaves out.
-    fn passes(&self, record: &SandboxRecord) -> bool {
-        self.is_paused.is_none_or(|wanted| record.seems_paused() == wanted)
-            && self.metadata.iter().all(|(key, value)| record.spec.metadata.get(key) == Some(value))
     }
 }
 
@@ -240,17 +234,15 @@ fn with_state(sql: &'static str, record: &SandboxRecord) -> Sql {
         record.paused.as_ref().map(Json),
         record.started_at,
         record.end_at,
-        Json(&spec.metadata),
-        Json(&spec.env),
     )
 }
 
-fn decode(row: &Row) -> Result<SandboxRecord> {
+pub(crate) fn decode(row: &Row) -> Result<SandboxRecord> {
     let ended = row.optional("ended_at")?.zip(row.optional("end_reason")?);
     let (is_own, is_mapped) = (row.get("snapshot_is_own")?, row.get("snapshot_is_mapped")?);
     let spec = SpecColumns {
         metadata: row.json("metadata")?,
-        env: row.json("env")?,
+        env: serde_json::json!({}),
         network: row.json("network")?,
         lifecycle: row.json("lifecycle")?,
     };

@@ -28,6 +28,8 @@ pub struct SnapshotFilter {
     pub sandbox_id: Option<String>,
     /// The last one of the page before, by [`NamedSnapshot::id`].
     pub after: Option<Cursor>,
+    /// Whether to read their variables, which may be large.
+    pub with_env: bool,
 }
 
 impl NamedSnapshot {
@@ -70,7 +72,12 @@ impl Store {
         filter: &SnapshotFilter,
         limit: u32,
     ) -> Result<Vec<NamedSnapshot>> {
-        let mut sql = sql!("SELECT * FROM snapshot_names WHERE team_id = $1", team);
+        let env = if filter.with_env { "env" } else { "'{}' AS env" };
+        let sql = format!(
+            "SELECT team_id, name, tag, snapshot_id, build_id, sandbox_id, created_at, {env} \
+             FROM snapshot_names WHERE team_id = $1"
+        );
+        let mut sql = sql!(sql, team);
         for (column, value) in
             [("name", &filter.name), ("tag", &filter.tag), ("sandbox_id", &filter.sandbox_id)]
         {
@@ -94,19 +101,43 @@ impl Store {
         self.readers.count(sql!(sql, team)).await
     }
 
-    /// The snapshots that this node must keep. In a cluster, names don't count here, because the
-    /// node's replicas say which named snapshots it keeps.
-    pub async fn snapshots_in_use(&self) -> Result<HashSet<String>> {
-        let sql = "SELECT snapshot_id AS id FROM snapshot_names WHERE $1 = '' \
-            UNION SELECT snapshot_id FROM sandboxes WHERE node = $1 AND ended_at IS NULL \
-            AND snapshot_id IS NOT NULL UNION SELECT id FROM build_cache WHERE node = $1";
-        self.readers.ids(sql!(sql, self.node())).await
+    /// Of these snapshots, the ones that this node must keep. In a cluster, names don't count here,
+    /// because the node's replicas say which named snapshots it keeps.
+    pub async fn snapshots_in_use(&self, among: &[String]) -> Result<HashSet<String>> {
+        let (given, node) = match self.readers.is_remote {
+            true => ("json_array_elements_text($2::json) AS given (value)", "AND node = $1"),
+            // All rows are this node's, so the index alone has the answer.
+            false => ("json_each($2)", ""),
+        };
+        let sql = format!(
+            "SELECT value AS id FROM {given} \
+             WHERE EXISTS (SELECT 1 FROM sandboxes WHERE snapshot_id = value {node}) \
+             OR $1 = '' AND EXISTS (SELECT 1 FROM snapshot_names WHERE snapshot_id = value) \
+             OR value IN (SELECT id FROM build_cache WHERE node = $1)"
+        );
+        self.readers.ids(sql!(sql, self.node(), Json(among))).await
     }
 
     /// The templates that those snapshots and this node's sandboxes are based on.
     pub async fn builds_needed(&self) -> Result<HashSet<String>> {
-        let sql = "SELECT build_id AS id FROM snapshot_names WHERE $1 = '' \
-            UNION SELECT build_id FROM sandboxes WHERE node = $1 AND ended_at IS NULL";
+        // Each step goes from one build to the next in an index, past all the rows between.
+        let distinct = |name, rows: &str| {
+            let first = format!("SELECT MIN(build_id) FROM {rows}");
+            format!(
+                "{name} (build) AS ({first} UNION ALL \
+                 SELECT ({first} AND build_id > build) FROM {name} WHERE build IS NOT NULL)"
+            )
+        };
+        let index = self.using("sandboxes_node");
+        let sql = format!(
+            "WITH RECURSIVE {}, {} SELECT build AS id FROM of_names WHERE build IS NOT NULL \
+             UNION SELECT build FROM of_sandboxes WHERE build IS NOT NULL",
+            distinct("of_names", "snapshot_names WHERE $1 = ''"),
+            distinct(
+                "of_sandboxes",
+                &format!("sandboxes {index} WHERE node = $1 AND ended_at IS NULL")
+            ),
+        );
         self.readers.ids(sql!(sql, self.node())).await
     }
 }

@@ -13,6 +13,8 @@ use serde_json::{Map, Value};
 #[serde(default)]
 pub struct SandboxSpec {
     pub metadata: BTreeMap<String, String>,
+    /// Only a new sandbox's spec has these. Afterwards they are in its row alone, and
+    /// [`crate::Store::variables`] reads them.
     pub env: BTreeMap<String, String>,
     pub network: Network,
     /// What is saved when the timeout passes. With none, the timeout kills the sandbox.
@@ -46,6 +48,12 @@ impl SandboxSpec {
                 .unwrap_or(defaults.retention_seconds),
             ..defaults
         }
+    }
+
+    /// About how much memory its metadata takes.
+    pub fn metadata_bytes(&self) -> usize {
+        let overhead = 4 * size_of::<String>();
+        self.metadata.iter().map(|(key, value)| overhead + key.len() + value.len()).sum()
     }
 }
 

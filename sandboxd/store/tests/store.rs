@@ -35,6 +35,9 @@ on_both![
     a_tag_stays_with_the_build_that_was_asked_for_last,
     a_full_cache_loses_what_was_used_longest_ago,
     a_filter_finds_what_lies_beyond_its_first_batch,
+    every_filter_finds_what_a_look_at_each_sandbox_finds,
+    a_page_ends_early_when_its_metadata_is_large,
+    only_sandboxes_that_cannot_rest_are_active_and_the_others_have_deadlines,
     a_nul_in_users_text_is_no_error,
     an_earlier_owner_changes_nothing,
     quotas_change_one_at_a_time_and_use_adds_up,
@@ -49,7 +52,7 @@ async fn pages_cover_every_sandbox_once_even_when_start_times_tie(store: Store, 
     }
     for oldest_first in [true, false] {
         let (mut filter, mut seen) = (Filter { oldest_first, ..Filter::default() }, Vec::new());
-        while let page = store.sandboxes(&team, &filter, 2).await.unwrap()
+        while let page = store.sandboxes(&team, &filter, 2).await.unwrap().records
             && let Some(last) = page.last()
         {
             filter.after = Some(Cursor { started_at: last.started_at, id: last.id.clone() });
@@ -67,7 +70,9 @@ async fn an_ended_sandbox_keeps_its_first_reason_and_no_token_until_it_is_forgot
     team: TeamId,
 ) {
     for id in ["old", "new", "running"] {
-        store.insert_sandbox(&record(&team, id, 1)).await.unwrap();
+        let mut record = record(&team, id, 1);
+        record.spec.env = [("SECRET".into(), "s".into())].into();
+        store.insert_sandbox(&record).await.unwrap();
     }
     for (id, reason) in [("old", "first"), ("new", "first"), ("new", "second")] {
         store.end_sandbox(&record(&team, id, 1), reason).await.unwrap();
@@ -76,12 +81,23 @@ async fn an_ended_sandbox_keeps_its_first_reason_and_no_token_until_it_is_forgot
     assert_eq!(store.sandbox("old").await.unwrap(), None);
     let ended = store.sandbox("new").await.unwrap().unwrap();
     assert_eq!((ended.ended.unwrap().reason.as_str(), ended.access_token), ("first", None));
-    assert!(ended.spec.env.is_empty());
-    assert_eq!(store.snapshots_in_use().await.unwrap(), ["running".to_owned()].into());
+    assert_eq!(store.variables("new").await.unwrap(), None);
+    store.update_sandbox(&record(&team, "running", 1)).await.unwrap();
+    assert_eq!(store.variables("running").await.unwrap().unwrap()["SECRET"], "s");
+    store
+        .name_snapshot(&NamedSnapshot { build_id: "b".into(), ..named(&team, "n") })
+        .await
+        .unwrap();
+    let among = ["old", "new", "running", "n"].map(String::from);
+    assert_eq!(
+        store.snapshots_in_use(&among).await.unwrap(),
+        ["running".into(), "n".into()].into()
+    );
+    assert_eq!(store.builds_needed().await.unwrap(), ["b".into(), "build".into()].into());
 
     store.forget_ended(Timestamp::MAX, 100).await.unwrap();
     assert_eq!(store.sandbox("new").await.unwrap(), None);
-    assert_eq!(store.own_sandboxes().await.unwrap(), [record(&team, "running", 1)]);
+    assert_eq!(store.active_sandboxes().await.unwrap(), [record(&team, "running", 1)]);
 }
 
 #[tokio::test]
@@ -105,12 +121,17 @@ async fn a_sandbox_from_schema_1_is_still_there_after_the_migration() {
     sqlx::migrate!().run_to(1, &pool).await.unwrap();
     let rows = "INSERT INTO teams VALUES ('t', 'one', 0); INSERT INTO sandboxes \
         VALUES ('a', 't', 'base', 'build', 'qemu', '0.6.4', 1, 512, 1024, 7, 'lease', 'token', \
-        NULL, '{}', '{}', NULL, NULL, 1, 2, NULL, NULL)";
+        NULL, '{\"a\":\"b\"}', '{}', NULL, NULL, 1, 2, NULL, NULL)";
     sqlx::raw_sql(rows).execute(&pool).await.unwrap();
-    let found = Store::open(&path).await.unwrap().sandbox("a").await.unwrap().unwrap();
+    let store = Store::open(&path).await.unwrap();
+    store.index_labels().await.unwrap();
+    let metadata = [("a".to_owned(), "b".to_owned())];
+    let filter = Filter { metadata: metadata.clone().into(), ..Filter::default() };
+    let found =
+        store.sandboxes(&"t".to_owned().into(), &filter, 1).await.unwrap().records.remove(0);
     assert_eq!(
         (found.slot, found.base, found.paused, found.spec),
-        (7, None, None, SandboxSpec::default())
+        (7, None, None, SandboxSpec { metadata: metadata.into(), ..SandboxSpec::default() })
     );
 }
 
@@ -157,7 +178,119 @@ async fn a_filter_finds_what_lies_beyond_its_first_batch(store: Store, team: Tea
         store.insert_sandbox(&record).await.unwrap();
     }
     let filter = Filter { metadata: vec![("n".into(), "0".into())], ..Filter::default() };
-    assert_eq!(store.sandboxes(&team, &filter, 1).await.unwrap()[0].id, "0");
+    assert_eq!(store.sandboxes(&team, &filter, 1).await.unwrap().records[0].id, "0");
+}
+
+async fn all_pages(store: &Store, team: &TeamId, mut filter: Filter, limit: usize) -> Vec<String> {
+    let mut ids = Vec::new();
+    loop {
+        let page = store.sandboxes(team, &filter, limit).await.unwrap();
+        ids.extend(page.records.into_iter().map(|record| record.id));
+        let Some(next) = page.next else { return ids };
+        filter.after = Some(next);
+    }
+}
+
+async fn every_filter_finds_what_a_look_at_each_sandbox_finds(store: Store, team: TeamId) {
+    let pair = |key: &str, value: usize| (key.to_owned(), value.to_string());
+    let mut records = Vec::new();
+    for n in 0..120 {
+        let mut record = record(&team, &format!("s{n:03}"), i64::try_from(n / 4).unwrap());
+        record.template_id = format!("t{}", n % 2);
+        record.spec.metadata = [pair("three", n % 3), pair("five", n % 5)].into();
+        // Too many to index one by one.
+        record
+            .spec
+            .metadata
+            .extend((0..40).filter(|_| n % 11 == 0).map(|k| pair(&k.to_string(), k)));
+        match [None, Some(Cause::Idle), Some(Cause::Move)].get(n % 7) {
+            Some(None) => record.paused = None,
+            Some(&Some(cause)) => record.mark_paused(cause, Keep::Memory, None),
+            None => record.mark_paused(Cause::Crash, Keep::Disk, Some(r#""cause":"idle""#.into())),
+        }
+        store.insert_sandbox(&record).await.unwrap();
+        match n % 13 {
+            0 => store.end_sandbox(&record, "why").await.unwrap(),
+            _ => records.push(record),
+        }
+    }
+    let paused = records.iter().filter(|it| it.seems_paused()).count();
+    assert_eq!(store.count_seeming_paused(&team).await.unwrap() as usize, paused);
+    let pairs = [pair("three", 1), pair("five", 2), pair("7", 7)];
+    for case in 0..8 * 3 * 8 {
+        let has = |bit: usize| case >> bit & 1 == 1;
+        let filter = Filter {
+            metadata: (0..3).filter(|&bit| has(bit)).map(|bit| pairs[bit].clone()).collect(),
+            template_id: has(3).then(|| "t1".into()),
+            started_after: has(4).then(|| Timestamp::from_second(9).unwrap()),
+            oldest_first: has(5),
+            is_paused: [None, Some(true), Some(false)][case >> 6],
+            after: None,
+        };
+        let passes = |it: &&SandboxRecord| {
+            filter.metadata.iter().all(|(key, value)| it.spec.metadata.get(key) == Some(value))
+                && filter.template_id.as_ref().is_none_or(|id| *id == it.template_id)
+                && filter.started_after.is_none_or(|time| time <= it.started_at)
+                && filter.is_paused.is_none_or(|wanted| wanted == it.seems_paused())
+        };
+        let mut expected: Vec<_> = records.iter().filter(passes).map(|it| it.id.clone()).collect();
+        if !filter.oldest_first {
+            expected.reverse();
+        }
+        let limit = [7, 100, 20][case % 3];
+        assert_eq!(all_pages(&store, &team, filter.clone(), limit).await, expected, "{filter:?}");
+    }
+}
+
+async fn a_page_ends_early_when_its_metadata_is_large(store: Store, team: TeamId) {
+    for second in 0..40 {
+        let mut record = record(&team, &second.to_string(), second);
+        record.spec.metadata = [("large".into(), "x".repeat(64 << 10))].into();
+        store.insert_sandbox(&record).await.unwrap();
+    }
+    assert_eq!(store.sandboxes(&team, &Filter::default(), 100).await.unwrap().records.len(), 32);
+    assert_eq!(all_pages(&store, &team, Filter::default(), 100).await.len(), 40);
+}
+
+async fn only_sandboxes_that_cannot_rest_are_active_and_the_others_have_deadlines(
+    store: Store,
+    team: TeamId,
+) {
+    let causes = [Cause::Owner, Cause::Idle, Cause::Move, Cause::Shutdown, Cause::Crash];
+    let mut records = Vec::new();
+    for n in 0..20 {
+        let mut record = record(&team, &format!("s{n:02}"), 1);
+        (record.spec.auto_pause, record.spec.retention_seconds) = (None, (n < 10).then_some(60));
+        record.mark_paused(causes[n % 5], Keep::Memory, None);
+        record.paused.as_mut().unwrap().is_unsaved = n % 10 == 9;
+        // An insert records no deadline, and neither does an earlier release.
+        store.insert_sandbox(&record).await.unwrap();
+        records.push(record);
+    }
+    let ids = |wanted: fn(&SandboxRecord) -> bool| -> Vec<_> {
+        records.iter().filter(|it| wanted(it)).map(|it| it.id.clone()).collect()
+    };
+    let active = store.active_sandbox_ids().await.unwrap();
+    assert_eq!(active, ids(|it| !it.can_rest()).into_iter().collect());
+    let timing_out = store.timing_out_while_paused("", 99).await.unwrap();
+    assert_eq!(timing_out, ids(|it| it.paused_timeout() == PausedTimeout::Running));
+    assert_eq!(store.count_own_paused().await.unwrap(), 20);
+    assert_eq!(
+        store.paused_tokens("s18", 9).await.unwrap(),
+        [("s19".into(), Some("token".into()))]
+    );
+
+    assert!(store.index_deadlines().await.unwrap() && !store.index_deadlines().await.unwrap());
+    records[0].spec.retention_seconds = Some(3600);
+    store.update_sandbox(&records[0]).await.unwrap();
+    store.end_sandbox(&records.remove(3), "why").await.unwrap();
+    let due = |it: &SandboxRecord| Some(Due { at: it.due_at()?, id: it.id.clone() });
+    let mut expected: Vec<_> = records.iter().filter_map(due).collect();
+    expected.sort_by_key(|due| (due.at, due.id.clone()));
+    assert_eq!(store.due_sandboxes(&Due::default(), Timestamp::MAX, 99).await.unwrap(), expected);
+    let (after, until) = (&expected[1], expected[expected.len() - 2].at);
+    let middle = store.due_sandboxes(after, until, 99).await.unwrap();
+    assert_eq!(middle, expected[2..expected.len() - 1]);
 }
 
 async fn a_nul_in_users_text_is_no_error(store: Store, team: TeamId) {
@@ -203,7 +336,7 @@ async fn logs_and_names_of_snapshots_come_in_pages(store: Store, team: TeamId) {
         store.name_snapshot(&named(&team, name)).await.unwrap();
     }
     let after = Some(Cursor { started_at: Timestamp::UNIX_EPOCH, id: "b:default".into() });
-    let filter = SnapshotFilter { after, ..SnapshotFilter::default() };
+    let filter = SnapshotFilter { after, with_env: true, ..SnapshotFilter::default() };
     assert_eq!(store.snapshots(&team, &filter, 9).await.unwrap(), [named(&team, "a")]);
     assert_eq!(store.count_stored(&team).await.unwrap(), 2);
 }

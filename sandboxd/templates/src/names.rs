@@ -71,7 +71,7 @@ impl Templates {
         };
         let was_snapshot =
             self.store.unname_snapshots(team, &name.name, name.tag.as_deref()).await?;
-        self.artifacts.released.notify_one();
+        self.artifacts.release_snapshots_of(team);
         (was_template || was_snapshot).then_some(()).ok_or_else(|| name.missing())
     }
 

@@ -128,7 +128,7 @@ impl ForkPlacement for Placement {
     }
 
     async fn kill_child(&self, child: &SandboxRecord) -> Result<()> {
-        if let Some(sandbox) = self.node.parts.sandboxes.find(&child.id) {
+        if let Some(sandbox) = self.node.parts.scheduler.find(&child.id).await? {
             return sandbox.kill().await;
         }
         if let Some(owner) = self.node.members().node(&child.node) {

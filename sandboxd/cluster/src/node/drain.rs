@@ -63,18 +63,25 @@ impl Node {
     /// Tries to move every sandbox, and returns what is left to do, in words for the operator.
     async fn drain_once(self: &Arc<Self>) -> anyhow::Result<Vec<String>> {
         let (parts, store) = (&self.parts, &self.parts.store);
-        let moves = stream::iter(parts.sandboxes.all()).map(|sandbox| {
+        // Those that have tasks go first, since they may be running.
+        let (active, mut resting) = (parts.sandboxes.owned_ids(), store.own_sandbox_ids().await?);
+        resting.retain(|id| !active.contains(id));
+        let moves = stream::iter(active.into_iter().chain(resting)).map(|id| {
             let node = self.clone();
             async move {
                 // The operator may have called it off meanwhile.
                 if !node.members().is_draining() {
                     return None;
                 }
-                match node.move_away(&sandbox).await {
-                    Ok(()) | Err(Error::NotFound(_)) => None,
-                    Err(error) => {
-                        Some(format!("sandbox {} can't move: {error}", sandbox.record().id))
+                let moved = async {
+                    match node.parts.scheduler.find(&id).await? {
+                        Some(sandbox) => node.move_away(&sandbox).await,
+                        None => Ok(()),
                     }
+                };
+                match moved.await {
+                    Ok(()) | Err(Error::NotFound(_)) => None,
+                    Err(error) => Some(format!("sandbox {id} can't move: {error}")),
                 }
             }
         });

@@ -89,6 +89,7 @@ impl Node {
         node.parts.tasks.spawn_until_stopped(node.clone().keep_moving_on_request());
         node.repeat("taking over", often, |_| None, |it| async move { it.take_over().await });
         node.repeat("taking back", often, |_| None, |it| async move { it.take_back().await });
+        node.repeat("indexing", often, |_| None, |it| async move { it.index().await });
         node.repeat("draining", often, |_| None, |it| async move { it.drain().await });
         node.repeat("tidying up", often, |_| None, |it| async move { it.tidy().await });
         node.repeat(
@@ -220,6 +221,7 @@ impl Node {
             running,
             paused,
             load_percent: self.parts.admission.load_percent(),
+            indexes_labels: true,
             left_to_drain: self.left_to_drain.lock().clone(),
         }
     }

@@ -1,5 +1,5 @@
-//! Keeps one task for each sandbox whose row names this node, whether it came by a move or from a
-//! node that is down.
+//! Keeps one task for each sandbox whose row names this node and that can't rest, whether it came
+//! by a move or from a node that is down.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,9 +20,25 @@ impl Node {
         self.members().refresh().await?;
         self.members().inherit().await?;
         // This also finds the rows of writes that were made although they seemed to fail.
-        let rows = self.parts.store.own_sandbox_ids().await?;
+        let rows = self.parts.store.active_sandbox_ids().await?;
         for id in rows.difference(&self.parts.sandboxes.owned_ids()) {
             self.take_up(id).await?;
+        }
+        Ok(())
+    }
+
+    /// Catches up with the paused sandboxes that have passed to this node, and with those that nodes
+    /// of an earlier release have created.
+    pub(super) async fn index(&self) -> anyhow::Result<()> {
+        let (sandboxes, store) = (&self.parts.sandboxes, &self.parts.store);
+        if sandboxes.counts().1 != sandboxes.recount().await.1 {
+            self.report_changed.notify_one();
+        }
+        if store.index_deadlines().await? {
+            sandboxes.deadlines_changed.notify_one();
+        }
+        if self.members().nodes().iter().any(|node| !node.report.indexes_labels) {
+            store.index_labels().await?;
         }
         Ok(())
     }

@@ -19,7 +19,8 @@ impl Replicator {
     pub async fn register_all(&self) -> Result<(), Error> {
         let replicas = self.store.own_replicas().await?;
         let registered: HashSet<_> = replicas.into_iter().map(|it| it.artifact.id).collect();
-        let (snapshots, templates) = (self.local.snapshots.list(), self.local.templates.list()?);
+        let (snapshots, templates) =
+            (self.local.snapshots.list().await?, self.local.templates.list()?);
         let all = templates.iter().chain(snapshots.iter().map(|(_, id)| id));
         let others: Vec<_> = all.filter(|id| !registered.contains(*id)).cloned().collect();
         let used = self.store.used_among(&others).await?;

@@ -249,7 +249,7 @@ impl Replicator {
         let shown = replicas.iter().map(|it| &it.artifact.id).filter(|id| needed.contains(*id));
         self.cluster.exchange.close_all_but(shown.cloned().collect()).await?;
 
-        let snapshots = self.local.snapshots.list().into_iter().map(|(_, id)| id);
+        let snapshots = self.local.snapshots.list().await?.into_iter().map(|(_, id)| id);
         let here: HashSet<_> = snapshots.chain(self.local.templates.list()?).collect();
         let mut unfinished = Vec::new();
         for replica in replicas.into_iter().filter(|it| !still_open.contains(&it.artifact.id)) {

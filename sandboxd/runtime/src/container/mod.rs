@@ -37,6 +37,8 @@ const MACHINE: &str = "namespaces/1";
 /// The memory allowed for the supervisor and the agent.
 const MEMORY_OVERHEAD_BYTES: u64 = 8 << 20;
 const BLANK: &str = "blank.raw";
+/// Rises when disks are formatted differently, so that the cache's old ones are not used.
+const BLANK_VERSION: u32 = 2;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -94,7 +96,7 @@ fn limits(shape: Shape) -> Limits {
 fn blank_disk(cache: &Cache, mib: u32) -> Result<PathBuf> {
     let create =
         |entry: &Path, _: &Path| pmem_base::create_disk(&entry.join(BLANK), u64::from(mib) << 20);
-    Ok(cache.entry(&format!("blank-disk-{mib}"), create)?.join(BLANK))
+    Ok(cache.entry(&format!("blank-disk-{BLANK_VERSION}-{mib}"), create)?.join(BLANK))
 }
 
 impl Container {

@@ -4,31 +4,27 @@ use std::ops::ControlFlow;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::Context;
-
 use super::Task;
+use super::kills::{self, Kill};
 use crate::handle::Reply;
 use crate::policy::{Action, Event};
 
 const RECORD_RETRY_DELAY: Duration = Duration::from_secs(2);
 
 impl Task {
-    /// A kill that can't be committed changes nothing, unless the write may have been made.
     pub(super) async fn kill(&mut self, reply: Reply) -> ControlFlow<()> {
+        match self.kills.record(reply).await {
+            Some(kill) => self.finish_kill(kill).await,
+            None => ControlFlow::Continue(()),
+        }
+    }
+
+    pub(super) async fn finish_kill(&mut self, Kill { reply, recorded }: Kill) -> ControlFlow<()> {
         debug_assert_eq!(self.decide(Event::Kill), Action::End);
-        let reason = "it was killed";
-        let recorded =
-            self.services.store.end_sandbox_urgently(&self.sandbox.record(), reason).await;
         let is_recorded = recorded.is_ok();
-        let goes_on = recorded.as_ref().is_err_and(|error| !error.is_unavailable());
-        if !goes_on {
-            self.release_all("kill", reason);
-        }
-        drop(reply.send(recorded.context("recording the kill").map_err(Into::into)));
-        match goes_on {
-            true => ControlFlow::Continue(()),
-            false => self.finish_ending(reason, is_recorded).await,
-        }
+        self.release_all("kill", kills::REASON);
+        drop(reply.send(recorded));
+        self.finish_ending(kills::REASON, is_recorded).await
     }
 
     /// Ends it with no caller waiting. The VM goes whether or not that can be recorded at once.
@@ -42,6 +38,10 @@ impl Task {
     pub(super) fn detach(&mut self) -> ControlFlow<()> {
         self.sandbox.is_detached.store(true, Ordering::SeqCst);
         self.vm.take().into_iter().for_each(|vm| vm.detach());
+        if self.is_all_in_row() {
+            self.protect_base();
+            self.unregister();
+        }
         ControlFlow::Break(())
     }
 
@@ -64,9 +64,7 @@ impl Task {
             is_recorded =
                 recorded.inspect_err(|error| tracing::error!("recording the end: {error}")).is_ok();
         }
-        if record.base.is_some() {
-            services.artifacts.released.notify_one();
-        }
+        self.release_base(&record);
         ControlFlow::Break(())
     }
 }

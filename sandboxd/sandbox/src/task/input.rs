@@ -9,8 +9,9 @@ use sandboxd_store::{SandboxRecord, now};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Task;
+use super::rest::LINGER;
 use crate::driver::Observation;
-use crate::handle::Request;
+use crate::handle::{Reply, Request};
 use crate::policy::{Action, Event, deadline, decide};
 
 /// A deadline is a time of day, and the host's clock may be set meanwhile.
@@ -18,6 +19,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(30);
 const REWRITE_DELAY: Duration = Duration::from_millis(500);
 
 pub enum Input {
+    Kill(Reply),
     Request(Request),
     /// With the cause for the metrics, and the reason for the log and the sandbox's owner.
     Event(Event, &'static str, String),
@@ -26,6 +28,10 @@ pub enum Input {
     RowUnsure,
     VmMayBePaused,
     DiskUnsaved,
+    /// A step that lacked room on the disk is due again.
+    RoomMade,
+    /// It is paused, and has had no request for a while.
+    Unused,
 }
 
 impl Input {
@@ -58,7 +64,9 @@ impl From<Observation> for Input {
 
 impl Task {
     pub(super) async fn next_input(&mut self) -> Input {
-        let (record, retry_at) = (self.sandbox.record(), self.retry_at);
+        let (record, retry_at) = (self.sandbox.record(), self.retry.at);
+        let (save_at, may_rest) = (self.save_retry.at, self.may_rest());
+        let admission = &self.services.admission;
         let (membership, tasks) = (&self.services.membership, &self.services.tasks);
         if self.vm.is_none() && record.paused.is_none() {
             let reason = match membership.has_peers() && self.stopped.is_none() {
@@ -86,7 +94,9 @@ impl Task {
         };
         let ready = async {
             tasks.serving().await;
-            sleep_until(retry_at).await;
+            if Instant::now() < retry_at {
+                sleep_until(retry_at).await;
+            }
         };
         let has_arrived =
             decide(&record, Event::Arrival) == Action::Resume && !membership.is_draining();
@@ -94,20 +104,24 @@ impl Task {
         tokio::select! {
             biased;
             () = membership.lease_lapsed() => Input::LeaseLapsed,
+            Some(reply) = self.kills.queue.recv() => Input::Kill(reply),
             Some(observation) = watch => observation.into(),
             () = due => Input::deadline(&record),
             stop = tasks.stopping() => {
                 Input::event(Event::Stop(stop), "shutdown", "the daemon was stopped")
             }
+            () = Box::pin(ready), if decide(&record, Event::Ready) != Action::Nothing => {
+                Input::event(Event::Ready, "start", "the daemon has started")
+            }
             Some(request) = self.requests.recv() => Input::Request(request),
             () = sleep_until(retry_at), if has_arrived => {
                 Input::event(Event::Arrival, "move", "it has come from another node")
             }
-            () = sleep_until(self.save_at), if self.stopped.is_some() => Input::DiskUnsaved,
-            () = Box::pin(ready), if decide(&record, Event::Ready) != Action::Nothing => {
-                Input::event(Event::Ready, "start", "the daemon has started")
-            }
+            () = sleep_until(save_at), if self.stopped.is_some() => Input::DiskUnsaved,
+            () = Box::pin(self.retry.room_made(admission)) => Input::RoomMade,
+            () = Box::pin(self.save_retry.room_made(admission)) => Input::RoomMade,
             () = sleep(REWRITE_DELAY), if self.is_row_unsure => Input::RowUnsure,
+            () = sleep(LINGER), if may_rest => Input::Unused,
         }
     }
 }

@@ -10,19 +10,16 @@
 //! long as the data folder has no room for one.
 
 use std::ops::ControlFlow;
-use std::time::Duration;
 
 use anyhow::Context;
 use sandboxd_common::Result;
 use sandboxd_store::{Base, Cause, Keep};
 use tokio::time::Instant;
 
-use super::Task;
+use super::backoff::Backoff;
 use super::resume::Restart;
+use super::{PANIC_RETRY_DELAY, Task};
 use crate::registry::public_part;
-
-/// A save that fails for want of room fills the disk for a moment, so it is seldom repeated.
-const SAVE_RETRY_DELAY: Duration = Duration::from_secs(60);
 
 impl Task {
     /// Pauses the sandbox with the disk that its lost VM has left.
@@ -59,7 +56,8 @@ impl Task {
         self.stop_vm().await;
         let boot = async {
             let stopped = self.stopped.as_ref().context("it has no disk")?;
-            let snapshot = stopped.save_disk(&self.sandbox.record()).await?;
+            let record = self.sandbox.record();
+            let snapshot = self.kills.unless_killed(stopped.save_disk(&record)).await?;
             self.restart(snapshot, Keep::Disk, Restart::Unasked { fault: Some(reason) }).await
         };
         match boot.await {
@@ -88,15 +86,19 @@ impl Task {
 
     async fn stop_vm(&mut self) {
         if let Some(vm) = self.vm.take() {
-            (self.stopped, self.save_at) = (Some(vm.stop().await), Instant::now());
+            (self.stopped, self.save_retry) = (Some(vm.stop().await), Backoff::new());
         }
     }
 
     /// Saves the disk with no caller waiting for it, and sets the time of the next attempt.
     pub(super) async fn try_saving_stopped_disk(&mut self) {
-        self.save_at = Instant::now() + SAVE_RETRY_DELAY;
+        // In case it panics.
+        self.save_retry.at = Instant::now() + PANIC_RETRY_DELAY;
         if let Err(error) = self.save_stopped_disk().await {
-            tracing::error!("its disk stays in its slot for now: {error}");
+            if !self.save_retry.has_failed() {
+                tracing::error!("its disk stays in its slot for now: {error}");
+            }
+            self.save_retry.note_failure(&error, &self.services.admission);
         }
     }
 
@@ -106,7 +108,7 @@ impl Task {
             return Ok(());
         };
         let mut record = self.draft();
-        let snapshot = stopped.save_disk(&record).await?;
+        let snapshot = self.kills.unless_killed(stopped.save_disk(&record)).await?;
         record.base = Some(Base::own(snapshot.id().into()));
         let paused = record.paused.as_mut().context("it is not paused")?;
         (paused.keep, paused.is_unsaved) = (Keep::Disk, false);
@@ -118,6 +120,7 @@ impl Task {
 
     /// Call this only once its row no longer needs that disk.
     pub(super) fn discard_stopped_disk(&mut self) {
+        self.save_retry = Backoff::new();
         self.stopped.take().into_iter().for_each(|stopped| stopped.discard());
     }
 }

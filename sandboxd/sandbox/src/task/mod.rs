@@ -1,14 +1,17 @@
-//! The task that owns a sandbox. It takes one request or event at a time.
+//! The task that owns a sandbox. It takes one request or event at a time, and only a kill cuts in.
 //!
 //! Each step from one state to another makes one call to [`Task::commit`]. A crash or a failure
 //! before that call leaves the sandbox as it was.
 
+mod backoff;
 mod end;
 mod input;
+mod kills;
 mod loss;
 mod moves;
 mod pause;
 mod requests;
+mod rest;
 mod resume;
 
 use std::ops::ControlFlow;
@@ -25,13 +28,15 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
+use self::backoff::Backoff;
 use self::input::Input;
+use self::kills::{Kill, Kills};
 use crate::driver::{Driver, StoppedVm, Vm};
 use crate::handle::{Request, Sandbox};
 use crate::policy::{Action, Event, decide};
 use crate::registry::{OwnershipGuard, Registry};
 
-const RETRY_DELAY: Duration = Duration::from_secs(10);
+const PANIC_RETRY_DELAY: Duration = Duration::from_secs(10);
 const PANIC_DELAY: Duration = Duration::from_millis(500);
 
 /// The parts of the daemon that sandboxes' tasks use.
@@ -59,10 +64,11 @@ struct Task {
     services: Arc<Services>,
     sandbox: Arc<Sandbox>,
     requests: mpsc::Receiver<Request>,
+    kills: Kills,
     vm: Option<Box<dyn Vm>>,
     /// The disk of its lost VM, until that is in a snapshot, and when to try saving it next.
     stopped: Option<Box<dyn StoppedVm>>,
-    save_at: Instant,
+    save_retry: Backoff,
     /// Held while it runs, and also while it is paused for idleness, so that it can always resume.
     reservation: Option<Reservation>,
     /// Whether a write that seemed to fail may have changed its row. The task then writes its own
@@ -71,9 +77,11 @@ struct Task {
     /// The disks that its row may refer to while it is unsure.
     unsure_disks: Vec<Box<dyn StoppedVm>>,
     /// When to try again, after a pause at its timeout or a resume on its arrival has failed.
-    retry_at: Instant,
+    retry: Backoff,
+    /// The event that it has last failed to act on. Only the first of such failures is logged.
+    failed_event: Option<Event>,
     /// How many requests were waiting when its deadline was seen to have passed. They came in time,
-    /// so they go first.
+    /// so they go first. None came in time if the deadline had passed when the task began.
     timely_requests: Option<usize>,
     _ownership: OwnershipGuard,
 }
@@ -83,41 +91,54 @@ impl Services {
     pub fn spawn_task(
         self: &Arc<Self>,
         ownership: OwnershipGuard,
-        record: SandboxRecord,
+        mut record: SandboxRecord,
         Resources { vm, stopped, reservation }: Resources,
     ) -> Arc<Sandbox> {
         let span = tracing::info_span!(parent: None, "sandbox", id = record.id);
-        let (sandbox, requests) = Sandbox::new(record);
+        record.spec.env.clear();
+        let (sandbox, requests, kills) = Sandbox::new(record);
+        let (kills, cut_in) = Kills::new(kills, self.store.clone(), sandbox.clone());
         let task = Task {
             services: self.clone(),
             sandbox: sandbox.clone(),
             requests,
+            kills,
             vm,
             stopped,
-            save_at: Instant::now(),
+            save_retry: Backoff::new(),
             reservation,
             is_row_unsure: false,
             unsure_disks: Vec::new(),
-            retry_at: Instant::now(),
-            timely_requests: None,
+            retry: Backoff::new(),
+            failed_event: None,
+            timely_requests: Some(0),
             _ownership: ownership,
         };
         task.publish_guest();
         self.registry.add(sandbox.clone());
-        self.tasks.spawn(task.run().instrument(span));
+        self.tasks.spawn(task.run(cut_in).instrument(span));
         sandbox
     }
 }
 
 impl Task {
-    async fn run(mut self) {
+    async fn run(mut self, mut cut_in: mpsc::Receiver<Kill>) {
         loop {
             // The handlers are boxed, so that a sandbox that only waits takes little memory.
             let step = async {
                 let input = self.next_input().await;
                 Box::pin(self.handle(input)).await
             };
-            match catch_panic(step).await {
+            let done = tokio::select! {
+                biased;
+                Some(kill) = cut_in.recv() => Err(kill),
+                done = catch_panic(step) => Ok(done),
+            };
+            let done = match done {
+                Ok(done) => done,
+                Err(kill) => Box::pin(catch_panic(self.finish_kill(kill))).await,
+            };
+            match done {
                 Ok(ControlFlow::Continue(())) => {}
                 Err(_) if !self.requests.is_closed() => Box::pin(self.recover_from_panic()).await,
                 _ => return,
@@ -127,12 +148,15 @@ impl Task {
 
     async fn handle(&mut self, input: Input) -> ControlFlow<()> {
         match input {
+            Input::Kill(reply) => return self.kill(reply).await,
             Input::Request(request) => return self.answer(request).await,
             Input::Event(event, cause, reason) => return self.react(event, cause, &reason).await,
             Input::LeaseLapsed => return self.wait_for_lease().await,
             Input::RowUnsure => {
                 self.is_row_unsure = self.commit(self.draft(), "saving its state").await.is_err();
             }
+            Input::Unused => return self.rest(),
+            Input::RoomMade => {}
             Input::VmMayBePaused => self.unpause().await,
             Input::DiskUnsaved => self.try_saving_stopped_disk().await,
         }
@@ -166,9 +190,11 @@ impl Task {
             Action::Nothing | Action::Refuse | Action::HandOver => Ok(()),
         };
         if let Err(error) = done {
-            tracing::error!("it stays as it is although {reason}: {error}");
+            if self.failed_event.replace(event) != Some(event) {
+                tracing::error!("it stays as it is for now, although {reason}: {error}");
+            }
             if matches!(event, Event::Deadline | Event::Ready) {
-                self.retry_at = Instant::now() + RETRY_DELAY;
+                self.retry.note_failure(&error, &self.services.admission);
             }
         }
         if let Event::Stop(_) = event { self.detach() } else { ControlFlow::Continue(()) }
@@ -185,7 +211,7 @@ impl Task {
         self.unpause().await;
         self.publish_guest();
         // The same event may come again at once.
-        self.retry_at = Instant::now() + RETRY_DELAY;
+        self.retry.at = Instant::now() + PANIC_RETRY_DELAY;
         sleep(PANIC_DELAY).await;
     }
 
@@ -211,11 +237,22 @@ impl Task {
         Ok(())
     }
 
-    fn publish(&self, record: SandboxRecord) {
+    fn publish(&mut self, record: SandboxRecord) {
         let old = std::mem::replace(&mut *self.sandbox.record.write(), record.into());
         let new = self.sandbox.record();
+        if (old.end_at, &old.paused) != (new.end_at, &new.paused) {
+            (self.retry, self.failed_event) = (Backoff::new(), None);
+        }
         if (&old.base, &old.build_id) != (&new.base, &new.build_id) {
+            self.release_base(&old);
             self.services.artifacts.references_changed();
+        }
+    }
+
+    /// Tells garbage collection that the sandbox may no longer need this record's snapshot.
+    fn release_base(&self, record: &SandboxRecord) {
+        if let Some(base) = &record.base {
+            self.services.artifacts.release_snapshot(&record.team, &base.snapshot);
         }
     }
 
@@ -235,9 +272,9 @@ impl Task {
         }
     }
 
-    async fn save_browser(&self) -> Result<()> {
+    async fn save_browser(&mut self) -> Result<()> {
         match self.sandbox.guest() {
-            Some(guest) => guest.browser.save().await,
+            Some(guest) => self.kills.unless_killed(guest.browser.save()).await,
             None => Ok(()),
         }
     }
@@ -248,6 +285,7 @@ impl Task {
         self.services.registry.remove(&self.sandbox.record().id);
         self.withdraw_guest();
         self.requests.close();
-        while self.requests.try_recv().is_ok() {}
+        self.kills.queue.close();
+        while self.requests.try_recv().is_ok() || self.kills.queue.try_recv().is_ok() {}
     }
 }

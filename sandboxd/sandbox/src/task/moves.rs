@@ -49,7 +49,8 @@ impl Task {
         let is_here =
             |base: &Base| artifacts.local.snapshots.get(&record.team, &base.snapshot).is_ok();
         let publish = async {
-            artifacts.replication.publish(&self.own_snapshot(Need::Readable).await?).await
+            let snapshot = self.own_snapshot(Need::Readable).await?;
+            self.kills.unless_killed(artifacts.replication.publish(&snapshot)).await
         };
         if record.base.as_ref().is_some_and(is_here)
             && let Err(error) = publish.await
@@ -67,7 +68,7 @@ impl Task {
             }
             Err(error) => tracing::warn!("resuming after a move: {error}"),
         }
-        self.retry_at = Instant::now() + RESUME_RETRY_DELAY;
+        self.retry.at = Instant::now() + RESUME_RETRY_DELAY;
     }
 
     /// Does nothing while the node has no lease, since another node may be taking the sandbox over.

@@ -53,7 +53,8 @@ impl Task {
         if cause == Cause::Idle && !vm.is_idle() {
             return Ok(());
         }
-        let snapshot = vm.save(&record, save, AfterSave::StayPaused).await?;
+        let saving = vm.save(&record, save, AfterSave::StayPaused);
+        let snapshot = self.kills.unless_killed(saving).await?;
         record.base = Some(Base::own(snapshot.id().into()));
         record.mark_paused(cause, save.keep(), fault);
         if let Err(error) = self.commit(record, "recording the pause").await {

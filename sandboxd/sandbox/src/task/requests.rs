@@ -18,7 +18,6 @@ impl Task {
     /// A caller may have gone, so a reply that doesn't arrive is no failure.
     pub(super) async fn answer(&mut self, request: Request) -> ControlFlow<()> {
         match request {
-            Request::Kill(reply) => return self.kill(reply).await,
             Request::MoveTo(node, reply) => return self.move_to(&node, reply).await,
             Request::SetDeadline(to, reply) => drop(reply.send(self.set_deadline(to).await)),
             Request::EditSpec(edit, reply) => drop(reply.send(self.edit_spec(edit).await)),
@@ -117,7 +116,10 @@ impl Task {
         self.save_browser().await?;
         let save = Save::Quiesced(keep, FLUSH_TIMEOUT);
         match &mut self.vm {
-            Some(vm) => vm.save(&self.sandbox.record(), save, AfterSave::Run).await,
+            Some(vm) => {
+                let record = self.sandbox.record();
+                self.kills.unless_killed(vm.save(&record, save, AfterSave::Run)).await
+            }
             None => self.own_snapshot(Need::Readable).await,
         }
     }

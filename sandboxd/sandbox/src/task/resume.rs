@@ -58,7 +58,8 @@ impl Task {
             let (record, save) =
                 (self.sandbox.record(), Save::Quiesced(Keep::Memory, Duration::MAX));
             let vm = self.vm.as_mut().context("it has no VM")?;
-            let snapshot = vm.save(&record, save, AfterSave::StayPaused).await?;
+            let saving = vm.save(&record, save, AfterSave::StayPaused);
+            let snapshot = self.kills.unless_killed(saving).await?;
             self.restart(snapshot, Keep::Memory, Restart::Unasked { fault: None }).await
         };
         let Err(error) = replace.await else {
@@ -94,7 +95,10 @@ impl Task {
         };
         let mode = if keep == Keep::Memory { RestoreMode::Private } else { RestoreMode::Boot };
         let source = StartSource::Snapshot(snapshot, mode);
-        let started = services.driver.start(&source, &mut record, fault, &mut watch).await?;
+        record.spec.env = services.store.variables(&record.id).await?.context("it has ended")?;
+        let starting = services.driver.start(&source, &mut record, fault, &mut watch);
+        let started = self.kills.unless_killed(starting).await?;
+        record.spec.env.clear();
         crash_point("resume");
         record.end_at = end_after_resume(&record, services.admission.deadline(timeout_seconds)?);
         record.paused = None;
@@ -133,7 +137,8 @@ impl Task {
         }
         let base = record.base.as_ref().context("its row names no snapshot")?;
         let replication = &self.services.artifacts.replication;
-        replication.open_snapshot(&record.team, &base.snapshot, &record.build_id, need).await
+        let open = replication.open_snapshot(&record.team, &base.snapshot, &record.build_id, need);
+        self.kills.unless_killed(open).await
     }
 
     /// The timeout of a sandbox that is resumed by something that names none. It is 0 for one that

@@ -9,23 +9,33 @@ use sandboxd_common::{Error, Result};
 use sandboxd_sandbox::{Connect, Sandbox, StartSource};
 use sandboxd_scheduler::Create;
 use sandboxd_store::{Keep, SandboxSpec, now};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::daemon::Daemon;
+use crate::driver::VARIABLE;
 use crate::model::{Model, Promises};
 use crate::world::{Data, Power, World};
 
 /// Longer than it takes to tidy up after a create or a fork whose client has hung up.
 const TIDYING_TIME: Duration = Duration::from_secs(3);
+/// Enough for a few writes to the database, and less than a slow save.
+const KILL_TIME: Duration = Duration::from_millis(500);
 
 pub async fn keep_calling(world: Arc<World>, daemon: Arc<Daemon>, model: Arc<Model>) {
     let client = Client { world: &world, daemon: &daemon, model: &model };
     // A daemon that stops closes its port first.
     while !daemon.tasks.is_stopping() {
-        let alive = |(index, it): (usize, &Promises)| Some((index, daemon.sandboxes.find(&it.id)?));
+        let rows = daemon.rows().await;
+        let alive = |(index, it): (usize, &Promises)| {
+            rows.iter().any(|row| row.id == it.id).then(|| (index, it.id.clone()))
+        };
         let known: Vec<_> = model.sandboxes.lock().iter().enumerate().filter_map(alive).collect();
         match world.pick(known).filter(|_| world.chance(92)) {
-            Some((index, sandbox)) => Box::pin(client.use_sandbox(index, &sandbox)).await,
+            Some((index, id)) => {
+                if let Some(sandbox) = daemon.find(&world, &id).await {
+                    Box::pin(client.use_sandbox(index, &sandbox)).await;
+                }
+            }
             None => client.create().await,
         }
         sleep(world.delay(600)).await;
@@ -77,16 +87,22 @@ impl Client<'_> {
             timeout_seconds: self.timeout_seconds(),
             auto_pause: world.chance(30).then_some(Keep::Memory),
             auto_resume: world.chance(50),
+            retention_seconds: world.chance(25).then(|| world.random(1..500)),
+            env: [(VARIABLE.into(), String::new())].into(),
             ..SandboxSpec::default()
         };
         let lives_until = spec.auto_pause.is_none().then(|| after(spec.timeout_seconds));
+        let promises = Promises {
+            lives_until,
+            retention_seconds: spec.retention_seconds,
+            ..Promises::default()
+        };
         let request = Create { team: daemon.team.clone(), spec, ..Create::default() };
         let create = async {
             let source = StartSource::Template(daemon.template.clone());
             Ok(vec![daemon.scheduler.create_from(source, request).await?.record().id.clone()])
         };
-        self.add("create succeeded", "", create, Promises { lives_until, ..Promises::default() })
-            .await;
+        self.add("create succeeded", "", create, promises).await;
     }
 
     /// Makes a call that returns new sandboxes, each of which gets these promises.
@@ -157,7 +173,7 @@ impl Client<'_> {
             72..78 => {
                 let label = world.next_serial().to_string();
                 let key = label.clone();
-                let edit = sandbox.edit_spec(|spec| drop(spec.metadata.insert(key, String::new())));
+                let edit = sandbox.edit_spec(|spec| spec.network.allow_out.push(key));
                 if self.call("edit succeeded", id, edit).await.is_some() {
                     model.with(index, |it| it.labels.insert(label));
                 }
@@ -170,7 +186,14 @@ impl Client<'_> {
             }
             _ => {
                 model.with(index, |it| it.may_be_killed = true);
-                if self.call("kill succeeded", id, sandbox.kill()).await.is_some() {
+                let kill = async {
+                    let began = Instant::now();
+                    let killed = sandbox.kill().await;
+                    let took = began.elapsed();
+                    world.require(took < KILL_TIME, || format!("killing {id} took {took:?}"));
+                    killed
+                };
+                if self.call("kill succeeded", id, kill).await.is_some() {
                     model.with(index, |it| it.is_killed = true);
                 }
             }
@@ -233,6 +256,7 @@ impl Client<'_> {
         };
         let promises = Promises {
             labels: before.labels,
+            retention_seconds: before.retention_seconds,
             lives_until: before.lives_until.map(|_| after(seconds)),
             ..Promises::default()
         };

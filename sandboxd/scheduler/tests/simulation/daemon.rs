@@ -8,10 +8,10 @@ use std::time::Duration;
 use sandboxd_admission::Admission;
 use sandboxd_artifacts::{Artifacts, LoadedTemplate, LocalArtifacts};
 use sandboxd_common::{Limits, Metrics, Standalone, Tasks};
-use sandboxd_sandbox::{Registry, Services};
+use sandboxd_sandbox::{Registry, Sandbox, Services};
 use sandboxd_scheduler::Scheduler;
 use sandboxd_snapshot::{Tier, files};
-use sandboxd_store::{Store, TeamId};
+use sandboxd_store::{Filter, SandboxRecord, Store, TeamId};
 use tempfile::TempDir;
 use tokio::time::sleep;
 
@@ -115,11 +115,12 @@ impl Daemon {
             tasks: tasks.clone(),
         });
 
-        let records = truth.own_sandboxes().await.unwrap();
+        let records = truth.active_sandboxes().await.unwrap();
         let mut adopted = driver.adopt(&records);
         for lost in scheduler.recover(records, &mut adopted) {
             lost.flush().await;
         }
+        scheduler.watch_deadlines();
         tasks.mark_serving();
         let (collector, released, world) = (scheduler.clone(), artifacts.clone(), world.clone());
         tasks.spawn_until_stopped(async move {
@@ -132,5 +133,20 @@ impl Daemon {
         });
         let (template, team) = (template.into(), disk.team.clone());
         Arc::new(Self { scheduler, sandboxes, admission, artifacts, template, tasks, team, truth })
+    }
+
+    /// The sandboxes that have not ended.
+    pub async fn rows(&self) -> Vec<SandboxRecord> {
+        self.truth.sandboxes(&self.team, &Filter::default(), usize::MAX).await.unwrap().records
+    }
+
+    /// Finds a sandbox as a request does. Returns none if it has ended, or the database fails.
+    pub async fn find(&self, world: &World, id: &str) -> Option<Arc<Sandbox>> {
+        let had_task = self.sandboxes.find(id).is_some();
+        let found = world.in_time("a lookup", self.scheduler.find(id)).await?.ok()?;
+        if !had_task && found.is_some() {
+            world.note("resting sandbox got a task", id);
+        }
+        found
     }
 }

@@ -125,7 +125,8 @@ impl Backend for Faulty {
     }
 
     async fn transact(&self, statements: Vec<Sql>) -> Result<Vec<u64>> {
-        self.write(false, self.connection.transact(statements)).await
+        let may_be_unsure = statements[0].text.starts_with("UPDATE");
+        self.write(may_be_unsure, self.connection.transact(statements)).await
     }
 
     async fn fetch(&self, sql: Sql) -> Result<Vec<Row>> {

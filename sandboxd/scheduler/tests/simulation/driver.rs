@@ -20,6 +20,9 @@ use tokio::time::sleep;
 
 use crate::world::{Data, Power, Slot, World};
 
+/// Every sandbox is created with this variable, so every VM must be given it.
+pub const VARIABLE: &str = "KEY";
+
 #[derive(Clone, Debug)]
 pub struct FakeDriver {
     pub world: Arc<World>,
@@ -39,6 +42,20 @@ struct FakeVm {
 struct FakeDisk {
     driver: FakeDriver,
     slot: u32,
+}
+
+/// Notes a save that is dropped half way.
+struct Writing<'a> {
+    world: &'a World,
+    is_done: bool,
+}
+
+impl Drop for Writing<'_> {
+    fn drop(&mut self) {
+        if !self.is_done && !self.world.is_process_dying() {
+            self.world.note("kill cut a save short", "");
+        }
+    }
 }
 
 impl FakeDriver {
@@ -87,7 +104,11 @@ impl FakeDriver {
         let template = replication.open_template(&record.build_id, Need::Whole).await?;
         let store = self.artifacts.local.snapshots.of(&record.team).await?;
         let _turn = self.admission.turn_to_save(&record.team, 0).await?;
-        self.step("writing the snapshot", 200).await?;
+        let mut writing = Writing { world: &self.world, is_done: false };
+        let most_millis = if self.world.chance(15) { 4000 } else { 200 };
+        let written = self.step("writing the snapshot", most_millis).await;
+        writing.is_done = true;
+        written?;
         let source = Source::<GuestRam> {
             build: template.id(),
             template: template.clone(),
@@ -112,6 +133,7 @@ impl Driver for FakeDriver {
         _: &mut Stopwatch,
     ) -> Result<Started> {
         let (world, _turn) = (&self.world, self.admission.turn_to_start(&record.team).await?);
+        world.require(record.spec.env.contains_key(VARIABLE), || "a VM has no variables".into());
         let mut data = Data::default();
         if let StartSource::Snapshot(open, mode) = source {
             world.require(open.snapshot.origin().is_ok(), || format!("{} is gone", open.id()));
@@ -175,6 +197,10 @@ impl Vm for FakeVm {
         after: AfterSave,
     ) -> Result<OpenSnapshot> {
         let (driver, world) = (&self.driver, &self.driver.world);
+        if world.is_disk_full() {
+            world.note("save found no room", &record.id);
+            return Err(Error::DiskFull("the disk is full".into()));
+        }
         if matches!(save, Save::Quiesced(..)) && world.fails(world.faults.vms, 3) {
             // A pause that nobody waits for then saves the disk alone.
             world.may_lack_memory.lock().insert(record.id.clone());
@@ -251,10 +277,11 @@ impl StoppedVm for FakeDisk {
 }
 
 /// Makes things happen to VMs at random: some go idle or fill their overlays, and in seeds with
-/// such faults, some die or reboot.
+/// such faults, some die or reboot, and the disk is full at times.
 pub async fn keep_disturbing(world: Arc<World>) {
     loop {
         sleep(world.delay(2000)).await;
+        world.fill_disk(world.fails(world.faults.vms, 15));
         let mut slots = world.slots.lock();
         let Some(slot) =
             world.pick(slots.values_mut().filter(|it| it.power != Power::Off).collect())

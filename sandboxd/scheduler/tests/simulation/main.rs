@@ -83,7 +83,7 @@ fn nothing_acknowledged_is_lost_and_nothing_leaks() {
     }
 }
 
-const EXPECTED: [&str; 19] = [
+const EXPECTED: [&str; 23] = [
     "create succeeded",
     "fork succeeded",
     "pause succeeded",
@@ -102,6 +102,10 @@ const EXPECTED: [&str; 19] = [
     "power was cut",
     "daemon stopped",
     "sandbox expired",
+    "retention ran out",
+    "resting sandbox got a task",
+    "kill cut a save short",
+    "save found no room",
     "sandbox was read back",
 ];
 

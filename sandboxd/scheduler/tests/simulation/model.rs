@@ -13,10 +13,12 @@ pub struct Promises {
     pub id: String,
     /// What its guest must hold.
     pub data: Data,
-    /// The keys that its metadata must have.
+    /// The entries that its spec's `allow_out` must have.
     pub labels: BTreeSet<String>,
     /// Its timeout may not end it before this. With none, its timeout only pauses it.
     pub lives_until: Option<Timestamp>,
+    /// How long it is kept while paused.
+    pub retention_seconds: Option<u32>,
     /// Whether its owner has paused it, and nobody has tried to resume it since.
     pub is_paused: bool,
     pub may_be_killed: bool,

@@ -59,6 +59,7 @@ pub struct World {
     rng: Mutex<fastrand::Rng>,
     serial: Mutex<u32>,
     has_faults: AtomicBool,
+    is_disk_full: AtomicBool,
     is_process_dying: AtomicBool,
     history: Mutex<Vec<(&'static str, String)>>,
     violations: Mutex<Vec<String>>,
@@ -77,6 +78,7 @@ impl World {
             rng: rng.into(),
             serial: 0.into(),
             has_faults: false.into(),
+            is_disk_full: false.into(),
             is_process_dying: false.into(),
             history: Mutex::default(),
             violations: Mutex::default(),
@@ -112,6 +114,14 @@ impl World {
     /// Whether a step fails now, if this seed `has` faults of its kind.
     pub fn fails(&self, has: bool, percent: u32) -> bool {
         has && self.has_faults.load(SeqCst) && self.chance(percent)
+    }
+
+    pub fn fill_disk(&self, is_full: bool) {
+        self.is_disk_full.store(is_full, SeqCst);
+    }
+
+    pub fn is_disk_full(&self) -> bool {
+        self.is_disk_full.load(SeqCst) && self.has_faults.load(SeqCst)
     }
 
     pub fn cut_power(&self) {

@@ -57,7 +57,7 @@ async fn has(State(app): State<Arc<App>>, Path(id): Path<String>) -> StatusCode 
 }
 
 async fn kill(State(app): State<Arc<App>>, Path(id): Path<String>) -> Result<(), ApiError> {
-    match app.sandboxes.find(&id) {
+    match app.scheduler.find(&id).await? {
         Some(sandbox) => Ok(sandbox.kill().await?),
         None => Ok(()),
     }

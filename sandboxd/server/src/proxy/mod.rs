@@ -36,8 +36,10 @@ const DEATH_GRACE: Duration = Duration::from_millis(200);
 const AGENT_DEATH_GRACE: Duration = Duration::from_secs(5);
 
 pub async fn forward(app: &App, target: Target, request: Request) -> Response {
-    let Some(sandbox) = app.sandboxes.find(&target.id) else {
-        return refuse(request, missing(app, &target).await).await.into_response();
+    let sandbox = match app.scheduler.find(&target.id).await {
+        Ok(Some(sandbox)) => sandbox,
+        Ok(None) => return refuse(request, missing(app, &target).await).await.into_response(),
+        Err(error) => return refuse(request, error.into()).await.into_response(),
     };
     if let Some(token) =
         sandbox.record().traffic_token.as_ref().filter(|_| target.port != ENVD_PORT)
@@ -79,7 +81,7 @@ pub async fn forward(app: &App, target: Target, request: Request) -> Response {
         {
             Ok(response) if port == ENVD_PORT && is_rpc_stream(&response) => {
                 return response.map(|body| {
-                    streams::explain_breaks(body, app.sandboxes.clone(), target.id, guest)
+                    streams::explain_breaks(body, app.sandboxes.clone(), sandbox, guest)
                 });
             }
             Ok(response) => return response,

@@ -7,7 +7,7 @@ use axum::body::Body;
 use futures_util::{StreamExt, stream};
 use guest_protocol::frame;
 use sandboxd_machine::Guest;
-use sandboxd_sandbox::Registry;
+use sandboxd_sandbox::{Registry, Sandbox};
 use serde_json::json;
 
 use super::AGENT_DEATH_GRACE;
@@ -40,8 +40,14 @@ impl Position {
     }
 }
 
-pub fn explain_breaks(body: Body, sandboxes: Arc<Registry>, id: String, guest: Arc<Guest>) -> Body {
-    let start = (body.into_data_stream(), Position::default(), (sandboxes, id, guest));
+/// Holding `sandbox` keeps it in the registry if it is paused, which tells a pause from an end.
+pub fn explain_breaks(
+    body: Body,
+    sandboxes: Arc<Registry>,
+    sandbox: Arc<Sandbox>,
+    guest: Arc<Guest>,
+) -> Body {
+    let start = (body.into_data_stream(), Position::default(), (sandboxes, sandbox, guest));
     Body::from_stream(stream::unfold(Some(start), async |state| {
         let (mut chunks, mut position, source) = state?;
         match chunks.next().await? {
@@ -57,7 +63,8 @@ pub fn explain_breaks(body: Body, sandboxes: Arc<Registry>, id: String, guest: A
     }))
 }
 
-async fn last_frame(sandboxes: &Registry, id: &str, guest: &Guest) -> Vec<u8> {
+async fn last_frame(sandboxes: &Registry, sandbox: &Sandbox, guest: &Guest) -> Vec<u8> {
+    let id = &sandbox.record().id;
     let message =
         match (guest.ends_within(AGENT_DEATH_GRACE).await, sandboxes.find(id), guest.loss()) {
             (false, ..) => format!("the connection to sandbox {id} broke before the stream ended"),

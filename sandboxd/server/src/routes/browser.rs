@@ -65,8 +65,9 @@ pub async fn forward<T>(
     mut request: Request,
 ) -> Result<Relayed<T>> {
     let sandbox = app
-        .sandboxes
+        .scheduler
         .find(&id)
+        .await?
         .filter(|it| secrets_match(token.as_bytes(), self::token(&it.record()).as_bytes()));
     let missing = || {
         ApiError::new(

@@ -13,6 +13,7 @@ use crate::reply::{Created, JsonWith, Result};
 const V1_TIMEOUT_SECONDS: u32 = 15;
 const V2_TIMEOUT_SECONDS: u32 = 300;
 const MAX_METADATA_BYTES: usize = 64 << 10;
+const MAX_METADATA_KEYS: usize = 1000;
 
 pub async fn v1(
     app: Shared,
@@ -80,9 +81,9 @@ fn check(spec: &SandboxSpec) -> Result<()> {
     }
     let metadata_bytes: usize =
         spec.metadata.iter().map(|(key, value)| key.len() + value.len()).sum();
-    if metadata_bytes > MAX_METADATA_BYTES {
+    if metadata_bytes > MAX_METADATA_BYTES || spec.metadata.len() > MAX_METADATA_KEYS {
         return Err(ApiError::bad_request(format!(
-            "metadata may have at most {} KiB",
+            "metadata may have at most {} KiB, in at most {MAX_METADATA_KEYS} keys",
             MAX_METADATA_BYTES >> 10
         )));
     }

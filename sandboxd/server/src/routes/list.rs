@@ -1,28 +1,54 @@
 //! `GET /sandboxes` and `GET /v2/sandboxes`.
 
+use std::marker::PhantomData;
+
 use axum::Json;
+use axum::body::Body;
+use axum::http::header;
+use axum::response::IntoResponse;
+use futures_util::stream;
 use percent_encoding::percent_decode_str;
 use sandboxd_api::{ListedSandbox, Paging, SandboxFilter, SortOrder};
 use sandboxd_artifacts::Name;
-use sandboxd_store::{Cursor, Filter};
+use sandboxd_store::{Cursor, Filter, TeamId};
 
 use super::durable::Durable;
-use super::paging::Window;
+use super::paging::{self, Window};
 use super::views;
 use crate::error::ApiError;
 use crate::extract::{Params, Shared, Team};
-use crate::reply::{Page, Result};
+use crate::reply::{Page, Relayed, Result};
 
-/// The old route has no pages, and no paused sandboxes.
+/// How many sandboxes the old route reads and sends at a time.
+const V1_BATCH: usize = 100;
+
+/// The old route has no pages, and no paused sandboxes. Its answer may be large, so it is streamed.
 pub async fn v1(
     app: Shared,
     Team(team): Team,
     Params(params): Params<SandboxFilter>,
-) -> Result<Json<Vec<ListedSandbox>>> {
+) -> Result<Relayed<Json<Vec<ListedSandbox>>>> {
     let filter = Filter { is_paused: Some(false), ..filter(&params)? };
-    let records = app.store.sandboxes(&team, &filter, usize::MAX).await?;
-    let durable = Durable::among_sandboxes(&app, &records).await?;
-    Ok(Json(records.iter().map(|record| views::listed(record, &durable)).collect()))
+    let first = page(&app, &team, &filter, V1_BATCH).await?;
+    let chunks = stream::try_unfold(Some((first, b'[')), move |state| {
+        let (app, team, filter) = (app.clone(), team.clone(), filter.clone());
+        async move {
+            let Some(((listed, after), opening)) = state else {
+                return Ok::<_, axum::BoxError>(None);
+            };
+            let mut json = serde_json::to_vec(&listed)?;
+            json[0] = if listed.is_empty() && opening == b',' { b' ' } else { opening };
+            if after.is_none() {
+                return Ok(Some((json, None)));
+            }
+            json.pop();
+            let next = page(&app, &team, &Filter { after, ..filter }, V1_BATCH).await;
+            let next = next.map_err(|error| error.body().message)?;
+            Ok(Some((json, Some((next, b',')))))
+        }
+    });
+    let response = ([(header::CONTENT_TYPE, "application/json")], Body::from_stream(chunks));
+    Ok(Relayed(response.into_response(), PhantomData))
 }
 
 pub async fn v2(
@@ -33,13 +59,20 @@ pub async fn v2(
 ) -> Result<Page<Vec<ListedSandbox>>> {
     let window = Window::of(paging)?;
     let filter = Filter { after: window.after.clone(), ..filter(&params)? };
-    let found = app.store.sandboxes(&team, &filter, window.wanted() as usize).await?;
-    let durable = Durable::among_sandboxes(&app, &found).await?;
-    Ok(window.page(
-        &found,
-        |last| Cursor { started_at: last.started_at, id: last.id.clone() },
-        |record| views::listed(record, &durable),
-    ))
+    let (body, next) = page(&app, &team, &filter, window.limit as usize).await?;
+    Ok(Page { body, next_token: next.as_ref().map(paging::encode) })
+}
+
+/// Also returns where the next page begins, if there is one.
+async fn page(
+    app: &Shared,
+    team: &TeamId,
+    filter: &Filter,
+    limit: usize,
+) -> Result<(Vec<ListedSandbox>, Option<Cursor>)> {
+    let found = app.store.sandboxes(team, filter, limit).await?;
+    let durable = Durable::among_sandboxes(app, &found.records).await?;
+    Ok((found.records.iter().map(|record| views::listed(record, &durable)).collect(), found.next))
 }
 
 fn filter(params: &SandboxFilter) -> Result<Filter> {

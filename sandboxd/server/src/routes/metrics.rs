@@ -21,7 +21,7 @@ use crate::reply::Result;
 const MAX_IDS: usize = 100;
 
 pub async fn prometheus(app: Shared) -> impl IntoResponse {
-    let (running, paused) = app.sandboxes.counts();
+    let (running, paused) = app.sandboxes.recount().await;
     set_gauge(&app.metrics.sandboxes, running);
     set_gauge(&app.metrics.paused, paused);
     app.driver.update_gauges();

@@ -8,8 +8,17 @@ use crate::error::{ApiError, refuse_unknown};
 use crate::extract::{Object, Owned};
 use crate::reply::{Empty, NoContent, Result};
 
+/// Longer than any domain. An entry is stored as it was written, with any spaces around it.
+const MAX_ENTRY_BYTES: usize = 300;
+
 pub fn check(options: &NetworkOptions) -> Result<()> {
     refuse_unknown(&options.unknown, "network.")?;
+    let mut entries = options.allow_out.iter().chain(&options.deny_out).flatten();
+    if entries.any(|entry| entry.len() > MAX_ENTRY_BYTES) {
+        return Err(ApiError::bad_request(format!(
+            "an entry of allowOut or denyOut may have at most {MAX_ENTRY_BYTES} bytes"
+        )));
+    }
     if let Some(mask) = options.mask_request_host.as_ref().filter(|mask| !mask.is_empty())
         && (mask.len() > 260
             || mask.contains('@')

@@ -6,7 +6,7 @@ use axum::Json;
 use axum::http::request::Parts;
 use futures_util::{StreamExt, stream};
 use sandboxd_api::{MeasuredSandbox, Overview, Runtime, Start, Usage};
-use sandboxd_store::{Filter, SandboxRecord};
+use sandboxd_store::{Filter, SandboxRecord, TeamId};
 
 use super::durable::Durable;
 use super::views;
@@ -15,13 +15,15 @@ use crate::extract::{Shared, Team};
 use crate::reply::Result;
 
 const MAX_STARTS: u32 = 500;
+const MAX_PAUSED: usize = 500;
+/// Each sandbox's metadata is left out if it would bring the whole past this.
+const MAX_METADATA_BYTES: usize = 2 << 20;
 /// Each walks a VMM's page tables.
 const MEASURED_AT_ONCE: usize = 2;
 
 pub async fn get(app: Shared, Team(team): Team, parts: Parts) -> Result<Json<Overview>> {
     let store = &app.store;
-    let filter = Filter { oldest_first: true, ..Filter::default() };
-    let records = store.sandboxes(&team, &filter, usize::MAX).await?;
+    let (records, older_paused) = shown(&app, &team).await?;
     let durable = Durable::among_sandboxes(&app, &records).await?;
     let measuring = stream::iter(records).map(|record| measure(&app, record, &durable));
     let (mut sandboxes, others): (Vec<_>, _) = tokio::join!(
@@ -45,7 +47,43 @@ pub async fn get(app: Shared, Team(team): Team, parts: Parts) -> Result<Json<Ove
         emulated: hypervisor.is_emulated(),
         isolation: views::isolation(hypervisor.isolation()),
     };
-    Ok(Json(Overview { runtime, sandboxes, starts }))
+    Ok(Json(Overview { runtime, sandboxes, older_paused, starts }))
+}
+
+/// The running sandboxes and the newest paused ones, oldest first, and how many are left out.
+async fn shown(app: &Shared, team: &TeamId) -> Result<(Vec<SandboxRecord>, u32)> {
+    let (mut by_id, mut room, mut older_paused) = (HashMap::new(), MAX_METADATA_BYTES, 0);
+    // The second list has both states, so that a resume between the two hides no sandbox.
+    for (is_paused, most) in [(Some(false), usize::MAX), (None, MAX_PAUSED)] {
+        let (mut filter, mut paused) = (Filter { is_paused, ..Filter::default() }, 0);
+        loop {
+            let page = app.store.sandboxes(team, &filter, most).await?;
+            for mut record in page.records {
+                paused += usize::from(record.seems_paused());
+                if paused > most {
+                    break;
+                }
+                by_id.entry(record.id.clone()).or_insert_with(|| {
+                    match room.checked_sub(record.spec.metadata_bytes()) {
+                        Some(left) => room = left,
+                        None => record.spec.metadata.clear(),
+                    }
+                    record.spec.network = Default::default();
+                    record
+                });
+            }
+            if paused > most {
+                let all = app.store.count_seeming_paused(team).await?;
+                older_paused = all.saturating_sub(most.try_into().unwrap_or(u32::MAX));
+                break;
+            }
+            let Some(next) = page.next else { break };
+            filter.after = Some(next);
+        }
+    }
+    let mut records: Vec<_> = by_id.into_values().collect();
+    records.sort_by(|a, b| (a.started_at, &a.id).cmp(&(b.started_at, &b.id)));
+    Ok((records, older_paused))
 }
 
 async fn measure(app: &Shared, record: SandboxRecord, durable: &Durable) -> MeasuredSandbox {

@@ -14,7 +14,7 @@ const MAX_PAGE: u32 = 100;
 pub struct Window {
     /// The last item of the page before.
     pub after: Option<Cursor>,
-    limit: u32,
+    pub limit: u32,
 }
 
 impl Window {
@@ -48,7 +48,7 @@ impl Window {
     }
 }
 
-fn encode(last: &Cursor) -> String {
+pub fn encode(last: &Cursor) -> String {
     BASE64_URL_SAFE_NO_PAD.encode(format!("{} {}", last.started_at, last.id))
 }
 

@@ -44,6 +44,7 @@ pub async fn list(
         tag: tag.flatten(),
         sandbox_id: search.sandbox_id,
         after: window.after.clone(),
+        with_env: false,
     };
     let found = app.store.snapshots(&team, &filter, window.wanted()).await?;
     let durable = Durable::among(&app, found.iter().map(|it| &*it.snapshot_id).collect()).await?;

@@ -64,7 +64,6 @@ pub fn record(team: &TeamId, id: &str, second: i64) -> SandboxRecord {
         spec: SandboxSpec {
             metadata: [("it's".into(), "\"; DROP TABLE teams; --".into())].into(),
             network: Network { deny_out: vec!["0.0.0.0/0".into()], ..Network::default() },
-            env: [("SECRET".into(), "s".into())].into(),
             auto_pause: Some(Keep::Disk),
             ..SandboxSpec::default()
         },
