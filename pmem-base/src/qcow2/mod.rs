@@ -99,6 +99,22 @@ mod tests {
     }
 
     #[test]
+    fn the_zeros_within_a_cluster_take_no_space() {
+        let (folder, backing) = scratch(10 << 30);
+        let path = folder.path().join("layer");
+        let file = File::create(&path).unwrap();
+        let (mut writer, mut cluster) =
+            (LayerWriter::new(&file, backing).unwrap(), [0; CLUSTER_BYTES]);
+        (cluster[5000], cluster[CLUSTER_BYTES - 9]) = (1, 2);
+        (0..100).for_each(|index| writer.put(index, &cluster).unwrap());
+        writer.finish().unwrap();
+        assert!(file.metadata().unwrap().blocks() * 512 < 100 * CLUSTER / 4);
+        let (layer, mut found) = (Layer::open(&path, backing.bytes).unwrap(), [9; CLUSTER_BYTES]);
+        layer.read(layer.find(99).unwrap(), &mut found).unwrap();
+        assert_eq!(found, cluster);
+    }
+
+    #[test]
     fn a_layer_past_the_reach_of_one_refcount_block_is_counted_whole() {
         let (folder, backing) = scratch(10 << 30);
         let path = folder.path().join("layer");

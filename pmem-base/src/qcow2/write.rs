@@ -20,6 +20,8 @@ const REFCOUNT_SPAN: u64 = CLUSTER / 2 * CLUSTER;
 /// In a table's entry: the cluster's refcount is 1.
 const COPIED_FLAG: u64 = 1 << 63;
 const MAX_BACKING_PATH_BYTES: usize = 1023;
+/// The unit in which the host's file system allocates.
+const BLOCK_BYTES: usize = 4096;
 const HEADER_BYTES: u32 = 104;
 const BACKING_FORMAT_EXTENSION: u32 = 0xE279_2ACA;
 const BACKING_PATH_OFFSET: usize = 512;
@@ -100,10 +102,19 @@ impl<'a> LayerWriter<'a> {
         Ok(())
     }
 
-    /// Allocates one cluster and writes `bytes` at its start. The rest of it stays a hole.
+    /// Allocates one cluster and writes `bytes` at its start. The rest of it stays a hole, and so
+    /// does each block of zeros: most clusters of a file system's tables have few others.
     fn append(&mut self, bytes: &[u8]) -> io::Result<u64> {
-        let offset = self.end;
-        self.file.write_all_at(bytes, offset)?;
+        let (offset, mut start) = (self.end, 0);
+        let blocks: Vec<_> = bytes.chunks(BLOCK_BYTES).collect();
+        let is_zeros = |block: &[u8]| block == &[0; BLOCK_BYTES][..block.len()];
+        for run in blocks.chunk_by(|one, next| is_zeros(one) == is_zeros(next)) {
+            let end = bytes.len().min(start + run.len() * BLOCK_BYTES);
+            if !is_zeros(run[0]) {
+                self.file.write_all_at(&bytes[start..end], offset + start as u64)?;
+            }
+            start = end;
+        }
         self.end += CLUSTER;
         Ok(offset)
     }

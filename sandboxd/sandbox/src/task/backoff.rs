@@ -49,7 +49,7 @@ impl Backoff {
         };
         let delay = self.delay.map_or(FIRST_DELAY, |last| (last * 2).min(longest));
         (self.at, self.delay) = (Instant::now() + delay, Some(delay));
-        self.lacks_room = matches!(error, Error::DiskFull(_));
+        self.lacks_room = matches!(error, Error::DiskFull(_) | Error::OverQuota(_));
         self.too_little_room = self.too_little_room.max(room(admission));
     }
 
