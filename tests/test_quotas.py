@@ -226,8 +226,7 @@ def test_pauses_at_the_timeout_wait_for_room_and_leave_the_reserve(small_disk):
     assert_no_snapshot_left(daemon)
     assert_refused(daemon.api.post(f"/sandboxes/{boxes[0].id}/pause"), 507, "disk_reserve_mib")
     daemon.host.run(f"mount -o remount,size=2g {daemon.data_dir}")
-    for box in boxes:
-        box.pause()
+    wait_for("the pauses", lambda: all(box.info().state == "paused" for box in boxes))
 
 
 @pytest.mark.slow_on_qemu

@@ -208,8 +208,6 @@ impl Store {
             AND ended_at IS NULL AND paused IS NULL";
         self.readers.ids(sql!(sql, team)).await
     }
-
-    }
 }
 
 /// Binds the id and the owner, and then all that may change.
