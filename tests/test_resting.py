@@ -15,7 +15,9 @@ MIB = 1 << 20
 
 
 def peak_memory(daemon):
-    return int(daemon.host.run(f"awk '/VmHWM/ {{print $2}}' /proc/{daemon.process.pid}/status")) << 10
+    return (
+        int(daemon.host.run(f"awk '/VmHWM/ {{print $2}}' /proc/{daemon.process.pid}/status")) << 10
+    )
 
 
 def listed(daemon, path="/v2/sandboxes", **params):

@@ -83,11 +83,12 @@ impl Client<'_> {
 
     async fn create(&self) {
         let (world, daemon) = (self.world, self.daemon);
+        let longest_retention = if world.chance(60) { 10 } else { 500 };
         let spec = SandboxSpec {
             timeout_seconds: self.timeout_seconds(),
             auto_pause: world.chance(30).then_some(Keep::Memory),
             auto_resume: world.chance(50),
-            retention_seconds: world.chance(25).then(|| world.random(1..500)),
+            retention_seconds: world.chance(30).then(|| world.random(1..longest_retention)),
             env: [(VARIABLE.into(), String::new())].into(),
             ..SandboxSpec::default()
         };
