@@ -151,7 +151,7 @@ impl Admission {
         self.quota(team, Quota::Storage).map(|mib| u64::from(mib) << 20)
     }
 
-    pub(crate) fn free_disk_bytes(&self) -> Result<u64> {
+    pub fn free_disk_bytes(&self) -> Result<u64> {
         let space = rustix::fs::statvfs(&self.disks).context("asking for the free disk space")?;
         Ok(space.f_bavail * space.f_frsize)
     }

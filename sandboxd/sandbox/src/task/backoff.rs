@@ -23,13 +23,13 @@ pub struct Backoff {
     /// None if the last attempt didn't fail.
     delay: Option<Duration>,
     lacks_room: bool,
-    /// The most spare bytes with which the step has failed. Others' failed saves free and fill the
+    /// The most free bytes with which the step has failed. Others' failed saves free and fill the
     /// disk by turns, so only more than this is a reason to try early.
     too_little_room: u64,
 }
 
 fn room(admission: &Admission) -> u64 {
-    admission.spare_disk_bytes().ok().flatten().unwrap_or(0)
+    admission.free_disk_bytes().unwrap_or(0)
 }
 
 impl Backoff {

@@ -1,10 +1,15 @@
 //! A signed URL on the API's host names no sandbox. It is for the one whose token has signed it.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use axum::extract::Query;
 use axum::http::{StatusCode, Uri};
 use guest_protocol::{Access, ENVD_PORT, SignedUrl};
 use sandboxd_common::Error;
 use tokio::sync::Semaphore;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use super::target::Target;
 use crate::app::App;
@@ -13,6 +18,11 @@ use crate::error::ApiError;
 const MAX_TEXT_BYTES: usize = 4096;
 /// A search needs no key and hashes once for each sandbox, so all of them share one thread.
 static SEARCHES: Semaphore = Semaphore::const_new(1);
+/// Paused sandboxes may be many, so searches among them queue apart, for one batch at a time.
+static PAUSED_SEARCHES: Semaphore = Semaphore::const_new(1);
+const PAUSED_BATCH: u32 = 1000;
+/// After this, a node asks the others, which have their running sandboxes without the database.
+const DATABASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub fn parse(uri: &Uri) -> Result<SignedUrl, ApiError> {
     let Query(url) = Query::<SignedUrl>::try_from_uri(uri)
@@ -32,20 +42,63 @@ pub fn parse(uri: &Uri) -> Result<SignedUrl, ApiError> {
 
 /// Also returns how many sandboxes there were to try.
 pub async fn find_signer(app: &App, url: SignedUrl) -> (Result<Target, ApiError>, usize) {
-    let (permit, sandboxes) = (SEARCHES.acquire().await, app.sandboxes.clone());
-    let search = move || {
-        let (_permit, all, is_signer) = (permit, sandboxes.all(), signer_test(&url));
-        let mut records = all.iter().map(|sandbox| sandbox.record());
-        let found = records.find(|it| it.access_token.as_deref().is_some_and(&is_signer));
-        (found.map(|record| record.id.clone()), all.len())
+    let (is_signer, mut tried) = (Arc::new(signer_test(&url)), 0);
+    let found = match among_loaded(app, is_signer.clone(), &mut tried).await {
+        Ok(None) => among_paused(app, is_signer, &mut tried).await,
+        found => found,
     };
-    match tokio::task::spawn_blocking(search).await {
-        Ok((Some(id), tried)) => (Ok(Target { id, port: ENVD_PORT, on_api_host: true }), tried),
-        Ok((None, tried)) => {
-            let message = "invalid signature, or its sandbox has ended";
-            (Err(ApiError::new(StatusCode::UNAUTHORIZED, message)), tried)
+    let invalid =
+        || ApiError::new(StatusCode::UNAUTHORIZED, "invalid signature, or its sandbox has ended");
+    let id = found.map_err(ApiError::from).and_then(|id| id.ok_or_else(invalid));
+    (id.map(|id| Target { id, port: ENVD_PORT, on_api_host: true }), tried)
+}
+
+type SignerTest = Arc<dyn Fn(&str) -> bool + Send + Sync>;
+
+/// Searches the sandboxes that have tasks, as all that run do.
+async fn among_loaded(
+    app: &App,
+    is_signer: SignerTest,
+    tried: &mut usize,
+) -> Result<Option<String>, Error> {
+    let (permit, all) = (SEARCHES.acquire().await, app.sandboxes.all());
+    *tried += all.len();
+    let search = move || {
+        let (_permit, mut records) = (permit, all.iter().map(|sandbox| sandbox.record()));
+        let found = records.find(|it| it.access_token.as_deref().is_some_and(&*is_signer));
+        found.map(|record| record.id.clone())
+    };
+    Ok(spawn_blocking(search).await?)
+}
+
+async fn among_paused(
+    app: &App,
+    is_signer: SignerTest,
+    tried: &mut usize,
+) -> Result<Option<String>, Error> {
+    let mut after = String::new();
+    loop {
+        let (permit, is_signer) = (PAUSED_SEARCHES.acquire().await, is_signer.clone());
+        let read = app.store.paused_tokens(&after, PAUSED_BATCH);
+        let batch = match app.node {
+            None => read.await?,
+            Some(_) => {
+                timeout(DATABASE_TIMEOUT, read).await.ok().and_then(Result::ok).unwrap_or_default()
+            }
+        };
+        let Some((last, _)) = batch.last() else {
+            // Another request may have resumed it since the first search.
+            drop(permit);
+            return among_loaded(app, is_signer, tried).await;
+        };
+        (after, *tried) = (last.clone(), *tried + batch.len());
+        let search = move || {
+            let _permit = permit;
+            batch.into_iter().find(|(_, token)| token.as_deref().is_some_and(&*is_signer))
+        };
+        if let Some((id, _)) = spawn_blocking(search).await? {
+            return Ok(Some(id));
         }
-        Err(error) => (Err(Error::from(error).into()), 0),
     }
 }
 
