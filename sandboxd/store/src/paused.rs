@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use crate::error::Result;
 use crate::labels::add_labels;
-use crate::sandboxes::{COLUMNS, decode};
+use crate::sandboxes::{COLUMNS, decode, set_due};
 use crate::sql::{Row, Sql, sql};
 use crate::{SandboxRecord, Store};
 
@@ -18,20 +18,6 @@ const INDEX_BATCH: u32 = 50;
 pub struct Due {
     pub at: Timestamp,
     pub id: String,
-}
-
-/// The statement that records when a paused sandbox is due, unless it has another owner by now. A
-/// row that is there is replaced only if its epoch is `older_than`.
-fn set_due(record: &SandboxRecord, older_than: u64) -> Sql {
-    let sql = "INSERT INTO sandbox_deadlines SELECT id, epoch, $3 FROM sandboxes \
-        WHERE id = $1 AND epoch = $2 ON CONFLICT (sandbox_id) \
-        DO UPDATE SET sandbox_epoch = $2, due_at = $3 WHERE sandbox_deadlines.sandbox_epoch < $4";
-    sql!(sql, record.id, record.epoch, record.due_at(), older_than)
-}
-
-/// For the transaction in which a paused sandbox's task writes its row.
-pub(crate) fn update_due(record: &SandboxRecord) -> Sql {
-    set_due(record, record.epoch + 1)
 }
 
 impl Store {

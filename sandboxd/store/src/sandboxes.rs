@@ -9,7 +9,6 @@ use jiff::Timestamp;
 
 use crate::error::{Error, Result};
 use crate::labels::add_labels;
-use crate::paused::update_due;
 use crate::spec::SpecColumns;
 use crate::sql::{Json, Row, Sql, sql};
 use crate::{Base, Ended, SandboxRecord, StartRecord, Store, TeamId, now};
@@ -66,7 +65,9 @@ impl Store {
             WHERE id = $1 AND node = $2 AND epoch = $3 AND ended_at IS NULL";
         let sql = with_state(sql, record);
         let changed = match record.paused {
-            Some(_) => self.durable.transact(vec![sql, update_due(record)]).await?[0],
+            Some(_) => {
+                self.durable.transact(vec![sql, set_due(record, record.epoch + 1)]).await?[0]
+            }
             None => self.durable.run_promptly(sql).await?,
         };
         match changed {
@@ -208,6 +209,15 @@ impl Store {
             AND ended_at IS NULL AND paused IS NULL";
         self.readers.ids(sql!(sql, team)).await
     }
+}
+
+/// The statement that records when a paused sandbox is due, unless it has another owner by now. A
+/// row that is there is replaced only if its epoch is below `older_than`.
+pub(crate) fn set_due(record: &SandboxRecord, older_than: u64) -> Sql {
+    let sql = "INSERT INTO sandbox_deadlines SELECT id, epoch, $3 FROM sandboxes \
+        WHERE id = $1 AND epoch = $2 ON CONFLICT (sandbox_id) \
+        DO UPDATE SET sandbox_epoch = $2, due_at = $3 WHERE sandbox_deadlines.sandbox_epoch < $4";
+    sql!(sql, record.id, record.epoch, record.due_at(), older_than)
 }
 
 /// Binds the id and the owner, and then all that may change.
