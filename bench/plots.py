@@ -14,7 +14,7 @@ from .agents.traces import TRACES
 from .report import MIB
 
 #: Okabe and Ito's, which colour-blind readers can tell apart.
-PALETTE = ["#D55E00", "#CC79A7", "#E69F00", "#009E73", "#56B4E9", "#0072B2"]
+PALETTE = ["#D55E00", "#CC79A7", "#E69F00", "#009E73", "#56B4E9", "#0072B2", "#000000"]
 COLOURS = dict(zip(SETUPS, PALETTE, strict=True))
 
 

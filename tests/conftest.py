@@ -2,11 +2,14 @@
 
 import contextlib
 import random
+import shlex
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from e2b import Sandbox
 from playwright.sync_api import sync_playwright
+from support import internet
 from support.browser import Cdp, cdp_url
 from support.cluster import assert_all_is_collected, cluster_like, introduce
 from support.guest import TIMEOUT
@@ -14,7 +17,7 @@ from support.promises import assert_no_snapshot_left, assert_nothing_left, asser
 
 from devtools.cluster import Cluster
 from devtools.daemon import Daemon
-from devtools.host import RUNTIMES, wait_for, why_not
+from devtools.host import RUNTIMES, Process, wait_for, why_not
 from devtools.lab import host_for
 
 # Standbys have tests of their own. Without them, a daemon is at rest sooner after each test.
@@ -86,6 +89,37 @@ def daemon_like(seed, config):
         # Some tests give the data folder a disk of its own.
         seed.host.attempt(f"umount -l {daemon.data_dir}")
     seed.host.run(f"rm -r {daemon.data_dir}")
+
+
+@contextlib.contextmanager
+def connected_daemon(seed, config):
+    """A running daemon, in a namespace whose only neighbours are stand-in servers."""
+    host = seed.host
+    with daemon_like(seed, {"egress.deny": [], **config}) as daemon:
+        script = host.new_path("internet")
+        host.write(script, Path(internet.__file__).read_text())
+        world = Process(host, f"python3 {script} {host.listen_ip} {daemon.port} {script}.files")
+        try:
+            namespace = world.read_line().strip()
+            # Without this, the daemon would be on the real network.
+            assert namespace.startswith(f"/proc/{world.pid}/fd/")
+            daemon.wrapper = f"nsenter --net={namespace}"
+            daemon.listen = f"0.0.0.0:{internet.API_PORT}"
+            daemon.start()
+            names = ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"]
+            daemon.env |= dict.fromkeys(names, daemon.url)
+            yield daemon
+            daemon.stop()
+        finally:
+            world.end()
+
+
+def from_host(daemon, url):
+    """Gets a page from a connected daemon's namespace."""
+    program = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read().decode())"
+    return daemon.host.run(
+        f"no_proxy='*' {daemon.wrapper} python3 -Sc '{program}' {shlex.quote(url)}"
+    ).strip()
 
 
 @pytest.fixture(scope="session")

@@ -48,7 +48,9 @@ def test_a_team_and_the_node_each_have_a_limit(new_daemon):
     [("memory_overcommit", 1e-4), ("memory_reserve_mib", 2**31), ("disk_reserve_mib", 2**31)],
 )
 def test_memory_and_disk_have_limits(new_daemon, limit, value):
-    assert_refused(create(new_daemon({f"limits.{limit}": value})), 503, limit)
+    assert_refused(
+        create(new_daemon({f"limits.{limit}": value, "limits.queue_seconds": 1})), 503, limit
+    )
 
 
 def test_a_burst_beyond_the_spare_slots_queues_and_is_served(new_daemon):

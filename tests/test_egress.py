@@ -2,17 +2,16 @@
 
 import contextlib
 import shlex
-from pathlib import Path
 
 import pytest
-from conftest import daemon_like
+from conftest import connected_daemon, from_host
 from e2b import CommandExitException, Sandbox, SandboxException
 from support import internet, packages
 from support.browser import Refused, start_site
 from support.guest import background, python, run, succeeds, wait_until
 from support.internet import ALPHA, BANNED, BETA, HOST, LINK_LOCAL, MIRROR, PRIVATE
 
-from devtools.host import Process, wait_for
+from devtools.host import wait_for
 
 EVERYTHING = ["0.0.0.0/0"]
 OPERATOR = {
@@ -26,26 +25,8 @@ OPERATOR = {
 
 @pytest.fixture(scope="module")
 def connected(seed):
-    host = seed.host
-    with daemon_like(seed, OPERATOR) as daemon:
-        script = host.new_path("internet")
-        host.write(script, Path(internet.__file__).read_text())
-        world = Process(host, f"python3 {script} {host.listen_ip} {daemon.port} {script}.files")
-        try:
-            namespace = world.read_line().strip()
-            # Without this, the daemon would be on the real network.
-            assert namespace.startswith(f"/proc/{world.pid}/fd/")
-            daemon.wrapper = f"nsenter --net={namespace}"
-            daemon.listen = f"0.0.0.0:{internet.API_PORT}"
-            daemon.start()
-            here = dict.fromkeys(
-                ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"], daemon.url
-            )
-            daemon.env |= here
-            yield daemon
-            daemon.stop()
-        finally:
-            world.end()
+    with connected_daemon(seed, OPERATOR) as daemon:
+        yield daemon
 
 
 @pytest.fixture
@@ -53,13 +34,6 @@ def shared_daemon(connected):
     """In this file, `daemon` and `sandbox` have the stand-in internet."""
     from_host(connected, f"http://{ALPHA}/seen")
     return connected
-
-
-def from_host(daemon, url):
-    program = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read().decode())"
-    return daemon.host.run(
-        f"no_proxy='*' {daemon.wrapper} python3 -Sc '{program}' {shlex.quote(url)}"
-    ).strip()
 
 
 def seen(daemon):

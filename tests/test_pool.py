@@ -91,8 +91,9 @@ def test_with_extents_a_snapshot_is_mapped_in_place(patches, daemon, sandbox):
     assert daemon.pool()["tiers"][0]["files"] == []
 
 
-def test_with_page_reporting_freed_memory_goes_back_to_the_host(patches, daemon, sandbox):
-    need(patches, "page-reporting")
+def test_freed_memory_goes_back_to_the_host_even_with_plenty(daemon, sandbox):
+    if daemon.runtime != "cloud-hypervisor":
+        pytest.skip("only Cloud Hypervisor has free page reporting")
 
     def private_mib():
         return daemon.memory(sandbox.sandbox_id)["guestPrivateBytes"] >> 20

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from ..report import MIB, line, percentile
-from .plans import BASELINE, LAZY, MIXES, OURS
+from .plans import BASELINE, LAZY, MIXES, OURS, SLEEP
 from .traces import TRACES
 
 #: What the driver printed, by the set-up's name.
@@ -34,6 +34,12 @@ def failures(found: Any) -> list[str]:
     return [run["failure"] for run in found["runs"] if "failure" in run]
 
 
+def most_at_once(found: Any) -> int:
+    """How many were under way at the same time, from their create to their answer."""
+    spans = [(run["create"], run["end"]) for run in found["runs"]]
+    return max(sum(began <= at < ended for began, ended in spans) for at, _ in spans)
+
+
 def change(label: str, values: dict[str, float]) -> None:
     """Against the better baseline."""
     name = min((BASELINE, LAZY), key=lambda name: values.get(name, math.inf))
@@ -60,6 +66,14 @@ def show(title: str, trial: Trial) -> None:
     change("start, p50, s", {name: seconds(it, "start", 50) for name, it in trial.items()})
     change("peak memory, MiB", {name: peak(it) for name, it in trial.items()})
     change("memory * time, GiB*s", {name: memory_time(it) for name, it in trial.items()})
+    if SLEEP in trial:
+        sleeping = {name: memory_time(it) for name, it in trial.items()}
+        change("  with sleep", sleeping | {OURS: sleeping[SLEEP]})
+        awake, asleep = (seconds(trial[name], "end", 99) for name in (OURS, SLEEP))
+        line(
+            "  end, p99, s, from no sleep to sleep",
+            f"{awake:8.2f} ->{asleep:8.2f}{asleep / awake - 1:+7.0%}",
+        )
     agents = {run["agent"] for found in trial.values() for run in found["runs"]}
     for agent in sorted(agents, key=list(TRACES).index) if title in MIXES else []:
         ends = {name: seconds(found, "end", 99, agent) for name, found in trial.items()}

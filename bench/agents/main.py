@@ -3,22 +3,26 @@
 import argparse
 import json
 import sys
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
 from devtools.daemon import CRIU_SOURCE, Config, Daemon
 from devtools.host import Host, has_kvm
+from devtools.limits import memory_limit
 
 from ..report import MIB, heading, kib_field, line
 from ..stage import private_network, ship
 from ..web import ADDRESS
 from . import figures, templates
-from .plans import BASELINE, LAZY, MIXES, OURS, SETUPS, Plan, at_once, mix
+from .plans import BASELINE, LAZY, MIXES, OURS, SETUPS, SLEEP, Plan, at_once, mix
 from .traces import TRACES, template_of
 
-PARTS = ["start", "each", *MIXES, "steps"]
+PARTS = ["start", "each", *MIXES, "steps", "capacity"]
+CAPACITY_MIB = 2048
+CAPACITY_AGENTS = ["bug-fixer", "map-reduce"]
 #: For every set-up. No limit may decide a figure, and no standby hides a start.
 CONFIG: Config = {
     "egress.deny": [],
@@ -50,6 +54,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--scale", type=float, help="of waits and data; default: 0.1 if emulated, else 1"
     )
     parser.add_argument("--count", type=int, default=10, help="how many of one agent run at once")
+    parser.add_argument("--factor", type=int, default=10, help="of the baseline's capacity, to try")
     parser.add_argument("--rounds", type=int, default=5, help="of blackjack's start")
 
 
@@ -89,7 +94,7 @@ def plans(bench: Bench, setup: str, options: argparse.Namespace) -> dict[str, Pl
     count = bench.fitting(12 * cores, bench.agents)
     mixes = {kind: mix(kind, bench.agents, count, bench.scale) for kind in MIXES}
     chosen = {"bursty": mixes["bursty"]} if "steps" in parts else {}
-    if setup not in (BASELINE, LAZY, OURS):
+    if setup not in (BASELINE, LAZY, OURS, SLEEP):
         return chosen
     if "start" in parts and "blackjack" in bench.agents:
         for count in (1, 2 * cores):
@@ -145,6 +150,43 @@ def compare(bench: Bench, options: argparse.Namespace, trials: dict[str, figures
                 print(f"{setup}: {title}", file=sys.stderr, flush=True)
                 found = bench.measure(daemons[setup], plan)
                 trials.setdefault(title, {})[setup] = found
+    if "capacity" in (options.part or PARTS):
+        for agent in (it for it in CAPACITY_AGENTS if it in bench.agents):
+            find_capacity(bench, builder, agent, options.factor)
+
+
+def find_capacity(bench: Bench, builder: Daemon, agent: str, factor: int) -> None:
+    """The baseline gets one agent more until one fails or has to wait. The kernel is what stops it,
+    so it has no reserve. sandboxd has its defaults, and gets `factor` times as many."""
+
+    @contextmanager
+    def limited(config: Config) -> Iterator[Callable[[int], int]]:
+        daemon = bench.daemon(config)
+        daemon.copy_state_from(builder)
+
+        def under_way(count: int) -> int:
+            found = bench.measure(daemon, at_once(agent, count))
+            failed = figures.failures(found)
+            most = 0 if failed else figures.most_at_once(found)
+            ended = f"the last ended after {figures.seconds(found, 'end', 100):.0f} s"
+            line(f"  of {count}", f"{most} at once, {len(failed)} failed; {ended}")
+            return most
+
+        with memory_limit(daemon, CAPACITY_MIB):
+            bench.prepare(daemon.start())
+            yield under_way
+        daemon.close()
+
+    line(f"\n{agent} in {CAPACITY_MIB} MiB: the baseline", "")
+    count = max(int(CAPACITY_MIB / templates.most_mib(agent, bench.scale)), 1)
+    with limited({**SETUPS[BASELINE], "limits.memory_reserve_mib": 0}) as under_way:
+        most = 0
+        while under_way(count) == count:
+            most, count = count, count + 1
+    line(f"{agent} in {CAPACITY_MIB} MiB: sandboxd", "")
+    with limited(SETUPS[OURS]) as under_way:
+        ours = under_way(factor * max(most, 1))
+    line("  under way at once, and all finish", f"{most} -> {ours}")
 
 
 def measure_shapes(bench: Bench) -> None:

@@ -7,13 +7,14 @@ from devtools.daemon import Config
 
 from .traces import template_of
 
-BASELINE, LAZY, OURS = "baseline", "lazy baseline", "sandboxd"
+BASELINE, LAZY, OURS, SLEEP = "baseline", "lazy baseline", "sandboxd", "+ sleep"
 MIXES = ["steady", "bursty", "overcommitted"]
 
 _BASELINE: Config = {
     "start.restore": "copy",
     "start.root": "block",
     "start.spare_slots": 0,
+    "sleep.enabled": False,
     "browser.agents": 1,
     "browser.retire_agents": 1,
 }
@@ -25,6 +26,7 @@ SETUPS: dict[str, Config] = {
     "+ mapped memory": (_mapped := {**_jails, "start.restore": "mmap"}),
     "+ pmem and O_DIRECT": {**_mapped, "start.root": "pmem"},
     OURS: {"start.spare_slots": 16},
+    SLEEP: {"start.spare_slots": 16, "sleep.idle_seconds": 0.25},
 }
 
 

@@ -20,7 +20,7 @@ mod settings;
 mod wire;
 
 pub use install::install;
-pub use pool::{BrowserPool, Counts, Error, Launcher, Parts};
+pub use pool::{BrowserPool, Counts, Error, Governor, Launcher, Parts};
 pub use sandbox_browser::{Guest, SandboxBrowser};
 pub use service::serve;
 pub use settings::Settings;

@@ -15,10 +15,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
+use async_trait::async_trait;
 use guest_image::{Cache, Debian};
 use parking_lot::Mutex;
-use sandboxd_jail::Limits;
 use sandboxd_jail::browser::{BrowserJail, BrowserJails};
+use sandboxd_jail::{JailHandle, Limits};
 use sandboxd_net::channel::{self, Channel};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -39,6 +40,8 @@ pub enum Error {
     TeamFull(u32),
     #[error("this server has its {0} browsers, and none has room for you (browser.browsers)")]
     Full(u32),
+    #[error("{0}")]
+    NoMemory(String),
     /// The message comes from the browser's service.
     #[error("{0}")]
     Refused(String),
@@ -55,6 +58,19 @@ impl std::fmt::Debug for Launcher {
     }
 }
 
+/// Shares the host's memory between browsers and sandboxes.
+#[async_trait]
+pub trait Governor: std::fmt::Debug + Send + Sync {
+    /// Waits until a browser may start, or says why none may.
+    async fn wait_for_room(&self, team: &str) -> Result<(), String>;
+
+    /// Takes charge of a browser's jail, until that ends.
+    fn govern(&self, team: &str, jail: JailHandle);
+
+    /// Resolves while memory is too short to keep a browser that nobody uses.
+    async fn under_pressure(&self);
+}
+
 #[derive(Debug)]
 pub struct Parts {
     pub settings: Settings,
@@ -62,6 +78,7 @@ pub struct Parts {
     pub debian: Debian,
     pub jails: BrowserJails,
     pub command: Launcher,
+    pub governor: Arc<dyn Governor>,
     pub start_timeout: Duration,
 }
 
@@ -214,6 +231,7 @@ impl BrowserPool {
         if !is_dedicated && let Some(reservation) = self.find_room(team) {
             return Ok(reservation);
         }
+        self.parts.governor.wait_for_room(team).await.map_err(Error::NoMemory)?;
         let start_lock = self.start_lock.lock().await;
         if !is_dedicated && let Some(reservation) = self.find_room(team) {
             return Ok(reservation);
@@ -263,7 +281,8 @@ impl BrowserPool {
     }
 
     async fn start(&self, team: &str, is_dedicated: bool) -> anyhow::Result<Browser> {
-        let Parts { settings, cache, debian, jails, command, start_timeout } = &self.parts;
+        let Parts { settings, cache, debian, jails, command, governor, start_timeout } =
+            &self.parts;
         let (cache, debian) = (cache.clone(), debian.clone());
         let installing = tokio::task::spawn_blocking(move || install(&cache, &debian));
         let root = self
@@ -290,6 +309,7 @@ impl BrowserPool {
             return Err(error.context("starting a browser"));
         }
         tracing::info!(browser = jail.number(), pid = jail.pid(), "started a browser");
+        governor.govern(team, jail.handle());
         Ok(Browser {
             team: team.to_owned(),
             jail,
@@ -303,11 +323,15 @@ impl BrowserPool {
     async fn supervise(self: Arc<Self>, browser: Arc<Browser>) {
         let settings = &self.parts.settings;
         let why = loop {
+            let is_empty = browser.occupancy.lock().active == 0;
             tokio::select! {
                 () = browser.jail.exited() => break "it has crashed",
                 () = self.closing.cancelled() => break "the daemon is stopping",
                 () = sleep(settings.idle()) => if browser.retire_if_empty() {
                     break "it is idle";
+                },
+                () = self.parts.governor.under_pressure(), if is_empty => if browser.retire_if_empty() {
+                    break "memory is low";
                 },
                 () = browser.changed.notified() => {
                     browser.update_cpu_weight();

@@ -9,7 +9,7 @@ use hyper::http::uri::Authority;
 use sandboxd_cli::{FIX, LocalDaemon};
 use sandboxd_cluster::S3Settings;
 use sandboxd_common::{
-    BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, StartSettings,
+    BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, SleepSettings, StartSettings,
 };
 use sandboxd_net::egress;
 use sandboxd_runtime::{Choice, ContainerSettings, Download, Host};
@@ -72,6 +72,7 @@ pub struct Config {
     pub base: BaseSettings,
     pub start: StartSettings,
     pub pause: PauseSettings,
+    pub sleep: SleepSettings,
     pub pool: PoolSettings,
     pub limits: Limits,
     pub builds: BuildSettings,
@@ -101,6 +102,7 @@ impl Default for Config {
             base: BaseSettings::default(),
             start: StartSettings::default(),
             pause: PauseSettings::default(),
+            sleep: SleepSettings::default(),
             pool: PoolSettings::default(),
             limits: Limits::default(),
             builds: BuildSettings::default(),
@@ -161,6 +163,7 @@ impl Config {
         config.base.check()?;
         config.limits.check()?;
         config.pause.check(&config.start)?;
+        config.sleep.check()?;
         config.builds.check()?;
         config.browser.check()?;
         config.clients.check()?;

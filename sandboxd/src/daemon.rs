@@ -12,6 +12,7 @@ use sandboxd_builder::{BuildCache, BuildTools, Builds};
 use sandboxd_cluster::{Cluster, Node, NodeParts, Replicator};
 use sandboxd_common::{Membership, Metrics, Standalone, Stop, Tasks, seconds};
 use sandboxd_driver::{Host, VmDriver, wanted_slots};
+use sandboxd_governor::Governor;
 use sandboxd_jail::Refusals;
 use sandboxd_jail::browser::BrowserJails;
 use sandboxd_machine::{Launcher, SlotOptions};
@@ -107,12 +108,20 @@ impl Daemon {
         store.index_labels().await?;
         let mut records = store.active_sandboxes().await?;
         records.extend(store.taken_over_from(&sandboxd_jail::leases(&data.slots())?).await?);
+        let parts = sandboxd_governor::Parts {
+            settings: config.sleep,
+            admission: admission.clone(),
+            metrics: metrics.clone(),
+            slots: data.slots(),
+        };
+        let governor = tokio::task::spawn_blocking(|| Governor::start(parts)).await??;
         let browsers = BrowserPool::new(browser_pool::Parts {
             settings: config.browser,
             cache: config.cache(),
             debian: config.debian(),
             jails: BrowserJails::open(&data.slots(), config.first_uid + BROWSER_UIDS).await?,
             command: helper::Browser::launcher(log_format),
+            governor: governor.clone(),
             start_timeout: seconds(config.start.timeout_seconds),
         });
         let open_launcher = async |runtime, earlier, folder, spare, wanted| {
@@ -151,6 +160,7 @@ impl Daemon {
             artifacts: artifacts.clone(),
             admission: admission.clone(),
             browsers: browsers.clone(),
+            governor,
             metrics: metrics.clone(),
             idle_after: config.pause.idle_seconds.map(seconds),
         };

@@ -39,6 +39,7 @@ NAMES = {
     "many.example.org": [f"198.51.100.{n}" for n in range(100, 200)],
 }
 seen = []
+release = threading.Semaphore(0)
 
 
 class Web(SimpleHTTPRequestHandler):
@@ -51,6 +52,13 @@ class Web(SimpleHTTPRequestHandler):
             seen.clear()
         elif self.path.startswith("/bytes/"):
             body = bytes(int(self.path.removeprefix("/bytes/")))
+        elif self.path.startswith("/held"):
+            # It answers after so many seconds, or at a request for /release.
+            release.acquire(timeout=int(self.path.removeprefix("/held").strip("/") or 3600))
+            body = b"released"
+        elif self.path == "/release":
+            release.release()
+            body = b""
         elif self.path == "/":
             seen.append(f"http {address}")
             body = address.encode()

@@ -14,6 +14,7 @@ use crate::boot::Disk;
 use crate::error::{Code, Error};
 use crate::files::Watchers;
 use crate::identity::{Names, Random, set_clock};
+use crate::idle::Trimmer;
 use crate::journal::Journal;
 use crate::metrics::Metrics;
 use crate::pmem::QemuPmem;
@@ -30,6 +31,7 @@ pub struct Vm {
     random: Random,
     pmem: Vec<QemuPmem>,
     pub quiescer: Quiescer,
+    pub trimmer: Trimmer,
     pub upper: File,
 }
 
@@ -50,7 +52,8 @@ impl Agent {
         let (vm, size) = match platform {
             Platform::Vm(Disk { barrier, upper }) => {
                 let (random, pmem) = (Random::open()?, QemuPmem::find_all()?);
-                (Some(Vm { random, pmem, quiescer: Quiescer::new(barrier)?, upper }), None)
+                let (quiescer, trimmer) = (Quiescer::new(barrier)?, Trimmer::new()?);
+                (Some(Vm { random, pmem, quiescer, trimmer, upper }), None)
             }
             Platform::Container(size) => (None, Some(size)),
         };

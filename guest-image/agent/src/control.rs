@@ -9,14 +9,17 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use guest_protocol::{Identity, JournalEntry, Sample, Settle, Wake};
+use guest_protocol::{
+    Identity, JournalEntry, NextTimer, SANDBOX_ID_VARIABLE, Sample, Settle, Trim, Trimmed, Wake,
+};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
+use tokio::task::spawn_blocking;
 
 use crate::agent::Agent;
-use crate::build;
 use crate::error::{Code, Error};
 use crate::identity::set_clock;
+use crate::{build, idle};
 
 pub fn router(agent: Arc<Agent>) -> Router {
     Router::new()
@@ -24,6 +27,8 @@ pub fn router(agent: Arc<Agent>) -> Router {
         .route("/identity", post(identity))
         .route("/settle", post(quiesce))
         .route("/wake", post(wake))
+        .route("/next-timer", get(next_timer))
+        .route("/trim", post(trim))
         .route("/metrics", get(metrics))
         .route("/journal", get(journal))
         .route("/tunnel/{port}", get(tunnel))
@@ -52,6 +57,9 @@ async fn quiesce(
     let Some(vm) = &agent.vm else {
         return done(Ok(()));
     };
+    if agent.identity().is_ok_and(|identity| !identity.env.contains_key(SANDBOX_ID_VARIABLE)) {
+        vm.trimmer.note_template().map_err(|error| Error::io("reading meminfo", error))?;
+    }
     done(vm.quiescer.quiesce(settle.whole).await.context("flushing the disk"))
 }
 
@@ -65,6 +73,22 @@ async fn wake(
     let set = set_clock(wake.unix_nanos);
     vm.quiescer.release().await;
     done(set)
+}
+
+async fn next_timer() -> Result<Json<NextTimer>, Error> {
+    let next = spawn_blocking(idle::next_timer).await.map_err(std::io::Error::other).flatten();
+    next.map(Json).map_err(|error| Error::io("listing timers", error))
+}
+
+async fn trim(
+    State(agent): State<Arc<Agent>>,
+    Json(trim): Json<Trim>,
+) -> Result<Json<Trimmed>, Error> {
+    // The host sees which of a container's pages are free.
+    let trim =
+        move || agent.vm.as_ref().map_or(Ok(Trimmed { bytes: 0 }), |vm| vm.trimmer.trim(trim));
+    let trimmed = spawn_blocking(trim).await.map_err(std::io::Error::other).flatten();
+    trimmed.map(Json).map_err(|error| Error::io("clearing free memory", error))
 }
 
 fn done(result: anyhow::Result<()>) -> Result<StatusCode, Error> {

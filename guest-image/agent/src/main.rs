@@ -16,6 +16,7 @@ mod envd;
 mod error;
 mod files;
 mod identity;
+mod idle;
 mod journal;
 mod metrics;
 mod pmem;
@@ -81,7 +82,7 @@ async fn serve(platform: Platform) -> Result<()> {
     tokio::select! {
         never = envd => match never {},
         never = control => match never {},
-        never = agent.metrics.keep_sampling() => match never {},
+        error = agent.metrics.keep_sampling() => match error? {},
         error = agent.processes.reaper.run() => Err(error.into()),
         how = power::requested() => match power::shut_down(how?, agent.vm.is_some())? {},
     }

@@ -4,14 +4,18 @@ use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::fs;
 use std::io;
-use std::time::Duration;
 
 use guest_protocol::container::{MEMORY_STAT, Size};
-use guest_protocol::{Meminfo, Sample};
+use guest_protocol::{Meminfo, SAMPLE_INTERVAL, SAMPLE_OFFSET, Sample};
 use parking_lot::Mutex;
-use rustix::time::{ClockId, clock_gettime};
+use rustix::time::{
+    ClockId, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, clock_gettime,
+    timerfd_create, timerfd_settime,
+};
+use tokio::io::Interest;
 
-const INTERVAL: Duration = Duration::from_secs(5);
+use crate::reactor;
+
 /// An hour's worth.
 const MAX_SAMPLES: usize = 720;
 
@@ -47,11 +51,19 @@ impl Metrics {
         Self { history: Mutex::default(), container }
     }
 
-    pub async fn keep_sampling(&self) -> Infallible {
+    /// It has a timer of its own, which the host knows to be no reason to wake the guest.
+    pub async fn keep_sampling(&self) -> anyhow::Result<Infallible> {
+        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        let times = Itimerspec {
+            it_value: SAMPLE_OFFSET.try_into()?,
+            it_interval: SAMPLE_INTERVAL.try_into()?,
+        };
+        timerfd_settime(&timer, TimerfdTimerFlags::ABSTIME, &times)?;
+        let timer = reactor::register(timer)?;
         loop {
+            timer.async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut [0; 8])?)).await?;
             // A sample that can't be taken leaves a gap. `history` reports why.
             let _ = self.sample();
-            tokio::time::sleep(INTERVAL).await;
         }
     }
 

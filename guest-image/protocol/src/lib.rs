@@ -9,6 +9,8 @@
 //! | `POST /identity` | [`Identity`] | 204 |
 //! | `POST /settle` | [`Settle`] | 204 |
 //! | `POST /wake` | [`Wake`] | 204 |
+//! | `GET /next-timer` | | [`NextTimer`] |
+//! | `POST /trim` | [`Trim`] | [`Trimmed`] |
 //! | `GET /metrics` | | [`Sample`]s, oldest first |
 //! | `GET /journal` | | [`JournalEntry`]s, oldest first |
 //! | `GET /tunnel/{port}` | | 101, then a byte stream to that port on the guest's loopback |
@@ -16,13 +18,15 @@
 //! | `GET /layer` | | A tar of what the disk has over the pmem layers |
 //!
 //! An agent lives as long as its guest, so a new daemon meets old agents. Fields may be added
-//! with a default; any other change raises [`VERSION`].
+//! with a default, and so may calls that the daemon can do without. Any other change raises
+//! [`VERSION`].
 
 pub mod container;
 pub mod frame;
 mod meminfo;
 mod shutdown;
 mod signature;
+mod timers;
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -32,6 +36,7 @@ use serde::{Deserialize, Serialize};
 pub use meminfo::Meminfo;
 pub use shutdown::Shutdown;
 pub use signature::{Access, SignedUrl, secrets_match};
+pub use timers::{SAMPLE_INTERVAL, SAMPLE_OFFSET, Timer};
 
 /// The version of the control protocol. Each template records it.
 pub const VERSION: u32 = 1;
@@ -55,6 +60,9 @@ pub const NET_SYSCTLS: [(&str, &str); 2] =
 
 /// Where a guest finds its browser. The host knows a caller by its slot, so this holds no secret.
 pub const BROWSER: SocketAddrV4 = SocketAddrV4::new(GATEWAY_IP, 9222);
+
+/// The variable that has a sandbox's id. A guest that no user has lacks it.
+pub const SANDBOX_ID_VARIABLE: &str = "E2B_SANDBOX_ID";
 
 /// A command's PATH, unless it is given one.
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -99,6 +107,27 @@ pub struct Settle {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Wake {
     pub unix_nanos: u64,
+}
+
+/// When a VM's guest must run again if no packet reaches it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct NextTimer {
+    /// Zero if it has work to do now, and none if no process waits for a time.
+    pub millis: Option<u64>,
+}
+
+/// Asks a VM's guest to clear the pages that it has freed, so that the host needn't keep them.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Trim {
+    /// How much of the guest's memory the host holds for it alone.
+    pub host_bytes: u64,
+    /// Whether to free the clean part of its page cache first.
+    pub drops_cache: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Trimmed {
+    pub bytes: u64,
 }
 
 /// A build's COPY step.

@@ -41,6 +41,10 @@ impl Ledger {
         self.by_team.get(team).copied().unwrap_or_default()
     }
 
+    pub fn memory_mib(&self) -> u64 {
+        self.memory_mib
+    }
+
     /// How full the node is, by the nearer of its two limits.
     pub fn load_percent(&self) -> u64 {
         let percent = |used: u64, most: u64| (100 * used).checked_div(most).unwrap_or(100);

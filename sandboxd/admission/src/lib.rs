@@ -6,6 +6,7 @@ mod disk_usage;
 mod fair_queue;
 mod ledger;
 mod measure;
+mod memory;
 mod quotas;
 mod refresh;
 mod report;
@@ -19,6 +20,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use anyhow::Context;
 use guest_protocol::Meminfo;
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
@@ -30,6 +32,7 @@ pub use self::disk_usage::DiskUsage;
 pub use self::ledger::Size;
 use self::ledger::{Capacity, Full, Ledger};
 pub use self::measure::Folders;
+pub use self::memory::MemoryState;
 use self::quotas::OwnQuotas;
 pub use self::report::QuotaUse;
 pub use self::saves::SaveTurn;
@@ -47,6 +50,7 @@ pub struct Admission {
     disks: PathBuf,
     ledger: Arc<Mutex<Ledger>>,
     storage: Arc<Storage>,
+    memory: Mutex<MemoryState>,
     own_quotas: OwnQuotas,
     variant_claims: VariantClaims,
     starting: Turns,
@@ -88,18 +92,16 @@ impl Admission {
         metrics: Arc<Metrics>,
         tasks: Tasks,
     ) -> Result<Self> {
-        #[expect(
-            clippy::cast_possible_truncation,
-            clippy::cast_sign_loss,
-            reason = "the cast saturates"
-        )]
-        let memory_mib = (host_memory_mib("MemTotal")? as f64 * limits.memory_overcommit) as u64;
-        let capacity = Capacity { sandboxes: limits.sandboxes, memory_mib };
+        let host = Meminfo::read().context("reading the host's memory")?;
+        let bytes = |key| host.bytes(key).context("reading the host's memory");
+        let (total_bytes, available_bytes) = (bytes("MemTotal")?, bytes("MemAvailable")?);
+        let capacity = Capacity { sandboxes: limits.sandboxes, memory_mib: total_bytes >> 20 };
         let storage = Storage::default();
         storage.space.lock().reserve = u64::from(limits.disk_reserve_mib) << 20;
         Ok(Self {
             ledger: Arc::new(Ledger::new(capacity).into()),
             storage: storage.into(),
+            memory: MemoryState { total_bytes, available_bytes, ..MemoryState::default() }.into(),
             own_quotas: OwnQuotas::default(),
             variant_claims: VariantClaims::default(),
             starting: Turns::new(limits.concurrent_starts.get(), limits.queued_starts),
@@ -132,19 +134,17 @@ impl Admission {
 
     /// Reserves room for a VM by this node's own limits, whatever other nodes run.
     pub fn reserve(&self, team: &TeamId, size: Size) -> Result<Reservation> {
+        self.check_memory()?;
         self.reserve_beside(team, size, Running::default())
     }
 
     fn reserve_beside(&self, team: &TeamId, size: Size, elsewhere: Running) -> Result<Reservation> {
         let limits = &self.limits;
-        if !self.has_memory() {
-            let why =
-                format!("the host has under {} MiB of memory available", limits.memory_reserve_mib);
-            return Err(self.busy("memory_reserve_mib", &why));
-        }
         self.check_disk_beyond(0)?;
         let allowed = self.allowed_here(team, elsewhere);
+        let memory_mib = self.memory_capacity_mib()?;
         let mut ledger = self.ledger.lock();
+        ledger.capacity.memory_mib = memory_mib;
         match ledger.admit(team, size, allowed) {
             Ok(()) => Ok(self.reservation(team, size)),
             Err(Full::Team(quota)) => {
@@ -154,13 +154,7 @@ impl Admission {
                 "sandboxes",
                 &format!("this node already runs {} sandboxes", limits.sandboxes),
             )),
-            Err(Full::Memory) => {
-                let why = format!(
-                    "the sandboxes' memory would add up to over {} MiB",
-                    ledger.capacity.memory_mib
-                );
-                Err(self.busy("memory_overcommit", &why))
-            }
+            Err(Full::Memory) => Err(self.memory_is_promised(memory_mib)),
         }
     }
 
@@ -218,11 +212,6 @@ impl Admission {
         Ok(())
     }
 
-    pub fn has_memory(&self) -> bool {
-        host_memory_mib("MemAvailable")
-            .is_ok_and(|available| available >= self.limits.memory_reserve_mib.into())
-    }
-
     /// Whether any caller is waiting for a VM to be restored.
     pub fn is_starting_any(&self) -> bool {
         self.starting.in_use() > 0
@@ -230,8 +219,12 @@ impl Admission {
 
     /// How full the node is, by the nearest of its limits or by the host's memory.
     pub fn load_percent(&self) -> u32 {
-        let host = ["MemAvailable", "MemTotal"].map(|key| host_memory_mib(key).unwrap_or(1));
-        let load = self.ledger.lock().load_percent().max(100 - (100 * host[0] / host[1]).min(100));
+        let capacity_mib = self.memory_capacity_mib();
+        let MemoryState { total_bytes, available_bytes, .. } = self.memory();
+        let used = 100 - (100 * available_bytes / total_bytes.max(1)).min(100);
+        let mut ledger = self.ledger.lock();
+        ledger.capacity.memory_mib = capacity_mib.unwrap_or(ledger.capacity.memory_mib);
+        let load = ledger.load_percent().max(used);
         load.try_into().unwrap_or(u32::MAX)
     }
 
@@ -264,8 +257,4 @@ impl Admission {
         self.metrics.refused(limit);
         Error::Busy(format!("{why} (limits.{limit}); try again later"))
     }
-}
-
-fn host_memory_mib(key: &str) -> anyhow::Result<u64> {
-    Ok(Meminfo::read()?.bytes(key)? >> 20)
 }

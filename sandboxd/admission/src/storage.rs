@@ -90,11 +90,6 @@ impl Admission {
         self.storage.space.lock().set_for_all(by_team, |used| &mut used.running_disks);
     }
 
-    /// Says how much must stay free for the memory of sleeping sandboxes, on top of the reserve.
-    pub fn set_kept_disk_bytes(&self, bytes: u64) {
-        self.storage.space.lock().kept = bytes;
-    }
-
     /// Says that a team has gained a template, which is then measured.
     pub fn template_added(&self, team: &TeamId) {
         self.storage.space.lock().of_mut(team).new_templates += 1;

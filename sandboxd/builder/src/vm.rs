@@ -62,7 +62,7 @@ impl BuildVm {
     }
 
     pub fn disk_bytes(&self) -> u64 {
-        self.machine.vm.disk_bytes()
+        self.machine.vm.disk().bytes()
     }
 
     pub async fn run(

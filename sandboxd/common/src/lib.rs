@@ -13,8 +13,9 @@ pub use crash_point::crash_point;
 pub use error::{Error, Result, catch_panic};
 pub use locks::KeyedLocks;
 pub use membership::{Membership, Standalone};
-pub use metrics::{Metrics, Stopwatch, set_gauge};
+pub use metrics::{GovernorMetrics, Metrics, Stopwatch, set_gauge};
 pub use settings::{
-    BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, StartSettings, seconds,
+    BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, SleepSettings, StartSettings,
+    seconds,
 };
 pub use tasks::{Stop, Tasks};

@@ -1,7 +1,7 @@
 //! What `/metrics` reports. None of it names a team or a sandbox.
 
 use std::sync::atomic::AtomicU64;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -34,6 +34,54 @@ pub struct Metrics {
     pub ready_slots: Gauge,
     pub slots: Gauge,
     pub slots_built: Gauge,
+    pub governor: GovernorMetrics,
+}
+
+#[derive(Debug)]
+pub struct GovernorMetrics {
+    pub pressure: Gauge,
+    pub total_bytes: Gauge,
+    pub available_bytes: Gauge,
+    pub swapped_bytes: Gauge,
+    pub asleep: Gauge,
+    pub waiting_for_memory: Gauge,
+    pub waiting_for_disk: Gauge,
+    sleeps: Family<Labels<1>, Counter>,
+    wakes: Family<Labels<1>, Histogram, fn() -> Histogram>,
+}
+
+impl GovernorMetrics {
+    fn register(registry: &mut Registry) -> Self {
+        let sleeps = Family::default();
+        registry.register("sleeps", "Times that a jail's memory was swapped out", sleeps.clone());
+        let histogram: fn() -> Histogram = || Histogram::new(exponential_buckets(0.001, 2.0, 18));
+        let wakes = Family::new_with_constructor(histogram);
+        registry.register("wake_seconds", "From the need to run until running", wakes.clone());
+        let mut gauge = |name, help| {
+            let gauge = Gauge::default();
+            registry.register(name, help, gauge.clone());
+            gauge
+        };
+        Self {
+            pressure: gauge("memory_pressure", "0 is none, 1 low, 2 high and 3 critical"),
+            total_bytes: gauge("memory_total_bytes", "The host's memory, or the cgroup's limit"),
+            available_bytes: gauge("memory_available_bytes", "What is left of that"),
+            swapped_bytes: gauge("swapped_bytes", "The memory that lies on disk"),
+            asleep: gauge("asleep", "Sandboxes that sleep"),
+            waiting_for_memory: gauge("waiting_for_memory", "Jails that wait for their turn"),
+            waiting_for_disk: gauge("waiting_for_disk", "Sandboxes that wait for disk space"),
+            sleeps,
+            wakes,
+        }
+    }
+
+    pub fn slept(&self, cause: &'static str) {
+        self.sleeps.get_or_create(&[("cause", cause)]).inc();
+    }
+
+    pub fn woke(&self, cause: &'static str, took: Duration) {
+        self.wakes.get_or_create(&[("cause", cause)]).observe(took.as_secs_f64());
+    }
 }
 
 impl Default for Metrics {
@@ -80,6 +128,7 @@ impl Default for Metrics {
         );
         registry.register("ended", "Sandboxes that have ended", ended.clone());
         Self {
+            governor: GovernorMetrics::register(&mut registry),
             registry,
             phases,
             saves,

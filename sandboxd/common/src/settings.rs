@@ -49,6 +49,35 @@ pub struct PauseSettings {
     pub compress_after_seconds: NonZeroU32,
 }
 
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SleepSettings {
+    pub enabled: bool,
+    /// Without this, sandboxes sleep only when memory is low.
+    pub idle_seconds: Option<f64>,
+}
+
+impl Default for SleepSettings {
+    fn default() -> Self {
+        Self { enabled: true, idle_seconds: None }
+    }
+}
+
+impl SleepSettings {
+    pub fn idle(&self) -> Option<Duration> {
+        Duration::try_from_secs_f64(self.idle_seconds?).ok()
+    }
+
+    pub fn check(&self) -> Result<()> {
+        ensure!(
+            self.idle().is_some() == self.idle_seconds.is_some(),
+            "sleep.idle_seconds must be a number of seconds, from 0 up"
+        );
+        ensure!(self.enabled || self.idle().is_none(), "sleep.idle_seconds needs sleep.enabled");
+        Ok(())
+    }
+}
+
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct PoolSettings {
@@ -73,9 +102,10 @@ pub struct Limits {
     pub max_cpus: u32,
     pub max_memory_mib: u32,
     pub variants: usize,
-    /// How many times the host's memory the guests' sizes may add up to.
-    pub memory_overcommit: f64,
-    /// No sandbox starts while the host has less available.
+    /// How many times the host's memory the guests' sizes may add up to. By default, they may
+    /// add up to what memory and the data folder can hold.
+    pub memory_overcommit: Option<f64>,
+    /// The governor keeps this much available.
     pub memory_reserve_mib: u32,
     /// No sandbox starts while the data folder has less free.
     pub disk_reserve_mib: u32,
@@ -178,7 +208,7 @@ impl Default for Limits {
             max_cpus: 8,
             max_memory_mib: 8192,
             variants: 32,
-            memory_overcommit: 8.0,
+            memory_overcommit: None,
             memory_reserve_mib: 256,
             disk_reserve_mib: 1024,
             concurrent_starts: cores.saturating_add(cores.get()),
@@ -240,7 +270,10 @@ impl Limits {
             self.max_cpus <= 64 && self.max_memory_mib <= 262_144,
             "limits.max_cpus may be at most 64, and limits.max_memory_mib at most 262144"
         );
-        ensure!(self.memory_overcommit > 0.0, "limits.memory_overcommit must be above 0");
+        ensure!(
+            self.memory_overcommit.is_none_or(|factor| factor > 0.0),
+            "limits.memory_overcommit must be above 0"
+        );
         Ok(())
     }
 }

@@ -25,6 +25,7 @@ mod supervisor_root;
 mod wire;
 
 pub use criu::{BOOT_ID_FILE, Trust, run_probe, share_pages};
+pub use disk::MOUNTED;
 pub use layers::Layers;
 pub use loop_device::open_loop_control;
 pub use supervisor::run_supervisor;

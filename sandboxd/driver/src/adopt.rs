@@ -53,7 +53,7 @@ impl VmDriver {
                 Ok(rules) => self.host.attach(vm.jailed.namespace(), &rules).await,
                 Err(_) => None,
             };
-            let vm = RunningVm::new(self.host.clone(), Machine::new(vm), egress, record).adopted();
+            let vm = RunningVm::adopt(self.host.clone(), Machine::new(vm), egress, record).await;
             let resources = Resources { vm: Some(Box::new(vm)), ..Resources::default() };
             adopted.insert(record.id.clone(), resources);
         }

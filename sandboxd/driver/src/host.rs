@@ -7,6 +7,7 @@ use browser_pool::BrowserPool;
 use sandboxd_admission::Admission;
 use sandboxd_artifacts::Artifacts;
 use sandboxd_common::{Metrics, Result};
+use sandboxd_governor::Governor;
 use sandboxd_machine::Launcher;
 use sandboxd_net::Namespace;
 use sandboxd_net::egress::{Attachment, Rules};
@@ -19,6 +20,7 @@ pub struct Host {
     pub artifacts: Arc<Artifacts>,
     pub admission: Arc<Admission>,
     pub browsers: Arc<BrowserPool>,
+    pub governor: Arc<Governor>,
     pub metrics: Arc<Metrics>,
     /// A guest that does nothing for this long is reported as idle.
     pub idle_after: Option<Duration>,

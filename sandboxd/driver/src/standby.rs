@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use sandboxd_admission::Admission;
 use sandboxd_artifacts::{LoadedTemplate, LoadedTemplates};
 use sandboxd_common::{StartSettings, Stopwatch, Tasks, seconds};
+use sandboxd_governor::{Governor, Pressure};
 use sandboxd_machine::AnonymousVm;
 use sandboxd_store::TeamId;
 use sandboxd_templates::Templates;
@@ -24,6 +25,7 @@ pub struct Standbys {
     pub settings: StartSettings,
     pub templates: Arc<Templates>,
     pub admission: Arc<Admission>,
+    pub governor: Arc<Governor>,
     pub tasks: Tasks,
     /// By the address of each loaded template, since one that is loaded anew has the same id.
     pub queues: Mutex<HashMap<usize, Arc<Queue>>>,
@@ -144,7 +146,8 @@ impl Standbys {
             sleep(head_start).await;
             let idle_at = Instant::now() + seconds(self.settings.standby_idle_seconds);
             while Instant::now() < idle_at && self.has_room(queue) {
-                if self.admission.is_starting_any() || !self.admission.has_memory() {
+                if self.admission.is_starting_any() || self.governor.pressure() > Pressure::None {
+                    queue.waiting.lock().retain(|_| self.governor.pressure() == Pressure::None);
                     sleep(BUSY_DELAY).await;
                     continue;
                 }
@@ -162,6 +165,7 @@ impl Standbys {
             tokio::select! {
                 biased;
                 () = queue.wanted.notified() => {}
+                () = self.governor.under_pressure(), if queue.count() > 0 => queue.waiting.lock().clear(),
                 () = sleep_until(idle_at) => {
                     queue.waiting.lock().clear();
                     queue.wanted.notified().await;

@@ -17,6 +17,9 @@ use crate::machine_spec::{self, StartKind};
 use crate::standby::Standbys;
 use crate::vm::RunningVm;
 
+/// About the most that a new VM takes before it has run a command.
+const START_BYTES: u64 = 32 << 20;
+
 #[derive(Debug)]
 pub struct VmDriver {
     pub(crate) host: Arc<Host>,
@@ -70,6 +73,7 @@ impl VmDriver {
             settings,
             templates: templates.clone(),
             admission: host.admission.clone(),
+            governor: host.governor.clone(),
             tasks: tasks.clone(),
             queues: Default::default(),
         });
@@ -136,12 +140,21 @@ impl VmDriver {
             }
         }
 
-        let turn = self.host.admission.turn_to_start(&record.team).await?;
+        let (admission, governor) = (&self.host.admission, &self.host.governor);
+        governor.wait_for(&governor.ask_for_room(&record.team, START_BYTES)).await?;
+        let mut turn = admission.turn_to_start(&record.team).await?;
         watch.lap("queue");
         let (spec, kind) = machine_spec::describe(&self.host, &self.templates, source).await?;
+        let copied = Some(spec.copied_bytes()).filter(|&bytes| bytes > START_BYTES);
+        let room = copied.map(|bytes| governor.ask_for_room(&record.team, bytes));
+        if let Some(room) = room.as_ref().filter(|room| !room.is_granted()) {
+            drop(turn);
+            governor.wait_for(room).await?;
+            turn = admission.turn_to_start(&record.team).await?;
+        }
         let start = async { hand_out(launcher.start(&spec, watch).await?, kind).await };
         let launched = launcher.with_timeout(start).await.context("starting the sandbox")?;
-        drop(turn);
+        drop((turn, room));
         if kind == StartKind::Boot && fault.is_some() {
             self.rerun_start_command(&launched.0, record, &manifest.recipe).await;
         }

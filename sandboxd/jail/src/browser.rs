@@ -21,6 +21,7 @@ use sandboxd_net::channel::{self, Channel};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{Cgroup, Limits, parent_cgroup};
+use crate::handle::{Handles, JailHandle};
 use crate::process::{Process, spawn_as_init};
 use crate::{apparmor, confine, root};
 
@@ -56,7 +57,8 @@ pub struct BrowserJail {
     number: u32,
     numbers: Arc<Mutex<BTreeSet<u32>>>,
     cgroup: Cgroup,
-    process: Process,
+    process: Arc<Process>,
+    handles: Handles,
 }
 
 impl BrowserJails {
@@ -116,7 +118,13 @@ impl BrowserJails {
         };
         match start.await {
             Ok((process, channel)) => Ok((
-                BrowserJail { number, numbers: self.numbers.clone(), cgroup, process },
+                BrowserJail {
+                    number,
+                    numbers: self.numbers.clone(),
+                    cgroup,
+                    process: process.into(),
+                    handles: Handles::default(),
+                },
                 channel,
             )),
             Err(error) => {
@@ -138,12 +146,16 @@ impl BrowserJail {
 
     /// The browser's memory use, without the page cache, which the kernel can reclaim.
     pub fn memory_bytes(&self) -> u64 {
-        self.cgroup.held_bytes()
+        self.cgroup.memory_stat().held_bytes()
     }
 
     /// Gives the browser as much CPU on a busy host as `count` sandboxes get together.
     pub fn set_cpu_weight(&self, count: u32) -> Result<()> {
-        self.cgroup.set_cpu_weight(count)
+        self.handles.set_sandboxes(&self.cgroup, count)
+    }
+
+    pub fn handle(&self) -> JailHandle {
+        self.handles.handle(&self.cgroup, &self.process)
     }
 
     pub async fn exited(&self) {
@@ -152,7 +164,10 @@ impl BrowserJail {
 
     pub async fn remove(&self) {
         self.process.kill_and_wait().await;
-        release(&self.cgroup, self.number, &self.numbers).await;
+        match self.handles.reset(&self.cgroup).await {
+            Ok(()) => release(&self.cgroup, self.number, &self.numbers).await,
+            Err(error) => tracing::error!(browser = self.number, "its jail stays: {error:#}"),
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Each jail's cgroup, on hosts with cgroup v2 and on hybrid ones.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -93,6 +94,29 @@ impl Cgroup {
         Self { hierarchy: self.hierarchy, folders }
     }
 
+    pub fn sibling(&self, name: &str) -> Self {
+        let folders = self.folders.iter().map(|folder| folder.with_file_name(name)).collect();
+        Self { hierarchy: self.hierarchy, folders }
+    }
+
+    pub fn memory_folder(&self) -> &Path {
+        &self.folders[0]
+    }
+
+    /// Its folder in the hierarchy of version 2, if that is mounted.
+    pub fn unified_folder(&self) -> Option<PathBuf> {
+        let is_unified = |folder: &&PathBuf| {
+            self.hierarchy == Hierarchy::V2 || folder.starts_with(Path::new(ROOT).join(TRACKING[0]))
+        };
+        self.folders.iter().find(is_unified).cloned()
+    }
+
+    /// Does nothing for a group that can't be frozen, or has been removed.
+    pub fn thaw(&self) -> io::Result<()> {
+        let switch = self.unified_folder().map(|folder| folder.join("cgroup.freeze"));
+        switch.filter(|path| path.exists()).map_or(Ok(()), |path| fs::write(path, "0"))
+    }
+
     pub fn folders(&self) -> &[PathBuf] {
         &self.folders
     }
@@ -121,10 +145,11 @@ impl Cgroup {
     }
 
     pub fn container_cpu_time(&self) -> Option<Duration> {
-        let read = |folder: &PathBuf| fs::read_to_string(folder.join("guest/cpu.stat")).ok();
-        let text = self.folders.iter().find_map(read)?;
-        let micros = text.lines().find_map(|line| line.strip_prefix("usage_usec "))?;
-        micros.parse().ok().map(Duration::from_micros)
+        cpu_time_of(&self.unified_folder()?.join("guest"))
+    }
+
+    pub fn cpu_time(&self) -> Duration {
+        self.unified_folder().and_then(|folder| cpu_time_of(&folder)).unwrap_or_default()
     }
 
     pub fn pids(&self) -> Vec<u32> {
@@ -175,15 +200,17 @@ impl Cgroup {
         }
     }
 
-    /// The group's anonymous and shared memory.
-    pub fn held_bytes(&self) -> u64 {
-        let text = fs::read_to_string(self.file("memory.stat")).unwrap_or_default();
-        let counts = text.lines().filter_map(|line| line.split_once(' '));
-        // Anonymous memory is called `anon` in v2 and `rss` in v1.
-        counts
-            .filter(|(name, _)| ["anon", "rss", "shmem"].contains(name))
-            .filter_map(|(_, bytes)| bytes.parse::<u64>().ok())
-            .sum()
+    pub fn memory_stat(&self) -> MemoryStat {
+        MemoryStat::read(self.memory_folder())
+    }
+
+    /// Limits only its memory, or lifts that limit.
+    pub fn limit_memory(&self, bytes: Option<u64>) -> Result<()> {
+        let (name, none) = match self.hierarchy {
+            Hierarchy::V2 => ("memory.max", "max"),
+            Hierarchy::Hybrid => ("memory.limit_in_bytes", "-1"),
+        };
+        self.set(name, bytes.map_or(none.into(), |bytes| bytes.to_string()))
     }
 
     pub fn limit(&self, limits: Limits) -> Result<()> {
@@ -205,13 +232,13 @@ impl Cgroup {
         }
     }
 
-    /// Gives the group as much CPU on a busy host as `count` other groups get together.
-    pub fn set_cpu_weight(&self, count: u32) -> Result<()> {
-        // Cgroup v2 accepts weights up to 10,000.
+    /// Gives the group `count / divisor` times the CPU that a new group gets on a busy host.
+    pub fn set_cpu_weight(&self, count: u32, divisor: u32) -> Result<()> {
+        // Cgroup v2 accepts weights from 1 to 10,000, and v1 from 2.
         let count = count.clamp(1, 100);
         match self.hierarchy {
-            Hierarchy::V2 => self.set("cpu.weight", 100 * count),
-            Hierarchy::Hybrid => self.set("cpu.shares", 1024 * count),
+            Hierarchy::V2 => self.set("cpu.weight", (100 * count / divisor).max(1)),
+            Hierarchy::Hybrid => self.set("cpu.shares", (1024 * count / divisor).max(2)),
         }
     }
 
@@ -244,6 +271,40 @@ impl Cgroup {
     fn set_if_offered(&self, name: &str, value: impl ToString) -> Result<()> {
         if self.file(name).exists() { self.set(name, value) } else { Ok(()) }
     }
+}
+
+/// A group's counters of memory, by their names. One that can't be read has none.
+#[derive(Debug)]
+pub struct MemoryStat(HashMap<String, u64>);
+
+impl MemoryStat {
+    pub fn read(folder: &Path) -> Self {
+        let text = fs::read_to_string(folder.join("memory.stat")).unwrap_or_default();
+        let counts = text.lines().filter_map(|line| line.split_once(' '));
+        Self(counts.filter_map(|(name, count)| Some((name.into(), count.parse().ok()?))).collect())
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        for (name, count) in &other.0 {
+            let own = self.0.entry(name.clone()).or_default();
+            *own = own.saturating_add(*count);
+        }
+    }
+
+    pub fn sum(&self, names: &[&str]) -> u64 {
+        names.iter().filter_map(|name| self.0.get(*name)).sum()
+    }
+
+    /// Its anonymous and shared memory. The first is called `anon` in v2 and `rss` in v1.
+    pub fn held_bytes(&self) -> u64 {
+        self.sum(&["anon", "rss", "shmem"])
+    }
+}
+
+fn cpu_time_of(folder: &Path) -> Option<Duration> {
+    let text = fs::read_to_string(folder.join("cpu.stat")).ok()?;
+    let micros = text.lines().find_map(|line| line.strip_prefix("usage_usec "))?;
+    micros.parse().ok().map(Duration::from_micros)
 }
 
 /// Lists all cgroups below `folder`, children before their parents, so that they can be removed in

@@ -20,18 +20,16 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use crate::cgroup::Limits;
 use crate::config::Config;
+use crate::handle::JailHandle;
 use crate::jailer::{ExecRequest, JAILER_COMMAND, Setup, inside};
 use crate::job::Job;
 use crate::log::Log;
 use crate::meter::Meter;
 use crate::mount::Mount;
-use crate::process::{Process, spawn_as_init};
+use crate::process::{EXIT_TIMEOUT, Process, spawn_as_init};
 use crate::slot::{Lease, Slot, SlotResources};
 use crate::supervisor::{SUPERVISOR_COMMAND, SUPERVISOR_NAME, StartRequest};
 use crate::{Refusals, StoppedSlot};
-
-/// How long to wait for a jailed process to exit after it has been killed.
-pub(crate) const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What to run in a slot.
 #[derive(Debug)]
@@ -45,6 +43,8 @@ pub struct Launch<'a> {
     pub max_file_bytes: u64,
     /// Whether the VMM may use transparent huge pages.
     pub huge_pages: bool,
+    /// Whether punching a hole of 2 MiB or more does nothing and succeeds.
+    pub ignores_large_holes: bool,
 }
 
 /// What a guest has done since it started, as the host sees it.
@@ -164,6 +164,7 @@ impl ReadySlot {
             targets,
             max_file_bytes: launch.max_file_bytes,
             huge_pages: launch.huge_pages,
+            ignores_large_holes: launch.ignores_large_holes,
             reports_refusals: self.refusals.is_some(),
         };
         let trees: Vec<_> = trees.iter().map(AsFd::as_fd).collect();
@@ -269,6 +270,14 @@ impl Jailed {
 
     pub fn limit(&self, limits: Limits) -> Result<()> {
         self.slot.resources.cgroup.limit(limits)
+    }
+
+    pub fn handle(&self) -> JailHandle {
+        self.slot.resources.handles.handle(&self.slot.resources.cgroup, &self.process)
+    }
+
+    pub fn swap_file(&self) -> PathBuf {
+        self.slot.resources.swap_file()
     }
 
     pub fn meter(&self) -> Meter {

@@ -67,6 +67,7 @@ pub(crate) struct ExecRequest {
     pub targets: Vec<Target>,
     pub max_file_bytes: u64,
     pub huge_pages: bool,
+    pub ignores_large_holes: bool,
     /// If true, the jailer replies with a seccomp listener that reports each refused system call.
     pub reports_refusals: bool,
 }
@@ -76,6 +77,8 @@ pub fn run_jailer() -> Result<Infallible> {
     let daemon = std::io::stdin();
     let (setup, _): (Setup, _) = channel::receive(&daemon)?;
 
+    // If memory does run out, the kernel must take a VMM, whose files are kept, and not the daemon.
+    fs::write("/proc/self/oom_score_adj", "1000").context("setting oom_score_adj")?;
     root::enter_namespaces(&setup.cgroups)?;
     enter_root(&setup).context("building the root")?;
     for (resource, max) in
@@ -104,6 +107,9 @@ pub fn run_jailer() -> Result<Infallible> {
         (inside::SAVING, AccessFs::Truncate | AccessFs::MakeReg),
         (inside::VM, AccessFs::WriteFile | AccessFs::Truncate | AccessFs::MakeReg),
     ])?;
+    if request.ignores_large_holes {
+        seccompiler::apply_filter(&seccomp::ignoring_large_holes()?).context("applying seccomp")?;
+    }
     if request.reports_refusals {
         let listener = refusals::apply_with_listener(filter).context("applying seccomp")?;
         channel::send(&daemon, &(), &[listener.as_fd()])?;

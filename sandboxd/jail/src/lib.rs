@@ -19,10 +19,12 @@
 
 pub mod apparmor;
 pub mod browser;
+mod budget;
 mod cgroup;
 mod config;
 mod confine;
 mod freezer;
+mod handle;
 mod inventory;
 mod jailed;
 mod jailer;
@@ -39,10 +41,12 @@ mod slot;
 mod stopped;
 mod supervisor;
 
+pub use budget::{Headroom, MemoryBudget};
 pub use cgroup::{Hierarchy, Limits};
 pub use config::Config;
 pub use confine::{close_from, confine_pager, confine_service, limit};
 pub use freezer::{Freezer, enter_side_cgroup, kill_all, remove_side_cgroup};
+pub use handle::JailHandle;
 pub use inventory::Counts;
 pub use jailed::{Activity, Jailed, Launch, ReadySlot};
 pub use jailer::{JAILER_COMMAND, Setup, inside, run_jailer};

@@ -24,7 +24,7 @@ impl Meter {
 
     /// The slot's anonymous and shared memory, whether or not a process maps it.
     pub fn held_bytes(&self) -> u64 {
-        self.cgroup.held_bytes()
+        self.cgroup.memory_stat().held_bytes()
     }
 
     pub fn cpu_time(&self) -> io::Result<Duration> {

@@ -8,7 +8,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
@@ -17,12 +17,13 @@ use sandboxd_net::Namespace;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::{oneshot, watch};
 
-use crate::cgroup::{Cgroup, parent_cgroup};
+use crate::cgroup::{Cgroup, POLL_INTERVAL, parent_cgroup};
 use crate::config::Config;
+use crate::handle::{Handles, SWAPPERS};
 use crate::inventory::{Counts, Inventory};
-use crate::jailed::{EXIT_TIMEOUT, Jailed, ReadySlot};
+use crate::jailed::{Jailed, ReadySlot};
 use crate::job::Job;
-use crate::process::Process;
+use crate::process::{EXIT_TIMEOUT, Process};
 use crate::slot::{Lease, Slot, SlotResources, lease_in};
 use crate::stopped::StoppedSlot;
 
@@ -82,6 +83,12 @@ impl SlotPool {
             .with_context(|| format!("creating {}", config.folder.display()))?;
         let cgroup = parent_cgroup(&config.folder)?;
         cgroup.create_as_parent()?;
+        // A swapper of the last daemon may still have a jail under its control.
+        let (swappers, began) = (cgroup.child(SWAPPERS), Instant::now());
+        while !swappers.pids().is_empty() && began.elapsed() < EXIT_TIMEOUT {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        swappers.empty().await?;
         let (jobs, queue) = mpsc::unbounded_channel();
         let inventory = Inventory::new(config.spare).into();
         let backlog = watch::Sender::new(0);
@@ -223,6 +230,7 @@ impl SlotPool {
             }
         }
         // The removal fails, as intended, if processes were left running for the next daemon.
+        let _ = self.cgroup.child(SWAPPERS).remove();
         if !crate::freezer::has_side_cgroup(&self.config.folder) {
             let _ = self.cgroup.remove();
         }
@@ -294,6 +302,7 @@ impl SlotPool {
             uid: self.config.first_uid + index,
             folder: self.config.folder.join(&name),
             cgroup: self.cgroup.child(&name),
+            handles: Handles::default(),
         }
     }
 }

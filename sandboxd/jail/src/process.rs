@@ -17,6 +17,9 @@ use rustix::thread::UnshareFlags;
 use sandboxd_net::Namespace;
 use tokio::io::unix::AsyncFd;
 
+/// How long to wait for a jailed process to exit after it has been killed.
+pub const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
+
 #[derive(Debug)]
 pub struct Process {
     pub pid: u32,

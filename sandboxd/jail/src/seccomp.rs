@@ -72,6 +72,21 @@ pub fn for_vmm() -> Result<BpfProgram> {
     compile(VMM, &[AF_UNIX])
 }
 
+/// Makes `fallocate` succeed without punching a hole of 2 MiB or more.
+///
+/// When a guest reports free pages, Cloud Hypervisor punches them out of the memory file, and
+/// discards its own copies only if that has worked. A clone's file is read-only and must stay whole.
+/// Reports cover at least 2 MiB, whereas a qcow2 disk punches single clusters.
+pub fn ignoring_large_holes() -> Result<BpfProgram> {
+    let punch = (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE).cast_unsigned().into();
+    let rule = SeccompRule::new(vec![
+        SeccompCondition::new(1, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, punch)?,
+        SeccompCondition::new(3, SeccompCmpArgLen::Qword, SeccompCmpOp::Ge, 2 << 20)?,
+    ])?;
+    let (rules, succeed) = ([(SYS_fallocate, vec![rule])].into(), SeccompAction::Errno(0));
+    Ok(SeccompFilter::new(rules, SeccompAction::Allow, succeed, TargetArch::x86_64)?.try_into()?)
+}
+
 pub fn for_service() -> Result<BpfProgram> {
     compile(SERVICE, &[AF_INET, AF_INET6, AF_NETLINK])
 }

@@ -12,8 +12,10 @@ use anyhow::{Context, Result, bail, ensure};
 use sandboxd_net::Namespace;
 
 use crate::cgroup::{Cgroup, POLL_INTERVAL};
+use crate::handle::Handles;
 
 const LEASE_FILE: &str = "lease";
+const SWAP_FILE: &str = "swap";
 const SOCKET_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Identifies one use of one slot. After a daemon restart, it distinguishes a sandbox's own VMM
@@ -35,12 +37,18 @@ pub struct SlotResources {
     pub uid: u32,
     pub folder: PathBuf,
     pub cgroup: Cgroup,
+    pub handles: Handles,
 }
 
 impl SlotResources {
     /// The part of the slot's folder that is mounted in the jail.
     pub fn vm_folder(&self) -> PathBuf {
         self.folder.join("vm")
+    }
+
+    /// Where the memory of a sleeping guest is kept. The jail can't reach it.
+    pub fn swap_file(&self) -> PathBuf {
+        self.folder.join(SWAP_FILE)
     }
 
     /// Calls `open` with a path to the VMM's control socket. The path goes through `/proc/self/fd`,
@@ -70,6 +78,7 @@ impl SlotResources {
     /// Kills every process in the slot and removes its folder.
     pub async fn empty(&self) -> Result<()> {
         self.cgroup.empty().await?;
+        self.handles.reset(&self.cgroup).await?;
         match tokio::fs::remove_dir_all(&self.folder).await {
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
                 Err(error).with_context(|| format!("removing {}", self.folder.display()))
@@ -100,6 +109,8 @@ impl Slot {
             .await?
             .context("removing its container's cgroups")?;
         self.resources.cgroup.reset_counters()?;
+        self.resources.cgroup.thaw()?;
+        self.namespace.hold_probes(false)?;
         ensure!(
             !self.namespace.has_fragments()?,
             "an IP fragment from its previous sandbox is still queued"

@@ -26,6 +26,8 @@ impl StoppedSlot {
     /// there.
     pub async fn folder(&self) -> Result<PathBuf> {
         self.resources.cgroup.destroy().await?;
+        // The disk may have to wait for room, which the lost memory must not take.
+        let _ = tokio::fs::remove_file(self.resources.swap_file()).await;
         Ok(self.resources.vm_folder())
     }
 

@@ -134,9 +134,9 @@ impl Guest for Link {
             };
             Ok(stream.hand_over()?)
         };
-        timeout(DIAL_TIMEOUT, connect)
+        self.timeout(DIAL_TIMEOUT, connect)
             .await
-            .map_err(|_| anyhow!("the guest did not answer in {DIAL_TIMEOUT:?}"))?
+            .ok_or_else(|| anyhow!("the guest did not answer in {DIAL_TIMEOUT:?}"))?
     }
 
     async fn ended(&self) {
@@ -145,11 +145,11 @@ impl Guest for Link {
 }
 
 fn explain(error: browser_pool::Error) -> Error {
-    use browser_pool::Error::{Failed, Full, Off, Refused, TeamFull};
+    use browser_pool::Error::{Failed, Full, NoMemory, Off, Refused, TeamFull};
     match error {
         Off => Error::Unsupported(error.to_string()),
         TeamFull(_) => Error::OverQuota(error.to_string()),
-        Full(_) => Error::Busy(error.to_string()),
+        Full(_) | NoMemory(_) => Error::Busy(error.to_string()),
         Refused(why) => Error::Conflict(why),
         Failed(error) => error.into(),
     }

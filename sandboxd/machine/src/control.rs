@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
-use guest_protocol::{CONTROL_PORT, Copy, Identity, Settle, Wake};
+use guest_protocol::{CONTROL_PORT, Copy, Identity, NextTimer, Settle, Trim, Trimmed, Wake};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
@@ -11,6 +11,7 @@ use hyper::http::request::Builder;
 use hyper::{Request, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::link::{Link, Stream};
 
@@ -41,7 +42,7 @@ impl Control {
         Self::over(link.connect(port).await.context(CONNECTING)?).await
     }
 
-    async fn over(stream: Stream) -> Result<Self> {
+    pub(crate) async fn over(stream: Stream) -> Result<Self> {
         // A template must hold no trace of a connection, or a clone's first could clash with it.
         stream.close_abruptly()?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
@@ -79,6 +80,20 @@ impl Control {
     async fn post(&mut self, path: &str, body: &impl Serialize) -> Result<()> {
         let request = Request::post(path).header(header::CONTENT_TYPE, "application/json");
         self.call(request, serde_json::to_vec(body)?).await.map(drop)
+    }
+
+    pub(crate) async fn trim(&mut self, trim: Trim) -> Result<Trimmed> {
+        let request = Request::post("/trim").header(header::CONTENT_TYPE, "application/json");
+        self.ask(request, serde_json::to_vec(&trim)?).await
+    }
+
+    pub(crate) async fn next_timer(&mut self) -> Result<NextTimer> {
+        self.ask(Request::get("/next-timer"), Vec::new()).await
+    }
+
+    async fn ask<T: DeserializeOwned>(&mut self, request: Builder, body: Vec<u8>) -> Result<T> {
+        let reply = self.call(request, body).await?;
+        serde_json::from_slice(&reply).context("the guest's agent sent a malformed reply")
     }
 
     pub(crate) async fn get(&mut self, path: &str) -> Result<Incoming> {

@@ -17,7 +17,7 @@ use tokio::sync::{Semaphore, SetOnce};
 use crate::browser::Browser;
 use crate::control::GuestBody;
 use crate::http::{Http, Unreachable};
-use crate::link::Link;
+use crate::link::{Link, RunState};
 use crate::machine::Machine;
 use crate::reports::Reports;
 use crate::script::{Script, Session};
@@ -98,12 +98,16 @@ impl Guest {
         &self,
         call: impl Future<Output = anyhow::Result<T>>,
     ) -> Result<T, Error> {
-        let late = |_| anyhow!("the guest's agent did not answer in {AGENT_TIMEOUT:?}");
+        let late = || anyhow!("the guest's agent did not answer in {AGENT_TIMEOUT:?}");
         tokio::select! {
             biased;
             () = self.ended() => Ok(T::default()),
-            answer = tokio::time::timeout(AGENT_TIMEOUT, call) => Ok(answer.map_err(late)??),
+            answer = self.link.timeout(AGENT_TIMEOUT, call) => Ok(answer.ok_or_else(late)??),
         }
+    }
+
+    pub fn run_state(&self) -> RunState {
+        self.link.run_state()
     }
 
     /// The CPU time of its VMM, or of its container.

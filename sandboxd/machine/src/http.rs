@@ -123,16 +123,19 @@ impl tower::Service<Uri> for Connector {
     }
 
     fn call(&mut self, uri: Uri) -> Self::Future {
-        let connecting = self.clone().connect(uri.port_u16().unwrap_or(80));
-        let connected =
-            tokio::time::timeout(CONNECT_TIMEOUT, connecting).map(|result| match result {
-                Ok(Ok(Some(stream))) => Ok(TokioIo::new(PooledStream::new(stream, Stream::as_fd))),
-                Ok(Ok(None)) => Err(Unreachable::PortClosed),
-                Ok(Err(error)) => Err(Unreachable::Failed(format!("{error:#}"))),
-                Err(_) => Err(Unreachable::Failed(format!(
+        let (this, link) = (self.clone(), self.link.clone());
+        let connected = async move {
+            match link.timeout(CONNECT_TIMEOUT, this.connect(uri.port_u16().unwrap_or(80))).await {
+                Some(Ok(Some(stream))) => {
+                    Ok(TokioIo::new(PooledStream::new(stream, Stream::as_fd)))
+                }
+                Some(Ok(None)) => Err(Unreachable::PortClosed),
+                Some(Err(error)) => Err(Unreachable::Failed(format!("{error:#}"))),
+                None => Err(Unreachable::Failed(format!(
                     "the guest did not answer in {CONNECT_TIMEOUT:?}"
                 ))),
-            });
+            }
+        };
         connected.boxed()
     }
 }

@@ -20,7 +20,7 @@ impl Identity {
     pub fn of_sandbox(record: &SandboxRecord, boot_reason: Option<&str>) -> Self {
         let ours = [
             ("E2B_SANDBOX", "true"),
-            ("E2B_SANDBOX_ID", &*record.id),
+            (guest_protocol::SANDBOX_ID_VARIABLE, &*record.id),
             ("E2B_TEMPLATE_ID", &record.template_id),
         ];
         let mut env = common_env();

@@ -13,24 +13,38 @@ use std::time::Duration;
 use sandboxd_net::Namespace;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::{CancellationToken, DropGuard, WaitForCancellationFutureOwned};
 
 /// A guest whose kernel has halted looks alive to its VMM. This breaks its streams within a minute.
-const KEEPALIVE: socket2::TcpKeepalive = socket2::TcpKeepalive::new()
-    .with_time(Duration::from_secs(20))
-    .with_interval(Duration::from_secs(4));
+/// The namespace says when the first probe is sent.
+const KEEPALIVE: socket2::TcpKeepalive =
+    socket2::TcpKeepalive::new().with_interval(Duration::from_secs(4));
+
+/// Whether a guest gets CPU time. To its users it is running in each of these states.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RunState {
+    #[default]
+    Awake,
+    /// It has nothing to do, and its memory is on disk.
+    Asleep,
+    WaitingForMemory,
+    WaitingForDisk,
+}
 
 #[derive(Clone, Debug)]
 pub struct Link {
     namespace: Arc<Namespace>,
     cut: CancellationToken,
+    run_state: watch::Sender<RunState>,
 }
 
 impl Link {
     /// The link is cut when the guard is dropped. That must come before the slot is given back.
     pub fn new(namespace: Arc<Namespace>) -> (Self, DropGuard) {
         let cut = CancellationToken::new();
-        (Self { namespace, cut: cut.clone() }, cut.drop_guard())
+        (Self { namespace, cut: cut.clone(), run_state: Default::default() }, cut.drop_guard())
     }
 
     pub async fn connect(&self, port: u16) -> io::Result<Stream> {
@@ -50,6 +64,53 @@ impl Link {
         Ok(Stream { tcp, cut: Box::pin(self.cut.clone().cancelled_owned()) })
     }
 
+    pub fn namespace(&self) -> &Namespace {
+        &self.namespace
+    }
+
+    pub fn run_state(&self) -> RunState {
+        *self.run_state.borrow()
+    }
+
+    pub fn set_run_state(&self, state: RunState) {
+        let is_awake = state == RunState::Awake;
+        if (self.run_state.send_replace(state) == RunState::Awake) != is_awake
+            && let Err(error) = self.namespace.hold_probes(!is_awake)
+        {
+            tracing::warn!("setting when a guest's connections are probed: {error}");
+        }
+    }
+
+    pub async fn awake(&self) {
+        // The sender is ours, so waiting can't fail.
+        let _ = self.run_state.subscribe().wait_for(|state| *state == RunState::Awake).await;
+    }
+
+    /// Gives up on `work` once the guest has been awake for `limit`.
+    pub async fn timeout<T>(
+        &self,
+        mut limit: Duration,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        let mut states = self.run_state.subscribe();
+        let run_out = async {
+            loop {
+                self.awake().await;
+                let began = Instant::now();
+                tokio::select! {
+                    () = sleep(limit) => return,
+                    _ = states.wait_for(|state| *state != RunState::Awake) => {}
+                }
+                limit = limit.saturating_sub(began.elapsed());
+            }
+        };
+        tokio::select! {
+            biased;
+            done = work => Some(done),
+            () = run_out => None,
+        }
+    }
+
     pub async fn ended(&self) {
         self.cut.cancelled().await;
     }
@@ -62,6 +123,10 @@ pub struct Stream {
 }
 
 impl Stream {
+    pub fn local_port(&self) -> io::Result<u16> {
+        Ok(self.tcp.local_addr()?.port())
+    }
+
     /// For a guest that may be paused for long, and then answers no probe.
     pub fn stop_probing(&self) -> io::Result<()> {
         socket2::SockRef::from(&self.tcp).set_keepalive(false)

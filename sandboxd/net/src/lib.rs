@@ -12,5 +12,5 @@ mod namespace;
 mod reactor;
 
 pub use exchange::{PooledStream, ReplyBody, exchange};
-pub use namespace::Namespace;
+pub use namespace::{Namespace, TrafficWatch};
 pub use reactor::register;

@@ -26,7 +26,7 @@ pub use container::{ContainerSettings, Criu, PROBE_COMMAND, Unsavable};
 pub use host::{Choice, Host, Program, Selection};
 pub use machine::{DISK_PATHS, MachineSpec, State};
 pub use spec::BootFiles;
-pub use vm::Vm;
+pub use vm::{DiskFile, DiskKind, Vm};
 
 #[async_trait]
 pub trait Runtime: std::fmt::Debug + Send + Sync {

@@ -53,6 +53,14 @@ impl MachineSpec {
         }
     }
 
+    /// The most memory that restoring a snapshot's pages takes. Some runtimes read them from a tmpfs.
+    pub fn copied_bytes(&self) -> u64 {
+        match &self.state {
+            State::Saved(memory) => 2 * memory.bytes(),
+            State::Template | State::Off => 0,
+        }
+    }
+
     pub(crate) fn disk_layers(&self) -> usize {
         self.disk.as_ref().map_or(0, |snapshot| snapshot.disk_layers())
     }

@@ -73,6 +73,7 @@ pub(crate) fn launch<'a>(
         // A guest with file-mapped memory gains nothing from huge pages, and they round small
         // buffers of the VMM up to 2 MiB.
         huge_pages: template.manifest.memory != Memory::Mmap,
+        ignores_large_holes: false,
     })
 }
 

@@ -1,5 +1,7 @@
 //! A running VMM.
 
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -22,11 +24,17 @@ const DEATH_GRACE: Duration = Duration::from_millis(300);
 #[async_trait]
 pub(crate) trait Monitor: std::fmt::Debug + Send + Sync {
     fn runtime(&self) -> &'static str;
+    /// The name of the disk's file in the slot, and its kind.
+    fn disk(&self) -> (&'static str, DiskKind);
     async fn pause(&self, vmm: &Jailed) -> Result<()>;
     async fn resume(&self, vmm: &Jailed) -> Result<()>;
     async fn save(&self, vmm: &Jailed, folder: &str) -> Result<()>;
     async fn save_memory(&self, vmm: &Jailed, shape: Shape) -> Result<SavedState>;
     async fn is_running(&self, vmm: &Jailed) -> Result<bool>;
+
+    async fn retry_writes(&self, _vmm: &Jailed) -> Result<bool> {
+        Ok(false)
+    }
 
     async fn written(&self, vmm: &Jailed) -> Result<Written> {
         Ok(Written::Overlay(vmm.folder().join(OVERLAY)))
@@ -51,6 +59,35 @@ pub(crate) fn open_for_saving(vmm: &Jailed, shape: Shape) -> Result<(Box<GuestRa
     let ram = GuestRam::of(vmm.pid(), inside::TEMPLATE, shape.memory_bytes())?;
     let folder = StateFolder::open(vmm).context("opening the VMM's folder for its state")?;
     Ok((ram.into(), folder))
+}
+
+#[derive(Clone, Debug)]
+pub struct DiskFile {
+    pub path: PathBuf,
+    pub kind: DiskKind,
+}
+
+impl DiskFile {
+    /// What it takes of the data folder, without the space that is allocated past its end.
+    pub fn bytes(&self) -> u64 {
+        self.written_and_allocated_bytes().0
+    }
+
+    pub fn written_and_allocated_bytes(&self) -> (u64, u64) {
+        let (length, blocks) = self.path.metadata().map_or((0, 0), |it| (it.len(), it.blocks()));
+        (length.min(blocks * 512), blocks * 512)
+    }
+}
+
+/// What it takes to keep a full host disk from damaging a guest's file system.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DiskKind {
+    /// Nothing, since the VMM stops its VM until there is room.
+    Waiting,
+    /// The file grows only at its end, where space can be allocated in advance.
+    Appended,
+    /// The host has mounted it, and writes its page cache to any part of the file later.
+    Mounted,
 }
 
 /// A running VM, which is killed when this is dropped. No method has its own timeout, and each is
@@ -132,6 +169,17 @@ impl Vm {
         self.monitor.is_running(&self.jailed).await
     }
 
+    /// Resumes a VM that has stopped because the host's disk was full, and returns whether it had.
+    pub async fn retry_writes(&self) -> Result<bool> {
+        self.monitor.retry_writes(&self.jailed).await
+    }
+
+    /// The file that takes what its guest writes.
+    pub fn disk(&self) -> DiskFile {
+        let (name, kind) = self.monitor.disk();
+        DiskFile { path: self.jailed.folder().join(name), kind }
+    }
+
     /// The shutdown that the guest has announced on its console, if any.
     pub fn shutdown(&self) -> Option<Shutdown> {
         Shutdown::on_console(&self.jailed.console())
@@ -146,12 +194,6 @@ impl Vm {
     pub fn overlay_room(&self, disk_bytes: u64) -> Option<u64> {
         let length = self.jailed.folder().join(OVERLAY).metadata().ok()?.len();
         Some(longest_overlay(disk_bytes).saturating_sub(length))
-    }
-
-    /// What its writable disk takes of the data folder.
-    pub fn disk_bytes(&self) -> u64 {
-        let disk = crate::disk_left_in(self.runtime(), &self.jailed.folder());
-        disk.map_or(0, |disk| disk.allocated_bytes())
     }
 
     /// Runs `work` while watching the VMM. If the VMM dies first, or its death made `work` fail,

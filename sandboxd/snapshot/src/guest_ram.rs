@@ -13,11 +13,6 @@ use crate::files;
 use crate::mappings::Mapping;
 use crate::page::PAGE;
 
-// From the kernel's admin-guide/mm/pagemap.
-const ENTRY_IS_FILE: u64 = 1 << 61;
-const ENTRY_IS_SWAPPED: u64 = 1 << 62;
-const ENTRY_IS_PRESENT: u64 = 1 << 63;
-
 /// What a snapshot needs of a guest's memory.
 pub trait Ram: Sync {
     /// The pages that may differ from the mapped file, in ascending order.
@@ -97,21 +92,6 @@ impl GuestRam {
         let (pages, address) = region.ok_or(io::ErrorKind::InvalidInput)?;
         Ok((address + (page - pages.start) * PAGE, (pages.end - page) * PAGE))
     }
-
-    /// The fallback for [`pagemap::anonymous_ranges`] on kernels before 6.7. It reads the pagemap
-    /// entry of every page.
-    fn list(&self, addresses: Range<u64>) -> io::Result<Vec<Range<u64>>> {
-        let mut found: Vec<Range<u64>> = Vec::new();
-        for (address, entry) in entries(&self.pagemap, addresses)? {
-            if entry & (ENTRY_IS_PRESENT | ENTRY_IS_SWAPPED) != 0 && entry & ENTRY_IS_FILE == 0 {
-                match found.last_mut() {
-                    Some(last) if last.end == address => last.end += PAGE,
-                    _ => found.push(address..address + PAGE),
-                }
-            }
-        }
-        Ok(found)
-    }
 }
 
 impl Ram for GuestRam {
@@ -119,10 +99,7 @@ impl Ram for GuestRam {
         let mut own = Vec::new();
         for (pages, base) in &self.regions {
             let addresses = *base..base + (pages.end - pages.start) * PAGE;
-            let found = match pagemap::anonymous_ranges(&self.pagemap, addresses.clone()) {
-                Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => self.list(addresses),
-                other => other,
-            };
+            let found = pagemap::anonymous_ranges(&self.pagemap, addresses);
             let page = |address| pages.start + (address - base) / PAGE;
             own.extend(found?.into_iter().map(|range| page(range.start)..page(range.end)));
         }
@@ -145,20 +122,8 @@ pub(crate) fn present(
     pagemap: &File,
     addresses: Range<u64>,
 ) -> io::Result<impl Iterator<Item = u64>> {
-    let present = entries(pagemap, addresses)?.filter(|(_, entry)| entry & ENTRY_IS_PRESENT != 0);
+    let present = pagemap::entries(pagemap, addresses)?.filter(|(_, entry)| entry.is_present());
     Ok(present.map(|(address, _)| address))
-}
-
-fn entries(
-    pagemap: &File,
-    addresses: Range<u64>,
-) -> io::Result<impl Iterator<Item = (u64, u64)> + use<>> {
-    let count =
-        usize::try_from((addresses.end - addresses.start) / PAGE).map_err(io::Error::other)?;
-    let mut entries = vec![[0; 8]; count];
-    pagemap.read_exact_at(entries.as_flattened_mut(), addresses.start / PAGE * 8)?;
-    let pages = (0..).map(move |page| addresses.start + page * PAGE);
-    Ok(pages.zip(entries.into_iter().map(u64::from_ne_bytes)))
 }
 
 #[cfg(test)]
@@ -190,6 +155,6 @@ mod tests {
         assert_eq!([4096, 8192].map(|at| bytes.read_obj::<u8>(at).unwrap()), [1, 7]);
         assert_eq!(ram.own_pages().unwrap(), written);
         let addresses = ram.regions[0].1..ram.regions[0].1 + size as u64;
-        assert_eq!(ram.list(addresses).unwrap().len(), written.len());
+        assert_eq!(pagemap::list_anonymous(&ram.pagemap, addresses).unwrap().len(), written.len());
     }
 }

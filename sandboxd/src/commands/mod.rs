@@ -52,6 +52,10 @@ pub enum Cli {
     ProbeCriu {
         tree: std::path::PathBuf,
     },
+    #[command(hide = true, name = sandboxd_swap::SWAPPER_COMMAND)]
+    Swapper {
+        job: String,
+    },
     #[command(hide = true)]
     Egress(helper::Egress),
     #[command(hide = true)]
@@ -81,6 +85,7 @@ impl Cli {
             Self::Jailer => match sandboxd_jail::run_jailer()? {},
             Self::Supervisor => match sandboxd_container::run_supervisor()? {},
             Self::ProbeCriu { tree } => sandboxd_container::run_probe(&tree),
+            Self::Swapper { job } => sandboxd_swap::run_swapper(&job),
             Self::Pager(pager) => pager.run(),
             Self::Egress(egress) => egress.run(),
             Self::BrowserService(browser) => browser.run(),

@@ -7,7 +7,9 @@
 
 pub mod fs;
 pub mod loop_device;
+pub mod packet;
 pub mod pagemap;
+pub mod ptrace;
 pub mod seccomp;
 pub mod socket;
 pub mod tap;

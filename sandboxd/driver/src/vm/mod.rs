@@ -8,6 +8,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use sandboxd_artifacts::OpenSnapshot;
 use sandboxd_common::Result;
+use sandboxd_governor::{Awake, Governed};
 use sandboxd_machine::{Guest, Machine, egress_rules};
 use sandboxd_net::egress::Attachment;
 use sandboxd_sandbox::{AfterSave, Observation, Save, StoppedVm, Vm};
@@ -22,6 +23,9 @@ use crate::stopped::StoppedDisk;
 #[derive(Debug)]
 pub struct RunningVm {
     guest: Arc<Guest>,
+    governed: Governed,
+    /// From the start of a snapshot until the VM runs again.
+    awake: Option<Awake>,
     /// None while the egress process is being replaced. The guest has no way out then.
     egress: Option<Attachment>,
     machine: Machine,
@@ -38,14 +42,33 @@ impl RunningVm {
         egress: Option<Attachment>,
         record: &SandboxRecord,
     ) -> Self {
-        let guest = Guest::new(&machine, host.browsers.clone(), record).into();
-        Self { guest, egress, machine, last_snapshot: None, watch: Watch::new(), host }
+        Self::of(host.governor.govern(&machine, record), host, machine, egress, record)
     }
 
-    /// The last daemon may have died in the middle of a snapshot, so the VM is unpaused first.
-    pub fn adopted(mut self) -> Self {
-        self.watch.must_unpause = true;
-        self
+    /// The last daemon may have died in the middle of a snapshot, so the VM is unpaused first. A VM
+    /// that sleeps was not in one.
+    pub async fn adopt(
+        host: Arc<Host>,
+        machine: Machine,
+        egress: Option<Attachment>,
+        record: &SandboxRecord,
+    ) -> Self {
+        let (governed, was_asleep) = host.governor.adopt(&machine, record).await;
+        let mut vm = Self::of(governed, host, machine, egress, record);
+        vm.watch.must_unpause = !was_asleep;
+        vm
+    }
+
+    fn of(
+        governed: Governed,
+        host: Arc<Host>,
+        machine: Machine,
+        egress: Option<Attachment>,
+        record: &SandboxRecord,
+    ) -> Self {
+        let guest = Guest::new(&machine, host.browsers.clone(), record).into();
+        let (last_snapshot, awake, watch) = (None, None, Watch::new());
+        Self { guest, governed, awake, egress, machine, last_snapshot, watch, host }
     }
 }
 
@@ -69,9 +92,16 @@ impl Vm for RunningVm {
     }
 
     async fn unpause(&mut self) {
+        self.awake = self.governed.keep_awake().await;
+        if self.awake.is_none() {
+            self.watch.must_unpause = true;
+            return;
+        }
         let (unpause, watch) = (self.machine.unpause(), &mut self.watch);
         match self.host.launcher.with_timeout(unpause).await {
-            Ok(has_answered) => (watch.paused_since, watch.may_be_frozen) = (None, !has_answered),
+            Ok(has_answered) => {
+                (watch.paused_since, watch.may_be_frozen, self.awake) = (None, !has_answered, None);
+            }
             Err(error) => {
                 tracing::warn!("letting the VM run on: {error:#}");
                 watch.paused_since.get_or_insert_with(Instant::now);
@@ -108,8 +138,8 @@ impl Vm for RunningVm {
     }
 
     async fn stop(self: Box<Self>) -> Box<dyn StoppedVm> {
-        let Self { guest, egress, machine, host, .. } = *self;
-        drop((guest, egress));
+        let Self { guest, governed, awake, egress, machine, host, .. } = *self;
+        drop((guest, governed, awake, egress));
         Box::new(StoppedDisk { host, slot: machine.stop().await })
     }
 

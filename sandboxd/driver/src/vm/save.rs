@@ -7,7 +7,8 @@ use anyhow::{Context, anyhow};
 use sandboxd_admission::SaveTurn;
 use sandboxd_artifacts::{Need, OpenSnapshot};
 use sandboxd_common::{Error, Result, Stopwatch, crash_point, seconds};
-use sandboxd_runtime::DISK_PATHS;
+use sandboxd_governor::Awake;
+use sandboxd_runtime::{DISK_PATHS, DiskKind};
 use sandboxd_sandbox::{AfterSave, Save, Vm};
 use sandboxd_snapshot::{Draft, MemorySource, Source};
 use sandboxd_store::{Keep, SandboxRecord};
@@ -38,6 +39,7 @@ impl RunningVm {
         let parent = self.last_snapshot.as_ref().and_then(|id| store.get(id)).or(base);
 
         let mut turn = self.turn_to_save(record, save.keep(), after).await?;
+        self.awake = Some(self.wake_in(&mut turn).await?);
         let mut watch = Stopwatch::start();
         let mut step = |name| {
             watch.lap(name);
@@ -45,7 +47,7 @@ impl RunningVm {
         };
         let read = async {
             if let Save::Quiesced(keep, time_limit) = save {
-                let mut quiesced = std::pin::pin!(self.quiesce(keep, time_limit));
+                let mut quiesced = std::pin::pin!(self.quiesce(keep, time_limit, after));
                 if timeout(TURN_TIMEOUT, &mut quiesced).await.ok().transpose()?.is_none() {
                     turn.step_aside_for(quiesced).await?;
                 }
@@ -107,8 +109,8 @@ impl RunningVm {
         after: AfterSave,
     ) -> Result<SaveTurn> {
         let (admission, vm, team) = (&self.host.admission, &self.machine.vm, &record.team);
-        let memory = if keep == Keep::Memory { vm.jailed.meter().held_bytes() } else { 0 };
-        let disk = vm.disk_bytes();
+        let memory = vm.jailed.meter().held_bytes() + self.governed.swapped_bytes();
+        let (memory, disk) = (if keep == Keep::Memory { memory } else { 0 }, vm.disk().bytes());
         match after {
             AfterSave::Run => admission.turn_to_save(team, disk + memory).await,
             // Without a new overlay, the guest would damage its disk.
@@ -121,14 +123,34 @@ impl RunningVm {
         }
     }
 
-    async fn quiesce(&self, keep: Keep, time_limit: Duration) -> Result<()> {
+    /// Others get the turn while it waits for memory.
+    async fn wake_in(&self, turn: &mut SaveTurn) -> Result<Awake> {
+        let mut waking = std::pin::pin!(self.governed.keep_awake());
+        let awake = match timeout(TURN_TIMEOUT, &mut waking).await {
+            Ok(awake) => awake,
+            Err(_) => turn.step_aside_for(async { Ok::<_, Error>(waking.await) }).await?,
+        };
+        awake.ok_or_else(|| {
+            Error::DiskFull("the data folder is full; try again when there is room".into())
+        })
+    }
+
+    async fn quiesce(&self, keep: Keep, time_limit: Duration, after: AfterSave) -> Result<()> {
         let time_limit = time_limit.min(seconds(self.host.admission.limits.hung_seconds));
+        let (link, vm) = (&self.machine.link, &self.machine.vm);
         let call = async {
+            // The zeros would stay in a VM that runs on. If this fails, the snapshot is only larger.
+            if keep == Keep::Memory
+                && after == AfterSave::StayPaused
+                && vm.disk().kind != DiskKind::Mounted
+            {
+                let _ = link.trim(vm.jailed.pid(), false).await;
+            }
             let mut control = self.machine.control().await?;
             self.machine.vm.watching(control.quiesce(keep == Keep::Disk)).await
         };
-        let answer = timeout(time_limit, call).await;
-        let answer = answer.map_err(|_| anyhow!("it did not answer in {time_limit:?}")).flatten();
+        let answer = link.timeout(time_limit, call).await;
+        let answer = answer.ok_or_else(|| anyhow!("it did not answer in {time_limit:?}")).flatten();
         answer
             .context("the guest's agent did not get its disk ready")
             .map_err(|error| Error::Unresponsive(format!("{error:#}")))

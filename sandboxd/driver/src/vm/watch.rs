@@ -7,12 +7,12 @@ use futures_util::future::OptionFuture;
 use guest_protocol::Shutdown;
 use sandboxd_common::seconds;
 use sandboxd_jail::Activity;
-use sandboxd_machine::egress_rules;
+use sandboxd_machine::{RunState, egress_rules};
 use sandboxd_net::egress::Attachment;
 use sandboxd_runtime::Vm;
 use sandboxd_sandbox::Observation;
 use sandboxd_store::SandboxRecord;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep_until};
 
 use super::RunningVm;
 
@@ -61,9 +61,6 @@ impl Watch {
 
 impl RunningVm {
     pub(super) async fn next_observation(&mut self, record: &SandboxRecord) -> Observation {
-        if self.watch.must_unpause {
-            return Observation::MayBePaused;
-        }
         let (hung_after, idle_after) =
             (seconds(self.host.admission.limits.hung_seconds), self.host.idle_after);
         let ping_interval = PING_INTERVAL.min(hung_after);
@@ -75,20 +72,43 @@ impl RunningVm {
                 *watch.measure_overlay_at.get_or_insert_with(|| Instant::now() + PING_INTERVAL);
             let reattach_at = watch.egress_lost_at + REATTACH_DELAY;
             let check_activity_at = idle_after.map(|idle| watch.last_activity.0 + idle / 4);
+            let must_unpause = watch.must_unpause;
             let ping = async {
                 sleep_until(watch.answered_at + ping_interval).await;
-                if watch.may_be_frozen && watch.paused_since.is_none() {
+                if machine.link.run_state() != RunState::Awake {
+                    watch.asked_at = None;
+                    machine.link.awake().await;
+                    // It had no chance to resume while it was frozen.
+                    watch.paused_since = watch.paused_since.map(|_| Instant::now());
+                } else if watch.may_be_frozen && watch.paused_since.is_none() {
                     watch.may_be_frozen = machine.wake().await.is_err();
                 }
                 // A request may have cut the last ping short, and taken long itself.
                 let late = *watch.asked_at.get_or_insert_with(Instant::now) + hung_after;
-                timeout_at(late.max(Instant::now() + ping_interval), vm.is_running()).await
+                let ask = async {
+                    if vm.is_running().await? {
+                        return Ok(true);
+                    }
+                    let was_waiting = vm.retry_writes().await?;
+                    if was_waiting {
+                        // Its clock has stood still, and waking its agent sets that.
+                        watch.may_be_frozen = true;
+                        self.governed.note_disk_full();
+                    }
+                    anyhow::Ok(was_waiting)
+                };
+                machine
+                    .link
+                    .timeout((late - Instant::now()).max(ping_interval), ask)
+                    .await
+                    .ok_or(())
             };
             let caller =
                 OptionFuture::from(self.egress.as_mut().map(Attachment::next_browser_connection));
             tokio::select! {
                 biased;
                 how = vm.jailed.exited() => return explain_loss(vm, "crash", &how),
+                () = machine.link.awake(), if must_unpause => return Observation::MayBePaused,
                 answer = ping => {
                     let hang = |how: &str| explain_loss(vm, "hang", how);
                     match (answer, watch.paused_since) {

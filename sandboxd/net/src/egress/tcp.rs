@@ -175,9 +175,11 @@ async fn relay(
 ) -> io::Result<()> {
     for stream in [&guest.stream, &server.stream] {
         stream.set_nodelay(true)?;
-        SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)?;
         SockRef::from(stream).set_tcp_notsent_lowat(UNSENT_BYTES)?;
     }
+    SockRef::from(&server.stream).set_tcp_keepalive(&KEEPALIVE)?;
+    // Its namespace says when the guest is probed.
+    SockRef::from(&guest.stream).set_keepalive(true)?;
     // The hop to the guest has low latency, so a small window costs no throughput.
     SockRef::from(&guest.stream).set_recv_buffer_size(2 * CHUNK_BYTES)?;
     sandbox.outbound.acquire(greeting.len()).await;

@@ -28,7 +28,15 @@ const GUEST: End = (GUEST_IP, GUEST_MAC);
 /// Disables IPv6 on links that are created later. Loopback keeps `::1`.
 const NO_IPV6: (&str, &str) = ("ipv6/conf/default/disable_ipv6", "1");
 
+/// How many seconds a connection to the guest is silent before the host probes it.
+const PROBE_DELAY: &str = "ipv4/tcp_keepalive_time";
+const PROBE_SOON: (&str, &str) = (PROBE_DELAY, "20");
+const PROBE_LATE: (&str, &str) = (PROBE_DELAY, "600");
+
 const SYSCTLS: &[(&str, &str)] = &[
+    PROBE_SOON,
+    // A guest that waits for its turn to run accepts a connection minutes later.
+    ("ipv4/tcp_syn_retries", "12"),
     ("ipv4/ip_forward", "0"),
     // A closed connection must leave no state that the slot's next guest could run into.
     ("ipv4/tcp_max_tw_buckets", "0"),
@@ -76,6 +84,12 @@ impl Namespace {
             .context("creating a network namespace")?;
         namespace.bring_up_loopback().await?;
         Ok(namespace)
+    }
+
+    /// Delays the keepalive probes of all connections to the guest, or stops doing so. They would
+    /// wake a guest that sleeps, and break the streams of one that is frozen.
+    pub fn hold_probes(&self, is_held: bool) -> io::Result<()> {
+        self.enter(|| apply_sysctls(&[if is_held { PROBE_LATE } else { PROBE_SOON }]))
     }
 
     async fn bring_up_loopback(&self) -> Result<Handle> {

@@ -1,6 +1,7 @@
 //! A network namespace, held by a descriptor. It has no name on the host, so it can't be leaked.
 
 mod link;
+mod traffic;
 
 use std::fs::{self, File};
 use std::io;
@@ -10,6 +11,8 @@ use std::os::fd::AsFd;
 use guest_protocol::GUEST_IP;
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 use tokio::net::{TcpSocket, TcpStream};
+
+pub use self::traffic::TrafficWatch;
 
 /// Where, in each namespace, the guest's outbound traffic is delivered.
 pub(crate) const INTERCEPT: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 15001);

@@ -16,7 +16,8 @@ use serde_json::json;
 use tokio::sync::Mutex;
 
 use super::state::{Devices, MEMORY_FILE, STATE_ONLY_FILE};
-use crate::vm::{Monitor, SavedState, open_for_saving};
+use crate::spec::OVERLAY;
+use crate::vm::{DiskKind, Monitor, SavedState, open_for_saving};
 
 const MAX_REPLY_BYTES: usize = 1 << 20;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
@@ -85,6 +86,10 @@ impl Api {
 impl Monitor for Api {
     fn runtime(&self) -> &'static str {
         super::NAME
+    }
+
+    fn disk(&self) -> (&'static str, DiskKind) {
+        (OVERLAY, DiskKind::Appended)
     }
 
     /// We remove the kernel file on purpose, so a guest reset shows up as an error about rebooting.

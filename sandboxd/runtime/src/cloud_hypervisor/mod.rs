@@ -14,7 +14,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use sandboxd_jail::{Jailed, Mount, ReadySlot, inside};
+use sandboxd_jail::{Jailed, Launch, Mount, ReadySlot, inside};
 use sandboxd_snapshot::{Hypervisor, Memory, Template, files};
 use tokio::task::spawn_blocking;
 
@@ -68,8 +68,11 @@ impl CloudHypervisor {
         mounts: Vec<Mount>,
     ) -> Result<(Vm, Api)> {
         options.push(("--api-socket", format!("fd={}", inside::CONTROL_FD)));
+        // Only a template's own first boot has no overlay. Its holes are real.
+        let ignores_large_holes = slot.folder().join(OVERLAY).exists();
         let launch =
             spec::launch(&self.bundle.program, spec::arguments(options), template, mounts)?;
+        let launch = Launch { ignores_large_holes, ..launch };
         let (jailed, api) = (slot.launch(launch).await?, Api::default());
         Ok((Vm { jailed, monitor: Box::new(api.clone()) }, api))
     }
@@ -107,8 +110,7 @@ impl CloudHypervisor {
                 ("--memory-zone", format!("id=ram,size={size},file={memory}")),
             ]),
         }
-        // Without the patch, free page reporting frees nothing in a clone.
-        if self.has(patches::PAGE_REPORTING) {
+        if manifest.memory == Memory::Mmap {
             options.push(("--balloon", "size=0,free_page_reporting=on".into()));
         }
         let layers = manifest.layers.iter().map(|name| in_template(name));

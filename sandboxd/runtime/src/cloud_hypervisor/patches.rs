@@ -7,7 +7,6 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 const PREFIX: &str = "sandboxd-";
-pub const PAGE_REPORTING: &str = "page-reporting";
 pub const PREFAULT: &str = "prefault";
 pub const EXTENTS: &str = "extents";
 

@@ -13,7 +13,7 @@ use tokio::task::spawn_blocking;
 
 use super::{is_warm, limits};
 use crate::spec::in_slot;
-use crate::vm::{Monitor, SavedState};
+use crate::vm::{DiskKind, Monitor, SavedState};
 
 const CHECKPOINT: &str = "checkpoint";
 /// A file that records the container's normal size while its limits are raised for CRIU. It lets
@@ -82,6 +82,10 @@ impl Supervisor {
 impl Monitor for Supervisor {
     fn runtime(&self) -> &'static str {
         super::NAME
+    }
+
+    fn disk(&self) -> (&'static str, DiskKind) {
+        (DISK_FILE, DiskKind::Mounted)
     }
 
     async fn pause(&self, supervisor: &Jailed) -> Result<()> {

@@ -91,7 +91,8 @@ pub fn options(
     }
 
     let disk = &manifest.disk;
-    let caching = if manifest.root.is_pmem() { ",file.aio=native,cache.direct=on" } else { "" };
+    // With `aio=native`, a read could end after the VMM was frozen and its memory swapped out.
+    let caching = if manifest.root.is_pmem() { ",cache.direct=on" } else { "" };
     let own = |name| format!("file.driver=file,file.filename={}{caching}", in_slot(name));
     if let Some(machine) = machine {
         // Every backing file is named here, so QEMU never follows a path from a qcow2 header.
@@ -129,10 +130,10 @@ pub fn options(
             options.push(("-machine", "suppress-vmdesc=on".into()));
         }
     }
-    // By default, a full host disk would silently pause the VM.
+    // A write that finds the host's disk full stops the VM, and is repeated when that resumes.
     options.push((
         "-device",
-        "virtio-blk-pci,drive=disk,num-queues=1,werror=report,rerror=report".into(),
+        "virtio-blk-pci,drive=disk,num-queues=1,werror=enospc,rerror=report".into(),
     ));
     options.extend(block_layers);
     Ok(options)

@@ -11,7 +11,8 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 
-use crate::vm::{Monitor, SavedState, open_for_saving};
+use crate::spec::OVERLAY;
+use crate::vm::{DiskKind, Monitor, SavedState, open_for_saving};
 
 const MAX_LINE_BYTES: u64 = 64 << 10;
 pub const STREAM_FILE: &str = "stream";
@@ -82,6 +83,10 @@ impl Monitor for Qmp {
         super::NAME
     }
 
+    fn disk(&self) -> (&'static str, DiskKind) {
+        (OVERLAY, DiskKind::Waiting)
+    }
+
     async fn pause(&self, vmm: &Jailed) -> Result<()> {
         self.run(vmm, &[("stop", json!({}))], false).await.map(drop)
     }
@@ -106,6 +111,15 @@ impl Monitor for Qmp {
 
     async fn is_running(&self, vmm: &Jailed) -> Result<bool> {
         Ok(self.run(vmm, &[("query-status", json!({}))], false).await?["running"] == true)
+    }
+
+    async fn retry_writes(&self, vmm: &Jailed) -> Result<bool> {
+        let status = self.run(vmm, &[("query-status", json!({}))], false).await?;
+        let is_waiting = status["status"] == "io-error";
+        if is_waiting {
+            self.resume(vmm).await?;
+        }
+        Ok(is_waiting)
     }
 }
 

@@ -59,7 +59,7 @@ pub fn run(
     (limits.cpus_per_team, limits.memory_mib_per_team) = (None, None);
     limits.storage_mib_per_team = None;
     (limits.queued_starts, limits.queue_seconds) = (usize::from(u16::MAX), TIMEOUT_SECONDS);
-    (limits.max_timeout_seconds, limits.memory_overcommit) = (TIMEOUT_SECONDS, 1000.0);
+    (limits.max_timeout_seconds, limits.memory_overcommit) = (TIMEOUT_SECONDS, Some(1000.0));
     if count.is_none() {
         (config.start.standbys, config.start.spare_slots) = (0, 0);
     }

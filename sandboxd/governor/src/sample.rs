@@ -1,0 +1,114 @@
+//! What the governor's thread has measured of one jail.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use sandboxd_machine::RunState;
+
+use crate::disk_watch::DiskWatch;
+use crate::member::{Member, Phase, State};
+
+/// The use of the CPU is judged over this long.
+pub const CPU_WINDOW: Duration = Duration::from_millis(250);
+/// A jail is idle while it uses less than one part in this many of a core.
+const IDLE_SHARE: u32 = 20;
+/// A jail can't have grown much with less CPU time, so its memory and disk needn't be read again.
+const LEAST_CPU: Duration = Duration::from_millis(2);
+/// They are read this often even so, since the kernel writes its cache out by itself.
+const REREAD_INTERVAL: Duration = Duration::from_secs(5);
+const GROWTH_BYTES: u64 = 1 << 20;
+
+#[derive(Debug)]
+pub struct Sample {
+    pub member: Arc<Member>,
+    pub state: State,
+    pub resident_bytes: u64,
+    /// Its disk's file, and what the kernel has yet to write there.
+    pub disk_bytes: u64,
+    pub dirty_bytes: u64,
+    /// What is allocated past the end of that file.
+    pub runway_bytes: u64,
+    pub is_growing: bool,
+    pub idle_since: Option<Instant>,
+    /// What it held after it last gave up its free pages, or the least since.
+    pub trimmed_bytes: u64,
+    pub disk: DiskWatch,
+    window: (Instant, Duration),
+    read: Option<(Instant, Duration)>,
+    grew: (Instant, u64),
+}
+
+impl Sample {
+    pub fn new(member: Arc<Member>) -> Self {
+        let now = Instant::now();
+        Self {
+            state: member.state(),
+            window: (now, member.jail.cpu_time()),
+            member,
+            resident_bytes: 0,
+            disk_bytes: 0,
+            dirty_bytes: 0,
+            runway_bytes: 0,
+            is_growing: false,
+            idle_since: None,
+            trimmed_bytes: 0,
+            disk: DiskWatch::default(),
+            read: None,
+            grew: (now, 0),
+        }
+    }
+
+    /// Unless `is_urgent`, the jail is looked at only once in a [`CPU_WINDOW`].
+    pub fn update(&mut self, now: Instant, is_urgent: bool) {
+        let before = std::mem::replace(&mut self.state, self.member.state());
+        let has_changed = before.phase != self.state.phase || self.read.is_none();
+        let is_away = matches!(self.state.phase, Phase::Asleep | Phase::Waiting { .. });
+        let is_due = now >= self.window.0 + CPU_WINDOW;
+        if !has_changed && (is_away || !(is_due || is_urgent)) {
+            return;
+        }
+        let cpu = self.member.jail.cpu_time();
+        // A frozen jail uses no CPU, whatever it has to do.
+        if [before, self.state].iter().any(|state| state.run_state() != RunState::Awake) {
+            (self.window, self.idle_since) = ((now, cpu), None);
+        } else if is_due {
+            let (began, cpu_before) = std::mem::replace(&mut self.window, (now, cpu));
+            let is_idle = cpu.saturating_sub(cpu_before) < (now - began) / IDLE_SHARE;
+            self.idle_since = is_idle.then(|| self.idle_since.unwrap_or(began));
+        }
+        let is_stale = |(at, used)| now >= at + REREAD_INTERVAL || cpu >= used + LEAST_CPU;
+        if has_changed || self.state.is_swapped || self.read.is_some_and(is_stale) {
+            self.read = Some((now, cpu));
+            self.read_sizes();
+        }
+        if matches!(before.phase, Phase::Leaving { .. }) && has_changed {
+            self.trimmed_bytes = u64::MAX;
+        }
+        if !is_away {
+            self.trimmed_bytes = self.trimmed_bytes.min(self.resident_bytes);
+        }
+        self.judge_growth(now, has_changed);
+    }
+
+    fn read_sizes(&mut self) {
+        (self.resident_bytes, self.dirty_bytes) = self.member.jail.held_and_dirty_bytes();
+        if let Some(guest) = &self.member.guest {
+            let (written, allocated) = guest.disk.written_and_allocated_bytes();
+            (self.disk_bytes, self.runway_bytes) =
+                (written + self.dirty_bytes, allocated - written);
+        }
+    }
+
+    /// A jail that is frozen for its growth would go on growing.
+    fn judge_growth(&mut self, now: Instant, has_changed: bool) {
+        let (since, bytes) = self.grew;
+        if self.state.is_swapped || has_changed {
+            (self.is_growing, self.grew) = (false, (now, self.resident_bytes));
+        } else if self.resident_bytes > bytes + GROWTH_BYTES {
+            (self.is_growing, self.grew) = (true, (now, self.resident_bytes));
+        } else if now >= since + CPU_WINDOW && !self.state.is_growing_too_fast {
+            self.is_growing = false;
+            self.grew = (now, bytes.min(self.resident_bytes));
+        }
+    }
+}
