@@ -363,3 +363,15 @@ def test_templates_and_a_builds_log(inside):
     )
     button(inside, "broken").click()
     expect(inside.get_by_label("Build log")).to_contain_text(EVIL)
+
+
+def test_it_shows_the_pressure_and_who_sleeps(new_daemon, page):
+    daemon = new_daemon({"sleep.idle_seconds": 0.25})
+    box = Sandbox.create(timeout=1800)
+    other = page.context.browser.new_page()
+    other.goto(daemon.url)
+    sign_in(other, daemon.env["SANDBOXD_API_KEY"])
+    expect(other.locator("#rows")).to_contain_text("running, asleep")
+    expect(other.locator("#pressure")).to_contain_text("plenty of memory. 1 of yours is asleep.")
+    assert box.run("true").ok
+    expect(other.locator("#pressure")).to_contain_text("The median of their last wakes is")

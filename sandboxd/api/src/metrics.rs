@@ -81,6 +81,38 @@ pub struct MeasuredSandbox {
     #[schema(required)]
     pub usage: Option<Usage>,
     pub uses_browser: bool,
+    /// Null while it has no VM.
+    #[serde(default)]
+    #[schema(required)]
+    pub activity: Option<Activity>,
+    /// How long it last took from needing to run until it ran. Null if its VM has never slept.
+    #[serde(default)]
+    #[schema(required)]
+    pub wake_millis: Option<f64>,
+}
+
+/// Whether a running sandbox gets CPU time. It keeps its connections in each of these states.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Activity {
+    Awake,
+    Asleep,
+    WaitingForMemory,
+    WaitingForDisk,
+}
+
+/// How short a host's memory is. When it is low, idle sandboxes sleep, and when it is high or
+/// critical, busy ones take turns.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum MemoryPressure {
+    #[default]
+    None,
+    Low,
+    High,
+    Critical,
 }
 
 /// All that the dashboard and `sandboxd top` show. Both lists are oldest first.
@@ -95,6 +127,9 @@ pub struct Overview {
     #[serde(default)]
     pub older_paused: u32,
     pub starts: Vec<Start>,
+    /// In a cluster, the highest of this node and those that run the team's sandboxes.
+    #[serde(default)]
+    pub memory_pressure: MemoryPressure,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

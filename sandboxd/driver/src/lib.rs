@@ -12,4 +12,6 @@ mod vm;
 
 pub use adopt::wanted_slots;
 pub use host::Host;
+pub use sandboxd_governor::Pressure;
+pub use sandboxd_machine::RunState;
 pub use start::VmDriver;

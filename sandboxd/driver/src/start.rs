@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use async_trait::async_trait;
 use sandboxd_common::{Error, Result, StartSettings, Stopwatch, Tasks, set_gauge};
+use sandboxd_governor::Pressure;
 use sandboxd_machine::{AnonymousVm, Identity, Machine, Session, egress_rules, run_start_command};
 use sandboxd_net::egress::Attachment;
 use sandboxd_sandbox::{Driver, StartSource, Started};
@@ -85,6 +86,10 @@ impl VmDriver {
     /// The one that new sandboxes run on.
     pub fn hypervisor(&self) -> &Hypervisor {
         self.host.launcher.hypervisor()
+    }
+
+    pub fn pressure(&self) -> Pressure {
+        self.host.governor.pressure()
     }
 
     /// Brings the gauges of standbys, slots and browsers up to date.

@@ -116,11 +116,15 @@ impl Sleeper {
             match member.state().phase {
                 Phase::Leaving { step, awake_since } => alarm = self.leave(step, awake_since).await,
                 Phase::Arriving { since, reason } => {
+                    // An adopted jail comes this way even if it never slept.
+                    let has_slept = member.state().swapped_bytes > 0;
                     self.arrive(None).await;
-                    self.metrics.governor.woke(
-                        if reason == Reason::Turn { "turn" } else { "idle" },
-                        since.elapsed(),
-                    );
+                    if has_slept {
+                        let (cause, took) =
+                            (if reason == Reason::Turn { "turn" } else { "idle" }, since.elapsed());
+                        self.metrics.governor.woke(cause, took);
+                        member.guest.iter().for_each(|it| *it.link.last_wake.lock() = Some(took));
+                    }
                     self.clear_file().await;
                 }
                 _ => break,

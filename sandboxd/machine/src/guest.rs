@@ -110,6 +110,10 @@ impl Guest {
         self.link.run_state()
     }
 
+    pub fn last_wake(&self) -> Option<Duration> {
+        *self.link.last_wake.lock()
+    }
+
     /// The CPU time of its VMM, or of its container.
     pub fn cpu_time(&self) -> std::io::Result<Duration> {
         self.meter.cpu_time()

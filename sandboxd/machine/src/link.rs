@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use sandboxd_net::Namespace;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
@@ -38,13 +39,23 @@ pub struct Link {
     namespace: Arc<Namespace>,
     cut: CancellationToken,
     run_state: watch::Sender<RunState>,
+    /// How long the guest last took from needing to run until it ran.
+    pub last_wake: Arc<Mutex<Option<Duration>>>,
 }
 
 impl Link {
     /// The link is cut when the guard is dropped. That must come before the slot is given back.
     pub fn new(namespace: Arc<Namespace>) -> (Self, DropGuard) {
         let cut = CancellationToken::new();
-        (Self { namespace, cut: cut.clone(), run_state: Default::default() }, cut.drop_guard())
+        (
+            Self {
+                namespace,
+                cut: cut.clone(),
+                run_state: Default::default(),
+                last_wake: Arc::default(),
+            },
+            cut.drop_guard(),
+        )
     }
 
     pub async fn connect(&self, port: u16) -> io::Result<Stream> {

@@ -20,7 +20,7 @@ async function load(view, turn) {
   const { name, emulated, isolation } = overview.runtime;
   const cpu = emulated ? "emulated CPU" : "KVM";
   setText(byId("runtime"), `${name}, ${isolation === "vm" ? cpu : "on the host's kernel"}`);
-  showMemory(overview.sandboxes);
+  showMemory(overview.sandboxes, overview.memoryPressure);
   showStarts(overview.starts);
   showQuotas(quotas);
   showSandboxes(overview.sandboxes, overview.olderPaused, refresh);

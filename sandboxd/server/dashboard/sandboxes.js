@@ -7,6 +7,7 @@ import { button, byId, bytes, h, setChildren, setText, when } from "./dom.js";
 const MAX_ROWS = 500;
 const MAX_INDENT = 24;
 const RESUME_SECONDS = 3600;
+const ACTIVITIES = { asleep: ", asleep", waiting_for_memory: ", waits for memory", waiting_for_disk: ", waits for disk" };
 let rows = new Map();
 
 const labels = (sandbox) => Object.entries(sandbox.metadata).map((pair) => pair.join("=")).join(", ");
@@ -57,7 +58,7 @@ function newRow(id, refresh) {
 function fill(row, sandbox, branch) {
   const { usage, state } = sandbox;
   const memory = ["privateBytes", "guestSharedBytes"].map((name) => (usage ? bytes(usage[name]) : ""));
-  const texts = [sandbox.templateID, state, ...memory, when(sandbox.startedAt), labels(sandbox).slice(0, 200)];
+  const texts = [sandbox.templateID, state + (ACTIVITIES[sandbox.activity] ?? ""), ...memory, when(sandbox.startedAt), labels(sandbox).slice(0, 200)];
   texts.forEach((text, index) => setText(row.cells[index], text));
   row.sandbox = sandbox;
   row.cells[1].className = state;

@@ -19,7 +19,22 @@ function toned(node, tone) {
 const legend = (entries) =>
   h("div", { className: "legend" }, ...entries.map(([label, tone]) => h("span", {}, toned(h("i"), tone), label)));
 
-export function showMemory(sandboxes) {
+const PRESSURES = {
+  none: "The host has plenty of memory.",
+  low: "The host's memory is low, so idle sandboxes sleep.",
+  high: "The host's memory is short, so starts wait and busy sandboxes take turns.",
+  critical: "The host's memory has nearly run out, so sandboxes that grow are held back.",
+};
+
+function sleepSummary(sandboxes, pressure) {
+  const asleep = sandboxes.filter((it) => it.activity === "asleep").length;
+  const wakes = sandboxes.flatMap((it) => it.wakeMillis ?? []).sort((a, b) => a - b);
+  const woken = wakes.length ? ` The median of their last wakes is ${duration(wakes[(wakes.length - 1) >> 1])}.` : "";
+  const text = `${PRESSURES[pressure]} ${asleep} of yours ${asleep === 1 ? "is" : "are"} asleep.${woken}`;
+  return h("p", { id: "pressure", className: pressure === "none" ? "dim" : "warn" }, text);
+}
+
+export function showMemory(sandboxes, pressure) {
   const sum = (name) => sandboxes.reduce((total, it) => total + (it.usage?.[name] ?? 0), 0);
   const [own, held, saved] = ["privateBytes", "proportionalBytes", "savedBytes"].map(sum);
   const size = sandboxes.reduce((total, it) => total + (it.usage ? it.memoryMB * 2 ** 20 : 0), 0);
@@ -34,6 +49,7 @@ export function showMemory(sandboxes) {
     h("div", { className: "figures" }, figure(held, "used on the host"), figure(saved, "more with copies"), figure(size, "as guests see it")),
     h("div", { className: "meter" }, ...parts.map(segment)),
     legend(parts.map(([label, count, tone]) => [`${label} ${bytes(count)}`, tone])),
+    sleepSummary(sandboxes, pressure),
   );
 }
 

@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use axum::Json;
 use axum::http::request::Parts;
 use futures_util::{StreamExt, stream};
-use sandboxd_api::{MeasuredSandbox, Overview, Runtime, Start, Usage};
+use sandboxd_api::{Activity, MeasuredSandbox, MemoryPressure, Overview, Runtime, Start, Usage};
+use sandboxd_driver::{Pressure, RunState};
 use sandboxd_store::{Filter, SandboxRecord, TeamId};
 
 use super::durable::Durable;
@@ -30,8 +31,16 @@ pub async fn get(app: Shared, Team(team): Team, parts: Parts) -> Result<Json<Ove
         measuring.buffered(MEASURED_AT_ONCE).collect(),
         ask_team_nodes::<Overview>(&app, &team, &parts)
     );
+    let others = others?;
+    let own = match app.driver.pressure() {
+        Pressure::None => MemoryPressure::None,
+        Pressure::Low => MemoryPressure::Low,
+        Pressure::High => MemoryPressure::High,
+        Pressure::Critical => MemoryPressure::Critical,
+    };
+    let memory_pressure = others.iter().map(|it| it.memory_pressure).fold(own, Ord::max);
     // Only its own node can measure a sandbox.
-    let theirs = others?.into_iter().flat_map(|it| it.sandboxes).filter(|it| it.usage.is_some());
+    let theirs = others.into_iter().flat_map(|it| it.sandboxes).filter(|it| it.usage.is_some());
     let mut theirs: HashMap<_, _> =
         theirs.map(|it| (it.listed.identity.sandbox_id.clone(), it)).collect();
     for sandbox in &mut sandboxes {
@@ -47,7 +56,7 @@ pub async fn get(app: Shared, Team(team): Team, parts: Parts) -> Result<Json<Ove
         emulated: hypervisor.is_emulated(),
         isolation: views::isolation(hypervisor.isolation()),
     };
-    Ok(Json(Overview { runtime, sandboxes, older_paused, starts }))
+    Ok(Json(Overview { runtime, sandboxes, older_paused, starts, memory_pressure }))
 }
 
 /// The running sandboxes and the newest paused ones, oldest first, and how many are left out.
@@ -97,6 +106,16 @@ async fn measure(app: &Shared, record: SandboxRecord, durable: &Durable) -> Meas
     MeasuredSandbox {
         listed: views::listed(&record, durable),
         usage: usage.await,
+        activity: guest.as_ref().map(|guest| match guest.run_state() {
+            RunState::Awake => Activity::Awake,
+            RunState::Asleep => Activity::Asleep,
+            RunState::WaitingForMemory => Activity::WaitingForMemory,
+            RunState::WaitingForDisk => Activity::WaitingForDisk,
+        }),
+        wake_millis: guest
+            .as_ref()
+            .and_then(|it| it.last_wake())
+            .map(|it| it.as_secs_f64() * 1000.0),
         uses_browser: guest.is_some_and(|guest| guest.browser.is_open()),
     }
 }

@@ -4,7 +4,9 @@ use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use sandboxd_api::{ListedSandbox, MeasuredSandbox, Memory, Overview, Usage};
+use sandboxd_api::{
+    Activity, ListedSandbox, MeasuredSandbox, Memory, MemoryPressure, Overview, Usage,
+};
 use sandboxd_client::Client;
 use serde::Serialize;
 
@@ -35,10 +37,14 @@ impl Top {
             if self.json {
                 return print::json(&running);
             } else if !is_live {
-                return show(&running, usize::MAX);
+                return show(&running, now.memory_pressure, usize::MAX);
             }
             write!(std::io::stdout(), "\x1b[H\x1b[J")?;
-            show(&running, usize::from(terminal_size().rows).saturating_sub(4))?;
+            show(
+                &running,
+                now.memory_pressure,
+                usize::from(terminal_size().rows).saturating_sub(4),
+            )?;
             before = now;
         }
     }
@@ -52,6 +58,8 @@ struct Row<'a> {
     listed: &'a ListedSandbox,
     usage: RecentUsage<'a>,
     uses_browser: bool,
+    activity: Option<Activity>,
+    wake_millis: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -71,16 +79,17 @@ fn with_cpu_use<'a>(before: &Overview, now: &'a Overview, seconds: f64) -> Vec<R
         let earlier = earlier.and_then(|it| it.usage.as_ref()).unwrap_or(total);
         let used = (total.cpu_seconds - earlier.cpu_seconds).max(0.0);
         let usage = RecentUsage { total, cpu_percent: (used / seconds * 100.0).round() };
-        Some(Row { listed, usage, uses_browser: sandbox.uses_browser })
+        let MeasuredSandbox { uses_browser, activity, wake_millis, .. } = *sandbox;
+        Some(Row { listed, usage, uses_browser, activity, wake_millis })
     };
     let mut running: Vec<_> = now.sandboxes.iter().filter_map(row).collect();
     running.sort_by(|a, b| b.usage.cpu_percent.total_cmp(&a.usage.cpu_percent));
     running
 }
 
-fn show(running: &[Row], most: usize) -> Result<()> {
+fn show(running: &[Row], pressure: MemoryPressure, most: usize) -> Result<()> {
     let mib = |bytes: u64| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20));
-    let cells = |Row { listed, usage, .. }: &Row| {
+    let cells = |Row { listed, usage, activity, .. }: &Row| {
         [
             listed.identity.sandbox_id.clone(),
             listed.identity.template_id.clone(),
@@ -88,12 +97,26 @@ fn show(running: &[Row], most: usize) -> Result<()> {
             mib(usage.total.memory.private_bytes),
             mib(usage.total.memory.guest_shared_bytes),
             format!("{} MiB", listed.memory_mb),
+            match activity {
+                None | Some(Activity::Awake) => "awake",
+                Some(Activity::Asleep) => "asleep",
+                Some(Activity::WaitingForMemory) => "waits for memory",
+                Some(Activity::WaitingForDisk) => "waits for disk",
+            }
+            .into(),
         ]
     };
-    let head = ["ID", "TEMPLATE", "CPU", "PRIVATE", "SHARED", "SIZE"];
+    let head = ["ID", "TEMPLATE", "CPU", "PRIVATE", "SHARED", "SIZE", "ACTIVITY"];
     print::table(head, running.iter().take(most).map(cells))?;
     let sum =
         |of: fn(&Memory) -> u64| mib(running.iter().map(|it| of(&it.usage.total.memory)).sum());
     let (held, saved) = (sum(|it| it.proportional_bytes), sum(|it| it.saved_bytes));
-    print::line(&format!("\n{} running, in {held}; sharing saves {saved}", running.len()))
+    let shortage = match pressure {
+        MemoryPressure::None => "",
+        MemoryPressure::Low => "; memory is low, so idle sandboxes sleep",
+        MemoryPressure::High | MemoryPressure::Critical => {
+            "; memory is short, so sandboxes take turns"
+        }
+    };
+    print::line(&format!("\n{} running, in {held}; sharing saves {saved}{shortage}", running.len()))
 }
