@@ -48,6 +48,7 @@ def test_three_guests_that_fill_750_mib_take_turns_and_harm_no_other_team(new_da
         assert bystander.kill()
 
 
+@pytest.mark.any_runtime
 def test_with_plenty_of_memory_nobody_sleeps_and_when_it_is_low_the_idle_do(new_daemon):
     daemon = new_daemon(start=False)
     with memory_limit(daemon, 2048) as cgroup:
@@ -64,6 +65,7 @@ def test_with_plenty_of_memory_nobody_sleeps_and_when_it_is_low_the_idle_do(new_
         assert holder.wait().exit_code == 0
 
 
+@pytest.mark.slow_on_qemu
 @pytest.mark.vm_only("the kernel reclaims a container's page cache by itself")
 def test_a_guest_gives_back_its_page_cache_and_free_pages_before_anybody_sleeps(new_daemon):
     daemon = new_daemon({"limits.memory_reserve_mib": 1000}, start=False)
@@ -81,6 +83,7 @@ def test_a_guest_gives_back_its_page_cache_and_free_pages_before_anybody_sleeps(
         assert run(sandbox, "tr -d x < file | wc -c; stat -c %s file") == f"0\n{120 * MIB}"
 
 
+@pytest.mark.any_runtime
 def test_no_more_is_admitted_than_memory_and_disk_can_hold(new_daemon):
     daemon = new_daemon(SMALL_RESERVE, start=False)
     daemon.config.pop("limits.memory_overcommit", None)
@@ -92,6 +95,7 @@ def test_no_more_is_admitted_than_memory_and_disk_can_hold(new_daemon):
         assert "the data folder's free space" in replies[2].text
 
 
+@pytest.mark.slow_on_qemu
 def test_a_team_that_would_fill_the_data_folder_waits_and_others_go_on(new_daemon):
     daemon = new_daemon(SMALL_RESERVE | {"limits.memory_overcommit": 40}, start=False)
     use_small_disk(daemon, 512)
@@ -108,6 +112,7 @@ def test_a_team_that_would_fill_the_data_folder_waits_and_others_go_on(new_daemo
 
     daemon.host.run(f"rm {daemon.data_dir}/other-data")
     assert writer.wait().exit_code == 0
+    daemon.kill_all()
 
 
 def test_when_something_else_fills_the_data_folder_writers_wait_and_lose_nothing(new_daemon):
@@ -135,8 +140,10 @@ def test_when_something_else_fills_the_data_folder_writers_wait_and_lose_nothing
     assert writer.wait().exit_code == 0
     sandbox.pause()
     run(sandbox.connect(), "cmp 16.bin /dev/shm/block && touch writable")
+    daemon.kill_all()
 
 
+@pytest.mark.any_runtime
 def test_a_teams_busy_sandboxes_divide_its_share_of_the_cpu(new_daemon):
     daemon = new_daemon()
     other = Sandbox.create(timeout=1800, **new_team(daemon, "other"))

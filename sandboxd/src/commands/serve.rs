@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::future::OptionFuture;
-use guest_protocol::Meminfo;
 use hyper::http::uri::Authority;
 use sandboxd_cluster::{Cluster, Expelled};
 use sandboxd_common::{Membership, Stop};
@@ -144,7 +143,7 @@ impl Serve {
             daemon.prepare(config).await?;
             let listener: TcpListener =
                 socket.listen(4096).with_context(|| format!("listening on {}", config.listen))?;
-            let memory = Meminfo::read()?.bytes("MemTotal")?;
+            let memory = daemon.admission.memory().total_bytes;
             let app = Arc::new(App {
                 store: daemon.store.clone(),
                 sandboxes: daemon.sandboxes.clone(),

@@ -109,8 +109,13 @@ impl RunningVm {
         after: AfterSave,
     ) -> Result<SaveTurn> {
         let (admission, vm, team) = (&self.host.admission, &self.machine.vm, &record.team);
-        let memory = vm.jailed.meter().held_bytes() + self.governed.swapped_bytes();
-        let (memory, disk) = (if keep == Keep::Memory { memory } else { 0 }, vm.disk().bytes());
+        let (mut memory, disk) = (0, vm.disk().bytes());
+        if keep == Keep::Memory {
+            // A VMM's own memory is not saved, so this counts only the guest's where it can.
+            let own = self.guest.memory().await.map(|used| used.guest_private_bytes);
+            memory = own.unwrap_or_else(|_| vm.jailed.meter().held_bytes())
+                + self.governed.swapped_bytes();
+        }
         match after {
             AfterSave::Run => admission.turn_to_save(team, disk + memory).await,
             // Without a new overlay, the guest would damage its disk.
