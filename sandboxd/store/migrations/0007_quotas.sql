@@ -18,9 +18,14 @@ CREATE TABLE team_storage (
     PRIMARY KEY (node, team_id)
 );
 
--- How much data a file has. An older row gets an estimate: about 72 characters for each MiB.
-ALTER TABLE files ADD COLUMN bytes BIGINT NOT NULL DEFAULT 0;
-UPDATE files SET bytes = (CAST(LENGTH(chunks) AS BIGINT) / 72 - 2) * 1048576
+-- How much data each file has. It is no column of `files`, since that would break the prepared
+-- statements of older nodes that still run. An older file gets an estimate: its chunks take about
+-- 72 characters for each MiB.
+CREATE TABLE file_sizes (
+    sized_id TEXT PRIMARY KEY REFERENCES files (id) ON DELETE CASCADE,
+    bytes BIGINT NOT NULL
+);
+INSERT INTO file_sizes SELECT id, (CAST(LENGTH(chunks) AS BIGINT) / 72 - 2) * 1048576 FROM files
     WHERE LENGTH(chunks) > 216;
 
 CREATE INDEX sandboxes_team_build ON sandboxes (team_id, build_id, ended_at) WHERE ended_at IS NULL;

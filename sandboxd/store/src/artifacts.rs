@@ -98,14 +98,16 @@ impl Store {
 
     /// Lists an artifact's files. If they have been listed before, that list stays.
     pub async fn describe(&self, id: &str, files: &[FileRecord]) -> Result<()> {
-        let add = "INSERT INTO files (id, folder, chunks, bytes) VALUES ($1, $2, $3, $4) \
+        let add = "INSERT INTO files (id, folder, chunks) VALUES ($1, $2, $3) \
             ON CONFLICT DO NOTHING";
+        let size = "INSERT INTO file_sizes VALUES ($1, $2) ON CONFLICT DO NOTHING";
         let link = "INSERT INTO parcel_files SELECT id, $2, $3 FROM parcels \
             WHERE id = $1 AND NOT is_described";
         let lock = "SELECT 1 FROM parcels WHERE id = $1 FOR NO KEY UPDATE";
         let mut statements = vec![sql!(SHARE_LOCK), sql!(lock, id)];
         for file in files {
-            statements.push(sql!(add, file.id, random_hex::<16>(), file.chunks, file.bytes));
+            statements.push(sql!(add, file.id, random_hex::<16>(), file.chunks));
+            statements.push(sql!(size, file.id, file.bytes));
             statements.push(sql!(link, id, file.path, file.id));
         }
         statements.push(sql!("UPDATE parcels SET is_described = TRUE WHERE id = $1", id));
@@ -117,8 +119,9 @@ impl Store {
     }
 
     pub async fn files(&self, artifact: &str) -> Result<Vec<FileRecord>> {
-        let sql = "SELECT * FROM parcel_files JOIN files ON id = file_id WHERE parcel_id = $1 \
-            ORDER BY path";
+        let sql = "SELECT parcel_files.*, files.*, COALESCE(bytes, 0) AS bytes \
+            FROM parcel_files JOIN files ON id = file_id LEFT JOIN file_sizes ON sized_id = id \
+            WHERE parcel_id = $1 ORDER BY path";
         let decode = |row: &Row| {
             Ok(FileRecord {
                 path: row.get("path")?,

@@ -136,7 +136,8 @@ impl Store {
     /// The bytes of each team's files that a cluster's bucket has, and none of its nodes.
     pub async fn stored_in_bucket_alone(&self) -> Result<HashMap<TeamId, u64>> {
         let sql = format!(
-            "SELECT team_id, CAST(SUM(bytes) AS BIGINT) AS bytes FROM files JOIN \
+            "SELECT team_id, CAST(SUM(bytes) AS BIGINT) AS bytes \
+             FROM files JOIN file_sizes ON sized_id = id JOIN \
              (SELECT DISTINCT team_id, file_id FROM parcel_files JOIN \
              ({TAGGED} UNION SELECT team_id, id FROM parcels WHERE team_id IS NOT NULL) AS owned \
              ON folder = parcel_id \
