@@ -65,7 +65,9 @@ def test_unfinished_heads_take_little_memory_and_keep_nobody_out(new_daemon):
         clients = [flood.connect(b"GET / HTTP/1.1\r\nA: " + b"a" * 60_000) for _ in range(2000)]
         wait_for("most to be closed", lambda: sum(map(is_open, clients)) < 500)
         assert run(Sandbox.create(), "echo alive") == "alive"
-        assert peak_memory(daemon) - before < 100 * MIB
+        wait_for("their memory to go", lambda: daemon.metrics()["buffered_bytes"] < 40 * MIB)
+        # A daemon that is kept off the CPU may read them all before it closes any.
+        assert peak_memory(daemon) - before < 2000 * (96 << 10)
     assert count(daemon, "closed", "buffer_mib") > 1500
     sandbox.files.write("go", "")
     assert waiting.wait().stdout == "done\n"

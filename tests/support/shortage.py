@@ -45,9 +45,8 @@ def counter(daemon, folders, files, names):
 def held_mib(daemon, sandbox):
     """The anonymous and shared memory of its slot."""
     folders = daemon.cgroup_folders(daemon.slot_of(sandbox.sandbox_id))
-    held = counter(daemon, folders, "memory.stat", "anon|rss|shmem")
-    assert held > 0
-    return held / MIB
+    assert "shmem" in daemon.host.attempt(f"cat {folders}/memory.stat").stdout
+    return counter(daemon, folders, "memory.stat", "anon|rss|shmem") / MIB
 
 
 def oom_kills(daemon, own_cgroup):

@@ -7,6 +7,7 @@ use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use guest_protocol::container::{AGENT, Size};
@@ -42,6 +43,7 @@ const MASKED: [&str; 12] = [
     "modules", "partitions", "swaps", "timer_list",
 ];
 const MASKED_FOLDERS: [&str; 3] = ["acpi", "fs", "scsi"];
+const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 const CLONE_NEWTIME: libc::c_int = 0x80;
 const NESTED_USERS: &str = "/proc/sys/user/max_user_namespaces";
@@ -134,7 +136,17 @@ fn become_agent(supervisor: &OwnedFd, errors: OwnedFd) -> Result<Infallible> {
     }
     // seccompiler would also set no_new_privs, under which sudo can't work.
     sandboxd_sys::seccomp::apply(&filter).context("applying seccomp")?;
-    Err(Command::new(AGENT).arg(serde_json::to_string(&size)?).env_clear().exec().into())
+    let (mut agent, began) = (Command::new(AGENT), Instant::now());
+    agent.arg(serde_json::to_string(&size)?).env_clear();
+    loop {
+        // A child that the daemon forked while it wrote the file has that open until its own exec.
+        let error = agent.exec();
+        ensure!(
+            error.kind() == io::ErrorKind::ExecutableFileBusy && began.elapsed() < BUSY_TIMEOUT,
+            error
+        );
+        std::thread::sleep(Duration::from_millis(5));
+    }
 }
 
 /// Pivots into the container's root and mounts its file systems. Symlinks in an image may point
