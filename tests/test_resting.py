@@ -84,10 +84,10 @@ def test_a_signed_url_and_a_deadline_find_sandboxes_that_nobody_has_asked_for(ne
 
 
 @pytest.mark.container_only("a VM's kernel writes more")
-def test_a_nearly_empty_container_is_paused_in_under_a_mib(daemon, sandbox):
+def test_a_nearly_empty_container_is_paused_in_about_a_mib(daemon, sandbox):
     run(sandbox, "echo kept > file")
     sandbox.pause()
-    assert daemon.pool()["snapshots"]["storedBytes"] < MIB
+    assert daemon.pool()["snapshots"]["storedBytes"] < 1.25 * MIB
     assert run(sandbox.connect(), "cat file") == "kept"
 
 

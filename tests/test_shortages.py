@@ -1,5 +1,7 @@
 """A daemon that has too little memory, disk or CPU for all that its guests want."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from e2b import Sandbox
 from support.guest import background, python, run, wait_until
@@ -129,15 +131,20 @@ def test_when_something_else_fills_the_data_folder_writers_wait_and_lose_nothing
         return "has filled the data folder" in daemon.logs()
 
     wait_for("a full disk", fill)
-    writer = background(sandbox, WRITER.format(blocks=16))
-    wait_for("the writer to wait", lambda: daemon.metrics()["waiting_for_disk"] >= 1, 900)
-    fill()
-    reply = daemon.api.post(f"/sandboxes/{sandbox.sandbox_id}/pause")
-    assert reply.status_code in (503, 507), reply.text
-    assert doomed.kill()
-
-    daemon.host.run(f"rm {filler}*")
-    assert writer.wait().exit_code == 0
+    if daemon.runtime != "qemu":
+        wait_for_gauge(daemon, "waiting_for_disk", 2)
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            writer = thread.submit(run, sandbox, WRITER.format(blocks=16), request_timeout=0)
+            wait_for("the writer to wait", lambda: daemon.metrics()["waiting_for_disk"] >= 1, 900)
+            fill()
+            reply = daemon.api.post(f"/sandboxes/{sandbox.sandbox_id}/pause")
+            assert reply.status_code in (503, 507), reply.text
+            assert doomed.kill()
+            assert not writer.done()
+        finally:
+            daemon.host.run(f"rm {filler}*")
+        writer.result()
     sandbox.pause()
     run(sandbox.connect(), "cmp 16.bin /dev/shm/block && touch writable")
     daemon.kill_all()

@@ -29,12 +29,14 @@ pub struct DiskGuard {
     folder: PathBuf,
     admission: Arc<Admission>,
     ballast: Option<File>,
+    /// From when the ballast is deleted until there is room for it again.
+    is_ballast_spent: bool,
     is_full: bool,
 }
 
 impl DiskGuard {
     pub fn new(folder: PathBuf, admission: Arc<Admission>) -> Self {
-        Self { folder, admission, ballast: None, is_full: false }
+        Self { folder, admission, ballast: None, is_ballast_spent: false, is_full: false }
     }
 
     /// Freezes and thaws the writers. If any are writing, returns the least that one may still add.
@@ -68,7 +70,13 @@ impl DiskGuard {
             if sample.state.has_found_disk_full && !self.is_full {
                 member.update(|state| state.has_found_disk_full = false);
             }
-            let hold = if could_fail { DiskHold::Full } else { sample.disk.hold() };
+            // Whatever has filled the folder may take the rest before the next look.
+            let is_exposed = self.is_ballast_spent && guest.disk.kind != DiskKind::Waiting;
+            let hold = match (could_fail, is_exposed) {
+                (true, _) => DiskHold::Full,
+                (false, true) => DiskHold::Share,
+                (false, false) => sample.disk.hold(),
+            };
             if hold != sample.state.disk_hold {
                 member.update(|state| state.disk_hold = hold);
                 match hold {
@@ -99,8 +107,9 @@ impl DiskGuard {
                     std::thread::Builder::new().spawn(move || rustix::fs::syncfs(disk))?;
                 }
             }
-            free = free_bytes(&self.folder)?;
+            (free, self.is_ballast_spent) = (free_bytes(&self.folder)?, true);
         } else if self.ballast.is_none() && size > 0 && free > reserve {
+            self.is_ballast_spent = false;
             let ballast = tempfile::tempfile_in(&self.folder)?;
             self.ballast =
                 fallocate(&ballast, FallocateFlags::empty(), 0, size).ok().map(|()| ballast);

@@ -77,7 +77,7 @@ pub struct State {
 pub enum DiskHold {
     #[default]
     None,
-    /// Its team has used its share. It may still be saved.
+    /// Its team has used its share, or the disk is nearly full. It may still be saved.
     Share,
     /// A write could fail.
     Full,
