@@ -9,7 +9,7 @@ use sandboxd_artifacts::OpenSnapshot;
 use sandboxd_common::{Error, Result};
 use sandboxd_machine::{Guest, egress_rules};
 use sandboxd_store::{Keep, Network, SandboxRecord, SandboxSpec};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{SetOnce, mpsc, oneshot};
 
 const REQUEST_QUEUE: usize = 16;
 
@@ -26,6 +26,7 @@ pub struct Sandbox {
     pub(crate) is_detached: AtomicBool,
     /// Set when a move to another node begins, and cleared if that fails.
     pub(crate) is_moving: AtomicBool,
+    pub(crate) task_ended: SetOnce<()>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -75,6 +76,7 @@ impl Sandbox {
             is_killed: false.into(),
             is_detached: false.into(),
             is_moving: false.into(),
+            task_ended: SetOnce::new(),
         };
         (sandbox.into(), queue, kill_queue)
     }
@@ -142,7 +144,7 @@ impl Sandbox {
     pub async fn kill(&self) -> Result<()> {
         let (reply, answer) = oneshot::channel();
         let _ = self.kills.send(reply).await;
-        answer.await.map_err(|_| self.explain_no_answer())?
+        self.wait_for(answer).await
     }
 
     /// Takes a snapshot of it, or returns the one that it is paused in.
@@ -174,7 +176,17 @@ impl Sandbox {
         let (reply, answer) = oneshot::channel();
         // If the task has ended, the reply is dropped here.
         let _ = self.requests.send(request(reply)).await;
-        answer.await.map_err(|_| self.explain_no_answer())?
+        self.wait_for(answer).await
+    }
+
+    /// A request that is queued just as the queue closes stays in it, and so does its reply.
+    async fn wait_for<T>(&self, answer: oneshot::Receiver<Result<T>>) -> Result<T> {
+        let answer = tokio::select! {
+            biased;
+            answer = answer => answer.ok(),
+            _ = self.task_ended.wait() => None,
+        };
+        answer.ok_or_else(|| self.explain_no_answer())?
     }
 
     fn explain_no_answer(&self) -> Error {

@@ -141,9 +141,11 @@ impl Task {
             match done {
                 Ok(ControlFlow::Continue(())) => {}
                 Err(_) if !self.requests.is_closed() => Box::pin(self.recover_from_panic()).await,
-                _ => return,
+                _ => break,
             }
         }
+        self.requests.close();
+        let _ = self.sandbox.task_ended.set(());
     }
 
     async fn handle(&mut self, input: Input) -> ControlFlow<()> {
