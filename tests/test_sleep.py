@@ -184,7 +184,6 @@ def test_a_pause_does_not_save_what_the_guest_has_freed(new_daemon):
     python(sandbox, "data = b'x' * (156 << 20)")
     sandbox.pause()
     sandbox.connect()
-    # Zeros are still stored where the template has what its own boot had freed.
     assert daemon.memory(sandbox.sandbox_id)["guestPrivateBytes"] < 80 * MIB
 
 

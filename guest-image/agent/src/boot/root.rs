@@ -22,6 +22,9 @@ const SYSCTLS: &[(&str, &str)] = &[
     ("vm/stat_interval", "60"),
     ("kernel/watchdog", "0"),
     ("kernel/hung_task_timeout_secs", "0"),
+    // By default an eighth of the memory may wait in the CPUs' own lists of free pages, where it
+    // neither counts as free nor goes back to the host.
+    ("vm/percpu_pagelist_high_fraction", "256"),
     // The link to the host carries IPv4 alone. `::1` stays.
     ("net/ipv6/conf/eth0/disable_ipv6", "1"),
     // The defaults scale with memory, and are too small for a recursive watch on a project.
