@@ -114,12 +114,16 @@ pub async fn timeouts_are_enforced(world: &World, daemon: &Daemon) {
         format!("{running} sandboxes run, with {reserved} reservations and {slots} slots")
     });
     sleep(Duration::from_secs(1000)).await;
+    let mut tasks = daemon.sandboxes.owned_ids();
     for row in daemon.rows().await {
+        // A kill that may have been recorded deletes the disk that such a row still waits for.
+        if world.faults.unsure_writes && !row.can_rest() {
+            tasks.remove(&row.id);
+        }
         let is_over = row.due_at().is_some_and(|time| time + Duration::from_secs(1) < now());
         world
             .require(row.seems_paused() && !is_over, || format!("its timeout has passed: {row:?}"));
     }
-    let tasks = daemon.sandboxes.owned_ids();
     world.require(tasks.is_empty(), || format!("{tasks:?} are paused, and have tasks"));
 }
 
