@@ -76,13 +76,12 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         line("waking / create", f"{median(wakes) / median(creates):.2f}")
 
         wait_until_all_sleep()
-        session, swaps = start(), 'sleeps_total{cause="idle"}'
-        plain, before_swaps = timed(lambda: session.run("sleep 0; date")), daemon.metrics()[swaps]
+        session = start()
+        plain = timed(lambda: session.run("sleep 0; date"))
         late = timed(lambda: session.run(f"sleep {TIMER_SECONDS}; date")) - TIMER_SECONDS * 1000
-        slept = daemon.metrics()[swaps] - before_swaps
         line(
             f"`sleep {TIMER_SECONDS}; date` ends late by",
-            f"{late:.0f} ms, after {slept:.0f} sleeps",
+            f"{late:.0f} ms",
         )
         line("`sleep 0; date` takes", f"{plain:.0f} ms")
         daemon.kill_all()
