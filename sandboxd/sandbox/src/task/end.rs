@@ -21,10 +21,20 @@ impl Task {
 
     pub(super) async fn finish_kill(&mut self, Kill { reply, recorded }: Kill) -> ControlFlow<()> {
         debug_assert_eq!(self.decide(Event::Kill), Action::End);
-        let is_recorded = recorded.is_ok();
+        let (is_recorded, mut disks) = (recorded.is_ok(), Vec::new());
+        // If this daemon dies before the row has the kill, the next one needs these.
+        if !is_recorded {
+            self.unregister();
+            disks.extend(self.stopped.take().into_iter().chain(self.unsure_disks.drain(..)));
+            self.stop_vm().await;
+            disks.extend(self.stopped.take());
+        }
         self.release_all("kill", kills::REASON);
         drop(reply.send(recorded));
-        self.finish_ending(kills::REASON, is_recorded).await
+        if self.keep_recording_end(kills::REASON, is_recorded).await {
+            disks.into_iter().for_each(|disk| disk.discard());
+        }
+        ControlFlow::Break(())
     }
 
     /// Ends it with no caller waiting. The VM goes whether or not that can be recorded at once.
@@ -32,7 +42,8 @@ impl Task {
         let recorded =
             self.services.store.end_sandbox_urgently(&self.sandbox.record(), reason).await;
         self.release_all(cause, reason);
-        self.finish_ending(reason, recorded.is_ok()).await
+        self.keep_recording_end(reason, recorded.is_ok()).await;
+        ControlFlow::Break(())
     }
 
     pub(super) fn detach(&mut self) -> ControlFlow<()> {
@@ -56,7 +67,8 @@ impl Task {
         tracing::info!(cause, "ended: {reason}");
     }
 
-    async fn finish_ending(&self, reason: &str, mut is_recorded: bool) -> ControlFlow<()> {
+    /// Returns false if the daemon stops before the row says that the sandbox has ended.
+    async fn keep_recording_end(&self, reason: &str, mut is_recorded: bool) -> bool {
         let (services, record) = (&self.services, self.sandbox.record());
         // On a full disk, cleaning this very slot may be what makes room.
         while !is_recorded && services.tasks.wait_to_retry(RECORD_RETRY_DELAY).await {
@@ -65,6 +77,6 @@ impl Task {
                 recorded.inspect_err(|error| tracing::error!("recording the end: {error}")).is_ok();
         }
         self.release_base(&record);
-        ControlFlow::Break(())
+        is_recorded
     }
 }

@@ -84,7 +84,7 @@ impl Task {
         self.vm.iter().for_each(|vm| vm.kill());
     }
 
-    async fn stop_vm(&mut self) {
+    pub(super) async fn stop_vm(&mut self) {
         if let Some(vm) = self.vm.take() {
             (self.stopped, self.save_retry) = (Some(vm.stop().await), Backoff::new());
         }

@@ -63,8 +63,8 @@ fn check_end(world: &World, promises: &Promises, row: &SandboxRecord) {
             world.note("retention ran out", &promises.id);
             may_be_outlived
         }
-        // One of those ends has deleted its disk, and the daemon died before it could record that.
-        _ => world.faults.database && (promises.may_be_killed || may_expire || may_be_outlived),
+        // One of those two has deleted its disk, and the daemon died before it could record that.
+        _ => world.faults.database && (may_expire || may_be_outlived),
     };
     world.require(is_justified, || format!("at {at}, {reason}: {promises:?}"));
 }
@@ -77,10 +77,6 @@ async fn read_back(world: &World, daemon: &Daemon, promises: &Promises, row: &Sa
     let Some(sandbox) = daemon.find(world, id).await else {
         return check_just_ended(world, daemon, promises, "it has a row and no task").await;
     };
-    // A kill that may have been recorded deletes the disk, so it may be back without its files.
-    if promises.may_be_killed && world.faults.unsure_writes {
-        return;
-    }
     if let Err(error) = sandbox.connect(CONNECT).await {
         return check_just_ended(world, daemon, promises, &error.to_string()).await;
     }
@@ -114,16 +110,12 @@ pub async fn timeouts_are_enforced(world: &World, daemon: &Daemon) {
         format!("{running} sandboxes run, with {reserved} reservations and {slots} slots")
     });
     sleep(Duration::from_secs(1000)).await;
-    let mut tasks = daemon.sandboxes.owned_ids();
     for row in daemon.rows().await {
-        // A kill that may have been recorded deletes the disk that such a row still waits for.
-        if world.faults.unsure_writes && !row.can_rest() {
-            tasks.remove(&row.id);
-        }
         let is_over = row.due_at().is_some_and(|time| time + Duration::from_secs(1) < now());
         world
             .require(row.seems_paused() && !is_over, || format!("its timeout has passed: {row:?}"));
     }
+    let tasks = daemon.sandboxes.owned_ids();
     world.require(tasks.is_empty(), || format!("{tasks:?} are paused, and have tasks"));
 }
 
