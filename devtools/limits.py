@@ -27,11 +27,14 @@ def memory_limit(daemon: Daemon, mib: int) -> Iterator[str]:
         wait_for("its cgroup to go", lambda: host.attempt(f"rmdir {folder}").returncode == 0)
 
 
-def use_small_disk(daemon: Daemon, mib: int) -> None:
-    """Moves a stopped daemon's data to a new ext4 file system. Its templates lie apart."""
+def use_small_disk(daemon: Daemon, mib: int, in_memory: bool = False) -> None:
+    """Moves a stopped daemon's data to a new file system, which is ext4, or else a tmpfs that a
+    remount can resize. Its templates lie apart."""
     data, outside = daemon.data_dir, daemon.host.new_path("outside")
+    ext4 = f"mke2fs -q -t ext4 -m 0 disk {mib}M; mount -o X-mount.mkdir,loop disk {data}; rm disk"
+    tmpfs = f"mount -o X-mount.mkdir -t tmpfs -o size={mib}m small {data}"
     daemon.host.run(
         f"set -e; modprobe loop 2>/dev/null || true; mv {data} {outside}; cd {outside}; "
-        f"mke2fs -q -t ext4 -m 0 disk {mib}M; mount -o X-mount.mkdir,loop disk {data}; rm disk; "
+        f"{tmpfs if in_memory else ext4}; "
         f"mv sandboxd.db* api-key {data}; ln -s $PWD/templates {data}"
     )

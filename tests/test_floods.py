@@ -7,6 +7,7 @@ import pytest
 from e2b import RateLimitException, Sandbox
 from support.floods import MIB, Flood, at_once, is_open, peak_memory, sockets
 from support.guest import TIMEOUT, background, envd, run, visit, wait_until
+from support.quotas import new_key
 
 import sandboxd
 from devtools.host import BINARY, wait_for
@@ -33,10 +34,6 @@ def deaf(sandbox):
     background(sandbox, "python deaf.py").disconnect()
     wait_until(sandbox, "ss -ltn | grep :8000 && ss -ltn | grep :8001")
     return sandbox
-
-
-def new_key(daemon):
-    return daemon.host.run(daemon.command("key create --team other")).strip()
 
 
 def count(daemon, metric, limit):
@@ -146,6 +143,8 @@ def test_so_do_uploads_by_http2_and_their_connections_to_the_guest_go_with_them(
         assert flood.upload_by_http2(sandbox.get_host(8000), streams=5, size=MIB)
         assert not flood.upload_by_http2(sandbox.get_host(8000), streams=250, size=MIB)
         assert count(daemon, "closed", "buffer_mib") >= 1
+        assert flood.upload_by_http2(sandbox.get_host(8000), streams=1, size=1000, frame=1)
+        assert not flood.upload_by_http2(sandbox.get_host(8000), streams=1, size=8 * MIB, frame=16)
     wait_for("the guest's connections to close", lambda: sum(sockets(daemon, sandbox)) < 50_000)
 
 

@@ -22,6 +22,7 @@ from support.quotas import (
 )
 
 from devtools.host import wait_for
+from devtools.limits import use_small_disk
 from sandboxd import (
     AsyncTeam,
     BuildError,
@@ -38,16 +39,11 @@ pytestmark = pytest.mark.any_runtime
 
 @pytest.fixture
 def small_disk(new_daemon):
-    """Makes a daemon that has `spare_mib` beyond a reserve of 64 MiB. Its templates lie apart."""
+    """Makes a daemon that has `spare_mib` beyond a reserve of 64 MiB."""
 
     def make(spare_mib):
         daemon = new_daemon({"limits.disk_reserve_mib": 64, "start.spare_slots": 1}, start=False)
-        data, outside = daemon.data_dir, daemon.host.new_path("outside")
-        daemon.host.run(
-            f"set -e; mv {data} {outside}; cd {outside}; "
-            f"mount -o X-mount.mkdir -t tmpfs -o size={64 + spare_mib}m small {data}; "
-            f"mv sandboxd.db* api-key {data}; ln -s $PWD/templates {data}"
-        )
+        use_small_disk(daemon, 64 + spare_mib, in_memory=True)
         daemon.start().use()
         return daemon
 

@@ -1,16 +1,16 @@
-"""A daemon that has too little memory, disk or CPU for all that its guests want."""
+"""A daemon that has too little memory or disk space for all that its guests want."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b import Sandbox
 from support.guest import background, python, run, wait_until
+from support.quotas import new_key
 from support.shortage import (
     MIB,
     fill_memory,
     finish_filling,
     held_mib,
-    new_team,
     oom_kills,
     wait_until_asleep,
 )
@@ -37,7 +37,7 @@ def test_three_guests_that_fill_750_mib_take_turns_and_harm_no_other_team(new_da
     with memory_limit(daemon, 750) as cgroup:
         daemon.start().use()
         assert daemon.metrics()["memory_total_bytes"] == 750 * MIB
-        bystander = Sandbox.create(timeout=3600, **new_team(daemon, "other"))
+        bystander = Sandbox.create(timeout=3600, api_key=new_key(daemon))
         sleeper = background(bystander, "mkfifo go; cat go")
         filled = fill_memory(3, 330)
         now = daemon.metrics()
@@ -103,7 +103,7 @@ def test_a_team_that_would_fill_the_data_folder_waits_and_others_go_on(new_daemo
     use_small_disk(daemon, 512)
     daemon.host.run(f"fallocate -l 130M {daemon.data_dir}/other-data")
     daemon.start().use()
-    other = Sandbox.create(timeout=1800, **new_team(daemon, "other"))
+    other = Sandbox.create(timeout=1800, api_key=new_key(daemon))
     writer = background(Sandbox.create(timeout=1800), WRITER.format(blocks=50))
     wait_for_gauge(daemon, "waiting_for_disk", 1)
 
@@ -148,21 +148,3 @@ def test_when_something_else_fills_the_data_folder_writers_wait_and_lose_nothing
     sandbox.pause()
     run(sandbox.connect(), "cmp 16.bin /dev/shm/block && touch writable")
     daemon.kill_all()
-
-
-@pytest.mark.any_runtime
-def test_a_teams_busy_sandboxes_divide_its_share_of_the_cpu(new_daemon):
-    daemon = new_daemon()
-    other = Sandbox.create(timeout=1800, **new_team(daemon, "other"))
-    busy = [Sandbox.create(timeout=1800) for _ in range(2)]
-    loops = [background(sandbox, "while :; do :; done") for sandbox in busy]
-
-    def weights():
-        slots = (daemon.cgroup_folders(daemon.slot_of(it.sandbox_id)) for it in [other, *busy])
-        found = [int(daemon.host.attempt(f"cat {it}/cpu.{{weight,shares}}").stdout) for it in slots]
-        return [weight / found[0] for weight in found]
-
-    wait_for("halves", lambda: weights() == [1, 0.5, 0.5])
-    assert loops[0].kill()
-    wait_for("whole shares", lambda: weights() == [1, 1, 1])
-    assert other.kill()

@@ -4,11 +4,11 @@ import pytest
 from conftest import connected_daemon
 from e2b import Sandbox
 from support.guest import background, run
+from support.quotas import new_key
 from support.shortage import (
     fetch,
     fill_memory,
     finish_filling,
-    new_team,
     oom_kills,
     wait_until_asleep,
 )
@@ -23,7 +23,7 @@ def test_all_finish_with_the_right_checksums(new_daemon, host, limit_mib, count,
     daemon = new_daemon({"start.standbys": 2, "start.spare_slots": 16}, start=False)
     with memory_limit(daemon, limit_mib) as cgroup:
         daemon.start().use()
-        other = Sandbox.create(timeout=3600, **new_team(daemon, "other"))
+        other = Sandbox.create(timeout=3600, api_key=new_key(daemon))
         filled = fill_memory(count, mib)
         assert daemon.metrics()["swapped_bytes"] > 0
         assert run(other, "echo alive") == "alive"

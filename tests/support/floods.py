@@ -46,7 +46,7 @@ class Flood(contextlib.ExitStack):
         assert client.recv(12) == b"HTTP/1.1 200"
         return client
 
-    def upload_by_http2(self, host, streams, size):
+    def upload_by_http2(self, host, streams, size, frame=16384):
         """Sends as much on each stream as the daemon takes. Returns when it closes the connection
         or has answered a ping after the last byte, and says whether it is still open."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -70,11 +70,11 @@ class Flood(contextlib.ExitStack):
             catch_up()
             for stream in range(1, 2 * streams, 2):
                 http2.send_headers(stream, list(head.items()))
-                for _ in range(size // 16384):
-                    if http2.local_flow_control_window(stream) < 16384:
+                for _ in range(size // frame):
+                    if http2.local_flow_control_window(stream) < frame:
                         catch_up()
-                    if http2.local_flow_control_window(stream) >= 16384:
-                        http2.send_data(stream, bytes(16384))
+                    if http2.local_flow_control_window(stream) >= frame:
+                        http2.send_data(stream, bytes(frame))
                 catch_up()
         except OSError:
             return False

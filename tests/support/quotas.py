@@ -14,8 +14,12 @@ def operate(daemon, arguments):
     return node.host.run(f"{node.wrapper} {command}")
 
 
+def new_key(daemon, team="other"):
+    return operate(daemon, f"key create --team {team}").strip()
+
+
 def new_team(daemon, name):
-    return Daemon(daemon.url, operate(daemon, f"key create --team {name}").strip())
+    return Daemon(daemon.url, new_key(daemon, name))
 
 
 def set_quotas(daemon, flags):

@@ -76,8 +76,3 @@ def finish_filling(filled):
     with ThreadPoolExecutor(len(filled)) as threads:
         outputs = list(threads.map(finish, *zip(*filled, strict=True)))
     assert outputs == [["full", "right"]] * len(filled)
-
-
-def new_team(daemon, name):
-    """The options that make E2B's client act for a new team."""
-    return {"api_key": daemon.host.run(daemon.command(f"key create --team {name}")).strip()}

@@ -19,6 +19,7 @@ mod variants;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Context;
 use guest_protocol::Meminfo;
@@ -46,6 +47,7 @@ use self::variants::VariantClaims;
 #[derive(Debug)]
 pub struct Admission {
     pub limits: Limits,
+    is_cpu_contended: AtomicBool,
     /// A folder on the file system of the sandboxes' disks.
     disks: PathBuf,
     ledger: Arc<Mutex<Ledger>>,
@@ -108,6 +110,7 @@ impl Admission {
             saving: Turns::new(limits.concurrent_starts.get(), usize::MAX),
             gauges_due: Instant::now().into(),
             limits,
+            is_cpu_contended: false.into(),
             disks,
             store,
             membership,
@@ -118,31 +121,42 @@ impl Admission {
 
     /// Reserves room for a sandbox that is about to be created.
     pub async fn admit_new(&self, team: &TeamId, size: Size) -> Result<Reservation> {
-        self.check_storage_for_sandbox(team)?;
-        self.admit(team, size).await
+        let free = self.free_disk_bytes()?;
+        self.check_storage_for_sandbox(team, free)?;
+        self.admit_with(team, size, free).await
     }
 
     /// Reserves room for a sandbox that is about to resume, whatever its team stores. Quotas count
     /// the whole cluster, but nodes don't wait for each other, so starts that overlap may pass one.
     pub async fn admit(&self, team: &TeamId, size: Size) -> Result<Reservation> {
+        self.admit_with(team, size, self.free_disk_bytes()?).await
+    }
+
+    async fn admit_with(&self, team: &TeamId, size: Size, free_disk: u64) -> Result<Reservation> {
         if self.membership.is_draining() {
             return Err(Error::Busy(format!("the node {} is draining", self.store.node())));
         }
         let elsewhere = self.running_elsewhere(Some(team)).await?.remove(team);
-        self.reserve_beside(team, size, elsewhere.unwrap_or_default())
+        self.reserve_beside(team, size, elsewhere.unwrap_or_default(), free_disk)
     }
 
     /// Reserves room for a VM by this node's own limits, whatever other nodes run.
     pub fn reserve(&self, team: &TeamId, size: Size) -> Result<Reservation> {
         self.check_memory()?;
-        self.reserve_beside(team, size, Running::default())
+        self.reserve_beside(team, size, Running::default(), self.free_disk_bytes()?)
     }
 
-    fn reserve_beside(&self, team: &TeamId, size: Size, elsewhere: Running) -> Result<Reservation> {
+    fn reserve_beside(
+        &self,
+        team: &TeamId,
+        size: Size,
+        elsewhere: Running,
+        free_disk: u64,
+    ) -> Result<Reservation> {
         let limits = &self.limits;
-        self.check_disk_beyond(0)?;
+        self.check_reserve(free_disk)?;
         let allowed = self.allowed_here(team, elsewhere);
-        let memory_mib = self.memory_capacity_mib()?;
+        let memory_mib = self.memory_capacity_mib(free_disk);
         let mut ledger = self.ledger.lock();
         ledger.capacity.memory_mib = memory_mib;
         match ledger.admit(team, size, allowed) {
@@ -217,9 +231,18 @@ impl Admission {
         self.starting.in_use() > 0
     }
 
+    pub fn set_cpu_contended(&self, is_contended: bool) {
+        self.is_cpu_contended.store(is_contended, Ordering::Relaxed);
+    }
+
+    /// Whether the host's CPU is busy, and several teams have sandboxes on it.
+    pub fn is_cpu_contended(&self) -> bool {
+        self.is_cpu_contended.load(Ordering::Relaxed)
+    }
+
     /// How full the node is, by the nearest of its limits or by the host's memory.
     pub fn load_percent(&self) -> u32 {
-        let capacity_mib = self.memory_capacity_mib();
+        let capacity_mib = self.free_disk_bytes().map(|free| self.memory_capacity_mib(free));
         let MemoryState { total_bytes, available_bytes, .. } = self.memory();
         let used = 100 - (100 * available_bytes / total_bytes.max(1)).min(100);
         let mut ledger = self.ledger.lock();

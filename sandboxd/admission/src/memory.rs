@@ -40,7 +40,7 @@ impl Admission {
     }
 
     /// What the sizes of all running guests may add up to.
-    pub(crate) fn memory_capacity_mib(&self) -> Result<u64> {
+    pub(crate) fn memory_capacity_mib(&self, free_disk_bytes: u64) -> u64 {
         let state = self.memory();
         #[expect(
             clippy::cast_possible_truncation,
@@ -48,11 +48,11 @@ impl Admission {
             reason = "the cast saturates"
         )]
         if let Some(factor) = self.limits.memory_overcommit {
-            return Ok(((state.total_bytes >> 20) as f64 * factor) as u64);
+            return ((state.total_bytes >> 20) as f64 * factor) as u64;
         }
-        let disk = (self.free_disk_bytes()? + state.swapped_bytes)
+        let disk = (free_disk_bytes + state.swapped_bytes)
             .saturating_sub(u64::from(self.limits.disk_reserve_mib) << 20);
-        Ok((state.usable_bytes() + disk / 4 * DISK_QUARTERS) >> 20)
+        (state.usable_bytes() + disk / 4 * DISK_QUARTERS) >> 20
     }
 
     pub(crate) fn memory_is_promised(&self, capacity_mib: u64) -> Error {

@@ -102,7 +102,7 @@ impl Admission {
 
     /// Fails unless the team may store `bytes` more. With 0, it fails if the team may store none.
     pub fn check_storage(&self, team: &TeamId, bytes: u64) -> Result<()> {
-        match self.find_shortage(team, bytes)? {
+        match self.find_shortage(team, bytes, self.free_disk_bytes()?) {
             None => Ok(()),
             Some(Shortage::Disk) => Err(self.disk_is_low()),
             Some(shortage) => Err(self.no_room(team, shortage, bytes)),
@@ -112,20 +112,20 @@ impl Admission {
     /// Fails if the data folder is down to its reserve.
     pub fn check_disk(&self) -> Result<()> {
         let kept = self.storage.space.lock().kept;
-        self.check_disk_beyond(kept)
+        self.check_reserve(self.free_disk_bytes()?.saturating_sub(kept))
     }
 
-    pub(crate) fn check_disk_beyond(&self, kept: u64) -> Result<()> {
+    pub(crate) fn check_reserve(&self, free: u64) -> Result<()> {
         let reserve = u64::from(self.limits.disk_reserve_mib) << 20;
-        match self.free_disk_bytes()?.saturating_sub(kept) < reserve {
+        match free < reserve {
             true => Err(self.disk_is_low()),
             false => Ok(()),
         }
     }
 
     /// A new sandbox has a disk to write to, so its team must have room for one.
-    pub(crate) fn check_storage_for_sandbox(&self, team: &TeamId) -> Result<()> {
-        match self.find_shortage(team, 0)? {
+    pub(crate) fn check_storage_for_sandbox(&self, team: &TeamId, free: u64) -> Result<()> {
+        match self.find_shortage(team, 0, free) {
             None => Ok(()),
             Some(Shortage::Disk) => Err(self.disk_is_low()),
             // A share is of one node's disk, and this answer makes a cluster try the next node.
@@ -136,10 +136,10 @@ impl Admission {
         }
     }
 
-    fn find_shortage(&self, team: &TeamId, bytes: u64) -> Result<Option<Shortage>> {
-        let (quota, free) = (self.storage_quota(team), self.free_disk_bytes()?);
+    fn find_shortage(&self, team: &TeamId, bytes: u64, free: u64) -> Option<Shortage> {
+        let quota = self.storage_quota(team);
         let need = Need::WithinQuota { bytes: bytes.max(1), growth: bytes.max(1) };
-        Ok(self.storage.space.lock().check(team, quota, free, need).err())
+        self.storage.space.lock().check(team, quota, free, need).err()
     }
 
     pub(crate) fn storage_quota(&self, team: &TeamId) -> Option<u64> {

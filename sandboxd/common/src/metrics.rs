@@ -46,6 +46,7 @@ pub struct GovernorMetrics {
     pub asleep: Gauge,
     pub waiting_for_memory: Gauge,
     pub waiting_for_disk: Gauge,
+    pub disk_throttled: Gauge,
     sleeps: Family<Labels<1>, Counter>,
     wakes: Family<Labels<1>, Histogram, fn() -> Histogram>,
 }
@@ -70,6 +71,7 @@ impl GovernorMetrics {
             asleep: gauge("asleep", "Sandboxes that sleep"),
             waiting_for_memory: gauge("waiting_for_memory", "Jails that wait for their turn"),
             waiting_for_disk: gauge("waiting_for_disk", "Sandboxes that wait for disk space"),
+            disk_throttled: gauge("disk_throttled", "Jails that are held to a share of the disk"),
             sleeps,
             wakes,
         }

@@ -127,11 +127,21 @@ impl Standbys {
                 _ = this.tasks.stopping() => {}
                 () = own.template.unloaded.cancelled() => {}
                 () = own.replace_when_promoted() => {}
+                () = this.drop_under_pressure(&own) => {}
                 () = this.keep_filled(&own) => {}
             }
             this.queues.lock().remove(&key);
         });
         queue
+    }
+
+    /// Never returns. New ones are made at the template's next use.
+    async fn drop_under_pressure(&self, queue: &Queue) {
+        loop {
+            self.governor.under_pressure().await;
+            queue.waiting.lock().clear();
+            sleep(BUSY_DELAY).await;
+        }
     }
 
     /// Never returns. It makes one standby at a time, and none while a caller waits for a start.
@@ -147,7 +157,6 @@ impl Standbys {
             let idle_at = Instant::now() + seconds(self.settings.standby_idle_seconds);
             while Instant::now() < idle_at && self.has_room(queue) {
                 if self.admission.is_starting_any() || self.governor.pressure() > Pressure::None {
-                    queue.waiting.lock().retain(|_| self.governor.pressure() == Pressure::None);
                     sleep(BUSY_DELAY).await;
                     continue;
                 }
@@ -165,7 +174,6 @@ impl Standbys {
             tokio::select! {
                 biased;
                 () = queue.wanted.notified() => {}
-                () = self.governor.under_pressure(), if queue.count() > 0 => queue.waiting.lock().clear(),
                 () = sleep_until(idle_at) => {
                     queue.waiting.lock().clear();
                     queue.wanted.notified().await;

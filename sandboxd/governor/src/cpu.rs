@@ -2,21 +2,69 @@
 //!
 //! A jail's cgroup exists before its team is known, so teams can't have cgroups of their own. The
 //! busy jails of a team divide one jail's weight among them instead.
+//!
+//! Weights share out time, but a thread that wakes must still wait for the end of a time slice. So
+//! a team that has most of the CPU runs in the kernel's idle class, where it yields at once. It
+//! leaves that class as soon as others take its share.
 
 use std::collections::HashMap;
 
+use sandboxd_jail::CpuShare;
+use sandboxd_store::TeamId;
+
 use crate::sample::Sample;
 
-pub fn share_cpu(samples: &[Sample]) {
-    let is_busy = |sample: &Sample| sample.idle_since.is_none() && !sample.state.is_swapped;
-    let mut busy = HashMap::<_, u32>::new();
-    for sample in samples {
-        let weight = if is_busy(sample) { sample.member.jail.cpu_weight() } else { 0 };
-        *busy.entry(&sample.member.team).or_default() += weight;
+/// A team starts to yield when it has more than the first part of the CPU, and stops below the second.
+const YIELD_PERCENT: (u64, u64) = (60, 40);
+const BUSY_PERCENT: u64 = 50;
+
+#[derive(Debug)]
+pub struct CpuShares {
+    cores: u64,
+    yielding: Option<TeamId>,
+}
+
+#[derive(Debug, Default)]
+struct TeamUse {
+    busy_weight: u32,
+    millicores: u64,
+}
+
+impl CpuShares {
+    pub fn new(cores: usize) -> Self {
+        Self { cores: cores as u64, yielding: None }
     }
-    for sample in samples {
-        let divisor = if busy.len() > 1 && is_busy(sample) { busy[&sample.member.team] } else { 1 };
-        // This fails only for a jail that is being removed.
-        let _ = sample.member.jail.divide_cpu_weight(divisor);
+
+    /// Returns whether several teams are on a host whose CPU is busy.
+    pub fn share(&mut self, samples: &[Sample]) -> bool {
+        let is_busy = |sample: &Sample| sample.idle_since.is_none() && !sample.state.is_swapped;
+        let mut teams = HashMap::<_, TeamUse>::new();
+        for sample in samples {
+            let team = teams.entry(&sample.member.team).or_default();
+            if is_busy(sample) {
+                team.busy_weight += sample.member.jail.cpu_weight();
+                team.millicores += sample.millicores;
+            }
+        }
+        let (has_teams, percent) = (teams.len() > 1, |used: u64| used / 10 / self.cores);
+        let has_most = |(team, used): &(&&TeamId, &TeamUse)| {
+            let is_yielding = self.yielding.as_ref() == Some(**team);
+            percent(used.millicores) > if is_yielding { YIELD_PERCENT.1 } else { YIELD_PERCENT.0 }
+        };
+        let heaviest = teams.iter().max_by_key(|(_, used)| used.millicores).filter(has_most);
+        let yielding = heaviest.filter(|_| has_teams).map(|(team, _)| (*team).clone());
+        for sample in samples {
+            let team = &sample.member.team;
+            let share = match has_teams && is_busy(sample) {
+                false => CpuShare::DividedBy(1),
+                true if yielding.as_ref() == Some(team) => CpuShare::Spare,
+                true => CpuShare::DividedBy(teams[team].busy_weight.max(1)),
+            };
+            // This fails only for a jail that is being removed.
+            let _ = sample.member.jail.set_cpu_share(share);
+        }
+        let used = percent(teams.values().map(|team| team.millicores).sum());
+        self.yielding = yielding;
+        has_teams && used > BUSY_PERCENT
     }
 }

@@ -12,6 +12,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use anyhow::Result;
 use rustix::fs::{FallocateFlags, fallocate};
 use sandboxd_admission::Admission;
 use sandboxd_runtime::DiskKind;
@@ -40,7 +41,7 @@ impl DiskGuard {
     }
 
     /// Freezes and thaws the writers. If any are writing, returns the least that one may still add.
-    pub fn check(&mut self, samples: &mut [Sample]) -> io::Result<Option<u64>> {
+    pub fn check(&mut self, samples: &mut [Sample]) -> Result<Option<u64>> {
         let mut by_team = HashMap::<_, u64>::new();
         for sample in samples.iter() {
             *by_team.entry(sample.member.team.clone()).or_default() +=
@@ -65,13 +66,13 @@ impl DiskGuard {
                     let _ = allocate_past_end(&guest.disk.path, runway.min(left / 2));
                 }
             }
-            let could_fail = self.is_full
-                && (guest.disk.kind != DiskKind::Waiting || sample.state.has_found_disk_full);
+            let could_fail =
+                self.is_full && (sample.could_lose_writes() || sample.state.has_found_disk_full);
             if sample.state.has_found_disk_full && !self.is_full {
                 member.update(|state| state.has_found_disk_full = false);
             }
             // Whatever has filled the folder may take the rest before the next look.
-            let is_exposed = self.is_ballast_spent && guest.disk.kind != DiskKind::Waiting;
+            let is_exposed = self.is_ballast_spent && sample.could_lose_writes();
             let hold = match (could_fail, is_exposed) {
                 (true, _) => DiskHold::Full,
                 (false, true) => DiskHold::Share,
@@ -90,10 +91,19 @@ impl DiskGuard {
         Ok(least)
     }
 
-    fn check_free_space(&mut self, samples: &[Sample]) -> io::Result<()> {
-        let reserve = u64::from(self.admission.limits.disk_reserve_mib) << 20;
-        let (size, mut free) = (reserve / BALLAST_SHARE, free_bytes(&self.folder)?);
-        if free < size / 2 && self.ballast.take().is_some() {
+    /// Whether so little is free that the ballast must go.
+    pub fn needs_ballast(&self) -> bool {
+        let least = self.reserve_bytes() / BALLAST_SHARE / 2;
+        self.ballast.is_some() && self.admission.free_disk_bytes().is_ok_and(|free| free < least)
+    }
+
+    fn reserve_bytes(&self) -> u64 {
+        u64::from(self.admission.limits.disk_reserve_mib) << 20
+    }
+
+    fn check_free_space(&mut self, samples: &[Sample]) -> Result<()> {
+        if self.needs_ballast() {
+            (self.ballast, self.is_ballast_spent) = (None, true);
             tracing::error!(
                 "something has filled the data folder, so sandboxes that write must wait"
             );
@@ -107,8 +117,10 @@ impl DiskGuard {
                     std::thread::Builder::new().spawn(move || rustix::fs::syncfs(disk))?;
                 }
             }
-            (free, self.is_ballast_spent) = (free_bytes(&self.folder)?, true);
-        } else if self.ballast.is_none() && size > 0 && free > reserve {
+        }
+        let (reserve, free) = (self.reserve_bytes(), self.admission.free_disk_bytes()?);
+        let size = reserve / BALLAST_SHARE;
+        if self.ballast.is_none() && size > 0 && free > reserve {
             self.is_ballast_spent = false;
             let ballast = tempfile::tempfile_in(&self.folder)?;
             self.ballast =
@@ -117,11 +129,6 @@ impl DiskGuard {
         self.is_full = free < if self.is_full { 2 * FULL_BYTES } else { FULL_BYTES };
         Ok(())
     }
-}
-
-fn free_bytes(folder: &Path) -> io::Result<u64> {
-    let space = rustix::fs::statvfs(folder)?;
-    Ok(space.f_bavail * space.f_frsize)
 }
 
 fn allocate_past_end(path: &Path, bytes: u64) -> io::Result<()> {

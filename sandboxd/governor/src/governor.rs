@@ -16,6 +16,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tracing::Instrument;
 
+use crate::bandwidth::Bandwidth;
 use crate::disk::DiskGuard;
 use crate::member::{Governed, Guest, Member, State};
 use crate::memory::Pressure;
@@ -48,7 +49,10 @@ impl Governor {
         let Parts { settings, admission, metrics, slots } = &parts;
         let (budget, shared) = (MemoryBudget::open(slots)?, Arc::new(Shared::default()));
         let disk = DiskGuard::new(slots.clone(), admission.clone());
-        let mut monitor = Monitor::new(*settings, admission.clone(), metrics.clone(), budget, disk);
+        let bandwidth = Bandwidth::of(slots)
+            .inspect_err(|error| tracing::info!("teams get no fair shares of the disk: {error:#}"));
+        let (admission, metrics) = (admission.clone(), metrics.clone());
+        let mut monitor = Monitor::new(*settings, admission, metrics, budget, disk, bandwidth.ok());
         monitor.look(&shared, false).context("measuring the host's memory and disk")?;
         let (weak, thread) =
             (Arc::downgrade(&shared), std::thread::Builder::new().name("governor".into()));
@@ -98,6 +102,7 @@ impl Governor {
         let read = move || SwapFile::open(&path)?.page_bytes();
         // A file that can't be read fails again when it is swapped in, which is then dealt with.
         let bytes = tokio::task::spawn_blocking(read).await.ok().and_then(|it| it.ok()).flatten();
+        machine.vm.jailed.handle().lift_disk_limits();
         let governed = self.join_sandbox(machine, record, Some(bytes.unwrap_or(0)));
         self.monitor.unpark();
         (governed, bytes.is_some())
@@ -111,9 +116,9 @@ impl Governor {
     ) -> Governed {
         let (jailed, link) = (&machine.vm.jailed, machine.link.clone());
         let span = tracing::info_span!(parent: None, "sandbox", id = record.id);
-        let (guest, place) =
-            (Guest { link, disk: machine.vm.disk() }, SwapPlace::File(jailed.swap_file()));
-        let team = record.team.clone();
+        let guest =
+            Guest { link, disk: machine.vm.disk(), is_container: machine.vm.is_container() };
+        let (team, place) = (record.team.clone(), SwapPlace::File(jailed.swap_file()));
         Governed(self.join(team, jailed.handle(), Some(guest), State::new(swapped), place, span))
     }
 

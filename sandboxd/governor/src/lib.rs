@@ -16,6 +16,7 @@
 //! others can leave, and while it writes past its team's share of the disk. None of this is in the
 //! database: a sandbox's task sees a VM that runs.
 
+mod bandwidth;
 mod cpu;
 mod disk;
 mod disk_watch;

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use sandboxd_jail::JailHandle;
 use sandboxd_machine::{Link, RunState};
-use sandboxd_runtime::{DiskFile, DiskKind};
+use sandboxd_runtime::DiskFile;
 use sandboxd_store::TeamId;
 use sandboxd_swap::Freezer;
 use tokio::sync::watch;
@@ -31,6 +31,7 @@ pub struct Member {
 pub struct Guest {
     pub link: Link,
     pub disk: DiskFile,
+    pub is_container: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -126,7 +127,7 @@ impl Member {
     }
 
     pub fn is_vm(&self) -> bool {
-        self.guest.as_ref().is_some_and(|guest| guest.disk.kind != DiskKind::Mounted)
+        self.guest.as_ref().is_some_and(|guest| !guest.is_container)
     }
 
     /// Changes its state, and freezes or thaws its jail to match.

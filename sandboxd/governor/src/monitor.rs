@@ -12,7 +12,8 @@ use sandboxd_machine::RunState;
 use sandboxd_store::TeamId;
 use tokio::sync::watch;
 
-use crate::cpu::share_cpu;
+use crate::bandwidth::Bandwidth;
+use crate::cpu::CpuShares;
 use crate::disk::DiskGuard;
 use crate::member::{Member, Phase};
 use crate::memory::{self, Entry, Host, Plan, Pressure, Reason, State, Step};
@@ -21,7 +22,9 @@ use crate::sleep::TRIM_BYTES;
 use crate::starts::{Start, Starts};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
-/// While any sandbox writes, a data folder that something else fills is noticed this soon.
+/// While that could cost a sandbox a write, a data folder that something else fills is noticed this soon.
+const FREE_SPACE_INTERVAL: Duration = Duration::from_millis(20);
+/// While any sandbox writes, more space is allocated ahead of it this often.
 const WRITING_INTERVAL: Duration = Duration::from_millis(50);
 const LIMITS_INTERVAL: Duration = Duration::from_secs(2);
 /// No core fills memory faster, and no sandbox its disk.
@@ -46,6 +49,8 @@ pub struct Monitor {
     metrics: Arc<Metrics>,
     budget: MemoryBudget,
     disk: DiskGuard,
+    bandwidth: Option<Bandwidth>,
+    cpu: CpuShares,
     cores: usize,
     samples: Vec<Sample>,
     limits_due: Instant,
@@ -60,11 +65,24 @@ impl Monitor {
         metrics: Arc<Metrics>,
         budget: MemoryBudget,
         disk: DiskGuard,
+        bandwidth: Option<Bandwidth>,
     ) -> Self {
         let (cores, now) =
             (std::thread::available_parallelism().map_or(1, usize::from), Instant::now());
-        let (samples, logged) = (Vec::new(), (Pressure::None, now));
-        Self { settings, admission, metrics, budget, disk, cores, samples, limits_due: now, logged }
+        let (cpu, samples, logged) = (CpuShares::new(cores), Vec::new(), (Pressure::None, now));
+        Self {
+            settings,
+            admission,
+            metrics,
+            budget,
+            disk,
+            bandwidth,
+            cpu,
+            cores,
+            samples,
+            limits_due: now,
+            logged,
+        }
     }
 
     pub fn run(mut self, shared: &Weak<Shared>) {
@@ -81,7 +99,21 @@ impl Monitor {
             }
             drop(shared);
             // With many jails, a look takes long enough to matter itself.
-            std::thread::park_timeout(interval.max(began.elapsed() * 2).min(CPU_WINDOW));
+            self.rest(interval.max(began.elapsed() * 2).min(CPU_WINDOW));
+        }
+    }
+
+    /// Ends early if the thread is unparked, or the data folder is about to be full.
+    fn rest(&self, time: Duration) {
+        let is_exposed = self.samples.iter().any(Sample::could_lose_writes);
+        let (end, step) =
+            (Instant::now() + time, if is_exposed { FREE_SPACE_INTERVAL } else { time });
+        while let Some(left) = end.checked_duration_since(Instant::now()) {
+            let (began, step) = (Instant::now(), step.min(left));
+            std::thread::park_timeout(step);
+            if began.elapsed() < step || (is_exposed && self.disk.needs_ballast()) {
+                break;
+            }
         }
     }
 
@@ -111,8 +143,11 @@ impl Monitor {
             .send_if_modified(|old| std::mem::replace(old, plan.pressure) != plan.pressure);
         self.report(headroom, host, plan.pressure);
 
-        share_cpu(&self.samples);
+        self.admission.set_cpu_contended(self.cpu.share(&self.samples));
         let disk_left = self.disk.check(&mut self.samples)?;
+        if let Some(bandwidth) = &mut self.bandwidth {
+            bandwidth.share(&mut self.samples, now)?;
+        }
         let time_to_fill = |bytes: u64| Duration::from_millis(bytes / BYTES_PER_MILLI);
         let memory_left = (host.available - host.reserve / 2).try_into().unwrap_or(0);
         let mut interval = CPU_WINDOW;
@@ -179,6 +214,8 @@ impl Monitor {
         gauges.total_bytes.set(headroom.total_bytes.cast_signed());
         gauges.available_bytes.set(headroom.available_bytes);
         gauges.swapped_bytes.set(swapped_bytes.cast_signed());
+        let throttled = self.samples.iter().filter(|sample| sample.throttle.limit.is_some());
+        set_gauge(&gauges.disk_throttled, throttled.count());
         for (gauge, state) in [
             (&gauges.asleep, RunState::Asleep),
             (&gauges.waiting_for_memory, RunState::WaitingForMemory),

@@ -4,14 +4,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sandboxd_machine::RunState;
+use sandboxd_runtime::DiskKind;
 
+use crate::bandwidth::Throttle;
 use crate::disk_watch::DiskWatch;
 use crate::member::{Member, Phase, State};
 
 /// The use of the CPU is judged over this long.
 pub const CPU_WINDOW: Duration = Duration::from_millis(250);
-/// A jail is idle while it uses less than one part in this many of a core.
-const IDLE_SHARE: u32 = 20;
+/// A jail is idle while it uses less.
+const IDLE_MILLICORES: u64 = 50;
 /// A jail can't have grown much with less CPU time, so its memory and disk needn't be read again.
 const LEAST_CPU: Duration = Duration::from_millis(2);
 /// They are read this often even so, since the kernel writes its cache out by itself.
@@ -30,9 +32,12 @@ pub struct Sample {
     pub runway_bytes: u64,
     pub is_growing: bool,
     pub idle_since: Option<Instant>,
+    /// Its use of the CPU in the last window.
+    pub millicores: u64,
     /// What it held after it last gave up its free pages, or the least since.
     pub trimmed_bytes: u64,
     pub disk: DiskWatch,
+    pub throttle: Throttle,
     window: (Instant, Duration),
     read: Option<(Instant, Duration)>,
     grew: (Instant, u64),
@@ -51,8 +56,10 @@ impl Sample {
             runway_bytes: 0,
             is_growing: false,
             idle_since: None,
+            millicores: 0,
             trimmed_bytes: 0,
             disk: DiskWatch::default(),
+            throttle: Throttle::default(),
             read: None,
             grew: (now, 0),
         }
@@ -70,10 +77,12 @@ impl Sample {
         let cpu = self.member.jail.cpu_time();
         // A frozen jail uses no CPU, whatever it has to do.
         if [before, self.state].iter().any(|state| state.run_state() != RunState::Awake) {
-            (self.window, self.idle_since) = ((now, cpu), None);
+            (self.window, self.idle_since, self.millicores) = ((now, cpu), None, 0);
         } else if is_due {
             let (began, cpu_before) = std::mem::replace(&mut self.window, (now, cpu));
-            let is_idle = cpu.saturating_sub(cpu_before) < (now - began) / IDLE_SHARE;
+            let used = cpu.saturating_sub(cpu_before).as_micros() / (now - began).as_millis();
+            self.millicores = used.try_into().unwrap_or(0);
+            let is_idle = self.millicores < IDLE_MILLICORES;
             self.idle_since = is_idle.then(|| self.idle_since.unwrap_or(began));
         }
         let is_stale = |(at, used)| now >= at + REREAD_INTERVAL || cpu >= used + LEAST_CPU;
@@ -88,6 +97,11 @@ impl Sample {
             self.trimmed_bytes = self.trimmed_bytes.min(self.resident_bytes);
         }
         self.judge_growth(now, has_changed);
+    }
+
+    /// Whether a write that finds the data folder full would fail, and not wait.
+    pub fn could_lose_writes(&self) -> bool {
+        self.member.guest.as_ref().is_some_and(|guest| guest.disk.kind != DiskKind::Waiting)
     }
 
     fn read_sizes(&mut self) {
@@ -109,6 +123,15 @@ impl Sample {
         } else if now >= since + CPU_WINDOW && !self.state.is_growing_too_fast {
             self.is_growing = false;
             self.grew = (now, bytes.min(self.resident_bytes));
+        }
+    }
+}
+
+impl Drop for Sample {
+    /// A process can't end while its writes are held back.
+    fn drop(&mut self) {
+        if self.throttle.limit.is_some() {
+            self.member.jail.lift_disk_limits();
         }
     }
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use sandboxd_sys::cgroup::cpu_time;
 use sha2::{Digest, Sha256};
 
 use crate::process::Process;
@@ -16,6 +17,8 @@ const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 /// The hierarchies that hybrid hosts use to track processes. A VMM must leave the daemon's group in
 /// these too, or systemd would kill it along with the service.
 const TRACKING: [&str; 2] = ["unified", "systemd"];
+/// Version 1's name for the controller of disk I/O. A host may lack it.
+const BLKIO: &str = "blkio";
 const CPU_PERIOD_MICROS: u64 = 100_000;
 pub const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -71,7 +74,8 @@ impl Cgroup {
         let root = Path::new(ROOT);
         let folders = match hierarchy {
             Hierarchy::V2 => vec![root.to_owned()],
-            Hierarchy::Hybrid => (CONTROLLERS.iter().chain(&TRACKING).map(|name| root.join(name)))
+            Hierarchy::Hybrid => (CONTROLLERS.iter().chain(&TRACKING).chain([&BLKIO]))
+                .map(|name| root.join(name))
                 .filter(|mount| mount.join("cgroup.procs").exists())
                 .collect(),
         };
@@ -84,6 +88,7 @@ impl Cgroup {
         if self.hierarchy == Hierarchy::V2 {
             for group in [&Self::root()?, self] {
                 group.set("cgroup.subtree_control", "+memory +cpu +pids")?;
+                let _ = group.set("cgroup.subtree_control", "+io");
             }
         }
         Ok(())
@@ -109,6 +114,14 @@ impl Cgroup {
             self.hierarchy == Hierarchy::V2 || folder.starts_with(Path::new(ROOT).join(TRACKING[0]))
         };
         self.folders.iter().find(is_unified).cloned()
+    }
+
+    /// Its folder for the controller of disk I/O, if the host has that.
+    pub(crate) fn io_folder(&self) -> Option<(Hierarchy, &Path)> {
+        let is_for_io = |folder: &&PathBuf| {
+            self.hierarchy == Hierarchy::V2 || folder.starts_with(Path::new(ROOT).join(BLKIO))
+        };
+        Some((self.hierarchy, self.folders.iter().find(is_for_io)?))
     }
 
     /// Does nothing for a group that can't be frozen, or has been removed.
@@ -145,11 +158,11 @@ impl Cgroup {
     }
 
     pub fn container_cpu_time(&self) -> Option<Duration> {
-        cpu_time_of(&self.unified_folder()?.join("guest"))
+        cpu_time(&self.unified_folder()?.join("guest")).ok()
     }
 
     pub fn cpu_time(&self) -> Duration {
-        self.unified_folder().and_then(|folder| cpu_time_of(&folder)).unwrap_or_default()
+        self.unified_folder().and_then(|folder| cpu_time(&folder).ok()).unwrap_or_default()
     }
 
     pub fn pids(&self) -> Vec<u32> {
@@ -234,12 +247,20 @@ impl Cgroup {
 
     /// Gives the group `count / divisor` times the CPU that a new group gets on a busy host.
     pub fn set_cpu_weight(&self, count: u32, divisor: u32) -> Result<()> {
+        // An idle group refuses a weight.
+        self.set_if_offered("cpu.idle", 0)?;
         // Cgroup v2 accepts weights from 1 to 10,000, and v1 from 2.
         let count = count.clamp(1, 100);
         match self.hierarchy {
             Hierarchy::V2 => self.set("cpu.weight", (100 * count / divisor).max(1)),
             Hierarchy::Hybrid => self.set("cpu.shares", (1024 * count / divisor).max(2)),
         }
+    }
+
+    /// Puts the group in the scheduler's idle class, until it is given a weight.
+    pub fn set_cpu_idle(&self) -> Result<()> {
+        self.set_cpu_weight(1, u32::MAX)?;
+        self.set_if_offered("cpu.idle", 1)
     }
 
     /// Resets the counters that the kernel lets us reset. No guest can read the others.
@@ -299,12 +320,6 @@ impl MemoryStat {
     pub fn held_bytes(&self) -> u64 {
         self.sum(&["anon", "rss", "shmem"])
     }
-}
-
-fn cpu_time_of(folder: &Path) -> Option<Duration> {
-    let text = fs::read_to_string(folder.join("cpu.stat")).ok()?;
-    let micros = text.lines().find_map(|line| line.strip_prefix("usage_usec "))?;
-    micros.parse().ok().map(Duration::from_micros)
 }
 
 /// Lists all cgroups below `folder`, children before their parents, so that they can be removed in

@@ -11,6 +11,7 @@ use tokio::time::timeout;
 
 use crate::cgroup::Cgroup;
 use crate::process::{EXIT_TIMEOUT, Process};
+use crate::throttle::{Device, Transfers, lift_limits};
 
 /// The cgroup in which the processes that swap jails out run, beside the jails' own.
 pub(crate) const SWAPPERS: &str = "swappers";
@@ -23,18 +24,26 @@ pub(crate) struct Handles {
     weight: Arc<Mutex<CpuWeight>>,
 }
 
-/// A jail gets this fraction of the CPU that one sandbox gets on a busy host.
+/// What a jail gets of a busy host's CPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CpuShare {
+    /// Its sandboxes' shares, divided by this.
+    DividedBy(u32),
+    /// Only what no other jail wants. A kernel that can't do that gives it the least weight.
+    Spare,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct CpuWeight {
     sandboxes: u32,
-    divisor: u32,
+    share: CpuShare,
     /// False until this daemon has set it. The last one may have left any value.
     is_set: bool,
 }
 
 impl Default for CpuWeight {
     fn default() -> Self {
-        Self { sandboxes: 1, divisor: 1, is_set: false }
+        Self { sandboxes: 1, share: CpuShare::DividedBy(1), is_set: false }
     }
 }
 
@@ -52,6 +61,7 @@ impl Handles {
                 .await
                 .context("it is still being swapped")?,
         );
+        lift_limits(cgroup);
         // This fails only if the cgroup is gone.
         let _ = self.change_weight(cgroup, |weight| *weight = CpuWeight::default());
         Ok(())
@@ -66,9 +76,10 @@ impl Handles {
         let before = *weight;
         change(&mut weight);
         weight.is_set = true;
-        match *weight == before {
-            true => Ok(()),
-            false => cgroup.set_cpu_weight(weight.sandboxes, weight.divisor),
+        match weight.share {
+            _ if *weight == before => Ok(()),
+            CpuShare::DividedBy(divisor) => cgroup.set_cpu_weight(weight.sandboxes, divisor),
+            CpuShare::Spare => cgroup.set_cpu_idle(),
         }
     }
 }
@@ -116,12 +127,25 @@ impl JailHandle {
         (stat.held_bytes(), stat.sum(&["file_dirty", "dirty"]))
     }
 
-    /// How many sandboxes' shares of the CPU it has, before [`Self::divide_cpu_weight`].
+    /// What it has read and written there so far. A jail from before an upgrade may not count that.
+    pub fn transfers(&self, device: &Device) -> Option<Transfers> {
+        device.used_by(&self.cgroup)
+    }
+
+    pub fn limit_transfers(&self, device: &Device, rate: Option<Transfers>) -> std::io::Result<()> {
+        device.limit(&self.cgroup, rate)
+    }
+
+    pub fn lift_disk_limits(&self) {
+        lift_limits(&self.cgroup);
+    }
+
+    /// How many sandboxes' shares of the CPU it has, before [`Self::set_cpu_share`].
     pub fn cpu_weight(&self) -> u32 {
         self.handles.weight.lock().sandboxes
     }
 
-    pub fn divide_cpu_weight(&self, divisor: u32) -> Result<()> {
-        self.handles.change_weight(&self.cgroup, |weight| weight.divisor = divisor.max(1))
+    pub fn set_cpu_share(&self, share: CpuShare) -> Result<()> {
+        self.handles.change_weight(&self.cgroup, |weight| weight.share = share)
     }
 }

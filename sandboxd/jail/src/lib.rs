@@ -40,13 +40,14 @@ mod seccomp;
 mod slot;
 mod stopped;
 mod supervisor;
+mod throttle;
 
 pub use budget::{Headroom, MemoryBudget};
 pub use cgroup::{Hierarchy, Limits};
 pub use config::Config;
 pub use confine::{close_from, confine_pager, confine_service, limit};
 pub use freezer::{Freezer, enter_side_cgroup, kill_all, remove_side_cgroup};
-pub use handle::JailHandle;
+pub use handle::{CpuShare, JailHandle};
 pub use inventory::Counts;
 pub use jailed::{Activity, Jailed, Launch, ReadySlot};
 pub use jailer::{JAILER_COMMAND, Setup, inside, run_jailer};
@@ -61,6 +62,7 @@ pub use stopped::StoppedSlot;
 pub use supervisor::{
     CONTAINER_IDS, Containers, SUPERVISOR_COMMAND, SUPERVISOR_NAME, StartRequest,
 };
+pub use throttle::{Device, Transfers};
 
 /// Creates a folder that a jailed process can enter, whatever the daemon's umask.
 pub fn create_open_dir(path: &std::path::Path) -> std::io::Result<()> {

@@ -104,6 +104,10 @@ impl Vm {
         self.monitor.runtime()
     }
 
+    pub fn is_container(&self) -> bool {
+        self.runtime() == crate::container::NAME
+    }
+
     pub async fn pause(&self) -> Result<()> {
         self.watching(self.monitor.pause(&self.jailed)).await.context("pausing the VM")
     }

@@ -22,6 +22,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
+use tokio_util::io::InspectReader;
 use tower::ServiceExt;
 
 use crate::app::App;
@@ -31,7 +32,7 @@ use crate::dispatch::answer_here;
 use crate::error::ApiError;
 use crate::gate::{Admitted, Gate};
 use crate::headers::{FORWARDED_PROTO, HOPS_HEADER, TRIED_HEADER};
-use crate::limits::{Account, STREAM_WINDOW, Socket, Ticket, meter_reply};
+use crate::limits::{Account, Socket, Ticket, UnreadFrames, meter_reply};
 use crate::routes;
 use crate::table::Routes;
 
@@ -42,6 +43,8 @@ const BUFFER_BYTES: usize = 256 << 10;
 const MAX_HEAD_BYTES: u32 = 64 << 10;
 /// Clients put all their calls on one connection, and each running command holds a stream.
 const MAX_STREAMS: u32 = 1024;
+/// What a client may send on one stream of HTTP/2 before we read any of it.
+const STREAM_WINDOW: u32 = 256 << 10;
 /// This many uploads to guests that don't read can stall before they hold up the other streams.
 const STALLED_UPLOADS: u32 = 256;
 /// What a connection takes for each protocol, before any data waits in it.
@@ -53,8 +56,6 @@ const HTTP2_BYTES: usize = 40 << 10;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(620);
 /// A refusal is this late, which slows a client that asks again at once.
 const REFUSAL_DELAY: Duration = Duration::from_millis(250);
-/// A call that takes longer is waiting for something, and lets the account's next call begin.
-const TURN_TIMEOUT: Duration = Duration::from_secs(1);
 /// The first byte of TLS. No request of HTTP starts with it.
 const TLS_HANDSHAKE: u8 = 0x16;
 
@@ -141,9 +142,14 @@ async fn serve_client(mut socket: Socket, address: IpAddr, server: Arc<Server>) 
         prepare(&mut socket, false);
         (Either::Right(socket), false)
     };
+    let frames = is_http2.then(|| UnreadFrames::of(&connection));
+    let frame_counter = frames.as_ref().map(UnreadFrames::counter);
     let service = hyper::service::service_fn(move |request: Request<_>| {
         let (server, request) = (server.clone(), normalize(request.map(Body::new), is_tls));
         let (mut parts, body) = request.into_parts();
+        if let Some(frames) = &frames {
+            parts.extensions.insert(frames.clone());
+        }
         let ticket = Ticket::issue(connection.clone(), &mut parts);
         async move {
             let response = if is_allowed {
@@ -156,7 +162,8 @@ async fn serve_client(mut socket: Socket, address: IpAddr, server: Arc<Server>) 
             Ok::<_, Infallible>(response.map(|body| meter_reply(body, ticket)))
         }
     });
-    if is_http2 {
+    if let Some(frame_counter) = frame_counter {
+        let stream = InspectReader::new(stream, frame_counter);
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder
             .timer(TokioTimer::new())
@@ -251,7 +258,7 @@ impl Server {
             }
         };
         let request = Request::from_parts(parts, body);
-        let mut answer = pin!(async {
+        let answer = pin!(async {
             match &app.node {
                 Some(node) => {
                     Box::pin(cluster::route(app, node, routes, owners, target, request)).await
@@ -259,11 +266,9 @@ impl Server {
                 None => answer_here(app, routes.router.clone(), target, request).await,
             }
         });
-        if let Some(_turn) = turn
-            && let Ok(response) = timeout(TURN_TIMEOUT, &mut answer).await
-        {
-            return response;
+        match turn {
+            Some(turn) => turn.spend_on(app, answer).await,
+            None => answer.await,
         }
-        answer.await
     }
 }

@@ -50,11 +50,8 @@ impl Freezer {
         Ok(())
     }
 
-    /// The CPU time of all that has run in it, in microseconds.
-    pub(crate) fn cpu_micros(&self) -> Result<u64> {
-        let text = self.read("cpu.stat")?;
-        let micros = text.lines().find_map(|line| line.strip_prefix("usage_usec "));
-        Ok(micros.context("cpu.stat has no usage")?.parse()?)
+    pub(crate) fn cpu_time(&self) -> io::Result<Duration> {
+        sandboxd_sys::cgroup::cpu_time(&self.folder)
     }
 
     /// The threads in it and in the groups below it.

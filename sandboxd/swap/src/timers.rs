@@ -51,12 +51,12 @@ impl Deadline {
         while !freezer.threads()?.into_iter().all(is_waiting) && Instant::now() < give_up_at {
             std::thread::sleep(Duration::from_millis(1));
         }
-        let used = freezer.cpu_micros()?;
+        let used = freezer.cpu_time()?;
         let earlier = &ids()? - &of_others;
         std::thread::sleep(QUIET_TIME);
         let is_waiting = freezer.threads()?.into_iter().all(is_waiting);
         let (listed_at, before) = (Instant::now(), Timer::list()?);
-        if !is_waiting || freezer.cpu_micros()? != used {
+        if !is_waiting || freezer.cpu_time()? != used {
             return Ok(None);
         }
         freezer.freeze()?;

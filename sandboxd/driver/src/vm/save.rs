@@ -8,7 +8,7 @@ use sandboxd_admission::SaveTurn;
 use sandboxd_artifacts::{Need, OpenSnapshot};
 use sandboxd_common::{Error, Result, Stopwatch, crash_point, seconds};
 use sandboxd_governor::Awake;
-use sandboxd_runtime::{DISK_PATHS, DiskKind};
+use sandboxd_runtime::DISK_PATHS;
 use sandboxd_sandbox::{AfterSave, Save, Vm};
 use sandboxd_snapshot::{Draft, MemorySource, Source};
 use sandboxd_store::{Keep, SandboxRecord};
@@ -145,10 +145,7 @@ impl RunningVm {
         let (link, vm) = (&self.machine.link, &self.machine.vm);
         let call = async {
             // The zeros would stay in a VM that runs on. If this fails, the snapshot is only larger.
-            if keep == Keep::Memory
-                && after == AfterSave::StayPaused
-                && vm.disk().kind != DiskKind::Mounted
-            {
+            if keep == Keep::Memory && after == AfterSave::StayPaused && !vm.is_container() {
                 let _ = link.trim(vm.jailed.pid(), false).await;
             }
             let mut control = self.machine.control().await?;

@@ -5,17 +5,18 @@
 
 mod holders;
 mod keys;
+mod turn;
 
 use std::time::Duration;
 
 use axum::body::Body;
+use axum::http::Method;
 use axum::http::request::Parts;
-use axum::http::{Method, Version};
 use sandboxd_api::API_KEY_HEADER;
-use tokio::sync::OwnedSemaphorePermit;
 
 use self::holders::Holders;
 use self::keys::KnownKeys;
+use self::turn::Turn;
 use crate::app::App;
 use crate::error::ApiError;
 use crate::headers::HOPS_HEADER;
@@ -37,8 +38,8 @@ pub struct Gate {
 
 pub struct Admitted {
     pub target: Resolved,
-    /// A call that only reads should hold this while it is answered.
-    pub turn: Option<OwnedSemaphorePermit>,
+    /// A call that only reads has one.
+    pub turn: Option<Turn>,
 }
 
 impl Gate {
@@ -84,7 +85,7 @@ impl Gate {
             Ok(Destination::Signed(_)) => accounts.take(&signatures)?,
             _ => payers.iter().try_for_each(|payer| accounts.take(payer))?,
         }
-        *body = meter_request(std::mem::take(body), &ticket, parts.version == Version::HTTP_2);
+        *body = meter_request(std::mem::take(body), &ticket, parts.extensions.get());
 
         let take_turn = async |account: &Account| match is_free {
             true => None,
@@ -95,7 +96,7 @@ impl Gate {
                 let is_read = [Method::GET, Method::HEAD].contains(&parts.method);
                 let turn = match &payers[..] {
                     [payer @ (Account::Key(_) | Account::Address(_))] if is_read => {
-                        take_turn(payer).await
+                        take_turn(payer).await.map(Turn)
                     }
                     _ => None,
                 };

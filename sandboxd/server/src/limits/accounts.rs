@@ -17,7 +17,7 @@ use crate::error::ApiError;
 /// Past this many accounts, all new addresses share one.
 const MAX_ACCOUNTS: usize = 16_384;
 const PURGE_INTERVAL: Duration = Duration::from_secs(2);
-const TURNS: usize = 8;
+pub const TURNS: usize = 8;
 const ROOM_BYTES: usize = 8 << 20;
 /// A client with no HTTP/2 makes a handshake for each of its streams.
 const HANDSHAKES_PER_REQUEST: u32 = 4;

@@ -7,10 +7,9 @@ use axum::body::{Body, Bytes, HttpBody};
 use hyper::body::{Frame, SizeHint};
 
 use super::connections::Charge;
+use super::frames::{FrameReader, UnreadFrames};
 use super::ticket::Ticket;
 
-/// What a client may send on one stream of HTTP/2 before we read any of it.
-pub const STREAM_WINDOW: u32 = 256 << 10;
 /// What the buffers between us and a sandbox hold when they are full.
 const BACKLOG_BYTES: usize = 1 << 20;
 /// A piece's place in the server's queue.
@@ -18,13 +17,12 @@ const PIECE_BYTES: usize = 256;
 
 type Polled = Poll<Option<Result<Frame<Bytes>, axum::Error>>>;
 
-pub fn meter_request(body: Body, ticket: &Ticket, is_http2: bool) -> Body {
+pub fn meter_request(body: Body, ticket: &Ticket, frames: Option<&UnreadFrames>) -> Body {
     if body.is_end_stream() {
         return body;
     }
-    let window = if is_http2 { left_of(&body).min(STREAM_WINDOW as usize) } else { 0 };
-    let (_window, passed) = (ticket.connection().charge(window), ticket.connection().charge(0));
-    Body::new(RequestBody { body, _window, passed, _ticket: ticket.clone() })
+    let (frames, passed) = (frames.map(UnreadFrames::reader), ticket.connection().charge(0));
+    Body::new(RequestBody { body, frames, passed, _ticket: ticket.clone() })
 }
 
 pub fn meter_reply(body: Body, ticket: Ticket) -> Body {
@@ -37,7 +35,8 @@ fn left_of(body: &Body) -> usize {
 
 struct RequestBody {
     body: Body,
-    _window: Charge,
+    /// Only HTTP/2 has them.
+    frames: Option<FrameReader>,
     /// What it has passed on may still wait for a sandbox to read it.
     passed: Charge,
     _ticket: Ticket,
@@ -52,6 +51,7 @@ impl HttpBody for RequestBody {
         if let Some(piece) = frame.as_ref().and_then(|it| it.as_ref().ok()?.data_ref()) {
             let passed = (self.passed.bytes() + piece.len()).min(BACKLOG_BYTES);
             self.passed.set(passed);
+            self.frames.iter().filter(|_| !piece.is_empty()).for_each(FrameReader::note_read);
         }
         frame.into()
     }

@@ -8,6 +8,7 @@
 mod accounts;
 mod body;
 mod connections;
+mod frames;
 mod rate;
 mod settings;
 mod shedding;
@@ -20,9 +21,10 @@ use sandboxd_common::Metrics;
 use sandboxd_store::TeamId;
 use tokio::sync::Semaphore;
 
-pub use self::accounts::{Account, Accounts};
-pub use self::body::{STREAM_WINDOW, meter_reply, meter_request};
+pub use self::accounts::{Account, Accounts, TURNS};
+pub use self::body::{meter_reply, meter_request};
 use self::connections::Connections;
+pub use self::frames::UnreadFrames;
 pub use self::settings::ClientLimits;
 pub use self::socket::Socket;
 pub use self::ticket::Ticket;
