@@ -53,6 +53,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--scale", type=float, help="of waits and data; default: 0.1 if emulated, else 1"
     )
+    parser.add_argument("--waits", type=float, help="the scale of the waits alone")
     parser.add_argument("--count", type=int, default=10, help="how many of one agent run at once")
     parser.add_argument("--factor", type=int, default=10, help="of the baseline's capacity, to try")
     parser.add_argument("--rounds", type=int, default=5, help="of blackjack's start")
@@ -110,7 +111,8 @@ def plans(bench: Bench, setup: str, options: argparse.Namespace) -> dict[str, Pl
 def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
     is_native = runtime == "container" or (has_kvm() and not host.is_lab)
     scale = options.scale or (1 if is_native else 0.1)
-    section = heading(f"agents at scale {scale}", host, runtime)
+    waits = options.waits or scale
+    section = heading(f"agents with data at scale {scale} and waits at {waits}", host, runtime)
     agents = options.agent or list(TRACES)
     if host.is_lab:
         line("no agent browses, since the lab host would emulate the browsers too", "")
@@ -119,7 +121,7 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         Daemon(host, runtime).fetch("--browser")
     templates.packages()
     bench = Bench(host, runtime, agents, scale)
-    with private_network(host, f"{bench.python} bench.agents.world"):
+    with private_network(host, f"{bench.python} bench.agents.world {waits / scale}"):
         if runtime == "container":
             return measure_shapes(bench)
         line("The baselines are sandboxd with its techniques turned off. They are not E2B.", "")

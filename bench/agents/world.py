@@ -2,12 +2,15 @@
 sites. It runs on the daemon's host, with the standard library alone."""
 
 import json
+import sys
 import time
 
 from ..web import Reply, Request, serve
 from . import sites
 from .traces import TRACES
 
+#: The waits are this many times as long as the scale of the data would make them.
+STRETCH = float(sys.argv[1])
 #: When each run first called the model, by the host's monotonic clock.
 first_calls: dict[str, float] = {}
 
@@ -28,7 +31,7 @@ def complete(request: Request, scale: float) -> Reply:
         why = f"{asked['model']} has no reply number {turn} to {text[-500:]!r}"
         return as_json({"error": {"message": why}}, 400)
     step = fitting[0]
-    time.sleep(step["seconds"] * scale)
+    time.sleep(step["seconds"] * scale * STRETCH)
     message = {"role": "assistant", "content": step.get("say")}
     if "call" in step:
         function = {"name": step["call"][0], "arguments": json.dumps(step["call"][1])}
