@@ -15,6 +15,8 @@ from .report import heading, line, percentile
 
 CONFIG = {"start.standbys": 0, "limits.memory_overcommit": 1000}
 DISK_MIB = 2048
+WRITE = "dd if=/dev/zero of=file bs=1M count=1 oflag=direct conv=notrunc status=none"
+REWRITE = "dd if=/dev/zero of=$BASHPID bs=16M count=1 oflag=direct conv=notrunc"
 #: It has the least priority, since a real flood would take the CPU of another machine.
 FLOOD = """
 import asyncio, sys
@@ -50,21 +52,27 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         quiet.create()
         stack.callback(quiet.kill)
 
-        def measure(label: str) -> float:
+        def measure(label: str, command: str = "true") -> float:
             times = []
             for _ in range(options.rounds):
                 time.sleep(0.1)
                 began = time.perf_counter()
-                quiet.run("true")
+                quiet.run(command)
                 times.append((time.perf_counter() - began) * 1000)
             line(label, f"p50 {percentile(times, 50):.1f} ms, p95 {percentile(times, 95):.1f} ms")
             return percentile(times, 95)
 
         measure("a command, to warm up")
-        usual = measure("alone")
+        usual, usual_write = measure("alone"), measure("a write of 1 MiB, alone", WRITE)
         noisy = [Session(daemon.port, daemon.env["E2B_API_KEY"]) for _ in range(options.busy + 1)]
         for session in noisy:
             session.create()
+        for session in noisy[1:5]:
+            session.run(f"for n in 1 2 3 4; do (while :; do {REWRITE}; done) > /dev/null 2>&1 & done")
+        beside_write = measure("a write, while the neighbour congests the disk", WRITE)
+        line("p95, beside / alone", f"{beside_write / usual_write:.2f}")
+        for session in noisy[1:5]:
+            session.run("pkill -f '[o]flag' || true")
         for session in noisy[1:]:
             session.run("for n in $(seq $(nproc)); do yes > /dev/null 2>&1 & done")
         flood = shlex.join(["python3", "-Sc", FLOOD, str(daemon.port), noisy[0].key])

@@ -31,6 +31,7 @@ LAB_CONFIG: Config = {
     "limits.memory_overcommit": 40,
     "builds.ready_seconds": 1800,
 }
+TRUST = ("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS")
 
 
 def toml(value: object) -> str:
@@ -57,6 +58,7 @@ class Daemon:
         self.wrapper = ""
         self.listen = f"{host.listen_ip}:{self.port}"
         self.env: dict[str, str] = {}
+        self.trust: dict[str, str] = {}
         self.api = httpx.Client(base_url=self.url, timeout=600, trust_env=False)
         self.process: Process | None = None
 
@@ -134,6 +136,8 @@ class Daemon:
         if not self.env:
             exports = shlex.split(self.host.run(self.command("env")))
             self.env = dict(word.split("=", 1) for word in exports if word != "export")
+            # They name files of the daemon's host, which this process must not come to depend on.
+            self.trust = {name: self.env.pop(name) for name in TRUST if name in self.env}
             self.api.headers["X-API-Key"] = self.env["E2B_API_KEY"]
         return self
 

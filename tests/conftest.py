@@ -12,6 +12,7 @@ from playwright.sync_api import sync_playwright
 from support import internet
 from support.browser import Cdp, cdp_url
 from support.cluster import assert_all_is_collected, cluster_like, introduce
+from support.dashboard import dashboard, sign_in
 from support.guest import TIMEOUT
 from support.promises import assert_no_snapshot_left, assert_nothing_left, assert_slots_match
 
@@ -227,3 +228,18 @@ def playwright():
             return browser
 
         yield connect
+
+
+@pytest.fixture
+def page(daemon, tmp_path):
+    """The dashboard, in real Chromium."""
+    with dashboard(daemon, tmp_path) as page:
+        yield page
+
+
+@pytest.fixture
+def inside(daemon, page):
+    """The same, signed in."""
+    sign_in(page, daemon.env["SANDBOXD_API_KEY"])
+    page.locator("#counts").wait_for()
+    return page

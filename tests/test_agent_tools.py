@@ -4,10 +4,12 @@ import base64
 import contextlib
 from dataclasses import dataclass
 
+import httpx
 import mcp
 import pytest
 from e2b import Sandbox as Stock
 from support.browser import attachment, start_site, url
+from support.guest import TIMEOUT
 
 from devtools.host import BINARY
 from sandboxd import Sandbox
@@ -131,8 +133,67 @@ async def test_python(tools):
         drawn = await call("python", code=code, timeout=900)
         assert (drawn.text, len(drawn.images)) == ("[Only 4 of 5 images are shown.]", 4)
         assert (await call("read_file", path="a.png")).images[0].startswith(b"\x89PNG")
-        await says(call("shell", command="sudo truncate -s 40 a.png"))
+        await says(call("shell", command="truncate -s 40 a.png"))
         assert "left out" in await says(call("read_file", path="a.png"))
+
+
+async def test_python_and_the_shell_are_one_user(tools):
+    async with tools("code-interpreter-v1") as call:
+        code = "import os; os.system('git init -q repo'); open('repo/a', 'w').close(); x = 1"
+        await says(call("python", code=code))
+        commit = "cd repo && echo b >> a && git add a && git commit -qm first && stat -c %U a"
+        assert await says(call("shell", command=commit)) == "user"
+        code = "!cd repo && git log --format=%s && echo $HOME && sudo id -un"
+        assert (await says(call("python", code=code))).split() == ["first", "/home/user", "root"]
+        cell = Sandbox.get(Sandbox.list()[0].id).run_code("os.getuid(), os.environ['HOME'], x")
+        assert cell.text == "(0, '/root', 1)"
+        assert await says(call("python", code="os.getuid()")) == "1000"
+
+
+async def test_the_shell_keeps_its_folder_and_variables(tools):
+    async with tools() as call:
+
+        def shell(command):
+            return says(call("shell", command=command))
+
+        await shell(
+            "touch mine; mkdir a; cd a; export A='x\n y'; B=(1 2); f() { echo $A ${B[1]}; }"
+        )
+        assert await shell("set -e; C=3; false; echo never") == "[exit status 1]"
+        assert await shell("false; f; echo $C $PWD") == "x y 2\n3 /home/user/a"
+        await shell("trap 'echo own' EXIT; unset B; rmdir ../a")
+        assert await shell("rm -f *; f; ls ~") == "x y\nmine"
+        assert "syntax error" in await shell("cd; f(")
+        await shell("cd; python3 -m venv --without-pip env && . env/bin/activate")
+        assert await shell("which python") == "/home/user/env/bin/python"
+        assert await shell(f"wc -c <<'END'\n{'$x' * 100_000}\nEND") == "200001"
+
+
+async def test_editing_sharing_and_previews(daemon, tools):
+    async with tools() as call:
+
+        def edit(old, new, **options):
+            return call("edit_file", path="a b&c", old_text=old, new_text=new, **options)
+
+        await says(call("write_file", path="a b&c", content="\ufeffone\r\ntwo\r\ntwo\r\n"))
+        assert "2 times" in await complains(edit("two", "2"))
+        assert "not in the file" in await complains(edit("three", "3"))
+        assert "is empty" in await complains(edit("", "x"))
+        assert await says(edit("one\ntwo", "é\ntwo")) == "Replaced 1 place in a b&c."
+        assert await says(edit("two", "2", replace_all=True)) == "Replaced 2 places in a b&c."
+        binary = call("edit_file", path="/bin/true", old_text="ELF", new_text="")
+        assert "not UTF-8" in await complains(binary)
+
+        link = await says(call("share_file", path="a b&c"))
+        assert httpx.get(link, timeout=TIMEOUT).content == "\ufeffé\r\n2\r\n2\r\n".encode()
+        assert "does not exist" in await complains(call("share_file", path="missing"))
+        assert "a folder" in await complains(call("share_file", path="/tmp"))
+
+        assert "Nothing listens on port 8000" in await says(call("preview_url", port=8000))
+        await says(call("shell", command="echo page > index.html; python -m http.server &"))
+        Sandbox.get(Sandbox.list()[0].id).wait_for_port(8000, timeout=TIMEOUT)
+        host = httpx.URL(await says(call("preview_url", port=8000))).netloc
+        assert httpx.get(daemon.url, headers={"Host": host}, timeout=TIMEOUT).text == "page\n"
 
 
 async def test_browser(tools):

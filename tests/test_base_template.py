@@ -12,6 +12,13 @@ def test_it_has_what_e2b_users_expect(sandbox):
     assert run(sandbox, compiled) == "5"
 
 
+def test_it_has_the_tools_of_a_days_work_and_git_can_commit(sandbox):
+    assert succeeds(sandbox, "which rg jq uv rsync tmux less nano vi && uv venv --offline")
+    commit = "git init -q repo && cd repo && touch a && git add a && git commit -qm first"
+    done = sandbox.commands.run(f"{commit} && git log --format=%s", timeout=600)
+    assert (done.stdout, done.stderr) == ("first\n", "")
+
+
 def test_pythons_bytecode_is_valid_so_no_clone_compiles_its_own(sandbox):
     python(sandbox, "import asyncio, csv, email.parser, pip, statistics", user="root")
     assert run(sandbox, "find /usr/lib/python3* -name '*.pyc' -mtime -1") == ""
@@ -20,6 +27,7 @@ def test_pythons_bytecode_is_valid_so_no_clone_compiles_its_own(sandbox):
 def test_nothing_of_the_build_host_is_in_it(sandbox):
     assert run(sandbox, "cat /etc/resolv.conf") == "nameserver 169.254.0.22"
     assert not succeeds(sandbox, f"grep -w {socket.gethostname()} /etc/hosts /etc/hostname")
+    assert not succeeds(sandbox, "ls /host-certificates")
     assert not succeeds(sandbox, "env | grep -iE 'proxy|cert|index|mirror'")
     assert not succeeds(sandbox, "apt-config dump | grep -iE 'proxy|check-valid|check-date'")
     assert not succeeds(sandbox, "grep -riE 'index|cert|proxy|unsafe' /etc/pip.conf /etc/dpkg/*.d")

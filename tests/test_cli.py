@@ -195,3 +195,18 @@ def test_a_size_may_be_written_as_for_docker(daemon):
 def test_completions():
     script = 'eval "$(sandboxd completions bash)"; COMP_WORDS=(sandboxd sn) COMP_CWORD=1'
     assert out(f'{script}; _sandboxd sandboxd sn sandboxd; echo "$COMPREPLY"') == "snapshot"
+
+
+def test_labels_snapshots_links_and_a_paused_sandboxs_files(box, tmp_path):
+    out(f"sandboxd label {box} a=1 b=2 && sandboxd label {box[:8]} a-")
+    child = out(f"sandboxd fork {box} -l c=3 -e V=v")
+    assert [it["metadata"] for it in listed()] == [{"b": "2", "c": "3"}, {"b": "2"}]
+    out(f"sandboxd exec {child} sh -c 'mkdir out; echo $V > out/a' && sandboxd pause {child}")
+    assert out(f"sandboxd cp {child}:out {tmp_path} && cat {tmp_path}/out/a") == "v"
+
+    out(f"sandboxd snapshot {box} saved -l step=1 --expires 7d")
+    head, row = (line.split("  ") for line in out("sandboxd snapshots -l step=1").splitlines())
+    cells = dict(zip(*([it.strip() for it in line if it] for line in (head, row)), strict=True))
+    assert (cells["EXPIRES"], cells["SANDBOX"], cells["METADATA"]) == ("in 6d", box, "b=2,step=1")
+    assert out(f"sandboxd url {box} 8000").startswith(f"http://8000-{box}.")
+    assert "such as 30m" in sh(f"sandboxd url {box} 8000 --expires soon").stderr

@@ -61,8 +61,48 @@ def test_long_output_arrives_whole_and_in_order(sandbox):
     assert done.stderr.split() == [str(n) for n in range(1, 300_001)]
 
 
-def test_output_that_a_child_writes_after_its_parent_exits_is_kept(sandbox):
-    assert run(sandbox, "(sleep 1; echo late) & echo early") == "early\nlate"
+@pytest.mark.parametrize(
+    "command",
+    [
+        "cd /tmp && nohup sleep 7001 >log 2>&1 &",
+        "sleep 7001 &",
+        "(while echo chatter >&2; do sleep 0.01; done; pkill sleep) & sleep 7001 &",
+    ],
+)
+def test_a_command_ends_with_its_shell_and_its_children_live_on(sandbox, command):
+    assert run(sandbox, f"seq 50000; {command}").split() == [str(n) for n in range(1, 50_001)]
+    wait_until(sandbox, "pgrep -fx 'sleep 7001'")
+    assert sandbox.commands.list() == []
+    run(sandbox, "sleep 1")
+    assert succeeds(sandbox, "pgrep -fx 'sleep 7001'")
+
+
+def test_a_child_that_writes_much_after_the_end_is_not_blocked_and_can_be_killed(sandbox):
+    child = "until [ -e go ]; do sleep 0.1; done; head -c 5M /dev/zero && touch done; sleep 7001"
+    command = background(sandbox, f"({child}) &")
+    assert command.wait().exit_code == 0
+    sandbox.files.write("go", "")
+    wait_until(sandbox, "test -e done && pgrep -fx 'sleep 7001'")
+    assert command.kill()
+    wait_until(sandbox, "! pgrep -x sleep")
+
+
+def test_a_script_may_be_longer_than_one_argument(sandbox):
+    text = "$HOME `é` \\ 'x'\n" * 15_000
+    assert run(sandbox, f"cat > long <<'END'\n{text}END\necho $# $0") == "0 /bin/bash"
+    assert sandbox.files.read("long") == text
+    with pytest.raises(InvalidArgumentException, match="write the rest to a file"):
+        run(sandbox, "true", envs={"A": text})
+
+
+@pytest.mark.container_only("a VM inherits nothing from the daemon")
+def test_a_command_inherits_no_ignored_or_blocked_signal(new_daemon):
+    daemon = new_daemon(start=False)
+    daemon.wrapper = "env --ignore-signal=QUIT,HUP,USR1 --block-signal=ALRM"
+    daemon.start("--rebuild-templates").use()
+    sandbox = Sandbox.create(timeout=1800)
+    assert run(sandbox, "sh -c 'kill -QUIT $$'; echo $?") == "131"
+    assert set(run(sandbox, "grep -E 'SigIgn|SigBlk' /proc/self/status | cut -f2")) == set("0\n")
 
 
 def test_stdin(sandbox):

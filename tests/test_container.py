@@ -409,3 +409,9 @@ def test_steps_can_run_in_containers_for_a_template_of_vms(new_daemon):
     assert daemon.api.get(f"/sandboxes/{sandbox.sandbox_id}").json()["isolation"] == "vm"
     assert not succeeds(sandbox, "ls /usr/bin/git || ls /usr/share/doc")
     assert succeeds(sandbox, "ls /usr/share/moved/bash")
+
+
+def test_the_memory_total_counts_what_no_process_maps(daemon, sandbox):
+    run(sandbox, "head -c 64M /dev/urandom > /dev/shm/data")
+    used = daemon.memory(sandbox.sandbox_id)
+    assert used["proportionalBytes"] >= used["privateBytes"] >= 64 << 20

@@ -4,73 +4,15 @@ import re
 
 import pytest
 from playwright.sync_api import expect
-from support.chromium import local_chromium
+from support.dashboard import EVIL, SCREEN, button, sign_in
 from support.guest import TIMEOUT
+from support.quotas import new_team, operate
 
 from devtools.host import wait_for
 from sandboxd import BuildError, Daemon, Recipe, Sandbox, Template
 from sandboxd.langchain import SandboxToolkit
 
 pytestmark = pytest.mark.any_runtime
-
-EVIL = "<img src=x onerror=alert(1)>"
-SCREEN = ".xterm-rows"
-expect.set_options(timeout=TIMEOUT * 1000)
-
-
-@pytest.fixture
-def page(daemon, tmp_path):
-    """Afterwards: nothing came from elsewhere, and no script failed."""
-    with local_chromium(tmp_path) as browser:
-        page, urls, faults = browser.new_page(viewport={"width": 1280, "height": 900}), [], []
-        page.set_default_timeout(TIMEOUT * 1000)
-        page.on("request", lambda request: urls.append(request.url))
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda it: "Security Policy" in it.text and faults.append(it.text))
-        page.goto(daemon.url)
-        yield page
-        assert page.locator("img[src=x]").count() == 0
-    assert faults == []
-    assert all(url.startswith((daemon.url, "data:", "blob:")) for url in urls)
-
-
-def sign_in(page, key):
-    expect(page.get_by_label("API key")).to_be_focused()
-    page.keyboard.type(f"{key}\n")
-
-
-@pytest.fixture
-def inside(daemon, page):
-    sign_in(page, daemon.env["SANDBOXD_API_KEY"])
-    expect(page.locator("#counts")).to_be_visible()
-    return page
-
-
-def button(within, name):
-    return within.get_by_role("button", name=name, exact=True)
-
-
-def open_terminal(page, box):
-    button(page, box.id).click()
-    button(page, "Terminal").click()
-    screen = page.locator(SCREEN)
-    expect(screen).to_contain_text("$")
-    return screen
-
-
-def show(page, box, output):
-    """Has the guest write exactly this to the terminal."""
-    box.files.write("output", output)
-    page.keyboard.type("cat output\n")
-
-
-def allow_clipboard(page, text):
-    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    page.evaluate("(text) => navigator.clipboard.writeText(text)", text)
-
-
-def clipboard(page):
-    return page.evaluate("navigator.clipboard.readText()")
 
 
 def test_it_needs_a_key_and_has_two_themes(daemon, page):
@@ -159,180 +101,6 @@ def test_fork_pause_and_kill_by_keyboard(inside):
     expect(page.get_by_label("Events")).to_contain_text(f"echo {EVIL}")
 
 
-def test_the_terminal(inside):
-    page, box = inside, Sandbox.create(timeout=1800)
-    box.files.write(EVIL, "".join(f"line {number}\n" for number in range(100)))
-    screen = open_terminal(page, box)
-    page.keyboard.type("ls; printf '\\e[31m%s\\e[m\\n' é$((1 + 1))X")
-    page.keyboard.press("Backspace")
-    page.keyboard.press("Enter")
-    expect(screen.get_by_text("é2", exact=True)).to_have_css("color", "rgb(240, 113, 120)")
-    expect(screen).to_contain_text(EVIL)
-
-    page.keyboard.type("less ./*\n")
-    expect(screen).to_contain_text("line 22")
-    page.keyboard.type("G")
-    expect(screen).to_contain_text("line 99")
-    expect(screen).not_to_contain_text("line 22")
-    page.keyboard.type("q")
-    expect(screen).to_contain_text("é2")
-    page.keyboard.type("sleep 999\n")
-    wait_for("the command", lambda: page.title() and box.run("pgrep -x sleep").ok, TIMEOUT)
-    page.keyboard.press("Shift+Tab")
-    expect(button(page, "Close")).to_be_focused()
-    page.keyboard.press("Enter")
-    wait_for("the shell to end", lambda: not box.run("pgrep -x sleep").ok, TIMEOUT)
-
-
-def test_a_full_screen_program_has_colours_and_the_mouse(inside):
-    page, box = inside, Sandbox.create(timeout=1800)
-    screen = open_terminal(page, box)
-    box.files.write(
-        "program",
-        r"""stty raw -echo
-        printf '\e[?1049h\e[?1000h\e[5;10H\e[38;5;208mindexed\e[38;2;1;2;3;48;2;4;5;6mdirect\e[m'
-        head -c 12 > clicks
-        printf '\e[?1000l\e[?1049l'
-        stty sane""",
-    )
-    page.keyboard.type("echo before-$((6 * 7)); bash program\n")
-    row = screen.locator("> div").nth(4)
-    expect(row).to_have_text("indexeddirect")
-    expect(row.get_by_text("indexed")).to_have_css("color", "rgb(255, 135, 0)")
-    expect(row.get_by_text("direct")).to_have_css("color", "rgb(1, 2, 3)")
-    expect(row.get_by_text("direct")).to_have_css("background-color", "rgb(4, 5, 6)")
-    expect(screen).not_to_contain_text("before-42")
-
-    # So far to the right, the column is sent as a byte that is not UTF-8.
-    page.locator(".xterm-screen").click(position={"x": 1000, "y": 5})
-    expect(screen).to_contain_text("before-42")
-    expect(screen).not_to_contain_text("indexed")
-    press = bytes.fromhex(box.run("od -An -tx1 -N6 clicks").stdout)
-    assert (press[:4], press[4] > 127, press[5:]) == (b"\x1b[M ", True, b"!")
-
-
-def test_the_terminal_follows_the_window_and_leaves_nothing_behind(inside):
-    page, box = inside, Sandbox.create(timeout=1800)
-    screen = open_terminal(page, box)
-    page.keyboard.type("while sleep 0.2; do stty size > new; mv new size; done\n")
-
-    def size():
-        return [int(word) for word in box.run("cat size").stdout.split()]
-
-    wait_for("its size", size, TIMEOUT)
-    rows, columns = size()
-    expect(screen.locator("> div")).to_have_count(rows)
-    page.set_viewport_size({"width": 700, "height": 900})
-    wait_for("fewer columns", lambda: page.title() and size()[1] < columns * 0.6, TIMEOUT)
-    page.set_viewport_size({"width": 1280, "height": 900})
-    wait_for("the first size", lambda: page.title() and size() == [rows, columns], TIMEOUT)
-
-    button(page, "Events").click()
-    expect(screen).to_have_count(0)
-    assert page.evaluate("document.adoptedStyleSheets.length") == 0
-    button(page, "Terminal").click()
-    page.get_by_label("Terminal input").press_sequentially("echo secret-$((6 * 7))\n")
-    expect(screen).to_contain_text("secret-42")
-    button(page, "Sign out").click()
-    expect(page.get_by_label("API key")).to_be_visible()
-    assert "secret-42" not in page.content()
-
-
-def test_paste_copy_and_interrupt(inside):
-    page, box = inside, Sandbox.create(timeout=1800)
-    screen = open_terminal(page, box)
-    allow_clipboard(page, "é\x1b[201~\nx")
-    page.keyboard.type(r"printf '\e[?2004h%s\n' word$((6 * 7)); head -n2 > pasted; sleep 999")
-    page.keyboard.press("Enter")
-    expect(screen).to_contain_text("word42")
-    page.keyboard.press("Control+v")
-    page.keyboard.press("Enter")
-    wait_for("the command", lambda: page.title() and box.run("pgrep -x sleep").ok, TIMEOUT)
-    assert box.run("cat pasted").stdout == "\x1b[200~é[201~\nx\x1b[201~\n"
-
-    screen.get_by_text("word42").dblclick(force=True)
-    page.keyboard.press("Control+c")
-    wait_for("the copy", lambda: clipboard(page) == "word42", TIMEOUT)
-    expect(page.locator(".xterm-selection div")).to_have_count(0)
-    assert box.run("pgrep -x sleep").ok
-    page.keyboard.press("Control+c")
-    wait_for("its end", lambda: page.title() and not box.run("pgrep -x sleep").ok, TIMEOUT)
-
-
-def test_a_guests_output_stays_text(daemon, inside):
-    page, box, dialogs = inside, Sandbox.create(timeout=1800), []
-    page.on("dialog", lambda dialog: (dialogs.append(dialog.message), dialog.dismiss()))
-    screen = open_terminal(page, box)
-    allow_clipboard(page, "mine")
-    titles = "\x1b]0;theirs\x07\x1b]2;theirs\x07\x1b[21t"
-    copy = "\x1b]52;c;dGhlaXJz\x07\x1b]52;c;?\x07"
-    link = f"\x1b]8;;{daemon.url}/health\x07a-link\x1b]8;;\x07"
-    show(page, box, f"{titles}{copy}{link}\n{EVIL}\n")
-    expect(screen).to_contain_text(EVIL)
-    screen.get_by_text("a-link").hover(force=True)
-    screen.get_by_text("a-link").click(force=True)
-    # An answer to either question would come before this command, and spoil it.
-    page.keyboard.type("echo done-$((6 * 7))\n")
-    expect(screen).to_contain_text("done-42")
-    assert (page.title(), clipboard(page)) == ("sandboxd", "mine")
-    assert (dialogs, page.context.pages) == ([], [page])
-    assert "theirs" not in page.content()
-
-    policy = daemon.api.get("/dashboard/").headers["Content-Security-Policy"]
-    assert "unsafe" not in policy
-    assert {"script-src 'self'", "style-src 'self'", "trusted-types 'none'"} <= set(
-        policy.split("; ")
-    )
-
-
-def test_a_guest_cannot_freeze_the_page(inside):
-    page, box = inside, Sandbox.create(timeout=1800)
-    screen = open_terminal(page, box)
-    show(page, box, "".join(f"x\x1b[2147483647{final}" for final in "ILMSTZb") + "counted\n")
-    expect(screen).to_contain_text("counted")
-    page.keyboard.type("seq 300000\n")
-    expect(screen).to_contain_text("299999")
-
-
-def test_the_screen_shows_the_same_in_any_chunking(page):
-    script = r"""async () => {
-      const { openScreen } = await import("./screen.js");
-      let seed = 1;
-      const random = (below) => (seed = (seed * 48271) % 2147483647) % below;
-      const pick = (items) => items[random(items.length)];
-      const token = () => pick([
-        () => pick([..."ab 漢\u0301\r\n\t\b\x07"]), () => "x".repeat(random(99)),
-        () => `\x1b[${pick(["", "?"])}${pick(["", 2, 30, 1049, 1e20])};${random(50)}` +
-          pick([..."ABCDEFGHJKLMPSTX@bdfhlmrsu"]),
-        () => `\x1b${pick([..."78MDE", "(B", "]0;title\x07", "]8;;a\x1b\\"])}`,
-      ])();
-      const shown = async (text, size) => {
-        const view = document.body.appendChild(document.createElement("div"));
-        view.style.height = "200px";
-        const stop = new AbortController(), { terminal, write } = openScreen(view, stop.signal);
-        terminal.resize(80, 6);
-        terminal.resize = () => {}; // Keeps it from being fitted to the view.
-        const bytes = new TextEncoder().encode(text);
-        for (let at = 0; at < bytes.length; at += size) await write(bytes.subarray(at, at + size));
-        await new Promise((done) => terminal.write("", done));
-        await new Promise((done) => (terminal.onRender(done), terminal.refresh(0, 5)));
-        const rows = view.querySelector(".xterm-rows");
-        const result = [rows.children.length, view.innerHTML.includes("title"), rows.innerHTML];
-        stop.abort();
-        view.remove();
-        return result.join();
-      };
-      const failed = [];
-      for (let round = 0; round < 100; round++) {
-        const text = Array.from({ length: 60 }, token).join(""), whole = await shown(text, 1e9);
-        if (whole !== await shown(text, 1 + random(7)) || !whole.startsWith("6,false"))
-          failed.push(text);
-      }
-      return failed;
-    }"""
-    assert page.evaluate(script) == []
-
-
 def test_an_agents_browser_is_seen_live(inside):
     page, box = inside, Sandbox.create(timeout=1800)
     (browser,) = SandboxToolkit(sandbox=box).get_tools(["browser"])
@@ -375,3 +143,118 @@ def test_it_shows_the_pressure_and_who_sleeps(new_daemon, page):
     expect(other.locator("#pressure")).to_contain_text("plenty of memory. 1 of yours is asleep.")
     assert box.run("true").ok
     expect(other.locator("#pressure")).to_contain_text("The median of their last wakes is")
+
+
+def test_no_row_moves_under_the_pointer(inside):
+    page, (old, box) = inside, [Sandbox.create(timeout=1800) for _ in range(2)]
+    rows = page.locator("#rows tr")
+    expect(rows).to_have_count(2)
+    pause = button(rows.filter(has_text=old.id), "Pause")
+    pause.hover()
+    place = pause.bounding_box()
+
+    new = Sandbox.create(timeout=1800, metadata={"long": "x" * 500})
+    box.fork()[0].pause()
+    box.kill()
+    expect(rows).to_contain_text(["ended", old.id, new.id])
+    expect(rows).to_have_count(4)
+    assert pause.bounding_box() == place
+    page.mouse.down()
+    page.mouse.up()
+    expect(rows.nth(1)).to_contain_text("paused")
+    assert (old.info().state, new.info().state) == ("paused", "running")
+
+    page.mouse.move(0, 0)
+    expect(rows).to_have_count(3)
+    expect(rows.last).to_contain_text(old.id)
+
+
+def test_the_filter_and_the_tree(inside):
+    labels = {"first": "x" * 300, "owner": "y" * 100 + "Ada Lovelace"}
+    page, root = inside, Sandbox.create(timeout=1800, metadata=labels)
+    (parent,) = root.fork()
+    (child,) = parent.fork(metadata={"task": "7"})
+    other = Sandbox.create(timeout=1800, metadata={"task": "7"})
+    parent.kill()
+    child.pause()
+    rows = page.locator("#rows tr")
+    expect(rows).to_contain_text([other.id, root.id, f"└ {child.id}"])
+
+    for terms, wanted in {
+        "task=7": [other, child],
+        "task=7 running": [other],
+        "Paused running task": [other, child],
+        '"ada love" base paused': [child],
+    }.items():
+        page.get_by_label("Filter").fill(terms)
+        expect(rows).to_have_text([re.compile(it.id) for it in wanted])
+    mark = rows.locator("mark")
+    expect(mark).to_have_text("Ada Love")
+    shown, cell = mark.bounding_box(), rows.locator(".labels").bounding_box()
+    assert shown["x"] + shown["width"] <= cell["x"] + cell["width"]
+
+
+def test_an_error_has_the_buttons_words_and_goes_with_its_cause(daemon, page):
+    team, alert = new_team(daemon, "erring"), page.get_by_role("alert")
+    operate(daemon, "team set erring --sandboxes 1")
+    paused = Sandbox.create(timeout=1800, daemon=team)
+    paused.pause()
+    running = Sandbox.create(timeout=1800, daemon=team)
+
+    page.route("**/*", lambda route: route.abort())
+    sign_in(page, team.api_key)
+    expect(alert).to_contain_text("does not answer")
+    expect(page.locator("main")).to_be_hidden()
+    page.unroute("**/*")
+    expect(alert).to_be_hidden()
+    expect(page.locator("main")).to_be_hidden()
+    page.keyboard.press("Enter")
+
+    button(page, "Resume").click()
+    expect(alert).to_contain_text("quota")
+    running.kill()
+    expect(alert).to_be_hidden()
+    button(page, paused.id).click()
+    button(page, "Browser").click()
+    expect(alert).to_have_text(f"sandbox {paused.id} is paused, and Resume lets it go on")
+    paused.resume()
+    expect(alert).to_be_hidden()
+    page.goto("about:blank")
+    operate(daemon, "team rm erring --force")
+
+
+def test_a_panel_follows_new_builds_and_the_list_shows_a_failed_one(inside):
+    page, small = inside, {"cpus": 1, "memory_mib": 512}
+    Template.build("again", Recipe().run("seq 200; echo last-$((1 + 1))"), **small)
+    page.get_by_role("link", name="Templates").click()
+    button(page, "again").click()
+    log = page.get_by_label("Build log")
+    expect(log).to_contain_text("last-2")
+    expect(page.locator("#builds .ready")).to_be_visible()
+    assert log.evaluate(
+        "it => it.scrollTop > 0 && it.scrollHeight - it.scrollTop - it.clientHeight < 5"
+    )
+
+    with pytest.raises(BuildError):
+        Template.build(
+            "again", Recipe().run(r"printf '\033[1;32mgr%sn\033[0m\n' ee; false"), **small
+        )
+    expect(page.locator("#template-rows")).to_contain_text("ready, but its last build failed")
+    expect(log.get_by_text("green", exact=True)).to_have_css("color", "rgb(19, 122, 70)")
+    assert "\x1b" not in log.inner_text()
+
+
+def test_snapshots_are_listed_and_events_end_with_the_newest(inside):
+    page, box = inside, Sandbox.create(timeout=1800)
+    for number in range(20):
+        box.run(f"echo number-{number}")
+    button(page, box.id).click()
+    last = page.get_by_label("Events").get_by_text("number-19")
+    page.get_by_label("Events").scroll_into_view_if_needed()
+    expect(last).to_be_in_viewport()
+
+    box.snapshot("saved", metadata={"why": EVIL})
+    page.get_by_role("link", name="Snapshots").click()
+    expect(page.locator("#snapshot-rows tr")).to_have_text(
+        [re.compile(rf"saved:default.*never.* MiB{box.id}basewhy={re.escape(EVIL)}")]
+    )

@@ -204,3 +204,28 @@ def test_a_streamed_watch(daemon):
         return event.type.value, event.name, event.entry.path
 
     assert asyncio.run(main()) == ("create", "new", "/tmp/new")
+
+
+def test_a_move_crosses_file_systems_and_layers(sandbox):
+    run(sandbox, "cd /dev/shm; mkdir -p a/b; echo x > a/b/c; chmod 751 a/b/c; ln -s b/c a/link")
+    run(sandbox, "cd /dev/shm; mkfifo a/pipe; touch -d 2001-01-01 a/b/c a/b; echo y > file")
+    describe = "find . -printf '%p %y %m %u %Ts %l\\n' | sort"
+    before = run(sandbox, describe, cwd="/dev/shm/a")
+    sandbox.files.rename("/dev/shm/a", "new/a")
+    sandbox.files.rename("/dev/shm/file", "new/file")
+    assert run(sandbox, describe, cwd="new/a") == before
+    assert run(sandbox, "ls -A /dev/shm new; cat new/a/link") == "/dev/shm:\n\nnew:\na\nfile\nx"
+
+    sandbox.files.rename("/usr/share/doc/bash", "from-the-base")
+    assert run(sandbox, "ls from-the-base; ls /usr/share/doc | grep -cx bash; :") == "copyright\n0"
+    run(sandbox, "mkdir /dev/shm/kept")
+    with pytest.raises(InvalidArgumentException, match="not empty"):
+        sandbox.files.rename("/dev/shm/kept", "new")
+    assert run(sandbox, "ls /dev/shm; ls -A | grep -c sandboxd; :") == "kept\n0"
+
+
+def test_a_running_program_can_be_written_over(sandbox):
+    run(sandbox, "cp /bin/sleep program; ln -s program link; ./program 7001 &")
+    wait_until(sandbox, "pgrep -x program")
+    sandbox.files.write("link", "#!/bin/sh\necho new")
+    assert run(sandbox, "./program; readlink link; pgrep -cx program") == "new\nprogram\n1"

@@ -86,3 +86,53 @@ def test_other_languages_and_contexts(create):
     assert context.id not in [it.id for it in sandbox.list_code_contexts()]
     with pytest.raises(Exception, match="no kernel for 'java'"):
         sandbox.run_code("", language="java")
+
+
+def test_a_bash_cell_runs_and_fails_as_a_script_does(create):
+    sandbox = create()
+
+    def bash(code):
+        cell = sandbox.run_code(code, language="bash", timeout=900)
+        return "".join(cell.logs.stdout), "".join(cell.logs.stderr), cell.error and cell.error.value
+
+    makefile = "cat > Makefile <<'END'\nall:\n\t@echo made\nEND\nmake"
+    assert bash(f'{makefile}; echo "done!!"; echo no >&2') == ("made\ndone!!\n", "no\n", None)
+    assert bash("A=1; f() { echo $A; }; cd /tmp; set -e; false; echo never") == ("", "", "1")
+    assert bash("false; f; pwd; printf end; exit 3") == ("1\n/tmp\nend", "", "3")
+    assert bash("sleep 7001 & read line || echo no input") == ("no input\n", "", None)
+    _, complaint, status = bash("echo 'unclosed")
+    assert ("unexpected EOF" in complaint, status) == (True, "2")
+    with pytest.raises(TimeoutException):
+        sandbox.run_code("sleep 999", language="bash", timeout=3)
+    assert bash("f; pgrep -cx sleep") == ("1\n1\n", "", None)
+
+
+def test_a_python_cell_gives_all_of_its_output_and_none_of_ours(create):
+    sandbox = create()
+    assert value(sandbox, r"print('a\ud800b\udcff'); print('rest')") == "a\ufffdb\ufffd\nrest"
+    assert sandbox.run_code(r"raise ValueError('\ud800')").error.value == "\ufffd"
+    plots = """
+import matplotlib.pyplot as plt
+plt.boxplot([[1, 2, 3], [2, 3, 9]]); plt.show()
+plt.colorbar(plt.imshow([[1, 2], [3, 4]])); plt.show()"""
+    cell = sandbox.run_code(plots, timeout=900)
+    assert (cell.logs.stderr, [bool(it.png) for it in cell.results]) == ([], [True, True])
+    twice = "import pandas; pandas.DataFrame([[1, 2, 3, 4]], columns=['a', 'a', 'a.1', 'a'])"
+    assert sandbox.run_code(twice).results[0].data == {"a": [1], "a.2": [2], "a.1": [3], "a.3": [4]}
+
+
+def test_a_javascript_cell_may_declare_any_name_again(create):
+    sandbox = create()
+    for code in [
+        "import fs from 'fs'",
+        "const fs = require('fs')",
+        "class fs {}",
+        "let fs",
+        "import * as fs from 'fs'",
+    ]:
+        value(sandbox, code, language="js")
+    assert (
+        value(sandbox, "const { sep } = require('path'); fs.existsSync(sep)", language="js")
+        == "true"
+    )
+    assert sandbox.run_code("sep = 1", language="js").error.name == "TypeError"

@@ -17,6 +17,8 @@ OWN_OPERATIONS = {
     "quotas": "get /quotas",
     "memory": "get /sandboxes/{id}/memory",
     "rollBack": "post /sandboxes/{id}/rollback",
+    "changeMetadata": "patch /sandboxes/{id}/metadata",
+    "previewLink": "post /sandboxes/{id}/preview",
     "openBrowser": "post /sandboxes/{id}/browser",
     "connectBrowser": "get /sandboxes/{id}/browser/{token}",
     "browserVersion": "get /sandboxes/{id}/browser/{token}/json/version",
@@ -59,7 +61,12 @@ def test_each_of_our_operations_answers_as_it_says(daemon, cdp, sandbox):
     upload = daemon.api.get("/templates/a/files/abc").json()["url"]
     values = {"id": box.id, "token": box.browser_url().rsplit("/", 1)[1]}
     ids = {"prepareTemplate": "base", "upload": upload.rsplit("/", 1)[1]}
-    bodies = {"rollBack": {"snapshotID": box.snapshot()}, "openBrowser": {"dedicated": False}}
+    bodies = {
+        "rollBack": {"snapshotID": box.snapshot()},
+        "openBrowser": {"dedicated": False},
+        "changeMetadata": {"metadata": {"a": "b", "c": None}},
+        "previewLink": {"port": 80},
+    }
 
     def check(value, described):
         schema = described["content"]["application/json"]["schema"]

@@ -26,13 +26,14 @@ def test_env_points_every_url_at_the_daemon(daemon):
         "SANDBOXD_URL": daemon.url,
         "SANDBOXD_API_KEY": key,
     }
+    assert set(daemon.nodes[0].trust) == {"SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"}
 
 
 def test_a_key_is_stored_hashed_and_can_be_revoked(daemon):
     key = daemon.host.run(daemon.command("key create --team Revoked")).strip()
     assert daemon.api.get("/sandboxes", headers={"X-API-Key": key}).status_code == 200
     assert daemon.host.attempt(f"grep {key[4:]} {daemon.data_dir}/sandboxd.db*").returncode == 1
-    assert daemon.host.run(f"cd {daemon.data_dir}; stat -c %a api-key *.db* | uniq") == "600\n"
+    assert daemon.host.run(f"cd {daemon.data_dir}; stat -c %a *-key *.db* | uniq") == "600\n"
 
     listing = daemon.host.run(daemon.command("key ls")).splitlines()
     (row,) = [line.split() for line in listing if line.endswith("revoked")]

@@ -1,22 +1,12 @@
 import socket
-from pathlib import Path
 
 import httpx
 import pytest
 from e2b import Sandbox
-from support.guest import background, envd, succeeds, visit
+from support.guest import envd, succeeds, visit
+from support.ports import EVERYWHERE, LOOPBACK, LOOPBACK_6, serve
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
-
-SERVER = (Path(__file__).parent / "support/guest_server.py").read_text()
-EVERYWHERE, LOOPBACK, LOOPBACK_6 = 8000, 8001, 8002
-
-
-def serve(sandbox):
-    sandbox.files.write("server.py", SERVER)
-    addresses = f"0.0.0.0:{EVERYWHERE} 127.0.0.1:{LOOPBACK} ::1:{LOOPBACK_6}"
-    next(iter(background(sandbox, f"python server.py {addresses}")))
-    return sandbox
 
 
 def test_any_port_is_reached_by_its_host_name(daemon, sandbox):
@@ -76,6 +66,13 @@ def test_a_refused_body_does_not_cost_the_next_request(daemon, sandbox):
     refused = visit(daemon, sandbox, EVERYWHERE, "/refuse", method="POST", content=b"unread")
     assert refused.status_code == 403
     assert visit(daemon, sandbox, EVERYWHERE).status_code == 200
+
+
+def test_a_server_may_close_an_idle_connection_just_as_a_request_comes(daemon, sandbox):
+    serve(sandbox)
+    for port in (EVERYWHERE, LOOPBACK):
+        assert [visit(daemon, sandbox, port, "/once").text for _ in range(5)] == ["once"] * 5
+        assert visit(daemon, sandbox, port, method="POST", content=b"kept").text == "kept"
 
 
 def test_envd_needs_its_own_sandboxs_token(daemon, sandbox):

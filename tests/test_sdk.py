@@ -107,7 +107,7 @@ def test_processes_and_terminals_outlast_a_pause(box):
     with pytest.raises(
         sandboxd.NotRunningError, match=rf"^sandbox {box.id} is paused; call resume"
     ):
-        box.files.exists("x")
+        box.files.write("x", "")
     box.resume()
     assert box.info().ends_at >= ends_at
     process = box.attach(process.pid)

@@ -42,13 +42,18 @@ impl Debian {
     }
 
     /// Installs a minimal system with `packages`, and runs the shell script `setup` inside it.
+    /// For pip, the script finds the host's CAs in `/host-certificates` and the host's `/etc/hosts`,
+    /// and must remove both.
     pub fn install(&self, doing: &str, packages: &[&str], setup: &str, tree: &Path) -> Result<()> {
         let mut command = bootstrap(packages)?;
         command
+            .arg("--customize-hook=upload /etc/ssl/certs/ca-certificates.crt /host-certificates")
+            .arg("--customize-hook=upload /etc/hosts /etc/hosts")
             .args(["--variant=minbase", r#"--customize-hook=chroot "$1" sh -c "$SETUP""#])
             // A tree that is cut short is thrown away, so dpkg need not sync each file.
             .args(["--dpkgopt=force-unsafe-io"])
-            .env("SETUP", setup);
+            .env("SETUP", setup)
+            .envs(self.python_index.as_ref().map(|url| ("PIP_INDEX_URL", url)));
         run(doing, command, Self::SUITE, tree, &self.sources())
     }
 

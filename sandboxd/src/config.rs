@@ -130,6 +130,14 @@ impl Options {
         config.data_dir = self.data_dir.clone().unwrap_or(config.data_dir);
         Ok(config)
     }
+
+    fn data(&self) -> Result<DataDir> {
+        DataDir::existing(&self.load()?.data_dir).map_err(|why| {
+            // Its other error ends with advice of its own.
+            let or = if why.is::<std::io::Error>() { "" } else { "or " };
+            anyhow!("{why:#}; {or}{FIX}")
+        })
+    }
 }
 
 impl LocalDaemon for Options {
@@ -137,13 +145,16 @@ impl LocalDaemon for Options {
         self.config.is_some() || self.data_dir.is_some()
     }
 
-    fn url_and_key(&self) -> Result<(String, String)> {
-        let data = DataDir::existing(&self.load()?.data_dir).map_err(|why| {
-            // Its other error ends with advice of its own.
-            let or = if why.is::<std::io::Error>() { "" } else { "or " };
-            anyhow!("{why:#}; {or}{FIX}")
-        })?;
-        Ok((data.endpoint()?.url, data.first_key()?))
+    fn url(&self) -> Result<String> {
+        Ok(self.data()?.endpoint()?.url)
+    }
+
+    fn first_key(&self) -> Result<String> {
+        self.data()?.first_key()
+    }
+
+    fn operator_key(&self) -> Result<String> {
+        self.data()?.operator_key()
     }
 }
 

@@ -215,6 +215,9 @@ impl Daemon {
             sandbox.flush().await;
         }
         scheduler.watch_deadlines();
+        let running_builds = builds.clone();
+        let cancel_builds = move |team: &_| running_builds.cancel(team, None);
+        tasks.spawn_until_stopped(scheduler.clone().keep_stopping_teams(cancel_builds));
         tasks.spawn_until_stopped(scheduler.clone().keep_forgetting_ended());
         tasks.spawn_until_stopped(build_cache.keep_trimming());
         Ok(Self {

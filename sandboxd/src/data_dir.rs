@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 const DATABASE: &str = "sandboxd.db";
 const API_KEY: &str = "api-key";
+const OPERATOR_KEY: &str = "operator-key";
 const ENDPOINT: &str = "endpoint.json";
 const FIRST_TEAM: &str = "default";
 /// A daemon that was just killed may have a child that still shares its lock.
@@ -143,6 +144,22 @@ impl DataDir {
             format!("reading {}; `sandboxd key create` makes a key to put there", path.display())
         })?;
         Ok(key.trim().to_owned())
+    }
+
+    /// With this key, root's commands act for any team. Each start of the daemon writes it.
+    pub fn save_operator_key(&self, key: &str) -> Result<()> {
+        self.write(OPERATOR_KEY, key.as_bytes())
+    }
+
+    pub fn operator_key(&self) -> Result<String> {
+        let path = self.0.join(OPERATOR_KEY);
+        fs::read_to_string(&path)
+            .with_context(|| format!("reading {}; has `sandboxd serve` started?", path.display()))
+    }
+
+    /// Whether a daemon has claimed the folder.
+    pub fn is_claimed(&self) -> bool {
+        File::open(self.0.join("lock")).is_ok_and(|lock| lock.try_lock_shared().is_err())
     }
 
     pub fn save_endpoint(&self, endpoint: &Endpoint) -> Result<()> {

@@ -6,6 +6,7 @@ mod commands;
 mod config;
 mod daemon;
 mod data_dir;
+mod disk_use;
 mod heap;
 mod helper;
 mod identity;

@@ -17,6 +17,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/socket":
             return self.echo_frames()
+        if self.path == "/once":
+            return self.answer_once()
         if self.path == "/events":
             return self.send_events()
         self.reply(json.dumps({"path": self.path, "headers": dict(self.headers)}).encode())
@@ -40,6 +42,12 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", "0")
         self.end_headers()
         time.sleep(3)
+        self.close_connection = True
+
+    def answer_once(self):
+        """Closes the connection, as if for idleness, just as the next request arrives on it."""
+        self.reply(b"once")
+        self.rfile.readline()
         self.close_connection = True
 
     def send_events(self):

@@ -45,6 +45,7 @@ fn main() -> Result<()> {
     let platform =
         match std::env::args().nth(1).filter(|_| std::fs::exists(AGENT).is_ok_and(|it| it)) {
             Some(size) => {
+                process::reset_signals()?;
                 boot::set_up_container()?;
                 Platform::Container(serde_json::from_str(&size)?)
             }

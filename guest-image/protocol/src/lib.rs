@@ -44,6 +44,8 @@ pub const VERSION: u32 = 1;
 pub const ENVD_VERSION: &str = "0.6.4";
 
 pub const ENVD_PORT: u16 = 49983;
+/// The code interpreter's server, which takes envd's token too.
+pub const INTERPRETER_PORT: u16 = 49999;
 pub const CONTROL_PORT: u16 = 49982;
 /// The header that carries envd's token.
 pub const TOKEN_HEADER: &str = "x-access-token";

@@ -31,6 +31,16 @@ impl SignedUrl {
     pub fn checker(&self, access: Access) -> impl Fn(&str) -> bool + use<> {
         let encoded = self.signature.as_deref().and_then(|it| it.strip_prefix("v1_"));
         let digest = encoded.and_then(|it| BASE64_STANDARD_NO_PAD.decode(it).ok());
+        let hash = self.hasher(access);
+        move |token| digest.as_ref().is_some_and(|digest| secrets_match(digest, &hash(token)))
+    }
+
+    /// Returns the signature that the holder of `token` would give this URL.
+    pub fn sign(&self, token: &str, access: Access) -> String {
+        format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(self.hasher(access)(token)))
+    }
+
+    fn hasher(&self, access: Access) -> impl Fn(&str) -> [u8; 32] + use<> {
         let operation = match access {
             Access::Read => "read",
             Access::Write => "write",
@@ -39,12 +49,7 @@ impl SignedUrl {
         let user = self.username.as_deref().unwrap_or_default();
         let before = Sha256::new_with_prefix(format!("{path}:{operation}:{user}:"));
         let after = self.signature_expiration.map(|it| format!(":{it}")).unwrap_or_default();
-        move |token| {
-            digest.as_ref().is_some_and(|digest| {
-                let hash = before.clone().chain_update(token).chain_update(&after);
-                secrets_match(digest, &hash.finalize())
-            })
-        }
+        move |token| before.clone().chain_update(token).chain_update(&after).finalize().into()
     }
 }
 
@@ -65,6 +70,7 @@ mod tests {
             ..SignedUrl::default()
         };
         assert!(url.is_signed_by("tok", Access::Read));
+        assert_eq!(url.signature, Some(url.sign("tok", Access::Read)));
         assert!(!url.is_signed_by("tok", Access::Write));
         assert!(!url.is_signed_by("other", Access::Read));
 

@@ -68,6 +68,7 @@ pub const INTERPRETER: Stock = Stock {
         "start.sh",
         "interpreter/__init__.py",
         "interpreter/__main__.py",
+        "interpreter/bash_kernel.py",
         "interpreter/context.py",
         "interpreter/evaluate.js",
         "interpreter/kernel.py",
@@ -75,9 +76,13 @@ pub const INTERPRETER: Stock = Stock {
         "interpreter/launch.py",
         "interpreter/node_kernel.py",
         "interpreter/outputs.py",
+        "interpreter/packing.py",
         "interpreter/preload.py",
         "interpreter/python_kernel.py",
-        "interpreter/server.py"),
+        "interpreter/relay.py",
+        "interpreter/rewrite.js",
+        "interpreter/server.py",
+        "interpreter/shell_state.sh"),
     ..BASE
 };
 

@@ -14,6 +14,19 @@ break-system-packages = true
 root-user-action = ignore
 disable-pip-version-check = true
 END
+# Debian has no uv, so it comes from its makers' wheel.
+echo 'uv==0.14.0 --hash=sha256:db600d1278ae358b79cad74f956e1e147a9d234303dbf67c2749bb9f0446bb66' |
+    pip install --quiet --no-cache-dir --no-compile --only-binary :all: --require-hashes \
+        --cert /host-certificates --requirement /dev/stdin
+rm /host-certificates
+mkdir /etc/uv
+printf '[pip]\nbreak-system-packages = true\n' > /etc/uv/uv.toml
+
+# Git refuses to commit until it knows an author. A user's own settings take precedence.
+git config --system user.name 'Sandbox user'
+git config --system user.email user@sandbox.invalid
+git config --system init.defaultBranch master
+
 mkdir -p /code /usr/local/lib/node_modules \
     "$(python3 -c 'import sysconfig; print(sysconfig.get_path("purelib"))')"
 chmod -R a+rwX /code /usr/local
@@ -69,4 +82,5 @@ rm -f /var/cache/debconf/*-old /var/lib/dpkg/*-old /etc/shadow- /etc/passwd- /et
 find /usr -name __pycache__ -prune -exec rm -rf {} +
 find /usr /etc -name '*.py' -newermt "@$SOURCE_DATE_EPOCH" \
     -exec touch --no-dereference --date="@$SOURCE_DATE_EPOCH" {} +
-PYTHONHASHSEED=0 python3 -B -m compileall -qq --invalidation-mode timestamp /usr/lib/python3*
+PYTHONHASHSEED=0 python3 -B -m compileall -qq --invalidation-mode timestamp /usr/lib/python3* \
+    /usr/local/lib/python3*

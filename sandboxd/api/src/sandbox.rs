@@ -149,6 +149,9 @@ pub struct ListedSandbox {
     #[schema(required)]
     #[serde(rename = "parentID")]
     pub parent_id: Option<String>,
+    /// Its parent, that one's parent and so on, up to 16 of them.
+    #[serde(rename = "ancestorIDs", default, skip_serializing_if = "Vec::is_empty")]
+    pub ancestor_ids: Vec<String>,
     /// What went wrong, if that is why it is paused.
     #[schema(required)]
     pub paused_reason: Option<String>,
@@ -176,6 +179,13 @@ pub struct SandboxDetail {
     pub allow_internet_access: Option<bool>,
     pub network: Network,
     pub lifecycle: Lifecycle,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ChangeMetadata {
+    /// A value sets its label, and null removes it. Other labels stay.
+    pub metadata: BTreeMap<String, Option<String>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -1,5 +1,8 @@
 //! Named snapshots, forks and rollbacks.
 
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -12,6 +15,12 @@ pub struct NewSnapshot {
     pub name: Option<String>,
     /// If false, only the files are saved.
     pub memory: Option<bool>,
+    /// It has the sandbox's labels, and these. Null leaves one out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<BTreeMap<String, Option<String>>>,
+    /// After this long it is deleted. By default it stays.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ttl_seconds: Option<u32>,
     #[serde(flatten)]
     #[schema(ignore)]
     pub unknown: UnknownFields,
@@ -24,6 +33,26 @@ pub struct Snapshot {
     #[serde(rename = "snapshotID")]
     pub snapshot_id: String,
     pub names: Vec<String>,
+    pub created_at: Timestamp,
+    /// When it is deleted.
+    #[schema(required)]
+    pub expires_at: Option<Timestamp>,
+    /// The sandbox that it was taken of, which may have ended.
+    #[serde(rename = "sandboxID")]
+    pub sandbox_id: String,
+    /// What that sandbox was created from. This and the next two are null for a snapshot that
+    /// the first release has taken.
+    #[schema(required)]
+    #[serde(rename = "templateID")]
+    pub template_id: Option<String>,
+    /// The memory and the disk in which it differs from its template. Snapshots share what is equal,
+    /// so together they take less.
+    #[schema(required)]
+    pub size_bytes: Option<u64>,
+    /// False if it has only the files.
+    #[schema(required)]
+    pub memory: Option<bool>,
+    pub metadata: BTreeMap<String, String>,
     /// In a cluster, whether it has reached the bucket.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub durable: Option<bool>,
@@ -44,6 +73,12 @@ pub struct Fork {
     pub count: Option<u32>,
     /// In seconds. The default is the timeout that the parent was created with.
     pub timeout: Option<u32>,
+    /// The children have their parent's labels, and these. Null leaves one out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<BTreeMap<String, Option<String>>>,
+    /// New commands in the children get their parent's variables, and these.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub env_vars: Option<BTreeMap<String, String>>,
     #[serde(flatten)]
     #[schema(ignore)]
     pub unknown: UnknownFields,

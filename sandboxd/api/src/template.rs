@@ -34,6 +34,8 @@ pub struct Template {
     #[serde(rename = "buildID")]
     pub build_id: String,
     pub build_status: BuildStatus,
+    /// That of the newest build, which may have failed while an earlier one serves.
+    pub last_build_status: BuildStatus,
     pub cpu_count: u32,
     #[serde(rename = "memoryMB")]
     pub memory_mb: u32,

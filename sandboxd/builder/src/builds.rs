@@ -78,12 +78,12 @@ impl Builds {
         self.running.lock().len()
     }
 
-    /// Cancels the builds of a template that is being deleted.
-    pub fn cancel(&self, team: &TeamId, name: &str) {
+    /// Cancels the builds of one of a team's templates, or of all.
+    pub fn cancel(&self, team: &TeamId, name: Option<&str>) {
         let running = self.running.lock();
         running
             .values()
-            .filter(|(build, _)| build.team == *team && build.name == name)
+            .filter(|(build, _)| build.team == *team && name.is_none_or(|it| build.name == it))
             .for_each(|(_, token)| token.cancel());
     }
 

@@ -12,7 +12,10 @@ pub const FIX: &str =
 pub trait LocalDaemon: clap::Args {
     /// Whether any was given. They then take precedence over the variables.
     fn is_named(&self) -> bool;
-    fn url_and_key(&self) -> Result<(String, String)>;
+    fn url(&self) -> Result<String>;
+    fn first_key(&self) -> Result<String>;
+    /// The key that acts for any team.
+    fn operator_key(&self) -> Result<String>;
 }
 
 /// For a binary that has no daemon.
@@ -24,8 +27,16 @@ impl LocalDaemon for NoLocalDaemon {
         false
     }
 
-    fn url_and_key(&self) -> Result<(String, String)> {
+    fn url(&self) -> Result<String> {
         bail!("this sandboxd is only a client, and no server is named; {FIX}")
+    }
+
+    fn first_key(&self) -> Result<String> {
+        self.url()
+    }
+
+    fn operator_key(&self) -> Result<String> {
+        bail!("this sandboxd is only a client; --team is for root on the daemon's host")
     }
 }
 
@@ -35,7 +46,7 @@ pub fn find(local: &impl LocalDaemon) -> Result<Client> {
     let (url, key) = match (variable("SANDBOXD_URL", local), variable("SANDBOXD_API_KEY", local)) {
         (url, Some(key)) => (url.unwrap_or(DEFAULT_URL.into()), key),
         (Some(_), None) => bail!("SANDBOXD_URL is set, but SANDBOXD_API_KEY is not; {FIX}"),
-        (None, None) => local.url_and_key()?,
+        (None, None) => (local.url()?, local.first_key()?),
     };
     Ok(Client::new(&url, &key)?)
 }
@@ -46,6 +57,11 @@ pub fn find_keyless(local: &impl LocalDaemon) -> Result<Client> {
         Some(url) => Ok(Client::new(&url, "")?),
         None => Ok(find(local)?.with_key("")),
     }
+}
+
+/// Whether the variables name no daemon, so that the local one is called.
+pub fn is_local(local: &impl LocalDaemon) -> bool {
+    ["SANDBOXD_URL", "SANDBOXD_API_KEY"].iter().all(|name| variable(name, local).is_none())
 }
 
 fn variable(name: &str, local: &impl LocalDaemon) -> Option<String> {

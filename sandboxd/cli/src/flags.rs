@@ -28,3 +28,25 @@ pub fn mebibytes(text: &str) -> Result<u32, &'static str> {
 pub fn pair(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("use KEY=VALUE")
 }
+
+/// From `KEY=VALUE`, which sets a label, or `KEY-`, which removes it.
+pub fn label_change(text: &str) -> Result<(String, Option<String>), &'static str> {
+    let removal =
+        |_| Ok((text.strip_suffix('-').ok_or("use KEY=VALUE, or KEY- to remove it")?.into(), None));
+    pair(text).map_or_else(removal, |(key, value)| Ok((key, Some(value))))
+}
+
+/// From seconds, or from a number with `s`, `m`, `h` or `d`.
+pub fn seconds(text: &str) -> Result<u32, &'static str> {
+    let text = text.to_ascii_lowercase();
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = match &text[number.len()..] {
+        "" | "s" => Some(1),
+        "m" => Some(60),
+        "h" => Some(3600),
+        "d" => Some(86_400),
+        _ => None,
+    };
+    let seconds = unit.and_then(|unit| number.parse::<u32>().ok()?.checked_mul(unit));
+    seconds.ok_or("use a whole number of seconds, or a time such as 30m, 12h or 7d")
+}

@@ -9,6 +9,7 @@ mod dockerfile;
 mod flags;
 mod mcp;
 pub mod print;
+mod teams;
 
 use std::io::Write;
 use std::process::ExitCode;

@@ -1,8 +1,10 @@
 //! What commands print. Users' and guests' text must not steer the terminal.
 
+use std::collections::BTreeMap;
 use std::io::{ErrorKind, Write, stderr, stdout};
 
 use anyhow::Result;
+use jiff::Timestamp;
 use serde::Serialize;
 use tabwriter::TabWriter;
 
@@ -18,9 +20,22 @@ pub fn table<const N: usize>(
     head: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> Result<()> {
-    let mut table = TabWriter::new(Vec::new());
-    for row in [head.map(String::from)].into_iter().chain(rows) {
-        writeln!(table, "{}", row.map(|cell| inert(&cell)).join("\t"))?;
+    table_of_teams(head, rows.map(|row| (None, row)))
+}
+
+/// If any row has a team, the table has a second column for that.
+pub(crate) fn table_of_teams<'a, const N: usize>(
+    head: [&str; N],
+    rows: impl Iterator<Item = (Option<&'a str>, [String; N])>,
+) -> Result<()> {
+    let (mut table, rows) = (TabWriter::new(Vec::new()), Vec::from_iter(rows));
+    let has_teams = rows.iter().any(|(team, _)| team.is_some());
+    for (team, row) in
+        [(has_teams.then_some("TEAM"), head.map(String::from))].into_iter().chain(rows)
+    {
+        let mut cells = row.map(|cell| inert(&cell)).to_vec();
+        cells.splice(1..1, team.map(inert));
+        writeln!(table, "{}", cells.join("\t"))?;
     }
     String::from_utf8(table.into_inner()?)?.lines().try_for_each(|row| line(row.trim_end()))
 }
@@ -29,6 +44,20 @@ pub fn table<const N: usize>(
 pub fn size(bytes: u64) -> String {
     let (unit, name) = if bytes < 1 << 30 { (1 << 20, "MiB") } else { (1 << 30, "GiB") };
     format!("{} {name}", (10.0 * bytes as f64 / f64::from(unit)).round() / 10.0)
+}
+
+/// Such as `5m ago` or `in 3h`.
+pub(crate) fn relative(time: Timestamp) -> String {
+    let seconds = Timestamp::now().duration_until(time).as_secs();
+    let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
+    let (size, unit) = units.into_iter().find(|it| seconds.abs() >= 2 * it.0).unwrap_or((1, 's'));
+    let span = format!("{}{unit}", seconds.abs() / size);
+    if seconds > 0 { format!("in {span}") } else { format!("{span} ago") }
+}
+
+pub(crate) fn labels(metadata: &BTreeMap<String, String>) -> String {
+    let labels: Vec<_> = metadata.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    labels.join(",").chars().take(80).collect()
 }
 
 /// On one line, with its control characters spelled out.

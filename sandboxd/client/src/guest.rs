@@ -1,6 +1,6 @@
 //! Calls to a sandbox's ports, through the daemon's proxy.
 
-use guest_protocol::{ENVD_PORT, TOKEN_HEADER};
+use guest_protocol::{ENVD_PORT, SignedUrl, TOKEN_HEADER};
 use reqwest::{Body, Method, RequestBuilder, Response, header};
 use sandboxd_api::{
     Access, Identity, SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER, TRAFFIC_TOKEN_HEADER,
@@ -10,7 +10,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::json;
 
 use crate::client::Client;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::http::{MAX_GUEST_BYTES, json, open};
 
 #[derive(Clone)]
@@ -102,6 +102,23 @@ impl Guest {
     /// The file must be longer than `offset`.
     pub async fn read_from(&self, path: &str, offset: u64) -> Result<Response> {
         open(self.file(Method::GET, path).header(header::RANGE, format!("bytes={offset}-"))).await
+    }
+
+    /// A URL from which anybody can download the file, until that Unix time.
+    pub fn download_url(&self, path: &str, expiry: i64) -> Result<String> {
+        let token = self.access.envd_access_token.as_ref().ok_or_else(|| {
+            Error::Invalid("this sandbox was created with secure: false, so it signs no URL".into())
+        })?;
+        let signed = SignedUrl {
+            path: Some(path.into()),
+            signature_expiration: Some(expiry),
+            ..SignedUrl::default()
+        };
+        let mut url = self.client.url(&["files"]);
+        (url.query_pairs_mut().append_pair("path", path))
+            .append_pair("signature", &signed.sign(token, guest_protocol::Access::Read))
+            .append_pair("signature_expiration", &expiry.to_string());
+        Ok(url.into())
     }
 
     pub async fn write(&self, path: &str, content: impl Into<Body>) -> Result<()> {

@@ -13,6 +13,8 @@ pub use reqwest::StatusCode;
 
 pub use self::client::Client;
 pub use self::error::{Error, Result};
+pub use guest_protocol::INTERPRETER_PORT;
+
 pub use self::guest::{Entry, Guest};
 pub use self::http::{bytes, messages, open};
 pub use self::process::{Event, Input, Process, Size, Spawn};

@@ -38,6 +38,8 @@ pub struct Spawn {
     pub stdin: bool,
     pub terminal: Option<Size>,
     pub timeout: Option<Duration>,
+    /// Whether it only reads files, so that it can run while the sandbox is paused.
+    pub reads_only: bool,
 }
 
 impl Spawn {
@@ -148,6 +150,9 @@ impl Guest {
         let mut request = (self.rpc(SERVICE, "Start"))
             .header(header::CONTENT_TYPE, frame::CONTENT_TYPE)
             .body(frame::encode(frame::MESSAGE, message.to_string().as_bytes()));
+        if spawn.reads_only {
+            request = request.header(sandboxd_api::READS_ONLY_HEADER, "true");
+        }
         if let Some(timeout) = spawn.timeout {
             request = request.header("connect-timeout-ms", timeout.as_millis().to_string());
         }

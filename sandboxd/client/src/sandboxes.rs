@@ -2,9 +2,10 @@
 
 use reqwest::{Method, StatusCode};
 use sandboxd_api::{
-    BrowserEndpoint, Connect, Connection, Fork, ForkOutcome, IDEMPOTENCY_KEY_HEADER, ListedSandbox,
-    LogEntry, LogFilter, Logs, NewSandbox, NewSnapshot, OpenBrowser, Overview, Paging, Pause,
-    Quotas, Refresh, Rollback, SandboxDetail, SandboxFilter, SandboxState, Snapshot,
+    BrowserEndpoint, ChangeMetadata, Connect, Connection, Fork, ForkOutcome,
+    IDEMPOTENCY_KEY_HEADER, ListedSandbox, LogEntry, LogFilter, Logs, MetadataChanges, NewPreview,
+    NewSandbox, NewSnapshot, OpenBrowser, Overview, Paging, Pause, Preview, Quotas, Refresh,
+    Rollback, SandboxDetail, SandboxFilter, SandboxState, Snapshot, TeamFilter,
 };
 
 use crate::client::{Client, send};
@@ -105,9 +106,22 @@ impl Client {
         self.post(&["sandboxes", id, "fork"], fork).await
     }
 
-    pub async fn snapshot(&self, id: &str, name: Option<String>) -> Result<Snapshot> {
-        let body = NewSnapshot { name, ..NewSnapshot::default() };
-        self.post(&["sandboxes", id, "snapshots"], &body).await
+    pub async fn snapshot(&self, id: &str, new: &NewSnapshot) -> Result<Snapshot> {
+        self.post(&["sandboxes", id, "snapshots"], new).await
+    }
+
+    pub async fn change_metadata(&self, id: &str, metadata: MetadataChanges) -> Result<()> {
+        let request = self.request(Method::PATCH, &["sandboxd", "v1", "sandboxes", id, "metadata"]);
+        send(request.json(&ChangeMetadata { metadata })).await
+    }
+
+    pub async fn preview(&self, id: &str, new: &NewPreview) -> Result<Preview> {
+        self.post(&["sandboxd", "v1", "sandboxes", id, "preview"], new).await
+    }
+
+    /// The teams' names. It takes the operator's key.
+    pub async fn teams(&self, filter: &TeamFilter) -> Result<Vec<String>> {
+        self.get(&["sandboxd", "v1", "teams"], filter).await
     }
 
     pub async fn roll_back(&self, id: &str, snapshot_id: String) -> Result<Connection> {

@@ -4,8 +4,8 @@ use std::fs::File;
 
 use reqwest::{Body, Method, header};
 use sandboxd_api::{
-    AcceptedBuild, BuildLogFilter, BuildPlan, BuildProgress, NewBuild, Snapshot, Template,
-    UploadLink,
+    AcceptedBuild, BuildLogFilter, BuildPlan, BuildProgress, NewBuild, Snapshot, SnapshotFilter,
+    Template, UploadLink,
 };
 use tokio_util::io::ReaderStream;
 
@@ -24,6 +24,11 @@ impl Client {
 
     pub async fn snapshots(&self) -> Result<Vec<Snapshot>> {
         self.list(&["snapshots"], &()).await
+    }
+
+    pub async fn snapshot_named(&self, name: &str) -> Result<Option<Snapshot>> {
+        let filter = SnapshotFilter { name: Some(name.into()), sandbox_id: None };
+        Ok(self.list(&["snapshots"], &filter).await?.into_iter().next())
     }
 
     /// Deletes a template, a snapshot, or with `name:tag` one tag of either.

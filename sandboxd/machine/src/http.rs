@@ -8,18 +8,21 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use guest_protocol::{CONTROL_PORT, ENVD_PORT};
+use hyper::body::Body;
 use hyper::{Request, Response, Uri};
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use parking_lot::Mutex;
-use sandboxd_net::{PooledStream, ReplyBody};
+use sandboxd_net::{PooledStream, ReplyBody, exchange};
 
 use crate::control::{Control, GuestBody};
 use crate::link::{Link, Stream};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
-/// Below the five seconds after which Node and uvicorn hang up, so that no request races them.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+/// A user's server may close an idle connection just as a request is sent on it. A request that
+/// can't be sent again therefore takes only a connection that has been idle for less than this.
+const BRIEF_IDLE_TIMEOUT: Duration = Duration::from_millis(250);
 const MAX_IDLE_CONNECTIONS: usize = 8;
 const MAX_POOLED_PORTS: usize = 16;
 /// What a connection may buffer each way. It also bounds a reply's head.
@@ -37,7 +40,8 @@ pub enum Unreachable {
 pub struct Http {
     connector: Connector,
     client: Client<Connector, GuestBody>,
-    /// The ports to which `client` keeps connections.
+    brief_client: Client<Connector, GuestBody>,
+    /// The ports to which the clients keep connections.
     pooled_ports: Mutex<Vec<u16>>,
 }
 
@@ -45,8 +49,9 @@ impl Http {
     /// With `to_loopback`, servers that listen only on the guest's loopback are reached too.
     pub fn new(link: Link, to_loopback: bool) -> Self {
         let connector = Connector { link, to_loopback };
-        let client = connector.client(MAX_IDLE_CONNECTIONS);
-        Self { connector, client, pooled_ports: vec![ENVD_PORT].into() }
+        let [client, brief_client] =
+            [IDLE_TIMEOUT, BRIEF_IDLE_TIMEOUT].map(|idle| connector.client(Some(idle)));
+        Self { connector, client, brief_client, pooled_ports: vec![ENVD_PORT].into() }
     }
 
     pub async fn send(
@@ -68,9 +73,19 @@ impl Http {
             let ports = self.pooled_ports.lock();
             ports.contains(&port) || ports.len() < MAX_POOLED_PORTS
         };
-        let unpooled = (!is_pooled).then(|| self.connector.client(0));
-        let reply =
-            sandboxd_net::exchange(unpooled.as_ref().unwrap_or(&self.client), request).await;
+        // The agent closes no idle connection.
+        let again =
+            (is_pooled && port != ENVD_PORT).then(|| copy_if_repeatable(&request)).flatten();
+        let unpooled = (!is_pooled).then(|| self.connector.client(None));
+        let client = match again.is_some() || port == ENVD_PORT {
+            true => &self.client,
+            false => &self.brief_client,
+        };
+        let mut reply = exchange(unpooled.as_ref().unwrap_or(client), request).await;
+        if let Some(again) = again.filter(|_| reply.as_ref().is_err_and(|it| !it.is_connect())) {
+            // If the server has gone for good, the first failure says more.
+            reply = exchange(&self.connector.client(None), again).await.or(reply);
+        }
         let mut ports = self.pooled_ports.lock();
         if reply.is_ok() && is_pooled && !ports.contains(&port) {
             ports.push(port);
@@ -82,6 +97,16 @@ impl Http {
     }
 }
 
+/// A request that HTTP lets a proxy send twice, and whose body need not be kept for that.
+fn copy_if_repeatable(request: &Request<GuestBody>) -> Option<Request<GuestBody>> {
+    (request.method().is_safe() && request.body().is_end_stream()).then(|| {
+        let mut copy = Request::new(GuestBody::default());
+        (*copy.method_mut(), *copy.uri_mut()) = (request.method().clone(), request.uri().clone());
+        copy.headers_mut().clone_from(request.headers());
+        copy
+    })
+}
+
 #[derive(Clone, Debug)]
 struct Connector {
     link: Link,
@@ -89,11 +114,12 @@ struct Connector {
 }
 
 impl Connector {
-    fn client(&self, max_idle_connections: usize) -> Client<Self, GuestBody> {
+    /// With no timeout, it keeps no connection.
+    fn client(&self, idle_timeout: Option<Duration>) -> Client<Self, GuestBody> {
         Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .pool_max_idle_per_host(max_idle_connections)
+            .pool_idle_timeout(idle_timeout)
+            .pool_max_idle_per_host(idle_timeout.map_or(0, |_| MAX_IDLE_CONNECTIONS))
             // As E2B's proxy writes them, which small servers rely on.
             .http1_title_case_headers(true)
             .http1_max_buf_size(BUFFER_BYTES)

@@ -40,7 +40,13 @@ pub struct Connect {
 }
 
 pub type Reply<T = ()> = oneshot::Sender<Result<T>>;
-pub type EditSpec = Box<dyn FnOnce(&mut SandboxSpec) + Send>;
+pub type EditSpec = Box<dyn FnOnce(&mut SandboxSpec) -> Result<()> + Send>;
+
+/// A guest that has booted from a copy of a paused sandbox's disk. It stays while this is held.
+#[derive(Debug)]
+pub struct DiskCopy {
+    pub guest: Arc<Guest>,
+}
 
 pub enum Request {
     SetDeadline(Deadline, Reply),
@@ -48,6 +54,8 @@ pub enum Request {
     Pause(Keep, Reply),
     Connect(Connect, Reply<bool>),
     Reach(Reply<Arc<Guest>>),
+    CopyDisk(Reply<Option<Arc<DiskCopy>>>),
+    Suspend(Reply),
     Snapshot(Keep, Reply<OpenSnapshot>),
     RollBack(OpenSnapshot, Keep, Reply),
     MoveTo(String, Reply),
@@ -108,11 +116,28 @@ impl Sandbox {
         self.ask(|reply| Request::SetDeadline(Deadline::AtLeast(time), reply)).await
     }
 
-    /// Commits a change to its spec, and applies that to its VM if it has one. The metadata and the
-    /// variables can't be changed.
+    /// A guest in which a paused sandbox's files can be read, or none if it runs.
+    pub async fn disk_copy(&self) -> Result<Option<Arc<DiskCopy>>> {
+        self.ask(Request::CopyDisk).await
+    }
+
+    /// Commits a change to its spec, and applies that to its VM if it has one. The variables can't be
+    /// changed.
     pub async fn edit_spec(
         &self,
         edit: impl FnOnce(&mut SandboxSpec) + Send + 'static,
+    ) -> Result<()> {
+        self.try_edit_spec(|spec| {
+            edit(spec);
+            Ok(())
+        })
+        .await
+    }
+
+    /// If the edit fails, nothing changes.
+    pub async fn try_edit_spec(
+        &self,
+        edit: impl FnOnce(&mut SandboxSpec) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         self.ask(|reply| Request::EditSpec(Box::new(edit), reply)).await
     }
@@ -132,6 +157,11 @@ impl Sandbox {
     /// Returns once the snapshot would survive a power cut.
     pub async fn pause(&self, keep: Keep) -> Result<()> {
         self.ask(|reply| Request::Pause(keep, reply)).await
+    }
+
+    /// Pauses it whatever its team's quotas say, and with its disk alone if need be.
+    pub async fn suspend(&self) -> Result<()> {
+        self.ask(Request::Suspend).await
     }
 
     /// Resumes it if it is paused. Returns whether the API had reported it as paused.

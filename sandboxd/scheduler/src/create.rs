@@ -1,5 +1,6 @@
 //! A new sandbox: find what it starts from, admit it, start its VM, and write its row.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -35,6 +36,8 @@ pub struct Create {
     pub idempotency: Option<Idempotency>,
     /// The sandbox that it is a fork of.
     pub parent: Option<String>,
+    /// That one's parent, and so on.
+    pub ancestors: Vec<String>,
 }
 
 /// Until a sandbox ends, a create that repeats its key returns it.
@@ -94,14 +97,7 @@ impl Scheduler {
                 shape.memory_mib
             )));
         }
-        request.spec.env = named.env.into_iter().chain(request.spec.env).collect();
-        let env = request.spec.env.iter();
-        if env.map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_ENV_BYTES {
-            return Err(Error::Invalid(format!(
-                "envVars and the snapshot's variables may together have at most {} MiB",
-                MAX_ENV_BYTES >> 20
-            )));
-        }
+        request.spec.env = add_variables(named.env, request.spec.env)?;
         self.create_from(StartSource::Snapshot(snapshot, RestoreMode::Shared), request).await
     }
 
@@ -184,6 +180,7 @@ impl Scheduler {
             kind: started.kind.into(),
             millis: watch.millis(),
             parent: request.parent,
+            ancestors: request.ancestors,
         });
         services.store.insert_sandbox(&record).await.context("recording the sandbox")?;
         watch.lap("record");
@@ -217,6 +214,21 @@ impl Scheduler {
         let ending = || Error::Busy("the sandbox with this Idempotency-Key is just ending".into());
         self.find(&record.id).await?.map(Some).ok_or_else(ending)
     }
+}
+
+pub(crate) fn add_variables(
+    mut inherited: BTreeMap<String, String>,
+    given: BTreeMap<String, String>,
+) -> Result<BTreeMap<String, String>> {
+    inherited.extend(given);
+    if inherited.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_ENV_BYTES
+    {
+        return Err(Error::Invalid(format!(
+            "envVars and the inherited variables may together have at most {} MiB",
+            MAX_ENV_BYTES >> 20
+        )));
+    }
+    Ok(inherited)
 }
 
 /// Some of E2B's calls carry nothing but an id, so it must be as hard to guess as a key.

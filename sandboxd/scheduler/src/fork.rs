@@ -1,5 +1,6 @@
 //! Forks: new sandboxes from one snapshot, which has no name and is deleted with the last of them.
 
+use std::collections::BTreeMap;
 use std::future::ready;
 use std::sync::Arc;
 
@@ -11,9 +12,22 @@ use sandboxd_sandbox::{RestoreMode, Sandbox, StartSource};
 use sandboxd_store::{Keep, SandboxRecord, SandboxSpec};
 use tokio::sync::oneshot;
 
+use crate::create::add_variables;
 use crate::{Create, Scheduler};
 
 const MAX_FORKS: u32 = 100;
+/// Beside its parent.
+const MAX_ANCESTORS: usize = 15;
+
+#[derive(Clone, Debug, Default)]
+pub struct Fork {
+    pub count: u32,
+    pub timeout_seconds: u32,
+    /// In place of the parent's.
+    pub metadata: Option<BTreeMap<String, String>>,
+    /// In addition to the parent's.
+    pub env: BTreeMap<String, String>,
+}
 
 type Children = Vec<Result<Arc<SandboxRecord>>>;
 
@@ -61,8 +75,7 @@ impl Scheduler {
     pub async fn fork(
         &self,
         parent: &Sandbox,
-        count: u32,
-        timeout_seconds: u32,
+        Fork { count, timeout_seconds, metadata, env }: Fork,
         mut placement: Box<dyn ForkPlacement>,
     ) -> Result<Children> {
         if !(1..=MAX_FORKS).contains(&count) {
@@ -71,17 +84,21 @@ impl Scheduler {
         let admission = &self.services.admission;
         admission.deadline(timeout_seconds)?;
         admission.check_disk()?;
-        let env = self.variables(parent).await?;
+        let env = add_variables(self.variables(parent).await?, env)?;
         let (snapshot, parent) = (parent.snapshot(Keep::Memory).await?, parent.record());
         placement.prepare(&snapshot).await?;
         let mode = if count == 1 { RestoreMode::Private } else { RestoreMode::Shared };
+        let metadata = metadata.unwrap_or_else(|| parent.spec.metadata.clone());
+        let ancestors =
+            parent.first_start.iter().flat_map(|it| it.parent.iter().chain(&it.ancestors));
         let request = Create {
             team: parent.team.clone(),
             template: parent.template_id.clone(),
-            spec: SandboxSpec { timeout_seconds, env, ..parent.spec.clone() },
+            spec: SandboxSpec { timeout_seconds, metadata, env, ..parent.spec.clone() },
             secure: parent.access_token.is_some(),
             public: parent.traffic_token.is_none(),
             parent: Some(parent.id.clone()),
+            ancestors: ancestors.take(MAX_ANCESTORS).cloned().collect(),
             ..Create::default()
         };
         let (at_once, (reply, forked)) =

@@ -7,6 +7,7 @@ mod fork;
 mod recover;
 mod resting;
 mod snapshots;
+mod teams;
 mod upkeep;
 
 use std::sync::Arc;
@@ -16,7 +17,8 @@ use sandboxd_sandbox::Services;
 use sandboxd_store::TeamId;
 
 pub use create::{Create, Idempotency};
-pub use fork::ForkPlacement;
+pub use fork::{Fork, ForkPlacement};
+pub use snapshots::NewSnapshot;
 
 #[derive(Debug)]
 pub struct Scheduler {

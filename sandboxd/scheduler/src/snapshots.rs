@@ -2,21 +2,31 @@
 
 use std::collections::BTreeMap;
 
+use jiff::SignedDuration;
 use sandboxd_artifacts::{Name, Need};
 use sandboxd_common::{Error, Result};
 use sandboxd_sandbox::Sandbox;
-use sandboxd_store::{Keep, NamedSnapshot, now};
+use sandboxd_store::{Keep, NamedSnapshot, SnapshotDetails, now};
+use tokio::task::spawn_blocking;
 
 use crate::Scheduler;
 use crate::create::random_id;
+
+#[derive(Clone, Debug)]
+pub struct NewSnapshot {
+    /// The default is a random one.
+    pub name: Option<Name>,
+    pub keep: Keep,
+    pub metadata: BTreeMap<String, String>,
+    pub ttl_seconds: Option<u32>,
+}
 
 impl Scheduler {
     /// The sandbox runs on. Its team can then create sandboxes from the name, as from a template.
     pub async fn take_snapshot(
         &self,
         sandbox: &Sandbox,
-        name: Option<Name>,
-        keep: Keep,
+        NewSnapshot { name, keep, metadata, ttl_seconds }: NewSnapshot,
     ) -> Result<NamedSnapshot> {
         let (services, team) = (&self.services, sandbox.record().team.clone());
         let name = name.unwrap_or_else(|| Name { name: random_id(), tag: None });
@@ -29,6 +39,14 @@ impl Scheduler {
         let env = self.variables(sandbox).await?;
         let (snapshot, record) = (sandbox.snapshot(keep).await?, sandbox.record());
         let replaced = services.artifacts.find_snapshot(&team, &name).await?;
+        let (files, created_at) = (snapshot.snapshot.clone(), now());
+        let details = SnapshotDetails {
+            metadata,
+            template_id: Some(record.template_id.clone()),
+            // A paused sandbox's snapshot may be damaged, and can be named all the same.
+            bytes: spawn_blocking(move || files.unshared_bytes()).await?.ok(),
+            has_memory: Some(keep == Keep::Memory),
+        };
         let named = NamedSnapshot {
             team,
             tag: name.tag().into(),
@@ -37,7 +55,9 @@ impl Scheduler {
             build_id: snapshot.template.id(),
             sandbox_id: record.id.clone(),
             env,
-            created_at: now(),
+            created_at,
+            expires_at: ttl_seconds.map(|ttl| created_at + SignedDuration::from_secs(ttl.into())),
+            details,
         };
         services.store.name_snapshot(&named).await?;
         services.artifacts.references_changed();

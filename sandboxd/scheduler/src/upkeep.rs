@@ -24,8 +24,9 @@ impl Scheduler {
     pub async fn keep_collecting(self: Arc<Self>, templates: Arc<Templates>, image_idle: Duration) {
         loop {
             let began = Instant::now();
+            let expired = self.unname_expired().await;
             let snapshots = self.collect_snapshots(image_idle).await;
-            if let Err(error) = snapshots.and(templates.collect().await) {
+            if let Err(error) = expired.and(snapshots).and(templates.collect().await) {
                 tracing::warn!("removing unused snapshots and templates: {error}");
             }
             // The first pass reads all that is stored, and so does one after a name is deleted.
@@ -33,6 +34,12 @@ impl Scheduler {
             let _ = timeout(COLLECT_INTERVAL, self.services.artifacts.released.notified()).await;
             sleep(rest).await;
         }
+    }
+
+    async fn unname_expired(&self) -> Result<()> {
+        let teams = self.services.store.unname_expired().await?;
+        teams.iter().for_each(|team| self.services.artifacts.release_snapshots_of(team));
+        Ok(())
     }
 
     pub async fn collect_snapshots(&self, image_idle: Duration) -> Result<()> {

@@ -2,8 +2,9 @@
 
 import { call, path } from "./api.js";
 import { watchBrowser } from "./browser.js";
-import { button, byId, h, logLine, repeat, setText, when } from "./dom.js";
-import { openTerminal } from "./terminal.js";
+import { button, byId, h, labelsOf, repeat, setText, when } from "./dom.js";
+import { changeLog, logLine, newLog } from "./log.js";
+import { endTerminal, hasTerminal, openTerminal } from "./terminal.js";
 
 const PANES = { Events: showEvents, Terminal: openTerminal, Browser: watchBrowser };
 const EVENTS_MILLIS = 3000;
@@ -12,13 +13,13 @@ let shown = null;
 export const chosen = () => shown?.id;
 
 async function showEvents(id, pane, signal) {
-  const log = h("pre", { className: "log", tabIndex: 0, ariaLabel: "Events" });
+  const log = newLog("Events");
   let before;
   pane.append(log);
   repeat(signal, EVENTS_MILLIS, async () => {
     const { logs } = await call("GET", path`/v2/sandboxes/${id}/logs?direction=backward&limit=200`)
       .catch((error) => ({ logs: [{ timestamp: Date.now(), level: "error", message: error.message }] }));
-    if (before !== (before = JSON.stringify(logs))) log.replaceChildren(...logs.map(logLine));
+    if (before !== (before = JSON.stringify(logs))) changeLog(log, () => log.replaceChildren(...logs.toReversed().map(logLine)));
   });
 }
 
@@ -29,35 +30,43 @@ function close() {
 }
 
 export function openDetail(sandbox) {
+  if (sandbox.sandboxID === chosen()) return byId("detail").focus();
   close();
-  const id = sandbox.sandboxID, detail = byId("detail"), own = { id, stop: new AbortController(), facts: h("dd") };
+  const id = sandbox.sandboxID, detail = byId("detail"), own = { id, stop: new AbortController(), facts: h("dd"), list: h("dl") };
   const tabs = Object.entries(PANES).map(([name, open]) => {
     const tab = button(name, () => {
       own.stop.abort();
       own.stop = new AbortController();
       for (const other of tabs) other.ariaPressed = other === tab;
       detail.lastChild.replaceWith(h("div"));
-      return open(id, detail.lastChild, own.stop.signal);
+      const { signal } = own.stop, { state } = own;
+      const isOver = () => signal.aborted || own.state !== state;
+      return open(id, detail.lastChild, signal).catch((error) => Promise.reject(Object.assign(error, { isOver })));
     });
     return tab;
   });
-  const leave = button("Close", () => (close(), byId("filter").focus()));
-  const pairs = [...(sandbox.parentID ? [["Forked from", sandbox.parentID]] : []), ...Object.entries(sandbox.metadata)];
+  const leave = button("Close", () => (endTerminal(id), close(), byId("filter").focus()));
   detail.replaceChildren(
     h("div", { className: "bar" }, h("h2", { className: "id" }, id), ...tabs, leave),
-    h("dl", {}, h("dt", {}, "State"), own.facts, ...pairs.flatMap(([key, value]) => [h("dt", {}, key.slice(0, 80)), h("dd", {}, value)])),
+    own.list,
     h("div"),
   );
   shown = own;
   updateDetail(sandbox);
-  tabs[0].click();
   detail.hidden = false;
+  tabs[hasTerminal(id) ? 1 : 0].click();
   detail.focus();
 }
 
 export function updateDetail(sandbox) {
   if (!shown) return;
+  shown.state = sandbox?.state;
   if (!sandbox) return setText(shown.facts, "ended");
+  if (shown.labels !== (shown.labels = labelsOf(sandbox).join("\n"))) {
+    const pairs = [...(sandbox.parentID ? [["Forked from", sandbox.parentID]] : []), ...Object.entries(sandbox.metadata)];
+    const entries = pairs.flatMap(([key, value]) => [h("dt", {}, key.slice(0, 80)), h("dd", {}, value)]);
+    shown.list.replaceChildren(h("dt", {}, "State"), shown.facts, ...entries);
+  }
   const { state, endAt, expiresAt, pausedReason, cpuCount, memoryMB, usesBrowser } = sandbox;
   const life = `${state} ${state === "paused" ? "since" : "until"} ${when(endAt)}`
     + (expiresAt ? `, kept until ${when(expiresAt)}` : "") + (pausedReason ? `, because ${pausedReason}` : "");

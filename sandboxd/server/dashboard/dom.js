@@ -1,5 +1,7 @@
 // Builds and formats what is shown. A string always becomes a text node.
 
+import { notify } from "./notice.js";
+
 export const byId = (id) => document.getElementById(id);
 
 export function h(tag, properties = {}, ...children) {
@@ -22,17 +24,13 @@ export function setChildren(parent, nodes) {
   });
 }
 
-export function notify(error) {
-  byId("notice").hidden = !error;
-  setText(byId("notice").firstChild, error?.message ?? "");
-}
-
 /** It takes no second click while its work lasts, but keeps the focus. */
 export function button(label, work, properties = {}) {
   const node = h("button", properties, label);
   node.onclick = async () => {
     if (node.ariaDisabled === "true") return;
     node.ariaDisabled = "true";
+    notify(null);
     try {
       await work();
     } catch (error) {
@@ -43,11 +41,13 @@ export function button(label, work, properties = {}) {
   return node;
 }
 
+export const sleep = (millis) => new Promise((wake) => setTimeout(wake, millis));
+
 /** Does `work` again and again, while the page is seen and until `signal` aborts. */
 export async function repeat(signal, millis, work) {
   while (!signal.aborted) {
     if (!document.hidden) await work();
-    await new Promise((wake) => setTimeout(wake, millis));
+    await sleep(millis);
   }
 }
 
@@ -62,8 +62,4 @@ export function when(time) {
   return date.toDateString() === new Date().toDateString() ? clock(date) : date.toLocaleString();
 }
 
-export function logLine({ timestamp, level, message, fields }) {
-  const words = fields?.command ? `${message}: ${fields.command}` : message;
-  const tone = ["warn", "error"].includes(level) ? level : "";
-  return h("div", { className: tone }, h("span", { className: "dim" }, `${clock(timestamp)}  `), words);
-}
+export const labelsOf = ({ metadata }) => Object.entries(metadata).map((pair) => pair.join("="));

@@ -1,40 +1,43 @@
 // Signing in, the theme, and which view is kept up to date.
 
-import { call, hasKey, setKey, signOut, takeRefusal } from "./api.js";
-import { byId, notify, repeat, setText } from "./dom.js";
+import { call, hasKey, request, signIn, signOut, takeRefusal } from "./api.js";
+import { byId, repeat, setText } from "./dom.js";
+import { hasNotice, notify, reviewNotice } from "./notice.js";
 import { showQuotas } from "./quotas.js";
-import { showSandboxes } from "./sandboxes.js";
+import { holdLayout, showSandboxes } from "./sandboxes.js";
+import { showSnapshots } from "./snapshots.js";
 import { showMemory, showStarts } from "./summary.js";
 import { showTemplates } from "./templates.js";
 
 const REFRESH_MILLIS = 2000;
 const THEME = "sandboxd.theme";
 const root = document.documentElement;
-let latest = 0, hasFailed = false;
+let latest = 0;
 
 async function load(view, turn) {
   if (view === "templates") return showTemplates();
+  if (view === "snapshots") return showSnapshots();
   const overview = await call("GET", "/sandboxd/v1/overview");
   const quotas = await call("GET", "/sandboxd/v1/quotas");
   if (turn !== latest) return;
   const { name, emulated, isolation } = overview.runtime;
   const cpu = emulated ? "emulated CPU" : "KVM";
   setText(byId("runtime"), `${name}, ${isolation === "vm" ? cpu : "on the host's kernel"}`);
+  holdLayout();
   showMemory(overview.sandboxes, overview.memoryPressure);
   showStarts(overview.starts);
   showQuotas(quotas);
-  showSandboxes(overview.sandboxes, overview.olderPaused, refresh);
+  showSandboxes(overview, quotas, refresh);
 }
 
 async function refresh() {
-  const view = location.hash === "#templates" ? "templates" : "sandboxes";
+  const view = ["templates", "snapshots"].find((it) => location.hash === `#${it}`) ?? "sandboxes";
   try {
     if (hasKey()) await load(view, ++latest);
-    if (hasKey() && hasFailed) notify(null);
-    hasFailed &&= !hasKey();
+    else if (hasNotice()) await request("/health");
+    reviewNotice();
   } catch (error) {
-    hasFailed = true;
-    notify(error);
+    notify(Object.assign(error, { isOver: () => true }));
   }
   byId("sign-in").hidden = hasKey();
   for (const node of document.querySelectorAll(".private")) node.hidden = !hasKey();
@@ -50,17 +53,22 @@ byId("theme").onclick = () => {
   localStorage.setItem(THEME, (root.style.colorScheme = isDark ? "light" : "dark"));
 };
 byId("sign-out").onclick = () => signOut();
-byId("notice").lastChild.onclick = () => notify(null);
-byId("sign-in").onsubmit = (event) => {
+byId("sign-in").onsubmit = async (event) => {
   event.preventDefault();
-  setKey(byId("key").value);
-  byId("key").value = "";
+  const field = byId("key"), key = field.value;
+  field.value = "";
+  try {
+    await signIn(key);
+  } catch (error) {
+    if (error.status !== 401) field.value = key;
+    return notify(error);
+  }
+  notify(null);
   refresh();
 };
 addEventListener("hashchange", refresh);
 const refusal = takeRefusal();
 if (refusal) notify(new Error(refusal));
-hasFailed = Boolean(refusal);
 await refresh();
 if (!hasKey()) byId("key").focus();
 repeat(new AbortController().signal, REFRESH_MILLIS, refresh);

@@ -34,6 +34,12 @@ export function openScreen(view, signal) {
   for (const command of IGNORED_COMMANDS) terminal.parser.registerOscHandler(command, () => true);
   for (const final of COUNTED_SEQUENCES) terminal.parser.registerCsiHandler({ final }, ([count]) => count > MAX_COUNT);
   terminal.attachCustomKeyEventHandler((event) => {
+    if (event.ctrlKey && !event.altKey && event.key === "/") {
+      // As in other terminals. Editors use it to undo and to comment.
+      if (event.type === "keydown") terminal.input("\x1f");
+      event.preventDefault();
+      return false;
+    }
     if (!isForBrowser(event, terminal)) return true;
     // The next Ctrl+C must interrupt.
     if (event.type === "keydown" && event.key === "c") setTimeout(() => terminal.clearSelection());
@@ -47,7 +53,7 @@ export function openScreen(view, signal) {
     terminal.paste(event.clipboardData.getData("text/plain").replaceAll("\x1b", ""));
   }, { capture: true });
 
-  const addon = new FitAddon(), observer = new ResizeObserver(() => addon.fit());
+  const addon = new FitAddon(), observer = new ResizeObserver(() => view.clientWidth && addon.fit());
   terminal.loadAddon(addon);
   terminal.open(view);
   addon.fit();

@@ -13,6 +13,7 @@ use sandboxd_store::Store;
 use sandboxd_templates::Templates;
 use tokio_rustls::TlsAcceptor;
 
+use crate::keys::Keys;
 use crate::limits::Limiter;
 
 pub struct App {
@@ -25,6 +26,7 @@ pub struct App {
     pub driver: Arc<VmDriver>,
     pub metrics: Arc<Metrics>,
     pub limiter: Limiter,
+    pub keys: Arc<Keys>,
     /// None outside a cluster.
     pub node: Option<Arc<Node>>,
     /// Sandboxes' ports are at `<port>-<id>.<domain>`.

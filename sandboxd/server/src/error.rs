@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use sandboxd_api::{ErrorBody, UnknownFields};
+use sandboxd_api::{ErrorBody, TooMuchMetadata, UnknownFields};
 use sandboxd_common::Error;
 
 /// A message may quote the caller's input.
@@ -53,6 +53,10 @@ impl ApiError {
         }
     }
 
+    pub fn suspended() -> Self {
+        Self::new(StatusCode::FORBIDDEN, "the server's operator has suspended this team")
+    }
+
     pub fn unsupported(what: &str) -> Self {
         Self::new(StatusCode::NOT_IMPLEMENTED, format!("sandboxd does not support {what} yet"))
     }
@@ -93,6 +97,12 @@ impl From<Error> for ApiError {
 impl From<sandboxd_store::Error> for ApiError {
     fn from(error: sandboxd_store::Error) -> Self {
         Error::from(error).into()
+    }
+}
+
+impl From<TooMuchMetadata> for ApiError {
+    fn from(error: TooMuchMetadata) -> Self {
+        Self::bad_request(error.to_string())
     }
 }
 

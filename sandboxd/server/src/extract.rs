@@ -10,13 +10,15 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
 use futures_util::TryStreamExt;
 use sandboxd_api::{API_KEY_HEADER, IDEMPOTENCY_KEY_HEADER};
+use sandboxd_common::Error;
 use sandboxd_sandbox::Sandbox;
-use sandboxd_store::TeamId;
+use sandboxd_store::{Store, TeamId};
 use serde::de::DeserializeOwned;
 
 use crate::app::App;
 use crate::error::ApiError;
 use crate::headers::FORWARDED_PROTO;
+use crate::keys::Key;
 use crate::limits::Ticket;
 
 const MAX_BODY_BYTES: usize = 1 << 20;
@@ -31,18 +33,53 @@ impl FromRequestParts<Arc<App>> for Team {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
-        team_of(app, &parts.headers).await.map(Self)
+        Caller::from_request_parts(parts, app).await.map(|caller| Self(caller.team))
     }
 }
 
 pub async fn team_of(app: &App, headers: &HeaderMap) -> Result<TeamId, ApiError> {
+    authenticate(app, headers).await.map(|caller| caller.team)
+}
+
+/// The key that the request carries, and the team that it acts for.
+#[derive(Clone)]
+pub struct Caller {
+    pub team: TeamId,
+    pub key: Arc<Key>,
+}
+
+impl FromRequestParts<Arc<App>> for Caller {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
+        if let Some(known) = parts.extensions.get::<Self>() {
+            return Ok(known.clone());
+        }
+        let caller = authenticate(app, &parts.headers).await?;
+        parts.extensions.insert(caller.clone());
+        Ok(caller)
+    }
+}
+
+/// It asks the database, so a key is refused from the moment that it is removed.
+async fn authenticate(app: &App, headers: &HeaderMap) -> Result<Caller, ApiError> {
     let refuse = |why| {
         ApiError::new(StatusCode::UNAUTHORIZED, format!("{why}; `sandboxd env` prints a valid one"))
     };
-    let key =
+    let given =
         headers.get(API_KEY_HEADER).ok_or_else(|| refuse("the X-API-Key header has no API key"))?;
-    let team = app.store.team_of_key(key.as_bytes()).await?;
-    team.ok_or_else(|| refuse("this server does not know the API key"))
+    if let Some(name) = app.keys.operators_team(given.as_bytes()) {
+        let missing = format!("there is no team '{name}'; `sandboxd team ls` lists them");
+        let team = app.store.team_named(name).await?.ok_or(ApiError::bad_request(missing))?;
+        return Ok(Caller { team: team.id, key: app.keys.table().operator.clone() });
+    }
+    let unknown = || refuse("this server does not know the API key");
+    let team = app.store.team_of_key(given.as_bytes()).await?.ok_or_else(unknown)?;
+    let hash = Store::hash_of_key(given.as_bytes());
+    let key = app.keys.find(|table| table.by_hash(&hash)).await;
+    let key = key.ok_or_else(|| Error::Busy("this node has yet to load the API key".into()))?;
+    app.keys.find(|table| table.admit(&team)).await.ok_or_else(ApiError::suspended)?;
+    Ok(Caller { team, key })
 }
 
 /// The variable part of the path, or a tuple of them.

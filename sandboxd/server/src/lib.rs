@@ -17,6 +17,7 @@ mod error;
 mod extract;
 mod gate;
 mod headers;
+mod keys;
 mod limits;
 mod listener;
 mod openapi;
@@ -26,5 +27,6 @@ mod routes;
 mod table;
 
 pub use app::App;
+pub use keys::Keys;
 pub use limits::{ClientLimits, Limiter};
 pub use listener::{HTTP2, serve, serve_peers};

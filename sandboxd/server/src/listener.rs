@@ -60,12 +60,12 @@ const REFUSAL_DELAY: Duration = Duration::from_millis(250);
 const TLS_HANDSHAKE: u8 = 0x16;
 
 pub async fn serve(listener: TcpListener, app: Arc<App>) -> Infallible {
-    let server = Server::new(app.clone()).await;
+    let server = Server::new(app.clone());
     accept(listener, &app, |socket, address| serve_client(socket, address, server.clone())).await
 }
 
 pub async fn serve_peers(listener: TcpListener, app: Arc<App>, node: Arc<Node>) -> Infallible {
-    let server = Server::new(app.clone()).await;
+    let server = Server::new(app.clone());
     let (acceptor, peer_routes) = (&node.peers().acceptor, peer::router(app.clone(), node.clone()));
     // Accepted sockets inherit this.
     if let Err(error) = Peers::tune(&listener) {
@@ -243,8 +243,8 @@ struct Server {
 }
 
 impl Server {
-    async fn new(app: Arc<App>) -> Arc<Self> {
-        let (routes, gate) = (routes::table().build(app.clone()), Gate::new(&app).await);
+    fn new(app: Arc<App>) -> Arc<Self> {
+        let (routes, gate) = (routes::table().build(app.clone()), Gate::default());
         Arc::new(Self { app, routes, gate, owners: Owners::default() })
     }
 

@@ -19,7 +19,7 @@ use utoipa::openapi::{
 };
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 
-use crate::extract::{Id, IdempotencyKey, Object, Origin, Owned, Params, Shared, Team};
+use crate::extract::{Caller, Id, IdempotencyKey, Object, Origin, Owned, Params, Shared, Team};
 use crate::reply::{self, Connected, Empty, JsonWith, Page, Relayed};
 
 const JSON: &str = "application/json";
@@ -133,6 +133,12 @@ impl<T> Describe for Id<T> {}
 impl Describe for Team {
     fn describe(it: &mut Description) {
         it.operation.security = Some(vec![SecurityRequirement::new(API_KEY, [""; 0])]);
+    }
+}
+
+impl Describe for Caller {
+    fn describe(it: &mut Description) {
+        Team::describe(it);
     }
 }
 

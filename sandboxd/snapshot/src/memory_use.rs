@@ -25,40 +25,42 @@ pub struct MemoryUse {
 impl MemoryUse {
     /// `folder` is the template's folder as the process sees it.
     pub fn of(pid: u32, folder: &str) -> io::Result<Self> {
-        Self::read(pid, Some(folder))
+        Self::read(pid, Some(folder)).map(|(used, _)| used)
     }
 
     /// Measures a container, in which every mapping counts as the guest's. `own_bytes` is the
     /// memory of its cgroup, which includes /dev/shm and counts each page once, however many
     /// processes have inherited it.
     pub fn of_all(pids: &[u32], own_bytes: u64) -> Self {
-        let each = pids.iter().filter_map(|&pid| Self::read(pid, None).ok());
+        let each: Vec<_> = pids.iter().filter_map(|&pid| Self::read(pid, None).ok()).collect();
         let own =
             Self { guest_private_bytes: own_bytes, private_bytes: own_bytes, ..Self::default() };
-        each.fold(own, |sum, used| Self {
+        let file_bytes: u64 = each.iter().map(|(_, file_bytes)| file_bytes).sum();
+        let all = each.into_iter().fold(own, |sum, (used, _)| Self {
             guest_shared_bytes: sum.guest_shared_bytes + used.guest_shared_bytes,
             proportional_bytes: sum.proportional_bytes + used.proportional_bytes,
             page_table_bytes: sum.page_table_bytes + used.page_table_bytes,
             saved_bytes: sum.saved_bytes + used.saved_bytes,
             ..sum
-        })
+        });
+        // What no process maps, such as a file in /dev/shm, is in nobody's share.
+        Self { proportional_bytes: all.proportional_bytes.max(own_bytes + file_bytes), ..all }
     }
 
-    fn read(pid: u32, folder: Option<&str>) -> io::Result<Self> {
+    /// With no folder, it also returns the process's share of the pages of files.
+    fn read(pid: u32, folder: Option<&str>) -> io::Result<(Self, u64)> {
         // A container chooses the names of its processes and files, which may not be UTF-8.
         let read = |name| {
             fs::read(format!("/proc/{pid}/{name}"))
                 .map(|it| String::from_utf8_lossy(&it).into_owned())
         };
-        let mut used =
-            Self::parse(&read(if folder.is_some() { "smaps" } else { "smaps_rollup" })?, folder);
-        let status = read("status")?;
-        used.page_table_bytes = status
-            .lines()
-            .filter_map(size)
-            .find(|field| field.0 == "VmPTE")
-            .map_or(0, |field| field.1);
-        Ok(used)
+        let field = |text: &str, name| {
+            text.lines().filter_map(size).find(|field| field.0 == name).map_or(0, |field| field.1)
+        };
+        let smaps = read(if folder.is_some() { "smaps" } else { "smaps_rollup" })?;
+        let page_table_bytes = field(&read("status")?, "VmPTE");
+        let file_bytes = if folder.is_some() { 0 } else { field(&smaps, "Pss_File") };
+        Ok((Self { page_table_bytes, ..Self::parse(&smaps, folder) }, file_bytes))
     }
 
     fn parse(smaps: &str, folder: Option<&str>) -> Self {

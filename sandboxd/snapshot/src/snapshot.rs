@@ -156,6 +156,12 @@ impl Snapshot {
         std::fs::read_dir(self.disk_folder())?.map(|layer| layer?.metadata().map(size)).sum()
     }
 
+    /// What it would take on disk if it shared nothing. Blocks on disk I/O.
+    pub fn unshared_bytes(&self) -> Result<u64> {
+        let layers = fs::read_dir(self.disk_folder())?.map(|it| it?.metadata().map(|it| it.len()));
+        Ok(layers.sum::<std::io::Result<u64>>()? + self.memory()?.map_or(0, |it| it.bytes()))
+    }
+
     /// Counts the layers without reading the manifest, so that a damaged snapshot can still be
     /// booted.
     pub fn disk_layers(&self) -> usize {

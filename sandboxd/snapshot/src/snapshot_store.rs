@@ -308,6 +308,13 @@ impl SnapshotStore {
         Usage { stored_bytes: stored.values().sum(), compressed_packs, ..usage }
     }
 
+    /// A snapshot's folder, and the packs that it uses. Blocks on disk I/O.
+    pub fn paths_of(&self, id: &str) -> Vec<PathBuf> {
+        let snapshot = self.handle(id);
+        let packs = snapshot.pack_ids().unwrap_or_default().into_iter();
+        packs.map(|id| self.packs.get(&id).path.clone()).chain([snapshot.folder.clone()]).collect()
+    }
+
     /// A handle that the store doesn't know of, and that so keeps nothing.
     fn handle(&self, id: &str) -> Arc<Snapshot> {
         Snapshot::new(id.into(), self.folder.join(id), self.packs.clone()).into()

@@ -5,8 +5,9 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
+use super::{open_database, single_thread};
 use crate::config::Options;
 use crate::data_dir::DataDir;
 
@@ -24,18 +25,31 @@ pub struct Env {
 
 impl Env {
     pub fn run(self) -> Result<()> {
-        let data = DataDir::existing(&self.options.load()?.data_dir)?;
+        let config = self.options.load()?;
+        let data = DataDir::existing(&config.data_dir)?;
         let (endpoint, key, mut out) = (data.endpoint()?, data.first_key()?, std::io::stdout());
+        // A cluster's node can be asked without its config, and then has no database to ask.
+        if data.has_database() || config.database_url.is_some() {
+            let find = async {
+                anyhow::Ok(open_database(&config).await?.team_of_key(key.as_bytes()).await?)
+            };
+            ensure!(
+                single_thread()?.block_on(find)?.is_some(),
+                "the key in {0} has been removed; put another there with `sandboxd key create > {0}`",
+                data.path("api-key").display()
+            );
+        }
         let (mut variables, mut url) = (Vec::new(), endpoint.url);
         if self.https {
             url = format!("https://api.{}", endpoint.domain);
             writeln!(out, "unset {}", URLS.join(" "))?;
-            if let Some(ca) = endpoint.ca_file {
-                variables.push(("SSL_CERT_FILE", bundle(&data, &ca)?.display().to_string()));
-                variables.push(("NODE_EXTRA_CA_CERTS", ca.display().to_string()));
-            }
         } else {
             variables.extend(URLS.map(|name| (name, url.clone())));
+        }
+        // Some of E2B's clients reach a sandbox's ports by HTTPS, whatever the API's URL is.
+        if let Some(ca) = endpoint.ca_file {
+            variables.push(("SSL_CERT_FILE", bundle(&data, &ca)?.display().to_string()));
+            variables.push(("NODE_EXTRA_CA_CERTS", ca.display().to_string()));
         }
         // Without the domain, E2B's clients would send to E2B's cloud whatever has no URL of its
         // own.
@@ -57,7 +71,10 @@ fn bundle(data: &DataDir, ca: &Path) -> Result<PathBuf> {
     let ours = fs::read_to_string(ca)?;
     let system =
         openssl_probe::probe().cert_file.map(fs::read_to_string).transpose()?.unwrap_or_default();
-    data.write(BUNDLE, format!("{}\n{ours}", system.replace(&ours, "").trim_end()).as_bytes())?;
-    fs::set_permissions(data.path(BUNDLE), Permissions::from_mode(0o644))?;
+    let both = format!("{}\n{ours}", system.replace(&ours, "").trim_end());
+    if fs::read_to_string(data.path(BUNDLE)).ok().as_ref() != Some(&both) {
+        data.write(BUNDLE, both.as_bytes())?;
+        fs::set_permissions(data.path(BUNDLE), Permissions::from_mode(0o644))?;
+    }
     Ok(data.path(BUNDLE))
 }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use sandboxd_store::{Store, check_name};
 use serde_json::json;
 
-use super::{open_database, print, single_thread};
+use super::{open_database, print, single_thread, wait_for_daemons};
 use crate::config::Options;
 
 #[derive(Debug, clap::Args)]
@@ -33,7 +33,7 @@ enum Verb {
         #[arg(long)]
         json: bool,
     },
-    /// Revoke a key
+    /// Revoke a key, with the tokens, links and streams that were got with it
     Rm {
         /// The id that `ls` shows
         id: String,
@@ -83,10 +83,13 @@ impl Verb {
                     false => print::table(["ID", "KEY", "CREATED", "TEAM"], rows)?,
                 }
             }
-            Self::Rm { id } => ensure!(
-                store.remove_key(&id).await?,
-                "no key has the id '{id}'; see `sandboxd key ls`"
-            ),
+            Self::Rm { id } => {
+                ensure!(
+                    store.remove_key(&id).await?,
+                    "no key has the id '{id}'; see `sandboxd key ls`"
+                );
+                wait_for_daemons().await;
+            }
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! The operator's commands, one file for each. Those for sandboxes and templates are in `cli`.
 
+mod df;
 mod doctor;
 mod env;
 mod key;
@@ -35,10 +36,12 @@ pub enum Cli {
     Doctor(doctor::Doctor),
     /// Create, list and remove API keys
     Key(key::Key),
-    /// Show and set teams' quotas
+    /// List, limit, suspend and remove teams
     Team(team::Team),
     /// List and drain a cluster's nodes, or move this daemon's data into one
     Node(node::Node),
+    /// Show what takes the data folder's space
+    Df(df::Df),
     /// Show what lies in each tier of the memory pool, and what sharing saves
     Pool(pool::Pool),
     /// Download and build the images that the first start needs, and print their paths
@@ -79,6 +82,7 @@ impl Cli {
             Self::Key(key) => key.run(),
             Self::Team(team) => team.run(),
             Self::Node(node) => node.run(),
+            Self::Df(df) => df.run(),
             Self::Pool(pool) => pool.run(),
             Self::Prepare(prepare) => prepare.run(),
             Self::Unpack { order } => sandboxd_oci::run_unpacker(&order),
@@ -100,6 +104,11 @@ async fn open_database(config: &Config) -> Result<Store> {
         Some(url) => Store::connect(url, "").await?,
         None => Identity::open_store(&DataDir::existing(&config.data_dir)?, config).await?.0,
     })
+}
+
+/// Waits until every running daemon has seen a change to keys or teams.
+async fn wait_for_daemons() {
+    tokio::time::sleep(2 * sandboxd_server::Keys::POLL_INTERVAL).await;
 }
 
 fn require_root() -> Result<()> {

@@ -9,7 +9,7 @@ use hyper::http::uri::Authority;
 use sandboxd_cluster::{Cluster, Expelled};
 use sandboxd_common::{Membership, Stop};
 use sandboxd_runtime::{Choice, Selection};
-use sandboxd_server::{self as server, App, Limiter};
+use sandboxd_server::{self as server, App, Keys, Limiter};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -117,6 +117,9 @@ impl Serve {
                 tls::LocalCa::share(data, host, &store).await?;
             }
         }
+        let operator_key = blake3::derive_key("sandboxd operator key", &signing_key);
+        let operator_key = blake3::Hash::from(operator_key).to_string();
+        data.save_operator_key(&operator_key)?;
         let (tls, ca_file) = tls::acceptor(&config.tls, host, data)?;
         endpoint.ca_file = ca_file;
         data.save_endpoint(&endpoint)?;
@@ -144,7 +147,10 @@ impl Serve {
             let listener: TcpListener =
                 socket.listen(4096).with_context(|| format!("listening on {}", config.listen))?;
             let memory = daemon.admission.memory().total_bytes;
+            let keys = Keys::load(daemon.store.clone(), operator_key).await?;
+            tokio::spawn(keys.clone().keep_fresh());
             let app = Arc::new(App {
+                keys,
                 store: daemon.store.clone(),
                 sandboxes: daemon.sandboxes.clone(),
                 scheduler: daemon.scheduler.clone(),

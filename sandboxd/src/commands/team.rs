@@ -1,13 +1,18 @@
 //! `sandboxd team`. It works on the database, so the daemon may be running or not.
 
-use anyhow::{Context, Result};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
 use sandboxd_cli::mebibytes;
 use sandboxd_common::Limits;
-use sandboxd_store::{Quota, Store, TeamRecord};
+use sandboxd_store::{Quota, Store, TeamRecord, TeamState};
 use serde_json::{Value, json};
 
-use super::{open_database, print, single_thread};
+use super::{open_database, print, single_thread, wait_for_daemons};
 use crate::config::{Config, Options};
+use crate::data_dir::DataDir;
+
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, clap::Args)]
 pub struct Team {
@@ -38,6 +43,17 @@ enum Verb {
         name: String,
         #[command(flatten)]
         changes: Changes,
+    },
+    /// Refuse a team's keys and its sandboxes' ports, and pause its sandboxes. Nothing is deleted
+    Suspend { name: String },
+    /// End a team's suspension. Its sandboxes stay paused until it resumes them
+    Resume { name: String },
+    /// Remove a team and its keys
+    Rm {
+        name: String,
+        /// Delete its sandboxes, snapshots and templates too
+        #[arg(short, long)]
+        force: bool,
     },
 }
 
@@ -89,12 +105,23 @@ impl Verb {
                 if json {
                     return print::json(&teams.iter().map(as_json).collect::<Vec<_>>());
                 }
-                let rows = teams.into_iter().map(|(name, lines)| {
+                let rows = teams.into_iter().map(|(team, lines)| {
                     let [sandboxes, cpus, memory, storage, variants] =
                         lines.map(|it| format!("{} / {}", it.show(it.used), it.show_limit()));
-                    [name, sandboxes, cpus, memory, storage, variants]
+                    [
+                        team.name,
+                        sandboxes,
+                        cpus,
+                        memory,
+                        storage,
+                        variants,
+                        team.state.as_str().into(),
+                    ]
                 });
-                print::table(["TEAM", "SANDBOXES", "CPUS", "MEMORY", "STORAGE", "VARIANTS"], rows)
+                print::table(
+                    ["TEAM", "SANDBOXES", "CPUS", "MEMORY", "STORAGE", "VARIANTS", "STATE"],
+                    rows,
+                )
             }
             Self::Show { name, json } => {
                 let team =
@@ -118,8 +145,46 @@ impl Verb {
                     given.filter_map(|(quota, limit)| Some((quota, limit?.0))).collect();
                 Ok(store.set_quotas(&find(store, &name).await?.id, &changes).await?)
             }
+            Self::Suspend { name } => set_state(store, &name, TeamState::Suspended).await,
+            Self::Resume { name } => set_state(store, &name, TeamState::Active).await,
+            Self::Rm { name, force } => remove(store, config, &name, force).await,
         }
     }
+}
+
+async fn set_state(store: &Store, name: &str, state: TeamState) -> Result<()> {
+    let is_set = store.set_team_state(&find(store, name).await?.id, state).await?;
+    ensure!(is_set, "the team '{name}' is being removed");
+    wait_for_daemons().await;
+    Ok(())
+}
+
+async fn remove(store: &Store, config: &Config, name: &str, force: bool) -> Result<()> {
+    let team = find(store, name).await?;
+    if !force && team.state != TeamState::Removed {
+        let all = store.inventory().await?;
+        let [sandboxes, snapshots, templates] = [all.sandboxes, all.snapshots, all.templates]
+            .map(|some| some.iter().filter(|it| it.team.as_ref() == Some(&team.name)).count());
+        ensure!(
+            sandboxes + snapshots + templates == 0,
+            "the team '{name}' has {sandboxes} sandboxes, {snapshots} snapshots and {templates} \
+             templates; with --force they are deleted for good"
+        );
+    }
+    store.set_team_state(&team.id, TeamState::Removed).await?;
+    let is_served =
+        config.database_url.is_some() || DataDir::existing(&config.data_dir)?.is_claimed();
+    let late = Instant::now() + REMOVAL_TIMEOUT;
+    while store.team_named(name).await?.is_some_and(|it| it.id == team.id) {
+        if !is_served || late < Instant::now() {
+            return print::line(
+                "Its keys are gone. The daemon deletes the rest as soon as it can.",
+            );
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+    wait_for_daemons().await;
+    Ok(())
 }
 
 impl Line {
@@ -141,8 +206,7 @@ impl Line {
 }
 
 async fn find(store: &Store, name: &str) -> Result<TeamRecord> {
-    let found = store.teams().await?.into_iter().find(|it| it.name.eq_ignore_ascii_case(name));
-    found.with_context(|| {
+    store.team_named(name).await?.with_context(|| {
         format!("there is no team '{name}'; `sandboxd key create --team NAME` makes one")
     })
 }
@@ -151,31 +215,33 @@ async fn with_use(
     store: &Store,
     config: &Config,
     teams: Vec<TeamRecord>,
-) -> Result<Vec<(String, [Line; 5])>> {
+) -> Result<Vec<(TeamRecord, [Line; 5])>> {
     let (running, variants) = (store.running_anywhere().await?, store.variants_in_use(None).await?);
     let stored = [store.stored_on_nodes().await?, store.stored_in_bucket_alone().await?];
-    let describe = |TeamRecord { id, name, quotas }| {
-        let running = running.get(&id).copied().unwrap_or_default();
+    let describe = |team: TeamRecord| {
+        let TeamRecord { id, quotas, .. } = &team;
+        let running = running.get(id).copied().unwrap_or_default();
         let line = |quota| {
             let own = quotas.get(&quota).copied();
             let (used, unit) = match quota {
                 Quota::Sandboxes => (running.sandboxes, 1),
                 Quota::Cpus => (running.cpus, 1),
                 Quota::Memory => (running.memory_mib, 1),
-                Quota::Storage => (stored.iter().filter_map(|it| it.get(&id)).sum(), 1 << 20),
-                Quota::Variants => (variants.get(&id).map_or(0, Vec::len) as u64, 1),
+                Quota::Storage => (stored.iter().filter_map(|it| it.get(id)).sum(), 1 << 20),
+                Quota::Variants => (variants.get(id).map_or(0, Vec::len) as u64, 1),
             };
             let limit = own.or(config.limits.default_quota(quota)).map(|it| u64::from(it) * unit);
             Line { quota, used, limit, is_default: own.is_none() }
         };
-        (name, Quota::ALL.map(line))
+        let lines = Quota::ALL.map(line);
+        (team, lines)
     };
     Ok(teams.into_iter().map(describe).collect())
 }
 
 /// It has the keys that the API gives a team's quotas.
-fn as_json((name, lines): &(String, [Line; 5])) -> Value {
-    let mut team = json!({"name": name});
+fn as_json((team, lines): &(TeamRecord, [Line; 5])) -> Value {
+    let mut team = json!({"name": team.name, "state": team.state.as_str()});
     for Line { quota, used, limit, is_default } in lines {
         let key = match quota {
             Quota::Memory => "memoryMB",

@@ -5,12 +5,13 @@ use crate::error::{Error, Result};
 use crate::sql::{Row, Sql, Value, sql};
 
 /// Each comes after those that it refers to.
-const TABLES: [&str; 10] = [
+const TABLES: [&str; 11] = [
     "teams",
     "api_keys",
     "baked_templates",
     "sandboxes",
     "snapshot_names",
+    "snapshot_details",
     "user_templates",
     "builds",
     "template_tags",

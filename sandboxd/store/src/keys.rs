@@ -1,10 +1,10 @@
-//! Teams, their API keys, and a cluster's own secrets.
+//! Teams' API keys, and a cluster's own secrets.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::sql::{Bind, Column, Row, Sql, Value, sql};
 use crate::{Store, now, random_hex};
 
@@ -15,6 +15,8 @@ pub struct TeamId(String);
 pub struct KeyRecord {
     pub id: String,
     pub team: String,
+    pub team_id: TeamId,
+    pub hash: String,
     pub suffix: String,
     pub created_at: Timestamp,
 }
@@ -52,10 +54,13 @@ impl Store {
     /// Gives `key` to the team of that name, which is created if it is new.
     pub async fn add_key(&self, team: &str, key: &str) -> Result<()> {
         let add = "INSERT INTO api_keys (id, team_id, hash, suffix, created_at) \
-            SELECT $1, id, $2, $3, $4 FROM teams WHERE name = $5";
+            SELECT $1, id, $2, $3, $4 FROM teams WHERE name = $5 AND state <> 'removed'";
         let (id, suffix) = (random_hex::<6>(), &key[key.len() - 4..]);
         let add = sql!(add, id, hash(key.as_bytes()), suffix, now(), team);
-        self.durable.transact(vec![add_team(team), add]).await.map(drop)
+        match self.durable.transact(vec![add_team(team), add]).await?[1] {
+            0 => Err(Error::Conflict(format!("the team '{team}' is still being removed"))),
+            _ => Ok(()),
+        }
     }
 
     pub async fn has_teams(&self) -> Result<bool> {
@@ -71,17 +76,22 @@ impl Store {
         hash(key)
     }
 
-    pub async fn key_hashes(&self) -> Result<Vec<String>> {
-        self.readers.all(sql!("SELECT hash FROM api_keys"), |row: &Row| row.get("hash")).await
+    /// A text that changes whenever a key comes or goes, or a team changes its state.
+    pub async fn keys_version(&self) -> Result<String> {
+        let sql = "SELECT (SELECT COUNT(*) || ' ' || COALESCE(MAX(created_at), 0) FROM api_keys) \
+            || ' ' || COUNT(*) || ' ' || COALESCE(SUM(changes), 0) AS id FROM teams";
+        Ok(self.readers.id(sql!(sql)).await?.unwrap_or_default())
     }
 
     pub async fn keys(&self) -> Result<Vec<KeyRecord>> {
-        let sql = "SELECT k.id, t.name, k.suffix, k.created_at FROM api_keys k \
+        let sql = "SELECT k.id, t.name, k.team_id, k.hash, k.suffix, k.created_at FROM api_keys k \
             JOIN teams t ON t.id = k.team_id ORDER BY k.created_at";
         let decode = |row: &Row| {
             Ok(KeyRecord {
                 id: row.get("id")?,
                 team: row.get("name")?,
+                team_id: row.get("team_id")?,
+                hash: row.get("hash")?,
                 suffix: row.get("suffix")?,
                 created_at: row.get("created_at")?,
             })
@@ -91,7 +101,10 @@ impl Store {
 
     /// False if there was no such key.
     pub async fn remove_key(&self, id: &str) -> Result<bool> {
-        Ok(self.durable.run(sql!("DELETE FROM api_keys WHERE id = $1", id)).await? > 0)
+        let note = "UPDATE teams SET has_removed_key = TRUE, changes = changes + 1 \
+            WHERE id IN (SELECT team_id FROM api_keys WHERE id = $1)";
+        let remove = sql!("DELETE FROM api_keys WHERE id = $1", id);
+        Ok(self.durable.transact(vec![sql!(note, id), remove]).await?[1] > 0)
     }
 
     /// Returns the secret of that name that all nodes share. The first node's `proposal` becomes

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::labels::add_labels;
 use crate::sandboxes::{COLUMNS, decode, set_due};
 use crate::sql::{Row, Sql, sql};
-use crate::{SandboxRecord, Store};
+use crate::{SandboxRecord, Store, TeamId};
 
 const OWN_AND_PAUSED: &str = "node = $1 AND ended_at IS NULL AND paused IS NOT NULL";
 /// How many rows are indexed in one transaction. Each may be large.
@@ -48,18 +48,20 @@ impl Store {
         self.readers.ids(sql!(sql, self.node(), after, limit)).await
     }
 
-    /// The first ids past `after` of this node's paused sandboxes, each with its access token.
+    /// The first ids past `after` of this node's paused sandboxes, each with its team and its access
+    /// token.
     pub async fn paused_tokens(
         &self,
         after: &str,
         limit: u32,
-    ) -> Result<Vec<(String, Option<String>)>> {
+    ) -> Result<Vec<(String, TeamId, Option<String>)>> {
         let sql = format!(
-            "SELECT id, access_token FROM sandboxes {} WHERE {OWN_AND_PAUSED} AND id > $2 \
+            "SELECT id, team_id, access_token FROM sandboxes {} WHERE {OWN_AND_PAUSED} AND id > $2 \
              ORDER BY id LIMIT $3",
             self.using("sandboxes_paused_on_node")
         );
-        let decode = |row: &Row| Ok((row.get("id")?, row.optional("access_token")?));
+        let decode =
+            |row: &Row| Ok((row.get("id")?, row.get("team_id")?, row.optional("access_token")?));
         self.readers.all(sql!(sql, self.node(), after, limit), decode).await
     }
 

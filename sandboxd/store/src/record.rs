@@ -50,6 +50,9 @@ pub struct StartRecord {
     pub millis: f64,
     /// The sandbox that it is a fork of.
     pub parent: Option<String>,
+    /// Its parent's parent, and so on. Only the nearest are kept.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ancestors: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

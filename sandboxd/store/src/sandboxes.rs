@@ -52,9 +52,25 @@ impl Store {
         }
     }
 
-    /// Saves the fields that change in a sandbox's life, unless it has had another owner since. Its
-    /// metadata and its variables never change.
+    /// Saves the fields that often change in a sandbox's life, unless it has had another owner since.
+    /// Its metadata may be large, and is not among them. Its variables never change.
     pub async fn update_sandbox(&self, record: &SandboxRecord) -> Result<()> {
+        self.update_with(record, Vec::new()).await
+    }
+
+    pub async fn update_sandbox_and_metadata(&self, record: &SandboxRecord) -> Result<()> {
+        let is_own = "id = $1 AND node = $2 AND epoch = $3 AND ended_at IS NULL";
+        let update = format!("UPDATE sandboxes SET metadata = $4 WHERE {is_own}");
+        let unindex = format!(
+            "DELETE FROM sandbox_labels WHERE sandbox_id IN (SELECT id FROM sandboxes WHERE {is_own})"
+        );
+        let SandboxRecord { id, node, epoch, spec, .. } = record;
+        let statements =
+            [sql!(update, id, node, epoch, Json(&spec.metadata)), sql!(unindex, id, node, epoch)];
+        self.update_with(record, statements.into_iter().chain(add_labels(record)).collect()).await
+    }
+
+    async fn update_with(&self, record: &SandboxRecord, mut statements: Vec<Sql>) -> Result<()> {
         let sql = "UPDATE sandboxes SET build_id = $4, hypervisor = $5, envd_version = $6, \
             disk_mib = $7, slot = $8, lease = $9, network = $10, lifecycle = $11, \
             snapshot_id = $12, snapshot_is_own = $13, snapshot_is_mapped = $14, paused = $15, \
@@ -64,11 +80,12 @@ impl Store {
             durable_snapshot_id) \
             WHERE id = $1 AND node = $2 AND epoch = $3 AND ended_at IS NULL";
         let sql = with_state(sql, record);
-        let changed = match record.paused {
-            Some(_) => {
-                self.durable.transact(vec![sql, set_due(record, record.epoch + 1)]).await?[0]
-            }
-            None => self.durable.run_promptly(sql).await?,
+        statements.extend(record.paused.as_ref().map(|_| set_due(record, record.epoch + 1)));
+        let changed = if statements.is_empty() {
+            self.durable.run_promptly(sql).await?
+        } else {
+            statements.insert(0, sql);
+            self.durable.transact(statements).await?[0]
         };
         match changed {
             0 => Err(Error::Conflict(format!("sandbox {} has passed to another node", record.id))),

@@ -3,10 +3,16 @@
 use std::collections::{BTreeMap, HashSet};
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::sql::{Json, Row, sql};
-use crate::{Cursor, Store, TeamId};
+use crate::{Cursor, Store, TeamId, now};
+
+/// Joins each name to its details, which those that an earlier release has given lack.
+const WITH_DETAILS: &str = "snapshot_names AS names LEFT JOIN snapshot_details AS more \
+    ON (more.team_id, more.name, more.tag, detailed_id) \
+    = (names.team_id, names.name, names.tag, snapshot_id)";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct NamedSnapshot {
@@ -19,6 +25,20 @@ pub struct NamedSnapshot {
     pub sandbox_id: String,
     pub env: BTreeMap<String, String>,
     pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
+    pub details: SnapshotDetails,
+}
+
+/// This is stored as JSON.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SnapshotDetails {
+    pub metadata: BTreeMap<String, String>,
+    /// What its sandbox was created from.
+    pub template_id: Option<String>,
+    /// The pages and the disk clusters in which it differs from its template.
+    pub bytes: Option<u64>,
+    pub has_memory: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -42,15 +62,45 @@ impl NamedSnapshot {
 impl Store {
     /// The snapshot's files must be synced before this. It takes the name from any that has it.
     pub async fn name_snapshot(&self, named: &NamedSnapshot) -> Result<()> {
-        let NamedSnapshot { team, name, tag, snapshot_id, build_id, sandbox_id, env, created_at } =
-            named;
+        let NamedSnapshot {
+            team,
+            name,
+            tag,
+            snapshot_id,
+            build_id,
+            sandbox_id,
+            env,
+            created_at,
+            ..
+        } = named;
         let sql = "INSERT INTO snapshot_names (team_id, name, tag, snapshot_id, build_id, \
             sandbox_id, env, created_at) VALUES ($1, $2, $3, $4, $5, $6, $7, $8) \
             ON CONFLICT (team_id, name, tag) DO UPDATE SET snapshot_id = $4, build_id = $5, \
             sandbox_id = $6, env = $7, created_at = $8";
         let sql =
             sql!(sql, team, name, tag, snapshot_id, build_id, sandbox_id, Json(env), created_at);
-        self.durable.run(sql).await.map(drop)
+        let describe = "INSERT INTO snapshot_details VALUES ($1, $2, $3, $4, $5, $6) \
+            ON CONFLICT (team_id, name, tag) DO UPDATE SET detailed_id = $4, details = $5, \
+            expires_at = $6";
+        let describe =
+            sql!(describe, team, name, tag, snapshot_id, Json(&named.details), named.expires_at);
+        self.durable.transact(vec![sql, describe]).await.map(drop)
+    }
+
+    /// Removes the names that have expired, and returns the teams that had any.
+    pub async fn unname_expired(&self) -> Result<HashSet<TeamId>> {
+        let (expired, now) = (format!("FROM {WITH_DETAILS} WHERE expires_at <= $1"), now());
+        let teams = format!("SELECT DISTINCT names.team_id AS id {expired}");
+        let teams: HashSet<_> = self.readers.ids(sql!(teams, now)).await?;
+        if !teams.is_empty() {
+            // With its time, a name that is given again meanwhile is another one.
+            let sql = format!(
+                "DELETE FROM snapshot_names WHERE (team_id, name, tag, created_at) IN \
+                 (SELECT names.team_id, names.name, names.tag, created_at {expired})"
+            );
+            self.durable.run(sql!(sql, now)).await?;
+        }
+        Ok(teams)
     }
 
     /// Removes a name. With no tag, it removes all of its tags. Returns false if there was none.
@@ -65,7 +115,7 @@ impl Store {
         Ok(self.durable.run(sql!(sql, team, name, tag)).await? > 0)
     }
 
-    /// Newest first.
+    /// Newest first. Those that have expired are left out.
     pub async fn snapshots(
         &self,
         team: &TeamId,
@@ -74,22 +124,24 @@ impl Store {
     ) -> Result<Vec<NamedSnapshot>> {
         let env = if filter.with_env { "env" } else { "'{}' AS env" };
         let sql = format!(
-            "SELECT team_id, name, tag, snapshot_id, build_id, sandbox_id, created_at, {env} \
-             FROM snapshot_names WHERE team_id = $1"
+            "SELECT names.team_id, names.name, names.tag, snapshot_id, build_id, sandbox_id, \
+             created_at, expires_at, details, {env} FROM {WITH_DETAILS} WHERE names.team_id = $1 \
+             AND (expires_at IS NULL OR expires_at > $2)"
         );
-        let mut sql = sql!(sql, team);
+        let mut sql = sql!(sql, team, now());
         for (column, value) in
             [("name", &filter.name), ("tag", &filter.tag), ("sandbox_id", &filter.sandbox_id)]
         {
             if let Some(value) = value {
-                sql.push(&format!(" AND {column} = "), value);
+                sql.push(&format!(" AND names.{column} = "), value);
             }
         }
+        let id = "names.name || ':' || names.tag";
         if let Some(last) = &filter.after {
-            sql.push(" AND (created_at, name || ':' || tag) < (", last.started_at);
+            sql.push(&format!(" AND (created_at, {id}) < ("), last.started_at);
             sql.push(", ", &last.id).text += ")";
         }
-        sql.push(" ORDER BY created_at DESC, name || ':' || tag DESC LIMIT ", limit);
+        sql.push(&format!(" ORDER BY created_at DESC, {id} DESC LIMIT "), limit);
         self.readers.all(sql, decode).await
     }
 
@@ -152,5 +204,7 @@ fn decode(row: &Row) -> Result<NamedSnapshot> {
         sandbox_id: row.get("sandbox_id")?,
         env: row.json("env")?,
         created_at: row.get("created_at")?,
+        expires_at: row.optional("expires_at")?,
+        details: row.optional("details")?.map(|Json(details)| details).unwrap_or_default(),
     })
 }

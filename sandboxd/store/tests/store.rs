@@ -42,6 +42,9 @@ on_both![
     an_earlier_owner_changes_nothing,
     quotas_change_one_at_a_time_and_use_adds_up,
     logs_and_names_of_snapshots_come_in_pages,
+    a_snapshots_name_expires_unless_it_is_given_again,
+    changed_labels_are_found_and_old_ones_are_not,
+    a_removed_team_goes_with_its_last_sandbox,
 ];
 
 async fn pages_cover_every_sandbox_once_even_when_start_times_tie(store: Store, team: TeamId) {
@@ -277,7 +280,7 @@ async fn only_sandboxes_that_cannot_rest_are_active_and_the_others_have_deadline
     assert_eq!(store.count_own_paused().await.unwrap(), 20);
     assert_eq!(
         store.paused_tokens("s18", 9).await.unwrap(),
-        [("s19".into(), Some("token".into()))]
+        [("s19".into(), team.clone(), Some("token".into()))]
     );
 
     assert!(store.index_deadlines().await.unwrap() && !store.index_deadlines().await.unwrap());
@@ -390,4 +393,67 @@ async fn quotas_change_one_at_a_time_and_use_adds_up(store: Store, team: TeamId)
     assert_eq!(store.stored_on_nodes().await.unwrap()[&team], 1 << 41);
     assert!(store.stored_on_other_nodes().await.unwrap().is_empty());
     assert!(store.stored_in_bucket_alone().await.unwrap().is_empty());
+}
+
+async fn a_snapshots_name_expires_unless_it_is_given_again(store: Store, team: TeamId) {
+    let details = SnapshotDetails { bytes: Some(7), ..SnapshotDetails::default() };
+    let expired = |name| NamedSnapshot { expires_at: Some(now()), ..named(&team, name) };
+    let kept = NamedSnapshot {
+        expires_at: Some(now() + jiff::SignedDuration::from_hours(1)),
+        details,
+        ..named(&team, "b")
+    };
+    for named in [&expired("a"), &expired("b"), &kept] {
+        store.name_snapshot(named).await.unwrap();
+    }
+    let all = SnapshotFilter { with_env: true, ..SnapshotFilter::default() };
+    assert_eq!(store.snapshots(&team, &all, 9).await.unwrap(), [kept]);
+    assert_eq!(store.unname_expired().await.unwrap(), [team].into());
+    assert_eq!(store.unname_expired().await.unwrap(), [].into());
+    assert_eq!(
+        store.snapshots_in_use(&["a".into(), "b".into()]).await.unwrap(),
+        ["b".into()].into()
+    );
+}
+
+async fn changed_labels_are_found_and_old_ones_are_not(store: Store, team: TeamId) {
+    let mut record = record(&team, "s", 1);
+    record.spec.metadata = [("role".into(), "old".into())].into();
+    store.insert_sandbox(&record).await.unwrap();
+    record.spec.metadata = [("role".into(), "new".into())].into();
+    store.update_sandbox_and_metadata(&record).await.unwrap();
+    let stale = SandboxRecord { epoch: 9, spec: SandboxSpec::default(), ..record.clone() };
+    assert!(store.update_sandbox_and_metadata(&stale).await.is_err());
+    for (value, wanted) in [("old", vec![]), ("new", vec![record])] {
+        let filter = Filter { metadata: vec![("role".into(), value.into())], ..Filter::default() };
+        assert_eq!(store.sandboxes(&team, &filter, 9).await.unwrap().records, wanted);
+    }
+}
+
+async fn a_removed_team_goes_with_its_last_sandbox(store: Store, team: TeamId) {
+    let (record, name) = (record(&team, "abc", 1), store.teams().await.unwrap().remove(0).name);
+    store.insert_sandbox(&record).await.unwrap();
+    store.name_snapshot(&named(&team, "n")).await.unwrap();
+    store.cache(&team, "key", "id", 1).await.unwrap();
+    let all = store.inventory().await.unwrap();
+    let held =
+        [&all.sandboxes, &all.snapshots, &all.cached].map(|it| (it[0].team.as_ref(), &*it[0].name));
+    assert_eq!(held, ["abc", "n:default", "key"].map(|it| (Some(&name), it)));
+    assert_eq!(store.teams_of_sandbox("ab").await.unwrap().len(), 1);
+    assert_eq!(store.teams_of_sandbox("b").await.unwrap(), []);
+
+    let mut versions = vec![store.keys_version().await.unwrap()];
+    for state in [TeamState::Suspended, TeamState::Removed] {
+        assert!(store.set_team_state(&team, state).await.unwrap());
+        assert_eq!(store.inactive_teams().await.unwrap()[0].state, state);
+        let version = store.keys_version().await.unwrap();
+        assert!(!versions.contains(&version));
+        versions.push(version);
+    }
+    assert!(!store.set_team_state(&team, TeamState::Active).await.unwrap());
+    assert!(store.add_key(&name, &Store::generate_key()).await.is_err());
+    assert!(!store.purge_team(&team).await.unwrap());
+    store.end_sandbox(&record, "killed").await.unwrap();
+    assert!(store.purge_team(&team).await.unwrap());
+    assert_eq!((store.teams().await.unwrap(), store.keys().await.unwrap().len()), (vec![], 0));
 }

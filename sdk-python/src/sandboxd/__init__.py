@@ -33,17 +33,23 @@ from ._results import (
     CellError,
     CommandResult,
     Execution,
+    FileEvent,
     FileInfo,
+    LogEntry,
+    Metrics,
     Output,
+    ProcessInfo,
     Quota,
     Quotas,
     Result,
     SandboxInfo,
+    SnapshotInfo,
     TemplateInfo,
 )
 from ._sandbox import AsyncSandbox, Sandbox
 from ._team import AsyncTeam, Team
 from ._templates import AsyncTemplate, Template
+from ._watch import Watch
 
 __all__ = [
     "Async",
@@ -62,16 +68,20 @@ __all__ = [
     "DisconnectedError",
     "DiskFullError",
     "Execution",
+    "FileEvent",
     "FileInfo",
     "Files",
     "GuestError",
     "InvalidRequestError",
+    "LogEntry",
+    "Metrics",
     "Network",
     "NotFoundError",
     "NotRunningError",
     "Output",
     "PortClosedError",
     "Process",
+    "ProcessInfo",
     "Quota",
     "Quotas",
     "Recipe",
@@ -79,11 +89,13 @@ __all__ = [
     "Sandbox",
     "SandboxInfo",
     "SandboxdError",
+    "SnapshotInfo",
     "Team",
     "Template",
     "TemplateInfo",
     "TimedOutError",
     "UnreachableError",
+    "Watch",
 ]
 
 # Tracebacks then name them as users import them.

@@ -1,10 +1,13 @@
 """A sandbox's files."""
 
 import builtins
+import hashlib
 import math
 import os
 import secrets
 import tempfile
+import time
+from base64 import b64encode
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -12,6 +15,7 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, Literal
+from urllib.parse import urlencode
 
 from . import _archive, _process
 from ._errors import ConflictError, InvalidRequestError, NotFoundError, NotRunningError, untrusted
@@ -19,6 +23,7 @@ from ._guest import CHUNK_BYTES, Data, Guest, pieces
 from ._http import Reply
 from ._modes import Async, Modal, Mode, operation, streaming
 from ._results import FileInfo
+from ._watch import Watch
 
 #: A file in /proc, or one that the guest makes up, may have no end.
 MAX_READ = 1 << 30
@@ -37,7 +42,7 @@ class Files(Modal[Mode]):
     """The files of a sandbox, as `sandbox.files`.
 
     Each method takes a `user`. Relative paths start at that user's home folder, and that user owns
-    new files.
+    new files. The methods that only read work on a paused sandbox too, and leave it paused.
     """
 
     def __init__(self, mode: type[Mode], guest: Guest) -> None:
@@ -125,6 +130,36 @@ class Files(Modal[Mode]):
         await self._guest.call(_SERVICE + "Remove", {"path": path}, user)
 
     @operation
+    async def watch(
+        self,
+        path: str,
+        *,
+        recursive: bool = False,
+        timeout: float | None = None,
+        user: str | None = None,
+    ) -> Watch[Mode]:
+        """Starts to watch a folder, and with `recursive` all folders below it.
+
+        No change is missed once this has returned. After `timeout` seconds, the events end.
+        """
+        message = {"path": path, "recursive": recursive}
+        reply = await self._guest.open(_SERVICE + "WatchDir", message, user, timeout)
+        return await Watch._open(self._mode, reply)
+
+    def url(self, path: str, *, expires_in: float = 3600, user: str | None = None) -> str:
+        """Returns a link from which anybody can download the file for `expires_in` seconds."""
+        if not self._guest.access_token:
+            raise InvalidRequestError(
+                "this sandbox was created with secure: false, so it signs no URL"
+            )
+        expiry = math.ceil(time.time() + expires_in)
+        claim = f"{path}:read:{user or ''}:{self._guest.access_token}:{expiry}"
+        signature = b64encode(hashlib.sha256(claim.encode()).digest()).decode().rstrip("=")
+        query = {"path": path, "signature": f"v1_{signature}", "signature_expiration": expiry}
+        query |= {"username": user} if user else {}
+        return f"{self._guest.http.daemon.url}/files?{urlencode(query)}"
+
+    @operation
     async def upload(self, local: LocalPath, path: str, *, user: str | None = None) -> None:
         """Copies a local file to `path`, or the contents of a local folder into `path`."""
         source = Path(local).resolve(strict=True)
@@ -169,7 +204,9 @@ class Files(Modal[Mode]):
             partial_file.unlink(missing_ok=True)
 
     async def _save_tar(self, path: str, user: str | None, file: IO[bytes]) -> None:
-        events = await _process.start(self._guest, ["tar", "-cf", "-", "."], cwd=path, user=user)
+        events = await _process.start(
+            self._guest, ["tar", "-cf", "-", "."], cwd=path, user=user, reads_only=True
+        )
         process, complaint = _process.Process(Async, self._guest, events, False), bytearray()
 
         async def stdout() -> AsyncGenerator[bytes, None]:

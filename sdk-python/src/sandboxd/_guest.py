@@ -27,6 +27,8 @@ class Guest:
     domain: str
     access_token: str = field(repr=False)
     traffic_token: str | None = field(repr=False)
+    #: How much of each unfinished process's output has been read, by pid.
+    offsets: dict[int, int] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def of(cls, http: Http, view: Mapping[str, Any]) -> "Guest":
@@ -74,13 +76,20 @@ class Guest:
         return await reply.json(limit)
 
     async def open(
-        self, name: str, message: object, user: str | None = None, timeout: float | None = None
+        self,
+        name: str,
+        message: object,
+        user: str | None = None,
+        timeout: float | None = None,
+        *,
+        reads_only: bool = False,
     ) -> Reply:
-        """Calls a method that streams."""
+        """Calls a method that streams. One that only reads files works on a paused sandbox too."""
         headers = {
             "Content-Type": "application/connect+json",
             "Keepalive-Ping-Interval": str(_KEEPALIVE_SECONDS),
             **_as(user),
+            **({"Sandboxd-Reads-Only": "true"} if reads_only else {}),
         }
         if timeout is None:
             return await self.request("POST", name, headers, content=frame(message))

@@ -16,11 +16,12 @@ from ._errors import BusyError, ConflictError, NotFoundError, error_of
 from ._guest import Guest
 from ._http import Http, route
 from ._modes import Modal, Mode, class_operation, operation
-from ._results import SandboxInfo
+from ._results import LogEntry, Metrics, SandboxInfo, SnapshotInfo
 from ._wire import WIRES
 
 #: The class that users have.
 Own = TypeVar("Own")
+_time = datetime.fromisoformat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +128,12 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         return cast(Own, cls._of(http, await _resume(http, id, timeout)))
 
     @class_operation
+    async def get(cls: Any, id: str, *, daemon: Daemon | None = None) -> Own:
+        """Returns the sandbox with this id, and leaves its state and its timeout as they are."""
+        http = cls._http(daemon)
+        return cast(Own, cls._of(http, await http.call("GET", route("sandboxes", id))))
+
+    @class_operation
     async def list(
         cls: Any,
         *,
@@ -144,6 +151,32 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
     async def info(self) -> SandboxInfo:
         """Returns the sandbox's current state, size and times."""
         return _info(await self._call("GET", ""))
+
+    @operation
+    async def logs(self, *, since: datetime | None = None) -> builtins.list[LogEntry]:
+        """Returns the sandbox's last 1,000 events, oldest first. They hold no command's output.
+
+        For a day after its end, this still says why it ended.
+        """
+        path = route("v2", "sandboxes", self.id, "logs")
+        answer = await self._guest.http.call("GET", path, params={"direction": "backward"})
+        entries = (
+            LogEntry(_time(it["timestamp"]), it["level"], it["message"], it["fields"])
+            for it in reversed(answer["logs"])
+        )
+        return [it for it in entries if not since or it.time >= since.astimezone()]
+
+    @operation
+    async def metrics(self) -> builtins.list[Metrics]:
+        """Returns samples of the last hour, oldest first. A paused sandbox has none."""
+        keys = "cpuCount", "cpuUsedPct", "memUsed", "memTotal", "diskUsed", "diskTotal"
+        samples = await self._call("GET", "metrics")
+        return [Metrics(_time(it["timestamp"]), *(it[key] for key in keys)) for it in samples]
+
+    @operation
+    async def update_metadata(self, changes: Mapping[str, str | None]) -> None:
+        """Sets these labels, and removes those whose value is `None`. The others stay."""
+        await self._call("PATCH", "/metadata", {"metadata": dict(changes)})
 
     @operation
     async def set_timeout(self, seconds: float) -> None:
@@ -175,30 +208,76 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         await _resume(self._guest.http, self.id, timeout)
 
     @operation
-    async def fork(self, count: int = 1, *, timeout: float | None = None) -> builtins.list[Own]:
+    async def fork(
+        self,
+        count: int = 1,
+        *,
+        timeout: float | None = None,
+        metadata: Mapping[str, str | None] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> builtins.list[Own]:
         """Starts `count` copies of the sandbox as it is now, with its running processes.
 
         The copies get the timeout that the sandbox was created with (at least 15 seconds), unless
         you give another. If one fails to start, all are killed and the error is raised.
+
+        `metadata` changes the copies' labels, as in `update_metadata`. `env` adds variables for
+        their new commands and cells. Processes that were already running keep theirs.
         """
-        body = {"count": count, "timeout": timeout and math.ceil(timeout)}
+        body = {
+            "count": count,
+            "timeout": timeout and math.ceil(timeout),
+            "metadata": None if metadata is None else dict(metadata),
+            "envVars": None if env is None else dict(env),
+        }
         outcomes, http = await self._call("POST", "fork", body), self._guest.http
         views = [outcome["sandbox"] for outcome in outcomes if "sandbox" in outcome]
         if failures := [outcome["error"] for outcome in outcomes if "error" in outcome]:
             for view in views:
                 await kill(http, view["sandboxID"])
             raise error_of(failures[0]["code"], failures[0]["message"])
-        return [self._of(http, view) for view in views]
+        guests = [Guest.of(http, view) for view in views]
+        for guest in guests:
+            guest.offsets.update(self._guest.offsets)
+        return [cast(Own, type(self)(guest)) for guest in guests]
 
     @operation
-    async def snapshot(self, name: str | None = None) -> str:
-        """Saves the sandbox as it is now, and returns a name for `create` and `roll_back`."""
-        return str((await self._call("POST", "snapshots", {"name": name}))["snapshotID"])
+    async def snapshot(
+        self,
+        name: str | None = None,
+        *,
+        metadata: Mapping[str, str | None] | None = None,
+        expires_in: float | None = None,
+    ) -> str:
+        """Saves the sandbox as it is now, and returns a name for `create` and `roll_back`.
+
+        The snapshot has the sandbox's labels, changed by `metadata` as in `update_metadata`. It is
+        deleted after `expires_in` seconds, or else when you remove it with `Template.remove`.
+        """
+        body = {
+            "name": name,
+            "metadata": None if metadata is None else dict(metadata),
+            "ttlSeconds": None if expires_in is None else math.ceil(expires_in),
+        }
+        return str((await self._call("POST", "snapshots", body))["snapshotID"])
+
+    @class_operation
+    async def list_snapshots(
+        cls: Any,
+        *,
+        sandbox_id: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        daemon: Daemon | None = None,
+    ) -> builtins.list[SnapshotInfo]:
+        """Lists the team's snapshots of this sandbox and with these labels, newest first."""
+        found = map(_snapshot, await cls._http(daemon).pages("/snapshots", sandboxID=sandbox_id))
+        return [it for it in found if (metadata or {}).items() <= it.metadata.items()]
 
     @operation
     async def roll_back(self, snapshot: str) -> None:
         """Returns the sandbox's processes and files to a snapshot. It keeps its id and timeout."""
         await self._call("POST", "/rollback", {"snapshotID": snapshot})
+        self._guest.offsets.clear()
 
     @operation
     async def kill(self) -> None:
@@ -235,6 +314,18 @@ async def kill(http: Http, id: str) -> None:
         await http.call("DELETE", route("sandboxes", id))
 
 
+def _snapshot(view: Any) -> SnapshotInfo:
+    return SnapshotInfo(
+        name=view["snapshotID"],
+        created_at=_time(view["createdAt"]),
+        expires_at=view["expiresAt"] and _time(view["expiresAt"]),
+        sandbox_id=view["sandboxID"],
+        template=view["templateID"],
+        size_bytes=view["sizeBytes"],
+        metadata=view["metadata"],
+    )
+
+
 def _info(view: Any) -> SandboxInfo:
     return SandboxInfo(
         id=view["sandboxID"],
@@ -244,11 +335,11 @@ def _info(view: Any) -> SandboxInfo:
         memory_mib=view["memoryMB"],
         metadata=view["metadata"],
         parent_id=view["parentID"],
-        started_at=datetime.fromisoformat(view["startedAt"]),
-        ends_at=datetime.fromisoformat(view["endAt"]),
+        started_at=_time(view["startedAt"]),
+        ends_at=_time(view["endAt"]),
         isolation=view["isolation"],
         node=view.get("node"),
         durable=view.get("durable"),
         paused_reason=view.get("pausedReason"),
-        expires_at=datetime.fromisoformat(view["expiresAt"]) if view["expiresAt"] else None,
+        expires_at=_time(view["expiresAt"]) if view["expiresAt"] else None,
     )

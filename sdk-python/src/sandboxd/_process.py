@@ -22,7 +22,7 @@ from ._frames import Frames
 from ._guest import GRACE_SECONDS, Data, Guest, pieces
 from ._http import Reply
 from ._modes import Async, Modal, Mode, operation, streaming
-from ._results import CommandResult, Output
+from ._results import CommandResult, Output, ProcessInfo
 from ._wire import notify
 
 #: Text is run by bash. A list is a program and its arguments, which no shell reads.
@@ -30,6 +30,7 @@ Command = str | Sequence[str]
 OnText = Callable[[str], object] | None
 
 _SERVICE = "/process.Process/"
+_MAX_LISTING = 32 << 20
 _SIGNALS = {"killed": 9, "terminated": 15}
 #: Finds the program on the sandbox's PATH, and exits with 127 if it is missing.
 _EXEC = ["/bin/sh", "-c", 'exec "$@"', "sh"]
@@ -38,14 +39,16 @@ _EXEC = ["/bin/sh", "-c", 'exec "$@"', "sh"]
 class Events:
     """One process's stream, from its pid to its end."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, guest: Guest, reply: Reply, asked_offset: int | None) -> None:
         self.reply, self.pid = reply, 0
+        self._offsets, self._asked_offset, self._offset = guest.offsets, asked_offset, 0
+        self.has_gap = False
         self.end: tuple[int, str | None] | None = None
         self.items = self._read()
 
     @classmethod
-    async def open(cls, reply: Reply) -> "Events":
-        events = cls(reply)
+    async def open(cls, guest: Guest, reply: Reply, asked_offset: int | None = None) -> "Events":
+        events = cls(guest, reply, asked_offset)
         await anext(events.items)
         return events
 
@@ -64,11 +67,18 @@ class Events:
     def _take(self, event: Any) -> Output | None:
         if not self.pid:
             self.pid = int(event["start"]["pid"])
+            # The agent of a template that the first release has built keeps no output.
+            offset = event["start"].get("offset")
+            self.has_gap, self._offset = offset != self._asked_offset, int(offset or 0)
+            self._offsets[self.pid] = self._offset
             return Output("stdout", b"")
         if "data" in event:
-            ((name, data),) = event["data"].items()
-            return Output("stderr" if name == "stderr" else "stdout", b64decode(data))
+            ((name, text),) = event["data"].items()
+            data = b64decode(text)
+            self._offsets[self.pid] = self._offset = self._offset + len(data)
+            return Output("stderr" if name == "stderr" else "stdout", data)
         if end := event.get("end"):
+            self._offsets.pop(self.pid, None)
             code = int(end["exitCode"])
             if code < 0:
                 signal = end["status"].removeprefix("signal: ")
@@ -88,6 +98,7 @@ async def start(
     cwd: str | None = None,
     env: Mapping[str, str] | None = None,
     user: str | None = None,
+    reads_only: bool = False,
 ) -> Events:
     if timeout is not None and timeout <= 0:
         raise ValueError("a timeout is a number of seconds above 0, or None")
@@ -100,11 +111,31 @@ async def start(
         "stdin": stdin,
         "pty": terminal and _pty(*terminal),
     }
-    return await Events.open(await guest.open(_SERVICE + "Start", request, user, timeout))
+    reply = await guest.open(_SERVICE + "Start", request, user, timeout, reads_only=reads_only)
+    return await Events.open(guest, reply)
 
 
 async def attach(guest: Guest, pid: int) -> Events:
-    return await Events.open(await guest.open(_SERVICE + "Connect", {"process": {"pid": pid}}))
+    offset = guest.offsets.get(pid, 0)
+    reply = await guest.open(_SERVICE + "Connect", {"process": {"pid": pid}, "offset": offset})
+    return await Events.open(guest, reply, offset)
+
+
+async def list_all(guest: Guest) -> list[ProcessInfo]:
+    answer = await guest.call(_SERVICE + "List", {"details": True}, limit=_MAX_LISTING)
+    with untrusted():
+        return [_info(it) for it in answer["processes"]]
+
+
+def _info(listed: Any) -> ProcessInfo:
+    config = listed["config"]
+    words = [str(word) for word in [config["cmd"], *config["args"]]]
+    return ProcessInfo(
+        pid=int(listed["pid"]),
+        command=words[len(_EXEC) :] if words[: len(_EXEC)] == _EXEC else words,
+        cwd=config.get("cwd"),
+        is_terminal=bool(listed.get("terminal")),
+    )
 
 
 def _pty(columns: int, rows: int) -> dict[str, object]:
@@ -162,7 +193,7 @@ class Process(Modal[Mode]):
         if not self._events.end:
             raise DisconnectedError(f"no stream leads to process {self.pid}; attach to it again")
         (code, error), (stdout, stderr) = self._events.end, kept.values()
-        is_truncated = stdout.is_truncated or stderr.is_truncated
+        is_truncated = stdout.is_truncated or stderr.is_truncated or self._events.has_gap
         return CommandResult(code, stdout.text(), stderr.text(), is_truncated, error)
 
     @operation
@@ -195,7 +226,7 @@ class Process(Modal[Mode]):
 
     @operation
     async def detach(self) -> None:
-        """Lets the process run on, and drops its output until somebody attaches to it."""
+        """Lets the process run on unread. The sandbox keeps its last MiB of output for `attach`."""
         await self._events.items.aclose()
 
 

@@ -24,7 +24,7 @@ class CommandResult:
     exit_code: int
     stdout: str
     stderr: str
-    #: Whether the middle of either stream was left out, for being past `max_output`.
+    #: Whether output is missing, for being past `max_output` or too old for `attach`.
     truncated: bool = False
     #: Why it failed, such as `signal: killed (the sandbox ran out of memory)`.
     error: str | None = None
@@ -145,6 +145,68 @@ class SandboxInfo:
     def _repr_html_(self) -> str:
         rows = (f"<tr><th>{k}<td>{escape(str(v))}" for k, v in vars(self).items())
         return f"<table>{''.join(rows)}</table>"
+
+
+@dataclass(frozen=True)
+class SnapshotInfo:
+    """A snapshot, which `Sandbox.create` takes by its name."""
+
+    name: str
+    created_at: datetime
+    #: When it is deleted, if ever.
+    expires_at: datetime | None
+    #: The sandbox that it was taken of, and what that was created from.
+    sandbox_id: str
+    template: str | None
+    #: What differs from its template. Snapshots share what is equal, so together they take less.
+    size_bytes: int | None
+    metadata: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class ProcessInfo:
+    """A command or a terminal that is running."""
+
+    pid: int
+    #: The program and its arguments. A string that bash runs is the last of them.
+    command: list[str]
+    cwd: str | None
+    is_terminal: bool
+
+
+@dataclass(frozen=True)
+class LogEntry:
+    """An event in a sandbox's life, such as the start or the end of a command."""
+
+    time: datetime
+    level: Literal["debug", "info", "warn", "error"]
+    message: str
+    #: Such as `command`, `pid` and `user`.
+    fields: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """What a sandbox used at one moment, as its guest saw it."""
+
+    time: datetime
+    cpus: int
+    #: From 0 to 100, for all of its CPUs together.
+    cpu_percent: float
+    memory_used_bytes: int
+    memory_total_bytes: int
+    disk_used_bytes: int
+    disk_total_bytes: int
+
+
+@dataclass(frozen=True)
+class FileEvent:
+    """A change in a folder that is watched."""
+
+    #: A rename is reported for the old path, and the new one is then created.
+    type: Literal["create", "write", "remove", "rename", "chmod"]
+    #: Relative to the folder.
+    path: str
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """What runs in a sandbox: commands, cells, servers and its browser."""
 
+import builtins
+import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,7 +16,7 @@ from ._http import TIMEOUT
 from ._lifecycle import Lifecycle, Own
 from ._modes import Async, Blocking, Mode, operation
 from ._process import Command, OnText, Process
-from ._results import CommandResult, Execution, Result
+from ._results import CommandResult, Execution, ProcessInfo, Result
 
 _TERMINAL_ENV = {"TERM": "xterm-256color", "LANG": "C.UTF-8"}
 _PROBE_SECONDS = 0.1
@@ -44,6 +46,8 @@ class BaseSandbox(Lifecycle[Mode, Own]):
         max_output: int = MAX_OUTPUT,
     ) -> CommandResult:
         """Runs a command and waits for it to end.
+
+        What the command has left running in the background lives on, and is not waited for.
 
         A string is run by bash. A list is a program and its arguments, and no shell reads it.
         `cwd`, `env` and `user` set the working folder, more variables and the account. `stdin` is
@@ -85,7 +89,7 @@ class BaseSandbox(Lifecycle[Mode, Own]):
         """Starts a command and returns at once.
 
         `timeout`, `cwd`, `env` and `user` are as in `run`. With `stdin=True`, you can write to the
-        process. With `detach=True`, its output is dropped, which suits a server.
+        process. With `detach=True`, nobody reads its output, which suits a server.
         """
         events = await _process.start(
             self._guest, command, stdin=stdin, timeout=timeout, cwd=cwd, env=env, user=user
@@ -113,11 +117,18 @@ class BaseSandbox(Lifecycle[Mode, Own]):
 
     @operation
     async def attach(self, pid: int, *, terminal: bool = False) -> Process[Mode]:
-        """Connects to a process that is already running, as after a pause or in a fork.
+        """Connects to a process that runs or has lately ended, as after a pause or in a fork.
 
-        Its earlier output is not replayed. Set `terminal` if `terminal` started it.
+        Its output goes on from where this object last read it, or else from its start. The sandbox
+        keeps the last MiB, and the result is `truncated` if anything is missing. Set `terminal` if
+        `terminal` started it.
         """
         return Process(self._mode, self._guest, await _process.attach(self._guest, pid), terminal)
+
+    @operation
+    async def processes(self) -> builtins.list[ProcessInfo]:
+        """Lists the commands and terminals that are running, oldest first."""
+        return await _process.list_all(self._guest)
 
     @operation
     async def run_code(
@@ -128,6 +139,7 @@ class BaseSandbox(Lifecycle[Mode, Own]):
         context: str | None = None,
         env: Mapping[str, str] | None = None,
         timeout: float | None = None,
+        as_default_user: bool = False,
         on_stdout: OnText = None,
         on_stderr: OnText = None,
         on_result: Callable[[Result], object] | None = None,
@@ -140,12 +152,16 @@ class BaseSandbox(Lifecycle[Mode, Own]):
         so does each `context` from `create_context`. A cell that is still running after `timeout`
         seconds is interrupted, which raises `TimedOutError`. `on_result` gets each value that the
         cell displays.
+
+        Cells run as root, as on E2B. With `as_default_user`, a Python cell runs as the user that
+        commands have, so that they can change the files that it makes.
         """
         body = {
             "code": code,
             "language": language,
             "context_id": context,
             "env_vars": dict(env or {}),
+            "as_default_user": as_default_user,
         }
         reply = await _code.post(self._guest, "/execute", body, timeout)
         callbacks = {"stdout": on_stdout, "stderr": on_stderr, "result": on_result}
@@ -165,6 +181,16 @@ class BaseSandbox(Lifecycle[Mode, Own]):
         """Returns the URL at which a server on that port of the sandbox is reached from outside."""
         scheme, _ = self._guest.http.daemon.url.split(":", 1)
         return f"{scheme}://{port}-{self.id}.{self._guest.domain}"
+
+    @operation
+    async def signed_url(self, port: int, *, expires_in: float = 3600) -> str:
+        """Returns a link to that port which a person can open, also if the sandbox is not public.
+
+        It works for `expires_in` seconds, and at most for 30 days. A public sandbox's link is its
+        `url`, which doesn't expire.
+        """
+        body = {"port": port, "ttlSeconds": math.ceil(expires_in)}
+        return str((await self._call("POST", "/preview", body, is_repeatable=True))["url"])
 
     @property
     def traffic_headers(self) -> dict[str, str]:
@@ -186,7 +212,7 @@ class BaseSandbox(Lifecycle[Mode, Own]):
                     is_daemons = reply.status == 502 or "Sandboxd-Limit" in reply.headers
                     await (guest.http.check(reply) if is_daemons else reply.close())
                 return self.url(port)
-            if time.monotonic() > deadline:
+            if time.monotonic() >= deadline:
                 raise TimedOutError(f"nothing listens on port {port} after {timeout} s")
             await guest.wire.sleep(_PROBE_SECONDS)
 

@@ -17,6 +17,7 @@ use crate::agent::Agent;
 use crate::connect::{Empty, frame};
 use crate::error::{Code, Error, blocking};
 use crate::files::entry::{Entry, require_directory, unreadable};
+use crate::files::moving;
 use crate::files::watch::{Watch, WatchRequest};
 use crate::files::writer::NewDirectories;
 use crate::users::{Names, User};
@@ -122,7 +123,7 @@ async fn rename(Unary(call, request): Unary<MoveRequest>) -> Reply<One> {
         let (from, to) = (user.resolve(&request.source), user.resolve(&request.destination));
         fs::symlink_metadata(&from).map_err(|error| unreadable(&from, error))?;
         let parents = NewDirectories::above(&to, &user)?;
-        fs::rename(&from, &to).map_err(|error| {
+        moving::rename(&from, &to).map_err(|error| {
             Error::io(format!("moving '{}' to '{}'", from.display(), to.display()), error)
         })?;
         parents.keep();
@@ -138,11 +139,7 @@ async fn remove(Unary(call, request): Unary<PathRequest>) -> Reply<Empty> {
             return Err(Error::invalid("the path to remove is empty"));
         }
         let path = user.resolve(&request.path);
-        let removed = match fs::remove_file(&path) {
-            Err(error) if error.kind() == ErrorKind::IsADirectory => fs::remove_dir_all(&path),
-            other => other,
-        };
-        match removed {
+        match moving::remove(&path) {
             Err(error)
                 if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
             {

@@ -24,12 +24,14 @@ use tower_http::cors::CorsLayer;
 
 use self::auth::authorize;
 use crate::agent::Agent;
-use crate::error::{Code, Error, HttpError};
+use crate::error::{Code, Error, HttpError, blocking};
+use crate::users::User;
 
 pub fn router(agent: Arc<Agent>) -> Router {
     Router::new()
         .route("/health", get(StatusCode::NO_CONTENT))
         .route("/envs", get(envs))
+        .route("/default-user", get(default_user))
         .route("/metrics", get(metrics))
         .route("/files", get(download::download).post(upload::upload))
         .route("/files/compose", post(compose::compose))
@@ -47,6 +49,20 @@ async fn envs(
     headers: HeaderMap,
 ) -> Result<Json<BTreeMap<String, String>>, HttpError> {
     Ok(Json(authorize(&agent, &headers)?.env.clone()))
+}
+
+/// Ours, for the code interpreter: the account that runs a command which names none.
+async fn default_user(
+    State(agent): State<Arc<Agent>>,
+    headers: HeaderMap,
+) -> Result<Json<Value>, HttpError> {
+    let identity = authorize(&agent, &headers)?;
+    let describe = move || {
+        let user = User::find(None, &identity)?;
+        let (groups, User { name, uid, gid, home, .. }) = (user.groups(), user);
+        Ok(json!({"name": name, "uid": uid, "gid": gid, "groups": groups, "home": home}))
+    };
+    Ok(Json(blocking(describe).await?))
 }
 
 async fn metrics(

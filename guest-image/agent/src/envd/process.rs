@@ -13,7 +13,8 @@ use crate::agent::Agent;
 use crate::connect::{Empty, frame};
 use crate::error::{Code, Error};
 use crate::process::wire::{
-    Event, For, Listed, Reply, SendInput, SendSignal, StartRequest, StreamInput, Update,
+    Connect, Event, For, List, Listed, Reply, SendInput, SendSignal, StartRequest, StreamInput,
+    Update,
 };
 use crate::process::{Command, Frames, StartOptions};
 
@@ -50,8 +51,11 @@ async fn start(
     Ok(events(call, reader))
 }
 
-async fn connect(ServerStream(call, request): ServerStream<For>) -> Result<Events, StreamError> {
-    let reader = call.agent.processes.live_or_recent(&request.process)?.subscribe();
+async fn connect(
+    ServerStream(call, request): ServerStream<For<Connect>>,
+) -> Result<Events, StreamError> {
+    let command = call.agent.processes.live_or_recent(&request.process)?;
+    let reader = command.readers.subscribe(command.pid, request.rest.offset);
     Ok(events(call, reader))
 }
 
@@ -59,11 +63,12 @@ fn events(call: Call, frames: Frames) -> Events {
     Events::new(call, &Reply { event: Event::Keepalive {} }, frames.map(Ok))
 }
 
-async fn list(Unary(call, _): Unary<Empty>) -> Json<Value> {
+async fn list(Unary(call, request): Unary<List>) -> Json<Value> {
     let describe = |command: Arc<Command>| Listed {
         pid: command.pid,
         config: command.config.clone(),
         tag: command.tag.clone(),
+        terminal: request.details.then_some(command.has_terminal),
     };
     let processes: Vec<_> = call.agent.processes.all_live().into_iter().map(describe).collect();
     Json(json!({"processes": processes}))
@@ -78,7 +83,7 @@ async fn update(Unary(call, request): Unary<For<Update>>) -> Done {
 }
 
 async fn send_input(Unary(call, request): Unary<For<SendInput>>) -> Done {
-    call.agent.processes.live(&request.process)?.write(request.rest.input).await?;
+    call.agent.processes.live(&request.process)?.write(request.rest).await?;
     DONE
 }
 
@@ -91,7 +96,7 @@ async fn stream_input(mut stream: ClientStream) -> Result<Events, StreamError> {
             }
             StreamInput::Data(data) => {
                 let early = || Error::invalid("input came before the event that names its process");
-                target.as_ref().ok_or_else(early)?.write(data.input).await?;
+                target.as_ref().ok_or_else(early)?.write(data).await?;
             }
             StreamInput::Keepalive(_) => {}
         }
@@ -105,6 +110,10 @@ async fn close_stdin(Unary(call, request): Unary<For>) -> Done {
 }
 
 async fn send_signal(Unary(call, request): Unary<For<SendSignal>>) -> Done {
-    call.agent.processes.live(&request.process)?.signal(request.rest.signal.into()).await?;
+    call.agent
+        .processes
+        .with_processes(&request.process)?
+        .signal(request.rest.signal.into())
+        .await?;
     DONE
 }

@@ -3,6 +3,7 @@
 
 pub mod entry;
 pub mod metadata;
+pub mod moving;
 pub mod watch;
 mod watchers;
 pub mod writer;

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
-use std::os::unix::fs::{chown, fchown};
+use std::os::unix::fs::{PermissionsExt, chown, fchown};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -81,6 +81,7 @@ pub struct Written {
 /// A new file is written in place, and removed if the writer is dropped unfinished. An existing
 /// one is touched only once all of its new content has arrived and room for it is reserved. It is
 /// then overwritten, not replaced, so that its links, its mode and whoever watches it stay.
+/// Only a program that is running is replaced, since the kernel lets nobody write to it.
 pub struct Writer {
     path: PathBuf,
     owner: User,
@@ -182,7 +183,12 @@ impl Drop for UnfinishedFile {
 
 fn overwrite(path: &Path, content: &mut SpooledTempFile, owner: &User) -> io::Result<()> {
     let length = content.stream_position()?;
-    let mut file = File::options().write(true).open(path)?;
+    let mut file = match File::options().write(true).open(path) {
+        Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy => {
+            return replace(&path.canonicalize()?, content, owner);
+        }
+        opened => opened?,
+    };
     let old_length = file.metadata()?.len();
     match fallocate(&file, FallocateFlags::KEEP_SIZE, 0, length.max(1)) {
         Ok(()) => fchown(&file, Some(owner.uid), Some(owner.gid))?,
@@ -200,6 +206,19 @@ fn overwrite(path: &Path, content: &mut SpooledTempFile, owner: &User) -> io::Re
         file.set_len(length)?;
     }
     Ok(())
+}
+
+/// Puts a new file in the place of a program that is running, which keeps its old code.
+fn replace(path: &Path, content: &mut SpooledTempFile, owner: &User) -> io::Result<()> {
+    let beside = path.parent().unwrap_or(path);
+    let mut new = tempfile::Builder::new().prefix(".sandboxd-").tempfile_in(beside)?;
+    content.rewind()?;
+    io::copy(&mut io::BufReader::with_capacity(SPOOL_BYTES, content), &mut new)?;
+    fchown(&new, Some(owner.uid), Some(owner.gid))?;
+    // Without the set-id bits, which a write and a change of owner also clear.
+    let mode = fs::metadata(path)?.permissions().mode() & 0o777;
+    new.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
+    new.into_temp_path().persist(path).map_err(|failed| failed.error)
 }
 
 fn failure(path: &Path, error: io::Error) -> Error {

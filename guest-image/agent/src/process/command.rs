@@ -1,68 +1,68 @@
 //! Supervises one command, from its start to its last byte of output.
 
+use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::future::{OptionFuture, join_all};
-use futures_util::stream::{self, BoxStream, StreamExt};
 use guest_protocol::Level;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitStatus, kill_process};
 use rustix::termios::Winsize;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::cgroup::{Cgroup, oom_kills};
 use super::pipe::Pipe;
+use super::readers::{Frames, Readers};
 use super::spawn::{Ends, Spawned, StartOptions, spawn};
 use super::table::Processes;
-use super::wire::{Config, End, Event, Input, Output, Payload, StartRequest};
+use super::wire::{Config, End, Input, SendInput, StartRequest, Stream};
 use crate::error::{Code, Error, blocking};
 use crate::journal::Journal;
 
-/// How many chunks a reader may lag before the command has to wait for it.
-const READER_LAG: usize = 4;
 /// The most that a pipe can hold, and so the most that a dead process can have left in one.
 const PIPE_MAX_BYTES: usize = 1 << 20;
 const KILL_WAIT: Duration = Duration::from_secs(5);
+/// A child may still be passing on what an exited command wrote, as in `exec > >(tee log)`. So the
+/// output is read until it has been quiet for `QUIET`, but for `MAX_LINGER` at most.
+const QUIET: Duration = Duration::from_millis(100);
+const MAX_LINGER: Duration = Duration::from_secs(2);
+const REMEMBERED_INPUTS: usize = 16;
 
 pub struct Command {
     pub pid: u32,
     pub config: Config,
     pub tag: Option<String>,
+    pub has_terminal: bool,
+    pub readers: Readers,
     kills_children_on_exit: bool,
     state: Mutex<State>,
     /// Held for the length of a write, so that inputs don't interleave.
-    input: tokio::sync::Mutex<Option<Arc<Pipe>>>,
+    input: tokio::sync::Mutex<Stdin>,
     exited: CancellationToken,
     signalled: CancellationToken,
+    /// Cancelled when the agent stops waiting for children that hold the output open.
+    cutoff: CancellationToken,
 }
 
-enum State {
-    Live { cgroup: Cgroup, terminal: Option<Arc<Pipe>>, readers: Vec<Reader> },
-    Ended { end: Bytes, at: Instant },
+struct State {
+    /// It stays after the end, for as long as children hold the output open.
+    cgroup: Option<Cgroup>,
+    terminal: Option<Arc<Pipe>>,
+    ended_at: Option<Instant>,
 }
 
-/// One client's queue of frames. A frame holds a credit until it is read, which bounds the queue.
-#[derive(Clone)]
-struct Reader {
-    queue: mpsc::UnboundedSender<(Bytes, Option<OwnedSemaphorePermit>)>,
-    credits: Arc<Semaphore>,
+#[derive(Default)]
+struct Stdin {
+    pipe: Option<Arc<Pipe>>,
+    /// The ids of the latest inputs that had one.
+    written: VecDeque<u64>,
 }
 
-impl Reader {
-    fn push(&self, frame: Bytes, credit: Option<OwnedSemaphorePermit>) {
-        // A client may hang up at any time.
-        let _ = self.queue.send((frame, credit));
-    }
-}
-
-pub type Frames = BoxStream<'static, Bytes>;
-
-type Source = (Arc<Pipe>, fn(Payload) -> Output);
+type Source = (Arc<Pipe>, Stream);
 
 impl Command {
     /// Starts a command and returns its first reader. Must not be cancelled.
@@ -83,15 +83,15 @@ impl Command {
         journal.record(Level::Info, format!("process {pid} started"), &fields);
         let (command, sources) =
             Self::new(spawned, request).map_err(|error| Error::io("watching the output", error))?;
-        let reader = command.subscribe();
+        let reader = command.readers.subscribe(command.pid, None);
         processes.insert(command.clone());
 
         tokio::spawn(async move {
-            let end = command.supervise(sources, exit, deadline).await;
+            let (end, still_open) = command.supervise(sources, exit, deadline).await;
             let level = if end.exit_code == 0 { Level::Info } else { Level::Warn };
             let how = end.error.as_ref().unwrap_or(&end.status);
             journal.record(level, format!("process {pid} ended: {how}"), &[("pid", &pid)]);
-            command.finish(end).await;
+            command.finish(end, still_open).await;
         });
         Ok(reader)
     }
@@ -102,163 +102,136 @@ impl Command {
             Ends::Pipes { stdin, stdout, stderr } => (
                 stdin.map(open).transpose()?,
                 None,
-                vec![(open(stdout)?, Output::Stdout), (open(stderr)?, Output::Stderr)],
+                vec![(open(stdout)?, Stream::Stdout), (open(stderr)?, Stream::Stderr)],
             ),
             Ends::Terminal(fd) => {
                 let terminal = open(fd)?;
-                (Some(terminal.clone()), Some(terminal.clone()), vec![(terminal, Output::Pty)])
+                (Some(terminal.clone()), Some(terminal.clone()), vec![(terminal, Stream::Pty)])
             }
         };
         let command = Self {
             pid: spawned.pid,
             config: request.process,
             tag: request.tag,
+            has_terminal: terminal.is_some(),
+            readers: Readers::default(),
             kills_children_on_exit: request.sweep,
-            state: Mutex::new(State::Live {
-                cgroup: spawned.cgroup,
-                terminal,
-                readers: Vec::new(),
-            }),
-            input: input.into(),
+            state: Mutex::new(State { cgroup: Some(spawned.cgroup), terminal, ended_at: None }),
+            input: Stdin { pipe: input, ..Stdin::default() }.into(),
             exited: CancellationToken::new(),
             signalled: CancellationToken::new(),
+            cutoff: CancellationToken::new(),
         };
         Ok((Arc::new(command), sources))
     }
 
+    /// Returns how the command ended, and the pipes that its children still hold open.
     async fn supervise(
         &self,
         sources: Vec<Source>,
         exit: oneshot::Receiver<WaitStatus>,
         deadline: Option<Instant>,
-    ) -> End {
+    ) -> (End, Vec<Arc<Pipe>>) {
         let oom_kills_before = oom_kills();
-        let life = async {
-            let exit = async {
-                let status = exit.await.expect("the reaper outlives every command");
-                self.exited.cancel();
-                if let (true, State::Live { cgroup, .. }) =
-                    (self.kills_children_on_exit, &*self.state.lock())
-                {
-                    // This fails only if root in the guest has removed the cgroup.
-                    let _ = cgroup.kill();
-                }
-                status
-            };
-            tokio::join!(exit, join_all(sources.into_iter().map(|source| self.pump(source)))).0
-        };
-        tokio::pin!(life);
         let mut why = None;
-        let status = tokio::select! {
-            status = &mut life => status,
-            Some(()) = OptionFuture::from(deadline.map(sleep_until)) => {
-                why = Some("its timeout passed");
-                // This fails only if root in the guest has removed the cgroup.
-                let _ = self.send(Signal::KILL);
-                life.await
+        let exit = async {
+            tokio::pin!(exit);
+            let status = tokio::select! {
+                status = &mut exit => status,
+                Some(()) = OptionFuture::from(deadline.map(sleep_until)) => {
+                    why = Some("its timeout passed");
+                    // This fails only if root in the guest has removed the cgroup.
+                    let _ = self.send(Signal::KILL);
+                    exit.await
+                }
+            };
+            self.exited.cancel();
+            if self.kills_children_on_exit {
+                let _ = self.kill_cgroup();
             }
+            status.expect("the reaper outlives every command")
+        };
+        let pumps = join_all(sources.into_iter().map(|source| self.pump(source)));
+        let (status, still_open) = tokio::select! {
+            done = async { tokio::join!(exit, pumps) } => done,
+            never = self.cut_off_in_time() => match never {},
         };
         let killed_by_others = status.signaled() && !self.signalled.is_cancelled();
         if killed_by_others && oom_kills() > oom_kills_before {
             why = Some("the sandbox ran out of memory");
         }
-        End::new(status, why)
+        (End::new(status, why), still_open.into_iter().flatten().collect())
+    }
+
+    async fn cut_off_in_time(&self) -> std::convert::Infallible {
+        self.exited.cancelled().await;
+        if !self.has_terminal {
+            let _ = timeout(MAX_LINGER, self.signalled.cancelled()).await;
+        }
+        self.cutoff.cancel();
+        std::future::pending().await
     }
 
     /// Hands one stream to the readers. When the slowest lags, the pipe fills and the command
-    /// waits: nothing is dropped, and nothing piles up.
-    async fn pump(&self, (pipe, wrap): Source) {
-        let emit = |chunk| self.broadcast(Event::Data(wrap(Payload(chunk))).frame());
-        let mut output_cutoff = std::pin::pin!(self.output_cutoff());
+    /// waits: nothing is dropped, and nothing piles up. Returns the pipe if it is still open.
+    async fn pump(&self, (pipe, stream): Source) -> Option<Arc<Pipe>> {
         loop {
-            tokio::select! {
+            let quiet = async {
+                self.exited.cancelled().await;
+                sleep(QUIET).await;
+            };
+            let chunk = tokio::select! {
                 biased;
-                () = &mut output_cutoff => break,
-                chunk = pipe.read() => match chunk {
-                    Ok(chunk) if !chunk.is_empty() => emit(chunk).await,
-                    _ => return,
-                },
-            }
+                () = self.cutoff.cancelled() => break,
+                chunk = pipe.read() => chunk.ok().filter(|chunk| !chunk.is_empty())?,
+                () = quiet => break,
+            };
+            self.readers.broadcast(stream, &chunk, &self.cutoff).await;
         }
         let mut drained = 0;
         while drained < PIPE_MAX_BYTES
             && let Ok(chunk) = pipe.read_now()
-            && !chunk.is_empty()
         {
+            if chunk.is_empty() {
+                return None;
+            }
             drained += chunk.len();
-            emit(chunk).await;
+            self.readers.broadcast(stream, &chunk, &self.cutoff).await;
         }
+        // A terminal hangs up when its command ends.
+        (!self.has_terminal).then_some(pipe)
     }
 
-    /// Resolves when the agent should stop waiting for children that still hold the output open.
-    /// That is once the command has exited, if it had a terminal or was signalled.
-    async fn output_cutoff(&self) {
-        self.exited.cancelled().await;
-        if self.terminal().is_none() {
-            self.signalled.cancelled().await;
+    async fn finish(&self, end: End, still_open: Vec<Arc<Pipe>>) {
+        {
+            let mut state = self.state.lock();
+            (state.terminal, state.ended_at) = (None, Some(Instant::now()));
         }
-    }
-
-    async fn broadcast(&self, frame: Bytes) {
-        let readers = match &mut *self.state.lock() {
-            State::Live { readers, .. } => {
-                readers.retain(|reader| !reader.queue.is_closed());
-                readers.clone()
-            }
-            State::Ended { .. } => return,
+        self.readers.finish(end);
+        // Let the readers send the last frame first, since removing a cgroup is slow.
+        tokio::task::yield_now().await;
+        let remove_cgroup = async {
+            join_all(still_open.iter().map(|pipe| pipe.discard_all())).await;
+            self.state.lock().cgroup = None;
         };
-        for reader in readers {
-            // After the cutoff, frames need no credit. The remaining output is bounded, and a
-            // stalled reader must not delay the command's end.
-            let credit = tokio::select! {
-                biased;
-                credit = reader.credits.clone().acquire_owned() => credit.ok(),
-                () = self.output_cutoff() => None,
-            };
-            reader.push(frame.clone(), credit);
-        }
-    }
-
-    async fn finish(&self, end: End) {
-        let end = Event::End(end).frame();
-        let ended = State::Ended { end: end.clone(), at: Instant::now() };
-        let before = std::mem::replace(&mut *self.state.lock(), ended);
-        if let State::Live { readers, cgroup, .. } = before {
-            readers.into_iter().for_each(|reader| reader.push(end.clone(), None));
-            // Let the readers send the last frame first, since removing a cgroup is slow.
-            tokio::task::yield_now().await;
-            drop(cgroup);
-        }
-        *self.input.lock().await = None;
-    }
-
-    /// Returns a stream that has a `start` event, and then the command's events from now on.
-    pub fn subscribe(&self) -> Frames {
-        let (queue, mut frames) = mpsc::unbounded_channel();
-        let reader = Reader { queue, credits: Semaphore::new(READER_LAG).into() };
-        reader.push(Event::Start { pid: self.pid }.frame(), None);
-        match &mut *self.state.lock() {
-            State::Live { readers, .. } => {
-                readers.retain(|reader| !reader.queue.is_closed());
-                readers.push(reader);
-            }
-            State::Ended { end, .. } => reader.push(end.clone(), None),
-        }
-        stream::poll_fn(move |context| frames.poll_recv(context)).map(|(frame, _)| frame).boxed()
+        tokio::join!(remove_cgroup, async { self.input.lock().await.pipe = None });
     }
 
     pub fn ended_at(&self) -> Option<Instant> {
-        match *self.state.lock() {
-            State::Live { .. } => None,
-            State::Ended { at, .. } => Some(at),
-        }
+        self.state.lock().ended_at
+    }
+
+    /// Whether it runs, or has left children that hold its output open.
+    pub fn has_processes(&self) -> bool {
+        self.state.lock().cgroup.is_some()
     }
 
     fn terminal(&self) -> Option<Arc<Pipe>> {
-        match &*self.state.lock() {
-            State::Live { terminal, .. } => terminal.clone(),
-            State::Ended { .. } => None,
-        }
+        self.state.lock().terminal.clone()
+    }
+
+    fn kill_cgroup(&self) -> io::Result<()> {
+        self.state.lock().cgroup.as_ref().map_or(Ok(()), Cgroup::kill)
     }
 
     /// SIGKILL goes to the whole cgroup, and returns once the pid is gone. SIGTERM goes to the one
@@ -280,29 +253,34 @@ impl Command {
             // The process may have been reaped a moment ago.
             let _ = kill_process(pid, signal);
         }
-        match &*self.state.lock() {
-            State::Live { cgroup, .. } if signal == Signal::KILL => cgroup.kill(),
-            _ => Ok(()),
-        }
+        if signal == Signal::KILL { self.kill_cgroup() } else { Ok(()) }
     }
 
-    pub async fn write(&self, input: Input) -> Result<(), Error> {
-        let bytes = match (input, self.terminal()) {
-            (Input::Stdin(bytes), None) | (Input::Pty(bytes), Some(_)) => bytes.0,
-            (Input::Stdin(_), Some(_)) => return Err(self.refuse("has a terminal; send PTY input")),
-            (Input::Pty(_), None) => return Err(self.refuse("has no terminal; send to its stdin")),
+    pub async fn write(&self, SendInput { input, id }: SendInput) -> Result<(), Error> {
+        let bytes = match (input, self.has_terminal) {
+            (Input::Stdin(bytes), false) | (Input::Pty(bytes), true) => bytes.0,
+            (Input::Stdin(_), true) => return Err(self.refuse("has a terminal; send PTY input")),
+            (Input::Pty(_), false) => return Err(self.refuse("has no terminal; send to its stdin")),
         };
-        let input = self.input.lock().await;
+        let mut stdin = self.input.lock().await;
+        if id.is_some_and(|id| stdin.written.contains(&id)) {
+            return Ok(());
+        }
         let closed = || self.refuse("has no open stdin; start it with stdin enabled");
-        let written = input.as_ref().ok_or_else(closed)?.write_all(&bytes).await;
-        written.map_err(|error| self.refuse(&format!("takes no more input: {error}")))
+        let written = stdin.pipe.as_ref().ok_or_else(closed)?.write_all(&bytes).await;
+        written.map_err(|error| self.refuse(&format!("takes no more input: {error}")))?;
+        if let Some(id) = id {
+            stdin.written.truncate(REMEMBERED_INPUTS - 1);
+            stdin.written.push_front(id);
+        }
+        Ok(())
     }
 
     pub async fn close_stdin(&self) -> Result<(), Error> {
-        if self.terminal().is_some() {
+        if self.has_terminal {
             return Err(self.refuse("has a terminal; send Ctrl+D (0x04) to end its input"));
         }
-        *self.input.lock().await = None;
+        self.input.lock().await.pipe = None;
         Ok(())
     }
 

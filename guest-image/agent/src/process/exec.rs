@@ -98,6 +98,22 @@ impl Program {
     }
 }
 
+/// Undoes what the agent has inherited, which each command would inherit in turn. A container's
+/// agent descends from the daemon, and a shell makes a job in the background ignore SIGINT and SIGQUIT.
+pub fn reset_signals() -> io::Result<()> {
+    for signal in (1..=libc::SIGRTMAX()).filter(|&signal| signal != libc::SIGPIPE) {
+        // SAFETY: it takes only numbers. It refuses the signals that can't be changed.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    // SAFETY: a set that is all zeros is an empty one.
+    let none: libc::sigset_t = unsafe { std::mem::zeroed() };
+    // SAFETY: the set is valid, and the old one is not asked for.
+    match unsafe { libc::sigprocmask(libc::SIG_SETMASK, &raw const none, std::ptr::null_mut()) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
 fn strings(words: impl Iterator<Item = OsString>) -> io::Result<Vec<CString>> {
     words.map(|word| Ok(CString::new(word.into_vec())?)).collect()
 }

@@ -32,6 +32,14 @@ impl Pipe {
         }
     }
 
+    /// Reads until every writer has gone.
+    pub async fn discard_all(&self) {
+        while self.read().await.is_ok_and(|chunk| !chunk.is_empty()) {
+            // A writer that never stops must not keep the agent's one thread.
+            tokio::task::yield_now().await;
+        }
+    }
+
     pub async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             let mut ready = self.0.writable().await?;

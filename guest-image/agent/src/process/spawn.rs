@@ -24,6 +24,7 @@ use tokio::time::Instant;
 
 use super::cgroup::Cgroup;
 use super::exec::Program;
+use super::script;
 use super::wire::StartRequest;
 use crate::error::Error;
 use crate::users::User;
@@ -82,11 +83,15 @@ pub fn spawn(options: &StartOptions, request: &StartRequest) -> Result<Spawned, 
 
     let starting = format!("starting '{}' in {}", config.cmd, cwd.display());
     let is_container = options.is_container;
-    let program = Program::new(&config.cmd, &config.args, env);
+    let program = Program::new(&config.cmd, &script::fit(&config.cmd, &config.args), env);
     program.and_then(|program| launch(&program, request, user, &cwd, is_container)).map_err(
         |error| match error.kind() {
             // `not_found` would tell the client that a process is missing.
             io::ErrorKind::NotFound => Error::invalid(format!("{starting}: {error}")),
+            io::ErrorKind::ArgumentListTooLong => Error::invalid(format!(
+                "{starting}: a variable or an argument may have 128 KiB, and all of them with a \
+                 shell's script 2 MiB; write the rest to a file"
+            )),
             _ => Error::io(starting, error),
         },
     )

@@ -81,6 +81,14 @@ pub struct Update {
 #[derive(Debug, Deserialize)]
 pub struct SendInput {
     pub input: Input,
+    /// Ours: an input that is sent again with the same number is written only once.
+    pub id: Option<u64>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Connect {
+    /// Ours: the output that is kept from this offset on is sent first.
+    pub offset: Option<u64>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -126,6 +134,15 @@ pub struct Listed {
     pub config: Config,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tag: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub terminal: Option<bool>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct List {
+    /// Ours: each entry also says whether it has a terminal. E2B's clients refuse unknown fields.
+    #[serde(default)]
+    pub details: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -136,7 +153,12 @@ pub struct Reply {
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Event {
-    Start { pid: u32 },
+    Start {
+        pid: u32,
+        /// Where the output that follows begins, if the client asked for an offset.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        offset: Option<u64>,
+    },
     Data(Output),
     End(End),
     Keepalive {},
@@ -154,6 +176,24 @@ pub enum Output {
     Stdout(Payload),
     Stderr(Payload),
     Pty(Payload),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+    Pty,
+}
+
+impl Stream {
+    pub fn frame(self, bytes: &[u8]) -> Bytes {
+        let wrap = match self {
+            Self::Stdout => Output::Stdout,
+            Self::Stderr => Output::Stderr,
+            Self::Pty => Output::Pty,
+        };
+        Event::Data(wrap(Payload(bytes.to_vec()))).frame()
+    }
 }
 
 #[derive(Debug, Serialize)]

@@ -5,7 +5,7 @@ import uuid
 from contextlib import suppress
 
 from .kernel import Kernel, KernelDiedError
-from .languages import Language
+from .languages import Language, User
 from .outputs import Sink
 
 #: A cell that still runs this long after its interrupt takes its kernel with it.
@@ -51,11 +51,17 @@ class Context:
             await kernel.run(code, sink, counts=False)
 
     async def execute(
-        self, code: str, variables: dict[str, str], sink: Sink, abandoned: asyncio.Event
+        self,
+        code: str,
+        variables: dict[str, str],
+        user: User | None,
+        sink: Sink,
+        abandoned: asyncio.Event,
     ) -> None:
         async with self._turn:
             try:
                 kernel = await self.ready()
+                await kernel.set_user(user)
                 await kernel.set_variables(variables)
                 if abandoned.is_set():
                     return

@@ -1,6 +1,6 @@
 // Runs cells for node_kernel.py: a JSON string to a line on stdin, and for each a line of JSON on
 // the descriptor that the first argument names. V8's console mode lets a cell await at its top
-// level, and declare a name again.
+// level.
 'use strict';
 
 const { spawnSync } = require('node:child_process');
@@ -10,8 +10,10 @@ const Module = require('node:module');
 const readline = require('node:readline');
 const util = require('node:util');
 const vm = require('node:vm');
-const acorn = require('acorn');
-const walk = require('acorn-walk');
+const { declare, lock, rewrite } = require('./rewrite.js');
+
+// A cell may give these names to values of its own.
+const { Error, JSON, Number, Promise, String, console, process } = globalThis;
 
 const [replies, language] = process.argv.slice(2);
 const session = new Session();
@@ -22,7 +24,7 @@ const here = `${process.cwd()}/cell.js`;
 const importer = new Module(here);
 importer._compile('module.exports = (name, options) => import(name, options)', here);
 globalThis.require = Module.createRequire(here);
-const hidden = { import: importer.exports };
+const hidden = { import: importer.exports, lock };
 Object.defineProperty(globalThis, '__kernel', { value: hidden });
 
 function withoutTypes(code) {
@@ -31,26 +33,6 @@ function withoutTypes(code) {
   const done = spawnSync('/usr/bin/esbuild', ['--loader=ts', '--log-level=error', settings], options);
   if (done.status !== 0) throw done.error ?? new SyntaxError(done.stderr.trim());
   return done.stdout;
-}
-
-// A cell is a script, so what only a module may say is said in other words.
-function asScript(code) {
-  const options = { ecmaVersion: 'latest', allowAwaitOutsideFunction: true, allowImportExportEverywhere: true };
-  const edits = [];
-  walk.simple(acorn.parse(code, options), {
-    ImportExpression: ({ start }) => edits.push([start, start + 'import'.length, '__kernel.import']),
-    ImportDeclaration({ start, end, source, specifiers }) {
-      const loaded = `(await __kernel.import(${source.raw}))`;
-      const names = specifiers.map(({ type, imported, local }) => {
-        const name = JSON.stringify(imported?.name ?? imported?.value ?? 'default');
-        return `${local.name} = ${loaded}${type === 'ImportNamespaceSpecifier' ? '' : `[${name}]`}`;
-      });
-      edits.push([start, end, names.length ? `var ${names.join(', ')};` : `void ${loaded};`]);
-    },
-    ExportNamedDeclaration: ({ start, end, declaration }) => edits.push([start, declaration?.start ?? end, '']),
-  });
-  edits.sort((a, b) => b[0] - a[0]);
-  return edits.reduce((text, [start, end, words]) => text.slice(0, start) + words + text.slice(end), code);
 }
 
 // The value that the inspector's handle stands for.
@@ -83,7 +65,9 @@ function evaluate(expression) {
 
 async function reply(code) {
   try {
-    const value = await evaluate(asScript(language === 'typescript' ? withoutTypes(code) : code));
+    const { script, declared } = rewrite(language === 'typescript' ? withoutTypes(code) : code);
+    declare(declared);
+    const value = await evaluate(script);
     return value === undefined ? {} : { data: { 'text/plain': util.inspect(value) } };
   } catch (error) {
     const [ename, evalue] = util.types.isNativeError(error) ? [error.name, error.message] : ['Error', util.format('%s', error)];

@@ -16,9 +16,10 @@ from typing import Any, TypeVar
 import zmq
 from jupyter_client.asynchronous.client import AsyncKernelClient
 
-from .languages import Language
+from .languages import Language, User
 from .launch import launch
 from .outputs import Sink, event_of
+from .packing import encodable
 
 T = TypeVar("T")
 
@@ -34,6 +35,7 @@ class Kernel:
     def __init__(self, language: Language, cwd: str) -> None:
         self._language = language
         self._variables: dict[str, str] = {}
+        self._user: User | None = None
         self._folder = tempfile.mkdtemp(prefix="kernel-", dir="/run")
         self._client = AsyncKernelClient(
             transport="ipc",
@@ -68,9 +70,15 @@ class Kernel:
             await self.run(self._language.setter(changes), None, counts=False)
             self._variables = wanted
 
+    async def set_user(self, wanted: User | None) -> None:
+        """`None` is root. Only Python's kernel can be anybody else."""
+        if wanted != self._user:
+            await self.run(f"get_ipython().kernel.become({wanted!r})", None, counts=False)
+            self._user = wanted
+
     async def run(self, code: str, sink: Sink | None, counts: bool) -> None:
         request = self._client.execute(
-            code, silent=not counts, allow_stdin=False, stop_on_error=False
+            encodable(code), silent=not counts, allow_stdin=False, stop_on_error=False
         )
         await self._while_alive(self._relay(request, sink))
 

@@ -1,11 +1,15 @@
 """The languages, by the names that clients give them."""
 
 import json
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 #: None removes a variable.
 Changes = Mapping[str, str | None]
+#: An account as envd describes it: `name`, `uid`, `gid`, `groups` and `home`.
+User = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,10 @@ def set_in_javascript(changes: Changes) -> str:
 
 
 def set_in_bash(changes: Changes) -> str:
-    # This goes through a terminal, where a tab or a control character would be a key.
-    def quote(text: str) -> str:
-        return "$'" + "".join(f"\\x{byte:02x}" for byte in text.encode()) + "'"
-
     return "; ".join(
-        f"unset {quote(name)}" if value is None else f"export {quote(f'{name}={value}')}"
+        f"unset {shlex.quote(name)}"
+        if value is None
+        else f"export {shlex.quote(f'{name}={value}')}"
         for name, value in changes.items()
     )
 
@@ -42,7 +44,7 @@ def set_in_bash(changes: Changes) -> str:
 PYTHON = Language("python", f"{__package__}.python_kernel.Python", set_in_python)
 JAVASCRIPT = Language("javascript", f"{__package__}.node_kernel.JavaScript", set_in_javascript)
 TYPESCRIPT = Language("typescript", f"{__package__}.node_kernel.TypeScript", set_in_javascript)
-BASH = Language("bash", "bash_kernel.kernel.BashKernel", set_in_bash)
+BASH = Language("bash", f"{__package__}.bash_kernel.Bash", set_in_bash)
 
 LANGUAGES = {language.name: language for language in (PYTHON, JAVASCRIPT, TYPESCRIPT, BASH)}
 LANGUAGES |= {"js": JAVASCRIPT, "ts": TYPESCRIPT}

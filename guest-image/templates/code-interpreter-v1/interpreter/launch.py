@@ -6,6 +6,8 @@ import sys
 import threading
 from multiprocessing.connection import wait
 
+from .packing import PACKERS
+
 
 def launch(kernel: str, connection_file: str, cwd: str) -> None:
     # The server imports this module too, and has no use for the kernel's libraries.
@@ -18,6 +20,7 @@ def launch(kernel: str, connection_file: str, cwd: str) -> None:
     # Cells get Python's usual way to start processes, and not the one that started this.
     multiprocessing.set_start_method(None, force=True)
     config = Config()
+    config.Session.update(PACKERS)
     config.HistoryManager.enabled = False
     config.IPKernelApp.kernel_class = kernel
     config.IPKernelApp.matplotlib = "inline"

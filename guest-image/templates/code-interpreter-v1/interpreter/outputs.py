@@ -40,8 +40,7 @@ def event_of(message: dict[str, Any]) -> Event | None:
         case "error":
             return {
                 "type": "error",
-                # Bash has an exit status, and no name for it.
-                "name": content["ename"] or "ExitStatus",
+                "name": content["ename"],
                 "value": content["evalue"],
                 "traceback": COLOUR.sub("", "\n".join(content["traceback"])),
             }

@@ -9,7 +9,7 @@ import pandas
 
 from . import python_kernel
 
-for name in ("bash_kernel.kernel", "ipykernel.kernelapp", f"{__package__}.node_kernel"):
+for name in ("ipykernel.kernelapp", f"{__package__}.bash_kernel", f"{__package__}.node_kernel"):
     importlib.import_module(name)
 
 # These libraries import much of themselves only when it is first used.

@@ -1,10 +1,12 @@
 """IPython, with the results that E2B's clients expect, and with generators of each clone's own."""
 
+import ctypes
 import json
 import os
 import random
 import socket
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -19,17 +21,20 @@ from matplotlib.figure import Figure
 from PIL import Image
 from traitlets import ObjectName
 
-from .languages import Changes
+from .languages import Changes, User
 from .outputs import CHART, DATA
+from .packing import encodable
 
 #: A larger value is shown as text and HTML alone, which are cut short.
 MAX_CELLS = 1_000_000
+ROOT = {"name": "root", "uid": 0, "gid": 0, "groups": [0], "home": "/root"}
+PR_SET_DUMPABLE = 4
 
 
 def plain(value: object) -> Any:
     """As JSON has it: NaN is null, and a time is a string."""
     options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
-    return json.loads(orjson.dumps(value, default=plain_scalar, option=options))
+    return json.loads(orjson.dumps(encodable(value), default=plain_scalar, option=options))
 
 
 def plain_scalar(value: object) -> object:
@@ -39,9 +44,17 @@ def plain_scalar(value: object) -> object:
 
 
 def data_of(frame: pandas.DataFrame) -> Any:
-    if frame.size <= MAX_CELLS:
-        return plain({str(name): column.tolist() for name, column in frame.items()})
-    return None
+    """A name that comes again gets a number, as `read_csv` gives it: `a`, `a.1`."""
+    if frame.size > MAX_CELLS:
+        return None
+    names, columns = {str(name) for name in frame.columns}, dict[str, Any]()
+    for name, column in frame.items():
+        key, number = str(name), 0
+        while key in columns or (number and key in names):
+            number += 1
+            key = f"{name}.{number}"
+        columns[key] = column.tolist()
+    return plain(columns)
 
 
 def chart_of(figure: Figure) -> Any:
@@ -53,11 +66,13 @@ def json_of(value: dict[Any, Any] | list[Any]) -> Any:
 
 
 def optional(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """A value that lacks one format still has its others, and its cell has not failed."""
+    """A value that lacks one format still has its others, and its cell has not failed.
+    The cell did not ask for the conversion, so its warnings are not the cell's either."""
 
     def attempt(value: object) -> Any:
         try:
-            return convert(value)
+            with warnings.catch_warnings(action="ignore"):
+                return convert(value)
         except Exception:
             return None
 
@@ -108,6 +123,18 @@ class Python(IPythonKernel):
             self._seeded_as = hostname
             random.seed()
             numpy.random.seed()
+
+    def become(self, user: User | None) -> None:
+        """Root stays the saved user, so that the kernel can change back. A program that it starts
+        can't. So cells of both users share one warm kernel and its variables."""
+        account: User = user or ROOT
+        os.setresuid(0, 0, 0)
+        os.setgroups(account["groups"])
+        os.setresgid(account["gid"], account["gid"], account["gid"])
+        os.setresuid(account["uid"], account["uid"], 0)
+        # The change has given this process's files in /proc to root.
+        ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)
+        os.environ.update(HOME=account["home"], USER=account["name"], LOGNAME=account["name"])
 
     def set_variables(self, changes: Changes) -> None:
         for name, value in changes.items():

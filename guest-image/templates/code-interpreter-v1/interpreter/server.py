@@ -12,7 +12,7 @@ from tornado.iostream import StreamClosedError
 from tornado.web import Application, HTTPError, RequestHandler
 
 from .context import Context
-from .languages import LANGUAGES, Language
+from .languages import LANGUAGES, PYTHON, Language, User
 from .outputs import Event
 
 PORT = 49999
@@ -62,16 +62,21 @@ def find_language(name: str | None) -> Language:
     raise Refusal(400, f"this template has no kernel for {name!r}; it has: {', '.join(LANGUAGES)}")
 
 
+async def ask_envd(path: str, token: str) -> Any:
+    """None if envd refuses the token."""
+    headers = {TOKEN_HEADER: token}
+    reply = await AsyncHTTPClient().fetch(ENVD + path, headers=headers, raise_error=False)
+    return json.loads(reply.body) if reply.code == 200 else None
+
+
 async def sandbox_variables(token: str) -> dict[str, str] | None:
     """None if envd refuses the token."""
     key = (socket.gethostname(), token)
     if key not in variables:
-        headers = {TOKEN_HEADER: token}
-        reply = await AsyncHTTPClient().fetch(f"{ENVD}/envs", headers=headers, raise_error=False)
-        if reply.code != 200:
+        if (found := await ask_envd("/envs", token)) is None:
             return None
         variables.clear()
-        variables[key] = json.loads(reply.body)
+        variables[key] = found
     return variables[key]
 
 
@@ -126,10 +131,24 @@ class Execute(Route):
         context = (
             find_context(context_id) if context_id else default_context(find_language(language))
         )
+        user = await self.user_for(context)
         self.set_header("Content-Type", "application/x-ndjson")
         await self.send()
-        await context.execute(code, own | given, self.send, self.abandoned)
+        await context.execute(code, own | given, user, self.send, self.abandoned)
         await self.send({"type": "end_of_execution"})
+
+    async def user_for(self, context: Context) -> User | None:
+        """Cells run as root, as E2B's do, unless they ask for the user that commands have."""
+        if not self.body.get("as_default_user"):
+            return None
+        if context.language != PYTHON:
+            raise Refusal(400, "only a Python cell can run as the default user")
+        user: User | None = await ask_envd(
+            "/default-user", self.request.headers.get(TOKEN_HEADER, "")
+        )
+        if user is None:
+            raise Refusal(400, "the sandbox's default user has no account")
+        return user
 
     def given_variables(self) -> dict[str, str]:
         given = self.body.get("env_vars") or {}

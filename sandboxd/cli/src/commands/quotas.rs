@@ -3,8 +3,9 @@
 use anyhow::Result;
 
 use super::single_thread;
-use crate::daemon::{self, LocalDaemon};
+use crate::daemon::LocalDaemon;
 use crate::print;
+use crate::teams::Teams;
 
 #[derive(Debug, clap::Args)]
 pub struct Quotas<L: LocalDaemon> {
@@ -12,12 +13,12 @@ pub struct Quotas<L: LocalDaemon> {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    local: L,
+    teams: Teams<L>,
 }
 
 impl<L: LocalDaemon> Quotas<L> {
     pub fn run(self) -> Result<()> {
-        let client = daemon::find(&self.local)?;
+        let client = self.teams.one()?;
         let quotas = single_thread()?.block_on(client.quotas())?;
         if self.json {
             return print::json(&quotas);

@@ -6,23 +6,26 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::TryStreamExt;
 use reqwest::{Method, StatusCode};
 use rmcp::model::{ContentBlock, JsonObject};
-use sandboxd_client::{Event, Guest, Spawn, bytes, messages, open};
+use sandboxd_api::{NewPreview, NewSnapshot};
+use sandboxd_client::{Event, Guest, INTERPRETER_PORT, Spawn, messages, open};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use tokio_util::codec::LinesCodec;
 use tokio_util::sync::CancellationToken;
 
-use super::content::{
-    Capture, MAX_IMAGES, MAX_TEXT_BYTES, clip, image, image_of_base64, image_type,
-};
+use super::content::{Capture, MAX_IMAGES, clip, image_of_base64};
+use super::files::{edit_file, read_file, share_file};
 use super::{TOOLS, browser};
 
-const INTERPRETER_PORT: u16 = 49999;
 const MAX_LINE_BYTES: usize = 32 << 20;
-const MAX_FILE_BYTES: usize = 16 << 20;
+const PORT_CLOSED: &str = "the port is not open";
+/// A server that has taken the connection and says nothing for this long is there.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a call may take beyond its own timeout, whatever the guest does.
 const CALL_TIMEOUT: Duration = Duration::from_secs(600);
+const PRELUDE: &str = include_str!("../../../../sdk-python/src/sandboxd/langchain/shell_state.sh");
+const SHELL_STATE: &str = "/var/tmp/.sandboxd-shell-$UID";
 const NO_OUTPUT: &str = "[no output]";
 
 #[derive(Deserialize)]
@@ -32,6 +35,9 @@ pub enum Call {
     Python { code: String, timeout: u32 },
     ReadFile { path: String, start_line: usize },
     WriteFile { path: String, content: String },
+    EditFile { path: String, old_text: String, new_text: String, replace_all: bool },
+    ShareFile { path: String, minutes: u32 },
+    PreviewUrl { port: u16, minutes: u32 },
     Browser(browser::Request),
     Checkpoint { name: String },
     RollBack { name: String },
@@ -88,9 +94,18 @@ impl Call {
                     guest.write(&path, content).await?;
                     format!("Wrote {size} bytes to {path}.")
                 }
+                Self::EditFile { path, old_text, new_text, replace_all } => {
+                    edit_file(guest, &path, &old_text, &new_text, replace_all).await?
+                }
+                Self::ShareFile { path, minutes } => share_file(guest, &path, minutes).await?,
+                Self::PreviewUrl { port, minutes } => preview_url(guest, port, minutes).await?,
                 Self::Browser(request) => return Ok(vec![browser::run(guest, request).await?]),
                 Self::Checkpoint { name } => {
-                    client.snapshot(id, Some(format!("{checkpoints}:{name}"))).await?;
+                    let new = NewSnapshot {
+                        name: Some(format!("{checkpoints}:{name}")),
+                        ..NewSnapshot::default()
+                    };
+                    client.snapshot(id, &new).await?;
                     format!("Saved the checkpoint '{name}'.")
                 }
                 Self::RollBack { name } => {
@@ -119,9 +134,14 @@ async fn shell(
     limit: Duration,
     cancelled: &CancellationToken,
 ) -> Result<String> {
-    let words = vec!["/bin/bash".into(), "-lc".into(), command];
-    let mut process =
-        guest.spawn(Spawn { words, timeout: Some(limit), ..Spawn::default() }).await?;
+    let quoted = shlex::try_quote(&command).context("the command holds a NUL character")?;
+    let script = format!(
+        r#"__state={SHELL_STATE}; eval "$__prelude"; eval {quoted}; {{ __save_state; }} 2>/dev/null"#
+    );
+    let (words, env) =
+        (vec!["/bin/bash".into(), "-lc".into(), script], [("__prelude".into(), PRELUDE.into())]);
+    let spawn = Spawn { words, env: env.into(), timeout: Some(limit), ..Spawn::default() };
+    let mut process = guest.spawn(spawn).await?;
     let mut output = Capture::default();
     loop {
         let Some(event) = cancelled.run_until_cancelled(process.next()).await else {
@@ -166,12 +186,12 @@ struct CellEvent {
 
 async fn python(guest: &Guest, code: String, limit: Duration) -> Result<Vec<ContentBlock>> {
     let request = guest.request(Method::POST, INTERPRETER_PORT, &["execute"]);
-    let reply = open(request.json(&json!({"code": code}))).await.map_err(|error| {
-        match error.to_string().contains("the port is not open") {
+    let reply = open(request.json(&json!({"code": code, "as_default_user": true}))).await.map_err(
+        |error| match error.to_string().contains(PORT_CLOSED) {
             true => anyhow!("this sandbox has no Python kernel; run Python in the shell"),
             false => error.into(),
-        }
-    })?;
+        },
+    )?;
     let mut lines = messages(reply, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
     let (mut output, mut images, mut count, mut has_failed) =
         (Capture::default(), vec![], 0, false);
@@ -219,28 +239,12 @@ async fn python(guest: &Guest, code: String, limit: Duration) -> Result<Vec<Cont
     Ok(images)
 }
 
-async fn read_file(guest: &Guest, path: &str, start_line: usize) -> Result<ContentBlock> {
-    let data = bytes(guest.read(path).await?, MAX_FILE_BYTES).await?.with_context(|| {
-        format!("the file has over {} MiB; read a part of it in the shell", MAX_FILE_BYTES >> 20)
-    })?;
-    if image_type(&data).is_some() {
-        return Ok(image(&data));
-    }
-    ensure!(
-        !data.iter().take(MAX_TEXT_BYTES).any(|&byte| byte == 0),
-        "the file is not UTF-8 text; inspect or convert it in the shell"
-    );
-    let is_break = |byte: &u8| *byte == b'\n';
-    let rest = data.splitn(start_line, is_break).nth(start_line - 1).unwrap_or_default();
-    Ok(ContentBlock::text(if rest.is_empty() {
-        format!("[The file has no line {start_line}.]")
-    } else if rest.len() <= MAX_TEXT_BYTES {
-        String::from_utf8_lossy(rest).into()
-    } else if let Some(end) = rest[..MAX_TEXT_BYTES].iter().rposition(is_break) {
-        let shown = String::from_utf8_lossy(&rest[..=end]);
-        format!("{shown}[Cut here; go on with start_line={}.]", start_line + shown.lines().count())
-    } else {
-        let shown = String::from_utf8_lossy(&rest[..MAX_TEXT_BYTES]);
-        format!("{shown}[Cut in the middle of a long line; read the rest in the shell.]")
-    }))
+async fn preview_url(guest: &Guest, port: u16, minutes: u32) -> Result<String> {
+    let new = NewPreview { port, ttl_seconds: Some(minutes * 60) };
+    let link = guest.client.preview(&guest.id, &new).await?;
+    let probe = timeout(PROBE_TIMEOUT, open(guest.request(Method::OPTIONS, port, &[]))).await;
+    let is_closed = matches!(probe, Ok(Err(error)) if error.to_string().contains(PORT_CLOSED));
+    let note =
+        if is_closed { format!("\n[Nothing listens on port {port} yet.]") } else { String::new() };
+    Ok(link.url + &note)
 }

@@ -39,21 +39,32 @@ struct ChildRequest {
     secure: bool,
     public: bool,
     parent: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    ancestors: Vec<String>,
 }
 
 impl Child {
     fn new(snapshot: &OpenSnapshot, request: &Create) -> Self {
-        let Create { team, template, spec, secure, public, parent, .. } = request.clone();
-        let request = ChildRequest { team, template, spec: (&spec).into(), secure, public, parent };
+        let Create { team, template, spec, secure, public, parent, ancestors, .. } =
+            request.clone();
+        let request = ChildRequest {
+            team,
+            template,
+            spec: (&spec).into(),
+            secure,
+            public,
+            parent,
+            ancestors,
+        };
         Self { snapshot: snapshot.id().into(), build: snapshot.template.id(), request }
     }
 }
 
 impl ChildRequest {
     fn into_create(self) -> anyhow::Result<Create> {
-        let Self { team, template, spec, secure, public, parent } = self;
+        let Self { team, template, spec, secure, public, parent, ancestors } = self;
         let spec = spec.try_into().context("reading the child's spec")?;
-        Ok(Create { team, template, spec, secure, public, parent, ..Create::default() })
+        Ok(Create { team, template, spec, secure, public, parent, ancestors, ..Create::default() })
     }
 }
 

@@ -28,6 +28,7 @@ pub enum Input {
     RowUnsure,
     VmMayBePaused,
     DiskUnsaved,
+    ReaderFinished,
     /// A step that lacked room on the disk is due again.
     RoomMade,
     /// It is paused, and has had no request for a while.
@@ -101,6 +102,7 @@ impl Task {
         let has_arrived =
             decide(&record, Event::Arrival) == Action::Resume && !membership.is_draining();
         let watch = OptionFuture::from(self.vm.as_mut().map(|vm| vm.watch(&record)));
+        let reader = OptionFuture::from(self.reader.as_mut().map(|it| Box::pin(it.finished())));
         tokio::select! {
             biased;
             () = membership.lease_lapsed() => Input::LeaseLapsed,
@@ -113,6 +115,7 @@ impl Task {
             () = Box::pin(ready), if decide(&record, Event::Ready) != Action::Nothing => {
                 Input::event(Event::Ready, "start", "the daemon has started")
             }
+            Some(()) = reader => Input::ReaderFinished,
             Some(request) = self.requests.recv() => Input::Request(request),
             () = sleep_until(retry_at), if has_arrived => {
                 Input::event(Event::Arrival, "move", "it has come from another node")

@@ -4,6 +4,7 @@
 //! before that call leaves the sandbox as it was.
 
 mod backoff;
+mod disk_copy;
 mod end;
 mod input;
 mod kills;
@@ -29,6 +30,7 @@ use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
 use self::backoff::Backoff;
+use self::disk_copy::Reader;
 use self::input::Input;
 use self::kills::{Kill, Kills};
 use crate::driver::{Driver, StoppedVm, Vm};
@@ -66,6 +68,8 @@ struct Task {
     requests: mpsc::Receiver<Request>,
     kills: Kills,
     vm: Option<Box<dyn Vm>>,
+    /// A VM in which its files are being read while it is paused.
+    reader: Option<Box<Reader>>,
     /// The disk of its lost VM, until that is in a snapshot, and when to try saving it next.
     stopped: Option<Box<dyn StoppedVm>>,
     save_retry: Backoff,
@@ -104,6 +108,7 @@ impl Services {
             requests,
             kills,
             vm,
+            reader: None,
             stopped,
             save_retry: Backoff::new(),
             reservation,
@@ -158,6 +163,7 @@ impl Task {
                 self.is_row_unsure = self.commit(self.draft(), "saving its state").await.is_err();
             }
             Input::Unused => return self.rest(),
+            Input::ReaderFinished => self.reader = None,
             Input::RoomMade => {}
             Input::VmMayBePaused => self.unpause().await,
             Input::DiskUnsaved => self.try_saving_stopped_disk().await,
@@ -229,7 +235,13 @@ impl Task {
     /// Writes a new state to the database, and then publishes it. Only after this may a change be
     /// acknowledged. `doing` names the step in an error.
     async fn commit(&mut self, record: SandboxRecord, doing: &'static str) -> Result<()> {
-        let written = self.services.store.update_sandbox(&record).await;
+        let store = &self.services.store;
+        let written = match self.is_row_unsure
+            || record.spec.metadata != self.sandbox.record().spec.metadata
+        {
+            true => store.update_sandbox_and_metadata(&record).await,
+            false => store.update_sandbox(&record).await,
+        };
         // A write that is refused leaves the row as sure or as unsure as it was.
         self.is_row_unsure =
             written.as_ref().is_err_and(|error| self.is_row_unsure || error.is_unavailable());
@@ -286,6 +298,7 @@ impl Task {
     fn unregister(&mut self) {
         self.services.registry.remove(&self.sandbox.record().id);
         self.withdraw_guest();
+        self.reader = None;
         self.requests.close();
         self.kills.queue.close();
         while self.requests.try_recv().is_ok() || self.kills.queue.try_recv().is_ok() {}

@@ -25,6 +25,8 @@ impl Task {
             Request::Connect(connect, reply) => drop(reply.send(self.connect(connect).await)),
             Request::Reach(reply) if reply.is_closed() => {}
             Request::Reach(reply) => drop(reply.send(self.reach().await)),
+            Request::CopyDisk(reply) => drop(reply.send(self.disk_copy().await)),
+            Request::Suspend(reply) => drop(reply.send(self.suspend().await)),
             Request::Snapshot(keep, reply) => drop(reply.send(self.snapshot(keep).await)),
             Request::RollBack(snapshot, keep, reply) => {
                 drop(reply.send(self.roll_back(snapshot, keep).await))
@@ -50,7 +52,7 @@ impl Task {
 
     async fn edit_spec(&mut self, edit: EditSpec) -> Result<()> {
         let (old, mut record) = (self.sandbox.record(), self.draft());
-        edit(&mut record.spec);
+        edit(&mut record.spec)?;
         self.commit(record, "saving the change").await?;
         if let Some(vm) = &mut self.vm {
             vm.reconfigure(&old.spec, &self.sandbox.record().spec).await;
@@ -67,6 +69,22 @@ impl Task {
             }
             Action::PauseForOwner(keep) => self.pause_for_owner(keep).await,
             _ => Err(Error::Conflict(format!("sandbox {} is already paused", record.id))),
+        }
+    }
+
+    async fn suspend(&mut self) -> Result<()> {
+        self.reader = None;
+        match self.decide(Event::Pause(Keep::Memory)) {
+            Action::Pause(keep, cause) => {
+                if let Err(error) = self.save_browser().await {
+                    tracing::warn!(
+                        "its browser goes back to the state that was last saved: {error}"
+                    );
+                }
+                self.pause_unasked(keep, cause).await
+            }
+            Action::PauseForOwner(keep) => self.pause_for_owner(keep).await,
+            _ => Ok(()),
         }
     }
 

@@ -23,7 +23,9 @@ impl Task {
     }
 
     pub(super) fn may_rest(&self) -> bool {
-        self.is_all_in_row() && self.sandbox.record().due_at().is_none_or(|at| now() < at)
+        self.is_all_in_row()
+            && self.reader.is_none()
+            && self.sandbox.record().due_at().is_none_or(|at| now() < at)
     }
 
     /// Ends the task, unless somebody has its handle or has left a request.

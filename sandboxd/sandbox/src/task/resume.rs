@@ -89,6 +89,7 @@ impl Task {
             Restart::Unasked { fault } => (0, fault, record.has_own_snapshot()),
         };
         services.admission.deadline(timeout_seconds)?;
+        self.reader = None;
         let reservation = match self.reservation {
             None => Some(services.admission.admit(&record.team, (&record).into()).await?),
             Some(_) => None,

@@ -72,7 +72,9 @@ fn check_end(world: &World, promises: &Promises, row: &SandboxRecord) {
 async fn read_back(world: &World, daemon: &Daemon, promises: &Promises, row: &SandboxRecord) {
     let id = &promises.id;
     world.require(!promises.is_killed, || format!("{id} is back after its kill"));
-    let has_labels = promises.labels.iter().all(|label| row.spec.network.allow_out.contains(label));
+    let has_labels = promises.labels.iter().all(|label| {
+        row.spec.network.allow_out.contains(label) && row.spec.metadata.contains_key(label)
+    });
     world.require(has_labels, || format!("{id} has lost an edit of its spec"));
     let Some(sandbox) = daemon.find(world, id).await else {
         return check_just_ended(world, daemon, promises, "it has a row and no task").await;

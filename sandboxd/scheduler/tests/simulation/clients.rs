@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use sandboxd_artifacts::Name;
 use sandboxd_common::{Error, Result};
 use sandboxd_sandbox::{Connect, Sandbox, StartSource};
-use sandboxd_scheduler::Create;
+use sandboxd_scheduler::{Create, Fork, NewSnapshot};
 use sandboxd_store::{Keep, SandboxSpec, now};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -174,7 +174,10 @@ impl Client<'_> {
             72..78 => {
                 let label = world.next_serial().to_string();
                 let key = label.clone();
-                let edit = sandbox.edit_spec(|spec| spec.network.allow_out.push(key));
+                let edit = sandbox.edit_spec(|spec| {
+                    spec.network.allow_out.push(key.clone());
+                    spec.metadata.insert(key, String::new());
+                });
                 if self.call("edit succeeded", id, edit).await.is_some() {
                     model.with(index, |it| it.labels.insert(label));
                 }
@@ -251,8 +254,13 @@ impl Client<'_> {
         let (scheduler, before) = (&self.daemon.scheduler, self.model.with(index, |it| it.clone()));
         let (count, seconds) = (self.world.random(1..5), self.timeout_seconds());
         let fork = async {
-            let children =
-                scheduler.fork(parent, count, seconds, Box::new(scheduler.clone())).await?;
+            let children = scheduler
+                .fork(
+                    parent,
+                    Fork { count, timeout_seconds: seconds, ..Fork::default() },
+                    Box::new(scheduler.clone()),
+                )
+                .await?;
             Ok(children.into_iter().flatten().map(|child| child.id.clone()).collect())
         };
         let promises = Promises {
@@ -271,7 +279,13 @@ impl Client<'_> {
     async fn snapshot(&self, index: usize, sandbox: &Sandbox) {
         let before = self.model.with(index, |it| it.clone());
         let name = Name { name: format!("s{}", self.world.next_serial()), tag: None };
-        let take = self.daemon.scheduler.take_snapshot(sandbox, Some(name.clone()), Keep::Memory);
+        let new = NewSnapshot {
+            name: Some(name.clone()),
+            keep: Keep::Memory,
+            metadata: [].into(),
+            ttl_seconds: None,
+        };
+        let take = self.daemon.scheduler.take_snapshot(sandbox, new);
         if self.call("snapshot succeeded", &before.id, take).await.is_some() {
             let data = self.saved_data(index, before.data);
             self.model.snapshots.lock().push((name.name, data));

@@ -13,7 +13,7 @@ pub struct Promises {
     pub id: String,
     /// What its guest must hold.
     pub data: Data,
-    /// The entries that its spec's `allow_out` must have.
+    /// The entries that its spec's `allow_out` and metadata must have.
     pub labels: BTreeSet<String>,
     /// Its timeout may not end it before this. With none, its timeout only pauses it.
     pub lives_until: Option<Timestamp>,

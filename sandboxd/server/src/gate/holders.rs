@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::request::Parts;
-use guest_protocol::{ENVD_PORT, secrets_match};
+use guest_protocol::{ENVD_PORT, TOKEN_HEADER};
 use parking_lot::Mutex;
 use sandboxd_api::TRAFFIC_TOKEN_HEADER;
 use sandboxd_store::{SandboxRecord, TeamId};
 
 use crate::app::App;
+use crate::keys::Signature;
 use crate::limits::Account;
-use crate::proxy::has_access_token;
+use crate::proxy::signed_url;
 
 const MAX_REMEMBERED: usize = 32_768;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
@@ -37,14 +38,20 @@ impl Holder {
     }
 
     /// Who pays for a request to this port, or with no port, to the sandbox's browser.
-    pub fn payers(&self, port: Option<u16>, parts: &Parts) -> Vec<Account> {
+    pub fn payers(&self, app: &App, port: Option<u16>, parts: &Parts) -> Vec<Account> {
+        let (keys, team) = (app.keys.table(), &self.team);
+        let has = |secret: &Option<String>, header| {
+            (secret.as_ref().zip(parts.headers.get(header)))
+                .is_some_and(|(secret, given)| keys.check(team, secret, given.as_bytes()).is_some())
+        };
+        let is_signed = || {
+            (self.access_token.as_ref().zip(signed_url(&parts.uri))).is_some_and(|(secret, url)| {
+                keys.check_signature(team, secret, &Signature::of(&url)).is_some()
+            })
+        };
         let has_token = match port {
-            Some(ENVD_PORT) => self
-                .access_token
-                .as_ref()
-                .is_some_and(|token| has_access_token(&parts.headers, &parts.uri, token)),
-            _ => (self.traffic_token.as_ref().zip(parts.headers.get(TRAFFIC_TOKEN_HEADER)))
-                .is_some_and(|(token, given)| secrets_match(given.as_bytes(), token.as_bytes())),
+            Some(ENVD_PORT) => has(&self.access_token, TOKEN_HEADER) || is_signed(),
+            _ => has(&self.traffic_token, TRAFFIC_TOKEN_HEADER),
         };
         match has_token {
             true => vec![Account::Team(self.team.clone())],

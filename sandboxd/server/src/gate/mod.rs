@@ -4,18 +4,15 @@
 //! only if it shows nothing better, so that clients behind one proxy don't share a limit.
 
 mod holders;
-mod keys;
 mod turn;
 
-use std::time::Duration;
-
 use axum::body::Body;
-use axum::http::Method;
 use axum::http::request::Parts;
+use axum::http::{HeaderValue, Method};
 use sandboxd_api::API_KEY_HEADER;
+use sandboxd_store::Store;
 
 use self::holders::Holders;
-use self::keys::KnownKeys;
 use self::turn::Turn;
 use crate::app::App;
 use crate::error::ApiError;
@@ -32,7 +29,6 @@ const CLUSTER_SEARCH_REQUESTS: u32 = 4;
 
 #[derive(Debug, Default)]
 pub struct Gate {
-    keys: KnownKeys,
     holders: Holders,
 }
 
@@ -43,12 +39,6 @@ pub struct Admitted {
 }
 
 impl Gate {
-    pub async fn new(app: &App) -> Self {
-        let gate = Self::default();
-        gate.keys.load(&app.store, Duration::ZERO).await;
-        gate
-    }
-
     /// From here on, what `body` holds counts against the payer.
     pub async fn admit(
         &self,
@@ -70,9 +60,10 @@ impl Gate {
 
         let known = match &destination {
             Ok(Destination::Api) => self.payers_of_call(app, routes, parts).await,
-            Ok(Destination::Port(target)) => {
-                self.holders.find(app, &target.id).map(|it| it.payers(Some(target.port), parts))
-            }
+            Ok(Destination::Port(target)) => self
+                .holders
+                .find(app, &target.id)
+                .map(|it| it.payers(app, Some(target.port), parts)),
             _ => None,
         };
         let mut is_known = known.is_some();
@@ -124,7 +115,7 @@ impl Gate {
             }
             // The address has paid for finding the sandbox. The stream is its team's.
             if let Some(holder) = holder {
-                assign(&holder.payers(Some(target.port), parts))?;
+                assign(&holder.payers(app, Some(target.port), parts))?;
                 is_known = true;
             }
         }
@@ -140,10 +131,16 @@ impl Gate {
         routes: &Routes,
         parts: &Parts,
     ) -> Option<Vec<Account>> {
-        if let Some(key) = parts.headers.get(API_KEY_HEADER)
-            && let Some(hash) = self.keys.find(&app.store, key.as_bytes()).await
-        {
-            return Some(vec![Account::Key(hash)]);
+        // A flood of wrong keys would keep the database busy, so this doesn't ask that for each. It
+        // only decides who pays, and the handler checks the key again.
+        if let Some(key) = parts.headers.get(API_KEY_HEADER).map(HeaderValue::as_bytes) {
+            let hash = Store::hash_of_key(key);
+            if app.keys.is_operator(key)
+                || app.keys.operators_team(key).is_some()
+                || app.keys.table().by_hash(&hash).is_some()
+            {
+                return Some(vec![Account::Key(hash)]);
+            }
         }
         match routes.answered_by(&parts.method, parts.uri.path()) {
             (AnsweredBy::BuilderOfUpload, token) => {
@@ -151,7 +148,7 @@ impl Gate {
             }
             (AnsweredBy::Owner, id) if parts.uri.path().contains("/browser/") => {
                 let holder = self.holders.find(app, id);
-                holder.map(|holder| holder.payers(None, parts))
+                holder.map(|holder| holder.payers(app, None, parts))
             }
             _ => None,
         }

@@ -2,7 +2,11 @@
 //!
 //! E2B's clients choose their exception by the words of a 502, so those are kept as they are.
 
+mod access;
 mod headers;
+mod preview;
+mod query;
+mod revocable;
 mod signed;
 mod streams;
 mod target;
@@ -11,23 +15,29 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::extract::{Query, Request};
-use axum::http::{HeaderMap, StatusCode, Uri, Version, header};
+use axum::extract::Request;
+use axum::http::request::Parts;
+use axum::http::{Method, StatusCode, Version, header};
 use axum::response::{IntoResponse, Response};
-use guest_protocol::{ENVD_PORT, TOKEN_HEADER, frame, secrets_match};
+use guest_protocol::{ENVD_PORT, frame};
 use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use sandboxd_api::TRAFFIC_TOKEN_HEADER;
+use sandboxd_api::READS_ONLY_HEADER;
 use sandboxd_common::Error;
 use sandboxd_machine::{Guest, Unreachable};
-use sandboxd_store::SandboxRecord;
+use sandboxd_sandbox::{DiskCopy, Sandbox};
 
+pub use self::access::signed_url;
+use self::access::{Access, authorize};
+pub use self::preview::sign as sign_preview;
+use self::revocable::{ENDED, revocable};
 pub use self::signed::{find_signer, parse as parse_signed};
 pub use self::target::{Destination, Resolved, Target};
 use crate::app::App;
 use crate::body::drain;
 use crate::error::ApiError;
+use crate::keys::Grant;
 use crate::limits::Ticket;
 
 /// How long to wait, after a connection has broken, for word that the VM has ended. A user's server
@@ -35,85 +45,111 @@ use crate::limits::Ticket;
 const DEATH_GRACE: Duration = Duration::from_millis(200);
 const AGENT_DEATH_GRACE: Duration = Duration::from_secs(5);
 
+/// The guest that a request goes to.
+struct Reached {
+    sandbox: Arc<Sandbox>,
+    guest: Arc<Guest>,
+    /// The guest is that of this copy, if the sandbox is paused.
+    copy: Option<Arc<DiskCopy>>,
+}
+
 pub async fn forward(app: &App, target: Target, request: Request) -> Response {
-    let sandbox = match app.scheduler.find(&target.id).await {
-        Ok(Some(sandbox)) => sandbox,
-        Ok(None) => return refuse(request, missing(app, &target).await).await.into_response(),
-        Err(error) => return refuse(request, error.into()).await.into_response(),
-    };
-    if let Some(token) =
-        sandbox.record().traffic_token.as_ref().filter(|_| target.port != ENVD_PORT)
-    {
-        let given = request.headers().get(TRAFFIC_TOKEN_HEADER);
-        if !given.is_some_and(|given| secrets_match(given.as_bytes(), token.as_bytes())) {
-            let message = "this sandbox needs its traffic access token in the \
-                E2B-Traffic-Access-Token header";
-            return refuse(request, ApiError::new(StatusCode::FORBIDDEN, message))
-                .await
-                .into_response();
+    let (mut parts, body) = request.into_parts();
+    let (reached, Access { grant, cookie, .. }) = match reach(app, &target, &mut parts).await {
+        Ok(found) => found,
+        Err(error) => {
+            drain(body).await;
+            return error.into_response();
         }
+    };
+    let request = Request::from_parts(parts, body);
+    let mut response = tokio::select! {
+        biased;
+        () = grant.clone().ended() => Err(ApiError::new(StatusCode::UNAUTHORIZED, ENDED)),
+        answer = send(app, &target, &reached, grant.clone(), request) => answer,
     }
-    let reached = match sandbox.guest() {
-        Some(guest) => Ok(guest),
-        None if may_wake(&sandbox.record(), &target, &request) => sandbox.reach().await,
-        None => Err(Error::NotFound(String::new())),
+    .into_response();
+    if let Some(cookie) = cookie {
+        response.headers_mut().append(header::SET_COOKIE, cookie);
+    }
+    response.map(|body| revocable(body, grant, reached.copy))
+}
+
+async fn reach(
+    app: &App,
+    target: &Target,
+    parts: &mut Parts,
+) -> Result<(Reached, Access), ApiError> {
+    let Some(sandbox) = app.scheduler.find(&target.id).await? else {
+        return Err(missing(app, target).await);
     };
-    let guest = match reached {
-        Ok(guest) => guest,
-        Err(Error::NotFound(_)) => {
-            return refuse(request, missing(app, &target).await).await.into_response();
-        }
+    let access = authorize(app, &sandbox.record(), target, parts).await?;
+    let mut guest = match sandbox.guest() {
+        Some(guest) => Ok(guest),
+        None if access.may_wake => sandbox.reach().await,
+        None => return Err(missing(app, target).await),
+    };
+    let mut copy = None;
+    if matches!(guest, Err(Error::NotFound(_))) && only_reads_files(target, parts) {
+        guest = match sandbox.disk_copy().await {
+            Ok(Some(found)) => Ok(copy.insert(found).guest.clone()),
+            Ok(None) => sandbox.reach().await,
+            Err(Error::NotFound(why)) => Err(Error::NotFound(why)),
+            Err(error) => return Err(error.into()),
+        };
+    }
+    match guest {
+        Ok(guest) => Ok((Reached { sandbox, guest, copy }, access)),
+        Err(Error::NotFound(_)) => Err(missing(app, target).await),
         Err(error) => {
             // The caller may hold nothing but the id, so what went wrong is for the log.
             tracing::warn!(id = target.id, "resuming for traffic: {error}");
             let message =
                 format!("sandbox {} is paused and did not resume; connect says why", target.id);
-            return refuse(request, ApiError::new(StatusCode::BAD_GATEWAY, message))
-                .await
-                .into_response();
+            Err(ApiError::new(StatusCode::BAD_GATEWAY, message))
         }
-    };
+    }
+}
+
+fn only_reads_files(target: &Target, parts: &Parts) -> bool {
+    target.port == ENVD_PORT
+        && match parts.uri.path() {
+            "/files" => [Method::GET, Method::HEAD].contains(&parts.method),
+            "/filesystem.Filesystem/Stat" | "/filesystem.Filesystem/ListDir" => true,
+            "/process.Process/Start" => parts.headers.contains_key(READS_ONLY_HEADER),
+            _ => false,
+        }
+}
+
+async fn send(
+    app: &App,
+    target: &Target,
+    Reached { sandbox, guest, .. }: &Reached,
+    grant: Grant,
+    request: Request,
+) -> Result<Response, ApiError> {
     let (id, port, record) = (&target.id, target.port, sandbox.record());
     let grace = if port == ENVD_PORT { AGENT_DEATH_GRACE } else { DEATH_GRACE };
-    let message =
-        match exchange(&guest, &target, record.spec.network.mask_request_host.as_deref(), request)
-            .await
-        {
-            Ok(response) if port == ENVD_PORT && is_rpc_stream(&response) => {
-                return response.map(|body| {
-                    streams::explain_breaks(body, app.sandboxes.clone(), sandbox, guest)
-                });
-            }
-            Ok(response) => return response,
-            Err(Unreachable::PortClosed) => {
-                format!(
-                    "sandbox {id} is running, but the port is not open: nothing listens on {port}"
-                )
-            }
-            Err(Unreachable::Failed(_)) if guest.ends_within(grace).await => match guest.loss() {
-                Some(fate) if !sandbox.record().seems_paused() => fate.into(),
-                _ => return missing(app, &target).await.into_response(),
-            },
-            Err(Unreachable::Failed(why)) => {
-                format!("port {port} of sandbox {id} gave no answer: {why}")
-            }
-        };
-    ApiError::new(StatusCode::BAD_GATEWAY, message).into_response()
-}
-
-/// envd checks its token itself, but only once it runs.
-fn may_wake(record: &SandboxRecord, target: &Target, request: &Request) -> bool {
-    let Some(token) = record.access_token.as_ref().filter(|_| target.port == ENVD_PORT) else {
-        return true;
+    let mask = record.spec.network.mask_request_host.as_deref();
+    let message = match exchange(guest, target, mask, grant, request).await {
+        Ok(response) if port == ENVD_PORT && is_rpc_stream(&response) => {
+            return Ok(response.map(|body| {
+                streams::explain_breaks(body, app.sandboxes.clone(), sandbox.clone(), guest.clone())
+            }));
+        }
+        Ok(response) => return Ok(response),
+        Err(Unreachable::PortClosed) => {
+            format!("sandbox {id} is running, but the port is not open: nothing listens on {port}")
+        }
+        Err(Unreachable::Failed(_)) if guest.ends_within(grace).await => match guest.loss() {
+            Some(fate) if !sandbox.record().seems_paused() => fate.into(),
+            _ => return Err(missing(app, target).await),
+        },
+        Err(Unreachable::Failed(why)) => {
+            format!("port {port} of sandbox {id} gave no answer: {why}")
+        }
     };
-    has_access_token(request.headers(), request.uri(), token)
-}
-
-/// Whether a request to envd carries this token, or is signed with it.
-pub fn has_access_token(headers: &HeaderMap, uri: &Uri, token: &str) -> bool {
-    let given = headers.get(TOKEN_HEADER);
-    given.is_some_and(|given| secrets_match(given.as_bytes(), token.as_bytes()))
-        || Query::try_from_uri(uri).is_ok_and(|Query(url)| signed::signer_test(&url)(token))
+    Err(ApiError::new(StatusCode::BAD_GATEWAY, message))
 }
 
 fn is_rpc_stream(response: &Response) -> bool {
@@ -135,6 +171,7 @@ async fn exchange(
     guest: &Arc<Guest>,
     target: &Target,
     host_mask: Option<&str>,
+    grant: Grant,
     mut request: Request,
 ) -> Result<Response, Unreachable> {
     let client =
@@ -151,7 +188,10 @@ async fn exchange(
             client.ok_or_else(|| Unreachable::Failed("it switched protocols unasked".into()))?;
         let guest = guest.clone();
         tokio::spawn(splice(ticket, client, hyper::upgrade::on(&mut response), async move {
-            guest.ended().await
+            tokio::select! {
+                () = guest.ended() => {}
+                () = grant.ended() => {}
+            }
         }));
     }
     headers::for_client(response.headers_mut(), target, is_upgrade);

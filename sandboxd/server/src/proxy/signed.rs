@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use axum::extract::Query;
 use axum::http::{StatusCode, Uri};
-use guest_protocol::{Access, ENVD_PORT, SignedUrl};
+use guest_protocol::{ENVD_PORT, SignedUrl};
 use sandboxd_common::Error;
+use sandboxd_store::TeamId;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
@@ -14,6 +15,7 @@ use tokio::time::timeout;
 use super::target::Target;
 use crate::app::App;
 use crate::error::ApiError;
+use crate::keys::{KeyTable, Signature};
 
 const MAX_TEXT_BYTES: usize = 4096;
 /// A search needs no key and hashes once for each sandbox, so all of them share one thread.
@@ -40,9 +42,9 @@ pub fn parse(uri: &Uri) -> Result<SignedUrl, ApiError> {
     Ok(url)
 }
 
-/// Also returns how many sandboxes there were to try.
+/// Also returns how many tokens there were to try.
 pub async fn find_signer(app: &App, url: SignedUrl) -> (Result<Target, ApiError>, usize) {
-    let (is_signer, mut tried) = (Arc::new(signer_test(&url)), 0);
+    let (is_signer, mut tried) = (Arc::new(SignerTest(app.keys.table(), Signature::of(&url))), 0);
     let found = match among_loaded(app, is_signer.clone(), &mut tried).await {
         Ok(None) => among_paused(app, is_signer, &mut tried).await,
         found => found,
@@ -53,19 +55,25 @@ pub async fn find_signer(app: &App, url: SignedUrl) -> (Result<Target, ApiError>
     (id.map(|id| Target { id, port: ENVD_PORT, on_api_host: true }), tried)
 }
 
-type SignerTest = Arc<dyn Fn(&str) -> bool + Send + Sync>;
+struct SignerTest(Arc<KeyTable>, Signature);
+
+impl SignerTest {
+    fn fits(&self, team: &TeamId, secret: Option<&String>) -> bool {
+        secret.is_some_and(|secret| self.0.check_signature(team, secret, &self.1).is_some())
+    }
+}
 
 /// Searches the sandboxes that have tasks, as all that run do.
 async fn among_loaded(
     app: &App,
-    is_signer: SignerTest,
+    is_signer: Arc<SignerTest>,
     tried: &mut usize,
 ) -> Result<Option<String>, Error> {
     let (permit, all) = (SEARCHES.acquire().await, app.sandboxes.all());
-    *tried += all.len();
+    *tried += all.iter().map(|it| is_signer.0.tokens_of(&it.record().team)).sum::<usize>();
     let search = move || {
         let (_permit, mut records) = (permit, all.iter().map(|sandbox| sandbox.record()));
-        let found = records.find(|it| it.access_token.as_deref().is_some_and(&*is_signer));
+        let found = records.find(|it| is_signer.fits(&it.team, it.access_token.as_ref()));
         found.map(|record| record.id.clone())
     };
     Ok(spawn_blocking(search).await?)
@@ -73,7 +81,7 @@ async fn among_loaded(
 
 async fn among_paused(
     app: &App,
-    is_signer: SignerTest,
+    is_signer: Arc<SignerTest>,
     tried: &mut usize,
 ) -> Result<Option<String>, Error> {
     let mut after = String::new();
@@ -86,24 +94,19 @@ async fn among_paused(
                 timeout(DATABASE_TIMEOUT, read).await.ok().and_then(Result::ok).unwrap_or_default()
             }
         };
-        let Some((last, _)) = batch.last() else {
+        let Some((last, ..)) = batch.last() else {
             // Another request may have resumed it since the first search.
             drop(permit);
             return among_loaded(app, is_signer, tried).await;
         };
-        (after, *tried) = (last.clone(), *tried + batch.len());
+        after = last.clone();
+        *tried += batch.iter().map(|(_, team, _)| is_signer.0.tokens_of(team)).sum::<usize>();
         let search = move || {
             let _permit = permit;
-            batch.into_iter().find(|(_, token)| token.as_deref().is_some_and(&*is_signer))
+            batch.into_iter().find(|(_, team, secret)| is_signer.fits(team, secret.as_ref()))
         };
-        if let Some((id, _)) = spawn_blocking(search).await? {
+        if let Some((id, ..)) = spawn_blocking(search).await? {
             return Ok(Some(id));
         }
     }
-}
-
-/// For reading or for writing. A browser's preflight doesn't say which; the agent checks that.
-pub fn signer_test(url: &SignedUrl) -> impl Fn(&str) -> bool + use<> {
-    let checkers = [Access::Read, Access::Write].map(|access| url.checker(access));
-    move |token| checkers.iter().any(|check| check(token))
 }

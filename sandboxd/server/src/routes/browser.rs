@@ -7,14 +7,13 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Version, header};
-use guest_protocol::secrets_match;
 use hyper_util::rt::TokioIo;
 use sandboxd_api::{API_KEY_HEADER, BrowserEndpoint, OpenBrowser};
 use sandboxd_store::SandboxRecord;
 use serde::Deserialize;
 
 use crate::error::{ApiError, refuse_unknown};
-use crate::extract::{Id, Object, Origin, Owned, Shared};
+use crate::extract::{Caller, Id, Object, Origin, Owned, Shared};
 use crate::limits::Ticket;
 use crate::proxy::splice;
 use crate::reply::{Relayed, Result};
@@ -32,6 +31,7 @@ pub struct Endpoint {
 }
 
 pub async fn open(
+    caller: Caller,
     Owned(sandbox): Owned,
     Origin(origin): Origin,
     Object(body): Object<OpenBrowser>,
@@ -49,7 +49,7 @@ pub async fn open(
         return Err(error.into());
     }
     let record = sandbox.record();
-    let url = url(&origin, &record);
+    let url = url(&origin, &record.id, &caller.key.token(&secret(&record)));
     Ok(Json(BrowserEndpoint {
         cdp_url: websocket(&url),
         http_url: url,
@@ -64,20 +64,19 @@ pub async fn forward<T>(
     Origin(origin): Origin,
     mut request: Request,
 ) -> Result<Relayed<T>> {
-    let sandbox = app
-        .scheduler
-        .find(&id)
-        .await?
-        .filter(|it| secrets_match(token.as_bytes(), self::token(&it.record()).as_bytes()));
     let missing = || {
         ApiError::new(
             StatusCode::NOT_FOUND,
             "this URL leads to no browser: it is wrong, or its sandbox has ended",
         )
     };
-    let sandbox = sandbox.ok_or_else(missing)?;
+    let sandbox = app.scheduler.find(&id).await?.ok_or_else(missing)?;
+    let (record, keys) = (sandbox.record(), &app.keys);
+    let grant = keys.check(&record.team, &secret(&record), token.as_bytes()).await;
+    let active = keys.find(|table| table.admit(&record.team));
+    let grant = grant.ok_or_else(missing)?.and(active.await.ok_or_else(ApiError::suspended)?);
     let guest = sandbox.reach().await?;
-    let socket = guest.browser.connect(websocket(&url(&origin, &sandbox.record()))).await?;
+    let socket = guest.browser.connect(websocket(&url(&origin, &id, &token))).await?;
 
     let (ticket, client) = (Ticket::of(request.extensions()), hyper::upgrade::on(&mut request));
     let rest = request.uri().path().splitn(8, '/').nth(7).unwrap_or_default();
@@ -104,8 +103,14 @@ pub async fn forward<T>(
         let service = hyper::upgrade::on(&mut response);
         // The service hangs up by itself when the sandbox ends, and says why.
         tokio::spawn(splice(ticket, client, service, async move {
-            guest.ended().await;
-            tokio::time::sleep(CLOSE_GRACE).await;
+            let ended = async {
+                guest.ended().await;
+                tokio::time::sleep(CLOSE_GRACE).await;
+            };
+            tokio::select! {
+                () = ended => {}
+                () = grant.ended() => {}
+            }
         }));
     }
     let kept = HEADERS
@@ -118,17 +123,17 @@ pub async fn forward<T>(
     Ok(Relayed(response.map(Body::new), PhantomData))
 }
 
-/// It lasts as long as the sandbox, and gives away nothing: whoever has the secrets that it is made
-/// from can run commands there, and so use the browser from inside.
-fn token(record: &SandboxRecord) -> String {
+/// What the token in a browser's URL stands for. It gives away nothing: whoever has the secret that it
+/// is made from can run commands in the sandbox, and so use the browser from inside.
+fn secret(record: &SandboxRecord) -> String {
     let secrets = format!("{} {}", record.id, record.access_token.as_deref().unwrap_or_default());
     blake3::Hash::from(blake3::derive_key("sandboxd browser token", secrets.as_bytes())).to_hex()
         [..32]
         .to_owned()
 }
 
-fn url(origin: &str, record: &SandboxRecord) -> String {
-    format!("{origin}/sandboxd/v1/sandboxes/{}/browser/{}", record.id, token(record))
+fn url(origin: &str, id: &str, token: &str) -> String {
+    format!("{origin}/sandboxd/v1/sandboxes/{id}/browser/{token}")
 }
 
 fn websocket(url: &str) -> String {

@@ -1,32 +1,32 @@
 //! `POST /sandboxes` and `POST /v2/sandboxes`.
 
-use sandboxd_api::{Connection, NewSandbox, check_variable};
+use std::collections::BTreeMap;
+
+use sandboxd_api::{Connection, NewSandbox, check_metadata, check_variable};
 use sandboxd_scheduler::{Create, Idempotency};
-use sandboxd_store::{Keep, SandboxSpec, TeamId};
+use sandboxd_store::{Keep, SandboxSpec};
 
 use super::lifecycle::check_retention;
 use super::{network, views};
 use crate::error::{ApiError, refuse_unknown};
-use crate::extract::{IdempotencyKey, Object, Shared, Team};
+use crate::extract::{Caller, IdempotencyKey, Object, Shared};
 use crate::reply::{Created, JsonWith, Result};
 
 const V1_TIMEOUT_SECONDS: u32 = 15;
 const V2_TIMEOUT_SECONDS: u32 = 300;
-const MAX_METADATA_BYTES: usize = 64 << 10;
-const MAX_METADATA_KEYS: usize = 1000;
 
 pub async fn v1(
     app: Shared,
-    Team(team): Team,
+    caller: Caller,
     key: IdempotencyKey,
     Object(body): Object<NewSandbox>,
 ) -> Result<Created<Connection>> {
-    create(&app, team, key, body, V1_TIMEOUT_SECONDS).await
+    create(&app, caller, key, body, V1_TIMEOUT_SECONDS).await
 }
 
 pub async fn v2(
     app: Shared,
-    Team(team): Team,
+    caller: Caller,
     key: IdempotencyKey,
     Object(body): Object<NewSandbox>,
 ) -> Result<Created<Connection>> {
@@ -35,12 +35,12 @@ pub async fn v2(
             "this route always secures a sandbox; secure can't be false",
         ));
     }
-    create(&app, team, key, body, V2_TIMEOUT_SECONDS).await
+    create(&app, caller, key, body, V2_TIMEOUT_SECONDS).await
 }
 
 async fn create(
     app: &Shared,
-    team: TeamId,
+    caller: Caller,
     IdempotencyKey(key): IdempotencyKey,
     body: NewSandbox,
     default_timeout: u32,
@@ -58,7 +58,7 @@ async fn create(
         ..SandboxSpec::default()
     };
     let request = Create {
-        team,
+        team: caller.team,
         template: body.template_id.clone(),
         cpus: body.cpu_count,
         memory_mib: body.memory_mb,
@@ -66,11 +66,12 @@ async fn create(
         public: body.network.as_ref().and_then(|it| it.allow_public_traffic).unwrap_or(true),
         idempotency,
         parent: None,
+        ancestors: Vec::new(),
         spec: SandboxSpec::from_request(body, defaults),
     };
     check(&request.spec)?;
     let sandbox = app.scheduler.create(&app.templates, request).await?;
-    Ok(JsonWith(views::connection(&sandbox.record(), &app.domain)))
+    Ok(JsonWith(views::connection(&sandbox.record(), &app.domain, &caller.key)))
 }
 
 fn check(spec: &SandboxSpec) -> Result<()> {
@@ -79,14 +80,11 @@ fn check(spec: &SandboxSpec) -> Result<()> {
             "autoResume needs the memory, so autoPauseMemory can't be false",
         ));
     }
-    let metadata_bytes: usize =
-        spec.metadata.iter().map(|(key, value)| key.len() + value.len()).sum();
-    if metadata_bytes > MAX_METADATA_BYTES || spec.metadata.len() > MAX_METADATA_KEYS {
-        return Err(ApiError::bad_request(format!(
-            "metadata may have at most {} KiB, in at most {MAX_METADATA_KEYS} keys",
-            MAX_METADATA_BYTES >> 10
-        )));
-    }
-    let checked = spec.env.iter().try_for_each(|(name, value)| check_variable(name, value));
+    check_metadata(&spec.metadata)?;
+    check_variables(&spec.env)
+}
+
+pub fn check_variables(env: &BTreeMap<String, String>) -> Result<()> {
+    let checked = env.iter().try_for_each(|(name, value)| check_variable(name, value));
     checked.map_err(|why| ApiError::bad_request(format!("in envVars, {why}")))
 }

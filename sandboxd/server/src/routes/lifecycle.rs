@@ -6,7 +6,7 @@ use sandboxd_store::Keep;
 
 use super::views;
 use crate::error::{ApiError, refuse_unknown};
-use crate::extract::{Object, Owned, Shared};
+use crate::extract::{Caller, Object, Owned, Shared};
 use crate::reply::{Connected, Created, Empty, JsonWith, NoContent, Result};
 
 const CONNECT_TIMEOUT_SECONDS: u32 = 300;
@@ -22,6 +22,7 @@ pub async fn pause(Owned(sandbox): Owned, Object(body): Object<Pause>) -> Result
 
 pub async fn connect(
     app: Shared,
+    caller: Caller,
     Owned(sandbox): Owned,
     Object(body): Object<Connect>,
 ) -> Result<Connected> {
@@ -38,12 +39,16 @@ pub async fn connect(
         keep: Keep::from_request(body.memory),
     };
     let has_resumed = sandbox.connect(connect).await?;
-    Ok(Connected { connection: views::connection(&sandbox.record(), &app.domain), has_resumed })
+    Ok(Connected {
+        connection: views::connection(&sandbox.record(), &app.domain, &caller.key),
+        has_resumed,
+    })
 }
 
 /// The old route, which refuses a sandbox that runs.
 pub async fn resume(
     app: Shared,
+    caller: Caller,
     Owned(sandbox): Owned,
     Object(mut body): Object<Connect>,
 ) -> Result<Created<Connection>> {
@@ -55,7 +60,7 @@ pub async fn resume(
         ));
     }
     body.timeout.get_or_insert(RESUME_TIMEOUT_SECONDS);
-    Ok(JsonWith(connect(app, Owned(sandbox), Object(body)).await?.connection))
+    Ok(JsonWith(connect(app, caller, Owned(sandbox), Object(body)).await?.connection))
 }
 
 pub async fn set_retention(

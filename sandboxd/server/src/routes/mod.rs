@@ -14,10 +14,12 @@ mod network;
 mod overview;
 mod pages;
 mod paging;
+mod preview;
 mod quotas;
 mod sandboxes;
 mod snapshots;
 mod tags;
+mod teams;
 mod templates;
 mod unsupported;
 mod uploads;
@@ -47,6 +49,7 @@ pub fn table() -> Table {
         .undocumented("GET /dashboard", pages::to_dashboard)
         .undocumented("GET /dashboard/", pages::index)
         .undocumented("GET /dashboard/{name}", pages::dashboard)
+        .undocumented("GET /sandboxd/v1/teams", teams::list)
         .route("GET /sandboxd/v1/openapi.json", describe,
             "describe", "This file")
         .route("GET /sandboxd/v1/overview", overview::get,
@@ -125,6 +128,10 @@ pub fn table() -> Table {
             "setRetention", "Set how long it is kept while paused")
         .route("PUT /sandboxes/{id}/network", network::update,
             "setNetwork", "Replace a sandbox's outbound rules")
+        .route("PATCH /sandboxd/v1/sandboxes/{id}/metadata", sandboxes::change_metadata,
+            "changeMetadata", "Set and remove a sandbox's labels")
+        .route("POST /sandboxd/v1/sandboxes/{id}/preview", preview::link,
+            "previewLink", "Get a link with which a person can open a port")
         .route("POST /sandboxes/{id}/fork", snapshots::fork,
             "fork", "Start copies of a sandbox")
         .route("POST /sandboxes/{id}/snapshots", snapshots::create,

@@ -2,15 +2,18 @@
 
 use axum::Json;
 use axum::http::HeaderMap;
-use sandboxd_api::{Connection, Fork, ForkOutcome, NewSnapshot, Paging, Rollback, Snapshot};
+use sandboxd_api::{
+    Connection, Fork, ForkOutcome, NewSnapshot, Paging, Rollback, Snapshot, change_metadata,
+};
 use sandboxd_artifacts::Name;
 use sandboxd_store::{Cursor, Keep, NamedSnapshot, SnapshotFilter};
 
+use super::create::check_variables;
 use super::durable::Durable;
 use super::paging::Window;
 use super::views;
 use crate::error::{ApiError, refuse_unknown};
-use crate::extract::{Object, Owned, Params, Shared, Team};
+use crate::extract::{Caller, Object, Owned, Params, Shared, Team};
 use crate::headers::requested_node;
 use crate::reply::{Created, JsonWith, Page, Result};
 
@@ -23,10 +26,17 @@ pub async fn create(
     Object(body): Object<NewSnapshot>,
 ) -> Result<Created<Snapshot>> {
     refuse_unknown(&body.unknown, "")?;
-    let named = app
-        .scheduler
-        .take_snapshot(&sandbox, parse(body.name)?, Keep::from_request(body.memory))
-        .await?;
+    if body.ttl_seconds == Some(0) {
+        return Err(ApiError::bad_request("ttlSeconds must be at least 1, or null"));
+    }
+    let labels = &sandbox.record().spec.metadata;
+    let new = sandboxd_scheduler::NewSnapshot {
+        name: parse(body.name)?,
+        keep: Keep::from_request(body.memory),
+        metadata: change_metadata(labels, body.metadata.unwrap_or_default())?,
+        ttl_seconds: body.ttl_seconds,
+    };
+    let named = app.scheduler.take_snapshot(&sandbox, new).await?;
     let durable = Durable::among(&app, Vec::new()).await?;
     Ok(JsonWith(view(&named, &durable)))
 }
@@ -54,21 +64,27 @@ pub async fn list(
 
 pub async fn fork(
     app: Shared,
+    caller: Caller,
     Owned(sandbox): Owned,
     headers: HeaderMap,
     Object(body): Object<Fork>,
 ) -> Result<Created<Vec<ForkOutcome>>> {
     refuse_unknown(&body.unknown, "")?;
-    let timeout =
-        body.timeout.unwrap_or(sandbox.record().spec.timeout_seconds.max(LEAST_FORK_SECONDS));
+    let spec = &sandbox.record().spec;
+    let fork = sandboxd_scheduler::Fork {
+        count: body.count.unwrap_or(1),
+        timeout_seconds: body.timeout.unwrap_or(spec.timeout_seconds.max(LEAST_FORK_SECONDS)),
+        metadata: body.metadata.map(|it| change_metadata(&spec.metadata, it)).transpose()?,
+        env: body.env_vars.unwrap_or_default(),
+    };
+    check_variables(&fork.env)?;
     let placement = match &app.node {
         Some(node) => node.fork_placement(requested_node(&headers)),
         None => Box::new(app.scheduler.clone()),
     };
-    let children =
-        app.scheduler.fork(&sandbox, body.count.unwrap_or(1), timeout, placement).await?;
+    let children = app.scheduler.fork(&sandbox, fork, placement).await?;
     let outcomes = children.into_iter().map(|child| match child {
-        Ok(child) => ForkOutcome::Sandbox(views::connection(&child, &app.domain)),
+        Ok(child) => ForkOutcome::Sandbox(views::connection(&child, &app.domain, &caller.key)),
         Err(error) => ForkOutcome::Error(ApiError::from(error).body()),
     });
     Ok(JsonWith(outcomes.collect()))
@@ -76,11 +92,12 @@ pub async fn fork(
 
 pub async fn roll_back(
     app: Shared,
+    caller: Caller,
     Owned(sandbox): Owned,
     Object(body): Object<Rollback>,
 ) -> Result<Json<Connection>> {
     app.scheduler.roll_back(&sandbox, &body.snapshot_id, Keep::from_request(body.memory)).await?;
-    Ok(Json(views::connection(&sandbox.record(), &app.domain)))
+    Ok(Json(views::connection(&sandbox.record(), &app.domain, &caller.key)))
 }
 
 fn parse(name: Option<String>) -> Result<Option<Name>> {
@@ -91,6 +108,13 @@ fn view(named: &NamedSnapshot, durable: &Durable) -> Snapshot {
     Snapshot {
         snapshot_id: named.id(),
         names: vec![named.id()],
+        created_at: named.created_at,
+        expires_at: named.expires_at,
+        sandbox_id: named.sandbox_id.clone(),
+        template_id: named.details.template_id.clone(),
+        size_bytes: named.details.bytes,
+        memory: named.details.has_memory,
+        metadata: named.details.metadata.clone(),
         durable: durable.has(Some(&named.snapshot_id)),
     }
 }

@@ -115,6 +115,7 @@ impl Described {
             build_count: template.build_count,
             build_id: shown.id.clone(),
             build_status: views::build_status(shown.status),
+            last_build_status: views::build_status(self.builds.first().unwrap_or(shown).status),
             cpu_count: shown.cpus,
             memory_mb: shown.memory_mib,
             disk_size_mb: shown.disk_mib,
@@ -243,7 +244,7 @@ pub async fn update(
 pub async fn delete(app: Shared, Team(team): Team, Id(name): Id) -> Result<NoContent> {
     let name = Name::existing(&name)?;
     if name.tag.is_none() {
-        app.builds.cancel(&team, &name.name);
+        app.builds.cancel(&team, Some(&name.name));
     }
     app.templates.delete_name(&team, &name).await?;
     Ok(Empty)

@@ -9,7 +9,7 @@ use sandboxd_store::{TeamId, now};
 
 use crate::app::App;
 use crate::error::ApiError;
-use crate::extract::{Id, Origin, Shared, Team};
+use crate::extract::{Caller, Id, Origin, Shared};
 use crate::reply::{Created, Empty, JsonWith, Result};
 
 const LINK_SECONDS: i64 = 3600;
@@ -17,14 +17,14 @@ const CHUNK_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(120);
 
 pub async fn link(
     app: Shared,
-    Team(team): Team,
+    Caller { team, key }: Caller,
     Id((_, hash)): Id<(String, String)>,
     Origin(origin): Origin,
 ) -> Result<Created<UploadLink>> {
     if hash.len() > 128 || !hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
         return Err(ApiError::bad_request("a hash of files has up to 128 letters and digits"));
     }
-    let claim = format!("{}.{hash}.{}", team.as_str(), now().as_second() + LINK_SECONDS);
+    let claim = format!("{}.{hash}.{}.{}", team.as_str(), now().as_second() + LINK_SECONDS, key.id);
     let url = format!("{origin}/sandboxd/v1/uploads/{claim}.{}", sign(&app, &claim));
     Ok(JsonWith(UploadLink { present: app.builds.cache().has_upload(&team, &hash).await?, url }))
 }
@@ -57,12 +57,14 @@ pub async fn receive(
 /// The team and the hash that an upload's token names, if it is valid.
 pub fn signed_upload<'a>(app: &App, token: &'a str) -> Option<(TeamId, &'a str)> {
     let (claim, signature) = token.rsplit_once('.')?;
-    let [team, hash, expiry] = claim.split('.').collect::<Vec<_>>()[..] else {
+    let [team, hash, expiry, key] = claim.split('.').collect::<Vec<_>>()[..] else {
         return None;
     };
     let is_valid = secrets_match(signature.as_bytes(), sign(app, claim).as_bytes())
         && expiry.parse().is_ok_and(|expiry| now().as_second() <= expiry);
-    is_valid.then(|| (team.to_owned().into(), hash))
+    let (team, keys) = (team.to_owned().into(), app.keys.table());
+    (is_valid && keys.by_id(&team, key).is_some() && keys.admit(&team).is_some())
+        .then_some((team, hash))
 }
 
 fn sign(app: &App, claim: &str) -> String {

@@ -5,13 +5,15 @@ use sandboxd_snapshot::{Isolation, MemoryUse};
 use sandboxd_store::{BuildStatus, SandboxRecord};
 
 use super::durable::Durable;
+use crate::keys::Key;
 
-pub fn connection(record: &SandboxRecord, domain: &str) -> api::Connection {
-    api::Connection { identity: identity(record), access: access(record, domain) }
+pub fn connection(record: &SandboxRecord, domain: &str, key: &Key) -> api::Connection {
+    api::Connection { identity: identity(record), access: access(record, domain, key) }
 }
 
 pub fn listed(record: &SandboxRecord, durable: &Durable) -> api::ListedSandbox {
     let paused_at = record.paused.as_ref().filter(|_| record.seems_paused()).map(|it| it.at);
+    let first_start = record.first_start.iter();
     api::ListedSandbox {
         identity: identity(record),
         state: paused_at.map_or(api::SandboxState::Running, |_| api::SandboxState::Paused),
@@ -22,6 +24,10 @@ pub fn listed(record: &SandboxRecord, durable: &Durable) -> api::ListedSandbox {
         disk_size_mb: record.disk_mib,
         metadata: record.spec.metadata.clone(),
         parent_id: record.first_start.as_ref().and_then(|first_start| first_start.parent.clone()),
+        ancestor_ids: first_start
+            .flat_map(|it| it.parent.iter().chain(&it.ancestors))
+            .cloned()
+            .collect(),
         paused_reason: record.paused.as_ref().and_then(|paused| paused.fault.clone()),
         node: Some(record.node.clone()).filter(|name| !name.is_empty()),
         durable: durable.has_sandbox(record),
@@ -30,11 +36,16 @@ pub fn listed(record: &SandboxRecord, durable: &Durable) -> api::ListedSandbox {
     }
 }
 
-pub fn detail(record: &SandboxRecord, domain: &str, durable: &Durable) -> api::SandboxDetail {
+pub fn detail(
+    record: &SandboxRecord,
+    domain: &str,
+    key: &Key,
+    durable: &Durable,
+) -> api::SandboxDetail {
     let (network, spec) = (&record.spec.network, &record.spec);
     api::SandboxDetail {
         listed: listed(record, durable),
-        access: access(record, domain),
+        access: access(record, domain, key),
         allow_internet_access: network.allow_internet_access,
         network: api::Network {
             allow_public_traffic: record.traffic_token.is_none(),
@@ -61,11 +72,11 @@ fn identity(record: &SandboxRecord) -> api::Identity {
     }
 }
 
-fn access(record: &SandboxRecord, domain: &str) -> api::Access {
+fn access(record: &SandboxRecord, domain: &str, key: &Key) -> api::Access {
     api::Access {
         domain: domain.to_owned(),
-        envd_access_token: record.access_token.clone(),
-        traffic_access_token: record.traffic_token.clone(),
+        envd_access_token: record.access_token.as_deref().map(|secret| key.token(secret)),
+        traffic_access_token: record.traffic_token.as_deref().map(|secret| key.token(secret)),
     }
 }
 

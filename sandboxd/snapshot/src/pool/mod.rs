@@ -109,6 +109,12 @@ pub struct TierPool {
 }
 
 impl TierPool {
+    /// For a file of a tier, the id of the snapshot or the inode of the file that it is a copy of.
+    pub fn original_of(file_name: &str) -> Option<&str> {
+        let inode = || file_name.strip_prefix(COPY_PREFIX)?.split('-').next();
+        file_name.strip_prefix(IMAGE_PREFIX).or_else(inode)
+    }
+
     /// Opens the pool. Copies from the last run are kept, because they were synced. Images were not
     /// synced, and are deleted.
     pub fn open(tiers: Vec<Tier>) -> Result<Self> {

@@ -10,7 +10,7 @@ use sandboxd_common::{Error, Stop};
 use sandboxd_jail::Refusals;
 use sandboxd_runtime::{Host, Selection};
 use sandboxd_sandbox::{Connect, Sandbox};
-use sandboxd_scheduler::Create;
+use sandboxd_scheduler::{Create, Fork};
 use sandboxd_snapshot::Tier;
 use sandboxd_store::{Keep, Network, SandboxSpec, Store, TeamId};
 use serde_json::Value;
@@ -189,8 +189,8 @@ impl Trial {
 
     pub async fn fork(&self, parent: &Sandbox) -> Result<Arc<Sandbox>> {
         let scheduler = &self.daemon.scheduler;
-        let child =
-            scheduler.fork(parent, 1, TIMEOUT_SECONDS, Box::new(scheduler.clone())).await?.pop();
+        let one = Fork { count: 1, timeout_seconds: TIMEOUT_SECONDS, ..Fork::default() };
+        let child = scheduler.fork(parent, one, Box::new(scheduler.clone())).await?.pop();
         self.daemon
             .sandboxes
             .find(&child.context("it has no child")??.id)

@@ -35,6 +35,8 @@ pub fn named(team: &TeamId, name: &str) -> NamedSnapshot {
         sandbox_id: "sandbox".into(),
         env: [("A".into(), "b".into())].into(),
         created_at: Timestamp::UNIX_EPOCH,
+        expires_at: None,
+        details: Default::default(),
     }
 }
 
@@ -45,6 +47,7 @@ pub fn record(team: &TeamId, id: &str, second: i64) -> SandboxRecord {
             kind: "standby".into(),
             millis: 1.5,
             parent: Some("p".into()),
+            ancestors: vec!["g".into()],
         }),
         id: id.into(),
         team: team.clone(),

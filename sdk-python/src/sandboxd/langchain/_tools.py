@@ -1,8 +1,10 @@
 """What each tool of `tools.json` does."""
 
+import shlex
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from importlib.resources import files
 
 from langchain_core.tools import ToolException
 
@@ -14,6 +16,9 @@ from ._content import MAX_IMAGES, MAX_TEXT_BYTES, Block, clip, image, image_type
 
 MAX_FILE_BYTES = 16 << 20
 _NO_OUTPUT = "[no output]"
+_NOT_TEXT = "the file is not UTF-8 text; inspect or convert it in the shell"
+_PRELUDE = files(__package__).joinpath("shell_state.sh").read_text()
+_SHELL_STATE = "/var/tmp/.sandboxd-shell-$UID"
 
 
 async def shell(sandbox: AsyncSandbox, command: str, timeout: int) -> list[Block]:
@@ -22,9 +27,18 @@ async def shell(sandbox: AsyncSandbox, command: str, timeout: int) -> list[Block
     def keep(words: str) -> None:
         output.add(words.encode())
 
+    script = (
+        f'__state={_SHELL_STATE}; eval "$__prelude"; eval {shlex.quote(command)}; '
+        "{ __save_state; } 2>/dev/null"
+    )
     try:
         result = await sandbox.run(
-            command, timeout=timeout, on_stdout=keep, on_stderr=keep, max_output=0
+            script,
+            env={"__prelude": _PRELUDE},
+            timeout=timeout,
+            on_stdout=keep,
+            on_stderr=keep,
+            max_output=0,
         )
     except TimedOutError:
         raise ToolException(
@@ -37,7 +51,7 @@ async def shell(sandbox: AsyncSandbox, command: str, timeout: int) -> list[Block
 
 async def python(sandbox: AsyncSandbox, code: str, timeout: int) -> list[Block]:
     try:
-        cell = await sandbox.run_code(code, timeout=timeout)
+        cell = await sandbox.run_code(code, timeout=timeout, as_default_user=True)
     except PortClosedError:
         raise ToolException("this sandbox has no Python kernel; run Python in the shell") from None
     except TimedOutError as late:
@@ -56,7 +70,7 @@ async def python(sandbox: AsyncSandbox, code: str, timeout: int) -> list[Block]:
     return blocks + [image(picture) for picture in pictures[:MAX_IMAGES]] or [text(_NO_OUTPUT)]
 
 
-async def read_file(sandbox: AsyncSandbox, path: str, start_line: int) -> list[Block]:
+async def _load(sandbox: AsyncSandbox, path: str) -> bytearray:
     data, deadline = bytearray(), time.monotonic() + TIMEOUT
     async with aclosing(sandbox.files.stream(path)) as chunks:
         async for chunk in chunks:
@@ -67,10 +81,15 @@ async def read_file(sandbox: AsyncSandbox, path: str, start_line: int) -> list[B
                 raise ToolException(
                     f"the file has over {MAX_FILE_BYTES >> 20} MiB; read a part of it in the shell"
                 )
+    return data
+
+
+async def read_file(sandbox: AsyncSandbox, path: str, start_line: int) -> list[Block]:
+    data = await _load(sandbox, path)
     if image_type(bytes(data[:12])):
         return [image(bytes(data))]
     if 0 in data[:MAX_TEXT_BYTES]:
-        raise ToolException("the file is not UTF-8 text; inspect or convert it in the shell")
+        raise ToolException(_NOT_TEXT)
     *before, rest = data.split(b"\n", start_line - 1)
     if len(before) < start_line - 1 or not rest:
         return [text(f"[The file has no line {start_line}.]")]
@@ -88,6 +107,52 @@ async def write_file(sandbox: AsyncSandbox, path: str, content: str) -> list[Blo
     data = content.encode(errors="replace")
     await sandbox.files.write(path, data)
     return [text(f"Wrote {len(data)} bytes to {path}.")]
+
+
+async def edit_file(
+    sandbox: AsyncSandbox, path: str, old_text: str, new_text: str, replace_all: bool
+) -> list[Block]:
+    if not old_text:
+        raise ToolException("old_text is empty; write_file makes a new file")
+    try:
+        content = (await _load(sandbox, path)).decode()
+    except UnicodeDecodeError:
+        raise ToolException(_NOT_TEXT) from None
+    # Models write LF, whatever the file has.
+    if content.count("\r\n") == content.count("\n") > 0:
+        old_text, new_text = (
+            it.replace("\r\n", "\n").replace("\n", "\r\n") for it in (old_text, new_text)
+        )
+    if not (count := content.count(old_text)):
+        raise ToolException(
+            "old_text is not in the file; it must match exactly, with its indentation"
+        )
+    if count > 1 and not replace_all:
+        raise ToolException(
+            f"old_text is in the file {count} times; give more of what is around it, "
+            "or set replace_all"
+        )
+    if len(content) + count * (len(new_text) - len(old_text)) > MAX_FILE_BYTES:
+        raise ToolException(
+            f"the file would have over {MAX_FILE_BYTES >> 20} MiB; edit it in the shell"
+        )
+    await sandbox.files.write(path, content.replace(old_text, new_text).encode(errors="replace"))
+    return [text(f"Replaced {count} {'place' if count == 1 else 'places'} in {path}.")]
+
+
+async def share_file(sandbox: AsyncSandbox, path: str, minutes: int) -> list[Block]:
+    if (await sandbox.files.stat(path)).type == "directory":
+        raise ToolException("it is a folder; pack it into a file in the shell first")
+    return [text(sandbox.files.url(path, expires_in=minutes * 60))]
+
+
+async def preview_url(sandbox: AsyncSandbox, port: int, minutes: int) -> list[Block]:
+    url = await sandbox.signed_url(port, expires_in=minutes * 60)
+    try:
+        await sandbox.wait_for_port(port, timeout=0)
+    except TimedOutError:
+        url += f"\n[Nothing listens on port {port} yet.]"
+    return [text(url)]
 
 
 async def checkpoint(sandbox: AsyncSandbox, store: str, name: str) -> list[Block]:
@@ -110,6 +175,9 @@ TOOLS: dict[str, Callable[..., Awaitable[list[Block]]]] = {
     "python": python,
     "read_file": read_file,
     "write_file": write_file,
+    "edit_file": edit_file,
+    "share_file": share_file,
+    "preview_url": preview_url,
     "browser": browser,
     "checkpoint": checkpoint,
     "roll_back": roll_back,

@@ -158,7 +158,11 @@ async fn save(guest: &Guest, path: &str, mut to: impl Write) -> Result<()> {
 }
 
 async fn download_folder(guest: &Guest, path: &str, target: PathBuf) -> Result<()> {
-    let tar = Spawn { cwd: Some(path.into()), ..Spawn::program(&["tar", "-cf", "-", "."]) };
+    let tar = Spawn {
+        cwd: Some(path.into()),
+        reads_only: true,
+        ..Spawn::program(&["tar", "-cf", "-", "."])
+    };
     let (mut process, (reader, mut writer)) =
         (guest.spawn(tar).await?, tokio::io::duplex(CHUNK_BYTES));
     let unpacking = tokio::task::spawn_blocking(move || unpack(SyncIoBridge::new(reader), &target));

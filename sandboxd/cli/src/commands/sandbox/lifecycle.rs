@@ -1,4 +1,4 @@
-//! `sandboxd pause`, `resume`, `fork`, `snapshot` and `rm`.
+//! `sandboxd pause`, `resume`, `fork` and `rm`.
 
 use anyhow::{Result, anyhow, bail};
 use reqwest::StatusCode;
@@ -6,7 +6,10 @@ use sandboxd_api::ForkOutcome;
 use sandboxd_client::Client;
 
 use super::run::USUAL_TIMEOUT;
+use crate::daemon::LocalDaemon;
+use crate::flags::{label_change, variables};
 use crate::print;
+use crate::teams::Teams;
 
 const LEAST_TO_REMOVE: usize = 3;
 
@@ -24,23 +27,23 @@ impl Several {
     /// One that fails doesn't stop the rest.
     async fn each(
         &self,
-        client: &Client,
-        act: impl AsyncFn(&str) -> sandboxd_client::Result<()>,
+        teams: &Teams<impl LocalDaemon>,
+        act: impl AsyncFn(&Client, &str) -> sandboxd_client::Result<()>,
     ) -> Result<u8> {
         let mut outcomes = Vec::new();
         for given in &self.sandboxes {
             let outcome = async {
-                let id = client.resolve(given).await?;
-                act(&id).await.map(|()| id)
+                let (client, id) = teams.find(given).await?;
+                Ok(act(&client, &id).await.map(|()| id)?)
             };
-            outcomes.push(outcome.await.map_err(Into::into));
+            outcomes.push(outcome.await);
         }
         report(outcomes, self.json)
     }
 }
 
 /// Returns the exit code.
-fn report(outcomes: Vec<Result<String>>, as_json: bool) -> Result<u8> {
+pub fn report(outcomes: Vec<Result<String>>, as_json: bool) -> Result<u8> {
     let ids: Vec<_> = outcomes
         .iter()
         .filter_map(|it| it.as_ref().inspect_err(|it| print::complain(it)).ok())
@@ -59,8 +62,8 @@ pub struct Pause {
 }
 
 impl Pause {
-    pub async fn run(self, client: &Client) -> Result<u8> {
-        self.which.each(client, async |id| client.pause(id).await).await
+    pub async fn run(self, teams: &Teams<impl LocalDaemon>) -> Result<u8> {
+        self.which.each(teams, async |client, id| client.pause(id).await).await
     }
 }
 
@@ -74,8 +77,10 @@ pub struct Resume {
 }
 
 impl Resume {
-    pub async fn run(self, client: &Client) -> Result<u8> {
-        self.which.each(client, async |id| client.connect(id, self.timeout).await.map(drop)).await
+    pub async fn run(self, teams: &Teams<impl LocalDaemon>) -> Result<u8> {
+        self.which
+            .each(teams, async |client, id| client.connect(id, self.timeout).await.map(drop))
+            .await
     }
 }
 
@@ -89,15 +94,15 @@ pub struct Rm {
 }
 
 impl Rm {
-    pub async fn run(self, client: &Client) -> Result<u8> {
+    pub async fn run(self, teams: &Teams<impl LocalDaemon>) -> Result<u8> {
         if let Some(short) = self.which.sandboxes.iter().find(|it| it.len() < LEAST_TO_REMOVE) {
             bail!("'{short}' may be a slip; give at least {LEAST_TO_REMOVE} characters of an id");
         }
-        let remove = async |id: &str| match client.kill(id).await {
+        let remove = async |client: &Client, id: &str| match client.kill(id).await {
             Err(error) if self.force && error.is(StatusCode::NOT_FOUND) => Ok(()),
             removed => removed,
         };
-        self.which.each(client, remove).await
+        self.which.each(teams, remove).await
     }
 }
 
@@ -111,6 +116,12 @@ pub struct Fork {
     /// How long each lasts
     #[arg(long, value_name = "SECONDS", default_value_t = USUAL_TIMEOUT)]
     timeout: u32,
+    /// Set a label of the copies, or with KEY- leave one out
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = label_change)]
+    label: Vec<(String, Option<String>)>,
+    /// Set a variable for the copies' new commands. With no value, it has the one that it has here
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
     /// Print a JSON list of their ids
     #[arg(long)]
     json: bool,
@@ -122,6 +133,8 @@ impl Fork {
         let body = sandboxd_api::Fork {
             count: Some(self.count),
             timeout: Some(self.timeout),
+            metadata: Some(self.label.into_iter().collect()),
+            env_vars: Some(variables(&self.env)),
             ..Default::default()
         };
         let outcome = |child| match child {
@@ -129,25 +142,5 @@ impl Fork {
             ForkOutcome::Error(error) => Err(anyhow!(error.message)),
         };
         report(client.fork(&id, &body).await?.into_iter().map(outcome).collect(), self.json)
-    }
-}
-
-#[derive(Debug, clap::Args)]
-pub struct Snapshot {
-    /// An id, or the start of one
-    sandbox: String,
-    /// What `run` takes as a template, and `template rm` removes [default: a random one]
-    #[arg(value_name = "NAME[:TAG]")]
-    name: Option<String>,
-    /// Describe it in JSON
-    #[arg(long)]
-    json: bool,
-}
-
-impl Snapshot {
-    pub async fn run(self, client: &Client) -> Result<()> {
-        let id = client.resolve(&self.sandbox).await?;
-        let saved = client.snapshot(&id, self.name).await?;
-        if self.json { print::json(&saved) } else { print::line(&saved.snapshot_id) }
     }
 }

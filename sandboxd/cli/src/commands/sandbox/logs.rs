@@ -9,7 +9,9 @@ use reqwest::StatusCode;
 use sandboxd_api::{Direction, LogEntry, LogFilter, SandboxState};
 use sandboxd_client::Client;
 
+use crate::daemon::LocalDaemon;
 use crate::print;
+use crate::teams::Teams;
 
 /// Where detached commands write, in the sandbox.
 pub const OUTPUT: &str = "/var/log/sandboxd/output";
@@ -28,8 +30,8 @@ pub struct Logs {
 }
 
 impl Logs {
-    pub async fn run(self, client: &Client) -> Result<()> {
-        let id = client.resolve(&self.sandbox).await?;
+    pub async fn run(self, teams: &Teams<impl LocalDaemon>) -> Result<()> {
+        let (client, id) = teams.find(&self.sandbox).await?;
         let (mut shown, mut offset) = (Vec::new(), 0);
         // The last entries are wanted, if there are more than a page.
         let newest_first =
@@ -48,7 +50,7 @@ impl Logs {
                 .try_for_each(|it| self.show(it))?;
             shown = events;
             if is_running && !self.json {
-                offset += show_output(client, &id, offset).await?;
+                offset += show_output(&client, &id, offset).await?;
             }
             if state == Some(SandboxState::Paused) && !self.json {
                 writeln!(

@@ -1,12 +1,14 @@
 //! `sandboxd ls`.
 
-use anyhow::Result;
-use jiff::Timestamp;
-use sandboxd_api::{ListedSandbox, SandboxFilter, SandboxState};
-use sandboxd_client::Client;
+use std::collections::BTreeMap;
 
+use anyhow::Result;
+use sandboxd_api::{ListedSandbox, SandboxFilter, SandboxState};
+
+use crate::daemon::LocalDaemon;
 use crate::flags::pair;
 use crate::print;
+use crate::teams::{Team, Teams, gather};
 
 #[derive(Debug, clap::Args)]
 pub struct Ls {
@@ -16,7 +18,7 @@ pub struct Ls {
     /// Only those with this metadata
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = pair)]
     label: Vec<(String, String)>,
-    /// Print only their ids
+    /// Print only their ids, and only those of one team
     #[arg(short, long, conflicts_with = "json")]
     quiet: bool,
     /// Print a JSON list
@@ -25,26 +27,32 @@ pub struct Ls {
 }
 
 impl Ls {
-    pub async fn run(self, client: &Client) -> Result<()> {
+    pub async fn run(self, teams: &Teams<impl LocalDaemon>) -> Result<()> {
+        // Scripts pass these ids to `rm`, which must not end other teams' sandboxes unasked.
+        let teams = match self.quiet {
+            true => vec![Team { name: None, client: teams.one()? }],
+            false => teams.all().await?,
+        };
         let state = (!self.all).then(|| "running".into());
-        let mut found = client.sandboxes(&SandboxFilter { state, ..Default::default() }).await?;
-        found
-            .retain(|it| self.label.iter().all(|(key, value)| it.metadata.get(key) == Some(value)));
+        let filter = SandboxFilter { state, ..Default::default() };
+        let mut found = gather(&teams, async |client| client.sandboxes(&filter).await).await?;
+        found.retain(|it| has_labels(&it.item.metadata, &self.label));
         if self.json {
             print::json(&found)
         } else if self.quiet {
-            found.iter().try_for_each(|it| print::line(&it.identity.sandbox_id))
+            found.iter().try_for_each(|it| print::line(&it.item.identity.sandbox_id))
         } else {
             let head = ["ID", "TEMPLATE", "STATE", "STARTED", "TIMEOUT", "METADATA"];
-            print::table(head, found.iter().map(row))
+            print::table_of_teams(head, found.iter().map(|it| (it.team.as_deref(), row(&it.item))))
         }
     }
 }
 
+pub fn has_labels(metadata: &BTreeMap<String, String>, labels: &[(String, String)]) -> bool {
+    labels.iter().all(|(key, value)| metadata.get(key) == Some(value))
+}
+
 fn row(sandbox: &ListedSandbox) -> [String; 6] {
-    let until = |time| Timestamp::now().duration_until(time).as_secs();
-    let labels: Vec<_> =
-        sandbox.metadata.iter().map(|(key, value)| format!("{key}={value}")).collect();
     let (state, end) = match (sandbox.state, &sandbox.paused_reason) {
         (SandboxState::Running, _) => ("running".into(), Some(sandbox.end_at)),
         (SandboxState::Paused, None) => ("paused".into(), sandbox.expires_at),
@@ -57,14 +65,8 @@ fn row(sandbox: &ListedSandbox) -> [String; 6] {
         sandbox.identity.sandbox_id.clone(),
         sandbox.identity.template_id.clone(),
         state,
-        format!("{} ago", span(-until(sandbox.started_at))),
-        end.map_or("-".into(), |time| format!("in {}", span(until(time)))),
-        labels.join(",").chars().take(80).collect(),
+        print::relative(sandbox.started_at),
+        end.map_or("-".into(), print::relative),
+        print::labels(&sandbox.metadata),
     ]
-}
-
-fn span(seconds: i64) -> String {
-    let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
-    let (size, unit) = units.into_iter().find(|unit| seconds >= 2 * unit.0).unwrap_or((1, 's'));
-    format!("{}{unit}", seconds.max(0) / size)
 }

@@ -3,12 +3,16 @@
 mod attach;
 mod cp;
 mod exec;
+mod label;
 mod lifecycle;
 mod logs;
 mod ls;
+mod prune;
 mod run;
+mod snapshots;
 mod top;
 mod unpack;
+mod url;
 
 use std::process::ExitCode;
 
@@ -16,8 +20,9 @@ use anyhow::Result;
 use sandboxd_client::Client;
 
 use super::single_thread;
-use crate::daemon::{self, LocalDaemon};
+use crate::daemon::LocalDaemon;
 use crate::print::complain;
+use crate::teams::Teams;
 
 /// As in Docker, so that a script can tell our failure from its command's.
 const OWN_FAILURE: u8 = 125;
@@ -46,11 +51,19 @@ pub enum Verb<L: LocalDaemon> {
     /// Copy a sandbox as it is now, with its processes
     Fork(Remote<lifecycle::Fork, L>),
     /// Save a sandbox as a template for others
-    Snapshot(Remote<lifecycle::Snapshot, L>),
+    Snapshot(Remote<snapshots::Snapshot, L>),
+    /// List snapshots, with their time, size, source and labels
+    Snapshots(Remote<snapshots::Snapshots, L>),
+    /// Set or remove a sandbox's labels
+    Label(Remote<label::Label, L>),
+    /// Print a link that opens a port of a sandbox in a browser
+    Url(Remote<url::Url, L>),
     /// End sandboxes for good, running or paused
     Rm(Remote<lifecycle::Rm, L>),
     /// Show what each running sandbox costs the host
     Top(Remote<top::Top, L>),
+    /// Free disk space: empty the build cache, and if asked delete paused sandboxes and snapshots
+    Prune(Remote<prune::Prune, L>),
 }
 
 #[derive(Debug, clap::Args)]
@@ -58,16 +71,20 @@ pub struct Remote<T: clap::Args, L: LocalDaemon> {
     #[command(flatten)]
     verb: T,
     #[command(flatten)]
-    local: L,
+    teams: Teams<L>,
 }
 
 impl<T: clap::Args, L: LocalDaemon> Remote<T, L> {
-    fn call<R>(self, run: impl AsyncFnOnce(T, &Client) -> Result<R>) -> Result<R> {
+    fn for_teams<R>(self, run: impl AsyncFnOnce(T, &Teams<L>) -> Result<R>) -> Result<R> {
         let tokio = single_thread()?;
-        let result = tokio.block_on(async { run(self.verb, &daemon::find(&self.local)?).await });
+        let result = tokio.block_on(run(self.verb, &self.teams));
         // A read of stdin can't be cancelled.
         tokio.shutdown_background();
         result
+    }
+
+    fn call<R>(self, run: impl AsyncFnOnce(T, &Client) -> Result<R>) -> Result<R> {
+        self.for_teams(async |verb, teams| run(verb, &teams.one()?).await)
     }
 
     fn command(self, run: impl AsyncFnOnce(T, &Client) -> Result<u8>) -> Result<u8> {
@@ -85,15 +102,19 @@ impl<L: LocalDaemon> Verb<L> {
             Self::Run(it) => it.command(run::Run::run),
             Self::Exec(it) => it.command(exec::Exec::run),
             Self::Shell(it) => it.command(exec::Shell::run),
-            Self::Ls(it) => it.plain(ls::Ls::run),
+            Self::Ls(it) => it.for_teams(ls::Ls::run).map(|()| 0),
             Self::Cp(it) => it.plain(cp::Cp::run),
-            Self::Logs(it) => it.plain(logs::Logs::run),
-            Self::Pause(it) => it.call(lifecycle::Pause::run),
-            Self::Resume(it) => it.call(lifecycle::Resume::run),
+            Self::Logs(it) => it.for_teams(logs::Logs::run).map(|()| 0),
+            Self::Pause(it) => it.for_teams(lifecycle::Pause::run),
+            Self::Resume(it) => it.for_teams(lifecycle::Resume::run),
             Self::Fork(it) => it.call(lifecycle::Fork::run),
-            Self::Snapshot(it) => it.plain(lifecycle::Snapshot::run),
-            Self::Rm(it) => it.call(lifecycle::Rm::run),
-            Self::Top(it) => it.plain(top::Top::run),
+            Self::Snapshot(it) => it.plain(snapshots::Snapshot::run),
+            Self::Snapshots(it) => it.for_teams(snapshots::Snapshots::run).map(|()| 0),
+            Self::Label(it) => it.plain(label::Label::run),
+            Self::Url(it) => it.plain(url::Url::run),
+            Self::Prune(it) => it.for_teams(prune::Prune::run),
+            Self::Rm(it) => it.for_teams(lifecycle::Rm::run),
+            Self::Top(it) => it.for_teams(top::Top::run).map(|()| 0),
         }
         .map(ExitCode::from)
     }

@@ -3,18 +3,19 @@
 mod build;
 
 use anyhow::Result;
-use sandboxd_api::Snapshot;
+use sandboxd_api::{BuildStatus, Snapshot};
 use sandboxd_client::Client;
 use serde::Serialize;
 
 use super::single_thread;
-use crate::daemon::{self, LocalDaemon};
+use crate::daemon::LocalDaemon;
 use crate::print;
+use crate::teams::Teams;
 
 #[derive(Debug, clap::Args)]
 pub struct Template<L: LocalDaemon> {
     #[command(flatten)]
-    local: L,
+    teams: Teams<L>,
     #[command(subcommand)]
     verb: Verb,
 }
@@ -43,7 +44,7 @@ enum Verb {
 
 impl<L: LocalDaemon> Template<L> {
     pub fn run(self) -> Result<()> {
-        single_thread()?.block_on(async { self.verb.run(&daemon::find(&self.local)?).await })
+        single_thread()?.block_on(async { self.verb.run(&self.teams.one()?).await })
     }
 }
 
@@ -54,7 +55,8 @@ impl Verb {
             Self::List { json } => {
                 let templates =
                     client.templates().await?.into_iter().map(|it| Listed::Template(it.into()));
-                let snapshots = client.snapshots().await?.into_iter().map(Listed::Snapshot);
+                let snapshots =
+                    client.snapshots().await?.into_iter().map(|it| Listed::Snapshot(it.into()));
                 let all: Vec<_> = templates.chain(snapshots).collect();
                 match json {
                     true => print::json(&all)?,
@@ -84,19 +86,25 @@ impl Verb {
 #[serde(untagged)]
 enum Listed {
     Template(Box<sandboxd_api::Template>),
-    Snapshot(Snapshot),
+    Snapshot(Box<Snapshot>),
 }
 
 fn row(listed: &Listed) -> [String; 5] {
     match listed {
         Listed::Template(template) => [
             template.template_id.clone(),
-            template.build_status.as_str().into(),
+            match (template.build_status, template.last_build_status) {
+                (BuildStatus::Ready, BuildStatus::Error) => {
+                    "ready, but its last build failed".into()
+                }
+                (status, _) => status.as_str().into(),
+            },
             template.cpu_count.to_string(),
             template.memory_mb.to_string(),
             template.tags.join(","),
         ],
-        Listed::Snapshot(Snapshot { snapshot_id: id, .. }) => {
+        Listed::Snapshot(snapshot) => {
+            let id = &snapshot.snapshot_id;
             let (name, tag) = id.rsplit_once(':').unwrap_or((id, ""));
             [name, "snapshot", "-", "-", tag].map(String::from)
         }

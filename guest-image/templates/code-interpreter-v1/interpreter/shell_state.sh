@@ -1,0 +1,1 @@
+../../../../sdk-python/src/sandboxd/langchain/shell_state.sh

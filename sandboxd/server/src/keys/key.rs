@@ -1,0 +1,108 @@
+//! One API key, the tokens that are derived from it, and how long the access that they give lasts.
+
+use std::future::pending;
+use std::sync::Arc;
+
+use guest_protocol::{Access, SignedUrl};
+use jiff::Timestamp;
+use sandboxd_store::{KeyRecord, TeamId, now};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+/// A token starts with its key's id, and is as long as a sandbox's own secret.
+pub const ID_LENGTH: usize = 12;
+const TOKEN_LENGTH: usize = 64;
+pub const OPERATOR_ID: &str = "000000000000";
+
+pub struct Key {
+    pub id: String,
+    /// The operator's key has none, and acts for any.
+    pub team: Option<TeamId>,
+    /// No guest knows it, so a sandbox's secret is not enough to make a token.
+    secret: [u8; 32],
+    pub(super) removed: CancellationToken,
+}
+
+impl std::fmt::Debug for Key {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.debug_struct("Key").field("id", &self.id).finish_non_exhaustive()
+    }
+}
+
+impl Key {
+    pub(super) fn of(record: &KeyRecord) -> Arc<Self> {
+        Self::new(&record.id, Some(record.team_id.clone()), &record.hash)
+    }
+
+    pub(super) fn of_operator(key: &str) -> Arc<Self> {
+        Self::new(OPERATOR_ID, None, key)
+    }
+
+    fn new(id: &str, team: Option<TeamId>, material: &str) -> Arc<Self> {
+        let secret = blake3::derive_key("sandboxd tokens of an API key", material.as_bytes());
+        Arc::new(Self { id: id.into(), team, secret, removed: CancellationToken::new() })
+    }
+
+    /// What this key's holder gets in place of a secret.
+    pub fn token(&self, secret: &str) -> String {
+        let mut token =
+            format!("{}{}", self.id, blake3::keyed_hash(&self.secret, secret.as_bytes()));
+        token.truncate(TOKEN_LENGTH);
+        token
+    }
+}
+
+/// Access that a token or a signed link has given.
+#[derive(Clone, Debug, Default)]
+pub struct Grant {
+    /// Each of these ends it.
+    pub(super) revocations: Vec<CancellationToken>,
+    pub expires_at: Option<Timestamp>,
+}
+
+impl Grant {
+    /// The result ends when either would.
+    pub fn and(mut self, other: Self) -> Self {
+        self.revocations.extend(other.revocations);
+        Self { expires_at: self.expires_at.into_iter().chain(other.expires_at).min(), ..self }
+    }
+
+    pub async fn ended(self) {
+        let revoked = self.revocations.iter().map(|it| Box::pin(it.cancelled()));
+        let revoked = async {
+            if self.revocations.is_empty() {
+                pending::<()>().await;
+            }
+            futures_util::future::select_all(revoked).await;
+        };
+        let expired = async {
+            match self.expires_at {
+                Some(time) => {
+                    sleep(now().duration_until(time).try_into().unwrap_or_default()).await
+                }
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            () = revoked => {}
+            () = expired => {}
+        }
+    }
+}
+
+/// The signature of a URL for a file, ready to be tried with many tokens.
+#[expect(missing_debug_implementations, reason = "it has only closures")]
+pub struct Signature([(Access, TokenTest); 2]);
+
+type TokenTest = Box<dyn Fn(&str) -> bool + Send + Sync>;
+
+impl Signature {
+    pub fn of(url: &SignedUrl) -> Self {
+        Self([Access::Read, Access::Write].map(|it| (it, Box::new(url.checker(it)) as TokenTest)))
+    }
+
+    /// What it allows, if it was made with this token. The agent checks that against the request.
+    pub fn made_with(&self, token: &str) -> Option<Access> {
+        self.0.iter().find(|(_, test)| test(token)).map(|(access, _)| *access)
+    }
+}
