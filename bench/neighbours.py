@@ -68,7 +68,9 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         for session in noisy:
             session.create()
         for session in noisy[1:5]:
-            session.run(f"for n in 1 2 3 4; do (while :; do {REWRITE}; done) > /dev/null 2>&1 & done")
+            session.run(
+                f"for n in 1 2 3 4; do (while :; do {REWRITE}; done) > /dev/null 2>&1 & done"
+            )
         beside_write = measure("a write, while the neighbour congests the disk", WRITE)
         line("p95, beside / alone", f"{beside_write / usual_write:.2f}")
         for session in noisy[1:5]:

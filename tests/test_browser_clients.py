@@ -213,7 +213,7 @@ except Exception:
 def test_browser_use(daemon, sandbox, tmp_path):
     quiet = ("ANONYMIZED_TELEMETRY", "BROWSER_USE_CLOUD_SYNC", "BROWSER_USE_VERSION_CHECK")
     env = dict.fromkeys(quiet, "false") | {"HOME": tmp_path, "TMPDIR": tmp_path, "no_proxy": "*"}
-    env["PYTHONPATH"] = from_pypi("browser-use", "0.13.14")
+    env["PYTHONPATH"] = from_pypi("browser-use==0.13.14")
     arguments = [ask(daemon, sandbox).json()["httpUrl"], tmp_path, FORM, RICH, FIRST_FILE]
     command = [sys.executable, "-Sc", BROWSER_USE, *arguments]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=TIMEOUT)

@@ -94,10 +94,10 @@ def test_the_terminal_follows_the_window_and_leaves_nothing_behind(inside):
     page.set_viewport_size({"width": 1280, "height": 900})
     wait_for("the first size", lambda: page.title() and size() == [rows, columns], TIMEOUT)
 
-    button(page, "Events").click()
+    button(page, "Close").click()
     expect(screen).to_have_count(0)
     assert page.evaluate("document.adoptedStyleSheets.length") == 0
-    button(page, "Terminal").click()
+    open_terminal(page, box)
     page.get_by_label("Terminal input").press_sequentially("echo secret-$((6 * 7))\n")
     expect(screen).to_contain_text("secret-42")
     button(page, "Sign out").click()

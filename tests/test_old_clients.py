@@ -20,7 +20,7 @@ print(sandbox.kill(), sandbox.is_running())
 
 @pytest.mark.parametrize("version", ["2.31.0", "2.45.1"])
 def test_create_run_and_kill(daemon, version):
-    env = daemon.env | {"PYTHONPATH": str(from_pypi("e2b", version))}
+    env = daemon.env | {"PYTHONPATH": str(from_pypi(f"e2b=={version}"))}
     done = subprocess.run([sys.executable, "-Sc", SCRIPT], env=env, capture_output=True, text=True)
     assert done.stdout == f"{version} hello 1\nTrue False\n", done.stderr
 
@@ -30,7 +30,7 @@ def test_the_interpreters_client_that_openai_agents_pins_runs_a_cell(daemon):
     if daemon.host.is_lab:
         pytest.skip("the files that `sandboxd env` names are on the lab host")
     daemon.prepare("code-interpreter-v1")
-    path = {"PYTHONPATH": str(from_pypi("e2b-code-interpreter", "2.8.1"))}
+    path = {"PYTHONPATH": str(from_pypi("e2b-code-interpreter==2.8.1", "e2b==2.31.0"))}
     script = "import e2b_code_interpreter as it; print(it.Sandbox.create().run_code('6 * 7').text)"
     env = daemon.env | daemon.nodes[0].trust | path
     done = subprocess.run([sys.executable, "-Sc", script], env=env, capture_output=True, text=True)

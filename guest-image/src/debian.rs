@@ -42,8 +42,8 @@ impl Debian {
     }
 
     /// Installs a minimal system with `packages`, and runs the shell script `setup` inside it.
-    /// For pip, the script finds the host's CAs in `/host-certificates` and the host's `/etc/hosts`,
-    /// and must remove both.
+    /// For pip, the script finds the host's CAs in `/host-certificates` and the host's
+    /// `/etc/hosts`, and must remove both.
     pub fn install(&self, doing: &str, packages: &[&str], setup: &str, tree: &Path) -> Result<()> {
         let mut command = bootstrap(packages)?;
         command

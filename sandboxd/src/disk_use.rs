@@ -1,8 +1,8 @@
 //! Divides the data folder's space among the things that keep it.
 //!
-//! Templates and snapshots share files. Each file counts once, for the first thing that has it: stock
-//! templates come first, then users' templates, snapshots, sandboxes and the build cache, each oldest
-//! first. So the parts add up to what `du` finds.
+//! Templates and snapshots share files. Each file counts once, for the first thing that has it:
+//! stock templates come first, then users' templates, snapshots, sandboxes and the build cache,
+//! each oldest first. So the parts add up to what `du` finds.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;

@@ -15,10 +15,10 @@ def _install(name, command):
     return folder
 
 
-def from_pypi(name, version):
-    """A folder for PYTHONPATH."""
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", f"{name}=={version}"]
-    key = f"{name}-{version}-python-{sys.version_info.minor}"
+def from_pypi(*pins):
+    """A folder for PYTHONPATH, with packages such as `e2b==2.31.0`."""
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", *pins]
+    key = f"{'-'.join(pins).replace('==', '-')}-python-{sys.version_info.minor}"
     return _install(key, lambda folder: [*pip, "--target", folder])
 
 

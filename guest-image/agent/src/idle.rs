@@ -18,7 +18,8 @@ const LEAST_BYTES: u64 = 8 << 20;
 const SPARE_BYTES: u64 = 24 << 20;
 
 /// Blocks for a few milliseconds. The timers are listed before and after a moment at which nothing
-/// runs, so a thread that wakes meanwhile has its old timer in one list or its new one in the other.
+/// runs, so a thread that wakes meanwhile has its old timer in one list or its new one in the
+/// other.
 pub fn next_timer() -> io::Result<NextTimer> {
     let (began, mut timers) = (Instant::now(), Timer::list()?);
     let is_quiet = (0..QUIET_ATTEMPTS).any(|_| {

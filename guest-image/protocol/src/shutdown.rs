@@ -1,5 +1,5 @@
-//! How a guest says that it has shut itself down: by the line that Linux then writes to its console.
-//! A container has no kernel of its own, so its supervisor writes that line.
+//! How a guest says that it has shut itself down: by the line that Linux then writes to its
+//! console. A container has no kernel of its own, so its supervisor writes that line.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shutdown {

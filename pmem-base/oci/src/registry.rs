@@ -1,8 +1,8 @@
 //! Reads from one repository of a registry, by the OCI distribution protocol.
 //!
 //! A user chooses the registry, and the registry chooses where its tokens and blobs are. So every
-//! address must pass the operator's filter, a [`AddressCheck`], unless the operator has configured a mirror
-//! for the registry.
+//! address must pass the operator's filter, a [`AddressCheck`], unless the operator has configured
+//! a mirror for the registry.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};

@@ -1,6 +1,6 @@
-//! Enforces the operator's `[limits]` and teams' quotas: how many sandboxes may run, how much a team
-//! may store, and how much memory and disk must stay free. A limit refuses at once. Only a burst of
-//! starts or saves waits, in queues that serve teams in turn.
+//! Enforces the operator's `[limits]` and teams' quotas: how many sandboxes may run, how much a
+//! team may store, and how much memory and disk must stay free. A limit refuses at once. Only a
+//! burst of starts or saves waits, in queues that serve teams in turn.
 
 mod disk_usage;
 mod fair_queue;

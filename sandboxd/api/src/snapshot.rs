@@ -45,8 +45,8 @@ pub struct Snapshot {
     #[schema(required)]
     #[serde(rename = "templateID")]
     pub template_id: Option<String>,
-    /// The memory and the disk in which it differs from its template. Snapshots share what is equal,
-    /// so together they take less.
+    /// The memory and the disk in which it differs from its template. Snapshots share what is
+    /// equal, so together they take less.
     #[schema(required)]
     pub size_bytes: Option<u64>,
     /// False if it has only the files.

@@ -59,7 +59,7 @@ impl Log {
         if state.tail.len() == QUOTED_LINES {
             state.tail.pop_front();
         }
-        state.tail.push_back(line.into());
+        state.tail.push_back(anstream::adapter::strip_str(line).to_string());
         if state.output_bytes < MAX_OUTPUT_BYTES {
             state.output_bytes += line.len().max(LEAST_LINE_BYTES);
             state.push(Level::Info, &format!("  {line}"));

@@ -1,5 +1,5 @@
-//! Which teams a command acts for. A key acts for its own. Root on the daemon's host, with no key in
-//! the environment, is the operator and can act for all.
+//! Which teams a command acts for. A key acts for its own. Root on the daemon's host, with no key
+//! in the environment, is the operator and can act for all.
 
 use anyhow::{Result, bail};
 use sandboxd_api::{TeamFilter, operator_key_for};

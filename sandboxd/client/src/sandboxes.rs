@@ -56,8 +56,8 @@ impl Client {
         self.list(&["v2", "sandboxes"], filter).await
     }
 
-    /// Completes the start of an id. A prefix that matches no sandbox is returned unchanged, so that
-    /// the daemon can say what has become of it.
+    /// Completes the start of an id. A prefix that matches no sandbox is returned unchanged, so
+    /// that the daemon can say what has become of it.
     pub async fn resolve(&self, prefix: &str) -> Result<String> {
         let prefix = prefix.trim().to_ascii_lowercase();
         if prefix.is_empty() || !prefix.bytes().all(|byte| byte.is_ascii_alphanumeric()) {

@@ -8,20 +8,26 @@
 //! leaves that class as soon as others take its share.
 
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use sandboxd_jail::CpuShare;
 use sandboxd_store::TeamId;
 
 use crate::sample::Sample;
 
-/// A team starts to yield when it has more than the first part of the CPU, and stops below the second.
+/// A team starts to yield when it has more than the first part of the CPU, and stops below the
+/// second.
 const YIELD_PERCENT: (u64, u64) = (60, 40);
+/// Whoever took a yielding team's share has most of the CPU for that reason alone. So weights get
+/// this long to even things out before another team is made to yield.
+const SETTLE_TIME: Duration = Duration::from_secs(2);
 const BUSY_PERCENT: u64 = 50;
 
 #[derive(Debug)]
 pub struct CpuShares {
     cores: u64,
     yielding: Option<TeamId>,
+    yield_ended: Option<Instant>,
 }
 
 #[derive(Debug, Default)]
@@ -32,11 +38,11 @@ struct TeamUse {
 
 impl CpuShares {
     pub fn new(cores: usize) -> Self {
-        Self { cores: cores as u64, yielding: None }
+        Self { cores: cores as u64, yielding: None, yield_ended: None }
     }
 
     /// Returns whether several teams are on a host whose CPU is busy.
-    pub fn share(&mut self, samples: &[Sample]) -> bool {
+    pub fn share(&mut self, samples: &[Sample], now: Instant) -> bool {
         let is_busy = |sample: &Sample| sample.idle_since.is_none() && !sample.state.is_swapped;
         let mut teams = HashMap::<_, TeamUse>::new();
         for sample in samples {
@@ -47,12 +53,14 @@ impl CpuShares {
             }
         }
         let (has_teams, percent) = (teams.len() > 1, |used: u64| used / 10 / self.cores);
-        let has_most = |(team, used): &(&&TeamId, &TeamUse)| {
-            let is_yielding = self.yielding.as_ref() == Some(**team);
-            percent(used.millicores) > if is_yielding { YIELD_PERCENT.1 } else { YIELD_PERCENT.0 }
-        };
-        let heaviest = teams.iter().max_by_key(|(_, used)| used.millicores).filter(has_most);
-        let yielding = heaviest.filter(|_| has_teams).map(|(team, _)| (*team).clone());
+        let percent_of = |team| teams.get(team).map_or(0, |used| percent(used.millicores));
+        let yielding = match &self.yielding {
+            _ if !has_teams => None,
+            Some(team) => (percent_of(team) > YIELD_PERCENT.1).then_some(team),
+            None if self.yield_ended.is_some_and(|at| now < at + SETTLE_TIME) => None,
+            None => teams.keys().copied().find(|team| percent_of(team) > YIELD_PERCENT.0),
+        }
+        .cloned();
         for sample in samples {
             let team = &sample.member.team;
             let share = match has_teams && is_busy(sample) {
@@ -64,6 +72,9 @@ impl CpuShares {
             let _ = sample.member.jail.set_cpu_share(share);
         }
         let used = percent(teams.values().map(|team| team.millicores).sum());
+        if self.yielding.is_some() && yielding.is_none() {
+            self.yield_ended = Some(now);
+        }
         self.yielding = yielding;
         has_teams && used > BUSY_PERCENT
     }

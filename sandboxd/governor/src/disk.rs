@@ -2,9 +2,9 @@
 //! for a broken disk, lose what it had cached, and make its file system read-only.
 //!
 //! A sandbox that writes past its team's allowance is frozen, well before the folder is full. If
-//! something else fills the folder, three more things protect the writers until they are frozen too:
-//! QEMU stops its VM by itself, space is allocated ahead of a Cloud Hypervisor's writes, and a file
-//! that holds part of the reserve is deleted.
+//! something else fills the folder, three more things protect the writers until they are frozen
+//! too: QEMU stops its VM by itself, space is allocated ahead of a Cloud Hypervisor's writes, and a
+//! file that holds part of the reserve is deleted.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -20,7 +20,8 @@ use sandboxd_runtime::DiskKind;
 use crate::member::DiskHold;
 use crate::sample::Sample;
 
-/// The ballast is one part in this many of the reserve, and goes when less than half as much is free.
+/// The ballast is one part in this many of the reserve, and goes when less than half as much is
+/// free.
 const BALLAST_SHARE: u64 = 4;
 /// With less free, any write could fail.
 const FULL_BYTES: u64 = 8 << 20;

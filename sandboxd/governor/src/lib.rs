@@ -12,9 +12,9 @@
 //!   '------------------------------------------- arriving <---'
 //! ```
 //!
-//! A jail that can't leave stays awake. Apart from this, a jail is frozen while it grows faster than
-//! others can leave, and while it writes past its team's share of the disk. None of this is in the
-//! database: a sandbox's task sees a VM that runs.
+//! A jail that can't leave stays awake. Apart from this, a jail is frozen while it grows faster
+//! than others can leave, and while it writes past its team's share of the disk. None of this is in
+//! the database: a sandbox's task sees a VM that runs.
 
 mod bandwidth;
 mod cpu;

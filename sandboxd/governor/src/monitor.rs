@@ -22,7 +22,8 @@ use crate::sleep::TRIM_BYTES;
 use crate::starts::{Start, Starts};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
-/// While that could cost a sandbox a write, a data folder that something else fills is noticed this soon.
+/// While that could cost a sandbox a write, a data folder that something else fills is noticed this
+/// soon.
 const FREE_SPACE_INTERVAL: Duration = Duration::from_millis(20);
 /// While any sandbox writes, more space is allocated ahead of it this often.
 const WRITING_INTERVAL: Duration = Duration::from_millis(50);
@@ -143,7 +144,7 @@ impl Monitor {
             .send_if_modified(|old| std::mem::replace(old, plan.pressure) != plan.pressure);
         self.report(headroom, host, plan.pressure);
 
-        self.admission.set_cpu_contended(self.cpu.share(&self.samples));
+        self.admission.set_cpu_contended(self.cpu.share(&self.samples, now));
         let disk_left = self.disk.check(&mut self.samples)?;
         if let Some(bandwidth) = &mut self.bandwidth {
             bandwidth.share(&mut self.samples, now)?;

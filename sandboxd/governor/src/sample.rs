@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use sandboxd_jail::Transfers;
 use sandboxd_machine::RunState;
 use sandboxd_runtime::DiskKind;
 
-use crate::bandwidth::Throttle;
 use crate::disk_watch::DiskWatch;
 use crate::member::{Member, Phase, State};
 
@@ -41,6 +41,13 @@ pub struct Sample {
     window: (Instant, Duration),
     read: Option<(Instant, Duration)>,
     grew: (Instant, u64),
+}
+
+/// What a jail has read and written on a congested disk, and how fast it may.
+#[derive(Debug, Default)]
+pub struct Throttle {
+    pub counted: Option<Transfers>,
+    pub limit: Option<u64>,
 }
 
 impl Sample {

@@ -180,7 +180,8 @@ impl Sleeper {
             let Some(mut next) = ask_for_timer(link, &mut traffic).await else {
                 return Ok(None);
             };
-            // It sleeps with its page cache, which it may need again, but not with what it has freed.
+            // It sleeps with its page cache, which it may need again, but not with what it has
+            // freed.
             if member.jail.held_and_dirty_bytes().0 > self.trimmed_bytes + TRIM_BYTES {
                 let _ = link.trim(member.jail.pid(), false).await;
                 self.trimmed_bytes = member.jail.held_and_dirty_bytes().0;

@@ -75,8 +75,8 @@ pub fn for_vmm() -> Result<BpfProgram> {
 /// Makes `fallocate` succeed without punching a hole of 2 MiB or more.
 ///
 /// When a guest reports free pages, Cloud Hypervisor punches them out of the memory file, and
-/// discards its own copies only if that has worked. A clone's file is read-only and must stay whole.
-/// Reports cover at least 2 MiB, whereas a qcow2 disk punches single clusters.
+/// discards its own copies only if that has worked. A clone's file is read-only and must stay
+/// whole. Reports cover at least 2 MiB, whereas a qcow2 disk punches single clusters.
 pub fn ignoring_large_holes() -> Result<BpfProgram> {
     let punch = (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE).cast_unsigned().into();
     let rule = SeccompRule::new(vec![

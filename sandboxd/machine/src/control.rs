@@ -14,10 +14,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::link::{Link, Stream};
+use crate::text::printable;
 
 /// For a reply that holds nothing, or an error.
 const MAX_REPLY_BYTES: usize = 64 << 10;
-pub(crate) const MAX_LINE_BYTES: usize = 2000;
 const CONNECTING: &str = "connecting to the guest's agent";
 
 pub type GuestBody = UnsyncBoxBody<Bytes, tower::BoxError>;
@@ -151,10 +151,4 @@ pub(crate) async fn read(mut body: Incoming, max_bytes: usize) -> Result<Vec<u8>
 
 pub(crate) fn whole(bytes: Vec<u8>) -> GuestBody {
     Full::from(bytes).map_err(Into::into).boxed_unsync()
-}
-
-/// A guest's text reaches terminals and logs, so this drops its control characters.
-pub(crate) fn printable(bytes: &[u8]) -> String {
-    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_LINE_BYTES)]);
-    text.chars().filter(|&character| character == '\t' || !character.is_control()).collect()
 }

@@ -23,6 +23,7 @@ mod machine;
 mod reports;
 mod script;
 mod start_command;
+mod text;
 
 pub use anonymous::AnonymousVm;
 pub use browser::Browser;

@@ -1,5 +1,5 @@
-//! Reads a guest's metrics and its journal. The guest chooses how large they are and how slowly they
-//! come, and clients choose how often they are read, so the memory for them is taken in turns.
+//! Reads a guest's metrics and its journal. The guest chooses how large they are and how slowly
+//! they come, and clients choose how often they are read, so the memory for them is taken in turns.
 
 use std::sync::Arc;
 
@@ -9,8 +9,9 @@ use hyper::body::Body;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 
-use crate::control::{self, Control, MAX_LINE_BYTES};
+use crate::control::{self, Control};
 use crate::link::Link;
+use crate::text::MAX_LINE_BYTES;
 
 /// The agent's own replies stay below these.
 const MAX_METRICS_BYTES: u32 = 256 << 10;

@@ -10,12 +10,13 @@ use hyper::{Request, header};
 use sandboxd_store::SandboxRecord;
 use serde_json::{Value, json};
 
-use crate::control::{Control, MAX_LINE_BYTES, printable, whole};
+use crate::control::{Control, whole};
 use crate::link::Link;
+use crate::text::{MAX_LINE_BYTES, colored, printable};
 
 const MAX_FRAME_BYTES: usize = 4 << 20;
 
-/// Takes each line of output.
+/// Takes each line of output, with its colours.
 pub type OnLine<'a> = &'a (dyn Fn(&str) + Sync);
 
 #[derive(Clone, Copy, Debug)]
@@ -148,7 +149,7 @@ impl Lines {
             let is_end = matches!(byte, b'\n' | b'\r');
             self.0.extend((!is_end).then_some(byte));
             if (is_end && !self.0.is_empty()) || self.0.len() == MAX_LINE_BYTES {
-                on_line(&printable(&std::mem::take(&mut self.0)));
+                on_line(&colored(&std::mem::take(&mut self.0)));
             }
         }
     }

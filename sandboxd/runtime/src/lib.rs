@@ -1,4 +1,5 @@
-//! Hypervisors, and containers, behind one trait. Nothing above this crate knows which one is in use.
+//! Hypervisors, and containers, behind one trait. Nothing above this crate knows which one is in
+//! use.
 
 mod bundle;
 mod cloud_hypervisor;

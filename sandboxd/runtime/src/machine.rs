@@ -53,7 +53,8 @@ impl MachineSpec {
         }
     }
 
-    /// The most memory that restoring a snapshot's pages takes. Some runtimes read them from a tmpfs.
+    /// The most memory that restoring a snapshot's pages takes. Some runtimes read them from a
+    /// tmpfs.
     pub fn copied_bytes(&self) -> u64 {
         match &self.state {
             State::Saved(memory) => 2 * memory.bytes(),

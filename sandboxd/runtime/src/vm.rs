@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
 use guest_protocol::Shutdown;
 use sandboxd_jail::{Jailed, inside};
-use sandboxd_snapshot::{GuestRam, Hypervisor, Ram, Shape, Template, Written};
+use sandboxd_snapshot::{GuestRam, Hypervisor, Isolation, Ram, Shape, Template, Written};
 use tokio::io::BufReader;
 use tokio::net::UnixStream;
 
@@ -105,7 +105,7 @@ impl Vm {
     }
 
     pub fn is_container(&self) -> bool {
-        self.runtime() == crate::container::NAME
+        self.runtime() == Isolation::CONTAINER_RUNTIME
     }
 
     pub async fn pause(&self) -> Result<()> {

@@ -121,8 +121,8 @@ impl Sandbox {
         self.ask(Request::CopyDisk).await
     }
 
-    /// Commits a change to its spec, and applies that to its VM if it has one. The variables can't be
-    /// changed.
+    /// Commits a change to its spec, and applies that to its VM if it has one. The variables can't
+    /// be changed.
     pub async fn edit_spec(
         &self,
         edit: impl FnOnce(&mut SandboxSpec) + Send + 'static,

@@ -1,4 +1,5 @@
-//! This node's sandboxes that have tasks. Most paused ones have none, and the scheduler finds those.
+//! This node's sandboxes that have tasks. Most paused ones have none, and the scheduler finds
+//! those.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;

@@ -100,8 +100,8 @@ impl Scheduler {
         }
     }
 
-    /// Gives a task to each sandbox that is due, and returns when to look again. One that has a task
-    /// already doesn't rest while it is due.
+    /// Gives a task to each sandbox that is due, and returns when to look again. One that has a
+    /// task already doesn't rest while it is due.
     async fn wake_due(&self) -> Result<Timestamp> {
         let (mut after, until) = (Due::default(), now() + LONGEST_SLEEP);
         let mut result = Ok(());

@@ -5,7 +5,7 @@ import { h, labelsOf } from "./dom.js";
 const STATES = ["running", "paused", "asleep"];
 const MAX_LABEL_LENGTH = 200;
 /** How much of a label is shown before the part that matched. */
-const LEAD = 12;
+const LEAD = 7;
 
 /** Spaces separate terms, except between quotes. */
 export function parseFilter(text) {
@@ -30,7 +30,7 @@ export function showLabels(sandbox, { terms }) {
       continue;
     }
     const start = label.toLowerCase().indexOf(term), end = start + term.length;
-    const before = start > 2 * LEAD ? `${label.slice(0, LEAD)}…${label.slice(start - LEAD / 2, start)}` : label.slice(0, start);
+    const before = start > LEAD + 1 ? `${label.slice(0, LEAD)}…` : label.slice(0, start);
     matching.push([before, h("mark", {}, label.slice(start, end)), label.slice(end, end + MAX_LABEL_LENGTH)]);
   }
   const rest = others.length ? [[others.join(", ").slice(0, MAX_LABEL_LENGTH)]] : [];

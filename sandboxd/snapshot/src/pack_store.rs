@@ -1,5 +1,5 @@
-//! One team's packs. A pack is kept while a handle to it exists, or a snapshot that has been counted
-//! refers to it. Of a pack that nobody is using, only that count is in memory.
+//! One team's packs. A pack is kept while a handle to it exists, or a snapshot that has been
+//! counted refers to it. Of a pack that nobody is using, only that count is in memory.
 
 use std::collections::{BinaryHeap, HashMap};
 use std::fs::{self, File, FileTimes};

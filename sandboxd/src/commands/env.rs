@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 
 use super::{open_database, single_thread};
 use crate::config::Options;
@@ -33,11 +33,15 @@ impl Env {
             let find = async {
                 anyhow::Ok(open_database(&config).await?.team_of_key(key.as_bytes()).await?)
             };
-            ensure!(
-                single_thread()?.block_on(find)?.is_some(),
-                "the key in {0} has been removed; put another there with `sandboxd key create > {0}`",
-                data.path("api-key").display()
-            );
+            match single_thread()?.block_on(find) {
+                Ok(Some(_)) => {}
+                Ok(None) => bail!(
+                    "the key in {0} has been removed; put another there with \
+                     `sandboxd key create > {0}`",
+                    data.path("api-key").display()
+                ),
+                Err(error) => eprintln!("warning: the key could not be checked: {error:#}"),
+            }
         }
         let (mut variables, mut url) = (Vec::new(), endpoint.url);
         if self.https {

@@ -146,8 +146,8 @@ impl Report {
     }
 }
 
-/// What people call each build, each snapshot, and each file of a build. The keys are the first two's
-/// ids, and the files' inodes, which their copies in a tier are named after.
+/// What people call each build, each snapshot, and each file of a build. The keys are the first
+/// two's ids, and the files' inodes, which their copies in a tier are named after.
 fn names(data: &DataDir, all: &Inventory) -> HashMap<String, String> {
     let mut names = HashMap::new();
     let mut add = |key: String, team: &Option<String>, name: &str| {

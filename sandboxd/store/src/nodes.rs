@@ -38,7 +38,8 @@ pub struct Report {
     pub paused: usize,
     /// How full it is, by the nearest of its limits.
     pub load_percent: u32,
-    /// Whether it indexes the metadata of the sandboxes that it creates. An earlier release doesn't.
+    /// Whether it indexes the metadata of the sandboxes that it creates. An earlier release
+    /// doesn't.
     pub indexes_labels: bool,
     /// While it drains, what is left to do, in words. Once the list is empty, it may be stopped.
     pub left_to_drain: Option<Vec<String>>,

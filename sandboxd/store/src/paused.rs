@@ -48,8 +48,8 @@ impl Store {
         self.readers.ids(sql!(sql, self.node(), after, limit)).await
     }
 
-    /// The first ids past `after` of this node's paused sandboxes, each with its team and its access
-    /// token.
+    /// The first ids past `after` of this node's paused sandboxes, each with its team and its
+    /// access token.
     pub async fn paused_tokens(
         &self,
         after: &str,

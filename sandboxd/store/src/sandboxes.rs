@@ -52,8 +52,8 @@ impl Store {
         }
     }
 
-    /// Saves the fields that often change in a sandbox's life, unless it has had another owner since.
-    /// Its metadata may be large, and is not among them. Its variables never change.
+    /// Saves the fields that often change in a sandbox's life, unless it has had another owner
+    /// since. Its metadata may be large, and is not among them. Its variables never change.
     pub async fn update_sandbox(&self, record: &SandboxRecord) -> Result<()> {
         self.update_with(record, Vec::new()).await
     }

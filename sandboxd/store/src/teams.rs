@@ -56,8 +56,8 @@ impl Store {
         self.readers.all(sql!("SELECT * FROM teams WHERE state <> 'active'"), decode).await
     }
 
-    /// The teams that have a sandbox whose id starts like this. A sandbox that has ended counts only
-    /// by its whole id.
+    /// The teams that have a sandbox whose id starts like this. A sandbox that has ended counts
+    /// only by its whole id.
     pub async fn teams_of_sandbox(&self, prefix: &str) -> Result<Vec<TeamRecord>> {
         let sql = "SELECT * FROM teams WHERE id IN (SELECT team_id FROM sandboxes \
             WHERE ended_at IS NULL AND SUBSTR(id, 1, LENGTH($1)) = $1 \

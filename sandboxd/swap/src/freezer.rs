@@ -37,8 +37,8 @@ impl Freezer {
         self.switch.read_exact_at(&mut digit, 0).map(|()| digit == *b"1")
     }
 
-    /// Blocks until every thread has stopped. The kernel can't tell that of a group with a thread of
-    /// its own, such as KVM puts beside a VMM before Linux 6.13, so then this returns early.
+    /// Blocks until every thread has stopped. The kernel can't tell that of a group with a thread
+    /// of its own, such as KVM puts beside a VMM before Linux 6.13, so then this returns early.
     pub(crate) fn freeze(&self) -> Result<()> {
         self.set(true)?;
         let (began, has_kernel_thread) =
@@ -74,8 +74,8 @@ fn is_folder(entry: &walkdir::DirEntry) -> bool {
     entry.file_type().is_dir()
 }
 
-/// The fields of a thread's `stat` that follow its name, from its state on. They are empty if it has
-/// ended.
+/// The fields of a thread's `stat` that follow its name, from its state on. They are empty if it
+/// has ended.
 pub fn stat_fields(thread: u32) -> Vec<String> {
     let stat = fs::read(format!("/proc/{thread}/stat")).unwrap_or_default();
     let after_name = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();

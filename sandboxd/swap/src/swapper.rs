@@ -1,5 +1,6 @@
 //! The process that swaps a jail out. Its standard output is the swap file, and it prints an
-//! [`Outcome`] to its standard error. If its standard input closes before the file is complete, it gives up.
+//! [`Outcome`] to its standard error. If its standard input closes before the file is complete, it
+//! gives up.
 //!
 //! It leaves the jail frozen, or as it found it. Thawing is up to the daemon.
 
@@ -172,7 +173,8 @@ fn read_pages<'a>(
         }
         // The first id is the host's, the second the jail's and the third a container's.
         let is_users = status.nstgid.is_some_and(|ids| ids.get(2).is_some_and(|&id| id != 1));
-        // The first thread is best, since another may be a worker of the kernel's with no user code.
+        // The first thread is best, since another may be a worker of the kernel's with no user
+        // code.
         if status.tgid == status.pid || !processes.contains_key(&status.tgid) {
             processes.insert(status.tgid, (thread, tracee, is_users));
         }

@@ -99,7 +99,8 @@ impl Program {
 }
 
 /// Undoes what the agent has inherited, which each command would inherit in turn. A container's
-/// agent descends from the daemon, and a shell makes a job in the background ignore SIGINT and SIGQUIT.
+/// agent descends from the daemon, and a shell makes a job in the background ignore SIGINT and
+/// SIGQUIT.
 pub fn reset_signals() -> io::Result<()> {
     for signal in (1..=libc::SIGRTMAX()).filter(|&signal| signal != libc::SIGPIPE) {
         // SAFETY: it takes only numbers. It refuses the signals that can't be changed.

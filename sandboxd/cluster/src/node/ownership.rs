@@ -27,8 +27,8 @@ impl Node {
         Ok(())
     }
 
-    /// Catches up with the paused sandboxes that have passed to this node, and with those that nodes
-    /// of an earlier release have created.
+    /// Catches up with the paused sandboxes that have passed to this node, and with those that
+    /// nodes of an earlier release have created.
     pub(super) async fn index(&self) -> anyhow::Result<()> {
         let (sandboxes, store) = (&self.parts.sandboxes, &self.parts.store);
         if sandboxes.counts().1 != sandboxes.recount().await.1 {

@@ -144,7 +144,8 @@ impl RunningVm {
         let time_limit = time_limit.min(seconds(self.host.admission.limits.hung_seconds));
         let (link, vm) = (&self.machine.link, &self.machine.vm);
         let call = async {
-            // The zeros would stay in a VM that runs on. If this fails, the snapshot is only larger.
+            // The zeros would stay in a VM that runs on. If this fails, the snapshot is only
+            // larger.
             if keep == Keep::Memory && after == AfterSave::StayPaused && !vm.is_container() {
                 let _ = link.trim(vm.jailed.pid(), false).await;
             }

@@ -1,7 +1,7 @@
 //! Gives teams equal shares of the data folder's disk while requests queue up in it.
 //!
-//! The kernel's own weights need BFQ or a cost model, and either is a setting of the whole host. Its
-//! limits need neither, so this sets limits that just keep the disk's queue short.
+//! The kernel's own weights need BFQ or a cost model, and either is a setting of the whole host.
+//! Its limits need neither, so this sets limits that just keep the disk's queue short.
 
 mod shares;
 
@@ -14,7 +14,8 @@ use sandboxd_jail::{Device, Transfers};
 use self::shares::{Budget, limits};
 use crate::sample::{CPU_WINDOW, Sample};
 
-/// A disk is congested if it has more requests than this on average, and they take longer than this.
+/// A disk is congested if it has more requests than this on average, and they take longer than
+/// this.
 const QUEUE_LENGTH: u32 = 2;
 const LATENCY: Duration = Duration::from_millis(2);
 /// A smaller request counts as this large.
@@ -26,13 +27,6 @@ pub struct Bandwidth {
     /// When the device's counters were last read, and what they were.
     read: (Instant, (u64, Duration)),
     budget: Option<Budget>,
-}
-
-/// One jail's part in this.
-#[derive(Debug, Default)]
-pub struct Throttle {
-    counted: Option<Transfers>,
-    pub limit: Option<u64>,
 }
 
 impl Bandwidth {

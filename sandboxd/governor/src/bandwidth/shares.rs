@@ -8,8 +8,8 @@ use std::hash::Hash;
 const LEAST_FOR_TEAM: u64 = 8 << 20;
 const LEAST_FOR_JAIL: u64 = 1 << 20;
 
-/// What all jails together may use. As with TCP's window, it shrinks while the disk is congested and
-/// grows while it is not, so the disk's speed needn't be known.
+/// What all jails together may use. As with TCP's window, it shrinks while the disk is congested
+/// and grows while it is not, so the disk's speed needn't be known.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Budget {
     pub rate: u64,
@@ -33,8 +33,8 @@ impl Budget {
     }
 }
 
-/// Takes each jail's team and use, and gives each jail's limit. Teams get equal parts of the budget,
-/// and a team's jails get equal parts of that. What one leaves goes to the others.
+/// Takes each jail's team and use, and gives each jail's limit. Teams get equal parts of the
+/// budget, and a team's jails get equal parts of that. What one leaves goes to the others.
 pub fn limits<T: Eq + Hash>(budget: u64, jails: &[(T, u64)]) -> Vec<Option<u64>> {
     let mut teams = HashMap::<_, Vec<u64>>::new();
     for (team, used) in jails {
@@ -42,19 +42,22 @@ pub fn limits<T: Eq + Hash>(budget: u64, jails: &[(T, u64)]) -> Vec<Option<u64>>
     }
     let totals = teams.values().map(|jails| jails.iter().sum()).collect();
     let for_team = fair_share(budget, totals).max(LEAST_FOR_TEAM);
-    let heavy = teams.into_iter().filter(|(_, jails)| jails.iter().sum::<u64>() > for_team / 2);
+    // A team that others have pushed aside seems light, and would flood the disk if it were let go.
+    let heavy = teams.into_iter().filter(|(_, jails)| jails.iter().sum::<u64>() > for_team / 8);
     let for_jail: HashMap<_, _> = heavy
         .map(|(team, jails)| (team, fair_share(for_team, jails).max(LEAST_FOR_JAIL)))
         .collect();
     jails.iter().map(|(team, _)| for_jail.get(team).copied()).collect()
 }
 
-/// The most that any one may have. Those that use nearly as much are taken to want more.
+/// The most that any one may have. Those that use nearly as much, or nearly as much as the
+/// heaviest, are taken to want more.
 fn fair_share(mut left: u64, mut used: Vec<u64>) -> u64 {
     used.sort_unstable();
+    let heaviest = used.last().copied().unwrap_or(0);
     for (used, count) in used.iter().zip((2..=used.len() as u64).rev()) {
         let share = left / count;
-        if *used >= share - share / 4 {
+        if *used >= share.min(heaviest) / 4 * 3 {
             return share;
         }
         left -= used;

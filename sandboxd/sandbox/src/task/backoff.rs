@@ -10,7 +10,8 @@ use tokio::time::{Instant, sleep};
 
 const FIRST_DELAY: Duration = Duration::from_secs(5);
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
-/// A quota refuses a save before anything is written, and only a new attempt shows that it has room.
+/// A quota refuses a save before anything is written, and only a new attempt shows that it has
+/// room.
 const LONGEST_QUOTA_DELAY: Duration = Duration::from_secs(15);
 const ROOM_INTERVAL: Duration = Duration::from_secs(1);
 /// Less than this comes and goes with the database's log.

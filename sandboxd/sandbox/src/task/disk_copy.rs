@@ -1,6 +1,6 @@
-//! Reads a paused sandbox's files without resuming it. The host never parses a VM's disk, so a VM of
-//! its own boots from that disk. It has no network, none of the sandbox's processes run in it, and
-//! what it writes is thrown away.
+//! Reads a paused sandbox's files without resuming it. The host never parses a VM's disk, so a VM
+//! of its own boots from that disk. It has no network, none of the sandbox's processes run in it,
+//! and what it writes is thrown away.
 
 use std::sync::Arc;
 use std::time::Duration;

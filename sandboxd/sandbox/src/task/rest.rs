@@ -1,5 +1,5 @@
-//! A paused sandbox that nobody is using has no task, and is nothing but its row. It is then said to
-//! rest. The scheduler starts a new task when somebody asks for it, or when it is due.
+//! A paused sandbox that nobody is using has no task, and is nothing but its row. It is then said
+//! to rest. The scheduler starts a new task when somebody asks for it, or when it is due.
 
 use std::ops::ControlFlow;
 use std::time::Duration;

@@ -1,8 +1,8 @@
 //! Signed links to a port of a private sandbox, for a person with a browser.
 //!
 //! A link has a pass in its query: `<expiry>.<token>`, where the token is for the sandbox's traffic
-//! secret, the port and the expiry together. The reply puts the pass in a cookie, so that the page's
-//! further requests have it too. The guest sees neither.
+//! secret, the port and the expiry together. The reply puts the pass in a cookie, so that the
+//! page's further requests have it too. The guest sees neither.
 
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, Method, header};
@@ -98,8 +98,8 @@ fn take_cookies(parts: &mut Parts) -> Vec<String> {
     passes
 }
 
-/// All sandboxes are one site to a browser, so it sends the cookie also for another one's page. Such
-/// a page may lead the person here, and nothing more.
+/// All sandboxes are one site to a browser, so it sends the cookie also for another one's page.
+/// Such a page may lead the person here, and nothing more.
 fn is_from_another_page(parts: &Parts) -> bool {
     let text = |name: &str| parts.headers.get(name).map(|it| it.to_str().unwrap_or_default());
     let is_own = |origin: &str| origin.split_once("://").map(|(_, host)| host) == text("host");

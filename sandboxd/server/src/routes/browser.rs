@@ -123,8 +123,8 @@ pub async fn forward<T>(
     Ok(Relayed(response.map(Body::new), PhantomData))
 }
 
-/// What the token in a browser's URL stands for. It gives away nothing: whoever has the secret that it
-/// is made from can run commands in the sandbox, and so use the browser from inside.
+/// What the token in a browser's URL stands for. It gives away nothing: whoever has the secret that
+/// it is made from can run commands in the sandbox, and so use the browser from inside.
 fn secret(record: &SandboxRecord) -> String {
     let secrets = format!("{} {}", record.id, record.access_token.as_deref().unwrap_or_default());
     blake3::Hash::from(blake3::derive_key("sandboxd browser token", secrets.as_bytes())).to_hex()

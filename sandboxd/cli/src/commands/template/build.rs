@@ -159,7 +159,7 @@ async fn follow(
         offset += u32::try_from(now.log_entries.len())?;
         // The caller prints the error, as this command's last line.
         for entry in now.log_entries.iter().filter(|entry| entry.level != Level::Error) {
-            progress.suspend(|| eprintln!("{}", entry.message));
+            progress.suspend(|| anstream::eprintln!("{}", entry.message));
         }
         match now.status {
             _ if !now.log_entries.is_empty() => {}
