@@ -89,6 +89,7 @@ async def test_shell_files_and_checkpoints(tools):
         assert "longer timeout" in await complains(call("shell", command="sleep 99", timeout=1))
         assert "command" in await complains(call("shell"))
         assert "timeout" in await complains(call("shell", command="true", timeout=0))
+        assert "offset" in await complains(call("read_file", path="/etc/hosts", offset=2))
         assert "in the shell" in await complains(call("python", code="1"))
 
         lines = "".join(f"{number:09}\r\n" for number in range(1, 2001))
@@ -149,6 +150,11 @@ async def test_python_and_the_shell_are_one_user(tools):
         assert cell.text == "(0, '/root', 1)"
         assert await says(call("python", code="os.getuid()")) == "1000"
 
+        code = "%cd -q repo\n!git -c color.ui=always log --format=%C\\(red\\)%s"
+        assert (await says(call("python", code=code))).strip() == "first"
+        assert "SystemExit: 3" in await complains(call("python", code="exit(3); x = 2"))
+        assert await says(call("python", code="import time; time.sleep(1); x")) == "1"
+
 
 async def test_the_shell_keeps_its_folder_and_variables(tools):
     async with tools() as call:
@@ -161,8 +167,15 @@ async def test_the_shell_keeps_its_folder_and_variables(tools):
         )
         assert await shell("set -e; C=3; false; echo never") == "[exit status 1]"
         assert await shell("false; f; echo $C $PWD") == "x y 2\n3 /home/user/a"
-        await shell("trap 'echo own' EXIT; unset B; rmdir ../a")
-        assert await shell("rm -f *; f; ls ~") == "x y\nmine"
+        wrote = await says(call("write_file", path="new", content="text"))
+        assert wrote == "Wrote 4 bytes to /home/user/a/new."
+        assert await says(call("read_file", path="~/a/new")) == "text"
+        await shell("trap 'echo own' EXIT; unset B; rm -r ../a")
+        assert sorted((await shell("rm -f *; f; ls ~")).splitlines()) == [
+            "[The working folder /home/user/a no longer exists; leave it with cd.]",
+            "mine",
+            "x y",
+        ]
         assert "syntax error" in await shell("cd; f(")
         await shell("cd; python3 -m venv --without-pip env && . env/bin/activate")
         assert await shell("which python") == "/home/user/env/bin/python"
@@ -178,9 +191,13 @@ async def test_editing_sharing_and_previews(daemon, tools):
         await says(call("write_file", path="a b&c", content="\ufeffone\r\ntwo\r\ntwo\r\n"))
         assert "2 times" in await complains(edit("two", "2"))
         assert "not in the file" in await complains(edit("three", "3"))
+        assert "the same" in await complains(edit("one", "one"))
         assert "is empty" in await complains(edit("", "x"))
-        assert await says(edit("one\ntwo", "é\ntwo")) == "Replaced 1 place in a b&c."
-        assert await says(edit("two", "2", replace_all=True)) == "Replaced 2 places in a b&c."
+        assert await says(edit("one\ntwo", "é\ntwo")) == "Replaced 1 place in /home/user/a b&c."
+        assert (
+            await says(edit("two", "2", replace_all=True))
+            == "Replaced 2 places in /home/user/a b&c."
+        )
         binary = call("edit_file", path="/bin/true", old_text="ELF", new_text="")
         assert "not UTF-8" in await complains(binary)
 
@@ -193,6 +210,8 @@ async def test_editing_sharing_and_previews(daemon, tools):
         await says(call("shell", command="echo page > index.html; python -m http.server &"))
         Sandbox.get(Sandbox.list()[0].id).wait_for_port(8000, timeout=TIMEOUT)
         host = httpx.URL(await says(call("preview_url", port=8000))).netloc
+        assert httpx.get(daemon.url, headers={"Host": host}, timeout=TIMEOUT).text == "page\n"
+        Sandbox.get(Sandbox.list()[0].id).pause()
         assert httpx.get(daemon.url, headers={"Host": host}, timeout=TIMEOUT).text == "page\n"
 
 

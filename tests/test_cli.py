@@ -209,4 +209,6 @@ def test_labels_snapshots_links_and_a_paused_sandboxs_files(box, tmp_path):
     cells = dict(zip(*([it.strip() for it in line if it] for line in (head, row)), strict=True))
     assert (cells["EXPIRES"], cells["SANDBOX"], cells["METADATA"]) == ("in 6d", box, "b=2,step=1")
     assert out(f"sandboxd url {box} 8000").startswith(f"http://8000-{box}.")
+    private = out("sandboxd run -d --private base")
+    assert "/?" in out(f"sandboxd url {private} 8000")
     assert "such as 30m" in sh(f"sandboxd url {box} 8000 --expires soon").stderr

@@ -116,6 +116,9 @@ class Python(IPythonKernel):
         for container in (dict, list):
             shown.formatters["application/json"].for_type(container, optional(json_of))
         show_pictures()
+        # IPython's own would let the cell run on, and end the kernel during a later one.
+        self.shell.push({"exit": sys.exit, "quit": sys.exit}, interactive=False)
+        self.shell.ask_exit = sys.exit
 
     def _reseed(self) -> None:
         """A clone has its template's state and a fork its parent's, but each has its own name."""
@@ -135,6 +138,9 @@ class Python(IPythonKernel):
         # The change has given this process's files in /proc to root.
         ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)
         os.environ.update(HOME=account["home"], USER=account["name"], LOGNAME=account["name"])
+        # Magics such as %cd write there, so it must be the user's own.
+        assert self.shell
+        self.shell.db = type(self.shell.db)(f"/var/tmp/.sandboxd-ipython-{account['uid']}")
 
     def set_variables(self, changes: Changes) -> None:
         for name, value in changes.items():

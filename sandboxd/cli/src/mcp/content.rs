@@ -9,6 +9,7 @@ pub const MAX_TEXT_BYTES: usize = 16_000;
 const MAX_IMAGE_BYTES: usize = 3_750_000;
 const MAX_SIDE: u32 = 8000;
 pub const MAX_IMAGES: usize = 4;
+pub const NO_OUTPUT: &str = "[no output]";
 const MIDDLE: usize = MAX_TEXT_BYTES / 2;
 
 /// Keeps the start and the end of a stream, where a program says most.
@@ -34,6 +35,11 @@ impl Capture {
             all.splice(MIDDLE..MIDDLE, format!("\n[{} bytes left out]\n", self.left_out).bytes());
         }
         String::from_utf8_lossy(&all).into()
+    }
+
+    /// The text so far, and a note on why it ends there.
+    pub fn error(&self, note: &str) -> anyhow::Error {
+        anyhow::anyhow!("{}", format!("{}\n{note}", self.text()).trim_start())
     }
 }
 

@@ -45,6 +45,7 @@ pub async fn edit_file(
     replace_all: bool,
 ) -> Result<String> {
     ensure!(!old.is_empty(), "old_text is empty; write_file makes a new file");
+    ensure!(old != new, "old_text and new_text are the same");
     let text = String::from_utf8(load(guest, path).await?).ok().context(NOT_TEXT)?;
     // Models write LF, whatever the file has.
     let has_crlf =

@@ -5,7 +5,9 @@ mod browser;
 mod content;
 mod files;
 mod http;
+mod python;
 mod selection;
+mod shell;
 mod tools;
 
 use std::sync::{Arc, LazyLock};

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use anyhow::Result;
 use parking_lot::Mutex;
 use reqwest::StatusCode;
-use sandboxd_api::{ListedSandbox, NewSandbox, SandboxFilter};
+use sandboxd_api::{AutoResume, ListedSandbox, NewSandbox, SandboxFilter};
 use sandboxd_client::{Client, Guest};
 
 use super::Caller;
@@ -23,7 +23,7 @@ pub struct Settings {
     /// What new sandboxes start from
     #[arg(long, default_value = "code-interpreter-v1")]
     template: String,
-    /// Pause a sandbox after this long with no call; the next call resumes it
+    /// Pause a sandbox this long after its last call's own timeout; any use resumes it
     #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
     idle: u32,
     /// Deny new sandboxes all outbound traffic
@@ -108,6 +108,8 @@ impl Sandboxes {
             template_id: self.settings.template.clone(),
             timeout: Some(self.settings.idle),
             auto_pause: Some(true),
+            // A link that the model gave its user must still open after the sandbox has paused.
+            auto_resume: Some(AutoResume { enabled: true }),
             allow_internet_access: Some(!self.settings.no_internet),
             metadata: Some([(LABEL.into(), name.into())].into()),
             paused_retention_seconds: is_temporary.then_some(Some(TEMPORARY_RETENTION_SECONDS)),

@@ -22,12 +22,14 @@ pub async fn link(
     Object(NewPreview { port, ttl_seconds }): Object<NewPreview>,
 ) -> Result<Json<Preview>> {
     if [0, ENVD_PORT].contains(&port) {
-        return Err(ApiError::bad_request(format!("port is from 1 to 65535, and not {ENVD_PORT}")));
+        return Err(ApiError::bad_request(format!(
+            "port is from 1 to 65535, except {ENVD_PORT}, which the guest's agent uses"
+        )));
     }
     let seconds = ttl_seconds.unwrap_or(USUAL_SECONDS);
     if !(1..=MAX_SECONDS).contains(&seconds) {
         return Err(ApiError::bad_request(format!(
-            "ttlSeconds is from 1 to {MAX_SECONDS} (30 days)"
+            "a link lasts from a second to 30 days, so ttlSeconds is from 1 to {MAX_SECONDS}"
         )));
     }
     let (record, scheme) = (sandbox.record(), origin.split(':').next().unwrap_or_default());

@@ -42,6 +42,8 @@ class Threads:
         self._daemon = given._guest.http.daemon if given else options.get("daemon")
         retention = {"retention": _NAMELESS_RETENTION_SECONDS} if self._is_nameless else {}
         self._options = {"auto_pause": True, **retention, **options}
+        # A link that the model gave its user must still open after the sandbox has paused.
+        self._options.setdefault("auto_resume", self._options["auto_pause"])
         #: None while its first sandbox is being found.
         self._ids: dict[str, str | None] = {}
 

@@ -8,14 +8,14 @@ from typing import Any, Literal, Self
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, BaseToolkit, ToolException
-from pydantic import BaseModel, Field, PrivateAttr, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, create_model
 
 from .. import AsyncSandbox, AuthenticationError, Sandbox, SandboxdError, UnreachableError
 from .._code import TEMPLATE
 from .._modes import finish
 from ._content import Block, clip, text
 from ._threads import OnBlockingWire, Threads
-from ._tools import TOOLS
+from ._tools import TOOLS, resolve
 
 _SPECS = {
     it["name"]: it for it in json.loads(files(__package__).joinpath("tools.json").read_text())
@@ -31,7 +31,7 @@ def _schema(spec: Any) -> type[BaseModel]:
         kind: Any = Literal[*it["enum"]] if "enum" in it else _TYPES[it["type"]]
         bounds = {"ge": it.get("minimum"), "le": it.get("maximum")}
         fields[name] = kind, Field(it.get("default", ...), description=it["description"], **bounds)
-    return create_model(spec["name"], **fields)
+    return create_model(spec["name"], __config__=ConfigDict(extra="forbid"), **fields)
 
 
 def _explain(error: Any) -> str:
@@ -68,6 +68,8 @@ class SandboxTool(BaseTool):
         if self.name in ("checkpoint", "roll_back"):
             arguments["store"] = self._threads.checkpoints(thread)
         try:
+            if "path" in arguments:
+                arguments["path"] = await resolve(sandbox, arguments["path"])
             blocks = await TOOLS[self.name](sandbox, **arguments)
         except (UnreachableError, AuthenticationError):
             raise

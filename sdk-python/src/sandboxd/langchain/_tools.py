@@ -1,5 +1,7 @@
 """What each tool of `tools.json` does."""
 
+import posixpath
+import re
 import shlex
 import time
 from collections.abc import Awaitable, Callable
@@ -18,6 +20,8 @@ MAX_FILE_BYTES = 16 << 20
 _NO_OUTPUT = "[no output]"
 _NOT_TEXT = "the file is not UTF-8 text; inspect or convert it in the shell"
 _PRELUDE = files(__package__).joinpath("shell_state.sh").read_text()
+_FOLDER = files(__package__).joinpath("shell_folder.sh").read_text()
+_COLORS = re.compile(r"\x1b\[[0-9;]*[mK]")
 _SHELL_STATE = "/var/tmp/.sandboxd-shell-$UID"
 
 
@@ -61,13 +65,21 @@ async def python(sandbox: AsyncSandbox, code: str, timeout: int) -> list[Block]:
         ) from None
     pictures = [picture for result in cell.results if (picture := result.png or result.jpeg)]
     values = [f"{it.text}\n" for it in cell.results if it.text and not (it.png or it.jpeg)]
-    words = "".join([cell.stdout, cell.stderr, *values])
+    words = _COLORS.sub("", "".join([cell.stdout, cell.stderr, *values]))
     if error := cell.error:
         raise ToolException(clip(words + (error.traceback or f"{error.name}: {error.value}")))
     if len(pictures) > MAX_IMAGES:
         words += f"[Only {MAX_IMAGES} of {len(pictures)} images are shown.]"
     blocks = [text(clip(words.rstrip("\n")))] if words.strip() else []
     return blocks + [image(picture) for picture in pictures[:MAX_IMAGES]] or [text(_NO_OUTPUT)]
+
+
+async def resolve(sandbox: AsyncSandbox, path: str) -> str:
+    """A relative path starts in the shell's folder."""
+    if path.startswith(("/", "~")):
+        return path
+    found = await sandbox.run(f"__state={_SHELL_STATE}\n{_FOLDER}", max_output=MAX_TEXT_BYTES)
+    return posixpath.join(found.stdout.rpartition("\0")[2], path)
 
 
 async def _load(sandbox: AsyncSandbox, path: str) -> bytearray:
@@ -114,6 +126,8 @@ async def edit_file(
 ) -> list[Block]:
     if not old_text:
         raise ToolException("old_text is empty; write_file makes a new file")
+    if old_text == new_text:
+        raise ToolException("old_text and new_text are the same")
     try:
         content = (await _load(sandbox, path)).decode()
     except UnicodeDecodeError:

@@ -50,7 +50,7 @@ __enter() {
     local gone
     builtin cd -- "$1" 2>/dev/null && return
     gone=$(command -p mktemp -d) && builtin cd "$gone" && command -p rmdir "$gone"
-    PWD=$1
+    PWD=$1 __is_gone=yes
 }
 
 if [[ -O $__state ]]; then
@@ -58,6 +58,7 @@ if [[ -O $__state ]]; then
     shopt -s extglob
     { . "$__state"; } 2>/dev/null
     shopt -u extglob
+    [[ -z ${__is_gone-} ]] || echo "[The working folder $PWD no longer exists; leave it with cd.]" >&2
 fi
 __loaded=$(__describe_state)
 trap '{ __save_state; } 2>/dev/null' EXIT

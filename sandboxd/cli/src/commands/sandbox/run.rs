@@ -48,6 +48,9 @@ pub struct New {
     /// An address, a range, a domain or *.domain
     #[arg(long, value_name = "HOST", requires = "no_internet")]
     allow: Vec<String>,
+    /// Open its ports only to the signed links of `sandboxd url`, or to its traffic token
+    #[arg(long)]
+    private: bool,
 }
 
 impl Run {
@@ -65,6 +68,7 @@ impl Run {
             allow_internet_access: Some(!new.no_internet),
             network: Some(NetworkOptions {
                 allow_out: Some(new.allow.clone()),
+                allow_public_traffic: Some(!new.private),
                 ..Default::default()
             }),
             ..Default::default()
