@@ -233,6 +233,8 @@ def test_no_key_and_no_output_is_lost_or_doubled_by_a_network_failure_or_a_pause
     def wait_for_typed(text):
         wait_for(text, lambda: page.title() and box.run("cat typed").stdout == text, TIMEOUT)
 
+    # What is typed while the shell still edits its line has no echo.
+    wait_for("cat", lambda: page.title() and box.files.exists("typed"), TIMEOUT)
     page.keyboard.type("one\n")
     wait_for_typed("one\n")
 

@@ -81,9 +81,8 @@ def test_a_person_can_use_the_page_and_another_sandboxs_page_cannot(daemon, tmp_
         assert page.goto(f"{url}/next").status == 200
         assert page.evaluate(SOCKET, url)
         assert page.evaluate(LOADS, f"{url}/script")
+        assert page.evaluate(LOADS, f"{other.url(EVERYWHERE)}/script")
 
         page.goto(other.url(EVERYWHERE))
         assert not page.evaluate(SOCKET, url)
-        with page.expect_response(f"{url}/script") as refused:
-            page.evaluate(LOADS, f"{url}/script")
-        assert refused.value.status == 403
+        assert not page.evaluate(LOADS, f"{url}/script")

@@ -17,6 +17,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/socket":
             return self.echo_frames()
+        if self.path == "/script":
+            return self.reply(b"void 0")
         if self.path == "/once":
             return self.answer_once()
         if self.path == "/events":
