@@ -41,10 +41,10 @@ package: build
     @cd sdk-python && hatchling build --target wheel --directory ../dist
 
 # Run every check
-test: lint unit (parallel "--runtime=container") (parallel "--runtime=qemu" "-mnot (any_runtime or slow_on_qemu)") (e2e "--runtime=cloud-hypervisor")
+test: lint unit (parallel "--runtime=container" "-mnot slow") (parallel "--runtime=qemu" "-mnot (slow or any_runtime or slow_on_qemu)") (e2e "--runtime=cloud-hypervisor")
 
 # Run those, and the slow ones: more seeds, the rest on QEMU, upgrades, and the package on a server
-test-all: test simulate (parallel "--runtime=qemu" "-many_runtime or slow_on_qemu") (e2e "tests/slow")
+test-all: test simulate (parallel "--runtime=container" "-mslow") (parallel "--runtime=qemu" "-mslow or any_runtime or slow_on_qemu") (e2e "tests/slow")
 
 # Tests spend much of their time waiting, so four at once keep two cores busy
 [private]

@@ -1,8 +1,10 @@
 import socket
 
+import pytest
 from support.guest import python, run, succeeds
 
 
+@pytest.mark.slow_on_qemu
 def test_it_has_what_e2b_users_expect(sandbox):
     done = sandbox.commands.run("sudo whoami", timeout=600)
     assert (done.stdout, done.stderr) == ("root\n", "")

@@ -222,6 +222,7 @@ def test_a_cold_snapshot_is_left_to_the_bucket(cluster):
         assert one.metrics()['fetched_bytes_total{source="bucket"}'] > 4 << 20
 
 
+@pytest.mark.slow
 def test_one_command_moves_a_single_nodes_data_into_the_cluster(cluster, new_daemon):
     single = new_daemon(start=False)
     # The cluster has begun with a copy of this.
@@ -266,6 +267,7 @@ def test_one_command_moves_a_single_nodes_data_into_the_cluster(cluster, new_dae
         cluster.kill_all()
 
 
+@pytest.mark.slow
 def test_a_backup_of_the_database_and_the_bucket_are_all_that_it_takes(cluster):
     sandbox, running = create_on(cluster.nodes[0]), create_on(cluster.nodes[1])
     expected = fill(sandbox)

@@ -116,6 +116,7 @@ PAIRS = product(FAULTS, OPERATIONS) if SEED else zip(FAULTS, cycle(OPERATIONS))
 
 
 @pytest.mark.parametrize(("fault", "operation"), list(PAIRS))
+@pytest.mark.slow
 def test_a_fault_at_a_random_moment_loses_nothing_durable(cluster, fault, operation):
     chance = random.Random(f"{SEED} {fault.__name__} {operation}")
     victim, witness, third = chance.sample(cluster.nodes, 3)

@@ -129,6 +129,7 @@ def test_streamed_input_keeps_its_order(daemon, sandbox):
     assert cat.wait().stdout == "".join(lines)
 
 
+@pytest.mark.slow_on_qemu
 def test_a_timeout_ends_the_children_too(sandbox):
     tree = "setsid sleep 7001 & (nohup sleep 7002 >/dev/null 2>&1 &); touch started; sleep 7003"
     # With the shell warm, the timeout is many times what the tree needs to start.
@@ -139,6 +140,7 @@ def test_a_timeout_ends_the_children_too(sandbox):
     wait_until(sandbox, "! pgrep -x sleep")
 
 
+@pytest.mark.slow_on_qemu
 def test_a_server_left_in_the_background_outlives_its_commands_timeout(sandbox):
     run(sandbox, "nohup sleep 0")
     sandbox.commands.run("nohup sleep 7001 >/dev/null 2>&1 &", timeout=8)

@@ -384,6 +384,7 @@ time.sleep(3000)
     assert sandbox.pause()
 
 
+@pytest.mark.slow
 def test_nothing_moves_between_containers_and_vms(new_daemon):
     daemon = new_daemon(start=False)
     for saver, other in (("qemu", "container"), ("container", "qemu")):
@@ -398,6 +399,7 @@ def test_nothing_moves_between_containers_and_vms(new_daemon):
         daemon.stop()
 
 
+@pytest.mark.slow
 def test_steps_can_run_in_containers_for_a_template_of_vms(new_daemon):
     daemon = new_daemon({"builds.in_containers": True}, start=False)
     daemon.runtime = "qemu"

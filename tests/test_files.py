@@ -183,6 +183,7 @@ def test_a_polled_watch_follows_new_and_renamed_folders(sandbox):
     watch.stop()
 
 
+@pytest.mark.slow_on_qemu
 def test_a_watch_that_nobody_reads_says_that_it_lost_events(sandbox):
     sandbox.files.make_dir("top")
     watch = sandbox.files.watch_dir("top")

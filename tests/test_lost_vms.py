@@ -103,6 +103,7 @@ def test_a_panic_keeps_what_was_synced_since_the_last_pause(daemon, sandbox):
     assert "kernel panicked" in log(daemon, sandbox)
 
 
+@pytest.mark.slow_on_qemu
 def test_a_killed_vmm_leaves_its_disk_until_the_timeout(daemon, sandbox):
     run(sandbox, "echo parent > parent")
     (child,), expiring, saved = sandbox.fork(timeout=1800), Sandbox.create(), Sandbox.create()

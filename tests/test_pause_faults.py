@@ -32,6 +32,7 @@ def post(daemon, sandbox, route, **body):
     return daemon.api.post(f"/sandboxes/{sandbox.sandbox_id}/{route}", json=body)
 
 
+@pytest.mark.slow_on_qemu
 def test_a_crash_at_any_step_of_a_pause_or_a_resume_loses_nothing(new_daemon):
     daemon = new_daemon()
     sandbox = Sandbox.create(timeout=3000)

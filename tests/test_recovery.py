@@ -186,7 +186,7 @@ class Load:
         assert listed == set(self.running)
 
 
-@pytest.mark.slow_on_qemu
+@pytest.mark.slow
 def test_fifty_kills_at_random_points_lose_no_sandbox_and_leave_no_orphan(new_daemon):
     dice = random.Random(2026)
     daemon = new_daemon({"start.standbys": 1, "start.spare_slots": 2})

@@ -109,6 +109,7 @@ def test_a_snapshot_is_a_template_that_can_be_deleted_at_any_time(daemon):
         Sandbox.create(second.snapshot_id, memory_mb=1024)
 
 
+@pytest.mark.slow_on_qemu
 def test_a_snapshot_stores_only_what_is_new_to_its_team(new_daemon):
     daemon = new_daemon()
     key = daemon.host.run(daemon.command("key create --team other")).strip()

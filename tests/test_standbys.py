@@ -46,6 +46,7 @@ def test_a_dead_standby_costs_the_caller_nothing(new_daemon):
     assert starts(daemon) == [0, 1]
 
 
+@pytest.mark.slow_on_qemu
 def test_an_idle_template_loses_its_standbys_until_it_is_used(new_daemon, host):
     # Long enough for a start and a warm-up, several times over.
     idle = 45 if host.is_lab else 12

@@ -120,6 +120,7 @@ def test_a_template_from_its_first_build_to_its_deletion(daemon, tmp_path):
     assert run(first.connect(), "curl -s localhost:8000") == "first"
 
 
+@pytest.mark.slow_on_qemu
 def test_the_command_builds_a_dockerfile_and_a_child_shares_its_files(daemon):
     files = {
         "Dockerfile": DOCKERFILE,
