@@ -72,11 +72,11 @@ def test_it_sleeps_through_a_slow_reply_and_gets_it(daemon, sandbox):
 @pytest.mark.parametrize(
     "wait",
     [
-        "sleep 4",
-        "timeout 4 sleep 3000 || true",
-        "python -c 'import select; select.poll().poll(4000)'",
-        "python -c 'import signal; signal.signal(14, print); signal.alarm(4); signal.pause()'",
-        "python -c 'import os; t = os.timerfd_create(1); os.timerfd_settime(t, initial=4)\n"
+        "sleep {}",
+        "timeout {} sleep 3000 || true",
+        "python -c 'import select; select.poll().poll({}000)'",
+        "python -c 'import signal; signal.signal(14, print); signal.alarm({}); signal.pause()'",
+        "python -c 'import os; t = os.timerfd_create(1); os.timerfd_settime(t, initial={})\n"
         "os.read(t, 8)'",
     ],
     ids=["nanosleep", "posix_timer", "poll", "alarm", "timerfd"],
@@ -85,7 +85,7 @@ def test_it_sleeps_through_a_slow_reply_and_gets_it(daemon, sandbox):
 def test_its_own_timer_wakes_it(daemon, sandbox, wait):
     """With no stream and no packet, nothing else would for five minutes."""
     seconds = 40 if daemon.host.is_lab else 4
-    wait = wait.replace("4", str(seconds), 1)
+    wait = wait.format(seconds)
     background(sandbox, f"mkfifo go; cat go; {wait}; touch done; while :; do :; done").disconnect()
     run(sandbox, "until [ -p go ]; do sleep 0.1; done; echo > go")
     wait_until_asleep(daemon)
