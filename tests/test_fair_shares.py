@@ -24,9 +24,10 @@ def test_a_team_with_most_of_the_cpu_yields_and_then_its_sandboxes_divide_its_sh
     daemon.start().use()
     other = Sandbox.create(timeout=1800, api_key=new_key(daemon))
     busy = [Sandbox.create(timeout=1800) for _ in range(2)]
-    # Its jails get that one core, whatever else runs on this machine.
-    weights = f"{daemon.cgroup_folders()}cpu.{{weight,shares}}"
-    daemon.host.run(f"echo 10000 | tee $(ls {weights} || true)")
+    # Its jails get that one core, whatever else runs on this machine. The lab host has no other.
+    if not daemon.host.is_lab:
+        weights = f"{daemon.cgroup_folders()}cpu.{{weight,shares}}"
+        daemon.host.run(f"echo 10000 | tee $(ls {weights} || true)")
     whole = int(cgroup_file(daemon, other, "cpu.{weight,shares}"))
 
     def share(sandbox):

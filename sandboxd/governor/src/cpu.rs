@@ -15,12 +15,14 @@ use sandboxd_store::TeamId;
 
 use crate::sample::Sample;
 
-/// A team starts to yield when it has more than the first part of the CPU, and stops below the
-/// second.
+/// A team starts to yield when it has more than the first part of what all jails use, and stops
+/// below the second. The kernel's own work, such as for a disk, can leave them far less than all.
 const YIELD_PERCENT: (u64, u64) = (60, 40);
 /// Whoever took a yielding team's share has most of the CPU for that reason alone. So weights get
 /// this long to even things out before another team is made to yield.
 const SETTLE_TIME: Duration = Duration::from_secs(2);
+/// A jail that yields can get next to nothing for a while, though it wants more.
+const STAYS_BUSY: Duration = Duration::from_secs(2);
 const BUSY_PERCENT: u64 = 50;
 
 #[derive(Debug)]
@@ -41,19 +43,21 @@ impl CpuShares {
         Self { cores: cores as u64, yielding: None, yield_ended: None }
     }
 
-    /// Returns whether several teams are on a host whose CPU is busy.
+    /// Returns whether several teams are on a host whose CPU is busy, or one of them yields.
     pub fn share(&mut self, samples: &[Sample], now: Instant) -> bool {
         let is_busy = |sample: &Sample| sample.idle_since.is_none() && !sample.state.is_swapped;
         let mut teams = HashMap::<_, TeamUse>::new();
         for sample in samples {
             let team = teams.entry(&sample.member.team).or_default();
+            team.millicores += sample.millicores;
             if is_busy(sample) {
                 team.busy_weight += sample.member.jail.cpu_weight();
-                team.millicores += sample.millicores;
             }
         }
-        let (has_teams, percent) = (teams.len() > 1, |used: u64| used / 10 / self.cores);
-        let percent_of = |team| teams.get(team).map_or(0, |used| percent(used.millicores));
+        let (has_teams, least) = (teams.len() > 1, self.cores * 10 * BUSY_PERCENT);
+        let used: u64 = teams.values().map(|team| team.millicores).sum();
+        let percent_of =
+            |team| teams.get(team).map_or(0, |it| it.millicores * 100 / used.max(least));
         let yielding = match &self.yielding {
             _ if !has_teams => None,
             Some(team) => (percent_of(team) > YIELD_PERCENT.1).then_some(team),
@@ -63,19 +67,20 @@ impl CpuShares {
         .cloned();
         for sample in samples {
             let team = &sample.member.team;
-            let share = match has_teams && is_busy(sample) {
-                false => CpuShare::DividedBy(1),
-                true if yielding.as_ref() == Some(team) => CpuShare::Spare,
-                true => CpuShare::DividedBy(teams[team].busy_weight.max(1)),
+            let share = if yielding.as_ref() == Some(team) && now < sample.ran_at + STAYS_BUSY {
+                CpuShare::Spare
+            } else if has_teams && is_busy(sample) {
+                CpuShare::DividedBy(teams[team].busy_weight.max(1))
+            } else {
+                CpuShare::DividedBy(1)
             };
             // This fails only for a jail that is being removed.
             let _ = sample.member.jail.set_cpu_share(share);
         }
-        let used = percent(teams.values().map(|team| team.millicores).sum());
         if self.yielding.is_some() && yielding.is_none() {
             self.yield_ended = Some(now);
         }
         self.yielding = yielding;
-        has_teams && used > BUSY_PERCENT
+        has_teams && (used > least || self.yielding.is_some())
     }
 }

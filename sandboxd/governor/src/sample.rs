@@ -14,6 +14,8 @@ use crate::member::{Member, Phase, State};
 pub const CPU_WINDOW: Duration = Duration::from_millis(250);
 /// A jail is idle while it uses less.
 const IDLE_MILLICORES: u64 = 50;
+/// An idle VMM uses less. A busy jail gets more, even among hundreds.
+const RUNNING_MILLICORES: u64 = 5;
 /// A jail can't have grown much with less CPU time, so its memory and disk needn't be read again.
 const LEAST_CPU: Duration = Duration::from_millis(2);
 /// They are read this often even so, since the kernel writes its cache out by itself.
@@ -34,6 +36,8 @@ pub struct Sample {
     pub idle_since: Option<Instant>,
     /// Its use of the CPU in the last window.
     pub millicores: u64,
+    /// When it last did any work to speak of.
+    pub ran_at: Instant,
     /// What it held after it last gave up its free pages, or the least since.
     pub trimmed_bytes: u64,
     pub disk: DiskWatch,
@@ -64,6 +68,7 @@ impl Sample {
             is_growing: false,
             idle_since: None,
             millicores: 0,
+            ran_at: now,
             trimmed_bytes: 0,
             disk: DiskWatch::default(),
             throttle: Throttle::default(),
@@ -91,6 +96,9 @@ impl Sample {
             self.millicores = used.try_into().unwrap_or(0);
             let is_idle = self.millicores < IDLE_MILLICORES;
             self.idle_since = is_idle.then(|| self.idle_since.unwrap_or(began));
+        }
+        if self.idle_since.is_none() || self.millicores >= RUNNING_MILLICORES {
+            self.ran_at = now;
         }
         let is_stale = |(at, used)| now >= at + REREAD_INTERVAL || cpu >= used + LEAST_CPU;
         if has_changed || self.state.is_swapped || self.read.is_some_and(is_stale) {
