@@ -172,6 +172,8 @@ def find_capacity(bench: Bench, builder: Daemon, agent: str, factor: int) -> Non
             most = 0 if failed else figures.most_at_once(found)
             ended = f"the last ended after {figures.seconds(found, 'end', 100):.0f} s"
             line(f"  of {count}", f"{most} at once, {len(failed)} failed; {ended}")
+            if failed:
+                line("    its first failure", failed[0])
             return most
 
         with memory_limit(daemon, CAPACITY_MIB):
