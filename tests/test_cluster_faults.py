@@ -25,7 +25,7 @@ from support.promises import assert_slots_match
 
 from devtools.host import wait_for
 
-pytestmark = pytest.mark.any_runtime
+pytestmark = pytest.mark.slow
 CONFIG = {"start.standbys": 0, "start.spare_slots": 2, "cluster.lease_seconds": 8}
 SEED = os.environ.get("SANDBOXD_FAULT_SEED")
 
@@ -116,7 +116,6 @@ PAIRS = product(FAULTS, OPERATIONS) if SEED else zip(FAULTS, cycle(OPERATIONS))
 
 
 @pytest.mark.parametrize(("fault", "operation"), list(PAIRS))
-@pytest.mark.slow
 def test_a_fault_at_a_random_moment_loses_nothing_durable(cluster, fault, operation):
     chance = random.Random(f"{SEED} {fault.__name__} {operation}")
     victim, witness, third = chance.sample(cluster.nodes, 3)

@@ -55,7 +55,7 @@ def test_a_paused_sandbox_holds_no_vm_and_little_disk_until_it_is_connected(daem
     assert sum("machine-id" in entry["fields"].get("command", "") for entry in logs) == 2
 
 
-@pytest.mark.slow_on_qemu
+@pytest.mark.slow
 def test_all_that_lives_in_it_survives_fifty_rounds_and_a_restart(new_daemon):
     daemon = new_daemon()
     sandbox = Sandbox.create(timeout=3000)
