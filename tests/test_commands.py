@@ -102,9 +102,7 @@ def test_a_command_inherits_no_ignored_or_blocked_signal(new_daemon):
     daemon.start("--rebuild-templates").use()
     sandbox = Sandbox.create(timeout=1800)
     assert run(sandbox, "sh -c 'kill -QUIT $$'; echo $?") == "131"
-    masks = run(sandbox, "grep -E 'SigIgn|SigBlk' /proc/self/status | cut -f2").split()
-    # Signals 32 to 34 are the C library's own, which sets them up itself and lets no program do so.
-    assert [int(mask, 16) & ~(0b111 << 31) for mask in masks] == [0, 0]
+    assert set(run(sandbox, "grep -E 'SigIgn|SigBlk' /proc/self/status | cut -f2")) == set("0\n")
 
 
 def test_stdin(sandbox):

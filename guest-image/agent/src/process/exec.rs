@@ -102,9 +102,13 @@ impl Program {
 /// agent descends from the daemon, and a shell makes a job in the background ignore SIGINT and
 /// SIGQUIT.
 pub fn reset_signals() -> io::Result<()> {
+    // The kernel's `struct sigaction`, in which all zeros mean the default action. The C library's
+    // own call would refuse the signals that it keeps for itself.
+    let default = [0_u64; 4];
     for signal in (1..=libc::SIGRTMAX()).filter(|&signal| signal != libc::SIGPIPE) {
-        // SAFETY: it takes only numbers. It refuses the signals that can't be changed.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
+        let (old, mask_size) = (std::ptr::null_mut::<u64>(), size_of::<u64>());
+        // SAFETY: it only reads the action. It refuses the signals that can't be changed.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), old, mask_size) };
     }
     // SAFETY: a set that is all zeros is an empty one.
     let none: libc::sigset_t = unsafe { std::mem::zeroed() };
