@@ -10,22 +10,11 @@ import subprocess
 import termios
 
 import pytest
+from support.shell import out, sh
 
 from devtools.host import BINARY, free_ports, wait_for
 
 pytestmark = pytest.mark.any_runtime
-
-
-def sh(script, **options):
-    env = {**os.environ, "PATH": f"{BINARY.parent}:{os.environ['PATH']}", **options.pop("env", {})}
-    command = ["bash", "-eo", "pipefail", "-c", script]
-    return subprocess.run(command, env=env, input="", capture_output=True, text=True, **options)
-
-
-def out(script, **options):
-    done = sh(script, **options)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
 
 
 def listed(flags=""):

@@ -76,6 +76,18 @@ print(tcp.makefile("rb").read() == data)
     assert python(sandbox, program) == "True"
 
 
+def test_ping_reaches_only_what_the_rules_allow(daemon):
+    sandbox = Sandbox.create(timeout=1800, network={"deny_out": [BETA]})
+    for size in (57, 3000):
+        answer = run(sandbox, f"ping -n -c 2 -i 0.2 -w 300 -s {size} alpha.example.org")
+        assert f"{size + 8} bytes from {ALPHA}" in answer
+        assert not any(word in answer for word in ("BAD", "DUP", "wrong"))
+    # The last address is allowed, and has no machine.
+    silent = [BETA, HOST, PRIVATE, BANNED, LINK_LOCAL, "198.51.100.77"]
+    script = "".join(f"ping -q -c 1 -W 3 {address} & " for address in silent) + "wait"
+    assert run(sandbox, script).count(" 0 received") == len(silent)
+
+
 @pytest.mark.any_runtime
 def test_pip_npm_apt_and_git_work(sandbox):
     url = "http://mirror.example.net"

@@ -19,6 +19,8 @@ OWN_OPERATIONS = {
     "rollBack": "post /sandboxes/{id}/rollback",
     "changeMetadata": "patch /sandboxes/{id}/metadata",
     "previewLink": "post /sandboxes/{id}/preview",
+    "openTunnel": "get /sandboxes/{id}/tunnel",
+    "installSshServer": "post /sandboxes/{id}/ssh-server",
     "openBrowser": "post /sandboxes/{id}/browser",
     "connectBrowser": "get /sandboxes/{id}/browser/{token}",
     "browserVersion": "get /sandboxes/{id}/browser/{token}/json/version",
@@ -75,6 +77,13 @@ def test_each_of_our_operations_answers_as_it_says(daemon, cdp, sandbox):
     for verb, template, operation in operations(spec, are_own=True):
         name, (status, *errors) = operation["operationId"], operation["responses"]
         assert errors == ["429", "default"]
+        if name == "openTunnel":
+            upgrade = {"Connection": "upgrade", "Upgrade": "tcp"}
+            with daemon.api.stream(
+                verb, template.format(**values), params={"port": 49983}, headers=upgrade
+            ) as reply:
+                assert reply.status_code == int(status)
+            continue
         if status == "101":
             assert cdp(daemon, sandbox).call("Browser.getVersion")["product"]
             continue

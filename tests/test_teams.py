@@ -8,7 +8,7 @@ import pytest
 from e2b import Sandbox as Stock
 from support.guest import TIMEOUT, envd, visit
 from support.ports import EVERYWHERE, serve
-from support.quotas import MIB, key_of, new_team, operate, with_data
+from support.quotas import MIB, key_of, new_team, operate, remove_key, with_data
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
@@ -17,13 +17,6 @@ from devtools.host import wait_for
 from sandboxd import Recipe, Sandbox, Template
 
 pytestmark = pytest.mark.any_runtime
-
-
-def remove_key(daemon, key):
-    (found,) = [
-        it for it in json.loads(operate(daemon, "key ls --json")) if it["key"].endswith(key[-4:])
-    ]
-    operate(daemon, f"key rm {found['id']}")
 
 
 def refusal(daemon, arguments):

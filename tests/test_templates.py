@@ -8,6 +8,7 @@ from support.guest import run, succeeds
 from support.images import symlink
 from support.promises import assert_no_build_left
 
+import sandboxd
 from devtools.host import wait_for
 
 DOCKERFILE = """\ufeff# As an editor on Windows saves it
@@ -69,7 +70,8 @@ def test_a_template_from_its_first_build_to_its_deletion(daemon, tmp_path):
             .copy("site", ".")
             .run_cmd(last_step)
             .set_start_cmd(
-                "date +%N > /tmp/start; python3 -m http.server 8000", wait_for_port(8000)
+                "echo $ANSWER $(date +%N) > /tmp/start; python3 -m http.server 8000",
+                wait_for_port(8000),
             )
         )
 
@@ -77,10 +79,9 @@ def test_a_template_from_its_first_build_to_its_deletion(daemon, tmp_path):
     assert "  one" in log.splitlines()
     assert "CACHED" not in log
     first, second = create("web"), create("web")
-    assert (
-        run(first, "echo $USER $PWD $ANSWER ${PATH%%:*} $(cat step)")
-        == "app /srv/www 42 /opt/bin one"
-    )
+    assert run(first, "echo $USER $PWD $(cat step)") == "app /srv/www one"
+    assert run(first, "cat /tmp/start").startswith("42 ")
+    assert [it.envs for it in first.commands.list()] == [{}]
     assert run(first, "stat -c %U . index.html; curl -s localhost:8000") == "app\napp\nfirst"
     assert run(first, "cat /tmp/start") == run(second, "cat /tmp/start")
     assert succeeds(first, "[ ! -e /usr/share/zoneinfo/Asia -a ! -e /usr/share/perl5 ]")
@@ -156,6 +157,18 @@ def test_the_command_builds_a_dockerfile_and_a_child_shares_its_files(daemon):
     assert cli(daemon, "rm parent").returncode == 0
     assert "'parent' not found" in cli(daemon, "rm parent").stderr
     assert run(create("child"), "tool") == "tool"
+
+
+@pytest.mark.any_runtime
+def test_e2bs_variables_reach_builds_and_no_sandbox(daemon):
+    show = "echo ${TOKEN-unset} ${PATH%%:*}"
+    secret = Template().from_base_image().set_envs({"TOKEN": "t", "PATH": "/opt/bin:$PATH"})
+    build(secret.run_cmd(f"{show} > step"), "parent")
+    assert run(create("parent"), f"cat step; {show}") == "t /opt/bin\nunset /usr/local/sbin"
+
+    recipe = sandboxd.Recipe.from_template("parent").env(PATH="/own:$PATH").run(f"{show} > step")
+    sandboxd.Template.build("child", recipe, memory_mib=512)
+    assert run(create("child"), f"cat step; {show}") == "t /own\nunset /own"
 
 
 def test_a_build_that_is_cut_short_says_so_and_leaves_nothing(new_daemon):

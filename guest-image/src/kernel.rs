@@ -1,15 +1,20 @@
-//! Debian's cloud kernel, as an ELF file for PVH boot, with the modules that the agent loads.
+//! Debian's cloud kernel, as an ELF file for PVH boot, with its modules.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use guest_protocol::MODPROBE;
 use pmem_base::tool;
 
 use crate::{Cache, Debian, digest};
 
 const PACKAGE: &str = "linux-image-cloud-amd64";
-/// erofs looks up crc32c by name, so it must come first. Modules that are built in are skipped.
+/// Its `modprobe` needs no library, and so runs in any image.
+const BUSYBOX: &str = "busybox-static";
+const MODULE_IMAGE: &str = "modules.erofs";
+/// The modules that a boot needs. erofs looks up crc32c by name, so it must come first. Modules
+/// that are built in are skipped.
 const MODULES: &[&str] = &[
     "crc32c_generic",
     "virtio_pci",
@@ -28,13 +33,13 @@ pub struct Kernel(PathBuf);
 
 impl Kernel {
     pub fn cache_key() -> String {
-        let inputs = [Debian::SUITE, PACKAGE, &MODULES.join(" ")];
+        let inputs = [Debian::SUITE, PACKAGE, BUSYBOX, &MODULES.join(" ")];
         format!("kernel-{}", digest(&inputs.map(str::as_bytes)))
     }
 
     pub fn get(cache: &Cache, debian: &Debian) -> Result<Self> {
         let build = |entry: &Path, scratch: &Path| {
-            debian.unpack("fetching the guest kernel", &[PACKAGE], scratch)?;
+            debian.unpack("fetching the guest kernel", &[PACKAGE, BUSYBOX], scratch)?;
             let release = fs::read_dir(scratch.join("usr/lib/modules"))?
                 .next()
                 .context("the kernel package has no modules")??
@@ -44,7 +49,14 @@ impl Kernel {
             let payload = payload(&packed).context("the kernel package holds no bzImage")?;
             zstd::stream::copy_decode(payload, File::create(entry.join("vmlinux"))?)
                 .context("unpacking the kernel")?;
-            copy_modules(&scratch.join("usr"), &release, &entry.join("modules"))
+            copy_modules(&scratch.join("usr"), &release, &entry.join("modules"))?;
+
+            let all = scratch.join("usr/lib/modules").join(&*release);
+            let modprobe = all.join(MODPROBE);
+            fs::create_dir(modprobe.parent().expect("it was joined"))?;
+            fs::copy(scratch.join("usr/bin/busybox"), modprobe)?;
+            // No layer has this height.
+            pmem_base::build_base(&all, &entry.join(MODULE_IMAGE), Debian::EPOCH, 0xffff)
         };
         cache.entry(&Self::cache_key(), build).map(Self)
     }
@@ -53,7 +65,12 @@ impl Kernel {
         self.0.join("vmlinux")
     }
 
-    /// The modules' names sort in the order in which they must be loaded.
+    /// An erofs image of all its modules, as `/lib/modules/<release>` has them.
+    pub fn module_image(&self) -> PathBuf {
+        self.0.join(MODULE_IMAGE)
+    }
+
+    /// The modules that a boot needs. Their names sort in the order in which they are loaded.
     pub(crate) fn modules(&self) -> PathBuf {
         self.0.join("modules")
     }

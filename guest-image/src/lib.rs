@@ -1,12 +1,14 @@
-//! Everything that a guest boots from: Debian's kernel, an initramfs that holds the agent, and the
-//! root file systems of the stock templates. All of it comes from Debian's signed packages, or from
-//! Python packages whose digests are pinned.
+//! Everything that a guest is given: Debian's kernel, an initramfs that holds the agent, the root
+//! file systems of the stock templates, and an SSH server. All of it comes from Debian's signed
+//! packages, or from Python packages whose digests are pinned.
 
 mod cache;
 mod debian;
 mod erofs_utils;
 mod initramfs;
 mod kernel;
+mod libraries;
+mod ssh;
 mod stock;
 
 pub use cache::{Cache, digest, link_or_copy};
@@ -14,4 +16,6 @@ pub use debian::Debian;
 pub use erofs_utils::replace_old_erofs_utils;
 pub use initramfs::{AGENT, write_initramfs};
 pub use kernel::Kernel;
-pub use stock::{BASE, INTERPRETER, STOCK, Stock};
+pub use libraries::{libraries_in_tree, parse_libraries};
+pub use ssh::SshServer;
+pub use stock::{BASE, DOCKER, INTERPRETER, STOCK, Stock};

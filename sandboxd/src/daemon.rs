@@ -146,6 +146,7 @@ impl Daemon {
                 prefetch: config.start.prefetch,
                 ready_timeout: seconds(config.builds.ready_seconds),
                 names_per_team: config.builds.names_per_team,
+                max_disk_mib: config.builds.max_disk_mib,
                 cache: config.cache(),
                 debian: config.debian(),
             },

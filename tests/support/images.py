@@ -59,11 +59,11 @@ def busybox():
     return tar(entry("bin/busybox", Path("/bin/busybox").read_bytes()), *links)
 
 
-def debian():
-    cached = IMAGE_CACHE / "test-image-trixie-apt.tar"
+def debian(*packages):
+    cached = IMAGE_CACHE / f"test-image-{'-'.join(['trixie-apt', *packages])}.tar"
     if not cached.exists():
         partial = cached.with_suffix(".partial.tar")
-        bootstrap(partial, "--variant=apt")
+        bootstrap(partial, "--variant=apt", *(f"--include={name}" for name in packages))
         partial.rename(cached)
     return cached.read_bytes()
 

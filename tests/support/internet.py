@@ -209,6 +209,8 @@ def main(listen, port, folder):
         "address add 2001:db8::1/64 dev out nodad",
         f"route add default via {GATEWAY}",
     )
+    with open("/proc/sys/net/ipv4/ping_group_range", "w") as groups:
+        groups.write("0 2147483647")
     # A service of the host itself, on all of its addresses.
     servers.append(DualStackWeb(("::", 80), web))
     for server in servers:

@@ -1,5 +1,6 @@
 """Short ways to make teams, set their quotas and fill them."""
 
+import json
 import os
 
 from devtools.host import wait_for
@@ -69,3 +70,10 @@ def wait_for_stored(low_mib, high_mib):
 
 def assert_refused(reply, status, words):
     assert (reply.status_code, words in reply.text) == (status, True), reply.text
+
+
+def remove_key(daemon, key):
+    (found,) = [
+        it for it in json.loads(operate(daemon, "key ls --json")) if it["key"].endswith(key[-4:])
+    ]
+    operate(daemon, f"key rm {found['id']}")

@@ -6,19 +6,20 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use guest_protocol::container::Size;
-use guest_protocol::{GATEWAY_IP, Identity, Level};
+use guest_protocol::{GATEWAY_IP, Identity, Level, SYSTEMD_PARAMETER};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::boot::Disk;
+use crate::boot::{Disk, has_parameter};
 use crate::error::{Code, Error};
 use crate::files::Watchers;
+use crate::hosts;
 use crate::identity::{Names, Random, set_clock};
 use crate::idle::Trimmer;
 use crate::journal::Journal;
 use crate::metrics::Metrics;
 use crate::pmem::QemuPmem;
-use crate::process::Processes;
+use crate::process::{Processes, Systemd};
 use crate::quiesce::Quiescer;
 
 pub enum Platform {
@@ -40,7 +41,11 @@ pub struct Agent {
     names: Names,
     /// Cancelling this closes the connections that the host has made to envd.
     host_connections: Mutex<CancellationToken>,
+    /// Whether the host name resolves only if `/etc/hosts` has it.
+    needs_hosts_line: bool,
     pub vm: Option<Vm>,
+    /// None unless the template asks for it.
+    pub systemd: Option<Systemd>,
     pub journal: Arc<Journal>,
     pub metrics: Metrics,
     pub processes: Processes,
@@ -61,7 +66,9 @@ impl Agent {
             identity: Mutex::default(),
             names: if vm.is_some() { Names::in_memory()? } else { Names::OnDisk },
             host_connections: Mutex::default(),
+            needs_hosts_line: hosts::is_needed(),
             vm,
+            systemd: has_parameter(SYSTEMD_PARAMETER).then(Systemd::default),
             journal: Arc::default(),
             metrics: Metrics::new(size),
             processes: Processes::default(),
@@ -96,6 +103,10 @@ impl Agent {
         std::mem::take(&mut *self.host_connections.lock()).cancel();
         if !self.identity().is_ok_and(|own| own.hostname == identity.hostname) {
             self.names.set(&identity)?;
+            if self.needs_hosts_line {
+                // A fork must start even if the disk is full.
+                let _ = hosts::add_own_name(&identity.hostname);
+            }
             self.journal.clear();
             self.metrics.clear();
             self.processes.forget_ended();

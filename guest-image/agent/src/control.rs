@@ -42,9 +42,14 @@ async fn identity(
     State(agent): State<Arc<Agent>>,
     Json(identity): Json<Identity>,
 ) -> Result<StatusCode, Error> {
+    let systemd = agent.systemd.as_ref().filter(|_| !identity.is_for_reading);
     let applied = agent.apply_identity(identity);
     if let Some(vm) = &agent.vm {
         vm.quiescer.release().await;
+    }
+    // It reads the clock, the host name and the machine id as it starts.
+    if let Some(systemd) = systemd {
+        systemd.start(&agent.processes.reaper, agent.journal.clone()).await;
     }
     done(applied)
 }

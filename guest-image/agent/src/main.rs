@@ -15,6 +15,7 @@ mod control;
 mod envd;
 mod error;
 mod files;
+mod hosts;
 mod identity;
 mod idle;
 mod journal;

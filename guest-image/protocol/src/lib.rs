@@ -57,8 +57,11 @@ pub const PREFIX_LEN: u8 = 30;
 pub const GUEST_MAC: [u8; 6] = [0x02, 0x73, 0x62, 0x78, 0x00, 0x21];
 pub const GATEWAY_MAC: [u8; 6] = [0x02, 0x73, 0x62, 0x78, 0x00, 0x22];
 /// What every guest has below `/proc/sys/net`, whether it is a VM or a container.
-pub const NET_SYSCTLS: [(&str, &str); 2] =
-    [("ipv4/tcp_keepalive_time", "120"), ("ipv4/ip_local_reserved_ports", "49982-49999")];
+pub const NET_SYSCTLS: [(&str, &str); 3] = [
+    ("ipv4/tcp_keepalive_time", "120"),
+    ("ipv4/ip_local_reserved_ports", "49982-49999"),
+    ("ipv4/ping_group_range", "0 2147483647"),
+];
 
 /// Where a guest finds its browser. The host knows a caller by its slot, so this holds no secret.
 pub const BROWSER: SocketAddrV4 = SocketAddrV4::new(GATEWAY_IP, 9222);
@@ -69,10 +72,18 @@ pub const SANDBOX_ID_VARIABLE: &str = "E2B_SANDBOX_ID";
 /// A command's PATH, unless it is given one.
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Where in the initramfs the agent finds the kernel modules. It loads them in order of name.
+/// Where in the initramfs the agent finds the kernel modules that it needs to boot. It loads them
+/// in order of name.
 pub const MODULE_DIR: &str = "modules";
-/// The kernel parameter that tells the agent how many layers make up the root.
+/// The program that loads the other modules, in the image that has them.
+pub const MODPROBE: &str = "bin/modprobe";
+/// The kernel parameter that tells the agent how many layers make up the root. The device after
+/// those has the kernel's modules.
 pub const LAYER_COUNT_PARAMETER: &str = "SANDBOXD_LAYERS";
+/// With this one, the guest runs a build's steps, so all that it writes must go to the overlay.
+pub const BUILD_PARAMETER: &str = "SANDBOXD_BUILD";
+/// With this one, the agent starts systemd.
+pub const SYSTEMD_PARAMETER: &str = "SANDBOXD_SYSTEMD";
 /// With this one, they are the block devices that follow the guest's own disk, and not pmem.
 pub const BLOCK_ROOT_PARAMETER: &str = "SANDBOXD_BLOCK_ROOT";
 
@@ -94,6 +105,9 @@ pub struct Identity {
     /// Why it has booted, if its last VM was lost or rebooted. This opens its journal.
     #[serde(default)]
     pub boot_reason: Option<String>,
+    /// Whether it has booted only so that its files can be read. It then starts no services.
+    #[serde(default)]
+    pub is_for_reading: bool,
 }
 
 /// Readies the guest for a snapshot, until the next [`Wake`] or [`Identity`]. Commands are frozen,

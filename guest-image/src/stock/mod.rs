@@ -16,6 +16,10 @@ pub struct Stock {
     pub description: &'static str,
     /// The template that this one is built on.
     pub parent: Option<&'static Stock>,
+    /// Otherwise a team may give this name to a template or a snapshot of its own, which then takes
+    /// precedence. A new stock template can't reserve its name, since teams may be using that.
+    pub is_name_reserved: bool,
+    pub needs_vm: bool,
     pub least_memory_mib: u32,
     pub user: &'static str,
     pub env: &'static [(&'static str, &'static str)],
@@ -34,12 +38,14 @@ macro_rules! recipe_files {
     };
 }
 
-pub const STOCK: [&Stock; 2] = [&BASE, &INTERPRETER];
+pub const STOCK: [&Stock; 3] = [&BASE, &INTERPRETER, &DOCKER];
 
 pub const BASE: Stock = Stock {
     name: "base",
     description: "Debian with Python, Node, git and compilers",
     parent: None,
+    is_name_reserved: true,
+    needs_vm: false,
     least_memory_mib: 0,
     user: "user",
     env: &[("LANG", "C.UTF-8")],
@@ -86,9 +92,28 @@ pub const INTERPRETER: Stock = Stock {
     ..BASE
 };
 
+pub const DOCKER: Stock = Stock {
+    name: "docker",
+    description: "base, with Docker's engine running, and Compose",
+    parent: Some(&BASE),
+    is_name_reserved: false,
+    needs_vm: true,
+    least_memory_mib: 1024,
+    start: Some("start-docker"),
+    ready: "docker info",
+    packages: include_str!("../../templates/docker/packages"),
+    files: recipe_files!("docker": "setup.sh", "start.sh"),
+    ..BASE
+};
+
 impl Stock {
     pub fn named(name: &str) -> Option<&'static Self> {
         STOCK.into_iter().find(|stock| stock.name == name)
+    }
+
+    /// The same, unless a team may have something of its own by that name.
+    pub fn reserved(name: &str) -> Option<&'static Self> {
+        Self::named(name).filter(|stock| stock.is_name_reserved)
     }
 
     pub fn cache_key(&self) -> String {

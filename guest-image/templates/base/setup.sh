@@ -59,6 +59,10 @@ for word; do
     esac
 done
 [ "$(id -u)" = 0 ] || { echo "$name: this takes root; use sudo" >&2 && exit 1; }
+if [ -d /run/systemd/system ] && [ -S /run/systemd/private ]; then
+    [ "$signal" = TERM ] && verb=reboot || verb=poweroff
+    systemctl "$verb" && exec sleep 60
+fi
 kill -s "$signal" 1 && exec sleep 60
 END
 chmod 755 /usr/local/sbin/shutdown

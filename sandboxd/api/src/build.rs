@@ -24,6 +24,9 @@ pub struct NewBuild {
     #[serde(rename = "maxMemoryMB")]
     pub max_memory_mb: Option<u32>,
     pub min_free_disk_mb: Option<u32>,
+    /// The size of the disk for what its steps and its sandboxes write, rounded up to whole GiB.
+    #[serde(rename = "diskSizeMB", skip_serializing_if = "Option::is_none")]
+    pub disk_size_mb: Option<u32>,
     #[serde(flatten)]
     #[schema(ignore)]
     pub unknown: UnknownFields,
@@ -58,6 +61,7 @@ pub struct UploadLink {
 #[serde(rename_all = "camelCase")]
 pub struct BuildPlan {
     pub from_image: Option<String>,
+    /// A template, or a snapshot.
     pub from_template: Option<String>,
     /// The hash of an upload that holds an OCI or Docker archive.
     pub from_archive: Option<String>,
@@ -69,6 +73,9 @@ pub struct BuildPlan {
     pub ready_cmd: Option<String>,
     /// Whether steps run as root in `/`, as they do in a Dockerfile.
     pub docker_defaults: Option<bool>,
+    /// Whether its sandboxes run systemd. The default is as in its parent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub systemd: Option<bool>,
     #[serde(flatten)]
     #[schema(ignore)]
     pub unknown: UnknownFields,

@@ -19,6 +19,7 @@ mod quotas;
 mod sandbox;
 mod snapshot;
 mod template;
+mod tunnel;
 mod unknown;
 mod variables;
 
@@ -37,6 +38,7 @@ pub use quotas::*;
 pub use sandbox::*;
 pub use snapshot::*;
 pub use template::*;
+pub use tunnel::*;
 pub use unknown::*;
 pub use variables::*;
 

@@ -21,6 +21,10 @@ pub struct NewSandbox {
     pub cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
     pub memory_mb: Option<u32>,
+    /// The size of the disk for what it writes, rounded up to whole GiB. The default is its
+    /// template's.
+    #[serde(rename = "diskSizeMB", skip_serializing_if = "Option::is_none")]
+    pub disk_size_mb: Option<u32>,
     pub metadata: Option<BTreeMap<String, String>>,
     pub env_vars: Option<BTreeMap<String, String>>,
     /// Whether commands and files need a token. Only the route without `/v2` takes false.

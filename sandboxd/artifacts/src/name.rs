@@ -61,7 +61,7 @@ impl Name {
 
     pub fn check_unreserved(&self) -> Result<(), Error> {
         let name = &self.name;
-        if Stock::named(name).is_some() {
+        if Stock::reserved(name).is_some() {
             return Err(Error::Invalid(format!(
                 "'{name}' is the name of a stock template, which can't be changed or deleted"
             )));

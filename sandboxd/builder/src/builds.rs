@@ -10,6 +10,7 @@ use sandboxd_artifacts::{DEFAULT_TAG, Name, parse_tags};
 use sandboxd_common::{Error, KeyedLocks, Result, Tasks, catch_panic, seconds};
 use sandboxd_snapshot::Template;
 use sandboxd_store::{BuildRecord, BuildStatus, SnapshotFilter, TeamId, now};
+use sandboxd_templates::Resize;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -33,11 +34,9 @@ type Outcome = Result<(Arc<Template>, String), String>;
 pub struct NewBuild {
     pub name: Name,
     pub tags: Vec<String>,
-    pub cpus: Option<u32>,
-    pub memory_mib: Option<u32>,
+    pub size: Resize,
     /// The largest size that creates will ask for.
-    pub most_cpus: Option<u32>,
-    pub most_memory_mib: Option<u32>,
+    pub largest: Resize,
     pub free_disk_mib: Option<u32>,
 }
 
@@ -97,14 +96,14 @@ impl Builds {
         }
         let (name, usual) = (new.name.name, templates.default_shape());
         let memory_mib =
-            new.memory_mib.unwrap_or(USUAL_MEMORY_MIB.min(admission.limits.max_memory_mib));
-        let shape = templates.resized(usual, new.cpus, Some(memory_mib))?;
-        templates.resized(usual, new.most_cpus, new.most_memory_mib)?;
+            new.size.memory_mib.or(Some(USUAL_MEMORY_MIB.min(admission.limits.max_memory_mib)));
+        let shape = templates.resized(usual, Resize { memory_mib, ..new.size })?;
+        templates.resized(usual, new.largest)?;
         // The template's own files take none of the disk, and ext4 takes this much.
-        let disk_mib = new
-            .free_disk_mib
-            .map_or(0, |free| free.saturating_add(free / 16 + 128))
-            .max(usual.disk_mib);
+        let needed_mib = new.free_disk_mib.map(|free| free.saturating_add(free / 16 + 128));
+        let larger =
+            Resize { disk_mib: needed_mib.filter(|&it| it > shape.disk_mib), ..Resize::default() };
+        let disk_mib = larger.applied_to(shape).disk_mib;
         if disk_mib > settings.max_disk_mib.max(usual.disk_mib) {
             return Err(Error::Invalid(format!(
                 "minFreeDiskMb would take a disk of {disk_mib} MiB, which is over \
@@ -135,6 +134,9 @@ impl Builds {
     /// Returns once the build is under way.
     pub async fn start(self: &Arc<Self>, build: BuildRecord, plan: Plan) -> Result<()> {
         plan.check()?;
+        if plan.systemd == Some(true) {
+            self.tools.templates.launcher.require_vms("systemd")?;
+        }
         self.tools.admission.check_storage(&build.team, 0)?;
         let (this, (reply, begun)) = (self.clone(), oneshot::channel());
         // In a task, so that no row says `building` of a build that nobody runs.

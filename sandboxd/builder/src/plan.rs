@@ -17,10 +17,13 @@ pub struct Plan {
     pub ready: Option<String>,
     /// Until they are told otherwise, steps run as root in `/`, and not as `user` at home.
     pub docker_defaults: bool,
+    /// With none, it is as in the parent.
+    pub systemd: Option<bool>,
 }
 
 #[derive(Debug)]
 pub enum Parent {
+    /// A template, or a snapshot.
     Template(Name),
     Image(String, Option<Credentials>),
     /// An upload, by its hash.
@@ -41,6 +44,8 @@ pub enum Step {
         upload: String,
     },
     Env(Vec<(String, String)>),
+    /// Variables for later steps and for the start command, which sandboxes don't get.
+    BuildEnv(Vec<(String, String)>),
     /// Variables for later steps, which sandboxes don't get.
     Arg(Vec<(String, String)>),
     Workdir(String),
@@ -77,7 +82,7 @@ impl std::fmt::Display for Step {
         match self {
             Self::Run { command, .. } => write!(out, "RUN {command}"),
             Self::Copy { source, destination, .. } => write!(out, "COPY {source} {destination}"),
-            Self::Env(pairs) => write!(out, "ENV {}", names(pairs)),
+            Self::Env(pairs) | Self::BuildEnv(pairs) => write!(out, "ENV {}", names(pairs)),
             Self::Arg(pairs) => write!(out, "ARG {}", names(pairs)),
             Self::Workdir(folder) => write!(out, "WORKDIR {folder}"),
             Self::User(user) => write!(out, "USER {user}"),

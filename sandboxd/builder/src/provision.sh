@@ -6,19 +6,7 @@ for pair in bash:bash sudo:sudo curl:curl pgrep:procps ss:iproute2; do
     command -v "${pair%:*}" >/dev/null || missing="$missing ${pair#*:}"
 done
 [ -e /etc/ssl/certs/ca-certificates.crt ] || missing="$missing ca-certificates"
-install_tools() {
-    if command -v apt-get >/dev/null; then
-        export DEBIAN_FRONTEND=noninteractive
-        apt-get -qq -o Acquire::Retries=0 update && apt-get -qq --no-install-recommends install "$@" >/dev/null
-    elif command -v apk >/dev/null; then
-        apk add --quiet --no-cache "$@"
-    elif command -v dnf >/dev/null; then
-        dnf -qy install $(echo "$@" | sed 's/procps/procps-ng/; s/iproute2/iproute/')
-    else
-        false
-    fi
-}
-[ -z "$missing" ] || install_tools $missing || echo "Going on without:$missing"
+[ -z "$missing" ] || install_packages $missing || echo "Going on without:$missing"
 
 # Clients run every command with `/bin/bash -l -c`.
 if [ ! -e /bin/bash ]; then
@@ -38,4 +26,3 @@ chmod 440 /etc/sudoers.d/user
 # Folders alone, since a file whose mode changes is copied, and no longer shared.
 chmod 777 /code /usr/local
 ! command -v find >/dev/null || find /usr/local -type d -exec chmod a+rwx {} +
-[ -s /etc/hosts ] || printf '127.0.0.1\tlocalhost\n::1\tlocalhost\n' >/etc/hosts

@@ -17,6 +17,8 @@ pub struct Scope {
     pub user: Option<String>,
     pub workdir: Option<String>,
     pub env: BTreeMap<String, String>,
+    /// These take precedence over `env`, but sandboxes don't get them.
+    pub build_env: BTreeMap<String, String>,
     pub args: BTreeMap<String, String>,
 }
 
@@ -43,12 +45,18 @@ impl Scope {
         Defaults {
             user: self.step_user().into(),
             workdir: self.workdir.clone().or(workdir),
-            env: self.args.clone().into_iter().chain(self.env.clone()).collect(),
+            env: self.variables().map(|(name, value)| (name.clone(), value.clone())).collect(),
         }
     }
 
+    /// Of several with one name, the last counts.
+    fn variables(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.args.iter().chain(&self.env).chain(&self.build_env)
+    }
+
     pub fn expand(&self, text: &str) -> Result<String> {
-        let value_of = |name: &str| match (self.env.get(name).or(self.args.get(name)), name) {
+        let find = |name: &str| [&self.build_env, &self.env, &self.args].map(|it| it.get(name));
+        let value_of = |name: &str| match (find(name).into_iter().flatten().next(), name) {
             (Some(value), _) => Some(value.clone()),
             (None, "PATH") => Some(DEFAULT_PATH.into()),
             (None, "USER") => Some(self.step_user().into()),
@@ -60,10 +68,9 @@ impl Scope {
 
     /// As in a Dockerfile, no value sees another of the same step.
     pub fn evaluate(&self, pairs: &[(String, String)]) -> Result<Vec<(String, String)>> {
-        let count = self.env.len() + self.args.len() + pairs.len();
+        let count = self.variables().count() + pairs.len();
         ensure!(count <= MAX_VARIABLES, "a build has at most {MAX_VARIABLES} variables");
-        let mut bytes: usize =
-            self.env.iter().chain(&self.args).map(|(name, value)| name.len() + value.len()).sum();
+        let mut bytes: usize = self.variables().map(|(name, value)| name.len() + value.len()).sum();
         let evaluate = |(name, text): &(String, String)| {
             let value = self.expand(text)?;
             bytes += name.len() + value.len();

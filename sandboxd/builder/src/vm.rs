@@ -5,25 +5,29 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt};
 use guest_protocol::Copy;
-use http_body_util::{BodyExt, StreamBody};
-use hyper::body::Frame;
+use http_body_util::BodyExt;
 use sandboxd_admission::SaveTurn;
+use sandboxd_artifacts::OpenSnapshot;
 use sandboxd_common::{Error, Stopwatch};
-use sandboxd_machine::{BOOT_TIMEOUT, Machine, OnLine, Script};
+use sandboxd_machine::{BOOT_TIMEOUT, Launcher, Machine, OnLine, Script};
 use sandboxd_net::egress::Attachment;
 use sandboxd_oci::{Kind, UnpackLimits, unpack};
 use sandboxd_runtime::{DISK_PATHS, MachineSpec, State};
 use sandboxd_snapshot::{
-    Defaults, Draft, GuestRam, Manifest, Memory, Snapshot, SnapshotStore, Source, Template,
+    Defaults, Draft, GuestRam, Isolation, Manifest, Memory, Recipe, Shape, Snapshot, SnapshotStore,
+    Source, Template,
 };
 use sandboxd_templates::Templates;
 use tokio::fs;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tokio_util::io::ReaderStream;
+
+use crate::log::Log;
+use crate::scope::Scope;
 
 /// Its fields are dropped in this order: the egress sockets must go before the slot does.
 #[derive(Debug)]
@@ -36,22 +40,21 @@ pub struct BuildVm {
 impl BuildVm {
     pub async fn boot(
         templates: &Templates,
-        manifest: Manifest,
+        shape: Shape,
         layers: Vec<PathBuf>,
         empty_disk: &Path,
         disk: Option<Arc<Snapshot>>,
     ) -> Result<Self> {
-        // No memory is saved, so none need lie in a file.
         let launcher = &templates.build_launcher;
-        let hypervisor = launcher.hypervisor().clone();
-        let manifest = Manifest { memory: Memory::Copy, hypervisor, ..manifest };
+        let defaults = Scope::default().for_sandboxes();
+        let usual = launcher.manifest(shape, layers.len(), defaults, Recipe::default());
+        // No memory is saved, so none need lie in a file.
+        let manifest = Manifest { memory: Memory::Copy, is_for_build: true, ..usual };
         let template = templates.draft(manifest, layers).await?;
         fs::set_permissions(empty_disk, Permissions::from_mode(0o444)).await?;
         fs::hard_link(empty_disk, template.folder.join(&template.manifest.disk.file)).await?;
         let spec = MachineSpec { disk, state: State::Off, ..MachineSpec::of(template.clone()) };
-        let boot =
-            async { timeout(BOOT_TIMEOUT, launcher.start(&spec, &mut Stopwatch::start())).await? };
-        let machine = boot.await.context("booting the build's VM")?.into_machine();
+        let machine = start(launcher, &spec).await?;
         let _egress = launcher.attach_for_build(&machine).await?;
         Ok(Self { _egress, machine, template })
     }
@@ -77,10 +80,8 @@ impl BuildVm {
 
     /// Unpacks a tar in the guest. With no tar, it only makes the destination, as a folder.
     pub async fn copy(&self, copy: &Copy, tar: Option<&Path>) -> Result<()> {
-        let file = fs::File::open(tar.unwrap_or(Path::new("/dev/null"))).await?;
-        let frames = ReaderStream::with_capacity(file, 256 << 10).map_ok(Frame::data).err_into();
         let mut control = self.machine.control().await?;
-        self.machine.vm.watching(control.copy(copy, StreamBody::new(frames).boxed_unsync())).await
+        self.machine.vm.watching(control.copy(copy, tar)).await
     }
 
     /// Saves the disk as a snapshot. `parent` is the one that it booted from, or saved last.
@@ -112,19 +113,61 @@ impl BuildVm {
         Ok(snapshot)
     }
 
-    /// Fills `tree` with what the steps have changed. A VM packs that itself, since we never read
-    /// its file system.
-    pub async fn export(&self, tree: &Path, mut room: UnpackLimits) -> Result<()> {
-        let mut control = self.machine.control().await?;
-        let export = async {
-            if let Some(tar) = self.machine.vm.export().await? {
-                let chunks = ReaderStream::with_capacity(tar, 256 << 10).err_into().boxed();
-                unpack(Kind::Overlay, chunks, tree, &mut room).await?;
-                return self.machine.vm.is_running().await.map(drop);
-            }
-            let chunks = control.layer().await?.into_data_stream().err_into().boxed();
-            unpack(Kind::Overlay, chunks, tree, &mut room).await
-        };
-        self.machine.vm.watching(export).await
+    /// Fills `tree` with what the steps have changed.
+    pub async fn export(&self, tree: &Path, room: UnpackLimits) -> Result<()> {
+        export(&self.machine, tree, room).await
     }
+}
+
+/// Starts a snapshot's guest for [`export`]. It gets neither an identity nor a network, so the
+/// processes that it was saved with stay frozen.
+pub async fn start_snapshot(
+    launcher: &Launcher,
+    OpenSnapshot { snapshot, template, .. }: OpenSnapshot,
+    log: &Log,
+) -> Result<Machine> {
+    let isolation = template.manifest.hypervisor.isolation();
+    // Above all, the host must never mount a disk whose blocks a VM's guest has written.
+    ensure!(
+        isolation == launcher.hypervisor().isolation(),
+        "it was saved on the runtime {}, and nothing moves between containers and VMs",
+        template.manifest.hypervisor.name
+    );
+    let disk = Some(snapshot.clone());
+    let memory = spawn_blocking(move || snapshot.check_disk().and_then(|()| snapshot.memory()));
+    // A VM's last writes may be only in its memory. A container's disk has them all.
+    let state = match memory.await??.filter(|_| isolation == Isolation::Vm) {
+        Some(memory) if launcher.runtime_for(&memory.hypervisor).is_ok() => {
+            State::Saved(memory.into())
+        }
+        Some(_) => {
+            log.say(
+                "This host can't restore its memory, so writes that were not synced are missing",
+            );
+            State::Off
+        }
+        None => State::Off,
+    };
+    start(launcher, &MachineSpec { disk, state, ..MachineSpec::of(template) }).await
+}
+
+async fn start(launcher: &Launcher, spec: &MachineSpec) -> Result<Machine> {
+    let started = timeout(BOOT_TIMEOUT, launcher.start(spec, &mut Stopwatch::start())).await;
+    Ok(started.map_err(Into::into).flatten().context("booting the build's VM")?.into_machine())
+}
+
+/// Fills `tree` with what a guest has over its template's layers. A VM packs that itself, since we
+/// never read its file system.
+pub async fn export(machine: &Machine, tree: &Path, mut room: UnpackLimits) -> Result<()> {
+    let mut control = machine.control().await?;
+    let export = async {
+        if let Some(tar) = machine.vm.export().await? {
+            let chunks = ReaderStream::with_capacity(tar, 256 << 10).err_into().boxed();
+            unpack(Kind::Overlay, chunks, tree, &mut room).await?;
+            return machine.vm.is_running().await.map(drop);
+        }
+        let chunks = control.layer().await?.into_data_stream().err_into().boxed();
+        unpack(Kind::Overlay, chunks, tree, &mut room).await
+    };
+    machine.vm.watching(export).await
 }

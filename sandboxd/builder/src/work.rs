@@ -56,7 +56,13 @@ impl Work {
             }
             Step::Env(pairs) => {
                 let values = scope.evaluate(pairs)?;
+                scope.build_env.retain(|name, _| pairs.iter().all(|pair| pair.0 != *name));
                 scope.env.extend(values);
+                None
+            }
+            Step::BuildEnv(pairs) => {
+                let values = scope.evaluate(pairs)?;
+                scope.build_env.extend(values);
                 None
             }
             Step::Arg(pairs) => {

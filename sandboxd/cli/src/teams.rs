@@ -55,6 +55,17 @@ impl<L: LocalDaemon> Teams<L> {
         }
     }
 
+    /// The key's own team, for a command that saves the key. The operator's must not be saved,
+    /// since it acts for every team.
+    pub fn own(&self) -> Result<Client> {
+        if self.team.is_some() {
+            bail!(
+                "this takes a key of the team's own, and not --team; `sandboxd key create` makes one"
+            );
+        }
+        self.one()
+    }
+
     /// All that the caller can act for, unless `--team` names one.
     pub async fn all(&self) -> Result<Vec<Team>> {
         match self.named(None).await? {

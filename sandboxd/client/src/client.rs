@@ -58,6 +58,11 @@ impl Client {
         Self { key: key.into(), ..self.clone() }
     }
 
+    /// The daemon's URL and the key, for passing them to another process.
+    pub fn credentials(&self) -> (&str, &str) {
+        (self.url.as_str(), &self.key)
+    }
+
     /// Identifies the pair of the key and that name, without revealing either.
     pub fn digest_with(&self, name: &str) -> blake3::Hash {
         blake3::hash(format!("{} {name}", self.key).as_bytes())

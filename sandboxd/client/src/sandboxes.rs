@@ -1,16 +1,18 @@
 //! The API's calls for sandboxes.
 
-use reqwest::{Method, StatusCode};
+use reqwest::{Method, StatusCode, Upgraded, header};
 use sandboxd_api::{
     BrowserEndpoint, ChangeMetadata, Connect, Connection, Fork, ForkOutcome,
     IDEMPOTENCY_KEY_HEADER, ListedSandbox, LogEntry, LogFilter, Logs, MetadataChanges, NewPreview,
     NewSandbox, NewSnapshot, OpenBrowser, Overview, Paging, Pause, Preview, Quotas, Refresh,
-    Rollback, SandboxDetail, SandboxFilter, SandboxState, Snapshot, TeamFilter,
+    Rollback, SandboxDetail, SandboxFilter, SandboxState, Snapshot, SshServer, TUNNEL_PROTOCOL,
+    TeamFilter, TunnelPort,
 };
 
 use crate::client::{Client, send};
 use crate::error::{Error, Result};
 use crate::guest::Guest;
+use crate::http::open;
 
 const ID_LENGTH: usize = 24;
 
@@ -117,6 +119,19 @@ impl Client {
 
     pub async fn preview(&self, id: &str, new: &NewPreview) -> Result<Preview> {
         self.post(&["sandboxd", "v1", "sandboxes", id, "preview"], new).await
+    }
+
+    /// Opens a TCP connection to a port of the sandbox.
+    pub async fn tunnel(&self, id: &str, port: u16) -> Result<Upgraded> {
+        let request = (self.request(Method::GET, &["sandboxd", "v1", "sandboxes", id, "tunnel"]))
+            .query(&TunnelPort { port })
+            .header(header::CONNECTION, "upgrade")
+            .header(header::UPGRADE, TUNNEL_PROTOCOL);
+        open(request).await?.upgrade().await.map_err(Error::io("opening a tunnel"))
+    }
+
+    pub async fn install_ssh_server(&self, id: &str) -> Result<SshServer> {
+        send(self.request(Method::POST, &["sandboxd", "v1", "sandboxes", id, "ssh-server"])).await
     }
 
     /// The teams' names. It takes the operator's key.

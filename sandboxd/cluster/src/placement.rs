@@ -1,6 +1,6 @@
 //! Which nodes to offer a sandbox to, and in which order. Each node may still refuse it.
 
-use sandboxd_snapshot::Hypervisor;
+use sandboxd_snapshot::{Hypervisor, Manifest};
 use sandboxd_store::NodeRecord;
 
 /// A node this full is asked only after all others, whatever it holds.
@@ -37,8 +37,15 @@ pub fn rank(nodes: &[NodeRecord], preferences: &Preferences) -> Vec<NodeRecord> 
             machines.any(|it| saved_by.fits(&it).is_ok())
         })
     };
-    let mut ranked: Vec<_> =
-        nodes.iter().filter(|node| is_open(node)).filter(fits).cloned().collect();
+    // During an upgrade, an older node may be unable to open the sandbox's template.
+    let is_current = |node: &&NodeRecord| node.report.template_format >= Manifest::FORMAT;
+    let mut ranked: Vec<_> = nodes
+        .iter()
+        .filter(|node| is_open(node))
+        .filter(is_current)
+        .filter(fits)
+        .cloned()
+        .collect();
     ranked.sort_by_cached_key(|node| {
         let load = node.report.load_percent;
         (
@@ -93,11 +100,12 @@ mod tests {
                 let name = number.to_string();
                 preferences.replicas.extend(holds.then(|| name.clone()));
                 preferences.here = if is_here { name.clone() } else { preferences.here };
-                able.extend((fault > 3 && (has_avx || !needs_avx)).then(|| name.clone()));
+                able.extend((fault > 4 && (has_avx || !needs_avx)).then(|| name.clone()));
+                let template_format = Manifest::FORMAT - u32::from(fault == 4);
                 nodes.push(NodeRecord {
                     name,
                     machine: serde_json::to_value(machine(has_avx)).unwrap(),
-                    report: Report { is_ready: fault != 0, load_percent, ..Report::default() },
+                    report: Report { is_ready: fault != 0, load_percent, template_format, ..Report::default() },
                     is_up: fault != 1,
                     has_lease: fault != 2,
                     is_draining: fault == 3,

@@ -63,7 +63,7 @@ pub async fn describe(
         let kind = match (remote_memory, mode) {
             (Some(image), _) => add_remote_memory(&host, &mut spec, &snapshot, image)?,
             // A boot is the way to the files of a damaged snapshot, so it checks nothing.
-            (None, RestoreMode::Boot) => StartKind::Boot,
+            (None, RestoreMode::Boot | RestoreMode::ReadFiles) => StartKind::Boot,
             (None, _) => add_local_memory(&host, &mut spec, &snapshot, mode)?,
         };
         Ok((spec, kind))

@@ -8,7 +8,7 @@ use sandboxd_common::{Error, Result, StartSettings, Stopwatch, Tasks, set_gauge}
 use sandboxd_governor::Pressure;
 use sandboxd_machine::{AnonymousVm, Identity, Machine, Session, egress_rules, run_start_command};
 use sandboxd_net::egress::Attachment;
-use sandboxd_sandbox::{Driver, StartSource, Started};
+use sandboxd_sandbox::{Driver, RestoreMode, StartSource, Started};
 use sandboxd_snapshot::{Hypervisor, Recipe};
 use sandboxd_store::{Base, Keep, SandboxRecord, SandboxSpec};
 use sandboxd_templates::Templates;
@@ -122,7 +122,10 @@ impl VmDriver {
             )));
         }
         let hand_out = async |vm: AnonymousVm, kind| {
-            let identity = Identity::of_sandbox(record, fault.filter(|_| kind == StartKind::Boot));
+            let mut identity =
+                Identity::of_sandbox(record, fault.filter(|_| kind == StartKind::Boot));
+            identity.is_for_reading =
+                matches!(source, StartSource::Snapshot(_, RestoreMode::ReadFiles));
             let namespace = vm.jailed().namespace().clone();
             let attach = async {
                 // The guest gets its call first, and works on it meanwhile.
@@ -174,7 +177,7 @@ impl VmDriver {
         record: &SandboxRecord,
         recipe: &Recipe,
     ) {
-        if recipe.start.is_some() {
+        if recipe.starts_processes() {
             let (launcher, session) =
                 (&self.host.launcher, Session::of(machine.link.clone(), record));
             let start = run_start_command(&session, recipe, launcher.timeout / 2, &|_| {});

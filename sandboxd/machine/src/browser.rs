@@ -126,11 +126,14 @@ impl Guest for Link {
                 Dial::Envd => self.connect(ENVD_PORT).await?,
                 Dial::Egress => self.connect_to_egress().await?,
                 // Through the agent, so that the server sees a caller on its loopback.
-                Dial::Localhost(port) => Control::connect(self)
-                    .await?
-                    .tunnel(port)
-                    .await?
-                    .context("nothing listens there")?,
+                Dial::Localhost(port) => {
+                    Control::connect(self)
+                        .await?
+                        .tunnel(port)
+                        .await?
+                        .context("nothing listens there")?
+                        .1
+                }
             };
             Ok(stream.hand_over()?)
         };

@@ -1,17 +1,21 @@
 //! One connection to the agent. `guest_protocol` describes the calls.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
+use futures_util::TryStreamExt;
 use guest_protocol::{CONTROL_PORT, Copy, Identity, NextTimer, Settle, Trim, Trimmed, Wake};
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full};
-use hyper::body::Incoming;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::{Frame, Incoming};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::http::request::Builder;
 use hyper::{Request, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio_util::io::ReaderStream;
 
 use crate::link::{Link, Stream};
 use crate::text::printable;
@@ -68,9 +72,12 @@ impl Control {
         self.post("/wake", &wake).await
     }
 
-    pub async fn copy(&mut self, copy: &Copy, tar: GuestBody) -> Result<()> {
+    /// Unpacks a tar in the guest. With no tar, it only makes the destination, as a folder.
+    pub async fn copy(&mut self, copy: &Copy, tar: Option<&Path>) -> Result<()> {
+        let file = tokio::fs::File::open(tar.unwrap_or(Path::new("/dev/null"))).await?;
+        let frames = ReaderStream::with_capacity(file, 256 << 10).map_ok(Frame::data).err_into();
         let path = format!("/copy?{}", serde_urlencoded::to_string(copy)?);
-        self.open(Request::post(path), tar).await.map(drop)
+        self.open(Request::post(path), StreamBody::new(frames).boxed_unsync()).await.map(drop)
     }
 
     pub async fn layer(&mut self) -> Result<Incoming> {
@@ -100,8 +107,9 @@ impl Control {
         self.open(Request::get(path), whole(Vec::new())).await
     }
 
-    /// A stream to a port on the guest's loopback, or none if nothing listens there.
-    pub async fn tunnel(mut self, port: u16) -> Result<Option<Stream>> {
+    /// A stream to a port on the guest's loopback, or none if nothing listens there. It comes with
+    /// what has been read from it already, if the server speaks first.
+    pub(crate) async fn tunnel(mut self, port: u16) -> Result<Option<(Bytes, Stream)>> {
         let request = Request::get(format!("/tunnel/{port}"))
             .header(header::CONNECTION, "upgrade")
             .header(header::UPGRADE, "tcp");
@@ -110,11 +118,11 @@ impl Control {
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             return Ok(None);
         }
-        // An HTTP server never speaks first, so nothing has been read past the upgrade.
         let parts = hyper::upgrade::on(response).await?.downcast::<TokioIo<Stream>>();
-        let stream = parts.expect("that is what it was made from").io.into_inner();
+        let parts = parts.expect("that is what it was made from");
+        let stream = parts.io.into_inner();
         stream.close_gracefully()?;
-        Ok(Some(stream))
+        Ok(Some((parts.read_buf, stream)))
     }
 
     async fn call(&mut self, request: Builder, body: Vec<u8>) -> Result<Vec<u8>> {

@@ -1,28 +1,32 @@
 //! What requests can do with a sandbox's running guest.
 
+use std::io::Cursor;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use browser_pool::BrowserPool;
-use guest_protocol::{JournalEntry, Sample};
+use guest_protocol::{Copy, JournalEntry, Sample};
 use hyper::{Request, Response};
 use sandboxd_common::Error;
 use sandboxd_jail::{Meter, inside};
 use sandboxd_net::ReplyBody;
 use sandboxd_snapshot::MemoryUse;
 use sandboxd_store::SandboxRecord;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::sync::{Semaphore, SetOnce};
 
 use crate::browser::Browser;
-use crate::control::GuestBody;
-use crate::http::{Http, Unreachable};
+use crate::control::{Control, GuestBody};
+use crate::http::{Http, Unreachable, dial};
 use crate::link::{Link, RunState};
 use crate::machine::Machine;
 use crate::reports::Reports;
 use crate::script::{Script, Session};
 
 const AGENT_TIMEOUT: Duration = Duration::from_secs(20);
+const INSTALL_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Debug)]
 pub struct Guest {
@@ -53,6 +57,44 @@ impl Guest {
         request: Request<GuestBody>,
     ) -> Result<Response<ReplyBody>, Unreachable> {
         self.http.send(port, request).await
+    }
+
+    /// Opens a TCP connection to a port of the guest, or of its loopback.
+    pub async fn connect(
+        &self,
+        port: u16,
+    ) -> Result<impl AsyncRead + AsyncWrite + Send + Unpin + use<>, Unreachable> {
+        let (early, stream) = dial(&self.link, port, true).await?;
+        let (reader, writer) = tokio::io::split(stream);
+        Ok(tokio::io::join(Cursor::new(early).chain(reader), writer))
+    }
+
+    /// Unpacks the tar that `archive` gives in `folder`, unless the guest has the file `wanted`.
+    /// Both paths must be our own, and not a user's text.
+    pub async fn install(
+        &self,
+        record: &SandboxRecord,
+        wanted: &str,
+        folder: &str,
+        archive: impl Future<Output = Result<PathBuf, Error>>,
+    ) -> Result<(), Error> {
+        let (session, check) = (Session::of(self.link.clone(), record), format!("[ -s {wanted} ]"));
+        let check = session.run(Script::as_root(&check), &|_| {});
+        if let Some(Ok(())) = self.link.timeout(AGENT_TIMEOUT, check).await {
+            return Ok(());
+        }
+        let archive = archive.await?;
+        let copy = Copy {
+            source: ".".into(),
+            destination: folder.into(),
+            owner: "0:0".into(),
+            mode: None,
+        };
+        let copy = async { Control::connect(&self.link).await?.copy(&copy, Some(&archive)).await };
+        let copied = self.link.timeout(INSTALL_TIMEOUT, copy).await;
+        let copied = copied.unwrap_or_else(|| Err(anyhow!("it took over {INSTALL_TIMEOUT:?}")));
+        // The usual cause is a full disk.
+        copied.map_err(|error| Error::Conflict(format!("installing {wanted}: {error:#}")))
     }
 
     /// Resolves when the VM is gone, by a pause or a rollback too.

@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use guest_protocol::{CONTROL_PORT, ENVD_PORT};
@@ -59,10 +60,6 @@ impl Http {
         port: u16,
         mut request: Request<GuestBody>,
     ) -> Result<Response<ReplyBody>, Unreachable> {
-        // The one way from users to a guest, so this is where the control port is kept from them.
-        if port == CONTROL_PORT {
-            return Err(Unreachable::PortClosed);
-        }
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         let uri = Uri::builder()
             .scheme("http")
@@ -125,15 +122,32 @@ impl Connector {
             .http1_max_buf_size(BUFFER_BYTES)
             .build(self.clone())
     }
+}
 
-    async fn connect(self, port: u16) -> anyhow::Result<Option<Stream>> {
-        match self.link.connect(port).await {
-            Ok(stream) => Ok(Some(stream)),
+/// Connects to a port for a user, and also returns what has been read from it already. With
+/// `to_loopback`, a server that listens only on the guest's loopback is reached too.
+pub async fn dial(
+    link: &Link,
+    port: u16,
+    to_loopback: bool,
+) -> Result<(Bytes, Stream), Unreachable> {
+    // The one way from users to a guest, so this is where the control port is kept from them.
+    if port == CONTROL_PORT {
+        return Err(Unreachable::PortClosed);
+    }
+    let connect = async {
+        match link.connect(port).await {
+            Ok(stream) => Ok(Some((Bytes::new(), stream))),
             Err(error) if error.kind() != ErrorKind::ConnectionRefused => Err(error.into()),
-            Err(_) if self.to_loopback => Control::connect(&self.link).await?.tunnel(port).await,
+            Err(_) if to_loopback => Control::connect(link).await?.tunnel(port).await,
             Err(_) => Ok(None),
         }
-    }
+    };
+    let late = || Unreachable::Failed(format!("the guest did not answer in {CONNECT_TIMEOUT:?}"));
+    let connected = link.timeout(CONNECT_TIMEOUT, connect).await.ok_or_else(late)?;
+    connected
+        .map_err(|error| Unreachable::Failed(format!("{error:#}")))?
+        .ok_or(Unreachable::PortClosed)
 }
 
 impl tower::Service<Uri> for Connector {
@@ -149,18 +163,11 @@ impl tower::Service<Uri> for Connector {
     }
 
     fn call(&mut self, uri: Uri) -> Self::Future {
-        let (this, link) = (self.clone(), self.link.clone());
+        let Self { link, to_loopback } = self.clone();
         let connected = async move {
-            match link.timeout(CONNECT_TIMEOUT, this.connect(uri.port_u16().unwrap_or(80))).await {
-                Some(Ok(Some(stream))) => {
-                    Ok(TokioIo::new(PooledStream::new(stream, Stream::as_fd)))
-                }
-                Some(Ok(None)) => Err(Unreachable::PortClosed),
-                Some(Err(error)) => Err(Unreachable::Failed(format!("{error:#}"))),
-                None => Err(Unreachable::Failed(format!(
-                    "the guest did not answer in {CONNECT_TIMEOUT:?}"
-                ))),
-            }
+            // An HTTP server never speaks first.
+            let (_, stream) = dial(&link, uri.port_u16().unwrap_or(80), to_loopback).await?;
+            Ok(TokioIo::new(PooledStream::new(stream, Stream::as_fd)))
         };
         connected.boxed()
     }

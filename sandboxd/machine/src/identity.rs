@@ -14,6 +14,8 @@ pub struct Identity {
     env: BTreeMap<String, String>,
     /// Why the guest has booted, if its last VM was lost. It goes to the sandbox's log.
     boot_reason: Option<String>,
+    /// Whether the guest only serves the files of a paused sandbox.
+    pub is_for_reading: bool,
 }
 
 impl Identity {
@@ -31,6 +33,7 @@ impl Identity {
             access_token: record.access_token.clone(),
             env,
             boot_reason: boot_reason.map(Into::into),
+            is_for_reading: false,
         }
     }
 
@@ -41,6 +44,7 @@ impl Identity {
             access_token: Some(random_hex::<32>()),
             env: common_env(),
             boot_reason: None,
+            is_for_reading: false,
         }
     }
 
@@ -57,6 +61,7 @@ impl Identity {
             user: defaults.user.clone(),
             workdir: defaults.workdir.clone(),
             boot_reason: self.boot_reason,
+            is_for_reading: self.is_for_reading,
         })
     }
 }

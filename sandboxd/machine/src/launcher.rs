@@ -14,7 +14,9 @@ use sandboxd_common::{Error, StartSettings, Stopwatch, seconds};
 use sandboxd_jail::{Found, Lease, Refusals, SlotPool, Wanted, inside};
 use sandboxd_net::egress::{Attachment, Egress, Rules};
 use sandboxd_runtime::{MachineSpec, Runtime, State};
-use sandboxd_snapshot::{Agent, Defaults, Disk, Hypervisor, Manifest, Memory, Recipe, Root, Shape};
+use sandboxd_snapshot::{
+    Agent, Defaults, Disk, Hypervisor, Isolation, Manifest, Memory, Recipe, Root, Shape, files,
+};
 use sandboxd_store::Network;
 
 use crate::anonymous::AnonymousVm;
@@ -76,6 +78,19 @@ impl Launcher {
         self.runtime.hypervisor()
     }
 
+    fn has_vms(&self) -> bool {
+        self.hypervisor().isolation() == Isolation::Vm
+    }
+
+    /// Fails if sandboxes are containers here. `feature` is what needs a kernel of its own.
+    pub fn require_vms(&self, feature: &str) -> Result<(), Error> {
+        self.has_vms().then_some(()).ok_or_else(|| {
+            Error::Unsupported(format!(
+                "{feature} needs a VM, and this server's sandboxes are containers"
+            ))
+        })
+    }
+
     /// Describes a template that is captured on this node.
     pub fn manifest(
         &self,
@@ -95,9 +110,11 @@ impl Launcher {
             memory: self.memory,
             root: self.root,
             layers: (0..layers).map(|height| format!("layer{height}.erofs")).collect(),
+            modules: self.has_vms().then(|| files::MODULES.into()),
             disk: Disk { file: "disk.raw".into(), format: "raw".into() },
             defaults,
             recipe,
+            is_for_build: false,
         }
     }
 

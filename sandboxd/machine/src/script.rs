@@ -1,5 +1,7 @@
 //! Runs a script through envd, by the same path as a user's command.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::{Buf, BytesMut};
 use data_encoding::BASE64;
@@ -29,12 +31,21 @@ pub struct Script<'a> {
     /// Who runs it and where, if not as the guest's identity says.
     pub user: Option<&'a str>,
     pub workdir: Option<&'a str>,
+    /// Variables beyond those of the guest's identity.
+    pub env: &'a BTreeMap<String, String>,
 }
 
 impl<'a> Script<'a> {
     /// As E2B's clients run one.
     pub fn bash(text: &'a str) -> Self {
-        Self { shell: &["/bin/bash", "-l", "-c"], text, sweep: false, user: None, workdir: None }
+        static NO_VARIABLES: BTreeMap<String, String> = BTreeMap::new();
+        let shell = &["/bin/bash", "-l", "-c"];
+        Self { shell, text, sweep: false, user: None, workdir: None, env: &NO_VARIABLES }
+    }
+
+    /// One of our own, which any image's shell can run.
+    pub(crate) fn as_root(text: &'a str) -> Self {
+        Self { shell: &["/bin/sh", "-c"], user: Some("0"), workdir: Some("/"), ..Self::bash(text) }
     }
 }
 
@@ -59,9 +70,15 @@ impl Session {
     pub async fn start(&self, script: Script<'_>) -> Result<Running> {
         let arguments = [&script.shell[1..], &[script.text]].concat();
         let message = json!({
-            "process": {"cmd": script.shell[0], "args": arguments, "cwd": script.workdir},
+            "process": {
+                "cmd": script.shell[0],
+                "args": arguments,
+                "cwd": script.workdir,
+                "envs": script.env,
+            },
             "stdin": false,
             "sweep": script.sweep,
+            "hideEnvs": true,
         });
         let body = whole(frame::encode(frame::MESSAGE, message.to_string().as_bytes()));
         let mut request = Request::post("/process.Process/Start")

@@ -1,5 +1,7 @@
-//! Runs a template's start command, and waits until its ready command succeeds.
+//! Waits for systemd if a template has it, runs the start command, and waits until the ready
+//! command succeeds.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -10,6 +12,13 @@ use tokio::time::{sleep, timeout};
 use crate::script::{OnLine, Script, Session};
 
 const READY_INTERVAL: Duration = Duration::from_secs(2);
+/// `systemctl` fails until systemd listens. A unit that has failed doesn't fail the template.
+const WAIT_FOR_SYSTEMD: &str = r#"
+while [ "$(cat /proc/1/comm)" = systemd ]; do
+    case $(systemctl is-system-running --wait 2>/dev/null) in running | degraded) exit 0 ;; esac
+    sleep 0.5
+done
+exit 1"#;
 
 pub async fn run_start_command(
     session: &Session,
@@ -17,8 +26,15 @@ pub async fn run_start_command(
     time_limit: Duration,
     on_line: OnLine<'_>,
 ) -> Result<()> {
+    if recipe.systemd {
+        let booted = timeout(time_limit, session.run(Script::as_root(WAIT_FOR_SYSTEMD), on_line));
+        let late = |_| anyhow!("systemd did not boot in {time_limit:?} (builds.ready_seconds)");
+        booted.await.map_err(late)?.context("systemd is missing, or has ended")?;
+    }
     let (user, workdir) = (recipe.user.as_deref(), recipe.workdir.as_deref());
-    let script = |text| Script { user, workdir, ..Script::bash(text) };
+    // Whatever is sent to this guest may stay in the memory that its clones share.
+    let env = if recipe.start.is_some() { &recipe.env } else { &BTreeMap::new() };
+    let script = |text| Script { user, workdir, env, ..Script::bash(text) };
     let failed =
         || format!("the start command '{}' failed", recipe.start.as_deref().unwrap_or_default());
     let running = match &recipe.start {

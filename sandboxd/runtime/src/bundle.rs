@@ -6,10 +6,9 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result};
-use guest_image::{Cache, digest};
+use guest_image::{Cache, digest, libraries_in_tree, parse_libraries};
 use pmem_base::tool;
 use sandboxd_jail::{create_open_dir, inside};
 
@@ -59,10 +58,7 @@ impl Bundle {
         program: &Path,
         firmware: &[PathBuf],
     ) -> Result<()> {
-        let folder = tree.join("usr/lib/x86_64-linux-gnu");
-        let mut list = Command::new(folder.join("ld-linux-x86-64.so.2"));
-        list.args(["--inhibit-cache", "--library-path"]).arg(&folder).arg("--list").arg(program);
-        self.fill(program, &parse_libraries(&tool::run("listing libraries", list)?), firmware)
+        self.fill(program, &libraries_in_tree(tree, program)?, firmware)
     }
 
     fn fill(&self, program: &Path, libraries: &[PathBuf], firmware: &[PathBuf]) -> Result<()> {
@@ -110,13 +106,4 @@ impl Bundle {
         }
         vec![loader, "--library-path".into(), self.path(inside::LIBRARIES), program]
     }
-}
-
-/// The paths in lines such as `libc.so.6 => /lib/libc.so.6 (0x7f…)`.
-fn parse_libraries(lines: &[String]) -> Vec<PathBuf> {
-    let paths = lines.iter().filter_map(|line| {
-        let (found, _) = line.rsplit_once(" (0x")?;
-        Some(PathBuf::from(found.rsplit(" => ").next()?))
-    });
-    paths.filter(|path| path.is_absolute()).collect()
 }

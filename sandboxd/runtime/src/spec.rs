@@ -1,7 +1,9 @@
 //! What is the same on every hypervisor: a VM's files, its limits and its kernel's command line.
 
 use anyhow::Result;
-use guest_protocol::{BLOCK_ROOT_PARAMETER, GUEST_MAC, LAYER_COUNT_PARAMETER};
+use guest_protocol::{
+    BLOCK_ROOT_PARAMETER, BUILD_PARAMETER, GUEST_MAC, LAYER_COUNT_PARAMETER, SYSTEMD_PARAMETER,
+};
 use sandboxd_jail::{Launch, Limits, Mount, ReadySlot, create_open_dir, inside};
 use sandboxd_snapshot::{Manifest, Memory, Template, files};
 
@@ -89,8 +91,14 @@ pub(crate) fn kernel_command_line(manifest: &Manifest, kvm: bool) -> String {
          {LAYER_COUNT_PARAMETER}={}",
         manifest.layers.len()
     );
-    if !manifest.root.is_pmem() {
-        line += &format!(" {BLOCK_ROOT_PARAMETER}=1");
+    for (parameter, applies) in [
+        (BLOCK_ROOT_PARAMETER, !manifest.root.is_pmem()),
+        (BUILD_PARAMETER, manifest.is_for_build),
+        (SYSTEMD_PARAMETER, manifest.recipe.systemd),
+    ] {
+        if applies {
+            line += &format!(" {parameter}=1");
+        }
     }
     if !kvm {
         // An emulated CPU doesn't speculate, and the mitigations slow it down a lot.

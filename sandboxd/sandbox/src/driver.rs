@@ -37,6 +37,8 @@ pub enum RestoreMode {
     Shared,
     /// It ignores the memory, and boots from the disk.
     Boot,
+    /// It boots, but only so that its files can be read, and starts no services.
+    ReadFiles,
 }
 
 #[derive(Debug)]

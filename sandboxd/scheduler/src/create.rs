@@ -11,7 +11,7 @@ use sandboxd_sandbox::{Resources, RestoreMode, Sandbox, StartSource};
 use sandboxd_store::{
     SandboxRecord, SandboxSpec, StartRecord, TeamId, now, random_bytes, random_hex,
 };
-use sandboxd_templates::Templates;
+use sandboxd_templates::{Resize, Templates};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
@@ -26,9 +26,8 @@ pub struct Create {
     /// The name of a template or of a snapshot.
     pub template: String,
     pub spec: SandboxSpec,
-    /// For a snapshot, these must be its own if they are given.
-    pub cpus: Option<u32>,
-    pub memory_mib: Option<u32>,
+    /// For a snapshot, what is given of this must be its own.
+    pub size: Resize,
     /// Whether commands and files need a token.
     pub secure: bool,
     /// Whether the other ports are open without one.
@@ -71,7 +70,7 @@ impl Scheduler {
         else {
             return self.create_from_named_snapshot(&name, request).await;
         };
-        let sized = templates.in_size(&team, template, request.cpus, request.memory_mib);
+        let sized = templates.in_size(&team, template, request.size);
         let (template, _variant) = timeout(wait, sized).await.map_err(late)??;
         let sandbox = self.create_from(StartSource::Template(template), request).await?;
         templates.count_spawn(team, name);
@@ -87,14 +86,14 @@ impl Scheduler {
         let (named, snapshot) =
             artifacts.open_named_snapshot(&request.team, name, Need::Readable).await?;
         let shape = snapshot.template.manifest.shape;
-        if request.cpus.is_some_and(|cpus| cpus != shape.cpus)
-            || request.memory_mib.is_some_and(|mib| mib != shape.memory_mib)
-        {
+        if request.size.applied_to(shape) != shape {
             return Err(Error::Invalid(format!(
-                "the snapshot {} has cpuCount {} and memoryMB {}, and can't start with others",
+                "the snapshot {} has cpuCount {}, memoryMB {} and diskSizeMB {}, and can't start \
+                 with others; to resize it, build a template from it",
                 named.id(),
                 shape.cpus,
-                shape.memory_mib
+                shape.memory_mib,
+                shape.disk_mib
             )));
         }
         request.spec.env = add_variables(named.env, request.spec.env)?;

@@ -16,6 +16,7 @@ pub mod files {
     pub const SIZES: &str = "sizes.json";
     pub const KERNEL: &str = "vmlinux";
     pub const INITRAMFS: &str = "initramfs";
+    pub const MODULES: &str = "modules.erofs";
     /// Only a container's template has `AGENT` and `PAGES`. It has no kernel, and its memory file
     /// is all holes.
     pub const AGENT: &str = "agent";

@@ -1,7 +1,7 @@
 //! `sandboxd prepare`: fills the cache, so that a daemon can then start with no network.
 
 use anyhow::Result;
-use guest_image::{BASE, INTERPRETER, Kernel};
+use guest_image::{BASE, DOCKER, INTERPRETER, Kernel, SshServer};
 use sandboxd_runtime::{Bundle, Choice, Criu, Selection};
 use serde_json::json;
 
@@ -16,6 +16,12 @@ pub struct Prepare {
     /// Also build the files of code-interpreter-v1
     #[arg(long)]
     interpreter: bool,
+    /// Also build the files of the template docker
+    #[arg(long)]
+    docker: bool,
+    /// Also fetch the SSH server
+    #[arg(long)]
+    ssh: bool,
     /// Also fetch Chromium
     #[arg(long)]
     browser: bool,
@@ -47,6 +53,8 @@ impl Prepare {
             "criu": wants_criu.then(|| Criu::get(&cache, source)).transpose()?.map(|it| it.tree),
             "base": BASE.image(&cache, &debian)?,
             "interpreter": self.interpreter.then(|| INTERPRETER.image(&cache, &debian)).transpose()?,
+            "docker": self.docker.then(|| DOCKER.image(&cache, &debian)).transpose()?,
+            "ssh": self.ssh.then(|| SshServer::archive(&cache, &debian)).transpose()?,
             "browser": self.browser.then(|| browser_pool::install(&cache, &debian)).transpose()?,
         });
         println!("{paths:#}");

@@ -41,6 +41,8 @@ pub struct Report {
     /// Whether it indexes the metadata of the sandboxes that it creates. An earlier release
     /// doesn't.
     pub indexes_labels: bool,
+    /// The newest format of templates that it reads. The first release doesn't say.
+    pub template_format: u32,
     /// While it drains, what is left to do, in words. Once the list is empty, it may be stopped.
     pub left_to_drain: Option<Vec<String>>,
 }

@@ -124,10 +124,7 @@ impl Templates {
             // stay frozen, so that none runs in a clone before its clock and its entropy are fresh.
             machine.vm.watching(control.quiesce(true)).await?;
             drop(control);
-            match recipe.start {
-                Some(_) => Ok(()),
-                None => machine.wake().await,
-            }
+            if recipe.starts_processes() { Ok(()) } else { machine.wake().await }
         };
         timeout(time_limit + BOOT_TIMEOUT, steps)
             .await
@@ -148,7 +145,8 @@ impl Templates {
     }
 }
 
-/// The layers and the kernel are hard links where that is possible, so templates share their pages.
+/// The layers and the kernel's files are hard links where that is possible, so templates share
+/// their pages.
 fn fill_folder(
     template: &Template,
     layers: &[PathBuf],
@@ -161,6 +159,7 @@ fn fill_folder(
     if template.manifest.hypervisor.isolation() == Isolation::Vm {
         let kernel = Kernel::get(cache, debian)?;
         link_or_copy(&kernel.image(), &folder.join(files::KERNEL))?;
+        link_or_copy(&kernel.module_image(), &folder.join(files::MODULES))?;
         write_initramfs(&kernel, &folder.join(files::INITRAMFS))
             .context("writing the initramfs")?;
     } else {

@@ -10,10 +10,11 @@ mod stock;
 mod tiers;
 mod variants;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use guest_image::{BASE, Cache, Debian, Stock};
+use guest_image::{BASE, Cache, Debian, SshServer, Stock};
 use sandboxd_admission::Admission;
 use sandboxd_artifacts::Artifacts;
 use sandboxd_common::{BaseSettings, KeyedLocks, Result, Tasks};
@@ -25,6 +26,7 @@ use tokio::task::spawn_blocking;
 
 pub use self::capture::fingerprint;
 use self::load::Loading;
+pub use self::variants::Resize;
 use self::variants::root_of;
 
 #[derive(Debug)]
@@ -34,6 +36,8 @@ pub struct Settings {
     /// How long a template's ready command may keep failing.
     pub ready_timeout: Duration,
     pub names_per_team: u32,
+    /// The largest disk that a create or a build may ask for.
+    pub max_disk_mib: u32,
     /// Where the kernel and the stock templates' layers come from.
     pub cache: Cache,
     pub debian: Debian,
@@ -52,6 +56,7 @@ pub struct Templates {
     loading: Loading,
     /// A team captures one new size at a time.
     variant_turns: KeyedLocks<TeamId>,
+    ssh_server_turn: Arc<tokio::sync::Mutex<()>>,
     /// Notified when a template is used, since it may then deserve a faster tier.
     used: Notify,
 }
@@ -75,6 +80,7 @@ impl Templates {
             tasks,
             loading: Loading::default(),
             variant_turns: KeyedLocks::default(),
+            ssh_server_turn: Arc::default(),
             used: Notify::new(),
         })
     }
@@ -87,6 +93,15 @@ impl Templates {
             self.tasks.spawn_until_stopped(self.clone().keep_promoting());
         }
         Ok(())
+    }
+
+    /// The archive of the SSH server. The first call fetches it.
+    pub async fn ssh_server(&self) -> Result<PathBuf> {
+        let (cache, debian) = (self.settings.cache.clone(), self.settings.debian.clone());
+        // The others wait here, and not each on a thread of its own.
+        let turn = self.ssh_server_turn.clone().lock_owned().await;
+        let fetch = move || (SshServer::archive(&cache, &debian), turn).0;
+        Ok(spawn_blocking(fetch).await??)
     }
 
     /// The size of `base`, and of a build that asks for none.

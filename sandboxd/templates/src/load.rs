@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use guest_image::BASE;
@@ -112,9 +112,17 @@ impl Templates {
                 memory_mib,
                 "booting the {id} template (once; sandboxes are restored from it)"
             );
-            let log = |line: &str| tracing::debug!("{id}: {line}");
-            let template =
-                record(Box::pin(self.capture(team, manifest, layers, &log)).await?).await?;
+            let last_line = Mutex::new(None);
+            let log = |line: &str| {
+                tracing::debug!("{id}: {line}");
+                *last_line.lock() = Some(line.to_owned());
+            };
+            let captured = Box::pin(self.capture(team, manifest, layers, &log)).await;
+            let captured = captured.map_err(|error| match last_line.lock().take() {
+                Some(line) => anyhow!("{error:#}; the start command last wrote: {line}"),
+                None => error,
+            });
+            let template = record(captured?).await?;
             tracing::info!("the {id} template is ready after {:.1?}", started.elapsed());
             anyhow::Ok(template)
         };

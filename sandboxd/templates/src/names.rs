@@ -5,7 +5,7 @@ use std::sync::Arc;
 use guest_image::Stock;
 use sandboxd_artifacts::{DEFAULT_TAG, LoadedTemplate, Name, Need, parse_tags};
 use sandboxd_common::{Error, Result};
-use sandboxd_store::{BuildRecord, TeamId};
+use sandboxd_store::{BuildRecord, SnapshotFilter, TeamId};
 
 use crate::Templates;
 use crate::load::Loaded;
@@ -19,7 +19,8 @@ impl Templates {
         team: &TeamId,
         name: &Name,
     ) -> Result<Option<Arc<LoadedTemplate>>> {
-        if let Some(stock) = Stock::named(&name.name).filter(|_| name.tag() == DEFAULT_TAG) {
+        let stock = Stock::named(&name.name).filter(|_| name.tag() == DEFAULT_TAG);
+        if let Some(stock) = stock.filter(|stock| stock.is_name_reserved) {
             return self.stock(stock).await.map(Some);
         }
         let find = async || -> Result<_> {
@@ -37,7 +38,11 @@ impl Templates {
                 },
             }
         }
-        Ok(None)
+        let Some(stock) = stock else { return Ok(None) };
+        let snapshots = SnapshotFilter { name: Some(name.name.clone()), ..Default::default() };
+        let has_own = self.store.user_template(team, &name.name).await?.is_some()
+            || !self.store.snapshots(team, &snapshots, 1).await?.is_empty();
+        if has_own { Ok(None) } else { self.stock(stock).await.map(Some) }
     }
 
     async fn load_build(self: &Arc<Self>, team: &TeamId, folder: &str) -> Loaded {
@@ -54,7 +59,7 @@ impl Templates {
 
     /// Counts a sandbox that was created from a user's template, in the background.
     pub fn count_spawn(&self, team: TeamId, name: Name) {
-        if Stock::named(&name.name).is_none() {
+        if Stock::reserved(&name.name).is_none() {
             let store = self.store.clone();
             // It is only a statistic, so a failure doesn't matter.
             self.tasks.spawn(async move { store.note_spawn(&team, &name.name).await.ok() });

@@ -15,6 +15,9 @@ impl Templates {
     pub(crate) fn stock(self: &Arc<Self>, stock: &'static Stock) -> BoxFuture<'_, Loaded> {
         let this = self.clone();
         let open = async move {
+            if stock.needs_vm {
+                this.launcher.require_vms(&format!("the template '{}'", stock.name))?;
+            }
             let mut layers = match stock.parent {
                 Some(parent) => this.stock(parent).await?.template.layer_paths(),
                 None => Vec::new(),
@@ -43,10 +46,10 @@ impl Templates {
         let env = stock.env.iter().map(|&(name, value)| (name.into(), value.into())).collect();
         let recipe = Recipe {
             user: stock.start.map(|_| "root".into()),
-            workdir: None,
             start: stock.start.map(Into::into),
             ready: Some(stock.ready.into()),
             warm_up: stock.warm_up.map(Into::into),
+            ..Recipe::default()
         };
         let defaults = Defaults { user: stock.user.into(), workdir: None, env };
         self.launcher.manifest(self.stock_shape(stock), layers, defaults, recipe)

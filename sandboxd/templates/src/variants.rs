@@ -23,8 +23,29 @@ pub fn root_of(id: &str) -> &str {
     id.split_once('@').map_or(id, |(root, _)| root)
 }
 
-fn sized_id(root: &str, shape: Shape) -> String {
-    format!("{root}@{}x{}", shape.cpus, shape.memory_mib)
+fn sized_id(root: &str, own: Shape, Shape { cpus, memory_mib, disk_mib }: Shape) -> String {
+    let disk = if disk_mib == own.disk_mib { String::new() } else { format!("x{disk_mib}") };
+    format!("{root}@{cpus}x{memory_mib}{disk}")
+}
+
+/// The parts of a size that a request asks for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Resize {
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+    pub disk_mib: Option<u32>,
+}
+
+impl Resize {
+    pub fn applied_to(self, usual: Shape) -> Shape {
+        Shape {
+            cpus: self.cpus.unwrap_or(usual.cpus),
+            memory_mib: self.memory_mib.unwrap_or(usual.memory_mib),
+            // The cache keeps an empty disk of each size that a container has had.
+            disk_mib: (self.disk_mib.filter(|&mib| mib != usual.disk_mib))
+                .map_or(usual.disk_mib, |mib| mib.div_ceil(1024).saturating_mul(1024)),
+        }
+    }
 }
 
 impl Templates {
@@ -34,32 +55,21 @@ impl Templates {
         self: &Arc<Self>,
         team: &TeamId,
         template: Arc<LoadedTemplate>,
-        cpus: Option<u32>,
-        memory_mib: Option<u32>,
+        size: Resize,
     ) -> Result<(Arc<LoadedTemplate>, Option<VariantClaim>)> {
         let own = template.template.manifest.shape;
-        let shape = self.resized(own, cpus, memory_mib)?;
+        let shape = self.resized(own, size)?;
         if shape == own {
             return Ok((template, None));
         }
         let root = root_of(&template.id);
-        let claim = self.admission.claim_variant(team, &sized_id(root, shape)).await?;
+        let claim = self.admission.claim_variant(team, &sized_id(root, own, shape)).await?;
         Ok((self.variant(team, root, template.template.clone(), shape).await?, Some(claim)))
     }
 
     /// Changes a shape as asked, if the limits allow the result.
-    pub fn resized(
-        &self,
-        usual: Shape,
-        cpus: Option<u32>,
-        memory_mib: Option<u32>,
-    ) -> Result<Shape> {
-        let limits = &self.admission.limits;
-        let shape = Shape {
-            cpus: cpus.unwrap_or(usual.cpus),
-            memory_mib: memory_mib.unwrap_or(usual.memory_mib),
-            ..usual
-        };
+    pub fn resized(&self, usual: Shape, size: Resize) -> Result<Shape> {
+        let (limits, shape) = (&self.admission.limits, size.applied_to(usual));
         let (most_cpus, most_mib) =
             (limits.max_cpus.max(usual.cpus), limits.max_memory_mib.max(usual.memory_mib));
         if !(1..=most_cpus).contains(&shape.cpus) {
@@ -75,6 +85,13 @@ impl Templates {
                  (limits.max_memory_mib)"
             )));
         }
+        let most_mib = self.settings.max_disk_mib.max(usual.disk_mib);
+        if !(1..=most_mib).contains(&shape.disk_mib) {
+            return Err(Error::Invalid(format!(
+                "diskSizeMB, rounded up to whole GiB, must be from 1 to {most_mib} \
+                 (builds.max_disk_mib)"
+            )));
+        }
         Ok(shape)
     }
 
@@ -87,10 +104,13 @@ impl Templates {
     ) -> Loaded {
         let id = match shape == source.manifest.shape {
             true => format!("{root}{OWN_SIZE}"),
-            false => sized_id(root, shape),
+            false => sized_id(root, source.manifest.shape, shape),
         };
         let (this, team, row) = (self.clone(), team.clone(), id.clone());
         let open = async move {
+            if source.manifest.recipe.systemd {
+                this.launcher.require_vms("a template with systemd")?;
+            }
             // Nothing is captured for a create that would be refused.
             let size = Size { cpus: shape.cpus, memory_mib: shape.memory_mib };
             let _reservation = this.admission.reserve(&team, size)?;

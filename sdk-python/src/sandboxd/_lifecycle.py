@@ -82,6 +82,7 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         metadata: Mapping[str, str] | None = None,
         cpus: int | None = None,
         memory_mib: int | None = None,
+        disk_mib: int | None = None,
         network: Network | None = None,
         public: bool = True,
         auto_pause: bool = False,
@@ -93,7 +94,7 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         """Starts a sandbox from a template or a snapshot.
 
         `env` sets variables for every command. `metadata` holds labels that `list` can filter by.
-        `cpus` and `memory_mib` default to the template's size.
+        `cpus`, `memory_mib` and `disk_mib` default to the template's size.
 
         After `timeout` seconds the sandbox is killed, or paused if `auto_pause` is true. With
         `auto_resume`, any use of a paused sandbox resumes it, unless it was paused because its VM
@@ -111,6 +112,7 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
             "metadata": dict(metadata or {}),
             "cpuCount": cpus,
             "memoryMB": memory_mib,
+            "diskSizeMB": disk_mib,
             "allow_internet_access": network.internet,
             "network": {"allowPublicTraffic": public, **network._rules()},
             "autoPause": auto_pause,

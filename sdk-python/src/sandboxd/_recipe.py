@@ -22,10 +22,11 @@ class Recipe:
     _steps: tuple[Step, ...] = ()
     _start: str | None = None
     _ready: str | None = None
+    _systemd: bool | None = None
 
     @classmethod
     def from_template(cls, name: str = "base") -> "Recipe":
-        """Starts from the files of another template."""
+        """Starts from the files of another template, or of a snapshot."""
         return cls({"fromTemplate": name})
 
     @classmethod
@@ -59,6 +60,13 @@ class Recipe:
     def user(self, name: str) -> "Recipe":
         """Sets the user for later steps and for sandboxes, and adds the account if needed."""
         return self._then("USER", name)
+
+    def systemd(self, enabled: bool = True) -> "Recipe":
+        """Has the sandboxes run systemd, which is installed before the first step if it is missing.
+
+        Without this call, they run it if the parent's do.
+        """
+        return replace(self, _systemd=enabled)
 
     def start(self, command: str, *, ready: str) -> "Recipe":
         """Runs `command` at the end of the build, and saves the template once the command `ready`

@@ -30,14 +30,15 @@ class BaseTemplate(Modal[Mode]):
         *,
         cpus: int | None = None,
         memory_mib: int | None = None,
+        disk_mib: int | None = None,
         cache: bool = True,
         on_log: Callable[[str], object] | None = None,
         daemon: Daemon | None = None,
     ) -> str:
         """Builds the template `name` or `name:tag`, and returns that name.
 
-        `cpus` and `memory_mib` are its sandboxes' size. With `cache=False`, every step runs again.
-        `on_log` gets each line of the log as it comes. If the build fails, this raises
+        `cpus`, `memory_mib` and `disk_mib` are its sandboxes' size. With `cache=False`, every step
+        runs again. `on_log` gets each line of the log as it comes. If the build fails, this raises
         `BuildError`, and the previous version stays in service.
         """
         http = connect_to(cls._mode, daemon)
@@ -47,8 +48,9 @@ class BaseTemplate(Modal[Mode]):
             "force": not cache,
             "startCmd": recipe._start,
             "readyCmd": recipe._ready,
+            "systemd": recipe._systemd,
         }
-        wish = {"name": name, "cpuCount": cpus, "memoryMB": memory_mib}
+        wish = {"name": name, "cpuCount": cpus, "memoryMB": memory_mib, "diskSizeMB": disk_mib}
         build = await http.call("POST", "/v3/templates", wish)
         path = route("templates", build["templateID"], "builds", build["buildID"])
         await http.call("POST", "/v2" + path, plan)

@@ -1,18 +1,20 @@
 //! Builds the root: an overlay of the shared erofs layers and this guest's own ext4 disk.
 
-use std::ffi::CString;
 use std::fs::{self, File};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use guest_protocol::{
-    BLOCK_ROOT_PARAMETER, GATEWAY_IP, LAYER_COUNT_PARAMETER, MODULE_DIR, NET_SYSCTLS,
+    BLOCK_ROOT_PARAMETER, BUILD_PARAMETER, GATEWAY_IP, LAYER_COUNT_PARAMETER, NET_SYSCTLS,
+    SYSTEMD_PARAMETER,
 };
-use rustix::mount::{MountFlags, mount_move};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount_change, mount_move};
 use rustix::process::{Resource, Rlimit, chroot, getrlimit, setrlimit};
 
-const MODULE_INIT_COMPRESSED_FILE: i32 = 4;
+use super::disk_folders::DiskFolder;
+use super::{INERT, has_parameter, modules, mount};
+
 const OPEN_FILES: u64 = 65_536;
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -41,7 +43,7 @@ pub struct Disk {
 
 pub fn mount_root() -> Result<Disk> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, "")?;
-    load_modules()?;
+    modules::load_from_initramfs()?;
 
     let layer_count: u8 = std::env::var(LAYER_COUNT_PARAMETER)
         .with_context(|| format!("reading the kernel parameter {LAYER_COUNT_PARAMETER}"))?
@@ -50,12 +52,7 @@ pub fn mount_root() -> Result<Disk> {
     // overlayfs lists the topmost layer first.
     for index in (0..layer_count).rev() {
         let target = format!("/layer{index}");
-        let (device, options) = match std::env::var_os(BLOCK_ROOT_PARAMETER) {
-            None => (format!("/dev/pmem{index}"), "dax=always"),
-            Some(_) => (format!("/dev/vd{}", char::from(b'b' + index)), ""),
-        };
-        wait_for(&device)?;
-        mount(&device, &target, "erofs", MountFlags::RDONLY, options)?;
+        mount_image(index, &target)?;
         layers.push(target);
     }
     wait_for("/dev/vda")?;
@@ -64,6 +61,8 @@ pub fn mount_root() -> Result<Disk> {
     fs::create_dir_all("/disk/work")?;
     let barrier = File::options().write(true).create(true).truncate(false).open("/disk/barrier")?;
     let outside = Disk { barrier, upper: File::open("/disk/upper")? };
+    let is_build = has_parameter(BUILD_PARAMETER);
+    let disk_folders = if is_build { Vec::new() } else { DiskFolder::open_all("/disk")? };
     // Without redirect_dir, renaming a folder of the base fails with EXDEV.
     let options = format!(
         "lowerdir={},upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on",
@@ -79,22 +78,28 @@ pub fn mount_root() -> Result<Disk> {
     std::env::set_current_dir("/")?;
 
     mount_kernel_file_systems()?;
-    configure().map(|()| outside)
-}
-
-fn load_modules() -> Result<()> {
-    let mut modules =
-        fs::read_dir(MODULE_DIR)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-    modules.sort();
-    for path in modules {
-        let file = File::open(&path)?;
-        match rustix::system::finit_module(&file, c"", MODULE_INIT_COMPRESSED_FILE) {
-            // A module for a CPU feature that this machine lacks; a generic one stands in.
-            Ok(()) | Err(rustix::io::Errno::NODEV) => fs::remove_file(path)?,
-            Err(error) => return Err(error).context(format!("loading {}", path.display())),
+    configure()?;
+    let modules = mount_image(layer_count, &modules::folder());
+    let extras = disk_folders.into_iter().map(DiskFolder::mount);
+    for result in extras.chain([modules.and_then(|()| modules::load_on_demand())]) {
+        // Whatever has become of their mount points, the owner must still reach the files.
+        if let Err(error) = result {
+            eprintln!("{error:#}");
         }
     }
-    Ok(())
+    // Container engines and systemd count on this.
+    mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)?;
+    Ok(outside)
+}
+
+/// Mounts the read-only device of this index.
+fn mount_image(index: u8, target: &str) -> Result<()> {
+    let (device, options) = match has_parameter(BLOCK_ROOT_PARAMETER) {
+        false => (format!("/dev/pmem{index}"), "dax=always"),
+        true => (format!("/dev/vd{}", char::from(b'b' + index)), ""),
+    };
+    wait_for(&device)?;
+    mount(&device, target, "erofs", MountFlags::RDONLY, options)
 }
 
 /// Drivers probe in the background, and a device has its name a moment before it can be opened.
@@ -109,16 +114,17 @@ fn wait_for(device: &str) -> Result<()> {
 
 fn mount_kernel_file_systems() -> Result<()> {
     let data = MountFlags::NOSUID | MountFlags::NODEV;
-    let inert = data | MountFlags::NOEXEC;
     let terminals = "gid=5,mode=620,ptmxmode=666";
-    mount("proc", "/proc", "proc", inert, "")?;
-    mount("sysfs", "/sys", "sysfs", inert, "")?;
-    // Without favordynmods, each command waits out an RCU grace period to join its cgroup.
-    mount("cgroup2", "/sys/fs/cgroup", "cgroup2", inert, "favordynmods")?;
+    mount("proc", "/proc", "proc", INERT, "")?;
+    mount("sysfs", "/sys", "sysfs", INERT, "")?;
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, terminals)?;
+    mount("mqueue", "/dev/mqueue", "mqueue", INERT, "")?;
     mount("tmpfs", "/dev/shm", "tmpfs", data, "mode=1777,size=50%")?;
-    // /run itself stays on the root, since images keep their servers' folders there.
-    mount("tmpfs", "/run/lock", "tmpfs", inert, "mode=1777,size=5m")?;
+    // Otherwise /run stays on the root, since images keep their servers' folders there.
+    if has_parameter(SYSTEMD_PARAMETER) {
+        mount("tmpfs", "/run", "tmpfs", data, "mode=755,size=20%")?;
+    }
+    mount("tmpfs", "/run/lock", "tmpfs", INERT, "mode=1777,size=5m")?;
     symlink("/proc/self/fd", "/dev/fd")?;
     for (fd, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {
         symlink(format!("/proc/self/fd/{fd}"), format!("/dev/{name}"))?;
@@ -159,10 +165,4 @@ fn write_etc() -> Result<()> {
     }
     fs::write("/etc/resolv.conf", format!("nameserver {GATEWAY_IP}\n"))
         .context("writing /etc/resolv.conf")
-}
-
-fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &str) -> Result<()> {
-    fs::create_dir_all(target).with_context(|| format!("creating {target}"))?;
-    rustix::mount::mount(source, target, kind, flags, CString::new(options)?.as_c_str())
-        .with_context(|| format!("mounting {source} on {target}"))
 }

@@ -13,12 +13,14 @@ use tokio::sync::mpsc;
 
 use crate::agent::Agent;
 use crate::error::Error;
+use crate::process::AGENTS_PROC;
 
 const CHUNK_BYTES: usize = 256 << 10;
 
 pub async fn layer(State(agent): State<Arc<Agent>>) -> Result<Body, Error> {
     let vm = agent.vm.as_ref().ok_or_else(|| Error::invalid("a container can't see its disk"))?;
-    let upper = PathBuf::from(format!("/proc/self/fd/{}/", vm.upper.as_raw_fd()));
+    let proc = if std::fs::exists(AGENTS_PROC).unwrap_or(false) { AGENTS_PROC } else { "/proc" };
+    let upper = PathBuf::from(format!("{proc}/self/fd/{}/", vm.upper.as_raw_fd()));
     let (sender, mut chunks) = mpsc::channel(2);
     tokio::task::spawn_blocking(move || {
         if let Err(error) =

@@ -42,6 +42,7 @@ async fn start(
         username: call.username.clone(),
         deadline: call.deadline,
         is_container: agent.vm.is_none(),
+        systemd: agent.systemd.as_ref().and_then(|systemd| systemd.pidfd()),
     };
     // This runs in its own task, so that a client that hangs up leaves no command unsupervised.
     let started = tokio::spawn(async move {

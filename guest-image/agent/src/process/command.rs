@@ -33,7 +33,9 @@ const MAX_LINGER: Duration = Duration::from_secs(2);
 const REMEMBERED_INPUTS: usize = 16;
 
 pub struct Command {
+    /// Its pid as it and its clients see it.
     pub pid: u32,
+    outer_pid: u32,
     pub config: Config,
     pub tag: Option<String>,
     pub has_terminal: bool,
@@ -76,9 +78,9 @@ impl Command {
         let hold = processes.reaper.hold().await;
         let (spawned, request) =
             blocking(move || Ok((spawn(&options, &request)?, request))).await?;
-        let exit = hold.watch(spawned.pid);
+        let exit = hold.watch(spawned.pids.outer);
 
-        let (pid, line) = (spawned.pid.to_string(), request.process.line());
+        let (pid, line) = (spawned.pids.inner.to_string(), request.process.line());
         let fields = [("pid", &*pid), ("user", &spawned.user), ("command", &line)];
         journal.record(Level::Info, format!("process {pid} started"), &fields);
         let (command, sources) =
@@ -96,7 +98,10 @@ impl Command {
         Ok(reader)
     }
 
-    fn new(spawned: Spawned, request: StartRequest) -> io::Result<(Arc<Self>, Vec<Source>)> {
+    fn new(spawned: Spawned, mut request: StartRequest) -> io::Result<(Arc<Self>, Vec<Source>)> {
+        if request.hides_envs {
+            request.process.envs.clear();
+        }
         let open = |fd| Pipe::new(fd).map(Arc::new);
         let (input, terminal, sources): (_, _, Vec<Source>) = match spawned.stdio {
             Ends::Pipes { stdin, stdout, stderr } => (
@@ -110,7 +115,8 @@ impl Command {
             }
         };
         let command = Self {
-            pid: spawned.pid,
+            pid: spawned.pids.inner,
+            outer_pid: spawned.pids.outer,
             config: request.process,
             tag: request.tag,
             has_terminal: terminal.is_some(),
@@ -248,7 +254,7 @@ impl Command {
     fn send(&self, signal: Signal) -> io::Result<()> {
         self.signalled.cancel();
         if !self.exited.is_cancelled()
-            && let Some(pid) = Pid::from_raw(self.pid.cast_signed())
+            && let Some(pid) = Pid::from_raw(self.outer_pid.cast_signed())
         {
             // The process may have been reaped a moment ago.
             let _ = kill_process(pid, signal);

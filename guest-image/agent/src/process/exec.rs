@@ -7,12 +7,31 @@ use std::convert::Infallible;
 use std::ffi::{CString, OsString, c_char};
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
+use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
+/// Which PID namespace a program starts in.
+#[derive(Clone, Copy)]
+pub enum PidNamespace<'a> {
+    Own,
+    /// A new one, whose init it is.
+    New,
+    /// That of the process with this pidfd.
+    Of(&'a OwnedFd),
+}
+
+#[derive(Clone, Copy)]
+pub struct Pids {
+    /// The pid by which the agent signals and collects it.
+    pub outer: u32,
+    /// The pid that it and other commands see.
+    pub inner: u32,
+}
 
 pub struct Program {
     /// Where it may be, in order.
@@ -42,7 +61,7 @@ impl Program {
         })
     }
 
-    /// Returns its pid once it runs. The caller collects it, also after a failure.
+    /// Returns once it runs. The caller collects it, also after a failure.
     ///
     /// # Safety
     ///
@@ -50,34 +69,46 @@ impl Program {
     pub unsafe fn spawn(
         &self,
         cgroup: &File,
+        namespace: PidNamespace,
         enter: impl Fn() -> io::Result<()>,
-    ) -> io::Result<u32> {
+    ) -> io::Result<Pids> {
         let (arguments, env) = (pointers(&self.arguments), pointers(&self.env));
-        let (mut failure, report) = io::pipe()?;
+        let (mut reports, report) = io::pipe()?;
         // SAFETY: the struct has only integers, for which zero is valid.
         let mut clone: libc::clone_args = unsafe { std::mem::zeroed() };
         clone.flags = CLONE_INTO_CGROUP;
         clone.exit_signal = libc::SIGCHLD.cast_unsigned().into();
         clone.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
+        let mut joined = None;
+        match namespace {
+            PidNamespace::Own => {}
+            PidNamespace::New => clone.flags |= u64::from(libc::CLONE_NEWPID.cast_unsigned()),
+            PidNamespace::Of(process) => joined = Some(JoinedNamespace::of(process)?),
+        }
         // SAFETY: as with fork. The child makes only system calls, and never returns.
         let pid = unsafe { libc::syscall(libc::SYS_clone3, &raw const clone, size_of_val(&clone)) };
         if pid == 0 {
+            if joined.is_some() {
+                let _ = rustix::io::write(&report, &std::process::id().to_ne_bytes());
+            }
             let Err(error) = enter().and_then(|()| self.exec(&arguments, &env));
             let _ = rustix::io::write(report, &error.raw_os_error().unwrap_or(0).to_ne_bytes());
             // SAFETY: it takes only a number.
             unsafe { libc::_exit(127) };
         }
-        let pid: u32 = pid.try_into().map_err(|_| io::Error::last_os_error())?;
+        let outer: u32 = pid.try_into().map_err(|_| io::Error::last_os_error())?;
         drop(report);
-        let mut errno = [0; 4];
-        if failure.read_exact(&mut errno).is_err() {
-            return Ok(pid);
-        }
+        let mut next_report = || {
+            let mut number = [0; 4];
+            reports.read_exact(&mut number).ok().map(|()| u32::from_ne_bytes(number))
+        };
+        let inner = joined.and_then(|_| next_report()).unwrap_or(outer);
+        let Some(errno) = next_report() else { return Ok(Pids { outer, inner }) };
         // Its cgroup can be removed only once it has exited.
-        if let Some(child) = Pid::from_raw(pid.cast_signed()) {
+        if let Some(child) = Pid::from_raw(outer.cast_signed()) {
             let _ = waitid(WaitId::Pid(child), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
         }
-        Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno)))
+        Err(io::Error::from_raw_os_error(errno.cast_signed()))
     }
 
     fn exec(&self, arguments: &[*const c_char], env: &[*const c_char]) -> io::Result<Infallible> {
@@ -95,6 +126,25 @@ impl Program {
             }
         }
         Err(io::Error::from_raw_os_error(errno))
+    }
+}
+
+/// While this lives, the thread's children start in another PID namespace, and it can't start
+/// threads. It holds a pidfd of the agent.
+struct JoinedNamespace(OwnedFd);
+
+impl JoinedNamespace {
+    fn of(process: &OwnedFd) -> io::Result<Self> {
+        let own = rustix::process::pidfd_open(Pid::INIT, rustix::process::PidfdFlags::empty())?;
+        move_into_thread_name_spaces(process.as_fd(), ThreadNameSpaceType::PROCESS_ID)?;
+        Ok(Self(own))
+    }
+}
+
+impl Drop for JoinedNamespace {
+    fn drop(&mut self) {
+        // A thread can always return to its own namespace.
+        let _ = move_into_thread_name_spaces(self.0.as_fd(), ThreadNameSpaceType::PROCESS_ID);
     }
 }
 

@@ -20,6 +20,7 @@ mod readers;
 mod reaper;
 mod script;
 mod spawn;
+mod systemd;
 mod table;
 pub mod wire;
 
@@ -28,4 +29,5 @@ pub use command::Command;
 pub use exec::reset_signals;
 pub use readers::Frames;
 pub use spawn::StartOptions;
+pub use systemd::{AGENTS_PROC, Systemd};
 pub use table::Processes;

@@ -23,7 +23,7 @@ use rustix::thread::{
 use tokio::time::Instant;
 
 use super::cgroup::Cgroup;
-use super::exec::Program;
+use super::exec::{PidNamespace, Pids, Program};
 use super::script;
 use super::wire::StartRequest;
 use crate::error::Error;
@@ -37,10 +37,12 @@ pub struct StartOptions {
     /// When the command is killed if it is still running.
     pub deadline: Option<Instant>,
     pub is_container: bool,
+    /// A pidfd of systemd, if that runs. The command then starts in its PID namespace.
+    pub systemd: Option<Arc<OwnedFd>>,
 }
 
 pub struct Spawned {
-    pub pid: u32,
+    pub pids: Pids,
     pub user: String,
     pub cgroup: Cgroup,
     pub stdio: Ends,
@@ -82,10 +84,9 @@ pub fn spawn(options: &StartOptions, request: &StartRequest) -> Result<Spawned, 
     env.extend(given.map(|(name, value)| (name.as_str(), value.into())));
 
     let starting = format!("starting '{}' in {}", config.cmd, cwd.display());
-    let is_container = options.is_container;
     let program = Program::new(&config.cmd, &script::fit(&config.cmd, &config.args), env);
-    program.and_then(|program| launch(&program, request, user, &cwd, is_container)).map_err(
-        |error| match error.kind() {
+    program.and_then(|program| launch(&program, request, user, &cwd, options)).map_err(|error| {
+        match error.kind() {
             // `not_found` would tell the client that a process is missing.
             io::ErrorKind::NotFound => Error::invalid(format!("{starting}: {error}")),
             io::ErrorKind::ArgumentListTooLong => Error::invalid(format!(
@@ -93,8 +94,8 @@ pub fn spawn(options: &StartOptions, request: &StartRequest) -> Result<Spawned, 
                  shell's script 2 MiB; write the rest to a file"
             )),
             _ => Error::io(starting, error),
-        },
-    )
+        }
+    })
 }
 
 fn launch(
@@ -102,7 +103,7 @@ fn launch(
     request: &StartRequest,
     user: User,
     cwd: &Path,
-    is_container: bool,
+    options: &StartOptions,
 ) -> io::Result<Spawned> {
     let (stdio, [stdin, stdout, stderr]) = match &request.pty {
         Some(pty) => open_terminal(pty.size.into(), &user)?,
@@ -118,7 +119,7 @@ fn launch(
         rustix::stdio::dup2_stdin(&stdin)?;
         rustix::stdio::dup2_stdout(&stdout)?;
         rustix::stdio::dup2_stderr(&stderr)?;
-        if is_container {
+        if options.is_container {
             restrict_in_container()?;
         }
         rustix::process::setsid()?;
@@ -130,9 +131,10 @@ fn launch(
         set_thread_uid(uid)?;
         Ok(rustix::process::chdir(cwd.as_c_str())?)
     };
+    let namespace = options.systemd.as_deref().map_or(PidNamespace::Own, PidNamespace::Of);
     // SAFETY: `enter` makes only raw system calls. It neither allocates nor takes a lock.
-    let pid = unsafe { program.spawn(&cgroup.open()?, enter) }?;
-    Ok(Spawned { pid, user: user.name, cgroup, stdio })
+    let pids = unsafe { program.spawn(&cgroup.open()?, namespace, enter) }?;
+    Ok(Spawned { pids, user: user.name, cgroup, stdio })
 }
 
 /// Protects the agent from a command in a container, which has no cgroup controllers. The command

@@ -37,6 +37,9 @@ pub struct StartRequest {
     /// Ours, for a build's steps: what the command leaves running is killed when it exits.
     #[serde(default)]
     pub sweep: bool,
+    /// Ours, for a template's start command: the list of commands leaves out its variables.
+    #[serde(default, rename = "hideEnvs")]
+    pub hides_envs: bool,
 }
 
 #[derive(Debug, Deserialize)]

@@ -28,6 +28,8 @@ use crate::work::Work;
 const MAX_LAYERS: usize = 16;
 /// As on E2B.
 const USUAL_READY: &str = "sleep 20";
+const INSTALL_SYSTEMD: &str =
+    concat!(include_str!("../packages.sh"), include_str!("../systemd.sh"));
 
 pub struct Build<'a> {
     tools: &'a BuildTools,
@@ -79,6 +81,11 @@ impl<'a> Build<'a> {
             scratch: tools.cache.scratch()?,
         };
         builder.start_from(&plan.parent).await?;
+        if plan.systemd == Some(true) && !builder.recipe.systemd {
+            let install = Work::as_root(INSTALL_SYSTEMD, String::new());
+            builder.work("[base] Adding systemd", install).await.context("adding systemd")?;
+        }
+        builder.recipe.systemd = plan.systemd.unwrap_or(builder.recipe.systemd);
         for (index, (step, is_forced)) in plan.steps.iter().enumerate() {
             log.begin(index + 1);
             builder.is_forced |= is_forced;
@@ -148,9 +155,14 @@ impl<'a> Build<'a> {
                 workdir,
                 start: plan.start.clone(),
                 ready: Some(USUAL_READY.into()),
-                warm_up: None,
+                systemd: self.recipe.systemd,
+                ..Recipe::default()
             };
         }
+        if self.recipe.systemd {
+            self.tools.templates.launcher.require_vms("systemd")?;
+        }
+        self.recipe.env = self.scope.build_env.clone();
         self.recipe.ready = plan.ready.clone().or(self.recipe.ready.take());
         let (tools, log, manifest) = (self.tools, self.log, self.manifest());
         let fingerprint = fingerprint(&self.last_result, &manifest);
@@ -204,25 +216,29 @@ impl<'a> Build<'a> {
         if let Some(vm) = self.vm.take() {
             return Ok(vm);
         }
-        ensure!(
-            self.layers.len() < MAX_LAYERS,
-            "a template has at most {MAX_LAYERS} layers, and its parent has them all"
-        );
+        self.check_layer_count()?;
         self.reserve()?;
         if let Some(disk) = self.disk.clone() {
             let checked = spawn_blocking(move || disk.check_disk()).await?;
             checked.context("a cached step is damaged; build without the cache")?;
         }
         let empty = self.empty_disk().await?.path.clone();
-        let manifest = Manifest { defaults: Scope::default().for_sandboxes(), ..self.manifest() };
         BuildVm::boot(
             &self.tools.templates,
-            manifest,
+            self.manifest().shape,
             self.layers.clone(),
             &empty,
             self.disk.clone(),
         )
         .await
+    }
+
+    fn check_layer_count(&self) -> Result<()> {
+        ensure!(
+            self.layers.len() < MAX_LAYERS,
+            "a template has at most {MAX_LAYERS} layers, and its parent has them all"
+        );
+        Ok(())
     }
 
     /// Its VMs count as one sandbox of the team's.

@@ -1,19 +1,28 @@
-//! What a build starts from: another template's layers, or an image as one layer.
+//! What a build starts from: another template's layers, those of a snapshot's template and one
+//! more, or an image as one layer.
 
 use std::net::IpAddr;
+use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
-use sandboxd_artifacts::{Name, Need};
+use sandboxd_admission::Size;
+use sandboxd_artifacts::{Name, Need, OpenSnapshot};
 use sandboxd_oci::{AddressCheck, Image, Kind, Repository, Source, unpack};
+use sandboxd_snapshot::Shape;
 use tokio_util::io::ReaderStream;
 
 use super::Build;
 use crate::plan::Parent;
+use crate::vm::{export, start_snapshot};
 use crate::work::Work;
 
-const PROVISION: &str = concat!(include_str!("../account.sh"), include_str!("../provision.sh"));
+const PROVISION: &str = concat!(
+    include_str!("../account.sh"),
+    include_str!("../packages.sh"),
+    include_str!("../provision.sh")
+);
 
 impl Build<'_> {
     pub(super) async fn start_from(&mut self, parent: &Parent) -> Result<()> {
@@ -61,26 +70,55 @@ impl Build<'_> {
     }
 
     async fn inherit(&mut self, name: &Name) -> Result<()> {
-        let Some(loaded) = self.tools.templates.find(&self.build.team, name).await? else {
-            if self.tools.artifacts.find_snapshot(&self.build.team, name).await?.is_some() {
-                bail!(
-                    "'{}' is a snapshot, and a build starts only from a template or an image",
-                    name.id()
-                );
-            }
-            return Err(name.missing().into());
-        };
-        let parent = &self
-            .tools
-            .artifacts
-            .replication
-            .open_template(&loaded.template.id(), Need::Whole)
-            .await?;
+        match self.tools.templates.find(&self.build.team, name).await? {
+            Some(loaded) => self.inherit_template(&loaded.template.id()).await,
+            None => self.inherit_snapshot(name).await,
+        }
+    }
+
+    async fn inherit_template(&mut self, id: &str) -> Result<()> {
+        let parent = self.tools.artifacts.replication.open_template(id, Need::Whole).await?;
         (self.layers, self.last_result, self.recipe) =
             (parent.layer_paths(), parent.id(), parent.manifest.recipe.clone());
         self.scope.inherit(parent.manifest.defaults.clone());
-        self.parent = Some(parent.clone());
+        self.scope.build_env = self.recipe.env.clone();
+        self.parent = Some(parent);
         Ok(())
+    }
+
+    /// It takes the snapshot's files and variables, but not its processes.
+    async fn inherit_snapshot(&mut self, name: &Name) -> Result<()> {
+        let (tools, team) = (self.tools, &self.build.team);
+        let (named, snapshot) =
+            tools.artifacts.open_named_snapshot(team, name, Need::Whole).await?;
+        self.inherit_template(&snapshot.template.id()).await?;
+        self.scope.env.extend(named.env);
+        self.check_layer_count()?;
+        let key = format!("snapshot {}", snapshot.id());
+        let layer = match self.cached(&key).await? {
+            Some(layer) => layer,
+            None => {
+                self.log
+                    .say("[base] Packing the snapshot's files, without those of container engines");
+                let tree = self.scratch.new_folder()?;
+                let exported = Box::pin(self.export_snapshot(snapshot, &tree)).await;
+                exported.with_context(|| format!("reading the snapshot {}", name.id()))?;
+                self.pack(&key, tree).await?
+            }
+        };
+        self.layers.push(layer.path);
+        self.last_result = layer.id;
+        Ok(())
+    }
+
+    /// Its guest counts against the team's quotas, in the snapshot's own size.
+    async fn export_snapshot(&mut self, snapshot: OpenSnapshot, tree: &Path) -> Result<()> {
+        let Shape { cpus, memory_mib, .. } = snapshot.template.manifest.shape;
+        let _reservation =
+            self.tools.admission.reserve(&self.build.team, Size { cpus, memory_mib })?;
+        let machine = start_snapshot(&self.tools.templates.launcher, snapshot, self.log).await?;
+        let export = Box::pin(export(&machine, tree, self.room()?));
+        self.claim.follow(machine.vm.jailed.folder(), export).await
     }
 
     /// The registry is asked each time, since a tag moves and a right to pull can end.

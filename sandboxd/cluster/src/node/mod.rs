@@ -215,6 +215,7 @@ impl Node {
         let (running, paused) = self.parts.sandboxes.counts();
         let earlier = self.parts.launcher.earlier_runtimes.iter();
         Report {
+            template_format: sandboxd_snapshot::Manifest::FORMAT,
             version: env!("CARGO_PKG_VERSION").into(),
             is_ready: self.is_ready.load(SeqCst),
             earlier_machines: earlier.map(|it| serde_json::json!(it.hypervisor())).collect(),

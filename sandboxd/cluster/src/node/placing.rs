@@ -80,7 +80,7 @@ impl Node {
 
     /// Returns none for a stock template, which every node has, and for a name that doesn't exist.
     async fn artifact_named(&self, team: &TeamId, name: &str) -> Result<Option<String>> {
-        let Some(name) = Name::existing(name).ok().filter(|it| Stock::named(&it.name).is_none())
+        let Some(name) = Name::existing(name).ok().filter(|it| Stock::reserved(&it.name).is_none())
         else {
             return Ok(None);
         };

@@ -46,9 +46,9 @@ impl Egress {
 
     /// Gives the guest in `namespace` outbound network access, for as long as the attachment lives.
     pub async fn attach(&self, namespace: &Namespace, rules: &Rules) -> io::Result<Attachment> {
-        let [listener, datagrams, raw] = namespace.enter(open_sockets)?;
+        let [listener, datagrams, raw, pings] = namespace.enter(open_sockets)?;
         let (ours, theirs) = channel::pair()?;
-        let fds = [theirs.as_fd(), listener.as_fd(), datagrams.as_fd(), raw.as_fd()];
+        let fds = [theirs.as_fd(), listener.as_fd(), datagrams.as_fd(), raw.as_fd(), pings.as_fd()];
         self.send(Some((rules, &fds))).await?;
         Ok(Attachment { channel: Channel::new(ours)?, browser_connections: VecDeque::new() })
     }
@@ -114,8 +114,9 @@ impl Attachment {
     }
 }
 
-/// Opens the TCP listener, the socket that receives UDP, and the raw socket that sends UDP replies.
-fn open_sockets() -> io::Result<[Socket; 3]> {
+/// Opens the TCP listener, the socket that receives UDP, the raw socket that sends UDP replies, and
+/// the raw socket for pings.
+fn open_sockets() -> io::Result<[Socket; 4]> {
     let open = |kind: Type, protocol| {
         let socket = Socket::new(Domain::IPV4, kind.nonblocking(), Some(protocol))?;
         socket.set_ip_transparent_v4(true)?;
@@ -134,5 +135,5 @@ fn open_sockets() -> io::Result<[Socket; 3]> {
     let raw = open(Type::RAW, Protocol::UDP)?;
     // A raw socket would receive a copy of every datagram. This program, `BPF_RET 0`, drops them.
     raw.attach_filter(&[SockFilter::new(0x06, 0, 0, 0)])?;
-    Ok([listener, datagrams, raw])
+    Ok([listener, datagrams, raw, open(Type::RAW, Protocol::ICMPV4)?])
 }

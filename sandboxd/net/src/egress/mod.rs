@@ -12,6 +12,8 @@ mod by_name;
 mod client;
 mod dns;
 mod filter;
+mod ping;
+mod raw;
 mod rules;
 mod sandbox;
 mod server;

@@ -1,6 +1,6 @@
 //! The egress process's main loop.
 //!
-//! The daemon sends one message for each sandbox, with its rules, a dedicated channel and its three
+//! The daemon sends one message for each sandbox, with its rules, a dedicated channel and its four
 //! sockets. New rules arrive over that channel and are acknowledged once they are in force. The
 //! guest's connections to its browser go back to the daemon over it. When the channel closes, so do
 //! the sandbox's sockets and connections.
@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use super::dns::Resolver;
 use super::filter::AddressFilter;
 use super::sandbox::{SandboxState, SharedState};
-use super::{MAX_BROWSER_CONNECTIONS, Notice, Rules, Settings, tcp, udp};
+use super::{MAX_BROWSER_CONNECTIONS, Notice, Rules, Settings, ping, tcp, udp};
 use crate::channel::Channel;
 
 /// Serves the daemon at the other end of `socket`, until it goes away.
@@ -43,13 +43,14 @@ pub async fn serve(socket: OwnedFd) -> io::Result<()> {
 async fn serve_sandbox(
     shared: Arc<SharedState>,
     rules: Rules,
-    [channel, listener, datagrams, raw]: [OwnedFd; 4],
+    [channel, listener, datagrams, raw, pings]: [OwnedFd; 5],
 ) -> io::Result<()> {
     let (browser_connections, mut waiting) = mpsc::channel(MAX_BROWSER_CONNECTIONS);
     let sandbox = Arc::new(SandboxState::new(shared, rules, browser_connections));
     let channel = Channel::new(channel)?;
     let listener = TcpListener::from_std(listener.into())?;
     let datagrams = UdpSocket::from_std(datagrams.into())?;
+    let pings = UdpSocket::from_std(pings.into())?;
     let updates = async {
         loop {
             let (rules, _): (Rules, _) = channel.receive().await?;
@@ -68,5 +69,6 @@ async fn serve_sandbox(
         () = calls => Ok(()),
         () = tcp::accept(sandbox.clone(), listener) => Ok(()),
         () = udp::receive(sandbox.clone(), datagrams, raw) => Ok(()),
+        () = ping::receive(sandbox.clone(), pings) => Ok(()),
     }
 }

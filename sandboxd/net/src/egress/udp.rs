@@ -10,16 +10,14 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use guest_protocol::GUEST_IP;
-use nix::sys::socket::{
-    ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, sendmsg,
-};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg};
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
 
 use super::dns;
+use super::raw::send_from;
 use super::sandbox::SandboxState;
 
 const MAX_DATAGRAM_BYTES: usize = 65_535;
@@ -128,23 +126,9 @@ fn read(socket: &UdpSocket) -> io::Result<(Flow, Vec<u8>)> {
     Ok((Flow { guest_port: source.port(), target }, buffer[..length].to_vec()))
 }
 
-/// Sends a datagram to the guest without blocking. If the guest doesn't read, this fails and the
-/// datagram is lost.
 fn reply(raw: &OwnedFd, flow: Flow, payload: &[u8]) -> io::Result<()> {
     let length = u16::try_from(payload.len() + 8).map_err(io::Error::other)?;
     // Over IPv4, a checksum of zero means that there is none.
     let header = [flow.target.port(), flow.guest_port, length, 0].map(u16::to_be_bytes);
-    let source = libc::in_pktinfo {
-        ipi_ifindex: 0,
-        ipi_spec_dst: libc::in_addr { s_addr: flow.target.ip().to_bits().to_be() },
-        ipi_addr: libc::in_addr { s_addr: 0 },
-    };
-    sendmsg(
-        raw.as_raw_fd(),
-        &[IoSlice::new(header.as_flattened()), IoSlice::new(payload)],
-        &[ControlMessage::Ipv4PacketInfo(&source)],
-        MsgFlags::MSG_DONTWAIT,
-        Some(&SockaddrIn::from(SocketAddrV4::new(GUEST_IP, 0))),
-    )?;
-    Ok(())
+    send_from(*flow.target.ip(), raw, &[IoSlice::new(header.as_flattened()), IoSlice::new(payload)])
 }

@@ -38,6 +38,8 @@ const SYSCTLS: &[(&str, &str)] = &[
     // A guest that waits for its turn to run accepts a connection minutes later.
     ("ipv4/tcp_syn_retries", "12"),
     ("ipv4/ip_forward", "0"),
+    // Every address is local here, so the kernel would answer each ping itself.
+    ("ipv4/icmp_echo_ignore_all", "1"),
     // A closed connection must leave no state that the slot's next guest could run into.
     ("ipv4/tcp_max_tw_buckets", "0"),
     ("ipv4/tcp_no_metrics_save", "1"),
@@ -50,8 +52,8 @@ const SYSCTLS: &[(&str, &str)] = &[
 ];
 
 impl Namespace {
-    /// Creates a namespace in which all of a guest's TCP and UDP, to any address, is delivered to
-    /// the egress sockets. `nft` is the path of the `nft` program.
+    /// Creates a namespace in which all of a guest's TCP, UDP and pings, to any address, are
+    /// delivered to the egress sockets. `nft` is the path of the `nft` program.
     ///
     /// The rules are the same for every guest, and use no connection tracking, so they hold no
     /// state that a guest could leave behind.
@@ -175,6 +177,7 @@ impl Namespace {
                     ip saddr != {GUEST_IP} drop
                     meta l4proto {{ tcp, udp }} tproxy to {INTERCEPT} accept
                     meta l4proto tcp accept
+                    icmp type echo-request accept
                 }}
             }}
             "#

@@ -113,7 +113,7 @@ impl CloudHypervisor {
         if manifest.memory == Memory::Mmap {
             options.push(("--balloon", "size=0,free_page_reporting=on".into()));
         }
-        let layers = manifest.layers.iter().map(|name| in_template(name));
+        let layers = manifest.images().map(|name| in_template(name));
         if manifest.root.is_pmem() {
             options.push(("--disk", format!("path={disk},direct=on")));
             // With discard_writes the file is opened read-only and mapped privately.
@@ -165,10 +165,10 @@ impl Runtime for CloudHypervisor {
             .working_set
             .as_ref()
             .filter(|_| self.has(patches::PREFAULT) && template.manifest.memory == Memory::Mmap);
-        // The template holds a frozen start command, so the guest's clock must not jump. See
+        // The template holds frozen processes, so the guest's clock must not jump. See
         // `hold_clock`.
         let is_frozen =
-            template.manifest.recipe.start.is_some() && template.manifest.memory == Memory::Mmap;
+            template.manifest.recipe.starts_processes() && template.manifest.memory == Memory::Mmap;
         if let State::Off = machine.state {
             return self.power_on(slot, template, Some(mounts)).await;
         } else if machine.extents.is_some()

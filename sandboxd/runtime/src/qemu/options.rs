@@ -23,7 +23,7 @@ pub fn options(
         ("tcg,tb-size=64", EMULATED_CPU)
     };
     let layer_sizes =
-        manifest.layers.iter().map(|name| Ok(template.folder.join(name).metadata()?.len()));
+        manifest.images().map(|name| Ok(template.folder.join(name).metadata()?.len()));
     let layer_sizes = layer_sizes.collect::<Result<Vec<u64>>>()?;
     let size = manifest.shape.memory_bytes();
     let address_space =
@@ -78,7 +78,7 @@ pub fn options(
         ),
     ];
     let mut block_layers = Vec::new();
-    for (index, (name, size)) in manifest.layers.iter().zip(layer_sizes).enumerate() {
+    for (index, (name, size)) in manifest.images().zip(layer_sizes).enumerate() {
         if !manifest.root.is_pmem() {
             let file = format!("filename={},read-only=on,locking=off", in_template(name));
             block_layers.push(("-blockdev", format!("file,node-name=layer{index},{file}")));

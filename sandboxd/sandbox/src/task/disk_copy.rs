@@ -65,7 +65,7 @@ impl Task {
         record.spec.network = Network { allow_internet_access: Some(false), ..Network::default() };
         let _reservation = services.admission.admit(&record.team, (&record).into()).await?;
         let (source, mut watch) =
-            (StartSource::Snapshot(snapshot, RestoreMode::Boot), Stopwatch::start());
+            (StartSource::Snapshot(snapshot, RestoreMode::ReadFiles), Stopwatch::start());
         let starting = services.driver.start(&source, &mut record, None, &mut watch);
         let vm = self.kills.unless_killed(starting).await?.vm;
         tracing::info!(millis = watch.millis(), "booted a copy of its disk");

@@ -138,7 +138,7 @@ impl Driver for FakeDriver {
         if let StartSource::Snapshot(open, mode) = source {
             world.require(open.snapshot.origin().is_ok(), || format!("{} is gone", open.id()));
             data = world.snapshots.lock()[open.id()].clone();
-            data.memory.retain(|_| *mode != RestoreMode::Boot);
+            data.memory.retain(|_| !matches!(mode, RestoreMode::Boot | RestoreMode::ReadFiles));
             record.base =
                 Some(Base { snapshot: open.id().into(), is_own: false, is_mapped: false });
         }

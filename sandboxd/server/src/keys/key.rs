@@ -43,6 +43,11 @@ impl Key {
         Arc::new(Self { id: id.into(), team, secret, removed: CancellationToken::new() })
     }
 
+    /// Access that lasts until the key is removed.
+    pub fn grant(&self) -> Grant {
+        Grant { revocations: vec![self.removed.clone()], expires_at: None }
+    }
+
     /// What this key's holder gets in place of a secret.
     pub fn token(&self, secret: &str) -> String {
         let mut token =

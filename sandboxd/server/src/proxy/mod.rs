@@ -27,6 +27,7 @@ use sandboxd_api::READS_ONLY_HEADER;
 use sandboxd_common::Error;
 use sandboxd_machine::{Guest, Unreachable};
 use sandboxd_sandbox::{DiskCopy, Sandbox};
+use tokio::io::{AsyncRead, AsyncWrite};
 
 pub use self::access::signed_url;
 use self::access::{Access, authorize};
@@ -206,11 +207,19 @@ pub async fn splice(
     guest: OnUpgrade,
     end: impl Future<Output = ()>,
 ) {
+    relay(ticket, client, async { guest.await.ok().map(TokioIo::new) }, end).await;
+}
+
+/// Passes bytes both ways, from the client's upgrade until either side or `end` is done.
+pub async fn relay(
+    ticket: Ticket,
+    client: OnUpgrade,
+    guest: impl Future<Output = Option<impl AsyncRead + AsyncWrite + Unpin>>,
+    end: impl Future<Output = ()>,
+) {
     ticket.mark_upgraded();
-    let Ok((client, guest)) = tokio::try_join!(client, guest) else {
-        return;
-    };
-    let (mut client, mut guest) = (TokioIo::new(client), TokioIo::new(guest));
+    let Some(mut guest) = guest.await else { return };
+    let Ok(mut client) = client.await.map(TokioIo::new) else { return };
     tokio::select! {
         _ = tokio::io::copy_bidirectional(&mut client, &mut guest) => {}
         () = end => {}

@@ -6,7 +6,9 @@ use sandboxd_oci::Credentials;
 
 use crate::error::{ApiError, refuse_unknown};
 
-pub fn parse(plan: BuildPlan) -> Result<Plan, ApiError> {
+/// E2B's clients promise that the variables of an ENV step last only as long as the build, so
+/// people put tokens in them. For all other clients, ENV means what it does in a Dockerfile.
+pub fn parse(plan: BuildPlan, is_e2b: bool) -> Result<Plan, ApiError> {
     refuse_unknown(&plan.unknown, "")?;
     let given = |text: Option<String>| text.filter(|text| !text.trim().is_empty());
     let credentials = match plan.from_image_registry {
@@ -35,7 +37,7 @@ pub fn parse(plan: BuildPlan) -> Result<Plan, ApiError> {
     };
     let steps = plan.steps.into_iter().flatten().enumerate().map(|(index, step)| {
         let is_forced = step.force == Some(true);
-        parse_step(step)
+        parse_step(step, is_e2b)
             .map(|step| (step, is_forced))
             .map_err(|why| ApiError::bad_request(format!("step {}: {why}", index + 1)))
     });
@@ -46,10 +48,11 @@ pub fn parse(plan: BuildPlan) -> Result<Plan, ApiError> {
         start: given(plan.start_cmd),
         ready: given(plan.ready_cmd),
         docker_defaults: plan.docker_defaults == Some(true),
+        systemd: plan.systemd,
     })
 }
 
-fn parse_step(step: BuildStep) -> Result<Step, String> {
+fn parse_step(step: BuildStep, is_e2b: bool) -> Result<Step, String> {
     let (kind, args) = (step.r#type.to_ascii_uppercase(), step.args.unwrap_or_default());
     let optional = |index: usize| args.get(index).filter(|text| !text.is_empty()).cloned();
     let pairs =
@@ -71,6 +74,7 @@ fn parse_step(step: BuildStep) -> Result<Step, String> {
                 upload: step.files_hash.ok_or("COPY needs a filesHash")?,
             }
         }
+        ("ENV", count) if count % 2 == 0 && is_e2b => Step::BuildEnv(pairs()),
         ("ENV", count) if count % 2 == 0 => Step::Env(pairs()),
         ("ARG", count) if count % 2 == 0 => Step::Arg(pairs()),
         ("WORKDIR", 1) => Step::Workdir(args[0].clone()),

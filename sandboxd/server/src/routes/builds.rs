@@ -1,7 +1,7 @@
 //! Asks for a build, starts it and follows it.
 
 use axum::Json;
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use jiff::Timestamp;
 use sandboxd_api::{
     AcceptedBuild, BuildFailure, BuildLogEntry, BuildLogFilter, BuildLogs, BuildPlan,
@@ -10,6 +10,7 @@ use sandboxd_api::{
 use sandboxd_artifacts::Name;
 use sandboxd_builder::NewBuild;
 use sandboxd_store::{BuildRecord, LogLine, LogQuery, TeamId};
+use sandboxd_templates::Resize;
 
 use super::durable::Durable;
 use super::{build_plan, views};
@@ -32,10 +33,16 @@ pub async fn create(
             .ok_or_else(|| ApiError::bad_request("a template needs a name"))?
             .parse()?,
         tags: body.tags.unwrap_or_default(),
-        cpus: body.cpu_count,
-        memory_mib: body.memory_mb,
-        most_cpus: body.max_cpu_count,
-        most_memory_mib: body.max_memory_mb,
+        size: Resize {
+            cpus: body.cpu_count,
+            memory_mib: body.memory_mb,
+            disk_mib: body.disk_size_mb,
+        },
+        largest: Resize {
+            cpus: body.max_cpu_count,
+            memory_mib: body.max_memory_mb,
+            disk_mib: None,
+        },
         free_disk_mib: body.min_free_disk_mb,
     };
     let BuildRecord { id, name, tags, .. } = app.builds.add(&team, new).await?;
@@ -53,9 +60,12 @@ pub async fn start(
     app: Shared,
     Team(team): Team,
     Id(path): Id<(String, String)>,
+    headers: HeaderMap,
     Object(body): Object<BuildPlan>,
 ) -> Result<Empty<202>> {
-    app.builds.start(find(&app, &team, path).await?, build_plan::parse(body)?).await?;
+    // Each of E2B's SDKs, and its CLI, sends this.
+    let is_e2b = headers.get("publisher").is_some_and(|name| name == "e2b");
+    app.builds.start(find(&app, &team, path).await?, build_plan::parse(body, is_e2b)?).await?;
     Ok(Empty)
 }
 

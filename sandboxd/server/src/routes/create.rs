@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use sandboxd_api::{Connection, NewSandbox, check_metadata, check_variable};
 use sandboxd_scheduler::{Create, Idempotency};
 use sandboxd_store::{Keep, SandboxSpec};
+use sandboxd_templates::Resize;
 
 use super::lifecycle::check_retention;
 use super::{network, views};
@@ -60,8 +61,11 @@ async fn create(
     let request = Create {
         team: caller.team,
         template: body.template_id.clone(),
-        cpus: body.cpu_count,
-        memory_mib: body.memory_mb,
+        size: Resize {
+            cpus: body.cpu_count,
+            memory_mib: body.memory_mb,
+            disk_mib: body.disk_size_mb,
+        },
         secure: body.secure.unwrap_or(true),
         public: body.network.as_ref().and_then(|it| it.allow_public_traffic).unwrap_or(true),
         idempotency,

@@ -21,6 +21,7 @@ mod snapshots;
 mod tags;
 mod teams;
 mod templates;
+mod tunnel;
 mod unsupported;
 mod uploads;
 mod views;
@@ -132,6 +133,10 @@ pub fn table() -> Table {
             "changeMetadata", "Set and remove a sandbox's labels")
         .route("POST /sandboxd/v1/sandboxes/{id}/preview", preview::link,
             "previewLink", "Get a link with which a person can open a port")
+        .route("GET /sandboxd/v1/sandboxes/{id}/tunnel", tunnel::open,
+            "openTunnel", "Upgrade to a TCP connection to a port")
+        .route("POST /sandboxd/v1/sandboxes/{id}/ssh-server", tunnel::install_ssh,
+            "installSshServer", "Give a sandbox an SSH server, unless it has one")
         .route("POST /sandboxes/{id}/fork", snapshots::fork,
             "fork", "Start copies of a sandbox")
         .route("POST /sandboxes/{id}/snapshots", snapshots::create,

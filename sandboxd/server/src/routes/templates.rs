@@ -32,15 +32,11 @@ pub struct Described {
 impl Described {
     pub async fn find(app: &Shared, team: &TeamId, text: &str) -> Result<Self> {
         let name = Name::existing(text)?;
-        if let Some(stock) = Stock::named(&name.name) {
-            return Self::of_stock(app, stock).await;
+        match (app.store.user_template(team, &name.name).await?, Stock::named(&name.name)) {
+            (Some(own), _) => Self::of(app, team, own).await,
+            (None, Some(stock)) => Self::of_stock(app, stock).await,
+            (None, None) => Err(name.missing().into()),
         }
-        Self::of(
-            app,
-            team,
-            app.store.user_template(team, &name.name).await?.ok_or_else(|| name.missing())?,
-        )
-        .await
     }
 
     async fn of(app: &Shared, team: &TeamId, template: UserTemplate) -> Result<Self> {
@@ -215,13 +211,15 @@ pub async fn alias(app: Shared, Team(team): Team, Id(text): Id) -> Result<Json<T
         tag: name.tag.clone(),
         ..SnapshotFilter::default()
     };
+    let mut public = false;
     if app.store.snapshots(&team, &filter, 1).await?.is_empty() {
-        let tags = Described::find(&app, &team, &text).await?.tags;
+        let Described { tags, stock, .. } = Described::find(&app, &team, &text).await?;
         if name.tag.as_ref().is_some_and(|tag| tags.iter().all(|it| it.tag != *tag)) {
             return Err(name.missing().into());
         }
+        public = stock.is_some();
     }
-    Ok(Json(TemplateAlias { public: Stock::named(&name.name).is_some(), template_id: name.name }))
+    Ok(Json(TemplateAlias { public, template_id: name.name }))
 }
 
 /// The one thing that E2B can change is `public`, which stays false here.

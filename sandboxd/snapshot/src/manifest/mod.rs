@@ -19,11 +19,17 @@ pub struct Manifest {
     pub root: Root,
     /// The files of the root's devices, lowest layer first.
     pub layers: Vec<String>,
+    /// The file of the device after those, which has the kernel's modules. Only a VM has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub modules: Option<String>,
     /// What lies under each clone's overlay.
     pub disk: Disk,
     pub defaults: Defaults,
     #[serde(default)]
     pub recipe: Recipe,
+    /// Whether it is only for running a build's steps. Such a template is never saved.
+    #[serde(skip)]
+    pub is_for_build: bool,
 }
 
 /// The shell commands that bring a guest from its boot to the state that was saved. With them, the
@@ -41,6 +47,13 @@ pub struct Recipe {
     /// working set.
     #[serde(rename = "rehearsal")]
     pub warm_up: Option<String>,
+    /// Variables for `start`, for its `ready`, and for the builds that start from this template.
+    /// Sandboxes' other commands don't get them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
+    /// Whether the guest boots systemd, before `start` runs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub systemd: bool,
 }
 
 /// A guest's size.
@@ -125,6 +138,13 @@ pub struct Defaults {
     pub env: BTreeMap<String, String>,
 }
 
+impl Recipe {
+    /// Whether processes other than the agent run in the saved guest.
+    pub fn starts_processes(&self) -> bool {
+        self.start.is_some() || self.systemd
+    }
+}
+
 impl Shape {
     pub fn memory_bytes(self) -> u64 {
         u64::from(self.memory_mib) << 20
@@ -199,7 +219,13 @@ impl Hypervisor {
 }
 
 impl Manifest {
-    pub const FORMAT: u32 = 1;
+    /// Format 2 has added `modules`, and a recipe's `env` and `systemd`.
+    pub const FORMAT: u32 = 2;
+
+    /// The files of a VM's read-only devices, in the order in which its agent expects them.
+    pub fn images(&self) -> impl Iterator<Item = &String> {
+        self.layers.iter().chain(&self.modules)
+    }
 
     pub(crate) fn parse(json: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
@@ -208,8 +234,8 @@ impl Manifest {
         }
         let Versioned { format } = serde_json::from_slice(json)?;
         ensure!(
-            format == Self::FORMAT,
-            "it has format {format}, and this sandboxd reads format {}; upgrade sandboxd",
+            (1..=Self::FORMAT).contains(&format),
+            "it has format {format}, and this sandboxd reads formats 1 to {}; upgrade sandboxd",
             Self::FORMAT
         );
         Ok(serde_json::from_slice(json)?)
@@ -255,7 +281,7 @@ pub(crate) mod tests {
 
     #[test]
     fn a_later_format_is_refused_by_its_number() {
-        let error = Manifest::parse(br#"{"format": 2, "shape": "new"}"#).unwrap_err();
-        assert!(error.to_string().contains("format 2"), "{error}");
+        let error = Manifest::parse(br#"{"format": 3, "shape": "new"}"#).unwrap_err();
+        assert!(error.to_string().contains("format 3"), "{error}");
     }
 }

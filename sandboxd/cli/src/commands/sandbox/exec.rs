@@ -2,18 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::io::IsTerminal;
-use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use sandboxd_client::{Client, Event, Guest, Spawn};
 
 use super::attach::{attach, terminal_size};
+use super::keep_alive::keeping_alive;
 use super::logs::OUTPUT;
 use super::run::{New, Run};
 use crate::print;
 
-/// While we are attached, the timeout is put off again and again.
-pub const LEASE_SECONDS: u32 = 300;
 /// It prints a line once it has found the program.
 const DETACHED: &str = r#"command -v -- "$1" >/dev/null || exit 127; echo; exec "$@""#;
 const SHELL: [&str; 3] = ["sh", "-c", r#"exec "$(command -v bash || echo sh)" -l"#];
@@ -55,17 +53,7 @@ impl Place {
 
 impl How {
     pub async fn run_and_keep_alive(&self, guest: &Guest, words: &[String]) -> Result<u8> {
-        let keep_alive = async {
-            loop {
-                // The command's stream tells of whatever has happened to the sandbox.
-                let _ = guest.client.refresh(&guest.id, LEASE_SECONDS).await;
-                tokio::time::sleep(Duration::from_secs((LEASE_SECONDS / 5).into())).await;
-            }
-        };
-        tokio::select! {
-            code = self.run(guest, words) => code,
-            never = keep_alive => never,
-        }
+        keeping_alive(guest, self.run(guest, words)).await
     }
 
     /// A sandbox doesn't time out under somebody who is typing in it.

@@ -5,7 +5,7 @@ use reqwest::StatusCode;
 use sandboxd_api::ForkOutcome;
 use sandboxd_client::Client;
 
-use super::run::USUAL_TIMEOUT;
+use super::keep_alive::USUAL_TIMEOUT;
 use crate::daemon::LocalDaemon;
 use crate::flags::{label_change, variables};
 use crate::print;

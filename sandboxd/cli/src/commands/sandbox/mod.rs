@@ -3,13 +3,16 @@
 mod attach;
 mod cp;
 mod exec;
+mod keep_alive;
 mod label;
 mod lifecycle;
 mod logs;
 mod ls;
+mod port_forward;
 mod prune;
 mod run;
 mod snapshots;
+mod ssh;
 mod top;
 mod unpack;
 mod url;
@@ -35,6 +38,15 @@ pub enum Verb<L: LocalDaemon> {
     Exec(Remote<exec::Exec, L>),
     /// Open a shell in a sandbox, or in a new one that is removed afterwards
     Shell(Remote<exec::Shell, L>),
+    /// Log in to a sandbox with ssh, and resume it if it is paused
+    Ssh(Remote<ssh::Ssh, L>),
+    /// Set up ssh, so that it and scp, rsync, git and editors reach the host ID.sandboxd
+    SshConfig(Remote<ssh::SshConfig, L>),
+    /// Connect stdin and stdout to an SSH server in a sandbox; ssh runs this
+    #[command(hide = true)]
+    SshProxy(ssh::SshProxy),
+    /// Pass connections to local TCP ports on to a sandbox's ports
+    PortForward(Remote<port_forward::PortForward, L>),
     /// List sandboxes
     #[command(visible_alias = "ps")]
     Ls(Remote<ls::Ls, L>),
@@ -74,13 +86,17 @@ pub struct Remote<T: clap::Args, L: LocalDaemon> {
     teams: Teams<L>,
 }
 
+fn block_on<R>(work: impl Future<Output = Result<R>>) -> Result<R> {
+    let tokio = single_thread()?;
+    let result = tokio.block_on(work);
+    // A read of stdin can't be cancelled.
+    tokio.shutdown_background();
+    result
+}
+
 impl<T: clap::Args, L: LocalDaemon> Remote<T, L> {
     fn for_teams<R>(self, run: impl AsyncFnOnce(T, &Teams<L>) -> Result<R>) -> Result<R> {
-        let tokio = single_thread()?;
-        let result = tokio.block_on(run(self.verb, &self.teams));
-        // A read of stdin can't be cancelled.
-        tokio.shutdown_background();
-        result
+        block_on(run(self.verb, &self.teams))
     }
 
     fn call<R>(self, run: impl AsyncFnOnce(T, &Client) -> Result<R>) -> Result<R> {
@@ -102,6 +118,10 @@ impl<L: LocalDaemon> Verb<L> {
             Self::Run(it) => it.command(run::Run::run),
             Self::Exec(it) => it.command(exec::Exec::run),
             Self::Shell(it) => it.command(exec::Shell::run),
+            Self::Ssh(it) => it.command(ssh::Ssh::run),
+            Self::SshConfig(it) => it.for_teams(ssh::SshConfig::run).map(|()| 0),
+            Self::SshProxy(it) => block_on(it.run()).map(|()| 0),
+            Self::PortForward(it) => it.plain(port_forward::PortForward::run),
             Self::Ls(it) => it.for_teams(ls::Ls::run).map(|()| 0),
             Self::Cp(it) => it.plain(cp::Cp::run),
             Self::Logs(it) => it.for_teams(logs::Logs::run).map(|()| 0),

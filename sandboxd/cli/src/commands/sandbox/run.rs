@@ -5,11 +5,10 @@ use reqwest::StatusCode;
 use sandboxd_api::{NetworkOptions, NewSandbox};
 use sandboxd_client::Client;
 
-use super::exec::{How, LEASE_SECONDS, split};
+use super::exec::{How, split};
+use super::keep_alive::{LEASE_SECONDS, USUAL_TIMEOUT};
 use crate::flags::{mebibytes, pair};
 use crate::print;
-
-pub const USUAL_TIMEOUT: u32 = 3600;
 
 #[derive(Debug, clap::Args)]
 pub struct Run {
@@ -39,6 +38,9 @@ pub struct New {
     /// [default: the template's]
     #[arg(short, long, value_name = "MIB", value_parser = mebibytes)]
     memory: Option<u32>,
+    /// The size of its disk [default: the template's]
+    #[arg(long, value_name = "MIB", value_parser = mebibytes)]
+    disk: Option<u32>,
     /// Add metadata
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = pair)]
     label: Vec<(String, String)>,
@@ -63,6 +65,7 @@ impl Run {
             auto_pause: Some(!self.rm),
             cpu_count: new.cpus,
             memory_mb: new.memory,
+            disk_size_mb: new.disk,
             metadata: Some(new.label.iter().cloned().collect()),
             env_vars: Some(how.place.variables()),
             allow_internet_access: Some(!new.no_internet),

@@ -41,6 +41,12 @@ pub struct Build {
     /// [default: 1024]
     #[arg(long, value_name = "MIB", value_parser = crate::flags::mebibytes)]
     memory: Option<u32>,
+    /// The size of the disk for what steps and sandboxes write [default: as base has]
+    #[arg(long, value_name = "MIB", value_parser = crate::flags::mebibytes)]
+    disk: Option<u32>,
+    /// Boot systemd in its sandboxes, and install it if it is missing [default: as in its parent]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    systemd: Option<bool>,
     /// What is running in each sandbox [default: ENTRYPOINT and CMD]
     #[arg(long, value_name = "COMMAND")]
     start_cmd: Option<String>,
@@ -72,6 +78,7 @@ impl Build {
         let mut body = BuildPlan {
             docker_defaults: Some(true),
             force: Some(self.no_cache),
+            systemd: self.systemd,
             start_cmd: self.start_cmd.clone().or(plan.start),
             ready_cmd: self.ready_cmd.clone().or(plan.ready),
             ..Default::default()
@@ -91,6 +98,7 @@ impl Build {
             tags: Some(self.tag),
             cpu_count: self.cpus,
             memory_mb: self.memory,
+            disk_size_mb: self.disk,
             ..Default::default()
         };
         let build = client.start_build(&new, &body).await?;

@@ -1,0 +1,121 @@
+"""The stock template `docker`, in a namespace whose only neighbours are stand-in servers."""
+
+import re
+import subprocess
+import tarfile
+from pathlib import Path
+
+import pytest
+from conftest import connected_daemon
+from e2b import Sandbox, SandboxException
+from support.guest import background, run, succeeds, visit, wait_until
+from support.images import Image, busybox, entry, tar
+from support.internet import ALPHA, BETA
+
+from devtools.host import wait_for
+from devtools.services import postgres_folder
+
+pytestmark = [pytest.mark.vm_only("containers refuse Docker"), pytest.mark.slow]
+
+COMPOSE = """
+services:
+  db:
+    image: localhost:5000/postgres:postgres
+    user: "1000"
+    volumes: ["data:/data"]
+    command:
+      - sh
+      - -c
+      - >-
+        initdb --no-sync --locale=C --auth=trust /data/db &&
+        echo 'host all all all trust' >> /data/db/pg_hba.conf &&
+        exec postgres -D /data/db -h '*' -k /data
+  web:
+    build: .
+    ports: ["8000:80"]
+volumes:
+  data:
+"""
+DOCKERFILE = """
+FROM localhost:5000/postgres:postgres
+COPY --chmod=755 notes /www/cgi-bin/
+CMD ["httpd", "-f", "-h", "/www"]
+"""
+#: Adds the query to a table, and lists that.
+NOTES = """#!/bin/sh
+echo
+psql -h db -U db -d postgres -qAt -c 'create table if not exists notes (id serial, note text)' \\
+    -c "insert into notes (note) values ('$QUERY_STRING')" -c 'select note from notes order by id'
+"""
+
+
+@pytest.fixture(scope="module")
+def shared_daemon(seed):
+    seed.fetch("--docker")
+    with connected_daemon(seed, {"egress.dns_servers": [ALPHA]}) as daemon:
+        daemon.prepare("docker")
+        yield daemon
+
+
+def postgres():
+    """An image of the PostgreSQL that the cluster's tests use, with this host's libraries."""
+    programs = postgres_folder()
+    root = programs.parents[4]
+    files = [programs / name for name in ("initdb", "postgres", "psql")]
+    files += [programs.parent / f"lib/{name}.so" for name in ("dict_snowball", "plpgsql")]
+    needed = subprocess.check_output(["ldd", *files[:3]], text=True)
+    shared = (path for path in (root / "usr/share/postgresql").rglob("*") if path.is_file())
+    layer = tar(
+        *(entry(str(path.relative_to(root)), path.read_bytes()) for path in [*files, *shared]),
+        *(entry(path[1:], Path(path).read_bytes()) for path in {*re.findall(r"(/\S+) \(", needed)}),
+        entry("etc/passwd", b"root:x:0:0::/:/bin/sh\ndb:x:1000:1000::/data:/bin/sh\n"),
+        entry("data", kind=tarfile.DIRTYPE, uid=1000),
+    )
+    return Image([busybox(), layer], {"Env": [f"PATH=/bin:/{programs.relative_to(root)}"]})
+
+
+def serve_registry(sandbox, **images):
+    """Each image has its name as its tag too."""
+    files = {"server.py": (Path(__file__).parent / "support/registry_server.py").read_bytes()}
+    for name, image in images.items():
+        files |= image.blobs | {name: image.blobs[image.described["digest"]]}
+    for name, data in files.items():
+        sandbox.files.write(f"registry/{name}", data, request_timeout=0)
+    background(sandbox, "cd registry && python3 server.py")
+    wait_until(sandbox, "curl -f localhost:5000/v2/")
+
+
+def test_containers_obey_the_sandboxs_rules_and_limits_and_outlast_a_reboot(daemon):
+    sandbox = Sandbox.create("docker", timeout=3600, network={"deny_out": [BETA]})
+    assert run(sandbox, "docker info -f '{{.Driver}} {{.CgroupVersion}}'") == "overlay2 2"
+    serve_registry(sandbox, tiny=Image([busybox()]))
+    script = f"""docker run -m 64m --name first localhost:5000/tiny:tiny sh -c '
+        cat /sys/fs/cgroup/memory.max; wget -qO- alpha.example.org
+        wget -qO- {BETA} || echo " no"'"""
+    assert run(sandbox, script) == f"{64 << 20}\n{ALPHA} no"
+
+    with pytest.raises(SandboxException, match="is rebooting"):
+        run(sandbox, "sudo reboot")
+    assert ALPHA in run(sandbox, "docker start --attach first")
+
+
+def test_each_fork_of_a_running_compose_project_has_its_own_database(daemon):
+    if not postgres_folder():
+        pytest.skip("PostgreSQL is not installed; ./dev unpacks it")
+    parent = Sandbox.create("docker", timeout=7200)
+    serve_registry(parent, postgres=postgres())
+    files = {"compose.yaml": COMPOSE, "Dockerfile": DOCKERFILE, "notes": NOTES}
+    parent.files.write_files([{"path": f"app/{name}", "data": it} for name, it in files.items()])
+    parent.commands.run("docker compose up --detach", cwd="app", timeout=1500)
+
+    def add(sandbox, note):
+        return visit(daemon, sandbox, 8000, f"/cgi-bin/notes?{note}").text.split()
+
+    ready = "cd app && docker compose logs db | grep 'ready to accept'"
+    wait_for("PostgreSQL", lambda: succeeds(parent, ready), 1500)
+    assert add(parent, "shared") == ["shared"]
+    forks = parent.fork(count=3, timeout=7200)
+    forks[0].pause()
+    forks[0].connect(timeout=7200)
+    for sandbox, name in zip([parent, *forks], "abcd", strict=True):
+        assert add(sandbox, name) == ["shared", name]
