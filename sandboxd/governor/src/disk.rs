@@ -11,6 +11,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::Result;
 use rustix::fs::{FallocateFlags, fallocate};
@@ -42,7 +43,7 @@ impl DiskGuard {
     }
 
     /// Freezes and thaws the writers. If any are writing, returns the least that one may still add.
-    pub fn check(&mut self, samples: &mut [Sample]) -> Result<Option<u64>> {
+    pub fn check(&mut self, samples: &mut [Sample], now: Instant) -> Result<Option<u64>> {
         let mut by_team = HashMap::<_, u64>::new();
         for sample in samples.iter() {
             *by_team.entry(sample.member.team.clone()).or_default() +=
@@ -60,12 +61,15 @@ impl DiskGuard {
             let Some(guest) = &member.guest else {
                 continue;
             };
-            if let Some(runway) = sample.disk.note(sample.disk_bytes, left) {
+            if sample.is_writing(now) {
                 least = Some(left.min(least.unwrap_or(u64::MAX)));
-                if guest.disk.kind == DiskKind::Appended && left > 0 {
-                    // Without it, the sandbox has only the ballast to protect it.
-                    let _ = allocate_past_end(&guest.disk.path, runway.min(left / 2));
-                }
+            }
+            if let Some(runway) = sample.disk.note(sample.disk_bytes, left)
+                && guest.disk.kind == DiskKind::Appended
+                && left > 0
+            {
+                // Without it, the sandbox has only the ballast to protect it.
+                let _ = allocate_past_end(&guest.disk.path, runway.min(left / 2));
             }
             let could_fail =
                 self.is_full && (sample.could_lose_writes() || sample.state.has_found_disk_full);

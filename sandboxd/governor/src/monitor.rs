@@ -145,7 +145,7 @@ impl Monitor {
         self.report(headroom, host, plan.pressure);
 
         self.admission.set_cpu_contended(self.cpu.share(&self.samples, now));
-        let disk_left = self.disk.check(&mut self.samples)?;
+        let disk_left = self.disk.check(&mut self.samples, now)?;
         if let Some(bandwidth) = &mut self.bandwidth {
             bandwidth.share(&mut self.samples, now)?;
         }

@@ -20,6 +20,9 @@ const RUNNING_MILLICORES: u64 = 5;
 const LEAST_CPU: Duration = Duration::from_millis(2);
 /// They are read this often even so, since the kernel writes its cache out by itself.
 const REREAD_INTERVAL: Duration = Duration::from_secs(5);
+/// After its disk has grown, a jail is watched closely for this long. The kernel does most of a
+/// container's writing, so its own CPU time says little about that.
+const STAYS_WRITING: Duration = Duration::from_secs(1);
 const GROWTH_BYTES: u64 = 1 << 20;
 
 #[derive(Debug)]
@@ -41,6 +44,8 @@ pub struct Sample {
     /// What it held after it last gave up its free pages, or the least since.
     pub trimmed_bytes: u64,
     pub disk: DiskWatch,
+    /// When its disk was last seen to grow.
+    wrote_at: Option<Instant>,
     pub throttle: Throttle,
     window: (Instant, Duration),
     read: Option<(Instant, Duration)>,
@@ -71,6 +76,7 @@ impl Sample {
             ran_at: now,
             trimmed_bytes: 0,
             disk: DiskWatch::default(),
+            wrote_at: None,
             throttle: Throttle::default(),
             read: None,
             grew: (now, 0),
@@ -101,9 +107,13 @@ impl Sample {
             self.ran_at = now;
         }
         let is_stale = |(at, used)| now >= at + REREAD_INTERVAL || cpu >= used + LEAST_CPU;
-        if has_changed || self.state.is_swapped || self.read.is_some_and(is_stale) {
-            self.read = Some((now, cpu));
+        let must_read = has_changed || self.state.is_swapped || self.is_writing(now);
+        if must_read || self.read.is_some_and(is_stale) {
+            let before = self.read.replace((now, cpu)).map(|_| self.disk_bytes);
             self.read_sizes();
+            if before.is_some_and(|before| self.disk_bytes > before) {
+                self.wrote_at = Some(now);
+            }
         }
         if matches!(before.phase, Phase::Leaving { .. }) && has_changed {
             self.trimmed_bytes = u64::MAX;
@@ -112,6 +122,10 @@ impl Sample {
             self.trimmed_bytes = self.trimmed_bytes.min(self.resident_bytes);
         }
         self.judge_growth(now, has_changed);
+    }
+
+    pub fn is_writing(&self, now: Instant) -> bool {
+        self.wrote_at.is_some_and(|at| now < at + STAYS_WRITING)
     }
 
     /// Whether a write that finds the data folder full would fail, and not wait.
