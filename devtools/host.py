@@ -52,7 +52,8 @@ class Images:
 def images(*flags: str) -> Images:
     command = [str(BINARY), "prepare", "--runtime=qemu", f"--cache-dir={IMAGE_CACHE}", *flags]
     paths = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    root, files = Path(paths["vmm_root"]), (paths[it] for it in ("kernel", "base", "interpreter"))
+    root = Path(paths["vmm_root"])
+    files = (paths[it] for it in ("kernel", "base", "interpreter", "docker", "ssh"))
     browser = [Path(paths["browser"])] if paths["browser"] else []
     return Images(
         qemu=[*paths["vmm_command"], "-L", str(root / "firmware")],

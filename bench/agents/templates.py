@@ -28,7 +28,7 @@ def packages() -> Path:
     folder = IMAGE_CACHE / f"bench-agents-{key}"
     if folder.exists():
         return folder
-    (base,) = (image for entry in images().entries for image in entry.glob("*.erofs"))
+    (base,) = (image for entry in images().entries for image in entry.glob("root.erofs"))
     with TemporaryDirectory(dir=IMAGE_CACHE) as scratch:
         tree = Path(scratch, "packages")
         pip = [sys.executable, "-m", "pip", "install", *WHEELS.split()]
