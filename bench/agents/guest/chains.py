@@ -118,7 +118,10 @@ def map_reduce(run: Run) -> str:
             chief = max(index, key=lambda word: len(index[word]))
             excerpts = (" ".join(words[place : place + 12]) for place in index[chief][:100])
             prompts.append(f"Sum up a section whose chief word is {chief}:\n" + "\n".join(excerpts))
-        chain = model(run) | StrOutputParser()
+        chat = model(run)
+        # LangChain computes this at its first use, and two threads that do so at once can fail.
+        _ = chat._serialized
+        chain = chat | StrOutputParser()
         summaries = chain.batch([*prompts], {"max_concurrency": 2})
         return chain.invoke("Join these:\n" + "\n".join(summaries))
 
