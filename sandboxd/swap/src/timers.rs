@@ -16,9 +16,6 @@ use crate::inject::Injector;
 const QUIET_TIME: Duration = Duration::from_millis(30);
 /// How long its threads get to go back to their waits.
 const SETTLE_TIMEOUT: Duration = Duration::from_millis(500);
-/// The kernel walks its list by position and unlocks it at each step, so a reading skips a timer
-/// whenever an earlier one ends meanwhile. Where a skip would matter, it is read this many times.
-const READINGS: usize = 4;
 /// Each costs an injected call.
 const MAX_POSIX_TIMERS: usize = 64;
 
@@ -55,11 +52,10 @@ impl Deadline {
             std::thread::sleep(Duration::from_millis(1));
         }
         let used = freezer.cpu_time()?;
-        let mut earlier: HashSet<_> = every_timer()?.into_iter().map(|it| it.id).collect();
-        earlier.retain(|id| !of_others.contains(id));
+        let earlier = &ids()? - &of_others;
         std::thread::sleep(QUIET_TIME);
         let is_waiting = freezer.threads()?.into_iter().all(is_waiting);
-        let (listed_at, before) = (Instant::now(), every_timer()?);
+        let (listed_at, before) = (Instant::now(), Timer::list()?);
         if !is_waiting || freezer.cpu_time()? != used {
             return Ok(None);
         }
@@ -122,15 +118,6 @@ impl Deadline {
         }
         Ok(())
     }
-}
-
-/// A timer is in this once for each reading that has found it.
-fn every_timer() -> Result<Vec<Timer>> {
-    let mut all = Vec::new();
-    for _ in 0..READINGS {
-        all.extend(Timer::list()?);
-    }
-    Ok(all)
 }
 
 /// Whether a thread waits for an event, and not for the CPU or the disk.
