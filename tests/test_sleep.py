@@ -12,6 +12,7 @@ from support.shortage import MIB, fetch, held_mib, wait_until_asleep
 from devtools.host import wait_for
 
 EAGER = {"sleep.idle_seconds": 0.25}
+WAKES = 'wake_seconds_count{cause="idle"}'
 #: It holds 40 MiB of random bytes, some of them shared with a child, until it is told to go on.
 HOLDER = """
 import hashlib, os, sys
@@ -58,7 +59,7 @@ def test_a_sleeping_sandbox_costs_little_and_a_command_finds_it_as_it_was(daemon
     wait_for("the overview", lambda: shown() == ("running", "asleep"))
     check_memory(sandbox)
     assert holder.wait().exit_code == 0
-    assert daemon.metrics()['wake_seconds_count{cause="idle"}'] >= 1
+    assert daemon.metrics()[WAKES] >= 1
 
 
 def test_it_sleeps_through_a_slow_reply_and_gets_it(daemon, sandbox):
@@ -86,10 +87,16 @@ def test_its_own_timer_wakes_it(daemon, sandbox, wait):
     """With no stream and no packet, nothing else would for five minutes."""
     seconds = 40 if daemon.host.is_lab else 4
     wait = wait.format(seconds)
-    background(sandbox, f"mkfifo go; cat go; {wait}; touch done; while :; do :; done").disconnect()
+    # On a busy host it may stay awake through one wait, so there are many.
+    background(sandbox, f"mkfifo go; cat go; while :; do {wait}; touch done; done").disconnect()
     run(sandbox, "until [ -p go ]; do sleep 0.1; done; echo > go")
-    wait_until_asleep(daemon)
-    wait_for("it to wake", lambda: daemon.metrics()["asleep"] == 0, 200)
+
+    def wakes_if_asleep():
+        now = daemon.metrics()
+        return now["asleep"] == 1 and [now.get(WAKES, 0)]
+
+    (wakes,) = wait_for("it to sleep", wakes_if_asleep, 600)
+    wait_for("it to wake", lambda: daemon.metrics().get(WAKES, 0) > wakes, 200)
     wait_until(sandbox, "test -e done")
 
 

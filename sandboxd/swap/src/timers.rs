@@ -54,8 +54,10 @@ impl Deadline {
         let used = freezer.cpu_time()?;
         let earlier = &ids()? - &of_others;
         std::thread::sleep(QUIET_TIME);
-        let is_waiting = freezer.threads()?.into_iter().all(is_waiting);
         let (listed_at, before) = (Instant::now(), Timer::list()?);
+        // This must come second. A timer that has just ended is in no list, and its thread may
+        // still wait for the CPU.
+        let is_waiting = freezer.threads()?.into_iter().all(is_waiting);
         if !is_waiting || freezer.cpu_time()? != used {
             return Ok(None);
         }
