@@ -50,6 +50,8 @@ def test_a_team_with_most_of_the_cpu_yields_and_then_its_sandboxes_divide_its_sh
 def test_a_team_that_congests_the_disk_is_limited_while_another_team_is_there(new_daemon):
     config = {"limits.disk_reserve_mib": 64, "limits.memory_overcommit": 40, "start.spare_slots": 1}
     daemon = new_daemon(config, start=False)
+    if daemon.runtime == "cloud-hypervisor":
+        pytest.skip("each of its guests has one request in flight, so two can't congest a disk")
     use_small_disk(daemon, 1024)
     daemon.start().use()
     other = Sandbox.create(timeout=1800, api_key=new_key(daemon))
