@@ -103,6 +103,10 @@ class Cluster(Daemon):
         self.s3.wait()
         self.config |= self.s3.config() | {"database_url": self.database.url}
         self.config.setdefault("domain", f"sbx.localhost:{self.port}")
+        # On one machine, a plain folder is a file system that all nodes share.
+        if "volumes.folder" not in self.config:
+            self.config["volumes.folder"] = str(folder := self.host.new_path("volumes"))
+            self.host.run(f"mkdir -m 700 {folder}")
         self.members = [Node(self, number, place) for number, place in enumerate(places[1:])]
         for node in self.members:
             if self.is_isolated:

@@ -196,7 +196,7 @@ class Daemon:
         return dict(json.loads(self.host.run(command)))
 
     def kill_all(self) -> None:
-        """Removes all that the first team has: sandboxes, snapshots, templates and their cache."""
+        """Removes all that the first team has: sandboxes, snapshots, templates and volumes."""
         while sandboxes := self.api.get("/v2/sandboxes").raise_for_status().json():
             for listed in sandboxes:
                 self.api.delete(f"/sandboxes/{listed['sandboxID']}")
@@ -204,6 +204,8 @@ class Daemon:
             self.api.delete(f"/templates/{listed['snapshotID']}")
         for listed in self.api.get("/templates").json():
             self.api.delete(f"/templates/{listed['templateID']}")
+        for listed in self.api.get("/volumes").json():
+            self.api.delete(f"/volumes/{listed['volumeID']}")
         self.api.delete("/sandboxd/v1/build-cache")
 
     def prepare(self, template: str) -> None:
@@ -247,6 +249,10 @@ class Daemon:
     def egress_pid(self) -> int:
         assert self.process
         return int(self.host.run(f"pgrep -P {self.process.pid} -f 'sandboxd egress'"))
+
+    def volume_server_pids(self) -> set[int]:
+        lists = f"/sys/fs/cgroup/{{,*/}}{self.cgroup}-volumes/cgroup.procs"
+        return set(map(int, self.host.attempt(f"cat {lists}").stdout.split()))
 
     def vmm_pid(self, sandbox_id: str) -> int:
         (pid,) = self.jailed_pids(self.slot_of(sandbox_id))

@@ -7,7 +7,8 @@ use std::process::Command;
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() {
-    for input in ["agent", "layer", "protocol", "../Cargo.toml", "../Cargo.lock"] {
+    for input in ["agent", "layer", "protocol", "volume-protocol", "../Cargo.toml", "../Cargo.lock"]
+    {
         println!("cargo::rerun-if-changed={input}");
     }
     // OUT_DIR is <target>/<profile>/build/<package>/out. All profiles share one build of the agent.

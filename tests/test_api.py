@@ -178,7 +178,7 @@ BAD_CREATES = [
     (body(memoryMB=1 << 20), 400, "limits.max_memory_mib"),
     (body(memoryMB=513), 400, "even number"),
     (body(cpuCount=0), 400, "cpuCount"),
-    (body(volumeMounts=[{"name": "a", "path": "/a"}]), 501, "volumeMounts"),
+    (body(volumeMounts=[{"name": "a", "path": "/a"}]), 404, "no volume 'a'"),
     (body(mcp={"github": {}}), 501, "mcp"),
     (body(network={"egressProxy": {"address": "proxy:1080"}}), 501, "network.egressProxy"),
 ]
@@ -205,7 +205,7 @@ def test_a_bad_route_or_query_names_its_cause(daemon):
         ("DELETE", "/templates/base", 400, "stock template"),
         ("GET", "/templates/base/tags/groups", 501, "templates"),
         ("POST", "/v2/templates", 501, "templates"),
-        ("GET", "/volumes", 501, "volumes"),
+        ("GET", "/secrets", 501, "secrets"),
         ("PATCH", "/sandboxes", 405, "PATCH"),
         ("GET", "/nothing", 404, "no route GET /nothing"),
     ]:

@@ -24,6 +24,8 @@ const USUAL_FILE: &str = "/etc/sandboxd/config.toml";
 const MAX_FIRST_UID: u32 = 2_140_000_000;
 /// A node's pager runs as `first_uid` plus this.
 pub const PAGER_UID: u32 = BROWSER_UIDS - 1;
+/// Volumes' files belong to `first_uid` plus this, and their servers run as it.
+pub const VOLUME_UID: u32 = BROWSER_UIDS - 2;
 /// Browser n runs as `first_uid` plus this plus n.
 pub const BROWSER_UIDS: u32 = 1_000_000;
 
@@ -77,6 +79,7 @@ pub struct Config {
     pub limits: Limits,
     pub builds: BuildSettings,
     pub browser: browser_pool::Settings,
+    pub volumes: sandboxd_volumes::Settings,
     pub container: ContainerSettings,
     pub clients: ClientLimits,
     pub egress: egress::Settings,
@@ -107,6 +110,7 @@ impl Default for Config {
             limits: Limits::default(),
             builds: BuildSettings::default(),
             browser: browser_pool::Settings::default(),
+            volumes: sandboxd_volumes::Settings::default(),
             container: ContainerSettings::default(),
             clients: ClientLimits::default(),
             egress: egress::Settings::default(),
@@ -177,6 +181,7 @@ impl Config {
         config.sleep.check()?;
         config.builds.check()?;
         config.browser.check()?;
+        config.volumes.check()?;
         config.clients.check()?;
         config.cloud_hypervisor.check()?;
         ensure!(

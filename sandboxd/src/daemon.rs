@@ -22,8 +22,9 @@ use sandboxd_scheduler::Scheduler;
 use sandboxd_snapshot::Tier;
 use sandboxd_store::Store;
 use sandboxd_templates::Templates;
+use sandboxd_volumes::Volumes;
 
-use crate::config::{BROWSER_UIDS, Config};
+use crate::config::{BROWSER_UIDS, Config, VOLUME_UID};
 use crate::data_dir::DataDir;
 use crate::helper;
 use crate::logging::LogFormat;
@@ -47,6 +48,7 @@ pub struct Daemon {
     pub admission: Arc<Admission>,
     pub templates: Arc<Templates>,
     pub builds: Arc<Builds>,
+    pub volumes: Arc<Volumes>,
     pub driver: Arc<VmDriver>,
     pub metrics: Arc<Metrics>,
     pub node: Option<Arc<Node>>,
@@ -100,6 +102,19 @@ impl Daemon {
         let (snapshots, templates) = (data.snapshots(), data.templates());
         let folders = Folders { snapshots, templates, build_cache: build_cache.folder().into() };
         admission.start(folders).await?;
+        let volumes = Volumes::open(sandboxd_volumes::Parts {
+            settings: config.volumes.clone(),
+            store: store.clone(),
+            admission: admission.clone(),
+            tasks: tasks.clone(),
+            launcher: helper::VolumeServer::launcher(data.slots(), log_format),
+            is_in_cluster: cluster.is_some(),
+            default_folder: data.volumes(),
+            servers_folder: data.path("volume-servers"),
+            slots: data.slots(),
+            uid: config.first_uid + VOLUME_UID,
+        })
+        .await?;
 
         // Processes and jails.
         let egress_command = helper::Egress::command(config.first_uid, log_format);
@@ -162,6 +177,7 @@ impl Daemon {
             admission: admission.clone(),
             browsers: browsers.clone(),
             governor,
+            volumes: volumes.clone(),
             metrics: metrics.clone(),
             idle_after: config.pause.idle_seconds.map(seconds),
         };
@@ -221,6 +237,7 @@ impl Daemon {
         tasks.spawn_until_stopped(scheduler.clone().keep_stopping_teams(cancel_builds));
         tasks.spawn_until_stopped(scheduler.clone().keep_forgetting_ended());
         tasks.spawn_until_stopped(build_cache.keep_trimming());
+        tasks.spawn_until_stopped(volumes.clone().keep_up());
         Ok(Self {
             store,
             sandboxes,
@@ -228,6 +245,7 @@ impl Daemon {
             admission,
             templates,
             builds,
+            volumes,
             driver,
             metrics,
             node,
@@ -265,5 +283,6 @@ impl Daemon {
         // Closing a pool for the second time does nothing.
         self.templates.launcher.slots.close().await;
         self.templates.build_launcher.slots.close().await;
+        self.volumes.close().await;
     }
 }

@@ -99,6 +99,10 @@ impl DataDir {
         self.0.join("builds")
     }
 
+    pub fn volumes(&self) -> PathBuf {
+        self.0.join("volumes")
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }

@@ -24,6 +24,7 @@ pub enum Kind {
     Template,
     Snapshot,
     Sandbox,
+    Volume,
     BuildCache,
     Other,
 }
@@ -122,6 +123,10 @@ pub fn measure(data: &DataDir, all: &Inventory) -> Result<Vec<Part>> {
         paths.extend(it.slot.map(|slot| data.slots().join(format!("slot-{slot}"))));
         counter.add(Kind::Sandbox, &it.team, &it.name, &paths);
     }
+    for it in &all.volumes {
+        let folder = it.snapshot_id.iter().map(|id| data.volumes().join(id));
+        counter.add(Kind::Volume, &it.team, &it.name, &folder.collect::<Vec<_>>());
+    }
     for it in &all.cached {
         let (name, paths) = match snapshots.paths(it) {
             paths if !paths.is_empty() => ("finished steps", paths),
@@ -140,7 +145,9 @@ pub fn measure(data: &DataDir, all: &Inventory) -> Result<Vec<Part>> {
         let name = match &*path.file_name().unwrap_or_default().to_string_lossy() {
             "slots" | "build-slots" => "standbys, spare slots and running builds",
             "pool" => "images of snapshots",
-            "templates" | "snapshots" | "builds" => "unfinished or about to be deleted",
+            "templates" | "snapshots" | "builds" | "volumes" | "volume-servers" => {
+                "unfinished or about to be deleted"
+            }
             "cluster" => "indexes for other nodes",
             _ => "the database and keys",
         };

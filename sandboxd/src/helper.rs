@@ -1,5 +1,5 @@
-//! The hidden commands that the daemon starts: its egress process, each browser's service, and a
-//! node's pager.
+//! The hidden commands that the daemon starts: its egress process, each browser's service, each
+//! volume's server, and a node's pager.
 
 use std::ffi::OsString;
 use std::os::fd::AsFd;
@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
+use sandboxd_volume_server::Storage;
 
 use crate::logging::LogFormat;
 use sandboxd_cli::single_thread;
@@ -33,6 +34,19 @@ pub struct Pager {
     folder: PathBuf,
     slots: PathBuf,
     shared_pool: Option<PathBuf>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct VolumeServer {
+    uid: u32,
+    #[arg(value_enum)]
+    log_format: LogFormat,
+    /// A [`Storage`], as JSON.
+    storage: String,
+    folder: PathBuf,
+    slots: PathBuf,
+    #[arg(long)]
+    shared: bool,
 }
 
 fn command(arguments: &[&str], log_format: LogFormat) -> Command {
@@ -95,5 +109,28 @@ impl Browser {
         }
         tokio.shutdown_background();
         Ok(())
+    }
+}
+
+impl VolumeServer {
+    pub(super) fn launcher(slots: PathBuf, log_format: LogFormat) -> sandboxd_volumes::Launcher {
+        sandboxd_volumes::Launcher(Box::new(move |uid, folder, storage, is_shared| {
+            let mut command = command(&["volume-server", &uid.to_string()], log_format);
+            command.arg(serde_json::to_string(&storage).expect("it has only strings as keys"));
+            command.arg(folder).arg(&slots).args(is_shared.then_some("--shared"));
+            command
+        }))
+    }
+
+    pub fn run(self) -> Result<()> {
+        self.log_format.install();
+        let storage: Storage = serde_json::from_str(&self.storage)?;
+        match sandboxd_volume_server::run(
+            self.uid,
+            &self.folder,
+            storage,
+            self.shared,
+            &self.slots,
+        )? {}
     }
 }

@@ -21,6 +21,7 @@ use crate::metrics::Metrics;
 use crate::pmem::QemuPmem;
 use crate::process::{Processes, Systemd};
 use crate::quiesce::Quiescer;
+use crate::volumes::Volumes;
 
 pub enum Platform {
     Vm(Disk),
@@ -34,6 +35,7 @@ pub struct Vm {
     pub quiescer: Quiescer,
     pub trimmer: Trimmer,
     pub upper: File,
+    pub volumes: Volumes,
 }
 
 pub struct Agent {
@@ -58,7 +60,8 @@ impl Agent {
             Platform::Vm(Disk { barrier, upper }) => {
                 let (random, pmem) = (Random::open()?, QemuPmem::find_all()?);
                 let (quiescer, trimmer) = (Quiescer::new(barrier)?, Trimmer::new()?);
-                (Some(Vm { random, pmem, quiescer, trimmer, upper }), None)
+                let volumes = Volumes::default();
+                (Some(Vm { random, pmem, quiescer, trimmer, upper, volumes }), None)
             }
             Platform::Container(size) => (None, Some(size)),
         };

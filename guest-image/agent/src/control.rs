@@ -19,6 +19,7 @@ use tokio::task::spawn_blocking;
 use crate::agent::Agent;
 use crate::error::{Code, Error};
 use crate::identity::set_clock;
+use crate::volumes::Connection;
 use crate::{build, idle};
 
 pub fn router(agent: Arc<Agent>) -> Router {
@@ -32,6 +33,8 @@ pub fn router(agent: Arc<Agent>) -> Router {
         .route("/metrics", get(metrics))
         .route("/journal", get(journal))
         .route("/tunnel/{port}", get(tunnel))
+        .route("/mounts", get(mount_failures))
+        .route("/mounts/{index}/{connection}", get(connect_mount))
         .route("/copy", post(build::copy))
         .route("/layer", get(build::layer))
         .layer(DefaultBodyLimit::disable())
@@ -43,8 +46,10 @@ async fn identity(
     Json(identity): Json<Identity>,
 ) -> Result<StatusCode, Error> {
     let systemd = agent.systemd.as_ref().filter(|_| !identity.is_for_reading);
+    let mounts = identity.mounts.clone();
     let applied = agent.apply_identity(identity);
     if let Some(vm) = &agent.vm {
+        vm.volumes.set_mounts(mounts, &agent.journal).await;
         vm.quiescer.release().await;
     }
     // It reads the clock, the host name and the machine id as it starts.
@@ -65,7 +70,11 @@ async fn quiesce(
     if agent.identity().is_ok_and(|identity| !identity.env.contains_key(SANDBOX_ID_VARIABLE)) {
         vm.trimmer.note_template().map_err(|error| Error::io("reading meminfo", error))?;
     }
-    done(vm.quiescer.quiesce(settle.whole).await.context("flushing the disk"))
+    done(vm.quiescer.quiesce(settle.whole).await.context("flushing the disk"))?;
+    if vm.quiescer.is_quiescing() {
+        vm.volumes.hold().await;
+    }
+    done(Ok(()))
 }
 
 async fn wake(
@@ -76,6 +85,7 @@ async fn wake(
         return done(Ok(()));
     };
     let set = set_clock(wake.unix_nanos);
+    vm.volumes.release();
     vm.quiescer.release().await;
     done(set)
 }
@@ -125,6 +135,30 @@ async fn tunnel(Path(port): Path<u16>, request: Request) -> Result<impl IntoResp
             let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(daemon), &mut server).await;
         }
     });
+    Ok(switching_protocols())
+}
+
+async fn mount_failures(State(agent): State<Arc<Agent>>) -> Json<Vec<Option<String>>> {
+    Json(agent.vm.as_ref().map(|vm| vm.volumes.failures()).unwrap_or_default())
+}
+
+async fn connect_mount(
+    State(agent): State<Arc<Agent>>,
+    Path((index, connection)): Path<(usize, Connection)>,
+    request: Request,
+) -> Result<impl IntoResponse, Error> {
+    let mount = agent.vm.as_ref().and_then(|vm| vm.volumes.get(index));
+    let mount = mount.ok_or_else(|| Error::new(Code::NotFound, "there is no such mount"))?;
+    tokio::spawn(async move {
+        // The daemon learns of a failure when its connection closes.
+        let upgraded = hyper::upgrade::on(request).await.ok()?;
+        let parts = upgraded.downcast::<TokioIo<TcpStream>>().ok()?;
+        mount.connect(connection, parts.io.into_inner().into_std().ok()?).ok()
+    });
+    Ok(switching_protocols())
+}
+
+fn switching_protocols() -> impl IntoResponse {
     let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, "tcp")];
-    Ok((StatusCode::SWITCHING_PROTOCOLS, headers))
+    (StatusCode::SWITCHING_PROTOCOLS, headers)
 }

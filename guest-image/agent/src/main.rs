@@ -27,6 +27,7 @@ mod quiesce;
 mod reactor;
 mod server;
 mod users;
+mod volumes;
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;

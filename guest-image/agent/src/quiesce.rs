@@ -45,7 +45,7 @@ impl Quiescer {
         let timeout = if whole { Duration::MAX } else { SYNC_TIMEOUT };
         self.is_quiescing.store(true, Ordering::Relaxed);
         let _ = tokio::time::timeout(timeout, spawn_blocking(rustix::fs::sync)).await;
-        if !self.is_quiescing.load(Ordering::Relaxed) {
+        if !self.is_quiescing() {
             return Err(io::Error::other("the daemon has given up on this snapshot"));
         }
         freeze_commands(true)?;
@@ -57,6 +57,10 @@ impl Quiescer {
             cache.write_barrier()
         };
         spawn_blocking(write_through).await?
+    }
+
+    pub fn is_quiescing(&self) -> bool {
+        self.is_quiescing.load(Ordering::Relaxed)
     }
 
     pub async fn release(&self) {

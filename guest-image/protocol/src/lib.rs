@@ -14,6 +14,8 @@
 //! | `GET /metrics` | | [`Sample`]s, oldest first |
 //! | `GET /journal` | | [`JournalEntry`]s, oldest first |
 //! | `GET /tunnel/{port}` | | 101, then a byte stream to that port on the guest's loopback |
+//! | `GET /mounts` | | Why each of the identity's [`Mount`]s has failed, or null |
+//! | `GET /mounts/{index}/requests`, and then `/recalls` | | 101, then that connection to the volume's server |
 //! | `POST /copy`, with [`Copy`] as its query | A tar, plain or gzipped | 204 |
 //! | `GET /layer` | | A tar of what the disk has over the pmem layers |
 //!
@@ -108,6 +110,29 @@ pub struct Identity {
     /// Whether it has booted only so that its files can be read. It then starts no services.
     #[serde(default)]
     pub is_for_reading: bool,
+    /// The guest keeps those that it has already, with their open files, and unmounts any others.
+    #[serde(default)]
+    pub mounts: Vec<Mount>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    /// The volume's id, which `df` shows.
+    pub id: String,
+    pub path: String,
+    pub is_read_only: bool,
+    pub source: MountSource,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MountSource {
+    /// The daemon will connect it to a server.
+    Server,
+    /// It has no server any more. It is mounted all the same, so that no program takes the empty
+    /// folder for it, and each use fails.
+    Missing,
+    /// The read-only device of this index.
+    Image(u8),
 }
 
 /// Readies the guest for a snapshot, until the next [`Wake`] or [`Identity`]. Commands are frozen,

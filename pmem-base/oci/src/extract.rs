@@ -28,6 +28,8 @@ pub enum Kind {
     Layer,
     /// The upper folder of an overlay, whose whiteouts are kept for the next mount.
     Overlay,
+    /// A volume's files, in which no name has a special meaning.
+    Volume,
     /// Files that are only read back. They get no owner, mode or attribute.
     Plain,
 }

@@ -103,7 +103,7 @@ fn confine(kind: Kind, tree: &Path) -> io::Result<()> {
         | CapabilitySet::SETFCAP;
     let kept = match kind {
         Kind::Plain => CapabilitySet::empty(),
-        Kind::Layer => for_files,
+        Kind::Layer | Kind::Volume => for_files,
         // For attributes under `trusted.`.
         Kind::Overlay => for_files | CapabilitySet::SYS_ADMIN,
     };
@@ -123,6 +123,8 @@ fn read_all(kind: Kind, mut room: UnpackLimits) -> Result<Report> {
     // Detect compression by the magic bytes: `docker save` states no media types, and registries
     // hold layers whose stated type is wrong.
     let tar: Box<dyn Read> = match magic[..] {
+        // It starts with a name, which may be any bytes.
+        _ if kind == Kind::Volume => input,
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
         [0x28, 0xb5, 0x2f, 0xfd] => Box::new(zstd::Decoder::with_buffer(input)?),
         _ => input,

@@ -19,6 +19,8 @@ pub struct Space {
     pub kept: u64,
     /// What the saves under way may yet write.
     pub set_aside: u64,
+    /// Whether volumes lie on the data folder's file system.
+    pub has_volumes: bool,
     pub teams: HashMap<TeamId, TeamSpace>,
 }
 
@@ -36,6 +38,7 @@ pub struct TeamSpace {
     pub claimed: u64,
     pub on_other_nodes: u64,
     pub in_bucket_alone: u64,
+    pub volumes: u64,
 }
 
 /// What a save asks for.
@@ -74,6 +77,7 @@ impl TeamSpace {
         self.new_snapshots + self.new_templates
     }
 
+    /// Without its volumes, which belong to no node.
     pub fn here(&self) -> u64 {
         self.snapshots.bytes
             + self.templates
@@ -83,7 +87,7 @@ impl TeamSpace {
     }
 
     pub fn everywhere(&self) -> u64 {
-        self.here() + self.on_other_nodes + self.in_bucket_alone
+        self.here() + self.on_other_nodes + self.in_bucket_alone + self.volumes
     }
 }
 
@@ -109,15 +113,32 @@ impl Space {
         free.saturating_sub(self.reserve).saturating_sub(self.kept).saturating_sub(self.set_aside)
     }
 
+    /// What the team takes of the data folder's file system.
+    pub fn on_this_disk(&self, team: &TeamId) -> u64 {
+        let used = self.of(team);
+        used.here() + if self.has_volumes { used.volumes } else { 0 }
+    }
+
     /// How much more the team may store.
     pub fn left(&self, team: &TeamId, quota: Option<u64>, free: u64) -> u64 {
-        let (used, spare) = (self.of(team), self.spare(free));
-        match quota {
-            Some(quota) => quota.saturating_sub(used.everywhere()).min(spare),
-            // Each byte that it adds is also one fewer that is spare.
-            None => {
-                spare.saturating_mul(SHARE_FACTOR).saturating_sub(used.here()) / (SHARE_FACTOR + 1)
+        self.left_of(self.spare(free), self.on_this_disk(team), team, quota)
+    }
+
+    /// The same for its volumes, whose file system has `free` bytes.
+    pub fn left_for_volumes(&self, team: &TeamId, quota: Option<u64>, free: u64) -> u64 {
+        match self.has_volumes {
+            true => self.left(team, quota, free),
+            false => {
+                self.left_of(free.saturating_sub(self.reserve), self.of(team).volumes, team, quota)
             }
+        }
+    }
+
+    fn left_of(&self, spare: u64, taken: u64, team: &TeamId, quota: Option<u64>) -> u64 {
+        match quota {
+            Some(quota) => quota.saturating_sub(self.of(team).everywhere()).min(spare),
+            // Each byte that it adds is also one fewer that is spare.
+            None => spare.saturating_mul(SHARE_FACTOR).saturating_sub(taken) / (SHARE_FACTOR + 1),
         }
     }
 

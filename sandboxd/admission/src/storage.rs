@@ -19,7 +19,8 @@ use crate::disk_usage::DiskUsage;
 use crate::space::{Need, SHARE_FACTOR, Shortage, Space};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
-const ADVICE: &str = "kill sandboxes, delete snapshots or templates, or empty the build cache";
+const ADVICE: &str =
+    "kill sandboxes, delete snapshots, templates or volumes, or empty the build cache";
 
 #[derive(Debug, Default)]
 pub struct Storage {
@@ -83,6 +84,25 @@ impl Admission {
     pub fn storage_left(&self, team: &TeamId) -> u64 {
         let (quota, free) = (self.storage_quota(team), self.free_disk_bytes().unwrap_or(0));
         self.storage.space.lock().left(team, quota, free)
+    }
+
+    /// How many more bytes the team may store in volumes, whose file system has `free` bytes.
+    pub fn volume_storage_left(&self, team: &TeamId, free: u64) -> u64 {
+        let quota = self.storage_quota(team);
+        self.storage.space.lock().left_for_volumes(team, quota, free)
+    }
+
+    /// Says what each team's volumes take, and whether they lie beside the data folder.
+    pub fn set_volume_bytes(&self, by_team: HashMap<TeamId, u64>, are_on_this_disk: bool) {
+        let mut space = self.storage.space.lock();
+        space.has_volumes = are_on_this_disk;
+        space.set_for_all(by_team, |used| &mut used.volumes);
+    }
+
+    pub fn add_volume_bytes(&self, team: &TeamId, growth: i64) {
+        let mut space = self.storage.space.lock();
+        let used = space.of_mut(team);
+        used.volumes = used.volumes.saturating_add_signed(growth);
     }
 
     /// Says what each team's running sandboxes' disks take. A team that is left out has none.
@@ -166,7 +186,7 @@ impl Admission {
                     "the team stores {} MiB{needs}, and with no quota it may have only \
                      {SHARE_FACTOR} times what the data folder has to spare \
                      (limits.storage_mib_per_team); {ADVICE}",
-                    used.here() >> 20
+                    self.storage.space.lock().on_this_disk(team) >> 20
                 ))
             }
             Shortage::Disk => {

@@ -22,6 +22,7 @@ mod template;
 mod tunnel;
 mod unknown;
 mod variables;
+mod volume;
 
 pub use browser::*;
 pub use build::*;
@@ -41,6 +42,7 @@ pub use template::*;
 pub use tunnel::*;
 pub use unknown::*;
 pub use variables::*;
+pub use volume::*;
 
 pub const API_KEY_HEADER: &str = "x-api-key";
 pub const IDEMPOTENCY_KEY_HEADER: &str = "idempotency-key";

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::{Network, NetworkOptions, UnknownFields};
+use crate::{Network, NetworkOptions, UnknownFields, VolumeMount};
 
 // The database keeps a digest of this as JSON, to recognize a create that is repeated. So a new
 // field must be left out of that JSON when it is None.
@@ -41,6 +41,8 @@ pub struct NewSandbox {
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<u32>)]
     pub paused_retention_seconds: Option<Option<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub volume_mounts: Option<Vec<VolumeMount>>,
     #[serde(flatten)]
     #[schema(ignore)]
     pub unknown: UnknownFields,
@@ -170,6 +172,8 @@ pub struct ListedSandbox {
     /// When a paused sandbox is deleted.
     #[schema(required)]
     pub expires_at: Option<Timestamp>,
+    #[serde(default)]
+    pub volume_mounts: Vec<VolumeMount>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -8,6 +8,7 @@ mod http;
 mod process;
 mod sandboxes;
 mod templates;
+mod volumes;
 
 pub use reqwest::StatusCode;
 
@@ -18,3 +19,4 @@ pub use guest_protocol::INTERPRETER_PORT;
 pub use self::guest::{Entry, Guest};
 pub use self::http::{bytes, messages, open};
 pub use self::process::{Event, Input, Process, Size, Spawn};
+pub use self::volumes::VolumeFiles;

@@ -13,6 +13,7 @@ use sandboxd_net::Namespace;
 use sandboxd_net::egress::{Attachment, Rules};
 use sandboxd_snapshot::Snapshot;
 use sandboxd_store::SandboxRecord;
+use sandboxd_volumes::Volumes;
 
 #[derive(Debug)]
 pub struct Host {
@@ -21,6 +22,7 @@ pub struct Host {
     pub admission: Arc<Admission>,
     pub browsers: Arc<BrowserPool>,
     pub governor: Arc<Governor>,
+    pub volumes: Arc<Volumes>,
     pub metrics: Arc<Metrics>,
     /// A guest that does nothing for this long is reported as idle.
     pub idle_after: Option<Duration>,

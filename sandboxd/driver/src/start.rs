@@ -37,9 +37,23 @@ impl Driver for VmDriver {
         fault: Option<&str>,
         watch: &mut Stopwatch,
     ) -> Result<Started> {
-        let (machine, egress, kind) = self.launch(source, record, fault, watch).await?;
+        let (template, Host { launcher, volumes, .. }) = (source.template(), &*self.host);
+        let is_for_reading = matches!(source, StartSource::Snapshot(_, RestoreMode::ReadFiles));
+        let plan = volumes.plan(record, &template.manifest, is_for_reading).await?;
+        let identity = |kind| {
+            let mut identity =
+                Identity::of_sandbox(record, fault.filter(|_| kind == StartKind::Boot));
+            (identity.is_for_reading, identity.mounts) = (is_for_reading, plan.mounts.clone());
+            identity
+        };
+        let (machine, egress, kind) = self.launch(source, record, &identity, watch).await?;
+        let connect = volumes.connect(plan, &machine, record.first_start.is_none());
+        let mounts = launcher.with_timeout(async { Ok(connect.await?) }).await?;
+        if kind == StartKind::Boot && fault.is_some() {
+            self.rerun_start_command(&machine, record, &template.manifest.recipe).await;
+        }
         watch.lap("identity");
-        let (template, jailed) = (source.template(), &machine.vm.jailed);
+        let jailed = &machine.vm.jailed;
         (record.slot, record.lease) = (jailed.lease().slot, jailed.lease().id.clone());
         record.build_id = template.id();
         record.hypervisor = machine.vm.runtime().into();
@@ -50,12 +64,16 @@ impl Driver for VmDriver {
             record.base = Some(Base { snapshot, is_own: false, is_mapped });
         }
         let pid = jailed.pid();
-        let vm = Box::new(RunningVm::new(self.host.clone(), machine, egress, record));
+        let mut vm = Box::new(RunningVm::new(self.host.clone(), machine, egress, record));
+        vm.mounts = mounts;
         Ok(Started { vm, kind: kind.label(), pid })
     }
 
     fn check(&self, spec: &SandboxSpec) -> Result<()> {
         egress_rules(&spec.network)?;
+        if !spec.volumes.is_empty() {
+            self.host.launcher.require_vms("mounting a volume")?;
+        }
         match spec.auto_pause {
             Some(Keep::Memory) => self.host.launcher.check_saving_memory(None),
             Some(Keep::Disk) | None => Ok(()),
@@ -108,7 +126,7 @@ impl VmDriver {
         &self,
         source: &StartSource,
         record: &SandboxRecord,
-        fault: Option<&str>,
+        identity: &(impl Fn(StartKind) -> Identity + Sync),
         watch: &mut Stopwatch,
     ) -> Result<(Machine, Option<Attachment>, StartKind)> {
         let (launcher, manifest) = (&self.host.launcher, &source.template().manifest);
@@ -122,17 +140,14 @@ impl VmDriver {
             )));
         }
         let hand_out = async |vm: AnonymousVm, kind| {
-            let mut identity =
-                Identity::of_sandbox(record, fault.filter(|_| kind == StartKind::Boot));
-            identity.is_for_reading =
-                matches!(source, StartSource::Snapshot(_, RestoreMode::ReadFiles));
             let namespace = vm.jailed().namespace().clone();
             let attach = async {
                 // The guest gets its call first, and works on it meanwhile.
                 tokio::task::yield_now().await;
                 self.host.attach(&namespace, &rules).await
             };
-            let (machine, egress) = tokio::join!(vm.identify(identity, &manifest.defaults), attach);
+            let (machine, egress) =
+                tokio::join!(vm.identify(identity(kind), &manifest.defaults), attach);
             anyhow::Ok((machine?, egress, kind))
         };
         watch.lap("admit");
@@ -163,9 +178,6 @@ impl VmDriver {
         let start = async { hand_out(launcher.start(&spec, watch).await?, kind).await };
         let launched = launcher.with_timeout(start).await.context("starting the sandbox")?;
         drop((turn, room));
-        if kind == StartKind::Boot && fault.is_some() {
-            self.rerun_start_command(&launched.0, record, &manifest.recipe).await;
-        }
         Ok(launched)
     }
 

@@ -37,6 +37,13 @@ pub fn confine_pager(uid: u32, more: Option<&str>) -> Result<()> {
     Ok(seccompiler::apply_filter(&seccomp::for_pager()?)?)
 }
 
+/// Confines a volume's server, which can then open no socket. It must already have a root in which
+/// it reaches only its volume.
+pub fn confine_file_server(uid: u32) -> Result<()> {
+    drop_root(uid)?;
+    Ok(seccompiler::apply_filter(&seccomp::for_file_server()?)?)
+}
+
 fn drop_root(uid: u32) -> Result<()> {
     // A new session keeps Ctrl-C away from this process. The daemon gets it and then stops us.
     rustix::process::setsid()?;

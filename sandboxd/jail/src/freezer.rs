@@ -3,14 +3,15 @@
 //! The pager does the freezing. It runs in a side cgroup, outside both the daemon's cgroup and the
 //! jails' parent cgroup.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::cgroup::{Cgroup, cgroup_name, parent_cgroup};
+use crate::cgroup::parent_cgroup;
+use crate::side_cgroup::SideCgroup;
 
 /// An open `cgroup.freeze` file of the jails' parent cgroup. It keeps working after the process has
 /// dropped root.
@@ -38,26 +39,9 @@ pub async fn kill_all(folder: &Path) -> Result<()> {
     parent_cgroup(folder)?.empty().await
 }
 
-fn side_cgroup(folder: &Path) -> Result<Cgroup> {
-    Ok(Cgroup::root()?.child(&format!("{}-pager", cgroup_name(folder))))
-}
-
-/// Moves this process out of the daemon's cgroup, so that systemd doesn't kill it with the daemon.
-pub fn enter_side_cgroup(folder: &Path) -> Result<()> {
-    let cgroup = side_cgroup(folder)?;
-    cgroup.create()?;
-    Ok(cgroup.folders().iter().try_for_each(|it| fs::write(it.join("cgroup.procs"), "0"))?)
-}
-
-/// Whether a process in the side cgroup may hold a [`Freezer`]. If so, the jails' parent cgroup
-/// must not be removed: the open file would not freeze a new cgroup of the same name.
-pub(crate) fn has_side_cgroup(folder: &Path) -> bool {
-    side_cgroup(folder).is_ok_and(|cgroup| cgroup.folders().iter().any(|it| it.exists()))
-}
-
-/// Destroys the side cgroup, and also removes the jails' parent cgroup if that is empty.
-pub async fn remove_side_cgroup(folder: &Path) -> Result<()> {
-    side_cgroup(folder)?.destroy().await?;
+/// Destroys the pager's cgroup, and also removes the jails' parent cgroup if that is empty.
+pub async fn remove_pagers_cgroup(folder: &Path) -> Result<()> {
+    SideCgroup::Pager.destroy(folder).await?;
     let _ = parent_cgroup(folder)?.remove();
     Ok(())
 }

@@ -53,7 +53,7 @@ pub struct Activity {
     pub cpu: Duration,
     pub packets: u64,
     /// Whether the guest has an open TCP connection, inbound or outbound.
-    pub has_connections: bool,
+    pub connections: usize,
 }
 
 /// A clean slot whose jailer is waiting.
@@ -256,6 +256,11 @@ impl Jailed {
         self.process.pid
     }
 
+    /// A descriptor that becomes readable when the process has ended.
+    pub fn pidfd(&self) -> io::Result<std::os::fd::OwnedFd> {
+        self.process.pidfd()
+    }
+
     pub fn lease(&self) -> &Lease {
         &self.lease
     }
@@ -289,7 +294,7 @@ impl Jailed {
         Ok(Activity {
             cpu: self.meter().cpu_time()?,
             packets: namespace.packets()?,
-            has_connections: namespace.has_connections()?,
+            connections: namespace.connections()?,
         })
     }
 

@@ -231,7 +231,8 @@ impl SlotPool {
         }
         // The removal fails, as intended, if processes were left running for the next daemon.
         let _ = self.cgroup.child(SWAPPERS).remove();
-        if !crate::freezer::has_side_cgroup(&self.config.folder) {
+        // The pager's open `cgroup.freeze` would not freeze a new cgroup of the same name.
+        if !crate::side_cgroup::SideCgroup::Pager.exists(&self.config.folder) {
             let _ = self.cgroup.remove();
         }
         let _ = closed.send(());

@@ -33,6 +33,10 @@ impl Process {
         Ok(Self { pid, pidfd })
     }
 
+    pub fn pidfd(&self) -> io::Result<OwnedFd> {
+        self.pidfd.get_ref().try_clone()
+    }
+
     pub fn kill(&self) {
         // It fails only if the process is dead already.
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);

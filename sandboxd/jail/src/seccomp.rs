@@ -67,6 +67,14 @@ const PAGER: &[c_long] = &[
     SYS_pwrite64, SYS_readlink, SYS_rename, SYS_sendmmsg,
 ];
 
+#[rustfmt::skip]
+const FILE_SERVER: &[c_long] = &[
+    SYS_fchmodat, SYS_fgetxattr, SYS_flock, SYS_fsetxattr, SYS_fstatfs, SYS_fsync, SYS_ftruncate,
+    SYS_getdents64, SYS_getxattr, SYS_linkat, SYS_mkdirat, SYS_mknodat, SYS_openat2, SYS_pread64,
+    SYS_pwritev2, SYS_readlinkat, SYS_renameat, SYS_renameat2, SYS_setxattr, SYS_symlinkat,
+    SYS_unlinkat, SYS_utimensat,
+];
+
 /// A VMM can't open a socket to any network, so it can send only what its guest can.
 pub fn for_vmm() -> Result<BpfProgram> {
     compile(VMM, &[AF_UNIX])
@@ -95,6 +103,10 @@ pub fn for_pager() -> Result<BpfProgram> {
     compile(&[SERVICE, PAGER].concat(), &[AF_INET, AF_INET6, AF_NETLINK])
 }
 
+pub fn for_file_server() -> Result<BpfProgram> {
+    compile(FILE_SERVER, &[])
+}
+
 fn compile(extra: &[c_long], socket_families: &[c_int]) -> Result<BpfProgram> {
     let first_argument = |test, value: c_int| {
         let condition =
@@ -104,7 +116,10 @@ fn compile(extra: &[c_long], socket_families: &[c_int]) -> Result<BpfProgram> {
     let mut rules: BTreeMap<_, _> =
         COMMON.iter().chain(extra).map(|&call| (call, Vec::new())).collect();
     let families = socket_families.iter().map(|&family| first_argument(SeccompCmpOp::Eq, family));
-    rules.insert(SYS_socket, families.collect::<Result<_, _>>()?);
+    // With no rule, the call would be allowed whatever its arguments.
+    if !socket_families.is_empty() {
+        rules.insert(SYS_socket, families.collect::<Result<_, _>>()?);
+    }
     // `clone` may create only threads, and no new namespace.
     let namespaces = CLONE_NEWCGROUP
         | CLONE_NEWIPC

@@ -1,5 +1,6 @@
 //! One connection to the agent. `guest_protocol` describes the calls.
 
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -109,10 +110,29 @@ impl Control {
 
     /// A stream to a port on the guest's loopback, or none if nothing listens there. It comes with
     /// what has been read from it already, if the server speaks first.
-    pub(crate) async fn tunnel(mut self, port: u16) -> Result<Option<(Bytes, Stream)>> {
-        let request = Request::get(format!("/tunnel/{port}"))
-            .header(header::CONNECTION, "upgrade")
-            .header(header::UPGRADE, "tcp");
+    pub(crate) async fn tunnel(self, port: u16) -> Result<Option<(Bytes, Stream)>> {
+        self.upgrade(&format!("/tunnel/{port}")).await
+    }
+
+    /// For each of the identity's mounts, why it has failed.
+    pub async fn mount_failures(&mut self) -> Result<Vec<Option<String>>> {
+        let failures: Vec<Option<String>> = self.ask(Request::get("/mounts"), Vec::new()).await?;
+        Ok(failures.into_iter().map(|it| it.map(|why| printable(why.as_bytes()))).collect())
+    }
+
+    /// Opens a mount's connections for requests and for recalls, or none if the guest lacks it.
+    pub async fn connect_mount(link: &Link, index: usize) -> Result<Option<[OwnedFd; 2]>> {
+        let open = async |name| {
+            let path = format!("/mounts/{index}/{name}");
+            let stream = Self::connect_lasting(link).await?.upgrade(&path).await?;
+            anyhow::Ok(stream.map(|(_, stream)| stream.hand_over()).transpose()?)
+        };
+        Ok(open("requests").await?.zip(open("recalls").await?).map(Into::into))
+    }
+
+    async fn upgrade(mut self, path: &str) -> Result<Option<(Bytes, Stream)>> {
+        let request =
+            Request::get(path).header(header::CONNECTION, "upgrade").header(header::UPGRADE, "tcp");
         self.0.ready().await?;
         let response = self.0.send_request(request.body(whole(Vec::new()))?).await?;
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {

@@ -16,6 +16,7 @@ pub struct Identity {
     boot_reason: Option<String>,
     /// Whether the guest only serves the files of a paused sandbox.
     pub is_for_reading: bool,
+    pub mounts: Vec<guest_protocol::Mount>,
 }
 
 impl Identity {
@@ -34,6 +35,7 @@ impl Identity {
             env,
             boot_reason: boot_reason.map(Into::into),
             is_for_reading: false,
+            mounts: Vec::new(),
         }
     }
 
@@ -45,6 +47,7 @@ impl Identity {
             env: common_env(),
             boot_reason: None,
             is_for_reading: false,
+            mounts: Vec::new(),
         }
     }
 
@@ -62,6 +65,7 @@ impl Identity {
             workdir: defaults.workdir.clone(),
             boot_reason: self.boot_reason,
             is_for_reading: self.is_for_reading,
+            mounts: self.mounts,
         })
     }
 }

@@ -111,6 +111,7 @@ impl Launcher {
             root: self.root,
             layers: (0..layers).map(|height| format!("layer{height}.erofs")).collect(),
             modules: self.has_vms().then(|| files::MODULES.into()),
+            datasets: Vec::new(),
             disk: Disk { file: "disk.raw".into(), format: "raw".into() },
             defaults,
             recipe,

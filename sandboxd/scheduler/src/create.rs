@@ -11,7 +11,7 @@ use sandboxd_sandbox::{Resources, RestoreMode, Sandbox, StartSource};
 use sandboxd_store::{
     SandboxRecord, SandboxSpec, StartRecord, TeamId, now, random_bytes, random_hex,
 };
-use sandboxd_templates::{Resize, Templates};
+use sandboxd_templates::{Dataset, Resize, Templates};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
@@ -28,6 +28,8 @@ pub struct Create {
     pub spec: SandboxSpec,
     /// For a snapshot, what is given of this must be its own.
     pub size: Resize,
+    /// The frozen ones among the spec's volumes.
+    pub datasets: Vec<Dataset>,
     /// Whether commands and files need a token.
     pub secure: bool,
     /// Whether the other ports are open without one.
@@ -70,7 +72,8 @@ impl Scheduler {
         else {
             return self.create_from_named_snapshot(&name, request).await;
         };
-        let sized = templates.in_size(&team, template, request.size);
+        let datasets = Some(request.datasets.clone()).filter(|_| !request.spec.volumes.is_empty());
+        let sized = templates.adapted(&team, template, request.size, datasets);
         let (template, _variant) = timeout(wait, sized).await.map_err(late)??;
         let sandbox = self.create_from(StartSource::Template(template), request).await?;
         templates.count_spawn(team, name);

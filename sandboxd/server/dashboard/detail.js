@@ -63,7 +63,8 @@ export function updateDetail(sandbox) {
   shown.state = sandbox?.state;
   if (!sandbox) return setText(shown.facts, "ended");
   if (shown.labels !== (shown.labels = labelsOf(sandbox).join("\n"))) {
-    const pairs = [...(sandbox.parentID ? [["Forked from", sandbox.parentID]] : []), ...Object.entries(sandbox.metadata)];
+    const mounts = sandbox.volumeMounts.map((it) => ["Volume", `${it.name} at ${it.path}${it.readOnly ? ", read-only" : ""}`]);
+    const pairs = [...(sandbox.parentID ? [["Forked from", sandbox.parentID]] : []), ...mounts, ...Object.entries(sandbox.metadata)];
     const entries = pairs.flatMap(([key, value]) => [h("dt", {}, key.slice(0, 80)), h("dd", {}, value)]);
     shown.list.replaceChildren(h("dt", {}, "State"), shown.facts, ...entries);
   }

@@ -8,6 +8,7 @@ import { holdLayout, showSandboxes } from "./sandboxes.js";
 import { showSnapshots } from "./snapshots.js";
 import { showMemory, showStarts } from "./summary.js";
 import { showTemplates } from "./templates.js";
+import { showVolumes } from "./volumes.js";
 
 const REFRESH_MILLIS = 2000;
 const THEME = "sandboxd.theme";
@@ -17,6 +18,7 @@ let latest = 0;
 async function load(view, turn) {
   if (view === "templates") return showTemplates();
   if (view === "snapshots") return showSnapshots();
+  if (view === "volumes") return showVolumes();
   const overview = await call("GET", "/sandboxd/v1/overview");
   const quotas = await call("GET", "/sandboxd/v1/quotas");
   if (turn !== latest) return;
@@ -31,7 +33,7 @@ async function load(view, turn) {
 }
 
 async function refresh() {
-  const view = ["templates", "snapshots"].find((it) => location.hash === `#${it}`) ?? "sandboxes";
+  const view = ["templates", "snapshots", "volumes"].find((it) => location.hash === `#${it}`) ?? "sandboxes";
   try {
     if (hasKey()) await load(view, ++latest);
     else if (hasNotice()) await request("/health");

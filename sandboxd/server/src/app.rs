@@ -11,6 +11,7 @@ use sandboxd_sandbox::Registry;
 use sandboxd_scheduler::Scheduler;
 use sandboxd_store::Store;
 use sandboxd_templates::Templates;
+use sandboxd_volumes::Volumes;
 use tokio_rustls::TlsAcceptor;
 
 use crate::keys::Keys;
@@ -23,6 +24,7 @@ pub struct App {
     pub admission: Arc<Admission>,
     pub templates: Arc<Templates>,
     pub builds: Arc<Builds>,
+    pub volumes: Arc<Volumes>,
     pub driver: Arc<VmDriver>,
     pub metrics: Arc<Metrics>,
     pub limiter: Limiter,

@@ -57,6 +57,11 @@ impl ApiError {
         Self::new(StatusCode::FORBIDDEN, "the server's operator has suspended this team")
     }
 
+    pub fn invalid_volume_token() -> Self {
+        let message = "the Authorization header has no valid bearer token for this volume";
+        Self::new(StatusCode::UNAUTHORIZED, message)
+    }
+
     pub fn unsupported(what: &str) -> Self {
         Self::new(StatusCode::NOT_IMPLEMENTED, format!("sandboxd does not support {what} yet"))
     }

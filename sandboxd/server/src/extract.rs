@@ -12,13 +12,13 @@ use futures_util::TryStreamExt;
 use sandboxd_api::{API_KEY_HEADER, IDEMPOTENCY_KEY_HEADER};
 use sandboxd_common::Error;
 use sandboxd_sandbox::Sandbox;
-use sandboxd_store::{Store, TeamId};
+use sandboxd_store::{Store, TeamId, VolumeRecord};
 use serde::de::DeserializeOwned;
 
 use crate::app::App;
 use crate::error::ApiError;
 use crate::headers::FORWARDED_PROTO;
-use crate::keys::Key;
+use crate::keys::{Grant, Key};
 use crate::limits::Ticket;
 
 const MAX_BODY_BYTES: usize = 1 << 20;
@@ -104,6 +104,31 @@ impl FromRequestParts<Arc<App>> for Owned {
         let Team(team) = Team::from_request_parts(parts, app).await?;
         let Id(id) = Id::<String>::from_request_parts(parts, app).await?;
         Ok(Self(app.scheduler.of_team(&team, &id).await?))
+    }
+}
+
+/// The volume that the path names, if the request has a token for it.
+pub struct OpenVolume {
+    pub volume: VolumeRecord,
+    pub grant: Grant,
+}
+
+impl FromRequestParts<Arc<App>> for OpenVolume {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
+        let Id(id) = Id::<String>::from_request_parts(parts, app).await?;
+        let key = app.keys.find(|table| table.by_volume_token(&id, &parts.headers)).await;
+        let key = key.ok_or_else(ApiError::invalid_volume_token)?;
+        let is_theirs = |it: &VolumeRecord| key.team.as_ref().is_none_or(|team| *team == it.team);
+        let volume = app.store.volume(&id).await?.filter(is_theirs);
+        let volume = volume.ok_or_else(|| Error::NotFound(format!("there is no volume '{id}'")))?;
+        let mut grant = key.grant();
+        if let Some(team) = &key.team {
+            let active = app.keys.find(|table| table.admit(team)).await;
+            grant = grant.and(active.ok_or_else(ApiError::suspended)?);
+        }
+        Ok(Self { volume, grant })
     }
 }
 

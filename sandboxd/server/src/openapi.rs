@@ -12,18 +12,24 @@ use sandboxd_api::{Connection, ErrorBody};
 use utoipa::openapi::path::{Operation, Parameter, ParameterIn};
 use utoipa::openapi::request_body::RequestBody;
 use utoipa::openapi::schema::{Array, Schema};
-use utoipa::openapi::security::{ApiKey, ApiKeyValue, SecurityRequirement, SecurityScheme};
+use utoipa::openapi::security::{
+    ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityRequirement, SecurityScheme,
+};
 use utoipa::openapi::{
     Components, Content, Header, Info, License, OpenApi, Paths, Ref, RefOr, Required, Response,
     Server,
 };
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 
-use crate::extract::{Caller, Id, IdempotencyKey, Object, Origin, Owned, Params, Shared, Team};
-use crate::reply::{self, Connected, Empty, JsonWith, Page, Relayed};
+use crate::extract::{
+    Caller, Id, IdempotencyKey, Object, OpenVolume, Origin, Owned, Params, Shared, Team,
+};
+use crate::reply::{self, Connected, Download, Empty, JsonWith, Page, Relayed};
 
 const JSON: &str = "application/json";
+const BYTES: &str = "application/octet-stream";
 const API_KEY: &str = "apiKey";
+const VOLUME_TOKEN: &str = "volumeToken";
 
 /// An operation as it is being described, with the named schemas that it refers to.
 #[derive(Default)]
@@ -112,6 +118,8 @@ pub fn document(paths: Paths, schemas: BTreeMap<String, RefOr<Schema>>) -> OpenA
     components.responses.insert("Error".into(), error.into());
     components.responses.insert("TooManyRequests".into(), refusal.into());
     components.add_security_scheme(API_KEY, key);
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    components.add_security_scheme(VOLUME_TOKEN, bearer);
     let mut document = OpenApi::new(info, paths);
     (document.servers, document.components) = (Some(vec![Server::new("/")]), Some(components));
     document
@@ -148,6 +156,18 @@ impl Describe for Owned {
     }
 }
 
+impl Describe for OpenVolume {
+    fn describe(it: &mut Description) {
+        it.operation.security = Some(vec![SecurityRequirement::new(VOLUME_TOKEN, [""; 0])]);
+    }
+}
+
+impl Describe for Download {
+    fn describe(it: &mut Description) {
+        it.answer(200, None).content.insert(BYTES.into(), RefOr::T(Content::default()));
+    }
+}
+
 impl Describe for IdempotencyKey {
     fn describe(it: &mut Description) {
         it.add_text("Idempotency-Key", ParameterIn::Header, Required::False);
@@ -169,7 +189,7 @@ impl<T: ToSchema> Describe for Object<T> {
 
 impl Describe for Body {
     fn describe(it: &mut Description) {
-        it.take("application/octet-stream", Content::default());
+        it.take(BYTES, Content::default());
     }
 }
 

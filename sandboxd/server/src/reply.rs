@@ -4,7 +4,8 @@
 use std::marker::PhantomData;
 
 use axum::Json;
-use axum::http::StatusCode;
+use axum::body::Body;
+use axum::http::{StatusCode, header};
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use sandboxd_api::{Connection, NEXT_TOKEN_HEADER};
 use serde::Serialize;
@@ -31,6 +32,12 @@ pub struct Page<T> {
 pub struct Connected {
     pub connection: Connection,
     pub has_resumed: bool,
+}
+
+/// A file's content.
+pub struct Download {
+    pub bytes: u64,
+    pub body: Body,
 }
 
 /// An answer that was made elsewhere, and that has the same form as a `T`.
@@ -75,5 +82,17 @@ impl IntoResponse for Connected {
 impl<T> IntoResponse for Relayed<T> {
     fn into_response(self) -> Response {
         self.0
+    }
+}
+
+impl IntoResponse for Download {
+    fn into_response(self) -> Response {
+        // The dashboard has the same origin, so a browser must never show a guest's file as a page.
+        let headers = [
+            (header::CONTENT_TYPE, "application/octet-stream".into()),
+            (header::X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
+            (header::CONTENT_LENGTH, self.bytes.to_string()),
+        ];
+        (headers, self.body).into_response()
     }
 }

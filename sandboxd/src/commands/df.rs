@@ -11,10 +11,11 @@ use crate::config::Options;
 use crate::data_dir::DataDir;
 use crate::disk_use::{Kind, Part, measure};
 
-const KINDS: [(Kind, &str); 5] = [
+const KINDS: [(Kind, &str); 6] = [
     (Kind::Template, "template"),
     (Kind::Snapshot, "snapshot"),
     (Kind::Sandbox, "sandbox"),
+    (Kind::Volume, "volume"),
     (Kind::BuildCache, "build cache"),
     (Kind::Other, "other"),
 ];
@@ -25,7 +26,7 @@ const NO_TEAM: &str = "(server)";
 pub struct Df {
     #[command(flatten)]
     options: Options,
-    /// List each template, snapshot, sandbox and cache by name
+    /// List each template, snapshot, sandbox, volume and cache by name
     #[arg(short, long)]
     verbose: bool,
     /// Print that list as JSON, with sizes in bytes
@@ -69,9 +70,11 @@ fn by_team(parts: &[Part]) -> Result<()> {
             let some = parts.iter().filter(|it| kind.is_none_or(|kind| it.kind == kind));
             print::size(some.map(|it| it.bytes).sum())
         };
-        let [templates, snapshots, sandboxes, cache, other] = KINDS.map(|it| sum(Some(it.0)));
-        [team.into(), templates, snapshots, sandboxes, cache, other, sum(None)]
+        let [templates, snapshots, sandboxes, volumes, cache, other] =
+            KINDS.map(|it| sum(Some(it.0)));
+        [team.into(), templates, snapshots, sandboxes, volumes, cache, other, sum(None)]
     };
-    let head = ["TEAM", "TEMPLATES", "SNAPSHOTS", "SANDBOXES", "BUILD CACHE", "OTHER", "TOTAL"];
+    let head =
+        ["TEAM", "TEMPLATES", "SNAPSHOTS", "SANDBOXES", "VOLUMES", "BUILD CACHE", "OTHER", "TOTAL"];
     print::table(head, teams.into_iter().map(row))
 }

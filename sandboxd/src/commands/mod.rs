@@ -65,6 +65,8 @@ pub enum Cli {
     BrowserService(helper::Browser),
     #[command(hide = true)]
     Pager(helper::Pager),
+    #[command(hide = true)]
+    VolumeServer(helper::VolumeServer),
     #[command(hide = true, name = sandboxd_oci::UNPACK_COMMAND)]
     Unpack {
         order: String,
@@ -91,6 +93,7 @@ impl Cli {
             Self::ProbeCriu { tree } => sandboxd_container::run_probe(&tree),
             Self::Swapper { job } => sandboxd_swap::run_swapper(&job),
             Self::Pager(pager) => pager.run(),
+            Self::VolumeServer(server) => server.run(),
             Self::Egress(egress) => egress.run(),
             Self::BrowserService(browser) => browser.run(),
         }

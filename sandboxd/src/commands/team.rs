@@ -217,7 +217,11 @@ async fn with_use(
     teams: Vec<TeamRecord>,
 ) -> Result<Vec<(TeamRecord, [Line; 5])>> {
     let (running, variants) = (store.running_anywhere().await?, store.variants_in_use(None).await?);
-    let stored = [store.stored_on_nodes().await?, store.stored_in_bucket_alone().await?];
+    let stored = [
+        store.stored_on_nodes().await?,
+        store.stored_in_bucket_alone().await?,
+        store.stored_in_volumes().await?,
+    ];
     let describe = |team: TeamRecord| {
         let TeamRecord { id, quotas, .. } = &team;
         let running = running.get(id).copied().unwrap_or_default();

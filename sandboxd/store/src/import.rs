@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 use crate::sql::{Row, Sql, Value, sql};
 
 /// Each comes after those that it refers to.
-const TABLES: [&str; 11] = [
+const TABLES: [&str; 12] = [
     "teams",
     "api_keys",
     "baked_templates",
@@ -17,6 +17,7 @@ const TABLES: [&str; 11] = [
     "template_tags",
     "build_logs",
     "build_cache",
+    "volumes",
 ];
 
 #[derive(Debug, Default)]

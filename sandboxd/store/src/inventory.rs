@@ -27,6 +27,8 @@ pub struct Inventory {
     pub snapshots: Vec<Holding>,
     pub sandboxes: Vec<Holding>,
     pub cached: Vec<Holding>,
+    /// Each has its id in the place of a snapshot's.
+    pub volumes: Vec<Holding>,
 }
 
 impl Store {
@@ -62,6 +64,7 @@ impl Store {
             )
             .await?,
             cached: read(["key", "NULL", "id", "NULL"], "build_cache WHERE node = here").await?,
+            volumes: read(["name", "NULL", "id", "NULL"], "volumes WHERE name IS NOT NULL").await?,
         })
     }
 }

@@ -27,6 +27,7 @@ mod team_usage;
 mod teams;
 mod templates;
 mod user_templates;
+mod volumes;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -48,11 +49,12 @@ pub use paused::Due;
 pub use quotas::Quota;
 pub use record::{Base, Cause, Ended, Paused, PausedTimeout, SandboxRecord, StartRecord};
 pub use snapshots::{NamedSnapshot, SnapshotDetails, SnapshotFilter};
-pub use spec::{Keep, Network, SandboxSpec, SpecColumns};
+pub use spec::{Keep, Network, SandboxSpec, SpecColumns, VolumeMount};
 pub use team_usage::{Running, SnapshotCount, TeamFiles};
 pub use teams::{TeamRecord, TeamState};
 pub use templates::TemplateRecord;
 pub use user_templates::{TagRecord, UserTemplate};
+pub use volumes::VolumeRecord;
 
 use self::backend::Backend;
 use self::ballast::Ballast;

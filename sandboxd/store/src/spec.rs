@@ -27,6 +27,17 @@ pub struct SandboxSpec {
     pub retention_seconds: Option<u32>,
     /// Whether it shares its browser with no other sandbox.
     pub own_browser: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<VolumeMount>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct VolumeMount {
+    pub name: String,
+    /// One of the host's folders has none.
+    pub id: Option<String>,
+    pub path: String,
+    pub is_read_only: bool,
 }
 
 impl SandboxSpec {

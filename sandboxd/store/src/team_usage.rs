@@ -148,7 +148,7 @@ impl Store {
         self.by_team(sql!(sql), |row| row.get("bytes")).await
     }
 
-    async fn by_team<T>(
+    pub(crate) async fn by_team<T>(
         &self,
         sql: Sql,
         decode: impl Fn(&Row) -> Result<T>,

@@ -93,7 +93,8 @@ impl Store {
         // If a sandbox has come since, its reference to the team makes all of this fail.
         let ended = "DELETE FROM sandboxes WHERE team_id = $1 AND ended_at IS NOT NULL";
         let tables = ["snapshot_names", "user_templates", "build_cache", "team_storage"];
-        let mut statements = vec![sql!(ended, team)];
+        let volumes = "UPDATE volumes SET name = NULL, deleted_at = 0 WHERE team_id = $1";
+        let mut statements = vec![sql!(ended, team), sql!(volumes, team)];
         statements
             .extend(tables.map(|it| sql!(format!("DELETE FROM {it} WHERE team_id = $1"), team)));
         statements.push(sql!("DELETE FROM teams WHERE id = $1", team));

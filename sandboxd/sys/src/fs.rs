@@ -7,12 +7,18 @@ use crate::check;
 
 /// Makes a detached mount ID-mapped, by the mappings of `user_namespace`.
 pub fn set_mount_idmap(mount: impl AsFd, user_namespace: impl AsFd) -> io::Result<()> {
-    let attributes = libc::mount_attr {
-        attr_set: libc::MOUNT_ATTR_IDMAP,
-        attr_clr: 0,
-        propagation: 0,
-        userns_fd: user_namespace.as_fd().as_raw_fd().cast_unsigned().into(),
-    };
+    let user_namespace = user_namespace.as_fd().as_raw_fd().cast_unsigned().into();
+    set_mount_attributes(mount, libc::MOUNT_ATTR_IDMAP, user_namespace)
+}
+
+/// Keeps a detached mount's files from being run or opened as devices, and perhaps from changing.
+pub fn restrict_detached_mount(mount: impl AsFd, is_read_only: bool) -> io::Result<()> {
+    let inert = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOEXEC;
+    set_mount_attributes(mount, inert | if is_read_only { libc::MOUNT_ATTR_RDONLY } else { 0 }, 0)
+}
+
+fn set_mount_attributes(mount: impl AsFd, attr_set: u64, userns_fd: u64) -> io::Result<()> {
+    let attributes = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd };
     let (fd, size) = (mount.as_fd().as_raw_fd(), size_of_val(&attributes));
     // SAFETY: the kernel reads an empty string and `size` bytes of `attributes`.
     let result = unsafe {

@@ -31,7 +31,8 @@ pub fn fingerprint(files: &str, manifest: &Manifest) -> String {
 }
 
 impl Templates {
-    /// Makes a template folder with all that a guest boots from, except its disk.
+    /// Makes a template folder with all that a guest boots from, except its disk. The images of any
+    /// datasets follow the `layers`.
     pub async fn draft(
         &self,
         manifest: Manifest,
@@ -155,7 +156,9 @@ fn fill_folder(
 ) -> Result<()> {
     let folder = &template.folder;
     create_open_dir(folder).with_context(|| format!("creating {}", folder.display()))?;
-    layers.iter().zip(template.layer_paths()).try_for_each(|(from, to)| link_or_copy(from, &to))?;
+    let datasets = template.manifest.dataset_files().map(|name| folder.join(name));
+    let targets = template.layer_paths().into_iter().chain(datasets);
+    layers.iter().zip(targets).try_for_each(|(from, to)| link_or_copy(from, &to))?;
     if template.manifest.hypervisor.isolation() == Isolation::Vm {
         let kernel = Kernel::get(cache, debian)?;
         link_or_copy(&kernel.image(), &folder.join(files::KERNEL))?;

@@ -10,6 +10,7 @@ mod stock;
 mod tiers;
 mod variants;
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,8 +27,8 @@ use tokio::task::spawn_blocking;
 
 pub use self::capture::fingerprint;
 use self::load::Loading;
-pub use self::variants::Resize;
-use self::variants::root_of;
+pub use self::variants::{Dataset, Resize};
+use self::variants::{datasets_of, root_of};
 
 #[derive(Debug)]
 pub struct Settings {
@@ -114,8 +115,8 @@ impl Templates {
         }
     }
 
-    /// Unloads the templates that have lost their last tag, and removes the folders that nothing
-    /// needs.
+    /// Unloads the templates that have lost their last tag or one of their datasets, and removes
+    /// the folders that nothing needs.
     pub async fn collect(self: &Arc<Self>) -> Result<()> {
         if self.artifacts.local.templates.list()?.len() <= 1
             && self.artifacts.local.loaded.all().len() <= 1
@@ -128,8 +129,14 @@ impl Templates {
             self.artifacts.local.loaded.all().iter().map(|it| it.id.clone()).collect();
         let captured = self.store.captured_templates().await?;
         let tagged = self.store.tagged_folders().await?;
-        let is_orphan =
-            |id: &&String| Stock::named(root_of(id)).is_none() && !tagged.contains(root_of(id));
+        let mut deleted = HashSet::new();
+        for id in captured.iter().flat_map(|row| datasets_of(&row.id)) {
+            deleted.extend(self.store.volume(id).await?.is_none().then_some(id));
+        }
+        let is_orphan = |id: &&String| {
+            (Stock::named(root_of(id)).is_none() && !tagged.contains(root_of(id)))
+                || datasets_of(id).any(|dataset| deleted.contains(dataset))
+        };
         loaded.iter().filter(is_orphan).for_each(|id| self.artifacts.local.loaded.unload(id));
         for id in captured.iter().map(|row| &row.id).filter(is_orphan) {
             self.store.forget_template(id).await?;

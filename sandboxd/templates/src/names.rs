@@ -52,7 +52,8 @@ impl Templates {
         }
         let template = self.artifacts.replication.open_template(folder, Need::Readable).await?;
         if !self.launcher.can_clone(&template.manifest) {
-            return self.variant(team, folder, template.clone(), template.manifest.shape).await;
+            let shape = template.manifest.shape;
+            return self.variant(team, folder, template, shape, Vec::new()).await;
         }
         self.load(folder, async { Ok(template) }).await
     }

@@ -1,19 +1,23 @@
-//! Variants: a template's layers and start command, captured again in another size or on another
-//! hypervisor.
+//! Variants: a template's layers and start command, captured again in another size, with
+//! datasets, or on another hypervisor.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
 use sandboxd_admission::{Size, VariantClaim};
 use sandboxd_artifacts::{LoadedTemplate, Need};
 use sandboxd_common::{Error, Result};
-use sandboxd_snapshot::{Shape, Template};
+use sandboxd_snapshot::{Manifest, Shape, Template};
 use sandboxd_store::TeamId;
 
 use crate::Templates;
 use crate::load::Loaded;
 
 const LEAST_MEMORY_MIB: u32 = 256;
+const MAX_DATASETS: usize = 4;
+/// A guest's kernel takes 64 bytes of memory for each page of a device. This lets it take a quarter.
+const DATASET_BYTES_PER_MEMORY_BYTE: u64 = 16;
 /// Ends the id of a variant that replaces a template which this node can't clone. Such a variant
 /// doesn't count against `limits.variants`.
 pub const OWN_SIZE: &str = "@own";
@@ -23,9 +27,37 @@ pub fn root_of(id: &str) -> &str {
     id.split_once('@').map_or(id, |(root, _)| root)
 }
 
-fn sized_id(root: &str, own: Shape, Shape { cpus, memory_mib, disk_mib }: Shape) -> String {
+/// The ids of the volumes that the variant `id` has as devices.
+pub fn datasets_of(id: &str) -> impl Iterator<Item = &str> {
+    id.split('+').skip(1)
+}
+
+fn variant_id(root: &str, own: Shape, shape: Shape, datasets: &[Dataset]) -> String {
+    if shape == own && datasets.is_empty() {
+        return format!("{root}{OWN_SIZE}");
+    }
+    let Shape { cpus, memory_mib, disk_mib } = shape;
     let disk = if disk_mib == own.disk_mib { String::new() } else { format!("x{disk_mib}") };
-    format!("{root}@{cpus}x{memory_mib}{disk}")
+    let datasets: String = datasets.iter().flat_map(|it| ["+", &it.id]).collect();
+    format!("{root}@{cpus}x{memory_mib}{disk}{datasets}")
+}
+
+/// A frozen volume's image.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Dataset {
+    pub id: String,
+    pub image: PathBuf,
+    pub bytes: u64,
+}
+
+/// Those that a guest of this size can have as devices. It mounts the others like any volume.
+fn fitting(mut datasets: Vec<Dataset>, shape: Shape) -> Vec<Dataset> {
+    datasets.sort();
+    datasets.dedup();
+    let mut room = shape.memory_bytes() * DATASET_BYTES_PER_MEMORY_BYTE;
+    datasets.retain(|it| room.checked_sub(it.bytes).map(|left| room = left).is_some());
+    datasets.truncate(MAX_DATASETS);
+    datasets
 }
 
 /// The parts of a size that a request asks for.
@@ -49,22 +81,27 @@ impl Resize {
 }
 
 impl Templates {
-    /// Returns the template in this size. The first call for a size waits for it to be captured.
-    /// The claim must be kept until the sandbox has its row.
-    pub async fn in_size(
+    /// Returns the template in this size. For a sandbox that mounts volumes, `datasets` has the
+    /// frozen ones. The first call for a variant waits for it to be captured. The claim must be
+    /// kept until the sandbox has its row.
+    pub async fn adapted(
         self: &Arc<Self>,
         team: &TeamId,
         template: Arc<LoadedTemplate>,
         size: Resize,
+        datasets: Option<Vec<Dataset>>,
     ) -> Result<(Arc<LoadedTemplate>, Option<VariantClaim>)> {
-        let own = template.template.manifest.shape;
-        let shape = self.resized(own, size)?;
-        if shape == own {
-            return Ok((template, None));
-        }
-        let root = root_of(&template.id);
-        let claim = self.admission.claim_variant(team, &sized_id(root, own, shape)).await?;
-        Ok((self.variant(team, root, template.template.clone(), shape).await?, Some(claim)))
+        let (manifest, root) = (&template.template.manifest, root_of(&template.id));
+        let (own, shape) = (manifest.shape, self.resized(manifest.shape, size)?);
+        let needs_new_agent = datasets.is_some() && !manifest.mounts_volumes();
+        let datasets = fitting(datasets.unwrap_or_default(), shape);
+        let id = variant_id(root, own, shape, &datasets);
+        let claim = match id.ends_with(OWN_SIZE) {
+            true if !needs_new_agent => return Ok((template, None)),
+            true => None,
+            false => Some(self.admission.claim_variant(team, &id).await?),
+        };
+        Ok((self.variant(team, root, template.template.clone(), shape, datasets).await?, claim))
     }
 
     /// Changes a shape as asked, if the limits allow the result.
@@ -101,11 +138,9 @@ impl Templates {
         root: &str,
         source: Arc<Template>,
         shape: Shape,
+        datasets: Vec<Dataset>,
     ) -> Loaded {
-        let id = match shape == source.manifest.shape {
-            true => format!("{root}{OWN_SIZE}"),
-            false => sized_id(root, source.manifest.shape, shape),
-        };
+        let id = variant_id(root, source.manifest.shape, shape, &datasets);
         let (this, team, row) = (self.clone(), team.clone(), id.clone());
         let open = async move {
             if source.manifest.recipe.systemd {
@@ -115,11 +150,14 @@ impl Templates {
             let size = Size { cpus: shape.cpus, memory_mib: shape.memory_mib };
             let _reservation = this.admission.reserve(&team, size)?;
             let (old, source_id) = (source.manifest.clone(), source.id());
-            let manifest =
-                this.launcher.manifest(shape, old.layers.len(), old.defaults, old.recipe);
+            let manifest = Manifest {
+                datasets: datasets.iter().map(|it| it.id.clone()).collect(),
+                ..this.launcher.manifest(shape, old.layers.len(), old.defaults, old.recipe)
+            };
             let layers = async {
                 let whole = this.artifacts.replication.open_template(&source_id, Need::Whole);
-                Ok(whole.await?.layer_paths())
+                let images = datasets.into_iter().map(|it| it.image);
+                Ok(whole.await?.layer_paths().into_iter().chain(images).collect())
             };
             let is_new = this.store.template(&row).await?.is_none();
             let turn = is_new.then(|| this.variant_turns.lock(team.clone()));
@@ -154,7 +192,8 @@ impl Templates {
             unused.min_by_key(|row| loaded.peek(&row.id).map(|it| *it.last_used.lock()))
         else {
             let root = &format!("{}@", root_of(id));
-            let built: Vec<_> = rows.iter().filter_map(|row| row.id.strip_prefix(root)).collect();
+            let plain = rows.iter().filter(|row| datasets_of(&row.id).next().is_none());
+            let built: Vec<_> = plain.filter_map(|row| row.id.strip_prefix(root)).collect();
             return Err(Error::Invalid(format!(
                 "this server builds no more sizes (limits.variants); as cpuCount x memoryMB, it \
                  has the default and [{}]",

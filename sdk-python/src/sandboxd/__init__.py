@@ -37,6 +37,7 @@ from ._results import (
     FileInfo,
     LogEntry,
     Metrics,
+    Mount,
     Output,
     ProcessInfo,
     Quota,
@@ -45,10 +46,12 @@ from ._results import (
     SandboxInfo,
     SnapshotInfo,
     TemplateInfo,
+    VolumeInfo,
 )
 from ._sandbox import AsyncSandbox, Sandbox
 from ._team import AsyncTeam, Team
 from ._templates import AsyncTemplate, Template
+from ._volumes import AsyncVolume, Volume, VolumeFiles
 from ._watch import Watch
 
 __all__ = [
@@ -56,6 +59,7 @@ __all__ = [
     "AsyncSandbox",
     "AsyncTeam",
     "AsyncTemplate",
+    "AsyncVolume",
     "AuthenticationError",
     "Blocking",
     "BuildError",
@@ -75,6 +79,7 @@ __all__ = [
     "InvalidRequestError",
     "LogEntry",
     "Metrics",
+    "Mount",
     "Network",
     "NotFoundError",
     "NotRunningError",
@@ -95,6 +100,9 @@ __all__ = [
     "TemplateInfo",
     "TimedOutError",
     "UnreachableError",
+    "Volume",
+    "VolumeFiles",
+    "VolumeInfo",
     "Watch",
 ]
 

@@ -24,6 +24,7 @@ from ._http import Reply
 from ._modes import Async, Modal, Mode, operation, streaming
 from ._results import FileInfo
 from ._watch import Watch
+from ._wire import Chunks, Wire
 
 #: A file in /proc, or one that the guest makes up, may have no end.
 MAX_READ = 1 << 30
@@ -190,18 +191,7 @@ class Files(Modal[Mode]):
                 archive.seek(0)
                 await self._guest.wire.offload(partial(_archive.unpack, archive, target))
             return
-        # Such as /dev/null, which must not be replaced.
-        if target.exists() and not target.is_file():
-            with target.open("wb") as file:
-                return await self._save(self._async.stream(path, user=user), file)
-        partial_file = target.with_name(f".sandboxd-{secrets.token_hex(8)}")
-        try:
-            with partial_file.open("xb") as file:
-                await self._save(self._async.stream(path, user=user), file)
-            partial_file.chmod(found.mode & 0o755 | 0o600)
-            partial_file.replace(target)
-        finally:
-            partial_file.unlink(missing_ok=True)
+        await save_file(self._guest.wire, self._async.stream(path, user=user), target, found.mode)
 
     async def _save_tar(self, path: str, user: str | None, file: IO[bytes]) -> None:
         events = await _process.start(
@@ -217,21 +207,38 @@ class Files(Modal[Mode]):
                     complaint.extend(output.data[: 1000 - len(complaint)])
 
         try:
-            await self._save(stdout(), file)
+            await _save(self._guest.wire, stdout(), file)
             result = await process.wait()
         finally:
             await process.detach()
         _process.checked(replace(result, stderr=complaint.decode(errors="replace")))
 
-    async def _save(self, chunks: AsyncGenerator[bytes, None], file: IO[bytes]) -> None:
-        batch = bytearray()
-        async with aclosing(chunks):
-            async for chunk in chunks:
-                batch += chunk
-                if len(batch) >= CHUNK_BYTES:
-                    await self._guest.wire.offload(partial(file.write, batch))
-                    batch = bytearray()
-        file.write(batch)
+
+async def save_file(wire: Wire, chunks: Chunks, target: Path, mode: int) -> None:
+    """Replaces a local file whole, with a download."""
+    # Such as /dev/null, which must not be replaced.
+    if target.exists() and not target.is_file():
+        with target.open("wb") as file:
+            return await _save(wire, chunks, file)
+    partial_file = target.with_name(f".sandboxd-{secrets.token_hex(8)}")
+    try:
+        with partial_file.open("xb") as file:
+            await _save(wire, chunks, file)
+        partial_file.chmod(mode & 0o755 | 0o600)
+        partial_file.replace(target)
+    finally:
+        partial_file.unlink(missing_ok=True)
+
+
+async def _save(wire: Wire, chunks: Chunks, file: IO[bytes]) -> None:
+    batch = bytearray()
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            batch += chunk
+            if len(batch) >= CHUNK_BYTES:
+                await wire.offload(partial(file.write, batch))
+                batch = bytearray()
+    file.write(batch)
 
 
 def _info(entry: Any) -> FileInfo:

@@ -16,7 +16,7 @@ from ._errors import BusyError, ConflictError, NotFoundError, error_of
 from ._guest import Guest
 from ._http import Http, route
 from ._modes import Modal, Mode, class_operation, operation
-from ._results import LogEntry, Metrics, SandboxInfo, SnapshotInfo
+from ._results import LogEntry, Metrics, Mount, SandboxInfo, SnapshotInfo
 from ._wire import WIRES
 
 #: The class that users have.
@@ -43,6 +43,13 @@ class Network:
             return [given] if isinstance(given, str) else list(given)
 
         return {"allowOut": listed(self.allow), "denyOut": listed(self.deny)}
+
+
+def _mount(path: str, volume: str | Mount) -> dict[str, object]:
+    if not isinstance(volume, str | Mount):
+        raise TypeError(f"volumes takes a volume's name or a Mount, and not {volume!r}")
+    mount = Mount(volume) if isinstance(volume, str) else volume
+    return {"name": mount.volume, "path": path, "readOnly": mount.read_only}
 
 
 def connect_to(mode: type, daemon: Daemon | None) -> Http:
@@ -83,6 +90,7 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         cpus: int | None = None,
         memory_mib: int | None = None,
         disk_mib: int | None = None,
+        volumes: Mapping[str, str | Mount] | None = None,
         network: Network | None = None,
         public: bool = True,
         auto_pause: bool = False,
@@ -94,7 +102,8 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         """Starts a sandbox from a template or a snapshot.
 
         `env` sets variables for every command. `metadata` holds labels that `list` can filter by.
-        `cpus`, `memory_mib` and `disk_mib` default to the template's size.
+        `cpus`, `memory_mib` and `disk_mib` default to the template's size. `volumes` maps paths in
+        the sandbox to the names of volumes, or to `Mount`s.
 
         After `timeout` seconds the sandbox is killed, or paused if `auto_pause` is true. With
         `auto_resume`, any use of a paused sandbox resumes it, unless it was paused because its VM
@@ -117,6 +126,7 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
             "network": {"allowPublicTraffic": public, **network._rules()},
             "autoPause": auto_pause,
             "autoResume": {"enabled": auto_resume},
+            **({"volumeMounts": [_mount(*it) for it in volumes.items()]} if volumes else {}),
             **({} if retention is None else {"pausedRetentionSeconds": retention}),
         }
         return cast(Own, cls._of(http, await _create(http, body, idempotency_key)))
@@ -343,5 +353,8 @@ def _info(view: Any) -> SandboxInfo:
         node=view.get("node"),
         durable=view.get("durable"),
         paused_reason=view.get("pausedReason"),
+        volumes={
+            it["path"]: Mount(it["name"], it["readOnly"]) for it in view.get("volumeMounts", [])
+        },
         expires_at=_time(view["expiresAt"]) if view["expiresAt"] else None,
     )

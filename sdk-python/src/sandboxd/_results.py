@@ -104,17 +104,39 @@ class Execution:
 
 @dataclass(frozen=True)
 class FileInfo:
-    """A file or a folder in a sandbox."""
+    """A file or a folder in a sandbox or in a volume."""
 
     name: str
     path: str
-    #: For a link, that of what it leads to. Only a broken one is a `symlink`.
+    #: In a sandbox, a link has the type of what it leads to, and only a broken one is a `symlink`.
     type: Literal["file", "directory", "symlink", "other"]
     size: int
     mode: int
     owner: str
     modified: datetime
     symlink_target: str | None
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A volume, and how a sandbox mounts it."""
+
+    #: Its name, or `host/<name>` for a folder that the operator offers.
+    volume: str
+    #: By default, only what can't be written is read-only.
+    read_only: bool | None = None
+
+
+@dataclass(frozen=True)
+class VolumeInfo:
+    """A volume's state at the time of the call."""
+
+    id: str
+    name: str
+    #: What it counts for against the team's storage.
+    used_bytes: int
+    frozen: bool
+    created_at: datetime
 
 
 @dataclass(frozen=True)
@@ -141,6 +163,8 @@ class SandboxInfo:
     paused_reason: str | None = None
     #: When a paused sandbox is deleted, if ever.
     expires_at: datetime | None = None
+    #: What it has mounted, by path.
+    volumes: Mapping[str, Mount] = field(default_factory=dict)
 
     def _repr_html_(self) -> str:
         rows = (f"<tr><th>{k}<td>{escape(str(v))}" for k, v in vars(self).items())

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use rustix::mount::MountFlags;
 
 pub use self::network::connect_network;
-pub use self::root::{Disk, mount_root, set_up_container};
+pub use self::root::{Disk, mount_image, mount_root, set_up_container};
 
 /// The flags of a file system that has neither programs nor devices.
 pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);

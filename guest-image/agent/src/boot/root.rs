@@ -93,7 +93,7 @@ pub fn mount_root() -> Result<Disk> {
 }
 
 /// Mounts the read-only device of this index.
-fn mount_image(index: u8, target: &str) -> Result<()> {
+pub fn mount_image(index: u8, target: &str) -> Result<()> {
     let (device, options) = match has_parameter(BLOCK_ROOT_PARAMETER) {
         false => (format!("/dev/pmem{index}"), "dax=always"),
         true => (format!("/dev/vd{}", char::from(b'b' + index)), ""),

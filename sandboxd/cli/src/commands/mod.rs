@@ -4,6 +4,8 @@ mod mcp;
 mod quotas;
 mod sandbox;
 mod template;
+mod transfer;
+mod volume;
 
 use std::process::ExitCode;
 
@@ -17,6 +19,8 @@ pub enum Command<L: LocalDaemon> {
     Sandbox(sandbox::Verb<L>),
     /// Build, list and remove templates
     Template(template::Template<L>),
+    /// Create, list, fill and remove volumes, which outlive sandboxes
+    Volume(volume::Volume<L>),
     /// Show the team's quotas, and how much of each it uses
     Quotas(quotas::Quotas<L>),
     /// Serve a sandbox's tools to an MCP client
@@ -28,6 +32,7 @@ impl<L: LocalDaemon> Command<L> {
         match self {
             Self::Sandbox(verb) => return verb.run(),
             Self::Template(template) => template.run()?,
+            Self::Volume(volume) => volume.run()?,
             Self::Quotas(quotas) => quotas.run()?,
             Self::Mcp(mcp) => mcp.run()?,
         }

@@ -125,6 +125,6 @@ impl Pager {
     pub async fn quit(&self) -> Result<()> {
         let _ = timeout(TIMEOUT, self.call(&Request::Quit)).await;
         let _ = unmount(self.folder.join(MOUNT), UnmountFlags::DETACH);
-        sandboxd_jail::remove_side_cgroup(&self.slots).await
+        sandboxd_jail::remove_pagers_cgroup(&self.slots).await
     }
 }

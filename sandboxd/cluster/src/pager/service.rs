@@ -43,7 +43,7 @@ struct Service {
 /// The pager's entry point. The process must be root, and have one thread.
 pub fn run_pager(uid: u32, folder: &Path, slots: &Path, shared: Option<PathBuf>) -> Result<()> {
     sandboxd_jail::close_from(3)?;
-    sandboxd_jail::enter_side_cgroup(slots)?;
+    sandboxd_jail::SideCgroup::Pager.enter(slots)?;
     let freezer = Freezer::open(slots)?;
     std::env::set_current_dir(folder)?;
     let device = mount_fuse().context("mounting FUSE, which a cluster's nodes need")?;

@@ -13,6 +13,7 @@ use sandboxd_machine::{Guest, Machine, egress_rules};
 use sandboxd_net::egress::Attachment;
 use sandboxd_sandbox::{AfterSave, Observation, Save, StoppedVm, Vm};
 use sandboxd_store::{SandboxRecord, SandboxSpec};
+use sandboxd_volumes::Mounts;
 use tokio::time::Instant;
 
 use self::watch::Watch;
@@ -28,6 +29,7 @@ pub struct RunningVm {
     awake: Option<Awake>,
     /// None while the egress process is being replaced. The guest has no way out then.
     egress: Option<Attachment>,
+    pub mounts: Mounts,
     machine: Machine,
     /// The last snapshot that was taken of it, which may have been deleted since.
     last_snapshot: Option<String>,
@@ -54,8 +56,9 @@ impl RunningVm {
         record: &SandboxRecord,
     ) -> Self {
         let (governed, was_asleep) = host.governor.adopt(&machine, record).await;
+        let mounts = host.volumes.adopt(record, &machine).await;
         let mut vm = Self::of(governed, host, machine, egress, record);
-        vm.watch.must_unpause = !was_asleep;
+        (vm.mounts, vm.watch.must_unpause) = (mounts, !was_asleep);
         vm
     }
 
@@ -68,7 +71,8 @@ impl RunningVm {
     ) -> Self {
         let guest = Guest::new(&machine, host.browsers.clone(), record).into();
         let (last_snapshot, awake, watch) = (None, None, Watch::new());
-        Self { guest, governed, awake, egress, machine, last_snapshot, watch, host }
+        let mounts = Mounts::default();
+        Self { guest, governed, awake, egress, mounts, machine, last_snapshot, watch, host }
     }
 }
 
@@ -138,8 +142,8 @@ impl Vm for RunningVm {
     }
 
     async fn stop(self: Box<Self>) -> Box<dyn StoppedVm> {
-        let Self { guest, governed, awake, egress, machine, host, .. } = *self;
-        drop((guest, governed, awake, egress));
+        let Self { guest, governed, awake, egress, mounts, machine, host, .. } = *self;
+        drop((guest, governed, awake, egress, mounts));
         Box::new(StoppedDisk { host, slot: machine.stop().await })
     }
 

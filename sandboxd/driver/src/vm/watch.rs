@@ -163,7 +163,7 @@ impl RunningVm {
         };
         // The kernel counts CPU time in hundredths of a second.
         let allowed = then.elapsed() / IDLE_SHARE + Duration::from_millis(20);
-        !now.has_connections
+        now.connections <= self.mounts.connections()
             && now.packets == before.packets
             && now.cpu.saturating_sub(before.cpu) <= allowed
     }

@@ -85,12 +85,13 @@ impl Namespace {
         self.counts_any(|line| line.starts_with("FRAG"))
     }
 
-    /// Whether there is any TCP socket other than the egress listener.
-    pub fn has_connections(&self) -> io::Result<bool> {
+    /// The number of TCP sockets other than the egress listener.
+    pub fn connections(&self) -> io::Result<usize> {
         let counts = self.read("sockstat")?;
         let open =
             counts.lines().find_map(|line| line.strip_prefix("TCP: inuse ")?.split(' ').next());
-        Ok(!matches!(open, Some("0" | "1")))
+        let open = open.and_then(|count| count.parse::<usize>().ok());
+        Ok(open.ok_or(io::ErrorKind::NotFound)?.saturating_sub(1))
     }
 
     /// The number of packets that the guest has sent.

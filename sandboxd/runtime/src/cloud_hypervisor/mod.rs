@@ -113,7 +113,7 @@ impl CloudHypervisor {
         if manifest.memory == Memory::Mmap {
             options.push(("--balloon", "size=0,free_page_reporting=on".into()));
         }
-        let layers = manifest.images().map(|name| in_template(name));
+        let layers = manifest.images().map(|name| in_template(&name));
         if manifest.root.is_pmem() {
             options.push(("--disk", format!("path={disk},direct=on")));
             // With discard_writes the file is opened read-only and mapped privately.

@@ -80,12 +80,12 @@ pub fn options(
     let mut block_layers = Vec::new();
     for (index, (name, size)) in manifest.images().zip(layer_sizes).enumerate() {
         if !manifest.root.is_pmem() {
-            let file = format!("filename={},read-only=on,locking=off", in_template(name));
+            let file = format!("filename={},read-only=on,locking=off", in_template(&name));
             block_layers.push(("-blockdev", format!("file,node-name=layer{index},{file}")));
             block_layers.push(("-device", format!("virtio-blk-pci,drive=layer{index}")));
             continue;
         }
-        let file = format!("mem-path={},size={size},share=on,readonly=on", in_template(name));
+        let file = format!("mem-path={},size={size},share=on,readonly=on", in_template(&name));
         options.push(("-object", format!("memory-backend-file,id=layer{index},{file}")));
         options.push(("-device", format!("virtio-pmem-pci,memdev=layer{index}")));
     }

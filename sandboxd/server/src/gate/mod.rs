@@ -146,6 +146,10 @@ impl Gate {
             (AnsweredBy::BuilderOfUpload, token) => {
                 Some(vec![Account::Team(signed_upload(app, token)?.0)])
             }
+            (AnsweredBy::AnyNode, id) if parts.uri.path().starts_with("/volumecontent/") => {
+                let key = app.keys.table().by_volume_token(id, &parts.headers)?;
+                Some(vec![Account::Team(key.team.clone()?)])
+            }
             (AnsweredBy::Owner, id) if parts.uri.path().contains("/browser/") => {
                 let holder = self.holders.find(app, id);
                 holder.map(|holder| holder.payers(app, None, parts))

@@ -55,6 +55,10 @@ impl Key {
         token.truncate(TOKEN_LENGTH);
         token
     }
+
+    pub fn volume_token(&self, volume_id: &str) -> String {
+        self.token(&format!("volume {volume_id}"))
+    }
 }
 
 /// Access that a token or a signed link has given.

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use axum::http::HeaderMap;
+use axum::http::header::AUTHORIZATION;
 use guest_protocol::{Access, secrets_match};
 use sandboxd_store::{KeyRecord, Store, TeamId, TeamRecord, TeamState};
 use tokio_util::sync::CancellationToken;
@@ -106,6 +108,14 @@ impl KeyTable {
             secrets_match(token, key.token(secret).as_bytes()).then_some(&key.removed)?
         };
         Some(Grant { revocations: vec![ends.clone()], expires_at: None })
+    }
+
+    /// Finds the key whose token for this volume the headers have.
+    pub fn by_volume_token(&self, volume_id: &str, headers: &HeaderMap) -> Option<Arc<Key>> {
+        let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        let id = token.get(..ID_LENGTH).filter(|_| scheme.eq_ignore_ascii_case("bearer"))?;
+        let key = if id == OPERATOR_ID { &self.operator } else { self.by_id.get(id)? };
+        secrets_match(token.as_bytes(), key.volume_token(volume_id).as_bytes()).then(|| key.clone())
     }
 
     /// The operator may look into a suspended team's sandboxes.

@@ -26,7 +26,7 @@ const HANDSHAKES_PER_REQUEST: u32 = 4;
 pub enum Account {
     /// Calls to the API with the key that has this hash.
     Key(String),
-    /// Requests that carry a token of one of the team's sandboxes or uploads.
+    /// Requests that carry a token of one of the team's sandboxes, volumes or uploads.
     Team(TeamId),
     /// Requests that only name one of the team's sandboxes, as a stranger's may.
     Visitors(TeamId),

@@ -53,7 +53,10 @@ async fn create(
     });
     body.paused_retention_seconds.map(check_retention).transpose()?;
     body.network.as_ref().map(network::check).transpose()?;
+    let mounts = body.volume_mounts.clone().unwrap_or_default();
+    let (volumes, datasets) = app.volumes.resolve(&caller.team, mounts).await?;
     let defaults = SandboxSpec {
+        volumes,
         timeout_seconds: default_timeout,
         retention_seconds: app.default_retention_seconds,
         ..SandboxSpec::default()
@@ -66,6 +69,7 @@ async fn create(
             memory_mib: body.memory_mb,
             disk_mib: body.disk_size_mb,
         },
+        datasets,
         secure: body.secure.unwrap_or(true),
         public: body.network.as_ref().and_then(|it| it.allow_public_traffic).unwrap_or(true),
         idempotency,

@@ -25,6 +25,8 @@ mod tunnel;
 mod unsupported;
 mod uploads;
 mod views;
+mod volume_content;
+mod volumes;
 
 use std::marker::PhantomData;
 use std::sync::LazyLock;
@@ -99,6 +101,30 @@ pub fn table() -> Table {
             "buildStatus", "Follow a build")
         .route("GET /templates/{id}/builds/{build}/logs", builds::logs,
             "buildLogs", "Read a build's log")
+        .route("POST /volumes", volumes::create,
+            "createVolume", "Create a volume")
+        .route("GET /volumes", volumes::list,
+            "listVolumes", "List the team's volumes")
+        .route("GET /volumes/{id}", volumes::get,
+            "getVolume", "Describe a volume by its id or its name, and get its token")
+        .route("DELETE /volumes/{id}", volumes::delete,
+            "deleteVolume", "Delete a volume that no sandbox mounts")
+        .route("POST /sandboxd/v1/volumes/{id}/freeze", volumes::freeze,
+            "freezeVolume", "Make a volume a dataset, which never changes again")
+        .route("GET /volumecontent/{id}/path", volume_content::stat,
+            "statVolumePath", "Describe a file or a folder of a volume")
+        .route("PATCH /volumecontent/{id}/path", volume_content::change,
+            "changeVolumePath", "Change its owner or its mode")
+        .route("DELETE /volumecontent/{id}/path", volume_content::remove,
+            "removeVolumePath", "Delete a file, or a folder with all that is in it")
+        .route("GET /volumecontent/{id}/dir", volume_content::list,
+            "listVolumeFolder", "List a folder of a volume")
+        .route("POST /volumecontent/{id}/dir", volume_content::make_folder,
+            "makeVolumeFolder", "Make a folder in a volume")
+        .route("GET /volumecontent/{id}/file", volume_content::read,
+            "readVolumeFile", "Download a file of a volume")
+        .route("PUT /volumecontent/{id}/file", volume_content::write,
+            "writeVolumeFile", "Upload a file to a volume")
 
         .answered_by(AnsweredBy::NewOwner)
         .route("POST /sandboxes", create::v1,

@@ -38,6 +38,7 @@ const DASHBOARD: &[(&str, &str)] = files!(
         "snapshots.js",
         "templates.js",
         "terminal.js",
+        "volumes.js",
         "screen.js",
         "inline-styles.js",
         "browser.js"

@@ -13,8 +13,6 @@ const FEATURES: &[(&str, &str)] = &[
     ("secrets", "secrets"),
     ("teams", "E2B's team routes"),
     ("templates", "this route for templates"),
-    ("volumecontent", "volumes"),
-    ("volumes", "volumes"),
 ];
 
 pub async fn no_route(method: Method, uri: Uri) -> ApiError {

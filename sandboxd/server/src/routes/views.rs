@@ -2,7 +2,7 @@
 
 use sandboxd_api as api;
 use sandboxd_snapshot::{Isolation, MemoryUse};
-use sandboxd_store::{BuildStatus, SandboxRecord};
+use sandboxd_store::{BuildStatus, SandboxRecord, VolumeMount};
 
 use super::durable::Durable;
 use crate::keys::Key;
@@ -33,7 +33,13 @@ pub fn listed(record: &SandboxRecord, durable: &Durable) -> api::ListedSandbox {
         durable: durable.has_sandbox(record),
         paused_retention_seconds: record.spec.retention_seconds,
         expires_at: record.expires_at(),
+        volume_mounts: record.spec.volumes.iter().map(volume_mount).collect(),
     }
+}
+
+fn volume_mount(mount: &VolumeMount) -> api::VolumeMount {
+    let (name, path) = (mount.name.clone(), mount.path.clone());
+    api::VolumeMount { name, path, read_only: Some(mount.is_read_only) }
 }
 
 pub fn detail(

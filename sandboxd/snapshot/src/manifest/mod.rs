@@ -22,6 +22,9 @@ pub struct Manifest {
     /// The file of the device after those, which has the kernel's modules. Only a VM has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub modules: Option<String>,
+    /// The ids of the frozen volumes whose images are the devices after that.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub datasets: Vec<String>,
     /// What lies under each clone's overlay.
     pub disk: Disk,
     pub defaults: Defaults,
@@ -219,12 +222,27 @@ impl Hypervisor {
 }
 
 impl Manifest {
-    /// Format 2 has added `modules`, and a recipe's `env` and `systemd`.
-    pub const FORMAT: u32 = 2;
+    /// Format 2 has added `modules`, and a recipe's `env` and `systemd`. Format 3 has added
+    /// `datasets`, and an agent that mounts volumes.
+    pub const FORMAT: u32 = 3;
+
+    pub fn mounts_volumes(&self) -> bool {
+        self.format >= 3
+    }
 
     /// The files of a VM's read-only devices, in the order in which its agent expects them.
-    pub fn images(&self) -> impl Iterator<Item = &String> {
-        self.layers.iter().chain(&self.modules)
+    pub fn images(&self) -> impl Iterator<Item = String> {
+        self.layers.iter().chain(&self.modules).cloned().chain(self.dataset_files())
+    }
+
+    pub fn dataset_files(&self) -> impl Iterator<Item = String> {
+        self.datasets.iter().map(|id| format!("dataset-{id}.erofs"))
+    }
+
+    /// The index of the device that has this volume.
+    pub fn device_of_dataset(&self, id: &str) -> Option<usize> {
+        let index = self.datasets.iter().position(|it| it == id)?;
+        Some(self.layers.len() + self.modules.iter().len() + index)
     }
 
     pub(crate) fn parse(json: &[u8]) -> Result<Self> {
@@ -281,7 +299,7 @@ pub(crate) mod tests {
 
     #[test]
     fn a_later_format_is_refused_by_its_number() {
-        let error = Manifest::parse(br#"{"format": 3, "shape": "new"}"#).unwrap_err();
-        assert!(error.to_string().contains("format 3"), "{error}");
+        let error = Manifest::parse(br#"{"format": 4, "shape": "new"}"#).unwrap_err();
+        assert!(error.to_string().contains("format 4"), "{error}");
     }
 }

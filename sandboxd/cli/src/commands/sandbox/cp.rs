@@ -1,21 +1,19 @@
 //! `sandboxd cp`. Folders travel as tar streams.
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::{BufWriter, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use futures_util::TryStreamExt;
-use reqwest::{Body, StatusCode};
+use reqwest::StatusCode;
 use sandboxd_client::{Client, Guest, Spawn};
-use tokio::io::{AsyncRead, AsyncWriteExt};
-use tokio_util::io::{ReaderStream, SyncIoBridge};
+use tokio::io::AsyncWriteExt;
+use tokio_util::io::SyncIoBridge;
 
 use super::unpack::unpack;
+use crate::commands::transfer::{CHUNK_BYTES, body, name_within, remote, save, save_as};
 use crate::print::is_broken_pipe;
-
-const CHUNK_BYTES: usize = 1 << 20;
 
 #[derive(Debug, clap::Args)]
 pub struct Cp {
@@ -28,31 +26,15 @@ pub struct Cp {
     user: Option<String>,
 }
 
-/// A local path with a colon starts with `/` or `.`.
-fn in_sandbox(place: &str) -> Option<(&str, &str)> {
-    let (id, path) = place.split_once(':').filter(|(id, _)| !id.contains(['/', '.']))?;
-    Some((id, if path.is_empty() { "." } else { path }))
-}
-
-/// What a copy of `source` is called inside a folder.
-fn name_within(source: &str) -> &Path {
-    let name = Path::new(source).file_name().filter(|_| !source.ends_with("/."));
-    Path::new(name.unwrap_or_default())
-}
-
 impl Cp {
     pub async fn run(self, client: &Client) -> Result<()> {
         let guest = async |id| anyhow::Ok(client.guest(id).await?.as_user(self.user.as_deref()));
-        match (in_sandbox(&self.source), in_sandbox(&self.destination)) {
+        match (remote(&self.source), remote(&self.destination)) {
             (None, Some((id, path))) => upload(&self.source, &guest(id).await?, path).await,
             (Some((id, path)), None) => download(&guest(id).await?, path, &self.destination).await,
             _ => bail!("one of the two paths must be SANDBOX:PATH, and the other local"),
         }
     }
-}
-
-fn body(source: impl AsyncRead + Send + 'static) -> Body {
-    Body::wrap_stream(ReaderStream::with_capacity(source, CHUNK_BYTES))
 }
 
 async fn upload(source: &str, guest: &Guest, path: &str) -> Result<()> {
@@ -121,7 +103,7 @@ async fn download(guest: &Guest, path: &str, destination: &str) -> Result<()> {
     let is_folder = entry.is_folder();
     if destination == "-" {
         ensure!(!is_folder, "{path} is a folder; `sandboxd exec` can run tar on it");
-        return save(guest, path, std::io::stdout()).await;
+        return save(guest.read(path).await?, std::io::stdout()).await;
     }
     // The guest has no say in the name.
     let mut target = PathBuf::from(destination);
@@ -137,24 +119,7 @@ async fn download(guest: &Guest, path: &str, destination: &str) -> Result<()> {
     if is_folder {
         return download_folder(guest, path, target.clone()).await.with_context(writing);
     }
-    // Such as /dev/null, which must not be replaced.
-    if target == Path::new(destination) && fs::metadata(&target).is_ok_and(|it| !it.is_file()) {
-        return save(guest, path, fs::File::create(&target).with_context(writing)?).await;
-    }
-    let folder = std::path::absolute(&target)?.with_file_name("");
-    let mut file = tempfile::NamedTempFile::new_in(folder).with_context(writing)?;
-    save(guest, path, &mut file).await?;
-    let mode = entry.mode & 0o755 | 0o600;
-    file.as_file().set_permissions(Permissions::from_mode(mode))?;
-    file.persist(&target).map(drop).with_context(writing)
-}
-
-async fn save(guest: &Guest, path: &str, mut to: impl Write) -> Result<()> {
-    let mut chunks = guest.read(path).await?.bytes_stream();
-    while let Some(chunk) = chunks.try_next().await.with_context(|| format!("reading {path}"))? {
-        to.write_all(&chunk)?;
-    }
-    Ok(to.flush()?)
+    save_as(guest.read(path).await?, &target, target == Path::new(destination), entry.mode).await
 }
 
 async fn download_folder(guest: &Guest, path: &str, target: PathBuf) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use reqwest::StatusCode;
-use sandboxd_api::{NetworkOptions, NewSandbox};
+use sandboxd_api::{NetworkOptions, NewSandbox, VolumeMount};
 use sandboxd_client::Client;
 
 use super::exec::{How, split};
@@ -41,6 +41,9 @@ pub struct New {
     /// The size of its disk [default: the template's]
     #[arg(long, value_name = "MIB", value_parser = mebibytes)]
     disk: Option<u32>,
+    /// Mount a volume, or with host/NAME a folder that the operator offers
+    #[arg(short, long, value_name = "NAME:PATH[:ro]", value_parser = mount)]
+    volume: Vec<VolumeMount>,
     /// Add metadata
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = pair)]
     label: Vec<(String, String)>,
@@ -55,6 +58,19 @@ pub struct New {
     private: bool,
 }
 
+fn mount(text: &str) -> Result<VolumeMount, String> {
+    let (name, path, read_only) = match text.split(':').collect::<Vec<_>>()[..] {
+        [name, path] => (name, path, None),
+        [name, path, mode @ ("ro" | "rw")] => (name, path, Some(mode == "ro")),
+        _ => return Err("it must be NAME:PATH, with an optional :ro or :rw".into()),
+    };
+    if name.starts_with(['/', '.', '~']) {
+        let fix = "copy it with `sandboxd volume cp`, or see volumes.host_folders in the config";
+        return Err(format!("a local folder can't be mounted by its path; {fix}"));
+    }
+    Ok(VolumeMount { name: name.into(), path: path.into(), read_only })
+}
+
 impl Run {
     pub async fn run(self, client: &Client) -> Result<u8> {
         let (Self { how, new, .. }, (template, command)) = (&self, split(&self.words));
@@ -67,6 +83,7 @@ impl Run {
             memory_mb: new.memory,
             disk_size_mb: new.disk,
             metadata: Some(new.label.iter().cloned().collect()),
+            volume_mounts: Some(new.volume.clone()).filter(|it| !it.is_empty()),
             env_vars: Some(how.place.variables()),
             allow_internet_access: Some(!new.no_internet),
             network: Some(NetworkOptions {

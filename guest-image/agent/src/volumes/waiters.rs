@@ -1,0 +1,78 @@
+//! Takes locks for processes. One that has to wait gets a thread, which asks again and again.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::Duration;
+
+use fuser::{ReplyEmpty, RequestId};
+use parking_lot::Mutex;
+use rustix::io::{Errno, Result};
+use volume_protocol::{Lock, LockKind, LockOwner};
+
+use super::convert::reply_empty;
+use super::mount::FuseMount;
+
+const FIRST_DELAY: Duration = Duration::from_millis(2);
+const LAST_DELAY: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy)]
+pub struct Wanted {
+    pub inode: u64,
+    pub handle: u64,
+    pub owner: LockOwner,
+    pub lock: Lock,
+    pub waits: bool,
+}
+
+/// Dropping a request's sender interrupts its wait.
+#[derive(Default)]
+pub struct Waiters(Arc<Mutex<HashMap<RequestId, Sender<()>>>>);
+
+impl Waiters {
+    /// A process that gets a lock must see what was written under it, so the kernel's caches of the
+    /// file are dropped first, unless they are known to be right.
+    pub fn lock(&self, mount: &Arc<FuseMount>, id: RequestId, wanted: Wanted, reply: ReplyEmpty) {
+        let mut outcome = attempt(mount, wanted);
+        if outcome != Ok(false) && !(wanted.waits && outcome == Err(Errno::AGAIN)) {
+            return reply_empty(reply, outcome.map(drop));
+        }
+        let (mount, all, (sender, interrupted)) = (mount.clone(), self.0.clone(), mpsc::channel());
+        all.lock().insert(id, sender);
+        let finish = move || {
+            let mut delay = FIRST_DELAY;
+            while outcome == Err(Errno::AGAIN) {
+                outcome = match interrupted.recv_timeout(delay) {
+                    Err(RecvTimeoutError::Timeout) => attempt(&mount, wanted),
+                    _ => Err(Errno::INTR),
+                };
+                delay = LAST_DELAY.min(delay * 2);
+            }
+            if outcome == Ok(false) {
+                mount.drop_content(wanted.inode);
+            }
+            all.lock().remove(&id);
+            reply_empty(reply, outcome.map(drop));
+        };
+        // A reply that is dropped answers with EIO.
+        if std::thread::Builder::new().spawn(finish).is_err() {
+            self.interrupt(id);
+        }
+    }
+
+    pub fn interrupt(&self, id: RequestId) {
+        self.0.lock().remove(&id);
+    }
+}
+
+/// Says whether the kernel may keep its caches.
+fn attempt(mount: &FuseMount, Wanted { inode, handle, owner, lock, .. }: Wanted) -> Result<bool> {
+    mount.run(|client| {
+        client.set_lock(handle, owner, lock)?;
+        let keeps_caches = lock.kind == LockKind::Unlocked || client.renew_content(inode);
+        if !keeps_caches {
+            client.node(inode)?.expire();
+        }
+        Ok(keeps_caches)
+    })
+}
