@@ -25,6 +25,7 @@ from . import (
     soak,
     start,
     tiers,
+    volumes,
 )
 from .agents import main as agents
 from .report import SECTIONS, Section, line
@@ -44,6 +45,7 @@ BENCHMARKS = {
     "interpreter": (interpreter, RUNTIMES),
     "browser": (browser, RUNTIMES),
     "io": (io, RUNTIMES),
+    "volumes": (volumes, VMS),
     "functions": (functions, ["container"]),
     "cluster": (cluster, VMS),
     "soak": (soak, RUNTIMES),

@@ -1,5 +1,6 @@
 //! The routes that only the daemon calls. `guest_protocol` lists them.
 
+use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
@@ -9,20 +10,40 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use futures_util::future::OptionFuture;
 use guest_protocol::{
-    Identity, JournalEntry, NextTimer, SANDBOX_ID_VARIABLE, Sample, Settle, Trim, Trimmed, Wake,
+    GATEWAY_IP, Identity, JournalEntry, NextTimer, SANDBOX_ID_VARIABLE, Sample, Settle, Trim,
+    Trimmed, Wake,
 };
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::spawn_blocking;
 
 use crate::agent::Agent;
 use crate::error::{Code, Error};
 use crate::identity::set_clock;
 use crate::volumes::Connection;
-use crate::{build, idle};
+use crate::{build, idle, server};
 
-pub fn router(agent: Arc<Agent>) -> Router {
+/// Once the guest has a volume, this moves to a thread of its own. The main thread may then wait for
+/// that volume, as when it closes a file, and only a call from the daemon would end such a wait.
+pub async fn serve(listener: TcpListener, agent: Arc<Agent>) -> std::io::Result<Infallible> {
+    let daemon_only = |peer| (peer == GATEWAY_IP).then(Default::default);
+    let first_mount = OptionFuture::from(agent.vm.as_ref().map(|vm| vm.volumes.first_mount()));
+    tokio::select! {
+        biased;
+        Some(()) = first_mount => {}
+        never = server::serve(&listener, router(agent.clone()), daemon_only) => match never {},
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let listener = listener.into_std()?;
+    let listener = (runtime.enter(), TcpListener::from_std(listener)?).1;
+    let serve = async move { server::serve(&listener, router(agent), daemon_only).await };
+    std::thread::Builder::new().spawn(move || runtime.block_on(serve))?;
+    std::future::pending().await
+}
+
+fn router(agent: Arc<Agent>) -> Router {
     Router::new()
         .route("/ready", get(StatusCode::NO_CONTENT))
         .route("/identity", post(identity))
@@ -47,6 +68,7 @@ async fn identity(
 ) -> Result<StatusCode, Error> {
     let systemd = agent.systemd.as_ref().filter(|_| !identity.is_for_reading);
     let mounts = identity.mounts.clone();
+    agent.vm.iter().for_each(|vm| vm.volumes.disconnect());
     let applied = agent.apply_identity(identity);
     if let Some(vm) = &agent.vm {
         vm.volumes.set_mounts(mounts, &agent.journal).await;

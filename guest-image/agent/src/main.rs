@@ -35,7 +35,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use guest_protocol::container::AGENT;
-use guest_protocol::{CONTROL_PORT, ENVD_PORT, GATEWAY_IP, GUEST_IP};
+use guest_protocol::{CONTROL_PORT, ENVD_PORT, GUEST_IP};
 
 use crate::agent::{Agent, Platform};
 
@@ -79,12 +79,10 @@ async fn serve(platform: Platform) -> Result<()> {
         rustix::stdio::dup2_stderr(std::io::stdout())?;
     }
     let anyone = |peer| Some(agent.lifetime_of(peer));
-    let daemon_only = |peer| (peer == GATEWAY_IP).then(Default::default);
-    let envd = server::serve(envd, envd::router(agent.clone()), anyone);
-    let control = server::serve(control, control::router(agent.clone()), daemon_only);
+    let envd = server::serve(&envd, envd::router(agent.clone()), anyone);
     tokio::select! {
         never = envd => match never {},
-        never = control => match never {},
+        error = control::serve(control, agent.clone()) => match error? {},
         error = agent.metrics.keep_sampling() => match error? {},
         error = agent.processes.reaper.run() => Err(error.into()),
         how = power::requested() => match power::shut_down(how?, agent.vm.is_some())? {},

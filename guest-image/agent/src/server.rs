@@ -30,7 +30,7 @@ pub fn listen(address: Ipv4Addr, port: u16) -> Result<TcpListener> {
 
 /// `admit` says, by a peer's address, until when it is served, if at all.
 pub async fn serve(
-    listener: TcpListener,
+    listener: &TcpListener,
     app: Router,
     admit: impl Fn(IpAddr) -> Option<CancellationToken>,
 ) -> Infallible {

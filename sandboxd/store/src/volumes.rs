@@ -8,6 +8,9 @@ use crate::error::Result;
 use crate::sql::{Row, sql};
 use crate::{Store, TeamId, now};
 
+const USERS: &str =
+    "SELECT id FROM sandboxes WHERE team_id = $1 AND ended_at IS NULL AND lifecycle LIKE $2";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct VolumeRecord {
     pub id: String,
@@ -54,15 +57,15 @@ impl Store {
 
     /// Some of the running and paused sandboxes that mount it.
     pub async fn sandboxes_with_volume(&self, volume: &VolumeRecord) -> Result<Vec<String>> {
-        let sql = "SELECT id FROM sandboxes WHERE team_id = $1 AND ended_at IS NULL \
-            AND lifecycle LIKE $2 ORDER BY id LIMIT 3";
-        self.readers.ids(sql!(sql, volume.team, format!("%\"id\":\"{}\"%", volume.id))).await
+        let sql = format!("{USERS} ORDER BY id LIMIT 3");
+        self.readers.ids(sql!(sql, volume.team, mount_pattern(volume))).await
     }
 
-    pub async fn add_volume_bytes(&self, id: &str, growth: i64) -> Result<()> {
-        let sql = "UPDATE volumes SET bytes = CASE WHEN bytes + $2 > 0 THEN bytes + $2 ELSE 0 END \
-            WHERE id = $1";
-        self.quick.run(sql!(sql, id, growth)).await.map(drop)
+    /// It adds them to `size`, if that is given, and else to what it had.
+    pub async fn add_volume_bytes(&self, id: &str, size: Option<i64>, growth: i64) -> Result<()> {
+        let sql = "UPDATE volumes SET bytes = CASE WHEN COALESCE($2, bytes) + $3 > 0 \
+            THEN COALESCE($2, bytes) + $3 ELSE 0 END WHERE id = $1";
+        self.quick.run(sql!(sql, id, size, growth)).await.map(drop)
     }
 
     /// What each team's volumes take, with those that are still being deleted.
@@ -84,9 +87,13 @@ impl Store {
         self.durable.run(sql!(sql, id, bytes)).await.map(drop)
     }
 
-    pub async fn mark_volume_deleted(&self, id: &str) -> Result<()> {
-        let sql = "UPDATE volumes SET name = NULL, deleted_at = $2 WHERE id = $1";
-        self.durable.run(sql!(sql, id, now())).await.map(drop)
+    /// Returns false if a sandbox mounts it.
+    pub async fn mark_volume_deleted(&self, volume: &VolumeRecord) -> Result<bool> {
+        let sql = format!(
+            "UPDATE volumes SET name = NULL, deleted_at = $4 WHERE id = $3 AND NOT EXISTS ({USERS})"
+        );
+        let sql = sql!(sql, volume.team, mount_pattern(volume), volume.id, now());
+        Ok(self.durable.run(sql).await? > 0)
     }
 
     /// The ids of those whose files may still exist.
@@ -98,6 +105,10 @@ impl Store {
         let sql = "DELETE FROM volumes WHERE id = $1 AND name IS NULL";
         self.quick.run(sql!(sql, id)).await.map(drop)
     }
+}
+
+fn mount_pattern(volume: &VolumeRecord) -> String {
+    format!("%\"id\":\"{}\"%", volume.id)
 }
 
 fn decode(row: &Row) -> Result<VolumeRecord> {

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::{
     AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT,
-    XattrFlags, chmod, ftruncate, linkat, mkdirat, mknodat, openat, renameat_with, setxattr,
+    XattrFlags, chmod, fsync, ftruncate, linkat, mkdirat, mknodat, openat, renameat_with, setxattr,
     symlinkat, unlinkat, utimensat,
 };
 use rustix::io::{Errno, ReadWriteFlags, Result, pwritev2};
@@ -45,8 +45,9 @@ impl Writer<'_> {
         if tree.is_volume() && !kind.is_dir() && !kind.is_file() {
             // Nobody must see it as the regular file that it is at first.
             let (staged, file) = self.stage(ownership)?;
-            let written = self.write(&file, None, target);
-            let made = written.and_then(|_| self.publish(&staged, place, false));
+            // A sync of its folder would not cover its target.
+            let written = self.write(&file, None, target).and_then(|_| fsync(&file.fd));
+            let made = written.and_then(|()| self.publish(&staged, place, false));
             return made
                 .inspect_err(|_| self.discard(staged))
                 .and_then(|()| tree.describe(file.fd));
@@ -128,6 +129,7 @@ impl Writer<'_> {
 
     pub fn remove(&self, folder: impl AsFd, name: &Name, is_folder: bool) -> Result<()> {
         let removed = self.volume.tree.child(&folder, name)?.attr;
+        let _naming = self.volume.naming.write();
         unlinkat(folder, &**name, removal(is_folder))?;
         self.count_removal(&removed);
         Ok(())
@@ -135,6 +137,12 @@ impl Writer<'_> {
 
     pub fn rename(&self, from: &Place, to: &Place, mode: RenameMode) -> Result<()> {
         let (folder, name) = (&from.folder.fd, &from.name);
+        // A folder may grow by it, and never shrinks again.
+        if from.folder.attr.id != to.folder.attr.id
+            && self.volume.tree.child(&to.folder.fd, &to.name).is_err()
+        {
+            self.volume.space.check(ENTRY)?;
+        }
         match mode {
             RenameMode::Replace => self.move_over(folder, name, to, RenameFlags::empty()),
             RenameMode::NoReplace => self.move_over(folder, name, to, RenameFlags::NOREPLACE),
@@ -148,6 +156,7 @@ impl Writer<'_> {
         let tree = &self.volume.tree;
         let moved = tree.child(from, name)?.attr;
         let replaced = tree.child(&to.folder.fd, &to.name).map(|found| found.attr).ok();
+        let _naming = self.volume.naming.write();
         renameat_with(from, &**name, &to.folder.fd, &*to.name, flags)?;
         // A rename between two links to one file does nothing.
         replaced.iter().filter(|it| it.id != moved.id).for_each(|it| self.count_removal(it));

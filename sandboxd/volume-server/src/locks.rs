@@ -9,7 +9,8 @@ use rustix::io::{Errno, Result};
 use sandboxd_sys::lock::{self, RangeLock};
 use volume_protocol::{FileId, Lock, LockKind, LockOwner, LockStamp};
 
-use crate::tree::{Found, Tree};
+use crate::tree::Found;
+use crate::volume::{Handle, Volume};
 
 const STAMP_ATTRIBUTE: &str = "user.sandboxd.lock";
 const MAX_OWNERS: usize = 4096;
@@ -17,48 +18,57 @@ const MAX_OWNERS: usize = 4096;
 const MAX_RANGES: usize = 16_384;
 
 #[derive(Debug)]
-pub struct Locks {
+pub struct Locks<'a> {
+    volume: &'a Volume,
     /// The kernel ties a lock to an open file, so each owner has its own.
-    files: HashMap<(FileId, LockOwner), Held>,
+    files: HashMap<(FileId, LockOwner), Held<'a>>,
     can_write: bool,
 }
 
 #[derive(Debug)]
-struct Held {
-    file: OwnedFd,
+struct Held<'a> {
+    file: Handle<'a>,
     ranges: Vec<Lock>,
 }
 
-impl Locks {
-    pub fn new(can_write: bool) -> Self {
-        Self { files: HashMap::new(), can_write }
+impl<'a> Locks<'a> {
+    pub fn new(volume: &'a Volume, can_write: bool) -> Self {
+        Self { volume, files: HashMap::new(), can_write }
     }
 
     pub fn set(
         &mut self,
-        tree: &Tree,
         found: &Found,
         owner: LockOwner,
         lock: Lock,
         reclaims: Option<LockStamp>,
     ) -> Result<LockStamp> {
-        let key = (found.attr.id, owner);
-        let ranges: usize = self.files.values().map(|held| held.ranges.len()).sum();
-        if ranges >= MAX_RANGES || self.files.len() >= MAX_OWNERS {
+        let (key, tree) = ((found.attr.id, owner), &self.volume.tree);
+        // A host's file has no stamp, so nothing says who has had its lock.
+        if reclaims.is_some() && !tree.is_volume() {
+            return Err(Errno::STALE);
+        }
+        // Unlocking must go on working, although it can split a range.
+        let most_ranges = MAX_RANGES * if lock.kind == LockKind::Unlocked { 2 } else { 1 };
+        if self.files.values().map(|held| held.ranges.len()).sum::<usize>() >= most_ranges {
             return Err(Errno::NOLCK);
         }
         let mut held = match self.files.remove(&key) {
             Some(held) => held,
-            None => Held { file: self.open(tree, found)?, ranges: Vec::new() },
+            None if self.files.len() >= MAX_OWNERS => return Err(Errno::NOLCK),
+            None => {
+                let file = tree.open(found, self.can_write).or_else(|_| tree.open(found, false))?;
+                Held { file: self.volume.handle(file, key.0)?, ranges: Vec::new() }
+            }
         };
         let result = held.set(owner, lock).and_then(|()| {
-            let stamp = read_stamp(&held.file);
+            let stamp = read_stamp(&held.file.fd);
             match reclaims {
                 Some(known) if known != stamp => Err(Errno::STALE),
                 _ if lock.kind != LockKind::Exclusive || !tree.is_volume() || !self.can_write => {
                     Ok(stamp)
                 }
-                _ => write_stamp(&held.file, stamp.wrapping_add(1)),
+                _ => write_stamp(&held.file.fd, stamp.wrapping_add(1)),
             }
         });
         let is_lost = reclaims.is_some() && result.is_err();
@@ -69,16 +79,10 @@ impl Locks {
     }
 
     /// Returns one lock of another owner that is in the way.
-    pub fn test(
-        &self,
-        tree: &Tree,
-        found: &Found,
-        owner: LockOwner,
-        lock: Lock,
-    ) -> Result<Option<Lock>> {
+    pub fn test(&self, found: &Found, owner: LockOwner, lock: Lock) -> Result<Option<Lock>> {
         let conflict = match self.files.get(&(found.attr.id, owner)) {
-            Some(held) => lock::test(&held.file, range(lock)?),
-            None => lock::test(tree.open(found, false)?, range(lock)?),
+            Some(held) => lock::test(&held.file.fd, range(lock)?),
+            None => lock::test(self.volume.tree.open(found, false)?, range(lock)?),
         };
         Ok(conflict.map_err(errno)?.map(|RangeLock { is_exclusive, start, length }| Lock {
             kind: if is_exclusive == Some(true) { LockKind::Exclusive } else { LockKind::Shared },
@@ -90,25 +94,12 @@ impl Locks {
     pub fn release(&mut self, file: FileId, owner: LockOwner) {
         self.files.remove(&(file, owner));
     }
-
-    pub fn has_any(&self, file: FileId) -> bool {
-        self.files.keys().any(|key| key.0 == file)
-    }
-
-    /// A descriptor would keep a deleted file's space, so none outlasts the file's last handle.
-    pub fn release_file(&mut self, file: FileId) {
-        self.files.retain(|key, _| key.0 != file);
-    }
-
-    fn open(&self, tree: &Tree, found: &Found) -> Result<OwnedFd> {
-        tree.open(found, self.can_write).or_else(|_| tree.open(found, false))
-    }
 }
 
-impl Held {
+impl Held<'_> {
     fn set(&mut self, owner: LockOwner, lock: Lock) -> Result<()> {
         match owner {
-            LockOwner::Posix(_) => lock::set(&self.file, range(lock)?).map_err(errno)?,
+            LockOwner::Posix(_) => lock::set(&self.file.fd, range(lock)?).map_err(errno)?,
             LockOwner::Flock(_) => {
                 let operation = match lock.kind {
                     LockKind::Shared => FlockOperation::NonBlockingLockShared,
@@ -117,7 +108,7 @@ impl Held {
                 };
                 // A conversion that fails has dropped the old lock.
                 self.ranges.clear();
-                flock(&self.file, operation)?;
+                flock(&self.file.fd, operation)?;
             }
         }
         lock.apply_to(&mut self.ranges);

@@ -73,12 +73,13 @@ pub fn run(
     sandboxd_sys::fs::restrict_detached_mount(&files, is_read_only)?;
     let tree = Tree::new(&files, storage == Storage::Volume, "")
         .with_context(|| format!("opening the files in {}", folder.display()))?;
+    let volume = Volume::new(tree, is_shared);
     fchdir(&descriptors).and_then(|()| chroot("."))?;
     umask(Mode::empty());
     sandboxd_jail::confine_file_server(uid)?;
 
     let (clients, session_ended) = Default::default();
-    let server = Server { volume: Volume::new(tree, is_shared), clients, session_ended };
+    let server = Server { volume, clients, session_ended };
     thread::scope(|threads| {
         threads.spawn(|| server.volume.sweep().inspect_err(|it| tracing::warn!("sweeping: {it}")));
         loop {
@@ -104,7 +105,8 @@ impl Server {
     fn carry_out(&self, daemon: &OwnedFd) {
         let Ok((order, mut fds)) = channel::receive(daemon) else { return };
         let outcome = match order {
-            Order::Control => return drop(self.keep_reporting(daemon)),
+            Order::Control => return self.control(daemon),
+            Order::Recount => self.volume.recount().map(|()| Outcome::Done).map_err(Into::into),
             Order::Serve { name, is_writable } => self.serve(name, is_writable, fds),
             Order::Watch { name } => Ok(self.watch(&name)),
             Order::Export => (fds.pop().context("it has no pipe"))
@@ -123,6 +125,18 @@ impl Server {
         if clients.orders == 0 && (clients.is_deleted || self.volume.space.is_reported()) {
             std::process::exit(0);
         }
+    }
+
+    fn control(&self, daemon: &OwnedFd) {
+        let is_in_doubt = self.volume.space.is_in_doubt();
+        thread::scope(|threads| {
+            if is_in_doubt {
+                // It may have to wait for a change that needs a grant.
+                let _ = thread::Builder::new().spawn_scoped(threads, || self.volume.recount());
+            }
+            // An error means that the daemon is gone.
+            let _ = self.keep_reporting(daemon);
+        });
     }
 
     fn keep_reporting(&self, daemon: &OwnedFd) -> std::io::Result<()> {

@@ -32,7 +32,7 @@ pub struct Session<'a> {
     handles: HashMap<u64, Handle<'a>>,
     /// The names that unpublished files have in the trash, by their handles.
     staged: HashMap<u64, Name>,
-    locks: Locks,
+    locks: Locks<'a>,
     search_time: Duration,
     retry: Retry<'a>,
 }
@@ -56,7 +56,7 @@ impl<'a> Session<'a> {
             lease: recalls.map(|socket| volume.leases.add(socket, !volume.is_shared)),
             handles: HashMap::new(),
             staged: HashMap::new(),
-            locks: Locks::new(is_writable),
+            locks: Locks::new(volume, is_writable),
             search_time: SEARCH_TIME,
             retry: Retry::None,
         }
@@ -114,8 +114,9 @@ impl<'a> Session<'a> {
             Request::Open { writes: true, .. } if !self.is_writable => return Err(Errno::ROFS),
             Request::Open { file, handle, writes } => {
                 self.check_handle(handle)?;
+                let _naming = self.volume.naming.read();
                 let found = self.find_to_open(file)?;
-                let open = self.volume.handle(tree.open(&found, writes)?, found.attr.id);
+                let open = self.volume.handle(tree.open(&found, writes)?, found.attr.id)?;
                 self.handles.insert(handle, open);
                 Answer::Attr(found.attr)
             }
@@ -130,11 +131,11 @@ impl<'a> Session<'a> {
             }
             Request::Lock { handle, owner, lock, reclaims } => {
                 let found = self.find(&File::Handle(handle))?;
-                Answer::Locked(self.locks.set(tree, &found, owner, lock, reclaims)?)
+                Answer::Locked(self.locks.set(&found, owner, lock, reclaims)?)
             }
             Request::TestLock { handle, owner, lock } => {
                 let found = self.find(&File::Handle(handle))?;
-                Answer::Conflict(self.locks.test(tree, &found, owner, lock)?)
+                Answer::Conflict(self.locks.test(&found, owner, lock)?)
             }
             Request::Unlock { file, owner } => {
                 self.locks.release(file, owner);
@@ -178,15 +179,15 @@ impl<'a> Session<'a> {
                 handle.map(|handle| self.check_handle(handle)).transpose()?;
                 let Found { fd, attr } = writer.make(place, ownership, &target)?;
                 if let Some(handle) = handle.filter(|_| attr.is(Ownership::REGULAR)) {
-                    self.handles.insert(handle, self.volume.handle(fd, attr.id));
+                    self.handles.insert(handle, self.volume.handle(fd, attr.id)?);
                 }
                 attr
             }
             (Request::Stage { ownership, handle }, []) => {
                 self.check_handle(handle)?;
                 let (name, Found { fd, attr }) = writer.stage(ownership)?;
-                self.handles.insert(handle, self.volume.handle(fd, attr.id));
                 self.staged.insert(handle, name);
+                self.handles.insert(handle, self.volume.handle(fd, attr.id)?);
                 attr
             }
             (Request::Publish { handle, replaces, .. }, [place]) => {
@@ -220,9 +221,10 @@ impl<'a> Session<'a> {
 
     fn look_up(&mut self, entry: &Entry) -> Result<Attr> {
         let Place { folder, name } = self.place(entry)?;
+        let _naming = self.volume.naming.read();
         let found = self.volume.tree.child(folder.fd, &name)?;
         if matches!(&self.retry, Retry::Expected(expected) if *expected == *entry.name) {
-            self.retry = Retry::Found(self.volume.handle(found.fd, found.attr.id));
+            self.retry = Retry::Found(self.volume.handle(found.fd, found.attr.id)?);
         }
         Ok(found.attr)
     }
@@ -259,7 +261,9 @@ impl<'a> Session<'a> {
 
     fn check_handle(&self, new: u64) -> Result<()> {
         match self.handles.len() {
-            _ if self.handles.contains_key(&new) => Err(Errno::BADF),
+            _ if self.handles.contains_key(&new) || self.staged.contains_key(&new) => {
+                Err(Errno::BADF)
+            }
             MAX_HANDLES.. => Err(Errno::NFILE),
             _ => Ok(()),
         }
@@ -269,12 +273,7 @@ impl<'a> Session<'a> {
         if let Some(name) = self.staged.remove(&handle) {
             self.volume.writer().discard(name);
         }
-        if let Some(closed) = self.handles.remove(&handle)
-            && self.locks.has_any(closed.id)
-            && self.handles.values().all(|other| other.id != closed.id)
-        {
-            self.locks.release_file(closed.id);
-        }
+        self.handles.remove(&handle);
     }
 }
 

@@ -28,6 +28,8 @@ struct State {
     /// The growth since the last report, and that in a report which no grant has answered.
     growth: i64,
     unanswered: i64,
+    /// The result of a recount, from which the growth is counted, and whether it has been reported.
+    size: Option<(i64, bool)>,
     wanted: u64,
     /// Whether `wanted` was in the last report. The next grant then answers it.
     has_reported_want: bool,
@@ -57,10 +59,21 @@ impl Space {
         self.state.lock().growth += growth;
     }
 
+    pub fn set_size(&self, bytes: i64) {
+        let mut state = self.state.lock();
+        (state.size, state.growth, state.unanswered) = (Some((bytes, false)), 0, 0);
+    }
+
+    /// Whether a daemon may or may not have stored the last report.
+    pub fn is_in_doubt(&self) -> bool {
+        self.state.lock().unanswered != 0
+    }
+
     /// A grant confirms that the daemon has stored the last report.
     pub fn grant(&self, grant: Grant) {
         let mut state = self.state.lock();
         (state.grant, state.unanswered) = (Some(grant), 0);
+        state.size.take_if(|(_, is_reported)| *is_reported);
         if std::mem::take(&mut state.has_reported_want) {
             state.wanted = 0;
         }
@@ -73,12 +86,14 @@ impl Space {
         self.changed.wait_while_for(&mut state, |state| state.wanted == 0, interval);
         state.unanswered += std::mem::take(&mut state.growth);
         state.has_reported_want = state.wanted > 0;
-        Report { growth: state.unanswered, wanted: state.wanted, orders: 0 }
+        state.size = state.size.map(|(bytes, _)| (bytes, true));
+        let size = state.size.map(|(bytes, _)| bytes);
+        Report { size, growth: state.unanswered, wanted: state.wanted, orders: 0 }
     }
 
     pub fn is_reported(&self) -> bool {
         let state = self.state.lock();
-        state.growth + state.unanswered == 0
+        state.growth + state.unanswered == 0 && state.size.is_none()
     }
 
     /// The volume's size, and how much more it may store.

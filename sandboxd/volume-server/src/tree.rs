@@ -21,6 +21,7 @@ pub const TRASH: &str = "trash";
 pub const MAX_PATH_BYTES: usize = 4095;
 const MAX_NAME_BYTES: usize = 255;
 const LISTED_AT_ONCE: usize = 256;
+const MAX_WALK_BYTES: usize = 16 << 20;
 
 #[derive(Debug)]
 pub struct Tree {
@@ -78,7 +79,7 @@ pub fn set_up_top_folder(folder: &Path) -> std::io::Result<()> {
 impl Tree {
     pub fn new(folder: impl AsFd, is_volume: bool, descriptors: &'static str) -> Result<Self> {
         let open = |name| open_below(&folder, name);
-        let root = open(if is_volume { FILES } else { "." }.as_bytes())?;
+        let root = open(if is_volume { FILES } else { "" }.as_bytes())?;
         let trash = is_volume.then(|| open(TRASH.as_bytes())).transpose()?;
         let top = statx(&root, c"", AtFlags::EMPTY_PATH, StatxFlags::INO)?;
         let top = ((top.stx_dev_major, top.stx_dev_minor), top.stx_ino);
@@ -95,7 +96,6 @@ impl Tree {
     }
 
     pub fn at(&self, path: &[u8], id: Option<FileId>) -> Result<Found> {
-        let path = if path.is_empty() { b"." } else { path };
         match open_below(&self.root, path).and_then(|fd| self.describe(fd)) {
             Ok(found) if id.is_some_and(|id| id != found.attr.id) => Err(Errno::STALE),
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) if id.is_some() => Err(Errno::STALE),
@@ -193,14 +193,26 @@ impl Tree {
     }
 
     /// Shows each file to `visit` with its path, and a folder before what is in it, until `visit`
-    /// returns something. It keeps one level of each folder on its way in memory.
+    /// returns something. It fails for a tree so deep and wide that it can't keep its way.
     pub fn walk<T, E: From<Errno>>(
         &self,
+        visit: impl FnMut(&[u8], &Attr) -> std::result::Result<Option<T>, E>,
+    ) -> std::result::Result<Option<T>, E> {
+        self.walk_below(&self.root, visit)
+    }
+
+    pub fn walk_below<T, E: From<Errno>>(
+        &self,
+        top: &OwnedFd,
         mut visit: impl FnMut(&[u8], &Attr) -> std::result::Result<Option<T>, E>,
     ) -> std::result::Result<Option<T>, E> {
         let mut pending = vec![(Vec::new(), 0)];
         while let Some((folder, offset)) = pending.pop() {
-            let (entries, is_last) = match self.at(&folder, None) {
+            if pending.len() * folder.len() > MAX_WALK_BYTES {
+                return Err(Errno::NAMETOOLONG.into());
+            }
+            let found = open_below(top, &folder).and_then(|fd| self.describe(fd));
+            let (entries, is_last) = match found {
                 Err(Errno::NOENT | Errno::NOTDIR) => continue,
                 found => self.list(&found?, offset)?,
             };
@@ -225,7 +237,7 @@ impl Tree {
 fn open_below(folder: impl AsFd, path: &[u8]) -> Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let limits = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
-    openat2(folder, path, flags, Mode::empty(), limits)
+    openat2(folder, if path.is_empty() { b"." } else { path }, flags, Mode::empty(), limits)
 }
 
 /// The result is short only at the end of the file.

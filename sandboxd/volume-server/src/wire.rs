@@ -25,6 +25,8 @@ pub enum Order {
     Export,
     /// Ends all sessions for good, and deletes all files if they are a volume's.
     Empty,
+    /// Measures the volume, since an earlier server has not reported all.
+    Recount,
 }
 
 /// The answer to any order but the first.
@@ -46,10 +48,18 @@ pub struct Grant {
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
-    /// How much the volume has grown since the last report.
+    /// What a recount has found.
+    pub size: Option<i64>,
+    /// How much the volume has grown since that, or else since the last report.
     pub growth: i64,
     /// The room that a request is waiting for.
     pub wanted: u64,
     /// How many other orders it is carrying out.
     pub orders: usize,
+}
+
+impl Report {
+    pub fn has_news(&self) -> bool {
+        self.growth != 0 || self.size.is_some()
+    }
 }

@@ -23,8 +23,8 @@ pub struct Account {
     store: Store,
     admission: Arc<Admission>,
     row: Option<(VolumeRecord, Instant)>,
-    /// The growth that the database has yet to take.
-    unstored: i64,
+    /// The size and the growth that the database has yet to take.
+    unstored: Report,
 }
 
 impl Account {
@@ -35,11 +35,11 @@ impl Account {
         admission: &Arc<Admission>,
     ) -> Self {
         let (store, admission) = (store.clone(), admission.clone());
-        Self { id, folders, store, admission, row: None, unstored: 0 }
+        Self { id, folders, store, admission, row: None, unstored: Report::default() }
     }
 
     pub fn is_stored(&self) -> bool {
-        self.unstored == 0
+        !self.unstored.has_news()
     }
 
     /// If the database fails, the grant goes by what it has said before.
@@ -47,10 +47,13 @@ impl Account {
         let Some(folders) = self.folders.clone() else {
             return Grant { room: u64::MAX, used_bytes: 0, free_bytes: 0 };
         };
-        self.unstored = self.unstored.saturating_add(report.growth);
-        let has_grown = !self.is_stored();
-        if has_grown && self.store.add_volume_bytes(&self.id, self.unstored).await.is_ok() {
-            self.unstored = 0;
+        self.unstored = match report.size {
+            Some(_) => report,
+            None => Report { growth: self.unstored.growth + report.growth, ..self.unstored },
+        };
+        let (has_grown, Report { size, growth, .. }) = (!self.is_stored(), self.unstored);
+        if has_grown && self.store.add_volume_bytes(&self.id, size, growth).await.is_ok() {
+            self.unstored = Report::default();
         }
         let is_old = self.row.as_ref().is_none_or(|(_, at)| at.elapsed() >= REREAD_INTERVAL);
         if (has_grown || is_old)

@@ -69,8 +69,10 @@ impl Volumes {
 
     pub async fn delete(self: &Arc<Self>, volume: VolumeRecord) -> Result<()> {
         self.folders()?;
-        self.check_unused(&volume, "deleted").await?;
-        self.store.mark_volume_deleted(&volume.id).await?;
+        if !self.store.mark_volume_deleted(&volume).await? {
+            self.check_unused(&volume, "deleted").await?;
+            return Err(Error::Busy("the volume has just been in use; try again".into()));
+        }
         let (this, (done, deleted)) = (self.clone(), tokio::sync::oneshot::channel());
         self.tasks.spawn_until_stopped(async move {
             this.delete_files(&volume.id).await;

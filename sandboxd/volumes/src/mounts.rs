@@ -21,9 +21,6 @@ use crate::state::Volumes;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// A guest can close its connections, so it gets new ones no more often than this.
 const LEAST_INTERVAL: Duration = Duration::from_secs(1);
-/// During a rollback, a sandbox has two VMs, and the one that has lost its connections is about to
-/// be stopped.
-const REPLACED_DELAY: Duration = Duration::from_secs(30);
 
 /// What one VM of a sandbox is to mount.
 #[derive(Debug, Default)]
@@ -49,7 +46,8 @@ pub struct Mounts(JoinSet<()>);
 
 impl Mounts {
     /// How many TCP connections to the guest they keep open.
-    pub fn connections(&self) -> usize {
+    pub fn connections(&mut self) -> usize {
+        while self.0.try_join_next().is_some() {}
         2 * self.0.len()
     }
 }
@@ -111,7 +109,7 @@ impl Volumes {
             }
             None => {
                 let folder = self.host_folder(&record.team, name).await?;
-                folder.map(|it| (Source::HostFolder(it.clone()), it.writable))
+                folder.map(|it| (Source::HostFolder(it.clone(), record.team.clone()), it.writable))
             }
         };
         let name = format!("{} {index}{}", record.id, if only_reads { " reader" } else { "" });
@@ -155,8 +153,7 @@ impl Volumes {
         }
         for keeper in self.keepers(all, machine).unwrap_or_default() {
             mounts.0.spawn(async move {
-                let watch = Order::Watch { name: keeper.served.name.clone() };
-                let session = keeper.servers.order(&keeper.served.source, &watch, &[]).await;
+                let session = keeper.watch().await;
                 keeper.keep_connected(session.map(Some)).await;
             });
         }
@@ -191,6 +188,12 @@ impl Keeper {
         self.servers.order(source, &order, &fds).await.map(Some)
     }
 
+    /// Returns where the server says that it has no session of this name any more.
+    async fn watch(&self) -> anyhow::Result<Channel> {
+        let watch = Order::Watch { name: self.served.name.clone() };
+        self.servers.order(&self.served.source, &watch, &[]).await
+    }
+
     async fn keep_connected(self, mut session: anyhow::Result<Option<Channel>>) {
         let keep = async {
             let (mut was_failing, mut last_attempt) = (false, None::<Instant>);
@@ -204,14 +207,15 @@ impl Keeper {
                     tracing::warn!("connecting the mount {} again: {error:#}", self.served.name);
                 }
                 was_failing = ended.is_err();
+                // During a rollback, a sandbox has two VMs. This one is about to be stopped, unless
+                // the other fails.
+                if let Ok(Outcome::Replaced) = ended {
+                    sleep(LEAST_INTERVAL).await;
+                    session = self.watch().await.map(Some);
+                    continue;
+                }
                 let since = last_attempt.map_or(LEAST_INTERVAL, |at| at.elapsed());
-                let is_replaced = matches!(ended, Ok(Outcome::Replaced));
-                sleep(if is_replaced {
-                    REPLACED_DELAY
-                } else {
-                    LEAST_INTERVAL.saturating_sub(since)
-                })
-                .await;
+                sleep(LEAST_INTERVAL.saturating_sub(since)).await;
                 last_attempt = Some(Instant::now());
                 session = self.connect().await;
             }

@@ -51,6 +51,18 @@ impl Volumes {
         Ok((mounts, datasets))
     }
 
+    /// Call it once a new sandbox has its row. Until then, its volumes counted as unused.
+    pub async fn check_unchanged(&self, mounts: &[VolumeMount]) -> Result<()> {
+        for VolumeMount { name, id, is_read_only, .. } in mounts {
+            let Some(id) = id else { continue };
+            if self.store.volume(id).await?.is_none_or(|it| it.is_frozen && !is_read_only) {
+                let message = format!("the volume '{name}' has just been deleted or frozen");
+                return Err(Error::Conflict(message));
+            }
+        }
+        Ok(())
+    }
+
     /// Takes a name that starts with `host/`.
     pub(crate) async fn host_folder(
         &self,

@@ -8,8 +8,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -19,10 +19,10 @@ use sandboxd_admission::Admission;
 use sandboxd_common::KeyedLocks;
 use sandboxd_jail::SideCgroup;
 use sandboxd_net::channel::Channel;
-use sandboxd_store::Store;
-use sandboxd_volume_server::{Order, Outcome, Report, Storage};
+use sandboxd_store::{Store, TeamId};
+use sandboxd_volume_server::{Grant, Order, Outcome, Report, Storage};
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -34,6 +34,8 @@ use crate::settings::HostFolder;
 const IDLE_TIME: Duration = Duration::from_secs(10);
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A process that has begun to exit has closed all its sockets after this long.
+const EXIT_TIME: Duration = Duration::from_millis(100);
 const HOST_PREFIX: &str = "host-";
 
 /// Makes the command that runs a server as this uid, for this folder. The last argument says
@@ -51,27 +53,27 @@ impl std::fmt::Debug for Launcher {
 #[derive(Clone, Debug)]
 pub enum Source {
     Volume(String),
-    HostFolder(HostFolder),
+    /// Each team has a server of its own, so that none can use up another's.
+    HostFolder(HostFolder, TeamId),
     /// Whatever the server at this socket has. None is started for it.
     Running(String),
 }
 
 impl Source {
-    /// The name of its server's socket. A host's folder gets a new one if its settings change.
-    pub fn key(&self) -> String {
+    /// The name of its server's socket.
+    fn key(&self) -> String {
         match self {
             Self::Volume(key) | Self::Running(key) => key.clone(),
-            Self::HostFolder(HostFolder { path, teams, writable }) => {
-                let path = path.as_os_str().as_encoded_bytes();
-                let parts =
-                    [path, teams.join(" ").as_bytes(), &[(*writable).into()]].map(Vec::from);
-                format!(
-                    "{HOST_PREFIX}{}",
-                    guest_image::digest(&parts.each_ref().map(Vec::as_slice))
-                )
-            }
+            Self::HostFolder(folder, team) => format!("{}{}", key_prefix(folder), team.as_str()),
         }
     }
+}
+
+/// A host's folder gets other servers if its settings change.
+fn key_prefix(HostFolder { path, teams, writable }: &HostFolder) -> String {
+    let (path, teams) = (path.as_os_str().as_encoded_bytes(), teams.join(" "));
+    let digest = guest_image::digest(&[path, teams.as_bytes(), &[(*writable).into()]]);
+    format!("{HOST_PREFIX}{digest}-")
 }
 
 #[derive(Debug)]
@@ -92,8 +94,8 @@ pub struct Servers {
 
 #[derive(Debug, Default)]
 pub struct Running {
-    /// When each server that has a task last got an order.
-    used_at: Mutex<HashMap<String, Instant>>,
+    /// When each server last got an order. Its task holds that.
+    used_at: Mutex<HashMap<String, Weak<Mutex<Instant>>>>,
     /// Held while a server starts, takes an order or ends.
     turns: KeyedLocks<String>,
     tasks: TaskTracker,
@@ -111,22 +113,25 @@ impl Servers {
     ) -> Result<Channel> {
         let key = source.key();
         let _turn = self.running.turns.lock(key.clone()).await;
-        let has_task = self.running.used_at.lock().contains_key(&key);
-        let channel = match self.connect(&key) {
-            Ok(channel) if has_task => channel,
+        let task = self.running.used_at.lock().get(&key).and_then(Weak::upgrade);
+        let channel = match (self.connect(&key), task) {
+            (Ok(channel), Some(used_at)) => {
+                *used_at.lock() = Instant::now();
+                channel
+            }
             _ => {
                 self.start_task(source).await?;
                 self.connect(&key)?
             }
         };
-        self.running.used_at.lock().insert(key, Instant::now());
         channel.send(order, fds).await?;
         Ok(channel)
     }
 
     /// Takes over the servers that still run. Those of host folders that are no longer offered, or
     /// not on the same terms, lose their clients.
-    pub async fn adopt(self: &Arc<Self>, offered: &[String]) -> Result<()> {
+    pub async fn adopt(self: &Arc<Self>, offered: impl Iterator<Item = &HostFolder>) -> Result<()> {
+        let offered: Vec<_> = offered.map(key_prefix).collect();
         for entry in fs::read_dir(&self.folder)? {
             let entry = entry?;
             let key = entry.file_name().to_string_lossy().into_owned();
@@ -135,12 +140,14 @@ impl Servers {
                 fs::remove_dir_all(entry.path())?;
                 continue;
             }
-            let order = match key.starts_with(HOST_PREFIX) && !offered.contains(&key) {
-                true => Order::Empty,
-                false => Order::Watch { name: String::new() },
-            };
-            if self.order(&Source::Running(key), &order, &[]).await.is_err() {
-                fs::remove_file(entry.path())?;
+            let is_revoked =
+                key.starts_with(HOST_PREFIX) && !offered.iter().any(|it| key.starts_with(it));
+            let order =
+                if is_revoked { Order::Empty } else { Order::Watch { name: String::new() } };
+            if self.dial(&key).is_ok()
+                && let Err(error) = self.order(&Source::Running(key.clone()), &order, &[]).await
+            {
+                tracing::warn!("taking over the server of {key}: {error:#}");
             }
         }
         Ok(())
@@ -167,16 +174,34 @@ impl Servers {
             let report = timeout(START_TIMEOUT, channel.receive::<Report>()).await??.0;
             io::Result::Ok((channel, report))
         };
-        let (channel, report) = match async { greet(self.connect(&key)?).await }.await {
-            Ok(greeted) => greeted,
-            Err(error) if error.kind() == io::ErrorKind::TimedOut => bail!("its server hangs"),
-            Err(_) => {
+        let is_gone = |error: &io::Error| {
+            matches!(error.kind(), io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound)
+        };
+        let mut greeted = async { greet(self.connect(&key)?).await }.await;
+        if greeted.as_ref().is_err_and(|error| !is_gone(error)) {
+            // It may have been just ending. No second server must ever run beside it.
+            sleep(EXIT_TIME).await;
+            greeted = async { greet(self.connect(&key)?).await }.await;
+        }
+        let (channel, report) = match greeted {
+            Err(error) if is_gone(&error) => {
                 let (this, source) = (self.clone(), source.clone());
                 let channel = Channel::new(spawn_blocking(move || this.spawn(&source)).await??)?;
-                greet(channel).await.context("its server did not start; the log says why")?
+                let greeted =
+                    greet(channel).await.context("its server did not start; the log says why")?;
+                // Only a server that has reported all has its socket removed.
+                if error.kind() == io::ErrorKind::ConnectionRefused {
+                    self.connect(&key)?.send(&Order::Recount, &[]).await?;
+                }
+                greeted
             }
+            other => other.context("its server does not answer")?,
         };
-        self.running.tasks.spawn(self.clone().keep_granting(key, channel, report));
+        let used_at = Arc::new(Mutex::new(Instant::now()));
+        let mut all = self.running.used_at.lock();
+        all.retain(|_, it| it.strong_count() > 0);
+        all.insert(key.clone(), Arc::downgrade(&used_at));
+        self.running.tasks.spawn(self.clone().keep_granting(key, channel, report, used_at));
         Ok(())
     }
 
@@ -188,7 +213,7 @@ impl Servers {
                 let uid = folders.owner(id)?;
                 (self.launcher.0)(uid, &folders.of(id), Storage::Volume, self.is_in_cluster)
             }
-            Source::HostFolder(HostFolder { path, writable, .. }) => {
+            Source::HostFolder(HostFolder { path, writable, .. }, _) => {
                 let uid = path.metadata().with_context(|| path.display().to_string())?.uid();
                 ensure!(uid != 0 || !writable, "a writable host folder must not belong to root");
                 let storage = Storage::HostFolder { is_writable: *writable };
@@ -225,28 +250,33 @@ impl Servers {
         Ok(call(&SocketAddrUnix::new(format!("/proc/self/fd/{}/{key}", folder.as_raw_fd()))?)?)
     }
 
-    async fn keep_granting(self: Arc<Self>, key: String, channel: Channel, mut report: Report) {
+    async fn keep_granting(
+        self: Arc<Self>,
+        key: String,
+        channel: Channel,
+        mut report: Report,
+        used_at: Arc<Mutex<Instant>>,
+    ) {
         let folders = self.folders.clone().filter(|_| !key.starts_with(HOST_PREFIX));
         let mut account = Account::new(key.clone(), folders, &self.store, &self.admission);
         let mut was_closing = false;
         loop {
-            let grant = account.settle(report).await;
-            let is_closing = self.running.closing.is_cancelled();
+            let grant = Some(account.settle(report).await);
             // Clients get one more report's time to leave.
-            if was_closing && (report.orders > 0 || report.growth == 0) {
-                self.running.is_any_kept.fetch_or(report.orders > 0, Relaxed);
-                let _ = channel.send(&Some(grant), &[]).await;
-                return;
+            if was_closing && report.orders > 0 {
+                self.running.is_any_kept.store(true, Relaxed);
+                return drop(channel.send(&grant, &[]).await);
             }
-            was_closing = is_closing;
-            if report.orders == 0 && report.growth == 0 && account.is_stored() {
+            if report.orders == 0 && !report.has_news() && account.is_stored() {
                 let _turn = self.running.turns.lock(key.clone()).await;
-                if self.end_if_idle(&key, &channel).await {
-                    return;
+                if was_closing || used_at.lock().elapsed() >= IDLE_TIME {
+                    drop(used_at);
+                    return self.end(&key, &channel).await;
                 }
             }
+            was_closing = self.running.closing.is_cancelled();
             let exchange = async {
-                channel.send(&Some(grant), &[]).await?;
+                channel.send(&grant, &[]).await?;
                 channel.receive().await
             };
             match exchange.await {
@@ -257,17 +287,15 @@ impl Servers {
         }
     }
 
-    async fn end_if_idle(&self, key: &str, channel: &Channel) -> bool {
-        if self.running.used_at.lock().get(key).is_some_and(|at| at.elapsed() < IDLE_TIME) {
-            return false;
-        }
-        self.running.used_at.lock().remove(key);
-        let _ = channel.send(&(), &[]).await;
+    async fn end(&self, key: &str, channel: &Channel) {
+        let _ = channel.send(&None::<Grant>, &[]).await;
         let _ = timeout(CLOSE_TIMEOUT, channel.closed()).await;
-        if self.dial(key).is_err() {
-            let _ = fs::remove_file(self.folder.join(key));
+        for _ in 0..2 {
+            if self.dial(key).is_err() {
+                return drop(fs::remove_file(self.folder.join(key)));
+            }
+            sleep(EXIT_TIME).await;
         }
-        true
     }
 }
 

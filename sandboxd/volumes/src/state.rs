@@ -11,7 +11,7 @@ use sandboxd_common::{Error, KeyedLocks, Result, Tasks};
 use sandboxd_store::Store;
 
 use crate::folders::Folders;
-use crate::servers::{Launcher, Running, Servers, Source};
+use crate::servers::{Launcher, Running, Servers};
 use crate::settings::Settings;
 
 #[derive(Debug)]
@@ -73,9 +73,8 @@ impl Volumes {
         let turns = KeyedLocks::default();
         let this = Self { settings, store, admission, tasks, servers, turns, is_on_data_disk };
         this.count_bytes().await?;
-        let offered = this.settings.host_folders.values().cloned().map(Source::HostFolder);
-        let offered: Vec<_> = offered.map(|source| source.key()).collect();
-        this.servers.adopt(&offered).await.context("finding volumes' servers")?;
+        let offered = this.settings.host_folders.values();
+        this.servers.adopt(offered).await.context("finding volumes' servers")?;
         Ok(this.into())
     }
 

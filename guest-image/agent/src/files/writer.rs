@@ -155,6 +155,11 @@ static UNFINISHED: Mutex<Vec<Arc<Path>>> = Mutex::new(Vec::new());
 /// retry may well finish before its first attempt is seen to have failed.
 struct UnfinishedFile(Arc<Path>);
 
+/// Has the uploads below this real path that are under way fail, and leave their files.
+pub fn keep_unfinished_files(folder: &Path) {
+    UNFINISHED.lock().retain(|path| !path.starts_with(folder));
+}
+
 impl UnfinishedFile {
     fn new(path: &Path) -> io::Result<Self> {
         let unfinished = Self(path.canonicalize()?.into());

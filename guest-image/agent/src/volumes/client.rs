@@ -1,6 +1,6 @@
 //! A mount's connection to its server, with all that must be rebuilt on a new one.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{BufReader, Write};
 use std::net::TcpStream;
 use std::time::Instant;
@@ -15,6 +15,7 @@ use super::nodes::{Lease, Link, Node, Nodes};
 /// The connection broke, and the operation may be tried again on the next one.
 pub const TRY_AGAIN: Errno = Errno::CONNRESET;
 
+#[derive(Default)]
 pub struct Client {
     stream: Option<BufReader<TcpStream>>,
     /// How many it has had.
@@ -28,6 +29,13 @@ pub struct Client {
     pub locks: HashMap<(u64, LockOwner), HeldLocks>,
     /// The kernel takes a listing in smaller parts than the server sends.
     pub listing: Option<Listing>,
+    /// The name that the last request has not found, and when that was made.
+    pub missing: Option<(Link, Instant)>,
+    /// Closes that travel with the next request, since a packet of their own costs as much as that.
+    unsent: Vec<u8>,
+    /// The handles of files whose exclusive locks are lost. Until they are closed, nothing may be
+    /// changed: such a lock may guard any file.
+    pub lost_locks: HashSet<u64>,
 }
 
 pub struct Handle {
@@ -53,22 +61,18 @@ pub struct Listing {
 }
 
 impl Client {
-    pub fn new() -> Self {
-        let (stream, connections, lease, handles, last_handle, locks, listing) = Default::default();
-        let nodes = Nodes::new();
-        Self { stream, connections, lease, nodes, handles, last_handle, locks, listing }
-    }
-
     pub fn is_connected(&self) -> bool {
         self.stream.is_some()
     }
 
     pub fn disconnect(&mut self) {
-        (self.stream, self.listing) = (None, None);
+        (self.stream, self.listing, self.missing) = (None, None, None);
+        self.unsent.clear();
     }
 
     /// Opens all files again on the new connection.
     pub fn connect(&mut self, stream: TcpStream) -> Result<()> {
+        self.disconnect();
         self.stream = Some(BufReader::with_capacity(32 << 10, stream));
         self.connections += 1;
         let usable = self.handles.iter().filter(|(_, open)| open.failure.is_none());
@@ -96,8 +100,16 @@ impl Client {
     }
 
     pub fn call(&mut self, request: Request) -> Result<Answer> {
+        if request.writes() && !self.lost_locks.is_empty() {
+            return Err(Errno::IO);
+        }
+        self.missing = None;
         let stream = self.stream.as_mut().ok_or(TRY_AGAIN)?;
-        let sent = stream.get_mut().write_all(&encode(&request));
+        let frames = match std::mem::take(&mut self.unsent) {
+            closes if closes.is_empty() => encode(&request),
+            closes => [closes, encode(&request)].concat(),
+        };
+        let sent = stream.get_mut().write_all(&frames);
         let is_sent = sent.is_ok();
         let Ok(Reply { answer, folders, lease }) = sent.and_then(|()| read_frame(stream)) else {
             self.disconnect();
@@ -173,13 +185,31 @@ impl Client {
         self.nodes.get(id.inode).into_iter().for_each(|node| node.handles.push(handle));
     }
 
+    /// A file keeps its space until the server has closed it. So that waits only while nobody can
+    /// have deleted the file, and a recall ends the wait.
     pub fn remove_handle(&mut self, handle: u64) {
-        if let Some(node) = self.handles.remove(&handle).and_then(|it| self.nodes.get(it.id.inode))
-        {
+        self.lost_locks.remove(&handle);
+        let node = self.handles.remove(&handle).and_then(|it| self.nodes.get(it.id.inode));
+        let can_wait = node.is_some_and(|node| {
             node.handles.retain(|&other| other != handle);
+            !node.is_deleted() && node.content_lease == self.lease && self.lease.is_some()
+        });
+        self.unsent.extend(encode(&Request::Close(handle)));
+        if !can_wait {
+            self.send_closes();
         }
-        let request = encode(&Request::Close(handle));
-        if self.stream.as_mut().is_some_and(|it| it.get_mut().write_all(&request).is_err()) {
+    }
+
+    /// Returns the files that the kernel must no longer trust.
+    pub fn end_lease(&mut self) -> Vec<(u64, Vec<Link>)> {
+        (self.lease, self.listing, self.missing) = (None, None, None);
+        self.send_closes();
+        self.nodes.end_lease()
+    }
+
+    fn send_closes(&mut self) {
+        let closes = std::mem::take(&mut self.unsent);
+        if self.stream.as_mut().is_some_and(|it| it.get_mut().write_all(&closes).is_err()) {
             self.disconnect();
         }
     }

@@ -19,7 +19,7 @@ use guest_protocol::Mount;
 use rustix::io::{Errno, Result};
 use rustix::mount::MountFlags;
 use volume_protocol::{
-    Answer, Changes, File, LockKind, LockOwner, MAX_DATA_BYTES, Ownership, RenameMode, Request,
+    Answer, Changes, LockKind, LockOwner, MAX_DATA_BYTES, Ownership, RenameMode, Request,
 };
 
 use super::convert::{self, errno};
@@ -45,8 +45,10 @@ pub fn mount(asked: &Mount, journal: Arc<Journal>) -> anyhow::Result<Arc<FuseMou
     );
     let mut flags = MountFlags::NOSUID | MountFlags::NODEV;
     flags.set(MountFlags::RDONLY, asked.is_read_only);
+    fs::create_dir_all(&asked.path)?;
+    let real_path = fs::canonicalize(&asked.path)?;
     boot::mount(&asked.id, &asked.path, "fuse.sandboxd", flags, &options)?;
-    let mount = Arc::new(FuseMount::new(asked.path.clone(), journal));
+    let mount = Arc::new(FuseMount::new(real_path, journal));
     let volume = Volume { mount: mount.clone(), waiters: Waiters::default() };
     let session = Session::from_fd(volume, device.into(), SessionACL::All, Config::default())?;
     mount.notifier.get_or_init(|| session.notifier());
@@ -258,6 +260,11 @@ impl Filesystem for Volume {
             }
             client.write(handle.0, Some(offset).filter(|_| !appends), data)
         });
+        // The kernel leaves this to us for a file that bypasses its cache.
+        let written = written.and_then(|()| match appends && flags.0 & libc::O_DSYNC != 0 {
+            true => self.mount.run(|client| client.sync(handle.0)),
+            false => Ok(()),
+        });
         match written {
             Ok(()) => reply.written(data.len().try_into().unwrap_or(MAX_DATA_BYTES)),
             Err(error) => reply.error(errno(error)),
@@ -270,6 +277,7 @@ impl Filesystem for Volume {
     ) {
         done(reply, self.mount.run(|client| match mode {
             0 => client.extend(inode.0, handle.0, offset.saturating_add(length)),
+            libc::FALLOC_FL_KEEP_SIZE => client.check_room(handle.0, offset.saturating_add(length)),
             _ => Err(Errno::OPNOTSUPP),
         }));
     }
@@ -298,10 +306,7 @@ impl Filesystem for Volume {
     }
 
     fn fsync(&self, _: &Call, _: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
-        done(reply, self.mount.run(|client| {
-            client.usable(handle.0)?;
-            client.call(Request::Sync(File::Handle(handle.0)))
-        }));
+        done(reply, self.mount.run(|client| client.sync(handle.0)));
     }
 
     fn fsyncdir(&self, _: &Call, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {

@@ -128,7 +128,9 @@ impl Client {
         }
         let is_exclusive =
             all.iter().any(|held| lost.contains(&held.0) && held.2.kind == LockKind::Exclusive);
-        for open in self.handles.values_mut() {
+        for (&handle, open) in &mut self.handles {
+            self.lost_locks
+                .extend(Some(handle).filter(|_| is_exclusive && lost.contains(&open.id.inode)));
             if lost.contains(&open.id.inode) || (is_exclusive && open.writes) {
                 open.failure = Some(Errno::IO);
             }

@@ -17,13 +17,18 @@ use guest_protocol::{Level, Mount, MountSource};
 use parking_lot::Mutex;
 use rustix::mount::{UnmountFlags, unmount};
 use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
 
 pub use self::mount::{Connection, FuseMount};
 use crate::boot::mount_image;
+use crate::files::writer::keep_unfinished_files;
 use crate::journal::Journal;
 
 #[derive(Default)]
-pub struct Volumes(Mutex<Vec<Mounted>>);
+pub struct Volumes {
+    mounts: Mutex<Vec<Mounted>>,
+    first_mount: CancellationToken,
+}
 
 #[derive(Clone)]
 struct Mounted {
@@ -33,15 +38,26 @@ struct Mounted {
 }
 
 impl Volumes {
+    /// Resolves once the guest has been given a mount.
+    pub async fn first_mount(&self) {
+        self.first_mount.cancelled().await;
+    }
+
     /// Call it at each start of a VMM. No connection to a server has survived that.
+    pub fn disconnect(&self) {
+        for mount in self.fuse_mounts() {
+            // This may be a fork, whose parent goes on with the upload.
+            keep_unfinished_files(&mount.path);
+            mount.disconnect();
+        }
+    }
+
     pub async fn set_mounts(&self, wanted: Vec<Mount>, journal: &Arc<Journal>) {
-        let (old, journal) = (self.0.lock().clone(), journal.clone());
+        let (old, journal) = (self.mounts.lock().clone(), journal.clone());
         if old.is_empty() && wanted.is_empty() {
             return;
         }
-        for mount in self.fuse_mounts() {
-            mount.disconnect();
-        }
+        self.first_mount.cancel();
         let replace = move || {
             let is_kept = |it: &Mounted| wanted.iter().any(|mount| it.serves_as(mount));
             old.iter().filter(|it| !is_kept(it)).for_each(Mounted::unmount);
@@ -54,15 +70,15 @@ impl Volumes {
             };
             wanted.iter().map(keep_or_mount).collect()
         };
-        *self.0.lock() = spawn_blocking(replace).await.unwrap_or_default();
+        *self.mounts.lock() = spawn_blocking(replace).await.unwrap_or_default();
     }
 
     pub fn failures(&self) -> Vec<Option<String>> {
-        self.0.lock().iter().map(|it| it.outcome.clone().err()).collect()
+        self.mounts.lock().iter().map(|it| it.outcome.clone().err()).collect()
     }
 
     pub fn get(&self, index: usize) -> Option<Arc<FuseMount>> {
-        self.0.lock().get(index)?.outcome.clone().ok()?
+        self.mounts.lock().get(index)?.outcome.clone().ok()?
     }
 
     /// Returns once no request is under way, and keeps further ones waiting. A snapshot must have
@@ -81,7 +97,7 @@ impl Volumes {
     }
 
     fn fuse_mounts(&self) -> Vec<Arc<FuseMount>> {
-        self.0.lock().iter().filter_map(|it| it.outcome.clone().ok()?).collect()
+        self.mounts.lock().iter().filter_map(|it| it.outcome.clone().ok()?).collect()
     }
 }
 

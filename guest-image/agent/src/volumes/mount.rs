@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::io::{self, Read};
 use std::net::{Shutdown, TcpStream};
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -35,7 +36,8 @@ pub enum Connection {
 }
 
 pub struct FuseMount {
-    path: String,
+    /// With no symlink on it.
+    pub(super) path: PathBuf,
     journal: Arc<Journal>,
     client: Mutex<Client>,
     is_ready: Condvar,
@@ -50,11 +52,11 @@ pub struct FuseMount {
 }
 
 impl FuseMount {
-    pub(super) fn new(path: String, journal: Arc<Journal>) -> Self {
+    pub(super) fn new(path: PathBuf, journal: Arc<Journal>) -> Self {
         Self {
             path,
             journal,
-            client: Client::new().into(),
+            client: Mutex::default(),
             is_ready: Condvar::new(),
             sockets: Mutex::default(),
             notifier: OnceLock::new(),
@@ -155,9 +157,9 @@ impl FuseMount {
             let lost = client.connect(requests).and_then(|()| client.reclaim_locks());
             if lost.is_ok_and(|files| !files.is_empty()) {
                 let message = format!(
-                    "a lock in {} is lost, since another sandbox may have had it; the files that \
-                     depend on it fail until they are opened again",
-                    self.path
+                    "a lock in {} is lost, since another sandbox may have had it; until the locked \
+                     file is closed, using it fails, and so may any change to the volume",
+                    self.path.display()
                 );
                 self.journal.record(Level::Warn, message, &[]);
             }
@@ -174,10 +176,7 @@ impl FuseMount {
     }
 
     fn end_lease(&self) {
-        let nodes = self.locally(|client| {
-            client.listing = None;
-            client.nodes.end_lease()
-        });
+        let nodes = self.locally(Client::end_lease);
         let Some(notifier) = self.notifier.get().filter(|_| !nodes.is_empty()) else { return };
         std::thread::sleep(RECALL_DELAY);
         // These fail for what the kernel has forgotten. A name has to wait for its folder's lock.

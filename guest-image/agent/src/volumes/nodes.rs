@@ -64,12 +64,14 @@ impl Node {
     }
 }
 
-impl Nodes {
-    pub fn new() -> Self {
+impl Default for Nodes {
+    fn default() -> Self {
         let root = Node { lookups: 1, ..Node::default() };
         Self { nodes: [(ROOT_INODE, root)].into(), by_link: HashMap::new() }
     }
+}
 
+impl Nodes {
     pub fn get(&mut self, inode: u64) -> Option<&mut Node> {
         self.nodes.get_mut(&inode)
     }
@@ -189,7 +191,7 @@ mod tests {
 
     #[test]
     fn a_path_follows_renames_and_outlives_one_of_its_links() {
-        let (mut nodes, link) = (Nodes::new(), |folder, name: &str| (folder, name.into()));
+        let (mut nodes, link) = (Nodes::default(), |folder, name: &str| (folder, name.into()));
         nodes.remember(link(1, "a"), attr(2, 0, Ownership::FOLDER), None);
         nodes.remember(link(2, "old"), attr(3, 0, Ownership::REGULAR), None);
         nodes.remember(link(1, "new"), Attr { links: 2, ..attr(3, 0, Ownership::REGULAR) }, None);
@@ -203,7 +205,7 @@ mod tests {
 
     #[test]
     fn a_reused_inode_number_gets_a_new_generation() {
-        let (mut nodes, link) = (Nodes::new(), || (1, b"a".to_vec()));
+        let (mut nodes, link) = (Nodes::default(), || (1, b"a".to_vec()));
         let mut generation = |birth, unlinks| {
             let found = nodes.remember(link(), attr(2, birth, Ownership::FOLDER), None).generation;
             if unlinks {

@@ -9,6 +9,9 @@ use volume_protocol::{Answer, Attr, Changes, File, Listed, Ownership, RenameMode
 use super::client::{Client, Listing};
 use super::nodes::{Lease, Link, Node, Nodes, UNLEASED_TIME};
 
+/// Less than it takes to learn from another sandbox that it has made a file.
+const MOMENT: Duration = Duration::from_millis(2);
+
 /// What the kernel is told of a file, and for how long that holds.
 pub struct Described {
     pub attr: Attr,
@@ -24,12 +27,17 @@ impl From<&Node> for Described {
 }
 
 impl Client {
-    /// That a name is missing is never cached, so another client's new file is seen at once.
+    /// That a name is missing is not cached, so another client's new file is seen at once. There is
+    /// one exception, for programs that check a name just before they create it.
     pub fn look_up(&mut self, link: &Link) -> Result<Described> {
-        let request = Request::Lookup(self.entry(link)?);
+        if self.missing.take().is_some_and(|(name, at)| name == *link && at.elapsed() < MOMENT) {
+            return Err(Errno::NOENT);
+        }
+        let (request, asked_at) = (Request::Lookup(self.entry(link)?), Instant::now());
         let found = self.find(link, request);
         if let Err(Errno::NOENT) = found {
             self.nodes.remove_link(link);
+            self.missing = self.lease.map(|_| (link.clone(), asked_at));
         }
         found
     }
@@ -114,6 +122,21 @@ impl Client {
     pub fn write(&mut self, handle: u64, offset: Option<u64>, data: &[u8]) -> Result<()> {
         self.usable(handle)?;
         self.attr(Request::Write { handle, offset, data: data.to_vec().into() }).map(drop)
+    }
+
+    pub fn sync(&mut self, handle: u64) -> Result<()> {
+        self.usable(handle)?;
+        self.call(Request::Sync(File::Handle(handle))).map(drop)
+    }
+
+    /// Fails if the file could not grow to this size now. It reserves nothing.
+    pub fn check_room(&mut self, handle: u64, size: u64) -> Result<()> {
+        self.usable(handle)?;
+        let has = self.attr(Request::Stat(File::Handle(handle)))?.size.next_multiple_of(4096);
+        match self.call(Request::Space)? {
+            Answer::Space { free_bytes, .. } if size.saturating_sub(has) <= free_bytes => Ok(()),
+            _ => Err(Errno::DQUOT),
+        }
     }
 
     /// Takes the setuid and setgid bits off a file that an unprivileged user writes to.

@@ -79,6 +79,10 @@ async fn create(
     };
     check(&request.spec)?;
     let sandbox = app.scheduler.create(&app.templates, request).await?;
+    if let Err(error) = app.volumes.check_unchanged(&sandbox.record().spec.volumes).await {
+        sandbox.kill().await?;
+        return Err(error.into());
+    }
     Ok(JsonWith(views::connection(&sandbox.record(), &app.domain, &caller.key)))
 }
 
