@@ -204,7 +204,9 @@ class Daemon:
             self.api.delete(f"/templates/{listed['snapshotID']}")
         for listed in self.api.get("/templates").json():
             self.api.delete(f"/templates/{listed['templateID']}")
-        for listed in self.api.get("/volumes").json():
+        # The first release has no volumes.
+        volumes = self.api.get("/volumes")
+        for listed in volumes.json() if volumes.is_success else []:
             self.api.delete(f"/volumes/{listed['volumeID']}")
         self.api.delete("/sandboxd/v1/build-cache")
 

@@ -2,7 +2,8 @@
 
 import pytest
 from support.cluster import create_on, fork_to, pause_durably, resume_on
-from support.volumes import Python, needs_vm, out, wait_for_size
+from support.guest import out
+from support.volumes import Python, needs_vm, wait_for_size
 
 import sandboxd
 from sandboxd import Sandbox, Volume

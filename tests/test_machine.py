@@ -3,7 +3,7 @@
 import pytest
 from e2b import Template
 from support.builds import build, cli, context
-from support.guest import run, succeeds
+from support.guest import out, run, succeeds
 from support.images import Image, busybox, entry, tar
 from support.promises import assert_no_build_left
 
@@ -18,12 +18,6 @@ def daemon(daemon):
     yield daemon
     daemon.kill_all()
     assert_no_build_left(daemon)
-
-
-def out(box, command, **options):
-    done = box.run(command, timeout=1800, **options)
-    assert done.exit_code == 0, done.stderr
-    return done.stdout.strip()
 
 
 @pytest.mark.vm_only(KERNEL)

@@ -17,6 +17,7 @@ OWN_OPERATIONS = {
     "quotas": "get /quotas",
     "memory": "get /sandboxes/{id}/memory",
     "rollBack": "post /sandboxes/{id}/rollback",
+    "resize": "post /sandboxes/{id}/resize",
     "changeMetadata": "patch /sandboxes/{id}/metadata",
     "previewLink": "post /sandboxes/{id}/preview",
     "openTunnel": "get /sandboxes/{id}/tunnel",
@@ -26,6 +27,7 @@ OWN_OPERATIONS = {
     "browserVersion": "get /sandboxes/{id}/browser/{token}/json/version",
     "browserTabs": "get /sandboxes/{id}/browser/{token}/json/list",
     "prepareTemplate": "post /templates/{id}/prepare",
+    "freezeVolume": "post /volumes/{id}/freeze",
     "upload": "put /uploads/{id}",
     "emptyBuildCache": "delete /build-cache",
 }
@@ -54,7 +56,8 @@ def test_each_of_e2bs_routes_needs_a_key(daemon):
     for verb, path, operation in found:
         url = path.format(id="a", build="b", hash="c")
         reply = daemon.api.request(verb, url, headers={"X-API-Key": ""})
-        assert (reply.status_code, operation["security"]) == (401, [{"apiKey": []}]), path
+        secret = "volumeToken" if path.startswith("/volumecontent") else "apiKey"
+        assert (reply.status_code, operation["security"]) == (401, [{secret: []}]), path
 
 
 def test_each_of_our_operations_answers_as_it_says(daemon, cdp, sandbox):
@@ -63,7 +66,9 @@ def test_each_of_our_operations_answers_as_it_says(daemon, cdp, sandbox):
     upload = daemon.api.get("/templates/a/files/abc").json()["url"]
     values = {"id": box.id, "token": box.browser_url().rsplit("/", 1)[1]}
     ids = {"prepareTemplate": "base", "upload": upload.rsplit("/", 1)[1]}
+    ids["freezeVolume"] = daemon.api.post("/volumes", json={"name": "data"}).json()["volumeID"]
     bodies = {
+        "resize": {"memoryMB": box.info().memory_mib},
         "rollBack": {"snapshotID": box.snapshot()},
         "openBrowser": {"dedicated": False},
         "changeMetadata": {"metadata": {"a": "b", "c": None}},

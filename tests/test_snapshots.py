@@ -105,8 +105,6 @@ def test_a_snapshot_is_a_template_that_can_be_deleted_at_any_time(daemon):
     old.pause()
     at_first.copy(old.connect(timeout=1800)).check()
     witness.copy(Sandbox.create(second.snapshot_id, timeout=1800)).check()
-    with pytest.raises(SandboxException, match="can't start with others"):
-        Sandbox.create(second.snapshot_id, memory_mb=1024)
 
 
 @pytest.mark.slow_on_qemu

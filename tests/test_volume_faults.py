@@ -1,9 +1,10 @@
 """Mounts, open files and locks through pauses, forks, rollbacks, sleep and crashes."""
 
 import pytest
+from support.guest import out
 from support.quotas import pause_disk
 from support.shortage import wait_until_asleep
-from support.volumes import Python, complaint, mounting, needs_vm, out
+from support.volumes import Python, complaint, mounting, needs_vm
 
 from devtools.host import wait_for
 from sandboxd import Sandbox, Volume

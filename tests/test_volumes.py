@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import e2b
 import pytest
-from support.guest import run
+from support.guest import out, run
 from support.quotas import MIB, assert_refused, create, new_team, set_quotas
-from support.volumes import Python, complaint, mounting, needs_vm, out, wait_for_size
+from support.volumes import Python, complaint, mounting, needs_vm, wait_for_size
 
 import sandboxd
 from devtools.host import wait_for

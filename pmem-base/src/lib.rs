@@ -8,4 +8,4 @@ pub mod sparse;
 pub mod tool;
 
 pub use erofs::build_base;
-pub use ext4::create_disk;
+pub use ext4::{Growth, create_disk};

@@ -16,6 +16,13 @@ def run(sandbox, command, **options):
     return sandbox.commands.run(command, timeout=TIMEOUT, **options).stdout.strip()
 
 
+def out(box, command, **options):
+    """The same for a sandbox of our SDK."""
+    done = box.run(command, timeout=1800, **options)
+    assert done.exit_code == 0, done.stdout + done.stderr
+    return done.stdout.strip()
+
+
 def python(sandbox, program, **options):
     return run(sandbox, f"python -c {shlex.quote(program)}", **options)
 

@@ -7,18 +7,14 @@ import pytest
 from devtools.host import wait_for
 from sandboxd import Sandbox
 
+from .guest import out
+
 needs_vm = pytest.mark.vm_only("a container can't mount a volume")
 
 
 def mounting(volume, **options):
     """A sandbox that has this at /v."""
     return Sandbox.create(**{"timeout": 1800, "volumes": {"/v": volume}, **options})
-
-
-def out(box, command, **options):
-    done = box.run(command, timeout=1800, **options)
-    assert done.exit_code == 0, done.stdout + done.stderr
-    return done.stdout.strip()
 
 
 def complaint(box, command, **options):

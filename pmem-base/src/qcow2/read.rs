@@ -66,7 +66,9 @@ impl Layer {
         let field = |at: usize, size: usize| {
             header[at..at + size].iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
         };
-        let (tables, length) = (disk_bytes.div_ceil(L2_SPAN), layer.file.metadata()?.len());
+        // A layer from before the disk grew is smaller.
+        let own_bytes = field(24, 8);
+        let (tables, length) = (own_bytes.div_ceil(L2_SPAN), layer.file.metadata()?.len());
         let is_inside = |offset: u64| {
             check(offset.is_multiple_of(CLUSTER) && offset < length, "a table points outside it")
         };
@@ -74,7 +76,7 @@ impl Layer {
             header.starts_with(MAGIC) && field(4, 4) == VERSION.into(),
             "it is not qcow2 version 3",
         )? && check(
-            field(24, 8) == disk_bytes && disk_bytes <= MAX_DISK_BYTES,
+            (1..=disk_bytes.min(MAX_DISK_BYTES)).contains(&own_bytes),
             "its size is not the disk's",
         )? && check(
             field(20, 4) == CLUSTER_BITS.into()
@@ -93,7 +95,7 @@ impl Layer {
             if entry & OFFSET_MASK == 0 || !is_inside(entry & OFFSET_MASK)? {
                 continue;
             }
-            let indexes = table * ENTRIES..disk_bytes.div_ceil(CLUSTER);
+            let indexes = table * ENTRIES..own_bytes.div_ceil(CLUSTER);
             for (index, entry) in indexes.zip(layer.table(entry & OFFSET_MASK)?) {
                 let offset = entry & OFFSET_MASK;
                 if !check(entry & COMPRESSED_FLAG == 0, "it has a compressed cluster")? {

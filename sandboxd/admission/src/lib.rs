@@ -72,6 +72,12 @@ pub struct Reservation {
     size: Size,
 }
 
+impl Reservation {
+    pub fn size(&self) -> Size {
+        self.size
+    }
+}
+
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.ledger.lock().remove(&self.team, self.size);
@@ -123,33 +129,45 @@ impl Admission {
     pub async fn admit_new(&self, team: &TeamId, size: Size) -> Result<Reservation> {
         let free = self.free_disk_bytes()?;
         self.check_storage_for_sandbox(team, free)?;
-        self.admit_with(team, size, free).await
+        self.admit_with(team, size, None, free).await
     }
 
     /// Reserves room for a sandbox that is about to resume, whatever its team stores. Quotas count
     /// the whole cluster, but nodes don't wait for each other, so starts that overlap may pass one.
     pub async fn admit(&self, team: &TeamId, size: Size) -> Result<Reservation> {
-        self.admit_with(team, size, self.free_disk_bytes()?).await
+        self.admit_with(team, size, None, self.free_disk_bytes()?).await
     }
 
-    async fn admit_with(&self, team: &TeamId, size: Size, free_disk: u64) -> Result<Reservation> {
+    /// Reserves room for a sandbox in another size, as if `old` had been dropped already.
+    pub async fn admit_instead(&self, old: &Reservation, size: Size) -> Result<Reservation> {
+        self.admit_with(&old.team, size, Some(old.size), self.free_disk_bytes()?).await
+    }
+
+    async fn admit_with(
+        &self,
+        team: &TeamId,
+        size: Size,
+        replaced: Option<Size>,
+        free_disk: u64,
+    ) -> Result<Reservation> {
         if self.membership.is_draining() {
             return Err(Error::Busy(format!("the node {} is draining", self.store.node())));
         }
         let elsewhere = self.running_elsewhere(Some(team)).await?.remove(team);
-        self.reserve_beside(team, size, elsewhere.unwrap_or_default(), free_disk)
+        self.reserve_beside(team, size, replaced, elsewhere.unwrap_or_default(), free_disk)
     }
 
     /// Reserves room for a VM by this node's own limits, whatever other nodes run.
     pub fn reserve(&self, team: &TeamId, size: Size) -> Result<Reservation> {
         self.check_memory()?;
-        self.reserve_beside(team, size, Running::default(), self.free_disk_bytes()?)
+        self.reserve_beside(team, size, None, Running::default(), self.free_disk_bytes()?)
     }
 
     fn reserve_beside(
         &self,
         team: &TeamId,
         size: Size,
+        replaced: Option<Size>,
         elsewhere: Running,
         free_disk: u64,
     ) -> Result<Reservation> {
@@ -159,7 +177,10 @@ impl Admission {
         let memory_mib = self.memory_capacity_mib(free_disk);
         let mut ledger = self.ledger.lock();
         ledger.capacity.memory_mib = memory_mib;
-        match ledger.admit(team, size, allowed) {
+        replaced.inspect(|&old| ledger.remove(team, old));
+        let admitted = ledger.admit(team, size, allowed);
+        replaced.inspect(|&old| ledger.add(team, old));
+        match admitted {
             Ok(()) => Ok(self.reservation(team, size)),
             Err(Full::Team(quota)) => {
                 Err(self.team_is_full(team, quota, size, [ledger.of(team), elsewhere]))

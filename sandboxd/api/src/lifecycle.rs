@@ -1,4 +1,4 @@
-//! Pausing and resuming a sandbox, and changing how long it lives.
+//! Pausing and resuming a sandbox, and changing its size or how long it lives.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -27,14 +27,26 @@ pub struct Connect {
     pub own_timeout: bool,
     /// If false, a paused sandbox boots from its disk.
     pub memory: Option<bool>,
-    /// A sandbox can't be resized, so this must be what it has.
+    /// A connect doesn't resize a sandbox, so this must be what it has.
     pub cpu_count: Option<u32>,
-    /// A sandbox can't be resized, so this must be what it has.
+    /// A connect doesn't resize a sandbox, so this must be what it has.
     #[serde(rename = "memoryMB")]
     pub memory_mb: Option<u32>,
     #[serde(flatten)]
     #[schema(ignore)]
     pub unknown: UnknownFields,
+}
+
+/// What is left out stays as it is.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Resize {
+    pub cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    pub memory_mb: Option<u32>,
+    /// It is rounded up to whole GiB, and can only grow.
+    #[serde(rename = "diskSizeMB")]
+    pub disk_size_mb: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]

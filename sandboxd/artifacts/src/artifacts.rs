@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use sandboxd_common::Result;
-use sandboxd_snapshot::SnapshotStore;
+use sandboxd_snapshot::{Manifest, Shape, SnapshotStore};
 use sandboxd_store::{NamedSnapshot, SnapshotFilter, Store, TeamId};
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
@@ -55,6 +55,26 @@ impl Artifacts {
     pub fn release_snapshots_of(&self, team: &TeamId) {
         self.local.snapshots.existing(team).inspect(|store| store.request_full_sweep());
         self.released.notify_one();
+    }
+
+    /// Makes a snapshot with the same files, from which a machine of another size boots.
+    pub async fn resized(
+        &self,
+        team: &TeamId,
+        source: OpenSnapshot,
+        shape: Shape,
+    ) -> Result<OpenSnapshot> {
+        let old = self.replication.open_template(&source.template.id(), Need::Whole).await?;
+        let template = self.local.templates.allocate(Manifest { shape, ..old.manifest.clone() });
+        let (store, new) = (self.local.snapshots.of(team).await?, template.clone());
+        let link = move || {
+            new.link_from(&old)?;
+            source.snapshot.with_template(store, &new)
+        };
+        let snapshot = spawn_blocking(link).await?.context("resizing the snapshot")?;
+        self.replication.register_template(&template).await?;
+        self.replication.register_snapshot(team, &snapshot).await?;
+        Ok(OpenSnapshot::local(snapshot, template))
     }
 
     /// What it returns lacks the variables.

@@ -112,6 +112,11 @@ impl Client {
         self.post(&["sandboxes", id, "snapshots"], new).await
     }
 
+    pub async fn resize(&self, id: &str, size: &sandboxd_api::Resize) -> Result<()> {
+        let request = self.request(Method::POST, &["sandboxd", "v1", "sandboxes", id, "resize"]);
+        send(request.json(size)).await
+    }
+
     pub async fn change_metadata(&self, id: &str, metadata: MetadataChanges) -> Result<()> {
         let request = self.request(Method::PATCH, &["sandboxd", "v1", "sandboxes", id, "metadata"]);
         send(request.json(&ChangeMetadata { metadata })).await

@@ -40,7 +40,8 @@ impl BootFiles {
 /// the disk is formatted.
 pub(crate) fn prepare_boot(slot: &ReadySlot, manifest: &Manifest) -> Result<BootFiles> {
     let mut names = vec![manifest.disk.file.clone(), BootFiles::STATE.into()];
-    pmem_base::create_disk(&slot.folder().join(&manifest.disk.file), manifest.shape.disk_bytes())?;
+    let disk = slot.folder().join(&manifest.disk.file);
+    pmem_base::create_disk(&disk, manifest.shape.disk_bytes(), pmem_base::Growth::Possible)?;
     create_open_dir(&slot.folder().join(BootFiles::STATE))?;
     names.iter().try_for_each(|name| slot.chown_to_vmm(name))?;
     if manifest.memory == Memory::Mmap {

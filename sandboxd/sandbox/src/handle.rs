@@ -8,6 +8,7 @@ use parking_lot::RwLock;
 use sandboxd_artifacts::OpenSnapshot;
 use sandboxd_common::{Error, Result};
 use sandboxd_machine::{Guest, egress_rules};
+use sandboxd_snapshot::Shape;
 use sandboxd_store::{Keep, Network, SandboxRecord, SandboxSpec};
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
@@ -58,6 +59,7 @@ pub enum Request {
     Suspend(Reply),
     Snapshot(Keep, Reply<OpenSnapshot>),
     RollBack(OpenSnapshot, Keep, Reply),
+    Resize(Shape, Reply),
     MoveTo(String, Reply),
     /// Does nothing, and so is answered when all earlier requests have been.
     Flush(Reply),
@@ -184,6 +186,11 @@ impl Sandbox {
 
     pub async fn roll_back(&self, snapshot: OpenSnapshot, keep: Keep) -> Result<()> {
         self.ask(|reply| Request::RollBack(snapshot, keep, reply)).await
+    }
+
+    /// Boots its files in another size, whether it runs or is paused.
+    pub async fn resize(&self, shape: Shape) -> Result<()> {
+        self.ask(|reply| Request::Resize(shape, reply)).await
     }
 
     /// Pauses it if it runs, and makes another node its owner.

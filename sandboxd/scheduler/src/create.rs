@@ -8,6 +8,7 @@ use sandboxd_admission::Size;
 use sandboxd_artifacts::{Name, Need};
 use sandboxd_common::{Error, Result, Stopwatch, catch_panic, seconds};
 use sandboxd_sandbox::{Resources, RestoreMode, Sandbox, StartSource};
+use sandboxd_snapshot::Shape;
 use sandboxd_store::{
     SandboxRecord, SandboxSpec, StartRecord, TeamId, now, random_bytes, random_hex,
 };
@@ -16,6 +17,7 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use crate::Scheduler;
+use crate::resize::other_shape;
 
 /// Twice what one request can carry. Without it, a chain of snapshots could add up any amount.
 const MAX_ENV_BYTES: usize = 2 << 20;
@@ -26,8 +28,9 @@ pub struct Create {
     /// The name of a template or of a snapshot.
     pub template: String,
     pub spec: SandboxSpec,
-    /// For a snapshot, what is given of this must be its own.
     pub size: Resize,
+    /// What it boots in once it has started, since a snapshot's memory fits only its own size.
+    pub boot_in: Option<Shape>,
     /// The frozen ones among the spec's volumes.
     pub datasets: Vec<Dataset>,
     /// Whether commands and files need a token.
@@ -70,7 +73,7 @@ impl Scheduler {
         };
         let Some(template) = timeout(wait, templates.find(&team, &name)).await.map_err(late)??
         else {
-            return self.create_from_named_snapshot(&name, request).await;
+            return self.create_from_named_snapshot(templates, &name, request).await;
         };
         let datasets = Some(request.datasets.clone()).filter(|_| !request.spec.volumes.is_empty());
         let sized = templates.adapted(&team, template, request.size, datasets);
@@ -82,23 +85,14 @@ impl Scheduler {
 
     async fn create_from_named_snapshot(
         self: &Arc<Self>,
+        templates: &Templates,
         name: &Name,
         mut request: Create,
     ) -> Result<Arc<Sandbox>> {
         let artifacts = &self.services.artifacts;
         let (named, snapshot) =
             artifacts.open_named_snapshot(&request.team, name, Need::Readable).await?;
-        let shape = snapshot.template.manifest.shape;
-        if request.size.applied_to(shape) != shape {
-            return Err(Error::Invalid(format!(
-                "the snapshot {} has cpuCount {}, memoryMB {} and diskSizeMB {}, and can't start \
-                 with others; to resize it, build a template from it",
-                named.id(),
-                shape.cpus,
-                shape.memory_mib,
-                shape.disk_mib
-            )));
-        }
+        request.boot_in = other_shape(templates, &snapshot.template.manifest, request.size)?;
         request.spec.env = add_variables(named.env, request.spec.env)?;
         self.create_from(StartSource::Snapshot(snapshot, RestoreMode::Shared), request).await
     }
@@ -198,7 +192,14 @@ impl Scheduler {
         );
         let resources =
             Resources { vm: Some(started.vm), stopped: None, reservation: Some(reservation) };
-        Ok(services.spawn_task(ownership, record, resources))
+        let sandbox = services.spawn_task(ownership, record, resources);
+        if let Some(shape) = request.boot_in
+            && let Err(error) = sandbox.resize(shape).await
+        {
+            let _ = sandbox.kill().await;
+            return Err(error);
+        }
+        Ok(sandbox)
     }
 
     async fn created_earlier(

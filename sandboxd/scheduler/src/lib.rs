@@ -5,6 +5,7 @@
 mod create;
 mod fork;
 mod recover;
+mod resize;
 mod resting;
 mod snapshots;
 mod teams;

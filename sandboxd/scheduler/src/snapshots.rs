@@ -80,17 +80,8 @@ impl Scheduler {
 
     pub async fn roll_back(&self, sandbox: &Sandbox, name: &str, keep: Keep) -> Result<()> {
         let (record, name, need) = (sandbox.record(), Name::existing(name)?, Need::to_start(keep));
-        let (named, snapshot) =
+        let (_, snapshot) =
             self.services.artifacts.open_named_snapshot(&record.team, &name, need).await?;
-        let shape = snapshot.template.manifest.shape;
-        if (shape.cpus, shape.memory_mib) != (record.cpus, record.memory_mib) {
-            return Err(Error::Invalid(format!(
-                "the snapshot {} has cpuCount {} and memoryMB {}, and the sandbox has others",
-                named.id(),
-                shape.cpus,
-                shape.memory_mib
-            )));
-        }
         sandbox.roll_back(snapshot, keep).await
     }
 }

@@ -69,6 +69,12 @@ pub(crate) fn open(folder: &Path, layer: usize, bytes: u64) -> Result<Layer> {
         .with_context(|| format!("reading the disk layer {name}"))
 }
 
+/// Makes hard links to the lowest `count` layers.
+pub(crate) fn link(from: &Path, count: usize, to: &Path) -> Result<()> {
+    let link = |name: String| fs::hard_link(from.join(&name), to.join(&name));
+    (0..count).map(layer_name).try_for_each(link).context("linking a disk layer")
+}
+
 /// Hashes a layer's logical content, so that damage to its tables is detected too.
 pub(crate) fn digest(folder: &Path, layer: usize, bytes: u64) -> Result<String> {
     let (layer, mut hasher, mut data) =
@@ -104,12 +110,10 @@ pub(crate) fn save(
             (0..count(parent)).map(|layer| open(parent, layer, bytes)).collect::<Result<_>>()?;
         kept =
             layers_to_keep(&layers.iter().map(|layer| layer.clusters().len()).collect::<Vec<_>>());
-        for name in (0..kept).map(layer_name) {
-            fs::hard_link(parent.join(&name), folder.join(&name))
-                .context("linking a disk layer")?;
-        }
+        link(parent, kept, folder)?;
     }
     let bottom = File::open(template.folder.join(&template.manifest.disk.file))?;
+    let bottom_clusters = bottom.metadata()?.len() / CLUSTER_BYTES as u64;
     let top = match written {
         Written::Overlay(path) => Layer::open(path, bytes),
         Written::Interrupted(path) => Layer::salvage(path, bytes),
@@ -137,6 +141,8 @@ pub(crate) fn save(
         layer.read(cluster, &mut new)?;
         match below.iter().rev().find_map(|layer| Some((layer, layer.find(index)?))) {
             Some((layer, cluster)) => layer.read(cluster, &mut old)?,
+            // The disk has grown.
+            None if index >= bottom_clusters => old.fill(0),
             None => bottom.read_exact_at(&mut old, index * CLUSTER_BYTES as u64)?,
         }
         if new != old {

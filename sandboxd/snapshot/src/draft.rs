@@ -5,6 +5,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -58,11 +59,7 @@ impl Draft {
     pub fn read(store: Arc<SnapshotStore>, source: Source<impl Ram>) -> Result<Self> {
         let Source { build, template, parent, written, paths, memory } = source;
         let shape = template.manifest.shape;
-        let (snapshot, folder) = store.begin_new().context("creating the snapshot's folder")?;
-        let layers = folder.path().join(snapshot::DISK);
-        fs::create_dir(&layers)?;
-        fs::set_permissions(&layers, Permissions::from_mode(0o755))?;
-
+        let (snapshot, folder, layers) = begin(&store)?;
         let below = parent.as_ref().map(|parent| parent.disk_folder());
         let SavedDisk { kept, new } =
             disk::save(&written, below.as_deref(), &template, paths, &layers)
@@ -92,6 +89,25 @@ impl Draft {
         let parent = parent.map(|parent| parent.id.clone());
         let contents = Contents { build, parent, shape, disk: disk.digests.clone(), memory: None };
         Ok(Self { memory: memory.transpose()?, store, folder, snapshot, contents, disk, new_layer })
+    }
+
+    /// Has hard links to the disk layers of `parent`, and no memory.
+    pub(crate) fn of_disk(
+        store: Arc<SnapshotStore>,
+        parent: &Snapshot,
+        template: &Template,
+    ) -> Result<Self> {
+        let (shape, (snapshot, folder, layers)) = (template.manifest.shape, begin(&store)?);
+        disk::link(&parent.disk_folder(), parent.disk_layers(), &layers)?;
+        let (disk, parent) = (parent.layer_digests(shape)?, Some(parent.id.clone()));
+        let contents = Contents {
+            build: template.id(),
+            parent,
+            shape,
+            disk: disk.digests.clone(),
+            memory: None,
+        };
+        Ok(Self { memory: None, store, folder, snapshot, contents, disk, new_layer: None })
     }
 
     /// Adds the snapshot to its store. Blocks until all its files are synced.
@@ -137,4 +153,13 @@ impl Draft {
         self.store.finish(&self.snapshot, packs);
         Ok(self.snapshot)
     }
+}
+
+/// Also returns the new snapshot's folder, and the one for its disk layers.
+fn begin(store: &SnapshotStore) -> Result<(Arc<Snapshot>, TempDir, PathBuf)> {
+    let (snapshot, folder) = store.begin_new().context("creating the snapshot's folder")?;
+    let layers = folder.path().join(snapshot::DISK);
+    fs::create_dir(&layers)?;
+    fs::set_permissions(&layers, Permissions::from_mode(0o755))?;
+    Ok((snapshot, folder, layers))
 }

@@ -19,6 +19,7 @@ mod page_index;
 mod page_map;
 mod pool;
 mod refused;
+mod resize;
 mod saved_memory;
 mod scan;
 mod snapshot;

@@ -29,17 +29,16 @@ impl Store {
         let mut sql = with_state(
             "INSERT INTO sandboxes (id, node, epoch, build_id, hypervisor, envd_version, disk_mib, \
              slot, lease, network, lifecycle, snapshot_id, snapshot_is_own, snapshot_is_mapped, \
-             paused, started_at, end_at, metadata, env, team_id, template_id, cpus, memory_mib, \
+             paused, started_at, end_at, cpus, memory_mib, metadata, env, team_id, template_id, \
              access_token, traffic_token, idempotency_key, request_digest, birth) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17",
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, \
+             $18, $19",
             record,
         );
         sql.push(", ", Json(&record.spec.metadata))
             .push(", ", Json(&record.spec.env))
             .push(", ", &record.team)
             .push(", ", &record.template_id)
-            .push(", ", record.cpus)
-            .push(", ", record.memory_mib)
             .push(", ", &record.access_token)
             .push(", ", &record.traffic_token)
             .push(", ", &record.idempotency_key)
@@ -74,7 +73,7 @@ impl Store {
         let sql = "UPDATE sandboxes SET build_id = $4, hypervisor = $5, envd_version = $6, \
             disk_mib = $7, slot = $8, lease = $9, network = $10, lifecycle = $11, \
             snapshot_id = $12, snapshot_is_own = $13, snapshot_is_mapped = $14, paused = $15, \
-            started_at = $16, end_at = $17, \
+            started_at = $16, end_at = $17, cpus = $18, memory_mib = $19, \
             durable_snapshot_id = COALESCE((SELECT parcels.id \
             FROM parcels WHERE parcels.id = snapshot_id AND snapshot_is_own AND is_durable), \
             durable_snapshot_id) \
@@ -259,6 +258,8 @@ fn with_state(sql: &'static str, record: &SandboxRecord) -> Sql {
         record.paused.as_ref().map(Json),
         record.started_at,
         record.end_at,
+        record.cpus,
+        record.memory_mib,
     )
 }
 

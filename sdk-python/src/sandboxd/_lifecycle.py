@@ -292,6 +292,18 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         self._guest.offsets.clear()
 
     @operation
+    async def resize(
+        self, *, cpus: int | None = None, memory_mib: int | None = None, disk_mib: int | None = None
+    ) -> None:
+        """Boots the sandbox in another size. Its files stay, and its processes end.
+
+        The template's start command runs again. A disk can only grow.
+        """
+        body = {"cpuCount": cpus, "memoryMB": memory_mib, "diskSizeMB": disk_mib}
+        await self._call("POST", "/resize", body, timeout=None)
+        self._guest.offsets.clear()
+
+    @operation
     async def kill(self) -> None:
         """Ends the sandbox and deletes its files. A second call does nothing."""
         await kill(self._guest.http, self.id)

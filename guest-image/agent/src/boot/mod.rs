@@ -1,6 +1,7 @@
 //! Sets up the guest's file systems, kernel modules and network when it boots.
 
 mod disk_folders;
+mod grow;
 mod modules;
 mod network;
 mod root;

@@ -13,6 +13,7 @@ use rustix::mount::{MountFlags, MountPropagationFlags, mount_change, mount_move}
 use rustix::process::{Resource, Rlimit, chroot, getrlimit, setrlimit};
 
 use super::disk_folders::DiskFolder;
+use super::grow::grow_to_fill;
 use super::{INERT, has_parameter, modules, mount};
 
 const OPEN_FILES: u64 = 65_536;
@@ -57,6 +58,9 @@ pub fn mount_root() -> Result<Disk> {
     }
     wait_for("/dev/vda")?;
     mount("/dev/vda", "/disk", "ext4", MountFlags::NOATIME, "noinit_itable")?;
+    if let Err(error) = grow_to_fill("/dev/vda", "/disk") {
+        eprintln!("{error:#}");
+    }
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
     let barrier = File::options().write(true).create(true).truncate(false).open("/disk/barrier")?;

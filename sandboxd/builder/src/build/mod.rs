@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use guest_image::digest;
+use pmem_base::{Growth, create_disk};
 use sandboxd_admission::{DiskUsage, Reservation, Size, StorageClaim};
 use sandboxd_machine::Script;
 use sandboxd_oci::UnpackLimits;
@@ -275,8 +276,8 @@ impl<'a> Build<'a> {
         }
         if self.empty_disk.is_none() {
             let (path, bytes) = (self.scratch.new_path(), self.manifest().shape.disk_bytes());
-            let path = spawn_blocking(move || pmem_base::create_disk(&path, bytes).map(|()| path))
-                .await??;
+            let create = move || create_disk(&path, bytes, Growth::Never).map(|()| path);
+            let path = spawn_blocking(create).await??;
             self.empty_disk = Some(self.tools.cache.put(team, &key, &path).await?);
         }
         Ok(self.empty_disk.as_ref().expect("it was just set"))

@@ -94,8 +94,9 @@ fn limits(shape: Shape) -> Limits {
 
 /// Returns the path of a cached, empty disk image. Blocks while it is formatted, the first time.
 fn blank_disk(cache: &Cache, mib: u32) -> Result<PathBuf> {
-    let create =
-        |entry: &Path, _: &Path| pmem_base::create_disk(&entry.join(BLANK), u64::from(mib) << 20);
+    let create = |entry: &Path, _: &Path| {
+        pmem_base::create_disk(&entry.join(BLANK), u64::from(mib) << 20, pmem_base::Growth::Never)
+    };
     Ok(cache.entry(&format!("blank-disk-{BLANK_VERSION}-{mib}"), create)?.join(BLANK))
 }
 

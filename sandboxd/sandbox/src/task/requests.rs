@@ -31,6 +31,7 @@ impl Task {
             Request::RollBack(snapshot, keep, reply) => {
                 drop(reply.send(self.roll_back(snapshot, keep).await))
             }
+            Request::Resize(shape, reply) => drop(reply.send(self.resize(shape).await)),
             Request::Flush(reply) => drop(reply.send(Ok(()))),
         }
         ControlFlow::Continue(())

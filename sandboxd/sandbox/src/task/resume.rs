@@ -1,4 +1,4 @@
-//! Gives a sandbox a new VM from a snapshot: a resume, a rollback, or a change of VMM.
+//! Gives a sandbox a new VM from a snapshot: a resume, a rollback, a resize or a change of VMM.
 
 use std::time::Duration;
 
@@ -6,9 +6,11 @@ use anyhow::Context;
 use jiff::Timestamp;
 use sandboxd_artifacts::{Need, OpenSnapshot};
 use sandboxd_common::{Error, Result, Stopwatch, crash_point};
+use sandboxd_snapshot::Shape;
 use sandboxd_store::{Base, Cause, Keep, PausedTimeout, SandboxRecord, now};
 
 use super::Task;
+use super::pause::FLUSH_TIMEOUT;
 use crate::driver::{AfterSave, RestoreMode, Save, StartSource};
 
 /// As on E2B, a sandbox that traffic has resumed gets at least this long.
@@ -48,6 +50,31 @@ impl Task {
     pub(super) async fn roll_back(&mut self, snapshot: OpenSnapshot, keep: Keep) -> Result<()> {
         let why = Restart::Asked { timeout_seconds: self.seconds_after_resume(), fault: None };
         self.restart(snapshot, keep, why).await
+    }
+
+    /// Boots its files in another size. After a failure it runs on as it was.
+    pub(super) async fn resize(&mut self, shape: Shape) -> Result<()> {
+        // The last writes of a paused guest may be only in its memory.
+        if self.vm.is_none() {
+            self.resume(Keep::Memory, self.seconds_after_resume()).await?;
+        }
+        self.save_browser().await?;
+        self.withdraw_guest();
+        let resize = async {
+            let (record, save) = (self.sandbox.record(), Save::Quiesced(Keep::Disk, FLUSH_TIMEOUT));
+            let vm = self.vm.as_mut().context("it has no VM")?;
+            let saving = vm.save(&record, save, AfterSave::StayPaused);
+            let saved = self.kills.unless_killed(saving).await?;
+            let resized = self.services.artifacts.resized(&record.team, saved, shape).await?;
+            let why = Restart::Unasked { fault: Some("it was resized") };
+            self.restart(resized, Keep::Disk, why).await
+        };
+        let resized = resize.await;
+        if resized.is_err() {
+            self.unpause().await;
+            self.publish_guest();
+        }
+        resized
     }
 
     /// Moves the guest to a new VMM, which has a new overlay. Open streams end, as in a pause. A
@@ -90,9 +117,13 @@ impl Task {
         };
         services.admission.deadline(timeout_seconds)?;
         self.reader = None;
-        let reservation = match self.reservation {
-            None => Some(services.admission.admit(&record.team, (&record).into()).await?),
-            Some(_) => None,
+        let Shape { cpus, memory_mib, .. } = snapshot.template.manifest.shape;
+        (record.cpus, record.memory_mib) = (cpus, memory_mib);
+        let size = (&record).into();
+        let reservation = match &self.reservation {
+            None => Some(services.admission.admit(&record.team, size).await?),
+            Some(old) if old.size() == size => None,
+            Some(old) => Some(services.admission.admit_instead(old, size).await?),
         };
         let mode = if keep == Keep::Memory { RestoreMode::Private } else { RestoreMode::Boot };
         let source = StartSource::Snapshot(snapshot, mode);
@@ -118,7 +149,7 @@ impl Task {
         tracing::info!(kind = started.kind, pid = started.pid, millis = watch.millis(), "resumed");
 
         let replaced = self.vm.replace(started.vm);
-        self.reservation = self.reservation.take().or(reservation);
+        self.reservation = reservation.or(self.reservation.take());
         self.publish_guest();
         drop(replaced);
         self.discard_stopped_disk();

@@ -69,6 +69,7 @@ async fn create(
             memory_mib: body.memory_mb,
             disk_mib: body.disk_size_mb,
         },
+        boot_in: None,
         datasets,
         secure: body.secure.unwrap_or(true),
         public: body.network.as_ref().and_then(|it| it.allow_public_traffic).unwrap_or(true),

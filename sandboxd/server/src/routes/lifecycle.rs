@@ -1,7 +1,7 @@
-//! Pause, connect and resume, and how long a paused sandbox is kept.
+//! Pause, connect, resume and resize, and how long a paused sandbox is kept.
 
 use axum::http::StatusCode;
-use sandboxd_api::{Connect, Connection, Pause, SetRetention};
+use sandboxd_api::{Connect, Connection, Pause, Resize, SetRetention};
 use sandboxd_store::Keep;
 
 use super::views;
@@ -31,7 +31,10 @@ pub async fn connect(
     if body.cpu_count.is_some_and(|cpus| cpus != record.cpus)
         || body.memory_mb.is_some_and(|mib| mib != record.memory_mib)
     {
-        return Err(ApiError::unsupported("changing a sandbox's cpuCount or memoryMB"));
+        return Err(ApiError::bad_request(
+            "a connect keeps a sandbox's cpuCount and memoryMB; to change them by a boot, use \
+             `sandboxd resize` or POST /sandboxd/v1/sandboxes/{id}/resize",
+        ));
     }
     let connect = sandboxd_sandbox::Connect {
         timeout_seconds: body.timeout.unwrap_or(CONNECT_TIMEOUT_SECONDS),
@@ -61,6 +64,17 @@ pub async fn resume(
     }
     body.timeout.get_or_insert(RESUME_TIMEOUT_SECONDS);
     Ok(JsonWith(connect(app, caller, Owned(sandbox), Object(body)).await?.connection))
+}
+
+pub async fn resize(
+    app: Shared,
+    Owned(sandbox): Owned,
+    Object(body): Object<Resize>,
+) -> Result<NoContent> {
+    let Resize { cpu_count: cpus, memory_mb: memory_mib, disk_size_mb: disk_mib } = body;
+    let size = sandboxd_templates::Resize { cpus, memory_mib, disk_mib };
+    app.scheduler.resize(&app.templates, &sandbox, size).await?;
+    Ok(Empty)
 }
 
 pub async fn set_retention(

@@ -168,7 +168,9 @@ pub fn table() -> Table {
         .route("POST /sandboxes/{id}/snapshots", snapshots::create,
             "createSnapshot", "Save a sandbox as a named snapshot")
         .route("POST /sandboxd/v1/sandboxes/{id}/rollback", snapshots::roll_back,
-            "rollBack", "Return a sandbox to a snapshot of its size")
+            "rollBack", "Return a sandbox to a snapshot")
+        .route("POST /sandboxd/v1/sandboxes/{id}/resize", lifecycle::resize,
+            "resize", "Boot a sandbox's files with other amounts of CPU, memory or disk")
         .route("GET /sandboxes/{id}/metrics", metrics::history,
             "metrics", "A sandbox's samples of the last hour")
         .route("GET /sandboxd/v1/sandboxes/{id}/memory", metrics::memory,

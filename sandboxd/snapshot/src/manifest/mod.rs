@@ -223,10 +223,14 @@ impl Hypervisor {
 
 impl Manifest {
     /// Format 2 has added `modules`, and a recipe's `env` and `systemd`. Format 3 has added
-    /// `datasets`, and an agent that mounts volumes.
+    /// `datasets`, an agent that mounts volumes, and a VM's disk that can grow.
     pub const FORMAT: u32 = 3;
 
     pub fn mounts_volumes(&self) -> bool {
+        self.format >= 3
+    }
+
+    pub(crate) fn has_growable_disk(&self) -> bool {
         self.format >= 3
     }
 

@@ -10,6 +10,7 @@ mod logs;
 mod ls;
 mod port_forward;
 mod prune;
+mod resize;
 mod run;
 mod snapshots;
 mod ssh;
@@ -60,6 +61,8 @@ pub enum Verb<L: LocalDaemon> {
     /// Let paused sandboxes go on
     #[command(visible_alias = "start")]
     Resume(Remote<lifecycle::Resume, L>),
+    /// Boot a sandbox's files with other amounts of CPU, memory or disk; its processes end
+    Resize(Remote<resize::Resize, L>),
     /// Copy a sandbox as it is now, with its processes
     Fork(Remote<lifecycle::Fork, L>),
     /// Save a sandbox as a template for others
@@ -127,6 +130,7 @@ impl<L: LocalDaemon> Verb<L> {
             Self::Logs(it) => it.for_teams(logs::Logs::run).map(|()| 0),
             Self::Pause(it) => it.for_teams(lifecycle::Pause::run),
             Self::Resume(it) => it.for_teams(lifecycle::Resume::run),
+            Self::Resize(it) => it.plain(resize::Resize::run),
             Self::Fork(it) => it.call(lifecycle::Fork::run),
             Self::Snapshot(it) => it.plain(snapshots::Snapshot::run),
             Self::Snapshots(it) => it.for_teams(snapshots::Snapshots::run).map(|()| 0),
