@@ -3,7 +3,7 @@
 import pytest
 from support.guest import out
 
-from sandboxd import InvalidRequestError, Sandbox, SandboxdError
+from sandboxd import InvalidRequestError, Sandbox
 
 pytestmark = pytest.mark.any_runtime
 
@@ -55,11 +55,11 @@ def test_a_snapshot_starts_with_a_larger_disk_that_outlasts_the_daemon(new_daemo
 
 
 def test_a_resize_that_is_refused_changes_nothing(new_daemon):
-    new_daemon({"limits.memory_mib_per_team": 1024})
+    daemon = new_daemon({"limits.memory_mib_per_team": 1024})
     box = Sandbox.create(timeout=3600)
     usual, pid = size(box), out(box, "sleep 3600 > /dev/null 2>&1 & echo $!")
-    with pytest.raises(SandboxdError, match="memory_mib_per_team"):
-        box.resize(memory_mib=2048)
+    refusal = daemon.api.post(f"/sandboxd/v1/sandboxes/{box.id}/resize", json={"memoryMB": 2048})
+    assert (refusal.status_code, "memory_mib_per_team" in refusal.text) == (429, True)
     with pytest.raises(InvalidRequestError, match="max_cpus"):
         box.resize(cpus=999)
     box.resize(memory_mib=usual[1])
@@ -68,6 +68,5 @@ def test_a_resize_that_is_refused_changes_nothing(new_daemon):
     saved = box.snapshot()
     box.resize(memory_mib=1024)
     box.kill()
-    with pytest.raises(SandboxdError, match="memory_mib_per_team"):
-        Sandbox.create(saved, memory_mib=2048)
-    assert Sandbox.list() == []
+    refusal = daemon.api.post("/v2/sandboxes", json={"templateID": saved, "memoryMB": 2048})
+    assert (refusal.status_code, Sandbox.list()) == (429, [])
