@@ -18,6 +18,8 @@ Config = Mapping[str, Any]
 
 #: With this, nothing that a guest sends leaves the machine.
 NO_EGRESS: Config = {"egress.deny": ["0.0.0.0/0"]}
+#: A name such as `python:3` is looked for on Docker Hub, which this puts at a closed port.
+NO_DOCKER_HUB: Config = {"builds.mirrors": {"docker.io": "http://127.0.0.1:1"}}
 #: A package cache keeps the index of Debian's testing past its week. The signature is checked.
 CRIU_SOURCE: Config = {
     "container.criu_source": "deb [check-valid-until=no] http://deb.debian.org/debian forky main"
@@ -48,7 +50,7 @@ class Daemon:
     ) -> None:
         self.host = host
         self.runtime = runtime
-        usual = {**NO_EGRESS, **CRIU_SOURCE, **(LAB_CONFIG if host.is_lab else {})}
+        usual = {**NO_EGRESS, **NO_DOCKER_HUB, **CRIU_SOURCE, **(LAB_CONFIG if host.is_lab else {})}
         self.config = {**usual, **(config or {})}
         self.data_dir = data_dir or host.new_path("data")
         self.log: Path | None = host.new_path("log")

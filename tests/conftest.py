@@ -14,6 +14,7 @@ from support.browser import Cdp, cdp_url
 from support.cluster import assert_all_is_collected, cluster_like, introduce
 from support.dashboard import dashboard, sign_in
 from support.guest import TIMEOUT
+from support.images import Registry
 from support.promises import assert_no_snapshot_left, assert_nothing_left, assert_slots_match
 
 from devtools.cluster import Cluster
@@ -243,3 +244,9 @@ def inside(daemon, page):
     sign_in(page, daemon.env["SANDBOXD_API_KEY"])
     page.locator("#counts").wait_for()
     return page
+
+
+@pytest.fixture(scope="module")
+def registry(host, tmp_path_factory):
+    with Registry(tmp_path_factory.mktemp("registry"), host) as registry:
+        yield registry

@@ -9,7 +9,6 @@ from support.images import (
     PASSWORD,
     USER,
     Image,
-    Registry,
     busybox,
     debian,
     entry,
@@ -24,12 +23,6 @@ pytestmark = pytest.mark.any_runtime
 
 NET_RAW = "\x01\0\0\x02\0\x20" + "\0" * 14
 ATTRIBUTES = {"SCHILY.xattr.user.e2b.note": "kept", "SCHILY.xattr.security.capability": NET_RAW}
-
-
-@pytest.fixture(scope="module")
-def registry(host, tmp_path_factory):
-    with Registry(tmp_path_factory.mktemp("registry"), host) as registry:
-        yield registry
 
 
 @pytest.fixture
@@ -60,8 +53,6 @@ def test_layers_apply_as_the_format_says_and_stay_in_their_tree(start, registry)
         *(entry(name) for name in ("gone/deep/a", "emptied/old", "emptied/sub/old", "was-file")),
         entry("data", b"data", uid=7, gid=8, mode=0o4750, pax_headers=ATTRIBUTES),
         hard_link("twin", "data"),
-        folder(str(outside)),
-        symlink("escape", outside),
         symlink("etc/resolv.conf", "/run/systemd/resolve/stub-resolv.conf"),
     )
     upper = tar(
@@ -69,6 +60,7 @@ def test_layers_apply_as_the_format_says_and_stay_in_their_tree(start, registry)
         entry("emptied/sub/new"),
         entry("emptied/.wh..wh..opq"),
         folder("was-file"),
+        symlink("escape", outside),
         entry("escape/file", b"inside"),
     )
     settings = {"Env": ["PATH=/opt:/bin", "MODE=a=b"], "User": "7:8", "WorkingDir": "/work"}
@@ -116,7 +108,7 @@ def test_what_is_wrong_with_an_image_is_named(start, registry):
     for name, image, named in [
         ("arm", Image([tar()], architecture="arm64"), "it is for linux/arm64"),
         ("dots", Image([tar(entry("../../x"))]), "leads out of the tree"),
-        ("link", Image([tar(hard_link("x", "/etc/passwd"))]), "No such file"),
+        ("link", Image([tar(hard_link("x", "/etc/passwd"))]), "no file of its layer"),
         ("bomb", Image([tar(entry("zeros", bytes(5 << 20)))]), "builds.max_unpacked_mib"),
         ("padded", Image([tar() + bytes(9 << 20)]), "builds.max_unpacked_mib"),
         ("many", Image([tar(*(entry(str(n)) for n in range(501)))]), "builds.max_files"),
@@ -136,7 +128,7 @@ def test_what_is_wrong_with_an_image_is_named(start, registry):
     assert "can't be reached" in failure("down.test/a")
     assert "not the name of an image" in failure("a b")
     for host in ("127.0.0.1", "localhost"):
-        assert "is closed to builds" in failure(f"{host}:{daemon.port}/a")
+        assert "is closed to pulls" in failure(f"{host}:{daemon.port}/a")
 
     archive = tar(symlink("manifest.json", daemon.data_dir / "endpoint.json"))
     files = {"Dockerfile": "FROM docker-archive:a.tar", "a.tar": archive}

@@ -29,6 +29,8 @@ OWN_OPERATIONS = {
     "prepareTemplate": "post /templates/{id}/prepare",
     "freezeVolume": "post /volumes/{id}/freeze",
     "upload": "put /uploads/{id}",
+    "pullImage": "post /pulls",
+    "listPulls": "get /pulls",
     "emptyBuildCache": "delete /build-cache",
 }
 
@@ -88,6 +90,11 @@ def test_each_of_our_operations_answers_as_it_says(daemon, cdp, sandbox):
                 verb, template.format(**values), params={"port": 49983}, headers=upgrade
             ) as reply:
                 assert reply.status_code == int(status)
+            continue
+        if name == "pullImage":
+            # It has no registry here.
+            reply = daemon.api.request(verb, template, json={"image": "a"})
+            check(reply.json(), spec["components"]["responses"]["Error"])
             continue
         if status == "101":
             assert cdp(daemon, sandbox).call("Browser.getVersion")["product"]

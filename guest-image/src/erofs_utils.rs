@@ -1,9 +1,10 @@
-//! Stands in for an erofs-utils that is older than 1.5, as Ubuntu 22.04's is. That one can't unpack
-//! an image, and gives each file its ctime for an mtime.
+//! Debian's erofs-utils, which convert tars to layers. They also stand in for a host's that are
+//! older than 1.5, as Ubuntu 22.04's are. Those can't unpack an image, and give each file its ctime
+//! for an mtime.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use pmem_base::tool;
@@ -17,14 +18,9 @@ exec "$libraries/ld-linux-x86-64.so.2" --inhibit-cache --library-path "$librarie
     "${0%/*}/usr/bin/${0##*/}" "$@"
 "#;
 
-/// Has [`tool`] use Debian's from now on, unless the host's will do. It may download, and blocks.
-pub fn replace_old_erofs_utils(cache: &Cache, debian: &Debian) -> Result<()> {
-    let help = tool::command("fsck.erofs").and_then(|mut fsck| Ok(fsck.arg("--help").output()?));
-    if help.is_ok_and(|it| {
-        String::from_utf8_lossy(&[it.stdout, it.stderr].concat()).contains("--extract[=")
-    }) {
-        return Ok(());
-    }
+/// Returns a tree that can be their root, with the mount points `/image` and `/tmp`. From now on
+/// [`tool`] uses them too, unless the host's will do. It may download, and blocks.
+pub fn erofs_utils(cache: &Cache, debian: &Debian) -> Result<PathBuf> {
     let fetch = |entry: &Path, scratch: &Path| {
         debian.unpack("fetching erofs-utils", &["erofs-utils"], scratch)?;
         fs::rename(scratch.join("usr"), entry.join("usr"))?;
@@ -32,8 +28,16 @@ pub fn replace_old_erofs_utils(cache: &Cache, debian: &Debian) -> Result<()> {
             fs::write(entry.join(name), WRAPPER)?;
             fs::set_permissions(entry.join(name), PermissionsExt::from_mode(0o555))?;
         }
-        Ok(())
+        fs::write(entry.join("image"), "")?;
+        fs::create_dir(entry.join("tmp"))?;
+        Ok(fs::set_permissions(entry, PermissionsExt::from_mode(0o755))?)
     };
-    tool::prefer(cache.entry(&format!("erofs-utils-{}", Debian::SUITE), fetch)?);
-    Ok(())
+    let tree = cache.entry(&format!("erofs-utils-{}-2", Debian::SUITE), fetch)?;
+    let help = tool::command("fsck.erofs").and_then(|mut fsck| Ok(fsck.arg("--help").output()?));
+    if !help.is_ok_and(|it| {
+        String::from_utf8_lossy(&[it.stdout, it.stderr].concat()).contains("--extract[=")
+    }) {
+        tool::prefer(tree.clone());
+    }
+    Ok(tree)
 }

@@ -13,7 +13,7 @@ mod stock;
 
 pub use cache::{Cache, digest, link_or_copy};
 pub use debian::Debian;
-pub use erofs_utils::replace_old_erofs_utils;
+pub use erofs_utils::erofs_utils;
 pub use initramfs::{AGENT, write_initramfs};
 pub use kernel::Kernel;
 pub use libraries::{libraries_in_tree, parse_libraries};

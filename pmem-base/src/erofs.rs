@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use crate::tool;
 
 /// A pmem device's size must be a multiple of this.
-const PMEM_ALIGNMENT: u64 = 2 << 20;
+pub const PMEM_ALIGNMENT: u64 = 2 << 20;
 
 /// Writes `tree` to `image` as an erofs on which every regular file gets DAX.
 ///

@@ -26,6 +26,8 @@ const MAX_FIRST_UID: u32 = 2_140_000_000;
 pub const PAGER_UID: u32 = BROWSER_UIDS - 1;
 /// Volumes' files belong to `first_uid` plus this, and their servers run as it.
 pub const VOLUME_UID: u32 = BROWSER_UIDS - 2;
+/// The converters of layers run as `first_uid` plus this, and the uids after it.
+pub const CONVERTER_UIDS: u32 = VOLUME_UID - sandboxd_converter::MAX_CONVERSIONS;
 /// Browser n runs as `first_uid` plus this plus n.
 pub const BROWSER_UIDS: u32 = 1_000_000;
 

@@ -8,9 +8,10 @@ use anyhow::{Context, Result};
 use browser_pool::BrowserPool;
 use sandboxd_admission::{Admission, Folders};
 use sandboxd_artifacts::{Artifacts, LocalArtifacts, Replication};
-use sandboxd_builder::{BuildCache, BuildTools, Builds};
+use sandboxd_builder::{BuildCache, BuildTools, Builds, Images};
 use sandboxd_cluster::{Cluster, Node, NodeParts, Replicator};
 use sandboxd_common::{Membership, Metrics, Standalone, Stop, Tasks, seconds};
+use sandboxd_converter::Converter;
 use sandboxd_driver::{Host, VmDriver, wanted_slots};
 use sandboxd_governor::Governor;
 use sandboxd_jail::Refusals;
@@ -24,7 +25,7 @@ use sandboxd_store::Store;
 use sandboxd_templates::Templates;
 use sandboxd_volumes::Volumes;
 
-use crate::config::{BROWSER_UIDS, Config, VOLUME_UID};
+use crate::config::{BROWSER_UIDS, CONVERTER_UIDS, Config, VOLUME_UID};
 use crate::data_dir::DataDir;
 use crate::helper;
 use crate::logging::LogFormat;
@@ -48,6 +49,7 @@ pub struct Daemon {
     pub admission: Arc<Admission>,
     pub templates: Arc<Templates>,
     pub builds: Arc<Builds>,
+    pub images: Arc<Images>,
     pub volumes: Arc<Volumes>,
     pub driver: Arc<VmDriver>,
     pub metrics: Arc<Metrics>,
@@ -102,7 +104,12 @@ impl Daemon {
         let (snapshots, templates) = (data.snapshots(), data.templates());
         let folders = Folders { snapshots, templates, build_cache: build_cache.folder().into() };
         admission.start(folders).await?;
+        let converter = Arc::new(Converter::new(
+            runtimes.erofs_utils.clone(),
+            config.first_uid + CONVERTER_UIDS,
+        ));
         let volumes = Volumes::open(sandboxd_volumes::Parts {
+            converter: converter.clone(),
             settings: config.volumes.clone(),
             store: store.clone(),
             admission: admission.clone(),
@@ -193,14 +200,17 @@ impl Daemon {
             metrics: metrics.clone(),
             tasks: tasks.clone(),
         });
-        let tools = BuildTools {
+        let tools = Arc::new(BuildTools {
             settings: config.builds.clone(),
             store: store.clone(),
             admission: admission.clone(),
             artifacts: artifacts.clone(),
             templates: templates.clone(),
             cache: build_cache.clone(),
-        };
+            converter,
+            turns: Default::default(),
+        });
+        let images = Images::new(tools.clone(), tasks.clone());
         let builds = Builds::new(tools, tasks.clone());
 
         // What the last daemon left, and the background work.
@@ -245,6 +255,7 @@ impl Daemon {
             admission,
             templates,
             builds,
+            images,
             volumes,
             driver,
             metrics,

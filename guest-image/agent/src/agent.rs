@@ -2,18 +2,17 @@
 
 use std::fs::File;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use guest_protocol::container::Size;
-use guest_protocol::{GATEWAY_IP, Identity, Level, SYSTEMD_PARAMETER};
+use guest_protocol::{GATEWAY_IP, Identity, Level, PARTITIONS_PARAMETER, Root, SYSTEMD_PARAMETER};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::boot::{Disk, has_parameter};
+use crate::boot::{Disk, PendingRoot, adapt_image, has_parameter};
 use crate::error::{Code, Error};
 use crate::files::Watchers;
-use crate::hosts;
 use crate::identity::{Names, Random, set_clock};
 use crate::idle::Trimmer;
 use crate::journal::Journal;
@@ -24,7 +23,7 @@ use crate::quiesce::Quiescer;
 use crate::volumes::Volumes;
 
 pub enum Platform {
-    Vm(Disk),
+    Vm(Disk, PendingRoot),
     Container(Size),
 }
 
@@ -40,11 +39,11 @@ pub struct Vm {
 
 pub struct Agent {
     identity: Mutex<Option<Arc<Identity>>>,
-    names: Names,
+    pending_root: Mutex<Option<PendingRoot>>,
+    /// Set once the root is mounted.
+    names: OnceLock<Names>,
     /// Cancelling this closes the connections that the host has made to envd.
     host_connections: Mutex<CancellationToken>,
-    /// Whether the host name resolves only if `/etc/hosts` has it.
-    needs_hosts_line: bool,
     pub vm: Option<Vm>,
     /// None unless the template asks for it.
     pub systemd: Option<Systemd>,
@@ -56,27 +55,50 @@ pub struct Agent {
 
 impl Agent {
     pub fn new(platform: Platform) -> Result<Self> {
-        let (vm, size) = match platform {
-            Platform::Vm(Disk { barrier, upper }) => {
+        let (vm, root, size) = match platform {
+            Platform::Vm(Disk { barrier, upper }, root) => {
                 let (random, pmem) = (Random::open()?, QemuPmem::find_all()?);
                 let (quiescer, trimmer) = (Quiescer::new(barrier)?, Trimmer::new()?);
                 let volumes = Volumes::default();
-                (Some(Vm { random, pmem, quiescer, trimmer, upper, volumes }), None)
+                (Some(Vm { random, pmem, quiescer, trimmer, upper, volumes }), Some(root), None)
             }
-            Platform::Container(size) => (None, Some(size)),
+            Platform::Container(size) => (None, None, Some(size)),
         };
-        Ok(Self {
+        let agent = Self {
             identity: Mutex::default(),
-            names: if vm.is_some() { Names::in_memory()? } else { Names::OnDisk },
+            pending_root: root.into(),
+            names: OnceLock::new(),
             host_connections: Mutex::default(),
-            needs_hosts_line: hosts::is_needed(),
             vm,
             systemd: has_parameter(SYSTEMD_PARAMETER).then(Systemd::default),
             journal: Arc::default(),
             metrics: Metrics::new(size),
             processes: Processes::default(),
             watchers: Watchers::default(),
-        })
+        };
+        if !has_parameter(PARTITIONS_PARAMETER) {
+            agent.enter_root(&[])?;
+        }
+        Ok(agent)
+    }
+
+    fn enter_root(&self, partitions: &[u64]) -> Result<()> {
+        let names = match self.pending_root.lock().take() {
+            Some(root) => root.enter(partitions).and_then(|()| Names::in_memory())?,
+            None => Names::on_disk(),
+        };
+        self.names.set(names).ok().context("the root is mounted already")
+    }
+
+    pub fn complete_root(&self, Root { partitions, is_image, workdir }: Root) -> Result<()> {
+        if !partitions.is_empty() {
+            self.enter_root(&partitions)?;
+        }
+        // A sandbox must boot even if its disk is full.
+        if is_image && let Err(error) = adapt_image(workdir.as_deref()) {
+            eprintln!("adapting the image: {error}");
+        }
+        Ok(())
     }
 
     /// Until the daemon has sent an identity there is no token to check, so envd serves nobody.
@@ -105,11 +127,7 @@ impl Agent {
         // open, a command would wait forever for its output to be read.
         std::mem::take(&mut *self.host_connections.lock()).cancel();
         if !self.identity().is_ok_and(|own| own.hostname == identity.hostname) {
-            self.names.set(&identity)?;
-            if self.needs_hosts_line {
-                // A fork must start even if the disk is full.
-                let _ = hosts::add_own_name(&identity.hostname);
-            }
+            self.names.get().map(|names| names.set(&identity)).transpose()?;
             self.journal.clear();
             self.metrics.clear();
             self.processes.forget_ended();

@@ -12,7 +12,7 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use futures_util::future::OptionFuture;
 use guest_protocol::{
-    GATEWAY_IP, Identity, JournalEntry, NextTimer, SANDBOX_ID_VARIABLE, Sample, Settle, Trim,
+    GATEWAY_IP, Identity, JournalEntry, NextTimer, Root, SANDBOX_ID_VARIABLE, Sample, Settle, Trim,
     Trimmed, Wake,
 };
 use hyper_util::rt::TokioIo;
@@ -46,6 +46,7 @@ pub async fn serve(listener: TcpListener, agent: Arc<Agent>) -> std::io::Result<
 fn router(agent: Arc<Agent>) -> Router {
     Router::new()
         .route("/ready", get(StatusCode::NO_CONTENT))
+        .route("/root", post(root))
         .route("/identity", post(identity))
         .route("/settle", post(quiesce))
         .route("/wake", post(wake))
@@ -60,6 +61,13 @@ fn router(agent: Arc<Agent>) -> Router {
         .route("/layer", get(build::layer))
         .layer(DefaultBodyLimit::disable())
         .with_state(agent)
+}
+
+async fn root(
+    State(agent): State<Arc<Agent>>,
+    Json(root): Json<Root>,
+) -> Result<StatusCode, Error> {
+    done(agent.complete_root(root))
 }
 
 async fn identity(

@@ -11,6 +11,8 @@ use anyhow::{Context, Result};
 use guest_protocol::Identity;
 use rustix::time::{ClockId, clock_settime};
 
+use crate::hosts;
+
 // From linux/random.h.
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
@@ -23,19 +25,25 @@ struct Entropy {
     bytes: [u8; 32],
 }
 
-/// Where `/etc/hostname` and `/etc/machine-id` are.
-pub enum Names {
-    /// The files are in memory. They are opened once, before the template is saved.
-    InMemory([File; 2]),
-    /// The files are on the disk, since the agent can't mount anything in a container.
-    OnDisk,
+/// The places that have the sandbox's name and its machine id.
+pub struct Names {
+    /// In a VM, `/etc/hostname` and `/etc/machine-id` are in memory, and are opened once. In a
+    /// container they are on the disk, since the agent can't mount anything.
+    in_memory: Option<[File; 2]>,
+    /// Whether the host name resolves only if `/etc/hosts` has it.
+    needs_hosts_line: bool,
 }
 
 const NAME_FILES: [&str; 2] = ["hostname", "machine-id"];
 
 impl Names {
     pub fn in_memory() -> Result<Self> {
-        Ok(Self::InMemory([mount_memory_file(NAME_FILES[0])?, mount_memory_file(NAME_FILES[1])?]))
+        let files = [mount_memory_file(NAME_FILES[0])?, mount_memory_file(NAME_FILES[1])?];
+        Ok(Self { in_memory: Some(files), ..Self::on_disk() })
+    }
+
+    pub fn on_disk() -> Self {
+        Self { in_memory: None, needs_hosts_line: hosts::is_needed() }
     }
 
     pub fn set(&self, identity: &Identity) -> Result<()> {
@@ -43,13 +51,16 @@ impl Names {
             .context("setting the hostname")?;
         for (index, line) in [&identity.hostname, &identity.machine_id].into_iter().enumerate() {
             let path = format!("/etc/{}", NAME_FILES[index]);
-            match self {
-                Self::InMemory(files) => {
+            match &self.in_memory {
+                Some(files) => {
                     replace(&files[index], line).with_context(|| format!("writing {path}"))?
                 }
                 // A fork must start even if the disk is full.
-                Self::OnDisk => drop(std::fs::write(path, format!("{line}\n"))),
+                None => drop(std::fs::write(path, format!("{line}\n"))),
             }
+        }
+        if self.needs_hosts_line {
+            let _ = hosts::add_own_name(&identity.hostname);
         }
         Ok(())
     }

@@ -52,9 +52,9 @@ fn main() -> Result<()> {
                 Platform::Container(serde_json::from_str(&size)?)
             }
             None => {
-                let disk = boot::mount_root()?;
+                let (disk, root) = boot::prepare()?;
                 process::set_up_cgroups()?;
-                Platform::Vm(disk)
+                Platform::Vm(disk, root)
             }
         };
 

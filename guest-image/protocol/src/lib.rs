@@ -6,6 +6,7 @@
 //! | Call | Body | Reply |
 //! |---|---|---|
 //! | `GET /ready` | | 204 |
+//! | `POST /root` | [`Root`] | 204 |
 //! | `POST /identity` | [`Identity`] | 204 |
 //! | `POST /settle` | [`Settle`] | 204 |
 //! | `POST /wake` | [`Wake`] | 204 |
@@ -79,15 +80,30 @@ pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bi
 pub const MODULE_DIR: &str = "modules";
 /// The program that loads the other modules, in the image that has them.
 pub const MODPROBE: &str = "bin/modprobe";
-/// The kernel parameter that tells the agent how many layers make up the root. The device after
+/// The kernel parameter that tells the agent how many devices make up the root. The one after
 /// those has the kernel's modules.
 pub const LAYER_COUNT_PARAMETER: &str = "SANDBOXD_LAYERS";
+/// With this one, the layers are partitions of the first device, and the agent mounts its root only
+/// when it gets a [`Root`].
+pub const PARTITIONS_PARAMETER: &str = "SANDBOXD_PARTITIONS";
 /// With this one, the guest runs a build's steps, so all that it writes must go to the overlay.
 pub const BUILD_PARAMETER: &str = "SANDBOXD_BUILD";
 /// With this one, the agent starts systemd.
 pub const SYSTEMD_PARAMETER: &str = "SANDBOXD_SYSTEMD";
 /// With this one, they are the block devices that follow the guest's own disk, and not pmem.
 pub const BLOCK_ROOT_PARAMETER: &str = "SANDBOXD_BLOCK_ROOT";
+
+/// Completes a guest's root. It comes before the first [`Identity`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Root {
+    /// The length in bytes of each layer on the first device, lowest first. It is empty if the root
+    /// is mounted already.
+    pub partitions: Vec<u64>,
+    /// Whether the files are those of an image, which no build has prepared.
+    pub is_image: bool,
+    /// A folder that an image must have.
+    pub workdir: Option<String>,
+}
 
 /// Everything that makes one clone differ from the next. It comes at each start of a VMM. A guest
 /// that has this hostname already is being resumed, and keeps its records.

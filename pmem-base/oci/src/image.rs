@@ -1,42 +1,60 @@
-//! Finds an image's x86-64 manifest, and applies its layers. Every part is checked against its
+//! Finds an image's x86-64 manifest, and reads its layers. Every part is checked against its
 //! digest.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 use tokio_util::io::ReaderStream;
 
 use crate::chunks::read_small;
 use crate::digest::Digest;
-use crate::unpacker::unpack_and_digest;
-use crate::{Chunks, Kind, Repository, UnpackLimits};
+use crate::{Chunks, Repository};
 
 const MAX_INDEX_DEPTH: usize = 4;
-const MAX_LAYERS: usize = 256;
+const MAX_LAYERS: usize = 200;
 
 #[derive(Debug)]
 pub enum Source {
-    Registry(Box<Repository>),
+    Registry(Arc<Repository>),
     /// An unpacked OCI layout, or the output of `docker save`.
     Folder(PathBuf),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Image {
-    source: Source,
-    /// Each layer, with its digest after decompression.
-    layers: Vec<(Blob, Digest)>,
+    /// That of the registry's manifest or index.
+    pub digest: Option<Digest>,
+    /// Lowest first.
+    pub layers: Vec<Layer>,
     pub settings: Settings,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Layer {
+    blob: Blob,
+    /// Its digest after decompression, which whoever decompresses it must check.
+    pub diff_id: Digest,
+}
+
+impl Layer {
+    /// Its length as it is read, or 0 if that is not known.
+    pub fn bytes(&self) -> u64 {
+        match &self.blob {
+            Blob::Described(it) => it.size,
+            Blob::Named(_) => 0,
+        }
+    }
+}
+
 /// An image's defaults for the commands that run in it.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Settings {
     pub env: Option<Vec<String>>,
@@ -44,7 +62,7 @@ pub struct Settings {
     pub working_dir: Option<String>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 enum Blob {
     Described(Descriptor),
     Named(String),
@@ -58,14 +76,14 @@ struct Document {
     layers: Option<Vec<Descriptor>>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 struct Descriptor {
     digest: Digest,
     size: u64,
     platform: Option<Platform>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 struct Platform {
     os: String,
     architecture: String,
@@ -102,9 +120,10 @@ impl Platform {
     }
 }
 
-impl Image {
-    pub async fn open(source: Source) -> Result<Self> {
-        let (config, layers) = match &source {
+impl Source {
+    pub async fn describe(&self) -> Result<Image> {
+        let mut digest = None;
+        let (config, layers) = match self {
             Source::Registry(repository) => {
                 let top =
                     read_small(repository.get("manifests", &repository.version).await?).await?;
@@ -113,12 +132,13 @@ impl Image {
                         Digest::try_from(repository.version.clone()).map_err(anyhow::Error::msg)?;
                     asked.expect(&Digest::of(&top)).context("the manifest is damaged")?;
                 }
-                source.descend(parse(&top, "manifest")?).await?
+                digest = Some(Digest::of(&top));
+                self.descend(parse(&top, "manifest")?).await?
             }
             Source::Folder(folder) => {
                 match (read_file(folder, "index.json"), read_file(folder, "manifest.json")) {
                     (Ok(index), _) => {
-                        source.descend(parse(&read_small(index).await?, "index")?).await?
+                        self.descend(parse(&read_small(index).await?, "index")?).await?
                     }
                     (_, Ok(list)) => {
                         let [saved]: [DockerSaved; 1] =
@@ -136,9 +156,7 @@ impl Image {
             }
         };
         let config: Config = parse(
-            &read_small(source.read("blobs", &config).await?)
-                .await
-                .context("reading the config")?,
+            &read_small(self.read("blobs", &config).await?).await.context("reading the config")?,
             "config",
         )?;
         ensure!(
@@ -151,48 +169,15 @@ impl Image {
             layers.len() == config.rootfs.diff_ids.len(),
             "its manifest and its config list different layers"
         );
-        let layers = layers.into_iter().zip(config.rootfs.diff_ids).collect();
-        Ok(Self { source, layers, settings: config.config.unwrap_or_default() })
+        let layers = layers.into_iter().zip(config.rootfs.diff_ids);
+        let layers = layers.map(|(blob, diff_id)| Layer { blob, diff_id }).collect();
+        Ok(Image { digest, layers, settings: config.config.unwrap_or_default() })
     }
 
-    /// An id that is equal for images with the same layers.
-    pub fn files_id(&self) -> String {
-        let ids: Vec<_> = self.layers.iter().map(|(_, id)| id.hex()).collect();
-        Digest::of(ids.concat().as_bytes()).hex().to_owned()
+    pub async fn read_layer(&self, layer: &Layer) -> Result<Chunks> {
+        self.read("blobs", &layer.blob).await
     }
 
-    pub async fn unpack(
-        &self,
-        tree: &Path,
-        mut room: UnpackLimits,
-        say: impl Fn(&str),
-    ) -> Result<()> {
-        for (index, (blob, id)) in self.layers.iter().enumerate() {
-            let name = format!("layer {} of {}", index + 1, self.layers.len());
-            let apply = async {
-                if let Blob::Described(Descriptor { size, .. }) = blob {
-                    ensure!(
-                        *size <= room.bytes,
-                        "it is too large for builds.max_unpacked_mib, or for the storage that the team has left"
-                    );
-                    say(&format!("Unpacking {name} ({} KiB)", size >> 10));
-                }
-                let found = unpack_and_digest(
-                    Kind::Layer,
-                    self.source.read("blobs", blob).await?,
-                    tree,
-                    &mut room,
-                )
-                .await?;
-                id.expect(&found).context("unpacked, it is not what the config lists")
-            };
-            apply.await.context(name)?;
-        }
-        Ok(())
-    }
-}
-
-impl Source {
     /// Follows an index or a manifest down to the config and the layers.
     async fn descend(&self, mut document: Document) -> Result<(Blob, Vec<Blob>)> {
         for _ in 0..MAX_INDEX_DEPTH {

@@ -1,14 +1,12 @@
-//! From an OCI image, in a registry or in an archive, to a tree that can be packed into a base.
+//! Reads OCI images, from a registry or from an archive.
 
 mod chunks;
 mod digest;
-mod extract;
 mod image;
 mod registry;
-mod unpacker;
+mod retry;
 
 pub use chunks::Chunks;
-pub use extract::{Kind, UnpackLimits};
-pub use image::{Image, Settings, Source};
-pub use registry::{AddressCheck, Credentials, Mirrors, Repository};
-pub use unpacker::{UNPACK_COMMAND, run_unpacker, unpack};
+pub use digest::Digest;
+pub use image::{Image, Layer, Settings, Source};
+pub use registry::{AddressCheck, Credentials, Mirrors, NotFound, Repository, registry_of};

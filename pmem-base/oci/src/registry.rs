@@ -7,20 +7,23 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use oci_spec::distribution::Reference;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::redirect::Policy;
-use reqwest::{Client, RequestBuilder, Response, StatusCode, Url, header};
-use serde::Deserialize;
+use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url, header};
+use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
-use crate::Chunks;
 use crate::chunks::read_small;
+use crate::retry::{Backoff, is_transient, retry_after};
+use crate::{Chunks, Digest};
 
 const ACCEPTED: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
@@ -55,7 +58,7 @@ impl TryFrom<BTreeMap<String, String>> for Mirrors {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Credentials {
     pub username: String,
     pub password: String,
@@ -65,6 +68,20 @@ impl std::fmt::Debug for Credentials {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         out.debug_struct("Credentials").field("username", &self.username).finish_non_exhaustive()
     }
+}
+
+/// The registry has no such image, or won't show it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NotFound(&'static str);
+
+/// The registry's name in an image's name, such as `docker.io`.
+pub fn registry_of(image: &str) -> Result<String> {
+    Ok(parse_name(image)?.registry().to_ascii_lowercase())
+}
+
+fn parse_name(image: &str) -> Result<Reference> {
+    image.parse().context("that is not the name of an image")
 }
 
 pub struct Repository {
@@ -77,6 +94,7 @@ pub struct Repository {
     pub(crate) version: String,
     credentials: Option<Credentials>,
     auth: Mutex<Auth>,
+    has_answered: AtomicBool,
 }
 
 impl std::fmt::Debug for Repository {
@@ -98,7 +116,7 @@ impl Repository {
         mirrors: &Mirrors,
         filter: AddressCheck,
     ) -> Result<Self> {
-        let reference: Reference = image.parse().context("that is not the name of an image")?;
+        let reference = parse_name(image)?;
         let client = Client::builder()
             .user_agent("sandboxd")
             .connect_timeout(CONNECT_TIMEOUT)
@@ -137,21 +155,47 @@ impl Repository {
             version,
             credentials,
             auth: Auth::None.into(),
+            has_answered: false.into(),
         })
     }
 
-    /// `kind` is `manifests` or `blobs`.
-    pub(crate) async fn get(&self, kind: &str, name: &str) -> Result<Chunks> {
-        let (url, mut auth) = (self.url.join(&format!("{kind}/{name}"))?, self.auth.lock().await);
-        let mut reply =
-            self.send(&url, &auth, |request| request.header(header::ACCEPT, ACCEPTED)).await?;
-        // A token may also expire between two layers.
-        if reply.status() == StatusCode::UNAUTHORIZED {
-            *auth = self.authenticate(&reply).await?;
-            reply =
-                self.send(&url, &auth, |request| request.header(header::ACCEPT, ACCEPTED)).await?;
+    /// Asks which manifest the name means now, if the registry will say. Unlike a request for the
+    /// manifest, this doesn't count against Docker Hub's limit.
+    pub async fn current_digest(&self) -> Result<Option<Digest>> {
+        let reply = self.ask(Method::HEAD, &format!("manifests/{}", self.version), 0).await?;
+        if matches!(reply.status().as_u16(), 400 | 405 | 501) {
+            return Ok(None);
         }
-        self.accept(reply)
+        let reply = self.accept(reply)?;
+        let named = reply.headers().get("docker-content-digest").and_then(|it| it.to_str().ok());
+        let pinned = Some(&*self.version).filter(|it| it.contains(':'));
+        Ok(pinned.or(named).and_then(|it| it.to_owned().try_into().ok()))
+    }
+
+    /// `kind` is `manifests` or `blobs`. A download that breaks off goes on from where it was.
+    pub(crate) async fn get(self: &Arc<Self>, kind: &str, name: &str) -> Result<Chunks> {
+        let path = format!("{kind}/{name}");
+        let reply = self.accept(self.ask(Method::GET, &path, 0).await?)?;
+        let download = Download { repository: self.clone(), path, reply, position: 0, received: 0 };
+        let step = async |mut it: Download| Ok(it.next().await?.map(|chunk| (chunk, it)));
+        Ok(stream::try_unfold(download, step).boxed())
+    }
+
+    async fn ask(&self, method: Method, path: &str, from: u64) -> Result<Response> {
+        let (url, mut auth) = (self.url.join(path)?, self.auth.lock().await);
+        let complete = |request: RequestBuilder| match from {
+            0 => request.header(header::ACCEPT, ACCEPTED),
+            _ => request
+                .header(header::ACCEPT, ACCEPTED)
+                .header(header::RANGE, format!("bytes={from}-")),
+        };
+        let reply = self.send(&method, &url, &auth, complete).await?;
+        // A token may also expire between two layers.
+        if reply.status() != StatusCode::UNAUTHORIZED {
+            return Ok(reply);
+        }
+        *auth = self.authenticate(&reply).await?;
+        self.send(&method, &url, &auth, complete).await
     }
 
     async fn authenticate(&self, refusal: &Response) -> Result<Auth> {
@@ -186,58 +230,116 @@ impl Repository {
             ("service", field("service")),
             ("scope", Some(format!("repository:{}:pull", self.name))),
         ];
-        let reply = self.send(&realm, &Auth::Basic, |request| request.query(&query)).await?;
-        let grant: Grant = serde_json::from_slice(&read_small(self.accept(reply)?).await?)
+        let reply =
+            self.send(&Method::GET, &realm, &Auth::Basic, |request| request.query(&query)).await?;
+        let body = self.accept(reply)?.bytes_stream().map_err(broke_off).boxed();
+        let grant: Grant = serde_json::from_slice(&read_small(body).await?)
             .context("reading the registry's token")?;
         grant.token.or(grant.access_token).map(Auth::Bearer).context("the registry gave no token")
     }
 
     async fn send(
         &self,
+        method: &Method,
         url: &Url,
         auth: &Auth,
-        complete: impl FnOnce(RequestBuilder) -> RequestBuilder,
+        complete: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<Response> {
         let host = url.host_str().unwrap_or_default();
         if let (Some(filter), Ok(address)) = (&self.filter, host.trim_matches(['[', ']']).parse()) {
             ensure!(filter(address).await, closed(host));
         }
-        let request = complete(self.client.get(url.clone()));
-        let request = match (auth, &self.credentials) {
-            (Auth::Bearer(token), _) => request.bearer_auth(token),
-            (Auth::Basic, Some(given)) => {
-                request.basic_auth(&given.username, Some(&given.password))
+        let mut backoff = Backoff::default();
+        loop {
+            let request = complete(self.client.request(method.clone(), url.clone()));
+            let request = match (auth, &self.credentials) {
+                (Auth::Bearer(token), _) => request.bearer_auth(token),
+                (Auth::Basic, Some(given)) => {
+                    request.basic_auth(&given.username, Some(&given.password))
+                }
+                _ => request,
+            };
+            let sent = request.send().await;
+            let goes_on = match &sent {
+                Ok(reply) => is_transient(reply.status()) && backoff.wait(retry_after(reply)).await,
+                // A registry that has never answered is more likely misnamed than restarting.
+                Err(error) if error.is_connect() && !self.has_answered.load(Relaxed) => false,
+                Err(error) => {
+                    !error.is_redirect() && !error.is_builder() && backoff.wait(None).await
+                }
+            };
+            self.has_answered.fetch_or(sent.is_ok(), Relaxed);
+            if !goes_on {
+                let unreachable = || format!("the registry at {host} can't be reached");
+                return sent.map_err(reqwest::Error::without_url).with_context(unreachable);
             }
-            _ => request,
-        };
-        request
-            .send()
-            .await
-            .map_err(reqwest::Error::without_url)
-            .with_context(|| format!("the registry at {host} can't be reached"))
+        }
     }
 
-    fn accept(&self, reply: Response) -> Result<Chunks> {
+    fn accept(&self, reply: Response) -> Result<Response> {
         match (reply.status(), &self.credentials) {
-            (StatusCode::OK, _) => Ok(reply
-                .bytes_stream()
-                .map_err(|error| anyhow!(error.without_url()).context("the download broke off"))
-                .boxed()),
-            (StatusCode::NOT_FOUND, _) => bail!("it was not found in the registry"),
+            (StatusCode::OK | StatusCode::PARTIAL_CONTENT, _) => Ok(reply),
+            (StatusCode::NOT_FOUND, _) => bail!(NotFound("it was not found in the registry")),
             (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, Some(_)) => {
-                bail!("the registry refuses the user name and password")
+                bail!(NotFound("the registry refuses the user name and password"))
             }
             (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, None) => {
-                bail!("it was not found in the registry, or needs a user name and password")
+                bail!(NotFound(
+                    "it was not found in the registry, or needs a user name and password"
+                ))
             }
-            (status, _) => bail!("the registry answered {status}"),
+            (status, _) => match retry_after(&reply) {
+                Some(wait) => {
+                    bail!("the registry answered {status}, and asks to wait {} s", wait.as_secs())
+                }
+                None => bail!("the registry answered {status}"),
+            },
         }
     }
 }
 
+struct Download {
+    repository: Arc<Repository>,
+    path: String,
+    reply: Response,
+    /// How far `reply` has come. A registry that ignores `Range` starts again from 0.
+    position: u64,
+    received: u64,
+}
+
+impl Download {
+    async fn next(&mut self) -> Result<Option<Bytes>> {
+        let mut backoff = Backoff::default();
+        loop {
+            match self.reply.chunk().await {
+                Ok(None) => return Ok(None),
+                Ok(Some(chunk)) => {
+                    let known = (self.received - self.position).min(chunk.len() as u64);
+                    self.position += chunk.len() as u64;
+                    if self.position > self.received {
+                        self.received = self.position;
+                        return Ok(Some(chunk.slice(usize::try_from(known)?..)));
+                    }
+                }
+                Err(error) if !backoff.wait(None).await => return Err(broke_off(error)),
+                Err(_) => {
+                    let reply = self.repository.ask(Method::GET, &self.path, self.received).await?;
+                    self.reply = self.repository.accept(reply)?;
+                    let is_partial = self.reply.status() == StatusCode::PARTIAL_CONTENT;
+                    self.position = if is_partial { self.received } else { 0 };
+                }
+            }
+        }
+    }
+}
+
+fn broke_off(error: reqwest::Error) -> anyhow::Error {
+    anyhow!(error.without_url()).context("the download broke off")
+}
+
 fn closed(host: &str) -> String {
     format!(
-        "{host} is closed to builds; the operator can open it with builds.mirrors or egress.allow"
+        "{host} is closed to pulls; the operator can open it with builds.mirrors or egress.allow"
     )
 }
 

@@ -294,7 +294,10 @@ impl Admission {
             ),
             _ => format!("already runs {} sandboxes", sum(|it| it.sandboxes)),
         };
-        self.over_quota(team, quota, &state, "kill or pause a sandbox, or wait for one to end")
+        // Harbor waits and tries again only if it finds E2B's words.
+        let advice = "that is its maximum number of concurrent sandboxes, so kill or pause one, or \
+            wait for one to end";
+        self.over_quota(team, quota, &state, advice)
     }
 
     fn busy(&self, limit: &'static str, why: &str) -> Error {

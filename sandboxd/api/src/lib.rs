@@ -7,6 +7,7 @@
 mod browser;
 mod build;
 mod error;
+mod image;
 mod lifecycle;
 mod logs;
 mod metadata;
@@ -27,6 +28,7 @@ mod volume;
 pub use browser::*;
 pub use build::*;
 pub use error::*;
+pub use image::*;
 pub use lifecycle::*;
 pub use logs::*;
 pub use metadata::*;

@@ -6,16 +6,23 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::{Network, NetworkOptions, UnknownFields, VolumeMount};
+use crate::{Network, NetworkOptions, RegistryLogin, UnknownFields, VolumeMount};
 
 // The database keeps a digest of this as JSON, to recognize a create that is repeated. So a new
 // field must be left out of that JSON when it is None.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct NewSandbox {
-    /// A template or a snapshot, as `name` or `name:tag`.
-    #[serde(rename = "templateID")]
+    /// A template or a snapshot, as `name` or `name:tag`. It may also be an image, if that can't be
+    /// mistaken for either.
+    #[serde(rename = "templateID", default)]
     pub template_id: String,
+    /// An OCI image to start from, in place of `templateID`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// For the image's registry. It is not stored.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_registry: Option<RegistryLogin>,
     /// In seconds. The default is 300, or 15 on the route without `/v2`.
     pub timeout: Option<u32>,
     pub cpu_count: Option<u32>,

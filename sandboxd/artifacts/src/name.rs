@@ -101,6 +101,6 @@ fn not_found(name: &str) -> Error {
     let stock = guest_image::STOCK.map(|stock| stock.name).join(", ");
     Error::NotFound(format!(
         "template '{name}' not found; this server has: {stock}, and the team's templates and \
-         snapshots"
+         snapshots. An image's name must start with its registry, as in docker.io/library/ubuntu"
     ))
 }

@@ -25,7 +25,6 @@ const CUT_SHORT: &str = "the daemon stopped during the build; start it again, an
     its last finished step";
 const DATABASE_DOWN: &str = "the database was not available; start the build again";
 const RECORD_RETRY_DELAY: Duration = Duration::from_secs(2);
-const USUAL_MEMORY_MIB: u32 = 1024;
 
 /// The template and its fingerprint, or the reason for the failure.
 type Outcome = Result<(Arc<Template>, String), String>;
@@ -42,7 +41,7 @@ pub struct NewBuild {
 
 #[derive(Debug)]
 pub struct Builds {
-    tools: BuildTools,
+    tools: Arc<BuildTools>,
     tasks: Tasks,
     turns: Semaphore,
     /// A team has one build at most in the line for `turns`, so it can't crowd out the others.
@@ -52,7 +51,7 @@ pub struct Builds {
 }
 
 impl Builds {
-    pub fn new(tools: BuildTools, tasks: Tasks) -> Arc<Self> {
+    pub fn new(tools: Arc<BuildTools>, tasks: Tasks) -> Arc<Self> {
         let turns = Semaphore::new(tools.settings.concurrent.get().into());
         Arc::new(Self {
             tools,
@@ -88,16 +87,14 @@ impl Builds {
 
     /// Records a build, which then waits for its uploads and for [`Self::start`].
     pub async fn add(&self, team: &TeamId, new: NewBuild) -> Result<BuildRecord> {
-        let BuildTools { settings, store, admission, templates, .. } = &self.tools;
+        let BuildTools { settings, store, templates, .. } = &*self.tools;
         new.name.check_unreserved()?;
         let mut tags = parse_tags(&[new.tags, Vec::from_iter(new.name.tag)].concat())?;
         if tags.is_empty() {
             tags.push(DEFAULT_TAG.into());
         }
         let (name, usual) = (new.name.name, templates.default_shape());
-        let memory_mib =
-            new.size.memory_mib.or(Some(USUAL_MEMORY_MIB.min(admission.limits.max_memory_mib)));
-        let shape = templates.resized(usual, Resize { memory_mib, ..new.size })?;
+        let shape = templates.shape_for_image(new.size)?;
         templates.resized(usual, new.largest)?;
         // The template's own files take none of the disk, and ext4 takes this much.
         let needed_mib = new.free_disk_mib.map(|free| free.saturating_add(free / 16 + 128));
@@ -173,7 +170,8 @@ impl Builds {
         }
         if running.values().filter(|(other, _)| other.team == build.team).count() >= most as usize {
             return Err(Error::OverQuota(format!(
-                "the team already has {most} builds under way (builds.queued_per_team)"
+                "the team has the maximum number of concurrent builds, {most} \
+                 (builds.queued_per_team)"
             )));
         }
         let cancelled = CancellationToken::new();

@@ -1,4 +1,5 @@
-//! Builds users' templates, from the request to the row that says how the build ended.
+//! Builds users' templates, from the request to the row that says how the build ended. It
+//! also pulls images, for builds and for sandboxes that start from one.
 //!
 //! ```text
 //! parent's layers, or a pulled image --> steps, in a VM --> its disk as one more layer --> capture
@@ -9,6 +10,7 @@
 mod build;
 mod builds;
 mod cache;
+mod images;
 mod log;
 mod plan;
 mod scope;
@@ -18,5 +20,6 @@ mod work;
 
 pub use builds::{Builds, NewBuild};
 pub use cache::BuildCache;
+pub use images::{ImageName, Images};
 pub use plan::{Parent, Plan, Step};
-pub use tools::BuildTools;
+pub use tools::{BuildTools, Turns};

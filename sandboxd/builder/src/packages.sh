@@ -1,13 +1,23 @@
 # Installs packages, by their names in Debian, with whichever package manager the image has.
+has_program() { command -v "$1" >/dev/null; }
+
 install_packages() {
-    if command -v apt-get >/dev/null; then
+    if has_program apt-get; then
         export DEBIAN_FRONTEND=noninteractive
         apt-get -qq -o Acquire::Retries=0 update && apt-get -qq --no-install-recommends install "$@" >/dev/null
-    elif command -v apk >/dev/null; then
+    elif has_program apk; then
         apk add --quiet --no-cache "$@"
-    elif command -v dnf >/dev/null; then
-        dnf -qy install $(echo "$@" | sed 's/procps/procps-ng/; s/iproute2/iproute/')
+    elif has_program pacman; then
+        # Arch supports no partial upgrade.
+        pacman -Syuq --noconfirm --needed $(echo "$@" | sed 's/procps/procps-ng/; s/openssh-client/openssh/')
     else
-        false
+        set -- $(echo "$@" | sed 's/procps/procps-ng/; s/iproute2/iproute/; s/openssh-client/&s/')
+        if has_program dnf; then
+            dnf -qy --setopt=strict=0 install "$@"
+        elif has_program microdnf; then
+            microdnf -y install "$@"
+        else
+            has_program yum && yum -qy install "$@"
+        fi
     fi
 }

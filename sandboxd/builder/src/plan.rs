@@ -17,6 +17,8 @@ pub struct Plan {
     pub ready: Option<String>,
     /// Until they are told otherwise, steps run as root in `/`, and not as `user` at home.
     pub docker_defaults: bool,
+    /// Whether all in `/home/user` belongs to `user` in the end, as on E2B.
+    pub gives_home_to_user: bool,
     /// With none, it is as in the parent.
     pub systemd: Option<bool>,
 }

@@ -2,8 +2,8 @@
 set -eu
 
 missing=
-for pair in bash:bash sudo:sudo curl:curl pgrep:procps ss:iproute2; do
-    command -v "${pair%:*}" >/dev/null || missing="$missing ${pair#*:}"
+for pair in bash:bash sudo:sudo curl:curl pgrep:procps ss:iproute2 git:git jq:jq socat:socat ssh:openssh-client; do
+    has_program "${pair%:*}" || missing="$missing ${pair#*:}"
 done
 [ -e /etc/ssl/certs/ca-certificates.crt ] || missing="$missing ca-certificates"
 [ -z "$missing" ] || install_packages $missing || echo "Going on without:$missing"
@@ -13,8 +13,6 @@ if [ ! -e /bin/bash ]; then
     printf '#!/bin/sh\nexec %s "$@"\n' "$(command -v bash || echo /bin/sh)" >/bin/bash
     chmod 755 /bin/bash
 fi
-# A login shell would drop the image's PATH.
-[ ! -e /etc/profile ] || sed -i -E 's,^([[:space:]]*)(export )?PATH="?/[^$;]*$,\1:,' /etc/profile
 
 has_line /etc/passwd root || echo 'root:x:0:0::/root:/bin/sh' >>/etc/passwd
 has_line /etc/group root || echo 'root:x:0:' >>/etc/group

@@ -5,16 +5,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures_util::{StreamExt, TryStreamExt};
 use guest_protocol::Copy;
 use http_body_util::BodyExt;
 use sandboxd_admission::SaveTurn;
 use sandboxd_artifacts::OpenSnapshot;
 use sandboxd_common::{Error, Stopwatch};
-use sandboxd_machine::{BOOT_TIMEOUT, Launcher, Machine, OnLine, Script};
+use sandboxd_machine::{BOOT_TIMEOUT, Control, Launcher, Machine, OnLine, Script};
 use sandboxd_net::egress::Attachment;
-use sandboxd_oci::{Kind, UnpackLimits, unpack};
+use sandboxd_oci::Chunks;
 use sandboxd_runtime::{DISK_PATHS, MachineSpec, State};
 use sandboxd_snapshot::{
     Defaults, Draft, GuestRam, Isolation, Manifest, Memory, Recipe, Shape, Snapshot, SnapshotStore,
@@ -44,12 +44,13 @@ impl BuildVm {
         layers: Vec<PathBuf>,
         empty_disk: &Path,
         disk: Option<Arc<Snapshot>>,
+        is_image: bool,
     ) -> Result<Self> {
         let launcher = &templates.build_launcher;
         let defaults = Scope::default().for_sandboxes();
         let usual = launcher.manifest(shape, layers.len(), defaults, Recipe::default());
         // No memory is saved, so none need lie in a file.
-        let manifest = Manifest { memory: Memory::Copy, is_for_build: true, ..usual };
+        let manifest = Manifest { memory: Memory::Copy, is_for_build: true, is_image, ..usual };
         let template = templates.draft(manifest, layers).await?;
         fs::set_permissions(empty_disk, Permissions::from_mode(0o444)).await?;
         fs::hard_link(empty_disk, template.folder.join(&template.manifest.disk.file)).await?;
@@ -113,9 +114,8 @@ impl BuildVm {
         Ok(snapshot)
     }
 
-    /// Fills `tree` with what the steps have changed.
-    pub async fn export(&self, tree: &Path, room: UnpackLimits) -> Result<()> {
-        export(&self.machine, tree, room).await
+    pub fn machine(&self) -> &Machine {
+        &self.machine
     }
 }
 
@@ -127,12 +127,6 @@ pub async fn start_snapshot(
     log: &Log,
 ) -> Result<Machine> {
     let isolation = template.manifest.hypervisor.isolation();
-    // Above all, the host must never mount a disk whose blocks a VM's guest has written.
-    ensure!(
-        isolation == launcher.hypervisor().isolation(),
-        "it was saved on the runtime {}, and nothing moves between containers and VMs",
-        template.manifest.hypervisor.name
-    );
     let disk = Some(snapshot.clone());
     let memory = spawn_blocking(move || snapshot.check_disk().and_then(|()| snapshot.memory()));
     // A VM's last writes may be only in its memory. A container's disk has them all.
@@ -156,18 +150,11 @@ async fn start(launcher: &Launcher, spec: &MachineSpec) -> Result<Machine> {
     Ok(started.map_err(Into::into).flatten().context("booting the build's VM")?.into_machine())
 }
 
-/// Fills `tree` with what a guest has over its template's layers. A VM packs that itself, since we
-/// never read its file system.
-pub async fn export(machine: &Machine, tree: &Path, mut room: UnpackLimits) -> Result<()> {
-    let mut control = machine.control().await?;
-    let export = async {
-        if let Some(tar) = machine.vm.export().await? {
-            let chunks = ReaderStream::with_capacity(tar, 256 << 10).err_into().boxed();
-            unpack(Kind::Overlay, chunks, tree, &mut room).await?;
-            return machine.vm.is_running().await.map(drop);
-        }
-        let chunks = control.layer().await?.into_data_stream().err_into().boxed();
-        unpack(Kind::Overlay, chunks, tree, &mut room).await
-    };
-    machine.vm.watching(export).await
+/// A tar of what a guest has over its template's layers. A VM packs that itself, since we never read
+/// its file system. The tar is whole only if the guest's VMM still answers afterwards.
+pub async fn export(machine: &Machine, control: &mut Control) -> Result<Chunks> {
+    Ok(match machine.vm.export().await? {
+        Some(tar) => ReaderStream::with_capacity(tar, 256 << 10).err_into().boxed(),
+        None => control.layer().await?.into_data_stream().err_into().boxed(),
+    })
 }

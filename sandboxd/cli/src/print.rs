@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{ErrorKind, Write, stderr, stdout};
 
 use anyhow::Result;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use jiff::Timestamp;
 use serde::Serialize;
 use tabwriter::TabWriter;
@@ -75,4 +76,16 @@ pub fn complain(error: &anyhow::Error) {
 
 pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe)
+}
+
+/// It shows only on a terminal, and goes when it is dropped.
+pub fn spinner(message: String) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}").expect("it is well formed");
+    let spinner = ProgressBar::new_spinner()
+        .with_style(style)
+        .with_message(message)
+        .with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(std::time::Duration::from_millis(100));
+    spinner
 }

@@ -17,7 +17,7 @@ use crate::http::open;
 const ID_LENGTH: usize = 24;
 
 impl Client {
-    /// It waits for a template that is built at its first use.
+    /// It waits for a template that is built at its first use, and for a pull.
     pub async fn create(&self, new: &NewSandbox, idempotency_key: Option<&str>) -> Result<Guest> {
         let create = || {
             let request = self.request(Method::POST, &["v2", "sandboxes"]).json(new);
@@ -29,7 +29,13 @@ impl Client {
         let created = match create().await {
             Err(error) if error.is(StatusCode::SERVICE_UNAVAILABLE) => {
                 // If this fails, the second create says what is wrong.
-                let _ = self.prepare_template(&new.template_id).await;
+                let image = new.image.clone().unwrap_or(new.template_id.clone());
+                let _ = match (&new.image, new.image_registry.clone()) {
+                    (None, None) => self.prepare_template(&image).await,
+                    (_, image_registry) => {
+                        self.pull(&sandboxd_api::NewPull { image, image_registry }).await
+                    }
+                };
                 create().await?
             }
             created => created?,

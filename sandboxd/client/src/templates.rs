@@ -41,6 +41,15 @@ impl Client {
         send(self.request(Method::POST, &["sandboxd", "v1", "templates", name, "prepare"])).await
     }
 
+    /// Returns once a create from the image would not wait.
+    pub async fn pull(&self, pull: &sandboxd_api::NewPull) -> Result<()> {
+        send(self.request(Method::POST, &["sandboxd", "v1", "pulls"]).json(pull)).await
+    }
+
+    pub async fn pulls(&self) -> Result<Vec<sandboxd_api::Pull>> {
+        self.get(&["sandboxd", "v1", "pulls"], &()).await
+    }
+
     pub async fn empty_build_cache(&self) -> Result<()> {
         self.delete(&["sandboxd", "v1", "build-cache"]).await
     }

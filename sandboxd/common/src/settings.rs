@@ -137,6 +137,9 @@ pub struct BuildSettings {
     pub cache_mib: u32,
     pub cache_days: u16,
     pub mirrors: Mirrors,
+    /// The operator's logins to registries, and the names of the teams that pull with them.
+    pub docker_config: Option<std::path::PathBuf>,
+    pub docker_config_teams: Vec<String>,
     /// Whether steps run in containers, whatever sandboxes run in.
     pub in_containers: bool,
 }
@@ -156,6 +159,8 @@ impl Default for BuildSettings {
             cache_mib: 51_200,
             cache_days: 30,
             mirrors: Mirrors::default(),
+            docker_config: None,
+            docker_config_teams: Vec::new(),
             in_containers: false,
         }
     }

@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
@@ -14,6 +15,8 @@ use sandboxd_jail::Mount;
 
 use crate::loop_device::LoopDevice;
 use crate::supervisor_root;
+
+const UNUSED_TIME: Duration = Duration::from_secs(600);
 
 /// Layers are keyed by device and inode, because templates have hard links to their parents'
 /// layers.
@@ -26,6 +29,7 @@ struct Layer {
     device: LoopDevice,
     /// Keeps the page cache alive from one container to the next.
     _mounted: OwnedFd,
+    last_used: Instant,
 }
 
 impl Layers {
@@ -51,18 +55,28 @@ impl Layers {
                 Entry::Vacant(vacant) => {
                     let file = File::open(path)?;
                     let device = LoopDevice::of(&file)?;
-                    vacant.insert(Layer { _mounted: mount(&device)?, file, device })
+                    vacant.insert(Layer {
+                        _mounted: mount(&device)?,
+                        file,
+                        device,
+                        last_used: Instant::now(),
+                    })
                 }
             };
+            layer.last_used = Instant::now();
             mount(&layer.device)
         };
         let tree = create().with_context(|| format!("mounting {}", path.display()))?;
         Ok(Mount::of(tree, supervisor_root::layer(height)))
     }
 
-    /// Unmounts the layers whose files have been deleted. Blocks while the kernel does so.
+    /// Unmounts the layers whose files have been deleted, and unused ones that only a cache may
+    /// still have. Blocks while the kernel does so.
     pub fn release_removed(&self) {
-        let is_removed = |layer: &Layer| layer.file.metadata().is_ok_and(|it| it.nlink() == 0);
+        let is_removed = |layer: &Layer| {
+            let most_links = u64::from(layer.last_used.elapsed() > UNUSED_TIME);
+            layer.file.metadata().is_ok_and(|it| it.nlink() <= most_links)
+        };
         let removed: Vec<_> = self.0.lock().extract_if(|_, layer| is_removed(layer)).collect();
         // Unmounting is slow, so do it after the lock is released.
         drop(removed);

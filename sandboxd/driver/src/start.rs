@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use async_trait::async_trait;
-use sandboxd_common::{Error, Result, StartSettings, Stopwatch, Tasks, set_gauge};
+use sandboxd_common::{Result, StartSettings, Stopwatch, Tasks, set_gauge};
 use sandboxd_governor::Pressure;
 use sandboxd_machine::{AnonymousVm, Identity, Machine, Session, egress_rules, run_start_command};
 use sandboxd_net::egress::Attachment;
@@ -131,14 +131,7 @@ impl VmDriver {
     ) -> Result<(Machine, Option<Attachment>, StartKind)> {
         let (launcher, manifest) = (&self.host.launcher, &source.template().manifest);
         let rules = egress_rules(&record.spec.network)?;
-        // Above all, the host must never mount a disk whose blocks a VM's guest has written.
-        if manifest.hypervisor.isolation() != self.hypervisor().isolation() {
-            return Err(Error::Conflict(format!(
-                "it was saved on the runtime {}, and nothing moves between containers and VMs; it \
-                 was left as it is",
-                manifest.hypervisor.name
-            )));
-        }
+        launcher.check_isolation(manifest)?;
         let hand_out = async |vm: AnonymousVm, kind| {
             let namespace = vm.jailed().namespace().clone();
             let attach = async {
@@ -152,7 +145,9 @@ impl VmDriver {
         };
         watch.lap("admit");
 
+        // Most images are used once, so they get no standbys.
         if let StartSource::Template(template) = source
+            && !manifest.is_image
             && let Some(standby) = self.standbys.take(template, &record.team)
         {
             match launcher.with_timeout(hand_out(standby, StartKind::Standby)).await {

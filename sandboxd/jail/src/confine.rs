@@ -1,6 +1,6 @@
 //! The steps by which a process drops root. Each acts only on the calling thread, so they must run
 //! before the process starts a second one.
-#![expect(unsafe_code, reason = "close_range has no safe wrapper")]
+#![expect(unsafe_code, reason = "close_range, signal and unshare have no safe wrapper")]
 
 use std::io;
 
@@ -44,6 +44,17 @@ pub fn confine_file_server(uid: u32) -> Result<()> {
     Ok(seccompiler::apply_filter(&seccomp::for_file_server()?)?)
 }
 
+/// Confines a process that converts an archive. It must already have its own root. It can then
+/// start no other process and open no socket, and it dies with its parent.
+pub fn confine_converter(uid: u32) -> Result<()> {
+    drop_root(uid)?;
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+    // SAFETY: it takes only numbers. mkfs.erofs tries to make its file far longer than its limit,
+    // and does without if that fails.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    Ok(seccompiler::apply_filter(&seccomp::for_converter()?)?)
+}
+
 fn drop_root(uid: u32) -> Result<()> {
     // A new session keeps Ctrl-C away from this process. The daemon gets it and then stops us.
     rustix::process::setsid()?;
@@ -59,6 +70,12 @@ pub fn close_from(first: u32) -> io::Result<()> {
         return Err(io::Error::last_os_error());
     }
     Ok(())
+}
+
+/// Gives this process a mount namespace of its own.
+pub fn unshare_mounts() -> io::Result<()> {
+    // SAFETY: only unsharing the table of descriptors could break another thread.
+    Ok(unsafe { thread::unshare_unsafe(thread::UnshareFlags::NEWNS) }?)
 }
 
 pub fn limit(resource: Resource, max: u64) -> Result<()> {

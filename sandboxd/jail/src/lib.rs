@@ -46,7 +46,10 @@ mod throttle;
 pub use budget::{Headroom, MemoryBudget};
 pub use cgroup::{Hierarchy, Limits};
 pub use config::Config;
-pub use confine::{close_from, confine_file_server, confine_pager, confine_service, limit};
+pub use confine::{
+    close_from, confine_converter, confine_file_server, confine_pager, confine_service, limit,
+    unshare_mounts,
+};
 pub use freezer::{Freezer, kill_all, remove_pagers_cgroup};
 pub use handle::{CpuShare, JailHandle};
 pub use inventory::Counts;

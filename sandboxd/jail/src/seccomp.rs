@@ -75,6 +75,14 @@ const FILE_SERVER: &[c_long] = &[
     SYS_unlinkat, SYS_utimensat,
 ];
 
+#[rustfmt::skip]
+const CONVERTER: &[c_long] = &[
+    SYS_access, SYS_arch_prctl, SYS_execve, SYS_fadvise64, SYS_fallocate, SYS_fchmod, SYS_fstatfs,
+    SYS_fsync, SYS_ftruncate, SYS_getcwd, SYS_getegid, SYS_geteuid, SYS_getgid, SYS_getuid, SYS_linkat,
+    SYS_mkdir, SYS_pread64, SYS_prlimit64, SYS_pwrite64, SYS_pwritev, SYS_readlink, SYS_set_tid_address,
+    SYS_symlink, SYS_umask, SYS_unlink,
+];
+
 /// A VMM can't open a socket to any network, so it can send only what its guest can.
 pub fn for_vmm() -> Result<BpfProgram> {
     compile(VMM, &[AF_UNIX])
@@ -105,6 +113,10 @@ pub fn for_pager() -> Result<BpfProgram> {
 
 pub fn for_file_server() -> Result<BpfProgram> {
     compile(FILE_SERVER, &[])
+}
+
+pub fn for_converter() -> Result<BpfProgram> {
+    compile(CONVERTER, &[])
 }
 
 fn compile(extra: &[c_long], socket_families: &[c_int]) -> Result<BpfProgram> {

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use futures_util::TryStreamExt;
-use guest_protocol::{CONTROL_PORT, Copy, Identity, NextTimer, Settle, Trim, Trimmed, Wake};
+use guest_protocol::{CONTROL_PORT, Copy, Identity, NextTimer, Root, Settle, Trim, Trimmed, Wake};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
@@ -57,6 +57,10 @@ impl Control {
 
     pub async fn ready(&mut self) -> Result<()> {
         self.call(Request::get("/ready"), Vec::new()).await.map(drop)
+    }
+
+    pub(crate) async fn complete_root(&mut self, root: &Root) -> Result<()> {
+        self.post("/root", root).await
     }
 
     pub(crate) async fn identify(&mut self, identity: &Identity) -> Result<()> {

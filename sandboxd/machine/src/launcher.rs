@@ -26,6 +26,9 @@ use crate::machine::Machine;
 /// Enough for a guest under nested emulation on a busy host.
 pub const BOOT_TIMEOUT: Duration = Duration::from_secs(600);
 
+/// Each takes a PCI slot and slows a restore, so more layers than this share one device.
+const MAX_LAYER_DEVICES: usize = 4;
+
 #[derive(Debug)]
 pub struct Launcher {
     pub runtime: Arc<dyn Runtime>,
@@ -78,8 +81,19 @@ impl Launcher {
         self.runtime.hypervisor()
     }
 
-    fn has_vms(&self) -> bool {
+    pub fn has_vms(&self) -> bool {
         self.hypervisor().isolation() == Isolation::Vm
+    }
+
+    /// Whether layers can be partitions of one device.
+    pub fn can_partition(&self) -> bool {
+        self.has_vms() && self.root.is_pmem()
+    }
+
+    /// The most layers that a template can have. A device has 255 partitions, a container gets 253
+    /// mounts, and a guest has 31 PCI devices.
+    pub fn max_layers(&self) -> usize {
+        if self.has_vms() && !self.root.is_pmem() { 16 } else { 240 }
     }
 
     /// Fails if sandboxes are containers here. `feature` is what needs a kernel of its own.
@@ -110,6 +124,8 @@ impl Launcher {
             memory: self.memory,
             root: self.root,
             layers: (0..layers).map(|height| format!("layer{height}.erofs")).collect(),
+            layer_device_mib: (self.can_partition() && layers > MAX_LAYER_DEVICES).then_some(0),
+            is_image: false,
             modules: self.has_vms().then(|| files::MODULES.into()),
             datasets: Vec::new(),
             disk: Disk { file: "disk.raw".into(), format: "raw".into() },
@@ -146,8 +162,21 @@ impl Launcher {
         })
     }
 
+    /// Above all, the host must never mount a disk whose blocks a VM's guest has written.
+    pub fn check_isolation(&self, template: &Manifest) -> Result<(), Error> {
+        if template.hypervisor.isolation() == self.hypervisor().isolation() {
+            return Ok(());
+        }
+        Err(Error::Conflict(format!(
+            "it was saved on the runtime {}, and nothing moves between containers and VMs; it was \
+             left as it is",
+            template.hypervisor.name
+        )))
+    }
+
     /// Restores or boots a VM and lets it run. Its working set is mapped meanwhile.
     pub async fn start(&self, spec: &MachineSpec, watch: &mut Stopwatch) -> Result<AnonymousVm> {
+        self.check_isolation(&spec.template.manifest)?;
         let runtime = match &spec.state {
             State::Saved(memory) => self.runtime_for(&memory.hypervisor)?,
             State::Template | State::Off => &self.runtime,
@@ -168,10 +197,13 @@ impl Launcher {
         }
         watch.lap("restore");
         if let State::Off = spec.state {
-            let control = machine.wait_for_agent().await?;
+            let mut control = machine.wait_for_agent().await?;
+            machine.vm.map_layers(&spec.template).await?;
+            machine.complete_root(&mut control, &spec.template).await?;
             watch.lap("boot");
             return Ok(AnonymousVm::new(machine, control));
         }
+        machine.vm.map_layers(&spec.template).await?;
         if let Some(working_set) = spec.working_set.clone() {
             let pid = machine.vm.jailed.pid();
             tokio::task::spawn_blocking(move || {
@@ -183,8 +215,12 @@ impl Launcher {
         }
         machine.vm.resume().await?;
         watch.lap("resume");
-        let control = machine.vm.watching(Control::connect_lasting(&machine.link)).await?;
+        let mut control = machine.vm.watching(Control::connect_lasting(&machine.link)).await?;
         watch.lap("connect");
+        if matches!(spec.state, State::Template) && spec.template.manifest.is_image {
+            machine.complete_root(&mut control, &spec.template).await?;
+            watch.lap("root");
+        }
         Ok(AnonymousVm::new(machine, control))
     }
 

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use guest_protocol::Wake;
+use anyhow::{Context, Result, anyhow};
+use guest_protocol::{Root, Wake};
 use sandboxd_jail::StoppedSlot;
 use sandboxd_runtime::Vm;
-use sandboxd_snapshot::{Defaults, TierFile};
+use sandboxd_snapshot::{Defaults, Manifest, Template, TierFile};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::DropGuard;
 
@@ -54,6 +54,19 @@ impl Machine {
             }
         };
         self.vm.watching(connect).await
+    }
+
+    /// Has a guest that has booted, or that was saved for images, mount the template's layers. Its
+    /// VMM must have mapped them.
+    pub async fn complete_root(&self, control: &mut Control, template: &Template) -> Result<()> {
+        let Manifest { layer_device_mib, is_image, defaults, .. } = &template.manifest;
+        let partitions = match layer_device_mib {
+            Some(_) => template.layer_lengths()?,
+            None if *is_image => Vec::new(),
+            None => return Ok(()),
+        };
+        let root = Root { partitions, is_image: *is_image, workdir: defaults.workdir.clone() };
+        self.vm.watching(control.complete_root(&root)).await.context("mounting the guest's root")
     }
 
     /// Lets the guest run again after a snapshot, however far that got. It fails if the VM can't be

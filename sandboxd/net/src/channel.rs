@@ -15,7 +15,8 @@ use tokio::io::unix::AsyncFd;
 
 /// This fits in the kernel's default limit for one message.
 const MAX_MESSAGE_BYTES: usize = 128 << 10;
-const MAX_FDS: usize = 32;
+/// The kernel's limit. A container gets a mount for each of its layers in one message.
+const MAX_FDS: usize = 253;
 
 pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
     let kind = SocketType::SEQPACKET;

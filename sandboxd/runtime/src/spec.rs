@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use guest_protocol::{
-    BLOCK_ROOT_PARAMETER, BUILD_PARAMETER, GUEST_MAC, LAYER_COUNT_PARAMETER, SYSTEMD_PARAMETER,
+    BLOCK_ROOT_PARAMETER, BUILD_PARAMETER, GUEST_MAC, LAYER_COUNT_PARAMETER, PARTITIONS_PARAMETER,
+    SYSTEMD_PARAMETER,
 };
 use sandboxd_jail::{Launch, Limits, Mount, ReadySlot, create_open_dir, inside};
 use sandboxd_snapshot::{Manifest, Memory, Template, files};
@@ -90,10 +91,11 @@ pub(crate) fn kernel_command_line(manifest: &Manifest, kvm: bool) -> String {
          no_timer_check tsc=reliable rcupdate.rcu_cpu_stall_suppress=1 audit=0 cryptomgr.notests \
          swiotlb=noforce i8042.noaux i8042.nokbd lsm=landlock,yama psi=0 \
          {LAYER_COUNT_PARAMETER}={}",
-        manifest.layers.len()
+        manifest.root_devices().len()
     );
     for (parameter, applies) in [
         (BLOCK_ROOT_PARAMETER, !manifest.root.is_pmem()),
+        (PARTITIONS_PARAMETER, manifest.layer_device_mib.is_some()),
         (BUILD_PARAMETER, manifest.is_for_build),
         (SYSTEMD_PARAMETER, manifest.recipe.systemd),
     ] {

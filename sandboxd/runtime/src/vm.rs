@@ -2,17 +2,19 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
 use guest_protocol::Shutdown;
 use sandboxd_jail::{Jailed, inside};
-use sandboxd_snapshot::{GuestRam, Hypervisor, Isolation, Ram, Shape, Template, Written};
+use sandboxd_snapshot::{GuestRam, Hypervisor, Isolation, Ram, Shape, Template, Written, files};
 use tokio::io::BufReader;
 use tokio::net::UnixStream;
+use tokio::sync::oneshot;
 
-use crate::spec::{OVERLAY, longest_overlay};
+use crate::spec::{OVERLAY, in_template, longest_overlay};
 use crate::state_folder::StateFolder;
 
 const HYPERVISOR_FILE: &str = "hypervisor.json";
@@ -147,6 +149,23 @@ impl Vm {
             }
             note => Ok(serde_json::from_slice(&note?)?),
         }
+    }
+
+    /// Makes the VMM map the template's layers, if they are partitions of one device. The guest
+    /// must not have read them since the VMM started.
+    pub async fn map_layers(&self, template: &Arc<Template>) -> Result<()> {
+        if template.manifest.layer_device_mib.is_none() {
+            return Ok(());
+        }
+        let (pid, template, (done, mapped)) =
+            (self.jailed.pid(), template.clone(), oneshot::channel());
+        let map = move || {
+            let paths = template.manifest.layers.iter().map(|name| in_template(name));
+            let layers: Vec<_> = paths.zip(template.layer_lengths()?).collect();
+            sandboxd_swap::map_over(pid, &in_template(files::LAYER_DEVICE), &layers)
+        };
+        std::thread::Builder::new().spawn(move || done.send(map()))?;
+        self.watching(async { mapped.await? }).await.context("giving the VMM its layers")
     }
 
     pub(crate) fn ram(&self, shape: Shape) -> Result<GuestRam> {

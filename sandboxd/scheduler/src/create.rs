@@ -52,19 +52,24 @@ pub struct Idempotency {
 }
 
 impl Scheduler {
+    /// Fails if no sandbox could run as `spec` asks, whatever it starts from.
+    pub fn check(&self, spec: &SandboxSpec) -> Result<()> {
+        self.services.admission.deadline(spec.timeout_seconds)?;
+        self.services.driver.check(spec)
+    }
+
     pub async fn create(
         self: &Arc<Self>,
         templates: &Arc<Templates>,
         mut request: Create,
     ) -> Result<Arc<Sandbox>> {
-        self.services.admission.deadline(request.spec.timeout_seconds)?;
-        self.services.driver.check(&request.spec)?;
+        self.check(&request.spec)?;
         let (team, name) = (request.team.clone(), Name::existing(&request.template)?);
         request.template = name.id();
 
         // A template may have to be captured first. That goes on when the caller is told to come
-        // back, which is a little before E2B's clients would give up.
-        let wait = templates.launcher.timeout * 5 / 6;
+        // back.
+        let wait = templates.longest_wait();
         let late = |_| {
             Error::Busy(format!(
                 "the template '{}' is being prepared for its first use; try again shortly",
@@ -90,8 +95,16 @@ impl Scheduler {
         mut request: Create,
     ) -> Result<Arc<Sandbox>> {
         let artifacts = &self.services.artifacts;
-        let (named, snapshot) =
-            artifacts.open_named_snapshot(&request.team, name, Need::Readable).await?;
+        let (team, store) = (&request.team, &self.services.store);
+        let (named, snapshot) = match artifacts.open_named_snapshot(team, name, Need::Readable).await {
+            // Harbor tells a build that is not ready yet by E2B's words.
+            Err(Error::NotFound(_)) if store.has_name(team, &name.name).await? => {
+                let (id, tag, name) = (name.id(), name.tag(), &name.name);
+                let why = format!("template '{id}' not found: tag '{tag}' does not exist for template '{name}'");
+                return Err(Error::NotFound(why));
+            }
+            opened => opened?,
+        };
         request.boot_in = other_shape(templates, &snapshot.template.manifest, request.size)?;
         request.spec.env = add_variables(named.env, request.spec.env)?;
         self.create_from(StartSource::Snapshot(snapshot, RestoreMode::Shared), request).await

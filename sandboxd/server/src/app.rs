@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sandboxd_admission::Admission;
-use sandboxd_builder::Builds;
+use sandboxd_builder::{Builds, Images};
 use sandboxd_cluster::Node;
 use sandboxd_common::Metrics;
 use sandboxd_driver::VmDriver;
@@ -24,6 +24,7 @@ pub struct App {
     pub admission: Arc<Admission>,
     pub templates: Arc<Templates>,
     pub builds: Arc<Builds>,
+    pub images: Arc<Images>,
     pub volumes: Arc<Volumes>,
     pub driver: Arc<VmDriver>,
     pub metrics: Arc<Metrics>,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::{PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -17,6 +17,8 @@ pub mod files {
     pub const KERNEL: &str = "vmlinux";
     pub const INITRAMFS: &str = "initramfs";
     pub const MODULES: &str = "modules.erofs";
+    /// It is all holes. A VMM maps it as a device, and is then made to map the layers over it.
+    pub const LAYER_DEVICE: &str = "layers.raw";
     /// Only a container's template has `AGENT` and `PAGES`. It has no kernel, and its memory file
     /// is all holes.
     pub const AGENT: &str = "agent";
@@ -88,6 +90,24 @@ impl Template {
         self.manifest.layers.iter().map(|name| self.folder.join(name)).collect()
     }
 
+    /// The length of each layer, lowest first.
+    pub fn layer_lengths(&self) -> io::Result<Vec<u64>> {
+        self.layer_paths().iter().map(|path| Ok(path.metadata()?.len())).collect()
+    }
+
+    /// Makes this template's folder out of hard links to the files of a template of another image,
+    /// with `layers` in place of that one's. Blocks until it is synced.
+    pub fn link_with_layers(&self, source: &Self, layers: Vec<PathBuf>) -> Result<()> {
+        let mut links = source.files()?;
+        links.retain(|(name, _)| {
+            ![files::MANIFEST, files::SIZES].contains(&&**name)
+                && !source.manifest.layers.contains(name)
+        });
+        links.extend(self.manifest.layers.iter().cloned().zip(layers));
+        self.install(&links).context("linking the template's files")?;
+        self.seal()
+    }
+
     /// The files that clones map.
     pub fn mapped_files(&self) -> impl Iterator<Item = &str> {
         let is_vm = self.manifest.hypervisor.isolation() == Isolation::Vm;
@@ -106,6 +126,10 @@ fn make_read_only(root: &Path, name: &Path, sizes: &mut BTreeMap<PathBuf, u64>) 
         0o755
     } else if found.is_file() {
         sizes.insert(name.into(), found.len());
+        // It is another template's too, or the cache's, and so has been synced.
+        if found.nlink() > 1 && (found.uid(), found.mode() & 0o7777) == (0, files::mode(name)) {
+            return Ok(());
+        }
         files::mode(name)
     } else {
         // A VMM wrote part of this folder, so links and special files are not trusted.

@@ -67,8 +67,8 @@ pub enum Cli {
     Pager(helper::Pager),
     #[command(hide = true)]
     VolumeServer(helper::VolumeServer),
-    #[command(hide = true, name = sandboxd_oci::UNPACK_COMMAND)]
-    Unpack {
+    #[command(hide = true, name = sandboxd_converter::CONVERT_COMMAND)]
+    Convert {
         order: String,
     },
 }
@@ -87,7 +87,7 @@ impl Cli {
             Self::Df(df) => df.run(),
             Self::Pool(pool) => pool.run(),
             Self::Prepare(prepare) => prepare.run(),
-            Self::Unpack { order } => sandboxd_oci::run_unpacker(&order),
+            Self::Convert { order } => sandboxd_converter::run_converter(&order),
             Self::Jailer => match sandboxd_jail::run_jailer()? {},
             Self::Supervisor => match sandboxd_container::run_supervisor()? {},
             Self::ProbeCriu { tree } => sandboxd_container::run_probe(&tree),

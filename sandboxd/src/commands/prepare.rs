@@ -33,7 +33,7 @@ impl Prepare {
         require_root()?;
         LogFormat::Text.install();
         let (cache, debian) = (config.cache(), config.debian());
-        guest_image::replace_old_erofs_utils(&cache, &debian)?;
+        guest_image::erofs_utils(&cache, &debian)?;
         let mut host = config.host();
         if config.runtime == Choice::CloudHypervisor {
             // The cache may be meant for another host.

@@ -157,6 +157,7 @@ impl Serve {
                 admission: daemon.admission.clone(),
                 templates: daemon.templates.clone(),
                 builds: daemon.builds.clone(),
+                images: daemon.images.clone(),
                 volumes: daemon.volumes.clone(),
                 driver: daemon.driver.clone(),
                 metrics: daemon.metrics.clone(),

@@ -64,6 +64,19 @@ impl Store {
         self.readers.count(sql!(sql, team)).await
     }
 
+    /// The names of a team's templates and snapshots, without their tags.
+    pub async fn names(&self, team: &TeamId) -> Result<Vec<String>> {
+        let sql = "SELECT name AS id FROM user_templates WHERE team_id = $1 \
+            UNION SELECT name FROM snapshot_names WHERE team_id = $1";
+        self.readers.ids(sql!(sql, team)).await
+    }
+
+    pub async fn has_name(&self, team: &TeamId, name: &str) -> Result<bool> {
+        let sql = "SELECT name AS id FROM user_templates WHERE team_id = $1 AND name = $2 \
+            UNION SELECT name FROM snapshot_names WHERE team_id = $1 AND name = $2";
+        Ok(self.readers.id::<String>(sql!(sql, team, name)).await?.is_some())
+    }
+
     pub async fn tags(&self, team: &TeamId, name: &str) -> Result<Vec<TagRecord>> {
         let sql = "SELECT * FROM template_tags WHERE team_id = $1 AND name = $2 ORDER BY tag";
         let decode = |row: &Row| {

@@ -1,14 +1,18 @@
 //! Makes a traced thread perform system calls, and leaves it as it was found.
 
+use std::fs::File;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use procfs::process::{MMapPath, MemoryMap};
 use sandboxd_sys::ptrace::{Registers, Stop, Tracee};
 
 /// A thread that has not stopped or run by then is in a wait that a container has arranged, such as
 /// a frozen cgroup of its own.
 const TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_VDSO_BYTES: u64 = 64 << 10;
 const SYSCALL_BYTES: u64 = 2;
 const CODE_SEGMENT_64_BIT: u64 = 0x33;
 
@@ -37,6 +41,17 @@ pub fn is_in_syscall(tracee: &Tracee) -> io::Result<bool> {
     Ok(tracee.registers()?.orig_rax.cast_signed() >= 0)
 }
 
+/// The address of a `syscall` instruction in a process's vDSO, which no discarding can change.
+pub fn find_syscall_instruction<'a>(
+    mut mappings: impl Iterator<Item = &'a MemoryMap>,
+    memory: &File,
+) -> Option<u64> {
+    let (start, end) = mappings.find(|it| it.pathname == MMapPath::Vdso)?.address;
+    let mut code = vec![0; usize::try_from((end - start).min(MAX_VDSO_BYTES)).ok()?];
+    memory.read_exact_at(&mut code, start).ok()?;
+    Some(start + code.windows(2).position(|bytes| bytes == [0x0F, 0x05])? as u64)
+}
+
 #[derive(Debug)]
 pub struct Injector<'a> {
     tracee: &'a Tracee,
@@ -60,10 +75,23 @@ impl<'a> Injector<'a> {
 
     /// Returns the call's result, which is a negative number for an error. The thread runs that one
     /// instruction and no other. After a failure it is stopped, or dead.
-    pub fn call(&self, number: libc::c_long, [rdi, rsi, rdx]: [u64; 3]) -> Result<i64> {
+    pub fn call<const N: usize>(&self, number: libc::c_long, arguments: [u64; N]) -> Result<i64> {
+        let [rdi, rsi, rdx, r10, r8, r9] =
+            std::array::from_fn(|at| *arguments.get(at).unwrap_or(&0));
         let (rip, rax) = (self.instruction, number.cast_unsigned());
         // With no call number in `orig_rax`, the kernel has no interrupted call to restart.
-        let registers = Registers { rip, rax, orig_rax: u64::MAX, rdi, rsi, rdx, ..self.registers };
+        let registers = Registers {
+            rip,
+            rax,
+            orig_rax: u64::MAX,
+            rdi,
+            rsi,
+            rdx,
+            r10,
+            r8,
+            r9,
+            ..self.registers
+        };
         self.tracee.set_registers(&registers)?;
         self.run_into_call()?;
         // A restartable sequence can divert the thread to code of its own, whose call must not run

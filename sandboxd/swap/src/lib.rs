@@ -13,16 +13,20 @@
 //!
 //! The file is complete before any page is discarded, and is emptied only when all are back. A
 //! daemon that finds a complete file can therefore always swap it in, even for the second time.
+//!
+//! [`map_over`] uses the same means to give a VMM an image's layers.
 
 mod file;
 mod freezer;
 mod inject;
 mod pages;
+mod remap;
 mod swapper;
 mod timers;
 
 pub use file::{SwapFile, swap_in};
 pub use freezer::Freezer;
+pub use remap::map_over;
 pub use swapper::{Job, Mode, Outcome, SWAPPER_COMMAND, run_swapper};
 
 const PAGE: u64 = 4096;

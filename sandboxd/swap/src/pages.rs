@@ -87,12 +87,8 @@ impl AddressSpace {
         })
     }
 
-    /// The address of a `syscall` instruction that no discarding can change.
     pub fn syscall_instruction(&self) -> Option<u64> {
-        let (start, end) = self.mappings.iter().find(|it| it.pathname == MMapPath::Vdso)?.address;
-        let mut code = vec![0; usize::try_from((end - start).min(BATCH_BYTES)).ok()?];
-        self.memory.read_exact_at(&mut code, start).ok()?;
-        Some(start + code.windows(2).position(|bytes| bytes == [0x0F, 0x05])? as u64)
+        crate::inject::find_syscall_instruction(self.mappings.iter(), &self.memory)
     }
 
     /// Calls `visit` with each page that only this process has, unless it would read the same after

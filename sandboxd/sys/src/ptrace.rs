@@ -43,6 +43,11 @@ impl Tracee {
         self.request(libc::PTRACE_SETOPTIONS, options)
     }
 
+    /// Lets [`Stop::Syscall`] be told from a signal. Its seccomp filters stay in force.
+    pub fn mark_syscall_stops(&self) -> io::Result<()> {
+        self.request(libc::PTRACE_SETOPTIONS, libc::PTRACE_O_TRACESYSGOOD)
+    }
+
     /// Lets it run until it enters or leaves a system call. A `signal` other than 0 is delivered.
     pub fn run_to_syscall(&self, signal: i32) -> io::Result<()> {
         self.request(libc::PTRACE_SYSCALL, signal)
@@ -70,10 +75,11 @@ impl Tracee {
     }
 
     fn wait_for(&self, which: libc::pid_t, flags: libc::c_int) -> io::Result<Option<Stop>> {
-        let mut status = 0;
+        // Other threads' children are left to those threads.
+        let (mut status, flags) = (0, flags | libc::__WALL | libc::__WNOTHREAD);
         loop {
             // SAFETY: the kernel writes one integer to `status`.
-            match check(unsafe { libc::waitpid(which, &raw mut status, libc::__WALL | flags) })? {
+            match check(unsafe { libc::waitpid(which, &raw mut status, flags) })? {
                 0 => return Ok(None),
                 thread if thread.cast_signed() == self.0 => break,
                 _ => {}

@@ -92,7 +92,7 @@ impl Templates {
         Ok(template)
     }
 
-    async fn boot(&self, template: &Template) -> Result<(Machine, Control, BootFiles)> {
+    async fn boot(&self, template: &Arc<Template>) -> Result<(Machine, Control, BootFiles)> {
         let (slot, manifest) = (self.launcher.slots.take().await?, template.manifest.clone());
         let runtime = self.launcher.runtime.clone();
         let prepare = move || runtime.prepare_boot(&slot, &manifest).map(|files| (files, slot));
@@ -100,7 +100,15 @@ impl Templates {
         let machine = Machine::new(self.launcher.runtime.boot(slot, template).await?);
         let late =
             |_| anyhow!("the guest was not ready in {BOOT_TIMEOUT:?}{}", machine.vm.log_tail());
-        let control = timeout(BOOT_TIMEOUT, machine.wait_for_agent()).await.map_err(late)??;
+        let start = async {
+            let mut control = machine.wait_for_agent().await?;
+            if !template.manifest.is_image {
+                machine.vm.map_layers(template).await?;
+                machine.complete_root(&mut control, template).await?;
+            }
+            anyhow::Ok(control)
+        };
+        let control = timeout(BOOT_TIMEOUT, start).await.map_err(late)??;
         Ok((machine, control, written))
     }
 
@@ -159,6 +167,10 @@ fn fill_folder(
     let datasets = template.manifest.dataset_files().map(|name| folder.join(name));
     let targets = template.layer_paths().into_iter().chain(datasets);
     layers.iter().zip(targets).try_for_each(|(from, to)| link_or_copy(from, &to))?;
+    if let Some(least_mib) = template.manifest.layer_device_mib {
+        let bytes = template.layer_lengths()?.iter().sum::<u64>().max(u64::from(least_mib) << 20);
+        File::create_new(folder.join(files::LAYER_DEVICE))?.set_len(bytes)?;
+    }
     if template.manifest.hypervisor.isolation() == Isolation::Vm {
         let kernel = Kernel::get(cache, debian)?;
         link_or_copy(&kernel.image(), &folder.join(files::KERNEL))?;

@@ -4,6 +4,7 @@
 //! To *capture* a template is to boot its layers once, run its start command, and save the guest.
 
 mod capture;
+mod images;
 mod load;
 mod names;
 mod stock;
@@ -26,6 +27,8 @@ use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
 pub use self::capture::fingerprint;
+pub use self::images::ImageFiles;
+use self::images::ImageTemplates;
 use self::load::Loading;
 pub use self::variants::{Dataset, Resize};
 use self::variants::{datasets_of, root_of};
@@ -55,6 +58,7 @@ pub struct Templates {
     pub build_launcher: Arc<Launcher>,
     tasks: Tasks,
     loading: Loading,
+    images: ImageTemplates,
     /// A team captures one new size at a time.
     variant_turns: KeyedLocks<TeamId>,
     ssh_server_turn: Arc<tokio::sync::Mutex<()>>,
@@ -80,6 +84,7 @@ impl Templates {
             build_launcher,
             tasks,
             loading: Loading::default(),
+            images: ImageTemplates::default(),
             variant_turns: KeyedLocks::default(),
             ssh_server_turn: Arc::default(),
             used: Notify::new(),
@@ -103,6 +108,12 @@ impl Templates {
         let turn = self.ssh_server_turn.clone().lock_owned().await;
         let fetch = move || (SshServer::archive(&cache, &debian), turn).0;
         Ok(spawn_blocking(fetch).await??)
+    }
+
+    /// How long a create waits for its template. It is told to come back a little before E2B's
+    /// clients would give up.
+    pub fn longest_wait(&self) -> Duration {
+        self.launcher.timeout * 5 / 6
     }
 
     /// The size of `base`, and of a build that asks for none.

@@ -9,7 +9,7 @@ use sandboxd_store::{BuildRecord, SnapshotFilter, TeamId};
 
 use crate::Templates;
 use crate::load::Loaded;
-use crate::variants::OWN_SIZE;
+use crate::variants::{OWN_SIZE, Variant};
 
 impl Templates {
     /// Loads a template in its own size. Returns none if the name is neither a stock template's nor
@@ -52,8 +52,9 @@ impl Templates {
         }
         let template = self.artifacts.replication.open_template(folder, Need::Readable).await?;
         if !self.launcher.can_clone(&template.manifest) {
-            let shape = template.manifest.shape;
-            return self.variant(team, folder, template, shape, Vec::new()).await;
+            let own =
+                Variant { shape: template.manifest.shape, datasets: Vec::new(), image_mib: None };
+            return self.variant(team, folder, template, own).await;
         }
         self.load(folder, async { Ok(template) }).await
     }

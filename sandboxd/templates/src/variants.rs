@@ -1,5 +1,5 @@
 //! Variants: a template's layers and start command, captured again in another size, with
-//! datasets, or on another hypervisor.
+//! datasets, for images, or on another hypervisor.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use futures_util::future::OptionFuture;
 use sandboxd_admission::{Size, VariantClaim};
 use sandboxd_artifacts::{LoadedTemplate, Need};
 use sandboxd_common::{Error, Result};
-use sandboxd_snapshot::{Manifest, Shape, Template};
+use sandboxd_snapshot::{Manifest, Recipe, Shape, Template};
 use sandboxd_store::TeamId;
 
 use crate::Templates;
@@ -17,7 +17,7 @@ use crate::load::Loaded;
 const LEAST_MEMORY_MIB: u32 = 256;
 const MAX_DATASETS: usize = 4;
 /// A guest's kernel takes 64 bytes of memory for each page of a device. This lets it take a quarter.
-const DATASET_BYTES_PER_MEMORY_BYTE: u64 = 16;
+pub(crate) const DEVICE_BYTES_PER_MEMORY_BYTE: u64 = 16;
 /// Ends the id of a variant that replaces a template which this node can't clone. Such a variant
 /// doesn't count against `limits.variants`.
 pub const OWN_SIZE: &str = "@own";
@@ -32,14 +32,27 @@ pub fn datasets_of(id: &str) -> impl Iterator<Item = &str> {
     id.split('+').skip(1)
 }
 
-fn variant_id(root: &str, own: Shape, shape: Shape, datasets: &[Dataset]) -> String {
-    if shape == own && datasets.is_empty() {
-        return format!("{root}{OWN_SIZE}");
+/// How a variant differs from its template.
+#[derive(Debug)]
+pub(crate) struct Variant {
+    pub shape: Shape,
+    pub datasets: Vec<Dataset>,
+    /// If this is set, the guest is saved before it has a root, for images of up to so many MiB.
+    pub image_mib: Option<u32>,
+}
+
+impl Variant {
+    fn id(&self, root: &str, own: Shape) -> String {
+        let Self { shape, datasets, image_mib } = self;
+        if *shape == own && datasets.is_empty() && image_mib.is_none() {
+            return format!("{root}{OWN_SIZE}");
+        }
+        let Shape { cpus, memory_mib, disk_mib } = *shape;
+        let disk = if disk_mib == own.disk_mib { String::new() } else { format!("x{disk_mib}") };
+        let images = image_mib.map(|mib| format!("-images{mib}")).unwrap_or_default();
+        let datasets: String = datasets.iter().flat_map(|it| ["+", &it.id]).collect();
+        format!("{root}@{cpus}x{memory_mib}{disk}{images}{datasets}")
     }
-    let Shape { cpus, memory_mib, disk_mib } = shape;
-    let disk = if disk_mib == own.disk_mib { String::new() } else { format!("x{disk_mib}") };
-    let datasets: String = datasets.iter().flat_map(|it| ["+", &it.id]).collect();
-    format!("{root}@{cpus}x{memory_mib}{disk}{datasets}")
 }
 
 /// A frozen volume's image.
@@ -51,17 +64,18 @@ pub struct Dataset {
 }
 
 /// Those that a guest of this size can have as devices. It mounts the others like any volume.
-fn fitting(mut datasets: Vec<Dataset>, shape: Shape) -> Vec<Dataset> {
+pub(crate) fn fitting(mut datasets: Vec<Dataset>, shape: Shape, taken_bytes: u64) -> Vec<Dataset> {
     datasets.sort();
     datasets.dedup();
-    let mut room = shape.memory_bytes() * DATASET_BYTES_PER_MEMORY_BYTE;
+    let mut room =
+        (shape.memory_bytes() * DEVICE_BYTES_PER_MEMORY_BYTE).saturating_sub(taken_bytes);
     datasets.retain(|it| room.checked_sub(it.bytes).map(|left| room = left).is_some());
     datasets.truncate(MAX_DATASETS);
     datasets
 }
 
 /// The parts of a size that a request asks for.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Resize {
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
@@ -94,14 +108,15 @@ impl Templates {
         let (manifest, root) = (&template.template.manifest, root_of(&template.id));
         let (own, shape) = (manifest.shape, self.resized(manifest.shape, size)?);
         let needs_new_agent = datasets.is_some() && !manifest.mounts_volumes();
-        let datasets = fitting(datasets.unwrap_or_default(), shape);
-        let id = variant_id(root, own, shape, &datasets);
+        let datasets = fitting(datasets.unwrap_or_default(), shape, 0);
+        let variant = Variant { shape, datasets, image_mib: None };
+        let id = variant.id(root, own);
         let claim = match id.ends_with(OWN_SIZE) {
             true if !needs_new_agent => return Ok((template, None)),
             true => None,
             false => Some(self.admission.claim_variant(team, &id).await?),
         };
-        Ok((self.variant(team, root, template.template.clone(), shape, datasets).await?, claim))
+        Ok((self.variant(team, root, template.template.clone(), variant).await?, claim))
     }
 
     /// Changes a shape as asked, if the limits allow the result.
@@ -137,10 +152,10 @@ impl Templates {
         team: &TeamId,
         root: &str,
         source: Arc<Template>,
-        shape: Shape,
-        datasets: Vec<Dataset>,
+        variant: Variant,
     ) -> Loaded {
-        let id = variant_id(root, source.manifest.shape, shape, &datasets);
+        let id = variant.id(root, source.manifest.shape);
+        let Variant { shape, datasets, image_mib } = variant;
         let (this, team, row) = (self.clone(), team.clone(), id.clone());
         let open = async move {
             if source.manifest.recipe.systemd {
@@ -150,10 +165,14 @@ impl Templates {
             let size = Size { cpus: shape.cpus, memory_mib: shape.memory_mib };
             let _reservation = this.admission.reserve(&team, size)?;
             let (old, source_id) = (source.manifest.clone(), source.id());
-            let manifest = Manifest {
+            let mut manifest = Manifest {
                 datasets: datasets.iter().map(|it| it.id.clone()).collect(),
                 ..this.launcher.manifest(shape, old.layers.len(), old.defaults, old.recipe)
             };
+            if image_mib.is_some() {
+                (manifest.is_image, manifest.recipe) = (true, Recipe::default());
+                manifest.layer_device_mib = image_mib.filter(|_| this.launcher.has_vms());
+            }
             let layers = async {
                 let whole = this.artifacts.replication.open_template(&source_id, Need::Whole);
                 let images = datasets.into_iter().map(|it| it.image);
@@ -192,7 +211,9 @@ impl Templates {
             unused.min_by_key(|row| loaded.peek(&row.id).map(|it| *it.last_used.lock()))
         else {
             let root = &format!("{}@", root_of(id));
-            let plain = rows.iter().filter(|row| datasets_of(&row.id).next().is_none());
+            let plain = rows
+                .iter()
+                .filter(|row| datasets_of(&row.id).next().is_none() && !row.id.contains("-images"));
             let built: Vec<_> = plain.filter_map(|row| row.id.strip_prefix(root)).collect();
             return Err(Error::Invalid(format!(
                 "this server builds no more sizes (limits.variants); as cpuCount x memoryMB, it \

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use sandboxd_admission::Admission;
 use sandboxd_common::{Error, KeyedLocks, Result, Tasks};
+use sandboxd_converter::Converter;
 use sandboxd_store::Store;
 
 use crate::folders::Folders;
@@ -21,10 +22,11 @@ pub struct Parts {
     pub admission: Arc<Admission>,
     pub tasks: Tasks,
     pub launcher: Launcher,
+    pub converter: Arc<Converter>,
     pub is_in_cluster: bool,
     /// Where a single node keeps volumes, unless the settings name a folder.
     pub default_folder: PathBuf,
-    /// For servers' sockets and for scratch files. It lies in the data folder.
+    /// For servers' sockets. It lies in the data folder.
     pub servers_folder: PathBuf,
     pub slots: PathBuf,
     /// The owner of new volumes' files on the host.
@@ -40,7 +42,8 @@ pub struct Volumes {
     pub(crate) servers: Arc<Servers>,
     /// Held while a volume is frozen or deleted.
     pub(crate) turns: KeyedLocks<String>,
-    is_on_data_disk: bool,
+    pub(crate) converter: Arc<Converter>,
+    pub(crate) is_on_data_disk: bool,
 }
 
 impl Volumes {
@@ -70,8 +73,9 @@ impl Volumes {
             uid: parts.uid,
             running: Running::default(),
         });
-        let turns = KeyedLocks::default();
-        let this = Self { settings, store, admission, tasks, servers, turns, is_on_data_disk };
+        let (turns, converter) = (KeyedLocks::default(), parts.converter);
+        let this =
+            Self { settings, store, admission, tasks, servers, turns, converter, is_on_data_disk };
         this.count_bytes().await?;
         let offered = this.settings.host_folders.values();
         this.servers.adopt(offered).await.context("finding volumes' servers")?;

@@ -82,8 +82,10 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
     @class_operation
     async def create(
         cls: Any,
-        template: str = "base",
+        template: str | None = None,
         *,
+        image: str | None = None,
+        login: tuple[str, str] | None = None,
         timeout: float = 300,
         env: Mapping[str, str] | None = None,
         metadata: Mapping[str, str] | None = None,
@@ -99,7 +101,10 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         idempotency_key: str | None = None,
         daemon: Daemon | None = None,
     ) -> Own:
-        """Starts a sandbox from a template or a snapshot.
+        """Starts a sandbox from a template or a snapshot, which is `base` by default.
+
+        With `image`, it starts from an OCI image instead, which is pulled if need be. `login` is a
+        user name and a password for that image's registry.
 
         `env` sets variables for every command. `metadata` holds labels that `list` can filter by.
         `cpus`, `memory_mib` and `disk_mib` default to the template's size. `volumes` maps paths in
@@ -114,8 +119,11 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         the same call with the same `idempotency_key` returns it again.
         """
         http, network = cls._http(daemon), network or Network()
+        if template is None and image is None:
+            template = "base"
         body = {
-            "templateID": template,
+            **({} if template is None else {"templateID": template}),
+            **image_fields(image, login),
             "timeout": math.ceil(timeout),
             "envVars": dict(env or {}),
             "metadata": dict(metadata or {}),
@@ -315,9 +323,13 @@ async def _create(http: Http, body: dict[str, Any], key: str | None) -> Any:
     try:
         return await create()
     except BusyError:
-        # It may be a template that is built at its first use, which can take many minutes.
-        with suppress(NotFoundError):
-            await prepare(http, body["templateID"])
+        # It may wait for a pull, or for a template's first build. Both can take many minutes.
+        if "image" in body or "imageRegistry" in body:
+            name = body.get("image") or body["templateID"]
+            await pull(http, {"image": name, "imageRegistry": body.get("imageRegistry")})
+        else:
+            with suppress(NotFoundError):
+                await prepare(http, body["templateID"])
         return await create()
 
 
@@ -331,6 +343,17 @@ async def _resume(http: Http, id: str, timeout: float | None) -> Any:
 async def prepare(http: Http, template: str) -> None:
     path = route("sandboxd", "v1", "templates", template, "prepare")
     await http.call("POST", path, is_repeatable=True, timeout=None)
+
+
+async def pull(http: Http, body: dict[str, object]) -> None:
+    await http.call("POST", "/sandboxd/v1/pulls", body, is_repeatable=True, timeout=None)
+
+
+def image_fields(image: str | None, login: tuple[str, str] | None) -> dict[str, object]:
+    fields: dict[str, object] = {} if image is None else {"image": image}
+    if login:
+        fields["imageRegistry"] = {"type": "registry", "username": login[0], "password": login[1]}
+    return fields
 
 
 async def kill(http: Http, id: str) -> None:

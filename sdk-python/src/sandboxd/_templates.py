@@ -76,6 +76,13 @@ class BaseTemplate(Modal[Mode]):
         await _lifecycle.prepare(connect_to(cls._mode, daemon), name)
 
     @class_operation
+    async def pull(
+        cls: Any, image: str, *, login: tuple[str, str] | None = None, daemon: Daemon | None = None
+    ) -> None:
+        """Pulls an OCI image, so that no create from it waits."""
+        await _lifecycle.pull(connect_to(cls._mode, daemon), _lifecycle.image_fields(image, login))
+
+    @class_operation
     async def remove(cls: Any, name: str, *, daemon: Daemon | None = None) -> None:
         """Removes a template or a snapshot, or one tag of it. Its sandboxes run on."""
         await connect_to(cls._mode, daemon).call("DELETE", route("templates", name))

@@ -2,8 +2,10 @@
 
 mod disk_folders;
 mod grow;
+mod image;
 mod modules;
 mod network;
+mod partitions;
 mod root;
 
 use std::ffi::CString;
@@ -11,8 +13,9 @@ use std::ffi::CString;
 use anyhow::{Context, Result};
 use rustix::mount::MountFlags;
 
+pub use self::image::adapt_image;
 pub use self::network::connect_network;
-pub use self::root::{Disk, mount_image, mount_root, set_up_container};
+pub use self::root::{Disk, PendingRoot, mount_image, prepare, set_up_container};
 
 /// The flags of a file system that has neither programs nor devices.
 pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
@@ -34,4 +37,12 @@ pub fn mount(
 /// init, as variables.
 pub fn has_parameter(name: &str) -> bool {
     std::env::var_os(name).is_some()
+}
+
+/// Writes a new file in place of any old one. Opening the old one would have overlayfs copy it, and
+/// wait for the disk.
+fn replace_file(path: &str, content: &[u8]) -> std::io::Result<()> {
+    let draft = format!("{path}.new");
+    std::fs::write(&draft, content)?;
+    std::fs::rename(draft, path)
 }

@@ -1,6 +1,7 @@
 //! Builds the root: an overlay of the shared erofs layers and this guest's own ext4 disk.
 
 use std::fs::{self, File};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::time::{Duration, Instant};
 
@@ -9,13 +10,18 @@ use guest_protocol::{
     BLOCK_ROOT_PARAMETER, BUILD_PARAMETER, GATEWAY_IP, LAYER_COUNT_PARAMETER, NET_SYSCTLS,
     SYSTEMD_PARAMETER,
 };
-use rustix::mount::{MountFlags, MountPropagationFlags, mount_change, mount_move};
+use rustix::fs::CWD;
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount_change, mount_move,
+    move_mount, open_tree,
+};
 use rustix::process::{Resource, Rlimit, chroot, getrlimit, setrlimit};
 
 use super::disk_folders::DiskFolder;
 use super::grow::grow_to_fill;
-use super::{INERT, has_parameter, modules, mount};
+use super::{INERT, has_parameter, modules, mount, partitions};
 
+const DATA: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const OPEN_FILES: u64 = 65_536;
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -42,68 +48,112 @@ pub struct Disk {
     pub upper: File,
 }
 
-pub fn mount_root() -> Result<Disk> {
+/// Does all that doesn't depend on the root's layers, so that a guest can be saved without them.
+pub fn prepare() -> Result<(Disk, PendingRoot)> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, "")?;
     modules::load_from_initramfs()?;
-
-    let layer_count: u8 = std::env::var(LAYER_COUNT_PARAMETER)
-        .with_context(|| format!("reading the kernel parameter {LAYER_COUNT_PARAMETER}"))?
-        .parse()?;
-    let mut layers = Vec::new();
-    // overlayfs lists the topmost layer first.
-    for index in (0..layer_count).rev() {
-        let target = format!("/layer{index}");
-        mount_image(index, &target)?;
-        layers.push(target);
-    }
     wait_for("/dev/vda")?;
     mount("/dev/vda", "/disk", "ext4", MountFlags::NOATIME, "noinit_itable")?;
-    if let Err(error) = grow_to_fill("/dev/vda", "/disk") {
-        eprintln!("{error:#}");
-    }
+    warn(grow_to_fill("/dev/vda", "/disk"));
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
     let barrier = File::options().write(true).create(true).truncate(false).open("/disk/barrier")?;
-    let outside = Disk { barrier, upper: File::open("/disk/upper")? };
+    let disk = Disk { barrier, upper: File::open("/disk/upper")? };
     let is_build = has_parameter(BUILD_PARAMETER);
     let disk_folders = if is_build { Vec::new() } else { DiskFolder::open_all("/disk")? };
-    // Without redirect_dir, renaming a folder of the base fails with EXDEV.
-    let options = format!(
-        "lowerdir={},upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on",
-        layers.join(":")
-    );
-    mount("overlay", "/next", "overlay", MountFlags::NOATIME, &options)?;
 
-    fs::create_dir_all("/next/dev")?;
-    mount_move("/dev", "/next/dev").context("moving /dev")?;
-    std::env::set_current_dir("/next")?;
-    mount_move(".", "/").context("moving the root")?;
-    chroot(".")?;
-    std::env::set_current_dir("/")?;
-
+    let devices: u8 = std::env::var(LAYER_COUNT_PARAMETER)
+        .with_context(|| format!("reading the kernel parameter {LAYER_COUNT_PARAMETER}"))?
+        .parse()?;
+    (0..devices).try_for_each(|index| wait_for(&image_device(index)))?;
+    mount_image(devices, &modules::folder())?;
     mount_kernel_file_systems()?;
     configure()?;
-    let modules = mount_image(layer_count, &modules::folder());
-    let extras = disk_folders.into_iter().map(DiskFolder::mount);
-    for result in extras.chain([modules.and_then(|()| modules::load_on_demand())]) {
-        // Whatever has become of their mount points, the owner must still reach the files.
-        if let Err(error) = result {
-            eprintln!("{error:#}");
+    modules::load_on_demand()?;
+    Ok((disk, PendingRoot { devices, disk_folders }))
+}
+
+/// What is left to do once the layers are known.
+pub struct PendingRoot {
+    devices: u8,
+    disk_folders: Vec<DiskFolder>,
+}
+
+impl PendingRoot {
+    /// With no `partitions`, each layer is a device. Every thread gets the new root.
+    pub fn enter(self, partitions: &[u64]) -> Result<()> {
+        let devices = match partitions {
+            [] => (0..self.devices).map(image_device).collect(),
+            _ => partitions::add(&image_device(0), partitions)?,
+        };
+        let mut layers = Vec::new();
+        // overlayfs lists the topmost layer first.
+        for (index, device) in devices.iter().enumerate().rev() {
+            layers.push(format!("/layer{index}"));
+            mount_erofs(device, &format!("/layer{index}"))?;
         }
+        // Without redirect_dir, renaming a folder of the base fails with EXDEV.
+        let options = format!(
+            "lowerdir={},upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on",
+            layers.join(":")
+        );
+        mount("overlay", "/next", "overlay", MountFlags::NOATIME, &options)?;
+
+        let moved = ["/dev", "/proc", "/sys", &modules::folder()].map(MovingMount::of);
+        std::env::set_current_dir("/next")?;
+        mount_move(".", "/").context("moving the root")?;
+        chroot(".")?;
+        std::env::set_current_dir("/")?;
+        let [dev, proc, sys, modules] = moved;
+        [dev, proc, sys].into_iter().try_for_each(|it| it?.attach())?;
+        mount_run()?;
+        write_etc()?;
+        // Whatever has become of their mount points, the owner must still reach the files.
+        warn(modules.and_then(MovingMount::attach));
+        self.disk_folders.into_iter().map(DiskFolder::mount).for_each(warn);
+        // Container engines and systemd count on this.
+        Ok(mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)?)
     }
-    // Container engines and systemd count on this.
-    mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)?;
-    Ok(outside)
+}
+
+/// A mount that goes to the same path in the new root.
+struct MovingMount(String, OwnedFd);
+
+impl MovingMount {
+    fn of(path: &str) -> Result<Self> {
+        Ok(Self(path.into(), open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLOEXEC)?))
+    }
+
+    fn attach(self) -> Result<()> {
+        let Self(path, tree) = self;
+        fs::create_dir_all(&path).with_context(|| format!("creating {path}"))?;
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+        move_mount(tree, "", CWD, &path, flags).with_context(|| format!("mounting {path}"))
+    }
+}
+
+fn warn(result: Result<()>) {
+    if let Err(error) = result {
+        eprintln!("{error:#}");
+    }
+}
+
+fn image_device(index: u8) -> String {
+    match has_parameter(BLOCK_ROOT_PARAMETER) {
+        false => format!("/dev/pmem{index}"),
+        true => format!("/dev/vd{}", char::from(b'b' + index)),
+    }
 }
 
 /// Mounts the read-only device of this index.
 pub fn mount_image(index: u8, target: &str) -> Result<()> {
-    let (device, options) = match has_parameter(BLOCK_ROOT_PARAMETER) {
-        false => (format!("/dev/pmem{index}"), "dax=always"),
-        true => (format!("/dev/vd{}", char::from(b'b' + index)), ""),
-    };
-    wait_for(&device)?;
-    mount(&device, target, "erofs", MountFlags::RDONLY, options)
+    wait_for(&image_device(index))?;
+    mount_erofs(&image_device(index), target)
+}
+
+fn mount_erofs(device: &str, target: &str) -> Result<()> {
+    let options = if has_parameter(BLOCK_ROOT_PARAMETER) { "" } else { "dax=always" };
+    mount(device, target, "erofs", MountFlags::RDONLY, options)
 }
 
 /// Drivers probe in the background, and a device has its name a moment before it can be opened.
@@ -117,23 +167,25 @@ fn wait_for(device: &str) -> Result<()> {
 }
 
 fn mount_kernel_file_systems() -> Result<()> {
-    let data = MountFlags::NOSUID | MountFlags::NODEV;
     let terminals = "gid=5,mode=620,ptmxmode=666";
     mount("proc", "/proc", "proc", INERT, "")?;
     mount("sysfs", "/sys", "sysfs", INERT, "")?;
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, terminals)?;
     mount("mqueue", "/dev/mqueue", "mqueue", INERT, "")?;
-    mount("tmpfs", "/dev/shm", "tmpfs", data, "mode=1777,size=50%")?;
-    // Otherwise /run stays on the root, since images keep their servers' folders there.
-    if has_parameter(SYSTEMD_PARAMETER) {
-        mount("tmpfs", "/run", "tmpfs", data, "mode=755,size=20%")?;
-    }
-    mount("tmpfs", "/run/lock", "tmpfs", INERT, "mode=1777,size=5m")?;
+    mount("tmpfs", "/dev/shm", "tmpfs", DATA, "mode=1777,size=50%")?;
     symlink("/proc/self/fd", "/dev/fd")?;
     for (fd, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {
         symlink(format!("/proc/self/fd/{fd}"), format!("/dev/{name}"))?;
     }
     Ok(())
+}
+
+fn mount_run() -> Result<()> {
+    // Otherwise /run stays on the root, since images keep their servers' folders there.
+    if has_parameter(SYSTEMD_PARAMETER) {
+        mount("tmpfs", "/run", "tmpfs", DATA, "mode=755,size=20%")?;
+    }
+    mount("tmpfs", "/run/lock", "tmpfs", INERT, "mode=1777,size=5m")
 }
 
 fn configure() -> Result<()> {
@@ -143,7 +195,6 @@ fn configure() -> Result<()> {
                 .with_context(|| format!("setting {name}"))?;
         }
     }
-    write_etc()?;
     let open_files = Rlimit { current: Some(OPEN_FILES), maximum: Some(524_288) };
     Ok(setrlimit(Resource::Nofile, open_files)?)
 }

@@ -84,7 +84,8 @@ pub fn spawn(options: &StartOptions, request: &StartRequest) -> Result<Spawned, 
     env.extend(given.map(|(name, value)| (name.as_str(), value.into())));
 
     let starting = format!("starting '{}' in {}", config.cmd, cwd.display());
-    let program = Program::new(&config.cmd, &script::fit(&config.cmd, &config.args), env);
+    let name = program_for(&config.cmd);
+    let program = Program::new(name, &script::fit(name, &config.args), env);
     program.and_then(|program| launch(&program, request, user, &cwd, options)).map_err(|error| {
         match error.kind() {
             // `not_found` would tell the client that a process is missing.
@@ -96,6 +97,13 @@ pub fn spawn(options: &StartOptions, request: &StartRequest) -> Result<Spawned, 
             _ => Error::io(starting, error),
         }
     })
+}
+
+/// Clients run every command with `/bin/bash`, which an image may lack.
+fn program_for(name: &str) -> &str {
+    let shells = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"];
+    let found = || shells.into_iter().find(|path| Path::new(path).exists());
+    if name == shells[0] { found().unwrap_or(name) } else { name }
 }
 
 fn launch(

@@ -9,26 +9,26 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use guest_image::digest;
 use pmem_base::{Growth, create_disk};
-use sandboxd_admission::{DiskUsage, Reservation, Size, StorageClaim};
-use sandboxd_machine::Script;
-use sandboxd_oci::UnpackLimits;
+use sandboxd_admission::{Reservation, Size, StorageClaim};
+use sandboxd_converter::Kind;
+use sandboxd_machine::{Machine, Script};
 use sandboxd_snapshot::{Defaults, Isolation, Manifest, Recipe, Shape, Snapshot, Template};
-use sandboxd_store::{BuildRecord, now};
+use sandboxd_store::BuildRecord;
 use sandboxd_templates::fingerprint;
 use tokio::task::spawn_blocking;
 
 use crate::cache::{CachedFile, Scratch, upload_key};
 use crate::log::Log;
-use crate::plan::Plan;
+use crate::plan::{Parent, Plan};
 use crate::scope::Scope;
 use crate::tools::BuildTools;
-use crate::vm::BuildVm;
+use crate::vm::{BuildVm, export};
 use crate::work::Work;
 
-/// Each is a PCI device, of which a guest has 31.
-const MAX_LAYERS: usize = 16;
 /// As on E2B.
 const USUAL_READY: &str = "sleep 20";
+/// It leaves the user's own files alone, since a file whose owner is set is copied to the new layer.
+const GIVE_HOME_TO_USER: &str = "find /home/user ! -user user -exec chown -h user: {} + || true";
 const INSTALL_SYSTEMD: &str =
     concat!(include_str!("../packages.sh"), include_str!("../systemd.sh"));
 
@@ -44,6 +44,8 @@ pub struct Build<'a> {
     /// The id of the last result. Each key of the cache includes it, so a step that runs anew
     /// outdates all steps after it.
     last_result: String,
+    /// Whether its parent is an image.
+    is_image: bool,
     is_forced: bool,
     empty_disk: Option<CachedFile>,
     /// What the steps so far have written.
@@ -73,6 +75,7 @@ impl<'a> Build<'a> {
             layers: Vec::new(),
             parent: None,
             last_result: String::new(),
+            is_image: !matches!(plan.parent, Parent::Template(_)),
             is_forced: plan.force,
             empty_disk: None,
             disk: None,
@@ -146,6 +149,10 @@ impl<'a> Build<'a> {
     }
 
     async fn finish(&mut self, plan: &Plan) -> Result<(Arc<Template>, String)> {
+        if self.disk.is_some() && plan.gives_home_to_user && !plan.steps.is_empty() {
+            let give = Work::as_root(GIVE_HOME_TO_USER, String::new());
+            self.work("[finalize] Giving /home/user to `user`", give).await?;
+        }
         if self.disk.is_some() {
             self.add_layer().await.context("packing the files")?;
         }
@@ -202,9 +209,8 @@ impl<'a> Build<'a> {
             Some(layer) => layer,
             None => {
                 self.log.say("[finalize] Packing the files");
-                let tree = self.scratch.new_folder()?;
-                self.vm().await?.export(&tree, self.room()?).await?;
-                self.pack(&key, tree).await?
+                let vm = self.vm().await?;
+                self.pack(&key, vm.machine()).await?
             }
         };
         self.layers.push(layer.path);
@@ -230,14 +236,16 @@ impl<'a> Build<'a> {
             self.layers.clone(),
             &empty,
             self.disk.clone(),
+            self.is_image,
         )
         .await
     }
 
     fn check_layer_count(&self) -> Result<()> {
+        let most = self.tools.templates.launcher.max_layers();
         ensure!(
-            self.layers.len() < MAX_LAYERS,
-            "a template has at most {MAX_LAYERS} layers, and its parent has them all"
+            self.layers.len() < most,
+            "a template has at most {most} layers, and its parent has them all"
         );
         Ok(())
     }
@@ -298,26 +306,15 @@ impl<'a> Build<'a> {
         found.with_context(|| format!("the files with the hash {hash} were not uploaded"))
     }
 
-    /// Makes the next layer of `tree`.
-    async fn pack(&self, key: &str, tree: PathBuf) -> Result<CachedFile> {
-        let (tree, usage) = spawn_blocking(move || (tree.clone(), DiskUsage::of(&tree))).await?;
-        self.tools.admission.check_storage(&self.build.team, usage.bytes)?;
-        let (image, height, newest) =
-            (self.scratch.new_path(), self.layers.len(), now().as_second().try_into()?);
-        let image = spawn_blocking(move || {
-            pmem_base::build_base(&tree, &image, newest, height).map(|()| image)
-        })
-        .await??;
-        self.tools.cache.put(&self.build.team, key, &image).await
-    }
-
-    fn room(&self) -> Result<UnpackLimits> {
-        let BuildTools { settings, admission, .. } = self.tools;
-        admission.check_storage(&self.build.team, 0)?;
-        // The tree and its layer lie side by side.
-        let left = admission.storage_left(&self.build.team) / 2;
-        let bytes = (u64::from(settings.max_unpacked_mib) << 20).min(left);
-        Ok(UnpackLimits { bytes, files: settings.max_files.into() })
+    /// Makes a layer of what a guest has written.
+    async fn pack(&self, key: &str, machine: &Machine) -> Result<CachedFile> {
+        let (tools, team) = (self.tools, &self.build.team);
+        let mut control = machine.control().await?;
+        let convert =
+            tools.convert(team, Kind::Overlay, export(machine, &mut control), &self.scratch);
+        let (path, _) = machine.vm.watching(Box::pin(convert)).await?;
+        machine.vm.is_running().await?;
+        tools.cache.put(team, key, &path).await
     }
 }
 

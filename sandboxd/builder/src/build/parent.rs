@@ -1,21 +1,22 @@
 //! What a build starts from: another template's layers, those of a snapshot's template and one
-//! more, or an image as one layer.
+//! more, or an image's layers.
 
-use std::net::IpAddr;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use futures_util::{StreamExt, TryStreamExt};
 use sandboxd_admission::Size;
 use sandboxd_artifacts::{Name, Need, OpenSnapshot};
-use sandboxd_oci::{AddressCheck, Image, Kind, Repository, Source, unpack};
-use sandboxd_snapshot::Shape;
+use sandboxd_oci::Source;
+use sandboxd_snapshot::{Defaults, Shape};
+use sandboxd_templates::ImageFiles;
 use tokio_util::io::ReaderStream;
 
 use super::Build;
+use crate::cache::CachedFile;
+use crate::images::Pull;
 use crate::plan::Parent;
-use crate::vm::{export, start_snapshot};
+use crate::vm::start_snapshot;
 use crate::work::Work;
 
 const PROVISION: &str = concat!(
@@ -26,38 +27,29 @@ const PROVISION: &str = concat!(
 
 impl Build<'_> {
     pub(super) async fn start_from(&mut self, parent: &Parent) -> Result<()> {
-        let source = match parent {
+        let (tools, team, log) = (self.tools, &self.build.team, self.log);
+        let (progress, say) = (&Arc::default(), &|line: &str| log.output(line));
+        let pull = Pull { tools, team, scratch: &self.scratch, progress, say };
+        let ImageFiles { layers, id, defaults: Defaults { user, workdir, env }, .. } = match parent
+        {
             Parent::Template(name) => {
-                self.log.say(&format!("[base] FROM TEMPLATE {}", name.id()));
+                log.say(&format!("[base] FROM TEMPLATE {}", name.id()));
                 return self.inherit(name).await;
             }
-            Parent::Image(name, credentials) => {
-                self.log.say(&format!("[base] FROM {name}"));
-                let repository = Repository::new(
-                    name,
-                    credentials.clone(),
-                    &self.tools.settings.mirrors,
-                    self.address_check()?,
-                );
-                Source::Registry(repository.with_context(|| format!("pulling {name}"))?.into())
+            Parent::Image(name, login) => {
+                log.say(&format!("[base] FROM {name}"));
+                let pulled = async { pull.all_of(pull.registry(name, login.clone()).await?).await };
+                Box::pin(pulled).await.with_context(|| format!("pulling {name}"))?
             }
             Parent::Archive(hash) => {
-                self.log.say("[base] FROM an uploaded archive");
-                let (file, folder) = (
-                    tokio::fs::File::open(self.upload(hash).await?.path).await?,
-                    self.scratch.new_folder()?,
-                );
-                let chunks = ReaderStream::with_capacity(file, 256 << 10).err_into().boxed();
-                unpack(Kind::Plain, chunks, &folder, &mut self.room()?)
-                    .await
-                    .context("reading the archive")?;
-                Source::Folder(folder)
+                log.say("[base] FROM an uploaded archive");
+                let unpacked = async { pull.all_of(self.unpack_archive(hash).await?).await };
+                Box::pin(unpacked).await.context("reading the archive")?
             }
         };
-        self.pull(source).await.with_context(|| match parent {
-            Parent::Image(name, _) => format!("pulling {name}"),
-            _ => "reading the archive".into(),
-        })?;
+        (self.layers, self.last_result) = (layers, id);
+        (self.scope.env, self.scope.workdir) = (env, workdir);
+        self.scope.user = Some(user).filter(|user| !user.is_empty());
 
         let provision = Work::as_root(PROVISION, self.scope.workdir.clone().unwrap_or("/".into()));
         self.work("[base] Adding the account `user` and the usual tools", provision).await.map_err(
@@ -100,10 +92,8 @@ impl Build<'_> {
             None => {
                 self.log
                     .say("[base] Packing the snapshot's files, without those of container engines");
-                let tree = self.scratch.new_folder()?;
-                let exported = Box::pin(self.export_snapshot(snapshot, &tree)).await;
-                exported.with_context(|| format!("reading the snapshot {}", name.id()))?;
-                self.pack(&key, tree).await?
+                let packed = Box::pin(self.pack_snapshot(&key, snapshot)).await;
+                packed.with_context(|| format!("reading the snapshot {}", name.id()))?
             }
         };
         self.layers.push(layer.path);
@@ -112,46 +102,20 @@ impl Build<'_> {
     }
 
     /// Its guest counts against the team's quotas, in the snapshot's own size.
-    async fn export_snapshot(&mut self, snapshot: OpenSnapshot, tree: &Path) -> Result<()> {
+    async fn pack_snapshot(&self, key: &str, snapshot: OpenSnapshot) -> Result<CachedFile> {
         let Shape { cpus, memory_mib, .. } = snapshot.template.manifest.shape;
         let _reservation =
             self.tools.admission.reserve(&self.build.team, Size { cpus, memory_mib })?;
         let machine = start_snapshot(&self.tools.templates.launcher, snapshot, self.log).await?;
-        let export = Box::pin(export(&machine, tree, self.room()?));
-        self.claim.follow(machine.vm.jailed.folder(), export).await
+        let mut claim = self.tools.admission.claim_storage(&self.build.team);
+        claim.follow(machine.vm.jailed.folder(), Box::pin(self.pack(key, &machine))).await
     }
 
-    /// The registry is asked each time, since a tag moves and a right to pull can end.
-    async fn pull(&mut self, source: Source) -> Result<()> {
-        let image = Image::open(source).await?;
-        let key = format!("image {}", image.files_id());
-        let layer = match self.cached(&key).await? {
-            Some(layer) => layer,
-            None => {
-                let tree = self.scratch.new_folder()?;
-                image.unpack(&tree, self.room()?, |line| self.log.output(line)).await?;
-                self.pack(&key, tree).await?
-            }
-        };
-        (self.layers, self.last_result) = (vec![layer.path], layer.id);
-        let variables = image.settings.env.iter().flatten().filter_map(|pair| pair.split_once('='));
-        self.scope.env = variables.map(|(name, value)| (name.into(), value.into())).collect();
-        self.scope.user = image.settings.user.filter(|user| !user.is_empty());
-        self.scope.workdir = image
-            .settings
-            .working_dir
-            .filter(|folder| !folder.is_empty())
-            .map(|folder| format!("/{}", folder.trim_start_matches('/')));
-        Ok(())
-    }
-
-    /// A pull may reach only the addresses that a sandbox may.
-    fn address_check(&self) -> Result<AddressCheck> {
-        let address_filter = Arc::new(self.tools.templates.launcher.egress.address_filter()?);
-        Ok(Arc::new(move |address| {
-            let address_filter = address_filter.clone();
-            async move { matches!(address, IpAddr::V4(address) if address_filter.admits(address).await) }
-                .boxed()
-        }))
+    async fn unpack_archive(&self, hash: &str) -> Result<Source> {
+        let file = tokio::fs::File::open(self.upload(hash).await?.path).await?;
+        let (folder, room) = (self.scratch.new_folder()?, self.tools.room(&self.build.team)?);
+        let tar = ReaderStream::with_capacity(file, 256 << 10).err_into().boxed();
+        self.tools.converter.unpack(tar, &folder, room).await?;
+        Ok(Source::Folder(folder))
     }
 }

@@ -1,6 +1,7 @@
 //! One file for each command.
 
 mod mcp;
+mod pull;
 mod quotas;
 mod sandbox;
 mod template;

@@ -2,6 +2,7 @@
 
 mod children;
 mod drain;
+mod images;
 mod metrics;
 mod ownership;
 mod placing;

@@ -86,7 +86,7 @@ impl Replicator {
         if is_deleted { Ok(()) } else { result }
     }
 
-    pub(super) async fn describe(&self, id: &str) -> Result<()> {
+    pub(crate) async fn describe(&self, id: &str) -> Result<()> {
         let (_turn, exchange) = (self.turns.lock(id.into()).await, &self.cluster.exchange);
         match self.store.artifact(id).await?.filter(|it| !it.is_described).map(|it| it.snapshot_of)
         {

@@ -20,6 +20,7 @@ type OwnNode = State<Arc<Node>>;
 pub fn router(app: Arc<App>, node: Arc<Node>) -> Router {
     let of_app = Router::new()
         .route("/peer/v1/sandboxes/{id}", get(has).delete(kill))
+        .route("/peer/v1/images", post(offer_image))
         .route("/peer/v1/signed", get(has_signer));
     let of_node = Router::new()
         .route("/peer/v1/files/{file}/{chunk}/{blocks}", get(piece))
@@ -42,6 +43,15 @@ async fn start_child(node: OwnNode, body: Bytes) -> Json<Result<String, Error>> 
         node.start_child(serde_json::from_slice(&body).map_err(anyhow::Error::from)?).await
     };
     Json(start.await)
+}
+
+async fn offer_image(State(app): State<Arc<App>>, body: Bytes) -> Json<Result<String, Error>> {
+    let offer = async {
+        let (image, size) = serde_json::from_slice(&body).map_err(anyhow::Error::from)?;
+        let node = app.node.as_ref().expect("only a node has peers");
+        node.offer_image(&app.images, &image, size).await
+    };
+    Json(offer.await)
 }
 
 async fn take_up(node: OwnNode, Path(id): Path<String>) -> Result<(), ApiError> {

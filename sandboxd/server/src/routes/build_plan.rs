@@ -1,8 +1,7 @@
 //! Checks the body that starts a build, and turns it into a plan for the builder.
 
-use sandboxd_api::{BuildPlan, BuildStep, RegistryLogin};
+use sandboxd_api::{BuildPlan, BuildStep};
 use sandboxd_builder::{Parent, Plan, Step};
-use sandboxd_oci::Credentials;
 
 use crate::error::{ApiError, refuse_unknown};
 
@@ -11,21 +10,7 @@ use crate::error::{ApiError, refuse_unknown};
 pub fn parse(plan: BuildPlan, is_e2b: bool) -> Result<Plan, ApiError> {
     refuse_unknown(&plan.unknown, "")?;
     let given = |text: Option<String>| text.filter(|text| !text.trim().is_empty());
-    let credentials = match plan.from_image_registry {
-        None => None,
-        Some(RegistryLogin::Password { username, password }) => {
-            Some(Credentials { username, password })
-        }
-        Some(RegistryLogin::Gcp { service_account_json }) => {
-            Some(Credentials { username: "_json_key".into(), password: service_account_json })
-        }
-        Some(RegistryLogin::Aws) => {
-            return Err(ApiError::unsupported(
-                "AWS keys for a registry (pass the user AWS and the output of `aws ecr \
-                     get-login-password`)",
-            ));
-        }
-    };
+    let credentials = plan.from_image_registry.map(super::images::credentials).transpose()?;
     let parent = match (given(plan.from_image), given(plan.from_template), given(plan.from_archive))
     {
         (Some(image), None, None) => Parent::image(&image, credentials),
@@ -48,6 +33,7 @@ pub fn parse(plan: BuildPlan, is_e2b: bool) -> Result<Plan, ApiError> {
         start: given(plan.start_cmd),
         ready: given(plan.ready_cmd),
         docker_defaults: plan.docker_defaults == Some(true),
+        gives_home_to_user: is_e2b,
         systemd: plan.systemd,
     })
 }

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use sandboxd_api::{Connection, NewSandbox, check_metadata, check_variable};
+use sandboxd_sandbox::StartSource;
 use sandboxd_scheduler::{Create, Idempotency};
 use sandboxd_store::{Keep, SandboxSpec};
 use sandboxd_templates::Resize;
 
 use super::lifecycle::check_retention;
-use super::{network, views};
+use super::{images, network, views};
 use crate::error::{ApiError, refuse_unknown};
 use crate::extract::{Caller, IdempotencyKey, Object, Shared};
 use crate::reply::{Created, JsonWith, Result};
@@ -53,6 +54,7 @@ async fn create(
     });
     body.paused_retention_seconds.map(check_retention).transpose()?;
     body.network.as_ref().map(network::check).transpose()?;
+    let image = images::asked_for(app, &caller.team, &body).await?;
     let mounts = body.volume_mounts.clone().unwrap_or_default();
     let (volumes, datasets) = app.volumes.resolve(&caller.team, mounts).await?;
     let defaults = SandboxSpec {
@@ -63,7 +65,7 @@ async fn create(
     };
     let request = Create {
         team: caller.team,
-        template: body.template_id.clone(),
+        template: image.as_ref().map_or(&body.template_id, |it| &it.name).clone(),
         size: Resize {
             cpus: body.cpu_count,
             memory_mib: body.memory_mb,
@@ -79,7 +81,14 @@ async fn create(
         spec: SandboxSpec::from_request(body, defaults),
     };
     check(&request.spec)?;
-    let sandbox = app.scheduler.create(&app.templates, request).await?;
+    let sandbox = match image {
+        None => app.scheduler.create(&app.templates, request).await?,
+        Some(image) => {
+            app.scheduler.check(&request.spec)?;
+            let template = images::template(app, &image, &request).await?;
+            app.scheduler.create_from(StartSource::Template(template), request).await?
+        }
+    };
     if let Err(error) = app.volumes.check_unchanged(&sandbox.record().spec.volumes).await {
         sandbox.kill().await?;
         return Err(error.into());

@@ -6,6 +6,7 @@ mod build_plan;
 mod builds;
 mod create;
 mod durable;
+mod images;
 mod lifecycle;
 mod list;
 mod logs;
@@ -199,8 +200,12 @@ pub fn table() -> Table {
             "deleteTemplate", "Delete a template, a snapshot, or one tag")
         .route("DELETE /templates/tags", tags::remove,
             "removeTags", "Remove tags")
+        .route("POST /sandboxd/v1/pulls", images::pull,
+            "pullImage", "Pull an image, so that no create waits for it")
+        .route("GET /sandboxd/v1/pulls", images::list_pulls,
+            "listPulls", "The team's pulls that are under way")
         .route("DELETE /sandboxd/v1/build-cache", builds::empty_cache,
-            "emptyBuildCache", "Empty the team's cache of uploads and steps")
+            "emptyBuildCache", "Empty the team's cache of images, uploads and steps")
 
         .answered_by(AnsweredBy::BuilderOfUpload)
         .route("PUT /sandboxd/v1/uploads/{id}", uploads::receive,

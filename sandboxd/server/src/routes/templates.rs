@@ -249,6 +249,10 @@ pub async fn delete(app: Shared, Team(team): Team, Id(name): Id) -> Result<NoCon
 }
 
 pub async fn prepare(app: Shared, Team(team): Team, Id(name): Id) -> Result<NoContent> {
+    if app.images.is_image(&team, &name).await? {
+        let pull = sandboxd_api::NewPull { image: name, image_registry: None };
+        return super::images::pull(app, Team(team), Object(pull)).await;
+    }
     let name = Name::existing(&name)?;
     app.templates.find(&team, &name).await?.ok_or_else(|| name.missing())?;
     Ok(Empty)

@@ -19,6 +19,13 @@ pub struct Manifest {
     pub root: Root,
     /// The files of the root's devices, lowest layer first.
     pub layers: Vec<String>,
+    /// If this is set, a VM's layers are partitions of one device, which has at least this size.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layer_device_mib: Option<u32>,
+    /// Whether the layers are an image's, which no build has prepared. The saved guest has not
+    /// mounted them, so it fits any others too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_image: bool,
     /// The file of the device after those, which has the kernel's modules. Only a VM has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub modules: Option<String>,
@@ -223,7 +230,7 @@ impl Hypervisor {
 
 impl Manifest {
     /// Format 2 has added `modules`, and a recipe's `env` and `systemd`. Format 3 has added
-    /// `datasets`, an agent that mounts volumes, and a VM's disk that can grow.
+    /// `datasets`, `layer_device_mib`, `is_image`, an agent that mounts volumes, and a VM's disk that can grow.
     pub const FORMAT: u32 = 3;
 
     pub fn mounts_volumes(&self) -> bool {
@@ -236,7 +243,15 @@ impl Manifest {
 
     /// The files of a VM's read-only devices, in the order in which its agent expects them.
     pub fn images(&self) -> impl Iterator<Item = String> {
-        self.layers.iter().chain(&self.modules).cloned().chain(self.dataset_files())
+        self.root_devices().into_iter().chain(self.modules.clone()).chain(self.dataset_files())
+    }
+
+    /// The files of the devices that have the layers.
+    pub fn root_devices(&self) -> Vec<String> {
+        match self.layer_device_mib {
+            Some(_) => vec![crate::files::LAYER_DEVICE.into()],
+            None => self.layers.clone(),
+        }
     }
 
     pub fn dataset_files(&self) -> impl Iterator<Item = String> {
@@ -246,7 +261,7 @@ impl Manifest {
     /// The index of the device that has this volume.
     pub fn device_of_dataset(&self, id: &str) -> Option<usize> {
         let index = self.datasets.iter().position(|it| it == id)?;
-        Some(self.layers.len() + self.modules.iter().len() + index)
+        Some(self.root_devices().len() + self.modules.iter().len() + index)
     }
 
     pub(crate) fn parse(json: &[u8]) -> Result<Self> {

@@ -35,6 +35,8 @@ const OWN_FAILURE: u8 = 125;
 pub enum Verb<L: LocalDaemon> {
     /// Run a command in a new sandbox, which is paused afterwards unless --rm or -d is given
     Run(Remote<run::Run, L>),
+    /// Pull images, so that no sandbox has to wait for them
+    Pull(Remote<super::pull::Pull, L>),
     /// Run a command in a sandbox
     Exec(Remote<exec::Exec, L>),
     /// Open a shell in a sandbox, or in a new one that is removed afterwards
@@ -119,6 +121,7 @@ impl<L: LocalDaemon> Verb<L> {
     pub fn run(self) -> Result<ExitCode> {
         match self {
             Self::Run(it) => it.command(run::Run::run),
+            Self::Pull(it) => it.plain(super::pull::Pull::run),
             Self::Exec(it) => it.command(exec::Exec::run),
             Self::Shell(it) => it.command(exec::Shell::run),
             Self::Ssh(it) => it.command(ssh::Ssh::run),

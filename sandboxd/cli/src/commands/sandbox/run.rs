@@ -7,6 +7,7 @@ use sandboxd_client::Client;
 
 use super::exec::{How, split};
 use super::keep_alive::{LEASE_SECONDS, USUAL_TIMEOUT};
+use crate::commands::pull::{Login, with_progress};
 use crate::flags::{mebibytes, pair};
 use crate::print;
 
@@ -22,7 +23,7 @@ pub struct Run {
     /// With -d, describe the sandbox in JSON
     #[arg(long, requires = "detach")]
     pub json: bool,
-    /// A template or a snapshot, such as base, then a command [default: a shell; with -d, none]
+    /// A template, a snapshot or an image, such as base or python:3.13, then a command [default: a shell; with -d, none]
     #[arg(required = true, trailing_var_arg = true, value_names = ["TEMPLATE", "COMMAND"], num_args = 1..)]
     pub words: Vec<String>,
 }
@@ -56,6 +57,8 @@ pub struct New {
     /// Open its ports only to the signed links of `sandboxd url`, or to its traffic token
     #[arg(long)]
     private: bool,
+    #[command(flatten)]
+    login: Login,
 }
 
 fn mount(text: &str) -> Result<VolumeMount, String> {
@@ -77,6 +80,7 @@ impl Run {
         let usual_timeout = if how.detach { USUAL_TIMEOUT } else { LEASE_SECONDS };
         let body = NewSandbox {
             template_id: template.into(),
+            image_registry: new.login.get()?,
             timeout: Some(new.timeout.unwrap_or(usual_timeout)),
             auto_pause: Some(!self.rm),
             cpu_count: new.cpus,
@@ -93,7 +97,7 @@ impl Run {
             }),
             ..Default::default()
         };
-        let guest = client.create(&body, None).await?;
+        let guest = with_progress(client, template, client.create(&body, None)).await?;
         let code = match (how.detach && command.is_empty(), new.timeout) {
             (true, _) => Ok(0),
             (false, Some(_)) => how.run(&guest, command).await,

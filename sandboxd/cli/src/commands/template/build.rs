@@ -6,18 +6,18 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
 use sandboxd_api::{
-    AcceptedBuild, BuildFailure, BuildLogFilter, BuildPlan, BuildStatus, BuildStep, Level,
-    NewBuild, RegistryLogin,
+    AcceptedBuild, BuildFailure, BuildLogFilter, BuildPlan, BuildStatus, BuildStep, Level, NewBuild,
 };
 use sandboxd_client::Client;
 
+use crate::commands::pull::Login;
 use crate::dockerfile::{Context, Step, translate};
 use crate::flags::variables;
+use crate::print::spinner;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-const PASSWORD_VARIABLE: &str = "SANDBOXD_REGISTRY_PASSWORD";
 
 #[derive(Debug, clap::Args)]
 pub struct Build {
@@ -53,9 +53,8 @@ pub struct Build {
     /// Succeeds once that is ready [default: HEALTHCHECK, or else a wait of 20 s]
     #[arg(long, value_name = "COMMAND")]
     ready_cmd: Option<String>,
-    /// For the image's registry. The password comes from SANDBOXD_REGISTRY_PASSWORD
-    #[arg(long, value_name = "NAME")]
-    registry_user: Option<String>,
+    #[command(flatten)]
+    login: Login,
     /// Run every step anew
     #[arg(long)]
     no_cache: bool,
@@ -133,12 +132,7 @@ impl Build {
             }
             _ => body.from_image = Some(from.into()),
         }
-        if let Some(user) = &self.registry_user {
-            let password = std::env::var(PASSWORD_VARIABLE)
-                .context(format!("--registry-user needs {PASSWORD_VARIABLE}"))?;
-            body.from_image_registry =
-                Some(RegistryLogin::Password { username: user.clone(), password });
-        }
+        body.from_image_registry = self.login.get()?;
         Ok(())
     }
 
@@ -175,16 +169,4 @@ async fn follow(
             BuildStatus::Waiting | BuildStatus::Building => tokio::time::sleep(POLL_INTERVAL).await,
         }
     }
-}
-
-/// It shows only on a terminal, and goes when it is dropped.
-pub fn spinner(message: String) -> ProgressBar {
-    let style =
-        ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}").expect("it is well formed");
-    let spinner = ProgressBar::new_spinner()
-        .with_style(style)
-        .with_message(message)
-        .with_finish(ProgressFinish::AndClear);
-    spinner.enable_steady_tick(POLL_INTERVAL);
-    spinner
 }

@@ -73,7 +73,7 @@ impl Verb {
             }
             Self::Prepare { name } => {
                 let _spinner =
-                    build::spinner(format!("preparing {name}; the daemon's log has the details"));
+                    print::spinner(format!("preparing {name}; the daemon's log has the details"));
                 client.prepare_template(&name).await?;
             }
             Self::Prune => client.empty_build_cache().await?,
