@@ -67,7 +67,8 @@ def files(count: int, rounds: int) -> None:
         line(step, f"disk {own:.2f} s, volume {volume:.2f} s, {volume / own:.1f} times")
 
 
-def dataset(host: Host, readers: int, mib: int) -> None:
+def dataset(daemon: Daemon, readers: int, mib: int) -> None:
+    host = daemon.host
     volume, block = Volume.create("dataset"), os.urandom(MIB)
     volume.files.write("data", (block[at:] + block[:at] for at in range(mib)))
     began = time.monotonic()
@@ -80,6 +81,9 @@ def dataset(host: Host, readers: int, mib: int) -> None:
         total, *others = (kib_field(meminfo, it) for it in ["MemTotal", "MemFree", "PageTables"])
         return total - sum(others)
 
+    def mapped() -> int:
+        return sum(daemon.memory(box.id)["proportionalBytes"] for box in boxes)
+
     def start(_: int) -> Sandbox:
         box = Sandbox.create(timeout=86400, volumes={"/v": "dataset"})
         box.run("dd if=/dev/zero of=/dev/null bs=1M count=1", timeout=600, check=True)
@@ -88,12 +92,13 @@ def dataset(host: Host, readers: int, mib: int) -> None:
     with ThreadPoolExecutor(2) as threads:
         boxes = list(threads.map(start, range(readers)))
         host.run("sync; echo 3 > /proc/sys/vm/drop_caches")
-        before, read = used(), "dd if=data of=/dev/null bs=1M"
+        before, mapped_before, read = used(), mapped(), "dd if=data of=/dev/null bs=1M"
         took = list(threads.map(lambda box: seconds(box, read, "/v"), boxes))
     line(
         f"{readers} sandboxes read it: the host's memory grows",
         f"{(used() - before) / MIB:.0f} MiB",
     )
+    line("  their VMMs' Pss grows", f"{(mapped() - mapped_before) / MIB:.0f} MiB")
     line("  each read, median", f"{mib / median(took):.0f} MiB/s")
 
 
@@ -105,5 +110,5 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         if "files" in parts:
             files(options.files, options.rounds)
         if "dataset" in parts:
-            dataset(host, options.readers, options.mib)
+            dataset(daemon, options.readers, options.mib)
         daemon.kill_all()

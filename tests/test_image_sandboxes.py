@@ -79,7 +79,9 @@ def test_images_share_their_layers_and_one_saved_guest(start, registry):
 @pytest.mark.slow_on_qemu
 def test_an_image_of_any_depth_runs_and_can_be_built_on(start, registry):
     start()
-    steps = [tar(entry(f"all/{n}"), entry(f"last/{n}"), entry(f"last/.wh.{n - 1}")) for n in range(130)]
+    steps = [
+        tar(entry(f"all/{n}"), entry(f"last/{n}"), entry(f"last/.wh.{n - 1}")) for n in range(130)
+    ]
     gone = tar(folder("new"), entry("new/.wh.never-there"), entry(".wh.old"), entry("old/kept"))
     layers = [busybox(), tar(), tar(entry("old/hidden")), *steps, tar(), gone]
     registry.push("library/deep", "1", Image(layers))

@@ -96,11 +96,16 @@ impl Scheduler {
     ) -> Result<Arc<Sandbox>> {
         let artifacts = &self.services.artifacts;
         let (team, store) = (&request.team, &self.services.store);
-        let (named, snapshot) = match artifacts.open_named_snapshot(team, name, Need::Readable).await {
+        let (named, snapshot) = match artifacts
+            .open_named_snapshot(team, name, Need::Readable)
+            .await
+        {
             // Harbor tells a build that is not ready yet by E2B's words.
             Err(Error::NotFound(_)) if store.has_name(team, &name.name).await? => {
                 let (id, tag, name) = (name.id(), name.tag(), &name.name);
-                let why = format!("template '{id}' not found: tag '{tag}' does not exist for template '{name}'");
+                let why = format!(
+                    "template '{id}' not found: tag '{tag}' does not exist for template '{name}'"
+                );
                 return Err(Error::NotFound(why));
             }
             opened => opened?,

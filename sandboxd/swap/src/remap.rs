@@ -43,7 +43,7 @@ pub fn map_over(pid: u32, placeholder: &str, files: &[(String, u64)]) -> Result<
     for (path, bytes) in files {
         let checked = |result: i64| match result {
             -4095..0 => {
-                Err(std::io::Error::from_raw_os_error(-result as i32)).context(path.clone())
+                Err(std::io::Error::from_raw_os_error(i32::try_from(-result)?)).context(path.clone())
             }
             _ => Ok(result.cast_unsigned()),
         };
