@@ -54,10 +54,11 @@ def images(*flags: str) -> Images:
     paths = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     root = Path(paths["vmm_root"])
     files = (paths[it] for it in ("kernel", "base", "interpreter", "docker", "ssh"))
+    parents = [Path(file).parent for file in files if file]
     browser = [Path(paths["browser"])] if paths["browser"] else []
     return Images(
         qemu=[*paths["vmm_command"], "-L", str(root / "firmware")],
-        entries=[root, *(Path(file).parent for file in files if file), *browser],
+        entries=[root, Path(paths["erofs_utils"]), *parents, *browser],
     )
 
 

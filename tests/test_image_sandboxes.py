@@ -17,8 +17,6 @@ from support.promises import assert_no_build_left
 from devtools.host import wait_for
 from sandboxd import InvalidRequestError, NotFoundError, Recipe, Sandbox, Template
 
-pytestmark = pytest.mark.any_runtime
-
 
 @pytest.fixture(scope="module")
 def flaky(registry, host):
@@ -94,6 +92,7 @@ def test_an_image_of_any_depth_runs_and_can_be_built_on(start, registry):
     assert out(Sandbox.create("saved"), f"test -e /mine && {look}") == seen
 
 
+@pytest.mark.any_runtime
 def test_commands_get_an_images_path_and_its_bashrc(start, registry):
     start()
     bashrc = entry("root/.bashrc", b'[ -z "$PS1" ] && return\nexport ACTIVE=yes\n')
@@ -105,6 +104,7 @@ def test_commands_get_an_images_path_and_its_bashrc(start, registry):
     )
 
 
+@pytest.mark.any_runtime
 def test_a_name_that_could_be_a_mistyped_template_is_never_pulled(start, registry):
     daemon = start()
     for name in ["library/my-agent", "library/my-agnet", "library/plain", "acme/agent"]:
@@ -124,6 +124,7 @@ def test_a_name_that_could_be_a_mistyped_template_is_never_pulled(start, registr
     assert out(of("my-agnet:v2"), "cat /text") == "library/my-agnet"
 
 
+@pytest.mark.any_runtime
 def test_a_pull_outlasts_a_registrys_faults_and_is_made_once(start, registry, flaky):
     daemon, held = start(), threading.Event()
     data = random.Random(1).randbytes(3 << 20)
@@ -152,6 +153,7 @@ def test_a_pull_outlasts_a_registrys_faults_and_is_made_once(start, registry, fl
     assert flaky.requests == [("HEAD", "manifests", None)]
 
 
+@pytest.mark.any_runtime
 def test_only_the_teams_that_the_operator_names_get_the_operators_login(start, registry, host):
     config = host.new_path("docker.json")
     daemon = start({"builds.docker_config": str(config), "builds.docker_config_teams": ["default"]})
@@ -180,3 +182,18 @@ def test_only_the_teams_that_the_operator_names_get_the_operators_login(start, r
     layers = "SELECT COUNT(DISTINCT id) FROM build_cache WHERE key LIKE 'oci layer%'"
     assert daemon.query(layers) == [["4"]]
     daemon.api.delete("/sandboxd/v1/build-cache", headers=other)
+
+
+@pytest.mark.slow_on_qemu
+def test_e2bs_sdk_is_told_what_a_create_waits_for(start, registry, flaky, host):
+    if host.is_lab:
+        pytest.skip("the lab host needs a longer timeout for a start than this test can wait")
+    start({"start.timeout_seconds": 6})
+    registry.push("slow", "1", small("slow"))
+    flaky.faults.append(held := threading.Event())
+    try:
+        with pytest.raises(e2b.SandboxException, match=r"slow:1 is being pulled \(0 of 1 MiB\)"):
+            e2b.Sandbox.create("flaky.test/slow:1", request_timeout=8)
+    finally:
+        held.set()
+    Template.pull("flaky.test/slow:1")

@@ -5,8 +5,6 @@ from support.guest import out
 
 from sandboxd import InvalidRequestError, Sandbox
 
-pytestmark = pytest.mark.any_runtime
-
 #: Within the default size, it is killed.
 TAKE_600_MIB = "python3 -c 'x = b\"x\" * (600 << 20)'"
 
@@ -54,6 +52,7 @@ def test_a_snapshot_starts_with_a_larger_disk_that_outlasts_the_daemon(new_daemo
         large.resize(disk_mib=1024)
 
 
+@pytest.mark.any_runtime
 def test_a_resize_that_is_refused_changes_nothing(new_daemon):
     daemon = new_daemon({"limits.memory_mib_per_team": 1024})
     box = Sandbox.create(timeout=3600)
@@ -64,6 +63,10 @@ def test_a_resize_that_is_refused_changes_nothing(new_daemon):
         box.resize(cpus=999)
     box.resize(memory_mib=usual[1])
     assert (size(box), out(box, "pgrep -x sleep")) == (usual, pid)
+
+    box.pause()
+    refusal = daemon.api.post(f"/sandboxd/v1/sandboxes/{box.id}/resize", json={"memoryMB": 2048})
+    assert (refusal.status_code, box.info().state) == (429, "paused")
 
     saved = box.snapshot()
     box.resize(memory_mib=1024)

@@ -18,6 +18,7 @@ use crate::digest::Digest;
 use crate::{Chunks, Repository};
 
 const MAX_INDEX_DEPTH: usize = 4;
+const MAX_DESCRIPTION_BYTES: usize = 256 << 10;
 const MAX_LAYERS: usize = 200;
 
 #[derive(Debug)]
@@ -171,7 +172,13 @@ impl Source {
         );
         let layers = layers.into_iter().zip(config.rootfs.diff_ids);
         let layers = layers.map(|(blob, diff_id)| Layer { blob, diff_id }).collect();
-        Ok(Image { digest, layers, settings: config.config.unwrap_or_default() })
+        let image = Image { digest, layers, settings: config.config.unwrap_or_default() };
+        ensure!(
+            serde_json::to_vec(&image)?.len() <= MAX_DESCRIPTION_BYTES,
+            "its variables and its list of layers have over {} KiB",
+            MAX_DESCRIPTION_BYTES >> 10
+        );
+        Ok(image)
     }
 
     pub async fn read_layer(&self, layer: &Layer) -> Result<Chunks> {

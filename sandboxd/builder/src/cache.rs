@@ -126,11 +126,15 @@ impl BuildCache {
     }
 
     pub async fn has_upload(&self, team: &TeamId, hash: &str) -> Result<bool, Error> {
-        let id = self.store.cached(team, &upload_key(hash)).await?;
+        self.has(team, &upload_key(hash)).await
+    }
+
+    pub(crate) async fn has(&self, team: &TeamId, key: &str) -> Result<bool, Error> {
+        let id = self.store.cached(team, key).await?;
         Ok(id.is_some_and(|id| self.kept.join(id).exists()))
     }
 
-    /// Stores an upload as it comes. Only a guest or the confined unpacker ever reads it.
+    /// Stores an upload as it comes. Only a guest or the converter ever reads it.
     pub async fn upload(
         &self,
         team: &TeamId,

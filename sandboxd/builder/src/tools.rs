@@ -13,12 +13,12 @@ use sandboxd_converter::{Converter, Kind, Limits};
 use sandboxd_oci::{Chunks, Digest};
 use sandboxd_store::{Store, TeamId};
 use sandboxd_templates::Templates;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::cache::{BuildCache, Scratch};
 
-/// How many layers one team converts at once.
-const TEAM_CONVERSIONS: usize = 4;
+/// How many layers one team converts at once, and how many manifests it reads.
+const TURNS_PER_TEAM: usize = 4;
 
 #[derive(Debug)]
 pub struct BuildTools {
@@ -36,7 +36,19 @@ pub struct BuildTools {
 pub struct Turns {
     /// By a layer's key in the team's cache.
     pub(crate) of_layers: KeyedLocks<(TeamId, String)>,
-    of_teams: Mutex<HashMap<TeamId, Arc<Semaphore>>>,
+    pub(crate) to_describe: TeamTurns,
+    to_convert: TeamTurns,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct TeamTurns(Mutex<HashMap<TeamId, Arc<Semaphore>>>);
+
+impl TeamTurns {
+    pub async fn take(&self, team: &TeamId) -> Result<OwnedSemaphorePermit> {
+        let new = || Semaphore::new(TURNS_PER_TEAM).into();
+        let turns = self.0.lock().entry(team.clone()).or_insert_with(new).clone();
+        Ok(turns.acquire_owned().await?)
+    }
 }
 
 impl BuildTools {
@@ -57,9 +69,7 @@ impl BuildTools {
         tar: impl Future<Output = Result<Chunks>>,
         scratch: &Scratch,
     ) -> Result<(PathBuf, Digest)> {
-        let new = || Semaphore::new(TEAM_CONVERSIONS).into();
-        let turns = self.turns.of_teams.lock().entry(team.clone()).or_insert_with(new).clone();
-        let _turn = turns.acquire().await?;
+        let _turn = self.turns.to_convert.take(team).await?;
         let (room, folder) = (self.room(team)?, scratch.new_folder()?);
         let path = folder.join("layer");
         let convert = Box::pin(self.converter.convert(kind, tar.await?, &path, room));

@@ -30,6 +30,9 @@ pub enum Error {
     /// The node is at one of its limits, or stopping.
     #[error("{0}")]
     Busy(String),
+    /// A create has waited as long as its client will for a template or an image.
+    #[error("{0}")]
+    Preparing(String),
     /// The database, the bucket or another node gave no answer.
     #[error("{0}")]
     Unavailable(String),

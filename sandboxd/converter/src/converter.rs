@@ -20,6 +20,8 @@ use crate::{CONVERT_COMMAND, Kind, Limits};
 
 /// How many run at once. Each takes a uid.
 pub const MAX_CONVERSIONS: u32 = 16;
+/// A registry can be as slow as it likes, so images' layers leave some turns for the rest.
+const MAX_LAYER_CONVERSIONS: usize = 12;
 const MAX_REPORT_BYTES: u64 = 16 << 10;
 const PIPE_BYTES: usize = 1 << 20;
 
@@ -27,6 +29,7 @@ const PIPE_BYTES: usize = 1 << 20;
 pub struct Converter {
     erofs_utils: PathBuf,
     turns: Semaphore,
+    layer_turns: Semaphore,
     free_uids: Mutex<Vec<u32>>,
 }
 
@@ -45,7 +48,12 @@ impl Drop for Turn<'_> {
 impl Converter {
     pub fn new(erofs_utils: PathBuf, first_uid: u32) -> Self {
         let uids: Vec<_> = (first_uid..first_uid + MAX_CONVERSIONS).collect();
-        Self { erofs_utils, turns: Semaphore::new(uids.len()), free_uids: uids.into() }
+        Self {
+            erofs_utils,
+            turns: Semaphore::new(uids.len()),
+            layer_turns: Semaphore::new(MAX_LAYER_CONVERSIONS),
+            free_uids: uids.into(),
+        }
     }
 
     /// Writes the file `image`, which is not synced, and returns the digest of the tar after
@@ -57,6 +65,8 @@ impl Converter {
         image: &Path,
         room: Limits,
     ) -> Result<Digest> {
+        let _layer_turn =
+            if kind == Kind::Layer { Some(self.layer_turns.acquire().await?) } else { None };
         let (turn, root) = (self.turn().await?, &self.erofs_utils);
         let file = File::create(image).with_context(|| format!("creating {}", image.display()))?;
         fchown(&file, Some(turn.uid), None)?;

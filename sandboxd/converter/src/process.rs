@@ -21,7 +21,7 @@ use crate::{Kind, Limits};
 
 /// The hidden command of our binary that calls [`run_converter`].
 pub const CONVERT_COMMAND: &str = "convert";
-const MAX_HEAP_BYTES: u64 = 2 << 30;
+const MAX_HEAP_BYTES: u64 = 1 << 30;
 const MAX_CPU_SECONDS: u64 = 3600;
 const BUFFER_BYTES: usize = 256 << 10;
 /// For an image's superblock and its last block.
@@ -58,6 +58,8 @@ pub(crate) enum Report {
 pub fn run_converter(request: &str) -> Result<()> {
     let Request { job, root, uid, room } = serde_json::from_str(request)?;
     close_from(3)?;
+    // If memory runs out, the kernel ends this before any smaller sandbox.
+    fs::write("/proc/self/oom_score_adj", "1000")?;
     if let Job::Pack { image, .. } = &job {
         mount_for_packing(&root, image).context("mounting the image's file")?;
     }

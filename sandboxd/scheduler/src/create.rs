@@ -71,7 +71,7 @@ impl Scheduler {
         // back.
         let wait = templates.longest_wait();
         let late = |_| {
-            Error::Busy(format!(
+            Error::Preparing(format!(
                 "the template '{}' is being prepared for its first use; try again shortly",
                 name.id()
             ))
@@ -110,7 +110,7 @@ impl Scheduler {
             }
             opened => opened?,
         };
-        request.boot_in = other_shape(templates, &snapshot.template.manifest, request.size)?;
+        request.boot_in = other_shape(templates, &snapshot.template, request.size)?;
         request.spec.env = add_variables(named.env, request.spec.env)?;
         self.create_from(StartSource::Snapshot(snapshot, RestoreMode::Shared), request).await
     }

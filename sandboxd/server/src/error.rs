@@ -84,17 +84,22 @@ impl From<Error> for ApiError {
             Error::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             Error::Unsupported(_) => StatusCode::NOT_IMPLEMENTED,
             Error::OverQuota(_) => StatusCode::TOO_MANY_REQUESTS,
-            Error::Busy(_) | Error::Unavailable(_) | Error::Unresponsive(_) => {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
+            Error::Busy(_)
+            | Error::Preparing(_)
+            | Error::Unavailable(_)
+            | Error::Unresponsive(_) => StatusCode::SERVICE_UNAVAILABLE,
             Error::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
             Error::Internal(_) => {
                 tracing::error!("{error}");
                 StatusCode::INTERNAL_SERVER_ERROR
             }
         };
-        let error_code = matches!(error, Error::Unresponsive(_))
-            .then_some("sandbox_snapshot_guest_agent_unresponsive");
+        let error_code = match error {
+            Error::Unresponsive(_) => Some("sandbox_snapshot_guest_agent_unresponsive"),
+            // A second try would run into the client's own timeout, and hide this message.
+            Error::Preparing(_) => Some("template_not_ready"),
+            _ => None,
+        };
         Self { error_code, ..Self::new(status, error.to_string()) }
     }
 }

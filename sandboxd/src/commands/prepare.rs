@@ -33,7 +33,7 @@ impl Prepare {
         require_root()?;
         LogFormat::Text.install();
         let (cache, debian) = (config.cache(), config.debian());
-        guest_image::erofs_utils(&cache, &debian)?;
+        let erofs_utils = guest_image::erofs_utils(&cache, &debian)?;
         let mut host = config.host();
         if config.runtime == Choice::CloudHypervisor {
             // The cache may be meant for another host.
@@ -51,6 +51,7 @@ impl Prepare {
             "vmm_command": bundle.as_ref().map(Bundle::command_line),
             "kernel": bundle.is_some().then(|| Kernel::get(&cache, &debian)).transpose()?.map(|it| it.image()),
             "criu": wants_criu.then(|| Criu::get(&cache, source)).transpose()?.map(|it| it.tree),
+            "erofs_utils": erofs_utils,
             "base": BASE.image(&cache, &debian)?,
             "interpreter": self.interpreter.then(|| INTERPRETER.image(&cache, &debian)).transpose()?,
             "docker": self.docker.then(|| DOCKER.image(&cache, &debian)).transpose()?,

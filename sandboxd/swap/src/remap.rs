@@ -42,9 +42,8 @@ pub fn map_over(pid: u32, placeholder: &str, files: &[(String, u64)]) -> Result<
     let name = injector.stack_pointer().saturating_sub(PAGE / 4);
     for (path, bytes) in files {
         let checked = |result: i64| match result {
-            -4095..0 => {
-                Err(std::io::Error::from_raw_os_error(i32::try_from(-result)?)).context(path.clone())
-            }
+            -4095..0 => Err(std::io::Error::from_raw_os_error(i32::try_from(-result)?))
+                .context(path.clone()),
             _ => Ok(result.cast_unsigned()),
         };
         memory.write_all_at(format!("{path}\0").as_bytes(), name)?;

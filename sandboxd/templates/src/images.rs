@@ -18,7 +18,7 @@ use sandboxd_store::TeamId;
 use tokio::task::spawn_blocking;
 
 use crate::load::Loaded;
-use crate::variants::{DEVICE_BYTES_PER_MEMORY_BYTE, Variant, fitting};
+use crate::variants::{Variant, check_memory, fitting};
 use crate::{Dataset, Resize, Templates};
 
 /// The device for the layers has this size or a doubling of it, so few guests need saving. The
@@ -109,13 +109,7 @@ impl Templates {
             return Err(Error::Unsupported(why.into()));
         }
         let mib = image.bytes.div_ceil(1 << 20).next_power_of_two().max(LEAST_DEVICE_MIB.into());
-        let least_memory_mib = mib / DEVICE_BYTES_PER_MEMORY_BYTE;
-        if least_memory_mib > shape.memory_mib.into() {
-            return Err(Error::Invalid(format!(
-                "the image has {} MiB, and a guest needs a memoryMB of {least_memory_mib} or more to map that",
-                image.bytes >> 20
-            )));
-        }
+        check_memory(mib << 20, shape)?;
         Ok(mib.try_into().context("the image is too large")?)
     }
 

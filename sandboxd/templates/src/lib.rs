@@ -30,7 +30,7 @@ pub use self::capture::fingerprint;
 pub use self::images::ImageFiles;
 use self::images::ImageTemplates;
 use self::load::Loading;
-pub use self::variants::{Dataset, Resize};
+pub use self::variants::{Dataset, Resize, check_memory};
 use self::variants::{datasets_of, root_of};
 
 #[derive(Debug)]

@@ -17,7 +17,7 @@ use crate::load::Loaded;
 const LEAST_MEMORY_MIB: u32 = 256;
 const MAX_DATASETS: usize = 4;
 /// A guest's kernel takes 64 bytes of memory for each page of a device. This lets it take a quarter.
-pub(crate) const DEVICE_BYTES_PER_MEMORY_BYTE: u64 = 16;
+const DEVICE_BYTES_PER_MEMORY_BYTE: u64 = 16;
 /// Ends the id of a variant that replaces a template which this node can't clone. Such a variant
 /// doesn't count against `limits.variants`.
 pub const OWN_SIZE: &str = "@own";
@@ -30,6 +30,10 @@ pub fn root_of(id: &str) -> &str {
 /// The ids of the volumes that the variant `id` has as devices.
 pub fn datasets_of(id: &str) -> impl Iterator<Item = &str> {
     id.split('+').skip(1)
+}
+
+fn is_for_images(id: &str) -> bool {
+    id.contains("-images")
 }
 
 /// How a variant differs from its template.
@@ -72,6 +76,17 @@ pub(crate) fn fitting(mut datasets: Vec<Dataset>, shape: Shape, taken_bytes: u64
     datasets.retain(|it| room.checked_sub(it.bytes).map(|left| room = left).is_some());
     datasets.truncate(MAX_DATASETS);
     datasets
+}
+
+/// Fails if a guest of this size has too little memory for devices of so many bytes.
+pub fn check_memory(device_bytes: u64, shape: Shape) -> Result<()> {
+    let least_mib = (device_bytes / DEVICE_BYTES_PER_MEMORY_BYTE) >> 20;
+    if least_mib > shape.memory_mib.into() {
+        let why =
+            format!("to map its image and datasets, it needs a memoryMB of {least_mib} or more");
+        return Err(Error::Invalid(why));
+    }
+    Ok(())
 }
 
 /// The parts of a size that a request asks for.
@@ -198,7 +213,12 @@ impl Templates {
     /// sandbox or snapshot needs.
     async fn make_room_for(&self, id: &str) -> Result<()> {
         let mut rows = self.store.captured_templates().await?;
-        rows.retain(|row| row.id.contains('@') && !row.id.ends_with(OWN_SIZE));
+        // Those for images have as many places again. No sandbox needs one, since it has links.
+        rows.retain(|row| {
+            row.id.contains('@')
+                && !row.id.ends_with(OWN_SIZE)
+                && is_for_images(&row.id) == is_for_images(id)
+        });
         if id.ends_with(OWN_SIZE)
             || rows.len() < self.admission.limits.variants
             || rows.iter().any(|row| row.id == id)
@@ -211,9 +231,7 @@ impl Templates {
             unused.min_by_key(|row| loaded.peek(&row.id).map(|it| *it.last_used.lock()))
         else {
             let root = &format!("{}@", root_of(id));
-            let plain = rows
-                .iter()
-                .filter(|row| datasets_of(&row.id).next().is_none() && !row.id.contains("-images"));
+            let plain = rows.iter().filter(|row| datasets_of(&row.id).next().is_none());
             let built: Vec<_> = plain.filter_map(|row| row.id.strip_prefix(root)).collect();
             return Err(Error::Invalid(format!(
                 "this server builds no more sizes (limits.variants); as cpuCount x memoryMB, it \

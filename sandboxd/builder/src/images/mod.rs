@@ -32,7 +32,7 @@ const TAG_LIFETIME: Duration = Duration::from_secs(60);
 const MAX_TAGS: usize = 1024;
 /// Larger descriptions are read from the cache each time.
 const MAX_REMEMBERED_BYTES: usize = 64 << 10;
-const MAX_PULLS_PER_TEAM: usize = 1024;
+const MAX_PULLS_PER_TEAM: usize = 256;
 const MAX_NAME_BYTES: usize = 512;
 
 /// An image, as one team asks for it. Nodes send this to each other.
@@ -113,7 +113,7 @@ impl Images {
                 }
                 None => "waits for the first boot of its size".into(),
             };
-            Error::Busy(format!("the image {} {state}; try again shortly", image.name))
+            Error::Preparing(format!("the image {} {state}; try again shortly", image.name))
         })?
     }
 

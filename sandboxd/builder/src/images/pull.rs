@@ -1,5 +1,6 @@
 //! Gets an image's layers into a team's cache. Each is converted once, for all images that have it.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -8,6 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::future::try_join_all;
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use guest_image::digest;
+use parking_lot::Mutex;
 use sandboxd_converter::Kind;
 use sandboxd_oci::{
     AddressCheck, Credentials, Digest, Image, Layer, Repository, Source, registry_of,
@@ -60,11 +62,15 @@ impl Pull<'_> {
         {
             return Ok(image);
         }
+        let _turn = self.tools.turns.to_describe.take(self.team).await?;
         let (image, path) = (source.describe().await?, self.scratch.new_path());
         ensure!(!image.layers.is_empty(), "it has no files");
         if let Some(digest) = &image.digest {
-            tokio::fs::write(&path, serde_json::to_vec(&image)?).await?;
+            let json = serde_json::to_vec(&image)?;
+            self.tools.admission.check_storage(self.team, json.len() as u64)?;
+            tokio::fs::write(&path, json).await?;
             cache.put(self.team, &key(digest), &path).await?;
+            cache.changed.notify_one();
         }
         Ok(image)
     }
@@ -84,55 +90,89 @@ impl Pull<'_> {
             image.layers[index + 1..].iter().all(|upper| upper.diff_id != layer.diff_id)
         };
         let layers: Vec<_> = image.layers.iter().enumerate().filter(is_topmost).collect();
-        let (mut cached, mut missing) = (Vec::new(), None);
-        for (_, layer) in &layers {
-            let file = self.cached(layer).await?;
-            if file.is_none() {
-                missing = Some(layer.bytes().saturating_add(missing.unwrap_or(0)));
+        let mut missing = Vec::new();
+        for &(index, layer) in &layers {
+            if !self.tools.cache.has(self.team, &key_of(layer)).await? {
+                missing.push((index, layer));
             }
-            cached.push(file);
         }
-        self.progress.bytes.store(missing.unwrap_or(0), Relaxed);
-        let source = if missing.is_some() { Some(source.await?) } else { None };
-
-        let (bytes, count, mut gets) = (&AtomicU64::new(0), image.layers.len(), Vec::new());
-        // Each layer's file is padded by less than 2 MiB.
-        let most = (u64::from(self.tools.settings.max_unpacked_mib) + 2 * count as u64) << 20;
-        for ((index, layer), cached) in layers.into_iter().zip(cached) {
-            let (name, source) = (format!("layer {} of {count}", index + 1), source.as_ref());
-            gets.push(async move {
-                let file = match cached {
-                    Some(file) => file,
-                    None => {
-                        let source = source.expect("a layer is missing");
-                        self.convert(source, layer, &name).await.context(name)?
-                    }
-                };
-                let length = tokio::fs::metadata(&file.path).await?.len();
-                let sum = bytes.fetch_add(length, Relaxed) + length;
-                ensure!(sum <= most, "it is too large for builds.max_unpacked_mib");
-                Ok(file)
-            });
+        let mut converted = HashMap::new();
+        if !missing.is_empty() {
+            converted = self.convert_all(&source.await?, image, missing).await?;
         }
-        let files = try_join_all(gets).await?;
+        // Only now, so that a slow pull keeps no file that counts against nobody.
+        let (mut files, mut bytes) = (Vec::new(), 0);
+        for (index, layer) in layers {
+            let file = match converted.remove(&index) {
+                Some(file) => file,
+                None => self
+                    .cached(layer)
+                    .await?
+                    .context("a layer has just left the cache; try again")?,
+            };
+            bytes += tokio::fs::metadata(&file.path).await?.len();
+            files.push(file);
+        }
+        self.check_size(image, bytes)?;
         Ok(ImageFiles {
             id: digest(&files.iter().map(|file| file.id.as_bytes()).collect::<Vec<_>>()),
             layers: files.into_iter().map(|file| file.path).collect(),
-            bytes: bytes.load(Relaxed),
+            bytes,
             defaults: defaults_of(image),
         })
+    }
+
+    /// Returns the layers by their indexes, without those that another pull has converted.
+    async fn convert_all(
+        &self,
+        source: &Source,
+        image: &Image,
+        layers: Vec<(usize, &Layer)>,
+    ) -> Result<HashMap<usize, CachedFile>> {
+        let compressed = layers.iter().map(|(_, layer)| layer.bytes()).fold(0, u64::saturating_add);
+        self.progress.bytes.store(compressed, Relaxed);
+        // The cache may drop a layer that this still holds.
+        let (claim, mut conversions) =
+            (&Mutex::new((self.tools.admission.claim_storage(self.team), 0)), Vec::new());
+        for (index, layer) in layers {
+            let name = format!("layer {} of {}", index + 1, image.layers.len());
+            conversions.push(async move {
+                let Some(file) = self.convert(source, layer, &name).await.context(name)? else {
+                    return anyhow::Ok(None);
+                };
+                let length = tokio::fs::metadata(&file.path).await?.len();
+                let (claim, bytes) = &mut *claim.lock();
+                *bytes += length;
+                self.check_size(image, *bytes)?;
+                claim.grow_to(*bytes)?;
+                Ok(Some((index, file)))
+            });
+        }
+        Ok(try_join_all(conversions).await?.into_iter().flatten().collect())
+    }
+
+    fn check_size(&self, image: &Image, bytes: u64) -> Result<()> {
+        let padding = image.layers.len() as u64 * pmem_base::PMEM_ALIGNMENT;
+        let most = u64::from(self.tools.settings.max_unpacked_mib) << 20;
+        ensure!(bytes <= most + padding, "it is too large for builds.max_unpacked_mib");
+        Ok(())
     }
 
     async fn cached(&self, layer: &Layer) -> Result<Option<CachedFile>> {
         self.tools.cache.get(self.team, &key_of(layer), self.scratch).await
     }
 
-    async fn convert(&self, source: &Source, layer: &Layer, name: &str) -> Result<CachedFile> {
+    async fn convert(
+        &self,
+        source: &Source,
+        layer: &Layer,
+        name: &str,
+    ) -> Result<Option<CachedFile>> {
         let (tools, team) = (self.tools, self.team);
         let _alone = tools.turns.of_layers.lock((team.clone(), key_of(layer))).await;
-        if let Some(file) = self.cached(layer).await? {
+        if tools.cache.has(team, &key_of(layer)).await? {
             self.progress.done_bytes.fetch_add(layer.bytes(), Relaxed);
-            return Ok(file);
+            return Ok(None);
         }
         let room = tools.room(team)?;
         ensure!(
@@ -151,7 +191,7 @@ impl Pull<'_> {
         layer.diff_id.expect(&found).context("unpacked, it is not what the config lists")?;
         let file = tools.cache.put(team, &key_of(layer), &path).await?;
         tools.cache.changed.notify_one();
-        Ok(file)
+        Ok(Some(file))
     }
 
     async fn operators_login(&self, registry: String) -> Result<Option<Credentials>> {

@@ -1,5 +1,6 @@
 //! Gives a sandbox a new VM from a snapshot: a resume, a rollback, a resize or a change of VMM.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -52,12 +53,22 @@ impl Task {
         self.restart(snapshot, keep, why).await
     }
 
-    /// Boots its files in another size. After a failure it runs on as it was.
+    /// Boots its files in another size. After a failure it runs on, or is paused again.
     pub(super) async fn resize(&mut self, shape: Shape) -> Result<()> {
+        let record = self.sandbox.record();
         // The last writes of a paused guest may be only in its memory.
         if self.vm.is_none() {
             self.resume(Keep::Memory, self.seconds_after_resume()).await?;
         }
+        let resized = self.boot_in(shape).await;
+        // Otherwise its timeout would end a sandbox whose owner takes it to be paused.
+        if resized.is_err() && record.seems_paused() && !self.sandbox.is_killed.load(SeqCst) {
+            self.pause_unasked(Keep::Memory, Cause::Owner).await?;
+        }
+        resized
+    }
+
+    async fn boot_in(&mut self, shape: Shape) -> Result<()> {
         self.save_browser().await?;
         self.withdraw_guest();
         let resize = async {
