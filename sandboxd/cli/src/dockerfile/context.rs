@@ -10,13 +10,14 @@ use anyhow::{Context as _, Result, ensure};
 use globset::{GlobBuilder, GlobMatcher};
 use walkdir::{DirEntry, WalkDir};
 
+use super::ignore::Ignore;
+
 /// In an upload, what a folder or several sources have put there.
 const MERGED: &str = "files";
 
 pub struct Context {
     root: PathBuf,
-    /// Each with whether it is an exception. The last that matches decides.
-    rules: Vec<(GlobMatcher, bool)>,
+    ignore: Ignore,
 }
 
 pub struct Upload {
@@ -35,18 +36,8 @@ impl Context {
             Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
             text => text.with_context(|| format!("reading {}", file.display()))?,
         };
-        let lines = text
-            .trim_start_matches('\u{feff}')
-            .lines()
-            .map(str::trim)
-            .filter(|line| !line.is_empty() && !line.starts_with('#'));
-        let rules = lines.map(|line| {
-            Ok((matcher(&relative(line.trim_start_matches('!').trim()))?, line.starts_with('!')))
-        });
         Ok(Self {
-            rules: rules
-                .collect::<Result<_>>()
-                .with_context(|| format!("reading {}", file.display()))?,
+            ignore: Ignore::parse(&text).with_context(|| format!("reading {}", file.display()))?,
             root: root.canonicalize().with_context(|| format!("opening {}", root.display()))?,
         })
     }
@@ -129,7 +120,7 @@ impl Context {
     }
 
     fn walk(&self, top: &Path, depth: usize) -> Result<Vec<DirEntry>> {
-        let has_exceptions = self.rules.iter().any(|rule| rule.1);
+        let has_exceptions = self.ignore.has_exceptions();
         let entries = WalkDir::new(top).max_depth(depth).sort_by_file_name().into_iter();
         let mut entries = entries
             .filter_entry(|entry| has_exceptions || self.is_kept(entry.path()))
@@ -139,16 +130,7 @@ impl Context {
     }
 
     fn is_kept(&self, path: &Path) -> bool {
-        let names = || {
-            path.strip_prefix(&self.root)
-                .unwrap_or(path)
-                .ancestors()
-                .filter(|name| !name.as_os_str().is_empty())
-        };
-        self.rules
-            .iter()
-            .rfind(|rule| names().any(|name| rule.0.is_match(name)))
-            .is_none_or(|rule| rule.1)
+        self.ignore.keeps(path.strip_prefix(&self.root).unwrap_or(path))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Turns a Dockerfile into the steps of a build. What it can't turn, it refuses by name and line.
 
 mod context;
+mod ignore;
 mod words;
 
 use std::collections::BTreeMap;
