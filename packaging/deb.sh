@@ -19,7 +19,7 @@ put lib/systemd/system/sandboxd.service <"$here/sandboxd.service"
     put usr/share/doc/sandboxd/copyright
 # The manual, and all that it links to.
 (cd "$here/.." && cp -r --parents --no-preserve=mode -t "$scratch/root/usr/share/doc/sandboxd" \
-    README.md CHANGELOG.md LICENSE docs examples/*.py hypervisor-patches packaging/config.toml \
+    README.md CHANGELOG.md LICENSE docs examples/*.py examples/harbor-task hypervisor-patches packaging/config.toml \
     bench/agents/traces.toml sdk-python/src/sandboxd/_errors.py)
 "$binary" completions bash | put usr/share/bash-completion/completions/sandboxd
 "$binary" completions zsh | put usr/share/zsh/vendor-completions/_sandboxd

@@ -162,7 +162,7 @@ BAD_CREATES = [
     (body(templateID="nope"), 404, "template 'nope' not found"),
     ("{", 400, "not a valid JSON object"),
     ("[]", 400, "not a valid JSON object"),
-    ("", 400, "missing field `templateID`"),
+    ("", 400, "one of templateID and image"),
     ('{"a":' * 100_000, 400, "recursion limit"),
     (body(timeout=-1), 400, "timeout"),
     (body(timeout=4_000_000_000), 400, "at most 2592000 seconds"),

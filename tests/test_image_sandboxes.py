@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import e2b
 import pytest
+from e2b.exceptions import ServiceBusyException
 from support.builds import context
 from support.flaky_registry import FlakyRegistry
 from support.guest import out, run
@@ -117,6 +118,8 @@ def test_a_name_that_could_be_a_mistyped_template_is_never_pulled(start, registr
     assert daemon.query("SELECT key FROM build_cache") == []
     with pytest.raises(NotFoundError, match="pulling absent:1: it was not found"):
         Sandbox.create("absent:1")
+    with pytest.raises(NotFoundError, match=r"template .* not found; .* can't be reached"):
+        Sandbox.create("down.test/a")
     with pytest.raises(InvalidRequestError, match="not the name of an image"):
         of("a b")
     with pytest.raises(InvalidRequestError, match="one of templateID and image"):
@@ -192,7 +195,7 @@ def test_e2bs_sdk_is_told_what_a_create_waits_for(start, registry, flaky, host):
     registry.push("slow", "1", small("slow"))
     flaky.faults.append(held := threading.Event())
     try:
-        with pytest.raises(e2b.SandboxException, match=r"slow:1 is being pulled \(0 of 1 MiB\)"):
+        with pytest.raises(ServiceBusyException, match=r"slow:1 is being pulled \(0 of 1 MiB\)"):
             e2b.Sandbox.create("flaky.test/slow:1", request_timeout=8)
     finally:
         held.set()

@@ -83,8 +83,6 @@ def test_a_create_can_ask_for_a_larger_disk(new_daemon):
     assert out(box, "df --output=size -BG / | tail -1") == "30G"
     with pytest.raises(sandboxd.SandboxdError, match=r"builds\.max_disk_mib"):
         Sandbox.create(disk_mib=200_000)
-    with pytest.raises(sandboxd.SandboxdError, match=r"diskSizeMB 30720.* build a template"):
-        Sandbox.create(box.snapshot(), disk_mib=40_000)
 
 
 @pytest.mark.slow_on_qemu

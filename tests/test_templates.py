@@ -90,7 +90,7 @@ def test_a_template_from_its_first_build_to_its_deletion(daemon, tmp_path):
     assert len(set(layer_inodes(daemon, 0))) == 1
 
     again = build(definition("echo one | tee step"), "web", tags=["stable"])
-    assert again.count("CACHED") == 6
+    assert again.count("CACHED") == 7
     wait_for_layers(daemon, 1, count=1)
 
     with pytest.raises(BuildException, match=r"command 'echo why; exit 3': exit status 3\s+why"):

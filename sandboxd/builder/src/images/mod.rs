@@ -41,6 +41,8 @@ pub struct ImageName {
     pub team: TeamId,
     pub name: String,
     pub login: Option<Credentials>,
+    /// Whether the name was given as a template's. If it can't be pulled, that is not found.
+    pub stands_for_template: bool,
 }
 
 /// Its layers stay for as long as it does.
@@ -212,6 +214,9 @@ impl Progress {
 fn explain(image: &ImageName, error: anyhow::Error) -> Error {
     let message = format!("pulling {}: {error:#}", image.name);
     match (error.is::<NotFound>(), Error::from(error)) {
+        (_, Error::Internal(_)) if image.stands_for_template => {
+            Error::NotFound(format!("template '{}' not found; {message}", image.name))
+        }
         (true, _) => Error::NotFound(message),
         (_, Error::Internal(_)) => Error::Invalid(message),
         (_, typed) => typed,

@@ -21,7 +21,8 @@ pub async fn pull(
     Object(body): Object<NewPull>,
 ) -> Result<NoContent> {
     let login = body.image_registry.map(credentials).transpose()?;
-    let image = ImageName { team, name: body.image.trim().into(), login };
+    let image =
+        ImageName { team, name: body.image.trim().into(), login, stands_for_template: false };
     app.images.template(&image, Resize::default(), Vec::new()).await?;
     Ok(Empty)
 }
@@ -47,7 +48,12 @@ pub async fn asked_for(
         _ if login.is_some() => return Err(ApiError::bad_request("imageRegistry needs an image")),
         _ => return Ok(None),
     };
-    Ok(Some(ImageName { team: team.clone(), name: name.into(), login }))
+    Ok(Some(ImageName {
+        team: team.clone(),
+        name: name.into(),
+        login,
+        stands_for_template: body.image.is_none(),
+    }))
 }
 
 /// Only the node that mounts a dataset knows its path, so such a create converts the image here.

@@ -250,8 +250,10 @@ pub async fn delete(app: Shared, Team(team): Team, Id(name): Id) -> Result<NoCon
 
 pub async fn prepare(app: Shared, Team(team): Team, Id(name): Id) -> Result<NoContent> {
     if app.images.is_image(&team, &name).await? {
-        let pull = sandboxd_api::NewPull { image: name, image_registry: None };
-        return super::images::pull(app, Team(team), Object(pull)).await;
+        let image =
+            sandboxd_builder::ImageName { team, name, login: None, stands_for_template: true };
+        app.images.template(&image, Default::default(), Vec::new()).await?;
+        return Ok(Empty);
     }
     let name = Name::existing(&name)?;
     app.templates.find(&team, &name).await?.ok_or_else(|| name.missing())?;
