@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import signal
+import subprocess
 import sys
 import threading
 from multiprocessing.connection import wait
@@ -9,7 +11,7 @@ from multiprocessing.connection import wait
 from .packing import PACKERS
 
 
-def launch(kernel: str, connection_file: str, cwd: str) -> None:
+def launch(kernel: str | tuple[str, ...], connection_file: str, cwd: str) -> None:
     # The server imports this module too, and has no use for the kernel's libraries.
     from ipykernel.kernelapp import IPKernelApp
     from traitlets.config import Config
@@ -17,6 +19,10 @@ def launch(kernel: str, connection_file: str, cwd: str) -> None:
     os.setsid()
     os.chdir(cwd)
     threading.Thread(target=end_with_server, daemon=True).start()
+    if not isinstance(kernel, str):
+        # An interrupt goes to the whole process group, and is not for this process.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        os._exit(subprocess.call([*kernel, connection_file]) & 0xFF)
     # Cells get Python's usual way to start processes, and not the one that started this.
     multiprocessing.set_start_method(None, force=True)
     config = Config()

@@ -1,9 +1,12 @@
 """What the kernels share that have another program run their cells."""
 
 import codecs
+import json
 import os
 import select
 import signal
+import subprocess
+from pathlib import Path
 from typing import Any
 
 from ipykernel.kernelbase import Kernel
@@ -54,3 +57,47 @@ class RelayKernel(Kernel):
             self.publish("error", error)
             return {"status": "error", **count, **error}
         return {"status": "ok", "payload": [], "user_expressions": {}, **count}
+
+
+class EvaluatorKernel(RelayKernel):
+    """Keeps one program running, which reads each cell as a line, and replies with a line of JSON.
+    A reply may have `data` and `error`. The first says only that the program is ready."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.pre_handler_hook()
+        replies, theirs = os.pipe()
+        self._program = subprocess.Popen(
+            self.command(theirs),
+            stdin=subprocess.PIPE,
+            stdout=self.stdout,
+            stderr=self.stderr,
+            pass_fds=[theirs],
+        )
+        os.close(theirs)
+        self._replies = os.fdopen(replies, "rb")
+        self._await_reply()
+
+    def command(self, replies: int) -> list[str | Path]:
+        """`replies` is the descriptor that it must reply on."""
+        raise NotImplementedError
+
+    def encode(self, code: str) -> bytes:
+        raise NotImplementedError
+
+    async def do_execute(self, code: str, silent: bool, *_: Any, **__: Any) -> dict[str, Any]:
+        assert self._program.stdin
+        self._program.stdin.write(self.encode(code) + b"\n")
+        self._program.stdin.flush()
+        reply = self._await_reply()
+        if "data" in reply and not silent:
+            count = {"execution_count": self.execution_count}
+            self.publish("execute_result", {"data": reply["data"], "metadata": {}, **count})
+        return self.conclude(reply.get("error"))
+
+    def _await_reply(self) -> dict[str, Any]:
+        """The program writes all of a cell's output before its reply."""
+        self.relay_until(self._replies.fileno())
+        if not (line := self._replies.readline()):
+            os._exit(self._program.wait() & 0xFF)
+        return dict(json.loads(line))

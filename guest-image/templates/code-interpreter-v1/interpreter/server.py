@@ -57,9 +57,14 @@ def find_context(context_id: str) -> Context:
 
 
 def find_language(name: str | None) -> Language:
-    if language := LANGUAGES.get((name or "python").strip().lower()):
+    language = LANGUAGES.get((name or "python").strip().lower())
+    if language and language.is_installed():
         return language
-    raise Refusal(400, f"this template has no kernel for {name!r}; it has: {', '.join(LANGUAGES)}")
+    installed = ", ".join(name for name, it in LANGUAGES.items() if it.is_installed())
+    advice = (
+        f"build one with the package {language.package}" if language else f"it has: {installed}"
+    )
+    raise Refusal(400, f"this template has no kernel for {name!r}; {advice}")
 
 
 async def ask_envd(path: str, token: str) -> Any:
