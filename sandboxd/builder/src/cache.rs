@@ -188,7 +188,8 @@ impl BuildCache {
         let _adding = self.adding.lock().await;
         let since = now() - SignedDuration::from_hours(24 * i64::from(self.settings.cache_days));
         let kept = self.store.trim_cache(since, u64::from(self.settings.cache_mib) << 20).await?;
-        // Cached steps are snapshots, which garbage collection removes.
+        self.store.trim_replaced_builds().await?;
+        // Garbage collection removes those, and cached steps, which are snapshots.
         self.artifacts.released.notify_one();
         let mut entries = tokio::fs::read_dir(&self.kept).await?;
         while let Some(entry) = entries.next_entry().await? {

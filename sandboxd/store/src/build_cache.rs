@@ -34,8 +34,12 @@ impl Store {
         self.readers.ids(sql!("SELECT id FROM build_cache WHERE node = $1", self.node())).await
     }
 
-    /// Empties a team's cache on every node.
+    /// Empties a team's cache on every node, and lets go of its replaced builds.
     pub async fn empty_cache(&self, team: &TeamId) -> Result<()> {
-        self.durable.run(sql!("DELETE FROM build_cache WHERE team_id = $1", team)).await.map(drop)
+        let statements = vec![
+            sql!("DELETE FROM build_cache WHERE team_id = $1", team),
+            sql!("DELETE FROM template_tags WHERE team_id = $1 AND tag LIKE '#%'", team),
+        ];
+        self.durable.transact(statements).await.map(drop)
     }
 }

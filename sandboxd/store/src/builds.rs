@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::sql::{Json, Row, sql};
+use crate::user_templates::keep_replaced;
 use crate::{Store, TeamId, now};
 
 /// How many builds are kept for each template, besides those that have a tag or are under way.
@@ -101,10 +102,16 @@ impl Store {
             SELECT team_id, name, $2, id, $3 FROM builds WHERE id = $1 AND status = 'ready' \
             ON CONFLICT (team_id, name, tag) DO UPDATE SET build_id = $1, created_at = $3 \
             WHERE (SELECT created_at FROM builds WHERE id = template_tags.build_id) <= $4";
+        let keep_if_overtaken = "INSERT INTO template_tags (team_id, name, tag, build_id, \
+            created_at) SELECT team_id, name, '#' || id, id, $2 FROM builds WHERE id = $1 AND \
+            status = 'ready' AND NOT EXISTS (SELECT 1 FROM template_tags WHERE build_id = $1)";
         let at = now();
         let mut statements = vec![sql!(finish, build.id, folder, fingerprint, at)];
-        statements
-            .extend(build.tags.iter().map(|it| sql!(tag, build.id, it, at, build.created_at)));
+        for it in &build.tags {
+            statements.push(keep_replaced(&build.id, it));
+            statements.push(sql!(tag, build.id, it, at, build.created_at));
+        }
+        statements.push(sql!(keep_if_overtaken, build.id, at));
         self.durable.transact(statements).await.map(drop)
     }
 

@@ -52,7 +52,11 @@ impl Store {
             THEN slot END";
         Ok(Inventory {
             captured: read(["id", "build_id", "NULL", "NULL"], captured).await?,
-            templates: read([tagged, "folder", "NULL", "NULL"], templates).await?,
+            templates: read(
+                ["name || ':' || LTRIM(tag, '#')", "folder", "NULL", "NULL"],
+                templates,
+            )
+            .await?,
             snapshots: read(
                 [tagged, "build_id", "snapshot_id", "NULL"],
                 "snapshot_names ORDER BY created_at",

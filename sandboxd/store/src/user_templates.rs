@@ -1,12 +1,19 @@
 //! Users' templates, and the tags that say which build serves.
+//!
+//! Harnesses start sandboxes from `name:<build id>` while others build that name again. So a build
+//! that loses a tag to another gets a hidden one for a while, which is `#` and its id.
 
 use std::collections::HashSet;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::error::Result;
-use crate::sql::{Row, sql};
+use crate::sql::{Row, Sql, sql};
 use crate::{BuildRecord, Cursor, Store, TeamId, builds, now};
+
+/// For how long a replaced build is kept, and how many of one template's are.
+const REPLACED_LIFETIME: SignedDuration = SignedDuration::from_hours(24);
+const KEPT_REPLACED: u32 = 10;
 
 #[derive(Clone, Debug, Default)]
 pub struct UserTemplate {
@@ -60,7 +67,7 @@ impl Store {
     /// A team's templates and tags, together.
     pub async fn count_names(&self, team: &TeamId) -> Result<u32> {
         let sql = "SELECT (SELECT COUNT(*) FROM user_templates WHERE team_id = $1) + \
-            (SELECT COUNT(*) FROM template_tags WHERE team_id = $1) AS count";
+            (SELECT COUNT(*) FROM template_tags WHERE team_id = $1 AND tag NOT LIKE '#%') AS count";
         self.readers.count(sql!(sql, team)).await
     }
 
@@ -78,7 +85,8 @@ impl Store {
     }
 
     pub async fn tags(&self, team: &TeamId, name: &str) -> Result<Vec<TagRecord>> {
-        let sql = "SELECT * FROM template_tags WHERE team_id = $1 AND name = $2 ORDER BY tag";
+        let sql = "SELECT * FROM template_tags WHERE team_id = $1 AND name = $2 \
+            AND tag NOT LIKE '#%' ORDER BY tag";
         let decode = |row: &Row| {
             Ok(TagRecord {
                 tag: row.get("tag")?,
@@ -89,7 +97,7 @@ impl Store {
         self.readers.all(sql!(sql, team, name), decode).await
     }
 
-    /// The id of a build that has a tag serves as a tag too.
+    /// The id of a build that has a tag, even a hidden one, serves as a tag too.
     pub async fn tagged_build(
         &self,
         team: &TeamId,
@@ -107,14 +115,25 @@ impl Store {
         let sql = "INSERT INTO template_tags (team_id, name, tag, build_id, created_at) SELECT \
             DISTINCT team_id, name, $2, build_id, $3 FROM template_tags WHERE build_id = $1 \
             ON CONFLICT (team_id, name, tag) DO UPDATE SET build_id = $1, created_at = $3";
-        let statements = tags.iter().map(|tag| sql!(sql, build_id, tag, now())).collect();
-        Ok(!self.durable.transact(statements).await?.contains(&0))
+        let kept = tags.iter().map(|tag| keep_replaced(build_id, tag));
+        let added = tags.iter().map(|tag| sql!(sql, build_id, tag, now()));
+        Ok(!self.durable.transact(kept.chain(added).collect()).await?[tags.len()..].contains(&0))
     }
 
     /// False if there was none.
     pub async fn remove_tag(&self, team: &TeamId, name: &str, tag: &str) -> Result<bool> {
-        let sql = "DELETE FROM template_tags WHERE team_id = $1 AND name = $2 AND tag = $3";
+        let sql = "DELETE FROM template_tags WHERE team_id = $1 AND name = $2 \
+            AND tag IN ($3, '#' || $3)";
         Ok(self.durable.run(sql!(sql, team, name, tag)).await? > 0)
+    }
+
+    /// Lets go of the replaced builds that are too old or too many.
+    pub async fn trim_replaced_builds(&self) -> Result<()> {
+        let sql = "DELETE FROM template_tags WHERE tag LIKE '#%' AND (created_at < $1 OR build_id \
+            IN (SELECT build_id FROM (SELECT build_id, ROW_NUMBER() OVER (PARTITION BY team_id, \
+            name ORDER BY created_at DESC) AS place FROM template_tags WHERE tag LIKE '#%') AS \
+            replaced WHERE place > $2))";
+        self.durable.run(sql!(sql, now() - REPLACED_LIFETIME, KEPT_REPLACED)).await.map(drop)
     }
 
     /// The folders of the builds that have a tag. In a cluster, only those that this node has.
@@ -124,6 +143,15 @@ impl Store {
             (SELECT parcel_id FROM holders WHERE holders.node = $1)";
         self.readers.ids(sql!(sql, self.node())).await
     }
+}
+
+/// Comes before `tag` is given to a build. The one that has it now gets its hidden tag.
+pub(crate) fn keep_replaced(build_id: &str, tag: &str) -> Sql {
+    let sql = "INSERT INTO template_tags (team_id, name, tag, build_id, created_at) \
+        SELECT team_id, name, '#' || build_id, build_id, $3 FROM template_tags \
+        WHERE (team_id, name) IN (SELECT team_id, name FROM builds WHERE id = $1) AND tag = $2 \
+        AND build_id <> $1 ON CONFLICT (team_id, name, tag) DO UPDATE SET created_at = $3";
+    sql!(sql, build_id, tag, now())
 }
 
 fn decode(row: &Row) -> Result<UserTemplate> {

@@ -151,6 +151,10 @@ async fn a_tag_stays_with_the_build_that_was_asked_for_last(store: Store, team: 
         store.add_build(&build).await.unwrap();
         store.finish_build(&build, &build.id, "").await.unwrap();
     }
+    // The one that came too late is found by its id, until the cache is emptied.
+    assert_eq!(store.tags(&team, "app").await.unwrap().len(), 1);
+    assert!(store.tagged_build(&team, "app", "old").await.unwrap().is_some());
+    store.empty_cache(&team).await.unwrap();
     // Old records make way for these, but not one that has a tag.
     for second in 3..110 {
         store.add_build(&build(&second.to_string(), second)).await.unwrap();
@@ -158,6 +162,13 @@ async fn a_tag_stays_with_the_build_that_was_asked_for_last(store: Store, team: 
     assert_eq!(store.tagged_folders().await.unwrap(), ["new".into()].into());
     assert_eq!(store.builds(&team, "app").await.unwrap().len(), 101);
     assert!(!store.add_tags("old", &["v1".into()]).await.unwrap());
+
+    for second in 90..110 {
+        let id = second.to_string();
+        store.finish_build(&build(&id, second), &id, "").await.unwrap();
+    }
+    store.trim_replaced_builds().await.unwrap();
+    assert_eq!(store.tagged_folders().await.unwrap().len(), 11);
     assert!(store.delete_user_template(&team, "app").await.unwrap());
     assert!(store.tagged_folders().await.unwrap().is_empty());
 }
