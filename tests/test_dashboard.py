@@ -1,7 +1,9 @@
 """The dashboard, in real Chromium."""
 
 import re
+import socket
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 from support.dashboard import EVIL, SCREEN, button, sign_in
@@ -131,6 +133,20 @@ def test_templates_and_a_builds_log(inside):
     )
     button(inside, "broken").click()
     expect(inside.get_by_label("Build log")).to_contain_text(EVIL)
+
+
+def test_it_shows_a_pull_that_is_under_way(new_daemon, page, host):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        host.share_port(port := silent.getsockname()[1])
+        mirrors = {"slow.test": f"http://127.0.0.1:{port}"}
+        daemon = new_daemon({"builds.mirrors": mirrors})
+        with pytest.raises(httpx.ReadTimeout):
+            daemon.api.post("/sandboxd/v1/pulls", json={"image": "slow.test/app"}, timeout=1)
+        other = page.context.browser.new_page()
+        other.goto(daemon.url)
+        sign_in(other, daemon.env["SANDBOXD_API_KEY"])
+        other.get_by_role("link", name="Templates").click()
+        expect(other.locator("#template-rows")).to_contain_text("slow.test/appbeing pulled: 0 of")
 
 
 def test_it_shows_the_pressure_and_who_sleeps(new_daemon, page):

@@ -1,4 +1,4 @@
-// Templates, their builds and each build's log.
+// Templates, their builds, each build's log, and the images that are being pulled.
 
 import { call, path } from "./api.js";
 import { button, byId, h, repeat, setChildren, setText, when } from "./dom.js";
@@ -9,12 +9,13 @@ const REBUILDS = { error: ", but its last build failed", building: ", and a new 
 let rows = new Map(), following = new AbortController(), panel = null;
 
 export async function showTemplates() {
-  const all = (await Promise.all(["/default-templates", "/templates"].map((url) => call("GET", url)))).flat();
+  const [pulls, ...lists] = await Promise.all(["/sandboxd/v1/pulls", "/default-templates", "/templates"].map((url) => call("GET", url)));
+  const all = lists.flat();
   rows = new Map(all.map((template) => {
     const key = JSON.stringify(template);
     return [key, rows.get(key) ?? newRow(template)];
   }));
-  setChildren(byId("template-rows"), [...rows.values()]);
+  setChildren(byId("template-rows"), [...rows.values(), ...pulls.map(pullRow)]);
   if (panel && !all.some((it) => it.templateID === panel.name)) closePanel();
   if (panel) await updatePanel(panel);
 }
@@ -29,6 +30,15 @@ function newRow({ templateID: name, tags, buildStatus, lastBuildStatus, cpuCount
     h("td", { className: "number" }, cpuCount),
     h("td", { className: "number" }, `${memoryMB} MiB`),
     h("td", {}, isDefault ? "stock" : buildCount));
+}
+
+function pullRow({ image, doneBytes, totalBytes }) {
+  const [done, total] = [doneBytes, totalBytes].map((bytes) => Math.floor(bytes / 2 ** 20));
+  return h("tr", {},
+    h("td", {}, h("code", {}, image)),
+    h("td"),
+    h("td", { className: "building", colSpan: 3 }, `being pulled: ${done} of ${total} MiB`),
+    h("td", {}, "image"));
 }
 
 function closePanel() {
