@@ -24,6 +24,8 @@ NO_DOCKER_HUB: Config = {"builds.mirrors": {"docker.io": "http://127.0.0.1:1"}}
 CRIU_SOURCE: Config = {
     "container.criu_source": "deb [check-valid-until=no] http://deb.debian.org/debian forky main"
 }
+#: It too comes from Debian's testing. The first release refuses this key.
+BUILDAH_SOURCE: Config = {"builds.buildah_source": CRIU_SOURCE["container.criu_source"]}
 #: Under nested emulation, all is some ten times slower, and a second vCPU only adds to that.
 LAB_CONFIG: Config = {
     "base.cpus": 1,
@@ -96,7 +98,8 @@ class Daemon:
 
     def config_file(self) -> str:
         path = self.host.new_path("config")
-        self.host.write(path, "".join(f"{k} = {toml(v)}\n" for k, v in self.config.items()))
+        config = {**({} if self.host.runs_release else BUILDAH_SOURCE), **self.config}
+        self.host.write(path, "".join(f"{k} = {toml(v)}\n" for k, v in config.items()))
         return str(path)
 
     def host_options(self) -> str:

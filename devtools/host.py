@@ -84,6 +84,9 @@ class Host:
     #: The address to listen on so that 127.0.0.1 here reaches it.
     listen_ip = "127.0.0.1"
 
+    #: Whether `binary` is that of the first release.
+    runs_release = False
+
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
         self.binary = BINARY

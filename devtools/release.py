@@ -79,10 +79,11 @@ def prepare() -> None:
 def released(host: Host) -> Iterator[None]:
     """Daemons that start meanwhile are the release's."""
     todays, host.binary = host.binary, host.take_program(binary())
+    host.runs_release = True
     try:
         yield
     finally:
-        host.binary = todays
+        host.binary, host.runs_release = todays, False
 
 
 def store(daemon: Daemon) -> Stored:

@@ -105,6 +105,7 @@ def connected_daemon(seed, config):
             namespace = world.read_line().strip()
             # Without this, the daemon would be on the real network.
             assert namespace.startswith(f"/proc/{world.pid}/fd/")
+            daemon.internet_files = f"{script}.files"
             daemon.wrapper = f"nsenter --net={namespace}"
             daemon.listen = f"0.0.0.0:{internet.API_PORT}"
             daemon.start()

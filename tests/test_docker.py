@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from conftest import connected_daemon
 from e2b import Sandbox, SandboxException
+from support.builds import cli, context
 from support.guest import background, run, succeeds, visit, wait_until
-from support.images import Image, busybox, entry, tar
+from support.images import Image, busybox, debian, entry, tar
 from support.internet import ALPHA, BETA
 
 from devtools.host import wait_for
@@ -119,3 +120,21 @@ def test_each_fork_of_a_running_compose_project_has_its_own_database(daemon):
     forks[0].connect(timeout=7200)
     for sandbox, name in zip([parent, *forks], "abcd", strict=True):
         assert add(sandbox, name) == ["shared", name]
+
+
+def test_podman_runs_in_a_template_of_ones_own(daemon, seed):
+    system = Image([debian("podman", "crun", "netavark", "nftables")]).oci_archive()
+    files = {
+        "Dockerfile": "FROM oci-archive:system\nCOPY small /",
+        "system": system,
+        "small": Image([busybox()]).oci_archive(),
+    }
+    seed.fetch("--buildah")
+    done = cli(daemon, f"build own {context(daemon, files)}")
+    assert done.returncode == 0, done.stderr
+    box = Sandbox.create("own", timeout=3600)
+    fetch = f"podman run --rm $(podman pull -q oci-archive:/small) /bin/wget -qO- {ALPHA}"
+    assert (
+        run(box, f"{fetch}; echo; podman info -f '{{{{.Store.GraphDriverName}}}}'", user="root")
+        == f"{ALPHA}\noverlay"
+    )

@@ -5,7 +5,8 @@ import base64
 import pytest
 from e2b import TimeoutException
 from e2b_code_interpreter import Sandbox
-from support.builds import cli
+from support.builds import cli, context
+from support.images import Image, debian
 
 pytestmark = pytest.mark.any_runtime
 
@@ -84,7 +85,7 @@ def test_other_languages_and_contexts(create):
     assert value(sandbox, "typeof b", context=context) == "undefined"
     sandbox.remove_code_context(context)
     assert context.id not in [it.id for it in sandbox.list_code_contexts()]
-    with pytest.raises(Exception, match="no kernel for 'java'"):
+    with pytest.raises(Exception, match="no kernel for 'java'; build one with the package"):
         sandbox.run_code("", language="java")
 
 
@@ -136,3 +137,36 @@ def test_a_javascript_cell_may_declare_any_name_again(create):
         == "true"
     )
     assert sandbox.run_code("sep = 1", language="js").error.name == "TypeError"
+
+
+@pytest.mark.slow
+def test_r_and_java_run_in_a_template_that_has_their_packages(daemon):
+    # Tests have no network, so the packages come from an image.
+    packages = Image([debian("r-cran-irkernel", "default-jdk-headless")]).oci_archive()
+    text = """FROM template:code-interpreter-v1
+        RUN --mount=from=oci-archive:packages,target=/mnt cp -a --update=none /mnt/usr /mnt/etc /"""
+    done = cli(daemon, f"build more {context(daemon, {'Dockerfile': text, 'packages': packages})}")
+    assert done.returncode == 0, done.stderr
+    sandbox = Sandbox.create("more", timeout=3600, envs={"WHO": 'a "é"'})
+
+    def cell(language, code, **options):
+        return sandbox.run_code(code, language=language, **{"timeout": 900} | options)
+
+    assert cell("r", "x <- 20; cat(Sys.getenv('WHO'))").logs.stdout == ['a "é"']
+    assert [it.text for it in cell("r", "x + 1").results] == ["[1] 21"]
+    assert base64.b64decode(cell("r", "plot(1:3)").results[0].png).startswith(b"\x89PNG")
+    assert "no good" in cell("r", "stop('no good')").error.value
+
+    first = cell("java", 'int x = 20;\nSystem.out.print(System.getProperty("WHO")); // end')
+    assert (first.text, first.logs.stdout) == (None, ['a "é"'])
+    assert cell("java", "int next(int n) { return n + 1; }\nList.of(next(x))").text == "[21]"
+    assert cell("java", "x / 0").error.name == "java.lang.ArithmeticException"
+    assert "cannot find symbol" in cell("java", "y").error.value
+    assert cell("java", "if (x > 1) {").error.name == "CompilationError"
+
+    for language, endless in [("r", "repeat {}"), ("java", "while (true) {}")]:
+        with pytest.raises(TimeoutException):
+            cell(language, endless, timeout=3)
+        assert [it.text[-2:] for it in cell(language, "x").results] == ["20"]
+    sandbox.kill()
+    assert cli(daemon, "rm more").returncode == 0

@@ -3,28 +3,11 @@
 import httpx
 import pytest
 from e2b import BuildException, Sandbox, SandboxException, Template, wait_for_port
-from support.builds import SMALL, build, cli, context, status, wait_for_line
+from support.builds import SMALL, build, cli, layer_inodes, status, wait_for_layers, wait_for_line
 from support.guest import run, succeeds
-from support.images import symlink
 from support.promises import assert_no_build_left
 
 import sandboxd
-from devtools.host import wait_for
-
-DOCKERFILE = """\ufeff# As an editor on Windows saves it
-ARG PARENT
-from $PARENT
-arg WHO=nobody
-ENV GREETING="hello $WHO" \\
-    # between lines
-    PATH=/app/bin:$PATH
-workdir /app
-COPY . .
-COPY --chown=user --chmod=700 *.txt /srv/
-run echo "$WHO $(whoami) $PWD" > made \\
-    && rm /usr/bin/wget && mkdir /var/run/app
-EXPOSE 80
-""".replace("\n", "\r\n")
 
 
 @pytest.fixture
@@ -36,20 +19,6 @@ def daemon(daemon):
 
 def create(name):
     return Sandbox.create(name, timeout=1800)
-
-
-def layer_inodes(daemon, height):
-    """Of all but the interpreter, which the daemon has only if another test has used it."""
-    other = daemon.api.get("/v2/templates/code-interpreter-v1").json()["buildID"]
-    files = f"-name layer{height}.erofs ! -path '*/{other}/*'"
-    return daemon.host.attempt(
-        f"find {daemon.data_dir}/templates {files} -printf '%i '"
-    ).stdout.split()
-
-
-def wait_for_layers(daemon, height, count):
-    """The folders that a build has no more use for go in the background."""
-    wait_for(f"{count} copies of the layer", lambda: len(layer_inodes(daemon, height)) == count)
 
 
 @pytest.mark.slow_on_qemu
@@ -121,44 +90,6 @@ def test_a_template_from_its_first_build_to_its_deletion(daemon, tmp_path):
     assert run(first.connect(), "curl -s localhost:8000") == "first"
 
 
-@pytest.mark.slow_on_qemu
-def test_the_command_builds_a_dockerfile_and_a_child_shares_its_files(daemon):
-    files = {
-        "Dockerfile": DOCKERFILE,
-        ".dockerignore": "\ufeff# secrets\r\n**/*.key\r\nlogs\r\n!logs/keep\r\n",
-        "bin/tool": "#!/bin/sh\necho tool\n",
-        "bin/a.key": "",
-        "logs/drop": "",
-        "logs/keep": "",
-        "a b.txt": "",
-        "link": symlink("link", "/etc/passwd"),
-    }
-    arguments = "--cpus 1 --memory 512 --build-arg PARENT=e2bdev/base --build-arg WHO=you"
-    done = cli(daemon, f"build parent:v1 {context(daemon, files)} {arguments}")
-    assert (done.returncode, done.stdout) == (0, "parent:v1\n"), done.stderr
-    assert "line 13: EXPOSE has no effect" in done.stderr
-
-    build(
-        Template().from_template("parent:v1").run_cmd("rm -r logs; touch new", user="root"), "child"
-    )
-    parent, child = create("parent:v1"), create("child")
-    assert (
-        run(parent, "echo $USER $GREETING, ${WHO-unset}; cat made; tool")
-        == "user hello you, unset\nyou root /app\ntool"
-    )
-    assert run(parent, "echo bin/* logs/*; readlink link") == "bin/tool logs/keep\n/etc/passwd"
-    assert run(parent, "stat -c '%U %a' made /srv/*") == "root 644\nuser 700"
-    assert succeeds(child, "[ -d /run/app -a -e new -a ! -e logs -a ! -e /usr/bin/wget ] && tool")
-    wait_for_layers(daemon, 1, count=2)
-    assert len(set(layer_inodes(daemon, 1))) == 1
-
-    rows = [row.split() for row in cli(daemon, "list").stdout.splitlines()]
-    assert ["parent", "ready", "1", "512", "v1"] in rows
-    assert cli(daemon, "rm parent").returncode == 0
-    assert "'parent' not found" in cli(daemon, "rm parent").stderr
-    assert run(create("child"), "tool") == "tool"
-
-
 @pytest.mark.any_runtime
 def test_e2bs_variables_reach_builds_and_no_sandbox(daemon):
     show = "echo ${TOKEN-unset} ${PATH%%:*}"
@@ -227,15 +158,6 @@ def test_bad_requests_are_refused_by_name(new_daemon):
     for path in ("/templates/aliases/a", f"/templates/a/builds/{build_id}/status"):
         assert daemon.api.get(path, headers=other).status_code == 404
 
-    for text, named in [
-        ("FROM a\nCOPY ../x /", "line 2: COPY: ../x is outside"),
-        ("FROM a\nCOPY out /", "leads out of"),
-        ("FROM a\n\nonbuild RUN x", "line 3: ONBUILD: this instruction is not supported"),
-        ("FROM template:base\nUSER a/b", "line 2: 'a/b' is not a user"),
-    ]:
-        folder = context(daemon, {"Dockerfile": text, "out": symlink("out", "/etc/passwd")})
-        assert named in cli(daemon, f"build a {folder}").stderr
-
 
 @pytest.mark.slow_on_qemu
 def test_a_template_is_saved_again_where_its_state_does_not_fit(new_daemon):
@@ -252,3 +174,23 @@ def test_a_template_is_saved_again_where_its_state_does_not_fit(new_daemon):
     assert succeeds(create("kept"), "pgrep -x sleep")
     daemon.kill_all()
     assert_no_build_left(daemon)
+
+
+@pytest.mark.any_runtime
+def test_a_replaced_build_is_still_found_by_its_id(daemon):
+    def build_id(value):
+        sandboxd.Template.build("job", sandboxd.Recipe().env(BUILD=value), memory_mib=512)
+        return Template.get_tags("job")[0].build_id
+
+    first, second, _ = map(build_id, "123")
+    assert [it.tag for it in Template.get_tags("job")] == ["default"]
+    names = f"job:{first}", f"job:{second}", "job"
+    assert [run(create(name), "echo $BUILD") for name in names] == ["1", "2", "3"]
+
+    assert cli(daemon, f"rm job:{first}").returncode == 0
+    with pytest.raises(SandboxException, match="does not exist"):
+        create(f"job:{first}")
+    assert cli(daemon, "prune").returncode == 0
+    with pytest.raises(SandboxException, match="does not exist"):
+        create(f"job:{second}")
+    assert run(create("job"), "echo $BUILD") == "3"

@@ -1,7 +1,8 @@
 //! Everything that a guest is given: Debian's kernel, an initramfs that holds the agent, the root
-//! file systems of the stock templates, and an SSH server. All of it comes from Debian's signed
-//! packages, or from Python packages whose digests are pinned.
+//! file systems of the stock templates, Buildah, and an SSH server. All of it comes from Debian's
+//! signed packages, or from Python packages whose digests are pinned.
 
+mod buildah;
 mod cache;
 mod debian;
 mod erofs_utils;
@@ -11,6 +12,7 @@ mod libraries;
 mod ssh;
 mod stock;
 
+pub use buildah::Buildah;
 pub use cache::{Cache, digest, link_or_copy};
 pub use debian::Debian;
 pub use erofs_utils::erofs_utils;

@@ -44,3 +44,17 @@ def context(daemon, files):
         f"mkdir {quoted} && base64 -d | tar -xC {quoted}", base64.b64encode(packed).decode()
     )
     return path
+
+
+def layer_inodes(daemon, height):
+    """Of all but the interpreter, which the daemon has only if another test has used it."""
+    other = daemon.api.get("/v2/templates/code-interpreter-v1").json()["buildID"]
+    files = f"-name layer{height}.erofs ! -path '*/{other}/*'"
+    return daemon.host.attempt(
+        f"find {daemon.data_dir}/templates {files} -printf '%i '"
+    ).stdout.split()
+
+
+def wait_for_layers(daemon, height, count):
+    """The folders that a build has no more use for go in the background."""
+    wait_for(f"{count} copies of the layer", lambda: len(layer_inodes(daemon, height)) == count)

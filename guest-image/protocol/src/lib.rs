@@ -88,10 +88,22 @@ pub const LAYER_COUNT_PARAMETER: &str = "SANDBOXD_LAYERS";
 pub const PARTITIONS_PARAMETER: &str = "SANDBOXD_PARTITIONS";
 /// With this one, the guest runs a build's steps, so all that it writes must go to the overlay.
 pub const BUILD_PARAMETER: &str = "SANDBOXD_BUILD";
+/// With this one, the guest runs Buildah. Only its first layer is its root. The others belong to the
+/// images that a Dockerfile names, and each is mounted at its [`layer_folder`]. A container's agent
+/// gets this as a variable, and then leaves its commands the right to mount.
+pub const BUILDAH_PARAMETER: &str = "SANDBOXD_BUILDAH";
 /// With this one, the agent starts systemd.
 pub const SYSTEMD_PARAMETER: &str = "SANDBOXD_SYSTEMD";
 /// With this one, they are the block devices that follow the guest's own disk, and not pmem.
 pub const BLOCK_ROOT_PARAMETER: &str = "SANDBOXD_BLOCK_ROOT";
+
+/// In a guest that runs Buildah, this folder lies on the disk itself, and not in the overlay.
+pub const BUILDAH_FOLDER: &str = "/var/lib/containers";
+
+/// Where the layer of this index is mounted. Only a guest that runs Buildah has it in its root.
+pub fn layer_folder(index: usize) -> String {
+    format!("/layer{index}")
+}
 
 /// Completes a guest's root. It comes before the first [`Identity`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -197,6 +209,13 @@ pub struct Copy {
     /// `user` or `user:group`, by name or by number.
     pub owner: String,
     pub mode: Option<u32>,
+}
+
+impl Copy {
+    /// Puts all that the tar has in `folder`, as root's.
+    pub fn all_to(folder: &str) -> Self {
+        Self { source: ".".into(), destination: folder.into(), owner: "0:0".into(), mode: None }
+    }
 }
 
 /// The guest's own view of its resources. Sizes are in bytes.

@@ -45,6 +45,11 @@ pub struct Layer {
 }
 
 impl Layer {
+    /// One that no [`Source`] has.
+    pub fn of_diff_id(diff_id: Digest) -> Self {
+        Self { blob: Blob::Named(String::new()), diff_id }
+    }
+
     /// Its length as it is read, or 0 if that is not known.
     pub fn bytes(&self) -> u64 {
         match &self.blob {
@@ -55,12 +60,16 @@ impl Layer {
 }
 
 /// An image's defaults for the commands that run in it.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Settings {
     pub env: Option<Vec<String>>,
     pub user: Option<String>,
     pub working_dir: Option<String>,
+    /// These three matter only to a Dockerfile that starts from the image.
+    pub entrypoint: Option<Vec<String>>,
+    pub shell: Option<Vec<String>>,
+    pub on_build: Option<Vec<String>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

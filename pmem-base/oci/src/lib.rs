@@ -9,4 +9,6 @@ mod retry;
 pub use chunks::Chunks;
 pub use digest::Digest;
 pub use image::{Image, Layer, Settings, Source};
-pub use registry::{AddressCheck, Credentials, Mirrors, NotFound, Repository, registry_of};
+pub use registry::{
+    AddressCheck, Credentials, Mirrors, NotFound, Repository, full_name, registry_of,
+};

@@ -80,6 +80,16 @@ pub fn registry_of(image: &str) -> Result<String> {
     Ok(parse_name(image)?.registry().to_ascii_lowercase())
 }
 
+/// An image's name with nothing left to defaults. A digest takes the place of the tag.
+pub fn full_name(image: &str) -> Result<String> {
+    let name = parse_name(image)?;
+    let repository = format!("{}/{}", name.registry(), name.repository());
+    Ok(match name.digest() {
+        Some(digest) => format!("{repository}@{digest}"),
+        None => format!("{repository}:{}", name.tag().unwrap_or("latest")),
+    })
+}
+
 fn parse_name(image: &str) -> Result<Reference> {
     image.parse().context("that is not the name of an image")
 }

@@ -1,6 +1,8 @@
 //! Building a template. A client asks for a build, uploads the files that its steps copy, starts
 //! the build with a plan, and polls its status.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -56,7 +58,7 @@ pub struct UploadLink {
     pub url: String,
 }
 
-/// It must have exactly one of `fromImage`, `fromTemplate` and `fromArchive`.
+/// It must have exactly one of `fromImage`, `fromTemplate`, `fromArchive` and `fromDockerfile`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BuildPlan {
@@ -65,6 +67,9 @@ pub struct BuildPlan {
     pub from_template: Option<String>,
     /// The hash of an upload that holds an OCI or Docker archive.
     pub from_archive: Option<String>,
+    /// Any steps run after it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from_dockerfile: Option<Dockerfile>,
     pub from_image_registry: Option<RegistryLogin>,
     /// Whether every step runs again, even if it is cached.
     pub force: Option<bool>,
@@ -79,6 +84,34 @@ pub struct BuildPlan {
     #[serde(flatten)]
     #[schema(ignore)]
     pub unknown: UnknownFields,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Dockerfile {
+    pub text: String,
+    /// The hash of an upload with the files that it may read. No `.dockerignore` is applied to them.
+    pub context: Option<String>,
+    /// Whether the upload has only the files that `text` names. A parent's ONBUILD may need others.
+    pub is_context_partial: Option<bool>,
+    /// The hash of an upload for each name such as `oci-archive:image.tar`.
+    pub archives: Option<BTreeMap<String, String>>,
+    pub build_args: Option<BTreeMap<String, String>>,
+    /// In base64, by their ids. They are never stored.
+    pub secrets: Option<BTreeMap<String, String>>,
+    /// The stage that becomes the template. The default is the last.
+    pub target: Option<String>,
+    /// The one registry that gets `fromImageRegistry`. It may be left out if only one image is named.
+    pub registry: Option<String>,
+    #[serde(flatten)]
+    #[schema(ignore)]
+    pub unknown: UnknownFields,
+}
+
+impl std::fmt::Debug for Dockerfile {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("Dockerfile(secret)")
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize, ToSchema)]

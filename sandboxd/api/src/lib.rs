@@ -6,6 +6,7 @@
 
 mod browser;
 mod build;
+mod dockerfile;
 mod error;
 mod image;
 mod lifecycle;
@@ -27,6 +28,7 @@ mod volume;
 
 pub use browser::*;
 pub use build::*;
+pub use dockerfile::*;
 pub use error::*;
 pub use image::*;
 pub use lifecycle::*;

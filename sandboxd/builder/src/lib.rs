@@ -2,16 +2,20 @@
 //! also pulls images, for builds and for sandboxes that start from one.
 //!
 //! ```text
-//! parent's layers, or a pulled image --> steps, in a VM --> its disk as one more layer --> capture
+//! a template's or an image's layers --+--> steps, in a VM --> its disk as one more layer --> capture
+//!   `--> a Dockerfile, by Buildah ----'
 //! ```
 //!
 //! The result of each arrow is cached, under a key that includes the id of the result before it.
 
+mod archive;
 mod build;
 mod builds;
 mod cache;
+mod dockerfile;
 mod images;
 mod log;
+mod operator;
 mod plan;
 mod scope;
 mod tools;
@@ -20,6 +24,7 @@ mod work;
 
 pub use builds::{Builds, NewBuild};
 pub use cache::BuildCache;
+pub use dockerfile::Dockerfile;
 pub use images::{ImageName, Images};
-pub use plan::{Parent, Plan, Step};
+pub use plan::{Base, Parent, Plan, Step};
 pub use tools::{BuildTools, Turns};

@@ -5,6 +5,8 @@ use sandboxd_common::Error;
 use sandboxd_oci::Credentials;
 use serde::Serialize;
 
+use crate::dockerfile::Dockerfile;
+
 const MAX_STEPS: usize = 1000;
 
 #[derive(Debug)]
@@ -25,6 +27,13 @@ pub struct Plan {
 
 #[derive(Debug)]
 pub enum Parent {
+    Files(Base),
+    Dockerfile(Box<Dockerfile>),
+}
+
+/// Files that exist before the build. A Dockerfile can name several.
+#[derive(Debug)]
+pub enum Base {
     /// A template, or a snapshot.
     Template(Name),
     Image(String, Option<Credentials>),
@@ -54,7 +63,7 @@ pub enum Step {
     User(String),
 }
 
-impl Parent {
+impl Base {
     /// E2B's own images mean our stock templates.
     pub fn image(name: &str, credentials: Option<Credentials>) -> Self {
         let stock = match name.trim().trim_start_matches("docker.io/").trim_end_matches(":latest") {
@@ -71,7 +80,12 @@ impl Plan {
         if self.steps.len() > MAX_STEPS {
             return Err(Error::Invalid(format!("a build has at most {MAX_STEPS} steps")));
         }
-        Ok(())
+        match &self.parent {
+            Parent::Dockerfile(file) => {
+                file.check().map_err(|why| Error::Invalid(format!("{why:#}")))
+            }
+            Parent::Files(_) => Ok(()),
+        }
     }
 }
 

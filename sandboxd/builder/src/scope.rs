@@ -7,7 +7,7 @@ use guest_protocol::DEFAULT_PATH;
 use sandboxd_api::{check_variable, expand};
 use sandboxd_snapshot::Defaults;
 
-const USUAL_USER: &str = "user";
+pub const USUAL_USER: &str = "user";
 const MAX_ENVIRONMENT_BYTES: usize = 1 << 20;
 const MAX_VARIABLES: usize = 2000;
 
@@ -23,11 +23,6 @@ pub struct Scope {
 }
 
 impl Scope {
-    pub fn inherit(&mut self, parent: Defaults) {
-        (self.user, self.workdir, self.env) =
-            (Some(parent.user).filter(|user| user != USUAL_USER), parent.workdir, parent.env);
-    }
-
     pub fn for_sandboxes(&self) -> Defaults {
         Defaults {
             user: self.user.as_deref().unwrap_or(USUAL_USER).into(),
@@ -105,6 +100,11 @@ impl Scope {
         parts.extend(["/", "/.", "/.."].iter().any(|end| whole.ends_with(end)).then_some(""));
         Ok(format!("/{}", parts.join("/")))
     }
+}
+
+/// Each as `NAME=value`.
+pub fn assignments(variables: &BTreeMap<String, String>) -> Vec<String> {
+    variables.iter().map(|(name, value)| format!("{name}={value}")).collect()
 }
 
 /// Where our own accounts have it.

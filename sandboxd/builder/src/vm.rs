@@ -1,5 +1,6 @@
 //! The VM in which a build's steps run. It boots from the parent's layers and the last step's disk.
 
+use std::collections::BTreeMap;
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -12,7 +13,7 @@ use http_body_util::BodyExt;
 use sandboxd_admission::SaveTurn;
 use sandboxd_artifacts::OpenSnapshot;
 use sandboxd_common::{Error, Stopwatch};
-use sandboxd_machine::{BOOT_TIMEOUT, Control, Launcher, Machine, OnLine, Script};
+use sandboxd_machine::{BOOT_TIMEOUT, Control, Launcher, Machine, OnLine, Script, Session};
 use sandboxd_net::egress::Attachment;
 use sandboxd_oci::Chunks;
 use sandboxd_runtime::{DISK_PATHS, MachineSpec, State};
@@ -22,12 +23,15 @@ use sandboxd_snapshot::{
 };
 use sandboxd_templates::Templates;
 use tokio::fs;
+use tokio::io::AsyncRead;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tokio_util::io::ReaderStream;
 
 use crate::log::Log;
+use crate::operator::{self, OperatorSettings};
 use crate::scope::Scope;
+use crate::tools::BuildTools;
 
 /// Its fields are dropped in this order: the egress sockets must go before the slot does.
 #[derive(Debug)]
@@ -35,29 +39,41 @@ pub struct BuildVm {
     _egress: Attachment,
     machine: Machine,
     template: Arc<Template>,
+    /// The operator's, which a step's own take precedence over.
+    pub env: BTreeMap<String, String>,
+    /// Whether it has [`operator::FOLDER`].
+    pub has_operators_files: bool,
 }
 
 impl BuildVm {
+    /// Describes a build's VM, which has no other variables or users than its steps'.
+    pub fn manifest(templates: &Templates, shape: Shape, layers: usize) -> Manifest {
+        let defaults = Scope::default().for_sandboxes();
+        let usual = templates.build_launcher.manifest(shape, layers, defaults, Recipe::default());
+        // No memory is saved, so none need lie in a file.
+        Manifest { memory: Memory::Copy, ..usual }
+    }
+
     pub async fn boot(
-        templates: &Templates,
-        shape: Shape,
+        BuildTools { templates, settings, .. }: &BuildTools,
+        manifest: Manifest,
         layers: Vec<PathBuf>,
         empty_disk: &Path,
         disk: Option<Arc<Snapshot>>,
-        is_image: bool,
     ) -> Result<Self> {
         let launcher = &templates.build_launcher;
-        let defaults = Scope::default().for_sandboxes();
-        let usual = launcher.manifest(shape, layers.len(), defaults, Recipe::default());
-        // No memory is saved, so none need lie in a file.
-        let manifest = Manifest { memory: Memory::Copy, is_for_build: true, is_image, ..usual };
+        let OperatorSettings { env, files } = OperatorSettings::read(settings).await?;
         let template = templates.draft(manifest, layers).await?;
         fs::set_permissions(empty_disk, Permissions::from_mode(0o444)).await?;
         fs::hard_link(empty_disk, template.folder.join(&template.manifest.disk.file)).await?;
         let spec = MachineSpec { disk, state: State::Off, ..MachineSpec::of(template.clone()) };
         let machine = start(launcher, &spec).await?;
         let _egress = launcher.attach_for_build(&machine).await?;
-        Ok(Self { _egress, machine, template })
+        let vm = Self { _egress, machine, template, env, has_operators_files: files.is_some() };
+        if let Some(files) = files {
+            vm.copy(&Copy::all_to(operator::FOLDER), files.finish()?).await?;
+        }
+        Ok(vm)
     }
 
     /// It has the VM's disk.
@@ -75,12 +91,19 @@ impl BuildVm {
         script: Script<'_>,
         on_line: OnLine<'_>,
     ) -> Result<()> {
-        let session = self.machine.session(&mut self.machine.control().await?, defaults).await?;
+        let session = self.session(defaults).await?;
         self.machine.vm.watching(session.run(Script { sweep: true, ..script }, on_line)).await
     }
 
-    /// Unpacks a tar in the guest. With no tar, it only makes the destination, as a folder.
-    pub async fn copy(&self, copy: &Copy, tar: Option<&Path>) -> Result<()> {
+    /// It lasts until the next one, or until the disk is saved.
+    pub async fn session(&self, defaults: &Defaults) -> Result<Session> {
+        let env = self.env.clone().into_iter().chain(defaults.env.clone()).collect();
+        let defaults = Defaults { env, ..defaults.clone() };
+        self.machine.session(&mut self.machine.control().await?, &defaults).await
+    }
+
+    /// Unpacks a tar in the guest. If that is empty, it only makes the destination, as a folder.
+    pub async fn copy(&self, copy: &Copy, tar: impl AsyncRead + Send + 'static) -> Result<()> {
         let mut control = self.machine.control().await?;
         self.machine.vm.watching(control.copy(copy, tar)).await
     }

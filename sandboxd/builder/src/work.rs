@@ -31,9 +31,18 @@ pub enum Work {
 
 impl Work {
     pub fn as_root(text: &str, argument: String) -> Self {
-        let defaults =
-            Defaults { user: "0:0".into(), workdir: Some("/".into()), env: Default::default() };
-        Self::Shell { defaults, text: text.into(), argument }
+        Self::Shell { defaults: as_root(), text: text.into(), argument }
+    }
+
+    /// There is no work for a number, or for an account that every template has.
+    pub fn add_account(user: &str) -> Result<Option<Self>> {
+        ensure!(
+            user.splitn(2, ':').all(is_account),
+            "'{user}' is not a user, or a user, a colon and a group"
+        );
+        let name = user.split(':').next().unwrap_or_default();
+        let may_be_new = !["root", "user"].contains(&name) && name.parse::<u32>().is_err();
+        Ok(may_be_new.then(|| Self::as_root(ADD_ACCOUNT, name.into())))
     }
 
     pub fn of(step: &Step, scope: &mut Scope) -> Result<Option<Self>> {
@@ -79,18 +88,14 @@ impl Work {
             }
             Step::User(text) => {
                 let user = scope.expand(text)?;
-                ensure!(
-                    user.splitn(2, ':').all(is_account),
-                    "'{user}' is not a user, or a user, a colon and a group"
-                );
-                let name = user.split(':').next().unwrap_or_default().to_owned();
-                scope.user = Some(user);
-                let may_be_new =
-                    !["root", "user"].contains(&&*name) && name.parse::<u32>().is_err();
-                may_be_new.then(|| Self::as_root(ADD_ACCOUNT, name))
+                Self::add_account(scope.user.insert(user))?
             }
         })
     }
+}
+
+pub fn as_root() -> Defaults {
+    Defaults { user: "0:0".into(), workdir: Some("/".into()), env: Default::default() }
 }
 
 fn is_account(name: &str) -> bool {

@@ -140,6 +140,12 @@ pub struct BuildSettings {
     /// The operator's logins to registries, and the names of the teams that pull with them.
     pub docker_config: Option<std::path::PathBuf>,
     pub docker_config_teams: Vec<String>,
+    /// Variables for all teams' steps, such as a proxy's or a package mirror's address.
+    pub env: std::collections::BTreeMap<String, String>,
+    /// The certificates that steps trust, in place of their images' own.
+    pub ca_file: Option<std::path::PathBuf>,
+    /// A line of `sources.list`.
+    pub buildah_source: String,
     /// Whether steps run in containers, whatever sandboxes run in.
     pub in_containers: bool,
 }
@@ -161,6 +167,9 @@ impl Default for BuildSettings {
             mirrors: Mirrors::default(),
             docker_config: None,
             docker_config_teams: Vec::new(),
+            env: Default::default(),
+            ca_file: None,
+            buildah_source: "deb http://deb.debian.org/debian forky main".into(),
             in_containers: false,
         }
     }

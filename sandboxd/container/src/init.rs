@@ -10,6 +10,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use guest_protocol::BUILDAH_PARAMETER;
 use guest_protocol::container::{AGENT, Size};
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags};
 use rustix::process::{Gid, Pid, Signal, Uid, WaitOptions, kill_process, waitpid};
@@ -17,7 +18,9 @@ use rustix::thread::{self, CapabilitySet, LinkNameSpaceType, UnshareFlags};
 use sandboxd_jail::CONTAINER_IDS;
 use sandboxd_jail::root::{INERT, pivot, restrict_mount};
 use sandboxd_net::channel;
+use serde::{Deserialize, Serialize};
 
+use crate::seccomp::Mounting;
 use crate::{cgroup, root, seccomp, supervisor_root};
 
 /// The capabilities that the container keeps, within its own namespaces. The agent needs
@@ -47,6 +50,14 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 const CLONE_NEWTIME: libc::c_int = 0x80;
 const NESTED_USERS: &str = "/proc/sys/user/max_user_namespaces";
+
+/// What the first process is told when it is to start.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct InitStart {
+    pub size: Size,
+    /// If the container runs Buildah, its further mounts: its own path, and the supervisor's.
+    pub buildah_mounts: Option<Vec<(String, String)>>,
+}
 
 /// The supervisor's handle to the first process, while that waits to start.
 pub struct InitProcess {
@@ -98,8 +109,8 @@ impl InitProcess {
     }
 
     /// Tells the process to exec the agent, and returns once the agent is listening.
-    pub fn start(self, size: Size) -> Result<Pid> {
-        channel::send(&self.channel, &size, &[])?;
+    pub fn start(self, start: &InitStart) -> Result<Pid> {
+        channel::send(&self.channel, start, &[])?;
         let mut output = Vec::new();
         self.errors.take(4096).read_to_end(&mut output)?;
         ensure!(output.is_empty(), "starting the agent: {}", String::from_utf8_lossy(&output));
@@ -114,15 +125,17 @@ impl InitProcess {
 
 fn become_agent(supervisor: &OwnedFd, errors: OwnedFd) -> Result<Infallible> {
     rustix::stdio::dup2_stderr(errors)?;
-    let filter = seccomp::compile();
-    let (size, _): (Size, _) = channel::receive(supervisor)?;
+    let usual_filter = seccomp::compile(Mounting::Forbidden);
+    let (InitStart { size, buildah_mounts }, _) = channel::receive(supervisor)?;
+    let runs_buildah = buildah_mounts.is_some();
+    let filter = if runs_buildah { seccomp::compile(Mounting::Allowed) } else { usual_filter };
 
     thread::set_thread_groups(&[])?;
     thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
     thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
     rustix::process::setsid()?;
     fs::write(NESTED_USERS, "0").context("forbidding nested user namespaces")?;
-    enter_root(size).context("building the root")?;
+    enter_root(size, buildah_mounts.unwrap_or_default()).context("building the root")?;
 
     let null = File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&null)?;
@@ -138,6 +151,7 @@ fn become_agent(supervisor: &OwnedFd, errors: OwnedFd) -> Result<Infallible> {
     sandboxd_sys::seccomp::apply(&filter).context("applying seccomp")?;
     let (mut agent, began) = (Command::new(AGENT), Instant::now());
     agent.arg(serde_json::to_string(&size)?).env_clear();
+    agent.envs(runs_buildah.then_some((BUILDAH_PARAMETER, "1")));
     loop {
         // A child that the daemon forked while it wrote the file has that open until its own exec.
         let error = agent.exec();
@@ -151,7 +165,7 @@ fn become_agent(supervisor: &OwnedFd, errors: OwnedFd) -> Result<Infallible> {
 
 /// Pivots into the container's root and mounts its file systems. Symlinks in an image may point
 /// anywhere, so no path inside the image is followed before the pivot.
-fn enter_root(size: Size) -> Result<()> {
+fn enter_root(size: Size, further_mounts: Vec<(String, String)>) -> Result<()> {
     sandboxd_sys::thread::unshare(UnshareFlags::NEWNS)?;
     // The kernel allows a new /proc mount only while another one is visible, so create it before
     // the pivot.
@@ -162,7 +176,8 @@ fn enter_root(size: Size) -> Result<()> {
         | MountAttrFlags::MOUNT_ATTR_NOEXEC;
     let proc = mount::fsmount(system, FsMountFlags::FSMOUNT_CLOEXEC, inert)?;
     let mut trees = Vec::new();
-    for (target, source) in root::external_mounts() {
+    let usual = root::external_mounts().into_iter().map(|(target, source)| (target.into(), source));
+    for (target, source) in usual.chain(further_mounts) {
         trees.push((target, supervisor_root::clone_mount(source)?));
     }
     mount::mount_bind(root::ROOT, root::ROOT)?;
@@ -172,7 +187,7 @@ fn enter_root(size: Size) -> Result<()> {
     mount::mount_bind("/proc/sys", "/proc/sys")?;
     restrict_mount("/proc/sys", MountFlags::RDONLY | INERT)?;
     for (target, tree) in trees {
-        supervisor_root::attach(tree, target)?;
+        supervisor_root::attach(tree, &target)?;
     }
     let terminals = c"gid=5,mode=620,ptmxmode=666,max=256";
     mount::mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, terminals)?;

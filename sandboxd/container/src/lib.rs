@@ -12,6 +12,7 @@
 //! the kernel removes them all when the supervisor dies. The container has no way to reach the
 //! supervisor.
 
+mod buildah;
 mod cgroup;
 mod criu;
 mod disk;

@@ -22,6 +22,8 @@ use crate::{cgroup, disk, supervisor_root};
 
 /// Where the overlay that becomes the container's root is mounted.
 pub const ROOT: &str = "/overlay";
+/// The disk, with the container's users as its files' owners.
+pub const MAPPED_DISK: &str = "/mapped";
 pub const PAGES: &str = "/dev/.sandboxd/pages";
 pub const SHM: &str = "/dev/shm";
 pub const SHM_FLAGS: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
@@ -145,12 +147,12 @@ pub fn map_owners(tree: &OwnedFd, users: &File) -> Result<()> {
 pub fn mount_overlay(layers: usize, users: &File, first_id: u32) -> Result<()> {
     let mapped = supervisor_root::clone_mount(disk::MOUNTED)?;
     map_owners(&mapped, users)?;
-    supervisor_root::attach(mapped, "/mapped")?;
+    supervisor_root::attach(mapped, MAPPED_DISK)?;
     let lower: Vec<_> = (0..layers).rev().map(supervisor_root::layer).collect();
     // CRIU reopens a watched file by its handle, which needs the last two options.
     let options = CString::new(format!(
-        "lowerdir={},upperdir=/mapped/upper,workdir=/mapped/work,redirect_dir=on,xino=on,\
-         index=on,nfs_export=on",
+        "lowerdir={},upperdir={MAPPED_DISK}/upper,workdir={MAPPED_DISK}/work,redirect_dir=on,\
+         xino=on,index=on,nfs_export=on",
         lower.join(":")
     ))?;
     // overlayfs creates its own files as the user who mounted it, and the host's root has no id on

@@ -10,11 +10,23 @@ use seccompiler::{BpfProgram, sock_filter};
 /// The newest system call that has been reviewed for these lists.
 const NEWEST: c_long = SYS_fchmodat2;
 
+/// Only Buildah may mount. It runs a Dockerfile's commands without `CAP_SYS_ADMIN`, so they can't.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mounting {
+    Allowed,
+    Forbidden,
+}
+
+#[rustfmt::skip]
+const MOUNTS: &[c_long] = &[
+    SYS_fsconfig, SYS_fsmount, SYS_fsopen, SYS_fspick, SYS_mount, SYS_mount_setattr,
+    SYS_move_mount, SYS_open_tree, SYS_pivot_root, SYS_umount2,
+];
+
 #[rustfmt::skip]
 const FORBIDDEN: &[c_long] = &[
-    // Mounts and namespaces. `clone` can make none, since user namespaces are limited to zero.
-    SYS_fsconfig, SYS_fsmount, SYS_fsopen, SYS_fspick, SYS_mount, SYS_mount_setattr,
-    SYS_move_mount, SYS_open_by_handle_at, SYS_open_tree, SYS_pivot_root, SYS_setns, SYS_umount2,
+    // Ways out of namespaces. `clone` can make none, since user namespaces are limited to zero.
+    SYS_open_by_handle_at, SYS_setns,
     // The machine
     SYS_acct, SYS_clock_settime, SYS_delete_module, SYS_finit_module, SYS_init_module, SYS_ioperm,
     SYS_iopl, SYS_kexec_file_load, SYS_kexec_load, SYS_quotactl, SYS_quotactl_fd, SYS_reboot,
@@ -51,7 +63,7 @@ const NUMBER: u32 = 0;
 const ARCHITECTURE: u32 = 4;
 const ARGUMENTS: [u32; 3] = [16, 24, 32];
 
-pub fn compile() -> BpfProgram {
+pub fn compile(mounting: Mounting) -> BpfProgram {
     let step = |code: u32, k, jt, jf| sock_filter {
         code: code.try_into().expect("an opcode has 16 bits"),
         jt,
@@ -85,7 +97,8 @@ pub fn compile() -> BpfProgram {
     let set_discipline = u32::try_from(TIOCSETD).expect("a request has 32 bits");
     let ioctl = vec![load(ARGUMENTS[1]), when(BPF_JEQ, set_discipline), fail(EPERM), allow()];
     program.extend(case(number(SYS_ioctl), ioctl));
-    for (calls, errno) in [(FORBIDDEN, EPERM), (ABSENT, ENOSYS)] {
+    let mounts = if mounting == Mounting::Forbidden { MOUNTS } else { &[] };
+    for (calls, errno) in [(mounts, EPERM), (FORBIDDEN, EPERM), (ABSENT, ENOSYS)] {
         program.extend(calls.iter().flat_map(|&call| [when(BPF_JEQ, number(call)), fail(errno)]));
     }
     program.push(step(BPF_JMP | BPF_JEQ, number(SYS_socketpair), 2, 0));

@@ -29,8 +29,8 @@ use sandboxd_net::{Namespace, channel};
 
 use crate::criu::{self, PendingDump};
 use crate::disk::{self, Disk};
-use crate::init::{InitProcess, forbid_nested_users};
-use crate::{Reply, Request, Start, cgroup, root, supervisor_root};
+use crate::init::{InitProcess, InitStart, forbid_nested_users};
+use crate::{Reply, Request, Start, buildah, cgroup, root, supervisor_root};
 
 pub fn run_supervisor() -> Result<Infallible> {
     sandboxd_jail::close_from(inside::CONTROL_FD.cast_unsigned() + 1)?;
@@ -77,12 +77,20 @@ pub fn run_supervisor() -> Result<Infallible> {
     }
     restrict_mount(inside::TEMPLATE, MountFlags::RDONLY | MountFlags::NODEV)?;
     blank.take_if(|_| !start.has_disk).map_or_else(Disk::open_existing, Ok)?.attach()?;
-    root::mount_overlay(start.layers, &users, first_id)?;
+    let root_layers = if start.buildah_images.is_some() { 1 } else { start.layers };
+    root::mount_overlay(root_layers, &users, first_id)?;
     drop(users);
     root::check_mount_points()?;
 
     let agent = match &start.checkpoint {
-        None => init_process.start(Size { cpus: start.cpus, memory_bytes: start.memory_bytes })?,
+        None => init_process.start(&InitStart {
+            size: Size { cpus: start.cpus, memory_bytes: start.memory_bytes },
+            buildah_mounts: start
+                .buildah_images
+                .as_deref()
+                .map(buildah::prepare_mounts)
+                .transpose()?,
+        })?,
         Some(folder) => {
             init_process.kill()?;
             in_slot(async |slot| slot.retire_veth().await)?;

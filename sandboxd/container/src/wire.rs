@@ -17,6 +17,9 @@ pub struct Start {
     pub has_disk: bool,
     /// The folder of the checkpoint to restore. With `None`, the agent starts afresh.
     pub checkpoint: Option<String>,
+    /// If the container runs Buildah, how many of the layers after the first each image has.
+    #[serde(default)]
+    pub buildah_images: Option<Vec<usize>>,
 }
 
 /// A request on the control socket. Each connection carries one, as a line of JSON, and gets one

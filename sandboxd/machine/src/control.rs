@@ -1,7 +1,6 @@
 //! One connection to the agent. `guest_protocol` describes the calls.
 
 use std::os::fd::OwnedFd;
-use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
@@ -16,6 +15,7 @@ use hyper::{Request, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::io::AsyncRead;
 use tokio_util::io::ReaderStream;
 
 use crate::link::{Link, Stream};
@@ -77,10 +77,9 @@ impl Control {
         self.post("/wake", &wake).await
     }
 
-    /// Unpacks a tar in the guest. With no tar, it only makes the destination, as a folder.
-    pub async fn copy(&mut self, copy: &Copy, tar: Option<&Path>) -> Result<()> {
-        let file = tokio::fs::File::open(tar.unwrap_or(Path::new("/dev/null"))).await?;
-        let frames = ReaderStream::with_capacity(file, 256 << 10).map_ok(Frame::data).err_into();
+    /// Unpacks a tar in the guest. If that is empty, it only makes the destination, as a folder.
+    pub async fn copy(&mut self, copy: &Copy, tar: impl AsyncRead + Send + 'static) -> Result<()> {
+        let frames = ReaderStream::with_capacity(tar, 256 << 10).map_ok(Frame::data).err_into();
         let path = format!("/copy?{}", serde_urlencoded::to_string(copy)?);
         self.open(Request::post(path), StreamBody::new(frames).boxed_unsync()).await.map(drop)
     }

@@ -84,13 +84,10 @@ impl Guest {
             return Ok(());
         }
         let archive = archive.await?;
-        let copy = Copy {
-            source: ".".into(),
-            destination: folder.into(),
-            owner: "0:0".into(),
-            mode: None,
+        let copy = async {
+            let tar = tokio::fs::File::open(archive).await?;
+            Control::connect(&self.link).await?.copy(&Copy::all_to(folder), tar).await
         };
-        let copy = async { Control::connect(&self.link).await?.copy(&copy, Some(&archive)).await };
         let copied = self.link.timeout(INSTALL_TIMEOUT, copy).await;
         let copied = copied.unwrap_or_else(|| Err(anyhow!("it took over {INSTALL_TIMEOUT:?}")));
         // The usual cause is a full disk.

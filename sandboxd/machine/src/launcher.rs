@@ -132,6 +132,7 @@ impl Launcher {
             defaults,
             recipe,
             is_for_build: false,
+            buildah_images: None,
         }
     }
 

@@ -36,3 +36,4 @@ pub use link::{Link, RunState};
 pub use machine::Machine;
 pub use script::{OnLine, Script, Session};
 pub use start_command::run_start_command;
+pub use text::printable;

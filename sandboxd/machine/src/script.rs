@@ -12,7 +12,7 @@ use hyper::{Request, header};
 use sandboxd_store::SandboxRecord;
 use serde_json::{Value, json};
 
-use crate::control::{Control, whole};
+use crate::control::{Control, read, whole};
 use crate::link::Link;
 use crate::text::{MAX_LINE_BYTES, colored, printable};
 
@@ -65,6 +65,17 @@ impl Session {
 
     pub async fn run(&self, script: Script<'_>, on_line: OnLine<'_>) -> Result<()> {
         self.start(script).await?.finish(on_line).await
+    }
+
+    /// The content of a file, as the guest sends it.
+    pub async fn download(&self, path: &str) -> Result<Incoming> {
+        let query = serde_urlencoded::to_string([("path", path)])?;
+        let request = Request::get(format!("/files?{query}")).header(TOKEN_HEADER, &self.token);
+        Control::connect_to(&self.link, ENVD_PORT).await?.open(request, whole(Vec::new())).await
+    }
+
+    pub async fn read(&self, path: &str, max_bytes: usize) -> Result<Vec<u8>> {
+        read(self.download(path).await?, max_bytes).await
     }
 
     pub async fn start(&self, script: Script<'_>) -> Result<Running> {

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use guest_protocol::{
-    BLOCK_ROOT_PARAMETER, BUILD_PARAMETER, GUEST_MAC, LAYER_COUNT_PARAMETER, PARTITIONS_PARAMETER,
-    SYSTEMD_PARAMETER,
+    BLOCK_ROOT_PARAMETER, BUILD_PARAMETER, BUILDAH_PARAMETER, GUEST_MAC, LAYER_COUNT_PARAMETER,
+    PARTITIONS_PARAMETER, SYSTEMD_PARAMETER,
 };
 use sandboxd_jail::{Launch, Limits, Mount, ReadySlot, create_open_dir, inside};
 use sandboxd_snapshot::{Manifest, Memory, Template, files};
@@ -97,6 +97,7 @@ pub(crate) fn kernel_command_line(manifest: &Manifest, kvm: bool) -> String {
         (BLOCK_ROOT_PARAMETER, !manifest.root.is_pmem()),
         (PARTITIONS_PARAMETER, manifest.layer_device_mib.is_some()),
         (BUILD_PARAMETER, manifest.is_for_build),
+        (BUILDAH_PARAMETER, manifest.buildah_images.is_some()),
         (SYSTEMD_PARAMETER, manifest.recipe.systemd),
     ] {
         if applies {

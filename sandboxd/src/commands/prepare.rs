@@ -1,7 +1,7 @@
 //! `sandboxd prepare`: fills the cache, so that a daemon can then start with no network.
 
 use anyhow::Result;
-use guest_image::{BASE, DOCKER, INTERPRETER, Kernel, SshServer};
+use guest_image::{BASE, Buildah, DOCKER, INTERPRETER, Kernel, SshServer};
 use sandboxd_runtime::{Bundle, Choice, Criu, Selection};
 use serde_json::json;
 
@@ -19,6 +19,9 @@ pub struct Prepare {
     /// Also build the files of the template docker
     #[arg(long)]
     docker: bool,
+    /// Also fetch Buildah, which builds Dockerfiles
+    #[arg(long)]
+    buildah: bool,
     /// Also fetch the SSH server
     #[arg(long)]
     ssh: bool,
@@ -55,6 +58,7 @@ impl Prepare {
             "base": BASE.image(&cache, &debian)?,
             "interpreter": self.interpreter.then(|| INTERPRETER.image(&cache, &debian)).transpose()?,
             "docker": self.docker.then(|| DOCKER.image(&cache, &debian)).transpose()?,
+            "buildah": self.buildah.then(|| Buildah::image(&cache, &config.builds.buildah_source)).transpose()?,
             "ssh": self.ssh.then(|| SshServer::archive(&cache, &debian)).transpose()?,
             "browser": self.browser.then(|| browser_pool::install(&cache, &debian)).transpose()?,
         });

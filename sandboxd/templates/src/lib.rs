@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use guest_image::{BASE, Cache, Debian, SshServer, Stock};
+use guest_image::{BASE, Buildah, Cache, Debian, SshServer, Stock};
 use sandboxd_admission::Admission;
 use sandboxd_artifacts::Artifacts;
 use sandboxd_common::{BaseSettings, KeyedLocks, Result, Tasks};
@@ -108,6 +108,12 @@ impl Templates {
         let turn = self.ssh_server_turn.clone().lock_owned().await;
         let fetch = move || (SshServer::archive(&cache, &debian), turn).0;
         Ok(spawn_blocking(fetch).await??)
+    }
+
+    /// The layer that has Buildah. The first call fetches it from `source`.
+    pub async fn buildah(&self, source: &str) -> Result<PathBuf> {
+        let (cache, source) = (self.settings.cache.clone(), source.to_owned());
+        Ok(spawn_blocking(move || Buildah::image(&cache, &source)).await??)
     }
 
     /// How long a create waits for its template. It is told to come back a little before E2B's

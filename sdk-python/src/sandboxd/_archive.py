@@ -3,7 +3,7 @@
 import os
 import shutil
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from io import BytesIO
 from pathlib import Path
 from typing import IO, Any, cast
@@ -14,16 +14,30 @@ from ._guest import CHUNK_BYTES
 _SIP_BYTES = 64 << 10
 
 
-def pack(path: Path, name: str, with_times: bool = True) -> Iterator[bytes]:
-    """A tar in which `path` is called `name`. It has no owners, and links stay links."""
+def pack(path: Path, name: str) -> Iterator[bytes]:
+    """A tar in which `path` is called `name`."""
+    return pack_files(walk(path, name))
+
+
+def walk(
+    path: Path, name: str, enters: Callable[[str], bool] = lambda _: True
+) -> Iterator[tuple[Path, str]]:
+    """Yields `path` and all below it, each with its name in a tar."""
+    yield path, name
+    if not path.is_symlink() and path.is_dir() and enters(name):
+        for child in sorted(path.iterdir()):
+            yield from walk(child, f"{name}/{child.name}", enters)
+
+
+def pack_files(files: Iterable[tuple[Path, str]], with_times: bool = True) -> Iterator[bytes]:
+    """A tar that has no owners, and in which links stay links."""
     with tarfile.open(fileobj=BytesIO(), mode="w") as describer:
-        yield from _entries(describer, path, name, with_times)
+        for file, called in files:
+            yield from _entry(describer, file, called, with_times)
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def _entries(
-    describer: tarfile.TarFile, path: Path, name: str, with_times: bool
-) -> Iterator[bytes]:
+def _entry(describer: tarfile.TarFile, path: Path, name: str, with_times: bool) -> Iterator[bytes]:
     entry = describer.gettarinfo(path, name)
     # Sockets and devices mean nothing on another machine.
     if entry is None or entry.isdev():
@@ -33,10 +47,7 @@ def _entries(
     # The folder that is unpacked into keeps its own mode.
     if name != ".":
         yield entry.tobuf(tarfile.GNU_FORMAT)
-    if entry.isdir():
-        for child in sorted(path.iterdir()):
-            yield from _entries(describer, child, f"{name}/{child.name}", with_times)
-    elif entry.isfile():
+    if entry.isfile():
         with path.open("rb") as file:
             left = entry.size
             while left:

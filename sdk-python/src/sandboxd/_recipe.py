@@ -1,8 +1,10 @@
 """What a template is built from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ._dockerfile import Dockerfile
 from ._files import LocalPath
 
 
@@ -23,6 +25,7 @@ class Recipe:
     _start: str | None = None
     _ready: str | None = None
     _systemd: bool | None = None
+    _dockerfile: Dockerfile | None = None
 
     @classmethod
     def from_template(cls, name: str = "base") -> "Recipe":
@@ -32,8 +35,33 @@ class Recipe:
     @classmethod
     def from_image(cls, image: str, *, login: tuple[str, str] | None = None) -> "Recipe":
         """Starts from a container image. `login` is a user and a password for its registry."""
-        registry = login and {"type": "registry", "username": login[0], "password": login[1]}
-        return cls({"fromImage": image, "fromImageRegistry": registry})
+        return cls({"fromImage": image, **_login_field(login)})
+
+    @classmethod
+    def from_dockerfile(
+        cls,
+        folder: LocalPath = ".",
+        *,
+        file: LocalPath | None = None,
+        build_args: Mapping[str, str] | None = None,
+        secrets: Mapping[str, str | bytes] | None = None,
+        target: str | None = None,
+        login: tuple[str, str] | None = None,
+        registry: str | None = None,
+    ) -> "Recipe":
+        """Starts from what a Dockerfile builds. All of `folder` is sent, less what `.dockerignore`
+        names.
+
+        `file` is by default the folder's `Dockerfile`. `secrets` are for `RUN --mount=type=secret`,
+        by their ids. `target` is the stage to use in place of the last. `login` goes only to
+        `registry`, which may be left out if only one image is named.
+        """
+        folder = Path(folder).absolute()
+        file = Path(file).absolute() if file else folder / "Dockerfile"
+        dockerfile = Dockerfile(
+            folder, file, dict(build_args or {}), dict(secrets or {}), target, registry
+        )
+        return cls(_login_field(login), _dockerfile=dockerfile)
 
     def __repr__(self) -> str:
         return f"<Recipe of {len(self._steps)} steps>"
@@ -75,3 +103,8 @@ class Recipe:
         Every sandbox then starts with `command` already running.
         """
         return replace(self, _start=command, _ready=ready)
+
+
+def _login_field(login: tuple[str, str] | None) -> dict[str, object]:
+    registry = login and {"type": "registry", "username": login[0], "password": login[1]}
+    return {"fromImageRegistry": registry}

@@ -1,16 +1,18 @@
 """A team's templates and snapshots."""
 
+import base64
 import builtins
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from . import _archive, _lifecycle
 from ._daemon import Daemon
+from ._dockerfile import Dockerfile
 from ._errors import BuildError
-from ._guest import pieces
+from ._guest import CHUNK_BYTES, pieces
 from ._http import Http, route
 from ._lifecycle import connect_to
 from ._modes import Async, Blocking, Modal, Mode, class_operation
@@ -50,6 +52,8 @@ class BaseTemplate(Modal[Mode]):
             "readyCmd": recipe._ready,
             "systemd": recipe._systemd,
         }
+        if recipe._dockerfile:
+            plan["fromDockerfile"] = await _send_dockerfile(http, name, recipe._dockerfile)
         wish = {"name": name, "cpuCount": cpus, "memoryMB": memory_mib, "diskSizeMB": disk_mib}
         build = await http.call("POST", "/v3/templates", wish)
         path = route("templates", build["templateID"], "builds", build["buildID"])
@@ -101,23 +105,63 @@ class AsyncTemplate(BaseTemplate[Async]):
 
 
 async def _send(http: Http, template: str, step: Step) -> dict[str, object]:
-    """Uploads a step's files, unless the daemon has them, and returns the step for the plan."""
+    """Uploads a step's files, and returns the step for the plan."""
     if not step.source:
         return {"type": step.kind, "args": step.args}
     source = step.source.resolve(strict=True)
     name = "folder" if source.is_dir() else step.source.name
-    digest = await http.wire.offload(lambda: _digest(source, name))
-    link = await http.call("GET", route("templates", template, "files", digest))
-    if not link["present"]:
-        content = pieces(http.wire, _archive.batched(_archive.pack(source, name)))
-        reply = await http.send("PUT", urlsplit(link["url"]).path, {}, content=content)
-        await (await http.check(reply)).read()
+    digest = await _upload_files(http, template, lambda: _archive.walk(source, name))
     return {"type": step.kind, "args": [name, *step.args], "filesHash": digest}
 
 
-def _digest(source: Path, name: str) -> str:
+async def _send_dockerfile(http: Http, template: str, file: Dockerfile) -> dict[str, object]:
+    """Uploads the files that it may read, and returns its part of the plan."""
+    text, archives = await http.wire.offload(lambda: (file.text(), file.archives()))
+    secrets = {id: it.encode() if isinstance(it, str) else it for id, it in file.secrets.items()}
+    return {
+        "text": text,
+        "context": await _upload_files(http, template, file.files),
+        "archives": {name: await _upload_file(http, template, it) for name, it in archives.items()},
+        "buildArgs": file.build_args,
+        "secrets": {id: base64.b64encode(it).decode() for id, it in secrets.items()},
+        "target": file.target,
+        "registry": file.registry,
+    }
+
+
+async def _upload_files(
+    http: Http, template: str, files: Callable[[], Iterable[tuple[Path, str]]]
+) -> str:
+    """Uploads them as a tar, whose hash leaves out their times."""
+    listed = await http.wire.offload(lambda: list(files()))
+    timeless = _archive.pack_files(listed, with_times=False)
+    return await _upload(http, template, timeless, _archive.batched(_archive.pack_files(listed)))
+
+
+async def _upload_file(http: Http, template: str, path: Path) -> str:
+    def read() -> Iterator[bytes]:
+        with path.open("rb") as file:
+            yield from iter(lambda: file.read(CHUNK_BYTES), b"")
+
+    return await _upload(http, template, read(), read())
+
+
+async def _upload(
+    http: Http, template: str, hashed: Iterator[bytes], content: Iterator[bytes]
+) -> str:
+    """Sends `content` unless the daemon has it, and returns the hash."""
+    digest = await http.wire.offload(lambda: _digest(hashed))
+    link = await http.call("GET", route("templates", template, "files", digest))
+    if not link["present"]:
+        path = urlsplit(link["url"]).path
+        reply = await http.send("PUT", path, {}, content=pieces(http.wire, content))
+        await (await http.check(reply)).read()
+    return digest
+
+
+def _digest(chunks: Iterator[bytes]) -> str:
     digest = hashlib.sha256()
-    for chunk in _archive.pack(source, name, with_times=False):
+    for chunk in chunks:
         digest.update(chunk)
     return digest.hexdigest()
 

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use guest_protocol::{
-    BLOCK_ROOT_PARAMETER, BUILD_PARAMETER, GATEWAY_IP, LAYER_COUNT_PARAMETER, NET_SYSCTLS,
-    SYSTEMD_PARAMETER,
+    BLOCK_ROOT_PARAMETER, BUILD_PARAMETER, BUILDAH_PARAMETER, GATEWAY_IP, LAYER_COUNT_PARAMETER,
+    NET_SYSCTLS, SYSTEMD_PARAMETER, layer_folder,
 };
 use rustix::fs::CWD;
 use rustix::mount::{
@@ -86,12 +86,12 @@ impl PendingRoot {
             [] => (0..self.devices).map(image_device).collect(),
             _ => partitions::add(&image_device(0), partitions)?,
         };
-        let mut layers = Vec::new();
+        let mut layers: Vec<_> = (0..devices.len()).map(layer_folder).collect();
+        devices.iter().zip(&layers).try_for_each(|(device, folder)| mount_erofs(device, folder))?;
+        let in_root = if has_parameter(BUILDAH_PARAMETER) { 1 } else { layers.len() };
+        let of_images: Vec<_> = layers.drain(in_root..).map(|it| MovingMount::of(&it)).collect();
         // overlayfs lists the topmost layer first.
-        for (index, device) in devices.iter().enumerate().rev() {
-            layers.push(format!("/layer{index}"));
-            mount_erofs(device, &format!("/layer{index}"))?;
-        }
+        layers.reverse();
         // Without redirect_dir, renaming a folder of the base fails with EXDEV.
         let options = format!(
             "lowerdir={},upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on",
@@ -105,7 +105,7 @@ impl PendingRoot {
         chroot(".")?;
         std::env::set_current_dir("/")?;
         let [dev, proc, sys, modules] = moved;
-        [dev, proc, sys].into_iter().try_for_each(|it| it?.attach())?;
+        [dev, proc, sys].into_iter().chain(of_images).try_for_each(|it| it?.attach())?;
         mount_run()?;
         write_etc()?;
         // Whatever has become of their mount points, the owner must still reach the files.

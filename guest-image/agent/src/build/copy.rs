@@ -31,7 +31,10 @@ pub async fn copy(Query(copy): Query<Copy>, body: Body) -> Result<StatusCode, Er
 
 fn receive(copy: &Copy, body: &mut impl BufRead) -> Result<(), Error> {
     let owner = User::named(&copy.owner)?;
-    let staged = tempfile::tempdir_in("/").map_err(|error| Error::io("making room", error))?;
+    // The files are moved into place, so they must be on the destination's file system.
+    let nearest = Path::new(&copy.destination).ancestors().find(|folder| folder.is_dir());
+    let staged = tempfile::tempdir_in(nearest.unwrap_or(Path::new("/")))
+        .map_err(|error| Error::io(format!("copying to {}", copy.destination), error))?;
     // The library's own message is only the outermost of a chain.
     let unreadable =
         |error| Error::invalid(format!("unpacking the upload: {:#}", anyhow::Error::new(error)));

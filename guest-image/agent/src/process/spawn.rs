@@ -10,6 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use guest_protocol::BUILDAH_PARAMETER;
 use guest_protocol::container::USER_THREADS;
 use guest_protocol::{DEFAULT_PATH, Identity};
 use rustix::fs::{Mode, OFlags};
@@ -26,6 +27,7 @@ use super::cgroup::Cgroup;
 use super::exec::{PidNamespace, Pids, Program};
 use super::script;
 use super::wire::StartRequest;
+use crate::boot::has_parameter;
 use crate::error::Error;
 use crate::users::User;
 
@@ -121,14 +123,14 @@ fn launch(
     let cwd = CString::new(cwd.as_os_str().as_bytes())?;
     let groups: Vec<Gid> = user.groups().into_iter().map(Gid::from_raw).collect();
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
-    let has_terminal = request.pty.is_some();
+    let (has_terminal, may_mount) = (request.pty.is_some(), has_parameter(BUILDAH_PARAMETER));
 
     let enter = move || {
         rustix::stdio::dup2_stdin(&stdin)?;
         rustix::stdio::dup2_stdout(&stdout)?;
         rustix::stdio::dup2_stderr(&stderr)?;
         if options.is_container {
-            restrict_in_container()?;
+            restrict_in_container(may_mount)?;
         }
         rustix::process::setsid()?;
         if has_terminal {
@@ -146,8 +148,9 @@ fn launch(
 }
 
 /// Protects the agent from a command in a container, which has no cgroup controllers. The command
-/// is killed first when memory runs out, has a limit on its threads, and loses `CAP_SYS_ADMIN`.
-fn restrict_in_container() -> io::Result<()> {
+/// is killed first when memory runs out, has a limit on its threads, and loses `CAP_SYS_ADMIN`
+/// unless it `may_mount`.
+fn restrict_in_container(may_mount: bool) -> io::Result<()> {
     let score = rustix::fs::open(
         c"/proc/self/oom_score_adj",
         OFlags::WRONLY | OFlags::CLOEXEC,
@@ -156,7 +159,10 @@ fn restrict_in_container() -> io::Result<()> {
     rustix::io::write(score, b"1000")?;
     let most = getrlimit(Resource::Nproc).maximum.unwrap_or(u64::MAX).min(USER_THREADS.into());
     setrlimit(Resource::Nproc, Rlimit { current: Some(most), maximum: Some(most) })?;
-    Ok(remove_capability_from_bounding_set(CapabilitySet::SYS_ADMIN)?)
+    if !may_mount {
+        remove_capability_from_bounding_set(CapabilitySet::SYS_ADMIN)?;
+    }
+    Ok(())
 }
 
 /// Returns the agent's ends of the pipes, and the child's stdin, stdout and stderr.

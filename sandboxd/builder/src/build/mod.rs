@@ -1,7 +1,9 @@
 //! One build. It boots a VM only when it comes to a step that isn't cached.
 
-mod parent;
+mod base;
+mod dockerfile;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,12 +14,14 @@ use pmem_base::{Growth, create_disk};
 use sandboxd_admission::{Reservation, Size, StorageClaim};
 use sandboxd_converter::Kind;
 use sandboxd_machine::{Machine, Script};
-use sandboxd_snapshot::{Defaults, Isolation, Manifest, Recipe, Shape, Snapshot, Template};
+use sandboxd_snapshot::{Defaults, Manifest, Recipe, Shape, Snapshot, Template};
 use sandboxd_store::BuildRecord;
 use sandboxd_templates::fingerprint;
 use tokio::task::spawn_blocking;
 
+pub use self::base::BaseFiles;
 use crate::cache::{CachedFile, Scratch, upload_key};
+use crate::dockerfile::Commands;
 use crate::log::Log;
 use crate::plan::{Parent, Plan};
 use crate::scope::Scope;
@@ -39,15 +43,18 @@ pub struct Build<'a> {
     scope: Scope,
     recipe: Recipe,
     layers: Vec<PathBuf>,
-    /// Keeps its layers from being removed.
-    parent: Option<Arc<Template>>,
+    /// Keeps their layers from being removed.
+    parents: Vec<Arc<Template>>,
+    /// A Dockerfile's, which apply unless the plan has its own.
+    commands: Commands,
     /// The id of the last result. Each key of the cache includes it, so a step that runs anew
     /// outdates all steps after it.
     last_result: String,
     /// Whether its parent is an image.
     is_image: bool,
     is_forced: bool,
-    empty_disk: Option<CachedFile>,
+    /// By their sizes in MiB.
+    empty_disks: HashMap<u32, CachedFile>,
     /// What the steps so far have written.
     disk: Option<Arc<Snapshot>>,
     vm: Option<BuildVm>,
@@ -73,18 +80,22 @@ impl<'a> Build<'a> {
             scope: Scope { docker_defaults: plan.docker_defaults, ..Scope::default() },
             recipe: Recipe::default(),
             layers: Vec::new(),
-            parent: None,
+            parents: Vec::new(),
+            commands: Commands::default(),
             last_result: String::new(),
-            is_image: !matches!(plan.parent, Parent::Template(_)),
+            is_image: false,
             is_forced: plan.force,
-            empty_disk: None,
+            empty_disks: HashMap::new(),
             disk: None,
             vm: None,
             reservation: None,
             claim: tools.admission.claim_storage(&build.team),
             scratch: tools.cache.scratch()?,
         };
-        builder.start_from(&plan.parent).await?;
+        match &plan.parent {
+            Parent::Files(base) => Box::pin(builder.start_from(base)).await?,
+            Parent::Dockerfile(file) => Box::pin(builder.start_from_dockerfile(file)).await?,
+        }
         if plan.systemd == Some(true) && !builder.recipe.systemd {
             let install = Work::as_root(INSTALL_SYSTEMD, String::new());
             builder.work("[base] Adding systemd", install).await.context("adding systemd")?;
@@ -110,20 +121,12 @@ impl<'a> Build<'a> {
 
     async fn work(&mut self, title: &str, work: Work) -> Result<()> {
         let (team, log, disk_id) =
-            (&self.build.team, self.log, self.empty_disk().await?.id.clone());
+            (&self.build.team, self.log, self.empty_disk(self.build.disk_mib).await?.id.clone());
         let key = format!(
             "step {}",
             digest(&[self.last_result.as_bytes(), disk_id.as_bytes(), &serde_json::to_vec(&work)?])
         );
-        let snapshot_store = self.tools.artifacts.local.snapshots.of(team).await?;
-        let found = self
-            .tools
-            .store
-            .cached(team, &key)
-            .await?
-            .filter(|_| !self.is_forced)
-            .and_then(|id| snapshot_store.get(&id));
-        if let Some(snapshot) = found {
+        if let Some(snapshot) = self.cached_disk(&key).await? {
             log.say(&format!("CACHED {title}"));
             (self.last_result, self.disk) = (snapshot.id.clone(), Some(snapshot));
             return Ok(());
@@ -137,15 +140,31 @@ impl<'a> Build<'a> {
         };
         let disk_before = vm.disk_bytes();
         self.claim.follow(vm.folder(), Box::pin(run_step(&vm, &work, upload, log))).await?;
-        let turn = async {
-            let written = vm.disk_bytes().saturating_sub(disk_before);
-            self.tools.admission.turn_to_save(team, written).await
-        };
-        let save = vm.save_disk(snapshot_store, self.disk.clone(), turn);
-        let snapshot = save.await.context("saving the step")?;
+        let snapshot = self.save_disk(&vm, self.disk.clone(), disk_before).await?;
         self.tools.store.cache(team, &key, &snapshot.id, snapshot.own_disk_bytes()?).await?;
         (self.last_result, self.disk, self.vm) = (snapshot.id.clone(), Some(snapshot), Some(vm));
         Ok(())
+    }
+
+    async fn cached_disk(&self, key: &str) -> Result<Option<Arc<Snapshot>>> {
+        let snapshot_store = self.tools.artifacts.local.snapshots.of(&self.build.team).await?;
+        let id = self.tools.store.cached(&self.build.team, key).await?;
+        Ok(id.filter(|_| !self.is_forced).and_then(|id| snapshot_store.get(&id)))
+    }
+
+    /// `parent` is the disk that the VM booted from or saved last, when its own had `bytes_before`.
+    async fn save_disk(
+        &self,
+        vm: &BuildVm,
+        parent: Option<Arc<Snapshot>>,
+        bytes_before: u64,
+    ) -> Result<Arc<Snapshot>> {
+        let (tools, team) = (self.tools, &self.build.team);
+        let turn = async {
+            tools.admission.turn_to_save(team, vm.disk_bytes().saturating_sub(bytes_before)).await
+        };
+        let snapshot_store = tools.artifacts.local.snapshots.of(team).await?;
+        vm.save_disk(snapshot_store, parent, turn).await.context("saving the step")
     }
 
     async fn finish(&mut self, plan: &Plan) -> Result<(Arc<Template>, String)> {
@@ -156,12 +175,14 @@ impl<'a> Build<'a> {
         if self.disk.is_some() {
             self.add_layer().await.context("packing the files")?;
         }
-        if plan.start.is_some() {
+        self.check_layer_count(self.layers.len())?;
+        let Commands { start, ready } = std::mem::take(&mut self.commands);
+        if let Some(start) = plan.start.clone().or(start) {
             let Defaults { user, workdir, .. } = self.scope.for_steps();
             self.recipe = Recipe {
                 user: Some(user),
                 workdir,
-                start: plan.start.clone(),
+                start: Some(start),
                 ready: Some(USUAL_READY.into()),
                 systemd: self.recipe.systemd,
                 ..Recipe::default()
@@ -171,7 +192,7 @@ impl<'a> Build<'a> {
             self.tools.templates.launcher.require_vms("systemd")?;
         }
         self.recipe.env = self.scope.build_env.clone();
-        self.recipe.ready = plan.ready.clone().or(self.recipe.ready.take());
+        self.recipe.ready = plan.ready.clone().or(ready).or(self.recipe.ready.take());
         let (tools, log, manifest) = (self.tools, self.log, self.manifest());
         let fingerprint = fingerprint(&self.last_result, &manifest);
         let folder = tools
@@ -223,30 +244,31 @@ impl<'a> Build<'a> {
         if let Some(vm) = self.vm.take() {
             return Ok(vm);
         }
-        self.check_layer_count()?;
+        self.check_layer_count(self.layers.len() + 1)?;
         self.reserve()?;
-        if let Some(disk) = self.disk.clone() {
+        let usual =
+            BuildVm::manifest(&self.tools.templates, self.manifest().shape, self.layers.len());
+        let manifest = Manifest { is_for_build: true, is_image: self.is_image, ..usual };
+        self.boot(manifest, self.layers.clone(), self.disk.clone()).await
+    }
+
+    async fn boot(
+        &mut self,
+        manifest: Manifest,
+        layers: Vec<PathBuf>,
+        disk: Option<Arc<Snapshot>>,
+    ) -> Result<BuildVm> {
+        if let Some(disk) = disk.clone() {
             let checked = spawn_blocking(move || disk.check_disk()).await?;
             checked.context("a cached step is damaged; build without the cache")?;
         }
-        let empty = self.empty_disk().await?.path.clone();
-        BuildVm::boot(
-            &self.tools.templates,
-            self.manifest().shape,
-            self.layers.clone(),
-            &empty,
-            self.disk.clone(),
-            self.is_image,
-        )
-        .await
+        let empty = self.empty_disk(manifest.shape.disk_mib).await?.path.clone();
+        BuildVm::boot(self.tools, manifest, layers, &empty, disk).await
     }
 
-    fn check_layer_count(&self) -> Result<()> {
+    fn check_layer_count(&self, count: usize) -> Result<()> {
         let most = self.tools.templates.launcher.max_layers();
-        ensure!(
-            self.layers.len() < most,
-            "a template has at most {most} layers, and its parent has them all"
-        );
+        ensure!(count <= most, "a template has at most {most} layers, and this one needs {count}");
         Ok(())
     }
 
@@ -274,21 +296,23 @@ impl<'a> Build<'a> {
     }
 
     /// The empty disk. Cached steps are stored as differences from this very file.
-    async fn empty_disk(&mut self) -> Result<&CachedFile> {
-        // Each step's key has this file's id, so no container gets a disk that a VM has written.
-        let isolation = self.tools.templates.build_launcher.hypervisor().isolation();
-        let kind = if isolation == Isolation::Vm { "disk" } else { "container disk" };
-        let (team, key) = (&self.build.team, format!("{kind} {}", self.build.disk_mib));
-        if self.empty_disk.is_none() {
-            self.empty_disk = self.tools.cache.get(team, &key, &self.scratch).await?;
+    async fn empty_disk(&mut self, mib: u32) -> Result<&CachedFile> {
+        if !self.empty_disks.contains_key(&mib) {
+            // Each step's key has this file's id, so no container gets a disk that a VM has written.
+            let has_vms = self.tools.templates.build_launcher.has_vms();
+            let key = format!("{} {mib}", if has_vms { "disk" } else { "container disk" });
+            let (cache, team) = (&self.tools.cache, &self.build.team);
+            let file = match cache.get(team, &key, &self.scratch).await? {
+                Some(file) => file,
+                None => {
+                    let (path, bytes) = (self.scratch.new_path(), u64::from(mib) << 20);
+                    let create = move || create_disk(&path, bytes, Growth::Never).map(|()| path);
+                    cache.put(team, &key, &spawn_blocking(create).await??).await?
+                }
+            };
+            self.empty_disks.insert(mib, file);
         }
-        if self.empty_disk.is_none() {
-            let (path, bytes) = (self.scratch.new_path(), self.manifest().shape.disk_bytes());
-            let create = move || create_disk(&path, bytes, Growth::Never).map(|()| path);
-            let path = spawn_blocking(create).await??;
-            self.empty_disk = Some(self.tools.cache.put(team, &key, &path).await?);
-        }
-        Ok(self.empty_disk.as_ref().expect("it was just set"))
+        Ok(&self.empty_disks[&mib])
     }
 
     async fn cached(&self, key: &str) -> Result<Option<CachedFile>> {
@@ -329,6 +353,9 @@ async fn run_step(vm: &BuildVm, work: &Work, upload: Option<PathBuf>, log: &Log)
             let shell = &["/bin/sh", "-c", text, "sh"];
             vm.run(defaults, Script { shell, ..Script::bash(argument) }, &on_line).await
         }
-        Work::Copy { copy, .. } => vm.copy(copy, upload.as_deref()).await,
+        Work::Copy { copy, .. } => match upload {
+            Some(tar) => vm.copy(copy, tokio::fs::File::open(tar).await?).await,
+            None => vm.copy(copy, tokio::io::empty()).await,
+        },
     }
 }

@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
 
 use self::name::{Form, form_of, resembles};
-pub(crate) use self::pull::{Progress, Pull};
+pub(crate) use self::pull::{LayerSource, Progress, Pull, defaults_of};
 use crate::cache::Scratch;
 use crate::tools::BuildTools;
 

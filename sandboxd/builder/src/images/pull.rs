@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use futures_util::future::try_join_all;
+use futures_util::future::{BoxFuture, try_join_all};
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use guest_image::digest;
 use parking_lot::Mutex;
 use sandboxd_converter::Kind;
 use sandboxd_oci::{
-    AddressCheck, Credentials, Digest, Image, Layer, Repository, Source, registry_of,
+    AddressCheck, Chunks, Credentials, Digest, Image, Layer, Repository, Settings, Source,
+    registry_of,
 };
 use sandboxd_snapshot::Defaults;
 use sandboxd_store::TeamId;
@@ -28,6 +29,17 @@ use crate::tools::BuildTools;
 pub struct Progress {
     pub bytes: AtomicU64,
     pub done_bytes: AtomicU64,
+}
+
+pub trait LayerSource: Send + Sync {
+    /// The layer's tar, which may be compressed.
+    fn read<'a>(&'a self, layer: &'a Layer) -> BoxFuture<'a, Result<Chunks>>;
+}
+
+impl LayerSource for Source {
+    fn read<'a>(&'a self, layer: &'a Layer) -> BoxFuture<'a, Result<Chunks>> {
+        self.read_layer(layer).boxed()
+    }
 }
 
 pub struct Pull<'a> {
@@ -75,15 +87,15 @@ impl Pull<'_> {
         Ok(image)
     }
 
-    pub async fn all_of(&self, source: Source) -> Result<ImageFiles> {
-        self.files(&self.describe(&source).await?, async { Ok(source) }).await
+    pub async fn has(&self, layer: &Layer) -> Result<bool> {
+        Ok(self.tools.cache.has(self.team, &key_of(layer)).await?)
     }
 
     /// `source` is awaited only if a layer is missing.
-    pub async fn files(
+    pub async fn files<S: LayerSource>(
         &self,
         image: &Image,
-        source: impl Future<Output = Result<Source>>,
+        source: impl Future<Output = Result<S>>,
     ) -> Result<ImageFiles> {
         // overlayfs takes no layer twice, and the upper of two equal ones hides all of the lower.
         let is_topmost = |(index, layer): &(usize, &Layer)| {
@@ -92,7 +104,7 @@ impl Pull<'_> {
         let layers: Vec<_> = image.layers.iter().enumerate().filter(is_topmost).collect();
         let mut missing = Vec::new();
         for &(index, layer) in &layers {
-            if !self.tools.cache.has(self.team, &key_of(layer)).await? {
+            if !self.has(layer).await? {
                 missing.push((index, layer));
             }
         }
@@ -118,14 +130,14 @@ impl Pull<'_> {
             id: digest(&files.iter().map(|file| file.id.as_bytes()).collect::<Vec<_>>()),
             layers: files.into_iter().map(|file| file.path).collect(),
             bytes,
-            defaults: defaults_of(image),
+            defaults: defaults_of(&image.settings),
         })
     }
 
     /// Returns the layers by their indexes, without those that another pull has converted.
     async fn convert_all(
         &self,
-        source: &Source,
+        source: &dyn LayerSource,
         image: &Image,
         layers: Vec<(usize, &Layer)>,
     ) -> Result<HashMap<usize, CachedFile>> {
@@ -164,13 +176,13 @@ impl Pull<'_> {
 
     async fn convert(
         &self,
-        source: &Source,
+        source: &dyn LayerSource,
         layer: &Layer,
         name: &str,
     ) -> Result<Option<CachedFile>> {
         let (tools, team) = (self.tools, self.team);
         let _alone = tools.turns.of_layers.lock((team.clone(), key_of(layer))).await;
-        if tools.cache.has(team, &key_of(layer)).await? {
+        if self.has(layer).await? {
             self.progress.done_bytes.fetch_add(layer.bytes(), Relaxed);
             return Ok(None);
         }
@@ -180,12 +192,15 @@ impl Pull<'_> {
             "it is too large for builds.max_unpacked_mib, or for the storage that the team has left"
         );
         let tar = async {
-            (self.say)(&format!("Converting {name} ({} KiB)", layer.bytes() >> 10));
+            (self.say)(&match layer.bytes() {
+                0 => format!("Converting {name}"),
+                bytes => format!("Converting {name} ({} KiB)", bytes >> 10),
+            });
             let progress = self.progress.clone();
             let count = move |chunk: &bytes::Bytes| {
                 progress.done_bytes.fetch_add(chunk.len() as u64, Relaxed);
             };
-            Ok(source.read_layer(layer).await?.inspect_ok(count).boxed())
+            Ok(source.read(layer).await?.inspect_ok(count).boxed())
         };
         let (path, found) = tools.convert(team, Kind::Layer, tar, self.scratch).await?;
         layer.diff_id.expect(&found).context("unpacked, it is not what the config lists")?;
@@ -225,7 +240,7 @@ fn key_of(layer: &Layer) -> String {
 }
 
 /// `user` is empty if the image names none.
-fn defaults_of(Image { settings, .. }: &Image) -> Defaults {
+pub fn defaults_of(settings: &Settings) -> Defaults {
     let variables = settings.env.iter().flatten().filter_map(|pair| pair.split_once('='));
     let workdir = settings.working_dir.as_deref().filter(|folder| !folder.is_empty());
     Defaults {

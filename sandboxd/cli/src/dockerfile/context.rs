@@ -4,16 +4,12 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result, ensure};
-use globset::{GlobBuilder, GlobMatcher};
+use anyhow::{Context as _, Result};
 use walkdir::{DirEntry, WalkDir};
 
 use super::ignore::Ignore;
-
-/// In an upload, what a folder or several sources have put there.
-const MERGED: &str = "files";
 
 pub struct Context {
     root: PathBuf,
@@ -24,8 +20,8 @@ pub struct Upload {
     pub tar: File,
     /// It covers names, modes and contents, and not times.
     pub hash: String,
-    /// What to copy of it.
-    pub source: String,
+    /// Whether it has only some of the folder's files.
+    pub is_partial: bool,
 }
 
 impl Context {
@@ -42,36 +38,27 @@ impl Context {
         })
     }
 
-    /// A folder stands for what is in it, as in Docker.
-    pub fn pack(&self, sources: &[String]) -> Result<Upload> {
-        let matches =
-            sources.iter().map(|source| self.find(source)).collect::<Result<Vec<_>>>()?.concat();
-        ensure!(
-            !matches.is_empty(),
-            "nothing matches {}, or .dockerignore leaves it out",
-            sources.join(" ")
-        );
+    /// Packs the files whose paths start with one of `sources`, or else all.
+    pub fn pack(&self, sources: Option<&[String]>) -> Result<Upload> {
+        let entries = self.walk(sources)?;
+        // A source that is a link, or that lies behind one, may lead to any other file.
+        let is_on_the_way = |entry: &DirEntry| {
+            let (name, sources) =
+                (self.name_of(entry).as_os_str().as_bytes(), sources.unwrap_or_default());
+            sources
+                .iter()
+                .any(|source| overlap(name, source) && entry.depth() <= source.split('/').count())
+        };
+        if entries.iter().any(|entry| entry.path_is_symlink() && is_on_the_way(entry)) {
+            return self.pack(None);
+        }
         let (mut tar, mut hasher) =
             (tar::Builder::new(tempfile::tempfile()?), blake3::Hasher::new());
         tar.follow_symlinks(false);
-        let mut source = PathBuf::from(MERGED);
-        tar.append_dir(MERGED, &self.root)?;
-        for found in &matches {
-            let real = found.canonicalize()?;
-            ensure!(
-                real.starts_with(&self.root),
-                "{} leads out of {}",
-                found.display(),
-                self.root.display()
-            );
-            let mut name = PathBuf::from(MERGED);
-            if !real.is_dir() {
-                name.push(found.file_name().unwrap_or_default());
-                source = if matches.len() == 1 { name.clone() } else { source };
-            }
-            for entry in self.walk(&real, usize::MAX)? {
-                let (path, facts) = (entry.path(), entry.metadata()?);
-                let name: PathBuf = name.join(path.strip_prefix(&real)?).components().collect();
+        for entry in &entries {
+            let (path, name) = (entry.path(), self.name_of(entry));
+            let mut append = || {
+                let facts = entry.metadata()?;
                 let content = match facts.file_type() {
                     kind if kind.is_file() => {
                         blake3::Hasher::new().update_reader(File::open(path)?)?.finalize()
@@ -80,70 +67,44 @@ impl Context {
                         blake3::hash(fs::read_link(path)?.as_os_str().as_bytes())
                     }
                     kind if kind.is_dir() => blake3::hash(b""),
-                    _ => continue,
+                    _ => return Ok(()),
                 };
                 hasher
                     .update(name.as_os_str().as_bytes())
                     .update(b"\0")
                     .update(&facts.mode().to_le_bytes())
                     .update(content.as_bytes());
-                tar.append_path_with_name(path, &name)
-                    .with_context(|| format!("reading {}", path.display()))?;
-            }
+                tar.append_path_with_name(path, name)
+            };
+            append().with_context(|| format!("reading {}", path.display()))?;
         }
         let mut tar = tar.into_inner()?;
         tar.rewind()?;
-        Ok(Upload {
-            tar,
-            hash: hasher.finalize().to_string(),
-            source: source.display().to_string(),
-        })
+        Ok(Upload { tar, hash: hasher.finalize().to_string(), is_partial: sources.is_some() })
     }
 
-    fn find(&self, source: &str) -> Result<Vec<PathBuf>> {
-        let name = relative(source);
-        ensure!(!name.starts_with(".."), "{source} is outside {}", self.root.display());
-        let exact = self.root.join(&name);
-        if exact.exists() || !source.contains(['*', '?', '[']) {
-            ensure!(
-                exact.exists() && !self.walk(&exact, usize::MAX)?.is_empty(),
-                "{source} is not there, or .dockerignore leaves it out"
-            );
-            return Ok(vec![exact]);
-        }
-        let (pattern, all) = (matcher(&name)?, self.walk(&self.root, name.components().count())?);
-        let is_match = |path: &PathBuf| {
-            *path != self.root
-                && path.strip_prefix(&self.root).is_ok_and(|name| pattern.is_match(name))
+    fn walk(&self, sources: Option<&[String]>) -> Result<Vec<DirEntry>> {
+        let is_kept = |entry: &DirEntry| self.ignore.keeps(self.name_of(entry));
+        let is_needed = |entry: &DirEntry| {
+            let name = self.name_of(entry).as_os_str().as_bytes();
+            sources.is_none_or(|all| all.iter().any(|source| overlap(name, source)))
         };
-        Ok(all.into_iter().map(DirEntry::into_path).filter(is_match).collect())
-    }
-
-    fn walk(&self, top: &Path, depth: usize) -> Result<Vec<DirEntry>> {
         let has_exceptions = self.ignore.has_exceptions();
-        let entries = WalkDir::new(top).max_depth(depth).sort_by_file_name().into_iter();
+        let entries = WalkDir::new(&self.root).min_depth(1).sort_by_file_name().into_iter();
         let mut entries = entries
-            .filter_entry(|entry| has_exceptions || self.is_kept(entry.path()))
+            .filter_entry(|entry| is_needed(entry) && (has_exceptions || is_kept(entry)))
             .collect::<Result<Vec<_>, _>>()?;
-        entries.retain(|entry| self.is_kept(entry.path()));
+        entries.retain(is_kept);
         Ok(entries)
     }
 
-    fn is_kept(&self, path: &Path) -> bool {
-        self.ignore.keeps(path.strip_prefix(&self.root).unwrap_or(path))
+    fn name_of<'a>(&self, entry: &'a DirEntry) -> &'a Path {
+        entry.path().strip_prefix(&self.root).unwrap_or(entry.path())
     }
 }
 
-fn relative(text: &str) -> PathBuf {
-    Path::new(text)
-        .components()
-        .filter(|part| matches!(part, Component::Normal(_) | Component::ParentDir))
-        .collect()
-}
-
-fn matcher(pattern: &Path) -> Result<GlobMatcher> {
-    Ok(GlobBuilder::new(&pattern.to_string_lossy())
-        .literal_separator(true)
-        .build()?
-        .compile_matcher())
+/// Whether a path starts with `source`, or is a folder above it.
+fn overlap(path: &[u8], source: &str) -> bool {
+    let rest = source.as_bytes().strip_prefix(path);
+    path.starts_with(source.as_bytes()) || rest.is_some_and(|rest| rest.starts_with(b"/"))
 }

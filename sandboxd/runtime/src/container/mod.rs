@@ -211,6 +211,7 @@ impl Container {
             memory_bytes: shape.memory_bytes(),
             has_disk,
             checkpoint,
+            buildah_images: manifest.buildah_images.clone(),
         };
         let jailed = slot.launch_container(start, mounts, limits(shape)).await?;
         let vm = Vm { jailed, monitor: Box::new(supervisor) };

@@ -1,7 +1,9 @@
 //! Checks the body that starts a build, and turns it into a plan for the builder.
 
+use data_encoding::BASE64;
 use sandboxd_api::{BuildPlan, BuildStep};
-use sandboxd_builder::{Parent, Plan, Step};
+use sandboxd_builder::{Base, Dockerfile, Parent, Plan, Step};
+use sandboxd_oci::Credentials;
 
 use crate::error::{ApiError, refuse_unknown};
 
@@ -11,13 +13,18 @@ pub fn parse(plan: BuildPlan, is_e2b: bool) -> Result<Plan, ApiError> {
     refuse_unknown(&plan.unknown, "")?;
     let given = |text: Option<String>| text.filter(|text| !text.trim().is_empty());
     let credentials = plan.from_image_registry.map(super::images::credentials).transpose()?;
-    let parent = match (given(plan.from_image), given(plan.from_template), given(plan.from_archive))
-    {
-        (Some(image), None, None) => Parent::image(&image, credentials),
-        (None, Some(template), None) => Parent::Template(template.parse()?),
-        (None, None, Some(hash)) => Parent::Archive(hash),
+    let named = (given(plan.from_image), given(plan.from_template), given(plan.from_archive));
+    let parent = match (named, plan.from_dockerfile) {
+        ((Some(image), None, None), None) => Parent::Files(Base::image(&image, credentials)),
+        ((None, Some(template), None), None) => Parent::Files(Base::Template(template.parse()?)),
+        ((None, None, Some(hash)), None) => Parent::Files(Base::Archive(hash)),
+        ((None, None, None), Some(file)) => {
+            Parent::Dockerfile(parse_dockerfile(file, credentials)?.into())
+        }
         _ => {
-            return Err(ApiError::bad_request("a build needs one of fromImage and fromTemplate"));
+            let why =
+                "a build needs one of fromImage, fromTemplate, fromArchive and fromDockerfile";
+            return Err(ApiError::bad_request(why));
         }
     };
     let steps = plan.steps.into_iter().flatten().enumerate().map(|(index, step)| {
@@ -35,6 +42,28 @@ pub fn parse(plan: BuildPlan, is_e2b: bool) -> Result<Plan, ApiError> {
         docker_defaults: plan.docker_defaults == Some(true),
         gives_home_to_user: is_e2b,
         systemd: plan.systemd,
+    })
+}
+
+fn parse_dockerfile(
+    file: sandboxd_api::Dockerfile,
+    login: Option<Credentials>,
+) -> Result<Dockerfile, ApiError> {
+    refuse_unknown(&file.unknown, "fromDockerfile.")?;
+    let decode = |(id, text): (String, String)| match BASE64.decode(text.as_bytes()) {
+        Ok(bytes) => Ok((id, bytes)),
+        Err(_) => Err(ApiError::bad_request(format!("the secret {id:?} is not in base64"))),
+    };
+    Ok(Dockerfile {
+        text: file.text.trim_start_matches('\u{feff}').into(),
+        context: file.context,
+        is_context_partial: file.is_context_partial == Some(true),
+        archives: file.archives.unwrap_or_default(),
+        build_args: file.build_args.unwrap_or_default(),
+        secrets: file.secrets.into_iter().flatten().map(decode).collect::<Result<_, _>>()?,
+        target: file.target,
+        login,
+        registry: file.registry,
     })
 }
 

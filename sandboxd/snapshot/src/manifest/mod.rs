@@ -40,6 +40,10 @@ pub struct Manifest {
     /// Whether it is only for running a build's steps. Such a template is never saved.
     #[serde(skip)]
     pub is_for_build: bool,
+    /// If this is set, the first layer is Buildah's, and is the whole root. The others belong to
+    /// images, of which each has so many. Such a template is never saved either.
+    #[serde(skip)]
+    pub buildah_images: Option<Vec<usize>>,
 }
 
 /// The shell commands that bring a guest from its boot to the state that was saved. With them, the

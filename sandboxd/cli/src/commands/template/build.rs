@@ -1,19 +1,22 @@
 //! `sandboxd template build`.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Seek, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use indicatif::ProgressBar;
 use sandboxd_api::{
-    AcceptedBuild, BuildFailure, BuildLogFilter, BuildPlan, BuildStatus, BuildStep, Level, NewBuild,
+    AcceptedBuild, BuildFailure, BuildLogFilter, BuildPlan, BuildStatus, Dockerfile, Level,
+    NewBuild,
 };
 use sandboxd_client::Client;
 
 use crate::commands::pull::Login;
-use crate::dockerfile::{Context, Step, translate};
+use crate::dockerfile::{Context, Upload, archives, sources};
 use crate::flags::variables;
 use crate::print::spinner;
 
@@ -35,6 +38,15 @@ pub struct Build {
     /// With no value, that of the variable
     #[arg(long, value_name = "NAME[=VALUE]")]
     build_arg: Vec<String>,
+    /// For `RUN --mount=type=secret`. With only an id, it is the variable of that name
+    #[arg(long, value_name = "id=ID[,src=FILE|,env=VARIABLE]")]
+    secret: Vec<String>,
+    /// The stage that becomes the template [default: the last]
+    #[arg(long, value_name = "STAGE")]
+    target: Option<String>,
+    /// Send the whole folder, and not only the files that the Dockerfile names
+    #[arg(long)]
+    whole_context: bool,
     /// [default: as many as base has]
     #[arg(long)]
     cpus: Option<u32>,
@@ -55,6 +67,9 @@ pub struct Build {
     ready_cmd: Option<String>,
     #[command(flatten)]
     login: Login,
+    /// The registry that the login is for [default: that of the only image]
+    #[arg(long, value_name = "HOST", requires = "registry_user")]
+    registry: Option<String>,
     /// Run every step anew
     #[arg(long)]
     no_cache: bool,
@@ -66,31 +81,19 @@ impl Build {
             ["Dockerfile", "e2b.Dockerfile", "dockerfile"].map(|name| self.context.join(name));
         let file =
             self.file.as_ref().or(usual.iter().find(|file| file.exists())).unwrap_or(&usual[0]);
-        let source =
+        let text =
             fs::read_to_string(file).with_context(|| format!("reading {}", file.display()))?;
-        let plan = translate(&source, &variables(&self.build_arg))
-            .with_context(|| file.display().to_string())?;
-        plan.notes.iter().for_each(|note| eprintln!("{}: {note}", file.display()));
-
         let (context, progress) =
             (Context::open(&self.context, file)?, spinner("sending the files".into()));
-        let mut body = BuildPlan {
-            docker_defaults: Some(true),
+        let body = BuildPlan {
+            from_dockerfile: Some(self.send(text, &context, client).await?),
+            from_image_registry: self.login.get()?,
             force: Some(self.no_cache),
             systemd: self.systemd,
-            start_cmd: self.start_cmd.clone().or(plan.start),
-            ready_cmd: self.ready_cmd.clone().or(plan.ready),
+            start_cmd: self.start_cmd,
+            ready_cmd: self.ready_cmd,
             ..Default::default()
         };
-        self.add_parent(&mut body, &plan.from, client).await?;
-        let mut steps = Vec::new();
-        for step in &plan.steps {
-            let request = self.step(step, &context, client).await;
-            steps.push(request.with_context(|| {
-                format!("{}: line {}: {}", file.display(), step.line, step.kind)
-            })?);
-        }
-        body.steps = Some(steps);
 
         let new = NewBuild {
             name: Some(self.name),
@@ -103,10 +106,7 @@ impl Build {
         let build = client.start_build(&new, &body).await?;
         progress.set_message(format!("building {}", build.template_id));
         if let Some(failure) = follow(client, &build, &progress).await? {
-            let number = failure.step.parse::<usize>().ok();
-            let step = number.and_then(|number| plan.steps.get(number.checked_sub(1)?));
-            let place = step.map(|step| format!("{}: line {}: ", file.display(), step.line));
-            bail!("{}{}", place.unwrap_or_default(), failure.message);
+            bail!(failure.message);
         }
         drop(progress);
         for tag in &build.tags {
@@ -115,37 +115,67 @@ impl Build {
         Ok(())
     }
 
-    async fn add_parent(&self, body: &mut BuildPlan, from: &str, client: &Client) -> Result<()> {
-        match from.split_once(':') {
-            Some(("template", name)) => body.from_template = Some(name.into()),
-            Some(("oci-archive" | "docker-archive", path)) => {
-                let mut archive = File::open(self.context.join(path))
-                    .with_context(|| format!("opening {path}"))?;
-                let hash = blake3::Hasher::new()
-                    .update_reader(&archive)
-                    .with_context(|| format!("reading {path}"))?
-                    .finalize()
-                    .to_string();
-                archive.rewind()?;
-                client.upload(&self.name, &hash, archive).await?;
-                body.from_archive = Some(hash);
+    /// Uploads what the Dockerfile needs, and returns the request's part for it.
+    async fn send(&self, text: String, context: &Context, client: &Client) -> Result<Dockerfile> {
+        let secrets = self.secret.iter().map(|flag| read_secret(flag)).collect::<Result<_>>()?;
+        let (build_args, mut uploads) = (variables(&self.build_arg), BTreeMap::new());
+        for name in archives(&text, build_args.values()) {
+            let path = self.context.join(name.split_once(':').unwrap_or_default().1);
+            // The Dockerfile may not use it. If it does, the build says that it is missing.
+            if path.exists() {
+                let hash = self.send_archive(&path, client).await;
+                uploads.insert(
+                    name.into(),
+                    hash.with_context(|| format!("sending {}", path.display()))?,
+                );
             }
-            _ => body.from_image = Some(from.into()),
         }
-        body.from_image_registry = self.login.get()?;
-        Ok(())
+        let needed = sources(&text).filter(|_| !self.whole_context);
+        let Upload { tar, hash, is_partial } = context.pack(needed.as_deref())?;
+        client.upload(&self.name, &hash, tar).await?;
+        Ok(Dockerfile {
+            text,
+            context: Some(hash),
+            is_context_partial: Some(is_partial),
+            archives: Some(uploads),
+            build_args: Some(build_args),
+            secrets: Some(secrets),
+            target: self.target.clone(),
+            registry: self.registry.clone(),
+            ..Default::default()
+        })
     }
 
-    async fn step(&self, step: &Step, context: &Context, client: &Client) -> Result<BuildStep> {
-        let (mut args, mut files_hash) = (step.args.clone(), None);
-        if !step.sources.is_empty() {
-            let packed = context.pack(&step.sources)?;
-            client.upload(&self.name, &packed.hash, packed.tar).await?;
-            args.insert(0, packed.source);
-            files_hash = Some(packed.hash);
-        }
-        Ok(BuildStep { r#type: step.kind.into(), args: Some(args), files_hash, force: None })
+    async fn send_archive(&self, path: &Path, client: &Client) -> Result<String> {
+        let mut archive = File::open(path)?;
+        let hash = blake3::Hasher::new().update_reader(&archive)?.finalize().to_string();
+        archive.rewind()?;
+        client.upload(&self.name, &hash, archive).await?;
+        Ok(hash)
     }
+}
+
+/// Takes the flag as Docker does, and returns the secret's id and its value in base64.
+fn read_secret(flag: &str) -> Result<(String, String)> {
+    let usage = "--secret takes id=ID, and then src=FILE or env=VARIABLE";
+    let (mut id, mut file, mut variable) = (None, None, None);
+    for option in flag.split(',') {
+        match option.split_once('=').context(usage)? {
+            ("id", value) => id = Some(value),
+            ("src" | "source", value) => file = Some(value),
+            ("env", value) => variable = Some(value),
+            ("type", "file") => {}
+            _ => bail!(usage),
+        }
+    }
+    let id = id.context(usage)?;
+    let value = match (file, variable.unwrap_or(id)) {
+        (Some(file), _) => fs::read(file).with_context(|| format!("reading {file}"))?,
+        (None, name) => std::env::var_os(name)
+            .with_context(|| format!("{name} is not set"))?
+            .into_encoded_bytes(),
+    };
+    Ok((id.into(), BASE64_STANDARD.encode(value)))
 }
 
 /// Prints the log until the build has ended. Returns the reason, if it failed.
