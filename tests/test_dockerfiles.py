@@ -1,5 +1,7 @@
 """Templates from Dockerfiles, which Buildah builds in a guest."""
 
+import os
+
 import pytest
 from conftest import connected_daemon, daemon_like
 from e2b import Sandbox, Template
@@ -213,6 +215,16 @@ def test_no_change_is_hidden_by_the_cache(daemon, tmp_path):
 
 
 @pytest.mark.slow_on_qemu
+def test_a_child_may_repeat_a_layer_of_its_parent(daemon, tmp_path):
+    write(tmp_path, {"file": "same"})
+    for name, parent in [("parent", "base"), ("child", "parent")]:
+        write(tmp_path, {"Dockerfile": f"FROM template:{parent}\nCOPY file /\nRUN true"})
+        os.utime(tmp_path / "file", (0, 0))
+        build_folder(name, tmp_path)
+    assert run(create("child"), "cat /file") == "same"
+
+
+@pytest.mark.slow_on_qemu
 def test_start_and_ready_commands_run_in_the_dockerfiles_shell(daemon, tmp_path):
     text = """FROM template:base
         SHELL ["env", "VIA=shell", "sh", "-c"]
@@ -248,6 +260,7 @@ def test_a_failed_build_names_its_step_and_keeps_those_before(daemon):
     assert "pulling absent:1: it was not found" in failure(first + "COPY --from=absent:1 a b")
     assert "must be for linux/amd64" in failure("FROM --platform=linux/arm64 tools:1")
     assert "oci-archive:a.tar was not uploaded" in failure("FROM oci-archive:a.tar")
+    assert "an image with no files" in failure("FROM scratch\nENV A=b")
     assert "no stages to build" in failure("# nothing")
 
 

@@ -1,12 +1,15 @@
 //! A build that starts from a Dockerfile. Buildah's disk is the cache of its steps.
 
+use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use guest_image::digest;
 use parking_lot::Mutex;
 use sandboxd_admission::Size;
-use sandboxd_oci::{Image, Layer, Settings};
+use sandboxd_oci::{Digest, Image, Layer, Settings};
 use sandboxd_snapshot::{Manifest, Shape, Snapshot};
 use sandboxd_templates::check_memory;
 
@@ -17,6 +20,7 @@ use crate::vm::BuildVm;
 use crate::work::Work;
 
 const MAX_IMAGES: usize = 32;
+const EMPTY_TAR: [u8; 1024] = [0; 1024];
 /// While Buildah commits a step, it has the step's files three times.
 const DISK_FACTOR: u32 = 3;
 
@@ -222,13 +226,32 @@ impl Build<'_> {
         let built = buildah.built().await?;
         self.check_layer_count(built.diff_ids().len())?;
         let (base, own) = images.split(built.diff_ids());
+        // A step that changes no file needs no layer.
+        let empty = Digest::of(&EMPTY_TAR);
+        let layers = own.iter().filter(|it| **it != empty).cloned().map(Layer::of_diff_id);
+        let image = Image { digest: None, layers: layers.collect(), settings: Settings::default() };
         let mut known = built.diff_ids()[..built.diff_ids().len() - own.len()].to_vec();
-        let layers: Vec<_> = own.iter().cloned().map(Layer::of_diff_id).collect();
-        for layer in &layers {
+        for layer in &image.layers {
             known.extend(pull.has(layer).await?.then(|| layer.diff_id.clone()));
         }
-        let image = Image { digest: None, layers, settings: Settings::default() };
         let own = pull.files(&image, buildah.export(&built, known, say)).await;
-        Ok((built.files(base, own.context("taking the image from Buildah")?), built))
+        let mut files = built.files(base, own.context("taking the image from Buildah")?);
+        ensure!(!files.layers.is_empty(), "the Dockerfile makes an image with no files");
+        self.copy_repeated(&mut files.layers).await?;
+        Ok((files, built))
+    }
+
+    /// A step can make the very layer that its parent has, and overlayfs takes no file twice.
+    async fn copy_repeated(&self, layers: &mut [PathBuf]) -> Result<()> {
+        let mut seen = HashSet::new();
+        for layer in layers {
+            let file = tokio::fs::metadata(&layer).await?;
+            if !seen.insert((file.dev(), file.ino())) {
+                self.tools.admission.check_storage(&self.build.team, file.len())?;
+                let original = std::mem::replace(layer, self.scratch.new_path());
+                tokio::fs::copy(original, layer).await?;
+            }
+        }
+        Ok(())
     }
 }

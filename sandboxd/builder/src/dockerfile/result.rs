@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use sandboxd_api::check_variable;
 use sandboxd_oci::{Digest, Settings};
 use serde::Deserialize;
@@ -62,7 +62,6 @@ impl Built {
             serde_json::from_slice(json).context("reading the built image's config")?;
         let env = defaults_of(&built.config.settings).env;
         env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
-        ensure!(!built.diff_ids().is_empty(), "the Dockerfile makes an image with no files");
         Ok(built)
     }
 
