@@ -102,13 +102,16 @@ def test_its_own_timer_wakes_it(daemon, sandbox, wait):
 
 @pytest.mark.slow_on_qemu
 def test_a_commands_timeout_passes_while_it_sleeps(daemon, sandbox):
-    command = sandbox.commands.run(
-        "sleep 3000", background=True, timeout=40 if daemon.host.is_lab else 8
-    )
-    command.disconnect()
+    seconds = 40 if daemon.host.is_lab else 8
+    background(sandbox, "mkfifo open; cat open; date +%s > ended").disconnect()
+    wait_until(sandbox, "[ -p open ]")
+    sandbox.commands.run("sleep 3000 > open", background=True, timeout=seconds).disconnect()
+    late = time.time() + 2 * seconds
     wait_until_asleep(daemon)
-    wait_for("it to wake", lambda: daemon.metrics()["asleep"] == 0, 200)
-    wait_for("the command's end", lambda: sandbox.commands.list() == [])
+    # Any request would wake it, and it is awake too briefly for a look at the metrics.
+    time.sleep(max(0, late + 1 - time.time()))
+    assert int(run(sandbox, "cat ended")) < late
+    assert sandbox.commands.list() == []
 
 
 @pytest.mark.slow_on_qemu

@@ -9,6 +9,7 @@
 //! The result of each arrow is cached, under a key that includes the id of the result before it.
 
 mod archive;
+mod base;
 mod build;
 mod builds;
 mod cache;
@@ -22,9 +23,10 @@ mod tools;
 mod vm;
 mod work;
 
+pub use base::Base;
 pub use builds::{Builds, NewBuild};
 pub use cache::BuildCache;
 pub use dockerfile::Dockerfile;
 pub use images::{ImageName, Images};
-pub use plan::{Base, Parent, Plan, Step};
+pub use plan::{Parent, Plan, Step};
 pub use tools::{BuildTools, Turns};

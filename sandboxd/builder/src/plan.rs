@@ -1,10 +1,9 @@
 //! What a build is asked to do.
 
-use sandboxd_artifacts::Name;
 use sandboxd_common::Error;
-use sandboxd_oci::Credentials;
 use serde::Serialize;
 
+use crate::base::Base;
 use crate::dockerfile::Dockerfile;
 
 const MAX_STEPS: usize = 1000;
@@ -31,16 +30,6 @@ pub enum Parent {
     Dockerfile(Box<Dockerfile>),
 }
 
-/// Files that exist before the build. A Dockerfile can name several.
-#[derive(Debug)]
-pub enum Base {
-    /// A template, or a snapshot.
-    Template(Name),
-    Image(String, Option<Credentials>),
-    /// An upload, by its hash.
-    Archive(String),
-}
-
 #[derive(Clone, Debug, Serialize)]
 pub enum Step {
     Run {
@@ -61,18 +50,6 @@ pub enum Step {
     Arg(Vec<(String, String)>),
     Workdir(String),
     User(String),
-}
-
-impl Base {
-    /// E2B's own images mean our stock templates.
-    pub fn image(name: &str, credentials: Option<Credentials>) -> Self {
-        let stock = match name.trim().trim_start_matches("docker.io/").trim_end_matches(":latest") {
-            "e2bdev/base" => &guest_image::BASE,
-            "e2bdev/code-interpreter" => &guest_image::INTERPRETER,
-            _ => return Self::Image(name.trim().into(), credentials),
-        };
-        Self::Template(Name { name: stock.name.into(), tag: None })
-    }
 }
 
 impl Plan {

@@ -102,6 +102,11 @@ impl Scope {
     }
 }
 
+/// For our own scripts.
+pub fn as_root() -> Defaults {
+    Defaults { user: "0:0".into(), workdir: Some("/".into()), env: Default::default() }
+}
+
 /// Each as `NAME=value`.
 pub fn assignments(variables: &BTreeMap<String, String>) -> Vec<String> {
     variables.iter().map(|(name, value)| format!("{name}={value}")).collect()

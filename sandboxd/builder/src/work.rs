@@ -6,7 +6,7 @@ use sandboxd_snapshot::Defaults;
 use serde::Serialize;
 
 use crate::plan::Step;
-use crate::scope::Scope;
+use crate::scope::{Scope, as_root};
 
 const ADD_ACCOUNT: &str = concat!(include_str!("account.sh"), "set -e; add_account \"$1\"");
 
@@ -92,10 +92,6 @@ impl Work {
             }
         })
     }
-}
-
-pub fn as_root() -> Defaults {
-    Defaults { user: "0:0".into(), workdir: Some("/".into()), env: Default::default() }
 }
 
 fn is_account(name: &str) -> bool {

@@ -9,8 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
-use crate::sql::{Json, Row, sql};
-use crate::user_templates::keep_replaced;
+use crate::sql::{Json, Row, Sql, sql};
 use crate::{Store, TeamId, now};
 
 /// How many builds are kept for each template, besides those that have a tag or are under way.
@@ -127,6 +126,15 @@ impl Store {
             WHERE builds.team_id = $1 AND fingerprint = $2 ORDER BY builds.created_at DESC LIMIT 1";
         self.readers.id(sql!(sql, team, fingerprint)).await
     }
+}
+
+/// Comes before `tag` is given to a build. The one that has it now gets its hidden tag.
+pub(crate) fn keep_replaced(build_id: &str, tag: &str) -> Sql {
+    let sql = "INSERT INTO template_tags (team_id, name, tag, build_id, created_at) \
+        SELECT team_id, name, '#' || build_id, build_id, $3 FROM template_tags \
+        WHERE (team_id, name) IN (SELECT team_id, name FROM builds WHERE id = $1) AND tag = $2 \
+        AND build_id <> $1 ON CONFLICT (team_id, name, tag) DO UPDATE SET created_at = $3";
+    sql!(sql, build_id, tag, now())
 }
 
 pub(crate) fn decode(row: &Row) -> Result<BuildRecord> {

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::error::Result;
-use crate::sql::{Row, Sql, sql};
+use crate::sql::{Row, sql};
 use crate::{BuildRecord, Cursor, Store, TeamId, builds, now};
 
 /// For how long a replaced build is kept, and how many of one template's are.
@@ -115,7 +115,7 @@ impl Store {
         let sql = "INSERT INTO template_tags (team_id, name, tag, build_id, created_at) SELECT \
             DISTINCT team_id, name, $2, build_id, $3 FROM template_tags WHERE build_id = $1 \
             ON CONFLICT (team_id, name, tag) DO UPDATE SET build_id = $1, created_at = $3";
-        let kept = tags.iter().map(|tag| keep_replaced(build_id, tag));
+        let kept = tags.iter().map(|tag| builds::keep_replaced(build_id, tag));
         let added = tags.iter().map(|tag| sql!(sql, build_id, tag, now()));
         Ok(!self.durable.transact(kept.chain(added).collect()).await?[tags.len()..].contains(&0))
     }
@@ -143,15 +143,6 @@ impl Store {
             (SELECT parcel_id FROM holders WHERE holders.node = $1)";
         self.readers.ids(sql!(sql, self.node())).await
     }
-}
-
-/// Comes before `tag` is given to a build. The one that has it now gets its hidden tag.
-pub(crate) fn keep_replaced(build_id: &str, tag: &str) -> Sql {
-    let sql = "INSERT INTO template_tags (team_id, name, tag, build_id, created_at) \
-        SELECT team_id, name, '#' || build_id, build_id, $3 FROM template_tags \
-        WHERE (team_id, name) IN (SELECT team_id, name FROM builds WHERE id = $1) AND tag = $2 \
-        AND build_id <> $1 ON CONFLICT (team_id, name, tag) DO UPDATE SET created_at = $3";
-    sql!(sql, build_id, tag, now())
 }
 
 fn decode(row: &Row) -> Result<UserTemplate> {

@@ -1,7 +1,6 @@
 //! What a build starts from: another template's layers, those of a snapshot's template and one
 //! more, or an image's layers.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -9,14 +8,14 @@ use futures_util::{StreamExt, TryStreamExt};
 use sandboxd_admission::Size;
 use sandboxd_artifacts::{Name, Need, OpenSnapshot};
 use sandboxd_oci::{Settings, Source};
-use sandboxd_snapshot::{Defaults, Recipe, Shape};
+use sandboxd_snapshot::{Defaults, Shape};
 use sandboxd_templates::ImageFiles;
 use tokio_util::io::ReaderStream;
 
 use super::Build;
+use crate::base::{Base, BaseFiles};
 use crate::cache::CachedFile;
 use crate::images::{Pull, defaults_of};
-use crate::plan::Base;
 use crate::scope::{USUAL_USER, assignments};
 use crate::vm::start_snapshot;
 use crate::work::Work;
@@ -26,18 +25,6 @@ const PROVISION: &str = concat!(
     include_str!("../packages.sh"),
     include_str!("../provision.sh")
 );
-
-/// A [`Base`], once it is on this node.
-#[derive(Clone, Debug)]
-pub struct BaseFiles {
-    /// Lowest first.
-    pub layers: Vec<PathBuf>,
-    /// Differs whenever the layers' files do.
-    pub id: String,
-    pub settings: Settings,
-    /// Only a template has one.
-    pub recipe: Option<Recipe>,
-}
 
 impl Build<'_> {
     pub(super) async fn start_from(&mut self, base: &Base) -> Result<()> {

@@ -13,7 +13,8 @@ use sandboxd_oci::{Digest, Image, Layer, Settings};
 use sandboxd_snapshot::{Manifest, Shape, Snapshot};
 use sandboxd_templates::check_memory;
 
-use super::{BaseFiles, Build};
+use super::Build;
+use crate::base::BaseFiles;
 use crate::dockerfile::{Buildah, Built, Dockerfile, ImageStore, Missing, Output, add_markers};
 use crate::images::Pull;
 use crate::vm::BuildVm;

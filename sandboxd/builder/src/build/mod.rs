@@ -19,7 +19,6 @@ use sandboxd_store::BuildRecord;
 use sandboxd_templates::fingerprint;
 use tokio::task::spawn_blocking;
 
-pub use self::base::BaseFiles;
 use crate::cache::{CachedFile, Scratch, upload_key};
 use crate::dockerfile::Commands;
 use crate::log::Log;

@@ -15,9 +15,8 @@ use super::{Built, Dockerfile, ImageStore};
 use crate::archive::Archive;
 use crate::images::LayerSource;
 use crate::operator;
-use crate::scope::assignments;
+use crate::scope::{as_root, assignments};
 use crate::vm::BuildVm;
-use crate::work::as_root;
 
 const SCRIPT: &str = include_str!("buildah.sh");
 const RUNTIME: &str = include_str!("runtime.sh");

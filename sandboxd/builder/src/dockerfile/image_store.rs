@@ -10,7 +10,7 @@ use sandboxd_oci::{Digest, Settings, full_name};
 use serde_json::{Value, json};
 
 use crate::archive::Archive;
-use crate::build::BaseFiles;
+use crate::base::BaseFiles;
 use crate::scope::assignments;
 
 /// The length of the short names by which the store refers to lower layers.

@@ -21,7 +21,7 @@ pub use self::image_store::ImageStore;
 pub use self::markers::add_markers;
 pub use self::output::{Missing, Output};
 pub use self::result::{Built, Commands};
-use crate::plan::Base;
+use crate::base::Base;
 
 const MAX_BUILD_ARGS: usize = 1000;
 const MAX_SECRETS: usize = 100;

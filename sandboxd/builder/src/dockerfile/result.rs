@@ -8,7 +8,7 @@ use sandboxd_oci::{Digest, Settings};
 use serde::Deserialize;
 
 use super::markers::MARKER;
-use crate::build::BaseFiles;
+use crate::base::BaseFiles;
 use crate::images::defaults_of;
 use crate::scope::assignments;
 
