@@ -45,6 +45,12 @@ def first_command(template: str) -> float:
         return time.monotonic() - began
 
 
+def remove_layers(daemon: Daemon) -> None:
+    daemon.kill_all()
+    left = f"cd {daemon.data_dir}; ls builds/cache; find templates -name 'image*.erofs' || true"
+    wait_for("the layers to go", lambda: not daemon.host.run(left))
+
+
 def compare_starts(daemon: Daemon, rounds: int) -> None:
     images: list[float] = []
     base: list[float] = []
@@ -64,8 +70,7 @@ def compare_pulls(daemon: Daemon, port: int, rounds: int) -> None:
     if host.attempt("command -v podman").returncode:
         return line("against Podman", "left out, since podman is not on PATH")
     for number in range(rounds):
-        daemon.kill_all()
-        wait_for("the layers to go", lambda: not host.run(f"ls {daemon.data_dir}/builds/cache"))
+        remove_layers(daemon)
         host.run("sync")
         daemon.settle()
         ours.append(first_command(name(number)))
@@ -97,8 +102,7 @@ def measure_disk(daemon: Daemon, count: int, unpacked_bytes: int) -> None:
     def used() -> int:
         return int(daemon.host.run(f"du -sB1 --exclude=slots {daemon.data_dir} || true").split()[0])
 
-    daemon.kill_all()
-    wait_for("the layers to go", lambda: not daemon.host.run(f"ls {daemon.data_dir}/builds/cache"))
+    remove_layers(daemon)
     before = used()
     with ThreadPoolExecutor(2) as threads:
         took = seconds(lambda: list(threads.map(first_command, map(name, range(count)))))

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from conftest import connected_daemon
 from e2b import Sandbox, SandboxException
-from support.builds import cli, context
 from support.guest import background, run, succeeds, visit, wait_until
 from support.images import Image, busybox, debian, entry, tar
 from support.internet import ALPHA, BETA
 
 from devtools.host import wait_for
 from devtools.services import postgres_folder
+from sandboxd import Recipe, Template
 
 pytestmark = [pytest.mark.vm_only("containers refuse Docker"), pytest.mark.slow]
 
@@ -122,16 +122,14 @@ def test_each_fork_of_a_running_compose_project_has_its_own_database(daemon):
         assert add(sandbox, name) == ["shared", name]
 
 
-def test_podman_runs_in_a_template_of_ones_own(daemon, seed):
-    system = Image([debian("podman", "crun", "netavark", "nftables")]).oci_archive()
-    files = {
-        "Dockerfile": "FROM oci-archive:system\nCOPY small /",
-        "system": system,
-        "small": Image([busybox()]).oci_archive(),
-    }
+def test_podman_runs_in_a_template_of_ones_own(daemon, seed, tmp_path):
+    system = Image([debian("podman", "crun", "netavark", "nftables")])
+    (tmp_path / "system").write_bytes(system.oci_archive())
+    (tmp_path / "small").write_bytes(Image([busybox()]).oci_archive())
+    (tmp_path / ".dockerignore").write_text("system")
+    (tmp_path / "Dockerfile").write_text("FROM oci-archive:system\nCOPY small /")
     seed.fetch("--buildah")
-    done = cli(daemon, f"build own {context(daemon, files)}")
-    assert done.returncode == 0, done.stderr
+    Template.build("own", Recipe.from_dockerfile(tmp_path), daemon=daemon.for_sdk)
     box = Sandbox.create("own", timeout=3600)
     fetch = f"podman run --rm $(podman pull -q oci-archive:/small) /bin/wget -qO- {ALPHA}"
     assert (
