@@ -24,8 +24,10 @@ NO_DOCKER_HUB: Config = {"builds.mirrors": {"docker.io": "http://127.0.0.1:1"}}
 CRIU_SOURCE: Config = {
     "container.criu_source": "deb [check-valid-until=no] http://deb.debian.org/debian forky main"
 }
-#: It too comes from Debian's testing. The first release refuses this key.
+#: It too comes from Debian's testing.
 BUILDAH_SOURCE: Config = {"builds.buildah_source": CRIU_SOURCE["container.criu_source"]}
+#: The first release refuses the keys that start so.
+NEWER_KEYS = ("builds.buildah_source", "volumes.")
 #: Under nested emulation, all is some ten times slower, and a second vCPU only adds to that.
 LAB_CONFIG: Config = {
     "base.cpus": 1,
@@ -98,7 +100,9 @@ class Daemon:
 
     def config_file(self) -> str:
         path = self.host.new_path("config")
-        config = {**({} if self.host.runs_release else BUILDAH_SOURCE), **self.config}
+        config = {**BUILDAH_SOURCE, **self.config}
+        if self.host.runs_release:
+            config = {key: it for key, it in config.items() if not key.startswith(NEWER_KEYS)}
         self.host.write(path, "".join(f"{k} = {toml(v)}\n" for k, v in config.items()))
         return str(path)
 
