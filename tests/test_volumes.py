@@ -129,6 +129,22 @@ def test_locks_hold_between_sandboxes(pair):
     one.do("fcntl.lockf(f, fcntl.LOCK_EX)")
 
 
+def test_whoever_gets_a_lock_sees_what_was_done_under_it_to_other_files(pair):
+    steps = """for _ in range(60):
+        with open("/v/lock", "a") as f:
+            fcntl.lockf(f, fcntl.LOCK_EX)
+            step = os.fstat(f.fileno()).st_size
+            assert os.stat("/v/count").st_size == step, "a stale size"
+            assert os.path.exists("/v/mark") == (step % 3 != 0), "a stale name"
+            os.truncate("/v/count", step + 1), f.truncate(step + 1)
+            os.unlink("/v/mark") if step % 3 == 2 else open("/v/mark", "a").close()
+        time.sleep(0.01)"""
+    out(pair[0], "touch /v/count")
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda box: Python(box).do(steps), pair))
+    assert out(pair[0], "wc -c < /v/count") == "120"
+
+
 def test_two_sandboxes_share_a_sqlite_database_and_none_corrupts_one_in_wal_mode(pair):
     pythons = one, other = tuple(map(Python, pair))
     for python in pythons:

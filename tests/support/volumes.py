@@ -30,7 +30,7 @@ class Python:
     """
 
     PROGRAM = """
-import fcntl, mmap, os, sqlite3
+import fcntl, mmap, os, sqlite3, time
 while True:
     line = open("/tmp/ask").read()
     try:
@@ -52,7 +52,8 @@ while True:
         return out(self.box, f"printf %s {shlex.quote(line)} > /tmp/ask; cat /tmp/answer")
 
     def do(self, statement):
-        assert self(f"{statement};") == ""
+        error = self(f"{statement};")
+        assert not error, error
 
 
 def wait_for_size(volume, test):

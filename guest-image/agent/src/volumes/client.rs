@@ -22,6 +22,8 @@ pub struct Client {
     pub connections: u64,
     /// That of the last reply.
     pub lease: Lease,
+    /// The lease under which all names and attributes that the kernel caches are known to be right.
+    pub names_lease: Lease,
     pub nodes: Nodes,
     pub handles: HashMap<u64, Handle>,
     last_handle: u64,
@@ -200,11 +202,9 @@ impl Client {
         }
     }
 
-    /// Returns the files that the kernel must no longer trust.
-    pub fn end_lease(&mut self) -> Vec<(u64, Vec<Link>)> {
+    pub fn end_lease(&mut self) {
         (self.lease, self.listing, self.missing) = (None, None, None);
         self.send_closes();
-        self.nodes.end_lease()
     }
 
     fn send_closes(&mut self) {

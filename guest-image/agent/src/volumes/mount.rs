@@ -41,6 +41,8 @@ pub struct FuseMount {
     journal: Arc<Journal>,
     client: Mutex<Client>,
     is_ready: Condvar,
+    /// Is held until the kernel has heard of all that has expired.
+    expiring: Mutex<()>,
     /// Copies of the current connections. Shutting them down interrupts any thread that reads.
     sockets: Mutex<Vec<TcpStream>>,
     pub(super) notifier: OnceLock<Notifier>,
@@ -58,6 +60,7 @@ impl FuseMount {
             journal,
             client: Mutex::default(),
             is_ready: Condvar::new(),
+            expiring: Mutex::default(),
             sockets: Mutex::default(),
             notifier: OnceLock::new(),
             is_mounted: true.into(),
@@ -176,9 +179,17 @@ impl FuseMount {
     }
 
     fn end_lease(&self) {
-        let nodes = self.locally(Client::end_lease);
+        self.locally(Client::end_lease);
+        self.expire_all(RECALL_DELAY);
+    }
+
+    /// Makes the kernel ask again for each name and attribute. It waits for operations on folders,
+    /// so the thread that serves those must not call it.
+    pub(super) fn expire_all(&self, delay: Duration) {
+        let _expiring = self.expiring.lock();
+        let nodes = self.locally(|client| client.nodes.expire_all());
         let Some(notifier) = self.notifier.get().filter(|_| !nodes.is_empty()) else { return };
-        std::thread::sleep(RECALL_DELAY);
+        std::thread::sleep(delay);
         // These fail for what the kernel has forgotten. A name has to wait for its folder's lock.
         for (inode, _) in &nodes {
             self.expire_attributes(*inode);

@@ -23,6 +23,8 @@ pub type Lease = Option<(u64, u64)>;
 pub struct Nodes {
     nodes: HashMap<u64, Node>,
     by_link: HashMap<Link, u64>,
+    /// Until when the kernel may be caching a file's name or its attributes.
+    cached: HashMap<u64, Instant>,
 }
 
 #[derive(Default)]
@@ -38,8 +40,6 @@ pub struct Node {
     pub content_lease: Lease,
     lookups: u64,
     valid_until: Option<Instant>,
-    /// Whether the kernel may be caching its name or its attributes for long.
-    is_leased: bool,
     is_deleted: bool,
 }
 
@@ -49,25 +49,22 @@ impl Node {
         self.valid_until?.checked_duration_since(Instant::now())
     }
 
-    pub fn expire(&mut self) {
-        self.valid_until = None;
-    }
-
     pub fn is_deleted(&self) -> bool {
         self.is_deleted
     }
 
-    fn update(&mut self, attr: Attr, lease: Lease) {
-        let time = if lease.is_some() { LEASED_TIME } else { UNLEASED_TIME };
-        (self.attr, self.valid_until) = (attr, Some(Instant::now() + time));
-        self.is_leased |= lease.is_some();
+    fn update(&mut self, attr: Attr, lease: Lease, cached: &mut HashMap<u64, Instant>) {
+        let until = Instant::now() + if lease.is_some() { LEASED_TIME } else { UNLEASED_TIME };
+        (self.attr, self.valid_until) = (attr, Some(until));
+        let latest = cached.entry(attr.id.inode).or_insert(until);
+        *latest = until.max(*latest);
     }
 }
 
 impl Default for Nodes {
     fn default() -> Self {
         let root = Node { lookups: 1, ..Node::default() };
-        Self { nodes: [(ROOT_INODE, root)].into(), by_link: HashMap::new() }
+        Self { nodes: [(ROOT_INODE, root)].into(), by_link: HashMap::new(), cached: HashMap::new() }
     }
 }
 
@@ -91,7 +88,7 @@ impl Nodes {
         node.links.insert(0, link.clone());
         self.by_link.insert(link, inode);
         (node.lookups, node.is_deleted) = (node.lookups + 1, false);
-        node.update(attr, lease);
+        node.update(attr, lease, &mut self.cached);
         node
     }
 
@@ -99,6 +96,7 @@ impl Nodes {
         let Some(node) = self.nodes.get_mut(&inode).filter(|_| inode != ROOT_INODE) else { return };
         node.lookups = node.lookups.saturating_sub(lookups);
         if node.lookups == 0 {
+            self.cached.remove(&inode);
             for link in self.nodes.remove(&inode).into_iter().flat_map(|node| node.links) {
                 self.by_link.remove(&link);
             }
@@ -109,7 +107,7 @@ impl Nodes {
     pub fn update(&mut self, attr: Attr, lease: Lease) {
         let is_same = |node: &&mut Node| node.attr.id == attr.id || attr.id.inode == ROOT_INODE;
         if let Some(node) = self.nodes.get_mut(&attr.id.inode).filter(is_same) {
-            node.update(attr, lease);
+            node.update(attr, lease, &mut self.cached);
         }
     }
 
@@ -165,13 +163,15 @@ impl Nodes {
     }
 
     /// Stops trusting any attributes, and returns the files of which the kernel must do the same.
-    pub fn end_lease(&mut self) -> Vec<(u64, Vec<Link>)> {
-        let leased = self.nodes.iter_mut().filter(|(_, node)| node.is_leased);
-        let end = |(&inode, node): (&u64, &mut Node)| {
-            (node.is_leased, node.valid_until) = (false, None);
-            (inode, node.links.clone())
+    pub fn expire_all(&mut self) -> Vec<(u64, Vec<Link>)> {
+        // The kernel starts to count a little later than we do.
+        let is_recent = |(_, until): &(u64, Instant)| until.elapsed() < UNLEASED_TIME;
+        let expire = |(inode, _)| {
+            let node = self.nodes.get_mut(&inode)?;
+            node.valid_until = None;
+            Some((inode, node.links.clone()))
         };
-        leased.map(end).collect()
+        std::mem::take(&mut self.cached).into_iter().filter(is_recent).filter_map(expire).collect()
     }
 }
 

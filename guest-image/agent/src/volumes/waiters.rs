@@ -12,6 +12,7 @@ use volume_protocol::{Lock, LockKind, LockOwner};
 
 use super::convert::reply_empty;
 use super::mount::FuseMount;
+use super::nodes::Lease;
 
 const FIRST_DELAY: Duration = Duration::from_millis(2);
 const LAST_DELAY: Duration = Duration::from_millis(100);
@@ -30,11 +31,13 @@ pub struct Wanted {
 pub struct Waiters(Arc<Mutex<HashMap<RequestId, Sender<()>>>>);
 
 impl Waiters {
-    /// A process that gets a lock must see what was written under it, so the kernel's caches of the
-    /// file are dropped first, unless they are known to be right.
+    /// A process that gets a lock must see what was done under it, also to other files, such as a
+    /// database's journal. So the kernel's caches are dropped first, unless they are known to be
+    /// right.
     pub fn lock(&self, mount: &Arc<FuseMount>, id: RequestId, wanted: Wanted, reply: ReplyEmpty) {
         let mut outcome = attempt(mount, wanted);
-        if outcome != Ok(false) && !(wanted.waits && outcome == Err(Errno::AGAIN)) {
+        let is_stale = matches!(outcome, Ok(Caches::Stale(_)));
+        if !is_stale && !(wanted.waits && outcome == Err(Errno::AGAIN)) {
             return reply_empty(reply, outcome.map(drop));
         }
         let (mount, all, (sender, interrupted)) = (mount.clone(), self.0.clone(), mpsc::channel());
@@ -48,8 +51,10 @@ impl Waiters {
                 };
                 delay = LAST_DELAY.min(delay * 2);
             }
-            if outcome == Ok(false) {
+            if let Ok(Caches::Stale(lease)) = outcome {
+                mount.expire_all(Duration::ZERO);
                 mount.drop_content(wanted.inode);
+                mount.locally(|client| client.names_lease = lease);
             }
             all.lock().remove(&id);
             reply_empty(reply, outcome.map(drop));
@@ -65,14 +70,18 @@ impl Waiters {
     }
 }
 
-/// Says whether the kernel may keep its caches.
-fn attempt(mount: &FuseMount, Wanted { inode, handle, owner, lock, .. }: Wanted) -> Result<bool> {
+#[derive(Clone, Copy, PartialEq)]
+enum Caches {
+    Right,
+    /// They will be right under this lease once they have been dropped.
+    Stale(Lease),
+}
+
+fn attempt(mount: &FuseMount, Wanted { inode, handle, owner, lock, .. }: Wanted) -> Result<Caches> {
     mount.run(|client| {
         client.set_lock(handle, owner, lock)?;
-        let keeps_caches = lock.kind == LockKind::Unlocked || client.renew_content(inode);
-        if !keeps_caches {
-            client.node(inode)?.expire();
-        }
-        Ok(keeps_caches)
+        let are_right = lock.kind == LockKind::Unlocked
+            || (client.renew_content(inode) && client.names_lease == client.lease);
+        Ok(if are_right { Caches::Right } else { Caches::Stale(client.lease) })
     })
 }
