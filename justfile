@@ -44,7 +44,7 @@ package: build
 test: lint unit (parallel "--runtime=container" "-mnot slow") (parallel "--runtime=qemu" "-mnot (slow or any_runtime or slow_on_qemu)") (e2e "--runtime=cloud-hypervisor")
 
 # Run those, and the slow ones: more seeds, the rest on QEMU, upgrades, and the package on a server
-test-all: test simulate (parallel "--runtime=container" "-mslow") (parallel "--runtime=qemu" "-mslow or any_runtime or slow_on_qemu") (e2e "tests/slow")
+test-all: test simulate (parallel "--runtime=container" "-mslow") (parallel "--runtime=qemu" "-mslow or any_runtime or slow_on_qemu") (e2e "--runtime=qemu" "--browser-vms" "-ktest_browser") (e2e "tests/slow")
 
 # Tests spend much of their time waiting, so four at once keep two cores busy
 [private]

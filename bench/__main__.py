@@ -11,6 +11,7 @@ from devtools.lab import host_for
 
 from . import (
     browser,
+    browser_vms,
     churn,
     cluster,
     density,
@@ -46,6 +47,7 @@ BENCHMARKS = {
     "interpreter": (interpreter, RUNTIMES),
     "images": (images, RUNTIMES),
     "browser": (browser, RUNTIMES),
+    "browser-vms": (browser_vms, VMS),
     "io": (io, RUNTIMES),
     "volumes": (volumes, VMS),
     "functions": (functions, ["container"]),

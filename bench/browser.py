@@ -25,10 +25,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--agents", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--laps", type=int, default=2, help="products bought, and posts read")
+    parser.add_argument("--wait", type=float, default=3, help="seconds that a model takes")
 
 
 async def burst(
-    chromium: BrowserType, way: Way, agents: int, laps: int
+    chromium: BrowserType, way: Way, agents: int, laps: int, wait: float = 0
 ) -> tuple[list[float], float, int]:
     """All at once, each from asking for a browser to the end of its task."""
     began = time.monotonic()
@@ -38,7 +39,7 @@ async def burst(
         context = browser.contexts[0]
         context.set_default_timeout(0)
         page = context.pages[0] if context.pages else await context.wait_for_event("page")
-        await shop.task(page, SITE, agent, laps)
+        await shop.task(page, SITE, agent, laps, wait)
         return browser, time.monotonic() - began
 
     done = await asyncio.gather(*map(work, range(agents)))
@@ -46,6 +47,17 @@ async def burst(
     for browser, _ in done:
         await browser.close()
     return [seconds for _, seconds in done], *cost
+
+
+async def with_waits(chromium: BrowserType, way: Way, agents: int, laps: int, wait: float) -> float:
+    """The memory that a burst takes, in GiB seconds."""
+    work = asyncio.create_task(burst(chromium, way, agents, laps, wait))
+    total, last = 0.0, time.monotonic()
+    while not (await asyncio.wait([work], timeout=1))[0]:
+        memory, now = (await asyncio.to_thread(way.cost))[1], time.monotonic()
+        total, last = total + memory * (now - last), now
+    work.result()
+    return total / (1 << 30)
 
 
 async def alone(chromium: BrowserType, endpoint: str, laps: int) -> float:
@@ -58,7 +70,7 @@ async def alone(chromium: BrowserType, endpoint: str, laps: int) -> float:
     return seconds
 
 
-async def measure(daemon: Daemon, agents: int, rounds: int, laps: int) -> None:
+async def measure(daemon: Daemon, agents: int, rounds: int, laps: int, wait: float) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(agents))
     ways: dict[str, Callable[[], Way]] = {
         "separate headless shells": lambda: Separate(SHELL),
@@ -71,6 +83,10 @@ async def measure(daemon: Daemon, agents: int, rounds: int, laps: int) -> None:
         for name in [*ways] * (rounds + 1):
             with closing(ways[name]()) as way:
                 results[name].append(await burst(playwright.chromium, way, agents, laps))
+        areas = []
+        for name in [*ways][:2]:
+            with closing(ways[name]()) as way:
+                areas.append(await with_waits(playwright.chromium, way, agents, laps, wait))
         with closing(Separate(SHELL)) as direct, closing(Shared(daemon, 1)) as pool:
             endpoints = [await direct.endpoint(0), await pool.endpoint(0)]
             times = [await alone(playwright.chromium, it, laps) for it in endpoints * (4 * rounds)]
@@ -87,6 +103,8 @@ async def measure(daemon: Daemon, agents: int, rounds: int, laps: int) -> None:
         first = first or figures
         for label, value in figures.items():
             line(f"{agents} agents, {name}: {label}", f"{value:8.2f}{value / first[label]:7.2f}x")
+    for name, area in zip(ways, areas, strict=False):
+        line(f"with {wait:g} s waits, {name}: GiB s", f"{area:8.2f}{area / areas[0]:7.2f}x")
     straight, routed = median(times[0::2]), median(times[1::2])
     line("one agent, direct: task, s", f"{straight:8.3f}")
     line("one agent, through the pool: task, s", f"{routed:8.3f}{routed / straight - 1:+8.1%}")
@@ -103,6 +121,7 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         "egress.deny": [],
         "egress.allow": [f"{ADDRESS}/32"],
         "start.standbys": 0,
+        "browser.isolation": "jail",
         "browser.agents": options.agents,
         # So that each round starts its browser, as the separate ones must.
         "browser.retire_agents": options.agents,
@@ -112,4 +131,4 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         private_network(host, f"{sys.executable} -m bench.shop"),
         Daemon(host, runtime, config) as daemon,
     ):
-        asyncio.run(measure(daemon, options.agents, options.rounds, options.laps))
+        asyncio.run(measure(daemon, options.agents, options.rounds, options.laps, options.wait))

@@ -1,5 +1,8 @@
 """A small shop with a blog, and an agent's task there. As a program, it is the server."""
 
+import asyncio
+from collections.abc import Awaitable
+
 from playwright.async_api import Page
 
 from .web import Reply, Request, serve
@@ -55,18 +58,24 @@ def respond(path: str) -> tuple[str, str]:
     return "text/html", f"{head}{menu}{body}<script src=/script></script>"
 
 
-async def task(page: Page, site: str, agent: int, laps: int) -> None:
-    """Buys that many lamps, reads as many posts, and takes a picture. It checks what it finds."""
+async def task(page: Page, site: str, agent: int, laps: int, wait: float = 0) -> None:
+    """Buys that many lamps, reads as many posts, and takes a picture. It checks what it finds.
+    After each step, it waits for so many seconds, as for a model."""
+
+    async def step(work: Awaitable[object]) -> None:
+        await work
+        await asyncio.sleep(wait)
+
     wanted = [(agent + 7 * lap) % PRODUCTS for lap in range(laps)]
     for product in wanted:
-        await page.goto(site)
+        await step(page.goto(site))
         await page.click(f"a[href='/product/{product}']")
-        await page.wait_for_load_state()
-        await page.click("button")
-    await page.goto(f"{site}/cart")
+        await step(page.wait_for_load_state())
+        await step(page.click("button"))
+    await step(page.goto(f"{site}/cart"))
     assert await page.inner_text("#total") == str(sum(map(price, wanted)))
     for post in range(laps):
-        await page.goto(f"{site}/post/{post}")
+        await step(page.goto(f"{site}/post/{post}"))
         assert (await page.inner_text("article")).count(f"Post {post} ") == 8 * PARAGRAPHS
     assert (await page.screenshot()).startswith(b"\x89PNG")
 

@@ -12,7 +12,7 @@ import httpx
 
 import sandboxd
 
-from .host import Host, Process, wait_for
+from .host import Host, Process, has_kvm, wait_for
 
 Config = Mapping[str, Any]
 
@@ -27,7 +27,7 @@ CRIU_SOURCE: Config = {
 #: It too comes from Debian's testing.
 BUILDAH_SOURCE: Config = {"builds.buildah_source": CRIU_SOURCE["container.criu_source"]}
 #: The first release refuses the keys that start so.
-NEWER_KEYS = ("builds.buildah_source", "volumes.")
+NEWER_KEYS = ("builds.buildah_source", "volumes.", "browser.isolation")
 #: Under nested emulation, all is some ten times slower, and a second vCPU only adds to that.
 LAB_CONFIG: Config = {
     "base.cpus": 1,
@@ -36,6 +36,8 @@ LAB_CONFIG: Config = {
     "limits.queue_seconds": 300,
     "limits.memory_overcommit": 40,
     "builds.ready_seconds": 1800,
+    "browser.cpus": 1,
+    "browser.memory_mib": 2048,
 }
 TRUST = ("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS")
 
@@ -71,6 +73,12 @@ class Daemon:
     @property
     def has_vms(self) -> bool:
         return self.runtime != "container"
+
+    @property
+    def has_browser_vms(self) -> bool:
+        has_kvm_guests = self.has_vms and (self.host.is_lab or has_kvm())
+        isolation = self.config.get("browser.isolation", "vm" if has_kvm_guests else "jail")
+        return bool(isolation == "vm")
 
     @property
     def has_served(self) -> bool:
@@ -191,7 +199,8 @@ class Daemon:
 
         def settled() -> dict[str, float] | None:
             now = self.metrics()
-            at_rest = now["slots"] == now["ready_slots"] + now["standbys"] + now["sandboxes"]
+            vms = now["standbys"] + now["sandboxes"] + now["browsers"] * self.has_browser_vms
+            at_rest = now["slots"] == now["ready_slots"] + vms
             return now if at_rest and now["standbys"] == wanted else None
 
         return wait_for("the daemon to settle", settled, seconds=600)

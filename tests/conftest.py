@@ -10,7 +10,7 @@ import pytest
 from e2b import Sandbox
 from playwright.sync_api import sync_playwright
 from support import internet
-from support.browser import Cdp, cdp_url
+from support.browser import BROWSER_VMS, Cdp, cdp_url
 from support.cluster import assert_all_is_collected, cluster_like, introduce
 from support.dashboard import dashboard, sign_in
 from support.guest import TIMEOUT
@@ -30,6 +30,12 @@ def pytest_addoption(parser):
     parser.addoption("--runtime", action="append", choices=RUNTIMES, help="default: each of them")
     parser.addoption("--lab", action="store_true", help="use the lab host, needed or not")
     parser.addoption("--cluster", action="store_true", help="make the shared daemon three nodes")
+    parser.addoption("--browser-vms", action="store_true", help="also under emulation")
+
+
+def pytest_configure(config):
+    if config.getoption("browser_vms"):
+        QUIET.update(BROWSER_VMS)
 
 
 def pytest_generate_tests(metafunc):
@@ -64,10 +70,13 @@ def host(runtime, pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def seed(host, runtime):
+def seed(host, runtime, pytestconfig):
     """A stopped daemon, whose template the others start with."""
     with Daemon(host, runtime, QUIET) as daemon:
-        pass
+        if pytestconfig.getoption("browser_vms"):
+            daemon.use()
+            cdp_url(daemon, Sandbox.create(timeout=1800))
+            daemon.kill_all()
     assert_nothing_left(daemon)
     return daemon
 

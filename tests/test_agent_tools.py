@@ -8,7 +8,7 @@ import httpx
 import mcp
 import pytest
 from e2b import Sandbox as Stock
-from support.browser import attachment, start_site, url
+from support.browser import OTHER_SITE, SITE, attachment, start_site, url
 from support.guest import TIMEOUT
 
 from devtools.host import BINARY
@@ -225,19 +225,60 @@ async def test_browser(tools):
         start_site(Stock.connect(Sandbox.list()[0].id))
         page = await says(browser("open", url=url(FORM)))
         assert page.startswith("Shop <http://localhost:8000/")
-        assert page.endswith(
-            '[1] text "Lamp" old\n[2] select-one "size" S of S, XL\n[3] submit "Go"'
-        )
+        assert page.endswith('[1] textbox "Lamp" old\n[2] combobox "" S of S, XL\n[3] button "Go"')
         assert "Clicked" in await says(browser("click", element=3))
         assert "no element 9" in await complains(browser("click", element=9))
         await says(browser("type", element=2, text="XL"))
         page = await says(browser("type", element=1, text='a"); é', submit=True))
         assert "\n/target?q=a%22%29%3B+" in page
         assert page.endswith("&size=XL")
+        assert (await says(browser("close"))).startswith("Shop")
+        await says(browser("open", url=url("other")))
         assert (await says(browser("back"))).startswith("Shop")
         assert (await browser("screenshot")).images[0].startswith(b"\xff\xd8")
-        assert "part 1 of 2" in await says(browser("open", url=url("word ", times=2000)))
+        assert "part 1 of 2" in await says(browser("open", url=url("word ", times=3000)))
         assert "action" in await complains(browser("dance"))
+
+
+async def test_the_browser_sees_frames_the_shadow_dom_and_popups(tools):
+    def frame(name, site):
+        body = f"<button onclick='this.innerText += 2'>{name}</button>"
+        return f'<iframe title={name} src="{url(body, site)}"></iframe>'
+
+    login = url("<title>Login</title><button onclick=setTimeout(window.close,100)>Done")
+    page = f"""<h2>Top</h2><p>Some <b>bold</b> text<script>document.write("\\ud83d")</script></p>
+    <table><tr><th>A<th>B<tr><td>1<td>2</table>{frame("Near", SITE)}{frame("Far", OTHER_SITE)}
+    <div><template shadowrootmode=closed><input aria-label=Hidden></template></div>
+    <input type=password value=secret><input type=checkbox aria-label=Agree>
+    <div onclick="document.body.prepend(document.createElement('button'))">More</div>
+    <button onclick="window.open('{login}')">Pop"""
+    async with tools() as call:
+
+        def browser(action, **arguments):
+            return says(call("browser", action=action, **arguments))
+
+        await says(call("shell", command="true"))
+        start_site(Stock.connect(Sandbox.list()[0].id))
+        listing = await browser("open", url=url(page))
+        assert listing.replace("\ufffd", "").split("\n")[2:] == [
+            *["## Top", "Some bold text", "A | B", "1 | 2"],
+            *['<frame "Near">', '[1] button "Near"', "</frame>"],
+            *['<frame "Far">', '[2] button "Far"', "</frame>"],
+            *['[3] textbox "Hidden"', '[4] textbox "" ••••••', '[5] checkbox "Agree" unchecked'],
+            *['[6] clickable ""', "More", '[7] button "Pop"'],
+        ]
+        assert (await browser("click", element=6)).split("\n")[2] == '[8] button ""'
+        assert '[1] button "Near2"' in await browser("click", element=1)
+        assert '[2] button "Far2"' in await browser("click", element=2)
+        assert '[3] textbox "Hidden" typed' in await browser("type", element=3, text="typed")
+        assert '"Agree" checked' in await browser("click", element=5)
+
+        popup = await browser("click", element=7)
+        assert (popup[:7], "Tab 2 (this one): Login" in popup) == ("Login <", True)
+        assert '[7] button "Pop"' in await browser("switch", tab=1)
+        assert "no tab 3" in await complains(call("browser", action="switch", tab=3))
+        await browser("switch", tab=2)
+        assert '[7] button "Pop"' in await browser("click", element=1)
 
 
 async def test_the_browser_shows_the_slow_page_that_an_action_leads_to(tools):

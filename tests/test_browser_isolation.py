@@ -13,6 +13,7 @@ from support.browser import (
     attempt,
     browser_pids,
     cdp_url,
+    need_jails,
     script,
     start_site,
     url,
@@ -358,6 +359,7 @@ def test_malformed_cdp_gets_an_error_and_harms_nobody(pair):
 
 
 def test_the_browser_is_jailed_and_its_renderers_are_sandboxed(daemon, sandbox, cdp):
+    need_jails(daemon)
     cdp(daemon, sandbox).open()
     host, (service,) = daemon.host, browser_pids(daemon, "browser-service")
     chromium = browser_pids(daemon, "remote-debugging-pipe.--user")[0]

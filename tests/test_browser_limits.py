@@ -10,7 +10,10 @@ from support.browser import (
     attachment,
     attempt,
     browser_pids,
+    browser_vmm_pids,
+    need_jails,
     start_site,
+    url,
     wait_for_counts,
 )
 from support.guest import TIMEOUT, run
@@ -34,6 +37,11 @@ def create(count, **options):
     return [Sandbox.create(timeout=1800, **options) for _ in range(count)]
 
 
+def first_pids(daemon):
+    """One process for each browser."""
+    return browser_vmm_pids(daemon) | set(browser_pids(daemon, "browser-service"))
+
+
 def test_on_a_busy_host_a_browser_gets_the_cpu_of_all_its_sandboxes(daemon):
     def weight(group):
         files = daemon.cgroup_folders(group) + "/cpu.{weight,shares}"
@@ -43,9 +51,10 @@ def test_on_a_busy_host_a_browser_gets_the_cpu_of_all_its_sandboxes(daemon):
     for sandbox in sandboxes:
         ask(daemon, sandbox).raise_for_status()
     one = weight(daemon.slot_of(sandboxes[0].sandbox_id))
-    wait_for("the weight of three", lambda: weight("browser-*") == 3 * one)
+    heaviest = "slot-*" if daemon.has_browser_vms else "browser-*"
+    wait_for("the weight of three", lambda: weight(heaviest) == 3 * one)
     sandboxes[0].kill()
-    wait_for("the weight of two", lambda: weight("browser-*") == 2 * one)
+    wait_for("the weight of two", lambda: weight(heaviest) == 2 * one)
 
 
 def test_browsers_fill_up_stay_within_a_team_and_have_a_limit(new_daemon):
@@ -67,17 +76,17 @@ def test_browsers_fill_up_stay_within_a_team_and_have_a_limit(new_daemon):
     first_key, daemon.api.headers["X-API-Key"] = daemon.api.headers["X-API-Key"], key
     ask(daemon, theirs[0]).raise_for_status()
     wait_for_counts(daemon, browsers=3, agents=4)
-    uids = daemon.host.run(f"ps -o uid= {' '.join(map(str, browser_pids(daemon)))}; true").split()
+    uids = daemon.host.run(f"ps -o uid= {' '.join(map(str, first_pids(daemon)))}; true").split()
     assert len(set(uids)) == 3
     assert ask(daemon, theirs[1], dedicated=True).status_code == 503
     # An empty browser gives way, and is not handed to the other team.
     ours[2].kill()
     wait_for_counts(daemon, browsers=3, agents=3)
-    before = browser_pids(daemon, "browser-service")
+    before = first_pids(daemon)
     ask(daemon, theirs[1], dedicated=True).raise_for_status()
     wait_for(
         "a new browser",
-        lambda: len(set(browser_pids(daemon, "browser-service")) & set(before)) == 2,
+        lambda: len(first_pids(daemon) & before) == 2,
     )
     for sandbox in theirs:
         sandbox.kill()
@@ -114,15 +123,16 @@ def test_an_idle_sandbox_gives_up_its_browser_session_and_loses_nothing(new_daem
     client.open("data:,kept")
     client.socket.close()
     wait_for_counts(daemon, browsers=0, agents=0)
-    wait_for("its processes to go", lambda: not browser_pids(daemon))
+    wait_for("its processes to go", lambda: not (browser_pids(daemon) or first_pids(daemon)))
     wait_for("the sandbox to be paused", lambda: daemon.metrics()["paused"] == 1, TIMEOUT)
     assert "data:,kept" in cdp(daemon, sandbox).pages().values()
     daemon.kill_all()
 
 
-def test_each_limit_stops_one_agent_and_not_its_neighbour(new_daemon, host, cdp):
-    # In the lab host, a renderer is busy for seconds just to start.
-    daemon = new_daemon(TIGHT | {"browser.spin_seconds": 30 if host.is_lab else 3})
+def test_each_limit_stops_one_agent_and_not_its_neighbour(new_daemon, host, cdp, pytestconfig):
+    # Under emulation, a renderer is busy for seconds just to start.
+    is_emulated = host.is_lab or pytestconfig.getoption("browser_vms")
+    daemon = new_daemon(TIGHT | {"browser.spin_seconds": 30 if is_emulated else 3})
     greedy, modest = create(2)
     start_site(greedy)
     client, neighbour = cdp(daemon, greedy), cdp(daemon, modest)
@@ -148,6 +158,11 @@ def test_each_limit_stops_one_agent_and_not_its_neighbour(new_daemon, host, cdp)
 
     with pytest.raises(Refused, match="max_message_mib"):
         client.evaluate(session, "'x'.repeat(3e6)")
+    large = {"action": "open", "url": url("<p>word</p>", times=5000)}
+    listing = daemon.api.post(
+        f"/sandboxd/v1/sandboxes/{greedy.sandbox_id}/browser-actions", json=large
+    )
+    assert "too large to list its links and controls.]\nword\n" in listing.json()["text"]
     run(greedy, "head -c 2000000 /dev/zero > big")
     with pytest.raises(Refused, match="max_transfer_mib"):
         client.call("DOM.setFileInputFiles", session, files=["big"], nodeId=1)
@@ -205,6 +220,7 @@ def test_each_limit_stops_one_agent_and_not_its_neighbour(new_daemon, host, cdp)
 
 
 def test_after_a_crash_clients_are_told_and_can_come_back_at_once(daemon, cdp):
+    need_jails(daemon)
     sandboxes = create(2)
     clients = [cdp(daemon, sandbox) for sandbox in sandboxes]
     clients[0].open("data:,saved")

@@ -1,11 +1,14 @@
 """What follows a sandbox through a pause, a fork, a rollback, a move and a restart."""
 
 import json
+from unittest.mock import ANY
 
 import pytest
 from e2b import Sandbox, ServiceBusyException
 from support.browser import OTHER_SITE, SITE, ask, cdp_url, start_site, url, wait_for_counts
 from support.guest import run
+
+from devtools.host import wait_for
 
 STATE = "/var/lib/sandboxd/browser.json"
 READ = "[document.cookie, localStorage.note]"
@@ -66,6 +69,45 @@ def test_a_fork_and_a_pause_carry_cookies_storage_and_tabs(daemon, sandbox, cdp,
         session, "[document.body.innerText, document.cookie, localStorage.getItem('__proto__')]"
     )
     assert found == ["login=yes", "", '\ud83d"\n']
+
+
+def test_tabs_keep_their_session_storage_forms_and_scroll_position(daemon, sandbox, cdp):
+    start_site(sandbox)
+    page = """<script>early = sessionStorage.note</script><body style="height: 9000px">
+        <input><input type=checkbox id=a checked><input type=password><textarea>old</textarea>
+        <select><option>S<option>XL</select><div></div><script>setTimeout(() => document
+        .querySelector("div").attachShadow({mode: "open"}).innerHTML = "<input>", 300)</script>"""
+    fields = """fields = [...document.querySelectorAll("input, textarea, select"),
+        document.querySelector("div").shadowRoot.firstChild]"""
+    client = cdp(daemon, sandbox)
+    for note in ["one", "two"]:
+        session = client.open(url(page) + f"#{note}")[1]
+        client.evaluate(session, "new Promise(wake => setTimeout(wake, 400))")
+        client.evaluate(
+            session,
+            rf"""{fields}; fields[1].checked = false; fields[4].value = "XL"; scrollTo(0, 700);
+            for (at of [0, 2, 3, 5]) fields[at].value = '"{note}\ud83d';
+            sessionStorage.note = "{note}" """,
+        )
+    client.send("Runtime.evaluate", client.open(url("stuck"))[1], expression="alert()")
+    snapshot = sandbox.create_snapshot().snapshot_id
+    client.evaluate(session, "fields[0].value = sessionStorage.note = 'later'")
+    route = f"/sandboxd/v1/sandboxes/{sandbox.sandbox_id}/rollback"
+    daemon.api.post(route, json={"snapshotID": snapshot}).raise_for_status()
+    read = f"""{fields}; [early, scrollY,
+        ...fields.map(it => it.type == "checkbox" ? it.checked : it.value)]"""
+    for box in (sandbox, Sandbox.create(snapshot, timeout=1800)):
+        restored = cdp(daemon, box)
+        tabs = {shown.partition("#")[2]: target for target, shown in restored.pages().items()}
+        for note in ["one", "two"]:
+            text, session = f'"{note}\ud83d', restored.attach(tabs[note])
+            expected = [note, 700, text, False, "", text, "XL", text]
+            wait_for(note, lambda: attempt_to_read(restored, session, read) == expected)  # noqa: B023
+
+
+def attempt_to_read(client, session, script):
+    """A page that is still loading may lack what the script looks for."""
+    return client.evaluate(session, f"try {{ {script} }} catch {{}}")
 
 
 def test_a_rollback_takes_the_browser_back_too(daemon, sandbox, cdp):
@@ -139,6 +181,7 @@ def test_it_outlasts_a_move_to_a_browser_of_its_own_and_a_restart(new_daemon, cd
     daemon.start("--keep-sandboxes")
     mover.connect()
     assert ask(daemon, mover).json() == {
+        "watchUrl": ANY,
         "cdpUrl": address,
         "httpUrl": address.replace("ws", "http", 1),
         "dedicated": True,

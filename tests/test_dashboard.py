@@ -2,6 +2,7 @@
 
 import re
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -103,7 +104,7 @@ def test_fork_pause_and_kill_by_keyboard(inside):
     expect(page.get_by_label("Events")).to_contain_text(f"echo {EVIL}")
 
 
-def test_an_agents_browser_is_seen_live(inside):
+def test_an_agents_browser_is_seen_live_and_can_be_taken_over(inside):
     page, box = inside, Sandbox.create(timeout=1800)
     (browser,) = SandboxToolkit(sandbox=box).get_tools(["browser"])
     button(page, box.id).click()
@@ -120,6 +121,24 @@ def test_an_agents_browser_is_seen_live(inside):
         assert browser.invoke({"action": "open", "url": url}).startswith(EVIL)
         wait_for(colour, lambda at=channel: picture.evaluate(has_colour, at), TIMEOUT)
     expect(page.get_by_label("Tab", exact=True)).to_contain_text(EVIL)
+
+    form = "<input aria-label=Name style='width:100vw; height:100vh' onchange='value += `!`'>"
+    browser.invoke({"action": "open", "url": f"data:text/html,{form}"})
+    button(page, "Take over").click()
+    expect(picture).to_be_focused()
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(browser.invoke, {"action": "read"})
+        picture.click()
+        page.keyboard.type("mee")
+        page.keyboard.press("Backspace")
+        page.keyboard.press("Enter")
+        assert not waiting.done()
+        button(page, "Hand back").click()
+        assert waiting.result().endswith('"Name" me!')
+    button(page, "Desktop").click()
+    expect(page.locator("#detail")).to_contain_text("It has no desktop")
+    button(page, "Browser").click()
+    expect(picture).to_be_visible()
     box.kill()
     expect(page.locator("#detail")).to_contain_text("Disconnected")
 

@@ -23,6 +23,7 @@ OWN_OPERATIONS = {
     "openTunnel": "get /sandboxes/{id}/tunnel",
     "installSshServer": "post /sandboxes/{id}/ssh-server",
     "openBrowser": "post /sandboxes/{id}/browser",
+    "actInBrowser": "post /sandboxes/{id}/browser-actions",
     "connectBrowser": "get /sandboxes/{id}/browser/{token}",
     "browserVersion": "get /sandboxes/{id}/browser/{token}/json/version",
     "browserTabs": "get /sandboxes/{id}/browser/{token}/json/list",
@@ -73,6 +74,7 @@ def test_each_of_our_operations_answers_as_it_says(daemon, cdp, sandbox):
         "resize": {"memoryMB": box.info().memory_mib},
         "rollBack": {"snapshotID": box.snapshot()},
         "openBrowser": {"dedicated": False},
+        "actInBrowser": {"action": "read"},
         "changeMetadata": {"metadata": {"a": "b", "c": None}},
         "previewLink": {"port": 80},
     }

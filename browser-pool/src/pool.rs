@@ -1,7 +1,7 @@
 //! Starts, shares and stops browsers.
 //!
 //! ```text
-//!  no browser has room -------> open --- age, use or memory ---> retired
+//!  no browser has room -------> open -- age, use, memory, update -> retired
 //!                               | empty for the idle time,        | empty
 //!                               | or evicted for a new browser    |
 //!                               '----------> stopped <------------'<-- a crash, from either
@@ -10,32 +10,28 @@
 //! A retired browser accepts no new sandboxes. A dedicated browser starts out retired.
 
 use std::os::fd::AsFd;
-use std::process::Command;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::{Context, anyhow};
-use async_trait::async_trait;
+use anyhow::Context;
 use guest_image::{Cache, Debian};
 use parking_lot::Mutex;
-use sandboxd_jail::browser::{BrowserJail, BrowserJails};
-use sandboxd_jail::{JailHandle, Limits};
 use sandboxd_net::channel::{self, Channel};
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::settings::mib;
-use crate::wire::Reply;
-use crate::{Identity, Settings, install};
-
-const MAX_THREADS: u32 = 8192;
+use crate::wire::Opening;
+use crate::{Chromium, Governor, Identity, Instance, Runtime, Settings};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("this server has no browsers (browser.browsers)")]
     Off,
+    #[error("this sandbox was created with no browser")]
+    Disabled,
     #[error("your team has its {0} browsers, and none has room (browser.browsers_per_team)")]
     TeamFull(u32),
     #[error("this server has its {0} browsers, and none has room for you (browser.browsers)")]
@@ -49,37 +45,22 @@ pub enum Error {
     Failed(#[from] anyhow::Error),
 }
 
-/// Builds commands that enter a browser jail and run [`serve`](crate::serve).
-pub struct Launcher(pub Box<dyn Fn() -> Command + Send + Sync>);
-
-impl std::fmt::Debug for Launcher {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        self.0().fmt(formatter)
-    }
-}
-
-/// Shares the host's memory between browsers and sandboxes.
-#[async_trait]
-pub trait Governor: std::fmt::Debug + Send + Sync {
-    /// Waits until a browser may start, or says why none may.
-    async fn wait_for_room(&self, team: &str) -> Result<(), String>;
-
-    /// Takes charge of a browser's jail, until that ends.
-    fn govern(&self, team: &str, jail: JailHandle);
-
-    /// Resolves while memory is too short to keep a browser that nobody uses.
-    async fn under_pressure(&self);
+/// Only sandboxes that have the same one share a browser.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Group {
+    pub team: String,
+    pub name: Option<String>,
 }
 
 #[derive(Debug)]
 pub struct Parts {
     pub settings: Settings,
+    /// That of sandboxes' ports, with no port number.
+    pub domain: String,
     pub cache: Cache,
     pub debian: Debian,
-    pub jails: BrowserJails,
-    pub command: Launcher,
+    pub runtime: Box<dyn Runtime>,
     pub governor: Arc<dyn Governor>,
-    pub start_timeout: Duration,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -104,8 +85,9 @@ pub struct BrowserPool {
 
 #[derive(Debug)]
 struct Browser {
-    team: String,
-    jail: BrowserJail,
+    group: Group,
+    chromium: Chromium,
+    instance: Box<dyn Instance>,
     channel: Channel,
     started: Instant,
     occupancy: Mutex<Occupancy>,
@@ -147,15 +129,15 @@ impl Browser {
     /// each.
     fn update_cpu_weight(&self) {
         let active = self.occupancy.lock().active;
-        if let Err(error) = self.jail.set_cpu_weight(active) {
-            tracing::warn!(browser = self.jail.number(), "{error:#}");
+        if let Err(error) = self.instance.set_cpu_weight(active) {
+            tracing::warn!(pid = self.instance.pid(), "{error:#}");
         }
     }
 
     fn should_retire(&self, settings: &Settings) -> bool {
         self.started.elapsed().as_secs() >= settings.retire_seconds.into()
             || self.occupancy.lock().served >= settings.retire_agents
-            || self.jail.memory_bytes() >= mib(settings.retire_memory_mib) as u64
+            || self.instance.memory_bytes() >= mib(settings.retire_memory_mib) as u64
     }
 
     fn admit(self: &Arc<Self>, settings: &Settings) -> Option<Reservation> {
@@ -205,35 +187,45 @@ impl BrowserPool {
     /// daemon's end of the session's channel, which is closed if the browser has just died.
     pub(crate) async fn open_session(
         self: &Arc<Self>,
-        team: &str,
+        group: &Group,
         is_dedicated: bool,
         identity: &Identity,
     ) -> Result<(Reservation, Channel), Error> {
         // This runs in its own task, so that cancelling the caller can't leave a browser half
         // started.
-        let (pool, team) = (self.clone(), team.to_owned());
-        let reserving = self.tasks.spawn(async move { pool.reserve(&team, is_dedicated).await });
+        let (pool, group) = (self.clone(), group.clone());
+        let reserving = self.tasks.spawn(async move { pool.reserve(&group, is_dedicated).await });
         let reservation = reserving.await.context("finding a browser")??;
         let (ours, theirs) = channel::pair().context("making a channel")?;
-        let _ = reservation.0.channel.send(identity, &[theirs.as_fd()]).await;
+        let is_alone = is_dedicated || !self.parts.settings.is_shared();
+        let opening =
+            Opening { identity: identity.clone(), domain: self.parts.domain.clone(), is_alone };
+        let _ = reservation.0.channel.send(&opening, &[theirs.as_fd()]).await;
         Ok((reservation, Channel::new(ours).context("making a channel")?))
     }
 
     async fn reserve(
         self: &Arc<Self>,
-        team: &str,
+        group: &Group,
         is_dedicated: bool,
     ) -> Result<Reservation, Error> {
-        let settings = &self.parts.settings;
+        let (settings, team) = (&self.parts.settings, &*group.team);
         if settings.browsers == 0 {
             return Err(Error::Off);
         }
-        if !is_dedicated && let Some(reservation) = self.find_room(team) {
+        // If an update can't be used, the browsers that run go on taking sandboxes.
+        let chromium = self.newest_chromium().await;
+        if let Ok(newest) = &chromium {
+            let browsers = self.browsers.lock();
+            browsers.iter().filter(|it| it.chromium.root < newest.root).for_each(|it| it.retire());
+        }
+        if !is_dedicated && let Some(reservation) = self.find_room(group) {
             return Ok(reservation);
         }
+        chromium?;
         self.parts.governor.wait_for_room(team).await.map_err(Error::NoMemory)?;
         let start_lock = self.start_lock.lock().await;
-        if !is_dedicated && let Some(reservation) = self.find_room(team) {
+        if !is_dedicated && let Some(reservation) = self.find_room(group) {
             return Ok(reservation);
         }
         if !self.make_room(settings.browsers_per_team, |owner| owner == team) {
@@ -245,7 +237,7 @@ impl BrowserPool {
         self.starting.lock().push(team.into());
         // No other sandbox could join a browser that is not shared, so others needn't wait for it.
         let _start_lock = (!is_dedicated && settings.is_shared()).then_some(start_lock);
-        let started = self.start(team, is_dedicated).await;
+        let started = self.start(group).await;
         let (mut browsers, mut starting) = (self.browsers.lock(), self.starting.lock());
         let ours = starting.iter().position(|owner| owner == team).expect("it was pushed");
         starting.swap_remove(ours);
@@ -258,9 +250,9 @@ impl BrowserPool {
     }
 
     /// The oldest browsers are filled first, so that the others can drain.
-    fn find_room(&self, team: &str) -> Option<Reservation> {
+    fn find_room(&self, group: &Group) -> Option<Reservation> {
         let (browsers, settings) = (self.browsers.lock().clone(), &self.parts.settings);
-        browsers.iter().filter(|browser| browser.team == team).find_map(|browser| {
+        browsers.iter().filter(|browser| browser.group == *group).find_map(|browser| {
             if browser.should_retire(settings) {
                 browser.retire();
             }
@@ -273,46 +265,22 @@ impl BrowserPool {
     fn make_room(&self, limit: u32, counts: impl Fn(&str) -> bool) -> bool {
         let mut browsers = self.browsers.lock();
         let starting = self.starting.lock().iter().filter(|team| counts(team)).count();
-        if starting + browsers.iter().filter(|it| counts(&it.team)).count() < limit as usize {
+        if starting + browsers.iter().filter(|it| counts(&it.group.team)).count() < limit as usize {
             return true;
         }
-        let empty = browsers.iter().position(|it| counts(&it.team) && it.retire_if_empty());
+        let empty = browsers.iter().position(|it| counts(&it.group.team) && it.retire_if_empty());
         empty.map(|index| browsers.remove(index).retire()).is_some()
     }
 
-    async fn start(&self, team: &str, is_dedicated: bool) -> anyhow::Result<Browser> {
-        let Parts { settings, cache, debian, jails, command, governor, start_timeout } =
-            &self.parts;
-        let (cache, debian) = (cache.clone(), debian.clone());
-        let installing = tokio::task::spawn_blocking(move || install(&cache, &debian));
-        let root = self
-            .closing
-            .run_until_cancelled(installing)
-            .await
-            .context("the daemon is stopping")???;
-        let limits = Limits {
-            memory_bytes: mib(settings.memory_mib) as u64,
-            millicores: settings.cpus * 1000,
-            threads: MAX_THREADS,
-        };
-        let (jail, channel) = jails.start(command.0(), root, limits).await?;
-        let greet = async {
-            let retire_agents = if is_dedicated { 1 } else { settings.retire_agents };
-            channel.send(&Settings { retire_agents, ..*settings }, &[]).await?;
-            let (reply, _): (Reply, _) =
-                channel.receive().await.context("its service ended; the daemon's log says why")?;
-            reply.map_err(|why| anyhow!(why))
-        };
-        let late = |_| anyhow!("it did not answer in {start_timeout:?} (start.timeout_seconds)");
-        if let Err(error) = timeout(*start_timeout, greet).await.map_err(late).flatten() {
-            jail.remove().await;
-            return Err(error.context("starting a browser"));
-        }
-        tracing::info!(browser = jail.number(), pid = jail.pid(), "started a browser");
-        governor.govern(team, jail.handle());
+    async fn start(&self, group: &Group) -> anyhow::Result<Browser> {
+        let chromium = self.newest_chromium().await?;
+        let started = self.parts.runtime.start(&group.team, &chromium).await;
+        let (instance, channel) = started.context("starting a browser")?;
+        tracing::info!(pid = instance.pid(), "started a browser");
         Ok(Browser {
-            team: team.to_owned(),
-            jail,
+            group: group.clone(),
+            chromium,
+            instance,
             channel,
             started: Instant::now(),
             occupancy: Mutex::default(),
@@ -320,12 +288,22 @@ impl BrowserPool {
         })
     }
 
+    async fn newest_chromium(&self) -> anyhow::Result<Chromium> {
+        let (cache, debian) = (self.parts.cache.clone(), self.parts.debian.clone());
+        let getting = tokio::task::spawn_blocking(move || Chromium::get(&cache, &debian));
+        let prepare = async {
+            let chromium = getting.await??;
+            self.parts.runtime.prepare(&chromium).await.map(|()| chromium)
+        };
+        self.closing.run_until_cancelled(prepare).await.context("the daemon is stopping")?
+    }
+
     async fn supervise(self: Arc<Self>, browser: Arc<Browser>) {
         let settings = &self.parts.settings;
         let why = loop {
             let is_empty = browser.occupancy.lock().active == 0;
             tokio::select! {
-                () = browser.jail.exited() => break "it has crashed",
+                () = browser.instance.exited() => break "it has crashed",
                 () = self.closing.cancelled() => break "the daemon is stopping",
                 () = sleep(settings.idle()) => if browser.retire_if_empty() {
                     break "it is idle";
@@ -345,7 +323,7 @@ impl BrowserPool {
         };
         browser.retire();
         self.browsers.lock().retain(|other| !Arc::ptr_eq(other, &browser));
-        browser.jail.remove().await;
-        tracing::info!(browser = browser.jail.number(), "stopped a browser: {why}");
+        browser.instance.remove().await;
+        tracing::info!(pid = browser.instance.pid(), "stopped a browser: {why}");
     }
 }

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::pool::Reservation;
 use crate::wire::{self, Request};
-use crate::{BrowserPool, Caller, Dial, Error, Identity};
+use crate::{BrowserPool, Caller, Dial, Error, Group, Identity};
 
 const MAX_DIALS: usize = 64;
 /// Enough for a session that has just ended, a second in the same dying browser, and a working one.
@@ -31,7 +31,8 @@ pub trait Guest: std::fmt::Debug + Send + Sync {
 pub struct SandboxBrowser {
     pool: Arc<BrowserPool>,
     guest: Arc<dyn Guest>,
-    team: String,
+    /// None if it may have no browser.
+    group: Option<Group>,
     identity: Identity,
     wants_dedicated: AtomicBool,
     session: parking_lot::Mutex<Option<Arc<SandboxSession>>>,
@@ -50,14 +51,14 @@ impl SandboxBrowser {
     pub fn new(
         pool: Arc<BrowserPool>,
         guest: Arc<dyn Guest>,
-        team: String,
+        group: Option<Group>,
         identity: Identity,
         wants_dedicated: bool,
     ) -> Self {
         Self {
             pool,
             guest,
-            team,
+            group,
             identity,
             wants_dedicated: wants_dedicated.into(),
             session: None.into(),
@@ -114,6 +115,7 @@ impl SandboxBrowser {
     }
 
     async fn session(&self) -> Result<Arc<SandboxSession>, Error> {
+        let group = self.group.as_ref().ok_or(Error::Disabled)?;
         let _guard = self.session_lock.lock().await;
         let (is_dedicated, old) =
             (self.wants_dedicated.load(Ordering::Relaxed), self.current_session());
@@ -123,7 +125,7 @@ impl SandboxBrowser {
         let (reservation, channel) = tokio::select! {
             biased;
             () = self.guest.ended() => return Err(Error::Refused("the sandbox has just stopped".into())),
-            opened = self.pool.open_session(&self.team, is_dedicated, &self.identity) => opened?,
+            opened = self.pool.open_session(group, is_dedicated, &self.identity) => opened?,
         };
         if let Some(old) = old {
             self.save().await?;

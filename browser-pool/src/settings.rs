@@ -8,9 +8,20 @@ use serde::{Deserialize, Serialize};
 /// Chromium ends when a message on its pipe is over 100 MiB.
 pub(crate) const MAX_PIPE_MESSAGE_MIB: u32 = 96;
 
+/// What separates a browser from the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Isolation {
+    /// A VM where sandboxes are KVM guests, and otherwise a jail.
+    Auto,
+    Vm,
+    Jail,
+}
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    pub isolation: Isolation,
     /// How many sandboxes share one browser.
     pub agents: u32,
     pub browsers: u32,
@@ -35,6 +46,7 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            isolation: Isolation::Auto,
             agents: 10,
             browsers: 64,
             browsers_per_team: 32,

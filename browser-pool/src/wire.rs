@@ -1,18 +1,47 @@
 //! The messages between the daemon and a browser's service.
 //!
-//! On the service's main channel, the daemon sends the settings and gets a [`Reply`] that says
-//! whether Chromium started. It then sends an [`Identity`] with a new channel for each sandbox's
+//! On the service's main channel, the daemon sends [`Start`] and gets a [`Reply`] that says
+//! whether Chromium started. It then sends an [`Opening`] with a new channel for each sandbox's
 //! session. On a session's channel the daemon sends [`Request`]s and the service sends [`Dial`]s. A
 //! session ends when either side closes its channel.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use anyhow::Context;
 use sandboxd_net::channel::{self, Channel};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tokio::net::TcpStream;
+
+use crate::Settings;
 
 pub type Reply = Result<(), String>;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Start {
+    pub settings: Settings,
+    /// Whether to show a page first, so that a template has what all first pages need.
+    pub warms_up: bool,
+}
+
+impl Start {
+    pub async fn send(self, service: &Channel) -> anyhow::Result<()> {
+        service.send(&self, &[]).await?;
+        let (reply, _): (Reply, _) =
+            service.receive().await.context("its service ended; the daemon's log says why")?;
+        reply.map_err(anyhow::Error::msg)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Opening {
+    pub identity: Identity,
+    /// The sandbox's ports are at `<port>-<id>.<domain>`.
+    pub domain: String,
+    /// Whether the browser will never serve another sandbox.
+    pub is_alone: bool,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Identity {
@@ -36,6 +65,8 @@ pub enum Caller {
     Guest,
     /// From outside the sandbox. Holds the endpoint's WebSocket URL.
     Outside(String),
+    /// The same, for a client that may only watch.
+    Viewer(String),
 }
 
 /// The service's request for a connected socket.
@@ -82,4 +113,11 @@ impl Responder {
         // The requester may have given up.
         let _ = channel::send(&self.0, &reply, &fds);
     }
+}
+
+/// Wraps a connected socket for async I/O. The socket may be a Unix one, for which reads and writes
+/// work the same.
+pub fn stream(socket: OwnedFd) -> io::Result<TcpStream> {
+    rustix::io::ioctl_fionbio(&socket, true)?;
+    TcpStream::from_std(socket.into())
 }

@@ -54,6 +54,32 @@ impl Cache {
         built.map(|()| entry)
     }
 
+    /// The keys of the finished entries that start with `prefix`, in order.
+    pub fn keys(&self, prefix: &str) -> io::Result<Vec<String>> {
+        let names = match fs::read_dir(&self.0) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            listed => listed?.filter_map(|entry| entry.ok()?.file_name().into_string().ok()),
+        };
+        let is_entry = |name: &str| !name.ends_with(".lock") && !name.ends_with(".partial");
+        let mut keys: Vec<_> = names.filter(|it| it.starts_with(prefix) && is_entry(it)).collect();
+        keys.sort();
+        Ok(keys)
+    }
+
+    /// Does nothing if there is no such entry. Nobody ever finds half of one.
+    pub fn remove(&self, key: &str) -> Result<()> {
+        let (entry, doomed) = (self.path(key), self.path(&format!("{key}.partial")));
+        let remove = || {
+            let _lock = self.lock(key)?;
+            if entry.exists() {
+                fs::rename(&entry, &doomed)?;
+                fs::remove_dir_all(&doomed)?;
+            }
+            fs::remove_file(self.path(&format!("{key}.lock")))
+        };
+        remove().with_context(|| format!("removing {}", entry.display()))
+    }
+
     fn lock(&self, key: &str) -> io::Result<File> {
         fs::create_dir_all(&self.0)?;
         let lock = File::create(self.path(&format!("{key}.lock")))?;

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 /// Each program that we run, with the Debian package that holds it.
 pub const TOOLS: &[(&str, &str)] = &[
+    ("cp", "coreutils"),
     ("depmod", "kmod"),
     ("fsck.erofs", "erofs-utils"),
     ("ldd", "libc-bin"),

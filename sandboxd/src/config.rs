@@ -221,6 +221,29 @@ impl Config {
         Host::probe().fetching(self.runtime, &self.cache(), &self.cloud_hypervisor)
     }
 
+    /// The domain, without its port.
+    pub fn domain_name(&self) -> &str {
+        // Browsers and curl send every name under `localhost` to loopback.
+        let domain = self.domain.as_deref().unwrap_or("sbx.localhost");
+        domain.split(':').next().unwrap_or_default()
+    }
+
+    /// Whether browsers run in VMs, where sandboxes run on this hypervisor.
+    pub fn has_browser_vms(&self, hypervisor: &sandboxd_snapshot::Hypervisor) -> Result<bool> {
+        let has_vms = hypervisor.isolation() == sandboxd_snapshot::Isolation::Vm;
+        match self.browser.isolation {
+            browser_pool::Isolation::Auto => Ok(has_vms && !hypervisor.is_emulated()),
+            browser_pool::Isolation::Jail => Ok(false),
+            browser_pool::Isolation::Vm => {
+                ensure!(
+                    has_vms,
+                    "browser.isolation can't be \"vm\" where sandboxes are containers"
+                );
+                Ok(true)
+            }
+        }
+    }
+
     pub fn cache(&self) -> Cache {
         Cache::new(self.cache_dir.clone())
     }

@@ -5,14 +5,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use browser_pool::BrowserPool;
+use browser_pool::{BrowserPool, JailRuntime};
 use sandboxd_admission::{Admission, Folders};
 use sandboxd_artifacts::{Artifacts, LocalArtifacts, Replication};
 use sandboxd_builder::{BuildCache, BuildTools, Builds, Images};
 use sandboxd_cluster::{Cluster, Node, NodeParts, Replicator};
 use sandboxd_common::{Membership, Metrics, Standalone, Stop, Tasks, seconds};
 use sandboxd_converter::Converter;
-use sandboxd_driver::{Host, VmDriver, wanted_slots};
+use sandboxd_driver::{BrowserVms, Host, VmDriver, wanted_slots};
 use sandboxd_governor::Governor;
 use sandboxd_jail::Refusals;
 use sandboxd_jail::browser::BrowserJails;
@@ -137,15 +137,9 @@ impl Daemon {
             slots: data.slots(),
         };
         let governor = tokio::task::spawn_blocking(|| Governor::start(parts)).await??;
-        let browsers = BrowserPool::new(browser_pool::Parts {
-            settings: config.browser,
-            cache: config.cache(),
-            debian: config.debian(),
-            jails: BrowserJails::open(&data.slots(), config.first_uid + BROWSER_UIDS).await?,
-            command: helper::Browser::launcher(log_format),
-            governor: governor.clone(),
-            start_timeout: seconds(config.start.timeout_seconds),
-        });
+        let browser_jails =
+            BrowserJails::open(&data.slots(), config.first_uid + BROWSER_UIDS).await?;
+        let has_browser_vms = config.has_browser_vms(runtimes.usual.hypervisor())?;
         let open_launcher = async |runtime, earlier, folder, spare, wanted| {
             let (first_uid, refusals) = (config.first_uid + 1, refusals.clone());
             let slots = SlotOptions { folder, first_uid, spare, refusals };
@@ -178,6 +172,32 @@ impl Daemon {
             [launcher.clone(), build_launcher.unwrap_or(launcher.clone())],
             tasks.clone(),
         );
+        let (settings, start_timeout) = (config.browser, seconds(config.start.timeout_seconds));
+        let runtime: Box<dyn browser_pool::Runtime> = if has_browser_vms {
+            Box::new(BrowserVms {
+                settings,
+                templates: templates.clone(),
+                governor: governor.clone(),
+                budgets: Default::default(),
+            })
+        } else {
+            let (command, governor) = (helper::Browser::launcher(log_format), governor.clone());
+            Box::new(JailRuntime {
+                settings,
+                jails: browser_jails,
+                command,
+                governor,
+                start_timeout,
+            })
+        };
+        let browsers = BrowserPool::new(browser_pool::Parts {
+            settings,
+            cache: config.cache(),
+            debian: config.debian(),
+            domain: config.domain_name().into(),
+            runtime,
+            governor: governor.clone(),
+        });
         let host = Host {
             launcher: launcher.clone(),
             artifacts: artifacts.clone(),

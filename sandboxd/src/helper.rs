@@ -27,6 +27,12 @@ pub struct Browser {
 }
 
 #[derive(Debug, clap::Args)]
+pub struct BrowserVm {
+    /// [`browser_pool::Settings`], as JSON.
+    settings: String,
+}
+
+#[derive(Debug, clap::Args)]
 pub struct Pager {
     uid: u32,
     #[arg(value_enum)]
@@ -109,6 +115,17 @@ impl Browser {
         }
         tokio.shutdown_background();
         Ok(())
+    }
+}
+
+impl BrowserVm {
+    /// It runs inside the VM, as root.
+    pub fn run(self) -> Result<()> {
+        let [loader, arguments @ ..] = browser_pool::vm::program();
+        let mut service = Command::new(loader);
+        service.args(arguments).args(["browser-service", "text"]).env_clear().current_dir("/");
+        single_thread()?
+            .block_on(browser_pool::vm::serve(serde_json::from_str(&self.settings)?, service))
     }
 }
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 import playwright
+import pytest
 from websockets.sync.client import connect
 
 from devtools.host import wait_for
@@ -18,6 +19,7 @@ SITE = "http://localhost:8000"
 OTHER_SITE = "http://127.0.0.1:8000"
 #: Playwright brings its own library for Node, and a Node that is new enough for Puppeteer.
 DRIVER = Path(playwright.__file__).parent / "driver"
+BROWSER_VMS = {"browser.isolation": "vm", "browser.memory_mib": 2048, "start.timeout_seconds": 300}
 
 
 def ask(daemon, sandbox, **options):
@@ -56,6 +58,18 @@ def browser_pids(daemon, pattern=""):
     files = " ".join(f"/proc/{pid}/cmdline" for pid in pids)
     found = daemon.host.attempt(f"grep -lsaE -e {shlex.quote(pattern)} /dev/null {files}").stdout
     return sorted(int(path.split("/")[2]) for path in found.split())
+
+
+def browser_vmm_pids(daemon):
+    def is_another(pid):
+        return daemon.host.attempt(f"grep -qs /template/layer2.erofs /proc/{pid}/maps").returncode
+
+    return {pid for pid in daemon.jailed_pids() if not is_another(pid)}
+
+
+def need_jails(daemon):
+    if daemon.has_browser_vms:
+        pytest.skip("it looks at Chromium's processes, which are in a VM")
 
 
 def wait_for_counts(daemon, browsers, agents):

@@ -24,6 +24,7 @@ def check_slots(daemon):
 
     metrics, listing = wait_for("a steady pool", observe)
     slots, vms = int(metrics["slots"]), int(metrics["sandboxes"] + metrics["standbys"])
+    vms += int(metrics["browsers"]) if daemon.has_browser_vms else 0
     assert [int(count) for count in listing.stdout.split()] == [slots, vms, slots, slots]
     return metrics["sandboxes"]
 

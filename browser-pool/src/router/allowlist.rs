@@ -86,6 +86,23 @@ pub fn kind(method: &str) -> Option<Kind> {
     })
 }
 
+/// Whether a client that may only watch can call this. None of these changes a page, or reveals
+/// more of it than its picture, its title and its URL.
+pub fn is_for_viewers(method: &str) -> bool {
+    matches!(
+        method,
+        "Browser.getVersion"
+            | "Page.screencastFrameAck"
+            | "Page.startScreencast"
+            | "Page.stopScreencast"
+            | "Target.attachToTarget"
+            | "Target.detachFromTarget"
+            | "Target.getTargetInfo"
+            | "Target.getTargets"
+            | "Target.setDiscoverTargets"
+    )
+}
+
 /// Checks a URL that a page is to open. Chromium's internal pages are refused, because they expose
 /// the whole browser and some crash it. `file:` is safe here, because the service answers every
 /// such request.

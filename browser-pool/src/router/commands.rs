@@ -65,7 +65,7 @@ impl Router {
         }
         self.check_room(&call)?;
         self.check_ids(&call, kind, &params)?;
-        if self.settings.is_shared() {
+        if !self.agents[&call.agent].is_alone {
             super::clipboard::check(method, &params)?;
         }
         let default = &self.agents[&call.agent].default_context;

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::answers::{FollowUp, Requester};
 use super::message::{Params, raw};
-use super::{AgentId, ClientId, Origin, ROOT, Router, keys};
+use super::{AgentId, ClientId, Origin, ROOT, Router, Target, keys};
 
 /// The limit for each agent.
 pub const MAX_CONTEXTS: usize = 32;
@@ -46,7 +46,7 @@ pub struct ContextView {
     pub id: String,
     pub proxy: Option<String>,
     pub origins: Vec<Origin>,
-    pub urls: Vec<String>,
+    pub pages: Vec<Target>,
 }
 
 impl Router {
@@ -133,6 +133,11 @@ impl Router {
         self.contexts.get(id).map(|context| context.agent)
     }
 
+    /// Whether its client has asked for no proxy.
+    pub fn is_direct(&self, context: &str) -> bool {
+        self.contexts.get(context).is_some_and(|context| context.proxy.asked.is_none())
+    }
+
     pub fn context_ids(&self) -> impl Iterator<Item = &String> {
         self.contexts.keys()
     }
@@ -174,11 +179,7 @@ impl Router {
         let view = |id: String| ContextView {
             proxy: self.contexts[&id].proxy.asked.clone(),
             origins: self.contexts[&id].origins.iter().cloned().collect(),
-            urls: self
-                .pages()
-                .filter(|page| page.context == id)
-                .map(|page| page.url.clone())
-                .collect(),
+            pages: self.pages().filter(|page| page.context == id).cloned().collect(),
             id,
         };
         ids.into_iter().map(view).collect()

@@ -78,7 +78,9 @@ impl Router {
             .or_else(|| self.target(&event.target_id).cloned())
             .filter(|it| !it.context.is_empty());
         match (method, target) {
-            ("Fetch.requestPaused", _) => self.effects.push(Effect::FileRequest(params.to_owned())),
+            ("Fetch.requestPaused", _) => {
+                self.effects.push(Effect::PausedRequest(params.to_owned()))
+            }
             ("Browser.downloadWillBegin", _) => {
                 self.effects.push(Effect::DownloadBegins(params.to_owned()))
             }

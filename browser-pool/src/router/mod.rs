@@ -30,7 +30,7 @@ use serde::Serialize;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-pub use self::allowlist::{check_page_url, check_web_url};
+pub use self::allowlist::{check_page_url, check_web_url, is_for_viewers};
 use self::answers::{FollowUp, Hiding, Pending, Requester};
 use self::contexts::Context;
 pub use self::contexts::{ContextView, MAX_CONTEXTS, Proxy, Saving};
@@ -57,7 +57,7 @@ pub enum Effect {
     /// The answer to one of the service's own calls.
     Answer(i64, Result<Raw, String>),
     /// The parameters of the root session's events that the service acts on.
-    FileRequest(Raw),
+    PausedRequest(Raw),
     DownloadBegins(Raw),
     DownloadProgress(Raw),
     ContextGone(String),
@@ -65,12 +65,15 @@ pub enum Effect {
 
 #[derive(Debug, Default)]
 struct Agent {
+    is_alone: bool,
     default_context: String,
     /// The target in each window, by window id.
     windows: HashMap<i64, String>,
     /// The number of the agent's unanswered commands. `bytes` is their total size.
     commands: usize,
     bytes: usize,
+    /// How many commands it has sent in all.
+    sent: u64,
 }
 
 #[derive(Debug)]
@@ -120,8 +123,9 @@ impl Router {
         std::mem::take(&mut self.effects)
     }
 
-    pub fn add_agent(&mut self, agent: AgentId) {
-        self.agents.insert(agent, Agent::default());
+    /// An agent is alone if the browser will never have another.
+    pub fn add_agent(&mut self, agent: AgentId, is_alone: bool) {
+        self.agents.insert(agent, Agent { is_alone, ..Agent::default() });
     }
 
     /// Disconnects the agent's clients, and disposes of its contexts.
@@ -165,6 +169,15 @@ impl Router {
         self.agent_of_context(&target.context).filter(|_| !self.hidden.contains(&target.id))
     }
 
+    /// How many commands the agent has sent, unless one of them is still unanswered.
+    pub fn answered_commands(&self, agent: AgentId) -> Option<u64> {
+        self.agents.get(&agent).filter(|agent| agent.commands == 0).map(|agent| agent.sent)
+    }
+
+    pub fn count_sessions(&self, client: &str) -> usize {
+        self.sessions.values().filter(|session| session.client == client).count()
+    }
+
     pub fn owns_target(&self, agent: AgentId, id: &str) -> bool {
         self.target(id).and_then(|target| self.owner(target)) == Some(agent)
     }
@@ -200,6 +213,7 @@ impl Router {
             && let Some(agent) = self.agents.get_mut(&call.agent)
         {
             (agent.commands, agent.bytes) = (agent.commands + 1, agent.bytes + call.bytes);
+            agent.sent += 1;
         }
         self.pending.insert(id, Pending { session: session.to_owned(), requester, follow_up });
         if text.len() > mib(MAX_PIPE_MESSAGE_MIB) {

@@ -9,14 +9,14 @@ use parking_lot::Mutex;
 use sandboxd_jail::browser;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::sandbox::Sandbox;
 use super::socket::Outbox;
-use super::{downloads, file_urls};
+use super::{downloads, interception};
 use crate::Settings;
 use crate::router::{AgentId, ClientId, Effect, Params, ROOT, Raw, Router};
 use crate::settings::mib;
@@ -67,10 +67,24 @@ impl Dispatcher {
 
     /// Sets up the service's own CDP sessions. No client may connect before this returns.
     pub async fn initialize(self: &Arc<Self>) -> Result<()> {
-        self.call(ROOT, "Fetch.enable", json!({"patterns": [{"urlPattern": "file:*"}]})).await?;
+        self.call(ROOT, "Fetch.enable", self.intercepted()).await?;
         let service_session = self.browser_session().await?;
         self.service_session.get_or_init(|| service_session);
         Ok(())
+    }
+
+    /// Call it when a sandbox has been added.
+    pub fn update_interception(self: &Arc<Self>) {
+        let patterns = self.intercepted();
+        self.route(|router| router.tell(ROOT, "Fetch.enable", patterns));
+    }
+
+    fn intercepted(&self) -> Value {
+        let sandboxes = self.sandboxes.lock();
+        let previews =
+            sandboxes.values().map(|sandbox| format!("https://*{}*", sandbox.preview_suffix));
+        let patterns = previews.chain(["file:*".into()]).map(|it| json!({"urlPattern": it}));
+        json!({"patterns": Vec::from_iter(patterns)})
     }
 
     pub fn abandon(self: &Arc<Self>, why: &'static str) {
@@ -193,8 +207,8 @@ impl Dispatcher {
                     Effect::ContextGone(id) => {
                         drop(self.downloads.send(downloads::Event::ContextGone(id)))
                     }
-                    Effect::FileRequest(event) => {
-                        drop(tokio::spawn(file_urls::answer(self.clone(), event)))
+                    Effect::PausedRequest(event) => {
+                        drop(tokio::spawn(interception::answer(self.clone(), event)))
                     }
                     Effect::DownloadBegins(event) => {
                         drop(self.downloads.send(downloads::Event::Begins(event)))

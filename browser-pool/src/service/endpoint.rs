@@ -10,23 +10,25 @@ use axum::extract::{Path, Request, State, WebSocketUpgrade};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use guest_protocol::BROWSER;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use sandboxd_api::{BrowserAction, BrowserView};
 use serde_json::json;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::io::InspectReader;
 
 use super::session::SandboxSession;
-use super::socket;
+use super::{socket, tool};
 use crate::Caller;
 use crate::router::{Params, ROOT, Raw, Target, raw};
 use crate::settings::mib;
 
 const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_VIEWER_MESSAGE_BYTES: usize = 4096;
 const BUFFER_BYTES: usize = 32 << 10;
 
 /// One client's connection. It counts against the session's client limit for as long as any clone
@@ -50,7 +52,7 @@ pub async fn serve(
     let inbox = Arc::new(socket::Inbox::new(session.clone()));
     let counter = inbox.clone();
     let stream =
-        InspectReader::new(super::sandbox::stream(socket)?, move |bytes| counter.add(bytes.len()));
+        InspectReader::new(crate::wire::stream(socket)?, move |bytes| counter.add(bytes.len()));
     let connection = Connection { session, caller, inbox, _permit: permit.into() };
     let routes = Router::new()
         .route("/", get(browser))
@@ -62,6 +64,7 @@ pub async fn serve(
         .route("/json/", get(list))
         .route("/json/list", get(list))
         .route("/json/list/", get(list))
+        .route("/action", post(act))
         .fallback((
             StatusCode::NOT_FOUND,
             "this endpoint has a WebSocket, /json/version and /json/list\n",
@@ -96,16 +99,18 @@ impl Connection {
     fn url(&self, path: &str) -> String {
         match &self.caller {
             Caller::Guest => format!("ws://{BROWSER}/devtools/{path}"),
-            Caller::Outside(url) => format!("{url}/devtools/{path}"),
+            Caller::Outside(url) | Caller::Viewer(url) => format!("{url}/devtools/{path}"),
         }
     }
 
     fn accept(self, upgrade: WebSocketUpgrade, page: Option<Target>) -> Response {
-        let most = mib(self.session.dispatcher.settings.max_message_mib);
+        let is_viewer = matches!(self.caller, Caller::Viewer(_));
+        let usual = mib(self.session.dispatcher.settings.max_message_mib);
+        let most = if is_viewer { MAX_VIEWER_MESSAGE_BYTES } else { usual };
         let upgrade =
             upgrade.max_message_size(most).max_frame_size(most).read_buffer_size(BUFFER_BYTES);
         upgrade.on_upgrade(async move |socket| {
-            if let Err(error) = socket::run(&self.inbox, socket, page).await {
+            if let Err(error) = socket::run(&self.inbox, socket, page, is_viewer).await {
                 tracing::debug!("connecting a client: {error:#}");
             }
             drop(self);
@@ -168,6 +173,17 @@ async fn list(State(connection): State<Connection>) -> Result<Json<Vec<Params>>,
         entry
     };
     Ok(Json(own.map(entry).collect()))
+}
+
+async fn act(
+    State(connection): State<Connection>,
+    Json(action): Json<BrowserAction>,
+) -> Result<Json<BrowserView>, Refusal> {
+    if let Caller::Viewer(_) = connection.caller {
+        return Err((StatusCode::FORBIDDEN, "this URL is only for watching".into()));
+    }
+    let view = tool::act(&connection.session, &action).await;
+    view.map(Json).map_err(|error| (StatusCode::CONFLICT, format!("{error:#}")))
 }
 
 fn failed(error: anyhow::Error) -> Refusal {

@@ -5,13 +5,17 @@ mod chromium;
 mod dispatcher;
 mod downloads;
 mod endpoint;
-mod file_urls;
+mod interception;
 mod local_storage;
+mod page_session;
 mod proxy;
+mod reclaim;
 mod sandbox;
 mod session;
 mod socket;
 mod state;
+mod tab_state;
+mod tool;
 mod uploads;
 mod watchdog;
 
@@ -22,12 +26,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use sandboxd_net::channel::Channel;
+use serde_json::json;
 use tokio::sync::mpsc;
 
 use self::chromium::Chromium;
 use self::dispatcher::Dispatcher;
-use crate::Settings;
-use crate::wire::Reply;
+use crate::router::ROOT;
+use crate::wire::{Reply, Start};
 
 /// How long clients get to receive the reason for a crash before the process exits.
 const EXIT_DELAY: Duration = Duration::from_millis(300);
@@ -35,14 +40,18 @@ const EXIT_DELAY: Duration = Duration::from_millis(300);
 /// Serves the daemon at the other end of `socket`, until either it or Chromium goes away.
 pub async fn serve(socket: OwnedFd) -> Result<()> {
     let daemon = Channel::new(socket)?;
-    let (settings, _): (Settings, _) = daemon.receive().await?;
+    let (Start { settings, warms_up }, _) = daemon.receive().await?;
     let ((commands, queue), (downloads, download_events)) =
         (mpsc::unbounded_channel(), mpsc::unbounded_channel());
     let dispatcher = Dispatcher::new(settings, commands, downloads);
     let mut chromium = std::pin::pin!(async { Chromium::start()?.run(&dispatcher, queue).await });
+    let initialize = async {
+        dispatcher.initialize().await?;
+        if warms_up { warm_up(&dispatcher).await } else { Ok(()) }
+    };
     let started = tokio::select! {
         Err(error) = &mut chromium => Err(error),
-        started = dispatcher.initialize() => started,
+        started = initialize => started,
     };
     let reply: Reply = started.map_err(|error| format!("{error:#}"));
     daemon.send(&reply, &[]).await?;
@@ -62,14 +71,30 @@ pub async fn serve(socket: OwnedFd) -> Result<()> {
     Err(error)
 }
 
+/// Loads and draws a page in a context that belongs to nobody, and disposes of that.
+async fn warm_up(dispatcher: &Arc<Dispatcher>) -> Result<()> {
+    let context = dispatcher.call(ROOT, "Target.createBrowserContext", json!({})).await?;
+    let id: String = context.need("browserContextId")?;
+    let tab = json!({"url": "about:blank", "browserContextId": id});
+    let page: String = dispatcher.get(ROOT, "Target.createTarget", tab, "targetId").await?;
+    let session = dispatcher.attach_to(dispatcher.service_session(), &page).await?;
+    // The first fails, since the jail has no network, but it starts Chromium's network service.
+    for url in ["http://127.0.0.1:2000/", "data:text/html,<h1>a</h1><input><script>1</script>"] {
+        dispatcher.call(&session, "Page.navigate", json!({"url": url})).await?;
+    }
+    let drawn = json!({"expression": "new Promise(requestAnimationFrame)", "awaitPromise": true});
+    dispatcher.call(&session, "Runtime.evaluate", drawn).await?;
+    dispatcher.call(ROOT, "Target.disposeBrowserContext", context).await.map(drop)
+}
+
 async fn accept_sessions(dispatcher: &Arc<Dispatcher>, daemon: &Channel) -> Result<()> {
     for agent in 0.. {
-        let (identity, mut fds) = match daemon.receive().await {
+        let (opening, mut fds) = match daemon.receive().await {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => break,
             other => other?,
         };
         if let Some(channel) = fds.pop() {
-            tokio::spawn(session::run(dispatcher.clone(), agent, identity, channel));
+            tokio::spawn(session::run(dispatcher.clone(), agent, opening, channel));
         }
     }
     Ok(())

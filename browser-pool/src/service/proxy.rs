@@ -158,7 +158,9 @@ async fn read_request(browser: &mut TcpStream) -> Result<(String, u16)> {
 }
 
 async fn dial(sandbox: &Sandbox, host: &str, port: u16) -> Result<TcpStream> {
-    if is_local(host, sandbox.id()) {
+    // What comes to this port is TLS, which the sandbox's server doesn't speak.
+    let local_port = preview_port(host, &sandbox.preview_suffix).filter(|_| port != 443);
+    if let Some(port) = local_port.or(is_local(host, sandbox.id()).then_some(port)) {
         // These ports run commands for whoever reaches them, and any web page could try.
         ensure!(
             ![CONTROL_PORT, ENVD_PORT].contains(&port),
@@ -169,6 +171,11 @@ async fn dial(sandbox: &Sandbox, host: &str, port: u16) -> Result<TcpStream> {
     let mut egress = sandbox.dial(Dial::Egress).await?;
     sandboxd_net::egress::dial_by_name(&mut egress, host, port).await?;
     Ok(egress)
+}
+
+/// The port that a host such as `8000-<id>.<domain>` stands for. Chromium gives it in lower case.
+pub fn preview_port(host: &str, suffix: &str) -> Option<u16> {
+    host.strip_suffix(suffix)?.parse().ok()
 }
 
 fn is_local(host: &str, hostname: &str) -> bool {
@@ -194,6 +201,16 @@ mod tests {
         for host in ["localhost.org", "notlocalhost", "169.254.0.22", "other-id"] {
             assert!(!is_local(host, "id"), "{host}");
         }
+    }
+
+    #[test]
+    fn only_its_own_preview_host_names_a_port() {
+        let hosts =
+            ["80-id.a.org", "80-id.b.org", "80-other.a.org", "a.80-id.a.org", "80-id.a.org.b"];
+        assert_eq!(
+            hosts.map(|it| preview_port(it, "-id.a.org")),
+            [Some(80), None, None, None, None]
+        );
     }
 
     #[test]

@@ -1,7 +1,5 @@
 //! The service's access to a sandbox, through sockets that the daemon opens on request.
 
-use std::io;
-use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
@@ -35,6 +33,8 @@ pub struct Sandbox {
     pub file_urls: Semaphore,
     /// The size of the downloads that are being copied into the sandbox.
     pub arriving: AtomicU64,
+    /// What follows the port in the host of a preview URL.
+    pub preview_suffix: String,
     identity: Identity,
     left: CancellationToken,
 }
@@ -46,16 +46,10 @@ pub enum User {
     Root,
 }
 
-/// Wraps a connected socket for async I/O. The socket may be a Unix one, for which reads and writes
-/// work the same.
-pub fn stream(socket: OwnedFd) -> io::Result<TcpStream> {
-    rustix::io::ioctl_fionbio(&socket, true)?;
-    TcpStream::from_std(socket.into())
-}
-
 impl Sandbox {
-    pub fn new(identity: Identity, channel: Channel) -> Self {
+    pub fn new(identity: Identity, domain: &str, channel: Channel) -> Self {
         Self {
+            preview_suffix: format!("-{}.{domain}", identity.sandbox).to_ascii_lowercase(),
             channel,
             file_urls: Semaphore::new(MAX_FILE_URLS),
             arriving: 0.into(),
@@ -84,7 +78,7 @@ impl Sandbox {
         let (reply, socket) =
             wire::ask(&self.channel, &dial, None).await.context("the sandbox has stopped")?;
         reply.map_err(|why| anyhow!(why))?;
-        Ok(stream(socket.context("the daemon sent no socket")?)?)
+        Ok(wire::stream(socket.context("the daemon sent no socket")?)?)
     }
 
     /// Opens a file in the sandbox, or returns `None` if it doesn't exist.

@@ -13,19 +13,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use sandboxd_net::channel::Channel;
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::proxy::Proxies;
 use super::sandbox::Sandbox;
+use super::tool::Tool;
 use super::uploads::Uploads;
-use super::{Dispatcher, endpoint, state};
-use crate::Identity;
+use super::{Dispatcher, endpoint, reclaim, state};
 use crate::router::{AgentId, CdpError, Command, Params, Proxy};
-use crate::wire::{self, Request};
+use crate::wire::{self, Caller, Opening, Request};
 
 const MAX_CLIENTS: usize = 32;
+/// These come on top, so that whoever may only watch can't keep an agent out.
+const MAX_VIEWERS: usize = 8;
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct SandboxSession {
@@ -35,26 +37,32 @@ pub struct SandboxSession {
     pub proxies: Proxies,
     /// The bytes of messages that its clients have not finished sending.
     pub unfinished: AtomicUsize,
+    pub tool: Arc<Mutex<Tool>>,
     uploads: Uploads,
+    is_alone: bool,
 }
 
 pub async fn run(
     dispatcher: Arc<Dispatcher>,
     agent: AgentId,
-    identity: Identity,
+    Opening { identity, domain, is_alone }: Opening,
     channel: OwnedFd,
 ) -> Result<()> {
-    let sandbox = Arc::new(Sandbox::new(identity, Channel::new(channel)?));
+    let sandbox = Arc::new(Sandbox::new(identity, &domain, Channel::new(channel)?));
     let proxies = Proxies::new(sandbox.clone());
     sandbox.channel.send(&(), &[]).await?;
     dispatcher.sandboxes.lock().insert(agent, sandbox.clone());
+    dispatcher.update_interception();
+    sandbox.spawn_scoped(reclaim::keep_reclaiming(dispatcher.clone(), agent));
     let session = Arc::new(SandboxSession {
         dispatcher: dispatcher.clone(),
         agent,
         sandbox: sandbox.clone(),
         proxies,
         unfinished: 0.into(),
+        tool: Arc::default(),
         uploads: Uploads::default(),
+        is_alone,
     });
     tokio::select! {
         biased;
@@ -73,12 +81,13 @@ pub async fn run(
 impl SandboxSession {
     async fn serve_requests(self: Arc<Self>) {
         let (permits, mut connections) = (Arc::new(Semaphore::new(MAX_CLIENTS)), JoinSet::new());
+        let viewers = Arc::new(Semaphore::new(MAX_VIEWERS));
         let (mut is_open, mut used_at) = (false, Instant::now());
         loop {
             let asked = tokio::select! {
                 asked = wire::next(&self.sandbox.channel) => asked,
                 () = sleep(CHECK_INTERVAL) => {
-                    if permits.available_permits() < MAX_CLIENTS {
+                    if permits.available_permits() + viewers.available_permits() < MAX_CLIENTS + MAX_VIEWERS {
                         used_at = Instant::now();
                     } else if used_at.elapsed() >= self.dispatcher.settings.idle() {
                         match if is_open { state::save(&self).await } else { Ok(()) } {
@@ -99,7 +108,7 @@ impl SandboxSession {
             while connections.try_join_next().is_some() {}
             if !matches!(request, Request::Save) {
                 if !is_open {
-                    self.dispatcher.route(|router| router.add_agent(self.agent));
+                    self.dispatcher.route(|router| router.add_agent(self.agent, self.is_alone));
                     if let Err(error) = state::restore(&self).await {
                         self.dispatcher.route(|router| router.remove_agent(self.agent, ""));
                         responder.answer(Err(error));
@@ -112,11 +121,12 @@ impl SandboxSession {
                 Request::Save if is_open => state::save(&self).await,
                 Request::Save | Request::Open => Ok(()),
                 Request::Serve(caller) => {
+                    let (permits, most, kind) = match caller {
+                        Caller::Viewer(_) => (&viewers, MAX_VIEWERS, "viewers of"),
+                        _ => (&permits, MAX_CLIENTS, "connections to"),
+                    };
                     let full = |_| {
-                        anyhow!(
-                            "this sandbox has {MAX_CLIENTS} connections to its browser, which is \
-                             the limit"
-                        )
+                        anyhow!("this sandbox has {most} {kind} its browser, which is the limit")
                     };
                     permits.clone().try_acquire_owned().map_err(full).and_then(|permit| {
                         let socket =

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use axum::extract::ws::{CloseFrame, Message, WebSocket, close_code};
+use axum::extract::ws::{CloseFrame, Message, Utf8Bytes, WebSocket, close_code};
 use futures_util::stream::{SplitSink, SplitStream};
 use futures_util::{SinkExt, StreamExt};
 use serde_json::json;
@@ -13,14 +13,19 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::Dispatcher;
 use super::session::SandboxSession;
-use crate::router::{AgentId, Command, Raw, Target};
+use crate::router::{AgentId, CdpError, Command, Raw, Target, is_for_viewers, raw};
 use crate::settings::mib;
 
 /// How long a client gets to read why it is being disconnected.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 const ERROR_TIMEOUT: Duration = Duration::from_secs(1);
 const FRAME_HEAD_BYTES: usize = 6;
+const VIEWER_INTERVAL: Duration = Duration::from_millis(10);
+const MAX_VIEWER_SESSIONS: usize = 64;
+/// Our own method. The agents' tool waits for as long as its caller stays connected.
+const TAKE_OVER: &str = "Sandboxd.takeOver";
 const OVERFLOW: &str = "the client read too slowly (browser.max_queued_mib)";
 
 /// The queue of messages for one client.
@@ -29,6 +34,62 @@ pub struct Outbox {
     sender: UnboundedSender<Message>,
     backlog: Arc<Backlog>,
     _open: DropGuard,
+}
+
+/// A client as the router knows it. Dropping this disconnects it.
+pub struct Registration {
+    dispatcher: Arc<Dispatcher>,
+    pub id: String,
+}
+
+/// The other end of an [`Outbox`].
+pub struct Queue {
+    messages: UnboundedReceiver<Message>,
+    backlog: Arc<Backlog>,
+    sender: UnboundedSender<Message>,
+    closed: CancellationToken,
+}
+
+impl Registration {
+    /// With a `page`, commands that name no session go to that page.
+    pub async fn new(session: &SandboxSession, page: Option<Target>) -> Result<(Self, Queue)> {
+        let dispatcher = &session.dispatcher;
+        let this = Self { id: dispatcher.browser_session().await?, dispatcher: dispatcher.clone() };
+        let info: Raw =
+            dispatcher.get(&this.id, "Target.getTargetInfo", json!({}), "targetInfo").await?;
+        let browser = Target::parse(&info).context("the browser did not describe itself")?;
+        let page = match page {
+            Some(page) => Some((dispatcher.attach_to(&this.id, &page.id).await?, page)),
+            None => None,
+        };
+        let ((sender, messages), backlog, closed) =
+            (mpsc::unbounded_channel(), Arc::<Backlog>::default(), CancellationToken::new());
+        let outbox = Outbox {
+            agent: session.agent,
+            sender: sender.clone(),
+            backlog: backlog.clone(),
+            _open: closed.clone().drop_guard(),
+        };
+        dispatcher.add_client(&this.id, outbox, |router| {
+            router.connect(session.agent, &this.id, browser, page)
+        });
+        Ok((this, Queue { messages, backlog, sender, closed }))
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.dispatcher.remove_client(&self.id);
+    }
+}
+
+impl Queue {
+    /// Returns `None` once the router has hung up.
+    pub async fn next(&mut self) -> Option<Utf8Bytes> {
+        let Message::Text(text) = self.messages.recv().await? else { return None };
+        self.backlog.bytes.fetch_sub(text.len(), Relaxed);
+        Some(text)
+    }
 }
 
 #[derive(Default)]
@@ -96,53 +157,33 @@ fn close_frame(code: u16, why: &str) -> Message {
     Message::Close(Some(CloseFrame { code, reason: why[..why.floor_char_boundary(123)].into() }))
 }
 
-/// Serves one client's WebSocket. With a `page`, commands that name no session go to that page.
-pub async fn run(inbox: &Inbox, socket: WebSocket, page: Option<Target>) -> Result<()> {
-    let (session, dispatcher) = (&inbox.session, &inbox.session.dispatcher);
-    let client = dispatcher.browser_session().await?;
-    let talk = async {
-        let info: Raw =
-            dispatcher.get(&client, "Target.getTargetInfo", json!({}), "targetInfo").await?;
-        let browser = Target::parse(&info).context("the browser did not describe itself")?;
-        let page = match page {
-            Some(page) => Some((dispatcher.attach_to(&client, &page.id).await?, page)),
-            None => None,
-        };
-        let ((sender, queue), backlog, closed) =
-            (mpsc::unbounded_channel(), Arc::<Backlog>::default(), CancellationToken::new());
-        let outbox = Outbox {
-            agent: session.agent,
-            sender: sender.clone(),
-            backlog: backlog.clone(),
-            _open: closed.clone().drop_guard(),
-        };
-        dispatcher.add_client(&client, outbox, |router| {
-            router.connect(session.agent, &client, browser, page)
-        });
-
-        let (sink, mut stream) = socket.split();
-        let listen = async {
-            if let Some(Err(close_frame)) =
-                closed.run_until_cancelled(listen(inbox, &client, &mut stream)).await
-            {
-                dispatcher.route(|router| router.disconnect(&client));
-                let _ = sender.send(close_frame);
-                // The rest of the stream can't be read, so just give the client time to receive the
-                // close frame.
-                return sleep(ERROR_TIMEOUT).await;
-            }
-            // Wait until the closing handshake is complete, whichever side began it.
-            let _ = timeout(CLOSE_TIMEOUT, stream.count()).await;
-        };
-        tokio::select! {
-            () = listen => {}
-            Err(_) = write_messages(sink, queue, &backlog) => {}
+/// Serves one client's WebSocket.
+pub async fn run(
+    inbox: &Inbox,
+    socket: WebSocket,
+    page: Option<Target>,
+    is_viewer: bool,
+) -> Result<()> {
+    let (client, Queue { messages, backlog, sender, closed }) =
+        Registration::new(&inbox.session, page).await?;
+    let (sink, mut stream) = socket.split();
+    let listen = async {
+        let listening = listen(inbox, &client.id, is_viewer, &mut stream);
+        if let Some(Err(close_frame)) = closed.run_until_cancelled(listening).await {
+            client.dispatcher.route(|router| router.disconnect(&client.id));
+            let _ = sender.send(close_frame);
+            // The rest of the stream can't be read, so just give the client time to receive the
+            // close frame.
+            return sleep(ERROR_TIMEOUT).await;
         }
-        Ok(())
+        // Wait until the closing handshake is complete, whichever side began it.
+        let _ = timeout(CLOSE_TIMEOUT, stream.count()).await;
     };
-    let result = talk.await;
-    dispatcher.remove_client(&client);
-    result
+    tokio::select! {
+        () = listen => {}
+        Err(_) = write_messages(sink, messages, &backlog) => {}
+    }
+    Ok(())
 }
 
 /// Handles one command at a time, so that commands after an upload wait for its files. The error is
@@ -150,9 +191,11 @@ pub async fn run(inbox: &Inbox, socket: WebSocket, page: Option<Target>) -> Resu
 async fn listen(
     inbox: &Inbox,
     client: &str,
+    is_viewer: bool,
     stream: &mut SplitStream<WebSocket>,
 ) -> Result<(), Message> {
     let (session, dispatcher) = (&inbox.session, &inbox.session.dispatcher);
+    let mut taken_over = None;
     let flooded = || {
         close_frame(
             close_code::POLICY,
@@ -182,8 +225,27 @@ async fn listen(
                 return Err(close_frame(close_code::POLICY, &why));
             }
         };
+        if is_viewer {
+            sleep(VIEWER_INTERVAL).await;
+            if dispatcher.route(|router| router.count_sessions(client)) > MAX_VIEWER_SESSIONS {
+                return Err(close_frame(
+                    close_code::POLICY,
+                    "a viewer has attached to too many tabs",
+                ));
+            }
+        }
         match Command::parse(&text) {
             Err(answer) => dispatcher.answer_client(client, answer),
+            Ok(Command { address, method, .. }) if is_viewer && !is_for_viewers(&method) => {
+                let refusal = CdpError::no_method(&method, "this URL is only for watching");
+                dispatcher.answer_client(client, address.cdp_error(&refusal));
+            }
+            Ok(Command { address, method, .. }) if method == TAKE_OVER => {
+                if taken_over.is_none() {
+                    taken_over = Some(session.tool.clone().lock_owned().await);
+                }
+                dispatcher.answer_client(client, address.result(&raw(json!({}))));
+            }
             Ok(mut command) => match session.localize(&mut command).await {
                 Ok(proxy) => {
                     dispatcher.route(|router| router.handle_client_command(client, command, &proxy))

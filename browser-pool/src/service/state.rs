@@ -1,21 +1,25 @@
-//! What follows a sandbox from one browser to the next: cookies, local storage and open URLs.
+//! What follows a sandbox from one browser to the next: cookies, local storage and open tabs.
 //!
 //! The state is a file on the guest's own disk, so every kind of snapshot includes it. The guest
 //! may write anything there, but that lets it do only what a client could do anyway.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::TaskTracker;
 
 use super::sandbox::User;
 use super::session::SandboxSession;
-use super::{Dispatcher, local_storage};
+use super::{Dispatcher, local_storage, tab_state};
 use crate::router::{
-    ContextView, MAX_CONTEXTS, MAX_ORIGINS, Params, ROOT, Raw, check_json_limits, check_page_url,
+    ContextView, MAX_CONTEXTS, MAX_ORIGINS, Params, ROOT, Raw, Target, check_json_limits,
+    check_page_url,
 };
 use crate::settings::mib;
 
@@ -43,24 +47,37 @@ struct Context {
     cookies: Vec<Raw>,
     local_storage: local_storage::LocalStorage,
     urls: Vec<String>,
+    /// For each URL, what else its tab has, or an empty text.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tabs: Vec<String>,
 }
 
 /// If not all local storage can be saved, the rest of the state is, and this still fails.
 pub async fn save(session: &SandboxSession) -> Result<()> {
     let (dispatcher, began) = (&session.dispatcher, Instant::now());
     let save = async {
+        let mut views = dispatcher.route(|router| router.lasting_contexts(session.agent));
+        views.iter_mut().for_each(|view| view.pages.retain(|page| !page.url.starts_with("blob:")));
         let (mut contexts, mut room, mut outcome) =
             (Vec::new(), mib(local_storage::MAX_MIB), Ok(()));
-        for view in dispatcher.route(|router| router.lasting_contexts(session.agent)) {
-            let ContextView { id, proxy, origins, mut urls } = view;
-            let cookies = dispatcher
-                .get(ROOT, "Storage.getCookies", json!({"browserContextId": id}), "cookies")
-                .await?;
-            urls.retain(|url| !url.starts_with("blob:"));
-            let (local_storage, read) =
-                local_storage::read(dispatcher, &id, origins, began, &mut room).await;
-            outcome = outcome.and(read);
-            contexts.push(Context { proxy, cookies, local_storage, urls });
+        let read_contexts = async {
+            for ContextView { id, proxy, origins, pages } in &views {
+                let cookies = dispatcher
+                    .get(ROOT, "Storage.getCookies", json!({"browserContextId": id}), "cookies")
+                    .await?;
+                let (local_storage, read) =
+                    local_storage::read(dispatcher, id, origins.clone(), began, &mut room).await;
+                outcome = std::mem::replace(&mut outcome, Ok(())).and(read);
+                let (proxy, urls) =
+                    (proxy.clone(), pages.iter().map(|it| it.url.clone()).collect());
+                contexts.push(Context { proxy, cookies, local_storage, urls, tabs: Vec::new() });
+            }
+            anyhow::Ok(())
+        };
+        let (read, mut tabs) = tokio::join!(read_contexts, read_tabs(dispatcher, &views));
+        read?;
+        for context in &mut contexts {
+            context.tabs = tabs.drain(..context.urls.len()).collect();
         }
         let json = serde_json::to_vec(&State { format: FORMAT, contexts })?;
         ensure!(json.len() <= mib(MAX_MIB), "it is over {MAX_MIB} MiB");
@@ -68,6 +85,21 @@ pub async fn save(session: &SandboxSession) -> Result<()> {
         outcome
     };
     save.await.context("saving the browser's state")
+}
+
+/// The state of each of the contexts' pages, as far as there is room for it.
+async fn read_tabs(dispatcher: &Arc<Dispatcher>, contexts: &[ContextView]) -> Vec<String> {
+    let room = AtomicUsize::new(mib(tab_state::MAX_MIB));
+    let read = async |page: &Target| {
+        let state = match page.url.as_str() {
+            "" | BLANK => String::new(),
+            _ => tab_state::read(dispatcher, &page.id).await,
+        };
+        let taken = room.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(state.len()));
+        if taken.is_ok() { state } else { String::new() }
+    };
+    let reads: Vec<_> = contexts.iter().flat_map(|it| &it.pages).map(read).collect();
+    join_all(reads).await
 }
 
 /// A sandbox that has no state gets one blank tab.
@@ -87,9 +119,9 @@ pub async fn restore(session: &SandboxSession) -> Result<()> {
     if contexts[0].urls.is_empty() {
         contexts[0].urls.push(BLANK.into());
     }
-    let mut loading = Vec::new();
+    let (mut loading, restoring) = (Vec::new(), TaskTracker::new());
     let mut tabs_left = dispatcher.settings.max_tabs as usize;
-    for Context { proxy, cookies, local_storage, urls } in contexts {
+    for Context { proxy, cookies, local_storage, urls, tabs } in contexts {
         let proxy = session.proxies.get(proxy)?;
         let id: String = dispatcher
             .call_with(|router| router.call_new_context(session.agent, proxy))
@@ -97,18 +129,30 @@ pub async fn restore(session: &SandboxSession) -> Result<()> {
             .need("browserContextId")?;
         set_cookies(dispatcher, &id, &cookies).await;
         local_storage::write(dispatcher, &id, local_storage).await.with_context(unreadable)?;
-        for url in urls.iter().filter_map(|url| check_page_url(url).ok()).take(tabs_left) {
-            let tab = json!({"url": url.as_str(), "browserContextId": id});
+        let tabs = urls.iter().zip(tabs.into_iter().chain(std::iter::repeat(String::new())));
+        let tabs = tabs.filter_map(|(url, state)| Some((check_page_url(url).ok()?, state)));
+        for (url, state) in Vec::from_iter(tabs.take(tabs_left)) {
+            let first = if state.is_empty() { url.as_str() } else { BLANK };
+            let tab = json!({"url": first, "browserContextId": id});
             let page: String = dispatcher.get(ROOT, "Target.createTarget", tab, "targetId").await?;
-            loading.extend((url.as_str() != BLANK).then_some(page));
             tabs_left -= 1;
+            if state.is_empty() {
+                loading.extend((url.as_str() != BLANK).then_some(page));
+                continue;
+            }
+            let dispatcher = dispatcher.clone();
+            let restore =
+                async move { tab_state::restore(&dispatcher, &page, url.as_str(), &state).await };
+            session.sandbox.spawn_scoped(restoring.track_future(restore));
         }
     }
     // A page has no URL until its first document is there.
     let is_loading = |page: &String| {
         dispatcher.route(|router| router.target(page).is_some_and(|page| page.url.is_empty()))
     };
+    restoring.close();
     let loaded = async {
+        restoring.wait().await;
         while loading.iter().any(is_loading) {
             sleep(POLL_INTERVAL).await;
         }

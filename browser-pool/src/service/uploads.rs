@@ -38,7 +38,9 @@ impl Uploads {
             let stage = async {
                 let mut body =
                     sandbox.open(path, User::Default).await?.context("there is no such file")?;
-                let folder = tempfile::Builder::new().rand_bytes(24).tempdir_in(browser::FILES)?;
+                // The name is a secret, which tempfile's own generator is not made for.
+                let secret = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
+                let folder = tempfile::Builder::new().prefix(&secret).tempdir_in(browser::FILES)?;
                 let copy =
                     folder.path().join(Path::new(path).file_name().context("it has no name")?);
                 let (mut file, mut bytes) = (tokio::fs::File::create(&copy).await?, 0);

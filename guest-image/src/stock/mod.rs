@@ -38,7 +38,7 @@ macro_rules! recipe_files {
     };
 }
 
-pub const STOCK: [&Stock; 3] = [&BASE, &INTERPRETER, &DOCKER];
+pub const STOCK: [&Stock; 4] = [&BASE, &INTERPRETER, &DOCKER, &DESKTOP];
 
 pub const BASE: Stock = Stock {
     name: "base",
@@ -105,6 +105,31 @@ pub const DOCKER: Stock = Stock {
     ready: "docker info",
     packages: include_str!("../../templates/docker/packages"),
     files: recipe_files!("docker": "setup.sh", "start.sh"),
+    ..BASE
+};
+
+pub const DESKTOP: Stock = Stock {
+    name: "desktop",
+    description: "base, with an Xfce desktop running, Firefox and noVNC",
+    parent: Some(&BASE),
+    is_name_reserved: false,
+    least_memory_mib: 2048,
+    env: &[
+        ("LANG", "C.UTF-8"),
+        ("DISPLAY", ":0"),
+        ("DBUS_SESSION_BUS_ADDRESS", "unix:abstract=sandboxd-desktop"),
+        ("NO_AT_BRIDGE", "1"),
+    ],
+    start: Some("start-desktop"),
+    ready: "start-desktop --check",
+    packages: include_str!("../../templates/desktop/packages"),
+    files: recipe_files!("desktop": "setup.sh",
+        "computer.sh",
+        "novnc_proxy.sh",
+        "start.sh",
+        "startxfce4.sh",
+        "xdpyinfo.sh",
+        "xvfb.sh"),
     ..BASE
 };
 

@@ -50,6 +50,12 @@ pub struct NewSandbox {
     pub paused_retention_seconds: Option<Option<u32>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub volume_mounts: Option<Vec<VolumeMount>>,
+    /// With false, neither it nor its forks can get a browser.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub browser: Option<bool>,
+    /// It shares a browser only with sandboxes of its team that name the same group.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub browser_group: Option<String>,
     #[serde(flatten)]
     #[schema(ignore)]
     pub unknown: UnknownFields,
@@ -194,6 +200,11 @@ pub struct SandboxDetail {
     pub allow_internet_access: Option<bool>,
     pub network: Network,
     pub lifecycle: Lifecycle,
+    /// Whether it may have a browser.
+    #[serde(default)]
+    pub browser: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub browser_group: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]

@@ -2,11 +2,11 @@
 
 use reqwest::{Method, StatusCode, Upgraded, header};
 use sandboxd_api::{
-    BrowserEndpoint, ChangeMetadata, Connect, Connection, Fork, ForkOutcome,
-    IDEMPOTENCY_KEY_HEADER, ListedSandbox, LogEntry, LogFilter, Logs, MetadataChanges, NewPreview,
-    NewSandbox, NewSnapshot, OpenBrowser, Overview, Paging, Pause, Preview, Quotas, Refresh,
-    Rollback, SandboxDetail, SandboxFilter, SandboxState, Snapshot, SshServer, TUNNEL_PROTOCOL,
-    TeamFilter, TunnelPort,
+    BrowserAction, BrowserEndpoint, BrowserView, ChangeMetadata, Connect, Connection, Fork,
+    ForkOutcome, IDEMPOTENCY_KEY_HEADER, ListedSandbox, LogEntry, LogFilter, Logs, MetadataChanges,
+    NewPreview, NewSandbox, NewSnapshot, OpenBrowser, Overview, Paging, Pause, Preview, Quotas,
+    Refresh, Rollback, SandboxDetail, SandboxFilter, SandboxState, Snapshot, SshServer,
+    TUNNEL_PROTOCOL, TeamFilter, TunnelPort,
 };
 
 use crate::client::{Client, send};
@@ -159,8 +159,12 @@ impl Client {
         Ok(self.get::<Logs>(&["v2", "sandboxes", id, "logs"], filter).await?.logs)
     }
 
-    pub async fn open_browser(&self, id: &str) -> Result<BrowserEndpoint> {
-        self.post(&["sandboxd", "v1", "sandboxes", id, "browser"], &OpenBrowser::default()).await
+    pub async fn open_browser(&self, id: &str, how: &OpenBrowser) -> Result<BrowserEndpoint> {
+        self.post(&["sandboxd", "v1", "sandboxes", id, "browser"], how).await
+    }
+
+    pub async fn act_in_browser(&self, id: &str, action: &BrowserAction) -> Result<BrowserView> {
+        self.post(&["sandboxd", "v1", "sandboxes", id, "browser-actions"], action).await
     }
 
     pub async fn overview(&self) -> Result<Overview> {

@@ -3,6 +3,7 @@
 //! `sandbox`.
 
 mod adopt;
+mod browser_vm;
 mod host;
 mod machine_spec;
 mod standby;
@@ -11,6 +12,7 @@ mod stopped;
 mod vm;
 
 pub use adopt::wanted_slots;
+pub use browser_vm::BrowserVms;
 pub use host::Host;
 pub use sandboxd_governor::Pressure;
 pub use sandboxd_machine::RunState;

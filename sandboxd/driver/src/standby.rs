@@ -13,7 +13,7 @@ use sandboxd_common::{StartSettings, Stopwatch, Tasks, seconds};
 use sandboxd_governor::{Governor, Pressure};
 use sandboxd_machine::AnonymousVm;
 use sandboxd_store::TeamId;
-use sandboxd_templates::Templates;
+use sandboxd_templates::{BROWSER_TEMPLATE, Templates};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -101,8 +101,8 @@ impl Standbys {
     pub async fn follow(self: &Arc<Self>, loaded: &LoadedTemplates) {
         loop {
             loaded.added.notified().await;
-            for template in loaded.all() {
-                self.queue_of(&template);
+            for template in loaded.all().iter().filter(|it| it.id != BROWSER_TEMPLATE) {
+                self.queue_of(template);
             }
         }
     }

@@ -114,11 +114,27 @@ impl Governor {
         record: &SandboxRecord,
         swapped: Option<u64>,
     ) -> Governed {
-        let (jailed, link) = (&machine.vm.jailed, machine.link.clone());
         let span = tracing::info_span!(parent: None, "sandbox", id = record.id);
+        self.join_vm(machine, record.team.clone(), swapped, span)
+    }
+
+    /// Takes charge of a browser's VM that has just started.
+    pub fn govern_browser(&self, machine: &Machine, team: &str) -> Governed {
+        let span = tracing::info_span!(parent: None, "browser", pid = machine.vm.jailed.pid());
+        self.join_vm(machine, team.to_owned().into(), None, span)
+    }
+
+    fn join_vm(
+        &self,
+        machine: &Machine,
+        team: TeamId,
+        swapped: Option<u64>,
+        span: tracing::Span,
+    ) -> Governed {
+        let (jailed, link) = (&machine.vm.jailed, machine.link.clone());
         let guest =
             Guest { link, disk: machine.vm.disk(), is_container: machine.vm.is_container() };
-        let (team, place) = (record.team.clone(), SwapPlace::File(jailed.swap_file()));
+        let place = SwapPlace::File(jailed.swap_file());
         Governed(self.join(team, jailed.handle(), Some(guest), State::new(swapped), place, span))
     }
 

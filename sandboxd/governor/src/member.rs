@@ -19,7 +19,7 @@ pub struct Member {
     pub team: TeamId,
     pub jail: JailHandle,
     pub freezer: Freezer,
-    /// None for a browser.
+    /// None for a browser that has no VM.
     pub guest: Option<Guest>,
     pub state: watch::Sender<State>,
     /// The governor's thread.

@@ -34,6 +34,7 @@ const PROC: &str = "/proc";
 pub const MOUNT_POINTS: [&str; 4] = [root::DEV, FILES, PROC, TMP];
 
 const PREFIX: &str = "browser-";
+const UID_IN_VM: u32 = 9222;
 
 /// The daemon's first message to the jailed process.
 #[derive(Debug, Serialize, Deserialize)]
@@ -81,7 +82,7 @@ impl BrowserJails {
     /// connected to the socket that `enter` returns.
     pub async fn start(
         &self,
-        mut command: Command,
+        command: Command,
         root: PathBuf,
         limits: Limits,
     ) -> Result<(BrowserJail, Channel)> {
@@ -99,22 +100,11 @@ impl BrowserJails {
             }
             cgroup.create()?;
             cgroup.limit(limits)?;
-            let (ours, theirs) = channel::pair()?;
-            let cgroups = cgroup.folders().to_vec();
-            channel::send(
-                &ours,
-                &Setup {
-                    uid: self.first_uid + number,
-                    cgroups,
-                    root,
-                    memory_bytes: limits.memory_bytes,
-                    needs_profile,
-                },
-                &[],
-            )?;
-            command.stdin(theirs).stdout(Stdio::null());
-            let pid = spawn_as_init(command, Namespace::closed().await?.into()).await?;
-            anyhow::Ok((Process::open(pid)?, Channel::new(ours)?))
+            let (uid, cgroups) = (self.first_uid + number, cgroup.folders().to_vec());
+            let memory_bytes = limits.memory_bytes;
+            let setup = Setup { uid, cgroups, root, memory_bytes, needs_profile };
+            let (pid, channel) = spawn(command, &setup).await?;
+            anyhow::Ok((Process::open(pid)?, channel))
         };
         match start.await {
             Ok((process, channel)) => Ok((
@@ -135,11 +125,22 @@ impl BrowserJails {
     }
 }
 
-impl BrowserJail {
-    pub fn number(&self) -> u32 {
-        self.number
-    }
+/// Like [`BrowserJails::start`], inside a VM that runs nothing else. The VM sets the limits.
+pub async fn start_in_vm(command: Command, root: PathBuf, memory_bytes: u64) -> Result<Channel> {
+    let setup =
+        Setup { uid: UID_IN_VM, cgroups: Vec::new(), root, memory_bytes, needs_profile: false };
+    Ok(spawn(command, &setup).await?.1)
+}
 
+async fn spawn(mut command: Command, setup: &Setup) -> Result<(u32, Channel)> {
+    let (ours, theirs) = channel::pair()?;
+    channel::send(&ours, setup, &[])?;
+    command.stdin(theirs).stdout(Stdio::null());
+    let pid = spawn_as_init(command, Namespace::closed().await?.into()).await?;
+    Ok((pid, Channel::new(ours)?))
+}
+
+impl BrowserJail {
     pub fn pid(&self) -> u32 {
         self.process.pid
     }

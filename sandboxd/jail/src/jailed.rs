@@ -281,6 +281,11 @@ impl Jailed {
         self.slot.resources.handles.handle(&self.slot.resources.cgroup, &self.process)
     }
 
+    /// Gives it as much CPU on a busy host as `count` sandboxes get together.
+    pub fn set_cpu_weight(&self, count: u32) -> Result<()> {
+        self.slot.resources.handles.set_sandboxes(&self.slot.resources.cgroup, count)
+    }
+
     pub fn swap_file(&self) -> PathBuf {
         self.slot.resources.swap_file()
     }

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
-use browser_pool::{BrowserPool, Caller, Dial, Guest, Identity, SandboxBrowser};
+use browser_pool::{BrowserPool, Caller, Dial, Group, Guest, Identity, SandboxBrowser, vm};
 use guest_protocol::ENVD_PORT;
 use sandboxd_common::Error;
-use sandboxd_store::SandboxRecord;
+use sandboxd_store::{SandboxRecord, SandboxSpec};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 
 use crate::control::Control;
@@ -29,21 +29,22 @@ pub struct Browser {
     inner: SandboxBrowser,
     link: Link,
     callers: Arc<Semaphore>,
+    revocations: watch::Sender<u64>,
 }
 
 impl Browser {
     pub(crate) fn new(pool: Arc<BrowserPool>, link: Link, record: &SandboxRecord) -> Arc<Self> {
         let identity =
             Identity { sandbox: record.id.clone(), access_token: record.access_token.clone() };
-        let team = record.team.as_str().to_owned();
-        let inner = SandboxBrowser::new(
-            pool,
-            Arc::new(link.clone()),
-            team,
-            identity,
-            record.spec.own_browser,
-        );
-        Arc::new(Self { inner, link, callers: Semaphore::new(MAX_CALLERS).into() })
+        let spec = &record.spec;
+        let group = Group { team: record.team.as_str().into(), name: spec.browser_group.clone() };
+        let (guest, group) = (Arc::new(link.clone()), Some(group).filter(|_| !spec.no_browser));
+        Arc::new(Self {
+            inner: SandboxBrowser::new(pool, guest, group, identity, spec.own_browser),
+            link,
+            callers: Semaphore::new(MAX_CALLERS).into(),
+            revocations: watch::Sender::new(spec.browser_revocations),
+        })
     }
 
     /// Returns once a client could connect with no wait.
@@ -51,10 +52,10 @@ impl Browser {
         self.inner.open().await.map_err(explain)
     }
 
-    /// A connection to the endpoint's HTTP server, which will give `url` as its own.
-    pub async fn connect(&self, url: String) -> Result<tokio::net::UnixStream, Error> {
+    /// A connection to the endpoint's HTTP server.
+    pub async fn connect(&self, caller: Caller) -> Result<tokio::net::UnixStream, Error> {
         let (ours, theirs) = tokio::net::UnixStream::pair().context("making a socket")?;
-        self.inner.serve(Caller::Outside(url), theirs).await.map_err(explain)?;
+        self.inner.serve(caller, theirs).await.map_err(explain)?;
         Ok(ours)
     }
 
@@ -62,9 +63,16 @@ impl Browser {
         self.inner.is_open()
     }
 
-    /// Says whether the sandbox is to have a browser to itself, from its next client on.
-    pub fn set_dedicated(&self, is_dedicated: bool) {
-        self.inner.set_dedicated(is_dedicated);
+    /// It moves to a dedicated browser, or away from one, when its next client connects.
+    pub fn reconfigure(&self, spec: &SandboxSpec) {
+        self.inner.set_dedicated(spec.own_browser);
+        self.revocations.send_replace(spec.browser_revocations);
+    }
+
+    /// Resolves when the URLs that were given out after so many revocations have ended.
+    pub async fn revoked(&self, revocations: u64) {
+        // The sender is ours, so waiting can't fail.
+        let _ = self.revocations.subscribe().wait_for(|&now| now > revocations).await;
     }
 
     /// Writes the browser's state to the guest's disk, where a snapshot includes it.
@@ -147,12 +155,20 @@ impl Guest for Link {
     }
 }
 
+#[async_trait]
+impl vm::Connector for Link {
+    async fn connect(&self) -> std::io::Result<OwnedFd> {
+        Link::connect(self, vm::PORT).await?.hand_over()
+    }
+}
+
 fn explain(error: browser_pool::Error) -> Error {
-    use browser_pool::Error::{Failed, Full, NoMemory, Off, Refused, TeamFull};
+    use browser_pool::Error::{Disabled, Failed, Full, NoMemory, Off, Refused, TeamFull};
     match error {
         Off => Error::Unsupported(error.to_string()),
         TeamFull(_) => Error::OverQuota(error.to_string()),
         Full(_) | NoMemory(_) => Error::Busy(error.to_string()),
+        Disabled => Error::Conflict(error.to_string()),
         Refused(why) => Error::Conflict(why),
         Failed(error) => error.into(),
     }

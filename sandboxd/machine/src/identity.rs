@@ -40,7 +40,7 @@ impl Identity {
     }
 
     /// For a guest that no user has.
-    pub(crate) fn random() -> Self {
+    pub fn random() -> Self {
         Self {
             hostname: random_hex::<8>(),
             access_token: Some(random_hex::<32>()),

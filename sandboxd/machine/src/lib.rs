@@ -27,6 +27,7 @@ mod text;
 
 pub use anonymous::AnonymousVm;
 pub use browser::Browser;
+pub use browser_pool::Caller as BrowserCaller;
 pub use control::{Control, GuestBody};
 pub use guest::Guest;
 pub use http::Unreachable;

@@ -1,12 +1,13 @@
-// One sandbox: its facts, and below them its events, a terminal or its browser.
+// One sandbox: its facts, and below them its events, a terminal, its browser or its desktop.
 
 import { call, path } from "./api.js";
 import { watchBrowser } from "./browser.js";
+import { watchDesktop } from "./desktop.js";
 import { button, byId, h, labelsOf, repeat, setText, when } from "./dom.js";
 import { changeLog, logLine, newLog } from "./log.js";
 import { endTerminal, hasTerminal, openTerminal } from "./terminal.js";
 
-const PANES = { Events: showEvents, Terminal: openTerminal, Browser: watchBrowser };
+const PANES = { Events: showEvents, Terminal: openTerminal, Browser: watchBrowser, Desktop: watchDesktop };
 const EVENTS_MILLIS = 3000;
 let shown = null;
 

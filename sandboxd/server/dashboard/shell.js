@@ -3,8 +3,8 @@
 
 import { call, inOurWords, path, request } from "./api.js";
 import { sleep } from "./dom.js";
+import { frame, messages } from "./envd.js";
 
-const MAX_FRAME_BYTES = 1 << 20;
 /** A guest can ask the terminal questions without end, and never read the answers. */
 const MAX_UNSENT_BYTES = 1 << 20;
 const SHELL = { cmd: "/bin/sh", args: ["-c", 'exec "$(command -v bash || echo sh)" -l'], envs: { TERM: "xterm-256color", LANG: "C.UTF-8" } };
@@ -13,26 +13,6 @@ const RETRY_MILLIS = 500;
 const KEEPALIVE_SECONDS = 20;
 /** The sandbox's timeout is kept this far off. A tab in the background gets a timer once a minute. */
 const [LEASE_SECONDS, RENEWAL_MILLIS] = [300, 60_000];
-
-function frame(message) {
-  const body = new TextEncoder().encode(JSON.stringify(message)), head = new DataView(new ArrayBuffer(5));
-  head.setUint32(1, body.length);
-  return new Blob([head, body]);
-}
-
-async function* messages(reply) {
-  const reader = reply.body.getReader();
-  for (let buffer = new Uint8Array(), read; !(read = await reader.read()).done; ) {
-    buffer = new Uint8Array(await new Blob([buffer, read.value]).arrayBuffer());
-    while (buffer.length >= 5) {
-      const end = 5 + new DataView(buffer.buffer, buffer.byteOffset).getUint32(1);
-      if (end > MAX_FRAME_BYTES) throw new Error("the sandbox sent too long a message");
-      if (buffer.length < end) break;
-      yield JSON.parse(new TextDecoder().decode(buffer.subarray(5, end)));
-      buffer = buffer.subarray(end);
-    }
-  }
-}
 
 export class Shell {
   #tag = crypto.getRandomValues(new Uint32Array(4)).join("-");

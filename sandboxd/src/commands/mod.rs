@@ -63,6 +63,8 @@ pub enum Cli {
     Egress(helper::Egress),
     #[command(hide = true)]
     BrowserService(helper::Browser),
+    #[command(hide = true, name = browser_pool::vm::COMMAND)]
+    BrowserVm(helper::BrowserVm),
     #[command(hide = true)]
     Pager(helper::Pager),
     #[command(hide = true)]
@@ -96,6 +98,7 @@ impl Cli {
             Self::VolumeServer(server) => server.run(),
             Self::Egress(egress) => egress.run(),
             Self::BrowserService(browser) => browser.run(),
+            Self::BrowserVm(browser) => browser.run(),
         }
         .map(|()| ExitCode::SUCCESS)
     }

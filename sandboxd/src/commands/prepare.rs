@@ -1,7 +1,8 @@
 //! `sandboxd prepare`: fills the cache, so that a daemon can then start with no network.
 
 use anyhow::Result;
-use guest_image::{BASE, Buildah, DOCKER, INTERPRETER, Kernel, SshServer};
+use browser_pool::Chromium;
+use guest_image::{BASE, Buildah, DESKTOP, DOCKER, INTERPRETER, Kernel, SshServer};
 use sandboxd_runtime::{Bundle, Choice, Criu, Selection};
 use serde_json::json;
 
@@ -19,6 +20,9 @@ pub struct Prepare {
     /// Also build the files of the template docker
     #[arg(long)]
     docker: bool,
+    /// Also build the files of the template desktop
+    #[arg(long)]
+    desktop: bool,
     /// Also fetch Buildah, which builds Dockerfiles
     #[arg(long)]
     buildah: bool,
@@ -28,6 +32,9 @@ pub struct Prepare {
     /// Also fetch Chromium
     #[arg(long)]
     browser: bool,
+    /// Fetch Debian's newest Chromium, which a running daemon uses for its next browsers
+    #[arg(long)]
+    update_browser: bool,
 }
 
 impl Prepare {
@@ -49,6 +56,10 @@ impl Prepare {
         let bundle = selection.bundle(&cache, &debian)?;
         let source = &config.container.criu_source;
         let wants_criu = (bundle.is_none() || config.builds.in_containers) && !source.is_empty();
+        let chromium = match self.update_browser {
+            true => Some(Chromium::update(&cache, &debian)?),
+            false => self.browser.then(|| Chromium::get(&cache, &debian)).transpose()?,
+        };
         let paths = json!({
             "vmm_root": bundle.as_ref().map(|bundle| &bundle.root),
             "vmm_command": bundle.as_ref().map(Bundle::command_line),
@@ -58,9 +69,10 @@ impl Prepare {
             "base": BASE.image(&cache, &debian)?,
             "interpreter": self.interpreter.then(|| INTERPRETER.image(&cache, &debian)).transpose()?,
             "docker": self.docker.then(|| DOCKER.image(&cache, &debian)).transpose()?,
+            "desktop": self.desktop.then(|| DESKTOP.image(&cache, &debian)).transpose()?,
             "buildah": self.buildah.then(|| Buildah::image(&cache, &config.builds.buildah_source)).transpose()?,
             "ssh": self.ssh.then(|| SshServer::archive(&cache, &debian)).transpose()?,
-            "browser": self.browser.then(|| browser_pool::install(&cache, &debian)).transpose()?,
+            "browser": chromium.map(|it| it.root),
         });
         println!("{paths:#}");
         Ok(())

@@ -250,8 +250,9 @@ fn endpoint(config: &Config, mut address: SocketAddr) -> Endpoint {
             Ipv6Addr::LOCALHOST.into()
         });
     }
-    // Browsers and curl send every name under `localhost` to loopback.
-    let domain =
-        config.domain.clone().unwrap_or_else(|| format!("sbx.localhost:{}", address.port()));
+    let domain = config
+        .domain
+        .clone()
+        .unwrap_or_else(|| format!("{}:{}", config.domain_name(), address.port()));
     Endpoint { url: format!("http://{address}"), domain, ca_file: None }
 }

@@ -27,6 +27,10 @@ pub struct SandboxSpec {
     pub retention_seconds: Option<u32>,
     /// Whether it shares its browser with no other sandbox.
     pub own_browser: bool,
+    pub no_browser: bool,
+    pub browser_group: Option<String>,
+    /// How often its browser's URLs have been revoked.
+    pub browser_revocations: u64,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<VolumeMount>,
 }
@@ -57,6 +61,8 @@ impl SandboxSpec {
             retention_seconds: request
                 .paused_retention_seconds
                 .unwrap_or(defaults.retention_seconds),
+            no_browser: request.browser == Some(false),
+            browser_group: request.browser_group,
             ..defaults
         }
     }

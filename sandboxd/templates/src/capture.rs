@@ -5,7 +5,7 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use guest_image::{AGENT, Cache, Debian, Kernel, digest, link_or_copy, write_initramfs};
@@ -54,6 +54,7 @@ impl Templates {
         on_line: OnLine<'_>,
     ) -> Result<Arc<Template>> {
         let template = self.draft(manifest, layers).await?;
+        let began = Instant::now();
         let (machine, control, written) = self.boot(&template).await?;
         let recipe = Box::pin(self.follow_recipe(&machine, control, &template.manifest, on_line));
         let mut claim = team.map(|team| self.admission.claim_storage(team));
@@ -61,6 +62,7 @@ impl Templates {
             Some(claim) => claim.follow(machine.vm.jailed.folder(), recipe).await?,
             None => recipe.await?,
         }
+        tracing::debug!(millis = (began.elapsed() - IDLE_TIME).as_millis(), "the guest is ready");
         let vm = &machine.vm;
         let save = async {
             vm.pause().await?;

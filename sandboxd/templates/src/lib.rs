@@ -3,6 +3,7 @@
 //!
 //! To *capture* a template is to boot its layers once, run its start command, and save the guest.
 
+mod browser;
 mod capture;
 mod images;
 mod load;
@@ -26,6 +27,7 @@ use sandboxd_store::{Store, TeamId};
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
+pub use self::browser::ID as BROWSER_TEMPLATE;
 pub use self::capture::fingerprint;
 pub use self::images::ImageFiles;
 use self::images::ImageTemplates;
@@ -61,6 +63,8 @@ pub struct Templates {
     images: ImageTemplates,
     /// A team captures one new size at a time.
     variant_turns: KeyedLocks<TeamId>,
+    /// The id of the files from which the browsers' template was last loaded.
+    browser_files: tokio::sync::Mutex<String>,
     ssh_server_turn: Arc<tokio::sync::Mutex<()>>,
     /// Notified when a template is used, since it may then deserve a faster tier.
     used: Notify,
@@ -86,6 +90,7 @@ impl Templates {
             loading: Loading::default(),
             images: ImageTemplates::default(),
             variant_turns: KeyedLocks::default(),
+            browser_files: Default::default(),
             ssh_server_turn: Arc::default(),
             used: Notify::new(),
         })
@@ -151,7 +156,9 @@ impl Templates {
             deleted.extend(self.store.volume(id).await?.is_none().then_some(id));
         }
         let is_orphan = |id: &&String| {
-            (Stock::named(root_of(id)).is_none() && !tagged.contains(root_of(id)))
+            (Stock::named(root_of(id)).is_none()
+                && *id != BROWSER_TEMPLATE
+                && !tagged.contains(root_of(id)))
                 || datasets_of(id).any(|dataset| deleted.contains(dataset))
         };
         loaded.iter().filter(is_orphan).for_each(|id| self.artifacts.local.loaded.unload(id));

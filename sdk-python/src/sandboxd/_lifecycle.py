@@ -95,6 +95,8 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         volumes: Mapping[str, str | Mount] | None = None,
         network: Network | None = None,
         public: bool = True,
+        browser: bool = True,
+        browser_group: str | None = None,
         auto_pause: bool = False,
         auto_resume: bool = False,
         retention: int | None = None,
@@ -114,6 +116,9 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         `auto_resume`, any use of a paused sandbox resumes it, unless it was paused because its VM
         was lost. A paused sandbox is deleted after `retention` seconds, which defaults to the
         server's setting.
+
+        With `browser=False`, it gets no browser. Otherwise it shares one only with those of the
+        team's sandboxes that have the same `browser_group`.
 
         With `public=False`, requests to its ports need `traffic_headers`. While the sandbox exists,
         the same call with the same `idempotency_key` returns it again.
@@ -136,6 +141,8 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
             "autoResume": {"enabled": auto_resume},
             **({"volumeMounts": [_mount(*it) for it in volumes.items()]} if volumes else {}),
             **({} if retention is None else {"pausedRetentionSeconds": retention}),
+            **({} if browser else {"browser": False}),
+            **({} if browser_group is None else {"browserGroup": browser_group}),
         }
         return cast(Own, cls._of(http, await _create(http, body, idempotency_key)))
 

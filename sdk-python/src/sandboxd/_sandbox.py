@@ -217,15 +217,21 @@ class BaseSandbox(Lifecycle[Mode, Own]):
             await guest.wire.sleep(_PROBE_SECONDS)
 
     @operation
-    async def browser_url(self, *, dedicated: bool | None = None) -> str:
+    async def browser_url(self, *, dedicated: bool | None = None, watch_only: bool = False) -> str:
         """Returns the address of the sandbox's browser, for `playwright.chromium.connect_over_cdp`.
 
         With `dedicated=True`, the sandbox gets a browser that serves no other sandbox. With
-        `False`, it goes back to a shared one.
+        `False`, it goes back to a shared one. With `watch_only`, a client can only list the tabs
+        and get their pictures.
         """
         body = {"dedicated": dedicated}
         answer = await self._call("POST", "/browser", body, is_repeatable=True, timeout=None)
-        return str(answer["cdpUrl"])
+        return str(answer["watchUrl" if watch_only else "cdpUrl"])
+
+    @operation
+    async def revoke_browser_urls(self) -> None:
+        """Ends all addresses that `browser_url` has given so far, and their connections."""
+        await self._call("POST", "/browser", {"revoke": True}, is_repeatable=True)
 
 
 class Sandbox(BaseSandbox[Blocking, "Sandbox"]):

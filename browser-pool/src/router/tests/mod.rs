@@ -101,7 +101,7 @@ impl World {
             last_id: 0,
         };
         for agent in 0..2 {
-            world.router.add_agent(agent);
+            world.router.add_agent(agent, false);
             world.router.call_new_context(agent, Proxy { server: agent.to_string(), asked: None });
             world.settle();
             world.take(Step::Connect(agent));

@@ -37,7 +37,8 @@ impl Waiters {
     pub fn lock(&self, mount: &Arc<FuseMount>, id: RequestId, wanted: Wanted, reply: ReplyEmpty) {
         let mut outcome = attempt(mount, wanted);
         let is_stale = matches!(outcome, Ok(Caches::Stale(_)));
-        if !is_stale && !(wanted.waits && outcome == Err(Errno::AGAIN)) {
+        let must_wait = wanted.waits && outcome == Err(Errno::AGAIN);
+        if !is_stale && !must_wait {
             return reply_empty(reply, outcome.map(drop));
         }
         let (mount, all, (sender, interrupted)) = (mount.clone(), self.0.clone(), mpsc::channel());

@@ -1,7 +1,7 @@
 //! An MCP server with the tools of the SDK's LangChain toolkit. It is a client of the daemon, so
 //! what guests and pages send is parsed here, and not by root.
 
-mod browser;
+mod computer;
 mod content;
 mod files;
 mod http;
@@ -75,7 +75,10 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(TOOLS.clone()))
+        let is_given = matches!(self.caller, Some(Caller { selection: Selection::Given(_), .. }));
+        let has_desktop = is_given || self.sandboxes.may_have_desktops();
+        let tools = TOOLS.iter().filter(|tool| has_desktop || tool.name != "computer");
+        Ok(ListToolsResult::with_all_items(tools.cloned().collect()))
     }
 
     async fn call_tool(

@@ -70,6 +70,10 @@ async fn find(client: &Client, name: &str) -> Result<Option<String>> {
 }
 
 impl Sandboxes {
+    pub fn may_have_desktops(&self) -> bool {
+        !["base", "code-interpreter-v1"].contains(&&*self.settings.template)
+    }
+
     pub fn new(settings: Settings) -> Self {
         Self { settings, known: Mutex::default() }
     }

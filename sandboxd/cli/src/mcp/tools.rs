@@ -5,17 +5,18 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use reqwest::{Method, StatusCode};
 use rmcp::model::{ContentBlock, JsonObject};
-use sandboxd_api::{NewPreview, NewSnapshot};
+use sandboxd_api::{BrowserAction, BrowserView, NewPreview, NewSnapshot};
 use sandboxd_client::{Guest, open};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use super::content::{clip, image_of_base64};
 use super::files::{edit_file, read_file, share_file};
 use super::python::{PORT_CLOSED, python};
 use super::shell::{resolve, shell};
-use super::{TOOLS, browser};
+use super::{TOOLS, computer};
 
 /// A server that has taken the connection and says nothing for this long is there.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -32,7 +33,8 @@ pub enum Call {
     EditFile { path: String, old_text: String, new_text: String, replace_all: bool },
     ShareFile { path: String, minutes: u32 },
     PreviewUrl { port: u16, minutes: u32 },
-    Browser(browser::Request),
+    Browser(BrowserAction),
+    Computer(computer::Request),
     Checkpoint { name: String },
     RollBack { name: String },
 }
@@ -105,7 +107,16 @@ impl Call {
                 }
                 Self::ShareFile { path, minutes } => share_file(guest, &path, minutes).await?,
                 Self::PreviewUrl { port, minutes } => preview_url(guest, port, minutes).await?,
-                Self::Browser(request) => return Ok(vec![browser::run(guest, request).await?]),
+                Self::Browser(action) => {
+                    let BrowserView { text, jpeg } = client.act_in_browser(id, &action).await?;
+                    match jpeg {
+                        Some(jpeg) => return Ok(vec![image_of_base64(&jpeg)]),
+                        None => clip(&text.unwrap_or_default()),
+                    }
+                }
+                Self::Computer(request) => {
+                    return Ok(vec![computer::computer(guest, request).await?]);
+                }
                 Self::Checkpoint { name } => {
                     let new = NewSnapshot {
                         name: Some(format!("{checkpoints}:{name}")),

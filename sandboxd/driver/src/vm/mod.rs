@@ -115,7 +115,7 @@ impl Vm for RunningVm {
     }
 
     async fn reconfigure(&mut self, old: &SandboxSpec, new: &SandboxSpec) {
-        self.guest.browser.set_dedicated(new.own_browser);
+        self.guest.browser.reconfigure(new);
         if new.network != old.network
             && let Some(egress) = &mut self.egress
             && let Err(error) =

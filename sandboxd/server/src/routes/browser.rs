@@ -6,11 +6,14 @@ use anyhow::Context;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::{HeaderMap, HeaderValue, StatusCode, Version, header};
+use axum::http::{HeaderMap, HeaderValue, Response, StatusCode, Version, header};
+use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
-use sandboxd_api::{API_KEY_HEADER, BrowserEndpoint, OpenBrowser};
+use sandboxd_api::{API_KEY_HEADER, BrowserAction, BrowserEndpoint, BrowserView, OpenBrowser};
+use sandboxd_machine::BrowserCaller;
 use sandboxd_store::SandboxRecord;
 use serde::Deserialize;
+use tokio::net::UnixStream;
 
 use crate::error::{ApiError, refuse_unknown};
 use crate::extract::{Caller, Id, Object, Origin, Owned, Shared};
@@ -23,6 +26,12 @@ const MAX_REFUSAL_BYTES: usize = 4096;
 /// All that the daemon takes from the service's answer.
 const HEADERS: [header::HeaderName; 4] =
     [header::CONNECTION, header::CONTENT_TYPE, header::SEC_WEBSOCKET_ACCEPT, header::UPGRADE];
+
+#[derive(Clone, Copy)]
+enum Access {
+    Control,
+    Watch,
+}
 
 #[derive(Deserialize)]
 pub struct Endpoint {
@@ -37,8 +46,16 @@ pub async fn open(
     Object(body): Object<OpenBrowser>,
 ) -> Result<Json<BrowserEndpoint>> {
     refuse_unknown(&body.unknown, "")?;
-    let (guest, was_own) = (sandbox.reach().await?, sandbox.record().spec.own_browser);
+    // This comes first, so that it works even if the sandbox is paused or no browser has room.
+    if body.revoke == Some(true) {
+        sandbox.edit_spec(|spec| spec.browser_revocations += 1).await?;
+    }
+    let was_own = sandbox.record().spec.own_browser;
     let is_changed = body.dedicated == Some(!was_own);
+    if body.revoke == Some(true) && !is_changed {
+        return Ok(Json(endpoint(&caller, &origin, &sandbox.record())));
+    }
+    let guest = sandbox.reach().await?;
     if is_changed {
         sandbox.edit_spec(move |spec| spec.own_browser = !was_own).await?;
     }
@@ -48,13 +65,30 @@ pub async fn open(
         }
         return Err(error.into());
     }
-    let record = sandbox.record();
-    let url = url(&origin, &record.id, &caller.key.token(&secret(&record)));
-    Ok(Json(BrowserEndpoint {
-        cdp_url: websocket(&url),
-        http_url: url,
+    Ok(Json(endpoint(&caller, &origin, &sandbox.record())))
+}
+
+fn endpoint(caller: &Caller, origin: &str, record: &SandboxRecord) -> BrowserEndpoint {
+    let [control, watch] = [Access::Control, Access::Watch]
+        .map(|access| url(origin, &record.id, &caller.key.token(&secret(record, access))));
+    BrowserEndpoint {
+        cdp_url: websocket(&control),
+        http_url: control,
+        watch_url: websocket(&watch),
         dedicated: record.spec.own_browser,
-    }))
+    }
+}
+
+pub async fn act(
+    Owned(sandbox): Owned,
+    Object(action): Object<BrowserAction>,
+) -> Result<Relayed<Json<BrowserView>>> {
+    let guest = sandbox.reach().await?;
+    let socket = guest.browser.connect(BrowserCaller::Outside(String::new())).await?;
+    let body = Body::from(serde_json::to_vec(&action).context("encoding the action")?);
+    let request =
+        Request::post("/action").header(header::CONTENT_TYPE, "application/json").body(body);
+    Ok(relayed(exchange(socket, request.context("making the request")?).await?))
 }
 
 /// Passes a request on to the browser's service. `T` only describes the answer, for OpenAPI.
@@ -67,38 +101,29 @@ pub async fn forward<T>(
     let missing = || {
         ApiError::new(
             StatusCode::NOT_FOUND,
-            "this URL leads to no browser: it is wrong, or its sandbox has ended",
+            "this URL leads to no browser: it is wrong or revoked, or its sandbox has ended",
         )
     };
     let sandbox = app.scheduler.find(&id).await?.ok_or_else(missing)?;
     let (record, keys) = (sandbox.record(), &app.keys);
-    let grant = keys.check(&record.team, &secret(&record), token.as_bytes()).await;
+    let check =
+        async |access| keys.check(&record.team, &secret(&record, access), token.as_bytes()).await;
+    let own_url = websocket(&url(&origin, &id, &token));
+    let (grant, caller) = match check(Access::Control).await {
+        Some(grant) => (Some(grant), BrowserCaller::Outside(own_url)),
+        None => (check(Access::Watch).await, BrowserCaller::Viewer(own_url)),
+    };
     let active = keys.find(|table| table.admit(&record.team));
     let grant = grant.ok_or_else(missing)?.and(active.await.ok_or_else(ApiError::suspended)?);
     let guest = sandbox.reach().await?;
-    let socket = guest.browser.connect(websocket(&url(&origin, &id, &token))).await?;
+    let socket = guest.browser.connect(caller).await?;
 
     let (ticket, client) = (Ticket::of(request.extensions()), hyper::upgrade::on(&mut request));
     let rest = request.uri().path().splitn(8, '/').nth(7).unwrap_or_default();
     *request.uri_mut() = format!("/{rest}").parse().context("shortening the path")?;
     *request.version_mut() = Version::HTTP_11;
     request.headers_mut().remove(API_KEY_HEADER);
-    let exchange = async {
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
-        tokio::spawn(connection.with_upgrades());
-        sender.send_request(request).await
-    };
-    let silent = |error| {
-        ApiError::new(StatusCode::BAD_GATEWAY, format!("the browser gave no answer: {error}"))
-    };
-    let mut response = exchange.await.map_err(silent)?;
-    if response.status().as_u16() >= 400 {
-        let (status, body) = (response.status(), Body::new(response.into_body()));
-        let why = axum::body::to_bytes(body, MAX_REFUSAL_BYTES).await.unwrap_or_default();
-        let why = format!("the browser refused: {status}. {}", String::from_utf8_lossy(&why));
-        return Err(ApiError::new(status, why.trim_end()));
-    }
+    let mut response = exchange(socket, request).await?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let service = hyper::upgrade::on(&mut response);
         // The service hangs up by itself when the sandbox ends, and says why.
@@ -110,9 +135,37 @@ pub async fn forward<T>(
             tokio::select! {
                 () = ended => {}
                 () = grant.ended() => {}
+                () = guest.browser.revoked(record.spec.browser_revocations) => {}
             }
         }));
     }
+    Ok(relayed(response))
+}
+
+async fn exchange(socket: UnixStream, request: Request) -> Result<Response<Incoming>> {
+    let exchange = async {
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
+        tokio::spawn(connection.with_upgrades());
+        sender.send_request(request).await
+    };
+    let silent = |error| {
+        ApiError::new(StatusCode::BAD_GATEWAY, format!("the browser gave no answer: {error}"))
+    };
+    let response = exchange.await.map_err(silent)?;
+    if response.status().as_u16() < 400 {
+        return Ok(response);
+    }
+    let (status, body) = (response.status(), Body::new(response.into_body()));
+    let why = axum::body::to_bytes(body, MAX_REFUSAL_BYTES).await.unwrap_or_default();
+    let why = match (status, String::from_utf8_lossy(&why)) {
+        (StatusCode::CONFLICT, why) => why.into_owned(),
+        (_, why) => format!("the browser refused: {status}. {why}"),
+    };
+    Err(ApiError::new(status, why.trim_end()))
+}
+
+fn relayed<T>(mut response: Response<Incoming>) -> Relayed<T> {
     let kept = HEADERS
         .into_iter()
         .filter_map(|name| Some((name.clone(), response.headers().get(name)?.clone())));
@@ -120,16 +173,22 @@ pub async fn forward<T>(
     headers.insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
     headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     *response.headers_mut() = headers;
-    Ok(Relayed(response.map(Body::new), PhantomData))
+    Relayed(response.map(Body::new), PhantomData)
 }
 
 /// What the token in a browser's URL stands for. It gives away nothing: whoever has the secret that
 /// it is made from can run commands in the sandbox, and so use the browser from inside.
-fn secret(record: &SandboxRecord) -> String {
-    let secrets = format!("{} {}", record.id, record.access_token.as_deref().unwrap_or_default());
-    blake3::Hash::from(blake3::derive_key("sandboxd browser token", secrets.as_bytes())).to_hex()
-        [..32]
-        .to_owned()
+fn secret(record: &SandboxRecord, access: Access) -> String {
+    let mut secrets =
+        format!("{} {}", record.id, record.access_token.as_deref().unwrap_or_default());
+    if let count @ 1.. = record.spec.browser_revocations {
+        secrets += &format!(" {count}");
+    }
+    let purpose = match access {
+        Access::Control => "sandboxd browser token",
+        Access::Watch => "sandboxd browser token for watching",
+    };
+    blake3::Hash::from(blake3::derive_key(purpose, secrets.as_bytes())).to_hex()[..32].to_owned()
 }
 
 fn url(origin: &str, id: &str, token: &str) -> String {

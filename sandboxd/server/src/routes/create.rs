@@ -16,6 +16,7 @@ use crate::reply::{Created, JsonWith, Result};
 
 const V1_TIMEOUT_SECONDS: u32 = 15;
 const V2_TIMEOUT_SECONDS: u32 = 300;
+const MAX_GROUP_BYTES: usize = 256;
 
 pub async fn v1(
     app: Shared,
@@ -101,6 +102,21 @@ fn check(spec: &SandboxSpec) -> Result<()> {
         return Err(ApiError::bad_request(
             "autoResume needs the memory, so autoPauseMemory can't be false",
         ));
+    }
+    match &spec.browser_group {
+        Some(_) if spec.no_browser => {
+            return Err(ApiError::bad_request(
+                "a sandbox with no browser can't have a browserGroup",
+            ));
+        }
+        Some(name)
+            if !(1..=MAX_GROUP_BYTES).contains(&name.len()) || name.contains(char::is_control) =>
+        {
+            return Err(ApiError::bad_request(format!(
+                "browserGroup has 1 to {MAX_GROUP_BYTES} bytes, and no control characters"
+            )));
+        }
+        _ => {}
     }
     check_metadata(&spec.metadata)?;
     check_variables(&spec.env)

@@ -182,6 +182,8 @@ pub fn table() -> Table {
             "logs", "Read a sandbox's log")
         .route("POST /sandboxd/v1/sandboxes/{id}/browser", browser::open,
             "openBrowser", "Give a sandbox a browser")
+        .route("POST /sandboxd/v1/sandboxes/{id}/browser-actions", browser::act,
+            "actInBrowser", "Take one step of the agents' browser tool")
         .route("GET /sandboxd/v1/sandboxes/{id}/browser/{token}", browser::forward::<WebSocket>,
             "connectBrowser", "Speak CDP over a WebSocket")
         .route("GET /sandboxd/v1/sandboxes/{id}/browser/{token}/json/version", browser::forward::<Json<BrowserVersion>>,

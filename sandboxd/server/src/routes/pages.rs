@@ -41,7 +41,10 @@ const DASHBOARD: &[(&str, &str)] = files!(
         "volumes.js",
         "screen.js",
         "inline-styles.js",
-        "browser.js"
+        "browser.js",
+        "desktop.js",
+        "envd.js",
+        "take-over.js"
     ]
 );
 

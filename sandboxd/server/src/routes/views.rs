@@ -64,6 +64,8 @@ pub fn detail(
             on_timeout: spec.auto_pause.map_or(api::OnTimeout::Kill, |_| api::OnTimeout::Pause),
             auto_resume: spec.auto_resume,
         },
+        browser: !spec.no_browser,
+        browser_group: spec.browser_group.clone(),
     }
 }
 

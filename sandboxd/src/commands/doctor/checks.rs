@@ -5,6 +5,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::Result;
+use browser_pool::Chromium;
 use guest_image::{BASE, Kernel};
 use pmem_base::tool;
 use rustix::fs::OFlags;
@@ -64,6 +65,20 @@ pub fn images(config: &Config) -> Result<String, String> {
         return Ok(format!("cached in {folder}"));
     }
     Err(format!("not in {folder} yet; `sandboxd prepare` or the first start builds them"))
+}
+
+pub fn chromium(config: &Config) -> Result<String> {
+    // Debian brings security fixes every week or two.
+    const OLD_DAYS: u64 = 30;
+    let Some(chromium) = Chromium::cached(&config.cache())? else {
+        return Ok("it is fetched at its first use".into());
+    };
+    let days = chromium.built.elapsed().unwrap_or_default().as_secs() / 86_400;
+    anyhow::ensure!(
+        days <= OLD_DAYS,
+        "it is {days} days old, and may lack security fixes; run `sandboxd prepare --update-browser`"
+    );
+    Ok(format!("{days} days old"))
 }
 
 pub fn programs() -> Result<&'static str> {

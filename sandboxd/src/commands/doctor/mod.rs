@@ -142,6 +142,9 @@ fn look(
     let no_landlock = "jails go without it; add landlock to the kernel's lsm= list";
     let landlock = landlock_version().map(|version| format!("version {version}"));
     findings.optional("Landlock", landlock.ok_or(no_landlock));
+    if config.browser.browsers > 0 {
+        findings.optional("Chromium", checks::chromium(config));
+    }
     findings.optional("images", checks::images(config));
 
     let no_root = anyhow!("the daemon and some checks need it; use sudo");

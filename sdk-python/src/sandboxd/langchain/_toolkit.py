@@ -92,6 +92,7 @@ class SandboxToolkit(BaseToolkit):
     """
 
     _threads: Threads = PrivateAttr()
+    _may_have_desktop: bool = PrivateAttr()
 
     def __init__(
         self,
@@ -109,10 +110,13 @@ class SandboxToolkit(BaseToolkit):
         if taken := {"timeout", "idempotency_key"} & options.keys():
             raise TypeError(f"the toolkit sets {taken.pop()} itself; it has idle_seconds and name")
         self._threads = Threads(name, idle_seconds, sandbox, {"template": template, **options})
+        self._may_have_desktop = bool(sandbox) or template not in ("base", TEMPLATE)
 
     def get_tools(self, names: Iterable[str] | None = None) -> list[BaseTool]:
-        """Returns all the tools, or those that `names` lists."""
-        return [self._tool(name) for name in (_SPECS if names is None else names)]
+        """Returns the tools that `names` lists, or else all that its sandboxes may have use for."""
+        if names is None:
+            names = [name for name in _SPECS if name != "computer" or self._may_have_desktop]
+        return [self._tool(name) for name in names]
 
     def _tool(self, name: str) -> SandboxTool:
         if name not in _SPECS:

@@ -4,6 +4,7 @@ import posixpath
 import re
 import shlex
 import time
+from base64 import b64decode
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from importlib.resources import files
@@ -12,11 +13,12 @@ from langchain_core.tools import ToolException
 
 from .. import AsyncSandbox, NotFoundError, NotRunningError, PortClosedError, TimedOutError
 from .._capture import Capture
+from .._errors import untrusted
 from .._http import TIMEOUT
-from ._browser import browser
 from ._content import MAX_IMAGES, MAX_TEXT_BYTES, Block, clip, image, image_type, text
 
 MAX_FILE_BYTES = 16 << 20
+_ACTION_SECONDS = 600
 _NO_OUTPUT = "[no output]"
 _NOT_TEXT = "the file is not UTF-8 text; inspect or convert it in the shell"
 _PRELUDE = files(__package__).joinpath("shell_state.sh").read_text()
@@ -169,6 +171,29 @@ async def preview_url(sandbox: AsyncSandbox, port: int, minutes: int) -> list[Bl
     return [text(url)]
 
 
+async def browser(sandbox: AsyncSandbox, **action: object) -> list[Block]:
+    view = await sandbox._call("POST", "/browser-actions", action, timeout=_ACTION_SECONDS)
+    with untrusted():
+        return [image(b64decode(view["jpeg"])) if "jpeg" in view else text(clip(view["text"]))]
+
+
+async def computer(
+    sandbox: AsyncSandbox, action: str, x: int, y: int, text: str, amount: int
+) -> list[Block]:
+    command = shlex.join(["sandboxd-computer", action, str(x), str(y), text, str(amount)])
+    try:
+        done = await sandbox.run(command, timeout=_ACTION_SECONDS, max_output=8 << 20)
+    except TimedOutError:
+        raise ToolException("the desktop gave no answer") from None
+    if done.exit_code == 127:
+        raise ToolException("this sandbox has no desktop")
+    if not done.ok:
+        raise ToolException(clip(done.stderr.rstrip()))
+    with untrusted():
+        # A login shell's own output may come first.
+        return [image(b64decode(done.stdout.rpartition("\n")[2]))]
+
+
 async def checkpoint(sandbox: AsyncSandbox, store: str, name: str) -> list[Block]:
     await sandbox.snapshot(f"{store}:{name}")
     return [text(f"Saved the checkpoint '{name}'.")]
@@ -193,6 +218,7 @@ TOOLS: dict[str, Callable[..., Awaitable[list[Block]]]] = {
     "share_file": share_file,
     "preview_url": preview_url,
     "browser": browser,
+    "computer": computer,
     "checkpoint": checkpoint,
     "roll_back": roll_back,
 }

@@ -1,6 +1,7 @@
 //! The commands for sandboxes, which follow Docker's conventions.
 
 mod attach;
+mod browser;
 mod cp;
 mod exec;
 mod keep_alive;
@@ -75,6 +76,8 @@ pub enum Verb<L: LocalDaemon> {
     Label(Remote<label::Label, L>),
     /// Print a link that opens a port of a sandbox in a browser
     Url(Remote<url::Url, L>),
+    /// Print the URL at which Playwright and the like reach a sandbox's browser
+    Browser(Remote<browser::Browser, L>),
     /// End sandboxes for good, running or paused
     Rm(Remote<lifecycle::Rm, L>),
     /// Show what each running sandbox costs the host
@@ -139,6 +142,7 @@ impl<L: LocalDaemon> Verb<L> {
             Self::Snapshots(it) => it.for_teams(snapshots::Snapshots::run).map(|()| 0),
             Self::Label(it) => it.plain(label::Label::run),
             Self::Url(it) => it.plain(url::Url::run),
+            Self::Browser(it) => it.plain(browser::Browser::run),
             Self::Prune(it) => it.for_teams(prune::Prune::run),
             Self::Rm(it) => it.for_teams(lifecycle::Rm::run),
             Self::Top(it) => it.for_teams(top::Top::run).map(|()| 0),

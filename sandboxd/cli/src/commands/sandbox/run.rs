@@ -57,6 +57,12 @@ pub struct New {
     /// Open its ports only to the signed links of `sandboxd url`, or to its traffic token
     #[arg(long)]
     private: bool,
+    /// Give it no browser
+    #[arg(long)]
+    no_browser: bool,
+    /// Share a browser only with sandboxes of this group
+    #[arg(long, value_name = "NAME", conflicts_with = "no_browser")]
+    browser_group: Option<String>,
     #[command(flatten)]
     login: Login,
 }
@@ -88,6 +94,8 @@ impl Run {
             disk_size_mb: new.disk,
             metadata: Some(new.label.iter().cloned().collect()),
             volume_mounts: Some(new.volume.clone()).filter(|it| !it.is_empty()),
+            browser: new.no_browser.then_some(false),
+            browser_group: new.browser_group.clone(),
             env_vars: Some(how.place.variables()),
             allow_internet_access: Some(!new.no_internet),
             network: Some(NetworkOptions {

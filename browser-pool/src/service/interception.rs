@@ -1,5 +1,8 @@
-//! Answers every `file:` request in the browser from the sandbox whose page made it, so that none
-//! reaches the jail's own files.
+//! Answers the requests that the service intercepts in the whole browser.
+//!
+//! Every `file:` request is answered from the sandbox whose page made it, so that none reaches the
+//! jail's own files. A sandbox's own HTTPS preview URL is fetched as plain HTTP, which its proxy
+//! leads to the sandbox's port.
 
 use std::sync::Arc;
 
@@ -10,8 +13,9 @@ use serde_json::{Value, json};
 use url::Url;
 
 use super::Dispatcher;
+use super::proxy::preview_port;
 use super::sandbox::User;
-use crate::router::{ROOT, Raw, parse};
+use crate::router::{AgentId, ROOT, Raw, Router, Target, parse};
 
 /// A file is sent to Chromium in one message, which limits its size.
 const MAX_FILE_MIB: u32 = 64;
@@ -35,10 +39,41 @@ pub async fn answer(dispatcher: Arc<Dispatcher>, event: Raw) {
     let Some(paused) = parse::<Paused>(&event) else {
         return;
     };
-    if let Err(error) = fulfill(&dispatcher, &paused).await {
-        tracing::debug!("answering a file: URL: {error:#}");
+    let answered = match Url::parse(&paused.request.url) {
+        Ok(url) if url.scheme() == "https" => pass_on(&dispatcher, &paused, url).await,
+        _ => fulfill(&dispatcher, &paused).await,
+    };
+    if let Err(error) = answered {
+        tracing::debug!("answering an intercepted request: {error:#}");
         let failure = json!({"requestId": paused.request_id, "errorReason": "Failed"});
         dispatcher.route(|router| router.tell(ROOT, "Fetch.failRequest", failure));
+    }
+}
+
+async fn pass_on(dispatcher: &Arc<Dispatcher>, paused: &Paused, mut url: Url) -> Result<()> {
+    let host = url.host_str().unwrap_or_default();
+    let sandboxes = dispatcher.sandboxes.lock().clone();
+    let named = sandboxes.iter().find(|(_, it)| preview_port(host, &it.preview_suffix).is_some());
+    let mut request = json!({"requestId": paused.request_id});
+    // The request of another sandbox, or of a context that has a proxy of its own, leaves the
+    // host, and must stay encrypted.
+    if let Some((&agent, _)) = named
+        && let Some(context) = context_in(dispatcher, agent, &paused.frame_id).await
+        && dispatcher.route(|router| router.is_direct(&context))
+        && url.set_scheme("http").is_ok()
+    {
+        request["url"] = url.as_str().into();
+    }
+    dispatcher.call(ROOT, "Fetch.continueRequest", request).await.map(drop)
+}
+
+/// The context of a frame, if that is the agent's.
+async fn context_in(dispatcher: &Arc<Dispatcher>, agent: AgentId, frame: &str) -> Option<String> {
+    let is_own = |router: &Router, target: &Target| router.owner(target) == Some(agent);
+    match dispatcher.route(|router| router.target(frame).map(|it| (is_own(router, it), it.clone())))
+    {
+        Some((is_own, target)) => is_own.then_some(target.context),
+        None => search(dispatcher, frame, is_own).await,
     }
 }
 
@@ -77,16 +112,20 @@ async fn context_of(dispatcher: &Arc<Dispatcher>, frame: &str) -> Option<String>
     if let Some((_, context)) = known.iter().find(|(id, _)| id == frame) {
         return context.clone();
     }
-    let context = search(dispatcher, frame).await;
+    let context = search(dispatcher, frame, |_, page| page.url.starts_with("file:")).await;
     known.push_front((frame.to_owned(), context.clone()));
     known.truncate(KEPT_FRAMES);
     context
 }
 
-async fn search(dispatcher: &Arc<Dispatcher>, frame: &str) -> Option<String> {
-    let pages: Vec<_> = dispatcher.route(|router| {
-        router.pages().filter(|page| page.url.starts_with("file:")).cloned().collect()
-    });
+/// Looks for a frame in the pages that pass `test`, and returns its context.
+async fn search(
+    dispatcher: &Arc<Dispatcher>,
+    frame: &str,
+    test: impl Fn(&Router, &Target) -> bool,
+) -> Option<String> {
+    let pages: Vec<_> = dispatcher
+        .route(|router| router.pages().filter(|page| test(router, page)).cloned().collect());
     for page in pages {
         let Ok(session) = dispatcher.attach_to(dispatcher.service_session(), &page.id).await else {
             continue;
