@@ -57,7 +57,8 @@ class Daemon:
         self.host = host
         self.runtime = runtime
         usual = {**NO_EGRESS, **NO_DOCKER_HUB, **CRIU_SOURCE, **(LAB_CONFIG if host.is_lab else {})}
-        self.config = {**usual, **(config or {})}
+        # Tests reach daemons in namespaces and in the lab host, where they aren't on loopback.
+        self.config = {**usual, "tls.allow_http": True, **(config or {})}
         self.data_dir = data_dir or host.new_path("data")
         self.log: Path | None = host.new_path("log")
         self.port = host.take_port()
@@ -255,7 +256,8 @@ class Daemon:
     def query(self, sql: str) -> list[list[str]]:
         script = (
             "import sqlite3, sys\n"
-            "for row in sqlite3.connect(sys.argv[1]).execute(sys.argv[2]): print(*row, sep='|')"
+            "database = sqlite3.connect(sys.argv[1], isolation_level=None)\n"
+            "for row in database.execute(sys.argv[2]): print(*row, sep='|')"
         )
         words = ["python3", "-Sc", script, str(self.data_dir / "sandboxd.db"), sql]
         return [line.split("|") for line in self.host.run(shlex.join(words)).splitlines()]

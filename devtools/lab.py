@@ -235,10 +235,11 @@ def build_disks(folder: Path, system: Path) -> None:
     shutil.copy(RECIPE / "init", disk)
     for program in filter(None, [str(BINARY), shutil.which("cloud-hypervisor")]):
         shutil.copy(program, disk / "bin")
-    # The lab has no route out, so it has CRIU and Buildah only if they have been used here.
+    # The lab has no route out, so it has these three only if they have been used here.
     wanted = images("--interpreter", "--docker", "--ssh", "--browser")
     cached = {*wanted.entries, *IMAGE_CACHE.glob("criu-*[0-9]")}
     cached |= {path.parent for path in IMAGE_CACHE.glob("buildah-*/root.erofs")}
+    cached |= {path.parent for path in IMAGE_CACHE.glob("desktop-*/root.erofs")}
     # And the release has its own `base` there only if it has built that here.
     cached |= {path.parent for path in IMAGE_CACHE.glob("base-*/root.erofs")}
     subprocess.run(["cp", "-al", *map(str, cached), str(disk / "cache")], check=True)

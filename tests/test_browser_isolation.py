@@ -178,8 +178,7 @@ def test_one_cannot_use_the_others_ids_or_act_on_the_whole_browser(daemon, pair)
 
 def test_paths_and_file_urls_mean_the_sandboxs_own_files(daemon, pair):
     in_jail = "/usr/lib/chromium/vk_swiftshader_icd.json"
-    service = browser_pids(daemon, "browser-service")[0]
-    assert "ICD" in daemon.host.read(f"/proc/{service}/root{in_jail}")
+    assert "ICD" in daemon.host.run(f"cat {daemon.host.image_cache}/chromium-*{in_jail}")
     for box, _ in pair:
         page = "<script src='a b.js'></script><iframe src=framed.html></iframe>"
         framed = f"<script>parent.postMessage('{box.sandbox_id}', '*')</script>"
@@ -238,6 +237,7 @@ def test_paths_and_file_urls_mean_the_sandboxs_own_files(daemon, pair):
 
 
 def test_neither_a_download_nor_a_worker_gets_at_the_browsers_files(daemon, sandbox, cdp):
+    need_jails(daemon)
     client = cdp(daemon, sandbox)
     service = browser_pids(daemon, "browser-service")[0]
     daemon.host.run(f"echo 'self.got = 1' > /proc/{service}/root/tmp/cell.js")

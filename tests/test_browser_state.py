@@ -6,7 +6,7 @@ from unittest.mock import ANY
 import pytest
 from e2b import Sandbox, ServiceBusyException
 from support.browser import OTHER_SITE, SITE, ask, cdp_url, start_site, url, wait_for_counts
-from support.guest import run
+from support.guest import TIMEOUT, run
 
 from devtools.host import wait_for
 
@@ -98,16 +98,20 @@ def test_tabs_keep_their_session_storage_forms_and_scroll_position(daemon, sandb
         ...fields.map(it => it.type == "checkbox" ? it.checked : it.value)]"""
     for box in (sandbox, Sandbox.create(snapshot, timeout=1800)):
         restored = cdp(daemon, box)
-        tabs = {shown.partition("#")[2]: target for target, shown in restored.pages().items()}
         for note in ["one", "two"]:
-            text, session = f'"{note}\ud83d', restored.attach(tabs[note])
-            expected = [note, 700, text, False, "", text, "XL", text]
-            wait_for(note, lambda: attempt_to_read(restored, session, read) == expected)  # noqa: B023
+            text = f'"{note}\ud83d'
+            wait_for_tab(restored, f"#{note}", read, [note, 700, text, False, "", text, "XL", text])
 
 
-def attempt_to_read(client, session, script):
-    """A page that is still loading may lack what the script looks for."""
-    return client.evaluate(session, f"try {{ {script} }} catch {{}}")
+def wait_for_tab(client, ending, script, expected):
+    """A client waits only so long for slow pages, which may still be loading when it connects."""
+
+    def find():
+        return [target for target, shown in client.pages().items() if shown.endswith(ending)]
+
+    session = client.attach(*wait_for(ending, find, TIMEOUT))
+    script = f"try {{ {script} }} catch {{}}"
+    wait_for(ending, lambda: client.evaluate(session, script) == expected)
 
 
 def test_a_rollback_takes_the_browser_back_too(daemon, sandbox, cdp):

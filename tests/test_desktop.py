@@ -57,6 +57,7 @@ def test_e2bs_sdk_finds_the_desktop_running_and_can_stream_it(daemon):
     with Sandbox.create("desktop") as untouched:
         servers = "pgrep -f '^(/usr/bin/Xvfb|xfce4-session)'"
         assert out(box, servers) == out(untouched, servers)
+    assert not box.run("pgrep -x ssh-agent").ok
     assert desktop.screenshot().startswith(b"\x89PNG")
     desktop.launch("xfce4-terminal")
     wait_for_window(box, "Terminal")

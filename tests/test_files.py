@@ -31,7 +31,13 @@ def test_bytes_come_back_as_they_were_sent(sandbox, options):
 
 
 def test_names_stay_text(sandbox):
-    sandbox.files.write_files([{"path": f"many/{n}", "data": n} for n in AWKWARD_NAMES])
+    files = [{"path": f"many/{name}", "data": name} for name in AWKWARD_NAMES]
+    sandbox.files.write_files([*files[:2], files[3], {"path": "back\\slash", "data": ""}])
+    for ambiguous in [files[2], files[4], {"path": "%22", "data": ""}]:
+        with pytest.raises(Exception, match="may stand for itself"):
+            sandbox.files.write_files([ambiguous, files[0]])
+        sandbox.files.write_files([ambiguous])
+    assert run(sandbox, "ls") == "%22\nback\\slash\nmany"
     for name in AWKWARD_NAMES:
         sandbox.files.write(f"one/{name}", name)
         assert sandbox.files.read(f"one/{name}") == sandbox.files.read(f"many/{name}") == name

@@ -123,19 +123,23 @@ def test_the_operators_certificate_is_served_and_renewed(new_daemon, host):
     wait_for("the new certificate", is_renewed)
 
 
-def test_plain_http_can_be_kept_to_loopback(new_daemon):
-    daemon = new_daemon({"tls.allow_http": False}, start=False)
+def test_off_loopback_plain_http_is_refused_and_metrics_need_a_key(new_daemon):
+    daemon = new_daemon(start=False)
+    del daemon.config["tls.allow_http"]
     address = "203.0.113.1"
-    daemon.wrapper = (
-        f"unshare --net sh -c 'ip link set lo up; ip address add {address} dev lo; exec \"$@\"' -"
-    )
+    network = f"ip link set lo up; ip address add {address}/24 dev lo"
+    daemon.wrapper = f"unshare --net sh -c '{network}; exec \"$@\"' -"
     daemon.listen = "0.0.0.0:3000"
     process = daemon.launch()
 
-    def get(host):
+    def get(host, path="/dashboard/", tls=False, source="", **headers):
+        source = source or host.replace(address, "203.0.113.2")
+        context = f", source_address=('{source}', 0)"
+        context += ", context=ssl._create_unverified_context()" * tls
         script = (
-            f"import http.client as h; c = h.HTTPConnection('{host}', 3000); "
-            "c.request('GET', '/health'); print(c.getresponse().status)"
+            "import http.client as h, ssl; "
+            f"c = h.HTTP{'S' * tls}Connection('{host}', 3000{context})"
+            f"; c.request('GET', '{path}', headers={headers}); print(c.getresponse().status)"
         )
         return daemon.host.attempt(
             f"nsenter -n -t {process.pid} python3 -Sc {shlex.quote(script)}"
@@ -147,3 +151,10 @@ def test_plain_http_can_be_kept_to_loopback(new_daemon):
     )
     assert wait_for("an answer", lambda: get("127.0.0.1"), seconds=600) == "200\n"
     assert get(address) == "403\n"
+    assert get(address, "/health") == get(address, source=address) == "200\n"
+    key = daemon.host.run(daemon.command("key create --read-only")).strip()
+    assert get("127.0.0.1", "/metrics") == "200\n"
+    assert get("127.0.0.1", "/metrics", Forwarded="for=203.0.113.2") == "401\n"
+    assert get(address, "/metrics", tls=True, Authorization="Bearer e2b_00") == "401\n"
+    bearer = {"Authorization": f"Bearer {key}"}
+    wait_for("the key", lambda: get(address, "/metrics", tls=True, **bearer) == "200\n")

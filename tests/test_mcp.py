@@ -84,3 +84,24 @@ async def test_a_cancelled_command_is_killed_and_a_given_sandbox_stays(daemon, m
         call.cancel()
         await sleeps(False)
     assert box.info().state == "running"
+
+
+async def test_it_checks_origins_annotates_tools_and_reports_progress(daemon, endpoint):
+    key = daemon.env["SANDBOXD_API_KEY"]
+    headers = {"Authorization": f"Bearer {key}", "Origin": "https://page.test"}
+    assert httpx2.post(endpoint, headers=headers, timeout=TIMEOUT).status_code == 403
+    arguments = ["mcp", "--template", "base"]
+    stdio = mcp.StdioServerParameters(command=str(BINARY), args=arguments, env=daemon.env)
+    for connection in (over_http(endpoint, key), mcp.Client(stdio)):
+        async with connection as client:
+            tools, seconds = (await client.list_tools()).tools, []
+            assert [it.name for it in tools if it.annotations.read_only_hint] == ["read_file"]
+            with pytest.raises(mcp.MCPError, match="no tool 'dance'") as unknown:
+                await client.call_tool("dance", {})
+            assert unknown.value.code == -32602
+
+            async def note(progress, *_, seconds=seconds):
+                seconds.append(progress)
+
+            done = await client.call_tool("shell", {"command": "sleep 3"}, progress_callback=note)
+            assert (done.is_error, seconds[0] >= 2) == (False, True)

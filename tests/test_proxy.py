@@ -58,7 +58,8 @@ def test_failures_have_the_words_that_clients_look_for(daemon, sandbox):
     sandbox.kill()
     gone = visit(daemon, sandbox, 9999, method="POST", content=b"x" * 5_000_000).json()
     assert gone["code"] == 502
-    assert "was not found: it was killed" in gone["message"]
+    assert (gone["message"], gone["sandboxId"]) == ("The sandbox was not found", sandbox.sandbox_id)
+    assert "was not found: it was killed" in gone["reason"]
 
 
 def test_a_refused_body_does_not_cost_the_next_request(daemon, sandbox):

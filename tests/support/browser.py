@@ -19,7 +19,12 @@ SITE = "http://localhost:8000"
 OTHER_SITE = "http://127.0.0.1:8000"
 #: Playwright brings its own library for Node, and a Node that is new enough for Puppeteer.
 DRIVER = Path(playwright.__file__).parent / "driver"
-BROWSER_VMS = {"browser.isolation": "vm", "browser.memory_mib": 2048, "start.timeout_seconds": 300}
+BROWSER_VMS = {
+    "browser.isolation": "vm",
+    "browser.cpus": 1,
+    "browser.memory_mib": 2048,
+    "start.timeout_seconds": 300,
+}
 
 
 def ask(daemon, sandbox, **options):

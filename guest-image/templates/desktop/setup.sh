@@ -52,6 +52,9 @@ cat > /etc/xdg/xfce4/xfconf/xfce-perchannel-xml/xfwm4.xml <<'END'
   <property name="general" type="empty"><property name="use_compositing" type="bool" value="false"/></property>
 </channel>
 END
+# Each clone would have the same agent, with the same random numbers.
+sed -i 's,</channel>,<property name="startup" type="empty"><property name="ssh-agent" type="empty"><property name="enabled" type="bool" value="false"/></property></property>&,' \
+    /etc/xdg/xfce4/xfconf/xfce-perchannel-xml/xfce4-session.xml
 mkdir -p /etc/firefox/policies
 cat > /etc/firefox/policies/policies.json <<'END'
 {"policies": {"DisableTelemetry": true, "OverrideFirstRunPage": "", "DontCheckDefaultBrowser": true, "SkipTermsOfUse": true}}

@@ -8,7 +8,14 @@ cd
 is_up() {
     xdotool search --onlyvisible --class xfdesktop && xdotool search --onlyvisible --class xfce4-panel
 } >/dev/null 2>&1
-[ "${1-}" != --check ] || { is_up; exit; }
+# Its programs must also have finished starting, or each clone of a template would do the rest.
+ticks() { pgrep -u user 'xf|Thunar|wrapper|Xvfb' | sed 's,.*,/proc/&/stat,' | xargs cat | awk '{ sum += $14 + $15 } END { print sum }'; }
+if [ "${1-}" = --check ]; then
+    is_up
+    before=$(ticks)
+    sleep 2
+    exec test $(($(ticks) - before)) -le 4
+fi
 
 # Waits for the command $2, for as long as the process $1 lives.
 wait_for() {

@@ -18,7 +18,7 @@ use anyhow::Result;
 
 pub use self::commands::{Command, single_thread};
 pub use self::daemon::{FIX, LocalDaemon, NoLocalDaemon};
-pub use self::flags::mebibytes;
+pub use self::flags::{mebibytes, seconds};
 
 /// Parses the command line as a `Cli`, runs it, and reports any failure.
 pub fn main<Cli: clap::Parser>(run: impl FnOnce(Cli) -> Result<ExitCode>) -> ExitCode {

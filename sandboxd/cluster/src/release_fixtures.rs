@@ -81,7 +81,7 @@ impl Fixture {
     /// Checks the rows, and the files that they name. Returns the paused sandbox.
     async fn check(&self, store: &Store) -> SandboxRecord {
         let (key, stored) = (fs::read_to_string(self.path("api-key")).unwrap(), self.stored());
-        let team = store.team_of_key(key.trim().as_bytes()).await.unwrap().unwrap();
+        let team = store.key(key.trim().as_bytes()).await.unwrap().unwrap().team_id;
         let listed = store.sandboxes(&team, &Filter::default(), 10).await.unwrap().records;
         let [_, paused, cold] = &listed[..] else { panic!("{listed:?}") };
         for (record, id, keep) in [

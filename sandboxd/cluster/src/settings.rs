@@ -1,10 +1,10 @@
 //! The cluster's part of the config file. `packaging/config.toml` explains each key.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use axum::http::uri::Authority;
 use sandboxd_common::seconds;
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,8 @@ use serde::{Deserialize, Serialize};
 pub struct Settings {
     /// The default is the host's name at the time when the node first joins.
     pub name: Option<String>,
-    pub listen: SocketAddr,
+    /// The default is port 3001 of the address that it advertises.
+    pub listen: Option<SocketAddr>,
     /// Where other nodes reach `listen`, if not at that very address.
     pub advertise: Option<String>,
     pub lease_seconds: u32,
@@ -51,7 +52,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             name: None,
-            listen: (Ipv4Addr::UNSPECIFIED, 3001).into(),
+            listen: None,
             advertise: None,
             lease_seconds: 60,
             fetch: Fetch::OnDemand,
@@ -62,6 +63,8 @@ impl Default for Settings {
         }
     }
 }
+
+const USUAL_PORT: u16 = 3001;
 
 impl Settings {
     pub fn check(&self) -> Result<()> {
@@ -80,14 +83,28 @@ impl Settings {
         seconds(self.lease_seconds)
     }
 
+    /// Where to listen for the other nodes. It may block to resolve a name.
+    pub fn bind_address(&self) -> Result<SocketAddr> {
+        if let Some(listen) = self.listen {
+            return Ok(listen);
+        }
+        let advertised = self.advertised()?;
+        let is_literal = advertised.parse::<SocketAddr>().is_ok();
+        // Debian gives a host's own name a loopback address, which no other node reaches.
+        let mut found = advertised.to_socket_addrs().into_iter().flatten();
+        let address = found.find(|it| is_literal || !it.ip().is_loopback());
+        let unknown =
+            || format!("'{advertised}' has no address for others here; set cluster.listen");
+        Ok((address.with_context(unknown)?.ip(), USUAL_PORT).into())
+    }
+
     pub(crate) fn advertised(&self) -> Result<String> {
         let Some(address) = &self.advertise else {
-            ensure!(
-                !self.listen.ip().is_unspecified() && self.listen.port() > 0,
+            let listen = self.listen.filter(|it| !it.ip().is_unspecified() && it.port() > 0);
+            return listen.map(|it| it.to_string()).context(
                 "other nodes need this one's address: set cluster.listen to it, such as \
-                 \"10.0.0.5:3001\", or set cluster.advertise"
+                 \"10.0.0.5:3001\", or set cluster.advertise",
             );
-            return Ok(self.listen.to_string());
         };
         ensure!(
             address.parse::<Authority>().is_ok_and(|it| it.port().is_some())
@@ -95,5 +112,23 @@ impl Settings {
             "cluster.advertise must be a host and a port, such as \"node-1:3001\", not '{address}'"
         );
         Ok(address.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_peers_port_binds_only_the_advertised_address() {
+        let bind = |advertise: &str, listen: Option<&str>| {
+            let (advertise, listen) =
+                (Some(advertise.into()), listen.map(|it| it.parse().unwrap()));
+            let found = Settings { advertise, listen, ..Settings::default() }.bind_address();
+            found.map(|it| it.to_string()).ok()
+        };
+        assert_eq!(bind("10.0.0.5:4000", None).unwrap(), "10.0.0.5:3001");
+        assert_eq!(bind("10.0.0.5:4000", Some("0.0.0.0:1")).unwrap(), "0.0.0.0:1");
+        assert_eq!(bind("localhost:3001", None), None);
     }
 }

@@ -20,13 +20,22 @@ pub struct ApiError {
     retry_after_seconds: u64,
     /// The setting of `[clients]` that has refused the request.
     limit: Option<&'static str>,
+    /// The id of the sandbox that a visitor has not found.
+    missing: Option<String>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         let mut message = message.into();
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
-        Self { status, message, error_code: None, retry_after_seconds: 1, limit: None }
+        Self {
+            status,
+            message,
+            error_code: None,
+            retry_after_seconds: 1,
+            limit: None,
+            missing: None,
+        }
     }
 
     pub fn over_limit(setting: &'static str, message: String) -> Self {
@@ -46,11 +55,17 @@ impl ApiError {
     }
 
     pub fn body(&self) -> ErrorBody {
-        ErrorBody {
-            code: self.status.as_u16(),
-            message: self.message.clone(),
-            error_code: self.error_code.map(Into::into),
-        }
+        let (message, reason) = match self.missing {
+            Some(_) => ("The sandbox was not found".into(), Some(self.message.clone())),
+            None => (self.message.clone(), None),
+        };
+        let (code, error_code) = (self.status.as_u16(), self.error_code.map(Into::into));
+        ErrorBody { code, message, error_code, sandbox_id: self.missing.clone(), reason }
+    }
+
+    /// Gives it the exact message of E2B's proxy, and makes its own the reason.
+    pub fn for_visitor_of(self, id: &str) -> Self {
+        Self { missing: Some(id.into()), ..self }
     }
 
     pub fn suspended() -> Self {

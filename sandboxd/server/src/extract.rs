@@ -12,7 +12,7 @@ use futures_util::TryStreamExt;
 use sandboxd_api::{API_KEY_HEADER, IDEMPOTENCY_KEY_HEADER};
 use sandboxd_common::Error;
 use sandboxd_sandbox::Sandbox;
-use sandboxd_store::{Store, TeamId, VolumeRecord};
+use sandboxd_store::{Store, TeamId, VolumeRecord, now};
 use serde::de::DeserializeOwned;
 
 use crate::app::App;
@@ -48,6 +48,15 @@ pub struct Caller {
     pub key: Arc<Key>,
 }
 
+impl Caller {
+    pub fn refuse_read_only(&self) -> Result<(), ApiError> {
+        match self.key.is_read_only {
+            true => Err(ApiError::new(StatusCode::FORBIDDEN, "this API key is read-only")),
+            false => Ok(()),
+        }
+    }
+}
+
 impl FromRequestParts<Arc<App>> for Caller {
     type Rejection = ApiError;
 
@@ -56,6 +65,9 @@ impl FromRequestParts<Arc<App>> for Caller {
             return Ok(known.clone());
         }
         let caller = authenticate(app, &parts.headers).await?;
+        if !parts.method.is_safe() {
+            caller.refuse_read_only()?;
+        }
         parts.extensions.insert(caller.clone());
         Ok(caller)
     }
@@ -63,7 +75,7 @@ impl FromRequestParts<Arc<App>> for Caller {
 
 /// It asks the database, so a key is refused from the moment that it is removed.
 async fn authenticate(app: &App, headers: &HeaderMap) -> Result<Caller, ApiError> {
-    let refuse = |why| {
+    let refuse = |why: &str| {
         ApiError::new(StatusCode::UNAUTHORIZED, format!("{why}; `sandboxd env` prints a valid one"))
     };
     let given =
@@ -74,12 +86,43 @@ async fn authenticate(app: &App, headers: &HeaderMap) -> Result<Caller, ApiError
         return Ok(Caller { team: team.id, key: app.keys.table().operator.clone() });
     }
     let unknown = || refuse("this server does not know the API key");
-    let team = app.store.team_of_key(given.as_bytes()).await?.ok_or_else(unknown)?;
-    let hash = Store::hash_of_key(given.as_bytes());
+    let record = app.store.key(given.as_bytes()).await?.ok_or_else(unknown)?;
+    if let Some(time) = record.options.expires_at.filter(|&time| time <= now()) {
+        return Err(refuse(&format!("the API key has expired at {time:.0}")));
+    }
+    app.keys.note_use(&record);
+    let (team, hash) = (record.team_id, record.hash);
     let key = app.keys.find(|table| table.by_hash(&hash)).await;
     let key = key.ok_or_else(|| Error::Busy("this node has yet to load the API key".into()))?;
     app.keys.find(|table| table.admit(&team)).await.ok_or_else(ApiError::suspended)?;
     Ok(Caller { team, key })
+}
+
+/// Whether a request comes from this machine. One that another node has passed on lacks this.
+#[derive(Clone, Copy)]
+pub struct IsLocal(pub bool);
+
+/// A caller that is on this machine, or has a key.
+pub struct Monitor;
+
+impl FromRequestParts<Arc<App>> for Monitor {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
+        // Prometheus sends a key as a bearer token. The table answers while the database is down.
+        let bearer = parts.headers.get(header::AUTHORIZATION);
+        let bearer = bearer.and_then(|it| it.as_bytes().strip_prefix(b"Bearer "));
+        let given = parts.headers.get(API_KEY_HEADER).map(|it| it.as_bytes()).or(bearer);
+        let has_key = given.is_some_and(|given| {
+            app.keys.operators_team(given).is_some()
+                || app.keys.table().by_hash(&Store::hash_of_key(given)).is_some()
+        });
+        if has_key || parts.extensions.get::<IsLocal>().is_some_and(|it| it.0) {
+            return Ok(Self);
+        }
+        let message = "from other machines, /metrics needs an API key, which may be read-only";
+        Err(ApiError::new(StatusCode::UNAUTHORIZED, message))
+    }
 }
 
 /// The variable part of the path, or a tuple of them.

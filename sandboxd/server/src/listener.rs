@@ -2,7 +2,6 @@
 //! port, for the other nodes.
 
 use std::convert::Infallible;
-use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,9 +29,11 @@ use crate::body::drain;
 use crate::cluster::{self, Owners, peer};
 use crate::dispatch::answer_here;
 use crate::error::ApiError;
+use crate::extract::IsLocal;
 use crate::gate::{Admitted, Gate};
 use crate::headers::{FORWARDED_PROTO, HOPS_HEADER, TRIED_HEADER};
 use crate::limits::{Account, Socket, Ticket, UnreadFrames, meter_reply};
+use crate::proxy::Destination;
 use crate::routes;
 use crate::table::Routes;
 
@@ -56,12 +57,13 @@ const HTTP2_BYTES: usize = 40 << 10;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(620);
 /// A refusal is this late, which slows a client that asks again at once.
 const REFUSAL_DELAY: Duration = Duration::from_millis(250);
+const PROXY_HEADERS: [&str; 3] = ["forwarded", "x-forwarded-for", "x-real-ip"];
 /// The first byte of TLS. No request of HTTP starts with it.
 const TLS_HANDSHAKE: u8 = 0x16;
 
 pub async fn serve(listener: TcpListener, app: Arc<App>) -> Infallible {
     let server = Server::new(app.clone());
-    accept(listener, &app, |socket, address| serve_client(socket, address, server.clone())).await
+    accept(listener, &app, |socket, is_local| serve_client(socket, is_local, server.clone())).await
 }
 
 pub async fn serve_peers(listener: TcpListener, app: Arc<App>, node: Arc<Node>) -> Infallible {
@@ -77,22 +79,25 @@ pub async fn serve_peers(listener: TcpListener, app: Arc<App>, node: Arc<Node>) 
     .await
 }
 
+/// `serve` is also told whether a connection comes from this machine.
 async fn accept<F>(
     listener: TcpListener,
     app: &App,
-    serve: impl Fn(Socket, IpAddr) -> F,
+    serve: impl Fn(Socket, bool) -> F,
 ) -> Infallible
 where
     F: Future<Output = Result<()>> + Send + 'static,
 {
     loop {
         let accepted = listener.accept().await.and_then(|(stream, address)| {
-            Ok((Socket::new(stream, address.ip(), &app.limiter.connections)?, address.ip()))
+            let is_local = address.ip().to_canonical().is_loopback()
+                || address.ip() == stream.local_addr()?.ip();
+            Ok((Socket::new(stream, address.ip(), &app.limiter.connections)?, is_local))
         });
         match accepted {
-            Ok((socket, address)) => {
+            Ok((socket, is_local)) => {
                 let connection = socket.connection().clone();
-                let serving = Box::pin(serve(socket, address));
+                let serving = Box::pin(serve(socket, is_local));
                 tokio::spawn(async move {
                     tokio::select! {
                         // A client learns of a failure when its connection closes.
@@ -122,10 +127,10 @@ async fn handshake(
     Ok(Box::new(stream.inspect_err(|_| app.metrics.closed("head_seconds"))??))
 }
 
-async fn serve_client(mut socket: Socket, address: IpAddr, server: Arc<Server>) -> Result<()> {
+async fn serve_client(mut socket: Socket, is_local: bool, server: Arc<Server>) -> Result<()> {
     let (app, connection) = (&server.app, socket.connection().clone());
     let is_tls = timeout(IDLE_TIMEOUT, socket.peek()).await?? == TLS_HANDSHAKE;
-    let is_allowed = is_tls || app.allow_http || address.to_canonical().is_loopback();
+    let is_allowed = is_tls || app.allow_http || is_local;
     let prepare = |socket: &mut Socket, is_http2| match is_http2 {
         true => socket.add_protocol(HTTP2_BYTES),
         false => {
@@ -152,11 +157,19 @@ async fn serve_client(mut socket: Socket, address: IpAddr, server: Arc<Server>) 
         }
         let ticket = Ticket::issue(connection.clone(), &mut parts);
         async move {
-            let response = if is_allowed {
+            // Load balancers often check over plain HTTP, whatever they pass on.
+            let is_health_check = || {
+                parts.uri.path() == "/health"
+                    && matches!(Destination::of(&server.app, &parts), Ok(Destination::Api))
+            };
+            let response = if is_allowed || is_health_check() {
+                // A proxy on this machine says that it has passed a request on.
+                let is_passed_on = PROXY_HEADERS.iter().any(|it| parts.headers.contains_key(*it));
+                parts.extensions.insert(IsLocal(is_local && !is_passed_on));
                 Box::pin(server.answer(parts, body)).await
             } else {
                 drain(body).await;
-                let message = "this server takes only HTTPS (tls.allow_http)";
+                let message = "from other machines, this server takes only HTTPS (tls.allow_http)";
                 ApiError::new(StatusCode::FORBIDDEN, message).into_response()
             };
             Ok::<_, Infallible>(response.map(|body| meter_reply(body, ticket)))

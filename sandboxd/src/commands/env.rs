@@ -30,13 +30,13 @@ impl Env {
         let (endpoint, key, mut out) = (data.endpoint()?, data.first_key()?, std::io::stdout());
         // A cluster's node can be asked without its config, and then has no database to ask.
         if data.has_database() || config.database_url.is_some() {
-            let find = async {
-                anyhow::Ok(open_database(&config).await?.team_of_key(key.as_bytes()).await?)
-            };
+            let find =
+                async { anyhow::Ok(open_database(&config).await?.key(key.as_bytes()).await?) };
             match single_thread()?.block_on(find) {
-                Ok(Some(_)) => {}
-                Ok(None) => bail!(
-                    "the key in {0} has been removed; put another there with \
+                Ok(Some(key))
+                    if key.options.expires_at.is_none_or(|at| at > sandboxd_store::now()) => {}
+                Ok(_) => bail!(
+                    "the key in {0} has been removed, or has expired; put another there with \
                      `sandboxd key create > {0}`",
                     data.path("api-key").display()
                 ),

@@ -1,11 +1,15 @@
 //! `sandboxd key`. It works on the database, so the daemon may be running or not.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
-use sandboxd_store::{Store, check_name};
+use sandboxd_store::{KeyOptions, KeyRecord, Store, check_name, now};
 use serde_json::json;
 
 use super::{open_database, print, single_thread, wait_for_daemons};
 use crate::config::Options;
+
+const MAX_NAME_BYTES: usize = 128;
 
 #[derive(Debug, clap::Args)]
 pub struct Key {
@@ -22,6 +26,15 @@ enum Verb {
         /// The team that owns the key and its sandboxes. It is created if it is new
         #[arg(long, default_value = "default")]
         team: String,
+        /// What it is for, to be shown in the list
+        #[arg(long, default_value = "", hide_default_value = true)]
+        name: String,
+        /// It can list and describe, but change nothing. It gets no working token, and no sandbox's log
+        #[arg(long)]
+        read_only: bool,
+        /// After this time, such as 12h or 90d, it ends as if it were removed
+        #[arg(long, value_name = "TIME", value_parser = sandboxd_cli::seconds)]
+        expires: Option<u32>,
         /// Print it in a JSON object
         #[arg(long)]
         json: bool,
@@ -50,38 +63,30 @@ impl Key {
 impl Verb {
     async fn run(self, store: &Store) -> Result<()> {
         match self {
-            Self::Create { team, json } => {
+            Self::Create { team, name, read_only, expires, json } => {
                 check_name("a team", &team)?;
+                ensure!(
+                    name.len() <= MAX_NAME_BYTES && !name.contains(char::is_control),
+                    "a key's name has at most {MAX_NAME_BYTES} bytes, and no control characters"
+                );
+                let expires_at = expires.map(|it| now() + Duration::from_secs(it.into()));
+                let options = KeyOptions { name, is_read_only: read_only, expires_at };
                 let key = Store::generate_key();
                 let team = team.to_ascii_lowercase();
-                store.add_key(&team, &key).await?;
+                store.add_key_with(&team, &key, options).await?;
                 if json {
                     print::json(&json!({"key": key, "team": team}))?
                 } else {
                     print::line(&key)?
                 }
             }
-            Self::Ls { json } => {
-                let rows = store.keys().await?.into_iter().map(|key| {
-                    [
-                        key.id,
-                        format!("e2b_...{}", key.suffix),
-                        format!("{:.0}", key.created_at),
-                        key.team,
-                    ]
-                });
-                let view = |[id, key, created, team]: [String; 4]| {
-                    json!({
-                        "id": id,
-                        "key": key,
-                        "createdAt": created,
-                        "team": team,
-                    })
-                };
-                match json {
-                    true => print::json(&rows.map(view).collect::<Vec<_>>())?,
-                    false => print::table(["ID", "KEY", "CREATED", "TEAM"], rows)?,
-                }
+            Self::Ls { json: true } => {
+                print::json(&store.keys().await?.into_iter().map(view).collect::<Vec<_>>())?;
+            }
+            Self::Ls { json: false } => {
+                let heads =
+                    ["ID", "KEY", "NAME", "ACCESS", "CREATED", "EXPIRES", "LAST USED", "TEAM"];
+                print::table(heads, store.keys().await?.into_iter().map(row))?;
             }
             Self::Rm { id } => {
                 ensure!(
@@ -93,4 +98,38 @@ impl Verb {
         }
         Ok(())
     }
+}
+
+fn time(time: Option<jiff::Timestamp>) -> Option<String> {
+    time.map(|it| format!("{it:.0}"))
+}
+
+fn view(key: KeyRecord) -> serde_json::Value {
+    json!({
+        "id": key.id,
+        "key": format!("e2b_...{}", key.suffix),
+        "name": key.options.name,
+        "readOnly": key.options.is_read_only,
+        "createdAt": time(Some(key.created_at)),
+        "expiresAt": time(key.options.expires_at),
+        "lastUsedAt": time(key.last_used_at),
+        "team": key.team,
+    })
+}
+
+fn row(key: KeyRecord) -> [String; 8] {
+    let KeyOptions { name, is_read_only, expires_at } = key.options;
+    let [created, expires, used] = [Some(key.created_at), expires_at, key.last_used_at]
+        .map(|it| time(it).unwrap_or_else(|| "never".into()));
+    let access = if is_read_only { "read-only" } else { "full" };
+    [
+        key.id,
+        format!("e2b_...{}", key.suffix),
+        name,
+        access.into(),
+        created,
+        expires,
+        used,
+        key.team,
+    ]
 }

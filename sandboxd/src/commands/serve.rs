@@ -96,6 +96,12 @@ impl Serve {
     ) -> Result<()> {
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        // If this fails, it must do so before the database is migrated.
+        let listen_for_peers = |_| {
+            let address = config.cluster.bind_address()?;
+            bind(address).with_context(|| format!("listening on {address} (cluster.listen)"))
+        };
+        let peers = config.database_url.as_ref().map(listen_for_peers).transpose()?;
         let (store, identity) = Identity::open_store(data, &config).await?;
         data.ensure_first_key(&store).await?;
         if self.rebuild_templates {
@@ -104,13 +110,8 @@ impl Serve {
         let mut endpoint = endpoint(&config, socket.local_addr()?);
         let host = endpoint.domain.parse::<Authority>()?.host().to_ascii_lowercase();
         let host = host.trim_end_matches('.');
-        let (mut signing_key, mut peers) = (sandboxd_store::random_bytes(), None);
+        let mut signing_key = sandboxd_store::random_bytes();
         if identity.is_some() {
-            let address = config.cluster.listen;
-            peers = Some(
-                bind(address)
-                    .with_context(|| format!("listening on {address} (cluster.listen)"))?,
-            );
             let secret = store.secret("uploads", &sandboxd_store::random_hex::<32>()).await?;
             signing_key = blake3::hash(secret.as_bytes()).into();
             if config.tls.certificate.is_none() {

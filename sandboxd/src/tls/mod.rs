@@ -25,19 +25,13 @@ use crate::data_dir::DataDir;
 const RELOAD_INTERVAL: Duration = Duration::from_secs(5);
 const REISSUE_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub certificate: Option<PathBuf>,
     pub key: Option<PathBuf>,
     /// Loopback may always use it.
     pub allow_http: bool,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self { certificate: None, key: None, allow_http: true }
-    }
 }
 
 #[derive(Debug)]

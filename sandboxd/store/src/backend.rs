@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use sqlx::migrate::MigrateError;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{AssertSqlSafe, ConnectOptions, PgPool, SqlitePool};
+use sqlx::{AssertSqlSafe, ConnectOptions, Executor, PgConnection, PgPool, SqlitePool};
 
 use crate::error::{Result, of_postgres, of_sqlite};
 use crate::sql::Value;
@@ -17,8 +17,9 @@ pub use crate::sql::{Row, Sql};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// These are shorter than our own wait for an answer. So nothing commits long after its caller was
 /// told that it failed, and a node that is cut off keeps no lock.
-const SERVER_TIMEOUTS: [(&str, &str); 2] =
-    [("statement_timeout", "10s"), ("idle_in_transaction_session_timeout", "5s")];
+/// They are no options of the connection's start, which PgBouncer would refuse.
+const SET_TIMEOUTS: &str =
+    "SET statement_timeout = '10s'; SET idle_in_transaction_session_timeout = '5s'";
 
 /// A pool of connections. Simulations wrap one to delay its calls and to make them fail.
 #[async_trait]
@@ -122,7 +123,20 @@ pub(crate) fn postgres(url: &str, connections: u32) -> anyhow::Result<PgPool> {
     );
     let options: PgConnectOptions = url.parse().context("reading database_url")?;
     let pool = PgPoolOptions::new().acquire_timeout(CONNECT_TIMEOUT).max_connections(connections);
-    Ok(pool.connect_lazy_with(options.application_name("sandboxd").options(SERVER_TIMEOUTS)))
+    // After a failover, the address may lead to the demoted primary for a while. No connection to
+    // that must stay in the pool, so this check takes the place of the usual ping.
+    let pool = pool
+        .test_before_acquire(false)
+        .before_acquire(|connection, _| Box::pin(is_writable(connection)))
+        .after_connect(|connection, _| {
+            Box::pin(async move { connection.execute(SET_TIMEOUTS).await.map(drop) })
+        });
+    Ok(pool.connect_lazy_with(options.application_name("sandboxd").extra_float_digits(None)))
+}
+
+async fn is_writable(connection: &mut PgConnection) -> sqlx::Result<bool> {
+    let row = connection.fetch_one("SHOW transaction_read_only").await?;
+    Ok(sqlx::Row::try_get::<&str, _>(&row, 0)? == "off")
 }
 
 // These two connect by themselves, since the pool retries until its time is up and then doesn't

@@ -19,7 +19,20 @@ pub struct KeyRecord {
     pub hash: String,
     pub suffix: String,
     pub created_at: Timestamp,
+    pub last_used_at: Option<Timestamp>,
+    pub options: KeyOptions,
 }
+
+#[derive(Clone, Debug, Default)]
+pub struct KeyOptions {
+    /// For people. It may be empty, and need not be unique.
+    pub name: String,
+    pub is_read_only: bool,
+    pub expires_at: Option<Timestamp>,
+}
+
+const SELECT_KEYS: &str = "SELECT k.id, k.team_id, k.hash, k.suffix, k.created_at, k.last_used_at, \
+    k.name, k.is_read_only, k.expires_at, t.name AS team FROM api_keys k JOIN teams t ON t.id = k.team_id";
 
 impl From<String> for TeamId {
     fn from(id: String) -> Self {
@@ -53,10 +66,26 @@ impl Store {
 
     /// Gives `key` to the team of that name, which is created if it is new.
     pub async fn add_key(&self, team: &str, key: &str) -> Result<()> {
-        let add = "INSERT INTO api_keys (id, team_id, hash, suffix, created_at) \
-            SELECT $1, id, $2, $3, $4 FROM teams WHERE name = $5 AND state <> 'removed'";
+        self.add_key_with(team, key, KeyOptions::default()).await
+    }
+
+    pub async fn add_key_with(&self, team: &str, key: &str, options: KeyOptions) -> Result<()> {
+        let KeyOptions { name, is_read_only, expires_at } = options;
+        let add = "INSERT INTO api_keys \
+            (id, team_id, hash, suffix, created_at, name, is_read_only, expires_at) \
+            SELECT $1, id, $2, $3, $4, $6, $7, $8 FROM teams WHERE name = $5 AND state <> 'removed'";
         let (id, suffix) = (random_hex::<6>(), &key[key.len() - 4..]);
-        let add = sql!(add, id, hash(key.as_bytes()), suffix, now(), team);
+        let add = sql!(
+            add,
+            id,
+            hash(key.as_bytes()),
+            suffix,
+            now(),
+            team,
+            name,
+            is_read_only,
+            expires_at
+        );
         match self.durable.transact(vec![add_team(team), add]).await?[1] {
             0 => Err(Error::Conflict(format!("the team '{team}' is still being removed"))),
             _ => Ok(()),
@@ -67,36 +96,32 @@ impl Store {
         Ok(self.readers.id::<String>(sql!("SELECT id FROM teams LIMIT 1")).await?.is_some())
     }
 
-    pub async fn team_of_key(&self, key: &[u8]) -> Result<Option<TeamId>> {
-        self.readers.id(sql!("SELECT team_id AS id FROM api_keys WHERE hash = $1", hash(key))).await
-    }
-
     /// The form in which a key is stored.
     pub fn hash_of_key(key: &[u8]) -> String {
         hash(key)
     }
 
-    /// A text that changes whenever a key comes or goes, or a team changes its state.
+    /// A text that changes whenever a key comes, goes or expires, or a team changes its state.
     pub async fn keys_version(&self) -> Result<String> {
-        let sql = "SELECT (SELECT COUNT(*) || ' ' || COALESCE(MAX(created_at), 0) FROM api_keys) \
+        let sql = "SELECT (SELECT COUNT(*) || ' ' || COALESCE(MAX(created_at), 0) FROM api_keys \
+            WHERE expires_at IS NULL OR expires_at > $1) \
             || ' ' || COUNT(*) || ' ' || COALESCE(SUM(changes), 0) AS id FROM teams";
-        Ok(self.readers.id(sql!(sql)).await?.unwrap_or_default())
+        Ok(self.readers.id(sql!(sql, now())).await?.unwrap_or_default())
     }
 
+    /// With those that have expired.
     pub async fn keys(&self) -> Result<Vec<KeyRecord>> {
-        let sql = "SELECT k.id, t.name, k.team_id, k.hash, k.suffix, k.created_at FROM api_keys k \
-            JOIN teams t ON t.id = k.team_id ORDER BY k.created_at";
-        let decode = |row: &Row| {
-            Ok(KeyRecord {
-                id: row.get("id")?,
-                team: row.get("name")?,
-                team_id: row.get("team_id")?,
-                hash: row.get("hash")?,
-                suffix: row.get("suffix")?,
-                created_at: row.get("created_at")?,
-            })
-        };
-        self.readers.all(sql!(sql), decode).await
+        self.readers.all(sql!(format!("{SELECT_KEYS} ORDER BY k.created_at")), decode).await
+    }
+
+    /// It may have expired.
+    pub async fn key(&self, key: &[u8]) -> Result<Option<KeyRecord>> {
+        self.readers.one(sql!(format!("{SELECT_KEYS} WHERE k.hash = $1"), hash(key)), decode).await
+    }
+
+    pub async fn note_key_use(&self, id: &str) -> Result<()> {
+        let sql = sql!("UPDATE api_keys SET last_used_at = $1 WHERE id = $2", now(), id);
+        self.quick.run(sql).await.map(drop)
     }
 
     /// False if there was no such key.
@@ -114,6 +139,23 @@ impl Store {
             DO UPDATE SET value = secrets.value RETURNING value AS id";
         Ok(self.durable.id(sql!(sql, name, proposal)).await?.expect("it inserts or updates"))
     }
+}
+
+fn decode(row: &Row) -> Result<KeyRecord> {
+    Ok(KeyRecord {
+        id: row.get("id")?,
+        team: row.get("team")?,
+        team_id: row.get("team_id")?,
+        hash: row.get("hash")?,
+        suffix: row.get("suffix")?,
+        created_at: row.get("created_at")?,
+        last_used_at: row.optional("last_used_at")?,
+        options: KeyOptions {
+            name: row.get("name")?,
+            is_read_only: row.get("is_read_only")?,
+            expires_at: row.optional("expires_at")?,
+        },
+    })
 }
 
 fn add_team(name: &str) -> Sql {

@@ -42,7 +42,7 @@ pub use clock::now;
 pub use error::{Error, Result};
 pub use import::Imported;
 pub use inventory::{Holding, Inventory};
-pub use keys::{KeyRecord, TeamId};
+pub use keys::{KeyOptions, KeyRecord, TeamId};
 pub use listing::{Cursor, Filter, SandboxPage};
 pub use nodes::{Candidate, NodeRecord, Report};
 pub use paused::Due;

@@ -93,3 +93,20 @@ async fn no_collection_takes_a_artifact_on_its_way_from_a_holder_to_a_name() {
     }
     assert!(!collecting.is_finished());
 }
+
+#[tokio::test]
+async fn no_connection_to_a_read_only_server_stays_in_the_pool() {
+    let Some(url) = new_database().await else { return };
+    let store = Store::connect(&url, "a").await.unwrap();
+    let (server, name) = url.rsplit_once('/').unwrap();
+    let admin = sqlx::PgPool::connect(&format!("{server}/postgres")).await.unwrap();
+    let run = async |sql| sqlx::raw_sql(sqlx::AssertSqlSafe(sql)).execute(&admin).await.unwrap();
+    run(format!("ALTER DATABASE {name} SET default_transaction_read_only = on")).await;
+    let others = format!("FROM pg_stat_activity WHERE datname = '{name}'");
+    run(format!("SELECT pg_terminate_backend(pid, 5000) {others}")).await;
+    assert!(store.add_key("team", &Store::generate_key()).await.unwrap_err().is_unavailable());
+
+    // As when the address leads to the new primary, only new connections can write.
+    run(format!("ALTER DATABASE {name} RESET default_transaction_read_only")).await;
+    store.add_key("team", &Store::generate_key()).await.unwrap();
+}

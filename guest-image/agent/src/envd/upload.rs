@@ -70,7 +70,7 @@ async fn receive(
             }
             Some(path) => path.clone(),
             None => {
-                unescape(part.file_name().ok_or_else(|| Error::invalid("a part has no filename"))?)
+                unescape(part.file_name().ok_or_else(|| Error::invalid("a part has no filename"))?)?
             }
         };
         written.push(store(user.resolve(&name), &user, &labels, form.content(part)).await?);
@@ -119,9 +119,15 @@ async fn store<E: std::fmt::Display>(
     blocking(move || writer.append(&batch[..]).and_then(|()| writer.finish(&labels))).await
 }
 
-/// Undoes what browsers and HTTP libraries do to a filename in a form.
-fn unescape(name: &str) -> String {
-    name.replace("%22", "\"").replace("%0A", "\n").replace("%0D", "\r").replace("\\\\", "\\")
+/// A form sends a quote as `%22`, and also sends `%22` as it is. So such a name could mean two files.
+fn unescape(name: &str) -> Result<String, Error> {
+    if let Some(escape) = ["%22", "%0A", "%0D"].iter().find(|escape| name.contains(**escape)) {
+        return Err(Error::invalid(format!(
+            "in a form, '{escape}' in the name '{name}' may stand for itself, a quote or a line \
+             break; write this file by itself, or with use_octet_stream"
+        )));
+    }
+    Ok(name.replace("\\\\", "\\"))
 }
 
 fn malformed(error: impl std::fmt::Display) -> Error {

@@ -16,6 +16,9 @@ pub struct Mcp<L: LocalDaemon> {
     /// bearer token
     #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["name", "sandbox"])]
     http: Option<SocketAddr>,
+    /// Take requests that have this Origin header, such as https://app.example.com:443
+    #[arg(long, value_name = "ORIGIN", requires = "http")]
+    allow_origin: Vec<String>,
     /// Keep the sandbox when the client leaves, and find it again by this name
     #[arg(long)]
     name: Option<String>,
@@ -46,7 +49,7 @@ impl<L: LocalDaemon> Mcp<L> {
         };
         if let Some(address) = self.http {
             let client = daemon::find_keyless(&self.local)?;
-            return mcp::serve_http(client, self.settings, address, stop).await;
+            return mcp::serve_http(client, self.settings, address, self.allow_origin, stop).await;
         }
         let client = daemon::find(&self.local)?;
         let selection = match (self.sandbox, self.name) {

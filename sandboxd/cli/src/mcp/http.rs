@@ -27,11 +27,14 @@ pub async fn serve_http(
     client: Client,
     settings: Settings,
     address: SocketAddr,
+    origins: Vec<String>,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let server = Server { sandboxes: Arc::new(Sandboxes::new(settings)), caller: None };
-    // A page that rebinds its name to us still has no key.
+    // A page that rebinds its name to us is refused by its origin, and has no key either.
     let config = StreamableHttpServerConfig::default()
+        .with_allowed_origins(origins)
+        .enforce_origin_validation()
         .with_legacy_session_mode(false)
         // Clients limit the size of an event to less than an image may have.
         .with_json_response(true)

@@ -10,16 +10,20 @@ mod selection;
 mod shell;
 mod tools;
 
+use std::convert::Infallible;
 use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation,
-    ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig, Tool,
+    ListToolsResult, PaginatedRequestParams, ProgressNotificationParam, ServerCapabilities,
+    ServerConfig, Tool,
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use sandboxd_client::Client;
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 pub use self::http::serve_http;
@@ -31,6 +35,7 @@ static TOOLS: LazyLock<Vec<Tool>> = LazyLock::new(|| {
     let specs = include_str!("../../../../sdk-python/src/sandboxd/langchain/tools.json");
     serde_json::from_str(specs).expect("it lists tools")
 });
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 const REPLACED: &str =
     "[Your earlier sandbox has ended, and this one is new. Your checkpoints remain.]";
 
@@ -88,8 +93,20 @@ impl ServerHandler for Server {
     ) -> Result<CallToolResponse, ErrorData> {
         let caller = self.caller.as_ref().or_else(|| http::caller(&context));
         let caller = caller.ok_or_else(|| ErrorData::internal_error("no caller is known", None))?;
-        let mut blocks = Vec::new();
-        Ok(match self.call(caller, request, &context.ct, &mut blocks).await {
+        if !TOOLS.iter().any(|tool| tool.name == request.name) {
+            return Err(ErrorData::invalid_params(
+                format!("there is no tool '{}'", request.name),
+                None,
+            ));
+        }
+        // Over HTTP, progress turns the answer into an event, which is too small for an image.
+        let (may_report, mut blocks) =
+            (self.caller.is_some() || request.name == "shell", Vec::new());
+        let called = tokio::select! {
+            called = self.call(caller, request, &context.ct, &mut blocks) => called,
+            never = report_progress(&context), if may_report => match never {},
+        };
+        Ok(match called {
             Ok(()) => CallToolResult::success(blocks),
             Err(error) => {
                 blocks.push(ContentBlock::text(content::clip_error(&error)));
@@ -98,6 +115,19 @@ impl ServerHandler for Server {
         }
         .into())
     }
+}
+
+/// Tells a client that has asked for progress how many seconds its call has taken, so that it goes
+/// on waiting.
+async fn report_progress(context: &RequestContext<RoleServer>) -> Infallible {
+    let began = Instant::now();
+    while let Some(token) = context.meta.get_progress_token() {
+        sleep(PROGRESS_INTERVAL).await;
+        let progress = ProgressNotificationParam::new(token, began.elapsed().as_secs_f64().floor());
+        // The client may have left.
+        let _ = context.peer.notify_progress(progress).await;
+    }
+    std::future::pending().await
 }
 
 pub async fn serve_stdio(

@@ -42,7 +42,7 @@ impl Sqlite {
         let team = runtime.block_on(async {
             let store = Store::open(&path).await.unwrap();
             store.add_key("team", &key).await.unwrap();
-            let team = store.team_of_key(key.as_bytes()).await.unwrap().unwrap();
+            let team = store.key(key.as_bytes()).await.unwrap().unwrap().team_id;
             store.close().await;
             team
         });

@@ -18,6 +18,8 @@ pub struct Key {
     pub id: String,
     /// The operator's key has none, and acts for any.
     pub team: Option<TeamId>,
+    /// No token that is derived from such a key is valid.
+    pub is_read_only: bool,
     /// No guest knows it, so a sandbox's secret is not enough to make a token.
     secret: [u8; 32],
     pub(super) removed: CancellationToken,
@@ -31,16 +33,17 @@ impl std::fmt::Debug for Key {
 
 impl Key {
     pub(super) fn of(record: &KeyRecord) -> Arc<Self> {
-        Self::new(&record.id, Some(record.team_id.clone()), &record.hash)
+        let key = Self::new(&record.id, Some(record.team_id.clone()), &record.hash);
+        Arc::new(Self { is_read_only: record.options.is_read_only, ..key })
     }
 
     pub(super) fn of_operator(key: &str) -> Arc<Self> {
-        Self::new(OPERATOR_ID, None, key)
+        Arc::new(Self::new(OPERATOR_ID, None, key))
     }
 
-    fn new(id: &str, team: Option<TeamId>, material: &str) -> Arc<Self> {
+    fn new(id: &str, team: Option<TeamId>, material: &str) -> Self {
         let secret = blake3::derive_key("sandboxd tokens of an API key", material.as_bytes());
-        Arc::new(Self { id: id.into(), team, secret, removed: CancellationToken::new() })
+        Self { id: id.into(), team, is_read_only: false, secret, removed: CancellationToken::new() }
     }
 
     /// Access that lasts until the key is removed.

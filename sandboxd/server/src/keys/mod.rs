@@ -9,12 +9,13 @@
 mod key;
 mod table;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use guest_protocol::{Access, SignedUrl, secrets_match};
 use parking_lot::RwLock;
-use sandboxd_store::{Store, TeamId};
+use sandboxd_store::{KeyRecord, Store, TeamId, now};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -23,6 +24,7 @@ pub use self::table::KeyTable;
 
 /// A key that is unknown may be new. A flood of wrong ones causes no more queries than this allows.
 const LEAST_INTERVAL: Duration = Duration::from_millis(50);
+const USE_INTERVAL: Duration = Duration::from_secs(60);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug)]
@@ -32,6 +34,8 @@ pub struct Keys {
     /// When the database was last asked, and whether it answered.
     asked: Mutex<(Instant, bool)>,
     operator_key: String,
+    /// The keys whose use is being recorded.
+    noting: Arc<parking_lot::Mutex<HashSet<String>>>,
 }
 
 impl Keys {
@@ -42,7 +46,7 @@ impl Keys {
         let operator = Key::of_operator(&operator_key);
         let table = KeyTable::empty(operator).updated(&store).await?.expect("it had no version");
         let (table, asked) = (Arc::new(table).into(), (Instant::now(), true).into());
-        Ok(Arc::new(Self { store, table, asked, operator_key }))
+        Ok(Arc::new(Self { store, table, asked, operator_key, noting: Arc::default() }))
     }
 
     /// It never returns.
@@ -81,6 +85,23 @@ impl Keys {
         if let Ok(Ok(Some(new))) = updated {
             old.revoke_all_but(&new);
             *self.table.write() = new.into();
+        }
+    }
+
+    /// Records in the background that a key has been used, unless that was recorded a moment ago.
+    pub fn note_use(&self, key: &KeyRecord) {
+        let is_recent = |at| now().duration_since(at).unsigned_abs() < USE_INTERVAL;
+        if key.last_used_at.is_none_or(|at| !is_recent(at))
+            && self.noting.lock().insert(key.id.clone())
+        {
+            let (store, noting, id) = (self.store.clone(), self.noting.clone(), key.id.clone());
+            tokio::spawn(async move {
+                // If this fails, a later request tries again.
+                if store.note_key_use(&id).await.is_err() {
+                    sleep(USE_INTERVAL).await;
+                }
+                noting.lock().remove(&id);
+            });
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
 use guest_protocol::{Access, secrets_match};
-use sandboxd_store::{KeyRecord, Store, TeamId, TeamRecord, TeamState};
+use sandboxd_store::{KeyRecord, Store, TeamId, TeamRecord, TeamState, now};
 use tokio_util::sync::CancellationToken;
 
 use super::key::{Grant, ID_LENGTH, Key, OPERATOR_ID, Signature};
@@ -15,6 +15,7 @@ use super::key::{Grant, ID_LENGTH, Key, OPERATOR_ID, Signature};
 pub struct KeyTable {
     version: String,
     by_hash: HashMap<String, Arc<Key>>,
+    /// Those that can have tokens.
     by_id: HashMap<String, Arc<Key>>,
     teams: HashMap<TeamId, Team>,
     pub operator: Arc<Key>,
@@ -48,7 +49,11 @@ impl KeyTable {
     /// What is in both tables keeps its token of cancellation.
     fn with(&self, version: String, keys: Vec<KeyRecord>, teams: Vec<TeamRecord>) -> Self {
         let mut new = Self { version, ..Self::empty(self.operator.clone()) };
+        let (keys, expired): (Vec<_>, Vec<_>) =
+            keys.into_iter().partition(|it| it.options.expires_at.is_none_or(|at| at > now()));
         for record in teams {
+            let has_lost_key =
+                record.has_removed_key || expired.iter().any(|key| key.team_id == record.id);
             let old = self.teams.get(&record.id);
             let carry = |is_valid: bool, of: fn(&Team) -> &Option<CancellationToken>| {
                 is_valid.then(|| old.and_then(|old| of(old).clone()).unwrap_or_default())
@@ -56,14 +61,16 @@ impl KeyTable {
             let team = Team {
                 keys: Vec::new(),
                 active: carry(record.state == TeamState::Active, |it| &it.active),
-                takes_secrets: carry(!record.has_removed_key, |it| &it.takes_secrets),
+                takes_secrets: carry(!has_lost_key, |it| &it.takes_secrets),
             };
             new.teams.insert(record.id, team);
         }
         for record in keys {
             let key = self.by_hash.get(&record.hash).cloned().unwrap_or_else(|| Key::of(&record));
-            new.teams.entry(record.team_id).and_modify(|team| team.keys.push(key.clone()));
-            new.by_id.insert(record.id, key.clone());
+            if !key.is_read_only {
+                new.teams.entry(record.team_id).and_modify(|team| team.keys.push(key.clone()));
+                new.by_id.insert(record.id, key.clone());
+            }
             new.by_hash.insert(record.hash, key);
         }
         new
@@ -150,6 +157,8 @@ impl KeyTable {
 mod tests {
     use super::*;
 
+    const EXPIRED: &str = "x";
+
     fn table(old: &KeyTable, keys: &[(&str, &str)], has_removed_key: bool) -> KeyTable {
         let key = |(letter, team): &(&str, &str)| KeyRecord {
             id: letter.repeat(ID_LENGTH),
@@ -158,6 +167,11 @@ mod tests {
             hash: format!("hash of {letter}"),
             suffix: String::new(),
             created_at: jiff::Timestamp::UNIX_EPOCH,
+            last_used_at: None,
+            options: sandboxd_store::KeyOptions {
+                expires_at: (*letter == EXPIRED).then(now),
+                ..Default::default()
+            },
         };
         let team = |name: &str| TeamRecord {
             id: name.to_owned().into(),
@@ -170,6 +184,17 @@ mod tests {
             old.with(String::new(), keys.iter().map(key).collect(), ["t", "u"].map(team).into());
         old.revoke_all_but(&new);
         new
+    }
+
+    #[test]
+    fn once_a_key_has_expired_a_sandboxs_own_secret_is_no_token() {
+        let (team, empty) = ("t".to_owned().into(), KeyTable::empty(Key::of_operator("root")));
+        let takes_secret =
+            |keys| table(&empty, keys, false).check(&team, "secret", b"secret").is_some();
+        assert!(
+            takes_secret(&[("a", "t"), (EXPIRED, "u")])
+                && !takes_secret(&[("a", "t"), (EXPIRED, "t")])
+        );
     }
 
     #[test]

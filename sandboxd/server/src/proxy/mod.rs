@@ -166,7 +166,12 @@ pub async fn refuse(request: Request, error: ApiError) -> ApiError {
 }
 
 async fn missing(app: &App, target: &Target) -> ApiError {
-    ApiError::new(StatusCode::BAD_GATEWAY, app.sandboxes.explain_missing(None, &target.id).await)
+    /// Those of the guest's agent and of the code interpreter. SDKs show only the message.
+    const SDK_PORTS: [u16; 2] = [guest_protocol::ENVD_PORT, 49999];
+    let why = app.sandboxes.explain_missing(None, &target.id).await;
+    let error = ApiError::new(StatusCode::BAD_GATEWAY, why);
+    let is_visitor = !target.on_api_host && !SDK_PORTS.contains(&target.port);
+    if is_visitor { error.for_visitor_of(&target.id) } else { error }
 }
 
 async fn exchange(

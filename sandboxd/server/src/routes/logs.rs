@@ -7,22 +7,21 @@ use guest_protocol::JournalEntry;
 use jiff::Timestamp;
 use sandboxd_api::{Direction, Level, LogEntry, LogFilter, LogLine, Logs, LogsV1};
 use sandboxd_common::Error;
-use sandboxd_store::TeamId;
 use serde_json::json;
 
 use super::views;
-use crate::extract::{Id, Params, Shared, Team};
+use crate::extract::{Caller, Id, Params, Shared};
 use crate::reply::Result;
 
 const MAX_ENTRIES: usize = 1000;
 
 pub async fn v1(
     app: Shared,
-    Team(team): Team,
+    caller: Caller,
     Id(id): Id,
     Params(filter): Params<LogFilter>,
 ) -> Result<Json<LogsV1>> {
-    let log_entries = select(&filter, entries(&app, &team, &id).await?);
+    let log_entries = select(&filter, entries(&app, &caller, &id).await?);
     let line = |entry: &LogEntry| {
         let mut line = json!(entry.fields);
         (line["level"], line["message"]) = (json!(entry.level), json!(entry.message));
@@ -33,14 +32,17 @@ pub async fn v1(
 
 pub async fn v2(
     app: Shared,
-    Team(team): Team,
+    caller: Caller,
     Id(id): Id,
     Params(filter): Params<LogFilter>,
 ) -> Result<Json<Logs>> {
-    Ok(Json(Logs { logs: select(&filter, entries(&app, &team, &id).await?) }))
+    Ok(Json(Logs { logs: select(&filter, entries(&app, &caller, &id).await?) }))
 }
 
-async fn entries(app: &Shared, team: &TeamId, id: &str) -> Result<Vec<JournalEntry>> {
+async fn entries(app: &Shared, caller: &Caller, id: &str) -> Result<Vec<JournalEntry>> {
+    // Commands may have passwords in them.
+    caller.refuse_read_only()?;
+    let team = &caller.team;
     let Some(record) = app.store.sandbox(id).await?.filter(|record| record.team == *team) else {
         return Err(Error::NotFound(app.sandboxes.explain_missing(Some(team), id).await).into());
     };

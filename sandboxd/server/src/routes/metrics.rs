@@ -15,12 +15,12 @@ use sandboxd_common::set_gauge;
 use super::views;
 use crate::cluster::relay::ask_team_nodes;
 use crate::error::ApiError;
-use crate::extract::{Owned, Params, Shared, Team};
+use crate::extract::{Monitor, Owned, Params, Shared, Team};
 use crate::reply::Result;
 
 const MAX_IDS: usize = 100;
 
-pub async fn prometheus(app: Shared) -> impl IntoResponse {
+pub async fn prometheus(app: Shared, _: Monitor) -> impl IntoResponse {
     let (running, paused) = app.sandboxes.recount().await;
     set_gauge(&app.metrics.sandboxes, running);
     set_gauge(&app.metrics.paused, paused);

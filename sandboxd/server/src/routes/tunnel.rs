@@ -22,6 +22,7 @@ pub async fn open(
     Params(TunnelPort { port }): Params<TunnelPort>,
     mut request: Request,
 ) -> Result<Relayed<Empty<101>>> {
+    caller.refuse_read_only()?;
     let asked = request.headers().get(header::UPGRADE);
     if !asked.is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(TUNNEL_PROTOCOL.as_bytes())) {
         return Err(ApiError::bad_request(

@@ -108,7 +108,7 @@ impl Trial {
         let (store, key, refusals) =
             (data.store().await?, Store::generate_key(), Refusals::default());
         store.add_key("doctor", &key).await?;
-        let team = store.team_of_key(key.as_bytes()).await?.context("its key is missing")?;
+        let team = store.key(key.as_bytes()).await?.context("its key is missing")?.team_id;
         let options = Options {
             config,
             data,

@@ -22,7 +22,7 @@ pub async fn new_database() -> Option<String> {
 pub async fn new_team(store: &Store) -> TeamId {
     let key = Store::generate_key();
     store.add_key("one", &key).await.unwrap();
-    store.team_of_key(key.as_bytes()).await.unwrap().unwrap()
+    store.key(key.as_bytes()).await.unwrap().unwrap().team_id
 }
 
 pub fn named(team: &TeamId, name: &str) -> NamedSnapshot {
