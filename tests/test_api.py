@@ -179,7 +179,6 @@ BAD_CREATES = [
     (body(memoryMB=513), 400, "even number"),
     (body(cpuCount=0), 400, "cpuCount"),
     (body(volumeMounts=[{"name": "a", "path": "/a"}]), 404, "no volume 'a'"),
-    (body(mcp={"github": {}}), 501, "mcp"),
     (body(network={"egressProxy": {"address": "proxy:1080"}}), 501, "network.egressProxy"),
 ]
 

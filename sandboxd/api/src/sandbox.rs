@@ -56,13 +56,19 @@ pub struct NewSandbox {
     /// It shares a browser only with sandboxes of its team that name the same group.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub browser_group: Option<String>,
+    /// MCP servers. E2B's SDKs send this, and then start the gateway with it. It is not stored.
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Object>)]
+    pub mcp: Option<serde_json::Value>,
     #[serde(flatten)]
     #[schema(ignore)]
     pub unknown: UnknownFields,
 }
 
-fn present<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Option<u32>>, D::Error> {
-    Option::deserialize(field).map(Some)
+fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    field: D,
+) -> Result<Option<T>, D::Error> {
+    T::deserialize(field).map(Some)
 }
 
 /// Whether traffic to a paused sandbox resumes it.
