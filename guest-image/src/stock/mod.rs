@@ -32,13 +32,17 @@ pub struct Stock {
     pub(crate) files: &'static [(&'static str, &'static str)],
 }
 
+/// After a semicolon come the files that it takes from other recipes, each with its name here.
 macro_rules! recipe_files {
-    ($template:literal: $($name:literal),+) => {
-        &[$(($name, include_str!(concat!("../../templates/", $template, "/", $name)))),+]
+    ($template:literal: $($name:literal),+ $(; $($alias:literal = $path:literal),+)?) => {
+        &[
+            $(($name, include_str!(concat!("../../templates/", $template, "/", $name))),)+
+            $($(($alias, include_str!(concat!("../../templates/", $path))),)+)?
+        ]
     };
 }
 
-pub const STOCK: [&Stock; 4] = [&BASE, &INTERPRETER, &DOCKER, &DESKTOP];
+pub const STOCK: [&Stock; 5] = [&BASE, &INTERPRETER, &DOCKER, &DESKTOP, &MCP_GATEWAY];
 
 pub const BASE: Stock = Stock {
     name: "base",
@@ -130,6 +134,34 @@ pub const DESKTOP: Stock = Stock {
         "startxfce4.sh",
         "xdpyinfo.sh",
         "xvfb.sh"),
+    ..BASE
+};
+
+/// It has Docker's files without being built on `docker`, because containers can run it too.
+const MCP_GATEWAY: Stock = Stock {
+    name: "mcp-gateway",
+    description: "base, with Docker and a gateway to MCP servers on port 50005",
+    parent: Some(&BASE),
+    is_name_reserved: false,
+    least_memory_mib: 1024,
+    start: Some("start-mcp-gateway"),
+    ready: "curl -sS localhost:50005/mcp",
+    packages: DOCKER.packages,
+    files: recipe_files!("mcp-gateway": "setup.sh",
+        "command.sh",
+        "requirements.txt",
+        "start-gateway.sh",
+        "gateway/__init__.py",
+        "gateway/__main__.py",
+        "gateway/catalog.py",
+        "gateway/catalog.toml",
+        "gateway/command.py",
+        "gateway/config.py",
+        "gateway/proxy.py",
+        "gateway/service.py",
+        "gateway/upstream.py";
+        "setup-docker.sh" = "docker/setup.sh",
+        "start.sh" = "docker/start.sh"),
     ..BASE
 };
 

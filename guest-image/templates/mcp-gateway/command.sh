@@ -1,0 +1,2 @@
+#!/bin/sh
+cd /opt/sandboxd/mcp-gateway && exec /usr/bin/python3 -ES -m gateway.command "$@"
