@@ -2,12 +2,11 @@
 //! can't change any limit. The agent creates a cgroup in it for each command.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, chown};
+use std::fs;
+use std::os::unix::fs::chown;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rustix::event::{PollFd, PollFlags, poll};
 use serde::{Deserialize, Serialize};
 
 pub const GUEST: &str = "/cgroup/guest";
@@ -31,19 +30,11 @@ fn create_for(id: u32, folder: &str) -> Result<()> {
 
 /// Freezes the container, and returns when every process has stopped.
 pub fn freeze() -> Result<()> {
-    let events = File::open(format!("{GUEST}/cgroup.events"))?;
     fs::write(format!("{GUEST}/cgroup.freeze"), "1")?;
-    let mut text = [0; 256];
-    loop {
-        let length = events.read_at(&mut text, 0)?;
-        if String::from_utf8_lossy(&text[..length]).contains("frozen 1") {
-            return Ok(());
-        }
-        // The kernel signals this event at most every 10 ms, and freezing is usually faster, so
-        // poll with a short timeout.
-        let soon = Duration::from_micros(200).try_into()?;
-        poll(&mut [PollFd::new(&events, PollFlags::PRI)], Some(&soon))?;
+    while !sandboxd_sys::cgroup::is_frozen(GUEST.as_ref())? {
+        std::thread::sleep(Duration::from_micros(200));
     }
+    Ok(())
 }
 
 pub fn thaw() -> Result<()> {

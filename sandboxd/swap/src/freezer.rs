@@ -1,12 +1,13 @@
 //! Freezes a cgroup of version 2, and lists what is in it.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use sandboxd_sys::cgroup::{self, stat_fields};
 
 /// A thread that waits for the disk freezes only when that has answered.
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -43,7 +44,7 @@ impl Freezer {
         self.set(true)?;
         let (began, has_kernel_thread) =
             (Instant::now(), self.threads()?.into_iter().any(is_kernel_thread));
-        while !has_kernel_thread && !self.read("cgroup.events")?.contains("frozen 1") {
+        while !has_kernel_thread && !cgroup::is_frozen(&self.folder)? {
             ensure!(began.elapsed() < FREEZE_TIMEOUT, "it did not freeze in {FREEZE_TIMEOUT:?}");
             std::thread::sleep(POLL_INTERVAL);
         }
@@ -51,35 +52,12 @@ impl Freezer {
     }
 
     pub(crate) fn cpu_time(&self) -> io::Result<Duration> {
-        sandboxd_sys::cgroup::cpu_time(&self.folder)
+        cgroup::cpu_time(&self.folder)
     }
 
-    /// The threads in it and in the groups below it.
-    pub(crate) fn threads(&self) -> Result<Vec<u32>> {
-        let mut threads = Vec::new();
-        for group in walkdir::WalkDir::new(&self.folder).into_iter().filter_entry(is_folder) {
-            for line in fs::read_to_string(group?.path().join("cgroup.threads"))?.lines() {
-                threads.push(line.parse()?);
-            }
-        }
-        Ok(threads)
+    pub(crate) fn threads(&self) -> io::Result<Vec<u32>> {
+        cgroup::threads(&self.folder)
     }
-
-    fn read(&self, name: &str) -> io::Result<String> {
-        fs::read_to_string(self.folder.join(name))
-    }
-}
-
-fn is_folder(entry: &walkdir::DirEntry) -> bool {
-    entry.file_type().is_dir()
-}
-
-/// The fields of a thread's `stat` that follow its name, from its state on. They are empty if it
-/// has ended.
-pub fn stat_fields(thread: u32) -> Vec<String> {
-    let stat = fs::read(format!("/proc/{thread}/stat")).unwrap_or_default();
-    let after_name = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
-    String::from_utf8_lossy(after_name).split_whitespace().map(Into::into).collect()
 }
 
 pub fn is_kernel_thread(thread: u32) -> bool {

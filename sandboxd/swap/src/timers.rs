@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use guest_protocol::Timer;
+use sandboxd_sys::cgroup::stat_fields;
 
-use crate::freezer::{Freezer, stat_fields};
+use crate::freezer::Freezer;
 use crate::inject::Injector;
 
 /// For this long a container must not run at all.
