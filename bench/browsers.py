@@ -119,7 +119,7 @@ class Separate(Way):
 
 
 class Shared(Way):
-    """The pool. Its cost includes what the daemon and the egress process use meanwhile."""
+    """The pool. Its cost includes what the daemon and the egress processes use meanwhile."""
 
     def __init__(self, daemon: Daemon, agents: int) -> None:
         daemon.use()
@@ -131,7 +131,7 @@ class Shared(Way):
             sandbox.files.read("task")
         daemon.settle()
         assert daemon.process
-        self.helpers = [str(daemon.process.pid), str(daemon.egress_pid())]
+        self.helpers = [*map(str, [daemon.process.pid, *daemon.egress_pids()])]
         self.before = self.helpers_cost()
         self.api = httpx.AsyncClient(
             base_url=daemon.url, headers=daemon.api.headers, trust_env=False

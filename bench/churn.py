@@ -24,7 +24,7 @@ def holdings(daemon: Daemon) -> dict[str, int]:
     scripts = {
         "processes": f"pgrep -cP {daemon.process.pid}",
         "descriptors": f"ls /proc/{daemon.process.pid}/fd | wc -l",
-        "descriptors of the egress process": f"ls /proc/{daemon.egress_pid()}/fd | wc -l",
+        "descriptors of an egress process": f"ls /proc/{daemon.egress_pids()[0]}/fd | wc -l",
         "threads": f"ls /proc/{daemon.process.pid}/task | wc -l",
         "mounts": "wc -l < /proc/mounts",
         "cgroups": f"ls -d {daemon.cgroup_folders('{slot,browser}-*')} | wc -l",

@@ -21,9 +21,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def cpu_seconds(daemon: Daemon) -> float:
-    """Of the daemon, its egress process and every VMM."""
+    """Of the daemon, its egress processes and every VMM."""
     assert daemon.process
-    pids = ",".join(map(str, [*daemon.jailed_pids(), daemon.process.pid, daemon.egress_pid()]))
+    pids = ",".join(map(str, [*daemon.jailed_pids(), daemon.process.pid, *daemon.egress_pids()]))
     stats = daemon.host.run(f"cat /proc/{{{pids}}}/stat")
     # User and system time, in hundredths of a second.
     ticks = (row.rpartition(")")[2].split()[11:13] for row in stats.splitlines())
@@ -31,9 +31,9 @@ def cpu_seconds(daemon: Daemon) -> float:
 
 
 def own_memory(daemon: Daemon) -> int:
-    """Of the daemon and its egress process."""
+    """Of the daemon and its egress processes."""
     assert daemon.process
-    files = (f"/proc/{pid}/status" for pid in (daemon.process.pid, daemon.egress_pid()))
+    files = (f"/proc/{pid}/status" for pid in (daemon.process.pid, *daemon.egress_pids()))
     return sum(kib_field(daemon.host.read(file), "RssAnon") for file in files)
 
 

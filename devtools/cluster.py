@@ -5,6 +5,7 @@ import contextlib
 import json
 import random
 import re
+import secrets
 import shlex
 import signal
 import sys
@@ -102,6 +103,8 @@ class Cluster(Daemon):
         stack.callback(self.database.stop)
         self.s3.wait()
         self.config |= self.s3.config() | {"database_url": self.database.url}
+        self.config["encryption_key_file"] = str(key_file := self.host.new_path("key"))
+        self.host.write(key_file, secrets.token_hex(32))
         self.config.setdefault("domain", f"sbx.localhost:{self.port}")
         # On one machine, a plain folder is a file system that all nodes share.
         if "volumes.folder" not in self.config:
@@ -183,7 +186,8 @@ class Cluster(Daemon):
 
     @property
     def bucket_root(self) -> str:
-        return "/{}/v1".format(*self.query("SELECT value FROM secrets WHERE name = 'cluster'")[0])
+        ((name,),) = self.query("SELECT value FROM secrets WHERE name = 'cluster'")
+        return f"/{name}/{'v1' if self.host.runs_release else 'v2'}"
 
     def owner(self, sandbox_id: str) -> Node:
         ((name,),) = self.query(f"SELECT node FROM sandboxes WHERE id = '{sandbox_id}'")

@@ -27,7 +27,7 @@ CRIU_SOURCE: Config = {
 #: It too comes from Debian's testing.
 BUILDAH_SOURCE: Config = {"builds.buildah_source": CRIU_SOURCE["container.criu_source"]}
 #: The first release refuses the keys that start so.
-NEWER_KEYS = ("builds.buildah_source", "volumes.", "browser.isolation")
+NEWER_KEYS = ("builds.buildah_source", "volumes.", "browser.isolation", "encryption_key_file")
 #: Under nested emulation, all is some ten times slower, and a second vCPU only adds to that.
 LAB_CONFIG: Config = {
     "base.cpus": 1,
@@ -186,7 +186,9 @@ class Daemon:
         source, target = shlex.quote(str(other.data_dir)), shlex.quote(str(self.data_dir))
         self.host.run(
             f"mkdir {target} && cp -al {source}/templates {target} "
-            f"&& cp -a {source}/sandboxd.db* {source}/api-key {target}"
+            f"&& cp -a {source}/sandboxd.db* {source}/api-key {target} "
+            # The first release has none.
+            f"&& find {source} -maxdepth 1 -name encryption-key -exec cp -at {target} {{}} +"
         )
 
     def metrics(self) -> dict[str, float]:
@@ -268,9 +270,11 @@ class Daemon:
     def slot_of(self, sandbox_id: str) -> str:
         return "slot-" + self.query(f"SELECT slot FROM sandboxes WHERE id = '{sandbox_id}'")[0][0]
 
-    def egress_pid(self) -> int:
+    def egress_pids(self) -> list[int]:
+        """One for each team that has had a guest lately, and a spare. The oldest comes first."""
         assert self.process
-        return int(self.host.run(f"pgrep -P {self.process.pid} -f 'sandboxd egress'"))
+        rows = self.host.run(f"ps --ppid {self.process.pid} --sort=start_time -o pid=,args=")
+        return [int(row.split()[0]) for row in rows.splitlines() if "sandboxd egress" in row]
 
     def volume_server_pids(self) -> set[int]:
         lists = f"/sys/fs/cgroup/{{,*/}}{self.cgroup}-volumes/cgroup.procs"

@@ -36,5 +36,5 @@ def use_small_disk(daemon: Daemon, mib: int, in_memory: bool = False) -> None:
     daemon.host.run(
         f"set -e; modprobe loop 2>/dev/null || true; mv {data} {outside}; cd {outside}; "
         f"{tmpfs if in_memory else ext4}; "
-        f"mv sandboxd.db* api-key {data}; ln -s $PWD/templates {data}"
+        f"mv sandboxd.db* *-key {data}; ln -s $PWD/templates {data}"
     )

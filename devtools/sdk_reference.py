@@ -30,6 +30,7 @@ names another module.
 | `Data` | Text, bytes, an open binary file, or an iterable of bytes |
 | `LocalPath` | A path on your own machine, as a string or a `Path` |
 | `OnText` | A function that takes a string, or `None` |
+| `SecretHosts` | A mapping from secrets' names to a host, or to a list of hosts |
 """
 
 TEXTS = [path.read_text() for path in SOURCE.rglob("*.py")]

@@ -103,7 +103,7 @@ def daemon_like(seed, config):
 
 
 @contextlib.contextmanager
-def connected_daemon(seed, config):
+def connected_daemon(seed, config, wrapper=""):
     """A running daemon, in a namespace whose only neighbours are stand-in servers."""
     host = seed.host
     with daemon_like(seed, {"egress.deny": [], **config}) as daemon:
@@ -111,14 +111,14 @@ def connected_daemon(seed, config):
         host.write(script, Path(internet.__file__).read_text())
         world = Process(host, f"python3 {script} {host.listen_ip} {daemon.port} {script}.files")
         try:
-            namespace = world.read_line().strip()
+            namespace, daemon.servers_namespace = world.read_line().split()
             # Without this, the daemon would be on the real network.
             assert namespace.startswith(f"/proc/{world.pid}/fd/")
             daemon.internet_files = f"{script}.files"
-            daemon.wrapper = f"nsenter --net={namespace}"
+            daemon.wrapper = f"{wrapper} nsenter --net={namespace}"
             daemon.listen = f"0.0.0.0:{internet.API_PORT}"
             daemon.start()
-            names = ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"]
+            names = ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL", "SANDBOXD_URL"]
             daemon.env |= dict.fromkeys(names, daemon.url)
             yield daemon
             daemon.stop()

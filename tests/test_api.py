@@ -111,7 +111,7 @@ def test_logs(daemon, sandbox):
     old = daemon.api.get(f"/sandboxes/{sandbox.sandbox_id}/logs").json()
     assert json.loads(old["logs"][1]["line"])["command"] == "/bin/bash -l -c exit 3"
     sandbox.kill()
-    assert logs() == ["sandbox started", "sandbox ended: it was killed"]
+    assert logs()[2:] == [ended, "sandbox ended: it was killed"]
 
 
 def test_a_wrong_key_is_refused(daemon):
@@ -179,7 +179,14 @@ BAD_CREATES = [
     (body(memoryMB=513), 400, "even number"),
     (body(cpuCount=0), 400, "cpuCount"),
     (body(volumeMounts=[{"name": "a", "path": "/a"}]), 404, "no volume 'a'"),
-    (body(network={"egressProxy": {"address": "proxy:1080"}}), 501, "network.egressProxy"),
+    (body(network={"egressProxy": {"address": "proxy"}}), 400, "egressProxy.address"),
+    (body(network={"egressProxy": {"address": "10.0.0.1:1080"}}), 400, "may not reach"),
+    (body(network={"egressProxy": {"address": "a.org:1", "password": "x"}}), 400, "go together"),
+    (body(network={"httpsPorts": [49983]}), 400, "httpsPorts"),
+    (body(network={"dnsServers": ["dns.example"]}), 400, "dnsServers"),
+    (body(network={"rules": {"*": []}}), 400, "'*'"),
+    (body(network={"rules": {"a.org": [{"transform": {"headers": {"Host": "b"}}}]}}), 400, "Host"),
+    (body(network={"secrets": {"none": ["a.org"]}}), 400, "no secret 'none'"),
 ]
 
 
@@ -204,7 +211,7 @@ def test_a_bad_route_or_query_names_its_cause(daemon):
         ("DELETE", "/templates/base", 400, "stock template"),
         ("GET", "/templates/base/tags/groups", 501, "templates"),
         ("POST", "/v2/templates", 501, "templates"),
-        ("GET", "/secrets", 501, "secrets"),
+        ("POST", "/access-tokens", 501, "access tokens"),
         ("PATCH", "/sandboxes", 405, "PATCH"),
         ("GET", "/nothing", 404, "no route GET /nothing"),
     ]:

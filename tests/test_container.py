@@ -232,7 +232,7 @@ def test_one_whose_memory_is_nearly_full_resumes(sandbox):
     wait_until(sandbox, "grep 2 out")
 
 
-def test_forked_memory_cannot_fill_the_hosts_disk_or_outlast_a_timeout(daemon):
+def test_forked_memory_cannot_fill_the_hosts_disk_and_is_frozen_at_the_timeout(daemon):
     sandbox = Sandbox.create(timeout=1800, lifecycle={"on_timeout": "pause"})
     program = """
 import os, time
@@ -247,7 +247,7 @@ time.sleep(3000)
         sandbox.pause()
     sandbox.set_timeout(0)
     wait_for("the pause", lambda: sandbox.get_info().state == "paused")
-    assert succeeds(sandbox.connect(), "test -e forked && ! pgrep -x python")
+    assert succeeds(sandbox.connect(), "test $(pgrep -cx python) = 21")
 
 
 def test_a_reused_slot_holds_nothing_of_its_last_tenant(new_daemon):
@@ -365,23 +365,63 @@ def test_without_criu_only_disks_are_saved_and_doctor_says_why(new_daemon):
     assert re.search("^no +CRIU +container.criu_source is empty", report, re.M)
 
 
-def test_what_criu_cannot_save_runs_on(sandbox):
-    # CRIU refuses a netlink socket that has an answer waiting.
+def hold_what_criu_cannot_save(sandbox):
+    """CRIU refuses a netlink socket that has an answer waiting."""
     program = """
 import socket, struct, time
 link = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
 link.send(struct.pack("IHHII", 32, 18, 0x301, 1, 0) + bytes(16))
-open("held", "w")
+open("held", "w").write("yes")
 time.sleep(3000)
 """
     sandbox.files.write("hold.py", program)
     holder = background(sandbox, "python hold.py")
-    wait_until(sandbox, "test -e held")
+    wait_until(sandbox, "test -s held")
+    return holder
+
+
+def test_what_criu_cannot_save_runs_on(sandbox):
+    holder = hold_what_criu_cannot_save(sandbox)
     with pytest.raises(SandboxException, match="CRIU failed"):
         sandbox.pause()
     assert [it.pid for it in sandbox.commands.list()] == [holder.pid]
     assert holder.kill()
     assert sandbox.pause()
+
+
+def test_what_criu_cannot_save_is_frozen_when_its_timeout_pauses_it(new_daemon):
+    daemon = new_daemon()
+    sandbox = Sandbox.create(timeout=600, lifecycle={"on_timeout": "pause"})
+    holder = hold_what_criu_cannot_save(sandbox)
+    holder.disconnect()
+
+    def info():
+        return daemon.api.get(f"/sandboxes/{sandbox.sandbox_id}").json()
+
+    def time_out():
+        sandbox.set_timeout(1)
+        wait_for("the pause", lambda: info()["state"] == "paused")
+        assert "frozen in memory" in str(info())
+
+    def pids():
+        return [it.pid for it in sandbox.connect(timeout=600).commands.list()]
+
+    time_out()
+    assert pids() == [holder.pid]
+
+    time_out()
+    daemon.stop("KILL")
+    daemon.start()
+    assert info()["state"] == "paused"
+    assert pids() == [holder.pid]
+
+    # A full stop leaves no process behind.
+    time_out()
+    daemon.stop()
+    daemon.start()
+    assert "frozen processes were lost" in str(info())
+    assert (pids(), run(sandbox, "cat held")) == ([], "yes")
+    assert_slots_match(daemon, 1)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The stock template `docker`, in a namespace whose only neighbours are stand-in servers."""
 
+import base64
 import re
 import subprocess
 import tarfile
@@ -8,13 +9,15 @@ from pathlib import Path
 import pytest
 from conftest import connected_daemon
 from e2b import Sandbox, SandboxException
-from support.guest import background, run, succeeds, visit, wait_until
+from support.api import StandIn, new_token
+from support.guest import background, out, run, succeeds, visit, wait_until
 from support.images import Image, busybox, debian, entry, tar
-from support.internet import ALPHA, BETA
+from support.internet import ALPHA, API, BETA
 
+import sandboxd
 from devtools.host import wait_for
 from devtools.services import postgres_folder
-from sandboxd import Recipe, Template
+from sandboxd import Network, Recipe, Secret, Template
 
 pytestmark = [pytest.mark.vm_only("containers refuse Docker"), pytest.mark.slow]
 
@@ -51,9 +54,17 @@ psql -h db -U db -d postgres -qAt -c 'create table if not exists notes (id seria
 
 
 @pytest.fixture(scope="module")
-def shared_daemon(seed):
+def api(seed):
+    return StandIn(seed.host)
+
+
+@pytest.fixture(scope="module")
+def shared_daemon(seed, api):
     seed.fetch("--docker")
-    with connected_daemon(seed, {"egress.dns_servers": [ALPHA]}) as daemon:
+    with (
+        connected_daemon(seed, {"egress.dns_servers": [ALPHA]}, api.trust) as daemon,
+        api.running(f"nsenter --net={daemon.servers_namespace}", API),
+    ):
         daemon.prepare("docker")
         yield daemon
 
@@ -98,6 +109,18 @@ def test_containers_obey_the_sandboxs_rules_and_limits_and_outlast_a_reboot(daem
     with pytest.raises(SandboxException, match="is rebooting"):
         run(sandbox, "sudo reboot")
     assert ALPHA in run(sandbox, "docker start --attach first")
+
+
+def test_the_engine_that_was_already_running_logs_in_with_a_secret(daemon, api):
+    Secret.set("token", token := new_token())
+    box, host = sandboxd.Sandbox.create("docker", timeout=3600), "api.example.org"
+    # With this, the engine has read the list of authorities before the team's is added.
+    login = f'echo "${{TOKEN:-none}}" | docker login -u me --password-stdin {host}'
+    assert "unknown authority" in box.run(login, timeout=600).stderr
+    box.set_network(Network(), secrets={"token": host})
+    assert "Login Succeeded" in out(box, login)
+    assert api.tokens()[-1] == (host, "Basic " + base64.b64encode(f"me:{token}".encode()).decode())
+    Secret.remove("token")
 
 
 def test_each_fork_of_a_running_compose_project_has_its_own_database(daemon):

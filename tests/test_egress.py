@@ -252,7 +252,7 @@ def test_bandwidth_is_capped_over_all_connections(sandbox):
 def test_the_rules_outlive_the_egress_process_and_the_daemon(daemon):
     sandbox = Sandbox.create(timeout=1800)
     sandbox.update_network({"deny_out": [BETA]})
-    daemon.host.run(f"kill -9 {daemon.egress_pid()}")
+    daemon.host.run(shlex.join(["kill", "-9", *map(str, daemon.egress_pids())]))
     wait_until(sandbox, f"curl -f {ALPHA}")
     assert not succeeds(sandbox, f"curl -f {BETA}")
 

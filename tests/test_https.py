@@ -84,11 +84,13 @@ def test_a_guests_port_is_served_by_http2_and_its_pages_cannot_call_the_api(daem
 
 def test_the_local_ca_vouches_for_its_own_domain_alone(daemon):
     ca, folder = exports(daemon)["NODE_EXTRA_CA_CERTS"], daemon.host.new_path("forged")
-    key = ca.removesuffix("pem") + "key"
-    assert daemon.host.run(f"stat -c %a {ca} {key}").split() == ["644", "600"]
+    assert daemon.host.run(f"stat -c %a {ca}").strip() == "644"
+    # Its own key is encrypted in the database, so this gives a copy of it another one.
+    daemon.host.run(f"{certify(folder, 'a')}; cd {folder}; mv key own")
+    daemon.host.run(f"openssl x509 -in {ca} -key {folder}/own -out {folder}/ca")
     forged = daemon.host.attempt(
-        f"{certify(folder, 'example.org')} -CA {ca} -CAkey {key} "
-        f"&& openssl verify -CAfile {ca} {folder}/cert"
+        f"{certify(folder, 'example.org')} -CA {folder}/ca -CAkey {folder}/own "
+        f"&& openssl verify -CAfile {folder}/ca {folder}/cert"
     )
     assert "permitted subtree violation" in forged.stderr
 

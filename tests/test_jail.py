@@ -94,8 +94,9 @@ def test_a_guest_can_use_all_of_its_memory_within_that_limit(sandbox):
     assert succeeds(sandbox, "dd if=/dev/zero of=/dev/null bs=350M count=1")
 
 
-def test_the_egress_process_has_no_privilege(daemon):
-    assert assert_unprivileged(daemon.host, daemon.egress_pid()) == str(daemon.first_uid)
+def test_the_egress_process_has_no_privilege(daemon, sandbox):
+    # The newest may be a spare that is just starting.
+    assert assert_unprivileged(daemon.host, daemon.egress_pids()[0]) == str(daemon.first_uid)
 
 
 @pytest.mark.vm_only("a container has a supervisor, which test_container.py covers")

@@ -8,7 +8,7 @@ from support.guest import TIMEOUT
 from support.quotas import operate
 
 from devtools.host import wait_for
-from sandboxd import Daemon, Sandbox, SandboxdError, Volume
+from sandboxd import Daemon, Sandbox, SandboxdError, Team, Volume
 
 pytestmark = pytest.mark.any_runtime
 
@@ -62,3 +62,33 @@ def test_a_key_expires_with_its_tokens(daemon):
     with pytest.raises(SandboxdError, match="has expired"):
         borrowed.info()
     assert box.run("true").ok
+
+
+def test_only_an_admin_key_makes_and_removes_keys_and_that_is_recorded(daemon):
+    key = operate(daemon, "key create --team admins --admin --name root --expires 1d").strip()
+    with httpx.Client(
+        base_url=daemon.url, headers={"Authorization": f"Bearer {key}"}, trust_env=False
+    ) as admin:
+        made = admin.post("/api-keys", json={"name": "ci"}).raise_for_status().json()
+        own, path = {"X-API-Key": made["key"]}, f"/api-keys/{made['id']}"
+        assert made["expiresAt"][:16] == listed(daemon, "root")["expiresAt"][:16]
+        assert [it["name"] for it in admin.get("/teams", headers=own).json()] == ["admins"]
+        assert admin.post("/api-keys", json={"name": "more"}, headers=own).status_code == 403
+        assert (
+            admin.delete(f"/api-keys/{daemon.api.get('/api-keys').json()[0]['id']}").status_code
+            == 404
+        )
+        admin.patch(path, json={"name": "nightly"}).raise_for_status()
+        keys = admin.get("/api-keys")
+        assert [it["name"] for it in keys.json()] == ["root", "nightly"]
+        assert made["key"] not in keys.text
+        admin.delete(path).raise_for_status()
+        assert admin.get("/teams", headers=own).status_code == 401
+    events = Team.events(types="key", daemon=Daemon(daemon.url, key))
+    assert [(it.type.split(".")[2], it.data["name"], it.key_name) for it in events] == [
+        ("created", "root", "operator"),
+        ("created", "ci", "root"),
+        ("renamed", "nightly", "root"),
+        ("removed", "nightly", "root"),
+    ]
+    operate(daemon, "team rm admins --force")

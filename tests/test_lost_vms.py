@@ -172,7 +172,7 @@ def test_a_power_cut_keeps_what_was_synced_and_what_was_acknowledged(new_daemon)
     host.run(
         f"set -e; mv {data} {outside}; mkdir {data}; cd {outside}; "
         f"mke2fs -q -t ext4 disk 3G; mount -o loop,commit=3000 disk {data}; "
-        f"mv sandboxd.db* api-key {data}; ln -s $PWD/templates {data}; sync -f {data}"
+        f"mv sandboxd.db* *-key {data}; ln -s $PWD/templates {data}; sync -f {data}"
     )
     try:
         daemon.start().use()

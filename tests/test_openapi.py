@@ -33,6 +33,10 @@ OWN_OPERATIONS = {
     "pullImage": "post /pulls",
     "listPulls": "get /pulls",
     "emptyBuildCache": "delete /build-cache",
+    "listEndedSandboxes": "get /ended-sandboxes",
+    "listEvents": "get /events",
+    "usage": "get /usage",
+    "usageAsCsv": "get /usage.csv",
 }
 
 
@@ -110,7 +114,9 @@ def test_each_of_our_operations_answers_as_it_says(daemon, cdp, sandbox):
             check(keyless.json(), spec["components"]["responses"]["Error"])
         reply = daemon.api.request(verb, path, json=body)
         assert reply.status_code == int(status), reply.text
-        if "content" in operation["responses"][status]:
+        if "text/csv" in operation["responses"][status].get("content", ()):
+            assert reply.headers["Content-Type"].startswith("text/csv")
+        elif "content" in operation["responses"][status]:
             check(reply.json(), operation["responses"][status])
         else:
             assert reply.content == b""

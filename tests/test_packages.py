@@ -46,7 +46,7 @@ def test_the_sdk_runs_from_its_wheel(daemon, tmp_path):
         bare = subprocess.run([python, "-Ic", f"import sandboxd.{extra}"], stderr=subprocess.PIPE)
         assert bare.stderr.decode().endswith(f"as `sandboxd[{extra}]`\n")
     shipped = {it.name for it in tmp_path.glob("env/lib/*/site-packages/sandboxd/**/*")}
-    assert {"py.typed", "tools.json", "page.js"} <= shipped
+    assert {"py.typed", "tools.json"} <= shipped
 
 
 def test_the_client_alone_needs_no_crate_of_the_daemons_or_of_linux():
@@ -74,7 +74,8 @@ def test_the_deb_serves_with_its_own_config(new_daemon, tmp_path, monkeypatch):
     needed = re.findall(
         r'^    \(".+", "(.+)"\),', (CHECKOUT / "pmem-base/src/tool.rs").read_text(), re.M
     )
-    assert {"libc6", "nftables", *needed} <= set(
+    # Debian always has coreutils.
+    assert {"libc6", "nftables", *needed} - {"coreutils"} <= set(
         re.split("[ ,\n]", run("dpkg-deb", "-f", deb, "Depends"))
     )
     links = [

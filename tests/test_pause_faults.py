@@ -201,7 +201,8 @@ def test_auto_restores_with_the_hypervisor_that_saved_and_starts_with_the_better
 
 @pytest.mark.vm_only("a container can't change its network")
 @pytest.mark.slow_on_qemu
-def test_a_silent_guest_is_not_paused_until_it_has_to_be(new_daemon):
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_a_silent_guest_is_not_paused_until_it_has_to_be(new_daemon, is_asked):
     daemon = new_daemon({"limits.hung_seconds": 5})
     sandbox = Sandbox.create(timeout=3000, lifecycle={"on_timeout": "pause"})
     silence = "echo kept > /file; sync; setsid sh -c 'sleep 1; ip link set eth0 down' &>/dev/null &"
@@ -212,7 +213,10 @@ def test_a_silent_guest_is_not_paused_until_it_has_to_be(new_daemon):
     assert reply.json()["error_code"] == "sandbox_snapshot_guest_agent_unresponsive"
     assert post(daemon, sandbox, "pause").status_code == 503
     assert sandbox.get_info().state == "running"
-    sandbox.set_timeout(0)
+    if is_asked:
+        post(daemon, sandbox, "pause", requireHealthyGuest=False).raise_for_status()
+    else:
+        sandbox.set_timeout(0)
     wait_for("the pause", lambda: sandbox.get_info().state == "paused")
     assert run(sandbox.connect(), "cat /file") == "kept"
 

@@ -99,7 +99,7 @@ def test_a_kill_on_a_full_disk_is_committed_or_refused(new_daemon):
     host.run(
         f"set -e; mv {data} {outside}; cd {outside}; "
         f"mount -o X-mount.mkdir -t tmpfs -o size=16m full {data}; "
-        f"mkdir slots snapshots; mv sandboxd.db* api-key {data}; ln -s $PWD/* {data}"
+        f"mkdir slots snapshots; mv sandboxd.db* *-key {data}; ln -s $PWD/* {data}"
     )
 
     def kill_when_full(sandbox):

@@ -1,5 +1,6 @@
 """A sandbox or a snapshot comes back in another size."""
 
+import e2b
 import pytest
 from support.guest import out
 
@@ -31,6 +32,19 @@ def test_a_sandbox_keeps_its_files_in_another_size_and_can_go_back(daemon):
     assert (size(child), out(child, "cat note")) == ((2, 1024), "before\nunsynced")
     box.roll_back(saved)
     assert (size(box), out(box, "cat note")) == (usual, "before")
+
+
+@pytest.mark.slow_on_qemu
+def test_e2bs_connect_resizes_only_a_paused_sandbox_and_only_by_a_reboot(daemon):
+    box, larger = Sandbox.create(timeout=3600), {"memory_mb": 1024}
+    out(box, "echo kept > note")
+    sandbox = e2b.Sandbox.connect(box.id, timeout=3600, on_resume=larger)
+    assert sandbox.get_info().memory_mb == 512
+    box.pause()
+    with pytest.raises(e2b.SandboxException, match="needs a boot"):
+        sandbox.connect(on_resume=larger)
+    sandbox.connect(3600, on_resume={"action": "reboot", **larger}, request_timeout=1800)
+    assert out(box, f"{TAKE_600_MIB} && cat note") == "kept"
 
 
 @pytest.mark.vm_only("a container's disk can't grow")

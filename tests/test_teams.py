@@ -6,7 +6,7 @@ import socket
 import httpx
 import pytest
 from e2b import Sandbox as Stock
-from support.guest import TIMEOUT, envd, visit
+from support.guest import TIMEOUT, background, envd, visit, wait_until
 from support.ports import EVERYWHERE, serve
 from support.quotas import MIB, key_of, new_team, operate, remove_key, with_data
 from websockets.exceptions import ConnectionClosed
@@ -65,6 +65,26 @@ class Holder:
         ]
 
 
+def own_secret(daemon, sandbox):
+    """The proxy sends it to the interpreter's port, in place of a client's token."""
+    server = """
+import http.server as h
+class Echo(h.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200), self.end_headers()
+        self.wfile.write(self.headers['X-Access-Token'].encode())
+h.HTTPServer(('', 49999), Echo).serve_forever()
+"""
+    sandbox.files.write("echo.py", server)
+    background(sandbox, "python echo.py")
+    wait_until(sandbox, "curl -f -H 'X-Access-Token: a' localhost:49999")
+    tokens = {
+        "X-Access-Token": sandbox._envd_access_token,
+        "E2B-Traffic-Access-Token": sandbox.traffic_access_token,
+    }
+    return visit(daemon, sandbox, 49999, headers=tokens).raise_for_status().text
+
+
 def test_removing_a_key_ends_what_was_got_with_it_and_nothing_else(daemon):
     leaving, staying = new_team(daemon, "two-keys"), new_team(daemon, "two-keys")
     box = Sandbox.create(timeout=1800, public=False, auto_resume=True, daemon=leaving)
@@ -72,7 +92,7 @@ def test_removing_a_key_ends_what_was_got_with_it_and_nothing_else(daemon):
     gone, kept = (Holder(daemon, team, box.id) for team in (leaving, staying))
     assert gone.statuses() == kept.statuses() == [200] * 6
     # An earlier release has handed this out, and root in the guest can read it.
-    ((secret,),) = daemon.query(f"SELECT access_token FROM sandboxes WHERE id = '{box.id}'")
+    secret = own_secret(daemon, kept.stock)
     with_secret = envd(daemon, kept.stock, **{"X-Access-Token": secret})
     assert with_secret.get("/envs").status_code == 200
     gone.open_streams()

@@ -20,4 +20,4 @@ pub use initramfs::{AGENT, write_initramfs};
 pub use kernel::Kernel;
 pub use libraries::{libraries_in_tree, parse_libraries};
 pub use ssh::SshServer;
-pub use stock::{BASE, DESKTOP, DOCKER, INTERPRETER, STOCK, Stock};
+pub use stock::{BASE, DESKTOP, DOCKER, INTERPRETER, MCP_GATEWAY, STOCK, Stock};

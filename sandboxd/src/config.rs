@@ -17,7 +17,7 @@ use sandboxd_server::ClientLimits;
 use serde::Deserialize;
 
 use crate::data_dir::DataDir;
-use crate::tls;
+use crate::{otlp, tls};
 
 const USUAL_FILE: &str = "/etc/sandboxd/config.toml";
 /// Leaves room above it for a uid for each slot and each browser.
@@ -67,10 +67,12 @@ pub struct Config {
     pub cloud_hypervisor: Download,
     pub debian_mirrors: Vec<String>,
     pub python_index: Option<String>,
-    /// The egress process runs as this uid, and slot n as this plus 1 plus n.
+    /// The egress processes run as this uid, and slot n as this plus 1 plus n.
     pub first_uid: u32,
     /// With `s3.bucket`, this makes the daemon a node of a cluster.
     pub database_url: Option<String>,
+    /// A single node makes one in its data folder if this is none.
+    pub encryption_key_file: Option<PathBuf>,
     pub s3: S3Settings,
     pub cluster: sandboxd_cluster::Settings,
     pub base: BaseSettings,
@@ -85,6 +87,8 @@ pub struct Config {
     pub container: ContainerSettings,
     pub clients: ClientLimits,
     pub egress: egress::Settings,
+    pub events: sandboxd_events::Settings,
+    pub otlp: otlp::Settings,
     pub tls: tls::Settings,
 }
 
@@ -102,6 +106,7 @@ impl Default for Config {
             // Above the ranges that systemd and subordinate ids use.
             first_uid: 1_900_000_000,
             database_url: None,
+            encryption_key_file: None,
             s3: S3Settings::default(),
             cluster: sandboxd_cluster::Settings::default(),
             base: BaseSettings::default(),
@@ -116,6 +121,8 @@ impl Default for Config {
             container: ContainerSettings::default(),
             clients: ClientLimits::default(),
             egress: egress::Settings::default(),
+            events: sandboxd_events::Settings::default(),
+            otlp: otlp::Settings::default(),
             tls: tls::Settings::default(),
         }
     }
@@ -185,6 +192,7 @@ impl Config {
         config.browser.check()?;
         config.volumes.check()?;
         config.clients.check()?;
+        config.otlp.check()?;
         config.cloud_hypervisor.check()?;
         ensure!(
             (65_536..=MAX_FIRST_UID).contains(&config.first_uid),

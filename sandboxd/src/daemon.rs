@@ -12,7 +12,8 @@ use sandboxd_builder::{BuildCache, BuildTools, Builds, Images};
 use sandboxd_cluster::{Cluster, Node, NodeParts, Replicator};
 use sandboxd_common::{Membership, Metrics, Standalone, Stop, Tasks, seconds};
 use sandboxd_converter::Converter;
-use sandboxd_driver::{BrowserVms, Host, VmDriver, wanted_slots};
+use sandboxd_driver::{BrowserVms, Host, Networks, Sampler, VmDriver, wanted_slots};
+use sandboxd_events::{Recorder, Webhooks};
 use sandboxd_governor::Governor;
 use sandboxd_jail::Refusals;
 use sandboxd_jail::browser::BrowserJails;
@@ -52,6 +53,7 @@ pub struct Daemon {
     pub images: Arc<Images>,
     pub volumes: Arc<Volumes>,
     pub driver: Arc<VmDriver>,
+    pub events: Arc<Recorder>,
     pub metrics: Arc<Metrics>,
     pub node: Option<Arc<Node>>,
     pub tasks: Tasks,
@@ -124,9 +126,18 @@ impl Daemon {
         .await?;
 
         // Processes and jails.
-        let egress_command = helper::Egress::command(config.first_uid, log_format);
-        let egress = Arc::new(Egress::new(egress_command, config.egress.clone()));
-        egress.start().await.context("starting the egress process")?;
+        let events = Recorder::new(store.clone(), config.events);
+        store.teams().await?.iter().for_each(|team| events.note_team(&team.id, &team.name));
+        let webhooks = Webhooks::new(events.clone(), config.egress.clone())?;
+        let (uid, recorder) = (config.first_uid, events.clone());
+        let egress = Egress::start(
+            move || helper::Egress::command(uid, log_format),
+            config.egress.clone(),
+            move |team, report| recorder.report(team, report),
+        );
+        let egress = egress.context("starting an egress process")?;
+        let networks = Arc::new(Networks { egress: egress.clone(), store: store.clone() });
+        let sampler = Sampler::new(events.clone());
         store.index_labels().await?;
         let mut records = store.active_sandboxes().await?;
         records.extend(store.taken_over_from(&sandboxd_jail::leases(&data.slots())?).await?);
@@ -204,6 +215,8 @@ impl Daemon {
             admission: admission.clone(),
             browsers: browsers.clone(),
             governor,
+            networks: networks.clone(),
+            sampler: sampler.clone(),
             volumes: volumes.clone(),
             metrics: metrics.clone(),
             idle_after: config.pause.idle_seconds.map(seconds),
@@ -217,6 +230,7 @@ impl Daemon {
             artifacts: artifacts.clone(),
             driver: driver.clone(),
             membership,
+            events: events.clone(),
             metrics: metrics.clone(),
             tasks: tasks.clone(),
         });
@@ -268,7 +282,13 @@ impl Daemon {
         tasks.spawn_until_stopped(scheduler.clone().keep_forgetting_ended());
         tasks.spawn_until_stopped(build_cache.keep_trimming());
         tasks.spawn_until_stopped(volumes.clone().keep_up());
+        tasks.spawn_until_stopped(egress.keep_up());
+        tasks.spawn_until_stopped(networks.keep_fresh());
+        tasks.spawn_until_stopped(sampler.keep_sampling());
+        tasks.spawn_until_stopped(events.clone().keep_writing());
+        tasks.spawn_until_stopped(webhooks.keep_sending(tasks.clone()));
         Ok(Self {
+            events,
             store,
             sandboxes,
             scheduler,
@@ -310,6 +330,7 @@ impl Daemon {
             node.set_ready(false).await;
         }
         self.tasks.stop(how).await;
+        self.events.close().await;
         self.browsers.close().await;
         // Closing a pool for the second time does nothing.
         self.templates.launcher.slots.close().await;

@@ -1,4 +1,4 @@
-//! The hidden commands that the daemon starts: its egress process, each browser's service, each
+//! The hidden commands that the daemon starts: each team's egress process, each browser's service, each
 //! volume's server, and a node's pager.
 
 use std::ffi::OsString;
@@ -12,6 +12,9 @@ use sandboxd_volume_server::Storage;
 
 use crate::logging::LogFormat;
 use sandboxd_cli::single_thread;
+
+/// Each team has its own process.
+const MAX_EGRESS_THREADS: usize = 8;
 
 #[derive(Debug, clap::Args)]
 pub struct Egress {
@@ -73,10 +76,13 @@ impl Egress {
     }
 
     pub fn run(self) -> Result<()> {
+        let threads = std::thread::available_parallelism()?.get().min(MAX_EGRESS_THREADS);
         sandboxd_jail::confine_service(self.uid)?;
         self.log_format.install();
         let daemon = std::io::stdin().as_fd().try_clone_to_owned()?;
-        Ok(tokio::runtime::Runtime::new()?.block_on(sandboxd_net::egress::serve(daemon))?)
+        let mut tokio = tokio::runtime::Builder::new_multi_thread();
+        let tokio = tokio.worker_threads(threads).enable_all().build()?;
+        Ok(tokio.block_on(sandboxd_net::egress::serve(daemon))?)
     }
 }
 

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
 use crate::data_dir::DataDir;
+use crate::encryption::Keys;
 
 const FILE: &str = "node.json";
 const FORMAT: u32 = 1;
@@ -51,7 +52,7 @@ impl Identity {
         };
         check_name("a node", &name).context("cluster.name")?;
         let store = Store::connect(url, &name).await?;
-        let cluster_id = store.secret("cluster", &random_hex::<8>()).await?;
+        let cluster_id = store.agree_on("cluster", &random_hex::<8>()).await?;
         let Some(known) = known else {
             let new = Self { format: FORMAT, name, folder_id: random_hex::<16>(), cluster_id };
             return data.write(FILE, &serde_json::to_vec(&new)?).map(|()| (store, new));
@@ -87,8 +88,12 @@ pub async fn import(data: &DataDir, config: &Config, url: &str) -> Result<Import
     if !data.has_database() {
         bail!("this data folder has no database of its own, so `sandboxd serve` joins it as it is");
     }
+    let keys = Keys::read(data, config, true)?;
     let (single, (store, identity)) =
         (data.store().await?, Identity::connect(data, config, url).await?);
+    keys.unlock(data, &store).await?;
+    keys.unlock(data, &single).await?;
+    single.encrypt_earlier_rows().await?;
     let imported = store.import(&single, &identity.folder_id).await.context("copying the rows")?;
     single.close().await;
     data.retire_database().map(|()| imported)

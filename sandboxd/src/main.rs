@@ -7,10 +7,12 @@ mod config;
 mod daemon;
 mod data_dir;
 mod disk_use;
+mod encryption;
 mod heap;
 mod helper;
 mod identity;
 mod logging;
+mod otlp;
 mod runtimes;
 mod tls;
 

@@ -54,6 +54,7 @@ def test_its_data_folder_opens(host, runtime, flags):
         daemon.start()
         assert (pid in daemon.jailed_pids()) == bool(flags)
         sandbox = check(stored)
+        assert not host.attempt(f"grep -ls välue {daemon.data_dir}/sandboxd.db*").stdout
         run(sandbox, "echo newer > newer; sync")
         host.run(f"kill -9 {daemon.vmm_pid(sandbox.sandbox_id)}")
         wait_for("its loss", lambda: sandbox.get_info().state == "paused")
@@ -82,3 +83,20 @@ def test_its_database_and_bucket_open_on_empty_nodes(host, runtime):
             node.start()
         introduce(cluster)
         check(stored)
+        wait_for("the rows to be encrypted", lambda: "välue" not in cluster.database.dump())
+        assert "PRIVATE KEY" not in cluster.database.dump()
+
+        def plain_objects():
+            root = cluster.bucket_root.replace("/v2", "/v1")
+            return [
+                it for name in cluster.s3.names(root) for it in cluster.s3.names(f"{root}/{name}")
+            ]
+
+        wait_for("the objects to be encrypted", lambda: not plain_objects(), 600)
+        for node in cluster.nodes:
+            assert node.stop() == 0
+            host.run(f"rm -r {node.data_dir}")
+        for node in cluster.nodes:
+            node.start()
+        introduce(cluster)
+        assert run(Sandbox.create(stored.snapshot), release.ASK) == "in-memory-42 42"

@@ -2,8 +2,8 @@
 
     test -- loopback -- this relay -- [daemon's namespace] -- veth -- [the servers' namespace]
 
-Run as root with the port to relay. It prints the path of the daemon's namespace. Everything goes
-away when it exits. It uses the standard library alone, since it also runs in the lab host.
+Run as root with the port to relay. It prints the paths of both namespaces. Everything goes away
+when it exits. It uses the standard library alone, since it also runs in the lab host.
 """
 
 import contextlib
@@ -23,6 +23,8 @@ CLONE_NEWNET = 0x40000000
 API_PORT = 3000
 # The "public" addresses are from the ranges that are reserved for documentation.
 HOST, GATEWAY = "203.0.113.1", "203.0.113.2"
+#: This one is for `api_server.py`.
+API = "198.51.100.3"
 ALPHA, BETA, BANNED = "198.51.100.1", "198.51.100.2", "198.51.100.66"
 PRIVATE, MIRROR, LINK_LOCAL = "10.9.0.1", "10.8.0.1", "169.254.7.7"
 HOST_IN_MIRRORS_RANGE = "10.8.0.2"
@@ -30,6 +32,7 @@ IPV6 = "2001:db8::2"
 NAMES = {
     "alpha.example.org": [ALPHA],
     "deep.sub.example.org": [ALPHA],
+    "api.example.org": [API],
     "beta.example.net": [BETA],
     "mirror.example.net": [MIRROR],
     "private.example.org": [PRIVATE],
@@ -83,6 +86,7 @@ class Web(SimpleHTTPRequestHandler):
 
 class DualStackWeb(ThreadingHTTPServer):
     address_family = socket.AF_INET6
+    allow_reuse_port = True
     server_bind = socketserver.TCPServer.server_bind
 
     def handle_error(self, *_):
@@ -181,7 +185,7 @@ def main(listen, port, folder):
 
     theirs = new_namespace()
     addresses = [ALPHA, BETA, BANNED, PRIVATE, MIRROR, LINK_LOCAL]
-    ip(theirs, *(f"address add {address}/32 dev lo" for address in addresses))
+    ip(theirs, *(f"address add {address}/32 dev lo" for address in [*addresses, API]))
     secure = DualStackWeb(("::", 443), web)
     secure.socket = tls_context(folder).wrap_socket(
         secure.socket, server_side=True, do_handshake_on_connect=False
@@ -216,7 +220,7 @@ def main(listen, port, folder):
     for server in servers:
         spawn(server.serve_forever)
 
-    print(ours, flush=True)
+    print(ours, theirs, flush=True)
     while True:
         spawn(relay, listener.accept()[0])
 

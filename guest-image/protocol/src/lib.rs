@@ -69,6 +69,9 @@ pub const NET_SYSCTLS: [(&str, &str); 3] = [
 /// Where a guest finds its browser. The host knows a caller by its slot, so this holds no secret.
 pub const BROWSER: SocketAddrV4 = SocketAddrV4::new(GATEWAY_IP, 9222);
 
+/// Where the agent sends an [`UnseenExit`], as JSON in one datagram.
+pub const UNSEEN_EXITS: SocketAddrV4 = SocketAddrV4::new(GATEWAY_IP, CONTROL_PORT);
+
 /// The variable that has a sandbox's id. A guest that no user has lacks it.
 pub const SANDBOX_ID_VARIABLE: &str = "E2B_SANDBOX_ID";
 
@@ -219,7 +222,7 @@ impl Copy {
 }
 
 /// The guest's own view of its resources. Sizes are in bytes.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sample {
     pub unix_seconds: i64,
     pub cpu_count: u32,
@@ -238,6 +241,13 @@ pub enum Level {
     Info,
     Warn,
     Error,
+}
+
+/// The end of a command whose first client has gone, so that the daemon can't see it pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct UnseenExit {
+    pub pid: u32,
+    pub exit_code: i32,
 }
 
 /// One line of a sandbox's log.

@@ -138,7 +138,7 @@ pub const DESKTOP: Stock = Stock {
 };
 
 /// It has Docker's files without being built on `docker`, because containers can run it too.
-const MCP_GATEWAY: Stock = Stock {
+pub const MCP_GATEWAY: Stock = Stock {
     name: "mcp-gateway",
     description: "base, with Docker and a gateway to MCP servers on port 50005",
     parent: Some(&BASE),

@@ -10,7 +10,8 @@ use crate::UnknownFields;
 pub struct Pause {
     /// If false, only its files are kept, and it boots when it resumes.
     pub memory: Option<bool>,
-    /// It has no effect, because a pause always fails if the guest doesn't answer.
+    /// If false, a guest that doesn't answer is paused with its disk alone. Otherwise the pause
+    /// fails, and the sandbox runs on.
     pub require_healthy_guest: Option<bool>,
     #[serde(flatten)]
     #[schema(ignore)]

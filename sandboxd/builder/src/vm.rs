@@ -56,6 +56,7 @@ impl BuildVm {
 
     pub async fn boot(
         BuildTools { templates, settings, .. }: &BuildTools,
+        team: &sandboxd_store::TeamId,
         manifest: Manifest,
         layers: Vec<PathBuf>,
         empty_disk: &Path,
@@ -68,7 +69,7 @@ impl BuildVm {
         fs::hard_link(empty_disk, template.folder.join(&template.manifest.disk.file)).await?;
         let spec = MachineSpec { disk, state: State::Off, ..MachineSpec::of(template.clone()) };
         let machine = start(launcher, &spec).await?;
-        let _egress = launcher.attach_for_build(&machine).await?;
+        let _egress = launcher.attach_for_build(Some(team), &machine).await?;
         let vm = Self { _egress, machine, template, env, has_operators_files: files.is_some() };
         if let Some(files) = files {
             vm.copy(&Copy::all_to(operator::FOLDER), files.finish()?).await?;

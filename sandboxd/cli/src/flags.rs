@@ -50,3 +50,11 @@ pub fn seconds(text: &str) -> Result<u32, &'static str> {
     let seconds = unit.and_then(|unit| number.parse::<u32>().ok()?.checked_mul(unit));
     seconds.ok_or("use a whole number of seconds, or a time such as 30m, 12h or 7d")
 }
+
+/// From a date, a time with its zone, or how long ago it was.
+pub fn time(text: &str) -> Result<jiff::Timestamp, &'static str> {
+    let ago = |it: u32| jiff::Timestamp::now() - std::time::Duration::from_secs(it.into());
+    let exact = text.parse().or_else(|_| format!("{text}T00:00:00Z").parse()).ok();
+    let form = "use a time such as 2h for two hours ago, 2027-01-31, or 2027-01-31T12:00:00Z";
+    exact.or_else(|| seconds(text).ok().map(ago)).ok_or(form)
+}

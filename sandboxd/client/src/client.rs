@@ -95,14 +95,23 @@ impl Client {
     ) -> Result<Vec<T>> {
         let (mut all, mut paging) = (Vec::new(), Paging::default());
         loop {
-            let reply = open(self.request(Method::GET, path).query(filter).query(&paging)).await?;
-            let next = reply.headers().get(NEXT_TOKEN_HEADER);
-            paging.next_token = next.map(|it| String::from_utf8_lossy(it.as_bytes()).into());
-            all.extend(json::<Vec<T>>(reply, MAX_DAEMON_BYTES).await?);
+            all.extend(self.page(path, filter, &mut paging).await?);
             if paging.next_token.is_none() {
                 return Ok(all);
             }
         }
+    }
+
+    pub(crate) async fn page<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        filter: &impl Serialize,
+        paging: &mut Paging,
+    ) -> Result<Vec<T>> {
+        let reply = open(self.request(Method::GET, path).query(filter).query(paging)).await?;
+        let next = reply.headers().get(NEXT_TOKEN_HEADER);
+        paging.next_token = next.map(|it| String::from_utf8_lossy(it.as_bytes()).into());
+        json(reply, MAX_DAEMON_BYTES).await
     }
 
     pub(crate) async fn post<T: DeserializeOwned>(

@@ -3,10 +3,12 @@
 
 mod client;
 mod error;
+mod events;
 mod guest;
 mod http;
 mod process;
 mod sandboxes;
+mod secrets;
 mod templates;
 mod volumes;
 

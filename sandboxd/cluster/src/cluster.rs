@@ -52,14 +52,19 @@ impl Cluster {
             hypervisor,
             pager,
         } = options;
-        let credentials = store.secret("peers", &peers::new_credentials()?).await?;
-        let bucket = bucket::Bucket::new(&s3, &cluster_id)?;
+        let credentials = store.shared_secret("peers", &peers::new_credentials()?).await?;
+        let key = store.bucket_key()?;
+        let bucket = bucket::Bucket::new(&s3, &cluster_id, &key)?;
         // An outage is no reason not to start, but a mistake in the settings is.
         bucket.check().await.context("trying the bucket (s3)")?;
         let shared =
             settings.shared_pool.as_ref().map(|it| it.join(format!("sandboxd-{cluster_id}")));
-        let setup =
-            pager::Setup { credentials: credentials.clone(), s3, cluster_id: cluster_id.clone() };
+        let setup = pager::Setup {
+            credentials: credentials.clone(),
+            s3,
+            cluster_id: cluster_id.clone(),
+            key,
+        };
         let pager = Arc::new(Pager::new(
             folder.clone(),
             shared.as_ref().map(|it| it.join(pager::FILE_STORE)),

@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 
 use sandboxd_jail::{Found, Lease, Wanted};
-use sandboxd_machine::{Machine, egress_rules};
+use sandboxd_machine::Machine;
 use sandboxd_sandbox::Resources;
 use sandboxd_store::SandboxRecord;
 
@@ -16,7 +16,9 @@ use crate::vm::RunningVm;
 /// What to keep of each slot that one of these sandboxes needs. Only a VM of a sandbox that `node`
 /// still owns may run on. Of the others, the disk is kept.
 pub fn wanted_slots(records: &[SandboxRecord], node: &str) -> HashMap<Lease, Wanted> {
-    let wanted = |record: &SandboxRecord| match record.paused.is_none() && record.node == node {
+    let wanted = |record: &SandboxRecord| match (record.paused.is_none() || record.is_frozen())
+        && record.node == node
+    {
         true => (lease_of(record), Wanted::Vmm),
         false => (lease_of(record), Wanted::Files),
     };
@@ -49,10 +51,7 @@ impl VmDriver {
                 }
             };
             tracing::info!(id = record.id, slot = record.slot, "adopted");
-            let egress = match egress_rules(&record.spec.network) {
-                Ok(rules) => self.host.attach(vm.jailed.namespace(), &rules).await,
-                Err(_) => None,
-            };
+            let egress = self.host.networks.attach(record, vm.jailed.namespace()).await;
             let vm = RunningVm::adopt(self.host.clone(), Machine::new(vm), egress, record).await;
             let resources = Resources { vm: Some(Box::new(vm)), ..Resources::default() };
             adopted.insert(record.id.clone(), resources);

@@ -9,11 +9,11 @@ use sandboxd_artifacts::Artifacts;
 use sandboxd_common::{Metrics, Result};
 use sandboxd_governor::Governor;
 use sandboxd_machine::Launcher;
-use sandboxd_net::Namespace;
-use sandboxd_net::egress::{Attachment, Rules};
 use sandboxd_snapshot::Snapshot;
 use sandboxd_store::SandboxRecord;
 use sandboxd_volumes::Volumes;
+
+use crate::{Networks, Sampler};
 
 #[derive(Debug)]
 pub struct Host {
@@ -23,19 +23,14 @@ pub struct Host {
     pub browsers: Arc<BrowserPool>,
     pub governor: Arc<Governor>,
     pub volumes: Arc<Volumes>,
+    pub networks: Arc<Networks>,
+    pub sampler: Arc<Sampler>,
     pub metrics: Arc<Metrics>,
     /// A guest that does nothing for this long is reported as idle.
     pub idle_after: Option<Duration>,
 }
 
 impl Host {
-    /// Gives a guest its way out to the network. A sandbox runs even if this fails, and the watch
-    /// on its VM tries again.
-    pub(crate) async fn attach(&self, namespace: &Namespace, rules: &Rules) -> Option<Attachment> {
-        let attached = self.launcher.egress.attach(namespace, rules).await;
-        attached.inspect_err(|error| tracing::warn!("connecting egress: {error}")).ok()
-    }
-
     /// The snapshot that a sandbox was started from. A new one links to its disk layers and pages.
     pub(crate) async fn base_of(&self, record: &SandboxRecord) -> Result<Option<Arc<Snapshot>>> {
         let Some(base) = &record.base else {

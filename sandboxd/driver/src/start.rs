@@ -15,6 +15,7 @@ use sandboxd_templates::Templates;
 
 use crate::host::Host;
 use crate::machine_spec::{self, StartKind};
+use crate::network::Prepared;
 use crate::standby::Standbys;
 use crate::vm::RunningVm;
 
@@ -46,7 +47,9 @@ impl Driver for VmDriver {
             (identity.is_for_reading, identity.mounts) = (is_for_reading, plan.mounts.clone());
             identity
         };
-        let (machine, egress, kind) = self.launch(source, record, &identity, watch).await?;
+        let network = self.host.networks.prepare(record).await?;
+        let (machine, egress, kind) =
+            self.launch(source, record, &network, &identity, watch).await?;
         let connect = volumes.connect(plan, &machine, record.first_start.is_none());
         let mounts = launcher.with_timeout(async { Ok(connect.await?) }).await?;
         if kind == StartKind::Boot && fault.is_some() {
@@ -66,6 +69,14 @@ impl Driver for VmDriver {
         let pid = jailed.pid();
         let mut vm = Box::new(RunningVm::new(self.host.clone(), machine, egress, record));
         vm.mounts = mounts;
+        if let Some(certificate) = network.certificate.filter(|_| !is_for_reading) {
+            match vm.guest.trust(record, &certificate, false).await {
+                Err(error) if record.first_start.is_none() => return Err(error),
+                // It has the authority already, unless its rules are new. Its disk may be full.
+                Err(error) => tracing::warn!("{error}"),
+                Ok(()) => watch.lap("trust"),
+            }
+        }
         Ok(Started { vm, kind: kind.label(), pid })
     }
 
@@ -106,6 +117,10 @@ impl VmDriver {
         self.host.launcher.hypervisor()
     }
 
+    pub fn networks(&self) -> &crate::Networks {
+        &self.host.networks
+    }
+
     pub fn pressure(&self) -> Pressure {
         self.host.governor.pressure()
     }
@@ -126,18 +141,18 @@ impl VmDriver {
         &self,
         source: &StartSource,
         record: &SandboxRecord,
+        network: &Prepared,
         identity: &(impl Fn(StartKind) -> Identity + Sync),
         watch: &mut Stopwatch,
     ) -> Result<(Machine, Option<Attachment>, StartKind)> {
         let (launcher, manifest) = (&self.host.launcher, &source.template().manifest);
-        let rules = egress_rules(&record.spec.network)?;
         launcher.check_isolation(manifest)?;
         let hand_out = async |vm: AnonymousVm, kind| {
             let namespace = vm.jailed().namespace().clone();
             let attach = async {
                 // The guest gets its call first, and works on it meanwhile.
                 tokio::task::yield_now().await;
-                self.host.attach(&namespace, &rules).await
+                network.attach(record, &namespace).await
             };
             let (machine, egress) =
                 tokio::join!(vm.identify(identity(kind), &manifest.defaults), attach);

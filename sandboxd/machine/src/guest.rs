@@ -42,7 +42,7 @@ impl Guest {
     pub fn new(machine: &Machine, browsers: Arc<BrowserPool>, record: &SandboxRecord) -> Self {
         Self {
             browser: Browser::new(browsers, machine.link.clone(), record),
-            http: Http::new(machine.link.clone(), !record.spec.network.hide_localhost_ports),
+            http: Http::new(machine.link.clone(), &record.spec.network),
             reports: Reports::default(),
             link: machine.link.clone(),
             meter: machine.vm.jailed.meter(),
@@ -92,6 +92,21 @@ impl Guest {
         let copied = copied.unwrap_or_else(|| Err(anyhow!("it took over {INSTALL_TIMEOUT:?}")));
         // The usual cause is a full disk.
         copied.map_err(|error| Error::Conflict(format!("installing {wanted}: {error:#}")))
+    }
+
+    /// Makes the guest trust its team's authority. `is_update` says that its rules have changed since
+    /// it started.
+    pub async fn trust(
+        &self,
+        record: &SandboxRecord,
+        certificate: &str,
+        is_update: bool,
+    ) -> Result<(), Error> {
+        let install = crate::trust::install(&self.link, record, certificate, is_update);
+        let done = self.link.timeout(AGENT_TIMEOUT, install).await;
+        let done =
+            done.unwrap_or_else(|| Err(anyhow!("the guest did not answer in {AGENT_TIMEOUT:?}")));
+        done.map_err(|error| Error::Conflict(format!("{error:#}")))
     }
 
     /// Resolves when the VM is gone, by a pause or a rollback too.

@@ -3,6 +3,7 @@
 use std::error::Error as _;
 use std::io::ErrorKind;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -15,6 +16,9 @@ use hyper_util::client::legacy::Client;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use sandboxd_net::{PooledStream, ReplyBody, exchange};
+use sandboxd_store::Network;
+use tokio_rustls::client::TlsStream;
+use tokio_util::either::Either;
 
 use crate::control::{Control, GuestBody};
 use crate::link::{Link, Stream};
@@ -47,9 +51,10 @@ pub struct Http {
 }
 
 impl Http {
-    /// With `to_loopback`, servers that listen only on the guest's loopback are reached too.
-    pub fn new(link: Link, to_loopback: bool) -> Self {
-        let connector = Connector { link, to_loopback };
+    pub fn new(link: Link, network: &Network) -> Self {
+        let (to_loopback, https_ports) =
+            (!network.hide_localhost_ports, network.https_ports[..].into());
+        let connector = Connector { link, to_loopback, https_ports };
         let [client, brief_client] =
             [IDLE_TIMEOUT, BRIEF_IDLE_TIMEOUT].map(|idle| connector.client(Some(idle)));
         Self { connector, client, brief_client, pooled_ports: vec![ENVD_PORT].into() }
@@ -108,6 +113,7 @@ fn copy_if_repeatable(request: &Request<GuestBody>) -> Option<Request<GuestBody>
 struct Connector {
     link: Link,
     to_loopback: bool,
+    https_ports: Arc<[u16]>,
 }
 
 impl Connector {
@@ -151,7 +157,7 @@ pub async fn dial(
 }
 
 impl tower::Service<Uri> for Connector {
-    type Response = TokioIo<PooledStream<Stream>>;
+    type Response = TokioIo<PooledStream<Either<Stream, Box<TlsStream<Stream>>>>>;
     type Error = Unreachable;
     type Future = BoxFuture<'static, Result<Self::Response, Unreachable>>;
 
@@ -163,11 +169,31 @@ impl tower::Service<Uri> for Connector {
     }
 
     fn call(&mut self, uri: Uri) -> Self::Future {
-        let Self { link, to_loopback } = self.clone();
+        let Self { link, to_loopback, https_ports } = self.clone();
         let connected = async move {
             // An HTTP server never speaks first.
-            let (_, stream) = dial(&link, uri.port_u16().unwrap_or(80), to_loopback).await?;
-            Ok(TokioIo::new(PooledStream::new(stream, Stream::as_fd)))
+            let port = uri.port_u16().unwrap_or(80);
+            let (_, plain) = dial(&link, port, to_loopback).await?;
+            let stream = match https_ports.contains(&port) {
+                true => {
+                    let secured = link.timeout(CONNECT_TIMEOUT, crate::tls::connect(plain)).await;
+                    let secured = secured.unwrap_or_else(|| Err(ErrorKind::TimedOut.into()));
+                    let failed = |error| {
+                        Unreachable::Failed(format!(
+                            "it is among httpsPorts, and TLS failed: {error}"
+                        ))
+                    };
+                    Either::Right(Box::new(secured.map_err(failed)?))
+                }
+                false => Either::Left(plain),
+            };
+            Ok(TokioIo::new(PooledStream::new(
+                stream,
+                |stream: &Either<Stream, Box<TlsStream<Stream>>>| match stream {
+                    Either::Left(plain) => plain.as_fd(),
+                    Either::Right(secured) => Box::as_ref(secured).get_ref().0.as_fd(),
+                },
+            )))
         };
         connected.boxed()
     }

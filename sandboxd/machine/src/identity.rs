@@ -7,11 +7,15 @@ use anyhow::Result;
 use sandboxd_snapshot::Defaults;
 use sandboxd_store::{SandboxRecord, random_bytes, random_hex};
 
+use crate::trust;
+
 #[derive(Clone, Debug)]
 pub struct Identity {
     hostname: String,
     pub(crate) access_token: Option<String>,
     env: BTreeMap<String, String>,
+    /// The template's variables take precedence over these.
+    fallback_env: BTreeMap<String, String>,
     /// Why the guest has booted, if its last VM was lost. It goes to the sandbox's log.
     boot_reason: Option<String>,
     /// Whether the guest only serves the files of a paused sandbox.
@@ -28,11 +32,13 @@ impl Identity {
         ];
         let mut env = common_env();
         env.extend(ours.map(|(name, value)| (name.to_owned(), value.to_owned())));
+        env.extend(trust::placeholder_variables(record));
         env.extend(record.spec.env.clone());
         Self {
             hostname: record.id.clone(),
             access_token: record.access_token.clone(),
             env,
+            fallback_env: trust::bundle_variables(record),
             boot_reason: boot_reason.map(Into::into),
             is_for_reading: false,
             mounts: Vec::new(),
@@ -45,6 +51,7 @@ impl Identity {
             hostname: random_hex::<8>(),
             access_token: Some(random_hex::<32>()),
             env: common_env(),
+            fallback_env: BTreeMap::new(),
             boot_reason: None,
             is_for_reading: false,
             mounts: Vec::new(),
@@ -60,7 +67,10 @@ impl Identity {
             entropy: random_bytes(),
             hostname: self.hostname,
             access_token: self.access_token,
-            env: defaults.env.clone().into_iter().chain(self.env).collect(),
+            env: [self.fallback_env, defaults.env.clone(), self.env]
+                .into_iter()
+                .flatten()
+                .collect(),
             user: defaults.user.clone(),
             workdir: defaults.workdir.clone(),
             boot_reason: self.boot_reason,

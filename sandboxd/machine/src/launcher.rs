@@ -17,7 +17,7 @@ use sandboxd_runtime::{MachineSpec, Runtime, State};
 use sandboxd_snapshot::{
     Agent, Defaults, Disk, Hypervisor, Isolation, Manifest, Memory, Recipe, Root, Shape, files,
 };
-use sandboxd_store::Network;
+use sandboxd_store::TeamId;
 
 use crate::anonymous::AnonymousVm;
 use crate::control::Control;
@@ -226,8 +226,13 @@ impl Launcher {
     }
 
     /// Gives a build's VM a way out to the network, on which only the operator's rules apply.
-    pub async fn attach_for_build(&self, machine: &Machine) -> Result<Attachment> {
-        Ok(self.egress.attach(machine.vm.jailed.namespace(), &Rules::default()).await?)
+    pub async fn attach_for_build(
+        &self,
+        team: Option<&TeamId>,
+        machine: &Machine,
+    ) -> Result<Attachment> {
+        let egress = self.egress.of_team(team.map_or("", TeamId::as_str));
+        Ok(egress.attach(None, machine.vm.jailed.namespace(), &Rules::default()).await?)
     }
 
     /// Gives up on `work` after `start.timeout_seconds`.
@@ -236,10 +241,4 @@ impl Launcher {
             |_| anyhow!("the VM did not answer in {:?} (start.timeout_seconds)", self.timeout);
         tokio::time::timeout(self.timeout, work).await.map_err(late)?
     }
-}
-
-/// Parses a sandbox's rules for outbound traffic.
-pub fn egress_rules(network: &Network) -> Result<Rules, Error> {
-    let internet = network.allow_internet_access.unwrap_or(true);
-    Rules::parse(&network.allow_out, &network.deny_out, internet).map_err(Error::Invalid)
 }

@@ -123,7 +123,7 @@ pub trait Vm: Debug + Send + Sync {
     async fn unpause(&mut self);
 
     /// Applies a change of the sandbox's spec.
-    async fn reconfigure(&mut self, old: &SandboxSpec, new: &SandboxSpec);
+    async fn reconfigure(&mut self, old: &SandboxSpec, new: &SandboxRecord) -> Result<()>;
 
     /// Whether no request holds the guest, and it has done nothing since it was last looked at.
     fn is_idle(&mut self) -> bool;

@@ -7,9 +7,10 @@ use jiff::Timestamp;
 use parking_lot::RwLock;
 use sandboxd_artifacts::OpenSnapshot;
 use sandboxd_common::{Error, Result};
+use sandboxd_events::asker;
 use sandboxd_machine::{Guest, egress_rules};
 use sandboxd_snapshot::Shape;
-use sandboxd_store::{Keep, Network, SandboxRecord, SandboxSpec};
+use sandboxd_store::{Actor, Keep, Network, SandboxRecord, SandboxSpec};
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
 const REQUEST_QUEUE: usize = 16;
@@ -19,8 +20,8 @@ pub struct Sandbox {
     pub(crate) record: RwLock<Arc<SandboxRecord>>,
     /// None from the moment that a pause begins.
     pub(crate) guest: RwLock<Option<Arc<Guest>>>,
-    requests: mpsc::Sender<Request>,
-    kills: mpsc::Sender<Reply>,
+    requests: mpsc::Sender<Asked<Request>>,
+    kills: mpsc::Sender<Asked<Reply>>,
     /// Set before a kill cuts a step short, whose caller then gets no answer.
     pub(crate) is_killed: AtomicBool,
     /// Set when its task has left it for the next daemon.
@@ -40,7 +41,16 @@ pub struct Connect {
     pub keep: Keep,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Pause {
+    pub keep: Keep,
+    /// If false, a guest that doesn't answer is paused with its disk, as a power cut would leave it.
+    pub needs_healthy_guest: bool,
+}
+
 pub type Reply<T = ()> = oneshot::Sender<Result<T>>;
+/// With the API key that has asked.
+pub type Asked<T> = (T, Option<Actor>);
 pub type EditSpec = Box<dyn FnOnce(&mut SandboxSpec) -> Result<()> + Send>;
 
 /// A guest that has booted from a copy of a paused sandbox's disk. It stays while this is held.
@@ -52,7 +62,7 @@ pub struct DiskCopy {
 pub enum Request {
     SetDeadline(Deadline, Reply),
     EditSpec(EditSpec, Reply),
-    Pause(Keep, Reply),
+    Pause(Pause, Reply),
     Connect(Connect, Reply<bool>),
     Reach(Reply<Arc<Guest>>),
     CopyDisk(Reply<Option<Arc<DiskCopy>>>),
@@ -75,7 +85,7 @@ impl Sandbox {
     /// Also returns its queues of requests and of kills.
     pub(crate) fn new(
         record: SandboxRecord,
-    ) -> (Arc<Self>, mpsc::Receiver<Request>, mpsc::Receiver<Reply>) {
+    ) -> (Arc<Self>, mpsc::Receiver<Asked<Request>>, mpsc::Receiver<Asked<Reply>>) {
         let (kills, kill_queue) = mpsc::channel(REQUEST_QUEUE);
         let (requests, queue) = mpsc::channel(REQUEST_QUEUE);
         let sandbox = Self {
@@ -148,17 +158,16 @@ impl Sandbox {
     /// reset.
     pub async fn set_egress(&self, network: Network) -> Result<()> {
         egress_rules(&network)?;
-        let Network { allow_internet_access, allow_out, deny_out, .. } = network;
-        self.edit_spec(move |spec| {
-            let inbound = std::mem::take(&mut spec.network);
-            spec.network = Network { allow_internet_access, allow_out, deny_out, ..inbound };
-        })
-        .await
+        self.edit_spec(move |spec| spec.network.replace_outbound(network)).await
     }
 
     /// Returns once the snapshot would survive a power cut.
     pub async fn pause(&self, keep: Keep) -> Result<()> {
-        self.ask(|reply| Request::Pause(keep, reply)).await
+        self.pause_with(Pause { keep, needs_healthy_guest: true }).await
+    }
+
+    pub async fn pause_with(&self, pause: Pause) -> Result<()> {
+        self.ask(|reply| Request::Pause(pause, reply)).await
     }
 
     /// Pauses it whatever its team's quotas say, and with its disk alone if need be.
@@ -175,7 +184,7 @@ impl Sandbox {
     /// afterwards. It goes before other requests, and cuts a save or a start short.
     pub async fn kill(&self) -> Result<()> {
         let (reply, answer) = oneshot::channel();
-        let _ = self.kills.send(reply).await;
+        let _ = self.kills.send((reply, asker())).await;
         self.wait_for(answer).await
     }
 
@@ -212,7 +221,7 @@ impl Sandbox {
     async fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> Result<T> {
         let (reply, answer) = oneshot::channel();
         // If the task has ended, the reply is dropped here.
-        let _ = self.requests.send(request(reply)).await;
+        let _ = self.requests.send((request(reply), asker())).await;
         self.wait_for(answer).await
     }
 

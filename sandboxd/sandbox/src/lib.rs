@@ -26,6 +26,6 @@ mod task;
 pub use driver::{
     AfterSave, Driver, Observation, RestoreMode, Save, StartSource, Started, StoppedVm, Vm,
 };
-pub use handle::{Connect, DiskCopy, Sandbox};
+pub use handle::{Connect, DiskCopy, Pause, Sandbox};
 pub use registry::{OwnershipGuard, Registry};
 pub use task::{Resources, Services};

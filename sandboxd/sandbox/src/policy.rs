@@ -99,7 +99,11 @@ pub fn decide(record: &SandboxRecord, event: Event) -> Action {
         (Event::Ready, _) if paused.timeout == PausedTimeout::Held => Action::ReleaseTimeout,
         (Event::Connect, _) => Action::Resume,
         // Anybody may send traffic, so traffic never boots a sandbox that has lost its memory.
-        (Event::Traffic | Event::SetTimeout, _) if paused.keep == Keep::Disk => Action::Refuse,
+        (Event::Traffic | Event::SetTimeout, _)
+            if paused.keep == Keep::Disk && !paused.is_frozen =>
+        {
+            Action::Refuse
+        }
         (Event::SetTimeout, Cause::Shutdown) => Action::Resume,
         (Event::Traffic, Cause::Idle | Cause::Shutdown) => Action::Resume,
         (Event::Traffic, Cause::Owner) if spec.auto_resume => Action::Resume,

@@ -7,6 +7,7 @@ use anyhow::Context;
 use sandboxd_admission::Size;
 use sandboxd_artifacts::{Name, Need};
 use sandboxd_common::{Error, Result, Stopwatch, catch_panic, seconds};
+use sandboxd_events::{asker, with_asker};
 use sandboxd_sandbox::{Resources, RestoreMode, Sandbox, StartSource};
 use sandboxd_snapshot::Shape;
 use sandboxd_store::{
@@ -15,6 +16,7 @@ use sandboxd_store::{
 use sandboxd_templates::{Dataset, Resize, Templates};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
+use tracing::Instrument;
 
 use crate::Scheduler;
 use crate::resize::other_shape;
@@ -123,20 +125,24 @@ impl Scheduler {
     ) -> Result<Arc<Sandbox>> {
         let (this, (mut reply, created)) = (self.clone(), oneshot::channel());
         // In a task, since only that can tidy up after a caller that hangs up.
-        self.services.tasks.spawn(async move {
-            let can_ask_again = request.idempotency.is_some();
-            let abandoned = async {
-                tokio::select! {
-                    _ = this.services.tasks.stopping() => {}
-                    () = reply.closed(), if !can_ask_again => {}
+        self.services.tasks.spawn(with_asker(
+            asker(),
+            async move {
+                let can_ask_again = request.idempotency.is_some();
+                let abandoned = async {
+                    tokio::select! {
+                        _ = this.services.tasks.stopping() => {}
+                        () = reply.closed(), if !can_ask_again => {}
+                    }
+                };
+                let created = catch_panic(this.create_unless(abandoned, source, request)).await;
+                let result = created.map_err(Error::from).flatten();
+                if let (Err(Ok(unwanted)), false) = (reply.send(result), can_ask_again) {
+                    let _ = unwanted.kill().await;
                 }
-            };
-            let created = catch_panic(this.create_unless(abandoned, source, request)).await;
-            let result = created.map_err(Error::from).flatten();
-            if let (Err(Ok(unwanted)), false) = (reply.send(result), can_ask_again) {
-                let _ = unwanted.kill().await;
             }
-        });
+            .in_current_span(),
+        ));
         created.await.map_err(|_| Error::stopping())?
     }
 
@@ -199,8 +205,10 @@ impl Scheduler {
         services.store.insert_sandbox(&record).await.context("recording the sandbox")?;
         watch.lap("record");
         services.metrics.started(started.kind, &watch);
+        services.events.created(&record);
         tracing::info!(
             id = record.id,
+            team = &*services.events.team_name(&record.team),
             template = record.template_id,
             kind = started.kind,
             slot = record.slot,

@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use futures_util::{StreamExt, stream};
 use sandboxd_artifacts::OpenSnapshot;
 use sandboxd_common::{Error, Result};
+use sandboxd_events::{asker, with_asker};
 use sandboxd_sandbox::{RestoreMode, Sandbox, StartSource};
 use sandboxd_store::{Keep, SandboxRecord, SandboxSpec};
 use tokio::sync::oneshot;
@@ -104,7 +105,7 @@ impl Scheduler {
         let (at_once, (reply, forked)) =
             (admission.limits.concurrent_starts.get(), oneshot::channel::<Children>());
         // In a task, since only that can tidy up after a caller that hangs up.
-        self.services.tasks.spawn(async move {
+        self.services.tasks.spawn(with_asker(asker(), async move {
             let wanted = stream::iter(0..count).take_while(|_| ready(!reply.is_closed()));
             let children = wanted.map(|_| placement.start_child(&snapshot, mode, &request));
             // They join the queue a few at a time, so that they neither fill it nor time out in it.
@@ -114,7 +115,7 @@ impl Scheduler {
                     tracing::warn!(id = child.id, "killing a fork that nobody waits for: {error}");
                 }
             }
-        });
+        }));
         forked.await.map_err(|_| Error::panicked())
     }
 }

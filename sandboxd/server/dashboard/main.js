@@ -2,9 +2,11 @@
 
 import { call, hasKey, request, signIn, signOut, takeRefusal } from "./api.js";
 import { byId, repeat, setText } from "./dom.js";
+import { showHistory } from "./history.js";
 import { hasNotice, notify, reviewNotice } from "./notice.js";
 import { showQuotas } from "./quotas.js";
 import { holdLayout, showSandboxes } from "./sandboxes.js";
+import { showSecrets } from "./secrets.js";
 import { showSnapshots } from "./snapshots.js";
 import { showMemory, showStarts } from "./summary.js";
 import { showTemplates } from "./templates.js";
@@ -12,13 +14,12 @@ import { showVolumes } from "./volumes.js";
 
 const REFRESH_MILLIS = 2000;
 const THEME = "sandboxd.theme";
+const VIEWS = { history: showHistory, templates: showTemplates, snapshots: showSnapshots, volumes: showVolumes, secrets: showSecrets };
 const root = document.documentElement;
 let latest = 0;
 
 async function load(view, turn) {
-  if (view === "templates") return showTemplates();
-  if (view === "snapshots") return showSnapshots();
-  if (view === "volumes") return showVolumes();
+  if (view in VIEWS) return VIEWS[view]();
   const overview = await call("GET", "/sandboxd/v1/overview");
   const quotas = await call("GET", "/sandboxd/v1/quotas");
   if (turn !== latest) return;
@@ -33,7 +34,7 @@ async function load(view, turn) {
 }
 
 async function refresh() {
-  const view = ["templates", "snapshots", "volumes"].find((it) => location.hash === `#${it}`) ?? "sandboxes";
+  const view = Object.keys(VIEWS).find((it) => location.hash === `#${it}`) ?? "sandboxes";
   try {
     if (hasKey()) await load(view, ++latest);
     else if (hasNotice()) await request("/health");

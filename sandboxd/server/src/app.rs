@@ -7,6 +7,7 @@ use sandboxd_builder::{Builds, Images};
 use sandboxd_cluster::Node;
 use sandboxd_common::Metrics;
 use sandboxd_driver::VmDriver;
+use sandboxd_events::Recorder;
 use sandboxd_sandbox::Registry;
 use sandboxd_scheduler::Scheduler;
 use sandboxd_store::Store;
@@ -27,6 +28,7 @@ pub struct App {
     pub images: Arc<Images>,
     pub volumes: Arc<Volumes>,
     pub driver: Arc<VmDriver>,
+    pub events: Arc<Recorder>,
     pub metrics: Arc<Metrics>,
     pub limiter: Limiter,
     pub keys: Arc<Keys>,

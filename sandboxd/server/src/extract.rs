@@ -11,6 +11,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use futures_util::TryStreamExt;
 use sandboxd_api::{API_KEY_HEADER, IDEMPOTENCY_KEY_HEADER};
 use sandboxd_common::Error;
+use sandboxd_events::note_asker;
 use sandboxd_sandbox::Sandbox;
 use sandboxd_store::{Store, TeamId, VolumeRecord, now};
 use serde::de::DeserializeOwned;
@@ -68,9 +69,17 @@ impl FromRequestParts<Arc<App>> for Caller {
         if !parts.method.is_safe() {
             caller.refuse_read_only()?;
         }
+        note_asker(caller.key.actor());
+        tracing::Span::current().record("team", &*app.events.team_name(&caller.team));
         parts.extensions.insert(caller.clone());
         Ok(caller)
     }
+}
+
+/// Prometheus sends a key as a bearer token, and so does E2B's CLI for its routes about teams.
+pub fn key_in(headers: &HeaderMap) -> Option<&[u8]> {
+    let bearer = || headers.get(header::AUTHORIZATION)?.as_bytes().strip_prefix(b"Bearer ");
+    headers.get(API_KEY_HEADER).map(|it| it.as_bytes()).or_else(bearer)
 }
 
 /// It asks the database, so a key is refused from the moment that it is removed.
@@ -78,19 +87,20 @@ async fn authenticate(app: &App, headers: &HeaderMap) -> Result<Caller, ApiError
     let refuse = |why: &str| {
         ApiError::new(StatusCode::UNAUTHORIZED, format!("{why}; `sandboxd env` prints a valid one"))
     };
-    let given =
-        headers.get(API_KEY_HEADER).ok_or_else(|| refuse("the X-API-Key header has no API key"))?;
-    if let Some(name) = app.keys.operators_team(given.as_bytes()) {
+    let given = key_in(headers).ok_or_else(|| refuse("the X-API-Key header has no API key"))?;
+    if let Some(name) = app.keys.operators_team(given) {
         let missing = format!("there is no team '{name}'; `sandboxd team ls` lists them");
         let team = app.store.team_named(name).await?.ok_or(ApiError::bad_request(missing))?;
+        app.events.note_team(&team.id, &team.name);
         return Ok(Caller { team: team.id, key: app.keys.table().operator.clone() });
     }
     let unknown = || refuse("this server does not know the API key");
-    let record = app.store.key(given.as_bytes()).await?.ok_or_else(unknown)?;
+    let record = app.store.key(given).await?.ok_or_else(unknown)?;
     if let Some(time) = record.options.expires_at.filter(|&time| time <= now()) {
         return Err(refuse(&format!("the API key has expired at {time:.0}")));
     }
     app.keys.note_use(&record);
+    app.events.note_team(&record.team_id, &record.team);
     let (team, hash) = (record.team_id, record.hash);
     let key = app.keys.find(|table| table.by_hash(&hash)).await;
     let key = key.ok_or_else(|| Error::Busy("this node has yet to load the API key".into()))?;
@@ -109,11 +119,8 @@ impl FromRequestParts<Arc<App>> for Monitor {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
-        // Prometheus sends a key as a bearer token. The table answers while the database is down.
-        let bearer = parts.headers.get(header::AUTHORIZATION);
-        let bearer = bearer.and_then(|it| it.as_bytes().strip_prefix(b"Bearer "));
-        let given = parts.headers.get(API_KEY_HEADER).map(|it| it.as_bytes()).or(bearer);
-        let has_key = given.is_some_and(|given| {
+        // The table answers while the database is down.
+        let has_key = key_in(&parts.headers).is_some_and(|given| {
             app.keys.operators_team(given).is_some()
                 || app.keys.table().by_hash(&Store::hash_of_key(given)).is_some()
         });
@@ -190,7 +197,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Origin {
     }
 }
 
-/// A create that is repeated with the same key returns the same sandbox.
+/// A request that is repeated with the same key takes effect once, and gets the same answer.
 pub struct IdempotencyKey(pub Option<String>);
 
 impl<S: Send + Sync> FromRequestParts<S> for IdempotencyKey {

@@ -25,6 +25,7 @@ mod proxy;
 mod reply;
 mod routes;
 mod table;
+mod trace;
 
 pub use app::App;
 pub use keys::Keys;

@@ -27,6 +27,9 @@ use tower::ServiceExt;
 use crate::app::App;
 use crate::body::drain;
 use crate::cluster::{self, Owners, peer};
+use sandboxd_events::with_asker;
+use tracing::Instrument;
+
 use crate::dispatch::answer_here;
 use crate::error::ApiError;
 use crate::extract::IsLocal;
@@ -36,6 +39,7 @@ use crate::limits::{Account, Socket, Ticket, UnreadFrames, meter_reply};
 use crate::proxy::Destination;
 use crate::routes;
 use crate::table::Routes;
+use crate::trace;
 
 /// The protocol's name in TLS.
 pub const HTTP2: &[u8] = b"h2";
@@ -270,18 +274,21 @@ impl Server {
                 return refusal.into_response();
             }
         };
+        let span = trace::span_of(routes, &parts, &target);
         let request = Request::from_parts(parts, body);
-        let answer = pin!(async {
+        let answer = async {
             match &app.node {
                 Some(node) => {
                     Box::pin(cluster::route(app, node, routes, owners, target, request)).await
                 }
                 None => answer_here(app, routes.router.clone(), target, request).await,
             }
-        });
-        match turn {
+        };
+        let answer = pin!(with_asker(None, answer).instrument(span.clone()));
+        let response = match turn {
             Some(turn) => turn.spend_on(app, answer).await,
             None => answer.await,
-        }
+        };
+        trace::finish(span, response)
     }
 }

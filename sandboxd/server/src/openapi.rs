@@ -134,6 +134,7 @@ impl Describe for Shared {}
 impl Describe for Origin {}
 impl Describe for HeaderMap {}
 impl Describe for Parts {}
+impl Describe for axum::http::Uri {}
 impl Describe for Request {}
 /// The path itself names its parameters.
 impl<T> Describe for Id<T> {}
@@ -159,6 +160,12 @@ impl Describe for Owned {
 impl Describe for OpenVolume {
     fn describe(it: &mut Description) {
         it.operation.security = Some(vec![SecurityRequirement::new(VOLUME_TOKEN, [""; 0])]);
+    }
+}
+
+impl Describe for reply::Csv {
+    fn describe(it: &mut Description) {
+        it.answer(200, None).content.insert("text/csv".into(), RefOr::T(Content::default()));
     }
 }
 
@@ -259,4 +266,4 @@ macro_rules! signatures {
     )*};
 }
 
-signatures! { () (A) (A, B) (A, B, C) (A, B, C, D) (A, B, C, D, E) }
+signatures! { () (A) (A, B) (A, B, C) (A, B, C, D) (A, B, C, D, E) (A, B, C, D, E, G) }

@@ -34,6 +34,9 @@ pub struct Connected {
     pub has_resumed: bool,
 }
 
+/// A table, as CSV with a header.
+pub struct Csv(pub Vec<u8>);
+
 /// A file's content.
 pub struct Download {
     pub bytes: u64,
@@ -82,6 +85,12 @@ impl IntoResponse for Connected {
 impl<T> IntoResponse for Relayed<T> {
     fn into_response(self) -> Response {
         self.0
+    }
+}
+
+impl IntoResponse for Csv {
+    fn into_response(self) -> Response {
+        ([(header::CONTENT_TYPE, "text/csv; charset=utf-8")], self.0).into_response()
     }
 }
 

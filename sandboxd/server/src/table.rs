@@ -44,7 +44,7 @@ pub struct Table {
 /// A finished table.
 pub struct Routes {
     pub router: Router,
-    nodes: matchit::Router<Vec<(Method, AnsweredBy)>>,
+    nodes: matchit::Router<(&'static str, Vec<(Method, AnsweredBy)>)>,
 }
 
 impl Table {
@@ -99,13 +99,18 @@ impl Table {
     pub fn build(self, app: Arc<App>) -> Routes {
         let mut nodes = matchit::Router::new();
         for (path, methods) in self.nodes {
-            nodes.insert(path, methods).expect("the router has accepted the same paths");
+            nodes.insert(path, (path, methods)).expect("the router has accepted the same paths");
         }
         Routes { router: self.router.with_state(app), nodes }
     }
 }
 
 impl Routes {
+    /// Such as `/sandboxes/{id}`. It is empty if no route has the path.
+    pub fn pattern(&self, path: &str) -> &'static str {
+        self.nodes.at(path).map_or("", |found| found.value.0)
+    }
+
     /// Also returns the path's `{id}`, or an empty string if it has none.
     pub fn answered_by<'a>(&'a self, method: &Method, path: &'a str) -> (AnsweredBy, &'a str) {
         let Ok(found) = self.nodes.at(path) else {
@@ -113,7 +118,7 @@ impl Routes {
         };
         // The router answers HEAD with the handler for GET.
         let method = if method == Method::HEAD { &Method::GET } else { method };
-        let route = found.value.iter().find(|route| route.0 == method);
+        let route = found.value.1.iter().find(|route| route.0 == method);
         (route.map_or(AnsweredBy::AnyNode, |route| route.1), found.params.get("id").unwrap_or(""))
     }
 }

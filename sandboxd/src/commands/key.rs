@@ -3,13 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use sandboxd_store::{KeyOptions, KeyRecord, Store, check_name, now};
+use sandboxd_store::{KeyOptions, KeyRecord, Store, check_key_name, check_name, now};
 use serde_json::json;
 
 use super::{open_database, print, single_thread, wait_for_daemons};
 use crate::config::Options;
-
-const MAX_NAME_BYTES: usize = 128;
 
 #[derive(Debug, clap::Args)]
 pub struct Key {
@@ -32,6 +30,9 @@ enum Verb {
         /// It can list and describe, but change nothing. It gets no working token, and no sandbox's log
         #[arg(long)]
         read_only: bool,
+        /// It can also make, rename and remove its team's keys through the API
+        #[arg(long, conflicts_with = "read_only")]
+        admin: bool,
         /// After this time, such as 12h or 90d, it ends as if it were removed
         #[arg(long, value_name = "TIME", value_parser = sandboxd_cli::seconds)]
         expires: Option<u32>,
@@ -63,17 +64,15 @@ impl Key {
 impl Verb {
     async fn run(self, store: &Store) -> Result<()> {
         match self {
-            Self::Create { team, name, read_only, expires, json } => {
+            Self::Create { team, name, read_only, admin, expires, json } => {
                 check_name("a team", &team)?;
-                ensure!(
-                    name.len() <= MAX_NAME_BYTES && !name.contains(char::is_control),
-                    "a key's name has at most {MAX_NAME_BYTES} bytes, and no control characters"
-                );
+                check_key_name(&name).map_err(anyhow::Error::msg)?;
                 let expires_at = expires.map(|it| now() + Duration::from_secs(it.into()));
-                let options = KeyOptions { name, is_read_only: read_only, expires_at };
+                let options =
+                    KeyOptions { name, is_read_only: read_only, is_admin: admin, expires_at };
                 let key = Store::generate_key();
                 let team = team.to_ascii_lowercase();
-                store.add_key_with(&team, &key, options).await?;
+                store.add_key_with(&team, &key, options, Some(operator())).await?;
                 if json {
                     print::json(&json!({"key": key, "team": team}))?
                 } else {
@@ -90,7 +89,7 @@ impl Verb {
             }
             Self::Rm { id } => {
                 ensure!(
-                    store.remove_key(&id).await?,
+                    store.remove_key(&id, Some(operator())).await?,
                     "no key has the id '{id}'; see `sandboxd key ls`"
                 );
                 wait_for_daemons().await;
@@ -98,6 +97,10 @@ impl Verb {
         }
         Ok(())
     }
+}
+
+fn operator() -> sandboxd_store::Actor {
+    sandboxd_store::Actor { id: "0".repeat(12), name: "operator".into() }
 }
 
 fn time(time: Option<jiff::Timestamp>) -> Option<String> {
@@ -110,6 +113,7 @@ fn view(key: KeyRecord) -> serde_json::Value {
         "key": format!("e2b_...{}", key.suffix),
         "name": key.options.name,
         "readOnly": key.options.is_read_only,
+        "admin": key.options.is_admin,
         "createdAt": time(Some(key.created_at)),
         "expiresAt": time(key.options.expires_at),
         "lastUsedAt": time(key.last_used_at),
@@ -118,10 +122,14 @@ fn view(key: KeyRecord) -> serde_json::Value {
 }
 
 fn row(key: KeyRecord) -> [String; 8] {
-    let KeyOptions { name, is_read_only, expires_at } = key.options;
+    let KeyOptions { name, is_read_only, is_admin, expires_at } = key.options;
     let [created, expires, used] = [Some(key.created_at), expires_at, key.last_used_at]
         .map(|it| time(it).unwrap_or_else(|| "never".into()));
-    let access = if is_read_only { "read-only" } else { "full" };
+    let access = match (is_read_only, is_admin) {
+        (true, _) => "read-only",
+        (_, true) => "admin",
+        _ => "full",
+    };
     [
         key.id,
         format!("e2b_...{}", key.suffix),

@@ -7,6 +7,7 @@ mod key;
 mod node;
 mod pool;
 mod prepare;
+mod rotate;
 mod serve;
 mod team;
 
@@ -36,6 +37,8 @@ pub enum Cli {
     Doctor(doctor::Doctor),
     /// Create, list and remove API keys
     Key(key::Key),
+    /// Replace the key of the local certificate authority, or that of a cluster's nodes
+    Rotate(rotate::Rotate),
     /// List, limit, suspend and remove teams
     Team(team::Team),
     /// List and drain a cluster's nodes, or move this daemon's data into one
@@ -84,6 +87,7 @@ impl Cli {
             Self::Env(env) => env.run(),
             Self::Doctor(doctor) => return doctor.run(),
             Self::Key(key) => key.run(),
+            Self::Rotate(rotate) => rotate.run(),
             Self::Team(team) => team.run(),
             Self::Node(node) => node.run(),
             Self::Df(df) => df.run(),

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use browser_pool::Chromium;
-use guest_image::{BASE, Buildah, DESKTOP, DOCKER, INTERPRETER, Kernel, SshServer};
+use guest_image::{BASE, Buildah, DESKTOP, DOCKER, INTERPRETER, Kernel, MCP_GATEWAY, SshServer};
 use sandboxd_runtime::{Bundle, Choice, Criu, Selection};
 use serde_json::json;
 
@@ -23,6 +23,9 @@ pub struct Prepare {
     /// Also build the files of the template desktop
     #[arg(long)]
     desktop: bool,
+    /// Also build the files of the template mcp-gateway
+    #[arg(long)]
+    mcp_gateway: bool,
     /// Also fetch Buildah, which builds Dockerfiles
     #[arg(long)]
     buildah: bool,
@@ -70,6 +73,7 @@ impl Prepare {
             "interpreter": self.interpreter.then(|| INTERPRETER.image(&cache, &debian)).transpose()?,
             "docker": self.docker.then(|| DOCKER.image(&cache, &debian)).transpose()?,
             "desktop": self.desktop.then(|| DESKTOP.image(&cache, &debian)).transpose()?,
+            "mcp_gateway": self.mcp_gateway.then(|| MCP_GATEWAY.image(&cache, &debian)).transpose()?,
             "buildah": self.buildah.then(|| Buildah::image(&cache, &config.builds.buildah_source)).transpose()?,
             "ssh": self.ssh.then(|| SshServer::archive(&cache, &debian)).transpose()?,
             "browser": chromium.map(|it| it.root),

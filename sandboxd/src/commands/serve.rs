@@ -21,7 +21,7 @@ use crate::helper;
 use crate::identity::Identity;
 use crate::logging::LogFormat;
 use crate::runtimes::Runtimes;
-use crate::{heap, tls};
+use crate::{encryption, heap, tls};
 
 pub const CONTAINER_HINT: &str =
     "for code that you trust with this host's kernel, `--runtime container` runs at native speed";
@@ -49,7 +49,8 @@ impl Serve {
         let mut config = self.options.load()?;
         config.listen = self.listen.unwrap_or(config.listen);
         require_root()?;
-        self.log_format.install();
+        let exporters = config.otlp.start()?;
+        self.log_format.install_exporting(exporters.as_ref());
         allow_many_files()?;
 
         let host = config.host();
@@ -102,7 +103,9 @@ impl Serve {
             bind(address).with_context(|| format!("listening on {address} (cluster.listen)"))
         };
         let peers = config.database_url.as_ref().map(listen_for_peers).transpose()?;
+        let encryption_keys = encryption::Keys::read(data, &config, config.database_url.is_some())?;
         let (store, identity) = Identity::open_store(data, &config).await?;
+        encryption_keys.unlock(data, &store).await?;
         data.ensure_first_key(&store).await?;
         if self.rebuild_templates {
             store.forget_captured_templates(true).await?;
@@ -112,16 +115,14 @@ impl Serve {
         let host = host.trim_end_matches('.');
         let mut signing_key = sandboxd_store::random_bytes();
         if identity.is_some() {
-            let secret = store.secret("uploads", &sandboxd_store::random_hex::<32>()).await?;
+            let secret =
+                store.shared_secret("uploads", &sandboxd_store::random_hex::<32>()).await?;
             signing_key = blake3::hash(secret.as_bytes()).into();
-            if config.tls.certificate.is_none() {
-                tls::LocalCa::share(data, host, &store).await?;
-            }
         }
         let operator_key = blake3::derive_key("sandboxd operator key", &signing_key);
         let operator_key = blake3::Hash::from(operator_key).to_string();
         data.save_operator_key(&operator_key)?;
-        let (tls, ca_file) = tls::acceptor(&config.tls, host, data)?;
+        let (tls, ca_file) = tls::acceptor(&config.tls, host, data, &store).await?;
         endpoint.ca_file = ca_file;
         data.save_endpoint(&endpoint)?;
         let join = identity.map(|identity| {
@@ -143,6 +144,8 @@ impl Serve {
             Options { config, data, runtimes, store, cluster, log_format, refusals: None };
         let daemon = Daemon::open(options).await?;
 
+        daemon.tasks.spawn_until_stopped(encryption::encrypt_earlier_rows(daemon.store.clone()));
+
         let work = async {
             daemon.prepare(config).await?;
             let listener: TcpListener =
@@ -161,6 +164,7 @@ impl Serve {
                 images: daemon.images.clone(),
                 volumes: daemon.volumes.clone(),
                 driver: daemon.driver.clone(),
+                events: daemon.events.clone(),
                 metrics: daemon.metrics.clone(),
                 limiter: Limiter::start(&config.clients, memory, daemon.metrics.clone()),
                 node: daemon.node.clone(),

@@ -6,13 +6,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use jiff::SignedDuration;
-use jiff::tz::TimeZone;
 use rcgen::{
-    BasicConstraints, CertificateParams, CidrSubnet, DnType, ExtendedKeyUsagePurpose,
-    GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose, NameConstraints, date_time_ymd,
+    BasicConstraints, CidrSubnet, ExtendedKeyUsagePurpose, GeneralSubtree, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose, NameConstraints,
 };
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use sandboxd_net::egress::certificate_params as params;
 use sandboxd_store::Store;
 
 use crate::data_dir::DataDir;
@@ -29,7 +28,8 @@ pub struct LocalCa {
 }
 
 impl LocalCa {
-    pub fn open(data: &DataDir, host: &str) -> Result<Self> {
+    /// Its key lies in the database, so all nodes of a cluster have the same.
+    pub async fn open(data: &DataDir, host: &str, store: &Store) -> Result<Self> {
         let mut own = params(Vec::new(), &format!("sandboxd CA for {host}"), CA_DAYS)?;
         own.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         own.key_usages = vec![KeyUsagePurpose::KeyCertSign];
@@ -39,27 +39,27 @@ impl LocalCa {
                 .map(GeneralSubtree::IpAddress)
                 .into(),
         });
-        let [name, key_name] = file_names(host);
+        // The first release kept both in files.
+        let [name, key_name] = ["pem", "key"].map(|kind| format!("ca-{host}.{kind}"));
+        let proposal = match [&name, &key_name].map(|it| fs::read_to_string(data.path(it))) {
+            [Ok(certificate), Ok(key)] => [certificate, key],
+            _ => {
+                let key = KeyPair::generate()?;
+                [own.self_signed(&key)?.pem(), key.serialize_pem()]
+            }
+        };
+        let stored =
+            store.shared_secret(&format!("ca {host}"), &serde_json::to_string(&proposal)?).await?;
+        let [certificate, key]: [String; 2] = serde_json::from_str(&stored)?;
         let file = data.path(&name);
-        if !file.exists() {
-            let key = KeyPair::generate()?;
-            data.write(&key_name, key.serialize_pem().as_bytes())?;
-            data.write(&name, own.self_signed(&key)?.pem().as_bytes())?;
+        if fs::read_to_string(&file).ok().as_ref() != Some(&certificate) {
+            data.write(&name, certificate.as_bytes())?;
         }
         fs::set_permissions(&file, Permissions::from_mode(0o644))?;
-        let key = KeyPair::from_pem(&fs::read_to_string(data.path(&key_name))?)?;
-        Ok(Self { issuer: Issuer::new(own, key), host: host.into(), file })
-    }
-
-    /// Makes the cluster's first authority for this host every node's.
-    pub async fn share(data: &DataDir, host: &str, store: &Store) -> Result<()> {
-        Self::open(data, host)?;
-        let names = file_names(host);
-        let own = names.iter().map(|name| fs::read_to_string(data.path(name)));
-        let own = serde_json::to_string(&own.collect::<Result<Vec<_>, _>>()?)?;
-        let shared = store.secret(&format!("ca {host}"), &own).await?;
-        let files: [String; 2] = serde_json::from_str(&shared)?;
-        names.iter().zip(files).try_for_each(|(name, text)| data.write(name, text.as_bytes()))
+        if data.path(&key_name).exists() {
+            fs::remove_file(data.path(&key_name))?;
+        }
+        Ok(Self { issuer: Issuer::new(own, KeyPair::from_pem(&key)?), host: host.into(), file })
     }
 
     pub fn issue(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
@@ -77,20 +77,4 @@ impl LocalCa {
             PrivateKeyDer::Pkcs8(key.serialize_der().into()),
         ))
     }
-}
-
-fn file_names(host: &str) -> [String; 2] {
-    ["pem", "key"].map(|kind| format!("ca-{host}.{kind}"))
-}
-
-fn params(hosts: Vec<String>, name: &str, days: i64) -> Result<CertificateParams> {
-    let day = |from_now: i64| {
-        let date = TimeZone::UTC
-            .to_datetime(jiff::Timestamp::now() + SignedDuration::from_hours(24 * from_now));
-        date_time_ymd(date.year().into(), date.month().cast_unsigned(), date.day().cast_unsigned())
-    };
-    let mut params = CertificateParams::new(hosts)?;
-    params.distinguished_name.push(DnType::CommonName, name);
-    (params.not_before, params.not_after) = (day(-1), day(days));
-    Ok(params)
 }

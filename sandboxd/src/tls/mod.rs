@@ -18,7 +18,7 @@ use sandboxd_server::HTTP2;
 use serde::Deserialize;
 use tokio_rustls::TlsAcceptor;
 
-pub use self::local_ca::LocalCa;
+use self::local_ca::LocalCa;
 use crate::data_dir::DataDir;
 
 /// A renewed certificate is served this soon, with no restart.
@@ -47,16 +47,18 @@ struct Resolver {
 }
 
 /// Also returns the file of the local CA's certificate, if that is in use.
-pub fn acceptor(
+pub async fn acceptor(
     settings: &Settings,
     host: &str,
     data: &DataDir,
+    store: &sandboxd_store::Store,
 ) -> Result<(TlsAcceptor, Option<PathBuf>)> {
     let (source, ca_file) = match (settings.certificate.clone(), settings.key.clone()) {
         (Some(certificate), Some(key)) => (Source::Files { certificate, key }, None),
         (None, None) => {
-            let ca =
-                LocalCa::open(data, host).context("opening the local certificate authority")?;
+            let ca = LocalCa::open(data, host, store)
+                .await
+                .context("opening the local certificate authority")?;
             let file = ca.file.clone();
             (Source::Local(ca.into()), Some(file))
         }

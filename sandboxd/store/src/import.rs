@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 use crate::sql::{Row, Sql, Value, sql};
 
 /// Each comes after those that it refers to.
-const TABLES: [&str; 12] = [
+const TABLES: [&str; 18] = [
     "teams",
     "api_keys",
     "baked_templates",
@@ -18,6 +18,21 @@ const TABLES: [&str; 12] = [
     "build_logs",
     "build_cache",
     "volumes",
+    "secrets",
+    "team_secrets",
+    "events",
+    "team_usage",
+    "webhooks",
+    "webhook_deliveries",
+];
+/// Each table's columns that may be encrypted.
+const ENCRYPTED: [(&str, &[&str]); 6] = [
+    ("sandboxes", &["env", "network", "access_token", "traffic_token"]),
+    ("snapshot_names", &["env"]),
+    ("secrets", &["value"]),
+    ("team_secrets", &["reference", "value"]),
+    ("events", &["details"]),
+    ("webhooks", &["target"]),
 ];
 
 #[derive(Debug, Default)]
@@ -61,13 +76,22 @@ impl Store {
                         ("node", _) => Value::Text(Some(self.node().into())),
                         (_, "BIGINT") => Value::Int(row.optional(name)?),
                         (_, "BOOLEAN") => Value::Bool(row.optional(name)?),
+                        _ if ENCRYPTED
+                            .iter()
+                            .any(|it| it.0 == table && it.1.contains(&&**name)) =>
+                        {
+                            let again = |text| self.encrypt_again(single, text);
+                            Value::Text(row.optional(name)?.map(again).transpose()?)
+                        }
                         _ => Value::Text(row.optional(name)?),
                     })
                 };
                 columns.iter().map(value).collect::<Result<Vec<_>>>()
             };
+            // Of the daemon's own secrets, the cluster takes only those that guests rely on.
+            let only = if table == "secrets" { "WHERE name LIKE 'egress ca %'" } else { "" };
             for mut values in
-                single.readers.all(sql!(format!("SELECT * FROM {table}")), read).await?
+                single.readers.all(sql!(format!("SELECT * FROM {table} {only}")), read).await?
             {
                 if let ("teams", [_, Value::Text(Some(name)), ..]) = (table, &mut values[..])
                     && taken.contains(name)

@@ -7,27 +7,35 @@ mod ballast;
 mod build_cache;
 mod build_logs;
 mod builds;
+mod cipher;
 pub mod clock;
 mod database;
+mod encryption;
 mod error;
+mod events;
+mod idempotency;
 mod import;
 mod inventory;
 mod keys;
 mod labels;
 mod listing;
+mod metering;
 mod nodes;
 mod paused;
 mod quotas;
 mod record;
 mod sandboxes;
+mod secrets;
 mod snapshots;
 mod spec;
 mod sql;
+mod team_id;
 mod team_usage;
 mod teams;
 mod templates;
 mod user_templates;
 mod volumes;
+mod webhooks;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -38,23 +46,30 @@ use sqlx::sqlite::SqliteSynchronous;
 pub use artifacts::{Artifact, FileRecord, OwnReplica, Replica};
 pub use build_logs::{LogLine, LogQuery};
 pub use builds::{BuildRecord, BuildStatus};
+pub use cipher::{Cipher, KeyBytes};
 pub use clock::now;
 pub use error::{Error, Result};
+pub use events::{Actor, Event, EventDetails, EventFilter};
+pub use idempotency::EarlierRequest;
 pub use import::Imported;
 pub use inventory::{Holding, Inventory};
-pub use keys::{KeyOptions, KeyRecord, TeamId};
+pub use keys::{KeyOptions, KeyRecord, check_key_name};
 pub use listing::{Cursor, Filter, SandboxPage};
+pub use metering::{Period, Usage};
 pub use nodes::{Candidate, NodeRecord, Report};
 pub use paused::Due;
 pub use quotas::Quota;
 pub use record::{Base, Cause, Ended, Paused, PausedTimeout, SandboxRecord, StartRecord};
+pub use secrets::SecretRecord;
 pub use snapshots::{NamedSnapshot, SnapshotDetails, SnapshotFilter};
 pub use spec::{Keep, Network, SandboxSpec, SpecColumns, VolumeMount};
+pub use team_id::TeamId;
 pub use team_usage::{Running, SnapshotCount, TeamFiles};
 pub use teams::{TeamRecord, TeamState};
 pub use templates::TemplateRecord;
 pub use user_templates::{TagRecord, UserTemplate};
 pub use volumes::VolumeRecord;
+pub use webhooks::{Attempt, Delivery, WebhookRecord, WebhookTarget};
 
 use self::backend::Backend;
 use self::ballast::Ballast;
@@ -75,6 +90,7 @@ pub struct Store {
     leases: Database,
     node: Arc<str>,
     ballast: Option<Ballast>,
+    encryption: Arc<encryption::Encryption>,
 }
 
 impl Store {
@@ -113,6 +129,7 @@ impl Store {
             leases: database,
             node: node.into(),
             ballast: None,
+            encryption: Arc::default(),
         }
     }
 

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use crate::error::Result;
 use crate::labels::{label, wildcard};
-use crate::sandboxes::{COLUMNS, decode};
+use crate::sandboxes::COLUMNS;
 use crate::sql::{Sql, sql};
 use crate::{SandboxRecord, Store, TeamId};
 
@@ -81,7 +81,10 @@ impl Store {
         let mut search = Search { store: self, team, filter, labels, after, batch };
         let (mut records, mut bytes) = (Vec::new(), 0);
         loop {
-            let found = self.readers.all(search.next_batch(leading), decode).await?;
+            let found = self
+                .readers
+                .all(search.next_batch(leading), |row| self.decode_sandbox(row))
+                .await?;
             let is_last = found.len() < batch;
             search.after = found.last().map(Cursor::at);
             for record in found.into_iter().filter(|record| filter.has_pairs(record)) {

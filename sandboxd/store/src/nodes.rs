@@ -43,6 +43,8 @@ pub struct Report {
     pub indexes_labels: bool,
     /// The newest format of templates that it reads. The first release doesn't say.
     pub template_format: u32,
+    /// Whether it and its pager read what is encrypted. The first release doesn't.
+    pub decrypts: bool,
     /// While it drains, what is left to do, in words. Once the list is empty, it may be stopped.
     pub left_to_drain: Option<Vec<String>>,
 }

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use crate::error::Result;
 use crate::labels::add_labels;
-use crate::sandboxes::{COLUMNS, decode, set_due};
+use crate::sandboxes::{COLUMNS, set_due};
 use crate::sql::{Row, Sql, sql};
 use crate::{SandboxRecord, Store, TeamId};
 
@@ -60,8 +60,10 @@ impl Store {
              ORDER BY id LIMIT $3",
             self.using("sandboxes_paused_on_node")
         );
-        let decode =
-            |row: &Row| Ok((row.get("id")?, row.get("team_id")?, row.optional("access_token")?));
+        let decode = |row: &Row| {
+            let token = row.optional("access_token")?.map(|it| self.decrypt(it)).transpose()?;
+            Ok((row.get("id")?, row.get("team_id")?, token))
+        };
         self.readers.all(sql!(sql, self.node(), after, limit), decode).await
     }
 
@@ -104,7 +106,7 @@ impl Store {
             let text = format!("SELECT {COLUMNS} FROM sandboxes {}", condition.text).into();
             let mut sql = Sql { text, ..condition.clone() };
             sql.push(" AND id > ", &after).push(" ORDER BY id LIMIT ", INDEX_BATCH);
-            let found = self.readers.all(sql, decode).await?;
+            let found = self.readers.all(sql, |row| self.decode_sandbox(row)).await?;
             let Some(last) = found.last() else {
                 return Ok(!after.is_empty());
             };

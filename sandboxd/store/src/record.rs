@@ -4,8 +4,8 @@
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use crate::TeamId;
 use crate::clock::now;
-use crate::keys::TeamId;
 use crate::spec::{Keep, SandboxSpec};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -89,6 +89,9 @@ pub struct Paused {
     /// Whether its latest disk is still in the slot of its lost VM, and in no snapshot.
     #[serde(default)]
     pub is_unsaved: bool,
+    /// Whether its processes are still in that slot, frozen, because they could not be saved.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_frozen: bool,
 }
 
 /// What becomes of a sandbox's timeout while it is paused. A pause that its owner never asked for
@@ -133,7 +136,9 @@ impl SandboxRecord {
             (Cause::Crash, None) => PausedTimeout::Running,
             _ => PausedTimeout::Off,
         };
-        self.paused = Some(Paused { at: now(), cause, keep, fault, timeout, is_unsaved: false });
+        let (is_unsaved, is_frozen) = (false, false);
+        self.paused =
+            Some(Paused { at: now(), cause, keep, fault, timeout, is_unsaved, is_frozen });
     }
 
     pub fn pause_cause(&self) -> Option<Cause> {
@@ -142,6 +147,10 @@ impl SandboxRecord {
 
     pub fn is_unsaved(&self) -> bool {
         self.paused.as_ref().is_some_and(|paused| paused.is_unsaved)
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.paused.as_ref().is_some_and(|paused| paused.is_frozen)
     }
 
     /// Whether its latest disk is in the slot that it names.

@@ -13,7 +13,7 @@ use crate::spec::SpecColumns;
 use crate::sql::{Json, Row, Sql, sql};
 use crate::{Base, Ended, SandboxRecord, StartRecord, Store, TeamId, now};
 
-/// What [`decode`] reads.
+/// What [`Store::decode_sandbox`] reads.
 pub(crate) const COLUMNS: &str = "id, team_id, node, epoch, template_id, build_id, hypervisor, \
     envd_version, cpus, memory_mib, disk_mib, slot, lease, access_token, traffic_token, metadata, \
     network, lifecycle, snapshot_id, snapshot_is_own, snapshot_is_mapped, paused, idempotency_key, \
@@ -26,7 +26,7 @@ const BATCH: usize = 1000;
 
 impl Store {
     pub async fn insert_sandbox(&self, record: &SandboxRecord) -> Result<()> {
-        let mut sql = with_state(
+        let mut sql = self.with_state(
             "INSERT INTO sandboxes (id, node, epoch, build_id, hypervisor, envd_version, disk_mib, \
              slot, lease, network, lifecycle, snapshot_id, snapshot_is_own, snapshot_is_mapped, \
              paused, started_at, end_at, cpus, memory_mib, metadata, env, team_id, template_id, \
@@ -36,11 +36,11 @@ impl Store {
             record,
         );
         sql.push(", ", Json(&record.spec.metadata))
-            .push(", ", Json(&record.spec.env))
+            .push(", ", self.encrypt_json(&record.spec.env))
             .push(", ", &record.team)
             .push(", ", &record.template_id)
-            .push(", ", &record.access_token)
-            .push(", ", &record.traffic_token)
+            .push(", ", record.access_token.clone().map(|it| self.encrypt(it)))
+            .push(", ", record.traffic_token.clone().map(|it| self.encrypt(it)))
             .push(", ", &record.idempotency_key)
             .push(", ", &record.request_digest)
             .push(", ", record.first_start.as_ref().map(Json))
@@ -78,7 +78,7 @@ impl Store {
             FROM parcels WHERE parcels.id = snapshot_id AND snapshot_is_own AND is_durable), \
             durable_snapshot_id) \
             WHERE id = $1 AND node = $2 AND epoch = $3 AND ended_at IS NULL";
-        let sql = with_state(sql, record);
+        let sql = self.with_state(sql, record);
         statements.extend(record.paused.as_ref().map(|_| set_due(record, record.epoch + 1)));
         let changed = if statements.is_empty() {
             self.durable.run_promptly(sql).await?
@@ -106,8 +106,8 @@ impl Store {
     /// before, the first reason stays.
     pub async fn end_sandbox(&self, record: &SandboxRecord, reason: &str) -> Result<()> {
         let sql = "UPDATE sandboxes SET ended_at = $4, end_reason = $5, access_token = NULL, \
-            traffic_token = NULL, env = '{}', snapshot_id = NULL, durable_snapshot_id = NULL, \
-            paused = NULL WHERE id = $1 AND node = $2 AND epoch = $3 AND ended_at IS NULL";
+            traffic_token = NULL, env = '{}', network = '{}', snapshot_id = NULL, \
+            durable_snapshot_id = NULL, paused = NULL WHERE id = $1 AND node = $2 AND epoch = $3 AND ended_at IS NULL";
         let sql = sql!(sql, record.id, record.node, record.epoch, now(), reason);
         self.durable.run(sql).await.map(drop)
     }
@@ -141,7 +141,7 @@ impl Store {
 
     pub async fn sandbox(&self, id: &str) -> Result<Option<SandboxRecord>> {
         let sql = format!("SELECT {COLUMNS} FROM sandboxes WHERE id = $1");
-        self.readers.one(sql!(sql, id), decode).await
+        self.readers.one(sql!(sql, id), |row| self.decode_sandbox(row)).await
     }
 
     /// Like [`Self::sandbox`], but it waits for any write to the row that is under way. On SQLite,
@@ -151,13 +151,13 @@ impl Store {
             return self.sandbox(id).await;
         }
         let sql = format!("SELECT {COLUMNS} FROM sandboxes WHERE id = $1 FOR SHARE");
-        self.durable.one(sql!(sql, id), decode).await
+        self.durable.one(sql!(sql, id), |row| self.decode_sandbox(row)).await
     }
 
     /// A sandbox's variables, or none if it has ended.
     pub async fn variables(&self, id: &str) -> Result<Option<BTreeMap<String, String>>> {
         let sql = "SELECT env FROM sandboxes WHERE id = $1 AND ended_at IS NULL";
-        self.readers.one(sql!(sql, id), |row| row.json("env")).await
+        self.readers.one(sql!(sql, id), |row| self.decrypt_json(row, "env")).await
     }
 
     pub async fn sandbox_with_key(
@@ -169,7 +169,7 @@ impl Store {
             "SELECT {COLUMNS} FROM sandboxes WHERE team_id = $1 AND idempotency_key = $2 \
              AND ended_at IS NULL"
         );
-        self.readers.one(sql!(sql, team, idempotency_key), decode).await
+        self.readers.one(sql!(sql, team, idempotency_key), |row| self.decode_sandbox(row)).await
     }
 
     /// How a team's newest sandboxes started, oldest first. Those that have lately ended count too.
@@ -184,7 +184,7 @@ impl Store {
 
     /// This node's sandboxes that must have tasks, because they can't rest.
     pub async fn active_sandboxes(&self) -> Result<Vec<SandboxRecord>> {
-        self.readers.all(self.select_active(COLUMNS), decode).await
+        self.readers.all(self.select_active(COLUMNS), |row| self.decode_sandbox(row)).await
     }
 
     pub async fn active_sandbox_ids(&self) -> Result<HashSet<String>> {
@@ -209,7 +209,7 @@ impl Store {
             );
             let mut sql = sql!(sql, self.node());
             batch.iter().fold(&mut sql, |sql, lease| sql.push(", ", lease)).text += ")";
-            found.extend(self.readers.all(sql, decode).await?);
+            found.extend(self.readers.all(sql, |row| self.decode_sandbox(row)).await?);
         }
         Ok(found)
     }
@@ -225,6 +225,75 @@ impl Store {
             AND ended_at IS NULL AND paused IS NULL";
         self.readers.ids(sql!(sql, team)).await
     }
+
+    /// Binds the id and the owner, and then all that may change.
+    fn with_state(&self, sql: &'static str, record: &SandboxRecord) -> Sql {
+        let (base, spec) = (record.base.as_ref(), SpecColumns::from(&record.spec));
+        let network = match record.spec.network.is_confidential() {
+            true => self.encrypt_json(&spec.network),
+            false => spec.network.to_string(),
+        };
+        sql!(
+            sql,
+            record.id,
+            record.node,
+            record.epoch,
+            record.build_id,
+            record.hypervisor,
+            record.envd_version,
+            record.disk_mib,
+            record.slot,
+            record.lease,
+            network,
+            Json(&spec.lifecycle),
+            base.map(|base| &base.snapshot),
+            base.is_some_and(|base| base.is_own),
+            base.is_some_and(|base| base.is_mapped),
+            record.paused.as_ref().map(Json),
+            record.started_at,
+            record.end_at,
+            record.cpus,
+            record.memory_mib,
+        )
+    }
+
+    pub(crate) fn decode_sandbox(&self, row: &Row) -> Result<SandboxRecord> {
+        let ended = row.optional("ended_at")?.zip(row.optional("end_reason")?);
+        let (is_own, is_mapped) = (row.get("snapshot_is_own")?, row.get("snapshot_is_mapped")?);
+        let spec = SpecColumns {
+            metadata: row.json("metadata")?,
+            env: serde_json::json!({}),
+            network: self.decrypt_json(row, "network")?,
+            lifecycle: row.json("lifecycle")?,
+        };
+        let token = |column| row.optional(column)?.map(|it| self.decrypt(it)).transpose();
+        Ok(SandboxRecord {
+            id: row.get("id")?,
+            team: row.get("team_id")?,
+            node: row.get("node")?,
+            epoch: row.get("epoch")?,
+            template_id: row.get("template_id")?,
+            build_id: row.get("build_id")?,
+            hypervisor: row.get("hypervisor")?,
+            envd_version: row.get("envd_version")?,
+            cpus: row.get("cpus")?,
+            memory_mib: row.get("memory_mib")?,
+            disk_mib: row.get("disk_mib")?,
+            slot: row.get("slot")?,
+            lease: row.get("lease")?,
+            access_token: token("access_token")?,
+            traffic_token: token("traffic_token")?,
+            spec: spec.try_into()?,
+            base: row.optional("snapshot_id")?.map(|snapshot| Base { snapshot, is_own, is_mapped }),
+            paused: row.optional("paused")?.map(|Json(paused)| paused),
+            idempotency_key: row.optional("idempotency_key")?,
+            request_digest: row.optional("request_digest")?,
+            first_start: row.optional("birth")?.map(|Json(first_start)| first_start),
+            started_at: row.get("started_at")?,
+            end_at: row.get("end_at")?,
+            ended: ended.map(|(at, reason)| Ended { at, reason }),
+        })
+    }
 }
 
 /// The statement that records when a paused sandbox is due, unless it has another owner by now. A
@@ -234,68 +303,4 @@ pub(crate) fn set_due(record: &SandboxRecord, older_than: u64) -> Sql {
         WHERE id = $1 AND epoch = $2 ON CONFLICT (sandbox_id) \
         DO UPDATE SET sandbox_epoch = $2, due_at = $3 WHERE sandbox_deadlines.sandbox_epoch < $4";
     sql!(sql, record.id, record.epoch, record.due_at(), older_than)
-}
-
-/// Binds the id and the owner, and then all that may change.
-fn with_state(sql: &'static str, record: &SandboxRecord) -> Sql {
-    let (base, spec) = (record.base.as_ref(), SpecColumns::from(&record.spec));
-    sql!(
-        sql,
-        record.id,
-        record.node,
-        record.epoch,
-        record.build_id,
-        record.hypervisor,
-        record.envd_version,
-        record.disk_mib,
-        record.slot,
-        record.lease,
-        Json(&spec.network),
-        Json(&spec.lifecycle),
-        base.map(|base| &base.snapshot),
-        base.is_some_and(|base| base.is_own),
-        base.is_some_and(|base| base.is_mapped),
-        record.paused.as_ref().map(Json),
-        record.started_at,
-        record.end_at,
-        record.cpus,
-        record.memory_mib,
-    )
-}
-
-pub(crate) fn decode(row: &Row) -> Result<SandboxRecord> {
-    let ended = row.optional("ended_at")?.zip(row.optional("end_reason")?);
-    let (is_own, is_mapped) = (row.get("snapshot_is_own")?, row.get("snapshot_is_mapped")?);
-    let spec = SpecColumns {
-        metadata: row.json("metadata")?,
-        env: serde_json::json!({}),
-        network: row.json("network")?,
-        lifecycle: row.json("lifecycle")?,
-    };
-    Ok(SandboxRecord {
-        id: row.get("id")?,
-        team: row.get("team_id")?,
-        node: row.get("node")?,
-        epoch: row.get("epoch")?,
-        template_id: row.get("template_id")?,
-        build_id: row.get("build_id")?,
-        hypervisor: row.get("hypervisor")?,
-        envd_version: row.get("envd_version")?,
-        cpus: row.get("cpus")?,
-        memory_mib: row.get("memory_mib")?,
-        disk_mib: row.get("disk_mib")?,
-        slot: row.get("slot")?,
-        lease: row.get("lease")?,
-        access_token: row.optional("access_token")?,
-        traffic_token: row.optional("traffic_token")?,
-        spec: spec.try_into()?,
-        base: row.optional("snapshot_id")?.map(|snapshot| Base { snapshot, is_own, is_mapped }),
-        paused: row.optional("paused")?.map(|Json(paused)| paused),
-        idempotency_key: row.optional("idempotency_key")?,
-        request_digest: row.optional("request_digest")?,
-        first_start: row.optional("birth")?.map(|Json(first_start)| first_start),
-        started_at: row.get("started_at")?,
-        end_at: row.get("end_at")?,
-        ended: ended.map(|(at, reason)| Ended { at, reason }),
-    })
 }

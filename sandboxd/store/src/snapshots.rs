@@ -77,8 +77,8 @@ impl Store {
             sandbox_id, env, created_at) VALUES ($1, $2, $3, $4, $5, $6, $7, $8) \
             ON CONFLICT (team_id, name, tag) DO UPDATE SET snapshot_id = $4, build_id = $5, \
             sandbox_id = $6, env = $7, created_at = $8";
-        let sql =
-            sql!(sql, team, name, tag, snapshot_id, build_id, sandbox_id, Json(env), created_at);
+        let env = self.encrypt_json(env);
+        let sql = sql!(sql, team, name, tag, snapshot_id, build_id, sandbox_id, env, created_at);
         let describe = "INSERT INTO snapshot_details VALUES ($1, $2, $3, $4, $5, $6) \
             ON CONFLICT (team_id, name, tag) DO UPDATE SET detailed_id = $4, details = $5, \
             expires_at = $6";
@@ -142,7 +142,7 @@ impl Store {
             sql.push(", ", &last.id).text += ")";
         }
         sql.push(&format!(" ORDER BY created_at DESC, {id} DESC LIMIT "), limit);
-        self.readers.all(sql, decode).await
+        self.readers.all(sql, |row| decode(self, row)).await
     }
 
     /// A team's named snapshots and paused sandboxes, together.
@@ -194,7 +194,7 @@ impl Store {
     }
 }
 
-fn decode(row: &Row) -> Result<NamedSnapshot> {
+fn decode(store: &Store, row: &Row) -> Result<NamedSnapshot> {
     Ok(NamedSnapshot {
         team: row.get("team_id")?,
         name: row.get("name")?,
@@ -202,7 +202,7 @@ fn decode(row: &Row) -> Result<NamedSnapshot> {
         snapshot_id: row.get("snapshot_id")?,
         build_id: row.get("build_id")?,
         sandbox_id: row.get("sandbox_id")?,
-        env: row.json("env")?,
+        env: store.decrypt_json(row, "env")?,
         created_at: row.get("created_at")?,
         expires_at: row.optional("expires_at")?,
         details: row.optional("details")?.map(|Json(details)| details).unwrap_or_default(),

@@ -4,8 +4,9 @@
 //! stored whole. A new option is one field here, with a default for the rows that lack it.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 
-use sandboxd_api::{NetworkOptions, NewSandbox};
+use sandboxd_api::{EgressProxy, NetworkOptions, NetworkRule, NewSandbox};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -83,6 +84,18 @@ pub struct Network {
     pub deny_out: Vec<String>,
     pub mask_request_host: Option<String>,
     pub hide_localhost_ports: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub https_ports: Vec<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dns_servers: Option<Vec<Ipv4Addr>>,
+    /// By host.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub rules: BTreeMap<String, Vec<NetworkRule>>,
+    /// The hosts that may be sent each secret, by its name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub secrets: BTreeMap<String, Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub proxy: Option<EgressProxy>,
 }
 
 impl Network {
@@ -93,7 +106,36 @@ impl Network {
             deny_out: options.deny_out.unwrap_or_default(),
             mask_request_host: options.mask_request_host.filter(|mask| !mask.is_empty()),
             hide_localhost_ports: options.expose_localhost_ports == Some(false),
+            https_ports: options.https_ports.unwrap_or_default(),
+            dns_servers: options.dns_servers,
+            rules: options.rules.into_iter().flatten().fold(
+                BTreeMap::new(),
+                |mut all, (host, rules)| {
+                    all.entry(host.to_ascii_lowercase()).or_default().extend(rules);
+                    all
+                },
+            ),
+            secrets: options.secrets.into_iter().flatten().fold(
+                BTreeMap::new(),
+                |mut all, (name, hosts)| {
+                    all.entry(name.to_ascii_lowercase()).or_default().extend(hosts);
+                    all
+                },
+            ),
+            proxy: options.egress_proxy,
         }
+    }
+
+    /// Takes what concerns outbound traffic from `new`. The rest is fixed at create.
+    pub fn replace_outbound(&mut self, new: Self) {
+        let Self { mask_request_host, hide_localhost_ports, https_ports, .. } =
+            std::mem::take(self);
+        *self = Self { mask_request_host, hide_localhost_ports, https_ports, ..new };
+    }
+
+    /// Whether it may hold credentials, or uses some. It is then stored encrypted.
+    pub fn is_confidential(&self) -> bool {
+        !self.rules.is_empty() || !self.secrets.is_empty() || self.proxy.is_some()
     }
 }
 
@@ -117,7 +159,7 @@ impl Keep {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SpecColumns {
     pub(crate) metadata: Value,
-    /// This alone is erased when the sandbox ends, since it may hold secrets.
+    /// These two are erased when the sandbox ends, since they may hold secrets.
     pub(crate) env: Value,
     pub(crate) network: Value,
     pub(crate) lifecycle: Map<String, Value>,

@@ -61,7 +61,9 @@ impl Store {
     pub async fn teams_of_sandbox(&self, prefix: &str) -> Result<Vec<TeamRecord>> {
         let sql = "SELECT * FROM teams WHERE id IN (SELECT team_id FROM sandboxes \
             WHERE ended_at IS NULL AND SUBSTR(id, 1, LENGTH($1)) = $1 \
-            UNION SELECT team_id FROM sandboxes WHERE id = $1) ORDER BY name";
+            UNION SELECT team_id FROM sandboxes WHERE id = $1) \
+            OR EXISTS (SELECT 1 FROM events WHERE team_id = teams.id AND sandbox_id = $1 AND $1 <> '') \
+            ORDER BY name";
         self.readers.all(sql!(sql, prefix), decode).await
     }
 
@@ -92,11 +94,20 @@ impl Store {
         }
         // If a sandbox has come since, its reference to the team makes all of this fail.
         let ended = "DELETE FROM sandboxes WHERE team_id = $1 AND ended_at IS NOT NULL";
-        let tables = ["snapshot_names", "user_templates", "build_cache", "team_storage"];
+        let tables = [
+            "snapshot_names",
+            "user_templates",
+            "build_cache",
+            "team_storage",
+            "events",
+            "team_usage",
+        ];
+        let authority = format!("egress ca {}", team.as_str());
         let volumes = "UPDATE volumes SET name = NULL, deleted_at = 0 WHERE team_id = $1";
         let mut statements = vec![sql!(ended, team), sql!(volumes, team)];
         statements
             .extend(tables.map(|it| sql!(format!("DELETE FROM {it} WHERE team_id = $1"), team)));
+        statements.push(sql!("DELETE FROM secrets WHERE name = $1", authority));
         statements.push(sql!("DELETE FROM teams WHERE id = $1", team));
         self.durable.transact(statements).await.map(|_| true)
     }

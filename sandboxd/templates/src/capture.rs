@@ -56,7 +56,8 @@ impl Templates {
         let template = self.draft(manifest, layers).await?;
         let began = Instant::now();
         let (machine, control, written) = self.boot(&template).await?;
-        let recipe = Box::pin(self.follow_recipe(&machine, control, &template.manifest, on_line));
+        let recipe =
+            Box::pin(self.follow_recipe(team, &machine, control, &template.manifest, on_line));
         let mut claim = team.map(|team| self.admission.claim_storage(team));
         match &mut claim {
             Some(claim) => claim.follow(machine.vm.jailed.folder(), recipe).await?,
@@ -116,6 +117,7 @@ impl Templates {
 
     async fn follow_recipe(
         &self,
+        team: Option<&TeamId>,
         machine: &Machine,
         mut control: Control,
         manifest: &Manifest,
@@ -126,7 +128,7 @@ impl Templates {
             Some(user) => Defaults { user: user.clone(), workdir: recipe.workdir.clone(), ..usual },
             None => usual,
         };
-        let _egress = self.launcher.attach_for_build(machine).await?;
+        let _egress = self.launcher.attach_for_build(team, machine).await?;
         let time_limit = self.settings.ready_timeout;
         let steps = async {
             let session = machine.session(&mut control, &defaults).await?;

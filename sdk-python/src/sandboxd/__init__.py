@@ -24,9 +24,10 @@ from ._errors import (
     TimedOutError,
     UnreachableError,
 )
+from ._events import EndedSandbox, Event
 from ._files import Files
-from ._lifecycle import Network
 from ._modes import Async, Blocking
+from ._network import Network
 from ._process import Process
 from ._recipe import Recipe
 from ._results import (
@@ -49,17 +50,21 @@ from ._results import (
     VolumeInfo,
 )
 from ._sandbox import AsyncSandbox, Sandbox
-from ._team import AsyncTeam, Team
+from ._secrets import AsyncSecret, Secret, SecretInfo
+from ._team import AsyncTeam, Team, Usage
 from ._templates import AsyncTemplate, Template
 from ._volumes import AsyncVolume, Volume, VolumeFiles
 from ._watch import Watch
+from ._webhooks import AsyncWebhook, Webhook, WebhookInfo
 
 __all__ = [
     "Async",
     "AsyncSandbox",
+    "AsyncSecret",
     "AsyncTeam",
     "AsyncTemplate",
     "AsyncVolume",
+    "AsyncWebhook",
     "AuthenticationError",
     "Blocking",
     "BuildError",
@@ -71,6 +76,8 @@ __all__ = [
     "Daemon",
     "DisconnectedError",
     "DiskFullError",
+    "EndedSandbox",
+    "Event",
     "Execution",
     "FileEvent",
     "FileInfo",
@@ -94,16 +101,21 @@ __all__ = [
     "Sandbox",
     "SandboxInfo",
     "SandboxdError",
+    "Secret",
+    "SecretInfo",
     "SnapshotInfo",
     "Team",
     "Template",
     "TemplateInfo",
     "TimedOutError",
     "UnreachableError",
+    "Usage",
     "Volume",
     "VolumeFiles",
     "VolumeInfo",
     "Watch",
+    "Webhook",
+    "WebhookInfo",
 ]
 
 # Tracebacks then name them as users import them.

@@ -5,7 +5,6 @@ import math
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar, cast
@@ -13,36 +12,17 @@ from urllib.parse import quote, urlencode
 
 from ._daemon import Daemon
 from ._errors import BusyError, ConflictError, NotFoundError, error_of
+from ._events import EndedSandbox, Event, read_ended, read_events
 from ._guest import Guest
 from ._http import Http, route
 from ._modes import Modal, Mode, class_operation, operation
+from ._network import Network, SecretHosts, outbound
 from ._results import LogEntry, Metrics, Mount, SandboxInfo, SnapshotInfo
 from ._wire import WIRES
 
 #: The class that users have.
 Own = TypeVar("Own")
 _time = datetime.fromisoformat
-
-
-@dataclass(frozen=True, kw_only=True)
-class Network:
-    """Says where a sandbox may connect to.
-
-    `allow` takes precedence over `deny`, and an address that neither names is allowed.
-    """
-
-    #: If this is false, only what `allow` names can be reached.
-    internet: bool = True
-    #: IP addresses, CIDR ranges, domains and patterns such as `*.example.com`.
-    allow: Sequence[str] = ()
-    #: IP addresses and CIDR ranges.
-    deny: Sequence[str] = ()
-
-    def _rules(self) -> dict[str, object]:
-        def listed(given: Sequence[str]) -> builtins.list[str]:
-            return [given] if isinstance(given, str) else list(given)
-
-        return {"allowOut": listed(self.allow), "denyOut": listed(self.deny)}
 
 
 def _mount(path: str, volume: str | Mount) -> dict[str, object]:
@@ -94,7 +74,9 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         disk_mib: int | None = None,
         volumes: Mapping[str, str | Mount] | None = None,
         network: Network | None = None,
+        secrets: SecretHosts | None = None,
         public: bool = True,
+        https_ports: Sequence[int] = (),
         browser: bool = True,
         browser_group: str | None = None,
         auto_pause: bool = False,
@@ -112,6 +94,10 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         `cpus`, `memory_mib` and `disk_mib` default to the template's size. `volumes` maps paths in
         the sandbox to the names of volumes, or to `Mount`s.
 
+        `secrets` maps the names of `Secret`s to the hosts that may be sent each. The sandbox gets a
+        variable of that name in upper case. It holds a placeholder, which is replaced with the
+        secret in HTTPS requests to those hosts.
+
         After `timeout` seconds the sandbox is killed, or paused if `auto_pause` is true. With
         `auto_resume`, any use of a paused sandbox resumes it, unless it was paused because its VM
         was lost. A paused sandbox is deleted after `retention` seconds, which defaults to the
@@ -120,8 +106,9 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         With `browser=False`, it gets no browser. Otherwise it shares one only with those of the
         team's sandboxes that have the same `browser_group`.
 
-        With `public=False`, requests to its ports need `traffic_headers`. While the sandbox exists,
-        the same call with the same `idempotency_key` returns it again.
+        With `public=False`, requests to its ports need `traffic_headers`. `https_ports` are those
+        on which its servers speak HTTPS. While the sandbox exists, the same call with the same
+        `idempotency_key` returns it again.
         """
         http, network = cls._http(daemon), network or Network()
         if template is None and image is None:
@@ -136,7 +123,11 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
             "memoryMB": memory_mib,
             "diskSizeMB": disk_mib,
             "allow_internet_access": network.internet,
-            "network": {"allowPublicTraffic": public, **network._rules()},
+            "network": {
+                "allowPublicTraffic": public,
+                **outbound(network, secrets),
+                **({"httpsPorts": list(https_ports)} if https_ports else {}),
+            },
             "autoPause": auto_pause,
             "autoResume": {"enabled": auto_resume},
             **({"volumeMounts": [_mount(*it) for it in volumes.items()]} if volumes else {}),
@@ -174,6 +165,11 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         http = cls._http(daemon)
         return [_info(it) for it in await http.pages("/v2/sandboxes", state=state, metadata=form)]
 
+    @class_operation
+    async def list_ended(cls: Any, *, daemon: Daemon | None = None) -> builtins.list[EndedSandbox]:
+        """Lists the team's sandboxes that have ended, latest first."""
+        return await read_ended(cls._http(daemon))
+
     @operation
     async def info(self) -> SandboxInfo:
         """Returns the sandbox's current state, size and times."""
@@ -181,9 +177,9 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
 
     @operation
     async def logs(self, *, since: datetime | None = None) -> builtins.list[LogEntry]:
-        """Returns the sandbox's last 1,000 events, oldest first. They hold no command's output.
+        """Returns the sandbox's last 1,000 log entries, oldest first.
 
-        For a day after its end, this still says why it ended.
+        They hold no command's output, and can be read after the sandbox has ended.
         """
         path = route("v2", "sandboxes", self.id, "logs")
         answer = await self._guest.http.call("GET", path, params={"direction": "backward"})
@@ -194,8 +190,21 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         return [it for it in entries if not since or it.time >= since.astimezone()]
 
     @operation
+    async def events(
+        self, *, types: Sequence[str] = (), since: datetime | None = None
+    ) -> builtins.list[Event]:
+        """Returns what the sandbox has done, oldest first, also after it has ended.
+
+        `types` has types of events, or the categories `lifecycle`, `command`, `file` and `network`.
+        """
+        return await read_events(self._guest.http, self.id, types, since)
+
+    @operation
     async def metrics(self) -> builtins.list[Metrics]:
-        """Returns samples of the last hour, oldest first. A paused sandbox has none."""
+        """Returns samples of the last hour, oldest first.
+
+        For a sandbox that is paused or has ended, it returns what the host has measured.
+        """
         keys = "cpuCount", "cpuUsedPct", "memUsed", "memTotal", "diskUsed", "diskTotal"
         samples = await self._call("GET", "metrics")
         return [Metrics(_time(it["timestamp"]), *(it[key] for key in keys)) for it in samples]
@@ -211,9 +220,12 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         await self._call("POST", "timeout", {"timeout": math.ceil(seconds)}, is_repeatable=True)
 
     @operation
-    async def set_network(self, network: Network) -> None:
-        """Replaces the sandbox's network rules, and resets the connections that they forbid."""
-        body = {"allow_internet_access": network.internet, **network._rules()}
+    async def set_network(self, network: Network, *, secrets: SecretHosts | None = None) -> None:
+        """Replaces the sandbox's network rules and the secrets that it may use, as in `create`.
+
+        Connections that the new rules forbid are reset.
+        """
+        body = {"allow_internet_access": network.internet, **outbound(network, secrets)}
         await self._call("PUT", "network", body)
 
     @operation

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{OptionFuture, join_all};
-use guest_protocol::Level;
+use guest_protocol::{Level, UNSEEN_EXITS, UnseenExit};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitStatus, kill_process};
 use rustix::termios::Winsize;
@@ -213,7 +213,11 @@ impl Command {
             let mut state = self.state.lock();
             (state.terminal, state.ended_at) = (None, Some(Instant::now()));
         }
-        self.readers.finish(end);
+        let exit = UnseenExit { pid: self.pid, exit_code: end.exit_code };
+        if !self.readers.finish(end) {
+            // Only the daemon's record depends on this.
+            let _ = report(exit);
+        }
         // Let the readers send the last frame first, since removing a cgroup is slow.
         tokio::task::yield_now().await;
         let remove_cgroup = async {
@@ -298,4 +302,10 @@ impl Command {
     fn refuse(&self, why: &str) -> Error {
         Error::new(Code::FailedPrecondition, format!("process {} {why}", self.pid))
     }
+}
+
+fn report(exit: UnseenExit) -> io::Result<usize> {
+    let socket = std::net::UdpSocket::bind((std::net::Ipv4Addr::UNSPECIFIED, 0))?;
+    socket.set_nonblocking(true)?;
+    socket.send_to(&serde_json::to_vec(&exit)?, UNSEEN_EXITS)
 }

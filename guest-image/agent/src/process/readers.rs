@@ -1,6 +1,6 @@
 //! Hands a command's output to the clients that read it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt};
@@ -25,6 +25,8 @@ struct State {
     backlog: Backlog,
     /// The last frame, once the command has ended.
     end: Option<Bytes>,
+    /// The credits of the client that has started the command, for as long as it reads.
+    first: Option<Weak<Semaphore>>,
 }
 
 /// One client's queue of frames. A frame holds a credit until it is read, which bounds the queue.
@@ -47,6 +49,7 @@ impl Readers {
         let (queue, mut frames) = mpsc::unbounded_channel();
         let reader = Reader { queue, credits: Semaphore::new(READER_LAG).into() };
         let mut state = self.0.lock();
+        state.first.get_or_insert_with(|| Arc::downgrade(&reader.credits));
         let (offset, kept) = offset.map(|offset| state.backlog.since(offset)).unzip();
         reader.push(Event::Start { pid, offset }.frame(), None);
         for (stream, bytes) in kept.into_iter().flatten() {
@@ -86,10 +89,16 @@ impl Readers {
         }
     }
 
-    pub fn finish(&self, end: End) {
+    /// Returns whether the client that has started the command is still there.
+    pub fn finish(&self, end: End) -> bool {
         let (end, mut state) = (Event::End(end).frame(), self.0.lock());
+        let first = state.first.as_ref().map(Weak::as_ptr);
+        let is_first =
+            |it: &Reader| first == Some(Arc::as_ptr(&it.credits)) && !it.queue.is_closed();
+        let is_seen = state.readers.iter().any(is_first);
         state.readers.drain(..).for_each(|reader| reader.push(end.clone(), None));
         state.end = Some(end);
+        is_seen
     }
 
     /// Keeps at most `bytes` of the output, and returns how many are kept.

@@ -262,7 +262,7 @@ impl<'a> Build<'a> {
             checked.context("a cached step is damaged; build without the cache")?;
         }
         let empty = self.empty_disk(manifest.shape.disk_mib).await?.path.clone();
-        BuildVm::boot(self.tools, manifest, layers, &empty, disk).await
+        BuildVm::boot(self.tools, &self.build.team, manifest, layers, &empty, disk).await
     }
 
     fn check_layer_count(&self, count: usize) -> Result<()> {

@@ -1,12 +1,16 @@
 //! One file for each command.
 
+mod events;
 mod mcp;
 mod pull;
 mod quotas;
 mod sandbox;
+mod secret;
 mod template;
 mod transfer;
+mod usage;
 mod volume;
+mod webhook;
 
 use std::process::ExitCode;
 
@@ -22,6 +26,14 @@ pub enum Command<L: LocalDaemon> {
     Template(template::Template<L>),
     /// Create, list, fill and remove volumes, which outlive sandboxes
     Volume(volume::Volume<L>),
+    /// Store tokens that sandboxes use and never see
+    Secret(secret::Secret<L>),
+    /// Show who made a sandbox, what it ran, where it connected and why it ended
+    Events(events::Events<L>),
+    /// Have events sent to a URL
+    Webhook(webhook::Webhook<L>),
+    /// Show what teams have used, by the hour, day or month
+    Usage(usage::Usage<L>),
     /// Show the team's quotas, and how much of each it uses
     Quotas(quotas::Quotas<L>),
     /// Serve a sandbox's tools to an MCP client
@@ -34,6 +46,10 @@ impl<L: LocalDaemon> Command<L> {
             Self::Sandbox(verb) => return verb.run(),
             Self::Template(template) => template.run()?,
             Self::Volume(volume) => volume.run()?,
+            Self::Secret(secret) => secret.run()?,
+            Self::Events(events) => events.run()?,
+            Self::Webhook(webhook) => webhook.run()?,
+            Self::Usage(usage) => usage.run()?,
             Self::Quotas(quotas) => quotas.run()?,
             Self::Mcp(mcp) => mcp.run()?,
         }

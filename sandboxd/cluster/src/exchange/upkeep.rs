@@ -49,7 +49,7 @@ impl ArtifactExchange {
             };
             let object = spawn_blocking(pack).await??;
             let bytes = object.len() as u64;
-            self.bucket.put(&file.folder, &digest, object).await?;
+            self.bucket.put(&file.folder, &digest, object, self.store.is_encrypting()).await?;
             self.uploaded_bytes.fetch_add(bytes, Relaxed);
             anyhow::Ok(())
         };
@@ -100,6 +100,19 @@ impl ArtifactExchange {
             anyhow::Ok(())
         };
         collect.await.inspect_err(|_| self.needs_sweep.notify_one())
+    }
+
+    /// A backup of the database from before the upgrade has no data key, so the plain objects stay
+    /// for as long as a backup is good. Any number of nodes may do this at once.
+    pub async fn encrypt_earlier_objects(&self) -> Result<()> {
+        if self.store.has_encrypted_for(self.keep_deleted).await?
+            && let count @ 1.. = self.bucket.encrypt_plain_objects().await?
+        {
+            tracing::info!(count, "encrypted the bucket's earlier objects");
+            // A folder may have been removed meanwhile.
+            self.needs_sweep.notify_one();
+        }
+        Ok(())
     }
 
     /// Removes the objects that have outlived their row. A row comes before its objects, so the

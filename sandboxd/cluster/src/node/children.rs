@@ -8,9 +8,10 @@ use async_trait::async_trait;
 use hyper::Request;
 use sandboxd_artifacts::{Need, OpenSnapshot};
 use sandboxd_common::{Error, Result};
+use sandboxd_events::{asker, with_asker};
 use sandboxd_sandbox::RestoreMode;
 use sandboxd_scheduler::{Create, ForkPlacement};
-use sandboxd_store::{NodeRecord, SandboxRecord, SpecColumns, TeamId};
+use sandboxd_store::{Actor, NodeRecord, SandboxRecord, SpecColumns, TeamId};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
@@ -28,6 +29,8 @@ pub struct Child {
     snapshot: String,
     build: String,
     request: ChildRequest,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    asker: Option<Actor>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -56,7 +59,12 @@ impl Child {
             parent,
             ancestors,
         };
-        Self { snapshot: snapshot.id().into(), build: snapshot.template.id(), request }
+        Self {
+            snapshot: snapshot.id().into(),
+            build: snapshot.template.id(),
+            request,
+            asker: asker(),
+        }
     }
 }
 
@@ -84,11 +92,15 @@ impl Node {
     }
 
     /// Starts a child for another node, and returns its id.
-    pub async fn start_child(&self, Child { snapshot, build, request }: Child) -> Result<String> {
+    pub async fn start_child(
+        &self,
+        Child { snapshot, build, request, asker }: Child,
+    ) -> Result<String> {
         let (request, replication) = (request.into_create()?, &self.parts.artifacts.replication);
         let open =
             replication.open_snapshot(&request.team, &snapshot, &build, Need::Readable).await?;
-        Ok(self.parts.scheduler.start_child(&open, RestoreMode::Shared, &request).await?.id.clone())
+        let start = self.parts.scheduler.start_child(&open, RestoreMode::Shared, &request);
+        Ok(with_asker(asker, start).await?.id.clone())
     }
 
     async fn send_child(&self, to: &NodeRecord, child: &Child) -> Result<Arc<SandboxRecord>> {

@@ -32,6 +32,7 @@ use crate::members::{Expelled, Members};
 use crate::peers::Peers;
 use crate::replication::Replicator;
 
+const ENCRYPT_INTERVAL: Duration = Duration::from_secs(30);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 /// How long a node that stops waits for the sandboxes that it has paused to reach the bucket.
 const LAST_UPLOADS_TIMEOUT: Duration = Duration::from_secs(300);
@@ -104,6 +105,12 @@ impl Node {
             often,
             |parts| Some(&parts.replicator.described),
             |it| async move { it.parts.replicator.upload_all().await },
+        );
+        node.repeat(
+            "encrypting the bucket",
+            ENCRYPT_INTERVAL,
+            |_| None,
+            |it| async move { it.parts.cluster.exchange.encrypt_earlier_objects().await },
         );
         node.repeat(
             "sweeping the bucket",
@@ -224,6 +231,7 @@ impl Node {
             paused,
             load_percent: self.parts.admission.load_percent(),
             indexes_labels: true,
+            decrypts: self.parts.cluster.pager.decrypts(),
             left_to_drain: self.left_to_drain.lock().clone(),
         }
     }

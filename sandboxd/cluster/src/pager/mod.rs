@@ -15,6 +15,7 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -50,6 +51,7 @@ pub struct Pager {
     slots: PathBuf,
     launcher: Launcher,
     setup: Setup,
+    decrypts: AtomicBool,
     /// How many pagers this daemon has set up, and whether the one that runs is among them.
     starts: tokio::sync::Mutex<(u64, bool)>,
 }
@@ -62,7 +64,13 @@ impl Pager {
         launcher: Launcher,
         setup: Setup,
     ) -> Self {
-        Self { folder, shared, slots: slots.into(), launcher, setup, starts: Default::default() }
+        let (decrypts, starts) = Default::default();
+        Self { folder, shared, slots: slots.into(), launcher, setup, decrypts, starts }
+    }
+
+    /// Whether the one that runs reads encrypted objects. It may be of an earlier release.
+    pub fn decrypts(&self) -> bool {
+        self.decrypts.load(Ordering::SeqCst)
     }
 
     /// Finds the pager, or starts one. Returns a number that changes with each new pager.
@@ -73,7 +81,14 @@ impl Pager {
             self.start().await.context("starting the pager")?;
         }
         if !*is_set_up {
-            self.call(&Request::SetUp(self.setup.clone())).await?;
+            let answer = self.call(&Request::SetUp(self.setup.clone())).await?;
+            if !answer.decrypts {
+                tracing::warn!(
+                    "this node's pager is from before the upgrade, and can't decrypt the bucket; \
+                     stop the daemon once without --keep-sandboxes to replace it"
+                );
+            }
+            self.decrypts.store(answer.decrypts, Ordering::SeqCst);
             (*starts, *is_set_up) = (*starts + 1, true);
         }
         Ok(*starts)

@@ -119,15 +119,16 @@ impl Service {
             done = obey => done,
             _ = stream.read_u8() => return Ok(()),
         };
-        let answer: Answer =
-            done.map(|()| self.traffic.lock().clone()).map_err(|error| format!("{error:#}"));
+        let answer: Answer = done
+            .map(|()| Traffic { decrypts: true, ..self.traffic.lock().clone() })
+            .map_err(|error| format!("{error:#}"));
         Ok(stream.write_all(&serde_json::to_vec(&answer)?).await?)
     }
 
     async fn obey(&self, request: Request) -> Result<()> {
         match request {
             Request::SetUp(setup) => {
-                let bucket = Bucket::new(&setup.s3, &setup.cluster_id)?;
+                let bucket = Bucket::new(&setup.s3, &setup.cluster_id, &setup.key)?;
                 *self.links.lock() = Some((Peers::new(&setup.credentials)?, bucket));
             }
             Request::Extend(until) => *self.lease_until.lock() = Some(until),

@@ -14,6 +14,9 @@ pub struct Setup {
     pub credentials: String,
     pub s3: S3Settings,
     pub cluster_id: String,
+    /// The bucket's.
+    #[serde(default)]
+    pub key: sandboxd_store::KeyBytes,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -64,6 +67,8 @@ pub struct Traffic {
     /// Counts blocks that it had already. A whole chunk from the bucket may bring some.
     pub refetched_bytes: u64,
     pub bad_chunks: u64,
+    /// Whether it reads encrypted objects. The first release's doesn't.
+    pub decrypts: bool,
 }
 
 pub type Answer = Result<Traffic, String>;

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use sandboxd_artifacts::OpenSnapshot;
 use sandboxd_common::Result;
 use sandboxd_governor::{Awake, Governed};
-use sandboxd_machine::{Guest, Machine, egress_rules};
+use sandboxd_machine::{Guest, Machine};
 use sandboxd_net::egress::Attachment;
 use sandboxd_sandbox::{AfterSave, Observation, Save, StoppedVm, Vm};
 use sandboxd_store::{SandboxRecord, SandboxSpec};
@@ -18,12 +18,14 @@ use tokio::time::Instant;
 
 use self::watch::Watch;
 use crate::host::Host;
+use crate::samples::Sampled;
 use crate::stopped::StoppedDisk;
 
 /// Its fields are dropped in this order: the egress sockets must go before the slot does.
 #[derive(Debug)]
 pub struct RunningVm {
-    guest: Arc<Guest>,
+    pub guest: Arc<Guest>,
+    sampled: Sampled,
     governed: Governed,
     /// From the start of a snapshot until the VM runs again.
     awake: Option<Awake>,
@@ -72,7 +74,19 @@ impl RunningVm {
         let guest = Guest::new(&machine, host.browsers.clone(), record).into();
         let (last_snapshot, awake, watch) = (None, None, Watch::new());
         let mounts = Mounts::default();
-        Self { guest, governed, awake, egress, mounts, machine, last_snapshot, watch, host }
+        let sampled = host.sampler.add(&machine, record);
+        Self {
+            guest,
+            sampled,
+            governed,
+            awake,
+            egress,
+            mounts,
+            machine,
+            last_snapshot,
+            watch,
+            host,
+        }
     }
 }
 
@@ -114,16 +128,23 @@ impl Vm for RunningVm {
         (watch.answered_at, watch.asked_at, watch.must_unpause) = (Instant::now(), None, false);
     }
 
-    async fn reconfigure(&mut self, old: &SandboxSpec, new: &SandboxSpec) {
-        self.guest.browser.reconfigure(new);
-        if new.network != old.network
-            && let Some(egress) = &mut self.egress
-            && let Err(error) =
-                async { anyhow::Ok(egress.update(&egress_rules(&new.network)?).await?) }.await
-        {
-            // The old rules go with the attachment, and the next one has the new rules.
-            tracing::warn!("updating the egress rules: {error}");
-            self.egress = None;
+    async fn reconfigure(&mut self, old: &SandboxSpec, new: &SandboxRecord) -> Result<()> {
+        self.guest.browser.reconfigure(&new.spec);
+        if new.spec.network == old.network {
+            return Ok(());
+        }
+        // After a failure, the old rules go with the attachment, and the next one has the new rules.
+        let egress = self.egress.take();
+        let network = self.host.networks.prepare(new).await?;
+        if let Some(mut egress) = egress {
+            match egress.update(&network.rules).await {
+                Ok(()) => self.egress = Some(egress),
+                Err(error) => tracing::warn!("updating the egress rules: {error}"),
+            }
+        }
+        match &network.certificate {
+            Some(certificate) => self.guest.trust(new, certificate, true).await,
+            None => Ok(()),
         }
     }
 
@@ -142,8 +163,8 @@ impl Vm for RunningVm {
     }
 
     async fn stop(self: Box<Self>) -> Box<dyn StoppedVm> {
-        let Self { guest, governed, awake, egress, mounts, machine, host, .. } = *self;
-        drop((guest, governed, awake, egress, mounts));
+        let Self { guest, sampled, governed, awake, egress, mounts, machine, host, .. } = *self;
+        drop((guest, sampled, governed, awake, egress, mounts));
         Box::new(StoppedDisk { host, slot: machine.stop().await })
     }
 

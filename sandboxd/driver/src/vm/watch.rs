@@ -7,7 +7,7 @@ use futures_util::future::OptionFuture;
 use guest_protocol::Shutdown;
 use sandboxd_common::seconds;
 use sandboxd_jail::Activity;
-use sandboxd_machine::{RunState, egress_rules};
+use sandboxd_machine::RunState;
 use sandboxd_net::egress::Attachment;
 use sandboxd_runtime::Vm;
 use sandboxd_sandbox::Observation;
@@ -129,9 +129,7 @@ impl RunningVm {
                     None => (self.egress, watch.egress_lost_at) = (None, Instant::now()),
                 },
                 () = sleep_until(reattach_at), if !has_egress => {
-                    if let Ok(rules) = egress_rules(&record.spec.network) {
-                        self.egress = self.host.attach(vm.jailed.namespace(), &rules).await;
-                    }
+                    self.egress = self.host.networks.attach(record, vm.jailed.namespace()).await;
                     watch.egress_lost_at = Instant::now();
                 }
                 () = sleep_until(measure_overlay_at) => {

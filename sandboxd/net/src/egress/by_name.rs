@@ -9,7 +9,9 @@ use std::net::Ipv4Addr;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+use super::dial::Destination;
 use super::dns;
+use super::rules::host_name;
 use super::sandbox::SandboxState;
 
 /// The byte that the egress process sends once the server has accepted the connection.
@@ -31,15 +33,14 @@ pub(super) async fn read_request(browser: &mut TcpStream) -> io::Result<(String,
 }
 
 /// Resolves `host` to the addresses that the sandbox may reach.
-pub(super) async fn addresses(sandbox: &SandboxState, host: &str) -> Vec<Ipv4Addr> {
-    let mut addresses = match host.parse() {
-        Ok(address) => {
-            Vec::from_iter(sandbox.shared.filter.admits(address).await.then_some(address))
-        }
-        Err(_) if sandbox.rules.borrow().allow_lookup(host) => dns::addresses(sandbox, host).await,
-        Err(_) => Vec::new(),
-    };
+pub(super) async fn destination(sandbox: &SandboxState, host: &str, port: u16) -> Destination {
+    let name = host_name(host);
+    let may_look_up = name.as_ref().is_some_and(|name| sandbox.rules.borrow().allow_lookup(name));
+    let mut addresses = Vec::new();
+    if may_look_up || host.parse::<Ipv4Addr>().is_ok() {
+        addresses = dns::admitted(sandbox, host).await;
+    }
     addresses
         .retain(|&address| sandbox.allows(address) || sandbox.rules.borrow().allow_domain(host));
-    addresses
+    Destination { name, addresses, port }
 }

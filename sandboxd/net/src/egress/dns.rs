@@ -1,7 +1,7 @@
 //! The guest's name server. It forwards what the rules allow, and drops from each answer the
 //! addresses that the guest can't reach.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 
 use guest_protocol::GATEWAY_IP;
 use hickory_resolver::TokioResolver;
@@ -13,12 +13,25 @@ use hickory_resolver::proto::rr::{Name, RData, Record, RecordType};
 use ipnet::IpNet;
 
 use super::Settings;
+use super::report::{Activity, Protocol};
+use super::rules::host_name;
 use super::sandbox::SandboxState;
 
 pub const ADDRESS: SocketAddrV4 = SocketAddrV4::new(GATEWAY_IP, 53);
+/// Behind a proxy, the host may be unable to resolve public names. They all get this address, from
+/// a range that the filter closes, and a connection to it must name its host.
+pub const BEHIND_PROXY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+const PROXY_TIMEOUT: std::time::Duration = std::time::Duration::from_millis(1500);
+const BEHIND_PROXY_SECONDS: u32 = 30;
 
 /// The upstream resolver, which is `None` on a host that has no name server.
 pub struct Resolver(Option<TokioResolver>);
+
+impl std::fmt::Debug for Resolver {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str("Resolver")
+    }
+}
 
 impl Resolver {
     pub fn new(settings: &Settings) -> Self {
@@ -34,14 +47,30 @@ impl Resolver {
             builder.options_mut().cache_size = 0;
             // The default is too few for all sandboxes together. Each has its own cap.
             builder.options_mut().max_active_requests = 4096;
+            if settings.proxy.is_some() {
+                // Its name servers may never answer for a public name, and guests wait only 5 s.
+                (builder.options_mut().timeout, builder.options_mut().attempts) =
+                    (PROXY_TIMEOUT, 0);
+            }
             builder.build()
         });
         Self(resolver.inspect_err(|error| tracing::warn!("sandboxes have no DNS: {error}")).ok())
     }
+
+    pub async fn look_up_unfiltered(&self, host: &str) -> std::io::Result<Vec<IpAddr>> {
+        if let Ok(address) = host.parse() {
+            return Ok(vec![address]);
+        }
+        let resolver = self.0.as_ref().ok_or(std::io::ErrorKind::NotFound)?;
+        Ok(resolver.lookup_ip(host).await.map_err(std::io::Error::other)?.iter().collect())
+    }
 }
 
-/// Resolves `name` to the addresses that the operator's filter allows.
-pub async fn addresses(sandbox: &SandboxState, name: &str) -> Vec<Ipv4Addr> {
+/// Resolves `name`, which may be an address, to those that the operator's filter allows.
+pub async fn admitted(sandbox: &SandboxState, name: &str) -> Vec<Ipv4Addr> {
+    if let Ok(address) = name.parse() {
+        return Vec::from_iter(sandbox.shared.filter.admits(address).await.then_some(address));
+    }
     let Ok(mut name) = Name::from_ascii(name) else {
         return Vec::new();
     };
@@ -81,7 +110,18 @@ pub async fn answer(sandbox: &SandboxState, query: &[u8], over_udp: bool) -> Opt
 
 async fn resolve(sandbox: &SandboxState, question: &Query) -> Result<Vec<Record>, ResponseCode> {
     let name = question.name();
-    if !sandbox.rules.borrow().allow_lookup(&name.to_ascii()) {
+    let (host, is_allowed) =
+        (host_name(&name.to_ascii()), sandbox.rules.borrow().allow_lookup(&name.to_ascii()));
+    // A look-up alone can carry data away.
+    let (protocol, address, port) = (Protocol::Dns, None, None);
+    sandbox.reporter.note(Activity::Connection {
+        protocol,
+        host: host.clone(),
+        address,
+        port,
+        is_allowed,
+    });
+    if !is_allowed {
         return Err(ResponseCode::Refused);
     }
     // Reverse look-ups would list the hosts of the operator's network.
@@ -94,7 +134,13 @@ async fn resolve(sandbox: &SandboxState, question: &Query) -> Result<Vec<Record>
         // Guests have no IPv6, and these records carry addresses of their own.
         RecordType::AAAA | RecordType::HTTPS | RecordType::SVCB => Ok(Vec::new()),
         RecordType::ANY | RecordType::AXFR | RecordType::IXFR => Err(ResponseCode::NotImp),
-        kind => look_up(sandbox, name, kind).await,
+        kind => {
+            let records = look_up(sandbox, name, kind).await?;
+            if let Some(host) = host {
+                sandbox.remember(records.iter().filter_map(self::address), &host);
+            }
+            Ok(records)
+        }
     }
 }
 
@@ -106,11 +152,21 @@ async fn look_up(
     if sandbox.shared.filter.denies_everything() {
         return Err(ResponseCode::Refused);
     }
-    let resolver = sandbox.shared.resolver.0.as_ref().ok_or(ResponseCode::ServFail)?;
-    let found = match resolver.lookup(name.clone(), kind).await {
+    let found = match &sandbox.shared.resolver.0 {
+        Some(resolver) => resolver.lookup(name.clone(), kind).await.map_err(Some),
+        None => Err(None),
+    };
+    // A name of one label can only be one of the proxy's own network.
+    let is_for_proxy =
+        sandbox.shared.settings.proxy.is_some() && kind == RecordType::A && name.num_labels() > 1;
+    let found = match found {
         Ok(found) => found,
-        Err(error) if NetError::is_nx_domain(&error) => return Err(ResponseCode::NXDomain),
-        Err(error) if error.is_no_records_found() => return Ok(Vec::new()),
+        Err(_) if is_for_proxy => {
+            let data = RData::A(BEHIND_PROXY.into());
+            return Ok(vec![Record::from_rdata(name.clone(), BEHIND_PROXY_SECONDS, data)]);
+        }
+        Err(Some(error)) if NetError::is_nx_domain(&error) => return Err(ResponseCode::NXDomain),
+        Err(Some(error)) if error.is_no_records_found() => return Ok(Vec::new()),
         Err(_) => return Err(ResponseCode::ServFail),
     };
     let mut records = Vec::new();

@@ -16,6 +16,7 @@ use tokio::time::timeout;
 
 use super::raw::send_from;
 use super::sandbox::SandboxState;
+use super::window::Direction;
 
 const ECHO_REQUEST: u8 = 8;
 const HEADER_BYTES: usize = 8;
@@ -25,7 +26,7 @@ const MAX_PACKET_BYTES: usize = 65_535;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 /// How many of one sandbox's pings may wait for a reply.
 const MAX_WAITING: usize = 32;
-/// The limit for all sandboxes together. The host has 65,535 identifiers.
+/// The limit for all of a team's sandboxes together. The host has 65,535 identifiers.
 static IDENTIFIERS: Semaphore = Semaphore::const_new(4096);
 
 /// `raw` is a raw ICMP socket in the guest's namespace. Dropping this future ends all its pings.
@@ -66,7 +67,7 @@ async fn forward(
     request: Vec<u8>,
     raw: &UdpSocket,
 ) -> io::Result<()> {
-    if !sandbox.allows(target) || !sandbox.shared.filter.admits(target).await {
+    if !sandbox.admits_datagrams(target, None).await {
         return Ok(());
     }
     let socket = Socket::new(Domain::IPV4, Type::DGRAM.nonblocking(), Some(Protocol::ICMPV4));
@@ -77,7 +78,8 @@ async fn forward(
     while socket.recv_from(&mut reply).await? != (request.len(), (target, 0).into()) {}
     reply[IDENTIFIER].copy_from_slice(&request[IDENTIFIER]);
     set_checksum(&mut reply);
-    sandbox.inbound.acquire(reply.len()).await;
+    sandbox.reporter.count(Direction::Send, request.len());
+    sandbox.pay(Direction::Receive, reply.len()).await;
     send_from(target, raw, &[IoSlice::new(&reply)])
 }
 

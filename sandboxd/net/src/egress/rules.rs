@@ -6,7 +6,10 @@ use std::net::{IpAddr, Ipv4Addr};
 use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 
+use super::{Injection, SocksProxy};
+
 const MAX_ENTRIES: usize = 256;
+const MAX_NAME_SERVERS: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rules {
@@ -17,6 +20,8 @@ pub struct Rules {
     /// Adjacent ranges are merged, so that denying both halves of the address space counts as
     /// denying everything.
     denied: Vec<Ipv4Net>,
+    pub injection: Injection,
+    pub proxy: Option<SocksProxy>,
 }
 
 impl Rules {
@@ -60,6 +65,22 @@ impl Rules {
         Ok(rules)
     }
 
+    /// Allows all traffic to these name servers, if any domain is allowed.
+    pub fn allow_name_servers(&mut self, servers: &[Ipv4Addr]) -> Result<(), String> {
+        if servers.len() > MAX_NAME_SERVERS {
+            return Err(format!("dnsServers may have at most {MAX_NAME_SERVERS} entries"));
+        }
+        if self.have_domains() {
+            self.allowed.extend(servers.iter().copied().map(Ipv4Net::from));
+        }
+        Ok(())
+    }
+
+    /// Whether its team's process needs [`Credentials`](super::Credentials) for it.
+    pub fn need_credentials(&self) -> bool {
+        !self.injection.is_empty() || self.proxy.as_ref().is_some_and(|proxy| proxy.tls.is_some())
+    }
+
     pub(super) fn allow_address(&self, address: Ipv4Addr) -> bool {
         let within = |ranges: &[Ipv4Net]| ranges.iter().any(|range| range.contains(&address));
         within(&self.allowed) || !within(&self.denied)
@@ -73,10 +94,7 @@ impl Rules {
         let Some(name) = host_name(name) else {
             return false;
         };
-        self.domains.iter().any(|pattern| match pattern.strip_prefix('*') {
-            Some(suffix) => name.ends_with(suffix),
-            None => name == *pattern,
-        })
+        self.domains.iter().any(|pattern| matches(pattern, &name))
     }
 
     /// Whether the guest may resolve `name`. A DNS query can leak data, so a sandbox that is denied
@@ -94,7 +112,12 @@ fn range(entry: &str) -> Option<IpNet> {
     entry.parse().or_else(|_| entry.parse::<IpAddr>().map(IpNet::from)).ok()
 }
 
-fn domain(entry: &str) -> Option<String> {
+/// `name` must have passed [`host_name`].
+pub(super) fn matches(pattern: &str, name: &str) -> bool {
+    pattern.strip_prefix('*').map_or(name == pattern, |suffix| name.ends_with(suffix))
+}
+
+pub(super) fn domain(entry: &str) -> Option<String> {
     match entry.trim() {
         "*" => Some("*".into()),
         entry => match entry.strip_prefix("*.") {
@@ -105,7 +128,7 @@ fn domain(entry: &str) -> Option<String> {
 }
 
 /// The name in lower case and without a final dot, if it is a host's name.
-fn host_name(name: &str) -> Option<String> {
+pub(super) fn host_name(name: &str) -> Option<String> {
     let name = name.strip_suffix('.').unwrap_or(name);
     let is_label = |label: &str| {
         (1..=63).contains(&label.len())

@@ -20,6 +20,10 @@ pub fn sniff(bytes: &[u8]) -> Sniffed {
     }
 }
 
+pub fn is_tls(bytes: &[u8]) -> bool {
+    bytes.first() == Some(&TLS_HANDSHAKE)
+}
+
 fn tls(mut bytes: &[u8]) -> Sniffed {
     let mut acceptor = Acceptor::default();
     while matches!(acceptor.read_tls(&mut bytes), Ok(1..)) {

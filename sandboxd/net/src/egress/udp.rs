@@ -18,7 +18,9 @@ use tokio::task::JoinSet;
 
 use super::dns;
 use super::raw::send_from;
+use super::report::Activity;
 use super::sandbox::SandboxState;
+use super::window::Direction;
 
 const MAX_DATAGRAM_BYTES: usize = 65_535;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -27,8 +29,8 @@ const FLOW_QUEUE: usize = 16;
 /// The limit on one sandbox's flows. Each flow takes one of the host's ephemeral ports, of which
 /// Linux has 28,232 by default.
 const MAX_FLOWS: usize = 128;
-/// The limit on the flows of all sandboxes together.
-static PORTS: Semaphore = Semaphore::const_new(16_384);
+/// The limit on the flows of all of a team's sandboxes together.
+static PORTS: Semaphore = Semaphore::const_new(4096);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Flow {
@@ -50,6 +52,12 @@ pub async fn receive(sandbox: Arc<SandboxState>, socket: UdpSocket, raw: OwnedFd
         while tasks.try_join_next().is_some() {}
         let (sandbox, raw) = (sandbox.clone(), raw.clone());
 
+        if flow.target == guest_protocol::UNSEEN_EXITS {
+            if let Ok(exit) = serde_json::from_slice(&datagram) {
+                sandbox.reporter.note(Activity::Exit(exit));
+            }
+            continue;
+        }
         if flow.target == dns::ADDRESS {
             let Some(permit) = sandbox.permit() else { continue };
             tasks.spawn(async move {
@@ -69,10 +77,12 @@ pub async fn receive(sandbox: Arc<SandboxState>, socket: UdpSocket, raw: OwnedFd
             let (sender, datagrams) = mpsc::channel(FLOW_QUEUE);
             flows.insert(flow, sender);
             tasks.spawn(async move {
-                tokio::select! {
-                    biased;
-                    () = sandbox.revoked(|rules| rules.allow_address(*flow.target.ip())) => {}
-                    _ = forward(&sandbox, flow, datagrams, &raw) => {}
+                if sandbox.admits_datagrams(*flow.target.ip(), Some(flow.target.port())).await {
+                    tokio::select! {
+                        biased;
+                        () = sandbox.revoked(|rules| rules.allow_address(*flow.target.ip())) => {}
+                        _ = forward(&sandbox, flow, datagrams, &raw) => {}
+                    }
                 }
                 drop(permit);
             });
@@ -88,21 +98,18 @@ async fn forward(
     mut datagrams: mpsc::Receiver<Vec<u8>>,
     raw: &OwnedFd,
 ) -> io::Result<()> {
-    if !sandbox.shared.filter.admits(*flow.target.ip()).await {
-        return Ok(());
-    }
     let _port = PORTS.try_acquire().map_err(io::Error::other)?;
     let server = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;
     // From here on the kernel drops whatever others send to this socket.
     server.connect(flow.target).await?;
     loop {
         tokio::select! {
-            Some(datagram) = datagrams.recv() => drop(server.send(&datagram).await?),
+            Some(datagram) = datagrams.recv() => sandbox.reporter.count(Direction::Send, server.send(&datagram).await?),
             ready = server.readable() => {
                 ready?;
                 let mut datagram = Vec::with_capacity(MAX_DATAGRAM_BYTES);
                 if server.try_recv_buf_from(&mut datagram).is_ok_and(|(_, from)| from == flow.target.into()) {
-                    sandbox.inbound.acquire(datagram.len()).await;
+                    sandbox.pay(Direction::Receive, datagram.len()).await;
                     let _ = reply(raw, flow, &datagram);
                 }
             }

@@ -4,32 +4,38 @@ use std::ops::ControlFlow;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use sandboxd_events::with_asker;
+
 use super::Task;
 use super::kills::{self, Kill};
-use crate::handle::Reply;
+use crate::handle::{Asked, Reply};
 use crate::policy::{Action, Event};
 
 const RECORD_RETRY_DELAY: Duration = Duration::from_secs(2);
 
 impl Task {
-    pub(super) async fn kill(&mut self, reply: Reply) -> ControlFlow<()> {
-        match self.kills.record(reply).await {
+    pub(super) async fn kill(&mut self, asked: Asked<Reply>) -> ControlFlow<()> {
+        match self.kills.record(asked).await {
             Some(kill) => self.finish_kill(kill).await,
             None => ControlFlow::Continue(()),
         }
     }
 
-    pub(super) async fn finish_kill(&mut self, Kill { reply, recorded }: Kill) -> ControlFlow<()> {
+    pub(super) async fn finish_kill(
+        &mut self,
+        Kill { reply, by, recorded }: Kill,
+    ) -> ControlFlow<()> {
         debug_assert_eq!(self.decide(Event::Kill), Action::End);
         let (is_recorded, mut disks) = (recorded.is_ok(), Vec::new());
         // If this daemon dies before the row has the kill, the next one needs these.
         if !is_recorded {
             self.unregister();
             disks.extend(self.stopped.take().into_iter().chain(self.unsure_disks.drain(..)));
+            self.vm = self.vm.take().or(self.frozen.take().map(|frozen| frozen.vm));
             self.stop_vm().await;
             disks.extend(self.stopped.take());
         }
-        self.release_all("kill", kills::REASON);
+        with_asker(by, async { self.release_all("kill", kills::REASON) }).await;
         drop(reply.send(recorded));
         if self.keep_recording_end(kills::REASON, is_recorded).await {
             disks.into_iter().for_each(|disk| disk.discard());
@@ -49,6 +55,7 @@ impl Task {
     pub(super) fn detach(&mut self) -> ControlFlow<()> {
         self.sandbox.is_detached.store(true, Ordering::SeqCst);
         self.vm.take().into_iter().for_each(|vm| vm.detach());
+        self.frozen.take().into_iter().for_each(|frozen| frozen.vm.detach());
         if self.is_all_in_row() {
             self.protect_base();
             self.unregister();
@@ -60,10 +67,11 @@ impl Task {
     /// then the sandbox leaves the registry, and its connections are cut last.
     fn release_all(&mut self, cause: &'static str, reason: &str) {
         self.unregister();
-        (self.vm, self.reservation) = (None, None);
+        (self.vm, self.frozen, self.reservation) = (None, None, None);
         self.discard_stopped_disk();
         self.unsure_disks.drain(..).for_each(|disk| disk.discard());
         self.services.metrics.ended(cause);
+        self.services.events.ended(&self.sandbox.record(), cause, reason);
         tracing::info!(cause, "ended: {reason}");
     }
 

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::Task;
 use super::rest::LINGER;
 use crate::driver::Observation;
-use crate::handle::{Reply, Request};
+use crate::handle::{Asked, Reply, Request};
 use crate::policy::{Action, Event, deadline, decide};
 
 /// A deadline is a time of day, and the host's clock may be set meanwhile.
@@ -19,8 +19,8 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(30);
 const REWRITE_DELAY: Duration = Duration::from_millis(500);
 
 pub enum Input {
-    Kill(Reply),
-    Request(Request),
+    Kill(Asked<Reply>),
+    Request(Asked<Request>),
     /// With the cause for the metrics, and the reason for the log and the sandbox's owner.
     Event(Event, &'static str, String),
     /// The node's lease has lapsed, so its VMs are frozen.
@@ -28,6 +28,7 @@ pub enum Input {
     RowUnsure,
     VmMayBePaused,
     DiskUnsaved,
+    FrozenUnsettled,
     ReaderFinished,
     /// A step that lacked room on the disk is due again.
     RoomMade,
@@ -75,6 +76,10 @@ impl Task {
                 false => "its VMM ended while the daemon was not running, as in a power cut",
             };
             return Input::event(Event::Lost, "lost", reason);
+        }
+
+        if self.must_settle_frozen() {
+            return Input::FrozenUnsettled;
         }
 
         let is_due = retry_at <= Instant::now() && deadline(&record).is_some_and(|at| at <= now());

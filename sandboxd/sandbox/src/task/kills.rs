@@ -15,12 +15,12 @@ use sandboxd_common::Result;
 use sandboxd_store::Store;
 use tokio::sync::mpsc;
 
-use crate::handle::{Reply, Sandbox};
+use crate::handle::{Asked, Reply, Sandbox};
 
 pub const REASON: &str = "it was killed";
 
 pub struct Kills {
-    pub queue: mpsc::Receiver<Reply>,
+    pub queue: mpsc::Receiver<Asked<Reply>>,
     store: Store,
     sandbox: Arc<Sandbox>,
     /// Tells the task's loop to drop the step that is under way.
@@ -30,13 +30,14 @@ pub struct Kills {
 /// A kill that the row has, or may have, so that the sandbox must end.
 pub struct Kill {
     pub reply: Reply,
+    pub by: Option<sandboxd_store::Actor>,
     pub recorded: Result<()>,
 }
 
 impl Kills {
     /// Also returns the receiver of the kills that cut in.
     pub fn new(
-        queue: mpsc::Receiver<Reply>,
+        queue: mpsc::Receiver<Asked<Reply>>,
         store: Store,
         sandbox: Arc<Sandbox>,
     ) -> (Self, mpsc::Receiver<Kill>) {
@@ -45,7 +46,7 @@ impl Kills {
     }
 
     /// A kill that can't be committed changes nothing, unless the write may have been made.
-    pub async fn record(&self, reply: Reply) -> Option<Kill> {
+    pub async fn record(&self, (reply, by): Asked<Reply>) -> Option<Kill> {
         let recorded = self.store.end_sandbox_urgently(&self.sandbox.record(), REASON).await;
         let is_refused = recorded.as_ref().is_err_and(|error| !error.is_unavailable());
         let recorded = recorded.context("recording the kill").map_err(Into::into);
@@ -54,7 +55,7 @@ impl Kills {
             return None;
         }
         self.sandbox.is_killed.store(true, Ordering::SeqCst);
-        Some(Kill { reply, recorded })
+        Some(Kill { reply, by, recorded })
     }
 
     /// Runs `work`, which must be safe to drop if its VM is then killed. After a kill, this never

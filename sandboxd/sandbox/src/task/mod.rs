@@ -6,6 +6,7 @@
 mod backoff;
 mod disk_copy;
 mod end;
+mod frozen;
 mod input;
 mod kills;
 mod loss;
@@ -23,7 +24,8 @@ use std::time::Duration;
 use anyhow::Context;
 use sandboxd_admission::{Admission, Reservation};
 use sandboxd_artifacts::Artifacts;
-use sandboxd_common::{Membership, Metrics, Result, Tasks, catch_panic};
+use sandboxd_common::{Membership, Metrics, Result, Stop, Tasks, catch_panic};
+use sandboxd_events::{Metered, Recorder, with_asker};
 use sandboxd_store::{SandboxRecord, Store};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
@@ -31,10 +33,11 @@ use tracing::Instrument;
 
 use self::backoff::Backoff;
 use self::disk_copy::Reader;
+use self::frozen::Frozen;
 use self::input::Input;
 use self::kills::{Kill, Kills};
 use crate::driver::{Driver, StoppedVm, Vm};
-use crate::handle::{Request, Sandbox};
+use crate::handle::{Asked, Request, Sandbox};
 use crate::policy::{Action, Event, decide};
 use crate::registry::{OwnershipGuard, Registry};
 
@@ -51,6 +54,7 @@ pub struct Services {
     pub driver: Arc<dyn Driver>,
     pub membership: Arc<dyn Membership>,
     pub metrics: Arc<Metrics>,
+    pub events: Arc<Recorder>,
     pub tasks: Tasks,
 }
 
@@ -65,9 +69,10 @@ pub struct Resources {
 struct Task {
     services: Arc<Services>,
     sandbox: Arc<Sandbox>,
-    requests: mpsc::Receiver<Request>,
+    requests: mpsc::Receiver<Asked<Request>>,
     kills: Kills,
     vm: Option<Box<dyn Vm>>,
+    frozen: Option<Frozen>,
     /// A VM in which its files are being read while it is paused.
     reader: Option<Box<Reader>>,
     /// The disk of its lost VM, until that is in a snapshot, and when to try saving it next.
@@ -87,6 +92,7 @@ struct Task {
     /// How many requests were waiting when its deadline was seen to have passed. They came in time,
     /// so they go first. None came in time if the deadline had passed when the task began.
     timely_requests: Option<usize>,
+    metered: Option<Metered>,
     _ownership: OwnershipGuard,
 }
 
@@ -96,10 +102,13 @@ impl Services {
         self: &Arc<Self>,
         ownership: OwnershipGuard,
         mut record: SandboxRecord,
-        Resources { vm, stopped, reservation }: Resources,
+        Resources { mut vm, stopped, reservation }: Resources,
     ) -> Arc<Sandbox> {
-        let span = tracing::info_span!(parent: None, "sandbox", id = record.id);
+        let (team, mut metered) = (self.events.team_name(&record.team), None);
+        let span = tracing::info_span!(parent: None, "sandbox", id = record.id, team = &*team);
+        self.events.meter(&mut metered, &record);
         record.spec.env.clear();
+        let frozen = vm.take_if(|_| record.is_frozen()).map(|vm| Frozen { vm, disk: None });
         let (sandbox, requests, kills) = Sandbox::new(record);
         let (kills, cut_in) = Kills::new(kills, self.store.clone(), sandbox.clone());
         let task = Task {
@@ -108,6 +117,7 @@ impl Services {
             requests,
             kills,
             vm,
+            frozen,
             reader: None,
             stopped,
             save_retry: Backoff::new(),
@@ -117,6 +127,7 @@ impl Services {
             retry: Backoff::new(),
             failed_event: None,
             timely_requests: Some(0),
+            metered,
             _ownership: ownership,
         };
         task.publish_guest();
@@ -156,7 +167,7 @@ impl Task {
     async fn handle(&mut self, input: Input) -> ControlFlow<()> {
         match input {
             Input::Kill(reply) => return self.kill(reply).await,
-            Input::Request(request) => return self.answer(request).await,
+            Input::Request((request, by)) => return with_asker(by, self.answer(request)).await,
             Input::Event(event, cause, reason) => return self.react(event, cause, &reason).await,
             Input::LeaseLapsed => return self.wait_for_lease().await,
             Input::RowUnsure => {
@@ -165,6 +176,7 @@ impl Task {
             Input::Unused => return self.rest(),
             Input::ReaderFinished => self.reader = None,
             Input::RoomMade => {}
+            Input::FrozenUnsettled => self.settle_frozen().await,
             Input::VmMayBePaused => self.unpause().await,
             Input::DiskUnsaved => self.try_saving_stopped_disk().await,
         }
@@ -181,11 +193,18 @@ impl Task {
         {
             tracing::warn!("its browser goes back to the state that was last saved: {error}");
         }
+        if event == Event::Stop(Stop::PauseSandboxes) && self.frozen.is_some() {
+            self.give_up_frozen(reason).await;
+            self.try_saving_stopped_disk().await;
+        }
         let done = match action {
             Action::End => return self.end(cause, reason).await,
             Action::Detach => return self.detach(),
             Action::KeepDisk => return self.keep_disk(cause, reason).await,
-            Action::Reboot => return self.reboot(reason).await,
+            Action::Reboot => {
+                self.services.events.updated(&self.sandbox.record(), "reboot");
+                return self.reboot(reason).await;
+            }
             Action::ReplaceVmm => self.replace_vmm().await,
             Action::HoldTimeout => self.hold_timeout().await,
             Action::ReleaseTimeout => self.release_timeout().await,
@@ -215,7 +234,7 @@ impl Task {
         self.sandbox.is_moving.store(false, Ordering::SeqCst);
         self.is_row_unsure = true;
         self.vm.take_if(|_| self.sandbox.record().paused.is_some());
-        self.reservation.take_if(|_| self.sandbox.record().seems_paused());
+        self.reservation.take_if(|_| self.sandbox.record().seems_paused() && self.frozen.is_none());
         self.unpause().await;
         self.publish_guest();
         // The same event may come again at once.
@@ -254,6 +273,8 @@ impl Task {
     fn publish(&mut self, record: SandboxRecord) {
         let old = std::mem::replace(&mut *self.sandbox.record.write(), record.into());
         let new = self.sandbox.record();
+        self.services.events.changed(&old, &new);
+        self.services.events.meter(&mut self.metered, &new);
         if (old.end_at, &old.paused) != (new.end_at, &new.paused) {
             (self.retry, self.failed_event) = (Backoff::new(), None);
         }
@@ -298,7 +319,7 @@ impl Task {
     fn unregister(&mut self) {
         self.services.registry.remove(&self.sandbox.record().id);
         self.withdraw_guest();
-        self.reader = None;
+        (self.reader, self.metered) = (None, None);
         self.requests.close();
         self.kills.queue.close();
         while self.requests.try_recv().is_ok() || self.kills.queue.try_recv().is_ok() {}

@@ -35,6 +35,7 @@ impl Task {
 
     /// Pauses it if it runs, and makes its row and its snapshot ready for another node.
     async fn prepare_move(&mut self) -> Result<()> {
+        self.refuse_while_frozen("it can't move")?;
         if let Action::Pause(keep, cause) = self.decide(Event::Move) {
             if !self.services.membership.is_draining() {
                 return Err(Error::Conflict("it runs, and only a drain moves it then".into()));

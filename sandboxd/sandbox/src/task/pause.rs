@@ -20,10 +20,14 @@ impl Task {
         self.pause(Save::Quiesced(keep, FLUSH_TIMEOUT), cause, None).await
     }
 
-    /// A pause that no caller waits for. If the guest's memory can't be saved, its disk is.
+    /// A pause that no caller waits for. If the guest's memory can't be saved, it is frozen, or
+    /// else only its disk is saved.
     pub(super) async fn pause_unasked(&mut self, keep: Keep, cause: Cause) -> Result<()> {
         match self.pause(Save::Quiesced(keep, Duration::MAX), cause, None).await {
             Err(error) if cause == Cause::Idle => Err(error),
+            Err(Error::Unsupported(why)) if cause == Cause::Owner && keep == Keep::Memory => {
+                self.freeze(&why).await
+            }
             Err(Error::Unsupported(why)) => {
                 self.pause(Save::Quiesced(Keep::Disk, Duration::MAX), cause, Some(why)).await
             }
@@ -34,7 +38,12 @@ impl Task {
         }
     }
 
-    async fn pause(&mut self, save: Save, cause: Cause, fault: Option<String>) -> Result<()> {
+    pub(super) async fn pause(
+        &mut self,
+        save: Save,
+        cause: Cause,
+        fault: Option<String>,
+    ) -> Result<()> {
         self.withdraw_guest();
         let paused = self.save_and_commit(save, cause, fault).await;
         self.publish_guest();

@@ -11,7 +11,7 @@ use sandboxd_store::Keep;
 use super::Task;
 use super::pause::FLUSH_TIMEOUT;
 use crate::driver::{AfterSave, Save};
-use crate::handle::{Connect, Deadline, EditSpec, Request};
+use crate::handle::{Connect, Deadline, EditSpec, Pause, Request};
 use crate::policy::{Action, Event};
 
 impl Task {
@@ -21,20 +21,32 @@ impl Task {
             Request::MoveTo(node, reply) => return self.move_to(&node, reply).await,
             Request::SetDeadline(to, reply) => drop(reply.send(self.set_deadline(to).await)),
             Request::EditSpec(edit, reply) => drop(reply.send(self.edit_spec(edit).await)),
-            Request::Pause(keep, reply) => drop(reply.send(self.pause_as_asked(keep).await)),
+            Request::Pause(pause, reply) => drop(reply.send(self.pause_as_asked(pause).await)),
             Request::Connect(connect, reply) => drop(reply.send(self.connect(connect).await)),
             Request::Reach(reply) if reply.is_closed() => {}
             Request::Reach(reply) => drop(reply.send(self.reach().await)),
             Request::CopyDisk(reply) => drop(reply.send(self.disk_copy().await)),
             Request::Suspend(reply) => drop(reply.send(self.suspend().await)),
-            Request::Snapshot(keep, reply) => drop(reply.send(self.snapshot(keep).await)),
-            Request::RollBack(snapshot, keep, reply) => {
-                drop(reply.send(self.roll_back(snapshot, keep).await))
+            Request::Snapshot(keep, reply) => {
+                let taken = self.snapshot(keep).await;
+                let note = |_: &_| self.services.events.checkpointed(&self.sandbox.record(), keep);
+                drop(reply.send(taken.inspect(note)))
             }
-            Request::Resize(shape, reply) => drop(reply.send(self.resize(shape).await)),
+            Request::RollBack(snapshot, keep, reply) => {
+                let done = self.roll_back(snapshot, keep).await;
+                drop(reply.send(done.inspect(|()| self.note_update("rollback"))))
+            }
+            Request::Resize(shape, reply) => {
+                let done = self.resize(shape).await;
+                drop(reply.send(done.inspect(|()| self.note_update("size"))))
+            }
             Request::Flush(reply) => drop(reply.send(Ok(()))),
         }
         ControlFlow::Continue(())
+    }
+
+    fn note_update(&self, change: &str) {
+        self.services.events.updated(&self.sandbox.record(), change);
     }
 
     async fn set_deadline(&mut self, deadline: Deadline) -> Result<()> {
@@ -54,19 +66,30 @@ impl Task {
     async fn edit_spec(&mut self, edit: EditSpec) -> Result<()> {
         let (old, mut record) = (self.sandbox.record(), self.draft());
         edit(&mut record.spec)?;
-        self.commit(record, "saving the change").await?;
-        if let Some(vm) = &mut self.vm {
-            vm.reconfigure(&old.spec, &self.sandbox.record().spec).await;
+        if record.spec.network != old.spec.network {
+            self.refuse_while_frozen("its network can't change")?;
         }
-        Ok(())
+        self.commit(record, "saving the change").await?;
+        match self.vm.as_mut().or(self.frozen.as_mut().map(|frozen| &mut frozen.vm)) {
+            Some(vm) => {
+                let new = self.sandbox.record();
+                self.kills.unless_killed(vm.reconfigure(&old.spec, &new)).await
+            }
+            None => Ok(()),
+        }
     }
 
-    async fn pause_as_asked(&mut self, keep: Keep) -> Result<()> {
+    async fn pause_as_asked(&mut self, Pause { keep, needs_healthy_guest }: Pause) -> Result<()> {
         let record = self.sandbox.record();
         match self.decide(Event::Pause(keep)) {
             Action::Pause(keep, cause) => {
                 self.services.admission.check_snapshot_quota(&record.team).await?;
-                self.pause_for_caller(keep, cause).await
+                match self.pause_for_caller(keep, cause).await {
+                    Err(Error::Unresponsive(why)) if !needs_healthy_guest => {
+                        self.pause(Save::CrashConsistent, cause, Some(why)).await
+                    }
+                    other => other,
+                }
             }
             Action::PauseForOwner(keep) => self.pause_for_owner(keep).await,
             _ => Err(Error::Conflict(format!("sandbox {} is already paused", record.id))),

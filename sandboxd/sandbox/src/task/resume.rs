@@ -29,6 +29,9 @@ pub enum Restart<'a> {
 
 impl Task {
     pub(super) async fn resume(&mut self, keep: Keep, timeout_seconds: u32) -> Result<()> {
+        if self.frozen.is_some() && keep == Keep::Memory {
+            return self.thaw(timeout_seconds).await;
+        }
         let record = self.sandbox.record();
         // A boot that the owner asks for runs no start command, since that may be the very fault.
         let paused = record.paused.as_ref().filter(|_| keep == Keep::Memory);
@@ -162,13 +165,16 @@ impl Task {
         let replaced = self.vm.replace(started.vm);
         self.reservation = reservation.or(self.reservation.take());
         self.publish_guest();
-        drop(replaced);
+        drop((replaced, self.frozen.take()));
         self.discard_stopped_disk();
         Ok(())
     }
 
     /// Opens the snapshot that the paused sandbox is in.
     pub(super) async fn own_snapshot(&mut self, need: Need) -> Result<OpenSnapshot> {
+        if let Some(disk) = self.frozen.as_ref().and_then(|frozen| frozen.disk.clone()) {
+            return Ok(disk);
+        }
         self.save_stopped_disk().await?;
         let record = self.sandbox.record();
         // With `Keep::Memory`, its owner has been told that it goes back to its last pause.

@@ -105,6 +105,7 @@ impl Daemon {
         };
         let sandboxes = Registry::new(store.clone());
         let scheduler = Scheduler::new(Services {
+            events: sandboxd_events::Recorder::new(store.clone(), Default::default()),
             store,
             registry: sandboxes.clone(),
             admission: admission.clone(),

@@ -225,7 +225,9 @@ impl Vm for FakeVm {
         let _ = self.set_power(Power::Running);
     }
 
-    async fn reconfigure(&mut self, _: &SandboxSpec, _: &SandboxSpec) {}
+    async fn reconfigure(&mut self, _: &SandboxSpec, _: &SandboxRecord) -> Result<()> {
+        Ok(())
+    }
 
     fn is_idle(&mut self) -> bool {
         self.driver.world.chance(80)

@@ -7,15 +7,15 @@ mod holders;
 mod turn;
 
 use axum::body::Body;
+use axum::http::Method;
 use axum::http::request::Parts;
-use axum::http::{HeaderValue, Method};
-use sandboxd_api::API_KEY_HEADER;
 use sandboxd_store::Store;
 
 use self::holders::Holders;
 use self::turn::Turn;
 use crate::app::App;
 use crate::error::ApiError;
+use crate::extract::key_in;
 use crate::headers::HOPS_HEADER;
 use crate::limits::{Account, Ticket, meter_request};
 use crate::proxy::{Destination, Resolved, find_signer};
@@ -133,7 +133,7 @@ impl Gate {
     ) -> Option<Vec<Account>> {
         // A flood of wrong keys would keep the database busy, so this doesn't ask that for each. It
         // only decides who pays, and the handler checks the key again.
-        if let Some(key) = parts.headers.get(API_KEY_HEADER).map(HeaderValue::as_bytes) {
+        if let Some(key) = key_in(&parts.headers) {
             let hash = Store::hash_of_key(key);
             if app.keys.is_operator(key)
                 || app.keys.operators_team(key).is_some()

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use guest_protocol::{Access, SignedUrl};
 use jiff::Timestamp;
-use sandboxd_store::{KeyRecord, TeamId, now};
+use parking_lot::Mutex;
+use sandboxd_store::{Actor, KeyOptions, KeyRecord, TeamId, now};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
@@ -20,6 +21,9 @@ pub struct Key {
     pub team: Option<TeamId>,
     /// No token that is derived from such a key is valid.
     pub is_read_only: bool,
+    /// Whether it may make and remove keys.
+    pub is_admin: bool,
+    pub(super) name: Mutex<String>,
     /// No guest knows it, so a sandbox's secret is not enough to make a token.
     secret: [u8; 32],
     pub(super) removed: CancellationToken,
@@ -34,21 +38,28 @@ impl std::fmt::Debug for Key {
 impl Key {
     pub(super) fn of(record: &KeyRecord) -> Arc<Self> {
         let key = Self::new(&record.id, Some(record.team_id.clone()), &record.hash);
-        Arc::new(Self { is_read_only: record.options.is_read_only, ..key })
+        let KeyOptions { is_read_only, is_admin, .. } = record.options;
+        Arc::new(Self { is_read_only, is_admin, ..key })
     }
 
     pub(super) fn of_operator(key: &str) -> Arc<Self> {
-        Arc::new(Self::new(OPERATOR_ID, None, key))
+        let key = Self::new(OPERATOR_ID, None, key);
+        Arc::new(Self { is_admin: true, name: Mutex::new("operator".into()), ..key })
     }
 
     fn new(id: &str, team: Option<TeamId>, material: &str) -> Self {
         let secret = blake3::derive_key("sandboxd tokens of an API key", material.as_bytes());
-        Self { id: id.into(), team, is_read_only: false, secret, removed: CancellationToken::new() }
+        let (is_read_only, is_admin, name, removed) = Default::default();
+        Self { id: id.into(), team, is_read_only, is_admin, name, secret, removed }
+    }
+
+    pub fn actor(&self) -> Actor {
+        Actor { id: self.id.clone(), name: self.name.lock().clone() }
     }
 
     /// Access that lasts until the key is removed.
     pub fn grant(&self) -> Grant {
-        Grant { revocations: vec![self.removed.clone()], expires_at: None }
+        Grant { revocations: vec![self.removed.clone()], expires_at: None, key: Some(self.actor()) }
     }
 
     /// What this key's holder gets in place of a secret.
@@ -70,12 +81,19 @@ pub struct Grant {
     /// Each of these ends it.
     pub(super) revocations: Vec<CancellationToken>,
     pub expires_at: Option<Timestamp>,
+    /// The key that it was got with, if that is known.
+    pub key: Option<Actor>,
 }
 
 impl Grant {
+    pub(super) fn until(revocation: &CancellationToken) -> Self {
+        Self { revocations: vec![revocation.clone()], ..Self::default() }
+    }
+
     /// The result ends when either would.
     pub fn and(mut self, other: Self) -> Self {
         self.revocations.extend(other.revocations);
+        self.key = other.key.or(self.key);
         Self { expires_at: self.expires_at.into_iter().chain(other.expires_at).min(), ..self }
     }
 

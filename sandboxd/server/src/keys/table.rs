@@ -67,6 +67,7 @@ impl KeyTable {
         }
         for record in keys {
             let key = self.by_hash.get(&record.hash).cloned().unwrap_or_else(|| Key::of(&record));
+            key.name.lock().clone_from(&record.options.name);
             if !key.is_read_only {
                 new.teams.entry(record.team_id).and_modify(|team| team.keys.push(key.clone()));
                 new.by_id.insert(record.id, key.clone());
@@ -103,18 +104,15 @@ impl KeyTable {
 
     /// The access that anybody has to a team's sandboxes. There is none while it is suspended.
     pub fn admit(&self, team: &TeamId) -> Option<Grant> {
-        let active = self.teams.get(team)?.active.clone()?;
-        Some(Grant { revocations: vec![active], expires_at: None })
+        self.teams.get(team)?.active.as_ref().map(Grant::until)
     }
 
     pub fn check(&self, team: &TeamId, secret: &str, token: &[u8]) -> Option<Grant> {
-        let ends = if secrets_match(token, secret.as_bytes()) {
-            self.teams.get(team)?.takes_secrets.as_ref()?
-        } else {
-            let key = self.by_id(team, str::from_utf8(token.get(..ID_LENGTH)?).ok()?)?;
-            secrets_match(token, key.token(secret).as_bytes()).then_some(&key.removed)?
-        };
-        Some(Grant { revocations: vec![ends.clone()], expires_at: None })
+        if secrets_match(token, secret.as_bytes()) {
+            return self.teams.get(team)?.takes_secrets.as_ref().map(Grant::until);
+        }
+        let key = self.by_id(team, str::from_utf8(token.get(..ID_LENGTH)?).ok()?)?;
+        secrets_match(token, key.token(secret).as_bytes()).then(|| key.grant())
     }
 
     /// Finds the key whose token for this volume the headers have.
@@ -139,12 +137,11 @@ impl KeyTable {
         signature: &Signature,
     ) -> Option<(Grant, Access)> {
         let team = self.teams.get(team)?;
-        let derived = team.keys.iter().map(|key| (key.token(secret), &key.removed));
-        let own = team.takes_secrets.iter().map(|ends| (secret.to_owned(), ends));
-        derived.chain(own).find_map(|(token, ends)| {
-            let access = signature.made_with(&token)?;
-            Some((Grant { revocations: vec![ends.clone()], expires_at: None }, access))
-        })
+        let by_key =
+            |key: &Arc<Key>| signature.made_with(&key.token(secret)).map(|it| (key.grant(), it));
+        let by_secret =
+            || Some((Grant::until(team.takes_secrets.as_ref()?), signature.made_with(secret)?));
+        team.keys.iter().find_map(by_key).or_else(by_secret)
     }
 
     /// How many tokens [`Self::check_signature`] tries.

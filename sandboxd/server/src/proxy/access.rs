@@ -21,6 +21,8 @@ pub struct Access {
     pub grant: Grant,
     /// Whether it may wake the sandbox. envd checks its token itself, but only once it runs.
     pub may_wake: bool,
+    /// False if the guest will refuse it for want of a token.
+    pub is_authorized: bool,
     /// For the reply, so that a page which a signed link has opened can load the rest.
     pub cookie: Option<HeaderValue>,
 }
@@ -40,7 +42,7 @@ pub async fn authorize(
         true => Grant::default(),
         false => keys.find(|table| table.admit(team)).await.ok_or_else(ApiError::suspended)?,
     };
-    let mut access = Access { grant, may_wake: true, cookie: None };
+    let mut access = Access { grant, may_wake: true, is_authorized: true, cookie: None };
 
     if let Some(secret) = record.traffic_token.as_ref().filter(|_| target.port != ENVD_PORT) {
         let by_token = match parts.headers.get(TRAFFIC_TOKEN_HEADER) {
@@ -59,9 +61,10 @@ pub async fn authorize(
     if let Some(secret) = record.access_token.as_ref().filter(|_| takes_token) {
         match exchange(app, record, secret, target, parts).await {
             Some(grant) => access.grant = access.grant.and(grant),
-            None => access.may_wake = target.port != ENVD_PORT,
+            None => (access.may_wake, access.is_authorized) = (target.port != ENVD_PORT, false),
         }
     }
+    access.grant.key.clone().into_iter().for_each(sandboxd_events::note_asker);
     Ok(access)
 }
 

@@ -6,6 +6,7 @@ mod access;
 mod headers;
 mod preview;
 mod query;
+mod record;
 mod revocable;
 mod signed;
 mod streams;
@@ -32,6 +33,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 pub use self::access::signed_url;
 use self::access::{Access, authorize};
 pub use self::preview::sign as sign_preview;
+use self::record::Call;
 use self::revocable::ENDED;
 pub use self::revocable::revocable;
 pub use self::signed::{find_signer, parse as parse_signed};
@@ -57,12 +59,20 @@ struct Reached {
 
 pub async fn forward(app: &App, target: Target, request: Request) -> Response {
     let (mut parts, body) = request.into_parts();
-    let (reached, Access { grant, cookie, .. }) = match reach(app, &target, &mut parts).await {
-        Ok(found) => found,
-        Err(error) => {
-            drain(body).await;
-            return error.into_response();
-        }
+    let (reached, Access { grant, cookie, is_authorized, .. }) =
+        match reach(app, &target, &mut parts).await {
+            Ok(found) => found,
+            Err(error) => {
+                drain(body).await;
+                return error.into_response();
+            }
+        };
+    let call = is_authorized
+        .then(|| Call::of(app, &reached.sandbox.record(), target.port, &parts))
+        .flatten();
+    let body = match &call {
+        Some(call) => call.watch_request(body),
+        None => body,
     };
     let request = Request::from_parts(parts, body);
     let mut response = tokio::select! {
@@ -71,6 +81,9 @@ pub async fn forward(app: &App, target: Target, request: Request) -> Response {
         answer = send(app, &target, &reached, grant.clone(), request) => answer,
     }
     .into_response();
+    if let Some(call) = call {
+        response = call.watch_reply(response);
+    }
     if let Some(cookie) = cookie {
         response.headers_mut().append(header::SET_COOKIE, cookie);
     }

@@ -12,24 +12,33 @@ use serde_json::json;
 
 use super::AGENT_DEATH_GRACE;
 
-/// Follows the frames of a stream without holding any of them.
+/// A frame that starts or ends a command is no longer than this.
+const MAX_SHORT_BYTES: usize = 512;
+
+/// Follows the frames of a stream, and holds only one that is short.
 #[derive(Debug, Default)]
-struct Position {
+pub struct Position {
     header: Vec<u8>,
     unread: usize,
+    short: Option<Vec<u8>>,
 }
 
 impl Position {
-    fn advance(&mut self, mut bytes: &[u8]) {
+    /// Calls `on_short` with the content of each short frame that these bytes complete.
+    pub fn advance(&mut self, mut bytes: &[u8], mut on_short: impl FnMut(&[u8])) {
         loop {
-            let skipped = self.unread.min(bytes.len());
-            (self.unread, bytes) = (self.unread - skipped, &bytes[skipped..]);
+            let (content, rest) = bytes.split_at(self.unread.min(bytes.len()));
+            (self.unread, bytes) = (self.unread - content.len(), rest);
+            self.short.iter_mut().for_each(|short| short.extend(content));
+            if let Some(short) = self.short.take_if(|_| self.unread == 0) {
+                on_short(&short);
+            }
             let Some(&byte) = bytes.split_off_first() else {
                 return;
             };
             self.header.push(byte);
             if let Some((_, length)) = frame::header(&self.header) {
-                self.unread = length;
+                (self.unread, self.short) = (length, (length <= MAX_SHORT_BYTES).then(Vec::new));
                 self.header.clear();
             }
         }
@@ -52,7 +61,7 @@ pub fn explain_breaks(
         let (mut chunks, mut position, source) = state?;
         match chunks.next().await? {
             Ok(chunk) => {
-                position.advance(&chunk);
+                position.advance(&chunk, |_| {});
                 Some((Ok(chunk), Some((chunks, position, source))))
             }
             Err(_) if position.is_between_frames() => {
@@ -98,16 +107,17 @@ mod tests {
             size in 1..30_usize,
         ) {
             let (mut wire, mut edges) = (Vec::new(), Vec::new());
-            for length in lengths {
+            for &length in &lengths {
                 wire.extend([0, 0, 0, 0, length].into_iter().chain(0..length));
                 edges.push(wire.len());
             }
-            let (mut position, mut passed) = (Position::default(), 0);
+            let (mut position, mut passed, mut contents) = (Position::default(), 0, Vec::new());
             for chunk in wire.chunks(size) {
-                position.advance(chunk);
+                position.advance(chunk, |content| contents.push(content.to_vec()));
                 passed += chunk.len();
                 prop_assert_eq!(position.is_between_frames(), edges.contains(&passed));
             }
+            prop_assert!(contents.into_iter().eq(lengths.into_iter().map(|it| Vec::from_iter(0..it))));
         }
     }
 }

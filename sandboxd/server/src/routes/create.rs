@@ -82,6 +82,7 @@ async fn create(
         spec: SandboxSpec::from_request(body, defaults),
     };
     check(&request.spec)?;
+    network::check_stored(app, &request.team, &request.spec.network).await?;
     let sandbox = match image {
         None => app.scheduler.create(&app.templates, request).await?,
         Some(image) => {

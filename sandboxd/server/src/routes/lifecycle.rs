@@ -16,7 +16,9 @@ const RETENTION_SECONDS: std::ops::RangeInclusive<u32> = 3600..=3_155_760_000;
 
 pub async fn pause(Owned(sandbox): Owned, Object(body): Object<Pause>) -> Result<NoContent> {
     refuse_unknown(&body.unknown, "")?;
-    sandbox.pause(Keep::from_request(body.memory)).await?;
+    let (keep, needs_healthy_guest) =
+        (Keep::from_request(body.memory), body.require_healthy_guest != Some(false));
+    sandbox.pause_with(sandboxd_sandbox::Pause { keep, needs_healthy_guest }).await?;
     Ok(Empty)
 }
 
@@ -28,20 +30,26 @@ pub async fn connect(
 ) -> Result<Connected> {
     refuse_unknown(&body.unknown, "")?;
     let record = sandbox.record();
-    if body.cpu_count.is_some_and(|cpus| cpus != record.cpus)
-        || body.memory_mb.is_some_and(|mib| mib != record.memory_mib)
-    {
+    // By E2B's contract, a size is for a resume, and a sandbox that runs keeps its own.
+    let is_resized = record.seems_paused()
+        && (body.cpu_count.is_some_and(|cpus| cpus != record.cpus)
+            || body.memory_mb.is_some_and(|mib| mib != record.memory_mib));
+    if is_resized && body.memory != Some(false) {
         return Err(ApiError::bad_request(
-            "a connect keeps a sandbox's cpuCount and memoryMB; to change them by a boot, use \
-             `sandboxd resize` or POST /sandboxd/v1/sandboxes/{id}/resize",
+            "another cpuCount or memoryMB needs a boot, which ends the sandbox's processes; ask for \
+             the action 'reboot' (memory: false), or use `sandboxd resize`",
         ));
+    } else if is_resized {
+        let (cpus, memory_mib) = (body.cpu_count, body.memory_mb);
+        let size = sandboxd_templates::Resize { cpus, memory_mib, disk_mib: None };
+        app.scheduler.resize(&app.templates, &sandbox, size).await?;
     }
     let connect = sandboxd_sandbox::Connect {
         timeout_seconds: body.timeout.unwrap_or(CONNECT_TIMEOUT_SECONDS),
         own_timeout: body.own_timeout,
         keep: Keep::from_request(body.memory),
     };
-    let has_resumed = sandbox.connect(connect).await?;
+    let has_resumed = sandbox.connect(connect).await? || is_resized;
     Ok(Connected {
         connection: views::connection(&sandbox.record(), &app.domain, &caller.key),
         has_resumed,

@@ -12,13 +12,17 @@ use jiff::Timestamp;
 use sandboxd_api::{LatestSamples, Memory, Sample, SampleFilter, SandboxIds};
 use sandboxd_common::set_gauge;
 
-use super::views;
+use sandboxd_events::kind;
+use sandboxd_store::{EventFilter, TeamId};
+
+use super::{events, views};
 use crate::cluster::relay::ask_team_nodes;
 use crate::error::ApiError;
-use crate::extract::{Monitor, Owned, Params, Shared, Team};
+use crate::extract::{Id, Monitor, Owned, Params, Shared, Team};
 use crate::reply::Result;
 
 const MAX_IDS: usize = 100;
+const MAX_RECORDED_VMS: u32 = 20;
 
 pub async fn prometheus(app: Shared, _: Monitor) -> impl IntoResponse {
     let (running, paused) = app.sandboxes.recount().await;
@@ -42,21 +46,38 @@ pub async fn memory(Owned(sandbox): Owned) -> Result<Json<Memory>> {
 
 pub async fn history(
     app: Shared,
-    Owned(sandbox): Owned,
+    Team(team): Team,
+    Id(id): Id,
     Params(window): Params<SampleFilter>,
 ) -> Result<Json<Vec<Sample>>> {
     let window = window.start.unwrap_or(i64::MIN)..=window.end.unwrap_or(i64::MAX);
     if window.is_empty() {
         return Err(ApiError::bad_request("start is after end"));
     }
-    // The samples are kept in the guest, and reading them is no reason to resume it.
-    let samples = match sandbox.guest() {
-        Some(guest) => guest.samples(&app.limiter.room_for_reports(&sandbox.record().team)).await?,
-        None => Vec::new(),
+    let sandbox = app.scheduler.of_team(&team, &id).await;
+    let samples = match sandbox.as_ref().ok().and_then(|it| it.guest()) {
+        Some(guest) => guest.samples(&app.limiter.room_for_reports(&team)).await?,
+        None => match recorded(&app, &team, &id).await? {
+            Some(samples) => samples,
+            None => sandbox.map(|_| Vec::new())?,
+        },
     };
     Ok(Json(
         samples.iter().filter(|sample| window.contains(&sample.unix_seconds)).map(view).collect(),
     ))
+}
+
+/// What the host has measured of the VMs that a sandbox has had. None if there is no record of it.
+async fn recorded(
+    app: &Shared,
+    team: &TeamId,
+    id: &str,
+) -> Result<Option<Vec<guest_protocol::Sample>>> {
+    let kinds = [kind::SAMPLES, kind::KILLED].map(Into::into).into();
+    let filter = EventFilter { sandbox_id: Some(id.into()), kinds, ..EventFilter::default() };
+    let found = events::find(app, team, &filter, MAX_RECORDED_VMS).await?.0;
+    let samples = found.iter().rev().flat_map(|it| events::field::<Vec<_>>(it, "samples"));
+    Ok((!found.is_empty()).then(|| samples.collect()))
 }
 
 pub async fn latest(

@@ -6,7 +6,10 @@ mod build_plan;
 mod builds;
 mod create;
 mod durable;
+mod events;
+mod idempotent;
 mod images;
+mod keys;
 mod lifecycle;
 mod list;
 mod logs;
@@ -18,6 +21,7 @@ mod paging;
 mod preview;
 mod quotas;
 mod sandboxes;
+mod secrets;
 mod snapshots;
 mod tags;
 mod teams;
@@ -25,9 +29,11 @@ mod templates;
 mod tunnel;
 mod unsupported;
 mod uploads;
+mod usage;
 mod views;
 mod volume_content;
 mod volumes;
+mod webhooks;
 
 use std::marker::PhantomData;
 use std::sync::LazyLock;
@@ -102,6 +108,56 @@ pub fn table() -> Table {
             "buildStatus", "Follow a build")
         .route("GET /templates/{id}/builds/{build}/logs", builds::logs,
             "buildLogs", "Read a build's log")
+        .route("POST /secrets", secrets::create,
+            "createSecret", "Store a secret")
+        .route("GET /secrets", secrets::list,
+            "listSecrets", "List the team's secrets")
+        .route("GET /secrets/{id}", secrets::get,
+            "getSecret", "Describe a secret by its id or its name")
+        .route("POST /secrets/{id}", secrets::update,
+            "updateSecret", "Give a secret a new value, for running sandboxes too")
+        .route("DELETE /secrets/{id}", secrets::delete,
+            "deleteSecret", "Delete a secret")
+        .route("GET /sandboxd/v1/events", events::list,
+            "listEvents", "Read the team's events, of every category")
+        .route("GET /events/sandboxes", events::of_team,
+            "listLifecycleEvents", "Read the events of all sandboxes' lives")
+        .route("GET /events/sandboxes/{id}", events::of_sandbox,
+            "listSandboxEvents", "Read the events of one sandbox's life")
+        .route("GET /sandboxd/v1/ended-sandboxes", events::ended,
+            "listEndedSandboxes", "List the sandboxes that have ended, newest first")
+        .route("GET /unstable/sandboxes/{id}/record", events::record,
+            "sandboxRecord", "Describe a sandbox that may have ended")
+        .route("POST /events/webhooks", webhooks::create,
+            "createWebhook", "Have events sent to a URL")
+        .route("GET /events/webhooks", webhooks::list,
+            "listWebhooks", "List the team's webhooks")
+        .route("GET /events/webhooks/{id}", webhooks::get,
+            "getWebhook", "Describe a webhook")
+        .route("PATCH /events/webhooks/{id}", webhooks::update,
+            "updateWebhook", "Change a webhook")
+        .route("DELETE /events/webhooks/{id}", webhooks::delete,
+            "deleteWebhook", "Delete a webhook")
+        .route("GET /events/webhooks/{id}/deliveries", webhooks::deliveries,
+            "listDeliveries", "See what has been sent to a webhook, newest first")
+        .route("GET /teams", teams::own,
+            "listTeams", "Describe the key's team")
+        .route("GET /teams/{id}/metrics", usage::metrics,
+            "teamMetrics", "How many sandboxes ran and started in each minute")
+        .route("GET /teams/{id}/metrics/max", usage::max,
+            "maxTeamMetric", "The highest of those")
+        .route("GET /sandboxd/v1/usage", usage::json,
+            "usage", "What the team has used, by the hour, day or month")
+        .route("GET /sandboxd/v1/usage.csv", usage::csv,
+            "usageAsCsv", "The same as CSV")
+        .route("GET /api-keys", keys::list,
+            "listKeys", "List the team's API keys")
+        .route("POST /api-keys", keys::create,
+            "createKey", "Make an API key, which takes an admin key")
+        .route("PATCH /api-keys/{id}", keys::rename,
+            "renameKey", "Rename an API key")
+        .route("DELETE /api-keys/{id}", keys::delete,
+            "deleteKey", "Revoke an API key")
         .route("POST /volumes", volumes::create,
             "createVolume", "Create a volume")
         .route("GET /volumes", volumes::list,

@@ -1,19 +1,24 @@
 //! Named snapshots, forks and rollbacks.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::http::HeaderMap;
 use sandboxd_api::{
     Connection, Fork, ForkOutcome, NewSnapshot, Paging, Rollback, Snapshot, change_metadata,
 };
 use sandboxd_artifacts::Name;
+use sandboxd_sandbox::Sandbox;
 use sandboxd_store::{Cursor, Keep, NamedSnapshot, SnapshotFilter};
+use serde_json::json;
 
 use super::create::check_variables;
 use super::durable::Durable;
+use super::idempotent::once;
 use super::paging::Window;
 use super::views;
 use crate::error::{ApiError, refuse_unknown};
-use crate::extract::{Caller, Object, Owned, Params, Shared, Team};
+use crate::extract::{Caller, IdempotencyKey, Object, Owned, Params, Shared, Team};
 use crate::headers::requested_node;
 use crate::reply::{Created, JsonWith, Page, Result};
 
@@ -23,8 +28,15 @@ const LEAST_FORK_SECONDS: u32 = 15;
 pub async fn create(
     app: Shared,
     Owned(sandbox): Owned,
+    key: IdempotencyKey,
     Object(body): Object<NewSnapshot>,
 ) -> Result<Created<Snapshot>> {
+    let (team, request) =
+        (sandbox.record().team.clone(), json!(["snapshot", sandbox.record().id, body]));
+    once(app.clone(), team, key, request, take(app, sandbox, body)).await.map(JsonWith)
+}
+
+async fn take(app: Shared, sandbox: Arc<Sandbox>, body: NewSnapshot) -> Result<Snapshot> {
     refuse_unknown(&body.unknown, "")?;
     if body.ttl_seconds == Some(0) {
         return Err(ApiError::bad_request("ttlSeconds must be at least 1, or null"));
@@ -38,7 +50,7 @@ pub async fn create(
     };
     let named = app.scheduler.take_snapshot(&sandbox, new).await?;
     let durable = Durable::among(&app, Vec::new()).await?;
-    Ok(JsonWith(view(&named, &durable)))
+    Ok(view(&named, &durable))
 }
 
 pub async fn list(
@@ -67,8 +79,23 @@ pub async fn fork(
     caller: Caller,
     Owned(sandbox): Owned,
     headers: HeaderMap,
+    key: IdempotencyKey,
     Object(body): Object<Fork>,
 ) -> Result<Created<Vec<ForkOutcome>>> {
+    // The answer has tokens of the caller's own key.
+    let (team, request) =
+        (caller.team.clone(), json!(["fork", sandbox.record().id, caller.key.id, body]));
+    let work = start_children(app.clone(), caller, sandbox, requested_node(&headers), body);
+    once(app, team, key, request, work).await.map(JsonWith)
+}
+
+async fn start_children(
+    app: Shared,
+    caller: Caller,
+    sandbox: Arc<Sandbox>,
+    pin: Option<String>,
+    body: Fork,
+) -> Result<Vec<ForkOutcome>> {
     refuse_unknown(&body.unknown, "")?;
     let spec = &sandbox.record().spec;
     let fork = sandboxd_scheduler::Fork {
@@ -79,7 +106,7 @@ pub async fn fork(
     };
     check_variables(&fork.env)?;
     let placement = match &app.node {
-        Some(node) => node.fork_placement(requested_node(&headers)),
+        Some(node) => node.fork_placement(pin),
         None => Box::new(app.scheduler.clone()),
     };
     let children = app.scheduler.fork(&sandbox, fork, placement).await?;
@@ -87,7 +114,7 @@ pub async fn fork(
         Ok(child) => ForkOutcome::Sandbox(views::connection(&child, &app.domain, &caller.key)),
         Err(error) => ForkOutcome::Error(ApiError::from(error).body()),
     });
-    Ok(JsonWith(outcomes.collect()))
+    Ok(outcomes.collect())
 }
 
 pub async fn roll_back(

@@ -1,12 +1,17 @@
-//! The names of the teams, for the operator's command line.
+//! A key's own team, and the names of all teams for the operator's command line.
 
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
 use sandboxd_api::{API_KEY_HEADER, TeamFilter};
 
 use crate::error::ApiError;
-use crate::extract::{Params, Shared};
+use crate::extract::{Params, Shared, Team};
 use crate::reply::Result;
+
+pub async fn own(app: Shared, Team(team): Team) -> Json<Vec<sandboxd_api::Team>> {
+    let (team_id, name) = (team.as_str().into(), app.events.team_name(&team).to_string());
+    Json(vec![sandboxd_api::Team { team_id, name, api_key: String::new(), is_default: true }])
+}
 
 pub async fn list(
     app: Shared,

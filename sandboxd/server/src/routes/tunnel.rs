@@ -36,6 +36,12 @@ pub async fn open(
         let id = &sandbox.record().id;
         ApiError::new(StatusCode::BAD_GATEWAY, format!("port {port} of sandbox {id}: {error}"))
     })?;
+    app.events.record(
+        &caller.team,
+        &sandbox.record().id,
+        sandboxd_events::kind::TUNNEL,
+        serde_json::json!({"port": port}),
+    );
     let (ticket, client) = (Ticket::of(request.extensions()), hyper::upgrade::on(&mut request));
     tokio::spawn(relay(ticket, client, async { Some(server) }, async move {
         tokio::select! {

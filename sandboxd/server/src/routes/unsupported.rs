@@ -8,10 +8,8 @@ use crate::error::ApiError;
 const FEATURES: &[(&str, &str)] = &[
     ("access-tokens", "access tokens"),
     ("admin", "E2B's admin routes"),
-    ("api-keys", "managing keys over HTTP (use `sandboxd key`)"),
     ("nodes", "managing nodes over HTTP (use `sandboxd node`)"),
-    ("secrets", "secrets"),
-    ("teams", "E2B's team routes"),
+    ("stats", "a webhook's statistics (use its deliveries)"),
     ("templates", "this route for templates"),
 ];
 

@@ -53,13 +53,7 @@ pub fn detail(
         listed: listed(record, durable),
         access: access(record, domain, key),
         allow_internet_access: network.allow_internet_access,
-        network: api::Network {
-            allow_public_traffic: record.traffic_token.is_none(),
-            expose_localhost_ports: !network.hide_localhost_ports,
-            mask_request_host: network.mask_request_host.clone(),
-            allow_out: network.allow_out.clone(),
-            deny_out: network.deny_out.clone(),
-        },
+        network: super::network::view(record, key),
         lifecycle: api::Lifecycle {
             on_timeout: spec.auto_pause.map_or(api::OnTimeout::Kill, |_| api::OnTimeout::Pause),
             auto_resume: spec.auto_resume,

@@ -82,7 +82,7 @@ impl Doctor {
             File::create(path).with_context(|| format!("writing {}", path.display()))
         };
         let report = self.report.as_ref().map(create).transpose()?;
-        LogFormat::Text.install_with(LOG_FILTER);
+        LogFormat::Text.install_with(LOG_FILTER, None);
         let is_root = require_root().is_ok();
         let host = match is_root && !self.quick {
             true => config.host(),

@@ -78,6 +78,7 @@ pub fn record(team: &TeamId, id: &str, second: i64) -> SandboxRecord {
             fault: None,
             timeout: Default::default(),
             is_unsaved: false,
+            is_frozen: false,
         }),
         idempotency_key: None,
         request_digest: None,

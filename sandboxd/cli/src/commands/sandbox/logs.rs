@@ -19,7 +19,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Debug, clap::Args)]
 pub struct Logs {
-    /// An id, or the start of one. For a day after its end, a whole id still says why
+    /// An id, or the start of one. One that has ended needs its whole id
     sandbox: String,
     /// Go on until the sandbox ends or pauses
     #[arg(short, long)]
@@ -53,10 +53,7 @@ impl Logs {
                 offset += show_output(&client, &id, offset).await?;
             }
             if state == Some(SandboxState::Paused) && !self.json {
-                writeln!(
-                    std::io::stderr(),
-                    "Its commands and their output show after `sandboxd resume`."
-                )?;
+                writeln!(std::io::stderr(), "Its commands' output shows after `sandboxd resume`.")?;
             }
             if !(self.follow && is_running) {
                 return Ok(());

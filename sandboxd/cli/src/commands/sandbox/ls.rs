@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use sandboxd_api::{ListedSandbox, SandboxFilter, SandboxState};
+use sandboxd_api::{ListedSandbox, SandboxFilter, SandboxRun, SandboxState};
 
 use crate::daemon::LocalDaemon;
 use crate::flags::pair;
@@ -15,6 +15,9 @@ pub struct Ls {
     /// The paused ones too
     #[arg(short, long)]
     all: bool,
+    /// Only those that have ended, with the reason
+    #[arg(long, conflicts_with = "all")]
+    ended: bool,
     /// Only those with this metadata
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = pair)]
     label: Vec<(String, String)>,
@@ -33,6 +36,9 @@ impl Ls {
             true => vec![Team { name: None, client: teams.one()? }],
             false => teams.all().await?,
         };
+        if self.ended {
+            return self.list_ended(&teams).await;
+        }
         let state = (!self.all).then(|| "running".into());
         let filter = SandboxFilter { state, ..Default::default() };
         let mut found = gather(&teams, async |client| client.sandboxes(&filter).await).await?;
@@ -45,6 +51,34 @@ impl Ls {
             let head = ["ID", "TEMPLATE", "STATE", "STARTED", "TIMEOUT", "METADATA"];
             print::table_of_teams(head, found.iter().map(|it| (it.team.as_deref(), row(&it.item))))
         }
+    }
+
+    async fn list_ended(&self, teams: &[Team]) -> Result<()> {
+        let mut found = gather(teams, async |client| client.ended_sandboxes().await).await?;
+        found.retain(|it| has_labels(&it.item.metadata, &self.label));
+        if self.json {
+            return print::json(&found);
+        }
+        if self.quiet {
+            return found.iter().try_for_each(|it| print::line(&it.item.sandbox_id));
+        }
+        let row = |it: SandboxRun| {
+            let [started, ended] = [Some(it.started_at), it.stopped_at]
+                .map(|it| it.map_or("-".into(), print::relative));
+            [
+                it.sandbox_id,
+                it.template_id,
+                started,
+                ended,
+                it.reason.unwrap_or_default(),
+                print::labels(&it.metadata),
+            ]
+        };
+        let head = ["ID", "TEMPLATE", "STARTED", "ENDED", "REASON", "METADATA"];
+        print::table_of_teams(
+            head,
+            found.iter().map(|it| (it.team.as_deref(), row(it.item.clone()))),
+        )
     }
 }
 

@@ -1,5 +1,7 @@
 //! `sandboxd run`.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use reqwest::StatusCode;
 use sandboxd_api::{NetworkOptions, NewSandbox, VolumeMount};
@@ -54,6 +56,9 @@ pub struct New {
     /// An address, a range, a domain or *.domain
     #[arg(long, value_name = "HOST", requires = "no_internet")]
     allow: Vec<String>,
+    /// Let it use a secret for HTTPS to these hosts, through the variable of that name
+    #[arg(long, value_name = "NAME=HOST,...", value_parser = secret)]
+    secret: Vec<(String, String)>,
     /// Open its ports only to the signed links of `sandboxd url`, or to its traffic token
     #[arg(long)]
     private: bool,
@@ -65,6 +70,10 @@ pub struct New {
     browser_group: Option<String>,
     #[command(flatten)]
     login: Login,
+}
+
+fn secret(text: &str) -> Result<(String, String), &'static str> {
+    pair(text).map_err(|_| "name the secret's hosts too, as in gh_token=github.com,api.github.com")
 }
 
 fn mount(text: &str) -> Result<VolumeMount, String> {
@@ -84,6 +93,10 @@ impl Run {
     pub async fn run(self, client: &Client) -> Result<u8> {
         let (Self { how, new, .. }, (template, command)) = (&self, split(&self.words));
         let usual_timeout = if how.detach { USUAL_TIMEOUT } else { LEASE_SECONDS };
+        let mut secrets = BTreeMap::<_, Vec<_>>::new();
+        for (name, hosts) in &new.secret {
+            secrets.entry(name.clone()).or_default().extend(hosts.split(',').map(Into::into));
+        }
         let body = NewSandbox {
             template_id: template.into(),
             image_registry: new.login.get()?,
@@ -100,6 +113,7 @@ impl Run {
             allow_internet_access: Some(!new.no_internet),
             network: Some(NetworkOptions {
                 allow_out: Some(new.allow.clone()),
+                secrets: Some(secrets).filter(|it| !it.is_empty()),
                 allow_public_traffic: Some(!new.private),
                 ..Default::default()
             }),
