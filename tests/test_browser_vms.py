@@ -33,6 +33,7 @@ def shared_daemon(seed):
         yield daemon.start()
 
 
+@pytest.mark.slow_on_qemu
 def test_no_chromium_runs_on_the_host_and_a_lost_vm_is_replaced(daemon, sandbox, cdp):
     start_site(sandbox)
     client = cdp(daemon, sandbox)

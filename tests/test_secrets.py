@@ -131,6 +131,7 @@ def test_curl_python_node_and_git_send_it_and_nothing_keeps_it(daemon, api, toke
     assert all("/snapshots/" in path for path in files_with(daemon, canary).split() or [""])
 
 
+@pytest.mark.any_runtime
 def test_it_goes_to_no_other_host_port_or_header(daemon, api, token):
     box, placeholder = with_token(HOST, "*.wild.example.org:8443"), "${e2b.secrets.api_token}"
     box.files.write("ca.pem", daemon.host.read(f"{api.folder}/ca.pem"))
@@ -159,12 +160,14 @@ def test_it_goes_to_no_other_host_port_or_header(daemon, api, token):
     assert [it["path"] for it in api.take()] == ["/landed"]
 
 
+@pytest.mark.any_runtime
 def test_a_server_with_the_wrong_certificate_is_sent_nothing(api, token):
     box = with_token("liar.example.org")
     assert "invalid peer certificate" in out(box, f"{CURL} https://liar.example.org/")
     assert api.take() == []
 
 
+@pytest.mark.any_runtime
 def test_a_rule_grants_no_access(api, token):
     box = with_token(network=Network(internet=False, allow=[OTHER]))
     assert not box.run(f"{CURL} --resolve {HOST}:443:{API} https://{HOST}/", timeout=TIMEOUT).ok
@@ -185,6 +188,7 @@ def test_streams_uploads_and_websockets_pass(api, token):
     assert api.tokens()[-1] == (HOST, token)
 
 
+@pytest.mark.any_runtime
 def test_http2_passes(daemon, api, token):
     if daemon.host.is_lab:
         pytest.skip("the lab host has no Node for the server")
@@ -202,6 +206,7 @@ def test_http2_passes(daemon, api, token):
         server.end()
 
 
+@pytest.mark.any_runtime
 def test_a_rotation_and_a_removal_reach_open_connections(api, token):
     box = with_token()
     program = f"""
@@ -224,6 +229,7 @@ for _ in range(3):
     assert api.tokens() == [(HOST, token), (HOST, f"{token}-2")]
 
 
+@pytest.mark.slow_on_qemu
 def test_it_outlasts_a_fork_a_pause_and_the_loss_of_both_processes(daemon, api, token):
     box = Sandbox.create(timeout=1800)
     box.set_network(Network(), secrets={"api_token": HOST})

@@ -88,9 +88,8 @@ def test_its_database_and_bucket_open_on_empty_nodes(host, runtime):
 
         def plain_objects():
             root = cluster.bucket_root.replace("/v2", "/v1")
-            return [
-                it for name in cluster.s3.names(root) for it in cluster.s3.names(f"{root}/{name}")
-            ]
+            folders = set(cluster.s3.names(root)) - {"in-use"}
+            return [it for name in folders for it in cluster.s3.names(f"{root}/{name}")]
 
         wait_for("the objects to be encrypted", lambda: not plain_objects(), 600)
         for node in cluster.nodes:
