@@ -12,6 +12,7 @@ from devtools.lab import host_for
 from . import (
     browser,
     browser_vms,
+    checkpoints,
     churn,
     cluster,
     compare,
@@ -43,6 +44,7 @@ BENCHMARKS = {
     "neighbours": (neighbours, RUNTIMES),
     "churn": (churn, RUNTIMES),
     "snapshot": (snapshot, VMS),
+    "checkpoints": (checkpoints, VMS),
     "paused": (paused, ["container"]),
     "tiers": (tiers, VMS),
     "interpreter": (interpreter, RUNTIMES),
