@@ -64,6 +64,15 @@ def test_its_data_folder_opens(host, runtime, flags):
         print(daemon.logs()[-6000:])
 
 
+def restart_empty(cluster):
+    for node in cluster.nodes:
+        assert node.stop() == 0
+        cluster.host.run(f"rm -r {node.data_dir}")
+    for node in cluster.nodes:
+        node.start()
+    introduce(cluster)
+
+
 def test_its_database_and_bucket_open_on_empty_nodes(host, runtime):
     if runtime != "container":
         pytest.skip("the bucket's format is the same for VMs")
@@ -76,12 +85,7 @@ def test_its_database_and_bucket_open_on_empty_nodes(host, runtime):
             stored = release.store(cluster)
             # The named snapshot was due for upload before this.
             pause_durably(cluster, Sandbox.connect(stored.running))
-            for node in cluster.nodes:
-                assert node.stop() == 0
-                host.run(f"rm -r {node.data_dir}")
-        for node in cluster.nodes:
-            node.start()
-        introduce(cluster)
+        restart_empty(cluster)
         check(stored)
         wait_for("the rows to be encrypted", lambda: "välue" not in cluster.database.dump())
         assert "PRIVATE KEY" not in cluster.database.dump()
@@ -92,10 +96,5 @@ def test_its_database_and_bucket_open_on_empty_nodes(host, runtime):
             return [it for name in folders for it in cluster.s3.names(f"{root}/{name}")]
 
         wait_for("the objects to be encrypted", lambda: not plain_objects(), 600)
-        for node in cluster.nodes:
-            assert node.stop() == 0
-            host.run(f"rm -r {node.data_dir}")
-        for node in cluster.nodes:
-            node.start()
-        introduce(cluster)
+        restart_empty(cluster)
         assert run(Sandbox.create(stored.snapshot), release.ASK) == "in-memory-42 42"
