@@ -30,8 +30,8 @@ class Answer:
 
 
 @contextlib.asynccontextmanager
-async def through_mcp(daemon, template):
-    arguments = ["mcp", "--template", template]
+async def through_mcp(daemon, template, history):
+    arguments = ["mcp", "--template", template, *["--history"] * history]
     server = mcp.StdioServerParameters(command=str(BINARY), args=arguments, env=daemon.env)
     async with mcp.Client(server) as client:
 
@@ -45,8 +45,8 @@ async def through_mcp(daemon, template):
 
 
 @contextlib.asynccontextmanager
-async def through_langchain(_, template):
-    async with SandboxToolkit(template) as toolkit:
+async def through_langchain(_, template, history):
+    async with SandboxToolkit(template, history=history) as toolkit:
         tools, calls = {tool.name: tool for tool in toolkit.get_tools()}, []
 
         async def call(tool, /, **arguments):
@@ -65,7 +65,7 @@ async def through_langchain(_, template):
 
 @pytest.fixture(params=[through_langchain, through_mcp], ids=["langchain", "mcp"])
 def tools(request, daemon):
-    yield lambda template="base": request.param(daemon, template)
+    yield lambda template="base", history=False: request.param(daemon, template, history)
     assert daemon.api.get("/v2/sandboxes").json() == daemon.api.get("/snapshots").json() == []
 
 
@@ -79,6 +79,30 @@ async def complains(answer):
     answer = await answer
     assert answer.is_error, answer.text
     return answer.text
+
+
+async def test_history_and_searches(tools):
+    async with tools(history=True) as call:
+        await says(call("shell", command="mkdir p; cd p"))
+        await says(call("write_file", path="state", content="ok\n"))
+        await says(call("shell", command="echo bad > state; false"))
+        assert await says(call("history", count=3)) == (
+            "1: run mkdir p; cd p\n2: write /home/user/p/state\n"
+            "3: run echo bad > state; false [exit code 1]"
+        )
+        assert (await says(call("diff", from_step=2, path="state"))).endswith("-ok\n+bad\n")
+        assert await says(call("bisect", command="grep -c ok state")) == (
+            "The command passes after step 2, and fails after step 3: "
+            "run echo bad > state; false\n0"
+        )
+        assert await says(call("try_each", commands=["cat state; false", "echo new > state"])) == (
+            "[1: exit code 1]\nbad\n[2: exit code 0]\n[Your sandbox now has the state of 2.]"
+        )
+        assert await says(call("shell", command="cat state")) == "new"
+        assert "commands" in await complains(call("try_each", commands=[]))
+        assert "no step 99" in await complains(call("go_to_step", step=99))
+        await says(call("go_to_step", step=2))
+        assert await says(call("shell", command="cat state")) == "ok"
 
 
 async def test_shell_files_and_checkpoints(tools):

@@ -68,6 +68,23 @@ def test_only_nodes_are_served_between_nodes(cluster):
         stranger.recv(100)
 
 
+def test_a_history_follows_its_sandbox_to_another_node(cluster):
+    one, two, _ = cluster.nodes
+    sandbox = create_on(one)
+    box = sandboxd.Sandbox.get(sandbox.sandbox_id)
+    box.start_history()
+    for text in "ab":
+        run(sandbox, f"echo {text} | tee file > /dev/shm/memory")
+    sandbox.pause()
+    assert resume_on(two, sandbox).status_code == 201
+    assert box.diff(1, 2).patch.endswith("-a\n+b\n")
+    assert box.bisect("grep a /dev/shm/memory").first_bad.number == 2
+    box.roll_back(1)
+    assert run(sandbox, "cat file /dev/shm/memory") == "a\na"
+    assert detail(cluster, sandbox)["node"] == "two"
+    assert [it.has_checkpoint for it in box.history()] == [True] * 5
+
+
 def test_a_sandbox_pauses_on_one_node_and_resumes_on_the_next(cluster):
     sandbox = create_on(cluster.nodes[0])
     expected, pid = fill(sandbox), background(sandbox, "sleep 9999").pid

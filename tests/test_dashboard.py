@@ -37,6 +37,20 @@ def test_it_needs_a_key_and_has_two_themes(daemon, page):
     assert box.id not in page.content()
 
 
+def test_it_shows_steps_and_their_changes_and_goes_back(inside):
+    box = Sandbox.create(timeout=1800)
+    button(inside, box.id).click()
+    button(inside, "Steps").click()
+    button(inside, "Keep a history").click()
+    expect(button(inside, "Fork: step 0")).to_be_visible()
+    box.files.write("note", EVIL)
+    button(inside, "Changes: step 1").click()
+    expect(inside.get_by_label("Changes", exact=True)).to_contain_text(f"+{EVIL}")
+    button(inside, "Roll back: step 0").click()
+    expect(inside.get_by_role("table", name="Steps")).to_contain_text("undone")
+    assert not box.files.exists("note")
+
+
 def test_it_shows_the_teams_quotas(daemon, page):
     key = daemon.host.run(daemon.command("key create --team limited")).strip()
     daemon.host.run(daemon.command("team set limited --sandboxes 2 --storage 3g"))

@@ -55,6 +55,23 @@ def test_three_fixes_keeps_the_one_that_passes(example, tmp_path):
     assert (tmp_path / "fixed/add.sh").read_text() == "echo $(($1 + $2))\n"
 
 
+def test_tree_search_builds_on_the_edit_that_helps_most(example, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    (project / "sizes.py").write_text("KIB = 1000\nMIB = 1000\n")
+    (project / "test_sizes.py").write_text(
+        "import unittest, sizes\nclass Sizes(unittest.TestCase):\n"
+        "    def test_kib(self): assert sizes.KIB == 1024\n"
+        "    def test_mib(self): assert sizes.MIB == 1024**2\n"
+    )
+
+    def script(task):
+        edits = ["1d", "1s/1000/1024/"] if "test_kib" in task else ["2s/1000/KIB**2/"]
+        return [("propose_edit", {"command": f"sed -i '{it}' sizes.py"}) for it in edits]
+
+    patch = example("tree_search.py", script, "project", "python -m unittest")
+    assert patch.endswith("-KIB = 1000\n-MIB = 1000\n+KIB = 1024\n+MIB = KIB**2\n")
+
+
 def test_browsing(example, tmp_path):
     (site := tmp_path / "site").mkdir()
     (site / "index.html").write_text('<a href="blue.html">Blue lamp</a>')
@@ -71,6 +88,7 @@ def test_browsing(example, tmp_path):
     [
         ("README.md", "42"),
         ("docs/python.md", "Linux"),
+        ("docs/history.md", "rm notes.txt"),
         ("docs/e2b.md", "Hello from base"),
         ("docs/browser.md", "Hello from"),
     ],

@@ -17,6 +17,10 @@ OWN_OPERATIONS = {
     "quotas": "get /quotas",
     "memory": "get /sandboxes/{id}/memory",
     "rollBack": "post /sandboxes/{id}/rollback",
+    "history": "get /sandboxes/{id}/history",
+    "startHistory": "put /sandboxes/{id}/history",
+    "deleteHistory": "delete /sandboxes/{id}/history",
+    "diff": "post /sandboxes/{id}/diff",
     "resize": "post /sandboxes/{id}/resize",
     "changeMetadata": "patch /sandboxes/{id}/metadata",
     "previewLink": "post /sandboxes/{id}/preview",
@@ -70,6 +74,8 @@ def test_each_of_e2bs_routes_needs_a_key(daemon):
 def test_each_of_our_operations_answers_as_it_says(daemon, cdp, sandbox):
     spec, box = daemon.api.get(f"{PREFIX}/openapi.json").json(), Sandbox.connect(sandbox.sandbox_id)
     box.fork()[0].pause()
+    box.start_history()
+    box.files.write("changed", "text")
     upload = daemon.api.get("/templates/a/files/abc").json()["url"]
     values = {"id": box.id, "token": box.browser_url().rsplit("/", 1)[1]}
     ids = {"prepareTemplate": "base", "upload": upload.rsplit("/", 1)[1]}
@@ -77,6 +83,7 @@ def test_each_of_our_operations_answers_as_it_says(daemon, cdp, sandbox):
     bodies = {
         "resize": {"memoryMB": box.info().memory_mib},
         "rollBack": {"snapshotID": box.snapshot()},
+        "diff": {"path": "/home"},
         "openBrowser": {"dedicated": False},
         "actInBrowser": {"action": "read"},
         "changeMetadata": {"metadata": {"a": "b", "c": None}},

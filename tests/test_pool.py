@@ -1,10 +1,10 @@
 """The tiers that guests map their memory and their base from."""
 
-import json
-
+import httpx
 import pytest
 from e2b import Sandbox
 from support.guest import run
+from support.promises import assert_no_snapshot_left
 
 from devtools.host import wait_for
 
@@ -44,51 +44,65 @@ def test_guests_map_a_tier_in_place_and_it_holds_no_only_copy(new_daemon, host, 
     assert run(sandbox.connect(), "md5sum < /dev/shm/data") == digest
 
 
-def test_what_does_not_fit_goes_to_the_next_tier(new_daemon, host, patches):
-    if "extents" in patches:
-        pytest.skip("with the extents patch, forks need no image")
+def test_what_does_not_fit_goes_to_the_next_tier(new_daemon, host):
     daemon = new_daemon({"pool.tiers": [host.tier("tmpfs") | {"size_mib": 520}]})
-    children = Sandbox.create(timeout=1800).fork(count=2)
+    # A guest may not map the pack of an unrelated one, so forks that have its pages need an image.
+    fill = "seq 1000000 > /dev/shm/data"
+    other, sandbox = Sandbox.create(timeout=1800), Sandbox.create(timeout=1800)
+    run(other, f"{fill}; head -c 1M /dev/urandom > /dev/shm/secret")
+    other.pause()
+    run(sandbox, fill)
+    children = sandbox.fork(count=2)
     fast, home = daemon.pool()["tiers"]
     assert names(fast) == ["template:emory"]
     assert [name.split(":")[0] for name in names(home)] == ["snapshot"]
     assert "tmpfs tier" in host.run(daemon.command(f"pool --config {daemon.config_file()}"))
     for child in children:
+        assert run(child, "tail -1 /dev/shm/data") == "1000000"
         child.kill()
     wait_for("the image to go", lambda: not daemon.pool()["tiers"][1]["files"])
 
 
-@pytest.fixture
-def patches(daemon):
-    build = daemon.api.get("/v2/templates/base").json()["buildID"]
-    manifest = daemon.host.read(daemon.data_dir / "templates" / build / "template.json")
-    return json.loads(manifest)["hypervisor"].get("patches", [])
-
-
-def need(patches, name):
-    if name not in patches:
-        pytest.skip(f"this hypervisor lacks the {name} patch")
-
-
-def test_with_extents_a_working_set_alone_takes_a_small_tier(patches, new_daemon, host):
-    need(patches, "extents")
+def test_a_working_set_alone_takes_a_small_tier(new_daemon, host):
     daemon = new_daemon({"pool.tiers": [host.tier("tmpfs") | {"size_mib": 64}]})
     assert names(daemon.pool()["tiers"][0]) == ["template:g-set"]
     sandbox = Sandbox.create(timeout=1800)
     digest = run(sandbox, "head -c 2M /dev/urandom | tee /dev/shm/data | md5sum")
-    assert "/vm/restore/0.pages" in host.read(f"/proc/{daemon.vmm_pid(sandbox.sandbox_id)}/maps")
+    assert "g-set" in host.read(f"/proc/{daemon.vmm_pid(sandbox.sandbox_id)}/maps")
     sandbox.pause()
     assert run(sandbox.connect(), "md5sum < /dev/shm/data") == digest
 
 
-def test_with_extents_a_snapshot_is_mapped_in_place(patches, daemon, sandbox):
-    need(patches, "extents")
-    digest = run(sandbox, "head -c 24M /dev/urandom | tee /dev/shm/data | md5sum")
+def test_a_snapshot_is_mapped_in_place(daemon, sandbox):
+    digest = run(sandbox, "head -c 48M /dev/urandom | tee /dev/shm/data | md5sum")
     sandbox.pause()
     for box in [sandbox.connect(), *sandbox.fork(count=2, timeout=1800)]:
         assert run(box, "md5sum < /dev/shm/data") == digest
-        assert daemon.memory(box.sandbox_id)["guestPrivateBytes"] < 10 << 20
+        assert daemon.memory(box.sandbox_id)["guestPrivateBytes"] < 16 << 20
     assert daemon.pool()["tiers"][0]["files"] == []
+
+
+def test_a_running_guest_maps_what_it_has_saved_also_through_a_crash(new_daemon):
+    daemon = new_daemon()
+    sandbox = Sandbox.create(timeout=1800)
+    digest = run(sandbox, "head -c 80M /dev/urandom | tee /dev/shm/data | md5sum")
+    daemon.stop("KILL")
+    daemon.wrapper = "prlimit --core=0 env SANDBOXD_CRASH_AT=remap"
+    daemon.start()
+    with pytest.raises(httpx.TransportError):
+        daemon.api.post(f"/sandboxes/{sandbox.sandbox_id}/snapshots", json={})
+    daemon.stop("KILL")
+    daemon.wrapper = ""
+    daemon.start()
+
+    # The guest's pages must not go with the snapshot's name.
+    Sandbox.delete_snapshot(sandbox.create_snapshot().snapshot_id)
+    assert daemon.memory(sandbox.sandbox_id)["guestPrivateBytes"] < 32 << 20
+    daemon.stop("KILL")
+    daemon.start()
+    assert_no_snapshot_left(daemon)
+    sandbox.pause()
+    assert run(sandbox.connect(), "md5sum < /dev/shm/data") == digest
 
 
 def test_freed_memory_goes_back_to_the_host_even_with_plenty(daemon, sandbox):

@@ -59,7 +59,7 @@ pub fn name_builds(all: &Inventory) -> Vec<BuildName> {
     };
     let (sizes, stock): (Vec<_>, Vec<_>) =
         all.captured.iter().partition(|it| it.name.contains('@'));
-    let kept = all.snapshots.iter().chain(&all.sandboxes);
+    let kept = all.snapshots.iter().chain(&all.sandboxes).chain(&all.checkpoints);
     (stock.into_iter().map(captured))
         .chain(all.templates.iter().map(|it| named(it, &it.team, it.name.clone())))
         .chain(sizes.into_iter().map(captured))
@@ -118,7 +118,7 @@ pub fn measure(data: &DataDir, all: &Inventory) -> Result<Vec<Part>> {
     for it in &all.snapshots {
         counter.add(Kind::Snapshot, &it.team, &it.name, &snapshots.paths(it));
     }
-    for it in &all.sandboxes {
+    for it in all.sandboxes.iter().chain(&all.checkpoints) {
         let mut paths = snapshots.paths(it);
         paths.extend(it.slot.map(|slot| data.slots().join(format!("slot-{slot}"))));
         counter.add(Kind::Sandbox, &it.team, &it.name, &paths);

@@ -23,7 +23,7 @@ use crate::agent::Agent;
 use crate::error::{Code, Error};
 use crate::identity::set_clock;
 use crate::volumes::Connection;
-use crate::{build, idle, server};
+use crate::{build, compare, idle, server};
 
 /// Once the guest has a volume, this moves to a thread of its own. The main thread may then wait for
 /// that volume, as when it closes a file, and only a call from the daemon would end such a wait.
@@ -59,6 +59,8 @@ fn router(agent: Arc<Agent>) -> Router {
         .route("/mounts/{index}/{connection}", get(connect_mount))
         .route("/copy", post(build::copy))
         .route("/layer", get(build::layer))
+        .route("/listings", post(compare::listings))
+        .route("/contents", post(compare::contents))
         .layer(DefaultBodyLimit::disable())
         .with_state(agent)
 }

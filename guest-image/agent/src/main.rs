@@ -10,6 +10,7 @@
 mod agent;
 mod boot;
 mod build;
+mod compare;
 mod connect;
 mod control;
 mod envd;

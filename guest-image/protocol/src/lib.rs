@@ -19,11 +19,14 @@
 //! | `GET /mounts/{index}/requests`, and then `/recalls` | | 101, then that connection to the volume's server |
 //! | `POST /copy`, with [`Copy`] as its query | A tar, plain or gzipped | 204 |
 //! | `GET /layer` | | A tar of what the disk has over the pmem layers |
+//! | `POST /listings` | Paths of folders | Each one's [`compare::FolderEntry`]s |
+//! | `POST /contents` | [`compare::ReadContents`] | A [`compare::FileContent`] for each path |
 //!
 //! An agent lives as long as its guest, so a new daemon meets old agents. Fields may be added
 //! with a default, and so may calls that the daemon can do without. Any other change raises
 //! [`VERSION`].
 
+pub mod compare;
 pub mod container;
 pub mod frame;
 mod meminfo;

@@ -9,6 +9,7 @@ mod build;
 mod dockerfile;
 mod error;
 mod event;
+mod history;
 mod image;
 mod lifecycle;
 mod logs;
@@ -35,6 +36,7 @@ pub use build::*;
 pub use dockerfile::*;
 pub use error::*;
 pub use event::*;
+pub use history::*;
 pub use image::*;
 pub use lifecycle::*;
 pub use logs::*;
@@ -63,5 +65,6 @@ pub const SANDBOX_ID_HEADER: &str = "e2b-sandbox-id";
 pub const SANDBOX_PORT_HEADER: &str = "e2b-sandbox-port";
 /// The ports of a sandbox that is not public need this.
 pub const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";
-/// Says that a command only reads files, so that it may run on a copy of a paused sandbox's disk.
+/// Says that a command only reads files. It may then run on a copy of a paused sandbox's disk, and
+/// is no step of a history.
 pub const READS_ONLY_HEADER: &str = "sandboxd-reads-only";

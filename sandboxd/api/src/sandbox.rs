@@ -56,6 +56,9 @@ pub struct NewSandbox {
     /// It shares a browser only with sandboxes of its team that name the same group.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub browser_group: Option<String>,
+    /// Whether it takes a checkpoint after each command, cell and write.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub history: Option<bool>,
     /// MCP servers. E2B's SDKs send this, and then start the gateway with it. It is not stored.
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Object>)]
@@ -209,6 +212,9 @@ pub struct SandboxDetail {
     /// Whether it may have a browser.
     #[serde(default)]
     pub browser: bool,
+    /// Whether it takes a checkpoint after each step.
+    #[serde(default)]
+    pub history: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub browser_group: Option<String>,
 }

@@ -79,6 +79,15 @@ pub struct Fork {
     /// New commands in the children get their parent's variables, and these.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub env_vars: Option<BTreeMap<String, String>>,
+    /// The step of its history to copy. The default is the sandbox as it is now.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<u32>,
+    /// Whether each child keeps a history of its own. By default it does if its parent does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub history: Option<bool>,
+    /// If true, the children are killed at their timeout, even if their parent would be paused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub temporary: Option<bool>,
     #[serde(flatten)]
     #[schema(ignore)]
     pub unknown: UnknownFields,
@@ -96,8 +105,12 @@ pub enum ForkOutcome {
 #[serde(rename_all = "camelCase")]
 #[serde(deny_unknown_fields)]
 pub struct Rollback {
-    #[serde(rename = "snapshotID")]
-    pub snapshot_id: String,
+    /// A request has either this or `step`.
+    #[serde(rename = "snapshotID", skip_serializing_if = "Option::is_none")]
+    pub snapshot_id: Option<String>,
+    /// A step of the sandbox's history.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<u32>,
     /// If false, the sandbox boots from the snapshot's disk.
     pub memory: Option<bool>,
 }

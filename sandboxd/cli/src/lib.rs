@@ -9,6 +9,7 @@ mod dockerfile;
 mod flags;
 mod mcp;
 pub mod print;
+mod steps;
 mod teams;
 
 use std::io::Write;

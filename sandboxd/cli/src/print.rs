@@ -13,6 +13,11 @@ pub fn line(text: &str) -> Result<()> {
     Ok(writeln!(stdout(), "{text}")?)
 }
 
+/// Keeps its lines and its tabs, and spells out other control characters.
+pub fn text(text: &str) -> Result<()> {
+    text.lines().try_for_each(|it| line(&it.split('\t').map(inert).collect::<Vec<_>>().join("\t")))
+}
+
 pub fn json(value: &impl Serialize) -> Result<()> {
     line(&serde_json::to_string_pretty(value)?)
 }

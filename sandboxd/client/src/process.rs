@@ -30,7 +30,7 @@ pub struct Size {
     pub rows: u16,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Spawn {
     pub words: Vec<String>,
     pub env: BTreeMap<String, String>,
@@ -40,6 +40,8 @@ pub struct Spawn {
     pub timeout: Option<Duration>,
     /// Whether it only reads files, so that it can run while the sandbox is paused.
     pub reads_only: bool,
+    /// What the sandbox's history shows in place of `words`.
+    pub description: Option<String>,
 }
 
 impl Spawn {
@@ -145,6 +147,7 @@ impl Guest {
         let message = json!({
             "process": {"cmd": cmd, "args": args, "envs": spawn.env, "cwd": spawn.cwd},
             "stdin": spawn.stdin,
+            "description": spawn.description,
             "pty": spawn.terminal.map(|size| json!({"size": size})),
         });
         let mut request = (self.rpc(SERVICE, "Start"))

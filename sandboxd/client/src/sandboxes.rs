@@ -5,7 +5,7 @@ use sandboxd_api::{
     BrowserAction, BrowserEndpoint, BrowserView, ChangeMetadata, Connect, Connection, Fork,
     ForkOutcome, IDEMPOTENCY_KEY_HEADER, ListedSandbox, LogEntry, LogFilter, Logs, MetadataChanges,
     NewPreview, NewSandbox, NewSnapshot, OpenBrowser, Overview, Paging, Pause, Preview, Quotas,
-    Refresh, Rollback, SandboxDetail, SandboxFilter, SandboxState, Snapshot, SshServer,
+    Refresh, Revision, Rollback, SandboxDetail, SandboxFilter, SandboxState, Snapshot, SshServer,
     TUNNEL_PROTOCOL, TeamFilter, TunnelPort,
 };
 
@@ -150,8 +150,11 @@ impl Client {
         self.get(&["sandboxd", "v1", "teams"], filter).await
     }
 
-    pub async fn roll_back(&self, id: &str, snapshot_id: String) -> Result<Connection> {
-        let body = Rollback { snapshot_id, memory: None };
+    pub async fn roll_back(&self, id: &str, to: Revision) -> Result<Connection> {
+        let body = match to {
+            Revision::Step(step) => Rollback { step: Some(step), ..Rollback::default() },
+            Revision::Snapshot(name) => Rollback { snapshot_id: Some(name), ..Rollback::default() },
+        };
         self.post(&["sandboxd", "v1", "sandboxes", id, "rollback"], &body).await
     }
 

@@ -98,6 +98,9 @@ pub struct Limits {
     pub variants_per_team: u32,
     /// Named snapshots and paused sandboxes, together.
     pub snapshots_per_team: u32,
+    /// How many checkpoints one sandbox's history keeps, and how much they store beyond the newest.
+    pub history_checkpoints: NonZeroU16,
+    pub history_mib: u32,
     /// The largest sandbox that a create may ask for, and how many sizes are kept built.
     pub max_cpus: u32,
     pub max_memory_mib: u32,
@@ -219,6 +222,8 @@ impl Default for Limits {
             storage_mib_per_team: None,
             variants_per_team: 16,
             snapshots_per_team: 100_000,
+            history_checkpoints: const { NonZeroU16::new(100).unwrap() },
+            history_mib: 4096,
             max_cpus: 8,
             max_memory_mib: 8192,
             variants: 32,

@@ -7,11 +7,15 @@ use anyhow::{Context, Result};
 use sandboxd_artifacts::OpenSnapshot;
 use sandboxd_runtime::{MachineSpec, State};
 use sandboxd_sandbox::{RestoreMode, StartSource};
-use sandboxd_snapshot::{Isolation, Refused, Snapshot, TierFile, files};
+use sandboxd_snapshot::{Extents, Isolation, Refused, Snapshot, TierFile, files};
 use sandboxd_templates::Templates;
 use tokio::task::spawn_blocking;
 
 use crate::host::Host;
+
+/// Several VMs get an image if each would copy more than this, and more than one part in so many.
+const LEAST_IMAGE_BYTES: u64 = 1 << 20;
+const IMAGE_SHARE: u64 = 16;
 
 /// How a VM gets its memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,6 +24,7 @@ pub enum StartKind {
     Template,
     RemoteSnapshot,
     MappedSnapshot,
+    SnapshotImage,
     CopiedSnapshot,
     Boot,
 }
@@ -31,14 +36,15 @@ impl StartKind {
             Self::Standby => "standby",
             Self::Template => "on_demand",
             Self::RemoteSnapshot => "remote_snapshot",
-            Self::MappedSnapshot => "mapped_snapshot",
+            Self::MappedSnapshot | Self::SnapshotImage => "mapped_snapshot",
             Self::CopiedSnapshot => "copied_snapshot",
             Self::Boot => "boot",
         }
     }
 
-    pub fn maps_snapshot(self) -> bool {
-        matches!(self, Self::RemoteSnapshot | Self::MappedSnapshot)
+    /// Whether its memory file is the snapshot's, and not the template's.
+    pub fn maps_image(self) -> bool {
+        matches!(self, Self::RemoteSnapshot | Self::SnapshotImage)
     }
 }
 
@@ -104,20 +110,24 @@ fn add_local_memory(
     };
     let runtime = host.launcher.runtime_for(&memory.hypervisor);
     let runtime = runtime.context(Refused::Incompatible(snapshot.id.clone()))?;
-    let is_shared = mode == RestoreMode::Shared;
-    // Compressed pages can't be mapped, and are better copied to one image than to each VM.
-    let kind = if runtime.maps_extents() && !(is_shared && memory.has_compressed_packs()) {
-        spec.extents = Some(snapshot.extents(&mut memory, spec.template.manifest.shape)?.into());
-        StartKind::MappedSnapshot
-    } else if is_shared && runtime.hypervisor().isolation() == Isolation::Vm {
-        let image = host.artifacts.local.tiers.image(&spec.template, &memory)?;
-        replace_memory_file(spec, image);
+    let (whole_bytes, mut kind) = (memory.bytes(), StartKind::CopiedSnapshot);
+    if runtime.maps_extents() {
+        let extents = Extents::take_from(&mut memory, spec.template.manifest.shape)?;
+        if !extents.list.is_empty() {
+            (spec.extents, kind) = (Some(extents.into()), StartKind::MappedSnapshot);
+        }
+    }
+    // Pages that can't be mapped, such as compressed ones, are better copied to one image than to
+    // each VM. A container's checkpoint is not laid out like its memory, so it has no image.
+    if mode == RestoreMode::Shared
+        && memory.bytes() > LEAST_IMAGE_BYTES.max(whole_bytes / IMAGE_SHARE)
+        && runtime.hypervisor().isolation() == Isolation::Vm
+    {
+        memory = snapshot.memory()?.context("it has no memory")?;
+        replace_memory_file(spec, host.artifacts.local.tiers.image(&spec.template, &memory)?);
         memory.forget_pages();
-        StartKind::MappedSnapshot
-    } else {
-        // A container's checkpoint is not laid out like its memory, so it always comes here.
-        StartKind::CopiedSnapshot
-    };
+        (spec.extents, kind) = (None, StartKind::SnapshotImage);
+    }
     spec.state = State::Saved(memory.into());
     Ok(kind)
 }

@@ -63,7 +63,7 @@ impl Driver for VmDriver {
         record.envd_version = template.manifest.agent.envd_version.clone();
         record.disk_mib = template.manifest.shape.disk_mib;
         if let StartSource::Snapshot(snapshot, _) = source {
-            let (snapshot, is_mapped) = (snapshot.id().into(), kind.maps_snapshot());
+            let (snapshot, is_mapped) = (snapshot.id().into(), kind.maps_image());
             record.base = Some(Base { snapshot, is_own: false, is_mapped });
         }
         let pid = jailed.pid();

@@ -13,6 +13,7 @@ pub const TUNNEL: &str = "sandbox.command.tunnel";
 pub const FILE_READ: &str = "sandbox.file.read";
 pub const FILE_WRITTEN: &str = "sandbox.file.written";
 pub const FILE_MOVED: &str = "sandbox.file.moved";
+pub const FOLDER_MADE: &str = "sandbox.file.mkdir";
 pub const FILE_REMOVED: &str = "sandbox.file.removed";
 pub const ALLOWED: &str = "sandbox.network.allowed";
 pub const REFUSED: &str = "sandbox.network.refused";
@@ -26,7 +27,7 @@ pub const KEY_RENAMED: &str = "team.key.renamed";
 pub const KEY_REMOVED: &str = "team.key.removed";
 
 /// What users can ask for.
-pub const ALL: [&str; 24] = [
+pub const ALL: [&str; 25] = [
     CREATED,
     UPDATED,
     PAUSED,
@@ -40,6 +41,7 @@ pub const ALL: [&str; 24] = [
     FILE_READ,
     FILE_WRITTEN,
     FILE_MOVED,
+    FOLDER_MADE,
     FILE_REMOVED,
     ALLOWED,
     REFUSED,

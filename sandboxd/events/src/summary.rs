@@ -65,6 +65,7 @@ fn describe(event: &Event) -> String {
         kind::FILE_READ => format!("read {} ({} bytes){failure}", text("paths"), text("bytes")),
         kind::FILE_WRITTEN => format!("wrote {} ({} bytes){failure}", text("paths"), text("bytes")),
         kind::FILE_MOVED => format!("moved {} to {}{failure}", text("paths"), text("destination")),
+        kind::FOLDER_MADE => format!("made the folder {}{failure}", text("paths")),
         kind::FILE_REMOVED => format!("removed {}{failure}", text("paths")),
         kind::ALLOWED | kind::REFUSED => {
             let outcome = if event.kind == kind::ALLOWED { "allowed" } else { "refused" };

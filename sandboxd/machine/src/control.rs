@@ -107,6 +107,23 @@ impl Control {
         serde_json::from_slice(&reply).context("the guest's agent sent a malformed reply")
     }
 
+    /// None if the agent is from a release that lacks the call.
+    pub(crate) async fn post_if_known<T: DeserializeOwned>(
+        &mut self,
+        path: &str,
+        body: &impl Serialize,
+        max_bytes: usize,
+    ) -> Result<Option<T>> {
+        let request = Request::post(path).header(header::CONTENT_TYPE, "application/json");
+        self.0.ready().await?;
+        let response = self.0.send_request(request.body(whole(serde_json::to_vec(body)?))?).await?;
+        if response.status() == StatusCode::NOT_FOUND {
+            return Ok(None);
+        }
+        let reply = read(body_of(response).await?, max_bytes).await?;
+        serde_json::from_slice(&reply).context("the guest's agent sent a malformed reply")
+    }
+
     pub(crate) async fn get(&mut self, path: &str) -> Result<Incoming> {
         self.open(Request::get(path), whole(Vec::new())).await
     }
@@ -154,15 +171,19 @@ impl Control {
 
     pub(crate) async fn open(&mut self, request: Builder, body: GuestBody) -> Result<Incoming> {
         self.0.ready().await?;
-        let (head, body) = self.0.send_request(request.body(body)?).await?.into_parts();
-        if !head.status.is_success() {
-            let error: serde_json::Value =
-                serde_json::from_slice(&read(body, MAX_REPLY_BYTES).await?).unwrap_or_default();
-            let message = printable(error["message"].as_str().unwrap_or_default().as_bytes());
-            bail!("the guest's agent answered {}: {message}", head.status);
-        }
-        Ok(body)
+        body_of(self.0.send_request(request.body(body)?).await?).await
     }
+}
+
+async fn body_of(response: hyper::Response<Incoming>) -> Result<Incoming> {
+    let (head, body) = response.into_parts();
+    if !head.status.is_success() {
+        let error: serde_json::Value =
+            serde_json::from_slice(&read(body, MAX_REPLY_BYTES).await?).unwrap_or_default();
+        let message = printable(error["message"].as_str().unwrap_or_default().as_bytes());
+        bail!("the guest's agent answered {}: {message}", head.status);
+    }
+    Ok(body)
 }
 
 /// It keeps no list of the pieces, which could take many times their size.

@@ -31,7 +31,7 @@ const INSTALL_TIMEOUT: Duration = Duration::from_secs(300);
 #[derive(Debug)]
 pub struct Guest {
     pub browser: Arc<Browser>,
-    link: Link,
+    pub(crate) link: Link,
     http: Http,
     reports: Reports,
     meter: Meter,

@@ -36,7 +36,17 @@ impl Link {
     /// there were any.
     pub async fn trim(&self, pid: u32, drops_cache: bool) -> Result<bool> {
         let used = spawn_blocking(move || MemoryUse::of(pid, inside::TEMPLATE)).await??;
-        let trim = Trim { host_bytes: used.guest_private_bytes, drops_cache };
+        self.ask_to_trim(Trim { host_bytes: used.guest_private_bytes, drops_cache }).await
+    }
+
+    /// Also covers the freed pages that it maps from earlier snapshots, which take no memory.
+    pub async fn trim_for_snapshot(&self, pid: u32) -> Result<bool> {
+        let used = spawn_blocking(move || MemoryUse::of(pid, inside::TEMPLATE)).await??;
+        let host_bytes = used.guest_private_bytes + used.guest_stored_bytes;
+        self.ask_to_trim(Trim { host_bytes, drops_cache: false }).await
+    }
+
+    async fn ask_to_trim(&self, trim: Trim) -> Result<bool> {
         if trim.host_bytes < LEAST_TRIM_BYTES {
             return Ok(false);
         }

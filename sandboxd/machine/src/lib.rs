@@ -12,6 +12,7 @@
 
 mod anonymous;
 mod browser;
+mod compare;
 mod control;
 mod guest;
 mod http;
@@ -31,6 +32,7 @@ mod trust;
 pub use anonymous::AnonymousVm;
 pub use browser::Browser;
 pub use browser_pool::Caller as BrowserCaller;
+pub use compare::Comparison;
 pub use control::{Control, GuestBody};
 pub use guest::Guest;
 pub use http::Unreachable;

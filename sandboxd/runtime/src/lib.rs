@@ -5,6 +5,7 @@ mod bundle;
 mod cloud_hypervisor;
 mod container;
 mod cpu;
+mod extents;
 mod host;
 mod machine;
 mod qemu;

@@ -3,6 +3,7 @@
 use std::fs;
 
 const PTRACE_SCOPE: &str = "/proc/sys/kernel/yama/ptrace_scope";
+const LEASES: &str = "/proc/sys/fs/leases-enable";
 const SHMEM_HUGE_PAGES: &str = "/sys/kernel/mm/transparent_hugepage/shmem_enabled";
 
 /// A snapshot reads a guest's pages from its VMM's process, and CRIU traces a container's.
@@ -13,6 +14,11 @@ pub fn check_ptrace_scope() -> Result<(), String> {
             .into()),
         _ => Ok(()),
     }
+}
+
+/// A file lease holds Cloud Hypervisor while a snapshot's pages are mapped.
+pub fn has_leases() -> bool {
+    fs::read_to_string(LEASES).is_ok_and(|setting| setting.trim() != "0")
 }
 
 /// Cloud Hypervisor copies a snapshot's pages from a tmpfs, and skips the holes between them. Huge

@@ -12,6 +12,8 @@ use sandboxd_machine::Guest;
 use sandboxd_snapshot::Template;
 use sandboxd_store::{Keep, SandboxRecord, SandboxSpec};
 
+use crate::steps::Hold;
+
 #[derive(Clone, Debug)]
 pub enum StartSource {
     Template(Arc<LoadedTemplate>),
@@ -27,11 +29,11 @@ impl StartSource {
     }
 }
 
-/// How a VM gets a snapshot's memory, if its hypervisor can't map the stored pages where they lie.
+/// How a VM gets those of a snapshot's pages that it can't map where they are stored.
 /// A VM always boots from a snapshot that has no memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RestoreMode {
-    /// The pages that differ from the template's are copied, and the rest stay shared.
+    /// They are copied.
     Private,
     /// It maps one image of the whole memory, which pays when several VMs start from it.
     Shared,
@@ -118,6 +120,17 @@ pub trait Vm: Debug + Send + Sync {
         save: Save,
         after: AfterSave,
     ) -> Result<OpenSnapshot>;
+
+    /// Takes a snapshot for the sandbox's history. It drops `hold` once the guest runs again, which
+    /// may be before the snapshot is synced.
+    async fn checkpoint(
+        &mut self,
+        record: &SandboxRecord,
+        save: Save,
+        _hold: Hold,
+    ) -> Result<OpenSnapshot> {
+        self.save(record, save, AfterSave::Run).await
+    }
 
     /// Lets the VM run again after a snapshot. If that fails, [`Self::watch`] reports it.
     async fn unpause(&mut self);

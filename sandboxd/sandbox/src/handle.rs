@@ -1,7 +1,7 @@
 //! The handle through which everybody but a sandbox's own task uses it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
 use jiff::Timestamp;
 use parking_lot::RwLock;
@@ -10,8 +10,10 @@ use sandboxd_common::{Error, Result};
 use sandboxd_events::asker;
 use sandboxd_machine::{Guest, egress_rules};
 use sandboxd_snapshot::Shape;
-use sandboxd_store::{Actor, Keep, Network, SandboxRecord, SandboxSpec};
+use sandboxd_store::{Actor, Keep, Network, SandboxRecord, SandboxSpec, StepDetails};
 use tokio::sync::{SetOnce, mpsc, oneshot};
+
+use crate::steps::PendingSteps;
 
 const REQUEST_QUEUE: usize = 16;
 
@@ -29,6 +31,7 @@ pub struct Sandbox {
     /// Set when a move to another node begins, and cleared if that fails.
     pub(crate) is_moving: AtomicBool,
     pub(crate) task_ended: SetOnce<()>,
+    pub(crate) steps: PendingSteps,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +49,15 @@ pub struct Pause {
     pub keep: Keep,
     /// If false, a guest that doesn't answer is paused with its disk, as a power cut would leave it.
     pub needs_healthy_guest: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct RollBack {
+    pub snapshot: OpenSnapshot,
+    pub keep: Keep,
+    /// These two are for its history. `step` is the one whose checkpoint the snapshot is.
+    pub description: String,
+    pub step: Option<u32>,
 }
 
 pub type Reply<T = ()> = oneshot::Sender<Result<T>>;
@@ -68,7 +80,10 @@ pub enum Request {
     CopyDisk(Reply<Option<Arc<DiskCopy>>>),
     Suspend(Reply),
     Snapshot(Keep, Reply<OpenSnapshot>),
-    RollBack(OpenSnapshot, Keep, Reply),
+    SnapshotFiles(Reply<OpenSnapshot>),
+    RollBack(RollBack, Reply),
+    StartHistory(Reply),
+    DeleteHistory(Reply),
     Resize(Shape, Reply),
     MoveTo(String, Reply),
     /// Does nothing, and so is answered when all earlier requests have been.
@@ -97,6 +112,7 @@ impl Sandbox {
             is_detached: false.into(),
             is_moving: false.into(),
             task_ended: SetOnce::new(),
+            steps: PendingSteps::default(),
         };
         (sandbox.into(), queue, kill_queue)
     }
@@ -193,8 +209,39 @@ impl Sandbox {
         self.ask(|reply| Request::Snapshot(keep, reply)).await
     }
 
-    pub async fn roll_back(&self, snapshot: OpenSnapshot, keep: Keep) -> Result<()> {
-        self.ask(|reply| Request::RollBack(snapshot, keep, reply)).await
+    /// A snapshot from which its files can be read. This neither resumes it nor is an event.
+    pub async fn snapshot_files(&self) -> Result<OpenSnapshot> {
+        self.ask(Request::SnapshotFiles).await
+    }
+
+    pub async fn roll_back(&self, to: RollBack) -> Result<()> {
+        self.ask(|reply| Request::RollBack(to, reply)).await
+    }
+
+    pub async fn start_history(&self) -> Result<()> {
+        self.ask(Request::StartHistory).await
+    }
+
+    /// It takes no more checkpoints, and those that it has are deleted.
+    pub async fn delete_history(&self) -> Result<()> {
+        self.ask(Request::DeleteHistory).await
+    }
+
+    /// Says that a step has ended in `guest`. If the sandbox keeps a history, it takes a checkpoint
+    /// before it answers any later request.
+    pub fn note_step(&self, details: StepDetails, guest: Weak<Guest>) {
+        if self.record().spec.history {
+            self.steps.add(details, guest);
+        }
+    }
+
+    /// Waits until a new step can't change what the checkpoints of earlier ones have.
+    pub async fn ready_for_step(&self) {
+        tokio::select! {
+            biased;
+            () = self.steps.released() => {}
+            _ = self.task_ended.wait() => {}
+        }
     }
 
     /// Boots its files in another size, whether it runs or is paused.

@@ -21,11 +21,15 @@ mod driver;
 mod handle;
 mod policy;
 mod registry;
+mod steps;
 mod task;
+mod thinning;
 
 pub use driver::{
     AfterSave, Driver, Observation, RestoreMode, Save, StartSource, Started, StoppedVm, Vm,
 };
-pub use handle::{Connect, DiskCopy, Pause, Sandbox};
+pub use handle::{Connect, DiskCopy, Pause, RollBack, Sandbox};
 pub use registry::{OwnershipGuard, Registry};
+pub use steps::Hold;
 pub use task::{Resources, Services};
+pub use thinning::history_bytes;

@@ -57,6 +57,9 @@ impl Scheduler {
     /// Fails if no sandbox could run as `spec` asks, whatever it starts from.
     pub fn check(&self, spec: &SandboxSpec) -> Result<()> {
         self.services.admission.deadline(spec.timeout_seconds)?;
+        if spec.history {
+            self.check_history()?;
+        }
         self.services.driver.check(spec)
     }
 
@@ -216,8 +219,12 @@ impl Scheduler {
             millis = watch.millis(),
             "started"
         );
-        let resources =
-            Resources { vm: Some(started.vm), stopped: None, reservation: Some(reservation) };
+        let resources = Resources {
+            vm: Some(started.vm),
+            stopped: None,
+            reservation: Some(reservation),
+            is_new: true,
+        };
         let sandbox = services.spawn_task(ownership, record, resources);
         if let Some(shape) = request.boot_in
             && let Err(error) = sandbox.resize(shape).await

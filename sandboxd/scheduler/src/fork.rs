@@ -28,6 +28,11 @@ pub struct Fork {
     pub metadata: Option<BTreeMap<String, String>>,
     /// In addition to the parent's.
     pub env: BTreeMap<String, String>,
+    /// The step of the parent's history to copy, in place of the parent as it is.
+    pub step: Option<u32>,
+    pub history: bool,
+    /// Whether their timeout kills them, whatever it does to the parent.
+    pub is_temporary: bool,
 }
 
 type Children = Vec<Result<Arc<SandboxRecord>>>;
@@ -76,7 +81,7 @@ impl Scheduler {
     pub async fn fork(
         &self,
         parent: &Sandbox,
-        Fork { count, timeout_seconds, metadata, env }: Fork,
+        Fork { count, timeout_seconds, metadata, env, step, history, is_temporary }: Fork,
         mut placement: Box<dyn ForkPlacement>,
     ) -> Result<Children> {
         if !(1..=MAX_FORKS).contains(&count) {
@@ -86,7 +91,14 @@ impl Scheduler {
         admission.deadline(timeout_seconds)?;
         admission.check_disk()?;
         let env = add_variables(self.variables(parent).await?, env)?;
-        let (snapshot, parent) = (parent.snapshot(Keep::Memory).await?, parent.record());
+        if history {
+            self.check_history()?;
+        }
+        let snapshot = match step {
+            Some(step) => self.open_step(parent, step, Keep::Memory).await?.0,
+            None => parent.snapshot(Keep::Memory).await?,
+        };
+        let parent = parent.record();
         placement.prepare(&snapshot).await?;
         let mode = if count == 1 { RestoreMode::Private } else { RestoreMode::Shared };
         let metadata = metadata.unwrap_or_else(|| parent.spec.metadata.clone());
@@ -95,7 +107,14 @@ impl Scheduler {
         let request = Create {
             team: parent.team.clone(),
             template: parent.template_id.clone(),
-            spec: SandboxSpec { timeout_seconds, metadata, env, ..parent.spec.clone() },
+            spec: SandboxSpec {
+                timeout_seconds,
+                metadata,
+                env,
+                history,
+                auto_pause: parent.spec.auto_pause.filter(|_| !is_temporary),
+                ..parent.spec.clone()
+            },
             secure: parent.access_token.is_some(),
             public: parent.traffic_token.is_none(),
             parent: Some(parent.id.clone()),

@@ -3,7 +3,9 @@
 //! it is paused and unused.
 
 mod create;
+mod diff;
 mod fork;
+mod history;
 mod recover;
 mod resize;
 mod resting;

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use jiff::SignedDuration;
-use sandboxd_artifacts::{Name, Need};
+use sandboxd_api::Revision;
+use sandboxd_artifacts::{Name, Need, OpenSnapshot};
 use sandboxd_common::{Error, Result};
-use sandboxd_sandbox::Sandbox;
+use sandboxd_sandbox::{RollBack, Sandbox};
 use sandboxd_store::{Keep, NamedSnapshot, SnapshotDetails, now};
 use tokio::task::spawn_blocking;
 
@@ -78,10 +79,31 @@ impl Scheduler {
         }
     }
 
-    pub async fn roll_back(&self, sandbox: &Sandbox, name: &str, keep: Keep) -> Result<()> {
-        let (record, name, need) = (sandbox.record(), Name::existing(name)?, Need::to_start(keep));
-        let (_, snapshot) =
-            self.services.artifacts.open_named_snapshot(&record.team, &name, need).await?;
-        sandbox.roll_back(snapshot, keep).await
+    pub async fn roll_back(&self, sandbox: &Sandbox, to: &Revision, keep: Keep) -> Result<()> {
+        let (description, step) = match to {
+            Revision::Step(number) => (format!("to step {number}"), Some(*number)),
+            Revision::Snapshot(name) => {
+                (format!("to the snapshot {}", Name::existing(name)?.id()), None)
+            }
+        };
+        let (snapshot, keep) = self.open_revision(sandbox, to, keep).await?;
+        sandbox.roll_back(RollBack { snapshot, keep, description, step }).await
+    }
+
+    /// Also returns how much of it a start can take, which is at most `keep`.
+    pub(crate) async fn open_revision(
+        &self,
+        sandbox: &Sandbox,
+        revision: &Revision,
+        keep: Keep,
+    ) -> Result<(OpenSnapshot, Keep)> {
+        let name = match revision {
+            Revision::Step(number) => return self.open_step(sandbox, *number, keep).await,
+            Revision::Snapshot(name) => Name::existing(name)?,
+        };
+        let (artifacts, record) = (&self.services.artifacts, sandbox.record());
+        let (named, snapshot) =
+            artifacts.open_named_snapshot(&record.team, &name, Need::to_start(keep)).await?;
+        Ok((snapshot, if named.details.has_memory == Some(false) { Keep::Disk } else { keep }))
     }
 }

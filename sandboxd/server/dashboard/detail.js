@@ -1,14 +1,15 @@
-// One sandbox: its facts, and below them its log, a terminal, its timeline, its browser or its desktop.
+// One sandbox: its facts, and below them its log, a terminal, its timeline, its steps, its browser or its desktop.
 
 import { call, path } from "./api.js";
 import { watchBrowser } from "./browser.js";
 import { watchDesktop } from "./desktop.js";
 import { button, byId, h, labelsOf, repeat, setText, when } from "./dom.js";
 import { changeLog, logLine, newLog } from "./log.js";
+import { showSteps } from "./steps.js";
 import { endTerminal, hasTerminal, openTerminal } from "./terminal.js";
 import { showTimeline } from "./timeline.js";
 
-const PANES = { Events: showEvents, Terminal: openTerminal, Timeline: showTimeline, Browser: watchBrowser, Desktop: watchDesktop };
+const PANES = { Events: showEvents, Terminal: openTerminal, Timeline: showTimeline, Steps: showSteps, Browser: watchBrowser, Desktop: watchDesktop };
 const EVENTS_MILLIS = 3000;
 let shown = null;
 

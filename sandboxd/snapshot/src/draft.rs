@@ -11,11 +11,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-use crate::capture::{Captured, Mapped, capture};
+use crate::capture::{Captured, Earlier, MemoryFile, capture};
 use crate::disk::{self, DiskPaths, SavedDisk, Written};
 use crate::pack::PackWriter;
 use crate::snapshot::{self, Contents, LayerDigests, MemoryContents, checksum};
-use crate::{Hypervisor, Ram, Snapshot, SnapshotStore, Template, files};
+use crate::{
+    Hypervisor, Isolation, Ram, Remap, RemapThresholds, Snapshot, SnapshotStore, Template, files,
+};
 
 /// The stopped guest to take a snapshot of.
 #[derive(Debug)]
@@ -33,13 +35,17 @@ pub struct Source<R> {
 #[derive(Debug)]
 pub struct MemorySource<R> {
     pub ram: R,
-    /// The snapshot whose pages the guest maps, unless they were all copied into its private
-    /// memory.
-    pub mapped: Option<Arc<Snapshot>>,
+    /// The guest's last snapshot that has memory, or the one that it was started from.
+    pub parent: Option<Arc<Snapshot>>,
+    /// The snapshot whose image the guest has in place of the template's memory file.
+    pub image_of: Option<Arc<Snapshot>>,
     pub hypervisor: Hypervisor,
     pub devices: Vec<u8>,
     /// Whether clones are likely to start from the new snapshot at once.
     pub read_soon: bool,
+    /// Whether it may refer to equal pages that unrelated sandboxes have stored. That saves space,
+    /// but clones must copy those pages, and each later snapshot must read them.
+    pub shares_with_team: bool,
 }
 
 #[derive(Debug)]
@@ -52,6 +58,8 @@ pub struct Draft {
     disk: LayerDigests,
     new_layer: Option<File>,
     memory: Option<(Captured, Hypervisor, Vec<u8>)>,
+    /// How many extents the guest maps from packs.
+    pack_mappings: usize,
 }
 
 impl Draft {
@@ -73,33 +81,56 @@ impl Draft {
         disk.digests.splice(kept.., digest);
         disk.read = disk.read.min(kept);
 
-        let memory = memory.map(|MemorySource { ram, mapped, hypervisor, devices, read_soon }| {
-            let mapped = match mapped.map(|snapshot| snapshot.memory()) {
-                None => Mapped::Template,
-                Some(Ok(Some(saved))) => Mapped::Snapshot(saved.map, saved.packs),
-                Some(_) => Mapped::Unknown,
+        let pack_mappings = memory.as_ref().map_or(0, |memory| memory.ram.pack_mappings().len());
+        let memory = memory.map(|memory| {
+            let memory_file = match memory.image_of.map(|snapshot| snapshot.memory()) {
+                None => MemoryFile::Template,
+                Some(Ok(Some(saved))) => MemoryFile::Image(saved.into()),
+                Some(_) => MemoryFile::Unknown,
             };
-            let original = File::open(template.folder.join(files::MEMORY))?;
-            let inherited = parent.as_ref().and_then(|parent| parent.pack_ids().ok());
-            let find = store.packs.page_finder(inherited.unwrap_or_default());
-            let writer = PackWriter::new(store.packs.temporary_file()?, read_soon);
-            let captured = capture(&ram, &original, mapped, find, writer);
-            anyhow::Ok((captured.context("saving the memory")?, hypervisor, devices))
+            // A container's pages move within its checkpoint, so only their digests find them.
+            let is_container = memory.hypervisor.isolation() == Isolation::Container;
+            let inherited =
+                memory.parent.as_ref().filter(|_| is_container).and_then(|it| it.pack_ids().ok());
+            let earlier = Earlier {
+                store: &store.packs,
+                template: &File::open(template.folder.join(files::MEMORY))?,
+                memory_file,
+                parent: memory.parent.as_ref().and_then(|parent| parent.memory().ok()?),
+                find: (memory.shares_with_team || is_container)
+                    .then(|| store.packs.page_finder(inherited.unwrap_or_default())),
+            };
+            let writer = PackWriter::new(store.packs.temporary_file()?, memory.read_soon);
+            let captured = capture(&memory.ram, earlier, writer).context("saving the memory")?;
+            anyhow::Ok((captured, memory.hypervisor, memory.devices))
         });
+        let memory = memory.transpose()?;
         let parent = parent.map(|parent| parent.id.clone());
         let contents = Contents { build, parent, shape, disk: disk.digests.clone(), memory: None };
-        Ok(Self { memory: memory.transpose()?, store, folder, snapshot, contents, disk, new_layer })
+        Ok(Self { memory, pack_mappings, store, folder, snapshot, contents, disk, new_layer })
     }
 
-    /// Has hard links to the disk layers of `parent`, and no memory.
+    /// What the guest should map from this snapshot before it runs on, if that is worth the time.
+    pub fn remap(&self, least: RemapThresholds) -> Option<Remap> {
+        let (captured, ..) = self.memory.as_ref()?;
+        let new = captured.new_pack.as_ref().map(|writer| self.store.packs.get(&writer.id()));
+        let packs = captured.old_packs.iter().cloned().chain(new).collect();
+        Remap::plan(captured, packs, self.pack_mappings, self.contents.shape, least)
+    }
+
+    /// Has no memory, and hard links to the disk layers of `parent` if there is one.
     pub(crate) fn of_disk(
         store: Arc<SnapshotStore>,
-        parent: &Snapshot,
+        parent: Option<&Snapshot>,
         template: &Template,
     ) -> Result<Self> {
         let (shape, (snapshot, folder, layers)) = (template.manifest.shape, begin(&store)?);
-        disk::link(&parent.disk_folder(), parent.disk_layers(), &layers)?;
-        let (disk, parent) = (parent.layer_digests(shape)?, Some(parent.id.clone()));
+        let mut disk = LayerDigests::default();
+        if let Some(parent) = parent {
+            disk::link(&parent.disk_folder(), parent.disk_layers(), &layers)?;
+            disk = parent.layer_digests(shape)?;
+        }
+        let parent = parent.map(|parent| parent.id.clone());
         let contents = Contents {
             build: template.id(),
             parent,
@@ -107,7 +138,16 @@ impl Draft {
             disk: disk.digests.clone(),
             memory: None,
         };
-        Ok(Self { memory: None, store, folder, snapshot, contents, disk, new_layer: None })
+        Ok(Self {
+            memory: None,
+            pack_mappings: 0,
+            store,
+            folder,
+            snapshot,
+            contents,
+            disk,
+            new_layer: None,
+        })
     }
 
     /// Adds the snapshot to its store. Blocks until all its files are synced.
@@ -123,15 +163,13 @@ impl Draft {
         let (mut packs, mut new_pack) = (Vec::new(), None);
         if let Some((captured, hypervisor, devices)) = self.memory {
             (packs, new_pack) = (captured.old_packs, captured.new_pack);
+            let new_id = new_pack.as_ref().map(PackWriter::id);
             self.contents.memory = Some(MemoryContents {
                 hypervisor,
                 devices: write(snapshot::DEVICES, &devices)?,
                 map: write(snapshot::PAGE_MAP, &captured.map.encode())?,
-                packs: packs
-                    .iter()
-                    .map(|pack| pack.id.clone())
-                    .chain(new_pack.as_ref().map(|pack| pack.id()))
-                    .collect(),
+                packs: packs.iter().map(|pack| pack.id.clone()).chain(new_id.clone()).collect(),
+                lineage: captured.lineage.into_iter().chain(new_id).collect(),
             });
         }
         write(snapshot::MANIFEST, self.contents.encode()?.as_bytes())?;

@@ -1,21 +1,25 @@
-//! Ranges of files that a VMM maps over its guest's memory file, if it supports that. A snapshot
-//! then needs no memory image: its packs are mapped in place, and shared with every other guest
-//! that uses their pages.
+//! Ranges of files that a VMM maps over its guest's memory file. A snapshot then needs no copy of
+//! its memory: its packs are mapped in place, and shared with every other guest that uses their
+//! pages.
+//!
+//! A VMM can read the whole of a file that it maps. So it gets no pack that has pages of an
+//! unrelated sandbox, and the pages that it needs from such a pack are copied.
 
+use std::cmp::Reverse;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 
 use crate::pack::PackReader;
-use crate::page::PAGE;
+use crate::page::{PAGE, cut, union};
 use crate::page_map::{self, PageLocation, PageMap};
-use crate::{SavedMemory, Shape, TierFile, WorkingSet, files};
+use crate::{Ram, Refused, SavedMemory, Shape, TierFile, WorkingSet, files};
 
 /// Each extent uses up to two of a process's 65,530 mappings, and adds some microseconds to its
-/// start.
-const MAX_EXTENTS: usize = 8192;
+/// start and to each of its snapshots.
+pub(crate) const MAX_EXTENTS: usize = 4096;
 /// Where a large guest's memory is split around the hole below 4 GiB.
 const FIRST_REGION_PAGES: u64 = (3 << 30) / PAGE;
 
@@ -38,17 +42,11 @@ pub struct Extent {
 }
 
 impl Extents {
-    /// The suffix of extent files' names, which identifies them among a VMM's mappings.
-    pub const SUFFIX: &str = ".pages";
-
     /// Builds the extents for `copy`, a copy of the memory file that holds only the working set.
     pub fn of_working_set(set: &WorkingSet, copy: Arc<TierFile>, shape: Shape) -> Result<Self> {
-        let ranges = set
-            .pages_of(files::MEMORY)
-            .iter()
-            .filter(|pages| may_map(pages, shape))
-            .take(MAX_EXTENTS);
-        let extent = |pages: &Range<u64>| Extent {
+        let ends = region_ends(shape);
+        let parts = set.pages_of(files::MEMORY).iter().flat_map(|pages| cut(pages.clone(), &ends));
+        let extent = |(pages, _): (Range<u64>, _)| Extent {
             start: pages.start * PAGE,
             bytes: (pages.end - pages.start) * PAGE,
             file: 0,
@@ -56,53 +54,87 @@ impl Extents {
         };
         Ok(Self {
             files: vec![File::open(&copy.path)?],
-            list: ranges.map(extent).collect(),
+            list: parts.filter(|part| !part.1).take(MAX_EXTENTS).map(extent).collect(),
             tier_files: Some(copy),
         })
     }
 
-    pub(crate) fn take_from(memory: &mut SavedMemory, shape: Shape, check: bool) -> Result<Self> {
-        if check {
-            memory.replay(|_, _| Ok(()))?;
-        }
-        let mut this = Self::default();
-        let open = |pack| PackReader::open(pack).ok().filter(|reader| !reader.is_compressed());
-        let numbers: Vec<_> = (memory.packs.iter())
-            .map(|pack| {
-                open(pack).map(|reader| {
-                    this.files.push(reader.into_file());
-                    this.files.len() - 1
-                })
-            })
-            .collect();
-        let mut largest_first = std::mem::take(&mut memory.map.0);
-        largest_first.sort_by_key(|extent| std::cmp::Reverse(extent.count));
-        largest_first.retain(|&page_map::Extent { first, count, location }| {
-            let pages = u64::from(first)..u64::from(first) + u64::from(count);
-            if let PageLocation::Stored { pack, slot } = location
-                && let Some(file) = numbers[pack as usize]
-                && may_map(&pages, shape)
-                && this.list.len() < MAX_EXTENTS
-            {
-                this.list.push(Extent {
-                    start: pages.start * PAGE,
-                    bytes: u64::from(count) * PAGE,
-                    file,
-                    offset: u64::from(slot) * PAGE,
-                });
-                return false;
+    /// Removes from `memory` the pages that can be mapped, and returns them. It verifies the packs
+    /// that have not been verified yet. Blocks on disk I/O.
+    pub fn take_from(memory: &mut SavedMemory, shape: Shape) -> Result<Self> {
+        let uses = memory.map.uses(memory.packs.len());
+        let open = |(pack, uses): (&Arc<crate::pack::Pack>, u64)| {
+            let reader = PackReader::open(pack)?;
+            let may_read = memory.lineage.contains(&pack.id) || uses == u64::from(reader.pages);
+            if !may_read || reader.is_compressed() {
+                return Ok(None);
             }
-            true
-        });
-        memory.map = PageMap(largest_first);
+            memory.store.verify(pack, &reader).with_context(|| format!("pack {}", pack.id))?;
+            anyhow::Ok(Some(reader))
+        };
+        let damaged = || Refused::Damaged(memory.snapshot.clone());
+        let readers: Vec<_> =
+            memory.packs.iter().zip(uses).map(open).collect::<Result<_>>().with_context(damaged)?;
+        let mut mappable = memory.map.clone();
+        mappable.0.retain(|extent| extent.pack().is_some_and(|pack| readers[pack].is_some()));
+        let mapped = largest(&mappable, shape, MAX_EXTENTS);
+        let this = Self::of_packs(&mapped, readers).with_context(damaged)?;
+        memory.map = memory.map.split(&union(mapped.0.iter().map(page_map::Extent::pages))).1;
         Ok(this)
+    }
+
+    /// Only the packs that `map` uses need a reader.
+    pub(crate) fn of_packs(map: &PageMap, mut readers: Vec<Option<PackReader>>) -> Result<Self> {
+        let (mut this, mut opened) = (Self::default(), Vec::new());
+        for extent in &map.0 {
+            let PageLocation::Stored { pack, slot } = extent.location else {
+                continue;
+            };
+            let file = opened.iter().position(|it| matches!(it, (known, _) if *known == pack));
+            let file = file.unwrap_or(opened.len());
+            if file == opened.len() {
+                let reader = readers[pack as usize].take().filter(|it| !it.is_compressed());
+                let reader = reader.context("a pack can't be mapped")?;
+                opened.push((pack, reader.pages));
+                this.files.push(reader.into_file());
+            }
+            let [first, count, slot] = [extent.first, extent.count, slot].map(u64::from);
+            ensure!(slot + count <= opened[file].1.into(), "a pack has too few pages");
+            this.list.push(Extent {
+                start: first * PAGE,
+                bytes: count * PAGE,
+                file,
+                offset: slot * PAGE,
+            });
+        }
+        Ok(this)
+    }
+
+    /// Its list, without the pages that the guest or its VMM has written.
+    pub fn unwritten_in(&self, ram: &impl Ram) -> Result<Vec<Extent>> {
+        let written = ram.own_pages()?;
+        let parts = self.list.iter().flat_map(|&whole| {
+            let pages = whole.start / PAGE..(whole.start + whole.bytes) / PAGE;
+            cut(pages, &written).filter(|part| !part.1).map(move |(pages, _)| Extent {
+                start: pages.start * PAGE,
+                bytes: (pages.end - pages.start) * PAGE,
+                offset: whole.offset + (pages.start * PAGE - whole.start),
+                ..whole
+            })
+        });
+        Ok(parts.collect())
     }
 }
 
-/// Whether an extent may cover `pages`. The first and last page of each memory region must stay
-/// mapped from the memory file, so that [`crate::GuestRam`] can find the region.
-fn may_map(pages: &Range<u64>, shape: Shape) -> bool {
-    [0, FIRST_REGION_PAGES - 1, FIRST_REGION_PAGES, shape.pages() - 1]
-        .iter()
-        .all(|end| !pages.contains(end))
+/// The `count` largest parts of `map` that may be mapped.
+pub(crate) fn largest(map: &PageMap, shape: Shape, count: usize) -> PageMap {
+    let mut extents = map.split(&region_ends(shape)).1.0;
+    extents.sort_by_key(|extent| Reverse(extent.count));
+    extents.into_iter().take(count).collect()
+}
+
+/// The first and last page of each memory region must stay mapped from the memory file, so that
+/// [`crate::GuestRam`] can find the region.
+fn region_ends(shape: Shape) -> Vec<Range<u64>> {
+    union([0, FIRST_REGION_PAGES - 1, FIRST_REGION_PAGES, shape.pages() - 1].map(|it| it..it + 1))
 }

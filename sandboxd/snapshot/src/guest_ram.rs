@@ -13,11 +13,23 @@ use crate::files;
 use crate::mappings::Mapping;
 use crate::page::PAGE;
 
+/// Pages of a guest that lie over consecutive pages of a pack, from `slot` on.
+#[derive(Clone, Debug)]
+pub struct PackMapping {
+    pub pages: Range<u64>,
+    pub pack: String,
+    pub slot: u64,
+}
+
 /// What a snapshot needs of a guest's memory.
 pub trait Ram: Sync {
-    /// The pages that may differ from the mapped file, in ascending order.
+    /// The pages that may differ from the file that is mapped there, in ascending order.
     fn own_pages(&self) -> io::Result<Vec<Range<u64>>>;
     fn all_pages(&self) -> Vec<Range<u64>>;
+    /// Where packs are mapped in place of the memory file.
+    fn pack_mappings(&self) -> &[PackMapping] {
+        &[]
+    }
     /// Reads pages that lie within one of the ranges that the other methods return.
     fn read(&self, first: u64, pages: &mut [u8]) -> io::Result<()>;
 }
@@ -29,6 +41,10 @@ impl Ram for Box<dyn Ram + Send> {
 
     fn all_pages(&self) -> Vec<Range<u64>> {
         (**self).all_pages()
+    }
+
+    fn pack_mappings(&self) -> &[PackMapping] {
+        (**self).pack_mappings()
     }
 
     fn read(&self, first: u64, pages: &mut [u8]) -> io::Result<()> {
@@ -43,6 +59,7 @@ pub struct GuestRam {
     /// Each region's page numbers and start address. A large guest has two regions, around the hole
     /// below 4 GiB.
     regions: Vec<(Range<u64>, u64)>,
+    packs: Vec<PackMapping>,
 }
 
 impl GuestRam {
@@ -53,7 +70,8 @@ impl GuestRam {
         };
         let (memory, pagemap) = (open("mem", true)?, open("pagemap", false)?);
         let maps = fs::read_to_string(format!("/proc/{pid}/maps"))?;
-        let mut regions: Vec<_> = (maps.lines().filter_map(Mapping::parse))
+        let mappings: Vec<_> = maps.lines().filter_map(Mapping::parse).collect();
+        let mut regions: Vec<_> = (mappings.iter())
             .filter(|mapping| mapping.file_in(folder) == Some(files::MEMORY))
             .map(|Mapping { addresses, offset, .. }| {
                 let first = offset / PAGE;
@@ -73,7 +91,21 @@ impl GuestRam {
             end == Some(bytes / PAGE),
             "the VMM does not map the guest's memory once and whole"
         );
-        Ok(Self { memory, pagemap, regions })
+        let of_pack = |mapping: &Mapping| {
+            let (pack, Range { start, end }) = (mapping.pack()?, mapping.addresses.clone());
+            let pages = regions.iter().find_map(|(pages, base)| {
+                let first = pages.start + start.checked_sub(*base)? / PAGE;
+                Some(first..first + (end - start) / PAGE).filter(|it| it.end <= pages.end)
+            })?;
+            Some(PackMapping { pages, pack: pack.into(), slot: mapping.offset / PAGE })
+        };
+        let packs = mappings.iter().filter_map(of_pack).collect();
+        Ok(Self { memory, pagemap, regions, packs })
+    }
+
+    /// Where the process has the byte at this offset of the memory file.
+    pub fn address_of(&self, offset: u64) -> io::Result<u64> {
+        Ok(self.locate(offset / PAGE)?.0 + offset % PAGE)
     }
 
     pub fn write(&self, mut first: u64, mut pages: &[u8]) -> Result<()> {
@@ -110,6 +142,10 @@ impl Ram for GuestRam {
 
     fn all_pages(&self) -> Vec<Range<u64>> {
         self.regions.iter().map(|(pages, _)| pages.clone()).collect()
+    }
+
+    fn pack_mappings(&self) -> &[PackMapping] {
+        &self.packs
     }
 
     fn read(&self, first: u64, pages: &mut [u8]) -> io::Result<()> {

@@ -20,6 +20,7 @@ mod page_index;
 mod page_map;
 mod pool;
 mod refused;
+mod remap;
 mod resize;
 mod saved_memory;
 mod scan;
@@ -35,13 +36,14 @@ pub use checkpoint_stream::CheckpointStream;
 pub use disk::{DiskPaths, Written};
 pub use draft::{Draft, MemorySource, Source};
 pub use extents::{Extent, Extents};
-pub use guest_ram::{GuestRam, Ram};
+pub use guest_ram::{GuestRam, PackMapping, Ram};
 pub use manifest::{
     Agent, Defaults, Disk, Hypervisor, Isolation, Manifest, Memory, Recipe, Root, Shape,
 };
 pub use memory_use::MemoryUse;
 pub use pool::{Tier, TierFile, TierKind, TierPool, TierSettings};
 pub use refused::Refused;
+pub use remap::{Remap, RemapThresholds};
 pub use saved_memory::SavedMemory;
 pub use snapshot::Snapshot;
 pub use snapshot_store::{SnapshotStore, Usage};

@@ -2,8 +2,11 @@
 
 use std::ops::Range;
 
+use crate::pack_store::PACKS;
+use crate::pool::PART_SUFFIX;
+
 /// The kernel appends this to a mapped file's path if the file was unlinked on the host.
-pub(crate) const DELETED: &str = " (deleted)";
+const DELETED: &str = " (deleted)";
 
 /// One line of `/proc/<pid>/maps`.
 #[derive(Debug, PartialEq)]
@@ -21,6 +24,17 @@ impl<'a> Mapping<'a> {
         let addresses = hex(start)?..hex(end)?;
         let offset = hex(fields.nth(1)?)?;
         Some(Self { addresses, offset, path: fields.nth(2).unwrap_or_default().trim() })
+    }
+
+    /// The id of the pack that it maps, if any.
+    pub fn pack(&self) -> Option<&'a str> {
+        let (folder, name) = self.path.trim_end_matches(DELETED).rsplit_once('/')?;
+        (folder.rsplit('/').next() == Some(PACKS)).then_some(name)
+    }
+
+    /// Whether it lies over a part of the guest's memory file.
+    pub fn is_extent(&self) -> bool {
+        self.pack().is_some() || self.path.trim_end_matches(DELETED).ends_with(PART_SUFFIX)
     }
 
     /// The file's name, if it lies directly in `folder`.

@@ -3,8 +3,7 @@
 use std::fs;
 use std::io;
 
-use crate::Extents;
-use crate::mappings::{DELETED, Mapping};
+use crate::mappings::Mapping;
 
 /// What a VMM costs the host, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -13,6 +12,8 @@ pub struct MemoryUse {
     pub guest_private_bytes: u64,
     /// The pages of the template that the guest has only read.
     pub guest_shared_bytes: u64,
+    /// The pages that the guest maps from snapshots and has not written, in memory or not.
+    pub guest_stored_bytes: u64,
     /// All of the process's unshared memory: the guest's private pages and the VMM's own.
     pub private_bytes: u64,
     /// Its private memory, plus its share of each page that others map too.
@@ -64,14 +65,16 @@ impl MemoryUse {
     }
 
     fn parse(smaps: &str, folder: Option<&str>) -> Self {
-        let (mut used, mut in_template) = (Self::default(), false);
+        let (mut used, mut in_template, mut in_pack) = (Self::default(), false, false);
         for line in smaps.lines() {
             if let Some(mapping) = Mapping::parse(line) {
                 in_template = folder.is_none_or(|folder| mapping.file_in(folder).is_some())
-                    || mapping.path.trim_end_matches(DELETED).ends_with(Extents::SUFFIX);
+                    || mapping.is_extent();
+                in_pack = folder.is_some() && mapping.pack().is_some();
             }
             // `Private_Dirty` would also count file pages that only this process maps.
             match size(line) {
+                Some(("Size", bytes)) if in_pack => used.guest_stored_bytes += bytes,
                 Some(("Pss", bytes)) => {
                     used.proportional_bytes += bytes;
                     used.saved_bytes -= if in_template { bytes } else { 0 };
@@ -82,6 +85,7 @@ impl MemoryUse {
                 }
                 Some((field @ ("Anonymous" | "Swap"), bytes)) => {
                     used.private_bytes += bytes;
+                    used.guest_stored_bytes -= if in_pack { bytes } else { 0 };
                     if in_template {
                         used.guest_private_bytes += bytes;
                         used.guest_shared_bytes -= if field == "Swap" { 0 } else { bytes };
@@ -118,12 +122,18 @@ Anonymous: 8 kB
 a000-b000 r--p 00000000 fe:00 13      /templates-are-not-this
 Rss:    64 kB
 Pss:    1 kB
+b000-f000 rw-p 00000000 fe:00 14      /data/packs/ab (deleted)
+Size:   16 kB
+Rss:     4 kB
+Pss:     4 kB
+Anonymous: 4 kB
 ";
         let expected = MemoryUse {
-            guest_private_bytes: 32 << 10,
+            guest_private_bytes: 36 << 10,
+            guest_stored_bytes: 12 << 10,
             guest_shared_bytes: 70 << 10,
-            private_bytes: 40 << 10,
-            proportional_bytes: 49 << 10,
+            private_bytes: 44 << 10,
+            proportional_bytes: 53 << 10,
             page_table_bytes: 0,
             saved_bytes: 60 << 10,
         };

@@ -3,7 +3,7 @@
 
 use std::fs::{File, Permissions};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -17,7 +17,10 @@ use tempfile::NamedTempFile;
 use crate::page::{PAGE, PAGE_BYTES, Page};
 
 pub(crate) type Digest = [u8; blake3::OUT_LEN];
+/// A file's inode, length and time of its last write.
+pub(crate) type FileVersion = (u64, u64, SystemTime);
 
+const MAX_THREADS: u32 = 4;
 const PLAIN: [u8; 8] = *b"sbxpack1";
 const COMPRESSED: [u8; 8] = *b"sbxzstd1";
 const WRITE_BYTES: usize = 2 << 20;
@@ -37,11 +40,18 @@ pub(crate) struct Pack {
     pub path: PathBuf,
     /// When it was last opened through this handle. Earlier uses are in its time of access.
     pub last_used: Mutex<Option<SystemTime>>,
+    /// Keeps clones that start together from each reading all of it.
+    pub verifying: Mutex<()>,
 }
 
 impl Pack {
     pub fn new(folder: &Path, id: &str) -> Arc<Self> {
-        Arc::new(Self { id: id.to_owned(), path: folder.join(id), last_used: None.into() })
+        Arc::new(Self {
+            id: id.to_owned(),
+            path: folder.join(id),
+            last_used: None.into(),
+            verifying: ().into(),
+        })
     }
 }
 
@@ -59,7 +69,7 @@ pub(crate) struct PackWriter {
     /// Holds unwritten pages from offset `start` on, which is aligned as O_DIRECT requires.
     buffer: Vec<u8>,
     start: usize,
-    read_soon: bool,
+    pub read_soon: bool,
     syncing: Option<JoinHandle<io::Result<()>>>,
     pub digests: Vec<Digest>,
 }
@@ -221,6 +231,44 @@ impl PackReader {
             self.unpacked = Some((number, frame));
         }
         Ok(())
+    }
+
+    pub fn read_checked(
+        &mut self,
+        digests: &[Digest],
+        first: u32,
+        pages: &mut [Page],
+    ) -> Result<()> {
+        self.read(first, pages)?;
+        for (slot, page) in (first as usize..).zip(pages) {
+            ensure!(digest(page) == digests[slot], "page {slot} fails its checksum");
+        }
+        Ok(())
+    }
+
+    /// Checks every page, on several cores.
+    pub fn verify(&self, pack: &Pack) -> Result<()> {
+        let digests = self.digests(pack)?;
+        let threads = u32::try_from(std::thread::available_parallelism()?.get())?.min(MAX_THREADS);
+        let share = self.pages.div_ceil(threads).max(FRAME_PAGES);
+        let check = |start: u32| {
+            let (mut reader, mut pages) = (Self::of(self.file.try_clone()?)?, Vec::new());
+            let end = self.pages.min(start.saturating_add(share));
+            (start..end).step_by(FRAME_PAGES as usize).try_for_each(|first| {
+                pages.resize((end - first).min(FRAME_PAGES) as usize, [0; PAGE_BYTES]);
+                reader.read_checked(&digests, first, &mut pages)
+            })
+        };
+        std::thread::scope(|scope| {
+            let starts = (0..self.pages).step_by(share as usize);
+            let threads: Vec<_> = starts.map(|start| scope.spawn(move || check(start))).collect();
+            threads.into_iter().try_for_each(|thread| thread.join().expect("it doesn't panic"))
+        })
+    }
+
+    pub fn version(&self) -> io::Result<FileVersion> {
+        let file = self.file.metadata()?;
+        Ok((file.ino(), file.len(), file.modified()?))
     }
 
     /// Writes a compressed copy to the empty `file`, and syncs it.

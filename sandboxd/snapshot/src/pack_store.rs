@@ -13,13 +13,15 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use tempfile::NamedTempFile;
 
-use crate::pack::{Digest, Pack, PackReader, PackWriter};
+use crate::pack::{Digest, FileVersion, Pack, PackReader, PackWriter};
 use crate::page_index::{self, PageIndex};
 
 /// The name of their folder, among a team's snapshots or in another node's snapshot.
 pub(crate) const PACKS: &str = "packs";
 /// A team that saves nothing for this long has no index in memory.
 const INDEX_KEPT_FOR: Duration = Duration::from_secs(600);
+/// When more packs than this have been verified, each is verified again at its next use.
+const MAX_VERIFIED: usize = 16384;
 
 #[derive(Debug)]
 pub(crate) struct PackStore {
@@ -38,6 +40,14 @@ struct State {
     index: Option<(PageIndex, Instant)>,
     /// The packs of the index that was last dropped, oldest first.
     last_indexed: Option<Vec<String>>,
+    verified: HashMap<FileVersion, Verified>,
+}
+
+/// How much of a pack's file is known to be sound.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+enum Verified {
+    Digests,
+    Pages,
 }
 
 /// How many snapshots refer to each pack. Packs whose ids have the same hash share a count, which
@@ -97,9 +107,43 @@ impl PackStore {
 
     pub fn add(&self, writer: PackWriter) -> Result<Arc<Pack>> {
         let (pack, digests) = (self.get(&writer.id()), writer.digests.clone());
+        // Whoever maps it soon gets the very pages that were hashed, from the page cache.
+        let level = if writer.read_soon { Verified::Pages } else { Verified::Digests };
         writer.finish()?.persist(&pack.path)?;
+        self.verify_once(&PackReader::peek(&pack.path)?, level, || Ok(()))?;
         self.add_to_index(&pack, &digests);
         Ok(pack)
+    }
+
+    pub fn open_with_valid_digests(&self, pack: &Pack) -> Result<PackReader> {
+        let reader = PackReader::open(pack)?;
+        self.verify_once(&reader, Verified::Digests, || reader.digests(pack).map(drop))?;
+        Ok(reader)
+    }
+
+    /// Reads the whole pack, unless that has been done since its file last changed.
+    pub fn verify(&self, pack: &Pack, reader: &PackReader) -> Result<()> {
+        let _one_at_a_time = pack.verifying.lock();
+        self.verify_once(reader, Verified::Pages, || reader.verify(pack))
+    }
+
+    fn verify_once(
+        &self,
+        reader: &PackReader,
+        level: Verified,
+        verify: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let version = reader.version()?;
+        if self.state.lock().verified.get(&version).is_some_and(|known| *known >= level) {
+            return Ok(());
+        }
+        verify()?;
+        let verified = &mut self.state.lock().verified;
+        if verified.len() >= MAX_VERIFIED {
+            verified.clear();
+        }
+        verified.insert(version, level);
+        Ok(())
     }
 
     /// Adds a pack from another node by a hard link. If the store already has the pack, it keeps
@@ -230,6 +274,8 @@ impl PackStore {
         let file = File::open(&pack.path).ok();
         if state.references.as_ref().is_some_and(|all| !all.has(id)) {
             state.index.iter_mut().for_each(|(index, _)| index.remove(id));
+            let version = PackReader::peek(&pack.path).ok().and_then(|it| it.version().ok());
+            version.map(|version| state.verified.remove(&version));
             file.iter().try_for_each(|_| fs::remove_file(&pack.path))?;
         } else if let (Some(file), Some(time)) = (&file, *pack.last_used.lock()) {
             // This is only a hint for compression.

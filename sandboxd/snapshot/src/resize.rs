@@ -52,6 +52,11 @@ impl Snapshot {
         store: Arc<SnapshotStore>,
         template: &Template,
     ) -> Result<Arc<Self>> {
-        Draft::of_disk(store, self, template)?.commit()
+        Draft::of_disk(store, Some(self), template)?.commit()
+    }
+
+    /// A new snapshot that has the template's own files. Blocks until it is synced.
+    pub fn of_template(store: Arc<SnapshotStore>, template: &Template) -> Result<Arc<Self>> {
+        Draft::of_disk(store, None, template)?.commit()
     }
 }

@@ -4,10 +4,11 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use crate::pack::{Digest, Pack, PackReader, digest};
-use crate::page::{PAGE, PAGE_BYTES, Page};
+use crate::pack::{Pack, PackReader};
+use crate::pack_store::PackStore;
+use crate::page::{PAGE, PAGE_BYTES};
 use crate::page_map::{PageLocation, PageMap};
 use crate::{Hypervisor, Refused};
 
@@ -21,12 +22,15 @@ pub struct SavedMemory {
     pub devices: Vec<u8>,
     pub(crate) map: PageMap,
     pub(crate) packs: Vec<Arc<Pack>>,
+    /// The ids of the packs that this guest or its ancestors have written.
+    pub(crate) lineage: Vec<String>,
+    pub(crate) store: Arc<PackStore>,
 }
 
 impl SavedMemory {
     /// The size of the pages that differ from the template.
     pub fn bytes(&self) -> u64 {
-        self.map.0.iter().map(|extent| u64::from(extent.count) * PAGE).sum()
+        self.map.page_count() * PAGE
     }
 
     pub fn has_compressed_packs(&self) -> bool {
@@ -53,8 +57,10 @@ impl SavedMemory {
             let reader = PackReader::open(pack)?;
             Ok((reader.digests(pack)?, reader))
         };
-        let readers =
-            self.packs.iter().map(|pack| open(pack).map_err(|error| damaged(pack, error)));
+        let open_if_used = |(pack, uses): (&Arc<Pack>, u64)| {
+            (uses > 0).then(|| open(pack).map_err(|error| damaged(pack, error))).transpose()
+        };
+        let readers = self.packs.iter().zip(self.map.uses(self.packs.len())).map(open_if_used);
         let mut readers = readers.collect::<Result<Vec<_>>>()?;
 
         let mut batch = Vec::new();
@@ -63,8 +69,9 @@ impl SavedMemory {
                 batch.clear();
                 batch.resize((extent.count - done).min(BATCH_PAGES) as usize, [0; PAGE_BYTES]);
                 if let PageLocation::Stored { pack, slot } = extent.location.plus(done) {
-                    let (digests, reader) = &mut readers[pack as usize];
-                    read_checked(reader, digests, slot, &mut batch)
+                    let (digests, reader) = readers[pack as usize].as_mut().expect("it is used");
+                    reader
+                        .read_checked(digests, slot, &mut batch)
                         .map_err(|error| damaged(&self.packs[pack as usize], error))?;
                 }
                 write((extent.first + done).into(), batch.as_flattened())?;
@@ -79,17 +86,4 @@ impl SavedMemory {
             file.write_all_at(pages, first * PAGE).context("laying out the guest's memory")
         })
     }
-}
-
-fn read_checked(
-    reader: &mut PackReader,
-    digests: &[Digest],
-    first: u32,
-    pages: &mut [Page],
-) -> Result<()> {
-    reader.read(first, pages)?;
-    for (slot, page) in (first as usize..).zip(pages) {
-        ensure!(digest(page) == digests[slot], "page {slot} fails its checksum");
-    }
-    Ok(())
 }

@@ -3,11 +3,11 @@
 //! A snapshot lists everything that it needs, including data that an ancestor stored. It can
 //! therefore be read without its ancestors, and outlives them.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::pack_store::PackStore;
 use crate::page_map::PageMap;
-use crate::{Extents, Hypervisor, Refused, SavedMemory, Shape, disk};
+use crate::{Hypervisor, Refused, SavedMemory, Shape, disk};
 
 const FORMAT: u32 = 1;
 pub(crate) const MANIFEST: &str = "manifest.jsonl";
@@ -49,6 +49,9 @@ pub(crate) struct MemoryContents {
     pub devices: String,
     pub map: String,
     pub packs: Vec<String>,
+    /// Those of the packs that this guest or its ancestors have written.
+    #[serde(default)]
+    pub lineage: Vec<String>,
 }
 
 impl Contents {
@@ -90,7 +93,6 @@ pub struct Snapshot {
     /// Where its packs are.
     pub(crate) packs: Arc<PackStore>,
     pub(crate) disk: Mutex<LayerDigests>,
-    pub(crate) are_pages_checked: AtomicBool,
 }
 
 /// Cached digests of a snapshot's disk layers. They let the daemon read each layer in full only
@@ -105,7 +107,7 @@ pub(crate) struct LayerDigests {
 
 impl Snapshot {
     pub(crate) fn new(id: String, folder: PathBuf, packs: Arc<PackStore>) -> Self {
-        Self { id, folder, packs, disk: Mutex::default(), are_pages_checked: false.into() }
+        Self { id, folder, packs, disk: Mutex::default() }
     }
 
     pub(crate) fn pack_ids(&self) -> Result<Vec<String>> {
@@ -132,17 +134,11 @@ impl Snapshot {
                 hypervisor: memory.hypervisor,
                 map: map.context(PAGE_MAP)?,
                 packs,
+                lineage: memory.lineage,
+                store: self.packs.clone(),
             }))
         };
         open().context(Refused::Damaged(self.id.clone()))
-    }
-
-    /// Removes from `memory` the pages that can be mapped and returns them, leaving those that must
-    /// be copied. The first call verifies all pages. Blocks on disk I/O.
-    pub fn extents(&self, memory: &mut SavedMemory, shape: Shape) -> Result<Extents> {
-        let extents = Extents::take_from(memory, shape, !self.are_pages_checked.load(Relaxed))?;
-        self.are_pages_checked.store(true, Relaxed);
-        Ok(extents)
     }
 
     /// The folder of the disk layers, which are named by [`disk::layer_name`].
@@ -160,6 +156,20 @@ impl Snapshot {
     pub fn unshared_bytes(&self) -> Result<u64> {
         let layers = fs::read_dir(self.disk_folder())?.map(|it| it?.metadata().map(|it| it.len()));
         Ok(layers.sum::<std::io::Result<u64>>()? + self.memory()?.map_or(0, |it| it.bytes()))
+    }
+
+    /// The size of each of its layers and packs, by a short name that is the same in each snapshot
+    /// that shares the file. Blocks on disk I/O.
+    pub fn file_sizes(&self) -> Result<BTreeMap<String, u64>> {
+        let contents = Contents::read(&self.folder)?;
+        let layers = contents.disk.into_iter().enumerate();
+        let layers =
+            layers.map(|(at, digest)| (self.disk_folder().join(disk::layer_name(at)), digest));
+        let packs = contents.memory.into_iter().flat_map(|memory| memory.packs);
+        let files = layers.chain(packs.map(|id| (self.packs.folder.join(&id), id)));
+        files
+            .map(|(path, id)| Ok((id.chars().take(12).collect(), path.metadata()?.len())))
+            .collect()
     }
 
     /// Counts the layers without reading the manifest, so that a damaged snapshot can still be

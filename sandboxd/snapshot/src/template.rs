@@ -67,6 +67,16 @@ impl Template {
         self.manifest.layers.iter().map(|name| self.folder.join(name)).collect()
     }
 
+    /// Whether both have the very same files for their layers.
+    pub fn has_layers_of(&self, other: &Self) -> bool {
+        use std::os::unix::fs::MetadataExt;
+        let files = |template: &Self| -> Option<Vec<_>> {
+            let identify = |path: PathBuf| path.metadata().ok().map(|it| (it.dev(), it.ino()));
+            template.layer_paths().into_iter().map(identify).collect()
+        };
+        self.id() == other.id() || files(self).is_some_and(|own| Some(own) == files(other))
+    }
+
     /// The length of each layer, lowest first.
     pub fn layer_lengths(&self) -> io::Result<Vec<u64>> {
         self.layer_paths().iter().map(|path| Ok(path.metadata()?.len())).collect()

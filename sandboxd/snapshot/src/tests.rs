@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use pmem_base::qcow2::{Backing, CLUSTER_BYTES, Layer, LayerWriter};
@@ -14,7 +16,7 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
-use crate::page::PAGE_BYTES;
+use crate::page::{PAGE, PAGE_BYTES};
 use crate::*;
 
 const SHAPE: Shape = Shape { cpus: 1, memory_mib: 1, disk_mib: 1 };
@@ -30,6 +32,8 @@ struct Guest {
     overlay: BTreeMap<u64, u8>,
     parent: Option<Arc<Snapshot>>,
     mapped: Option<Arc<Snapshot>>,
+    packs: Vec<PackMapping>,
+    pages_read: Arc<AtomicUsize>,
 }
 
 impl Ram for &Guest {
@@ -41,7 +45,12 @@ impl Ram for &Guest {
         std::iter::once(0..SHAPE.pages()).collect()
     }
 
+    fn pack_mappings(&self) -> &[PackMapping] {
+        &self.packs
+    }
+
     fn read(&self, first: u64, pages: &mut [u8]) -> io::Result<()> {
+        self.pages_read.fetch_add(pages.len() / PAGE_BYTES, SeqCst);
         for (number, page) in (first..).zip(pages.chunks_mut(PAGE_BYTES)) {
             page.fill(*self.pages.get(&number).unwrap_or(&ORIGINAL));
         }
@@ -61,11 +70,33 @@ impl Guest {
         self.overlay.extend(clusters);
     }
 
+    /// Does what a VMM's `mmap` would.
+    fn map(&mut self, extents: &Extents) {
+        for extent in &extents.list {
+            let file = &extents.files[extent.file];
+            let path = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap();
+            let pack = path.file_name().unwrap().to_str().unwrap();
+            for (page, slot) in (extent.start / PAGE..(extent.start + extent.bytes) / PAGE)
+                .zip(extent.offset / PAGE..)
+            {
+                let mut byte = [0];
+                file.read_exact_at(&mut byte, slot * PAGE).unwrap();
+                self.pages.insert(page, byte[0]);
+                self.own_pages.remove(&page);
+                self.packs.retain(|mapping| mapping.pages.start != page);
+                self.packs.push(PackMapping { pages: page..page + 1, pack: pack.into(), slot });
+            }
+        }
+    }
+
     /// From what the snapshot's files say, and nothing else.
     fn restore(snapshot: &Arc<Snapshot>, is_shared: bool) -> anyhow::Result<Self> {
         let mut guest = Self { parent: Some(snapshot.clone()), ..Self::default() };
         snapshot.check_disk()?;
-        snapshot.memory()?.expect("it has memory").replay(|first, pages| {
+        let mut memory = snapshot.memory()?.expect("it has memory");
+        let extents =
+            if is_shared { Extents::default() } else { Extents::take_from(&mut memory, SHAPE)? };
+        memory.replay(|first, pages| {
             guest.pages.extend((first..).zip(pages.iter().step_by(PAGE_BYTES).copied()));
             Ok(())
         })?;
@@ -84,6 +115,7 @@ impl Guest {
             guest.mapped = Some(snapshot.clone());
         } else {
             guest.own_pages = guest.pages.clone();
+            guest.map(&extents);
         }
         Ok(guest)
     }
@@ -98,6 +130,7 @@ struct Host {
     folder: tempfile::TempDir,
     template: Arc<Template>,
     store: Arc<SnapshotStore>,
+    shares_with_team: bool,
 }
 
 impl Host {
@@ -109,7 +142,12 @@ impl Host {
         let manifest =
             Manifest { shape: SHAPE, ..Manifest::parse(manifest::tests::FORMAT_1).unwrap() };
         let template = Arc::new(Template { folder: folder.path().into(), manifest });
-        Self { store: SnapshotStore::open(folder.path().join("team")).unwrap(), template, folder }
+        Self {
+            store: SnapshotStore::open(folder.path().join("team")).unwrap(),
+            template,
+            folder,
+            shares_with_team: true,
+        }
     }
 
     fn restart(&mut self) {
@@ -138,7 +176,9 @@ impl Host {
             paths: DiskPaths { template: "/template", layers: "/layers" },
             memory: Some(MemorySource {
                 ram: guest,
-                mapped: guest.mapped.clone(),
+                parent: guest.parent.clone(),
+                image_of: guest.mapped.clone(),
+                shares_with_team: self.shares_with_team,
                 hypervisor,
                 devices: b"devices".into(),
                 read_soon: guest.mapped.is_some(),
@@ -148,7 +188,12 @@ impl Host {
     }
 
     fn save(&self, guest: &mut Guest) -> Arc<Snapshot> {
-        guest.parent.insert(self.draft(guest).commit().unwrap()).clone()
+        let draft = self.draft(guest);
+        let remap = draft.remap(RemapThresholds { unchanged_bytes: 4 * PAGE, all_bytes: 8 * PAGE });
+        let (snapshot, before) = (draft.commit().unwrap(), guest.changes());
+        remap.into_iter().for_each(|remap| guest.map(&remap.open().unwrap()));
+        assert_eq!(guest.changes(), before);
+        guest.parent.insert(snapshot).clone()
     }
 
     fn collect(&self, is_referenced: impl Fn(&String) -> bool) {
@@ -196,6 +241,39 @@ fn only_what_the_team_has_not_stored_takes_space() {
     stranger.write([(9, 7), (10, 8)], &BTreeMap::new());
     host.save(&mut stranger);
     assert_eq!(host.stored_pages(), 2);
+}
+
+#[test]
+fn a_snapshot_reads_only_what_was_written_since_the_last() {
+    let (host, mut guest) = (Host::new(), Guest::default());
+    guest.write(distinct(10..200), &BTreeMap::new());
+    let first = host.save(&mut guest);
+    for mut guest in [guest, Guest::restore(&first, false).unwrap()] {
+        guest.pages_read.store(0, SeqCst);
+        guest.write([(50, 5), (220, 6)], &BTreeMap::new());
+        let second = host.save(&mut guest);
+        assert_eq!(guest.pages_read.load(SeqCst), 2);
+        assert_eq!(Guest::restore(&second, false).unwrap().changes(), guest.changes());
+    }
+}
+
+#[test]
+fn no_vmm_is_given_a_pack_with_pages_of_an_unrelated_sandbox() {
+    let (mut host, mut owner) = (Host::new(), Guest::default());
+    owner.write(distinct(10..30), &BTreeMap::new());
+    let private = host.save(&mut owner).pack_ids().unwrap();
+    for shares_with_team in [true, false] {
+        let mut stranger = Guest::default();
+        host.shares_with_team = shares_with_team;
+        stranger.write(distinct(10..25), &BTreeMap::new());
+        host.save(&mut stranger);
+        let snapshot = host.save(&mut stranger);
+        assert_eq!(snapshot.pack_ids().unwrap() == private, shares_with_team);
+        for guest in [stranger, Guest::restore(&snapshot, false).unwrap()] {
+            assert!(guest.packs.iter().all(|mapping| !private.contains(&mapping.pack)));
+            assert_eq!(guest.packs.is_empty(), shares_with_team);
+        }
+    }
 }
 
 #[test]
@@ -329,7 +407,8 @@ fn a_pass_looks_at_few_of_many_snapshots_and_each_has_its_turn() {
 #[derive(Clone, Debug)]
 enum Step {
     Write(Index, BTreeMap<u64, u8>, BTreeMap<u64, u8>),
-    Save(Index),
+    WriteRun(Index, u8, u8),
+    Save(Index, bool),
     /// As if the daemon died before the database row was written, or even before the files were.
     SaveAndDie(Index, bool),
     Start(Index, bool),
@@ -342,7 +421,8 @@ fn step() -> impl Strategy<Value = Step> {
     let writes = |places: u64| prop::collection::btree_map(0..places, 0..40_u8, 0..12);
     prop_oneof![
         4 => (any::<Index>(), writes(30), writes(16)).prop_map(|(who, pages, clusters)| Step::Write(who, pages, clusters)),
-        4 => any::<Index>().prop_map(Step::Save),
+        3 => (any::<Index>(), 0..30_u8, 2..200_u8).prop_map(|(who, first, byte)| Step::WriteRun(who, first, byte)),
+        5 => any::<(Index, bool)>().prop_map(|(who, shares)| Step::Save(who, shares)),
         1 => any::<(Index, bool)>().prop_map(|(who, is_whole)| Step::SaveAndDie(who, is_whole)),
         2 => any::<(Index, bool)>().prop_map(|(which, is_shared)| Step::Start(which, is_shared)),
         1 => any::<Index>().prop_map(Step::Kill),
@@ -366,7 +446,12 @@ proptest! {
                 Step::Write(who, pages, clusters) => {
                     who.get_mut(&mut guests).write(pages, &clusters)
                 }
-                Step::Save(who) => {
+                Step::WriteRun(who, first, byte) => {
+                    let run = (first.into()..).zip(byte..byte + byte % 16);
+                    who.get_mut(&mut guests).write(run, &BTreeMap::new())
+                }
+                Step::Save(who, shares) => {
+                    host.shares_with_team = shares;
                     let guest = who.get_mut(&mut guests);
                     rows.push((host.save(guest).id.clone(), guest.changes()));
                 }

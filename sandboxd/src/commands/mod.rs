@@ -62,6 +62,8 @@ pub enum Cli {
     Swapper {
         job: String,
     },
+    #[command(hide = true, name = sandboxd_swap::REMAPPER_COMMAND)]
+    Remapper,
     #[command(hide = true)]
     Egress(helper::Egress),
     #[command(hide = true)]
@@ -98,6 +100,7 @@ impl Cli {
             Self::Supervisor => match sandboxd_container::run_supervisor()? {},
             Self::ProbeCriu { tree } => sandboxd_container::run_probe(&tree),
             Self::Swapper { job } => sandboxd_swap::run_swapper(&job),
+            Self::Remapper => sandboxd_swap::run_remapper(),
             Self::Pager(pager) => pager.run(),
             Self::VolumeServer(server) => server.run(),
             Self::Egress(egress) => egress.run(),

@@ -162,7 +162,7 @@ fn names(data: &DataDir, all: &Inventory) -> HashMap<String, String> {
         }
         add(build.id, &build.team, &build.name);
     }
-    for it in all.snapshots.iter().chain(&all.sandboxes) {
+    for it in all.snapshots.iter().chain(&all.sandboxes).chain(&all.checkpoints) {
         it.snapshot_id.iter().for_each(|id| add(id.clone(), &it.team, &it.name));
     }
     names

@@ -5,11 +5,12 @@ use crate::error::{Error, Result};
 use crate::sql::{Row, Sql, Value, sql};
 
 /// Each comes after those that it refers to.
-const TABLES: [&str; 18] = [
+const TABLES: [&str; 19] = [
     "teams",
     "api_keys",
     "baked_templates",
     "sandboxes",
+    "sandbox_steps",
     "snapshot_names",
     "snapshot_details",
     "user_templates",
@@ -26,8 +27,9 @@ const TABLES: [&str; 18] = [
     "webhook_deliveries",
 ];
 /// Each table's columns that may be encrypted.
-const ENCRYPTED: [(&str, &[&str]); 6] = [
+const ENCRYPTED: [(&str, &[&str]); 7] = [
     ("sandboxes", &["env", "network", "access_token", "traffic_token"]),
+    ("sandbox_steps", &["details"]),
     ("snapshot_names", &["env"]),
     ("secrets", &["value"]),
     ("team_secrets", &["reference", "value"]),

@@ -26,6 +26,8 @@ pub struct Inventory {
     pub templates: Vec<Holding>,
     pub snapshots: Vec<Holding>,
     pub sandboxes: Vec<Holding>,
+    /// Each has the name of its sandbox.
+    pub checkpoints: Vec<Holding>,
     pub cached: Vec<Holding>,
     /// Each has its id in the place of a snapshot's.
     pub volumes: Vec<Holding>,
@@ -65,6 +67,11 @@ impl Store {
             sandboxes: read(
                 ["id", "build_id", "snapshot_id", slot],
                 "sandboxes WHERE ended_at IS NULL ORDER BY started_at",
+            )
+            .await?,
+            checkpoints: read(
+                ["sandbox_id", "build_id", "snapshot_id", "NULL"],
+                "sandbox_steps WHERE snapshot_id IS NOT NULL ORDER BY sandbox_id, number",
             )
             .await?,
             cached: read(["key", "NULL", "id", "NULL"], "build_cache WHERE node = here").await?,

@@ -29,6 +29,7 @@ mod secrets;
 mod snapshots;
 mod spec;
 mod sql;
+mod steps;
 mod team_id;
 mod team_usage;
 mod teams;
@@ -63,6 +64,7 @@ pub use record::{Base, Cause, Ended, Paused, PausedTimeout, SandboxRecord, Start
 pub use secrets::SecretRecord;
 pub use snapshots::{NamedSnapshot, SnapshotDetails, SnapshotFilter};
 pub use spec::{Keep, Network, SandboxSpec, SpecColumns, VolumeMount};
+pub use steps::{Checkpoint, StepDetails, StepRecord};
 pub use team_id::TeamId;
 pub use team_usage::{Running, SnapshotCount, TeamFiles};
 pub use teams::{TeamRecord, TeamState};

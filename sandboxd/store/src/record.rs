@@ -66,7 +66,7 @@ pub struct Base {
     pub snapshot: String,
     /// Whether the sandbox was paused or rolled back to this, and not created or forked from it.
     pub is_own: bool,
-    /// Whether its VMM maps the snapshot's pages, and has no private copy of them.
+    /// Whether its VMM has an image of the snapshot in place of the template's memory file.
     pub is_mapped: bool,
 }
 

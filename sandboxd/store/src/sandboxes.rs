@@ -109,7 +109,12 @@ impl Store {
             traffic_token = NULL, env = '{}', network = '{}', snapshot_id = NULL, \
             durable_snapshot_id = NULL, paused = NULL WHERE id = $1 AND node = $2 AND epoch = $3 AND ended_at IS NULL";
         let sql = sql!(sql, record.id, record.node, record.epoch, now(), reason);
-        self.durable.run(sql).await.map(drop)
+        if !record.spec.history {
+            return self.durable.run(sql).await.map(drop);
+        }
+        let steps = "DELETE FROM sandbox_steps WHERE sandbox_id IN \
+            (SELECT id FROM sandboxes WHERE id = $1 AND ended_at IS NOT NULL)";
+        self.durable.transact(vec![sql, sql!(steps, record.id)]).await.map(drop)
     }
 
     /// Like [`Self::end_sandbox`], but after a failure it frees some of the ballast and tries

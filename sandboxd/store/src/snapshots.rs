@@ -153,8 +153,8 @@ impl Store {
         self.readers.count(sql!(sql, team)).await
     }
 
-    /// Of these snapshots, the ones that this node must keep. In a cluster, names don't count here,
-    /// because the node's replicas say which named snapshots it keeps.
+    /// Of these snapshots, the ones that this node must keep. In a cluster, names and steps don't
+    /// count here, because the node's replicas say which of their snapshots it keeps.
     pub async fn snapshots_in_use(&self, among: &[String]) -> Result<HashSet<String>> {
         let (given, node) = match self.readers.is_remote {
             true => ("json_array_elements_text($2::json) AS given (value)", "AND node = $1"),
@@ -165,6 +165,7 @@ impl Store {
             "SELECT value AS id FROM {given} \
              WHERE EXISTS (SELECT 1 FROM sandboxes WHERE snapshot_id = value {node}) \
              OR $1 = '' AND EXISTS (SELECT 1 FROM snapshot_names WHERE snapshot_id = value) \
+             OR $1 = '' AND EXISTS (SELECT 1 FROM sandbox_steps WHERE snapshot_id = value) \
              OR value IN (SELECT id FROM build_cache WHERE node = $1)"
         );
         self.readers.ids(sql!(sql, self.node(), Json(among))).await
@@ -182,9 +183,11 @@ impl Store {
         };
         let index = self.using("sandboxes_node");
         let sql = format!(
-            "WITH RECURSIVE {}, {} SELECT build AS id FROM of_names WHERE build IS NOT NULL \
+            "WITH RECURSIVE {}, {}, {} SELECT build AS id FROM of_names WHERE build IS NOT NULL \
+             UNION SELECT build FROM of_steps WHERE build IS NOT NULL \
              UNION SELECT build FROM of_sandboxes WHERE build IS NOT NULL",
             distinct("of_names", "snapshot_names WHERE $1 = ''"),
+            distinct("of_steps", "sandbox_steps WHERE $1 = '' AND build_id IS NOT NULL"),
             distinct(
                 "of_sandboxes",
                 &format!("sandboxes {index} WHERE node = $1 AND ended_at IS NULL")

@@ -34,6 +34,9 @@ pub struct SandboxSpec {
     pub browser_revocations: u64,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<VolumeMount>,
+    /// Whether it takes a checkpoint after each step.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub history: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,6 +67,7 @@ impl SandboxSpec {
                 .unwrap_or(defaults.retention_seconds),
             no_browser: request.browser == Some(false),
             browser_group: request.browser_group,
+            history: request.history == Some(true),
             ..defaults
         }
     }

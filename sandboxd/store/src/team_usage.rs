@@ -68,7 +68,8 @@ impl Store {
             "SELECT DISTINCT t.id AS team_id, v.id FROM baked_templates v CROSS JOIN teams t \
              WHERE v.id LIKE '%@%' AND v.id NOT LIKE '%@own' AND (EXISTS (SELECT 1 FROM sandboxes \
              WHERE team_id = t.id AND build_id = v.build_id AND ended_at IS NULL) OR EXISTS \
-             (SELECT 1 FROM snapshot_names WHERE team_id = t.id AND build_id = v.build_id))"
+             (SELECT 1 FROM snapshot_names WHERE team_id = t.id AND build_id = v.build_id) \
+             OR EXISTS (SELECT 1 FROM sandbox_steps WHERE team_id = t.id AND build_id = v.build_id))"
         );
         if let Some(team) = team {
             sql.push(" AND t.id = ", team);
@@ -84,7 +85,8 @@ impl Store {
              UNION SELECT team_id, build_id FROM ({TAGGED}) AS tagged JOIN baked_templates \
              ON node = $1 AND SUBSTR(id, 1, 36) = folder \
              UNION SELECT team_id, build_id FROM (SELECT DISTINCT team_id, build_id FROM sandboxes \
-             WHERE ended_at IS NULL UNION SELECT team_id, build_id FROM snapshot_names) AS kept \
+             WHERE ended_at IS NULL UNION SELECT team_id, build_id FROM snapshot_names \
+             UNION SELECT team_id, build_id FROM sandbox_steps WHERE build_id IS NOT NULL) AS kept \
              WHERE build_id NOT IN (SELECT build_id FROM baked_templates)"
         );
         let cached = "SELECT team_id, id FROM build_cache WHERE node = $1";

@@ -24,6 +24,11 @@ pub fn wait_until_stopped(tracee: &Tracee) -> Result<()> {
     }
 }
 
+/// A C `int`, as an argument of a system call.
+pub fn number(value: libc::c_int) -> u64 {
+    i64::from(value).cast_unsigned()
+}
+
 fn wait_briefly(poll: impl Fn() -> io::Result<Option<Stop>>) -> io::Result<Option<Stop>> {
     let began = Instant::now();
     loop {
@@ -106,6 +111,34 @@ impl<'a> Injector<'a> {
         self.tracee.run_to_syscall(0)?;
         ensure!(self.tracee.wait_alone(true)? == Some(Stop::Syscall), "it has died");
         Ok(self.tracee.registers()?.rax.cast_signed())
+    }
+
+    /// Like [`Self::call`], but a failed call is an error.
+    pub fn checked_call<const N: usize>(
+        &self,
+        number: libc::c_long,
+        arguments: [u64; N],
+    ) -> Result<u64> {
+        match self.call(number, arguments)? {
+            error @ -4095..0 => Err(io::Error::from_raw_os_error(i32::try_from(-error)?).into()),
+            result => Ok(result.cast_unsigned()),
+        }
+    }
+
+    /// Runs the thread with the registers that `set` gives it, until it gets to an `int3`. Returns
+    /// the registers that it then has.
+    pub fn run_to_breakpoint(&self, set: impl FnOnce(Registers) -> Registers) -> Result<Registers> {
+        self.tracee.set_registers(&set(Registers { orig_rax: u64::MAX, ..self.registers }))?;
+        // The kernel would reset the handler of a blocked signal that an instruction raises.
+        self.tracee.replace_blocked_signals(!(1 << (libc::SIGTRAP - 1)))?;
+        loop {
+            self.tracee.run()?;
+            match self.tracee.wait_alone(true)? {
+                Some(Stop::Signal(libc::SIGTRAP)) => return Ok(self.tracee.registers()?),
+                Some(Stop::Event) => {}
+                other => bail!("it did not get to its breakpoint: {other:?}"),
+            }
+        }
     }
 
     fn run_into_call(&self) -> Result<()> {

@@ -14,19 +14,24 @@
 //! The file is complete before any page is discarded, and is emptied only when all are back. A
 //! daemon that finds a complete file can therefore always swap it in, even for the second time.
 //!
-//! [`map_over`] uses the same means to give a VMM an image's layers.
+//! [`map_over`] uses the same means to give a VMM an image's layers, and [`map_ranges`] to give it a
+//! snapshot's pages.
 
+mod extents;
 mod file;
 mod freezer;
 mod inject;
+mod layers;
 mod pages;
-mod remap;
+mod remapper;
 mod swapper;
 mod timers;
 
+pub use extents::{FileRange, map_ranges};
 pub use file::{SwapFile, swap_in};
 pub use freezer::Freezer;
-pub use remap::map_over;
+pub use layers::map_over;
+pub use remapper::{REMAPPER_COMMAND, RemapJob, run_remapper};
 pub use swapper::{Job, Mode, Outcome, SWAPPER_COMMAND, run_swapper};
 
 const PAGE: u64 = 4096;

@@ -7,6 +7,7 @@
 
 pub mod cgroup;
 pub mod fs;
+pub mod lease;
 pub mod lock;
 pub mod loop_device;
 pub mod packet;

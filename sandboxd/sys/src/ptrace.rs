@@ -43,9 +43,15 @@ impl Tracee {
         self.request(libc::PTRACE_SETOPTIONS, options)
     }
 
-    /// Lets [`Stop::Syscall`] be told from a signal. Its seccomp filters stay in force.
+    /// Lets [`Stop::Syscall`] be told from a signal, and has the kernel kill the process if its
+    /// tracer ends without detaching. Its seccomp filters stay in force.
     pub fn mark_syscall_stops(&self) -> io::Result<()> {
-        self.request(libc::PTRACE_SETOPTIONS, libc::PTRACE_O_TRACESYSGOOD)
+        self.request(libc::PTRACE_SETOPTIONS, libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_EXITKILL)
+    }
+
+    /// Lets it run until it gets a signal.
+    pub fn run(&self) -> io::Result<()> {
+        self.request(libc::PTRACE_CONT, 0)
     }
 
     /// Lets it run until it enters or leaves a system call. A `signal` other than 0 is delivered.

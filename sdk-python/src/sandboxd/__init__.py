@@ -26,6 +26,7 @@ from ._errors import (
 )
 from ._events import EndedSandbox, Event
 from ._files import Files
+from ._history import Attempt, Attempts
 from ._modes import Async, Blocking
 from ._network import Network
 from ._process import Process
@@ -51,6 +52,7 @@ from ._results import (
 )
 from ._sandbox import AsyncSandbox, Sandbox
 from ._secrets import AsyncSecret, Secret, SecretInfo
+from ._steps import Bisection, Diff, FileChange, FileState, Step
 from ._team import AsyncTeam, Team, Usage
 from ._templates import AsyncTemplate, Template
 from ._volumes import AsyncVolume, Volume, VolumeFiles
@@ -65,7 +67,10 @@ __all__ = [
     "AsyncTemplate",
     "AsyncVolume",
     "AsyncWebhook",
+    "Attempt",
+    "Attempts",
     "AuthenticationError",
+    "Bisection",
     "Blocking",
     "BuildError",
     "BusyError",
@@ -74,13 +79,16 @@ __all__ = [
     "CommandResult",
     "ConflictError",
     "Daemon",
+    "Diff",
     "DisconnectedError",
     "DiskFullError",
     "EndedSandbox",
     "Event",
     "Execution",
+    "FileChange",
     "FileEvent",
     "FileInfo",
+    "FileState",
     "Files",
     "GuestError",
     "InvalidRequestError",
@@ -104,6 +112,7 @@ __all__ = [
     "Secret",
     "SecretInfo",
     "SnapshotInfo",
+    "Step",
     "Team",
     "Template",
     "TemplateInfo",

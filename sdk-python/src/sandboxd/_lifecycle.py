@@ -18,6 +18,7 @@ from ._http import Http, route
 from ._modes import Modal, Mode, class_operation, operation
 from ._network import Network, SecretHosts, outbound
 from ._results import LogEntry, Metrics, Mount, SandboxInfo, SnapshotInfo
+from ._steps import Step, revision
 from ._wire import WIRES
 
 #: The class that users have.
@@ -79,6 +80,7 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         https_ports: Sequence[int] = (),
         browser: bool = True,
         browser_group: str | None = None,
+        history: bool = False,
         auto_pause: bool = False,
         auto_resume: bool = False,
         retention: int | None = None,
@@ -102,6 +104,8 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         `auto_resume`, any use of a paused sandbox resumes it, unless it was paused because its VM
         was lost. A paused sandbox is deleted after `retention` seconds, which defaults to the
         server's setting.
+
+        With `history=True`, it takes a checkpoint after each command, cell and write.
 
         With `browser=False`, it gets no browser. Otherwise it shares one only with those of the
         team's sandboxes that have the same `browser_group`.
@@ -132,6 +136,7 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
             "autoResume": {"enabled": auto_resume},
             **({"volumeMounts": [_mount(*it) for it in volumes.items()]} if volumes else {}),
             **({} if retention is None else {"pausedRetentionSeconds": retention}),
+            **({"history": True} if history else {}),
             **({} if browser else {"browser": False}),
             **({} if browser_group is None else {"browserGroup": browser_group}),
         }
@@ -251,6 +256,8 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         self,
         count: int = 1,
         *,
+        step: int | Step | None = None,
+        history: bool | None = None,
         timeout: float | None = None,
         metadata: Mapping[str, str | None] | None = None,
         env: Mapping[str, str] | None = None,
@@ -262,13 +269,21 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
 
         `metadata` changes the copies' labels, as in `update_metadata`. `env` adds variables for
         their new commands and cells. Processes that were already running keep theirs.
+
+        With `step`, they are copies of the sandbox as it was after that step of its history. If the
+        sandbox keeps a history, each copy starts one of its own, unless `history` says otherwise.
         """
         body = {
             "count": count,
             "timeout": timeout and math.ceil(timeout),
             "metadata": None if metadata is None else dict(metadata),
             "envVars": None if env is None else dict(env),
+            **({} if step is None else {"step": revision(step)}),
+            **({} if history is None else {"history": history}),
         }
+        return await self._fork(body)
+
+    async def _fork(self, body: Mapping[str, object]) -> builtins.list[Own]:
         outcomes, http = await self._call("POST", "fork", body), self._guest.http
         views = [outcome["sandbox"] for outcome in outcomes if "sandbox" in outcome]
         if failures := [outcome["error"] for outcome in outcomes if "error" in outcome]:
@@ -276,7 +291,7 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
                 await kill(http, view["sandboxID"])
             raise error_of(failures[0]["code"], failures[0]["message"])
         guests = [Guest.of(http, view) for view in views]
-        for guest in guests:
+        for guest in () if "step" in body else guests:
             guest.offsets.update(self._guest.offsets)
         return [cast(Own, type(self)(guest)) for guest in guests]
 
@@ -313,9 +328,16 @@ class Lifecycle(Modal[Mode], Generic[Mode, Own]):
         return [it for it in found if (metadata or {}).items() <= it.metadata.items()]
 
     @operation
-    async def roll_back(self, snapshot: str) -> None:
-        """Returns the sandbox's processes and files to a snapshot. It keeps its id and timeout."""
-        await self._call("POST", "/rollback", {"snapshotID": snapshot})
+    async def roll_back(self, snapshot: str | int | Step) -> None:
+        """Returns the sandbox's processes and files to a snapshot, or to a step of its history.
+
+        It keeps its id and its timeout. The later steps stay in its history.
+        """
+        await self._roll_back(snapshot)
+
+    async def _roll_back(self, to: str | int | Step) -> None:
+        field = "snapshotID" if isinstance(to, str) else "step"
+        await self._call("POST", "/rollback", {field: revision(to)})
         self._guest.offsets.clear()
 
     @operation

@@ -99,6 +99,7 @@ async def start(
     env: Mapping[str, str] | None = None,
     user: str | None = None,
     reads_only: bool = False,
+    description: str | None = None,
 ) -> Events:
     if timeout is not None and timeout <= 0:
         raise ValueError("a timeout is a number of seconds above 0, or None")
@@ -108,6 +109,7 @@ async def start(
     request = {
         "process": {"cmd": program, "args": args, "envs": dict(env or {}), "cwd": cwd},
         "tag": tag,
+        "description": description,
         "stdin": stdin,
         "pty": terminal and _pty(*terminal),
     }

@@ -12,8 +12,9 @@ from ._capture import MAX_OUTPUT
 from ._errors import DisconnectedError, PortClosedError, TimedOutError, untrusted
 from ._files import Files
 from ._guest import Data
+from ._history import History
 from ._http import TIMEOUT
-from ._lifecycle import Lifecycle, Own
+from ._lifecycle import Own
 from ._modes import Async, Blocking, Mode, operation
 from ._process import Command, OnText, Process
 from ._results import CommandResult, Execution, ProcessInfo, Result
@@ -24,7 +25,7 @@ _PROBE_SECONDS = 0.1
 _SILENCE_SECONDS = 5
 
 
-class BaseSandbox(Lifecycle[Mode, Own]):
+class BaseSandbox(History[Mode, Own]):
     @property
     def files(self) -> Files[Mode]:
         """Reads and writes the sandbox's files. See `Files`."""

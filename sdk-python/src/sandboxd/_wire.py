@@ -4,7 +4,8 @@ import asyncio
 import os
 import threading
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
 import httpx2
@@ -45,6 +46,9 @@ class Wire(Protocol):
     def beside(self, work: Coroutine[Any, Any, None]) -> Cancellable:
         """Runs it while the caller goes on. A thread can't be cancelled, so it must end itself."""
 
+    async def gather(self, works: Sequence[Coroutine[Any, Any, R]]) -> list[R]:
+        """Runs all at once. After a failure, the others may run on."""
+
 
 class BlockingWire:
     blocks = True
@@ -83,6 +87,13 @@ class BlockingWire:
         thread = threading.Thread(target=finish, args=[work], daemon=True)
         thread.start()
         return _Uncancellable()
+
+    async def gather(self, works: Sequence[Coroutine[Any, Any, R]]) -> list[R]:
+        threads = ThreadPoolExecutor(len(works))
+        try:
+            return list(threads.map(finish, works))
+        finally:
+            threads.shutdown(wait=False)
 
 
 class _Uncancellable:
@@ -134,6 +145,9 @@ class AsyncWire:
 
     def beside(self, work: Coroutine[Any, Any, None]) -> Cancellable:
         return asyncio.create_task(work)
+
+    async def gather(self, works: Sequence[Coroutine[Any, Any, R]]) -> list[R]:
+        return await asyncio.gather(*works)
 
 
 def _trust() -> str | None:

@@ -4,6 +4,7 @@
 mod computer;
 mod content;
 mod files;
+mod history;
 mod http;
 mod python;
 mod selection;
@@ -63,6 +64,10 @@ impl Server {
     ) -> Result<()> {
         let call = Call::parse(&request.name, request.arguments.unwrap_or_default())?;
         let (guest, is_new) = self.sandboxes.sandbox(caller, call.seconds()).await?;
+        // It may have been made without one.
+        if self.sandboxes.keep_history() {
+            guest.client.start_history(&guest.id).await?;
+        }
         blocks.extend(is_new.then(|| ContentBlock::text(REPLACED)));
         blocks.extend(call.run(&guest, &caller.selection.checkpoints(), cancelled).await?);
         Ok(())
@@ -83,6 +88,8 @@ impl ServerHandler for Server {
         let is_given = matches!(self.caller, Some(Caller { selection: Selection::Given(_), .. }));
         let has_desktop = is_given || self.sandboxes.may_have_desktops();
         let tools = TOOLS.iter().filter(|tool| has_desktop || tool.name != "computer");
+        let tools = tools
+            .filter(|tool| self.sandboxes.keep_history() || !history::TOOLS.contains(&&*tool.name));
         Ok(ListToolsResult::with_all_items(tools.cloned().collect()))
     }
 

@@ -29,6 +29,9 @@ pub struct Settings {
     /// Deny new sandboxes all outbound traffic
     #[arg(long)]
     no_internet: bool,
+    /// Take a checkpoint after each step, and offer the tools that go back, compare and search
+    #[arg(long)]
+    history: bool,
 }
 
 #[derive(Clone)]
@@ -72,6 +75,10 @@ async fn find(client: &Client, name: &str) -> Result<Option<String>> {
 impl Sandboxes {
     pub fn may_have_desktops(&self) -> bool {
         !["base", "code-interpreter-v1"].contains(&&*self.settings.template)
+    }
+
+    pub fn keep_history(&self) -> bool {
+        self.settings.history
     }
 
     pub fn new(settings: Settings) -> Self {

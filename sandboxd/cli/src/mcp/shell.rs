@@ -10,7 +10,18 @@ use super::content::{Capture, NO_OUTPUT, clip};
 
 const PRELUDE: &str = include_str!("../../../../sdk-python/src/sandboxd/langchain/shell_state.sh");
 const FOLDER: &str = include_str!("../../../../sdk-python/src/sandboxd/langchain/shell_folder.sh");
-const SHELL_STATE: &str = "/var/tmp/.sandboxd-shell-$UID";
+pub const STATE_PREFIX: &str = "/var/tmp/.sandboxd-shell-";
+
+pub fn in_shell(command: &str, limit: Duration) -> Result<Spawn> {
+    let quoted = shlex::try_quote(command).context("the command holds a NUL character")?;
+    let script = format!(
+        r#"__state={STATE_PREFIX}$UID; eval "$__prelude"; eval {quoted}; {{ __save_state; }} 2>/dev/null"#
+    );
+    let (words, env) =
+        (vec!["/bin/bash".into(), "-lc".into(), script], [("__prelude".into(), PRELUDE.into())]);
+    let description = Some(command.chars().take(1024).collect());
+    Ok(Spawn { words, env: env.into(), timeout: Some(limit), description, ..Spawn::default() })
+}
 
 pub async fn shell(
     guest: &Guest,
@@ -18,14 +29,7 @@ pub async fn shell(
     limit: Duration,
     cancelled: &CancellationToken,
 ) -> Result<String> {
-    let quoted = shlex::try_quote(&command).context("the command holds a NUL character")?;
-    let script = format!(
-        r#"__state={SHELL_STATE}; eval "$__prelude"; eval {quoted}; {{ __save_state; }} 2>/dev/null"#
-    );
-    let (words, env) =
-        (vec!["/bin/bash".into(), "-lc".into(), script], [("__prelude".into(), PRELUDE.into())]);
-    let spawn = Spawn { words, env: env.into(), timeout: Some(limit), ..Spawn::default() };
-    let mut process = guest.spawn(spawn).await?;
+    let mut process = guest.spawn(in_shell(&command, limit)?).await?;
     let mut output = Capture::default();
     loop {
         let Some(event) = cancelled.run_until_cancelled(process.next()).await else {
@@ -56,8 +60,9 @@ pub async fn resolve(guest: &Guest, path: &str) -> Result<String> {
     if path.starts_with(['/', '~']) {
         return Ok(path.into());
     }
-    let words = vec!["/bin/bash".into(), "-lc".into(), format!("__state={SHELL_STATE}\n{FOLDER}")];
-    let mut process = guest.spawn(Spawn { words, ..Spawn::default() }).await?;
+    let words =
+        vec!["/bin/bash".into(), "-lc".into(), format!("__state={STATE_PREFIX}$UID\n{FOLDER}")];
+    let mut process = guest.spawn(Spawn { words, reads_only: true, ..Spawn::default() }).await?;
     let mut output = Capture::default();
     loop {
         match process.next().await? {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use reqwest::{Method, StatusCode};
 use rmcp::model::{ContentBlock, JsonObject};
-use sandboxd_api::{BrowserAction, BrowserView, NewPreview, NewSnapshot};
+use sandboxd_api::{BrowserAction, BrowserView, NewPreview, NewSnapshot, Revision};
 use sandboxd_client::{Guest, open};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -16,10 +16,12 @@ use super::content::{clip, image_of_base64};
 use super::files::{edit_file, read_file, share_file};
 use super::python::{PORT_CLOSED, python};
 use super::shell::{resolve, shell};
-use super::{TOOLS, computer};
+use super::{TOOLS, computer, history};
 
 /// A server that has taken the connection and says nothing for this long is there.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A search has time for this many runs that each take their whole timeout.
+const BISECT_RUNS: u32 = 16;
 /// How long a call may take beyond its own timeout, whatever the guest does.
 const CALL_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -37,6 +39,11 @@ pub enum Call {
     Computer(computer::Request),
     Checkpoint { name: String },
     RollBack { name: String },
+    History { count: usize },
+    GoToStep { step: u32 },
+    Diff { from_step: u32, to_step: i64, path: String },
+    Bisect { command: String, timeout: u32 },
+    TryEach { commands: Vec<String>, adopt: bool, timeout: u32 },
 }
 
 impl Call {
@@ -69,7 +76,10 @@ impl Call {
 
     pub fn seconds(&self) -> u32 {
         match *self {
-            Self::Shell { timeout, .. } | Self::Python { timeout, .. } => timeout,
+            Self::Shell { timeout, .. }
+            | Self::Python { timeout, .. }
+            | Self::TryEach { timeout, .. } => timeout,
+            Self::Bisect { timeout, .. } => timeout * BISECT_RUNS,
             _ => 0,
         }
     }
@@ -87,6 +97,7 @@ impl Call {
             if let Self::ReadFile { path, .. }
             | Self::WriteFile { path, .. }
             | Self::EditFile { path, .. }
+            | Self::Diff { path, .. }
             | Self::ShareFile { path, .. } = &mut self
             {
                 *path = resolve(guest, path).await?;
@@ -126,13 +137,30 @@ impl Call {
                     format!("Saved the checkpoint '{name}'.")
                 }
                 Self::RollBack { name } => {
-                    match client.roll_back(id, format!("{checkpoints}:{name}")).await {
+                    match client
+                        .roll_back(id, Revision::Snapshot(format!("{checkpoints}:{name}")))
+                        .await
+                    {
                         Err(error) if error.is(StatusCode::NOT_FOUND) => {
                             bail!("there is no checkpoint '{name}'; `checkpoint` saves one")
                         }
                         done => done?,
                     };
                     format!("The sandbox is back at the checkpoint '{name}'.")
+                }
+                Self::History { count } => history::history(guest, count).await?,
+                Self::GoToStep { step } => {
+                    client.roll_back(id, Revision::Step(step)).await?;
+                    format!("The sandbox is as it was after step {step}.")
+                }
+                Self::Diff { from_step, to_step, path } => {
+                    history::diff(guest, from_step, to_step, path).await?
+                }
+                Self::Bisect { command, .. } => {
+                    history::bisect(guest, &command, limit / BISECT_RUNS).await?
+                }
+                Self::TryEach { commands, adopt, .. } => {
+                    history::try_each(guest, &commands, adopt, limit).await?
                 }
             };
             Ok(vec![ContentBlock::text(words)])

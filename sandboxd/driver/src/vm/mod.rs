@@ -11,7 +11,8 @@ use sandboxd_common::Result;
 use sandboxd_governor::{Awake, Governed};
 use sandboxd_machine::{Guest, Machine};
 use sandboxd_net::egress::Attachment;
-use sandboxd_sandbox::{AfterSave, Observation, Save, StoppedVm, Vm};
+use sandboxd_sandbox::{AfterSave, Hold, Observation, Save, StoppedVm, Vm};
+use sandboxd_snapshot::Snapshot;
 use sandboxd_store::{SandboxRecord, SandboxSpec};
 use sandboxd_volumes::Mounts;
 use tokio::time::Instant;
@@ -35,6 +36,10 @@ pub struct RunningVm {
     machine: Machine,
     /// The last snapshot that was taken of it, which may have been deleted since.
     last_snapshot: Option<String>,
+    last_memory_snapshot: Option<String>,
+    /// Keeps that last one, once the guest maps pages of its own snapshots. The next one would
+    /// otherwise have to store them all again.
+    mapped_snapshot: Option<Arc<Snapshot>>,
     watch: Watch,
     host: Arc<Host>,
 }
@@ -84,6 +89,8 @@ impl RunningVm {
             mounts,
             machine,
             last_snapshot,
+            last_memory_snapshot: None,
+            mapped_snapshot: None,
             watch,
             host,
         }
@@ -106,7 +113,16 @@ impl Vm for RunningVm {
         save: Save,
         after: AfterSave,
     ) -> Result<OpenSnapshot> {
-        self.take_snapshot(record, save, after).await
+        self.take_snapshot(record, save, after, None).await
+    }
+
+    async fn checkpoint(
+        &mut self,
+        record: &SandboxRecord,
+        save: Save,
+        hold: Hold,
+    ) -> Result<OpenSnapshot> {
+        self.take_snapshot(record, save, AfterSave::Run, Some(hold)).await
     }
 
     async fn unpause(&mut self) {

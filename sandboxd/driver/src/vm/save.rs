@@ -1,5 +1,6 @@
 //! Takes a snapshot of a running VM. The guest is stopped only while its changes are read, and may
-//! run again while they are synced to disk.
+//! run again while they are synced to disk. If they are many, it waits for that, and then maps them
+//! from the snapshot.
 
 use std::time::Duration;
 
@@ -9,9 +10,10 @@ use sandboxd_artifacts::{Need, OpenSnapshot};
 use sandboxd_common::{Error, Result, Stopwatch, crash_point, seconds};
 use sandboxd_governor::Awake;
 use sandboxd_runtime::DISK_PATHS;
-use sandboxd_sandbox::{AfterSave, Save, Vm};
-use sandboxd_snapshot::{Draft, MemorySource, Source};
+use sandboxd_sandbox::{AfterSave, Hold, Save, Vm};
+use sandboxd_snapshot::{Draft, Isolation, MemorySource, Remap, RemapThresholds, Shape, Source};
 use sandboxd_store::{Keep, SandboxRecord};
+use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
@@ -19,13 +21,18 @@ use super::RunningVm;
 
 /// How long a guest that is slow to flush may hold a turn to save, before the next in line gets it.
 const TURN_TIMEOUT: Duration = Duration::from_secs(2);
+/// Only a VMM that its guest has taken over takes this long.
+const REMAP_TIMEOUT: Duration = Duration::from_secs(300);
 
 impl RunningVm {
+    /// A checkpoint has a `hold`. Its guest will soon be saved again, so it refers only to pages that
+    /// the guest can map.
     pub(super) async fn take_snapshot(
         &mut self,
         record: &SandboxRecord,
         save: Save,
         after: AfterSave,
+        hold: Option<Hold>,
     ) -> Result<OpenSnapshot> {
         let host = self.host.clone();
         let (launcher, replication) = (&host.launcher, &host.artifacts.replication);
@@ -35,8 +42,9 @@ impl RunningVm {
         }
         let store = host.artifacts.local.snapshots.of(&record.team).await?;
         let base = host.base_of(record).await?;
-        let mapped = base.clone().filter(|_| record.base.as_ref().is_some_and(|it| it.is_mapped));
-        let parent = self.last_snapshot.as_ref().and_then(|id| store.get(id)).or(base);
+        let image_of = base.clone().filter(|_| record.base.as_ref().is_some_and(|it| it.is_mapped));
+        let [parent, memory_parent] = [&self.last_snapshot, &self.last_memory_snapshot]
+            .map(|id| id.as_ref().and_then(|id| store.get(id)).or(base.clone()));
 
         let mut turn = self.turn_to_save(record, save.keep(), after).await?;
         self.awake = Some(self.wake_in(&mut turn).await?);
@@ -58,10 +66,20 @@ impl RunningVm {
             step("stop");
             let mut memory = None;
             if save.keep() == Keep::Memory {
-                let (hypervisor, read_soon) = (vm.hypervisor(&template)?, after == AfterSave::Run);
+                let (hypervisor, read_soon) =
+                    (vm.hypervisor(&template)?, after != AfterSave::StayPaused);
                 let saved = launcher.with_timeout(vm.save_memory(template.manifest.shape));
                 let (ram, devices) = saved.await?;
-                memory = Some(MemorySource { ram, mapped, hypervisor, devices, read_soon });
+                let shares_with_team = hold.is_none();
+                memory = Some(MemorySource {
+                    parent: memory_parent,
+                    ram,
+                    image_of,
+                    hypervisor,
+                    devices,
+                    read_soon,
+                    shares_with_team,
+                });
             }
             step("devices");
             let source = Source {
@@ -80,26 +98,63 @@ impl RunningVm {
         let draft = read.await;
 
         let stays_paused = draft.is_ok() && after == AfterSave::StayPaused;
+        let may_remap = !stays_paused
+            && launcher.runtime.maps_extents()
+            && template.manifest.hypervisor.isolation() == Isolation::Vm;
+        let remap = draft
+            .as_ref()
+            .ok()
+            .filter(|_| may_remap)
+            .and_then(|it| it.remap(RemapThresholds::default()));
+        let (maps_packs, shape) =
+            (remap.is_some() || self.mapped_snapshot.is_some(), template.manifest.shape);
+        let (synced, has_synced) = oneshot::channel();
         let commit = async {
             let (_turn, draft) = (turn, draft?);
             let snapshot = spawn_blocking(move || draft.commit()).await??;
+            let _ = synced.send(());
             replication.register_snapshot(&record.team, &snapshot).await?;
             Ok::<_, Error>(snapshot)
         };
-        let unpause = async {
+        let run_on = async {
+            if let Some(remap) = remap
+                && (!remap.needs_commit || has_synced.await.is_ok())
+            {
+                self.remap(remap, shape).await;
+            }
             if !stays_paused {
                 self.unpause().await;
             }
+            drop(hold);
         };
-        let (snapshot, ()) = tokio::join!(commit, unpause);
+        let (snapshot, ()) = tokio::join!(commit, run_on);
         if snapshot.is_err() && stays_paused {
             self.unpause().await;
         }
         let snapshot = snapshot?;
+        if save.keep() == Keep::Memory {
+            self.last_memory_snapshot = Some(snapshot.id.clone());
+            self.mapped_snapshot = maps_packs.then(|| snapshot.clone());
+        }
         step("sync");
         host.metrics.saved(&watch);
         self.last_snapshot = Some(snapshot.id.clone());
         Ok(OpenSnapshot::local(snapshot, template))
+    }
+
+    /// If this fails, the guest keeps its own pages, and its next snapshot reads them again.
+    async fn remap(&self, remap: Remap, shape: Shape) {
+        let vm = &self.machine.vm;
+        let work = async { vm.remap(spawn_blocking(move || remap.open()).await??, shape).await };
+        crash_point("remap");
+        match timeout(REMAP_TIMEOUT, work).await {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => tracing::warn!("mapping its snapshot's pages: {error:#}"),
+            Err(_) => {
+                tracing::error!("its VMM did not map its snapshot's pages in {REMAP_TIMEOUT:?}");
+                vm.jailed.kill();
+            }
+        }
     }
 
     async fn turn_to_save(
@@ -147,7 +202,7 @@ impl RunningVm {
             // The zeros would stay in a VM that runs on. If this fails, the snapshot is only
             // larger.
             if keep == Keep::Memory && after == AfterSave::StayPaused && !vm.is_container() {
-                let _ = link.trim(vm.jailed.pid(), false).await;
+                let _ = link.trim_for_snapshot(vm.jailed.pid()).await;
             }
             let mut control = self.machine.control().await?;
             self.machine.vm.watching(control.quiesce(keep == Keep::Disk)).await

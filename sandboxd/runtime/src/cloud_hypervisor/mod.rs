@@ -11,11 +11,13 @@ mod patches;
 mod state;
 
 use std::path::Path;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use sandboxd_jail::{Jailed, Launch, Mount, ReadySlot, inside};
 use sandboxd_snapshot::{Hypervisor, Memory, Template, files};
+use sandboxd_sys::lease::Lease;
 use tokio::task::spawn_blocking;
 
 use self::api::Api;
@@ -30,6 +32,7 @@ pub(crate) const NAME: &str = "cloud-hypervisor";
 pub(crate) const OLDEST: u32 = 53;
 /// The version of our set of devices.
 const MACHINE: &str = "x86_64/1";
+const LEASE_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub(crate) struct CloudHypervisor {
@@ -151,7 +154,7 @@ impl Runtime for CloudHypervisor {
     }
 
     fn maps_extents(&self) -> bool {
-        self.has(patches::EXTENTS)
+        self.check_saving().is_ok() && crate::sysctl::has_leases()
     }
 
     fn adapt_state(&self, template: &Template) -> Result<()> {
@@ -171,11 +174,7 @@ impl Runtime for CloudHypervisor {
             template.manifest.recipe.starts_processes() && template.manifest.memory == Memory::Mmap;
         if let State::Off = machine.state {
             return self.power_on(slot, template, Some(mounts)).await;
-        } else if machine.extents.is_some()
-            || prefault.is_some()
-            || is_frozen
-            || !matches!(machine.state, State::Template)
-        {
+        } else if prefault.is_some() || is_frozen || !matches!(machine.state, State::Template) {
             let folder;
             (folder, source) = restore_folder(&slot)?;
             if let State::Saved(memory) = machine.state.clone() {
@@ -186,18 +185,33 @@ impl Runtime for CloudHypervisor {
                 state::copy_from_template(&folder, template)?;
             }
             prefault.map(|set| state::list_working_set(&folder, set)).transpose()?;
-            let files = machine
-                .extents
-                .as_ref()
-                .map(|extents| state::list_extents(&folder, &source, extents));
-            mounts.extend([folder].into_iter().chain(files.transpose()?.into_iter().flatten()));
+            mounts.push(folder);
         }
         let mut restore = format!("source_url=file://{source},net_fds=[net@[{}]]", inside::TAP_FD);
         if template.manifest.memory == Memory::Lazy {
             restore += ",memory_restore_mode=ondemand";
         }
+        let lease = pages.as_ref().filter(|_| machine.extents.is_some()).map(Lease::take);
+        let lease = lease.transpose().context("taking a lease on the file of its pages")?;
         let (vm, api) = self.launch(slot, template, vec![("--restore", restore)], mounts).await?;
+        let mut extents = machine.extents.clone();
+        // Devices read the guest's memory as they load, so a snapshot's pages must be there first.
+        // The VMM opens that file when it has mapped the memory, and before it makes any device.
+        if let Some((lease, extents)) = lease.and_then(|lease| Some((lease, extents.take()?))) {
+            let opened = async {
+                while !lease.is_wanted()? {
+                    tokio::time::sleep(LEASE_POLL_INTERVAL).await;
+                }
+                Ok(())
+            };
+            vm.watching(opened).await?;
+            vm.map_extents(extents, template.manifest.shape).await?;
+            lease.release().context("the VMM went on before its memory was mapped")?;
+        }
         vm.watching(api.wait_for_vm(&vm.jailed)).await?;
+        if let Some(extents) = extents {
+            vm.map_extents(extents, template.manifest.shape).await?;
+        }
         if let Some(file) = pages {
             spawn_blocking(move || file.set_len(0)).await??;
         }

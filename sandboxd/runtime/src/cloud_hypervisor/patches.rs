@@ -8,7 +8,6 @@ use anyhow::{Context, Result};
 
 const PREFIX: &str = "sandboxd-";
 pub const PREFAULT: &str = "prefault";
-pub const EXTENTS: &str = "extents";
 
 pub fn patches_of(command_line: &[PathBuf]) -> Result<Vec<String>> {
     let output =

@@ -3,12 +3,11 @@
 use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, bail};
 use sandboxd_jail::Mount;
-use sandboxd_snapshot::{Extent, Extents, Memory, SavedMemory, Template, WorkingSet, files};
+use sandboxd_snapshot::{Memory, SavedMemory, Template, WorkingSet, files};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -21,7 +20,6 @@ pub const MEMORY_FILE: &str = "memory-ranges";
 // Only a patched Cloud Hypervisor reads these files.
 pub const STATE_ONLY_FILE: &str = "state-only";
 const PREFAULT_FILE: &str = "memory-prefault";
-const EXTENTS_FILE: &str = "memory-extents";
 
 /// The contents of the two JSON files, which our snapshots store as their device state.
 #[derive(Debug, Serialize, Deserialize)]
@@ -84,27 +82,6 @@ fn hold_clock(state: &str) -> String {
     let bytes =
         clock.splitn(10, ',').enumerate().map(|(at, byte)| if at == 8 { "0" } else { byte });
     [before, CLOCK, &bytes.collect::<Vec<_>>().join(",")].concat()
-}
-
-/// Lists the extents in `folder`, which the jail sees at `path`, and returns the mounts of their
-/// files.
-pub fn list_extents(folder: &Mount, path: &str, extents: &Extents) -> Result<Vec<Mount>> {
-    let name = |file: usize| format!("{file}{}", Extents::SUFFIX);
-    let line = |extent: &Extent| {
-        format!("{} {} {} {}\n", extent.start, extent.bytes, name(extent.file), extent.offset)
-    };
-    folder
-        .create_file(EXTENTS_FILE)?
-        .write_all(extents.list.iter().map(line).collect::<String>().as_bytes())?;
-    let mount = |(number, file): (usize, &File)| {
-        folder.create_file(&name(number))?;
-        // Mount by descriptor, to get exactly the file that was found to be uncompressed.
-        Mount::shared(
-            format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref(),
-            format!("{path}/{}", name(number)),
-        )
-    };
-    extents.files.iter().enumerate().map(mount).collect()
 }
 
 /// Writes the list of pages to prefault. It uses guest physical addresses, which skip the 1 GiB

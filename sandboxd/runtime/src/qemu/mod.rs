@@ -88,6 +88,10 @@ impl Runtime for Qemu {
         self.launch(slot, template, None, Vec::new()).await.map(control)
     }
 
+    fn maps_extents(&self) -> bool {
+        self.check_saving().is_ok()
+    }
+
     async fn start(&self, slot: ReadySlot, machine: &MachineSpec) -> Result<Vm> {
         let (mut mounts, mut state) = (machine.prepare_slot(&slot)?, in_template(files::STATE));
         if let State::Saved(memory) = &machine.state {
@@ -100,6 +104,10 @@ impl Runtime for Qemu {
             (Qmp::default(), self.launch(slot, &machine.template, Some(machine), mounts).await?);
         let vm = Vm { jailed, monitor: Box::new(qmp.clone()) };
         // Devices read the guest's memory as they load, so the memory is restored first.
+        if let Some(extents) = machine.extents.clone() {
+            vm.watching(qmp.ready(&vm.jailed)).await?;
+            vm.map_extents(extents, machine.template.manifest.shape).await?;
+        }
         if let State::Saved(memory) = machine.state.clone()
             && memory.bytes() > 0
         {

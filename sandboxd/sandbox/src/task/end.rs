@@ -85,6 +85,7 @@ impl Task {
                 recorded.inspect_err(|error| tracing::error!("recording the end: {error}")).is_ok();
         }
         self.release_base(&record);
+        self.release_history();
         is_recorded
     }
 }

@@ -13,6 +13,7 @@ use super::rest::LINGER;
 use crate::driver::Observation;
 use crate::handle::{Asked, Reply, Request};
 use crate::policy::{Action, Event, deadline, decide};
+use crate::steps::PendingStep;
 
 /// A deadline is a time of day, and the host's clock may be set meanwhile.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
@@ -23,6 +24,7 @@ pub enum Input {
     Request(Asked<Request>),
     /// With the cause for the metrics, and the reason for the log and the sandbox's owner.
     Event(Event, &'static str, String),
+    Steps(Vec<PendingStep>),
     /// The node's lease has lapsed, so its VMs are frozen.
     LeaseLapsed,
     RowUnsure,
@@ -114,6 +116,7 @@ impl Task {
             Some(reply) = self.kills.queue.recv() => Input::Kill(reply),
             Some(observation) = watch => observation.into(),
             () = due => Input::deadline(&record),
+            steps = self.sandbox.steps.take() => Input::Steps(steps),
             stop = tasks.stopping() => {
                 Input::event(Event::Stop(stop), "shutdown", "the daemon was stopped")
             }

@@ -7,6 +7,7 @@ mod backoff;
 mod disk_copy;
 mod end;
 mod frozen;
+mod history;
 mod input;
 mod kills;
 mod loss;
@@ -64,6 +65,8 @@ pub struct Resources {
     pub vm: Option<Box<dyn Vm>>,
     pub stopped: Option<Box<dyn StoppedVm>>,
     pub reservation: Option<Reservation>,
+    /// Whether it has just been created.
+    pub is_new: bool,
 }
 
 struct Task {
@@ -102,7 +105,7 @@ impl Services {
         self: &Arc<Self>,
         ownership: OwnershipGuard,
         mut record: SandboxRecord,
-        Resources { mut vm, stopped, reservation }: Resources,
+        Resources { mut vm, stopped, reservation, is_new }: Resources,
     ) -> Arc<Sandbox> {
         let (team, mut metered) = (self.events.team_name(&record.team), None);
         let span = tracing::info_span!(parent: None, "sandbox", id = record.id, team = &*team);
@@ -131,6 +134,9 @@ impl Services {
             _ownership: ownership,
         };
         task.publish_guest();
+        if is_new {
+            task.note_start();
+        }
         self.registry.add(sandbox.clone());
         self.tasks.spawn(task.run(cut_in).instrument(span));
         sandbox
@@ -169,6 +175,7 @@ impl Task {
             Input::Kill(reply) => return self.kill(reply).await,
             Input::Request((request, by)) => return with_asker(by, self.answer(request)).await,
             Input::Event(event, cause, reason) => return self.react(event, cause, &reason).await,
+            Input::Steps(steps) => self.record_steps(steps).await,
             Input::LeaseLapsed => return self.wait_for_lease().await,
             Input::RowUnsure => {
                 self.is_row_unsure = self.commit(self.draft(), "saving its state").await.is_err();

@@ -32,8 +32,11 @@ impl Task {
                 let note = |_: &_| self.services.events.checkpointed(&self.sandbox.record(), keep);
                 drop(reply.send(taken.inspect(note)))
             }
-            Request::RollBack(snapshot, keep, reply) => {
-                let done = self.roll_back(snapshot, keep).await;
+            Request::SnapshotFiles(reply) => drop(reply.send(self.save_or_open(Keep::Disk).await)),
+            Request::StartHistory(reply) => drop(reply.send(self.start_history().await)),
+            Request::DeleteHistory(reply) => drop(reply.send(self.delete_history().await)),
+            Request::RollBack(to, reply) => {
+                let done = self.roll_back(to).await;
                 drop(reply.send(done.inspect(|()| self.note_update("rollback"))))
             }
             Request::Resize(shape, reply) => {
@@ -156,13 +159,17 @@ impl Task {
             self.resume(Keep::Memory, 0).await?;
         }
         self.save_browser().await?;
+        self.save_or_open(keep).await
+    }
+
+    async fn save_or_open(&mut self, keep: Keep) -> Result<OpenSnapshot> {
         let save = Save::Quiesced(keep, FLUSH_TIMEOUT);
         match &mut self.vm {
             Some(vm) => {
                 let record = self.sandbox.record();
                 self.kills.unless_killed(vm.save(&record, save, AfterSave::Run)).await
             }
-            None => self.own_snapshot(Need::Readable).await,
+            None => self.own_snapshot(Need::to_start(keep)).await,
         }
     }
 

@@ -13,6 +13,7 @@ use sandboxd_store::{Base, Cause, Keep, PausedTimeout, SandboxRecord, now};
 use super::Task;
 use super::pause::FLUSH_TIMEOUT;
 use crate::driver::{AfterSave, RestoreMode, Save, StartSource};
+use crate::handle::RollBack;
 
 /// As on E2B, a sandbox that traffic has resumed gets at least this long.
 const LEAST_SECONDS_AFTER_RESUME: u32 = 300;
@@ -51,9 +52,11 @@ impl Task {
         resumed
     }
 
-    pub(super) async fn roll_back(&mut self, snapshot: OpenSnapshot, keep: Keep) -> Result<()> {
+    pub(super) async fn roll_back(&mut self, to: RollBack) -> Result<()> {
         let why = Restart::Asked { timeout_seconds: self.seconds_after_resume(), fault: None };
-        self.restart(snapshot, keep, why).await
+        self.restart(to.snapshot.clone(), to.keep, why).await?;
+        self.record_rollback(to).await;
+        Ok(())
     }
 
     /// Boots its files in another size. After a failure it runs on, or is paused again.

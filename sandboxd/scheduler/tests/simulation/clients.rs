@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 use sandboxd_artifacts::Name;
+use sandboxd_api::Revision;
 use sandboxd_common::{Error, Result};
 use sandboxd_sandbox::{Connect, Sandbox, StartSource};
 use sandboxd_scheduler::{Create, Fork, NewSnapshot};
@@ -299,8 +300,12 @@ impl Client<'_> {
         self.may_resume(index, 0);
         self.model
             .with(index, |it| (it.is_rolling_back, it.data) = (true, common(&it.data, &saved)));
-        let id = &sandbox.record().id;
-        let roll_back = self.daemon.scheduler.roll_back(sandbox, &name, Keep::Memory);
+        let (id, to) = (&sandbox.record().id, Revision::Snapshot(name.clone()));
+        let roll_back = self.daemon.scheduler.roll_back(
+            sandbox,
+            &to,
+            Keep::Memory,
+        );
         if self.call("rollback succeeded", id, roll_back).await.is_some() {
             self.model.with(index, |it| it.data = saved);
         }

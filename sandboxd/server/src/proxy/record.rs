@@ -21,6 +21,7 @@ use sandboxd_store::{Event, SandboxRecord};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::step::Step;
 use super::streams::Position;
 use crate::app::App;
 
@@ -46,6 +47,8 @@ struct State {
     position: Position,
     pid: Option<u32>,
     has_exited: bool,
+    /// Until it has ended.
+    step: Option<Step>,
 }
 
 /// The fields of all the requests that are recorded.
@@ -53,6 +56,8 @@ struct State {
 #[serde(default)]
 struct Asked {
     process: Process,
+    /// What a history calls a command that a client has wrapped in a script of its own.
+    description: Option<String>,
     pty: Option<serde::de::IgnoredAny>,
     code: String,
     language: Option<String>,
@@ -93,11 +98,18 @@ struct Written {
 
 impl Call {
     /// None for a call that isn't recorded.
-    pub fn of(app: &App, record: &SandboxRecord, port: u16, parts: &Parts) -> Option<Self> {
+    pub fn of(
+        app: &App,
+        record: &SandboxRecord,
+        port: u16,
+        parts: &Parts,
+        step: Option<Step>,
+    ) -> Option<Self> {
         let kind = match (port, parts.method == Method::POST, parts.uri.path()) {
             (ENVD_PORT, true, "/process.Process/Start") => kind::COMMAND_STARTED,
             (ENVD_PORT, true, "/filesystem.Filesystem/Move") => kind::FILE_MOVED,
             (ENVD_PORT, true, "/filesystem.Filesystem/Remove") => kind::FILE_REMOVED,
+            (ENVD_PORT, true, "/filesystem.Filesystem/MakeDir") => kind::FOLDER_MADE,
             (ENVD_PORT, true, "/files" | "/files/compose") => kind::FILE_WRITTEN,
             (ENVD_PORT, false, "/files") if parts.method == Method::GET => kind::FILE_READ,
             (INTERPRETER_PORT, true, "/execute") => kind::CODE,
@@ -117,6 +129,7 @@ impl Call {
             position: Position::default(),
             pid: None,
             has_exited: false,
+            step,
         };
         Some(Self(Arc::new(state.into())))
     }
@@ -135,14 +148,22 @@ impl Call {
     pub fn watch_reply(self, response: Response) -> Response {
         let mut state = self.0.lock();
         state.status = Some(response.status());
+        // A file may have been written in part.
+        if response.status().is_client_error() && state.event.kind != kind::FILE_WRITTEN {
+            state.step = None;
+        }
         let on_data: fn(&mut State, &Bytes) = match &*state.event.kind {
             kind::COMMAND_STARTED => State::follow_command,
-            kind::FILE_WRITTEN => State::keep,
+            kind::FILE_WRITTEN => State::follow_upload,
+            kind::CODE => {
+                state.record();
+                |_, _| {}
+            }
             kind::FILE_READ if response.status().is_success() => {
                 |state, it| state.bytes += it.len()
             }
             _ => {
-                state.record();
+                state.end(None);
                 return response;
             }
         };
@@ -163,6 +184,22 @@ impl State {
         self.json.extend(&bytes[..bytes.len().min(MAX_JSON_BYTES - self.json.len())]);
     }
 
+    /// A reply with a length may reach the client before it is dropped.
+    fn follow_upload(&mut self, bytes: &Bytes) {
+        self.keep(bytes);
+        if self.step.is_some()
+            && bytes.trim_ascii_end().last().is_some_and(|last| b"]}".contains(last))
+            && serde_json::from_slice::<serde::de::IgnoredAny>(&self.json).is_ok()
+        {
+            self.end(None);
+        }
+    }
+
+    fn end(&mut self, exit_code: Option<i32>) {
+        self.record();
+        self.step.take().into_iter().for_each(|step| step.end(exit_code));
+    }
+
     fn follow_command(&mut self, bytes: &Bytes) {
         let mut position = std::mem::take(&mut self.position);
         position.advance(bytes, |json| {
@@ -173,6 +210,7 @@ impl State {
             self.record();
             if let (Some(ProcessEvent::End { exit_code }), false) = (event, self.has_exited) {
                 self.has_exited = true;
+                self.end(Some(exit_code));
                 let Event { team, sandbox_id, at, .. } = &self.event;
                 let millis = sandboxd_store::now().as_millisecond() - at.as_millisecond();
                 let data = json!({"pid": self.pid, "exit_code": exit_code, "duration_ms": millis});
@@ -223,13 +261,14 @@ impl State {
         }
         data["status"] = json!(self.status.filter(|it| !it.is_success()).map(|it| it.as_u16()));
         data.as_object_mut().into_iter().for_each(|it| it.retain(|_, value| !value.is_null()));
+        self.step.iter_mut().for_each(|step| step.describe(asked.description.as_deref(), data));
         self.events.add(event);
     }
 }
 
 impl Drop for State {
     fn drop(&mut self) {
-        self.record();
+        self.end(None);
     }
 }
 
@@ -238,9 +277,14 @@ impl Process {
     fn line(&self) -> String {
         let words: Vec<_> = [&self.cmd].into_iter().chain(&self.args).map(String::as_str).collect();
         match words[..] {
-            ["/bin/bash", "-l", "-c", text] => clip(text, MAX_TEXT_BYTES),
-            _ => clip(
-                &shlex::Quoter::new().allow_nul(true).join(words).unwrap_or_default(),
+            ["/bin/bash", "-l", "-c", text] | ["/bin/bash", "-lc", text] => {
+                clip(text, MAX_TEXT_BYTES)
+            }
+            ["/bin/sh", "-c", r#"exec "$@""#, "sh", ref words @ ..] | ref words => clip(
+                &shlex::Quoter::new()
+                    .allow_nul(true)
+                    .join(words.iter().copied())
+                    .unwrap_or_default(),
                 MAX_TEXT_BYTES,
             ),
         }
@@ -253,7 +297,7 @@ fn user_in(parts: &Parts) -> Option<String> {
     String::from_utf8_lossy(&login).split(':').next().map(Into::into)
 }
 
-fn clip(text: &str, bytes: usize) -> String {
+pub fn clip(text: &str, bytes: usize) -> String {
     match text.len() > bytes {
         true => format!("{}… ({} bytes)", &text[..text.floor_char_boundary(bytes)], text.len()),
         false => text.into(),

@@ -7,6 +7,7 @@ mod builds;
 mod create;
 mod durable;
 mod events;
+mod history;
 mod idempotent;
 mod images;
 mod keys;
@@ -225,7 +226,15 @@ pub fn table() -> Table {
         .route("POST /sandboxes/{id}/snapshots", snapshots::create,
             "createSnapshot", "Save a sandbox as a named snapshot")
         .route("POST /sandboxd/v1/sandboxes/{id}/rollback", snapshots::roll_back,
-            "rollBack", "Return a sandbox to a snapshot")
+            "rollBack", "Return a sandbox to a snapshot, or to a step of its history")
+        .route("GET /sandboxd/v1/sandboxes/{id}/history", history::get,
+            "history", "List a sandbox's steps")
+        .route("PUT /sandboxd/v1/sandboxes/{id}/history", history::start,
+            "startHistory", "Have a sandbox take a checkpoint after each step")
+        .route("DELETE /sandboxd/v1/sandboxes/{id}/history", history::delete,
+            "deleteHistory", "Stop that, and delete its steps and their checkpoints")
+        .route("POST /sandboxd/v1/sandboxes/{id}/diff", history::diff,
+            "diff", "List the files that differ between two states")
         .route("POST /sandboxd/v1/sandboxes/{id}/resize", lifecycle::resize,
             "resize", "Boot a sandbox's files with other amounts of CPU, memory or disk")
         .route("GET /sandboxes/{id}/metrics", metrics::history,

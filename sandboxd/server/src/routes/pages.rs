@@ -39,6 +39,7 @@ const DASHBOARD: &[(&str, &str)] = files!(
         "notice.js",
         "shell.js",
         "snapshots.js",
+        "steps.js",
         "templates.js",
         "terminal.js",
         "volumes.js",

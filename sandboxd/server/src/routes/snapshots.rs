@@ -5,7 +5,8 @@ use std::sync::Arc;
 use axum::Json;
 use axum::http::HeaderMap;
 use sandboxd_api::{
-    Connection, Fork, ForkOutcome, NewSnapshot, Paging, Rollback, Snapshot, change_metadata,
+    Connection, Fork, ForkOutcome, NewSnapshot, Paging, Revision, Rollback, Snapshot,
+    change_metadata,
 };
 use sandboxd_artifacts::Name;
 use sandboxd_sandbox::Sandbox;
@@ -103,6 +104,9 @@ async fn start_children(
         timeout_seconds: body.timeout.unwrap_or(spec.timeout_seconds.max(LEAST_FORK_SECONDS)),
         metadata: body.metadata.map(|it| change_metadata(&spec.metadata, it)).transpose()?,
         env: body.env_vars.unwrap_or_default(),
+        step: body.step,
+        is_temporary: body.temporary == Some(true),
+        history: body.history.unwrap_or(spec.history),
     };
     check_variables(&fork.env)?;
     let placement = match &app.node {
@@ -123,7 +127,12 @@ pub async fn roll_back(
     Owned(sandbox): Owned,
     Object(body): Object<Rollback>,
 ) -> Result<Json<Connection>> {
-    app.scheduler.roll_back(&sandbox, &body.snapshot_id, Keep::from_request(body.memory)).await?;
+    let to = match (body.snapshot_id, body.step) {
+        (Some(name), None) => Revision::Snapshot(name),
+        (None, Some(number)) => Revision::Step(number),
+        _ => return Err(ApiError::bad_request("a rollback needs either snapshotID or step")),
+    };
+    app.scheduler.roll_back(&sandbox, &to, Keep::from_request(body.memory)).await?;
     Ok(Json(views::connection(&sandbox.record(), &app.domain, &caller.key)))
 }
 

@@ -59,6 +59,7 @@ pub fn detail(
             auto_resume: spec.auto_resume,
         },
         browser: !spec.no_browser,
+        history: spec.history,
         browser_group: spec.browser_group.clone(),
     }
 }

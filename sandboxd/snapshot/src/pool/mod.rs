@@ -27,7 +27,7 @@ use crate::{SavedMemory, Template, files};
 
 const COPY_PREFIX: &str = "template-";
 const IMAGE_PREFIX: &str = "snapshot-";
-const PART_SUFFIX: &str = "-working-set";
+pub(crate) const PART_SUFFIX: &str = "-working-set";
 const HALF_LIFE: Duration = Duration::from_secs(600);
 
 /// A file in a tier. It counts against the tier's capacity until it is evicted and no guest maps

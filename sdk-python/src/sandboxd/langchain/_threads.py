@@ -35,8 +35,10 @@ class Threads:
         name: str | None,
         idle_seconds: int,
         given: Sandbox | AsyncSandbox | None,
+        history: bool,
         options: Mapping[str, Any],
     ) -> None:
+        self.history = history
         self._name, self._is_nameless = name or uuid.uuid4().hex, not name
         self._idle_seconds, self._given = idle_seconds, given and given.id
         self._daemon = given._guest.http.daemon if given else options.get("daemon")
@@ -63,7 +65,15 @@ class Threads:
         self, kind: type[AsyncSandbox], thread: str, busy_seconds: int = 0
     ) -> tuple[AsyncSandbox, bool]:
         """It is running, for at least that long. The flag says that it replaces one that ended."""
-        timeout = self._idle_seconds + busy_seconds
+        sandbox, is_new = await self._connect(kind, thread, self._idle_seconds + busy_seconds)
+        # It may have been made without one.
+        if self.history:
+            await sandbox.start_history()
+        return sandbox, is_new
+
+    async def _connect(
+        self, kind: type[AsyncSandbox], thread: str, timeout: int
+    ) -> tuple[AsyncSandbox, bool]:
         if self._given:
             return await kind.connect(self._given, timeout=timeout, daemon=self._daemon), False
         if len(self._ids) >= _MAX_REMEMBERED:

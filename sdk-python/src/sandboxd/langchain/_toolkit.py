@@ -14,13 +14,14 @@ from .. import AsyncSandbox, AuthenticationError, Sandbox, SandboxdError, Unreac
 from .._code import TEMPLATE
 from .._modes import finish
 from ._content import Block, clip, text
+from ._history import BISECT_RUNS, HISTORY_TOOLS
 from ._threads import OnBlockingWire, Threads
 from ._tools import TOOLS, resolve
 
 _SPECS = {
     it["name"]: it for it in json.loads(files(__package__).joinpath("tools.json").read_text())
 }
-_TYPES = {"string": str, "integer": int, "boolean": bool}
+_TYPES = {"string": str, "integer": int, "boolean": bool, "array": list[str]}
 _NO_THREAD = ""
 _REPLACED = "[Your earlier sandbox has ended, and this one is new. Your checkpoints remain.]\n"
 
@@ -30,6 +31,7 @@ def _schema(spec: Any) -> type[BaseModel]:
     for name, it in spec["inputSchema"]["properties"].items():
         kind: Any = Literal[*it["enum"]] if "enum" in it else _TYPES[it["type"]]
         bounds = {"ge": it.get("minimum"), "le": it.get("maximum")}
+        bounds |= {"min_length": it.get("minItems"), "max_length": it.get("maxItems")}
         fields[name] = kind, Field(it.get("default", ...), description=it["description"], **bounds)
     return create_model(spec["name"], __config__=ConfigDict(extra="forbid"), **fields)
 
@@ -62,15 +64,16 @@ class SandboxTool(BaseTool):
         self, kind: type[AsyncSandbox], config: RunnableConfig, arguments: dict[str, Any]
     ) -> str | list[Block]:
         thread = str(config.get("configurable", {}).get("thread_id", _NO_THREAD))
+        seconds = arguments.get("timeout", 0) * (BISECT_RUNS if self.name == "bisect" else 1)
         # If there is no sandbox to be had, no model can help it.
-        sandbox, is_new = await self._threads.sandbox(kind, thread, arguments.get("timeout", 0))
+        sandbox, is_new = await self._threads.sandbox(kind, thread, seconds)
         notice = _REPLACED if is_new else ""
         if self.name in ("checkpoint", "roll_back"):
             arguments["store"] = self._threads.checkpoints(thread)
         try:
             if "path" in arguments:
                 arguments["path"] = await resolve(sandbox, arguments["path"])
-            blocks = await TOOLS[self.name](sandbox, **arguments)
+            blocks = await (TOOLS | HISTORY_TOOLS)[self.name](sandbox, **arguments)
         except (UnreachableError, AuthenticationError):
             raise
         except SandboxdError as error:
@@ -88,7 +91,8 @@ class SandboxToolkit(BaseToolkit):
     A sandbox starts at its thread's first tool call, pauses after `idle_seconds` without one, and
     resumes at the next. `close` kills them all, unless the toolkit has a `name`: then they stay,
     and a toolkit of that name in any process finds them. With a `sandbox`, all threads use that.
-    The other keywords go to `Sandbox.create`.
+    With `history`, each sandbox takes a checkpoint after each step, and there are tools that go
+    back, compare and search. The other keywords go to `Sandbox.create`.
     """
 
     _threads: Threads = PrivateAttr()
@@ -101,6 +105,7 @@ class SandboxToolkit(BaseToolkit):
         name: str | None = None,
         idle_seconds: int = 300,
         sandbox: Sandbox | AsyncSandbox | None = None,
+        history: bool = False,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -109,13 +114,15 @@ class SandboxToolkit(BaseToolkit):
             raise TypeError("a toolkit that is given a sandbox takes no options for new ones")
         if taken := {"timeout", "idempotency_key"} & options.keys():
             raise TypeError(f"the toolkit sets {taken.pop()} itself; it has idle_seconds and name")
-        self._threads = Threads(name, idle_seconds, sandbox, {"template": template, **options})
+        options = {"template": template, **options}
+        self._threads = Threads(name, idle_seconds, sandbox, history, options)
         self._may_have_desktop = bool(sandbox) or template not in ("base", TEMPLATE)
 
     def get_tools(self, names: Iterable[str] | None = None) -> list[BaseTool]:
         """Returns the tools that `names` lists, or else all that its sandboxes may have use for."""
         if names is None:
             names = [name for name in _SPECS if name != "computer" or self._may_have_desktop]
+            names = [name for name in names if name not in HISTORY_TOOLS or self._threads.history]
         return [self._tool(name) for name in names]
 
     def _tool(self, name: str) -> SandboxTool:

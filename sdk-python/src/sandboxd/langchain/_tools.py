@@ -11,7 +11,14 @@ from importlib.resources import files
 
 from langchain_core.tools import ToolException
 
-from .. import AsyncSandbox, NotFoundError, NotRunningError, PortClosedError, TimedOutError
+from .. import (
+    AsyncSandbox,
+    NotFoundError,
+    NotRunningError,
+    PortClosedError,
+    TimedOutError,
+    _process,
+)
 from .._capture import Capture
 from .._errors import untrusted
 from .._http import TIMEOUT
@@ -21,10 +28,18 @@ MAX_FILE_BYTES = 16 << 20
 _ACTION_SECONDS = 600
 _NO_OUTPUT = "[no output]"
 _NOT_TEXT = "the file is not UTF-8 text; inspect or convert it in the shell"
-_PRELUDE = files(__package__).joinpath("shell_state.sh").read_text()
+SHELL_ENV = {"__prelude": files(__package__).joinpath("shell_state.sh").read_text()}
 _FOLDER = files(__package__).joinpath("shell_folder.sh").read_text()
 _COLORS = re.compile(r"\x1b\[[0-9;]*[mK]")
-_SHELL_STATE = "/var/tmp/.sandboxd-shell-$UID"
+STATE_PREFIX = "/var/tmp/.sandboxd-shell-"
+
+
+def in_shell(command: str) -> str:
+    """It needs `SHELL_ENV`."""
+    return (
+        f'__state={STATE_PREFIX}$UID; eval "$__prelude"; eval {shlex.quote(command)}; '
+        "{ __save_state; } 2>/dev/null"
+    )
 
 
 async def shell(sandbox: AsyncSandbox, command: str, timeout: int) -> list[Block]:
@@ -33,14 +48,12 @@ async def shell(sandbox: AsyncSandbox, command: str, timeout: int) -> list[Block
     def keep(words: str) -> None:
         output.add(words.encode())
 
-    script = (
-        f'__state={_SHELL_STATE}; eval "$__prelude"; eval {shlex.quote(command)}; '
-        "{ __save_state; } 2>/dev/null"
-    )
     try:
-        result = await sandbox.run(
-            script,
-            env={"__prelude": _PRELUDE},
+        result = await _process.run(
+            sandbox._guest,
+            in_shell(command),
+            description=command[:1024],
+            env=SHELL_ENV,
             timeout=timeout,
             on_stdout=keep,
             on_stderr=keep,
@@ -80,7 +93,8 @@ async def resolve(sandbox: AsyncSandbox, path: str) -> str:
     """A relative path starts in the shell's folder."""
     if path.startswith(("/", "~")):
         return path
-    found = await sandbox.run(f"__state={_SHELL_STATE}\n{_FOLDER}", max_output=MAX_TEXT_BYTES)
+    script = f"__state={STATE_PREFIX}$UID\n{_FOLDER}"
+    found = await _process.run(sandbox._guest, script, max_output=MAX_TEXT_BYTES, reads_only=True)
     return posixpath.join(found.stdout.rpartition("\0")[2], path)
 
 

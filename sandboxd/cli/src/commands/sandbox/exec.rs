@@ -39,10 +39,10 @@ pub struct Place {
     env: Vec<String>,
     /// The folder to start in [default: the template's]
     #[arg(short, long, value_name = "DIR")]
-    workdir: Option<String>,
+    pub workdir: Option<String>,
     /// The user to run as [default: the template's]
     #[arg(short, long, value_name = "NAME")]
-    user: Option<String>,
+    pub user: Option<String>,
 }
 
 impl Place {

@@ -113,6 +113,9 @@ pub struct Fork {
     /// How many copies
     #[arg(short = 'n', long, default_value_t = 1)]
     count: u32,
+    /// Copy it as it was after this step of its history
+    #[arg(long, value_name = "NUMBER")]
+    step: Option<u32>,
     /// How long each lasts
     #[arg(long, value_name = "SECONDS", default_value_t = USUAL_TIMEOUT)]
     timeout: u32,
@@ -132,6 +135,7 @@ impl Fork {
         let id = client.resolve(&self.sandbox).await?;
         let body = sandboxd_api::Fork {
             count: Some(self.count),
+            step: self.step,
             timeout: Some(self.timeout),
             metadata: Some(self.label.into_iter().collect()),
             env_vars: Some(variables(&self.env)),

@@ -4,6 +4,7 @@ mod attach;
 mod browser;
 mod cp;
 mod exec;
+mod history;
 mod keep_alive;
 mod label;
 mod lifecycle;
@@ -13,6 +14,7 @@ mod port_forward;
 mod prune;
 mod resize;
 mod run;
+mod search;
 mod snapshots;
 mod ssh;
 mod top;
@@ -72,6 +74,18 @@ pub enum Verb<L: LocalDaemon> {
     Snapshot(Remote<snapshots::Snapshot, L>),
     /// List snapshots, with their time, size, source and labels
     Snapshots(Remote<snapshots::Snapshots, L>),
+    /// List a sandbox's steps, or start or delete its history
+    History(Remote<history::History, L>),
+    /// Return a sandbox's processes and files to a step or a snapshot
+    Rollback(Remote<history::Rollback, L>),
+    /// List the files that differ between two steps or snapshots, or from the template
+    Diff(Remote<history::Diff, L>),
+    /// Find the step after which a command began to fail
+    Bisect(Remote<search::Bisect, L>),
+    /// Run each of several commands in a fork of its own
+    Try(Remote<search::Try, L>),
+    /// Give a sandbox the processes and files of one of its forks
+    Adopt(Remote<search::Adopt, L>),
     /// Set or remove a sandbox's labels
     Label(Remote<label::Label, L>),
     /// Print a link that opens a port of a sandbox in a browser
@@ -140,6 +154,12 @@ impl<L: LocalDaemon> Verb<L> {
             Self::Fork(it) => it.call(lifecycle::Fork::run),
             Self::Snapshot(it) => it.plain(snapshots::Snapshot::run),
             Self::Snapshots(it) => it.for_teams(snapshots::Snapshots::run).map(|()| 0),
+            Self::History(it) => it.plain(history::History::run),
+            Self::Rollback(it) => it.plain(history::Rollback::run),
+            Self::Diff(it) => it.plain(history::Diff::run),
+            Self::Bisect(it) => it.plain(search::Bisect::run),
+            Self::Try(it) => it.command(search::Try::run),
+            Self::Adopt(it) => it.plain(search::Adopt::run),
             Self::Label(it) => it.plain(label::Label::run),
             Self::Url(it) => it.plain(url::Url::run),
             Self::Browser(it) => it.plain(browser::Browser::run),

@@ -62,6 +62,9 @@ pub struct New {
     /// Open its ports only to the signed links of `sandboxd url`, or to its traffic token
     #[arg(long)]
     private: bool,
+    /// Take a checkpoint after each command and write; `sandboxd history` lists them
+    #[arg(long)]
+    history: bool,
     /// Give it no browser
     #[arg(long)]
     no_browser: bool,
@@ -108,6 +111,7 @@ impl Run {
             metadata: Some(new.label.iter().cloned().collect()),
             volume_mounts: Some(new.volume.clone()).filter(|it| !it.is_empty()),
             browser: new.no_browser.then_some(false),
+            history: new.history.then_some(true),
             browser_group: new.browser_group.clone(),
             env_vars: Some(how.place.variables()),
             allow_internet_access: Some(!new.no_internet),

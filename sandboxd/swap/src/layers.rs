@@ -12,11 +12,10 @@ use procfs::process::{MMPermissions, MMapPath, Process};
 use sandboxd_sys::ptrace::Tracee;
 
 use crate::PAGE;
-use crate::inject::{Injector, find_syscall_instruction, wait_until_stopped};
+use crate::inject::{Injector, find_syscall_instruction, number, wait_until_stopped};
 
 /// `placeholder` and `files` are paths in the process's own root, and each file comes with its
-/// length. Call it on a thread that then ends: after a failure, that releases the process, which
-/// must be killed.
+/// length. Call it on a thread that then ends: after a failure, that kills the process.
 pub fn map_over(pid: u32, placeholder: &str, files: &[(String, u64)]) -> Result<()> {
     let mappings = Process::new(pid.cast_signed())?.maps()?;
     let is_placeholder =
@@ -37,21 +36,15 @@ pub fn map_over(pid: u32, placeholder: &str, files: &[(String, u64)]) -> Result<
     wait_until_stopped(&tracee)?;
     tracee.mark_syscall_stops()?;
     let injector = Injector::begin(&tracee, instruction.context("it has no vDSO")?)?;
-    let number = |value: libc::c_int| i64::from(value).cast_unsigned();
     // This is past the part of the stack that a function may use without moving its pointer.
     let name = injector.stack_pointer().saturating_sub(PAGE / 4);
     for (path, bytes) in files {
-        let checked = |result: i64| match result {
-            -4095..0 => Err(std::io::Error::from_raw_os_error(i32::try_from(-result)?))
-                .context(path.clone()),
-            _ => Ok(result.cast_unsigned()),
-        };
         memory.write_all_at(format!("{path}\0").as_bytes(), name)?;
         let open = [number(libc::AT_FDCWD), name, number(libc::O_RDONLY)];
-        let file = checked(injector.call(libc::SYS_openat, open)?)?;
+        let file = injector.checked_call(libc::SYS_openat, open).with_context(|| path.clone())?;
         let map = [address, *bytes, number(protection), number(sharing | libc::MAP_FIXED), file];
-        checked(injector.call(libc::SYS_mmap, map)?)?;
-        checked(injector.call(libc::SYS_close, [file])?)?;
+        injector.checked_call(libc::SYS_mmap, map).with_context(|| path.clone())?;
+        injector.checked_call(libc::SYS_close, [file])?;
         address += bytes;
     }
     injector.end()?;
