@@ -41,9 +41,9 @@ class Session:
         self.key = key
         self.created: dict[str, Any] = {}
 
-    def create(self, memory_mib: int | None = None, template: str = "base") -> None:
+    def create(self, memory_mib: int | None = None, template: str = "base", **more: object) -> None:
         body = json.dumps(
-            {"templateID": template, "timeout": 86400, "memoryMB": memory_mib}
+            {"templateID": template, "timeout": 86400, "memoryMB": memory_mib, **more}
         ).encode()
         reply = call(self.connection, "POST", "/v2/sandboxes", body, x_api_key=self.key)
         self.created = json.loads(reply)
@@ -69,8 +69,8 @@ class Session:
         if any(json.loads(line)["type"] == "error" for line in reply.splitlines()):
             raise RuntimeError(f"`{code}` failed: {reply!r}")
 
-    def post(self, route: str, **body: object) -> bytes:
-        path = f"/sandboxes/{self.created['sandboxID']}/{route}"
+    def post(self, route: str, prefix: str = "", /, **body: object) -> bytes:
+        path = f"{prefix}/sandboxes/{self.created['sandboxID']}/{route}"
         return call(self.connection, "POST", path, json.dumps(body).encode(), x_api_key=self.key)
 
     def kill(self) -> None:

@@ -69,16 +69,16 @@ def build(scratch: Path) -> Path:
     return target / "release/sandboxd"
 
 
-def prepare() -> None:
+def prepare(program: Path | None = None) -> None:
     """Puts the release's own `base` in the cache."""
-    command = [str(binary()), "prepare", "--runtime=qemu", f"--cache-dir={IMAGE_CACHE}"]
+    command = [str(program or binary()), "prepare", "--runtime=qemu", f"--cache-dir={IMAGE_CACHE}"]
     subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
 
 
 @contextmanager
-def released(host: Host) -> Iterator[None]:
+def released(host: Host, program: Path | None = None) -> Iterator[None]:
     """Daemons that start meanwhile are the release's."""
-    todays, host.binary = host.binary, host.take_program(binary())
+    todays, host.binary = host.binary, host.take_program(program or binary())
     host.runs_release = True
     try:
         yield

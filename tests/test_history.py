@@ -3,6 +3,7 @@
 import asyncio
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b import Sandbox as Stock
@@ -16,6 +17,7 @@ from sandboxd import (
     ConflictError,
     DisconnectedError,
     InvalidRequestError,
+    NotRunningError,
     Sandbox,
     Template,
 )
@@ -35,8 +37,8 @@ def numbers(steps, **having):
 def test_each_step_is_saved_with_its_memory_before_the_next_begins(box):
     for number in range(1, 5):
         box.run(f"echo {number} | tee file > /dev/shm/memory; exit {number % 2}")
-    box.files.write("file", "written")
-    assert box.files.read("file") == "written"
+    box.files.write("file", "written\n")
+    assert box.files.read("file") == "written\n"
     steps = box.history()
     assert [it.kind for it in steps] == ["start", *["command"] * 4, "write"]
     assert [it.exit_code for it in steps] == [None, 1, 0, 1, 0, None]
@@ -138,6 +140,37 @@ def test_a_step_that_cant_be_saved_says_why(full_disk):
 
 
 @any_runtime
+def test_a_stream_of_steps_holds_up_no_request(box):
+    def write_until_paused():
+        with pytest.raises((NotRunningError, DisconnectedError)):
+            while True:
+                box.files.write("file", "text")
+
+    with ThreadPoolExecutor(3) as threads:
+        writers = [threads.submit(write_until_paused) for _ in range(3)]
+        wait_for("some steps", lambda: len(box.history()) > 6)
+        box.pause()
+        assert [it.result() for it in writers] == [None] * 3
+
+
+@pytest.mark.slow_on_qemu
+def test_a_checkpoint_builds_on_the_last_after_a_fork_and_a_restart(new_daemon):
+    daemon = new_daemon()
+    box = Sandbox.create(history=True, timeout=1800)
+    out(box, "head -c 80M /dev/urandom > /dev/shm/data; head -c 20M /dev/urandom > data")
+    box.fork(history=False)[0].kill()
+    count = f"find {daemon.data_dir}/snapshots -name manifest.jsonl | wc -l"
+    wait_for("the fork's snapshot to go", lambda: int(daemon.host.run(count)) <= 2 + daemon.has_vms)
+    out(box, "true")
+    box.history()
+    daemon.stop("KILL")
+    daemon.start()
+    out(box, "true")
+    history = daemon.api.get(f"/sandboxd/v1/sandboxes/{box.id}/history").json()
+    assert (len(history["steps"]), history["sizeBytes"] < 20 << 20) == (4, True), history
+
+
+@any_runtime
 def test_a_rollback_cuts_a_command_off_without_making_it_a_step(box):
     sleeper = box.start("sleep 999")
     box.roll_back(0)
@@ -166,7 +199,9 @@ def test_a_diff_has_each_kind_of_change_and_no_other(box, tmp_path):
         "removed",
         "added",
     )
-    ours = {path: it for path, it in changes.items() if not path.startswith(("/etc/", "/run/"))}
+    # sudo leaves files too.
+    others = ("/etc/", "/run/", "/home/user/.")
+    ours = {path: it for path, it in changes.items() if not path.startswith(others)}
     assert {path: (it.change, bool(it.patch)) for path, it in ours.items()} == {
         "/usr/bin/yes": ("removed", False),
         "bin\ufffd": ("added", False),
@@ -199,6 +234,13 @@ def test_a_diff_against_the_template_and_a_snapshot_needs_no_history(daemon):
     for path, words in [("a", "absolute"), ("/home/nobody", "neither")]:
         with pytest.raises(InvalidRequestError, match=words):
             box.diff(path=path)
+    if daemon.has_vms:
+        out(box, "mkdir hidden; touch hidden/c; sudo umount /run/lock; sudo rmdir /run/lock")
+        out(box, "sudo ln -s ~/hidden /run/lock; sudo touch /var/lib/docker/d")
+        paths = {it.path for it in box.diff(name).changes}
+        assert {"/home/user/hidden/c", "/var/lib/docker/d"} < paths
+    out(box, f"for _ in $(seq 30); do mkdir {'d' * 200}; cd {'d' * 200}; done")
+    assert box.diff(name).truncated
     out(box, "mkdir many; cd many; seq 10100 | xargs touch")
     many = box.diff(name)
     assert (len(many.changes), many.truncated) == (10_000, True)

@@ -1,4 +1,4 @@
-"""Random writes, snapshots, rollbacks, forks, pauses and crashes, against a model of each guest."""
+"""Random writes, checkpoints, rollbacks, forks, pauses and crashes, against a model of each guest."""
 
 import contextlib
 import copy
@@ -26,6 +26,8 @@ class World:
 
     def __init__(self, daemon, dice):
         self.daemon, self.dice, self.snapshots = daemon, dice, {}
+        #: For each sandbox that keeps a history, its model after each step that was noted.
+        self.steps = {}
         box = Sandbox.create(timeout=TIMEOUT)
         box.files.write("keeper.py", Path(page_keeper.__file__).read_text())
         box.start("python keeper.py", detach=True)
@@ -59,14 +61,41 @@ class World:
             case _:
                 model[verb.replace("direct-write", "disk")][pages] = numbers
         self.check(box, " ".join(map(str, [verb, first, *numbers])))
+        self.note(box)
+
+    def bulk(self, box):
+        """Writes so much that the guest maps its next snapshot's pages."""
+        out(box, f"head -c {self.dice.choice([6, 70])}M /dev/urandom > /dev/shm/bulk")
 
     def snapshot(self, box):
         self.snapshots[box.snapshot()] = copy.deepcopy(self.models[box])
+
+    def checkpoint(self, box):
+        """From now on, each check of this sandbox is followed by a checkpoint."""
+        box.start_history()
+        self.steps.setdefault(box, {})[box.history()[-1].number] = copy.deepcopy(self.models[box])
+
+    def go_to_step(self, box):
+        if not (kept := [it for it in box.history() if it.has_checkpoint]):
+            return self.checkpoint(box)
+        # A check changes no page, and each write is noted.
+        noted, step = self.steps[box], self.dice.choice(kept).number
+        model = noted[max((it for it in noted if it <= step), default=min(noted))]
+        if self.dice.random() < 0.3:
+            return self.add(*box.fork(step=step, history=False, timeout=TIMEOUT), model)
+        box.roll_back(step)
+        self.models[box] = copy.deepcopy(model)
+        return self.note(box)
+
+    def note(self, box):
+        if box in self.steps:
+            self.checkpoint(box)
 
     def roll_back(self, box):
         name = self.dice.choice(list(self.snapshots))
         box.roll_back(name)
         self.models[box] = copy.deepcopy(self.snapshots[name])
+        self.note(box)
 
     def create(self, _):
         name = self.dice.choice(list(self.snapshots))
@@ -75,8 +104,7 @@ class World:
     def fork(self, box):
         if self.dice.random() < 0.3:
             box.pause()
-        # One child gets a copy of the pages, and several map them.
-        for child in box.fork(self.dice.choice([1, 1, 3]), timeout=TIMEOUT):
+        for child in box.fork(self.dice.choice([1, 1, 3]), history=False, timeout=TIMEOUT):
             self.add(child, self.models[box])
         box.resume(timeout=TIMEOUT)
 
@@ -111,13 +139,16 @@ class World:
 
 
 def test_memory_and_files_equal_a_models_after_each_step(new_daemon):
-    daemon, dice = new_daemon(), random.Random(SEED)
+    daemon, dice = new_daemon({"limits.history_mib": 400}), random.Random(SEED)
     world = World(daemon, dice)
     world.snapshot(*world.models)
     weights = {
-        world.write: 45,
-        world.snapshot: 16,
-        world.roll_back: 13,
+        world.write: 42,
+        world.snapshot: 14,
+        world.roll_back: 8,
+        world.go_to_step: 7,
+        world.checkpoint: 1,
+        world.bulk: 3,
         world.pause: 10,
         world.fork: 7,
         world.crash: 5,

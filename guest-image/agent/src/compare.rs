@@ -6,13 +6,15 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::Json;
 use axum::extract::State;
 use guest_protocol::compare::{FileContent, FolderEntry, MAX_TEXT_BYTES, ReadContents};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use rustix::fs::{AtFlags, CWD, FileType, StatxAttributes, StatxFlags, statat, statfs, statx};
+use rustix::mount::{OpenTreeFlags, open_tree};
+use rustix::process::fchdir;
 use tokio::task::spawn_blocking;
 
 use crate::agent::Agent;
@@ -56,32 +58,48 @@ async fn for_each<T: Send + 'static>(
     let read = move |encoded: String| {
         let path = PathBuf::from(OsString::from_vec(percent_decode_str(&encoded).collect()));
         // Only a guest that lacks these calls answers 404.
-        read(&path).map_err(|error| Error::invalid(format!("reading {}: {error}", path.display())))
+        read(&locate(&path))
+            .map_err(|error| Error::invalid(format!("reading {}: {error}", path.display())))
     };
     let all = spawn_blocking(move || paths.into_iter().map(read).collect::<Result<_, _>>()).await;
     all.map_err(|error| Error::io("reading files", error))?.map(Json)
+}
+
+/// A sandbox can lead a boot to mount something over its files, by a link in place of the mount
+/// point. So they are read in a copy of the root's mount, which has no others. A container can't
+/// make that copy, and neither can it move its mounts.
+fn locate(path: &Path) -> PathBuf {
+    static HAS_ENTERED_COPY: LazyLock<bool> = LazyLock::new(|| {
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+        open_tree(CWD, "/", flags).is_ok_and(|tree| fchdir(&*Box::leak(Box::new(tree))).is_ok())
+    });
+    match *HAS_ENTERED_COPY && !is_on_bare_disk(path) {
+        true => relative(path),
+        false => path.into(),
+    }
+}
+
+fn relative(path: &Path) -> PathBuf {
+    Path::new(".").join(path.strip_prefix("/").unwrap_or(path))
+}
+
+/// Some folders are mounted from the disk itself.
+fn is_on_bare_disk(path: &Path) -> bool {
+    statfs(path).is_ok_and(|it| it.f_type == libc::EXT4_SUPER_MAGIC)
 }
 
 fn describe(path: &Path, upper: Option<&File>) -> io::Result<Option<FolderEntry>> {
     let found =
         statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?;
     let kind = FileType::from_raw_mode(found.stx_mode.into());
-    // Some folders are mounted from the disk itself.
     if found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)
-        && (kind != FileType::Directory || statfs(path)?.f_type != libc::EXT4_SUPER_MAGIC)
+        && (kind != FileType::Directory || !is_on_bare_disk(path))
     {
         return Ok(None);
     }
     // overlayfs answers for the topmost file that it has. erofs calls each file immutable and knows
     // no time of birth. Root in a VM could forge both on its disk, so a VM also looks there.
-    let is_in_upper = |upper| {
-        statat(
-            upper,
-            Path::new(".").join(path.strip_prefix("/").unwrap_or(path)),
-            AtFlags::SYMLINK_NOFOLLOW,
-        )
-        .is_ok()
-    };
+    let is_in_upper = |upper| statat(upper, relative(path), AtFlags::SYMLINK_NOFOLLOW).is_ok();
     let is_in_layers = found.stx_attributes.contains(StatxAttributes::IMMUTABLE)
         && found.stx_mask & StatxFlags::BTIME.bits() == 0
         && !upper.is_some_and(is_in_upper);

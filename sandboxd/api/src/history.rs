@@ -11,7 +11,7 @@ pub struct History {
     pub enabled: bool,
     /// The last 1,000, and older ones that still have checkpoints. The oldest comes first.
     pub steps: Vec<Step>,
-    /// What the checkpoints store beyond the newest one.
+    /// What the checkpoints store beyond the largest one.
     pub size_bytes: u64,
 }
 
@@ -80,7 +80,7 @@ pub enum Revision {
 pub struct Diff {
     /// In the order of their paths.
     pub changes: Vec<FileChange>,
-    /// Whether there are more than these 10,000.
+    /// Whether some may be left out, for being past 10,000 or in a very deep folder.
     pub truncated: bool,
 }
 

@@ -98,7 +98,7 @@ pub struct Limits {
     pub variants_per_team: u32,
     /// Named snapshots and paused sandboxes, together.
     pub snapshots_per_team: u32,
-    /// How many checkpoints one sandbox's history keeps, and how much they store beyond the newest.
+    /// How many checkpoints one sandbox's history keeps, and how much they store beyond the largest.
     pub history_checkpoints: NonZeroU16,
     pub history_mib: u32,
     /// The largest sandbox that a create may ask for, and how many sizes are kept built.

@@ -23,6 +23,8 @@ const MAX_PATCHES_BYTES: usize = 8 << 20;
 const MAX_WALKED_BYTES: usize = 128 << 20;
 /// What each entry counts beside its names.
 const ENTRY_BYTES: usize = 128;
+/// With one more name, a path is still within Linux's limit.
+const MAX_FOLDER_BYTES: usize = 3800;
 const MAX_REPLY_BYTES: usize = 32 << 20;
 const FOLDERS_PER_CALL: usize = 32;
 const FILES_PER_CALL: usize = 256;
@@ -65,8 +67,8 @@ impl Comparison {
         let (before, after) =
             tokio::try_join!(Control::connect(&before.link), Control::connect(&after.link))?;
         let mut guests = Guests([before, after]);
-        let mut changed = self.walk(&mut guests).await?;
-        let truncated = changed.len() > MAX_CHANGES;
+        let (mut changed, is_too_deep) = self.walk(&mut guests).await?;
+        let truncated = is_too_deep || changed.len() > MAX_CHANGES;
         changed.truncate(MAX_CHANGES);
         changed.sort_by_cached_key(|pair| decode(&pair.path));
         let mut changes: Vec<_> = changed.iter().map(Pair::change).collect();
@@ -78,8 +80,10 @@ impl Comparison {
         Ok(Diff { changes, truncated })
     }
 
-    /// It stops soon after it has found more than [`MAX_CHANGES`]. Shallow paths come first.
-    async fn walk(&self, guests: &mut Guests) -> Result<Vec<Pair>> {
+    /// It stops soon after it has found more than [`MAX_CHANGES`]. Shallow paths come first. The
+    /// flag says that a folder was too deep to enter.
+    async fn walk(&self, guests: &mut Guests) -> Result<(Vec<Pair>, bool)> {
+        let mut is_too_deep = false;
         let mut folders = VecDeque::from([(String::new(), 0, [true; 2])]);
         let (mut changed, mut walked_bytes, mut deepest) = (Vec::new(), 0, 0);
         let is_shortcut = |pair: &Pair| self.has_same_layers && pair.is_unwritten();
@@ -118,7 +122,11 @@ impl Comparison {
                         continue;
                     }
                     let is_folder = [0, 1].map(|side| pair.kind(side) == Some(FileKind::Dir));
-                    if is_folder.contains(&true) {
+                    if is_folder.contains(&true)
+                        && percent_decode_str(&pair.path).count() > MAX_FOLDER_BYTES
+                    {
+                        is_too_deep = true;
+                    } else if is_folder.contains(&true) {
                         folders.push_back((pair.path.clone(), pair.depth, is_folder));
                     }
                     if is_wanted && pair.state(0) != pair.state(1) {
@@ -147,7 +155,7 @@ impl Comparison {
                 self.only.join("/")
             )));
         }
-        Ok(changed)
+        Ok((changed, is_too_deep))
     }
 }
 

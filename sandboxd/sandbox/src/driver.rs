@@ -132,6 +132,9 @@ pub trait Vm: Debug + Send + Sync {
         self.save(record, save, AfterSave::Run).await
     }
 
+    /// Names the newest snapshot of this VM that a history keeps, for later ones to build on.
+    fn set_last_checkpoint(&mut self, _snapshot: &str) {}
+
     /// Lets the VM run again after a snapshot. If that fails, [`Self::watch`] reports it.
     async fn unpause(&mut self);
 

@@ -47,14 +47,14 @@ impl PendingSteps {
     }
 
     /// Waits until there are any. It may be cancelled at any time.
-    pub async fn take(&self) -> Vec<PendingStep> {
-        loop {
-            let steps = std::mem::take(&mut *self.queue.lock());
-            if !steps.is_empty() {
-                return steps;
-            }
+    pub async fn any(&self) {
+        while self.queue.lock().is_empty() {
             self.added.notified().await;
         }
+    }
+
+    pub fn take(&self) -> Vec<PendingStep> {
+        std::mem::take(&mut *self.queue.lock())
     }
 
     pub async fn released(&self) {

@@ -11,7 +11,7 @@ const TONES = { "+": "running", "-": "error", "@": "dim" };
 
 export async function showSteps(id, pane, signal) {
   const url = path`/sandboxd/v1/sandboxes/${id}`;
-  const body = h("tbody"), note = h("p", { className: "dim" }), changes = h("pre", { className: "log", ariaLabel: "Changes", tabIndex: 0, hidden: true });
+  const body = h("tbody"), note = h("p", { className: "dim" }), changes = h("pre", { className: "log", ariaLabel: "Changed files", tabIndex: 0, hidden: true });
   const head = h("tr", {}, ...["Step", "Time", "Kind", "What", "Notes", "Actions"].map((name) => h("th", {}, name)));
   const table = h("table", { ariaLabel: "Steps", hidden: true }, h("thead", {}, head), body);
   const start = button("Keep a history", () => call("PUT", `${url}/history`).then(update), { hidden: true });
@@ -62,7 +62,7 @@ export async function showSteps(id, pane, signal) {
     }));
     setChildren(body, [...rows.values()]);
     [table.hidden, start.hidden] = [!enabled, enabled !== false];
-    setText(note, message ?? (enabled ? `Its earlier checkpoints take ${bytes(sizeBytes)}. After a rollback, the later steps stay.`
+    setText(note, message ?? (enabled ? `Its history takes ${bytes(sizeBytes)}. After a rollback, the later steps stay.`
       : "This sandbox keeps no history. With one, it takes a checkpoint after each command, cell and write."));
   }
 

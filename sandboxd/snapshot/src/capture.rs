@@ -16,7 +16,7 @@ use crate::pack_store::PackStore;
 use crate::page::{PAGE_BYTES, Page, union};
 use crate::page_map::{Extent, PageLocation, PageMap};
 use crate::scan::{Content, scan};
-use crate::{PackMapping, Ram, SavedMemory};
+use crate::{MappedFile, PackMapping, Ram, SavedMemory};
 
 /// If a snapshot uses less than one part in this many of a pack, it copies those pages instead of
 /// keeping the whole pack alive.
@@ -55,12 +55,15 @@ pub(crate) struct Captured {
     pub lineage: Vec<String>,
     /// The pages that had to be read, and that the guest could map from the snapshot's packs.
     pub unmapped: PageMap,
+    /// The guest's mappings of files that this snapshot doesn't keep.
+    pub stale: Vec<PackMapping>,
 }
 
 struct OldPack {
     pack: Arc<Pack>,
     /// A pack that can't be opened has none.
     reader: Option<PackReader>,
+    file: Option<MappedFile>,
     is_in_lineage: bool,
 }
 
@@ -151,10 +154,15 @@ impl Capture<'_> {
     }
 
     /// A VMM can map what it likes, so this believes it only about the packs that it was given.
-    fn extent_of(&mut self, PackMapping { pages, pack, slot }: &PackMapping) -> Option<Extent> {
+    fn extent_of(
+        &mut self,
+        PackMapping { pages, pack, slot, file }: &PackMapping,
+    ) -> Option<Extent> {
         let (old, pack) = self.old.iter_mut().zip(0..).find(|(old, _)| old.pack.id == *pack)?;
         let count = pages.end - pages.start;
-        old.reader.as_ref().filter(|reader| slot + count <= reader.pages.into())?;
+        old.reader
+            .as_ref()
+            .filter(|reader| old.file == Some(*file) && slot + count <= reader.pages.into())?;
         old.is_in_lineage = true;
         let location = PageLocation::Stored { pack, slot: (*slot).try_into().ok()? };
         Some(Extent {
@@ -200,7 +208,8 @@ impl Capture<'_> {
         let known = self.old.iter().position(|known| Arc::ptr_eq(&known.pack, &pack));
         let number = known.unwrap_or_else(|| {
             let reader = self.store.open_with_valid_digests(&pack).ok();
-            self.old.push(OldPack { pack, reader, is_in_lineage: false });
+            let file = reader.as_ref().and_then(|reader| reader.identity().ok());
+            self.old.push(OldPack { pack, reader, file, is_in_lineage: false });
             self.old.len() - 1
         });
         u32::try_from(number).expect("each was opened")
@@ -252,7 +261,9 @@ impl Capture<'_> {
         let barred: HashSet<_> = (0..kept.len()).filter(|&it| !kept[it].can_be_mapped()).collect();
         let mut unmapped = map.split(scanned).0;
         unmapped.0.retain(|extent| extent.pack().is_some_and(|pack| !barred.contains(&pack)));
+        let is_stale = |mapping: &&PackMapping| kept.iter().all(|it| it.file != Some(mapping.file));
         Ok(Captured {
+            stale: ram.pack_mappings().iter().filter(is_stale).cloned().collect(),
             map,
             unmapped,
             lineage: kept

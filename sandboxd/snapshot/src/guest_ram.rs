@@ -1,10 +1,11 @@
 //! A stopped guest's memory, accessed through its VMM's process. Pages are identified by their
 //! number in the template's memory file.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use anyhow::{Context, Result, ensure};
 use sandboxd_sys::pagemap;
@@ -19,6 +20,21 @@ pub struct PackMapping {
     pub pages: Range<u64>,
     pub pack: String,
     pub slot: u64,
+    pub file: MappedFile,
+}
+
+/// A process can give any name to what it maps, and a pack may have been replaced or deleted since.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MappedFile {
+    device: u64,
+    inode: u64,
+    pub bytes: u64,
+}
+
+impl From<fs::Metadata> for MappedFile {
+    fn from(file: fs::Metadata) -> Self {
+        Self { device: file.dev(), inode: file.ino(), bytes: file.len() }
+    }
 }
 
 /// What a snapshot needs of a guest's memory.
@@ -91,15 +107,21 @@ impl GuestRam {
             end == Some(bytes / PAGE),
             "the VMM does not map the guest's memory once and whole"
         );
-        let of_pack = |mapping: &Mapping| {
-            let (pack, Range { start, end }) = (mapping.pack()?, mapping.addresses.clone());
+        let (mut packs, mut known) = (Vec::new(), HashMap::new());
+        for mapping in &mappings {
+            let Range { start, end } = mapping.addresses;
             let pages = regions.iter().find_map(|(pages, base)| {
                 let first = pages.start + start.checked_sub(*base)? / PAGE;
                 Some(first..first + (end - start) / PAGE).filter(|it| it.end <= pages.end)
-            })?;
-            Some(PackMapping { pages, pack: pack.into(), slot: mapping.offset / PAGE })
-        };
-        let packs = mappings.iter().filter_map(of_pack).collect();
+            });
+            let (Some(pack), Some(pages)) = (mapping.pack(), pages) else { continue };
+            let file = match known.get(&mapping.inode) {
+                Some(&file) => file,
+                None => fs::metadata(format!("/proc/{pid}/map_files/{start:x}-{end:x}"))?.into(),
+            };
+            known.insert(mapping.inode, file);
+            packs.push(PackMapping { pages, pack: pack.into(), slot: mapping.offset / PAGE, file });
+        }
         Ok(Self { memory, pagemap, regions, packs })
     }
 

@@ -13,6 +13,8 @@ const DELETED: &str = " (deleted)";
 pub(crate) struct Mapping<'a> {
     pub addresses: Range<u64>,
     pub offset: u64,
+    /// Its device and its inode.
+    pub inode: [&'a str; 2],
     pub path: &'a str,
 }
 
@@ -23,7 +25,8 @@ impl<'a> Mapping<'a> {
         let (start, end) = fields.next()?.split_once('-')?;
         let addresses = hex(start)?..hex(end)?;
         let offset = hex(fields.nth(1)?)?;
-        Some(Self { addresses, offset, path: fields.nth(2).unwrap_or_default().trim() })
+        let inode = [fields.next()?, fields.next()?];
+        Some(Self { addresses, offset, inode, path: fields.next().unwrap_or_default().trim() })
     }
 
     /// The id of the pack that it maps, if any.

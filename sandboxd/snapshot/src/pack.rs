@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use rustix::fs::{OFlags, fcntl_setfl};
 use tempfile::NamedTempFile;
 
+use crate::MappedFile;
 use crate::page::{PAGE, PAGE_BYTES, Page};
 
 pub(crate) type Digest = [u8; blake3::OUT_LEN];
@@ -264,6 +265,10 @@ impl PackReader {
             let threads: Vec<_> = starts.map(|start| scope.spawn(move || check(start))).collect();
             threads.into_iter().try_for_each(|thread| thread.join().expect("it doesn't panic"))
         })
+    }
+
+    pub fn identity(&self) -> io::Result<MappedFile> {
+        Ok(self.file.metadata()?.into())
     }
 
     pub fn version(&self) -> io::Result<FileVersion> {

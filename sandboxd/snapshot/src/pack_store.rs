@@ -11,6 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
+use sandboxd_sys::lease;
 use tempfile::NamedTempFile;
 
 use crate::pack::{Digest, FileVersion, Pack, PackReader, PackWriter};
@@ -309,6 +310,10 @@ impl PackStore {
         let read_at = *pack.last_used.lock();
         let used_at = file.accessed()?.max(file.modified()?);
         if read_at.unwrap_or(used_at).elapsed().unwrap_or_default() < unused_for {
+            return Ok(());
+        }
+        // A VMM that maps it would keep the file beside its compressed copy.
+        if lease::is_open_elsewhere(&File::open(&pack.path)?) {
             return Ok(());
         }
         let mut reader = PackReader::open(pack)?;

@@ -4,6 +4,7 @@
 //! kernel's copy-on-write tracks all writes, whether a vCPU or a device makes them, and the next
 //! snapshot reads nothing else. The guest also shares those pages with its forks.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -11,9 +12,9 @@ use anyhow::Result;
 use crate::capture::Captured;
 use crate::extents::{MAX_EXTENTS, largest};
 use crate::pack::{Pack, PackReader};
-use crate::page::PAGE;
-use crate::page_map::PageMap;
-use crate::{Extents, Shape};
+use crate::page::{PAGE, cut, union};
+use crate::page_map::{Extent, PageMap};
+use crate::{Extents, PackMapping, Shape};
 
 /// A shorter run is quicker to compare at each snapshot than to keep as a mapping.
 const LEAST_RUN_PAGES: u32 = 4;
@@ -52,14 +53,17 @@ impl Remap {
         shape: Shape,
         least: RemapThresholds,
     ) -> Option<Self> {
+        let stale = union(captured.stale.iter().map(|it| it.pages.clone()));
         let choose = |needs_commit, least_bytes| {
             let mut map = captured.unmapped.clone();
             map.0.retain(|it| {
-                it.count >= LEAST_RUN_PAGES
+                (it.count >= LEAST_RUN_PAGES || cut(it.pages(), &stale).any(|part| part.1))
                     && (needs_commit || it.pack() != Some(captured.old_packs.len()))
             });
             let map = largest(&map, shape, (2 * MAX_EXTENTS).saturating_sub(mappings));
-            (map.page_count() * PAGE >= least_bytes).then_some((needs_commit, map))
+            (map.page_count() * PAGE >= least_bytes
+                && pinned_bytes(&captured.stale, &map) <= shape.memory_bytes())
+            .then_some((needs_commit, map))
         };
         let (needs_commit, map) =
             choose(true, least.all_bytes).or_else(|| choose(false, least.unchanged_bytes))?;
@@ -73,4 +77,12 @@ impl Remap {
             self.packs.iter().map(|it| PackReader::open(it).ok()).collect(),
         )
     }
+}
+
+/// One mapped page keeps the whole of a deleted pack on disk, where no quota sees it. So a guest
+/// that would keep more than the size of its memory in that way is given no further packs.
+fn pinned_bytes(stale: &[PackMapping], replaced: &PageMap) -> u64 {
+    let replaced = union(replaced.0.iter().map(Extent::pages));
+    let staying = stale.iter().filter(|it| cut(it.pages.clone(), &replaced).any(|part| !part.1));
+    staying.map(|it| it.file).collect::<HashSet<_>>().iter().map(|file| file.bytes).sum()
 }

@@ -84,7 +84,12 @@ impl Guest {
                 self.pages.insert(page, byte[0]);
                 self.own_pages.remove(&page);
                 self.packs.retain(|mapping| mapping.pages.start != page);
-                self.packs.push(PackMapping { pages: page..page + 1, pack: pack.into(), slot });
+                self.packs.push(PackMapping {
+                    pages: page..page + 1,
+                    pack: pack.into(),
+                    slot,
+                    file: file.metadata().unwrap().into(),
+                });
             }
         }
     }
@@ -255,6 +260,22 @@ fn a_snapshot_reads_only_what_was_written_since_the_last() {
         assert_eq!(guest.pages_read.load(SeqCst), 2);
         assert_eq!(Guest::restore(&second, false).unwrap().changes(), guest.changes());
     }
+}
+
+#[test]
+fn a_guest_keeps_only_so_many_deleted_packs_on_disk() {
+    let (mut host, mut guest) = (Host::new(), Guest::default());
+    host.shares_with_team = false;
+    for round in 0..30_u8 {
+        // Each round leaves a page of zeros in the last one's mapping, which no pack replaces.
+        let pages = (u64::from(round) + 10..100).zip(2 + 125 * (round % 2)..=u8::MAX);
+        guest.write(pages.chain([(u64::from(round) + 9, 0)]), &BTreeMap::new());
+        let snapshot = host.save(&mut guest);
+        host.collect(|id| *id == snapshot.id);
+    }
+    let files: std::collections::HashSet<_> = guest.packs.iter().map(|it| it.file).collect();
+    let bytes: u64 = files.iter().map(|file| file.bytes).sum();
+    assert!((SHAPE.memory_bytes() / 2..2 * SHAPE.memory_bytes()).contains(&bytes), "{bytes}");
 }
 
 #[test]

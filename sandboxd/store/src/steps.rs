@@ -37,6 +37,8 @@ pub struct StepDetails {
     pub exit_code: Option<i32>,
     pub at: Timestamp,
     pub parent: Option<u32>,
+    /// That of the VM whose state the checkpoint has.
+    pub lease: String,
     pub keep: Keep,
     pub error: Option<String>,
     /// The size of each file of its checkpoint, by a name that is the same wherever it is shared.
@@ -46,7 +48,17 @@ pub struct StepDetails {
 impl StepDetails {
     pub fn new(kind: StepKind, description: String) -> Self {
         let (at, keep, files) = (crate::now(), Keep::Memory, BTreeMap::new());
-        Self { kind, description, exit_code: None, at, parent: None, keep, error: None, files }
+        Self {
+            kind,
+            description,
+            exit_code: None,
+            at,
+            parent: None,
+            lease: String::new(),
+            keep,
+            error: None,
+            files,
+        }
     }
 }
 

@@ -7,6 +7,16 @@ use std::time::{Duration, Instant};
 
 use crate::check;
 
+const F_SETSIG: libc::c_int = 10;
+
+/// Whether any process has the file open or mapped, other than through `file`. It is false on a file
+/// system that can't tell.
+pub fn is_open_elsewhere(file: &File) -> bool {
+    Lease::take(file)
+        .and_then(Lease::release)
+        .is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock)
+}
+
 /// While this is held, whoever opens the file waits, for at most `fs.lease-break-time`.
 #[derive(Debug)]
 pub struct Lease<'a> {
@@ -16,15 +26,15 @@ pub struct Lease<'a> {
 }
 
 impl<'a> Lease<'a> {
-    /// Nobody else may have the file open, or open it before this returns.
+    /// It fails if anybody else has the file open or mapped.
     pub fn take(file: &'a File) -> io::Result<Self> {
         let seconds = fs::read_to_string("/proc/sys/fs/lease-break-time")?;
         let seconds: u64 = seconds.trim().parse().map_err(io::Error::other)?;
         let lasts_until = (seconds > 0).then(|| Instant::now() + Duration::from_secs(seconds));
         let lease = Self { file, lasts_until };
-        lease.control(libc::F_SETLEASE, libc::F_WRLCK)?;
-        // With no owner, nobody gets the SIGIO that announces an `open`.
-        lease.control(libc::F_SETOWN, 0).map(|_| lease)
+        // An `open` is announced by a signal. The usual one would end this process.
+        lease.control(F_SETSIG, libc::SIGURG)?;
+        lease.control(libc::F_SETLEASE, libc::F_WRLCK).map(|_| lease)
     }
 
     /// Whether a process has begun to open the file.

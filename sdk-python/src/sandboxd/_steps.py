@@ -59,7 +59,7 @@ class Diff:
     """The files that differ between two states, in the order of their paths."""
 
     changes: list[FileChange]
-    #: Whether there are more than these 10,000.
+    #: Whether some may be left out, for being past 10,000 or in a very deep folder.
     truncated: bool
 
     @property

@@ -36,6 +36,10 @@ pub struct RunningVm {
     machine: Machine,
     /// The last snapshot that was taken of it, which may have been deleted since.
     last_snapshot: Option<String>,
+    /// The last of its history, which lasts longer than that of a fork or a diff.
+    last_checkpoint: Option<String>,
+    /// Whether it may map packs that no snapshot known here has.
+    is_newly_adopted: bool,
     last_memory_snapshot: Option<String>,
     /// Keeps that last one, once the guest maps pages of its own snapshots. The next one would
     /// otherwise have to store them all again.
@@ -65,7 +69,7 @@ impl RunningVm {
         let (governed, was_asleep) = host.governor.adopt(&machine, record).await;
         let mounts = host.volumes.adopt(record, &machine).await;
         let mut vm = Self::of(governed, host, machine, egress, record);
-        (vm.mounts, vm.watch.must_unpause) = (mounts, !was_asleep);
+        (vm.mounts, vm.watch.must_unpause, vm.is_newly_adopted) = (mounts, !was_asleep, true);
         vm
     }
 
@@ -89,6 +93,8 @@ impl RunningVm {
             mounts,
             machine,
             last_snapshot,
+            last_checkpoint: None,
+            is_newly_adopted: false,
             last_memory_snapshot: None,
             mapped_snapshot: None,
             watch,
@@ -123,6 +129,10 @@ impl Vm for RunningVm {
         hold: Hold,
     ) -> Result<OpenSnapshot> {
         self.take_snapshot(record, save, AfterSave::Run, Some(hold)).await
+    }
+
+    fn set_last_checkpoint(&mut self, snapshot: &str) {
+        (self.last_checkpoint, self.is_newly_adopted) = (Some(snapshot.into()), false);
     }
 
     async fn unpause(&mut self) {

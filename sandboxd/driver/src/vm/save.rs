@@ -43,8 +43,9 @@ impl RunningVm {
         let store = host.artifacts.local.snapshots.of(&record.team).await?;
         let base = host.base_of(record).await?;
         let image_of = base.clone().filter(|_| record.base.as_ref().is_some_and(|it| it.is_mapped));
-        let [parent, memory_parent] = [&self.last_snapshot, &self.last_memory_snapshot]
-            .map(|id| id.as_ref().and_then(|id| store.get(id)).or(base.clone()));
+        let [parent, memory_parent] = [&self.last_snapshot, &self.last_memory_snapshot].map(|id| {
+            id.iter().chain(&self.last_checkpoint).find_map(|id| store.get(id)).or(base.clone())
+        });
 
         let mut turn = self.turn_to_save(record, save.keep(), after).await?;
         self.awake = Some(self.wake_in(&mut turn).await?);
@@ -133,7 +134,7 @@ impl RunningVm {
         }
         let snapshot = snapshot?;
         if save.keep() == Keep::Memory {
-            self.last_memory_snapshot = Some(snapshot.id.clone());
+            (self.last_memory_snapshot, self.is_newly_adopted) = (Some(snapshot.id.clone()), false);
             self.mapped_snapshot = maps_packs.then(|| snapshot.clone());
         }
         step("sync");
@@ -167,7 +168,10 @@ impl RunningVm {
         let (mut memory, disk) = (0, vm.disk().bytes());
         if keep == Keep::Memory {
             // A VMM's own memory is not saved, so this counts only the guest's where it can.
-            let own = self.guest.memory().await.map(|used| used.guest_private_bytes);
+            let own = self.guest.memory().await.map(|used| {
+                used.guest_private_bytes
+                    + if self.is_newly_adopted { used.guest_stored_bytes } else { 0 }
+            });
             memory = own.unwrap_or_else(|_| vm.jailed.meter().held_bytes())
                 + self.governed.swapped_bytes();
         }

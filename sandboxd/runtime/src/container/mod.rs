@@ -146,7 +146,7 @@ impl Container {
     async fn write_disk(&self, slot: &ReadySlot, machine: &MachineSpec) -> Result<bool> {
         let (template, snapshot) = (machine.template.clone(), machine.disk.clone());
         let (manifest, cache) = (&template.manifest, self.cache.clone());
-        let has_files = snapshot.is_some()
+        let has_files = snapshot.as_ref().is_some_and(|it| it.disk_layers() > 0)
             || match File::open(template.folder.join(&manifest.disk.file)) {
                 // The template is still being built, and has no disk yet.
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => false,

@@ -1,11 +1,12 @@
 //! Takes a checkpoint after each step of a sandbox that keeps a history, and thins the old ones.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use anyhow::Context;
 use sandboxd_api::StepKind;
 use sandboxd_artifacts::OpenSnapshot;
 use sandboxd_common::{Error, Result, crash_point};
+use sandboxd_machine::Guest;
 use sandboxd_snapshot::Isolation;
 use sandboxd_store::{Checkpoint, Keep, StepDetails, StepRecord};
 use tokio::task::spawn_blocking;
@@ -15,7 +16,7 @@ use super::pause::FLUSH_TIMEOUT;
 use crate::driver::Save;
 use crate::handle::RollBack;
 use crate::policy::{Action, Event};
-use crate::steps::{Hold, PendingStep};
+use crate::steps::Hold;
 use crate::thinning::{Budget, thin};
 
 impl Task {
@@ -38,8 +39,8 @@ impl Task {
 
     /// Adds the step with which a history begins.
     pub(super) fn note_start(&self) {
-        let guest = self.sandbox.guest().as_ref().map(Arc::downgrade).unwrap_or_default();
-        self.sandbox.note_step(StepDetails::new(StepKind::Start, String::new()), guest);
+        self.sandbox
+            .note_step(StepDetails::new(StepKind::Start, String::new()), self.current_guest());
     }
 
     pub(super) async fn delete_history(&mut self) -> Result<()> {
@@ -60,10 +61,12 @@ impl Task {
     }
 
     /// Steps that have ended at about the same time share one checkpoint.
-    pub(super) async fn record_steps(&mut self, mut steps: Vec<PendingStep>) {
+    pub(super) async fn record_steps(&mut self) {
+        // No request that waits now can have come after a step that is not among these.
+        self.requests_before_steps = self.requests.len();
+        let mut steps = self.sandbox.steps.take();
         // A step that a pause or a rollback has cut off says nothing about the guest that runs now.
-        let guest = self.sandbox.guest().as_ref().map(Arc::downgrade).unwrap_or_default();
-        steps.retain(|step| step.guest.ptr_eq(&guest));
+        steps.retain(|step| step.guest.ptr_eq(&self.current_guest()));
         let (mut details, mut holds): (Vec<_>, Vec<_>) =
             steps.into_iter().map(|step| (step.details, step.hold)).unzip();
         let Some(hold) = holds.pop().filter(|_| self.sandbox.record().spec.history) else {
@@ -95,19 +98,33 @@ impl Task {
         self.kills.unless_killed(vm.checkpoint(&record, save, hold)).await
     }
 
-    /// The snapshot that it has gone back to is the new step's checkpoint.
-    pub(super) async fn record_rollback(
-        &mut self,
-        RollBack { snapshot, keep, description, step }: RollBack,
-    ) {
-        if self.sandbox.record().spec.history {
-            let details = StepDetails {
-                keep,
-                parent: step,
-                ..StepDetails::new(StepKind::Rollback, description)
-            };
-            self.append_steps(vec![details], Ok(snapshot)).await;
+    pub(super) async fn record_rollback(&mut self, to: RollBack) {
+        let details =
+            StepDetails { parent: to.step, ..StepDetails::new(StepKind::Rollback, to.description) };
+        match to.keep {
+            // It is in the very state that the snapshot has.
+            Keep::Memory if self.sandbox.record().spec.history => {
+                self.append_steps(vec![details], Ok(to.snapshot)).await
+            }
+            _ => self.sandbox.note_step(details, self.current_guest()),
         }
+    }
+
+    /// Without this, an adopted VM's next checkpoint would store all of its state again.
+    pub(super) async fn find_last_checkpoint(&mut self) {
+        let record = self.sandbox.record();
+        if let Some(vm) = self.vm.as_mut().filter(|_| record.spec.history)
+            && let Ok(steps) = self.services.store.steps_to_thin(&record.id).await
+        {
+            let own = steps.into_iter().filter(|step| step.details.lease == record.lease);
+            own.filter_map(|step| step.checkpoint)
+                .next_back()
+                .inspect(|it| vm.set_last_checkpoint(&it.snapshot_id));
+        }
+    }
+
+    fn current_guest(&self) -> Weak<Guest> {
+        self.sandbox.guest().as_ref().map(Arc::downgrade).unwrap_or_default()
     }
 
     /// What the steps did has been done, so a failure here goes only to the log.
@@ -123,7 +140,7 @@ impl Task {
         taken: Result<OpenSnapshot>,
     ) -> Result<()> {
         let (services, record) = (self.services.clone(), self.sandbox.record());
-        let (mut checkpoint, mut files) = Default::default();
+        let (mut checkpoint, mut files) = (None, Default::default());
         if let Ok(OpenSnapshot { snapshot, template, .. }) = taken.clone() {
             checkpoint =
                 Some(Checkpoint { snapshot_id: snapshot.id.clone(), build_id: template.id() });
@@ -134,16 +151,23 @@ impl Task {
         let earlier = steps.len();
         for details in details {
             let last = steps.last().map(|step| step.number);
-            let details =
-                StepDetails { parent: details.parent.or(last), files: files.clone(), ..details };
+            let details = StepDetails {
+                parent: details.parent.or(last),
+                lease: record.lease.clone(),
+                files: files.clone(),
+                ..details
+            };
             let number = last.map_or(0, |last| last + 1);
             steps.push(StepRecord { number, checkpoint: checkpoint.clone(), details });
         }
 
         let limits = &services.admission.limits;
         let mut checkpoints = limits.history_checkpoints.get().into();
-        // Its own history must not keep a sandbox from being saved.
-        if let Err(Error::OverQuota(_) | Error::DiskFull(_)) = taken {
+        // Its own history must not keep a sandbox from being saved. Once is enough for one shortage,
+        // which may not be its fault.
+        if let Err(Error::OverQuota(_) | Error::DiskFull(_)) = taken
+            && steps[..earlier].last().is_some_and(|step| step.checkpoint.is_some())
+        {
             checkpoints = (steps.len() / 2).max(2).min(checkpoints);
         }
         let thinned =
@@ -155,6 +179,11 @@ impl Task {
             changed.push(step);
         }
         services.store.put_steps(&record, &changed).await?;
+        self.vm
+            .as_mut()
+            .zip(checkpoint)
+            .into_iter()
+            .for_each(|(vm, it)| vm.set_last_checkpoint(&it.snapshot_id));
         services.artifacts.references_changed();
         released
             .iter()

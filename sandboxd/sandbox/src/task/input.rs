@@ -13,7 +13,6 @@ use super::rest::LINGER;
 use crate::driver::Observation;
 use crate::handle::{Asked, Reply, Request};
 use crate::policy::{Action, Event, deadline, decide};
-use crate::steps::PendingStep;
 
 /// A deadline is a time of day, and the host's clock may be set meanwhile.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
@@ -24,7 +23,7 @@ pub enum Input {
     Request(Asked<Request>),
     /// With the cause for the metrics, and the reason for the log and the sandbox's owner.
     Event(Event, &'static str, String),
-    Steps(Vec<PendingStep>),
+    StepsEnded,
     /// The node's lease has lapsed, so its VMs are frozen.
     LeaseLapsed,
     RowUnsure,
@@ -93,6 +92,7 @@ impl Task {
             return Input::Request(request);
         }
 
+        self.requests_before_steps = self.requests_before_steps.min(self.requests.len());
         let due = async {
             // A timer fires only at the next tick, so a stream of requests could keep this waiting.
             if !is_due {
@@ -116,15 +116,18 @@ impl Task {
             Some(reply) = self.kills.queue.recv() => Input::Kill(reply),
             Some(observation) = watch => observation.into(),
             () = due => Input::deadline(&record),
-            steps = self.sandbox.steps.take() => Input::Steps(steps),
             stop = tasks.stopping() => {
                 Input::event(Event::Stop(stop), "shutdown", "the daemon was stopped")
             }
+            () = self.sandbox.steps.any(), if self.requests_before_steps == 0 => Input::StepsEnded,
             () = Box::pin(ready), if decide(&record, Event::Ready) != Action::Nothing => {
                 Input::event(Event::Ready, "start", "the daemon has started")
             }
             Some(()) = reader => Input::ReaderFinished,
-            Some(request) = self.requests.recv() => Input::Request(request),
+            Some(request) = self.requests.recv() => {
+                self.requests_before_steps = self.requests_before_steps.saturating_sub(1);
+                Input::Request(request)
+            }
             () = sleep_until(retry_at), if has_arrived => {
                 Input::event(Event::Arrival, "move", "it has come from another node")
             }

@@ -95,6 +95,8 @@ struct Task {
     /// How many requests were waiting when its deadline was seen to have passed. They came in time,
     /// so they go first. None came in time if the deadline had passed when the task began.
     timely_requests: Option<usize>,
+    /// How many requests go before the next checkpoint, so that a stream of steps can't starve them.
+    requests_before_steps: usize,
     metered: Option<Metered>,
     _ownership: OwnershipGuard,
 }
@@ -130,6 +132,7 @@ impl Services {
             retry: Backoff::new(),
             failed_event: None,
             timely_requests: Some(0),
+            requests_before_steps: 0,
             metered,
             _ownership: ownership,
         };
@@ -145,6 +148,7 @@ impl Services {
 
 impl Task {
     async fn run(mut self, mut cut_in: mpsc::Receiver<Kill>) {
+        Box::pin(self.find_last_checkpoint()).await;
         loop {
             // The handlers are boxed, so that a sandbox that only waits takes little memory.
             let step = async {
@@ -175,7 +179,7 @@ impl Task {
             Input::Kill(reply) => return self.kill(reply).await,
             Input::Request((request, by)) => return with_asker(by, self.answer(request)).await,
             Input::Event(event, cause, reason) => return self.react(event, cause, &reason).await,
-            Input::Steps(steps) => self.record_steps(steps).await,
+            Input::StepsEnded => self.record_steps().await,
             Input::LeaseLapsed => return self.wait_for_lease().await,
             Input::RowUnsure => {
                 self.is_row_unsure = self.commit(self.draft(), "saving its state").await.is_err();

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use sandboxd_artifacts::Name;
 use sandboxd_api::Revision;
+use sandboxd_artifacts::Name;
 use sandboxd_common::{Error, Result};
 use sandboxd_sandbox::{Connect, Sandbox, StartSource};
 use sandboxd_scheduler::{Create, Fork, NewSnapshot};
@@ -301,11 +301,7 @@ impl Client<'_> {
         self.model
             .with(index, |it| (it.is_rolling_back, it.data) = (true, common(&it.data, &saved)));
         let (id, to) = (&sandbox.record().id, Revision::Snapshot(name.clone()));
-        let roll_back = self.daemon.scheduler.roll_back(
-            sandbox,
-            &to,
-            Keep::Memory,
-        );
+        let roll_back = self.daemon.scheduler.roll_back(sandbox, &to, Keep::Memory);
         if self.call("rollback succeeded", id, roll_back).await.is_some() {
             self.model.with(index, |it| it.data = saved);
         }

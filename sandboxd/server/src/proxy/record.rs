@@ -44,6 +44,8 @@ struct State {
     /// Of the file, or else of the request.
     bytes: usize,
     status: Option<StatusCode>,
+    /// Of a reply that has a length.
+    reply_left: Option<usize>,
     position: Position,
     pid: Option<u32>,
     has_exited: bool,
@@ -126,6 +128,7 @@ impl Call {
             json: Vec::new(),
             bytes: 0,
             status: None,
+            reply_left: None,
             position: Position::default(),
             pid: None,
             has_exited: false,
@@ -148,6 +151,8 @@ impl Call {
     pub fn watch_reply(self, response: Response) -> Response {
         let mut state = self.0.lock();
         state.status = Some(response.status());
+        let length = response.headers().get(header::CONTENT_LENGTH);
+        state.reply_left = length.and_then(|it| it.to_str().ok()?.parse().ok());
         // A file may have been written in part.
         if response.status().is_client_error() && state.event.kind != kind::FILE_WRITTEN {
             state.step = None;
@@ -187,10 +192,8 @@ impl State {
     /// A reply with a length may reach the client before it is dropped.
     fn follow_upload(&mut self, bytes: &Bytes) {
         self.keep(bytes);
-        if self.step.is_some()
-            && bytes.trim_ascii_end().last().is_some_and(|last| b"]}".contains(last))
-            && serde_json::from_slice::<serde::de::IgnoredAny>(&self.json).is_ok()
-        {
+        self.reply_left = self.reply_left.map(|left| left.saturating_sub(bytes.len()));
+        if self.reply_left == Some(0) {
             self.end(None);
         }
     }
