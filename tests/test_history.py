@@ -1,6 +1,7 @@
 """A checkpoint after each step, and what is built on that: rollbacks, diffs and searches."""
 
 import asyncio
+import contextlib
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -142,7 +143,7 @@ def test_a_step_that_cant_be_saved_says_why(full_disk):
 @any_runtime
 def test_a_stream_of_steps_holds_up_no_request(box):
     def write_until_paused():
-        with pytest.raises((NotRunningError, DisconnectedError)):
+        with contextlib.suppress(NotRunningError, DisconnectedError):
             while True:
                 box.files.write("file", "text")
 
@@ -150,7 +151,7 @@ def test_a_stream_of_steps_holds_up_no_request(box):
         writers = [threads.submit(write_until_paused) for _ in range(3)]
         wait_for("some steps", lambda: len(box.history()) > 6)
         box.pause()
-        assert [it.result() for it in writers] == [None] * 3
+    assert (box.info().state, [it.exception() for it in writers]) == ("paused", [None] * 3)
 
 
 @pytest.mark.slow_on_qemu

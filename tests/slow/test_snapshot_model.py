@@ -1,4 +1,4 @@
-"""Random writes, checkpoints, rollbacks, forks, pauses and crashes, against a model of each guest."""
+"""Random writes, checkpoints, rollbacks, forks, pauses and crashes, against a model."""
 
 import contextlib
 import copy
