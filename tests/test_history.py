@@ -171,6 +171,16 @@ def test_a_checkpoint_builds_on_the_last_after_a_fork_and_a_restart(new_daemon):
     assert (len(history["steps"]), history["sizeBytes"] < 20 << 20) == (4, True), history
 
 
+@pytest.mark.vm_only("a container has no overlay")
+def test_a_quiet_guest_sheds_an_overlay_that_slows_its_checkpoints(daemon, box):
+    first = daemon.slot_of(box.id)
+    box.start("sleep 9999", detach=True)
+    digest = out(box, "head -c 40M /dev/urandom | tee data | md5sum")
+    wait_for("a new VMM", lambda: daemon.slot_of(box.id) != first)
+    assert out(box, "md5sum < data; pgrep -cx sleep") == f"{digest}\n1"
+    assert [it.has_checkpoint for it in box.history()] == [True] * 4
+
+
 @any_runtime
 def test_a_rollback_cuts_a_command_off_without_making_it_a_step(box):
     sleeper = box.start("sleep 999")

@@ -84,6 +84,8 @@ pub enum Observation {
     MayBePaused,
     /// Its disk's overlay is about as long as its VMM can address.
     OverlayFull,
+    /// It is idle, and its checkpoints would be much quicker with a new overlay.
+    OverlayLarge,
     Idle,
 }
 

@@ -69,8 +69,8 @@ impl Extents {
             if !may_read || reader.is_compressed() {
                 return Ok(None);
             }
-            memory.store.verify(pack, &reader).with_context(|| format!("pack {}", pack.id))?;
-            anyhow::Ok(Some(reader))
+            // The pages of a damaged pack are copied, which checks only those that are needed.
+            anyhow::Ok(memory.store.verify(pack, &reader).ok().map(|()| reader))
         };
         let damaged = || Refused::Damaged(memory.snapshot.clone());
         let readers: Vec<_> =

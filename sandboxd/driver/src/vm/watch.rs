@@ -1,4 +1,4 @@
-//! Watches a running VM: finds that it is dead, hung or idle, or that its overlay is full, and
+//! Watches a running VM: finds that it is dead, hung or idle, or that its overlay is too large, and
 //! keeps its egress connected.
 
 use std::time::Duration;
@@ -21,6 +21,11 @@ const REATTACH_DELAY: Duration = Duration::from_millis(500);
 /// No guest's overlay grows faster.
 const MAX_WRITTEN_BYTES_PER_MILLI: u64 = 2 << 20;
 const LEAST_OVERLAY_INTERVAL: Duration = Duration::from_millis(250);
+/// Each checkpoint reads the whole overlay, so a quiet guest with a history gets a new one when
+/// its own has grown this large.
+const LARGE_OVERLAY_BYTES: u64 = 32 << 20;
+const LARGE_OVERLAY_INTERVAL: Duration = Duration::from_millis(500);
+const LARGE_OVERLAY_RETRY_DELAY: Duration = Duration::from_secs(60);
 /// A guest is idle while it uses less than one part in this many of a core.
 const IDLE_SHARE: u32 = 20;
 
@@ -37,6 +42,7 @@ pub struct Watch {
     pub asked_at: Option<Instant>,
     /// None after the overlay was reported as full.
     measure_overlay_at: Option<Instant>,
+    report_large_overlay_at: Instant,
     egress_lost_at: Instant,
     last_activity: (Instant, Option<Activity>),
     busy_at: Instant,
@@ -52,6 +58,7 @@ impl Watch {
             answered_at: now,
             asked_at: None,
             measure_overlay_at: Some(now + LEAST_OVERLAY_INTERVAL),
+            report_large_overlay_at: now,
             egress_lost_at: now,
             last_activity: (now, None),
             busy_at: now,
@@ -64,6 +71,9 @@ impl RunningVm {
         let (hung_after, idle_after) =
             (seconds(self.host.admission.limits.hung_seconds), self.host.idle_after);
         let ping_interval = PING_INTERVAL.min(hung_after);
+        let vm = &self.machine.vm;
+        let is_large =
+            record.spec.history && !vm.is_container() && vm.disk().bytes() >= LARGE_OVERLAY_BYTES;
         loop {
             let (machine, watch) = (&self.machine, &mut self.watch);
             let (vm, has_egress) = (&machine.vm, self.egress.is_some());
@@ -72,6 +82,8 @@ impl RunningVm {
                 *watch.measure_overlay_at.get_or_insert_with(|| Instant::now() + PING_INTERVAL);
             let reattach_at = watch.egress_lost_at + REATTACH_DELAY;
             let check_activity_at = idle_after.map(|idle| watch.last_activity.0 + idle / 4);
+            let report_at =
+                watch.report_large_overlay_at.max(watch.last_activity.0 + LARGE_OVERLAY_INTERVAL);
             let must_unpause = watch.must_unpause;
             let ping = async {
                 sleep_until(watch.answered_at + ping_interval).await;
@@ -136,6 +148,18 @@ impl RunningVm {
                     watch.measure_overlay_at = next_overlay_check(vm, record);
                     if watch.measure_overlay_at.is_none() {
                         return Observation::OverlayFull;
+                    }
+                }
+                () = sleep_until(report_at), if is_large => {
+                    // A new VMM would wake a guest that sleeps.
+                    let is_awake = self.machine.link.run_state() == RunState::Awake;
+                    if !self.has_been_quiet() {
+                        self.watch.busy_at = Instant::now();
+                    } else {
+                        self.watch.report_large_overlay_at = Instant::now() + LARGE_OVERLAY_RETRY_DELAY;
+                        if is_awake {
+                            return Observation::OverlayLarge;
+                        }
                     }
                 }
                 Some(()) = OptionFuture::from(check_activity_at.map(sleep_until)) => {

@@ -24,6 +24,7 @@ pub enum Input {
     /// With the cause for the metrics, and the reason for the log and the sandbox's owner.
     Event(Event, &'static str, String),
     StepsEnded,
+    OverlayLarge,
     /// The node's lease has lapsed, so its VMs are frozen.
     LeaseLapsed,
     RowUnsure,
@@ -60,6 +61,7 @@ impl From<Observation> for Input {
             Observation::OverlayFull => {
                 Self::event(Event::OverlayFull, "overlay", "its overlay is full")
             }
+            Observation::OverlayLarge => Self::OverlayLarge,
             Observation::Idle => Self::event(Event::Idle, "idle", "it was idle"),
         }
     }

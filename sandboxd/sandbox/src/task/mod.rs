@@ -180,6 +180,7 @@ impl Task {
             Input::Request((request, by)) => return with_asker(by, self.answer(request)).await,
             Input::Event(event, cause, reason) => return self.react(event, cause, &reason).await,
             Input::StepsEnded => self.record_steps().await,
+            Input::OverlayLarge => self.replace_idle_vmm().await,
             Input::LeaseLapsed => return self.wait_for_lease().await,
             Input::RowUnsure => {
                 self.is_row_unsure = self.commit(self.draft(), "saving its state").await.is_err();

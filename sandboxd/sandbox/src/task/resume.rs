@@ -97,6 +97,25 @@ impl Task {
     /// Moves the guest to a new VMM, which has a new overlay. Open streams end, as in a pause. A
     /// guest whose memory can't be saved is paused with its disk, which it would damage otherwise.
     pub(super) async fn replace_vmm(&mut self) -> Result<()> {
+        match self.try_replacing_vmm().await {
+            Err(Error::Unsupported(_) | Error::Unresponsive(_)) => {
+                self.pause_unasked(Keep::Memory, Cause::Crash).await
+            }
+            other => other,
+        }
+    }
+
+    /// Does the same only if no client can notice. After a failure, the guest runs on.
+    pub(super) async fn replace_idle_vmm(&mut self) {
+        self.withdraw_guest();
+        if !self.vm.as_mut().is_some_and(|vm| vm.is_idle()) {
+            self.publish_guest();
+        } else if let Err(error) = self.try_replacing_vmm().await {
+            tracing::warn!("giving it a new overlay: {error}");
+        }
+    }
+
+    async fn try_replacing_vmm(&mut self) -> Result<()> {
         self.withdraw_guest();
         let replace = async {
             let (record, save) =
@@ -106,17 +125,12 @@ impl Task {
             let snapshot = self.kills.unless_killed(saving).await?;
             self.restart(snapshot, Keep::Memory, Restart::Unasked { fault: None }).await
         };
-        let Err(error) = replace.await else {
-            return Ok(());
-        };
-        self.unpause().await;
-        self.publish_guest();
-        match error {
-            Error::Unsupported(_) | Error::Unresponsive(_) => {
-                self.pause_unasked(Keep::Memory, Cause::Crash).await
-            }
-            other => Err(other),
+        let replaced = replace.await;
+        if replaced.is_err() {
+            self.unpause().await;
+            self.publish_guest();
         }
+        replaced
     }
 
     /// Starts a VM from `snapshot`. Any VM that it has runs on until the new one is committed.
