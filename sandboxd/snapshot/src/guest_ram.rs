@@ -5,13 +5,14 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
 use sandboxd_sys::pagemap;
 
 use crate::files;
 use crate::mappings::Mapping;
+use crate::pack::MappedFile;
 use crate::page::PAGE;
 
 /// Pages of a guest that lie over consecutive pages of a pack, from `slot` on.
@@ -21,20 +22,6 @@ pub struct PackMapping {
     pub pack: String,
     pub slot: u64,
     pub file: MappedFile,
-}
-
-/// A process can give any name to what it maps, and a pack may have been replaced or deleted since.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct MappedFile {
-    device: u64,
-    inode: u64,
-    pub bytes: u64,
-}
-
-impl From<fs::Metadata> for MappedFile {
-    fn from(file: fs::Metadata) -> Self {
-        Self { device: file.dev(), inode: file.ino(), bytes: file.len() }
-    }
 }
 
 /// What a snapshot needs of a guest's memory.

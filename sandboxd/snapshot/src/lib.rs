@@ -36,11 +36,12 @@ pub use checkpoint_stream::CheckpointStream;
 pub use disk::{DiskPaths, Written};
 pub use draft::{Draft, MemorySource, Source};
 pub use extents::{Extent, Extents};
-pub use guest_ram::{GuestRam, MappedFile, PackMapping, Ram};
+pub use guest_ram::{GuestRam, PackMapping, Ram};
 pub use manifest::{
     Agent, Defaults, Disk, Hypervisor, Isolation, Manifest, Memory, Recipe, Root, Shape,
 };
 pub use memory_use::MemoryUse;
+pub use pack::MappedFile;
 pub use pool::{Tier, TierFile, TierKind, TierPool, TierSettings};
 pub use refused::Refused;
 pub use remap::{Remap, RemapThresholds};

@@ -14,7 +14,6 @@ use parking_lot::Mutex;
 use rustix::fs::{OFlags, fcntl_setfl};
 use tempfile::NamedTempFile;
 
-use crate::MappedFile;
 use crate::page::{PAGE, PAGE_BYTES, Page};
 
 pub(crate) type Digest = [u8; blake3::OUT_LEN];
@@ -140,6 +139,21 @@ fn end(
     file.as_file().set_permissions(Permissions::from_mode(0o444))?;
     file.as_file().sync_all()?;
     Ok(file)
+}
+
+/// Identifies a pack's file. Its name can't, since a process can give any name to what it maps, and
+/// a pack may have been replaced or deleted since.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MappedFile {
+    device: u64,
+    inode: u64,
+    pub bytes: u64,
+}
+
+impl From<std::fs::Metadata> for MappedFile {
+    fn from(file: std::fs::Metadata) -> Self {
+        Self { device: file.dev(), inode: file.ino(), bytes: file.len() }
+    }
 }
 
 #[derive(Debug)]
