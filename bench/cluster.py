@@ -35,15 +35,12 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         three.restart({"cluster.fetch": "first"})
         undurable = "SELECT 1 FROM parcels WHERE NOT is_durable"
         wait_for("the template's upload", lambda: not cluster.query(undurable))
-        parent = start(one)
-        parent.run(f"head -c {DATA_MIB}M /dev/urandom > /dev/shm/data")
         for megabits in options.mbit or (0, 1000):
             one.place.limit(megabits)
-            compare_forks(cluster, parent, megabits, options.rounds)
+            compare_forks(cluster, megabits, options.rounds)
         one.place.limit(None)
         if options.children:
-            measure_children(cluster, parent, options.children)
-        parent.kill()
+            measure_children(cluster, options.children)
         measure_costs(cluster)
 
 
@@ -82,7 +79,15 @@ def wait_until_clean(cluster: Cluster) -> None:
     cluster.settle()
 
 
-def compare_forks(cluster: Cluster, parent: Session, megabits: int, rounds: int) -> None:
+def new_parent(cluster: Cluster) -> Session:
+    """A parent keeps the pages that it has saved, so each fork gets a new one."""
+    wait_until_clean(cluster)
+    parent = start(cluster.members[0])
+    parent.run(f"head -c {DATA_MIB}M /dev/urandom > /dev/shm/data")
+    return parent
+
+
+def compare_forks(cluster: Cluster, megabits: int, rounds: int) -> None:
     one = cluster.members[0]
     ways = dict(zip(("local", "on demand", "copied first"), cluster.members, strict=True))
     samples: dict[str, list[tuple[float, float, float]]] = {name: [] for name in ways}
@@ -92,13 +97,14 @@ def compare_forks(cluster: Cluster, parent: Session, megabits: int, rounds: int)
 
     for _ in range(rounds):
         for name, node in ways.items():
-            wait_until_clean(cluster)
+            parent = new_parent(cluster)
             saved, bytes_before, began = saving(), received(node), time.perf_counter()
             (child,) = fork(parent, node)
             child.run("/bin/true", shell=False)
             took, moved = time.perf_counter() - began, received(node) - bytes_before
             samples[name].append((took, took - (saving() - saved), moved))
             child.kill()
+            parent.kill()
 
     link = f"{megabits} Mbit/s" if megabits else "no limit"
     line(
@@ -114,17 +120,17 @@ def compare_forks(cluster: Cluster, parent: Session, megabits: int, rounds: int)
     line(f"moved on demand, of {DATA_MIB} MiB", f"{lazy[2] / MIB / DATA_MIB:8.1%}")
 
 
-def measure_children(cluster: Cluster, parent: Session, count: int) -> None:
+def measure_children(cluster: Cluster, count: int) -> None:
     one, two, _ = cluster.members
-    wait_until_clean(cluster)
+    parent = new_parent(cluster)
     before, children = received(two), fork(parent, two, count)
     for child in children:
         child.run("cat /dev/shm/data > /dev/null")
     moved, stored = received(two) - before, one.pool()["snapshots"]["storedBytes"]
     line(f"\n{count} children on one node, each reading all the data", "")
     line("  received / the snapshot's size", f"{moved / MIB:.0f} / {stored / MIB:.0f} MiB")
-    for child in children:
-        child.kill()
+    for session in (*children, parent):
+        session.kill()
 
 
 def database_seconds(cluster: Cluster) -> float:
