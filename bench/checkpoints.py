@@ -164,7 +164,9 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         if options.steps:
             Bench(daemon, options).history()
         daemon.kill_all()
-    if options.before:
+    if options.before and host.is_lab:
+        line("\nthe first release", "skipped: the lab host lacks its kernel")
+    elif options.before:
         line("\nthe first release", "")
         release.prepare(options.before)
         with release.released(host, options.before), Daemon(host, runtime, config) as daemon:
