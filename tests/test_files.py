@@ -1,7 +1,11 @@
 import asyncio
+import contextlib
+import functools
 import hashlib
 import io
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -149,16 +153,53 @@ def test_an_upload_that_breaks_off_changes_nothing(daemon, sandbox):
     assert sandbox.files.read("precious") == "the old content"
 
 
-def test_a_first_attempt_that_fails_late_does_not_undo_its_retry(daemon, sandbox):
+@pytest.mark.parametrize("breaks_off", [False, True])
+def test_a_first_attempt_that_ends_late_does_not_undo_its_retry(daemon, sandbox, breaks_off):
     def stalled():
         yield b"x" * 1_000_000
         wait_until(sandbox, "test -e file")
         sandbox.files.write("file", "from the retry")
         yield b"x" * 1_000_000
+        if breaks_off:
+            raise ConnectionAbortedError
 
-    reply = envd(daemon, sandbox).post("/files", params={"path": "file"}, content=stalled())
-    assert "a later upload" in reply.json()["message"]
+    with pytest.raises(ConnectionAbortedError) if breaks_off else contextlib.nullcontext():
+        client = envd(daemon, sandbox)
+        client.post("/files", params={"path": "file"}, content=stalled()).raise_for_status()
+    wait_until(sandbox, "! sudo ls -l /proc/1/fd | grep /file$")
     assert sandbox.files.read("file") == "from the retry"
+
+
+def test_a_retry_outlasts_a_first_attempt_that_takes_its_folder_away(daemon, sandbox):
+    is_retrying = threading.Event()
+
+    def first():
+        yield b"x" * 1_000_000
+        is_retrying.wait(60)
+        raise ConnectionAbortedError
+
+    def retry():
+        yield b"y" * 1_000_000
+        wait_until(sandbox, "sudo ls -l /proc/1/fd | grep deleted")
+        is_retrying.set()
+        wait_until(sandbox, "! test -e new")
+
+    def upload(content):
+        return envd(daemon, sandbox).post("/files", params={"path": "new/file"}, content=content)
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(upload, first())
+        wait_until(sandbox, "test -e new/file")
+        upload(retry()).raise_for_status()
+    assert sandbox.files.read("new/file") == "y" * 1_000_000
+
+
+def test_uploads_to_one_path_at_once_all_succeed_and_leave_one_whole(sandbox):
+    contents = ["a" * 600_000, "b" * 300_000, "c" * 9, "d"]
+    with ThreadPoolExecutor(len(contents)) as threads:
+        for name in map(str, range(5)):
+            list(threads.map(functools.partial(sandbox.files.write, name), contents))
+            assert sandbox.files.read(name) in contents
 
 
 def test_the_most_metadata_that_is_accepted_fits(sandbox):

@@ -106,17 +106,45 @@ async fn store<E: std::fmt::Display>(
     mut content: impl Stream<Item = Result<Bytes, E>> + Unpin,
 ) -> Result<Written, Error> {
     let (owner, labels) = (owner.clone(), labels.clone());
-    let mut writer = blocking(move || Writer::open(path, owner)).await?;
+    let mut held = blocking(move || Writer::open(path, owner).map(Held::new)).await?;
     let mut batch = Vec::new();
     while let Some(chunk) = content.next().await {
-        batch.extend_from_slice(&chunk.map_err(malformed)?);
+        match chunk.map_err(malformed) {
+            Ok(chunk) => batch.extend_from_slice(&chunk),
+            Err(error) => return held.end(|_| Err(error)).await,
+        }
         if batch.len() >= CHUNK_BYTES {
-            (writer, batch) =
-                blocking(move || writer.append(&batch[..]).map(|()| (writer, batch))).await?;
+            let append =
+                move |mut it: Writer| it.append(&batch[..]).map(|()| (Held::new(it), batch));
+            (held, batch) = held.end(append).await?;
             batch.clear();
         }
     }
-    blocking(move || writer.append(&batch[..]).and_then(|()| writer.finish(&labels))).await
+    held.end(move |mut it| it.append(&batch[..]).and_then(|()| it.finish(&labels))).await
+}
+
+/// Keeps a writer off the runtime's thread, since even dropping one may wait for a volume.
+struct Held(Option<Writer>);
+
+impl Held {
+    fn new(writer: Writer) -> Self {
+        Self(Some(writer))
+    }
+
+    async fn end<T: Send + 'static>(
+        mut self,
+        work: impl FnOnce(Writer) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        blocking(move || work(self.0.take().expect("only this takes it"))).await
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        if let Some(writer) = self.0.take() {
+            tokio::task::spawn_blocking(move || drop(writer));
+        }
+    }
 }
 
 /// A form sends a quote as `%22`, and also sends `%22` as it is. So such a name could mean two files.

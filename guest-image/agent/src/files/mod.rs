@@ -4,6 +4,7 @@
 pub mod entry;
 pub mod metadata;
 pub mod moving;
+pub mod unfinished;
 pub mod watch;
 mod watchers;
 pub mod writer;

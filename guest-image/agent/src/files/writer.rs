@@ -4,15 +4,14 @@ use std::fs::{self, File};
 use std::io::{self, Seek, Write};
 use std::os::unix::fs::{PermissionsExt, chown, fchown};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use serde::Serialize;
 use tempfile::SpooledTempFile;
 
 use super::metadata::Labels;
+use super::unfinished::UnfinishedFile;
 use crate::error::{Code, Error};
 use crate::users::User;
 
@@ -82,6 +81,8 @@ pub struct Written {
 /// one is touched only once all of its new content has arrived and room for it is reserved. It is
 /// then overwritten, not replaced, so that its links, its mode and whoever watches it stay.
 /// Only a program that is running is replaced, since the kernel lets nobody write to it.
+///
+/// Of several writers to one path at a time, the file gets the whole content of one.
 pub struct Writer {
     path: PathBuf,
     owner: User,
@@ -89,55 +90,65 @@ pub struct Writer {
 }
 
 enum Target {
-    New { file: File, unfinished: UnfinishedFile, parents: NewDirectories },
+    New { file: UnfinishedFile, parents: NewDirectories },
     Existing { content: SpooledTempFile },
 }
 
 impl Writer {
     pub fn open(path: PathBuf, owner: User) -> Result<Self, Error> {
         let refuse = |what| Err(Error::invalid(format!("path '{}' is {what}", path.display())));
+        let existing = || Target::Existing { content: SpooledTempFile::new_in(SPOOL_BYTES, "/") };
         let target = match fs::metadata(&path) {
             Ok(found) if found.is_dir() => return refuse("a directory"),
             Ok(found) if !found.is_file() => return refuse("not a regular file"),
-            Ok(_) => Target::Existing { content: SpooledTempFile::new_in(SPOOL_BYTES, "/") },
+            Ok(_) => existing(),
             Err(_) => {
                 let parents = NewDirectories::above(&path, &owner)?;
-                let file = File::create(&path).map_err(|error| failure(&path, error))?;
-                let unfinished =
-                    UnfinishedFile::new(&path).map_err(|error| failure(&path, error))?;
-                fchown(&file, Some(owner.uid), Some(owner.gid))
-                    .map_err(|error| failure(&path, error))?;
-                Target::New { file, unfinished, parents }
+                match UnfinishedFile::create(&path, &owner)
+                    .map_err(|error| failure(&path, error))?
+                {
+                    Some(file) => Target::New { file, parents },
+                    None => existing(),
+                }
             }
         };
         Ok(Self { path, owner, target })
     }
 
     pub fn append(&mut self, mut source: impl io::Read) -> Result<(), Error> {
-        let sink: &mut dyn Write = match &mut self.target {
-            Target::New { file, unfinished, .. } if unfinished.is_pending() => file,
-            Target::New { .. } => {
-                let message = format!("a later upload has written '{}'", self.path.display());
-                return Err(Error::new(Code::AlreadyExists, message));
-            }
-            Target::Existing { content } => content,
+        let mut copy = |sink: &mut dyn Write| {
+            let mut sink = io::BufWriter::with_capacity(SPOOL_BYTES, sink);
+            io::copy(&mut source, &mut sink).and_then(|_| sink.flush())
         };
-        let mut sink = io::BufWriter::with_capacity(SPOOL_BYTES, sink);
-        io::copy(&mut source, &mut sink)
-            .and_then(|_| sink.flush())
-            .map_err(|error| failure(&self.path, error))
+        match &mut self.target {
+            Target::New { file, .. } => file.write_with(|mut file| copy(&mut file)),
+            Target::Existing { content } => copy(content),
+        }
+        .map_err(|error| failure(&self.path, error))
     }
 
-    pub fn finish(mut self, labels: &Labels) -> Result<Written, Error> {
+    pub fn finish(self, labels: &Labels) -> Result<Written, Error> {
         let failed = |error| failure(&self.path, error);
-        if let Target::Existing { content } = &mut self.target {
-            UnfinishedFile::mark_finished(&self.path);
-            overwrite(&self.path, content, &self.owner).map_err(failed)?;
-        }
-        labels.write(&self.path).map_err(|error| failed(error.into()))?;
-        if let Target::New { parents, .. } = self.target {
-            UnfinishedFile::mark_finished(&self.path);
-            parents.keep();
+        let label = || Ok(labels.write(&self.path)?);
+        match self.target {
+            Target::New { file, parents } => {
+                file.finish(label).map_err(failed)?;
+                parents.keep();
+            }
+            Target::Existing { mut content } => {
+                let write = || overwrite(&self.path, &mut content, &self.owner);
+                match UnfinishedFile::supersede(&self.path, write) {
+                    // The upload that had begun the file has failed since, and has removed it.
+                    Err(error)
+                        if error.kind() == io::ErrorKind::NotFound && !self.path.exists() =>
+                    {
+                        let mut again = Self::open(self.path.clone(), self.owner)?;
+                        content.rewind().map_err(failed)?;
+                        return again.append(content).and_then(|()| again.finish(labels));
+                    }
+                    written => written.and_then(|()| label()).map_err(failed)?,
+                }
+            }
         }
         Ok(Written {
             name: self.path.file_name().unwrap_or_default().to_string_lossy().into(),
@@ -145,44 +156,6 @@ impl Writer {
             path: self.path.to_string_lossy().into(),
             metadata: labels.clone(),
         })
-    }
-}
-
-/// The new files that are still being written, by their real paths.
-static UNFINISHED: Mutex<Vec<Arc<Path>>> = Mutex::new(Vec::new());
-
-/// Removes a new file when dropped, unless some upload to it has finished by then. A client's
-/// retry may well finish before its first attempt is seen to have failed.
-struct UnfinishedFile(Arc<Path>);
-
-/// Has the uploads below this real path that are under way fail, and leave their files.
-pub fn keep_unfinished_files(folder: &Path) {
-    UNFINISHED.lock().retain(|path| !path.starts_with(folder));
-}
-
-impl UnfinishedFile {
-    fn new(path: &Path) -> io::Result<Self> {
-        let unfinished = Self(path.canonicalize()?.into());
-        UNFINISHED.lock().push(unfinished.0.clone());
-        Ok(unfinished)
-    }
-
-    fn is_pending(&self) -> bool {
-        UNFINISHED.lock().iter().any(|path| Arc::ptr_eq(path, &self.0))
-    }
-
-    fn mark_finished(path: &Path) {
-        if let Ok(path) = path.canonicalize() {
-            UNFINISHED.lock().retain(|unfinished| **unfinished != path);
-        }
-    }
-}
-
-impl Drop for UnfinishedFile {
-    fn drop(&mut self) {
-        if UNFINISHED.lock().extract_if(.., |path| Arc::ptr_eq(path, &self.0)).count() > 0 {
-            let _ = fs::remove_file(&self.0);
-        }
     }
 }
 

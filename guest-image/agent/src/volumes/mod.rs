@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::mount::{Connection, FuseMount};
 use crate::boot::mount_image;
-use crate::files::writer::keep_unfinished_files;
+use crate::files::unfinished::keep_unfinished_files;
 use crate::journal::Journal;
 
 #[derive(Default)]
