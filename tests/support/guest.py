@@ -83,7 +83,7 @@ def start_request(command, **fields):
 
 
 def wait_for_write_back(daemon, sandbox):
-    """A snapshot makes a VM's disk write through, for a while."""
+    """A snapshot makes a VM's disk write through, for a while. The kernel asks the device."""
     if daemon.has_vms:
         wait_until(sandbox, "grep back /sys/block/vda/cache_type")
 

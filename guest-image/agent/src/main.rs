@@ -29,6 +29,7 @@ mod reactor;
 mod server;
 mod users;
 mod volumes;
+mod write_cache;
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;

@@ -4,7 +4,7 @@
 //! Only the daemon thaws the commands. A timer could fire in a clone before its reseed, since a
 //! hypervisor may advance the clock by the snapshot's age.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -15,29 +15,31 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
 use crate::process::freeze_commands;
+use crate::write_cache::WriteCache;
 
-const CACHE_TYPE: &str = "/sys/block/vda/cache_type";
 /// How long to wait for a sync. Data that is still unwritten is saved with the snapshot's memory.
 const SYNC_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Quiescer {
-    cache: Arc<Mutex<Cache>>,
+    disk: Arc<Mutex<Disk>>,
     /// True from the start of [`Self::quiesce`] until [`Self::release`].
     is_quiescing: AtomicBool,
 }
 
-struct Cache {
+struct Disk {
     /// A file of one block that is written to force a flush. It is on the disk, outside the root.
     barrier: File,
-    writes_through: bool,
+    cache: WriteCache,
+    /// Whether the cache is off only for a snapshot.
+    must_restore_cache: bool,
 }
 
 impl Quiescer {
     pub fn new(barrier: File) -> io::Result<Self> {
-        let cache = Cache { barrier, writes_through: false };
+        let disk = Disk { barrier, cache: WriteCache::of_disk()?, must_restore_cache: false };
         // Its block is allocated now, so that a full disk can still be saved.
-        cache.write_barrier()?;
-        Ok(Self { cache: Arc::new(cache.into()), is_quiescing: false.into() })
+        disk.write_barrier()?;
+        Ok(Self { disk: Arc::new(disk.into()), is_quiescing: false.into() })
     }
 
     /// With `whole`, waits for the sync however long it takes.
@@ -49,12 +51,11 @@ impl Quiescer {
             return Err(io::Error::other("the daemon has given up on this snapshot"));
         }
         freeze_commands(true)?;
-        let mut cache = self.cache.clone().lock_owned().await;
+        let mut disk = self.disk.clone().lock_owned().await;
         let write_through = move || {
-            cache.writes_through = true;
-            fs::write(CACHE_TYPE, "write through")?;
+            disk.must_restore_cache |= disk.cache.set(false)?;
             // The flush that follows this write covers all earlier ones.
-            cache.write_barrier()
+            disk.write_barrier()
         };
         spawn_blocking(write_through).await?
     }
@@ -68,17 +69,13 @@ impl Quiescer {
             // This fails only if root in the guest has removed the cgroup.
             let _ = freeze_commands(false);
         }
-        let mut cache = self.cache.clone().lock_owned().await;
-        if cache.writes_through {
-            // Nobody waits for this: until it is done, writes are merely slower.
-            spawn_blocking(move || {
-                cache.writes_through = fs::write(CACHE_TYPE, "write back").is_err()
-            });
-        }
+        let mut disk = self.disk.lock().await;
+        // After a failure, writes are merely slower.
+        disk.must_restore_cache = disk.must_restore_cache && disk.cache.set(true).is_err();
     }
 }
 
-impl Cache {
+impl Disk {
     fn write_barrier(&self) -> io::Result<()> {
         self.barrier.write_all_at(&[1; 4096], 0)?;
         self.barrier.sync_data()
