@@ -70,7 +70,11 @@ def search(model: BaseChatModel, repository: Path, test: str) -> str | None:
         if not frontier or frontier[0][0] > 0:
             return None
         root.adopt(frontier[0][2])
-        return root.diff(start, path=FOLDER).patch
+        diff = root.diff(start, path=FOLDER)
+        for file in diff.changes:
+            if file.patch is None:
+                print(f"The patch leaves out that {file.path} was {file.change}.", file=sys.stderr)
+        return diff.patch
 
 
 if __name__ == "__main__":

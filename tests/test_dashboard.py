@@ -47,6 +47,7 @@ def test_it_shows_steps_and_their_changes_and_goes_back(inside):
     button(inside, "Changes: step 1").click()
     expect(inside.get_by_label("Changed files")).to_contain_text(f"+{EVIL}")
     button(inside, "Roll back: step 0").click()
+    button(inside, "Roll it back").click()
     expect(inside.get_by_role("table", name="Steps")).to_contain_text("undone")
     assert not box.files.exists("note")
 

@@ -260,8 +260,11 @@ def test_a_diff_against_the_template_and_a_snapshot_needs_no_history(daemon):
 
 @any_runtime
 def test_bisect_finds_the_step_in_forks(box):
-    for command in ["true", "echo ok > state", "true", "echo bad > state", "true", "true"]:
+    for command in ["true", "echo ok > state", "mkdir a", "echo bad > state", "true", "true"]:
         out(box, command)
+    assert box.bisect("grep ok ../state", cwd="a").last_good.number == 3
+    with pytest.raises(ConflictError, match="/b' does not exist"):
+        box.bisect("true", cwd="b")
     found = box.bisect("cat state; grep -q ok state")
     assert (found.last_good.number, found.first_bad.description) == (3, "echo bad > state")
     assert (found.result.stdout, box.bisect("true")) == ("bad\n", None)

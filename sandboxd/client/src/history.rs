@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
-use reqwest::Method;
+use reqwest::{Method, StatusCode};
 use sandboxd_api::{Diff, DiffRequest, Fork, ForkOutcome, History, NewSnapshot, Revision, Step};
 
 use crate::client::{Client, send};
@@ -13,6 +13,8 @@ use crate::process::{Event, Spawn};
 
 /// How long a fork outlasts its command's timeout, if nobody removes it.
 const SPARE_SECONDS: u32 = 300;
+/// As from a shell.
+const NOT_STARTED: u8 = 127;
 const MAX_OUTPUT_BYTES: usize = 64 << 10;
 
 /// How a command ended in a fork.
@@ -70,16 +72,43 @@ impl Client {
         let _ = self.delete_template(&name).await;
         adopted.map(drop)
     }
+}
 
-    /// A fork that this fails to remove ends at its timeout.
-    pub async fn remove_forks(&self, ids: Vec<String>) {
-        join_all(ids.iter().map(|id| self.kill(id))).await;
+/// The forks of a search. They are killed in the background if this is dropped, as by a caller that
+/// gives up. One that can't be killed ends at its timeout.
+#[derive(Debug)]
+pub struct Forks {
+    client: Client,
+    ids: Vec<String>,
+}
+
+impl Forks {
+    pub async fn kill(mut self) {
+        join_all(self.ids.iter().map(|id| self.client.kill(id))).await;
+        self.ids.clear();
+    }
+
+    pub fn keep(mut self) {
+        self.ids.clear();
+    }
+}
+
+impl Drop for Forks {
+    fn drop(&mut self) {
+        for id in self.ids.drain(..) {
+            let client = self.client.clone();
+            tokio::spawn(async move { client.kill(&id).await });
+        }
     }
 }
 
 impl Guest {
     /// Runs each command in a fork of its own, all at once. Each must have a timeout.
-    pub async fn try_each(&self, commands: &[Spawn], step: Option<u32>) -> Result<Vec<Attempt>> {
+    pub async fn try_each(
+        &self,
+        commands: &[Spawn],
+        step: Option<u32>,
+    ) -> Result<(Vec<Attempt>, Forks)> {
         let longest = commands.iter().filter_map(|it| it.timeout).max().unwrap_or_default();
         let fork = Fork {
             count: Some(commands.len().try_into().unwrap_or(u32::MAX)),
@@ -105,6 +134,8 @@ impl Guest {
                 }
             }
         }
+        let ids = forks.iter().map(|it| it.id.clone()).collect();
+        let owned = Forks { client: self.client.clone(), ids };
         let attempts = match failure {
             Some(failure) => Err(failure),
             None => {
@@ -114,10 +145,13 @@ impl Guest {
                 join_all(running).await.into_iter().collect()
             }
         };
-        if attempts.is_err() {
-            self.client.remove_forks(forks.into_iter().map(|it| it.id).collect()).await;
+        match attempts {
+            Ok(attempts) => Ok((attempts, owned)),
+            Err(error) => {
+                owned.kill().await;
+                Err(error)
+            }
         }
-        attempts
     }
 
     async fn attempt(&self, command: &Spawn) -> Result<Attempt> {
@@ -146,12 +180,7 @@ impl Guest {
         }
         let mut outcomes = BTreeMap::new();
         while let Some(age) = next_to_try(steps.len(), &outcomes) {
-            let attempt =
-                self.try_each(std::slice::from_ref(command), Some(steps[age].number)).await?.pop();
-            let Attempt { sandbox, outcome } =
-                attempt.ok_or_else(|| Error::Malformed("no fork was made".into()))?;
-            self.client.remove_forks(vec![sandbox]).await;
-            outcomes.insert(age, outcome);
+            outcomes.insert(age, self.try_after(steps[age].number, command).await?);
         }
         match newest_good(&outcomes) {
             Some(0) => Ok(None),
@@ -160,10 +189,24 @@ impl Guest {
                 first_bad: steps[age - 1].clone(),
                 outcome: outcomes[&(age - 1)].clone(),
             })),
-            None => Err(Error::CommandFailed(
-                "the command fails after every step that has a checkpoint".into(),
-            )),
+            None => Err(Error::CommandFailed(format!(
+                "the command fails after every step that has a checkpoint; after the last it said: {}",
+                outcomes[&0].output.trim_end().lines().next_back().unwrap_or("nothing")
+            ))),
         }
+    }
+
+    async fn try_after(&self, step: u32, command: &Spawn) -> Result<Outcome> {
+        let (mut attempts, forks) =
+            match self.try_each(std::slice::from_ref(command), Some(step)).await {
+                // Its folder, its user or its program is missing at that step.
+                Err(error) if error.is(StatusCode::BAD_REQUEST) => {
+                    return Ok(Outcome { code: Some(NOT_STARTED), output: error.to_string() });
+                }
+                tried => tried?,
+            };
+        forks.kill().await;
+        Ok(attempts.pop().ok_or_else(|| Error::Malformed("no fork was made".into()))?.outcome)
     }
 }
 

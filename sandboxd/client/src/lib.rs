@@ -20,7 +20,7 @@ pub use self::error::{Error, Result};
 pub use guest_protocol::INTERPRETER_PORT;
 
 pub use self::guest::{Entry, Guest};
-pub use self::history::{Attempt, Bisection, Outcome};
+pub use self::history::{Attempt, Bisection, Forks, Outcome};
 pub use self::http::{bytes, messages, open};
 pub use self::process::{Event, Input, Process, Size, Spawn};
 pub use self::volumes::VolumeFiles;

@@ -63,3 +63,13 @@ export function when(time) {
 }
 
 export const labelsOf = ({ metadata }) => Object.entries(metadata).map((pair) => pair.join("="));
+
+/** `action` names the button that says yes. */
+export function isConfirmed(question, action) {
+  const dialog = byId("confirm");
+  dialog.querySelector("p").textContent = question;
+  dialog.querySelector(".danger").textContent = action;
+  dialog.returnValue = "";
+  dialog.showModal();
+  return new Promise((answer) => (dialog.onclose = () => answer(dialog.returnValue === "yes")));
+}

@@ -2,7 +2,7 @@
 
 import { call, path } from "./api.js";
 import { chosen, openDetail, updateDetail } from "./detail.js";
-import { button, byId, bytes, h, setChildren, setText, when } from "./dom.js";
+import { button, byId, bytes, h, isConfirmed, setChildren, setText, when } from "./dom.js";
 import { parseFilter, passes, showLabels } from "./filter.js";
 import { hasTerminal } from "./terminal.js";
 
@@ -28,14 +28,6 @@ function tree(sandboxes) {
   return order;
 }
 
-function isConfirmed(question) {
-  const dialog = byId("confirm");
-  dialog.querySelector("p").textContent = question;
-  dialog.returnValue = "";
-  dialog.showModal();
-  return new Promise((answer) => (dialog.onclose = () => answer(dialog.returnValue === "yes")));
-}
-
 /** A limit lifts when the quotas or their use change. Any other error is about the sandbox's state. */
 function withCause(error, id) {
   const isLimit = [429, 503, 507].includes(error.status);
@@ -58,7 +50,7 @@ function newRow(id) {
     if (error) throw Object.assign(new Error(error.message), { status: error.code });
   });
   const kill = act("Kill", async () => {
-    if (!(await isConfirmed(`Kill ${id}? Its files and processes are lost for good.`))) return;
+    if (!(await isConfirmed(`Kill ${id}? Its files and processes are lost for good.`, "Kill it"))) return;
     await call("DELETE", url);
     byId("filter").focus();
   }, { className: "danger" });

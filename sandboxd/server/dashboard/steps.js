@@ -1,7 +1,7 @@
 // The history of one sandbox: its steps, what each has changed, and the way back to each.
 
 import { call, path } from "./api.js";
-import { button, bytes, h, repeat, setChildren, setText, when } from "./dom.js";
+import { button, bytes, h, isConfirmed, repeat, setChildren, setText, when } from "./dom.js";
 
 const REFRESH_MILLIS = 3000;
 const MAX_ROWS = 200;
@@ -24,7 +24,7 @@ export async function showSteps(id, pane, signal) {
     changes.replaceChildren(
       h("div", { className: "dim" }, `${lines.length ? "Changes" : "No file changed"} from ${from === null ? "the template" : `step ${from}`} to step ${to}`),
       ...lines.slice(0, MAX_LINES).map((line) => h("div", { className: TONES[line[0]] ?? "" }, line)),
-      isCut ? `There is more. See it with: sandboxd diff -p ${id}` : "");
+      isCut ? `There is more. See it with: sandboxd diff -p ${id}${from === null ? "" : ` ${from} ${to}`}` : "");
     changes.hidden = false;
     changes.focus();
   }
@@ -35,7 +35,10 @@ export async function showSteps(id, pane, signal) {
     const act = (name, work) => button(name, work, { ariaLabel: `${name}: step ${number}` });
     const actions = [
       act("Changes", () => showChanges(before, number)),
-      act("Roll back", () => call("POST", `${url}/rollback`, { step: number }).then(update)),
+      act("Roll back", async () => {
+        const question = `Roll back to step ${number}? What has happened since the last step, such as over SSH or in the background, is lost for good.`;
+        if (await isConfirmed(question, "Roll it back")) await call("POST", `${url}/rollback`, { step: number }).then(update);
+      }),
       act("Fork", async () => {
         const [{ error }] = await call("POST", path`/sandboxes/${id}/fork`, { step: number });
         if (error) throw new Error(error.message);

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Self, cast
 
 from . import _process
-from ._errors import ConflictError, SandboxdError, TimedOutError
+from ._errors import ConflictError, InvalidRequestError, SandboxdError, TimedOutError
 from ._http import Http, route
 from ._lifecycle import Lifecycle, Own, kill
 from ._modes import Modal, Mode, finish, operation
@@ -20,6 +20,8 @@ from ._steps import Bisection, Diff, Step, diff_of, revision, step_of
 _SPARE_SECONDS = 300
 #: As from the program `timeout`.
 _TIMED_OUT = 124
+#: As from a shell.
+_NOT_STARTED = 127
 
 
 @dataclass(frozen=True)
@@ -119,10 +121,20 @@ class History(Lifecycle[Mode, Own]):
         results: dict[int, CommandResult] = {}
         while (age := _next_to_try(len(steps), results)) is not None:
             step = {"step": steps[age].number}
-            async with await self._try([command], step, timeout, cwd=cwd, env=env, user=user) as it:
-                results[age] = it[0].result
+            try:
+                tried = await self._try([command], step, timeout, cwd=cwd, env=env, user=user)
+            # Its folder, its user or its program is missing at that step.
+            except InvalidRequestError as error:
+                results[age] = CommandResult(_NOT_STARTED, "", str(error), error=str(error))
+                continue
+            async with tried:
+                results[age] = tried[0].result
         if (good := _newest_good(results)) is None:
-            raise ConflictError("the command fails after every step that has a checkpoint")
+            said = (results[0].stdout + results[0].stderr).rstrip().rpartition("\n")[2]
+            raise ConflictError(
+                "the command fails after every step that has a checkpoint; "
+                f"after the last it said: {said or 'nothing'}"
+            )
         return Bisection(steps[good], steps[good - 1], results[good - 1]) if good else None
 
     @operation
@@ -184,7 +196,9 @@ class History(Lifecycle[Mode, Own]):
 
 async def _remove(http: Http, forks: Iterable[Any]) -> None:
     for fork in forks:
-        await kill(http, fork.id)
+        # Otherwise it ends at its timeout.
+        with suppress(SandboxdError):
+            await kill(http, fork.id)
 
 
 def _newest_good(results: Mapping[int, CommandResult]) -> int | None:

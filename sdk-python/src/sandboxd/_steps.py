@@ -64,7 +64,10 @@ class Diff:
 
     @property
     def patch(self) -> str:
-        """All the patches as one, which `patch -p1` applies in `/`."""
+        """All the patches as one, which `patch -p1` applies in `/`.
+
+        It lacks the changes that have no patch, such as an empty or a binary file.
+        """
         return "".join(change.patch or "" for change in self.changes)
 
 

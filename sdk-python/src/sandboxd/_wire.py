@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, Protocol, TypeVar
 
 import httpx2
@@ -91,7 +91,10 @@ class BlockingWire:
     async def gather(self, works: Sequence[Coroutine[Any, Any, R]]) -> list[R]:
         threads = ThreadPoolExecutor(len(works))
         try:
-            return list(threads.map(finish, works))
+            futures = [threads.submit(finish, work) for work in works]
+            for future in as_completed(futures):
+                future.result()
+            return [future.result() for future in futures]
         finally:
             threads.shutdown(wait=False)
 

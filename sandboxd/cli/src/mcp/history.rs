@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use sandboxd_api::{DiffRequest, Revision};
+use sandboxd_api::{Diff, DiffRequest, Revision};
 use sandboxd_client::Guest;
 
 use super::content::{MAX_TEXT_BYTES, clip};
@@ -12,6 +12,7 @@ use crate::steps::{action, change_line, ending, notes, verdict};
 
 /// These are offered only with `--history`.
 pub const TOOLS: [&str; 5] = ["history", "go_to_step", "diff", "bisect", "try_each"];
+const TRUNCATED: &str = "[Some files are left out. Give a narrower path.]\n";
 const MAX_ALTERNATIVES: usize = 8;
 
 pub async fn history(guest: &Guest, count: usize) -> Result<String> {
@@ -30,11 +31,10 @@ pub async fn diff(guest: &Guest, from: u32, to: i64, path: String) -> Result<Str
     let to = (to >= 0).then(|| to.try_into().map(Revision::Step)).transpose()?;
     let request =
         DiffRequest { from: Some(Revision::Step(from)), to, path: Some(path), patches: None };
-    let mut changes = guest.client.diff(&guest.id, &request).await?.changes;
+    let Diff { mut changes, truncated } = guest.client.diff(&guest.id, &request).await?;
     changes.retain(|it| !it.path.starts_with(STATE_PREFIX));
-    let parts = Vec::from_iter(
-        changes.iter().map(|it| it.patch.clone().unwrap_or_else(|| change_line(it) + "\n")),
-    );
+    let lines = changes.iter().map(|it| it.patch.clone().unwrap_or_else(|| change_line(it) + "\n"));
+    let parts = Vec::from_iter(truncated.then(|| TRUNCATED.into()).into_iter().chain(lines));
     Ok(if parts.is_empty() { "[No file differs.]".into() } else { clip(&parts.concat()) })
 }
 
@@ -53,13 +53,13 @@ pub async fn try_each(
         "the arguments are invalid: commands takes 1 to {MAX_ALTERNATIVES}"
     );
     let spawns = commands.iter().map(|it| in_shell(it, limit)).collect::<Result<Vec<_>>>()?;
-    let attempts = guest.try_each(&spawns, None).await?;
+    let (attempts, forks) = guest.try_each(&spawns, None).await?;
     let winner = attempts.iter().position(|it| adopt && it.outcome.code == Some(0));
     let adopted = match winner {
         Some(at) => guest.client.adopt(&guest.id, &attempts[at].sandbox).await,
         None => Ok(()),
     };
-    guest.client.remove_forks(attempts.iter().map(|it| it.sandbox.clone()).collect()).await;
+    forks.kill().await;
     adopted?;
     let mut words = String::new();
     for (number, attempt) in (1..).zip(&attempts) {

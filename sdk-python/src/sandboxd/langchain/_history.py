@@ -10,6 +10,7 @@ from ._tools import SHELL_ENV, STATE_PREFIX, in_shell
 
 #: A search has time for this many runs that each take their whole timeout.
 BISECT_RUNS = 16
+_TRUNCATED = "[Some files are left out. Give a narrower path.]\n"
 _VERBS = {"command": "run", "code": "cell", "rollback": "roll back"}
 _LETTERS = {"added": "A", "modified": "M", "removed": "D"}
 
@@ -45,7 +46,7 @@ async def diff(sandbox: AsyncSandbox, from_step: int, to_step: int, path: str) -
     found = await sandbox.diff(from_step, None if to_step < 0 else to_step, path=path)
     changes = [it for it in found.changes if not it.path.startswith(STATE_PREFIX)]
     words = "".join(it.patch or f"{_LETTERS[it.change]} {it.path}\n" for it in changes)
-    return [text(clip(words) or "[No file differs.]")]
+    return [text(clip(_TRUNCATED * found.truncated + words) or "[No file differs.]")]
 
 
 async def bisect(sandbox: AsyncSandbox, command: str, timeout: int) -> list[Block]:

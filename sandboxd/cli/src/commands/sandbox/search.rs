@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use sandboxd_client::{Client, Guest, Spawn};
 use serde_json::json;
 
@@ -83,18 +83,23 @@ impl Try {
         let guest = self.how.guest(client, &self.sandbox).await?;
         let spawns =
             Vec::from_iter(self.commands.iter().map(|it| self.how.spawn(&["bash", "-lc", it])));
-        let attempts = guest.try_each(&spawns, None).await?;
+        let (attempts, forks) = guest.try_each(&spawns, None).await?;
         let winner = attempts.iter().position(|it| it.outcome.code == Some(0));
-        if self.adopt {
-            if let Some(winner) = winner {
-                client.adopt(&guest.id, &attempts[winner].sandbox).await?;
-            }
-            client.remove_forks(attempts.iter().map(|it| it.sandbox.clone()).collect()).await;
+        let adopted = match winner.filter(|_| self.adopt) {
+            Some(winner) => client.adopt(&guest.id, &attempts[winner].sandbox).await,
+            None => Ok(()),
+        };
+        // After a failure, the user may still want the winner's state.
+        let has_adopted = self.adopt && adopted.is_ok();
+        if has_adopted {
+            forks.kill().await
+        } else {
+            forks.keep()
         }
         let mut views = Vec::new();
         for (at, (attempt, command)) in attempts.iter().zip(&self.commands).enumerate() {
             let (id, outcome, is_adopted) =
-                (&attempt.sandbox, &attempt.outcome, self.adopt && winner == Some(at));
+                (&attempt.sandbox, &attempt.outcome, has_adopted && winner == Some(at));
             views.push(json!({"command": command, "sandboxID": id, "exitCode": outcome.code, "output": outcome.output, "adopted": is_adopted}));
             if !self.how.json {
                 let note = if is_adopted { ", adopted" } else { "" };
@@ -108,6 +113,7 @@ impl Try {
         if self.how.json {
             print::json(&views)?;
         }
+        adopted.context("adopting the first that succeeded, so the forks were kept")?;
         Ok(winner.is_none().into())
     }
 }
