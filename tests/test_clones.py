@@ -7,6 +7,8 @@ import pytest
 from e2b import Sandbox, SandboxException
 from support.guest import python, run, succeeds
 
+import sandboxd
+
 MIB = 1 << 20
 FINGERPRINT = (
     "head -c 16 /dev/urandom | od -An -tx1; cat /proc/sys/kernel/random/{uuid,boot_id}; "
@@ -121,6 +123,21 @@ def test_prefetch_maps_pages_that_the_guest_has_not_touched(new_daemon):
         time.sleep(2)
         shared[prefetch] = daemon.memory(sandbox.sandbox_id)["guestSharedBytes"]
     assert shared[True] > shared[False] + 2 * MIB
+
+
+@pytest.mark.vm_only("a container has no guest memory to map")
+def test_another_template_maps_the_pages_that_it_shares_with_base(new_daemon):
+    daemon = new_daemon({"start.standbys": 0})
+    (base,) = daemon.host.run(f"ls {daemon.data_dir}/templates/*/memory").split()
+    box = sandboxd.Sandbox.create(memory_mib=384, timeout=1800)
+    box.run("head -c 2M /dev/urandom | tee /dev/shm/data > data", check=True)
+    for _ in range(2):
+        box.run("cmp data /dev/shm/data", check=True)
+        maps = daemon.host.read(f"/proc/{daemon.vmm_pid(box.id)}/maps").splitlines()
+        ranges = [it.split()[0].split("-") for it in maps if it.endswith(base)]
+        assert sum(int(end, 16) - int(start, 16) for start, end in ranges) > 4 * MIB
+        box.pause()
+        box.resume()
 
 
 @pytest.mark.vm_only("a container has the host's page cache")

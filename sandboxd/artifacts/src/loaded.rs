@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
-use sandboxd_snapshot::{Template, WorkingSet};
+use sandboxd_snapshot::{SharedPages, Template, WorkingSet};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
@@ -16,6 +16,8 @@ pub struct LoadedTemplate {
     pub template: Arc<Template>,
     /// None when prefetch is off.
     pub working_set: Option<Arc<WorkingSet>>,
+    /// Those of its working set that its clones map from `base`.
+    pub shared_pages: Option<Arc<SharedPages>>,
     pub last_used: Mutex<Instant>,
     /// Its files have been copied to a faster tier, which its standbys don't map.
     pub promoted: Notify,
@@ -28,6 +30,7 @@ impl LoadedTemplate {
             id,
             template,
             working_set: working_set.map(Arc::new),
+            shared_pages: None,
             last_used: Instant::now().into(),
             promoted: Notify::new(),
             unloaded: CancellationToken::new(),

@@ -59,18 +59,19 @@ pub async fn describe(
     };
     let loaded = host.artifacts.local.loaded.of_build(&template.id()).pop();
     let mut spec = MachineSpec {
-        working_set: loaded.and_then(|loaded| loaded.working_set.clone()),
+        working_set: loaded.as_ref().and_then(|loaded| loaded.working_set.clone()),
         disk: Some(snapshot.clone()),
         state: State::Off,
         ..templates.machine_spec(template)?
     };
+    let below = loaded.map(|loaded| templates.extents_of(&loaded, &spec)).transpose()?.flatten();
     let host = host.clone();
     let add_memory = move || {
         let kind = match (remote_memory, mode) {
             (Some(image), _) => add_remote_memory(&host, &mut spec, &snapshot, image)?,
             // A boot is the way to the files of a damaged snapshot, so it checks nothing.
             (None, RestoreMode::Boot | RestoreMode::ReadFiles) => StartKind::Boot,
-            (None, _) => add_local_memory(&host, &mut spec, &snapshot, mode)?,
+            (None, _) => add_local_memory(&host, &mut spec, &snapshot, mode, below)?,
         };
         Ok((spec, kind))
     };
@@ -98,11 +99,13 @@ fn add_remote_memory(
     Ok(StartKind::RemoteSnapshot)
 }
 
+/// `below` are the extents that any clone of its template maps.
 fn add_local_memory(
     host: &Host,
     spec: &mut MachineSpec,
     snapshot: &Arc<Snapshot>,
     mode: RestoreMode,
+    below: Option<Extents>,
 ) -> Result<StartKind> {
     snapshot.check_disk()?;
     let Some(mut memory) = snapshot.memory()? else {
@@ -112,8 +115,10 @@ fn add_local_memory(
     let runtime = runtime.context(Refused::Incompatible(snapshot.id.clone()))?;
     let (whole_bytes, mut kind) = (memory.bytes(), StartKind::CopiedSnapshot);
     if runtime.maps_extents() {
-        let extents = Extents::take_from(&mut memory, spec.template.manifest.shape)?;
-        if !extents.list.is_empty() {
+        let own = Extents::take_from(&mut memory, spec.template.manifest.shape)?;
+        if !own.list.is_empty() {
+            let mut extents = below.unwrap_or_default();
+            extents.cover_with(own);
             (spec.extents, kind) = (Some(extents.into()), StartKind::MappedSnapshot);
         }
     }

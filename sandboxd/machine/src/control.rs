@@ -11,7 +11,7 @@ use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::http::request::Builder;
-use hyper::{Request, StatusCode, header};
+use hyper::{Request, Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -89,13 +89,11 @@ impl Control {
     }
 
     async fn post(&mut self, path: &str, body: &impl Serialize) -> Result<()> {
-        let request = Request::post(path).header(header::CONTENT_TYPE, "application/json");
-        self.call(request, serde_json::to_vec(body)?).await.map(drop)
+        self.call(post_json(path), serde_json::to_vec(body)?).await.map(drop)
     }
 
     pub(crate) async fn trim(&mut self, trim: Trim) -> Result<Trimmed> {
-        let request = Request::post("/trim").header(header::CONTENT_TYPE, "application/json");
-        self.ask(request, serde_json::to_vec(&trim)?).await
+        self.ask(post_json("/trim"), serde_json::to_vec(&trim)?).await
     }
 
     pub(crate) async fn next_timer(&mut self) -> Result<NextTimer> {
@@ -103,8 +101,7 @@ impl Control {
     }
 
     async fn ask<T: DeserializeOwned>(&mut self, request: Builder, body: Vec<u8>) -> Result<T> {
-        let reply = self.call(request, body).await?;
-        serde_json::from_slice(&reply).context("the guest's agent sent a malformed reply")
+        parse(&self.call(request, body).await?)
     }
 
     /// None if the agent is from a release that lacks the call.
@@ -114,14 +111,11 @@ impl Control {
         body: &impl Serialize,
         max_bytes: usize,
     ) -> Result<Option<T>> {
-        let request = Request::post(path).header(header::CONTENT_TYPE, "application/json");
-        self.0.ready().await?;
-        let response = self.0.send_request(request.body(whole(serde_json::to_vec(body)?))?).await?;
+        let response = self.send(post_json(path), whole(serde_json::to_vec(body)?)).await?;
         if response.status() == StatusCode::NOT_FOUND {
             return Ok(None);
         }
-        let reply = read(body_of(response).await?, max_bytes).await?;
-        serde_json::from_slice(&reply).context("the guest's agent sent a malformed reply")
+        parse(&read(body_of(response).await?, max_bytes).await?)
     }
 
     pub(crate) async fn get(&mut self, path: &str) -> Result<Incoming> {
@@ -153,8 +147,7 @@ impl Control {
     async fn upgrade(mut self, path: &str) -> Result<Option<(Bytes, Stream)>> {
         let request =
             Request::get(path).header(header::CONNECTION, "upgrade").header(header::UPGRADE, "tcp");
-        self.0.ready().await?;
-        let response = self.0.send_request(request.body(whole(Vec::new()))?).await?;
+        let response = self.send(request, whole(Vec::new())).await?;
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             return Ok(None);
         }
@@ -170,12 +163,24 @@ impl Control {
     }
 
     pub(crate) async fn open(&mut self, request: Builder, body: GuestBody) -> Result<Incoming> {
+        body_of(self.send(request, body).await?).await
+    }
+
+    async fn send(&mut self, request: Builder, body: GuestBody) -> Result<Response<Incoming>> {
         self.0.ready().await?;
-        body_of(self.0.send_request(request.body(body)?).await?).await
+        Ok(self.0.send_request(request.body(body)?).await?)
     }
 }
 
-async fn body_of(response: hyper::Response<Incoming>) -> Result<Incoming> {
+fn post_json(path: &str) -> Builder {
+    Request::post(path).header(header::CONTENT_TYPE, "application/json")
+}
+
+fn parse<T: DeserializeOwned>(reply: &[u8]) -> Result<T> {
+    serde_json::from_slice(reply).context("the guest's agent sent a malformed reply")
+}
+
+async fn body_of(response: Response<Incoming>) -> Result<Incoming> {
     let (head, body) = response.into_parts();
     if !head.status.is_success() {
         let error: serde_json::Value =

@@ -9,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 use sandboxd_jail::inside;
 use sandboxd_snapshot::{Extent, Extents, GuestRam, Shape};
 use sandboxd_swap::{FileRange, REMAPPER_COMMAND, RemapJob, map_ranges};
-use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
 use crate::Vm;
@@ -24,13 +23,12 @@ fn ranges(ram: &GuestRam, list: &[Extent]) -> Result<Vec<FileRange>> {
 impl Vm {
     /// For a guest that has not run yet. Pages that its VMM has written stay as they are.
     pub(crate) async fn map_extents(&self, extents: Arc<Extents>, shape: Shape) -> Result<()> {
-        let (jail, (done, mapped)) = (self.jailed.handle(), oneshot::channel());
+        let jail = self.jailed.handle();
         let map = move || {
             let ram = GuestRam::of(jail.pid(), inside::TEMPLATE, shape.memory_bytes())?;
             map_ranges(jail.pid(), &extents.files, &ranges(&ram, &extents.unwritten_in(&ram)?)?)
         };
-        std::thread::Builder::new().spawn(move || done.send(map()))?;
-        self.watching(async { mapped.await? }).await.context("mapping the guest's memory")
+        self.trace(map).await.context("mapping the guest's memory")
     }
 
     /// Replaces a paused guest's own pages by extents that hold the same. If this is cancelled, the

@@ -72,6 +72,11 @@ pub trait Runtime: std::fmt::Debug + Send + Sync {
         false
     }
 
+    /// Whether a VMM touches its guest's working set before any extents can be mapped.
+    fn prefaults(&self) -> bool {
+        false
+    }
+
     /// Adapts the state that [`Vm::save`] wrote, which is now in the template's folder, so that
     /// clones can load it. Blocks on disk I/O.
     fn adapt_state(&self, _template: &Template) -> Result<()> {

@@ -13,6 +13,7 @@ use sandboxd_snapshot::{GuestRam, Hypervisor, Isolation, Ram, Shape, Template, W
 use tokio::io::BufReader;
 use tokio::net::UnixStream;
 use tokio::sync::oneshot;
+use tokio::task::spawn_blocking;
 
 use crate::spec::{OVERLAY, in_template, longest_overlay};
 use crate::state_folder::StateFolder;
@@ -157,19 +158,40 @@ impl Vm {
         if template.manifest.layer_device_mib.is_none() {
             return Ok(());
         }
-        let (pid, template, (done, mapped)) =
-            (self.jailed.pid(), template.clone(), oneshot::channel());
+        let (pid, template) = (self.jailed.pid(), template.clone());
         let map = move || {
             let paths = template.manifest.layers.iter().map(|name| in_template(name));
             let layers: Vec<_> = paths.zip(template.layer_lengths()?).collect();
             sandboxd_swap::map_over(pid, &in_template(files::LAYER_DEVICE), &layers)
         };
-        std::thread::Builder::new().spawn(move || done.send(map()))?;
-        self.watching(async { mapped.await? }).await.context("giving the VMM its layers")
+        self.trace(map).await.context("giving the VMM its layers")
+    }
+
+    /// Runs a tracer of the VMM on a thread that then ends, which kills a VMM that it has not let go.
+    pub(crate) async fn trace(
+        &self,
+        tracer: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let (done, traced) = oneshot::channel();
+        std::thread::Builder::new().spawn(move || done.send(tracer()))?;
+        self.watching(async { traced.await? }).await
     }
 
     pub(crate) fn ram(&self, shape: Shape) -> Result<GuestRam> {
         GuestRam::of(self.jailed.pid(), inside::TEMPLATE, shape.memory_bytes())
+    }
+
+    /// About the most that a snapshot of its memory stores. `with_packs` adds the pages that it maps
+    /// from earlier snapshots.
+    pub async fn unsaved_bytes(&self, shape: Shape, with_packs: bool) -> u64 {
+        let jail = self.jailed.handle();
+        let count = move || {
+            let ram = GuestRam::of(jail.pid(), inside::TEMPLATE, shape.memory_bytes()).ok()?;
+            ram.unsaved_bytes(with_packs).ok()
+        };
+        // A VMM's own memory is not saved, so this counts only the guest's where it can.
+        let counted = if self.is_container() { None } else { spawn_blocking(count).await.ok() };
+        counted.flatten().unwrap_or_else(|| self.jailed.meter().held_bytes())
     }
 
     /// The host's path of a paused clone's writable disk. If the memory is to be saved too, save it

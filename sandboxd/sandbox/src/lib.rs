@@ -17,6 +17,7 @@
 //! A paused sandbox that nobody is using has no task. It rests in its row, and gets a new task when
 //! it is needed.
 
+mod disk_reader;
 mod driver;
 mod handle;
 mod policy;
@@ -25,6 +26,7 @@ mod steps;
 mod task;
 mod thinning;
 
+pub use disk_reader::DiskReader;
 pub use driver::{
     AfterSave, Driver, Observation, RestoreMode, Save, StartSource, Started, StoppedVm, Vm,
 };

@@ -1,17 +1,14 @@
-//! Compares the files of two states. The host never parses a guest's disk, so a guest boots from
-//! each. None of the sandbox's processes run in those, and they have no network and no volumes.
+//! Compares the files of two states, by way of a guest that boots from each and has no volumes.
 
 use std::time::Duration;
 
-use anyhow::Context;
-use sandboxd_admission::Size;
 use sandboxd_api::{Diff, DiffRequest};
 use sandboxd_artifacts::{Need, OpenSnapshot};
-use sandboxd_common::{Error, Result, Stopwatch};
+use sandboxd_common::{Error, Result};
 use sandboxd_machine::Comparison;
-use sandboxd_sandbox::{RestoreMode, Sandbox, StartSource};
+use sandboxd_sandbox::{DiskReader, Sandbox};
 use sandboxd_snapshot::Snapshot;
-use sandboxd_store::{Keep, Network, SandboxRecord};
+use sandboxd_store::{Keep, SandboxRecord};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
@@ -34,29 +31,16 @@ impl Scheduler {
         comparison.has_same_layers = before.template.has_layers_of(&after.template);
 
         let (services, mut record) = (&self.services, SandboxRecord::clone(&sandbox.record()));
-        record.spec.network = Network { allow_internet_access: Some(false), ..Network::default() };
         record.spec.volumes.clear();
-        let boot = |snapshot: OpenSnapshot, mut record: SandboxRecord| async move {
-            let shape = snapshot.template.manifest.shape;
-            (record.cpus, record.memory_mib) = (shape.cpus, shape.memory_mib);
-            let reservation = services.admission.admit(&record.team, Size::from(&record)).await?;
-            let source = StartSource::Snapshot(snapshot, RestoreMode::ReadFiles);
-            let started =
-                services.driver.start(&source, &mut record, None, &mut Stopwatch::start()).await?;
-            Ok::<_, Error>((
-                started.vm.guest().context("it has no guest")?,
-                (started.vm, source, reservation),
-            ))
-        };
-        let ((before, _first), (after, _second)) =
-            tokio::try_join!(boot(before, record.clone()), boot(after, record))?;
+        let boot = |snapshot| DiskReader::boot(services, snapshot, record.clone());
+        let (before, after) = tokio::try_join!(boot(before), boot(after))?;
         let late = |_| {
             Error::TooLarge(format!(
                 "the files were not compared in {COMPARE_TIMEOUT:?}; give a path"
             ))
         };
         tokio::select! {
-            compared = timeout(COMPARE_TIMEOUT, comparison.run(&before, &after)) => compared.map_err(late)?,
+            compared = timeout(COMPARE_TIMEOUT, comparison.run(&before.guest, &after.guest)) => compared.map_err(late)?,
             _ = services.tasks.stopping() => Err(Error::stopping()),
         }
     }

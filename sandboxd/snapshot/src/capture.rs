@@ -62,7 +62,7 @@ pub(crate) struct Captured {
 struct OldPack {
     pack: Arc<Pack>,
     /// A pack that can't be opened has none.
-    reader: Option<PackReader>,
+    reader: Option<Arc<PackReader>>,
     file: Option<MappedFile>,
     is_in_lineage: bool,
 }
@@ -70,13 +70,6 @@ struct OldPack {
 impl OldPack {
     fn can_be_mapped(&self) -> bool {
         self.is_in_lineage && self.reader.as_ref().is_some_and(|reader| !reader.is_compressed())
-    }
-
-    /// The bytes are compared, so that no damage on disk passes into a new snapshot.
-    fn has(&mut self, slot: u32, page: &Page) -> bool {
-        let mut stored = [[0; PAGE_BYTES]];
-        self.reader.as_mut().is_some_and(|it| it.read(slot, &mut stored).is_ok())
-            && stored[0] == *page
     }
 }
 
@@ -116,17 +109,25 @@ pub(crate) fn capture(
         to_scan = within_regions(union(to_scan), ram);
     }
 
+    let is_usable = |old: &&OldPack| find.is_some() || old.can_be_mapped();
+    let readers: Vec<_> =
+        this.old.iter().map(|old| Some(old).filter(is_usable)?.reader.clone()).collect();
+    let find_unchanged = |number: u64, page: &Page| {
+        parent.get(number.try_into().ok()?).filter(|location| match *location {
+            PageLocation::Stored { pack, slot } => {
+                readers[pack as usize].as_ref().is_some_and(|it| it.has(slot, page))
+            }
+            PageLocation::Zeros => false,
+        })
+    };
     let mut changed = PageMap::default();
-    scan(ram, template, &to_scan, |number, page, content| {
-        let first = u32::try_from(number)?;
+    scan(ram, template, &to_scan, find_unchanged, |number, page, content| {
         let location = match content {
             Content::Original => return Ok(()),
-            Content::Zeros => PageLocation::Zeros,
-            Content::Data(digest) => {
-                this.location(page, digest, parent.get(first), find.as_ref())?
-            }
+            Content::Known(location) => location,
+            Content::New(digest) => this.location(page, digest, find.as_ref())?,
         };
-        changed.push(Extent { first, count: 1, location });
+        changed.push(Extent { first: number.try_into()?, count: 1, location });
         Ok(())
     })?;
     let unwritten = PageMap::from_iter(unwritten).split(&to_scan).1;
@@ -176,19 +177,11 @@ impl Capture<'_> {
         &mut self,
         page: &Page,
         digest: Digest,
-        in_parent: Option<PageLocation>,
         find: Option<impl Fn(&Digest) -> Option<(Arc<Pack>, u32)>>,
     ) -> Result<PageLocation> {
-        if let Some(location @ PageLocation::Stored { pack, slot }) = in_parent
-            && let old = &mut self.old[pack as usize]
-            && (find.is_some() || old.can_be_mapped())
-            && old.has(slot, page)
-        {
-            return Ok(location);
-        }
         if let Some((pack, slot)) = find.and_then(|find| find(&digest))
             && let pack = self.number_of(pack)
-            && self.old[pack as usize].has(slot, page)
+            && self.old[pack as usize].reader.as_ref().is_some_and(|it| it.has(slot, page))
         {
             return Ok(PageLocation::Stored { pack, slot });
         }
@@ -207,7 +200,7 @@ impl Capture<'_> {
     fn number_of(&mut self, pack: Arc<Pack>) -> u32 {
         let known = self.old.iter().position(|known| Arc::ptr_eq(&known.pack, &pack));
         let number = known.unwrap_or_else(|| {
-            let reader = self.store.open_with_valid_digests(&pack).ok();
+            let reader = self.store.open_with_valid_digests(&pack).ok().map(Arc::new);
             let file = reader.as_ref().and_then(|reader| reader.identity().ok());
             self.old.push(OldPack { pack, reader, file, is_in_lineage: false });
             self.old.len() - 1

@@ -44,19 +44,31 @@ pub struct Extent {
 impl Extents {
     /// Builds the extents for `copy`, a copy of the memory file that holds only the working set.
     pub fn of_working_set(set: &WorkingSet, copy: Arc<TierFile>, shape: Shape) -> Result<Self> {
+        let extents =
+            Self::of_equal_pages(File::open(&copy.path)?, set.pages_of(files::MEMORY), shape);
+        Ok(Self { tier_files: Some(copy), ..extents })
+    }
+
+    /// For a file that has these pages of the memory file, at the same offsets.
+    pub(crate) fn of_equal_pages(file: File, pages: &[Range<u64>], shape: Shape) -> Self {
         let ends = region_ends(shape);
-        let parts = set.pages_of(files::MEMORY).iter().flat_map(|pages| cut(pages.clone(), &ends));
+        let parts = pages.iter().flat_map(|pages| cut(pages.clone(), &ends));
         let extent = |(pages, _): (Range<u64>, _)| Extent {
             start: pages.start * PAGE,
             bytes: (pages.end - pages.start) * PAGE,
             file: 0,
             offset: pages.start * PAGE,
         };
-        Ok(Self {
-            files: vec![File::open(&copy.path)?],
-            list: parts.filter(|part| !part.1).take(MAX_EXTENTS).map(extent).collect(),
-            tier_files: Some(copy),
-        })
+        let list = parts.filter(|part| !part.1).take(MAX_EXTENTS).map(extent).collect();
+        Self { files: vec![file], list, tier_files: None }
+    }
+
+    /// Adds extents that are mapped over these.
+    pub fn cover_with(&mut self, top: Self) {
+        let first_file = self.files.len();
+        self.list
+            .extend(top.list.into_iter().map(|it| Extent { file: first_file + it.file, ..it }));
+        self.files.extend(top.files);
     }
 
     /// Removes from `memory` the pages that can be mapped, and returns them. It verifies the packs

@@ -13,7 +13,7 @@ use sandboxd_sys::pagemap;
 use crate::files;
 use crate::mappings::Mapping;
 use crate::pack::MappedFile;
-use crate::page::PAGE;
+use crate::page::{PAGE, union};
 
 /// Pages of a guest that lie over consecutive pages of a pack, from `slot` on.
 #[derive(Clone, Debug)]
@@ -110,6 +110,14 @@ impl GuestRam {
             packs.push(PackMapping { pages, pack: pack.into(), slot: mapping.offset / PAGE, file });
         }
         Ok(Self { memory, pagemap, regions, packs })
+    }
+
+    /// The most that a snapshot stores: what the guest has written and, if asked, what it maps from
+    /// packs.
+    pub fn unsaved_bytes(&self, with_packs: bool) -> io::Result<u64> {
+        let packs = self.packs.iter().filter(|_| with_packs).map(|it| it.pages.clone());
+        let pages = union(self.own_pages()?.into_iter().chain(packs));
+        Ok(pages.iter().map(|pages| (pages.end - pages.start) * PAGE).sum())
     }
 
     /// Where the process has the byte at this offset of the memory file.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::files;
 use crate::pack_store::PACKS;
 use crate::pool::PART_SUFFIX;
 
@@ -35,9 +36,10 @@ impl<'a> Mapping<'a> {
         (folder.rsplit('/').next() == Some(PACKS)).then_some(name)
     }
 
-    /// Whether it lies over a part of the guest's memory file.
+    /// Whether it is of a kind that lies over a part of the guest's memory file.
     pub fn is_extent(&self) -> bool {
-        self.pack().is_some() || self.path.trim_end_matches(DELETED).ends_with(PART_SUFFIX)
+        let name = self.path.trim_end_matches(DELETED).rsplit('/').next().unwrap_or_default();
+        self.pack().is_some() || name.ends_with(PART_SUFFIX) || name == files::MEMORY
     }
 
     /// The file's name, if it lies directly in `folder`.

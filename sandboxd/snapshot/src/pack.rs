@@ -14,13 +14,12 @@ use parking_lot::Mutex;
 use rustix::fs::{OFlags, fcntl_setfl};
 use tempfile::NamedTempFile;
 
-use crate::page::{PAGE, PAGE_BYTES, Page};
+use crate::page::{PAGE, PAGE_BYTES, Page, hashing_threads};
 
 pub(crate) type Digest = [u8; blake3::OUT_LEN];
 /// A file's inode, length and time of its last write.
 pub(crate) type FileVersion = (u64, u64, SystemTime);
 
-const MAX_THREADS: u32 = 4;
 const PLAIN: [u8; 8] = *b"sbxpack1";
 const COMPRESSED: [u8; 8] = *b"sbxzstd1";
 const WRITE_BYTES: usize = 2 << 20;
@@ -31,6 +30,7 @@ const FOOTER_BYTES: u64 = 12;
 /// Pages are compressed in frames of this many, so that one page can be read without decompressing
 /// the whole pack.
 const FRAME_PAGES: u32 = 64;
+const KEPT_FRAMES: usize = 8;
 const FRAME_BYTES: usize = FRAME_PAGES as usize * PAGE_BYTES;
 
 /// A pack's `id` is the digest of its pages' digests, and also its file name.
@@ -163,7 +163,8 @@ pub(crate) struct PackReader {
     digests_at: u64,
     /// Where each frame ends, if it is compressed.
     frames: Option<Vec<u64>>,
-    unpacked: Option<(u32, Vec<u8>)>,
+    /// The frames that were last read, by their numbers. Each thread of a scan needs its own.
+    unpacked: Mutex<Vec<(u32, Vec<u8>)>>,
 }
 
 impl PackReader {
@@ -199,7 +200,7 @@ impl PackReader {
             file.read_exact_at(ends.as_flattened_mut(), table_at)?;
             frames = Some(ends.into_iter().map(u64::from_le_bytes).collect());
         }
-        Ok(Self { file, pages, digests_at, frames, unpacked: None })
+        Ok(Self { file, pages, digests_at, frames, unpacked: Mutex::default() })
     }
 
     pub fn into_file(self) -> File {
@@ -218,18 +219,19 @@ impl PackReader {
     }
 
     /// Reads consecutive pages from index `first` on, without verifying them.
-    pub fn read(&mut self, first: u32, pages: &mut [Page]) -> Result<()> {
+    pub fn read(&self, first: u32, pages: &mut [Page]) -> Result<()> {
         ensure!(u64::from(first) + pages.len() as u64 <= self.pages.into(), "it has too few pages");
         let Some(ends) = &self.frames else {
             return Ok(self
                 .file
                 .read_exact_at(pages.as_flattened_mut(), u64::from(first) * PAGE)?);
         };
+        let mut unpacked = self.unpacked.lock();
         for (slot, page) in (first..).zip(pages) {
             let number = slot / FRAME_PAGES;
-            let frame = match self.unpacked.take() {
-                Some((kept, frame)) if kept == number => frame,
-                _ => {
+            let frame = match unpacked.iter().position(|(kept, _)| *kept == number) {
+                Some(at) => unpacked.remove(at).1,
+                None => {
                     let start = number.checked_sub(1).map_or(0, |before| ends[before as usize]);
                     let length = usize::try_from(ends[number as usize].wrapping_sub(start))?;
                     ensure!(
@@ -243,17 +245,19 @@ impl PackReader {
             };
             let found = frame.as_chunks().0.get((slot % FRAME_PAGES) as usize);
             *page = *found.context("a frame is too short")?;
-            self.unpacked = Some((number, frame));
+            unpacked.truncate(KEPT_FRAMES - 1);
+            unpacked.insert(0, (number, frame));
         }
         Ok(())
     }
 
-    pub fn read_checked(
-        &mut self,
-        digests: &[Digest],
-        first: u32,
-        pages: &mut [Page],
-    ) -> Result<()> {
+    /// The bytes are compared, so that no damage on disk passes into a new snapshot.
+    pub fn has(&self, slot: u32, page: &Page) -> bool {
+        let mut stored = [[0; PAGE_BYTES]];
+        self.read(slot, &mut stored).is_ok() && stored[0] == *page
+    }
+
+    pub fn read_checked(&self, digests: &[Digest], first: u32, pages: &mut [Page]) -> Result<()> {
         self.read(first, pages)?;
         for (slot, page) in (first as usize..).zip(pages) {
             ensure!(digest(page) == digests[slot], "page {slot} fails its checksum");
@@ -264,10 +268,10 @@ impl PackReader {
     /// Checks every page, on several cores.
     pub fn verify(&self, pack: &Pack) -> Result<()> {
         let digests = self.digests(pack)?;
-        let threads = u32::try_from(std::thread::available_parallelism()?.get())?.min(MAX_THREADS);
+        let threads = u32::try_from(hashing_threads()?)?;
         let share = self.pages.div_ceil(threads).max(FRAME_PAGES);
         let check = |start: u32| {
-            let (mut reader, mut pages) = (Self::of(self.file.try_clone()?)?, Vec::new());
+            let (reader, mut pages) = (Self::of(self.file.try_clone()?)?, Vec::new());
             let end = self.pages.min(start.saturating_add(share));
             (start..end).step_by(FRAME_PAGES as usize).try_for_each(|first| {
                 pages.resize((end - first).min(FRAME_PAGES) as usize, [0; PAGE_BYTES]);
@@ -291,7 +295,7 @@ impl PackReader {
     }
 
     /// Writes a compressed copy to the empty `file`, and syncs it.
-    pub fn compress(&mut self, pack: &Pack, file: NamedTempFile) -> Result<NamedTempFile> {
+    pub fn compress(&self, pack: &Pack, file: NamedTempFile) -> Result<NamedTempFile> {
         let digests = self.digests(pack)?;
         let mut file = BufWriter::new(file);
         let mut compressor = zstd::bulk::Compressor::new(zstd::DEFAULT_COMPRESSION_LEVEL)?;

@@ -316,7 +316,7 @@ impl PackStore {
         if lease::is_open_elsewhere(&File::open(&pack.path)?) {
             return Ok(());
         }
-        let mut reader = PackReader::open(pack)?;
+        let reader = PackReader::open(pack)?;
         let opened_at = *pack.last_used.lock();
         let compressed = reader.compress(pack, self.temporary_file()?)?;
         // Whoever has opened the pack since then may be about to mount it, which fails if the file

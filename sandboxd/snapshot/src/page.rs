@@ -6,6 +6,11 @@ pub(crate) const PAGE_BYTES: usize = 4096;
 pub(crate) const PAGE: u64 = PAGE_BYTES as u64;
 pub(crate) type Page = [u8; PAGE_BYTES];
 
+/// How many threads share the hashing of many pages.
+pub(crate) fn hashing_threads() -> std::io::Result<usize> {
+    Ok(std::thread::available_parallelism()?.get().min(4))
+}
+
 /// The same pages, as ranges that rise and don't touch.
 pub(crate) fn union(ranges: impl IntoIterator<Item = Range<u64>>) -> Vec<Range<u64>> {
     let mut ranges = Vec::from_iter(ranges);

@@ -61,7 +61,7 @@ impl SavedMemory {
             (uses > 0).then(|| open(pack).map_err(|error| damaged(pack, error))).transpose()
         };
         let readers = self.packs.iter().zip(self.map.uses(self.packs.len())).map(open_if_used);
-        let mut readers = readers.collect::<Result<Vec<_>>>()?;
+        let readers = readers.collect::<Result<Vec<_>>>()?;
 
         let mut batch = Vec::new();
         for extent in &self.map.0 {
@@ -69,7 +69,7 @@ impl SavedMemory {
                 batch.clear();
                 batch.resize((extent.count - done).min(BATCH_PAGES) as usize, [0; PAGE_BYTES]);
                 if let PageLocation::Stored { pack, slot } = extent.location.plus(done) {
-                    let (digests, reader) = readers[pack as usize].as_mut().expect("it is used");
+                    let (digests, reader) = readers[pack as usize].as_ref().expect("it is used");
                     reader
                         .read_checked(digests, slot, &mut batch)
                         .map_err(|error| damaged(&self.packs[pack as usize], error))?;

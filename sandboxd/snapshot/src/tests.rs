@@ -298,6 +298,47 @@ fn no_vmm_is_given_a_pack_with_pages_of_an_unrelated_sandbox() {
 }
 
 #[test]
+fn a_mapping_is_believed_only_if_it_is_of_the_very_pack() {
+    let (host, mut guest) = (Host::new(), Guest::default());
+    guest.write(distinct(10..30), &BTreeMap::new());
+    host.save(&mut guest);
+    let impostor = host.folder.path().join("overlay").metadata().unwrap().into();
+    guest.packs.iter_mut().for_each(|mapping| mapping.file = impostor);
+    guest.pages.insert(12, 99);
+    let restored = Guest::restore(&host.save(&mut guest), false).unwrap();
+    assert_eq!(restored.pages[&12], 99);
+}
+
+#[test]
+fn a_pack_is_not_compressed_while_it_is_mapped() {
+    let (host, mut guest) = (Host::new(), Guest::default());
+    guest.write(distinct(10..30), &BTreeMap::new());
+    let pack = host.save(&mut guest).pack_ids().unwrap().remove(0);
+    let is_compressed = || {
+        host.store.compress(Duration::ZERO).unwrap();
+        host.store.packs.is_compressed(&pack)
+    };
+    let mapped = File::open(host.store.packs.folder.join(&pack)).unwrap();
+    assert!(!is_compressed());
+    drop(mapped);
+    assert!(is_compressed());
+}
+
+#[test]
+fn a_template_shares_only_pages_that_are_equal() {
+    let [own, other] = [(); 2].map(|()| Host::new());
+    let memory = File::options().write(true).open(own.template.folder.join(files::MEMORY)).unwrap();
+    [30, 35].iter().for_each(|page| memory.write_all_at(b"?", page * PAGE + 7).unwrap());
+    let set = r#"{"format": 1, "files": {"memory": [{"start": 0, "end": 200}]}}"#;
+    let shared =
+        SharedPages::find(&own.template, &serde_json::from_str(set).unwrap(), other.template);
+    let list = shared.unwrap().extents(SHAPE).unwrap().list;
+    let pages: Vec<_> =
+        list.iter().map(|it| it.start / PAGE..(it.start + it.bytes) / PAGE).collect();
+    assert_eq!(pages, [1..30, 36..200]);
+}
+
+#[test]
 fn a_long_chain_stays_short_and_frees_what_it_has_outlived() {
     let (host, mut guest) = (Host::new(), Guest::default());
     guest.write(distinct(100..200), &BTreeMap::new());

@@ -14,11 +14,12 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 use rustix::fs::{Advice, fadvise};
+use sandboxd_sys::advice::will_need;
 use serde::{Deserialize, Serialize};
 
 use crate::guest_ram::present;
 use crate::mappings::Mapping;
-use crate::page::PAGE;
+use crate::page::{PAGE, PAGE_BYTES, cut};
 use crate::{Template, files};
 
 const FORMAT: u32 = 1;
@@ -78,32 +79,31 @@ impl WorkingSet {
     pub fn read_ahead(&self, name: &str, path: &Path) -> io::Result<()> {
         if let Some(ranges) = self.files.get(name) {
             let file = File::open(path)?;
-            // The kernel caps each call at the device's readahead limit, which is never below 32
-            // pages.
-            for first in ranges
-                .iter()
-                .flat_map(|pages| pages.clone().step_by(32).map(|page| page..pages.end))
+            for part in ranges.iter().flat_map(|it| readahead_parts(it.start * PAGE..it.end * PAGE))
             {
-                let length = (first.end - first.start).min(32) * PAGE;
-                fadvise(&file, first.start * PAGE, length.try_into().ok(), Advice::WillNeed)?;
+                fadvise(
+                    &file,
+                    part.start,
+                    (part.end - part.start).try_into().ok(),
+                    Advice::WillNeed,
+                )?;
             }
         }
         Ok(())
     }
 
     /// Maps these pages into the process, which sees the template at `folder`.
+    ///
+    /// Those that are not cached are first asked for all at once. A fault would wait for each in turn,
+    /// and the kernel would read its neighbours too.
     pub fn map_into(&self, pid: u32, folder: &str) -> io::Result<()> {
-        let maps = fs::read_to_string(format!("/proc/{pid}/maps"))?;
-        let mut touches = Vec::new();
-        for mapping in maps.lines().filter_map(Mapping::parse) {
-            let ranges = mapping.file_in(folder).and_then(|name| self.files.get(name));
-            let addresses = ranges.into_iter().flatten().cloned().flatten().filter_map(|page| {
-                let address =
-                    mapping.addresses.start + (page * PAGE).checked_sub(mapping.offset)?;
-                usize::try_from(address).ok().filter(|_| address < mapping.addresses.end)
-            });
-            touches.extend(addresses.map(|base| RemoteIoVec { base, len: 1 }));
-        }
+        let ranges = self.addresses(&fs::read_to_string(format!("/proc/{pid}/maps"))?, folder);
+        let parts: Vec<_> = ranges.iter().cloned().flat_map(readahead_parts).collect();
+        parts.chunks(IOV_MAX).try_for_each(|batch| will_need(pid, batch))?;
+
+        let pages = ranges.into_iter().flat_map(|range| range.step_by(PAGE_BYTES));
+        let touch = |address: u64| Some(RemoteIoVec { base: address.try_into().ok()?, len: 1 });
+        let touches: Vec<_> = pages.filter_map(touch).collect();
         let mut discarded = [0; IOV_MAX];
         for batch in touches.chunks(IOV_MAX) {
             process_vm_readv(
@@ -114,6 +114,33 @@ impl WorkingSet {
         }
         Ok(())
     }
+
+    /// Where a process with these `maps` has the pages, whichever file an extent takes them from.
+    fn addresses(&self, maps: &str, folder: &str) -> Vec<Range<u64>> {
+        let (mut found, mut last) = (Vec::new(), None);
+        for mapping in maps.lines().filter_map(Mapping::parse) {
+            let Range { start, end } = mapping.addresses;
+            let (name, first) = match (mapping.file_in(folder), last) {
+                (Some(name), _) => (name, mapping.offset / PAGE),
+                (None, Some((name, next, at))) if at == start && mapping.is_extent() => {
+                    (name, next)
+                }
+                _ => continue,
+            };
+            let pages = first..first + (end - start) / PAGE;
+            last = Some((name, pages.end, end));
+            let address = |page| start + (page - first) * PAGE;
+            let wanted = cut(pages, self.pages_of(name)).filter(|part| part.1);
+            found.extend(wanted.map(|(pages, _)| address(pages.start)..address(pages.end)));
+        }
+        found
+    }
+}
+
+/// The kernel caps each request at the device's readahead limit, which is never below 32 pages.
+fn readahead_parts(bytes: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let end = bytes.end;
+    bytes.step_by(32 * PAGE_BYTES).map(move |start| start..end.min(start + 32 * PAGE))
 }
 
 fn ranges(mut pages: Vec<u64>) -> Vec<Range<u64>> {
@@ -128,6 +155,20 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    #[test]
+    fn pages_under_an_extent_are_found_by_their_place_in_the_guest() {
+        let maps = "\
+10000-12000 rw-p 00000000 fe:00 12 /template/memory
+12000-14000 rw-p 00070000 fe:00 13 /data/packs/ab
+14000-16000 rw-p 00004000 fe:00 14 /data/templates/base/memory
+16000-18000 rw-p 00006000 fe:00 12 /template/memory
+18000-19000 rw-p 00000000 00:00 0
+";
+        let files = [(files::MEMORY.to_owned(), vec![1..3, 5..7, 8..9])].into();
+        let found = WorkingSet { format: FORMAT, files }.addresses(maps, "/template");
+        assert_eq!(found, [0x11, 0x12, 0x15, 0x16].map(|page| page * PAGE..(page + 1) * PAGE));
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]

@@ -5,6 +5,7 @@
 
 #![expect(unsafe_code, reason = "this crate exists to wrap raw system calls")]
 
+pub mod advice;
 pub mod cgroup;
 pub mod fs;
 pub mod lease;

@@ -82,7 +82,8 @@ impl Templates {
         }
         ids.insert(key, template.id());
         let loaded = LoadedTemplate::new(template.id(), template, None);
-        Ok(Arc::new(LoadedTemplate { working_set: saved.working_set.clone(), ..loaded }))
+        let (working_set, shared_pages) = (saved.working_set.clone(), saved.shared_pages.clone());
+        Ok(Arc::new(LoadedTemplate { working_set, shared_pages, ..loaded }))
     }
 
     /// Opens an image's template that another node has made. Returns none if this node can't clone

@@ -12,7 +12,7 @@ use guest_image::BASE;
 use parking_lot::Mutex;
 use sandboxd_artifacts::{LoadedTemplate, Need};
 use sandboxd_common::{Error, Result, catch_panic};
-use sandboxd_snapshot::{Manifest, Shape, Template, WorkingSet};
+use sandboxd_snapshot::{Manifest, Shape, SharedPages, Template, WorkingSet, files};
 use sandboxd_store::{TeamId, TemplateRecord};
 use tokio::task::spawn_blocking;
 
@@ -58,17 +58,37 @@ impl Templates {
         let (this, id) = (self.clone(), id.to_owned());
         let read = move || -> Loaded {
             let working_set = this.settings.prefetch.then(|| WorkingSet::load(&template));
-            let loaded = LoadedTemplate::new(id, template, working_set.transpose()?);
+            let mut loaded = LoadedTemplate::new(id, template, working_set.transpose()?);
             if loaded.id == BASE.name {
                 this.trim_copies()?;
                 this.promote(&loaded);
             }
             this.read_ahead(&loaded)?;
+            loaded.shared_pages = this.pages_of_base_in(&loaded).map(Arc::new);
             Ok(Arc::new(loaded))
         };
         let loaded = spawn_blocking(read).await??;
         self.artifacts.local.loaded.add(loaded.clone());
         Ok(loaded)
+    }
+
+    /// Finds what the template's clones can share with those of `base`. It finds nothing where the
+    /// operator has given memory files a place of their own, or where a start would have to wait for
+    /// another node. This blocks the thread.
+    fn pages_of_base_in(&self, loaded: &LoadedTemplate) -> Option<SharedPages> {
+        let (local, runtime) = (&self.artifacts.local, &self.launcher.runtime);
+        let (base, set) = (local.loaded.peek(BASE.name)?, loaded.working_set.as_ref()?);
+        let has_local_memory = |template: &Template| {
+            template.folder.starts_with(&local.templates.folder)
+                && template.mapped_files().any(|name| name == files::MEMORY)
+        };
+        let can_share = runtime.maps_extents()
+            && !runtime.prefaults()
+            && !local.tiers.has_tiers()
+            && [&loaded.template, &base.template].into_iter().all(|it| has_local_memory(it));
+        let found =
+            can_share.then(|| SharedPages::find(&loaded.template, set, base.template.clone()))?;
+        found.inspect_err(|error| tracing::warn!("comparing {} with base: {error}", loaded.id)).ok()
     }
 
     /// Opens the template that the row `id` names, if it was captured from the same `files` and

@@ -25,13 +25,25 @@ impl Templates {
     pub fn clone_spec(&self, loaded: &LoadedTemplate) -> Result<MachineSpec> {
         let mut spec = self.machine_spec(loaded.template.clone())?;
         spec.working_set = loaded.working_set.clone();
+        spec.extents = self.extents_of(loaded, &spec)?.map(Arc::new);
+        Ok(spec)
+    }
+
+    /// The pages of its template that the VM `spec` maps from elsewhere than its memory file.
+    pub fn extents_of(
+        &self,
+        loaded: &LoadedTemplate,
+        spec: &MachineSpec,
+    ) -> Result<Option<Extents>> {
+        let shape = loaded.template.manifest.shape;
         if let Some((set, memory)) = self.separable_working_set(loaded)
             && let Some(part) = self.artifacts.local.tiers.part_of(&memory)?
         {
-            let extents = Extents::of_working_set(set, part, loaded.template.manifest.shape)?;
-            spec.extents = Some(extents.into());
+            return Ok(Some(Extents::of_working_set(set, part, shape)?));
         }
-        Ok(spec)
+        let is_replaced = spec.replacements.iter().any(|(name, _)| name == files::MEMORY);
+        let shared = loaded.shared_pages.as_ref().filter(|_| !is_replaced);
+        Ok(shared.map(|it| it.extents(shape)).transpose().context("opening the memory of base")?)
     }
 
     /// Describes a VM that maps the fastest copy of each of the template's files.

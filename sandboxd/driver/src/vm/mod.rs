@@ -1,5 +1,6 @@
 //! One running VM of a sandbox, from its start to its end.
 
+mod earlier;
 mod save;
 mod watch;
 
@@ -12,11 +13,11 @@ use sandboxd_governor::{Awake, Governed};
 use sandboxd_machine::{Guest, Machine};
 use sandboxd_net::egress::Attachment;
 use sandboxd_sandbox::{AfterSave, Hold, Observation, Save, StoppedVm, Vm};
-use sandboxd_snapshot::Snapshot;
 use sandboxd_store::{SandboxRecord, SandboxSpec};
 use sandboxd_volumes::Mounts;
 use tokio::time::Instant;
 
+use self::earlier::EarlierSnapshots;
 use self::watch::Watch;
 use crate::host::Host;
 use crate::samples::Sampled;
@@ -34,16 +35,7 @@ pub struct RunningVm {
     egress: Option<Attachment>,
     pub mounts: Mounts,
     machine: Machine,
-    /// The last snapshot that was taken of it, which may have been deleted since.
-    last_snapshot: Option<String>,
-    /// The last of its history, which lasts longer than that of a fork or a diff.
-    last_checkpoint: Option<String>,
-    /// Whether it may map packs that no snapshot known here has.
-    is_newly_adopted: bool,
-    last_memory_snapshot: Option<String>,
-    /// Keeps that last one, once the guest maps pages of its own snapshots. The next one would
-    /// otherwise have to store them all again.
-    mapped_snapshot: Option<Arc<Snapshot>>,
+    earlier: EarlierSnapshots,
     watch: Watch,
     host: Arc<Host>,
 }
@@ -69,7 +61,8 @@ impl RunningVm {
         let (governed, was_asleep) = host.governor.adopt(&machine, record).await;
         let mounts = host.volumes.adopt(record, &machine).await;
         let mut vm = Self::of(governed, host, machine, egress, record);
-        (vm.mounts, vm.watch.must_unpause, vm.is_newly_adopted) = (mounts, !was_asleep, true);
+        (vm.mounts, vm.watch.must_unpause) = (mounts, !was_asleep);
+        vm.earlier = EarlierSnapshots::unknown();
         vm
     }
 
@@ -81,25 +74,9 @@ impl RunningVm {
         record: &SandboxRecord,
     ) -> Self {
         let guest = Guest::new(&machine, host.browsers.clone(), record).into();
-        let (last_snapshot, awake, watch) = (None, None, Watch::new());
-        let mounts = Mounts::default();
+        let (awake, watch, (mounts, earlier)) = (None, Watch::new(), Default::default());
         let sampled = host.sampler.add(&machine, record);
-        Self {
-            guest,
-            sampled,
-            governed,
-            awake,
-            egress,
-            mounts,
-            machine,
-            last_snapshot,
-            last_checkpoint: None,
-            is_newly_adopted: false,
-            last_memory_snapshot: None,
-            mapped_snapshot: None,
-            watch,
-            host,
-        }
+        Self { guest, sampled, governed, awake, egress, mounts, machine, earlier, watch, host }
     }
 }
 
@@ -132,7 +109,7 @@ impl Vm for RunningVm {
     }
 
     fn set_last_checkpoint(&mut self, snapshot: &str) {
-        (self.last_checkpoint, self.is_newly_adopted) = (Some(snapshot.into()), false);
+        self.earlier.set_checkpoint(snapshot);
     }
 
     async fn unpause(&mut self) {

@@ -43,11 +43,11 @@ impl RunningVm {
         let store = host.artifacts.local.snapshots.of(&record.team).await?;
         let base = host.base_of(record).await?;
         let image_of = base.clone().filter(|_| record.base.as_ref().is_some_and(|it| it.is_mapped));
-        let [parent, memory_parent] = [&self.last_snapshot, &self.last_memory_snapshot].map(|id| {
-            id.iter().chain(&self.last_checkpoint).find_map(|id| store.get(id)).or(base.clone())
-        });
+        let [parent, memory_parent] =
+            [Keep::Disk, Keep::Memory].map(|of| self.earlier.parent(&store, of).or(base.clone()));
+        let (shape, is_checkpoint) = (template.manifest.shape, hold.is_some());
 
-        let mut turn = self.turn_to_save(record, save.keep(), after).await?;
+        let mut turn = self.turn_to_save(record, shape, save.keep(), after).await?;
         self.awake = Some(self.wake_in(&mut turn).await?);
         let mut watch = Stopwatch::start();
         let mut step = |name| {
@@ -69,9 +69,8 @@ impl RunningVm {
             if save.keep() == Keep::Memory {
                 let (hypervisor, read_soon) =
                     (vm.hypervisor(&template)?, after != AfterSave::StayPaused);
-                let saved = launcher.with_timeout(vm.save_memory(template.manifest.shape));
+                let saved = launcher.with_timeout(vm.save_memory(shape));
                 let (ram, devices) = saved.await?;
-                let shares_with_team = hold.is_none();
                 memory = Some(MemorySource {
                     parent: memory_parent,
                     ram,
@@ -79,7 +78,7 @@ impl RunningVm {
                     hypervisor,
                     devices,
                     read_soon,
-                    shares_with_team,
+                    shares_with_team: !is_checkpoint,
                 });
             }
             step("devices");
@@ -107,8 +106,7 @@ impl RunningVm {
             .ok()
             .filter(|_| may_remap)
             .and_then(|it| it.remap(RemapThresholds::default()));
-        let (maps_packs, shape) =
-            (remap.is_some() || self.mapped_snapshot.is_some(), template.manifest.shape);
+        let is_mapped = remap.is_some();
         let (synced, has_synced) = oneshot::channel();
         let commit = async {
             let (_turn, draft) = (turn, draft?);
@@ -133,13 +131,9 @@ impl RunningVm {
             self.unpause().await;
         }
         let snapshot = snapshot?;
-        if save.keep() == Keep::Memory {
-            (self.last_memory_snapshot, self.is_newly_adopted) = (Some(snapshot.id.clone()), false);
-            self.mapped_snapshot = maps_packs.then(|| snapshot.clone());
-        }
+        self.earlier.add(&snapshot, save.keep(), is_mapped);
         step("sync");
         host.metrics.saved(&watch);
-        self.last_snapshot = Some(snapshot.id.clone());
         Ok(OpenSnapshot::local(snapshot, template))
     }
 
@@ -161,18 +155,14 @@ impl RunningVm {
     async fn turn_to_save(
         &self,
         record: &SandboxRecord,
+        shape: Shape,
         keep: Keep,
         after: AfterSave,
     ) -> Result<SaveTurn> {
         let (admission, vm, team) = (&self.host.admission, &self.machine.vm, &record.team);
         let (mut memory, disk) = (0, vm.disk().bytes());
         if keep == Keep::Memory {
-            // A VMM's own memory is not saved, so this counts only the guest's where it can.
-            let own = self.guest.memory().await.map(|used| {
-                used.guest_private_bytes
-                    + if self.is_newly_adopted { used.guest_stored_bytes } else { 0 }
-            });
-            memory = own.unwrap_or_else(|_| vm.jailed.meter().held_bytes())
+            memory = vm.unsaved_bytes(shape, self.earlier.are_unknown).await
                 + self.governed.swapped_bytes();
         }
         match after {

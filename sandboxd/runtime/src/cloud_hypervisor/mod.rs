@@ -59,10 +59,6 @@ impl CloudHypervisor {
         Ok(Self { bundle, hypervisor })
     }
 
-    fn has(&self, patch: &str) -> bool {
-        self.hypervisor.patches.iter().any(|name| name == patch)
-    }
-
     async fn launch(
         &self,
         slot: ReadySlot,
@@ -157,6 +153,10 @@ impl Runtime for CloudHypervisor {
         self.check_saving().is_ok() && crate::sysctl::has_leases()
     }
 
+    fn prefaults(&self) -> bool {
+        self.hypervisor.patches.iter().any(|name| name == patches::PREFAULT)
+    }
+
     fn adapt_state(&self, template: &Template) -> Result<()> {
         state::adapt(template)
     }
@@ -167,7 +167,7 @@ impl Runtime for CloudHypervisor {
         let prefault = machine
             .working_set
             .as_ref()
-            .filter(|_| self.has(patches::PREFAULT) && template.manifest.memory == Memory::Mmap);
+            .filter(|_| self.prefaults() && template.manifest.memory == Memory::Mmap);
         // The template holds frozen processes, so the guest's clock must not jump. See
         // `hold_clock`.
         let is_frozen =

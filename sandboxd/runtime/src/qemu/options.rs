@@ -19,8 +19,9 @@ pub fn options(
     let (accelerator, cpu) = if kvm {
         ("kvm", "host,-vmx,-svm")
     } else {
-        // A smaller cache of translated code makes Python several times slower.
-        ("tcg,tb-size=64", EMULATED_CPU)
+        // QEMU discards all translated code when this cache is full. Python and git together overflow
+        // one of 64 MiB, and then run up to twice as slowly.
+        ("tcg,tb-size=96", EMULATED_CPU)
     };
     let layer_sizes =
         manifest.images().map(|name| Ok(template.folder.join(name).metadata()?.len()));

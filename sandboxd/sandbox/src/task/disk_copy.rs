@@ -1,33 +1,24 @@
-//! Reads a paused sandbox's files without resuming it. The host never parses a VM's disk, so a VM
-//! of its own boots from that disk. It has no network, none of the sandbox's processes run in it,
-//! and what it writes is thrown away.
+//! Reads a paused sandbox's files without resuming it.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
-use sandboxd_admission::Reservation;
 use sandboxd_artifacts::Need;
-use sandboxd_common::{Result, Stopwatch};
-use sandboxd_store::{Keep, Network, SandboxRecord};
+use sandboxd_common::Result;
+use sandboxd_store::Keep;
 use tokio::time::{Instant, sleep_until};
 
 use super::Task;
-use crate::driver::{RestoreMode, StartSource, Vm};
+use crate::DiskReader;
 use crate::handle::DiskCopy;
 
 /// How long the VM waits for a further request.
 const LINGER: Duration = Duration::from_secs(5);
 
 pub struct Reader {
-    vm: Box<dyn Vm>,
+    disk: DiskReader,
     copy: Arc<DiskCopy>,
-    /// What its VM was started with.
-    record: SandboxRecord,
     kept_until: Instant,
-    /// Keeps the snapshot and its template.
-    _source: StartSource,
-    _reservation: Reservation,
 }
 
 impl Reader {
@@ -35,7 +26,7 @@ impl Reader {
     pub async fn finished(&mut self) {
         loop {
             tokio::select! {
-                _ = self.vm.watch(&self.record) => return,
+                () = self.disk.lost() => return,
                 () = sleep_until(self.kept_until) => {}
             }
             if Arc::strong_count(&self.copy) == 1 {
@@ -61,15 +52,9 @@ impl Task {
 
     async fn start_reader(&mut self) -> Result<Reader> {
         let snapshot = self.own_snapshot(Need::to_start(Keep::Disk)).await?;
-        let (services, mut record) = (self.services.clone(), self.draft());
-        record.spec.network = Network { allow_internet_access: Some(false), ..Network::default() };
-        let _reservation = services.admission.admit(&record.team, (&record).into()).await?;
-        let (source, mut watch) =
-            (StartSource::Snapshot(snapshot, RestoreMode::ReadFiles), Stopwatch::start());
-        let starting = services.driver.start(&source, &mut record, None, &mut watch);
-        let vm = self.kills.unless_killed(starting).await?.vm;
-        tracing::info!(millis = watch.millis(), "booted a copy of its disk");
-        let copy = DiskCopy { guest: vm.guest().context("it has no guest")? }.into();
-        Ok(Reader { vm, copy, record, kept_until: Instant::now(), _source: source, _reservation })
+        let (services, record) = (self.services.clone(), self.draft());
+        let disk = self.kills.unless_killed(DiskReader::boot(&services, snapshot, record)).await?;
+        let copy = DiskCopy { guest: disk.guest.clone() }.into();
+        Ok(Reader { disk, copy, kept_until: Instant::now() })
     }
 }

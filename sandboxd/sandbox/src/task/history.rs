@@ -54,10 +54,15 @@ impl Task {
     /// Tells garbage collection that its checkpoints may no longer be needed.
     pub(super) fn release_history(&self) {
         let record = self.sandbox.record();
-        if record.spec.history {
-            self.services.artifacts.release_snapshots_of(&record.team);
-            self.services.artifacts.references_changed();
+        if !record.spec.history {
+            return;
         }
+        let artifacts = &self.services.artifacts;
+        match &self.checkpoints {
+            Some(ids) => ids.iter().for_each(|id| artifacts.release_snapshot(&record.team, id)),
+            None => artifacts.release_snapshots_of(&record.team),
+        }
+        artifacts.references_changed();
     }
 
     /// Steps that have ended at about the same time share one checkpoint.
@@ -160,6 +165,9 @@ impl Task {
             let number = last.map_or(0, |last| last + 1);
             steps.push(StepRecord { number, checkpoint: checkpoint.clone(), details });
         }
+
+        let all = steps.iter().filter_map(|step| step.checkpoint.as_ref());
+        self.checkpoints = Some(all.map(|it| it.snapshot_id.clone()).collect());
 
         let limits = &services.admission.limits;
         let mut checkpoints = limits.history_checkpoints.get().into();

@@ -97,6 +97,8 @@ struct Task {
     timely_requests: Option<usize>,
     /// How many requests go before the next checkpoint, so that a stream of steps can't starve them.
     requests_before_steps: usize,
+    /// The snapshots of its history, once this task has added to that.
+    checkpoints: Option<Vec<String>>,
     metered: Option<Metered>,
     _ownership: OwnershipGuard,
 }
@@ -133,6 +135,7 @@ impl Services {
             failed_event: None,
             timely_requests: Some(0),
             requests_before_steps: 0,
+            checkpoints: None,
             metered,
             _ownership: ownership,
         };

@@ -38,7 +38,6 @@ use self::record::Call;
 use self::revocable::ENDED;
 pub use self::revocable::revocable;
 pub use self::signed::{find_signer, parse as parse_signed};
-use self::step::Step;
 pub use self::target::{Destination, Resolved, Target};
 use crate::app::App;
 use crate::body::drain;
@@ -69,13 +68,8 @@ pub async fn forward(app: &App, target: Target, request: Request) -> Response {
                 return error.into_response();
             }
         };
-    let step = is_authorized.then(|| Step::of(&reached, target.port, &parts)).flatten();
-    if step.is_some() {
-        reached.sandbox.ready_for_step().await;
-    }
-    let call = is_authorized
-        .then(|| Call::of(app, &reached.sandbox.record(), target.port, &parts, step))
-        .flatten();
+    let call =
+        if is_authorized { Call::begin(app, &reached, target.port, &parts).await } else { None };
     let body = match &call {
         Some(call) => call.watch_request(body),
         None => body,

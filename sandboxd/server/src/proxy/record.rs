@@ -17,10 +17,11 @@ use http_body_util::BodyExt;
 use hyper::body::Frame;
 use parking_lot::Mutex;
 use sandboxd_events::{Recorder, asker, kind};
-use sandboxd_store::{Event, SandboxRecord};
+use sandboxd_store::Event;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::Reached;
 use super::step::Step;
 use super::streams::Position;
 use crate::app::App;
@@ -99,14 +100,9 @@ struct Written {
 }
 
 impl Call {
-    /// None for a call that isn't recorded.
-    pub fn of(
-        app: &App,
-        record: &SandboxRecord,
-        port: u16,
-        parts: &Parts,
-        step: Option<Step>,
-    ) -> Option<Self> {
+    /// None for a call that isn't recorded. A step of a history first waits for the last one's
+    /// checkpoint.
+    pub async fn begin(app: &App, reached: &Reached, port: u16, parts: &Parts) -> Option<Self> {
         let kind = match (port, parts.method == Method::POST, parts.uri.path()) {
             (ENVD_PORT, true, "/process.Process/Start") => kind::COMMAND_STARTED,
             (ENVD_PORT, true, "/filesystem.Filesystem/Move") => kind::FILE_MOVED,
@@ -117,6 +113,10 @@ impl Call {
             (INTERPRETER_PORT, true, "/execute") => kind::CODE,
             _ => return None,
         };
+        let (record, step) = (reached.sandbox.record(), Step::of(reached, kind, parts));
+        if step.is_some() {
+            reached.sandbox.ready_for_step().await;
+        }
         let url = Query::<SignedUrl>::try_from_uri(&parts.uri).ok().map(|Query(url)| url);
         let (path, user) = url.map_or((None, None), |url| (url.path, url.username));
         let user = user.or_else(|| user_in(parts)).map(|it| clip(&it, MAX_PATH_BYTES));

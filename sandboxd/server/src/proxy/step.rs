@@ -3,10 +3,9 @@
 
 use std::sync::{Arc, Weak};
 
-use axum::http::Method;
 use axum::http::request::Parts;
-use guest_protocol::{ENVD_PORT, INTERPRETER_PORT};
 use sandboxd_api::{READS_ONLY_HEADER, StepKind};
+use sandboxd_events::kind;
 use sandboxd_machine::Guest;
 use sandboxd_sandbox::Sandbox;
 use sandboxd_store::StepDetails;
@@ -26,21 +25,19 @@ pub struct Step {
 
 impl Step {
     /// None for a call that is no step.
-    pub fn of(reached: &Reached, port: u16, parts: &Parts) -> Option<Self> {
-        if parts.method != Method::POST || !reached.sandbox.record().spec.history {
+    pub fn of(reached: &Reached, call: &str, parts: &Parts) -> Option<Self> {
+        if !reached.sandbox.record().spec.history {
             return None;
         }
-        let kind = match (port, parts.uri.path()) {
-            (ENVD_PORT, "/process.Process/Start")
-                if !parts.headers.contains_key(READS_ONLY_HEADER) =>
-            {
+        let kind = match call {
+            kind::COMMAND_STARTED if !parts.headers.contains_key(READS_ONLY_HEADER) => {
                 StepKind::Command
             }
-            (ENVD_PORT, "/files" | "/files/compose") => StepKind::Write,
-            (ENVD_PORT, "/filesystem.Filesystem/Move") => StepKind::Move,
-            (ENVD_PORT, "/filesystem.Filesystem/Remove") => StepKind::Remove,
-            (ENVD_PORT, "/filesystem.Filesystem/MakeDir") => StepKind::Mkdir,
-            (INTERPRETER_PORT, "/execute") => StepKind::Code,
+            kind::FILE_WRITTEN => StepKind::Write,
+            kind::FILE_MOVED => StepKind::Move,
+            kind::FILE_REMOVED => StepKind::Remove,
+            kind::FOLDER_MADE => StepKind::Mkdir,
+            kind::CODE => StepKind::Code,
             _ => return None,
         };
         Some(Self {
