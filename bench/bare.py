@@ -44,7 +44,7 @@ class Model:
 
 
 class BareVm:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, commands: int = 1) -> None:
         self.folder = tempfile.TemporaryDirectory(dir=model.scratch)
         Path(self.folder.name, "disk.qcow2").write_bytes(model.disk)
         self.is_qemu = "qemu" in model.arguments[0]
@@ -65,7 +65,7 @@ class BareVm:
             raise RuntimeError("preparing the bare VM failed")
         with open(f"/proc/{self.pid}/ns/net") as there, open("/proc/self/ns/net") as here:
             libc.setns(there.fileno(), CLONE_NEWNET)
-            self.sockets = [socket.socket(), socket.socket()]
+            self.sockets = [socket.socket() for _ in range(1 + commands)]
             libc.setns(here.fileno(), CLONE_NEWNET)
 
     def become_vmm(self, model: Model, listener: socket.socket, parent: socket.socket) -> None:

@@ -94,28 +94,37 @@ class Bench:
             started.run("true")
             took = time.monotonic() - began
             started.kill()
+            box.settle(0)
             return took
 
         def roll_back() -> float:
             box.post("snapshots", name="step")
             box.run(STEP)
             took = seconds(lambda: box.post("rollback", "/sandboxd/v1", snapshotID="step"))
-            return took + seconds(lambda: box.run("true"))
+            took += seconds(lambda: box.run("true"))
+            box.settle(0)
+            return took
 
         def resume() -> float:
             box.post("pause")
+            box.settle(0)
             took = seconds(lambda: box.post("connect", timeout=TIMEOUT))
             return took + seconds(lambda: box.run("true"))
 
-        start = self.measure("a create and a first command", lambda: first_command(self.create))
+        def beside_create(label: str, take: Callable[[], float]) -> None:
+            """They take turns, so that they share the machine's moods."""
+            pairs = [(take(), first_command(self.create)) for _ in range(self.options.rounds)]
+            took, start = (median(it) * 1000 for it in zip(*pairs, strict=True))
+            line(label, f"{took:.0f} ms, a create {start:.0f} ms, {took / start:.2f} times")
+
         box.run("sudo mount -o remount,size=100% /dev/shm")
         true = self.measure("a warm `true`", lambda: seconds(lambda: box.run("true")))
         small = self.snapshots("a snapshot after 4 MiB of writes, over that", box, true)
         box.run(f"head -c {mib}M /dev/urandom > /dev/shm/data")
         line(f"with {mib} MiB and a first command, over the create's", "")
-        self.measure("  a rollback of one step", roll_back, start)
-        self.measure("  a resume", resume, start)
-        self.measure("  a fork", lambda: first_command(lambda: self.fork(box)[0]), start)
+        beside_create("  a rollback of one step", roll_back)
+        beside_create("  a resume", resume)
+        beside_create("  a fork", lambda: first_command(lambda: self.fork(box)[0]))
         if count := self.options.forks:
             fresh = self.memory([self.create() for _ in range(count)])
             forks = self.memory(self.fork(box, count))
@@ -164,9 +173,7 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         if options.steps:
             Bench(daemon, options).history()
         daemon.kill_all()
-    if options.before and host.is_lab:
-        line("\nthe first release", "skipped: the lab host lacks its kernel")
-    elif options.before:
+    if options.before:
         line("\nthe first release", "")
         release.prepare(options.before)
         with release.released(host, options.before), Daemon(host, runtime, config) as daemon:

@@ -35,15 +35,20 @@ def run_command(
 class Session:
     """One sandbox of a daemon on this machine."""
 
-    def __init__(self, port: int, key: str) -> None:
+    def __init__(self, port: int, key: str, memory_mib: int | None = None) -> None:
         self.connection = HTTPConnection("127.0.0.1", port)
         self.connection.connect()
-        self.key = key
+        self.key, self.memory_mib = key, memory_mib
         self.created: dict[str, Any] = {}
 
     def create(self, memory_mib: int | None = None, template: str = "base", **more: object) -> None:
         body = json.dumps(
-            {"templateID": template, "timeout": 86400, "memoryMB": memory_mib, **more}
+            {
+                "templateID": template,
+                "timeout": 86400,
+                "memoryMB": memory_mib or self.memory_mib,
+                **more,
+            }
         ).encode()
         reply = call(self.connection, "POST", "/v2/sandboxes", body, x_api_key=self.key)
         self.created = json.loads(reply)

@@ -1,7 +1,9 @@
 """What idle sandboxes cost the host."""
 
 import argparse
+import re
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
@@ -49,6 +51,21 @@ def report_memory(daemon: Daemon, sessions: list[Session], when: str) -> None:
         line(f"{when}: {label}", f"{fmean(sizes):.1f} MiB each, at most {max(sizes):.1f}")
 
 
+def report_template(daemon: Daemon) -> None:
+    """What the host must cache for the first sandbox of another template."""
+    session = Session(daemon.port, daemon.env["E2B_API_KEY"])
+    session.create(514)
+    session.run("/bin/true")
+    smaps = daemon.host.read(f"/proc/{daemon.vmm_pid(session.created['sandboxID'])}/smaps")
+    mapped = Counter[bool]()
+    for path, fields in re.findall(r"(\S+/memory)\n(.*?)VmFlags", smaps, re.DOTALL):
+        mapped[path == "/template/memory"] += kib_field(fields, "Rss") - kib_field(
+            fields, "Anonymous"
+        )
+    own, shared = mapped[True] / MIB, mapped[False] / MIB
+    line("another template's clone maps", f"{own:.1f} MiB of its own, {shared:.1f} MiB of base")
+
+
 def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
     heading(f"density of {options.count}", host, runtime)
     with Daemon(host, runtime, {"start.standbys": 0, "limits.memory_overcommit": 1000}) as daemon:
@@ -83,4 +100,5 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         for session in sessions[: options.python]:
             session.run(PYTHON)
         report_memory(daemon, sessions[: options.python], "after Python")
+        report_template(daemon)
         daemon.kill_all()

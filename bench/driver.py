@@ -41,7 +41,9 @@ def one_round(
     def make() -> Session | BareVm | Runc:
         if "runc" in variant:
             return Runc(variant["runc"])
-        return BareVm(model) if model else Session(variant["port"], variant["key"])
+        if model:
+            return BareVm(model)
+        return Session(variant["port"], variant["key"], variant.get("memory_mib"))
 
     vms = [make() for _ in range(count)]
     with ThreadPoolExecutor(count) as threads:

@@ -132,10 +132,12 @@ def compare_runc(bench: Bench, rounds: int) -> None:
 
 def compare_sizes(bench: Bench, mmap: Daemon, rounds: int) -> None:
     variants = {"mmap 512 MiB": variant(mmap)}
+    variants["another template, which maps pages of base"] = variant(mmap, memory_mib=514)
     for method, gib in [("mmap", 2), ("copy", 2), ("mmap", 4)]:
         config = {**ON_DEMAND, "start.restore": method, "base.memory_mib": gib << 10}
         variants[f"{method} {gib} GiB"] = variant(bench.daemon(config))
     times = bench.measure(variants, rounds)
+    ratio(times, "another template, which maps pages of base", "mmap 512 MiB", COMMAND)
     ratio(times, "copy 2 GiB", "mmap 2 GiB", CREATE)
     ratio(times, "mmap 4 GiB", "mmap 512 MiB", COMMAND)
 

@@ -240,8 +240,9 @@ def build_disks(folder: Path, system: Path) -> None:
     cached = {*wanted.entries, *IMAGE_CACHE.glob("criu-*[0-9]")}
     cached |= {path.parent for path in IMAGE_CACHE.glob("buildah-*/root.erofs")}
     cached |= {path.parent for path in IMAGE_CACHE.glob("desktop-*/root.erofs")}
-    # And the release has its own `base` there only if it has built that here.
+    # And the release has its own `base` and kernel there only if it has prepared those here.
     cached |= {path.parent for path in IMAGE_CACHE.glob("base-*/root.erofs")}
+    cached |= {path.parent for path in IMAGE_CACHE.glob("kernel-*/vmlinux")}
     subprocess.run(["cp", "-al", *map(str, cached), str(disk / "cache")], check=True)
     subprocess.run(["ssh-keygen", "-q", "-ted25519", "-N", "", "-f", disk / "key"], check=True)
     make_ext4(disk, folder / "disk.raw", "60G")
