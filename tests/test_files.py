@@ -166,7 +166,8 @@ def test_a_first_attempt_that_ends_late_does_not_undo_its_retry(daemon, sandbox,
     with pytest.raises(ConnectionAbortedError) if breaks_off else contextlib.nullcontext():
         client = envd(daemon, sandbox)
         client.post("/files", params={"path": "file"}, content=stalled()).raise_for_status()
-    wait_until(sandbox, "! sudo ls -l /proc/1/fd | grep /file$")
+    # Nothing shows when the agent has noticed.
+    run(sandbox, "sleep 0.5")
     assert sandbox.files.read("file") == "from the retry"
 
 
@@ -179,8 +180,8 @@ def test_a_retry_outlasts_a_first_attempt_that_takes_its_folder_away(daemon, san
         raise ConnectionAbortedError
 
     def retry():
-        yield b"y" * 1_000_000
-        wait_until(sandbox, "sudo ls -l /proc/1/fd | grep deleted")
+        # More than all buffers on the way hold, so the agent has begun on it.
+        yield b"y" * 20_000_000
         is_retrying.set()
         wait_until(sandbox, "! test -e new")
 
@@ -191,7 +192,7 @@ def test_a_retry_outlasts_a_first_attempt_that_takes_its_folder_away(daemon, san
         thread.submit(upload, first())
         wait_until(sandbox, "test -e new/file")
         upload(retry()).raise_for_status()
-    assert sandbox.files.read("new/file") == "y" * 1_000_000
+    assert run(sandbox, "tr -d y < new/file; wc -c < new/file") == "20000000"
 
 
 def test_uploads_to_one_path_at_once_all_succeed_and_leave_one_whole(sandbox):

@@ -109,7 +109,11 @@ impl Drop for UnfinishedFile {
     fn drop(&mut self) {
         let _ = self.unless_superseded(|unfinished| {
             *unfinished = None;
-            fs::remove_file(&self.busy.path)
+            // A command may have put a file of its own there.
+            match fs::metadata(&self.busy.path)?.ino() == self.inode {
+                true => fs::remove_file(&self.busy.path),
+                false => Ok(()),
+            }
         });
     }
 }
