@@ -85,7 +85,8 @@ class Session:
     def settle(self, standbys: int) -> None:
         """Waits until the daemon has no work of its own under way, and no browser."""
         while True:
-            lines = call(self.connection, "GET", "/metrics").decode().splitlines()
+            reply = call(self.connection, "GET", "/metrics", x_api_key=self.key)
+            lines = reply.decode().splitlines()
             now = dict(line.removeprefix("sandboxd_").rsplit(" ", 1) for line in lines)
             at_rest = sum(int(now[name]) for name in ("ready_slots", "standbys", "sandboxes"))
             if [int(now[it]) for it in ("slots", "standbys", "browsers")] == [at_rest, standbys, 0]:
