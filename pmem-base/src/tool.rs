@@ -21,6 +21,7 @@ pub const TOOLS: &[(&str, &str)] = &[
     ("modprobe", "kmod"),
     ("nft", "nftables"),
     ("setpriv", "util-linux"),
+    ("tar", "tar"),
     ("unshare", "util-linux"),
 ];
 

@@ -119,7 +119,7 @@ impl Daemon {
             launcher: helper::VolumeServer::launcher(data.slots(), log_format),
             is_in_cluster: cluster.is_some(),
             default_folder: data.volumes(),
-            servers_folder: data.path("volume-servers"),
+            servers_folder: data.volume_servers(),
             slots: data.slots(),
             uid: config.first_uid + VOLUME_UID,
         })
@@ -280,6 +280,7 @@ impl Daemon {
         let cancel_builds = move |team: &_| running_builds.cancel(team, None);
         tasks.spawn_until_stopped(scheduler.clone().keep_stopping_teams(cancel_builds));
         tasks.spawn_until_stopped(scheduler.clone().keep_forgetting_ended());
+        tasks.spawn_until_stopped(crate::backup::keep_removing_abandoned(data.backup()));
         tasks.spawn_until_stopped(build_cache.keep_trimming());
         tasks.spawn_until_stopped(volumes.clone().keep_up());
         tasks.spawn_until_stopped(egress.keep_up());

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, bail};
 use sandboxd_store::Store;
 use serde::{Deserialize, Serialize};
 
-const DATABASE: &str = "sandboxd.db";
-const API_KEY: &str = "api-key";
+pub const DATABASE: &str = "sandboxd.db";
+pub const API_KEY: &str = "api-key";
 const OPERATOR_KEY: &str = "operator-key";
 const ENDPOINT: &str = "endpoint.json";
 const FIRST_TEAM: &str = "default";
@@ -101,6 +101,18 @@ impl DataDir {
 
     pub fn volumes(&self) -> PathBuf {
         self.0.join("volumes")
+    }
+
+    pub fn backup(&self) -> PathBuf {
+        self.0.join("backup")
+    }
+
+    pub fn volume_servers(&self) -> PathBuf {
+        self.0.join("volume-servers")
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.0
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -148,6 +148,7 @@ pub fn measure(data: &DataDir, all: &Inventory) -> Result<Vec<Part>> {
             "templates" | "snapshots" | "builds" | "volumes" | "volume-servers" => {
                 "unfinished or about to be deleted"
             }
+            "backup" => "kept for a backup that is under way",
             "cluster" => "indexes for other nodes",
             _ => "the database and keys",
         };

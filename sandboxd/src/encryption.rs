@@ -12,7 +12,7 @@ use crate::config::Config;
 use crate::data_dir::DataDir;
 
 /// A single node makes this in its data folder, unless the config names a file.
-const OWN_FILE: &str = "encryption-key";
+pub const OWN_FILE: &str = "encryption-key";
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// By then, every request that began while this node wrote plain text has ended.
 const LAST_PASS_DELAY: Duration = Duration::from_secs(60);

@@ -27,7 +27,7 @@ impl Identity {
     pub async fn open_store(data: &DataDir, config: &Config) -> Result<(Store, Option<Self>)> {
         let Some(url) = &config.database_url else {
             ensure!(
-                data.has_database() || !data.path(FILE).exists(),
+                data.has_database() || !Self::exists(data),
                 "this data folder is a cluster's node; give it that cluster's database_url"
             );
             return Ok((data.store().await?, None));
@@ -38,6 +38,11 @@ impl Identity {
              node import`, or give the node a new data folder"
         );
         Self::connect(data, config, url).await.map(|(store, it)| (store, Some(it)))
+    }
+
+    /// Whether the folder is that of a cluster's node.
+    pub fn exists(data: &DataDir) -> bool {
+        data.path(FILE).exists()
     }
 
     async fn connect(data: &DataDir, config: &Config, url: &str) -> Result<(Store, Self)> {

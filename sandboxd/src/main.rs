@@ -2,6 +2,7 @@
 //!
 //! This crate reads the config, and wires the other crates together for each command.
 
+mod backup;
 mod commands;
 mod config;
 mod daemon;

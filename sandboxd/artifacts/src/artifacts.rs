@@ -13,6 +13,7 @@ use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
+use crate::CollectionLock;
 use crate::local::LocalArtifacts;
 use crate::name::Name;
 use crate::replication::{Need, OpenSnapshot, Replication};
@@ -126,6 +127,9 @@ impl Artifacts {
         image_idle: Duration,
         also_used: impl Fn() -> Vec<String>,
     ) -> Result<()> {
+        let Some(_pass) = self.begin_pass()? else {
+            return Ok(());
+        };
         let (mut stores, mut result) = (self.local.snapshots.all(), Ok(()));
         while !stores.is_empty() && result.is_ok() {
             result = self.collect_batch(stores.clone(), &also_used).await;
@@ -135,6 +139,12 @@ impl Artifacts {
         let exists = move |id: &str| stores.iter().any(|store| store.has(id));
         spawn_blocking(move || local.tiers.trim_images(image_idle, exists)).await?;
         result
+    }
+
+    /// Returns none while a backup holds garbage collection off.
+    fn begin_pass(&self) -> Result<Option<CollectionLock>> {
+        let lock = CollectionLock::for_pass(&self.local.templates.folder);
+        Ok(lock.context("locking the folder of templates")?)
     }
 
     /// Makes one pass over each store. One that fails holds up no other.
@@ -164,6 +174,9 @@ impl Artifacts {
 
     /// Removes the template folders that nothing needs, and says whether there were any.
     pub async fn collect_templates(&self) -> Result<bool> {
+        let Some(_pass) = self.begin_pass()? else {
+            return Ok(false);
+        };
         let (_alone, local) = (self.local.collecting.lock().await, self.local.clone());
         let mut marked = local.templates.mark_unused()?;
         if marked.is_empty() {
@@ -188,6 +201,9 @@ impl Artifacts {
         loop {
             sleep(unused_for / 8).await;
             for store in self.local.snapshots.all() {
+                let Ok(Some(_pass)) = self.begin_pass() else {
+                    break;
+                };
                 if let Ok(Err(error)) = spawn_blocking(move || store.compress(unused_for)).await {
                     tracing::warn!("{error:#}");
                 }

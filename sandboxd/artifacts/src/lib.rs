@@ -11,6 +11,7 @@
 //! ```
 
 mod artifacts;
+mod collection_lock;
 mod loaded;
 mod local;
 mod name;
@@ -19,6 +20,7 @@ mod snapshot_stores;
 mod template_store;
 
 pub use artifacts::Artifacts;
+pub use collection_lock::CollectionLock;
 pub use loaded::{LoadedTemplate, LoadedTemplates};
 pub use local::LocalArtifacts;
 pub use name::{DEFAULT_TAG, Name, parse_tags};

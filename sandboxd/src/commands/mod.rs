@@ -1,5 +1,6 @@
 //! The operator's commands, one file for each. Those for sandboxes and templates are in `cli`.
 
+mod backup;
 mod df;
 mod doctor;
 mod env;
@@ -7,6 +8,7 @@ mod key;
 mod node;
 mod pool;
 mod prepare;
+mod restore;
 mod rotate;
 mod serve;
 mod team;
@@ -43,6 +45,10 @@ pub enum Cli {
     Team(team::Team),
     /// List and drain a cluster's nodes, or move this daemon's data into one
     Node(node::Node),
+    /// Copy all that this daemon has stored to a new folder, while it runs or not
+    Backup(backup::Backup),
+    /// Fill an empty data folder from a backup
+    Restore(restore::Restore),
     /// Show what takes the data folder's space
     Df(df::Df),
     /// Show what lies in each tier of the memory pool, and what sharing saves
@@ -92,6 +98,8 @@ impl Cli {
             Self::Rotate(rotate) => rotate.run(),
             Self::Team(team) => team.run(),
             Self::Node(node) => node.run(),
+            Self::Backup(backup) => backup.run(),
+            Self::Restore(restore) => restore.run(),
             Self::Df(df) => df.run(),
             Self::Pool(pool) => pool.run(),
             Self::Prepare(prepare) => prepare.run(),

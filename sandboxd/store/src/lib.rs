@@ -3,6 +3,7 @@
 
 mod artifacts;
 pub mod backend;
+mod backup;
 mod ballast;
 mod build_cache;
 mod build_logs;

@@ -17,6 +17,6 @@ mod state;
 
 pub use self::content::Content;
 pub use self::mounts::{Mounts, Plan};
-pub use self::servers::Launcher;
+pub use self::servers::{Launcher, mark_for_recount};
 pub use self::settings::Settings;
 pub use self::state::{Parts, Volumes};

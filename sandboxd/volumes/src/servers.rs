@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -74,6 +75,13 @@ fn key_prefix(HostFolder { path, teams, writable }: &HostFolder) -> String {
     let (path, teams) = (path.as_os_str().as_encoded_bytes(), teams.join(" "));
     let digest = guest_image::digest(&[path, teams.as_bytes(), &[(*writable).into()]]);
     format!("{HOST_PREFIX}{digest}-")
+}
+
+/// Has the next daemon measure a volume anew, as it does if the volume's server has died and left its
+/// socket in `servers_folder`.
+pub fn mark_for_recount(servers_folder: &std::path::Path, volume: &str) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(servers_folder)?;
+    fs::write(servers_folder.join(volume), "")
 }
 
 #[derive(Debug)]
