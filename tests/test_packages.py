@@ -74,8 +74,8 @@ def test_the_deb_serves_with_its_own_config(new_daemon, tmp_path, monkeypatch):
     needed = re.findall(
         r'^    \(".+", "(.+)"\),', (CHECKOUT / "pmem-base/src/tool.rs").read_text(), re.M
     )
-    # Debian always has coreutils.
-    assert {"libc6", "nftables", *needed} - {"coreutils"} <= set(
+    # Debian always has coreutils and tar.
+    assert {"libc6", "nftables", *needed} - {"coreutils", "tar"} <= set(
         re.split("[ ,\n]", run("dpkg-deb", "-f", deb, "Depends"))
     )
     links = [

@@ -17,7 +17,6 @@
 //! A paused sandbox that nobody is using has no task. It rests in its row, and gets a new task when
 //! it is needed.
 
-mod disk_reader;
 mod driver;
 mod handle;
 mod policy;
@@ -26,12 +25,11 @@ mod steps;
 mod task;
 mod thinning;
 
-pub use disk_reader::DiskReader;
 pub use driver::{
     AfterSave, Driver, Observation, RestoreMode, Save, StartSource, Started, StoppedVm, Vm,
 };
 pub use handle::{Connect, DiskCopy, Pause, RollBack, Sandbox};
 pub use registry::{OwnershipGuard, Registry};
 pub use steps::Hold;
-pub use task::{Resources, Services};
+pub use task::{DiskReader, Resources, Services};
 pub use thinning::history_bytes;

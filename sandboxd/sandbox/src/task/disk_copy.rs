@@ -8,8 +8,7 @@ use sandboxd_common::Result;
 use sandboxd_store::Keep;
 use tokio::time::{Instant, sleep_until};
 
-use super::Task;
-use crate::DiskReader;
+use super::{DiskReader, Task};
 use crate::handle::DiskCopy;
 
 /// How long the VM waits for a further request.

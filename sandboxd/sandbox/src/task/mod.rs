@@ -5,6 +5,7 @@
 
 mod backoff;
 mod disk_copy;
+mod disk_reader;
 mod end;
 mod frozen;
 mod history;
@@ -34,6 +35,7 @@ use tracing::Instrument;
 
 use self::backoff::Backoff;
 use self::disk_copy::Reader;
+pub use self::disk_reader::DiskReader;
 use self::frozen::Frozen;
 use self::input::Input;
 use self::kills::{Kill, Kills};

@@ -11,7 +11,7 @@ use sandboxd_common::{Result, Stopwatch};
 use sandboxd_machine::Guest;
 use sandboxd_store::{Network, SandboxRecord};
 
-use crate::Services;
+use super::Services;
 use crate::driver::{RestoreMode, StartSource, Vm};
 
 #[derive(Debug)]
@@ -44,7 +44,7 @@ impl DiskReader {
     }
 
     /// Resolves once its VM is lost. It may be cancelled at any time.
-    pub(crate) async fn lost(&mut self) {
+    pub(super) async fn lost(&mut self) {
         self.vm.watch(&self.record).await;
     }
 }
