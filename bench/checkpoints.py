@@ -14,10 +14,10 @@ from devtools.host import Host
 
 from .client import Session
 from .report import MIB, heading, line
+from .snapshot import PHASES
 
 TIMEOUT = 86400
 STEP = "head -c 4M /dev/urandom > /dev/shm/step"
-PHASES = ["settle", "stop", "devices", "read", "sync"]
 #: What an agent does again and again.
 AGENT = [
     "mkdir -p work; cd work; echo 'def add(a, b): return a + b' >> code.py",
