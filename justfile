@@ -35,10 +35,12 @@ sandboxd *arguments:
 cluster *arguments: build
     @{{ root }} python -m devtools.cluster "$@"
 
-# Put a .deb and the SDK's wheel in dist/
+# Put a .deb, the SDK's wheel, a container image and a Helm chart in dist/
 package: build
     @packaging/deb.sh "$SANDBOXD_BINARY" dist
     @cd sdk-python && hatchling build --target wheel --directory ../dist
+    @{{ root }} python -m devtools.oci_image dist
+    @tar --create --gzip --file dist/sandboxd-chart.tgz --transform 's/^chart/sandboxd/' -C packaging chart
 
 # Run every check
 test: lint unit (parallel "--runtime=container" "-mnot slow") (parallel "--runtime=qemu" "-mnot (slow or any_runtime or slow_on_qemu)") (e2e "--runtime=cloud-hypervisor")

@@ -14,7 +14,7 @@ import stat
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -43,9 +43,14 @@ PIDFD_GETFD = 438
 class Lab(Host):
     is_lab = True
     listen_ip = "0.0.0.0"
+    #: Has copies of the files that it was made with.
+    files = Path("/lab/files")
 
-    def __init__(self, folder: Path, system: Path, with_systemd: bool) -> None:
+    def __init__(
+        self, folder: Path, system: Path, with_systemd: bool, devices: Sequence[str]
+    ) -> None:
         super().__init__(Path("/lab/scratch"))
+        self.devices = devices
         self.folder, self.system, self.with_systemd = folder, system, with_systemd
         self.machine: subprocess.Popen[bytes] | None = None
         ssh_port, *ports = free_ports(1 + FORWARDED_PORTS)
@@ -124,7 +129,8 @@ class Lab(Host):
             *("-smp", "1"),
             # A fifth level of page tables would slow every nested walk.
             *("-cpu", "max,la57=off"),
-            *("-m", f"{MEMORY_GIB + FAR_GIB}G", "-serial", f"file:{folder / 'console'}"),
+            *("-m", f"{MEMORY_GIB + FAR_GIB}G,maxmem=32G,slots=1"),
+            *("-serial", f"file:{folder / 'console'}"),
             *("-object", f"memory-backend-ram,id=near,size={MEMORY_GIB}G"),
             *("-object", f"memory-backend-ram,id=far,size={FAR_GIB}G"),
             *("-numa", "node,memdev=near,cpus=0", "-numa", "node,memdev=far"),
@@ -135,6 +141,7 @@ class Lab(Host):
             *("-drive", f"file={folder / 'disk.raw'},format=raw,if=virtio,cache=unsafe"),
             *("-netdev", f"user,id=net,restrict=on{network}"),
             *("-device", "virtio-net-pci,netdev=net,romfile="),
+            *self.devices,
         ]
 
     def take_program(self, path: Path) -> Path:
@@ -147,8 +154,15 @@ class Lab(Host):
         return [*self.ssh, script]
 
     def share_port(self, port: int) -> None:
-        forward = ["-Oforward", f"-R{port}:127.0.0.1:{port}"]
-        subprocess.run([self.ssh[0], *forward, *self.ssh[1:]], check=True, capture_output=True)
+        self._tunnel(f"-R{port}:127.0.0.1:{port}")
+
+    def forward(self, port: int, address: str) -> None:
+        """Makes a port of our loopback lead to an address that the lab host reaches."""
+        self._tunnel(f"-L127.0.0.1:{port}:{address}")
+
+    def _tunnel(self, flag: str) -> None:
+        command = [self.ssh[0], "-Oforward", flag, *self.ssh[1:]]
+        subprocess.run(command, check=True, capture_output=True)
 
     def tier(self, kind: str) -> dict[str, object]:
         """The settings for a tier of the pool, of any kind."""
@@ -175,12 +189,15 @@ def host_for(runtime: str, force_lab: bool = False) -> AbstractContextManager[Ho
 
 
 @contextmanager
-def lab_host(with_systemd: bool = False) -> Iterator[Lab]:
-    """With systemd it is a fresh server, which has neither sandboxd nor a hypervisor on PATH."""
+def lab_host(
+    with_systemd: bool = False, files: Sequence[Path] = (), devices: Sequence[str] = ()
+) -> Iterator[Lab]:
+    """With systemd it is a fresh server, which has neither sandboxd nor a hypervisor on PATH.
+    `devices` are more options for its QEMU."""
     system = build_system()
     with TemporaryDirectory(prefix="lab-run-", dir=IMAGE_CACHE) as name:
-        build_disks(Path(name), system)
-        lab = Lab(Path(name), system, with_systemd)
+        build_disks(Path(name), system, files)
+        lab = Lab(Path(name), system, with_systemd, devices)
         try:
             lab.boot()
             yield lab
@@ -220,18 +237,20 @@ def build_system() -> Path:
         built.mkdir()
         for file in ("vmlinuz", "initrd.img"):
             shutil.copy(tree / file, built / file)
-        make_ext4(tree, built / "root.raw", "2G")
+        make_ext4(tree, built / "root.raw", "3G")
         built.rename(system)
     return system
 
 
-def build_disks(folder: Path, system: Path) -> None:
+def build_disks(folder: Path, system: Path, files: Sequence[Path]) -> None:
     """An overlay on the system, and a disk with today's programs and the cached images."""
     overlay = ["-f", "qcow2", "-F", "raw", "-b", system / "root.raw", folder / "root.qcow2"]
     subprocess.run(["qemu-img", "create", "-q", *map(str, overlay)], check=True)
     disk = folder / "disk"
-    for name in ("bin", "cache", "scratch"):
+    for name in ("bin", "cache", "files", "scratch"):
         (disk / name).mkdir(parents=True)
+    for file in files:
+        shutil.copy(file, disk / "files")
     shutil.copy(RECIPE / "init", disk)
     for program in filter(None, [str(BINARY), shutil.which("cloud-hypervisor")]):
         shutil.copy(program, disk / "bin")
