@@ -28,6 +28,7 @@ mod quiesce;
 mod reactor;
 mod server;
 mod users;
+mod virtio_pci;
 mod volumes;
 mod write_cache;
 

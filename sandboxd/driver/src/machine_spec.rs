@@ -64,6 +64,9 @@ pub async fn describe(
         state: State::Off,
         ..templates.machine_spec(template)?
     };
+    let maps_template =
+        remote_memory.is_none() && matches!(mode, RestoreMode::Private | RestoreMode::Shared);
+    let loaded = loaded.filter(|_| maps_template);
     let below = loaded.map(|loaded| templates.extents_of(&loaded, &spec)).transpose()?.flatten();
     let host = host.clone();
     let add_memory = move || {
