@@ -16,6 +16,16 @@ pub const PMEM_ALIGNMENT: u64 = 2 << 20;
 /// tree: equal trees give equal bytes. `height` is the image's index among a template's layers. It
 /// goes into the UUID, by which overlayfs tells layers apart.
 pub fn build_base(tree: &Path, image: &Path, newest: u64, height: usize) -> Result<()> {
+    write_erofs(tree, image, newest, height)?;
+    let pad = || {
+        let file = File::options().write(true).open(image)?;
+        file.set_len(file.metadata()?.len().next_multiple_of(PMEM_ALIGNMENT))
+    };
+    pad().with_context(|| format!("padding {}", image.display()))
+}
+
+/// Like [`build_base`], but with no padding, so `image` may be a block device.
+pub fn write_erofs(tree: &Path, image: &Path, newest: u64, height: usize) -> Result<()> {
     let mut mkfs = tool::command("mkfs.erofs")?;
     mkfs.env("SOURCE_DATE_EPOCH", newest.to_string())
         // By default a file's last block is packed beside its inode, and such a file silently
@@ -24,13 +34,7 @@ pub fn build_base(tree: &Path, image: &Path, newest: u64, height: usize) -> Resu
         .args(["-U", &format!("73616e64-626f-4864-a261-7365{height:08x}")])
         .arg("--quiet")
         .args([std::path::absolute(image)?, std::path::absolute(tree)?]);
-    tool::run("packing the base", mkfs)?;
-
-    let pad = || {
-        let file = File::options().write(true).open(image)?;
-        file.set_len(file.metadata()?.len().next_multiple_of(PMEM_ALIGNMENT))
-    };
-    pad().with_context(|| format!("padding {}", image.display()))
+    tool::run("packing the base", mkfs).map(drop)
 }
 
 #[cfg(test)]

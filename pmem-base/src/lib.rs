@@ -7,5 +7,5 @@ pub mod qcow2;
 pub mod sparse;
 pub mod tool;
 
-pub use erofs::{PMEM_ALIGNMENT, build_base};
+pub use erofs::{PMEM_ALIGNMENT, build_base, write_erofs};
 pub use ext4::{Growth, create_disk};

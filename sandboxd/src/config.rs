@@ -20,6 +20,8 @@ use crate::data_dir::DataDir;
 use crate::{otlp, tls};
 
 const USUAL_FILE: &str = "/etc/sandboxd/config.toml";
+/// Lets nodes share one file of settings.
+const ADVERTISE_VARIABLE: &str = "SANDBOXD_ADVERTISE";
 /// Leaves room above it for a uid for each slot and each browser.
 const MAX_FIRST_UID: u32 = 2_140_000_000;
 /// A node's pager runs as `first_uid` plus this.
@@ -71,6 +73,8 @@ pub struct Config {
     pub first_uid: u32,
     /// With `s3.bucket`, this makes the daemon a node of a cluster.
     pub database_url: Option<String>,
+    /// Has the URL in its place, for those who keep passwords apart.
+    database_url_file: Option<PathBuf>,
     /// A single node makes one in its data folder if this is none.
     pub encryption_key_file: Option<PathBuf>,
     pub s3: S3Settings,
@@ -106,6 +110,7 @@ impl Default for Config {
             // Above the ranges that systemd and subordinate ids use.
             first_uid: 1_900_000_000,
             database_url: None,
+            database_url_file: None,
             encryption_key_file: None,
             s3: S3Settings::default(),
             cluster: sandboxd_cluster::Settings::default(),
@@ -183,7 +188,19 @@ impl HostOptions {
 
 impl Config {
     fn parse(text: &str) -> Result<Self> {
-        let config: Self = toml::from_str(text).map_err(|error| explain(text, &error))?;
+        let mut config: Self = toml::from_str(text).map_err(|error| explain(text, &error))?;
+        if let Some(path) = &config.database_url_file {
+            ensure!(
+                config.database_url.is_none(),
+                "give database_url or database_url_file, not both"
+            );
+            let url = std::fs::read_to_string(path)
+                .with_context(|| format!("reading {} (database_url_file)", path.display()))?;
+            config.database_url = Some(url.trim_start_matches('\u{feff}').trim().into());
+        }
+        if let (Some(_), Ok(address)) = (&config.database_url, std::env::var(ADVERTISE_VARIABLE)) {
+            config.cluster.advertise = Some(address);
+        }
         config.base.check()?;
         config.limits.check()?;
         config.pause.check(&config.start)?;
@@ -342,6 +359,6 @@ mod tests {
         };
         let defaults = format!("{:?}", Config::default());
         assert_eq!(with(|line| !line.contains("default:")), defaults);
-        assert_ne!(with(|_| true), defaults);
+        assert_ne!(with(|line| !line.contains("database_url_file")), defaults);
     }
 }

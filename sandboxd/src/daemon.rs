@@ -9,7 +9,7 @@ use browser_pool::{BrowserPool, JailRuntime};
 use sandboxd_admission::{Admission, Folders};
 use sandboxd_artifacts::{Artifacts, LocalArtifacts, Replication};
 use sandboxd_builder::{BuildCache, BuildTools, Builds, Images};
-use sandboxd_cluster::{Cluster, Node, NodeParts, Replicator};
+use sandboxd_cluster::{BuildCount, Cluster, Node, NodeParts, Replicator};
 use sandboxd_common::{Membership, Metrics, Standalone, Stop, Tasks, seconds};
 use sandboxd_converter::Converter;
 use sandboxd_driver::{BrowserVms, Host, Networks, Sampler, VmDriver, wanted_slots};
@@ -229,7 +229,7 @@ impl Daemon {
             admission: admission.clone(),
             artifacts: artifacts.clone(),
             driver: driver.clone(),
-            membership,
+            membership: membership.clone(),
             events: events.clone(),
             metrics: metrics.clone(),
             tasks: tasks.clone(),
@@ -251,16 +251,19 @@ impl Daemon {
         let mut adopted = driver.adopt(found, &records).await;
         let lost = scheduler.recover(records, &mut adopted);
         let node = cluster.zip(replicator).map(|(cluster, replicator)| {
+            let (builds, earlier) = (builds.clone(), launcher.earlier_runtimes.iter());
             let parts = NodeParts {
                 cluster,
                 replicator,
                 store: store.clone(),
                 sandboxes: sandboxes.clone(),
                 scheduler: scheduler.clone(),
-                builds: builds.clone(),
+                builds: BuildCount(Box::new(move || builds.count())),
                 admission: admission.clone(),
                 artifacts: artifacts.clone(),
-                launcher,
+                hypervisor: launcher.hypervisor().clone(),
+                earlier_hypervisors: earlier.map(|it| it.hypervisor().clone()).collect(),
+                start_timeout: launcher.timeout,
                 tasks: tasks.clone(),
             };
             let disks = adopted.into_iter().filter_map(|(id, left)| Some((id, left.stopped?)));
@@ -286,7 +289,7 @@ impl Daemon {
         tasks.spawn_until_stopped(egress.keep_up());
         tasks.spawn_until_stopped(networks.keep_fresh());
         tasks.spawn_until_stopped(sampler.keep_sampling());
-        tasks.spawn_until_stopped(events.clone().keep_writing());
+        tasks.spawn_until_stopped(events.clone().keep_writing(membership));
         tasks.spawn_until_stopped(webhooks.keep_sending(tasks.clone()));
         Ok(Self {
             events,

@@ -14,7 +14,7 @@ pub const DATABASE: &str = "sandboxd.db";
 pub const API_KEY: &str = "api-key";
 const OPERATOR_KEY: &str = "operator-key";
 const ENDPOINT: &str = "endpoint.json";
-const FIRST_TEAM: &str = "default";
+pub const FIRST_TEAM: &str = "default";
 /// A daemon that was just killed may have a child that still shares its lock.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 

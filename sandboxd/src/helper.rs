@@ -40,9 +40,8 @@ pub struct Pager {
     uid: u32,
     #[arg(value_enum)]
     log_format: LogFormat,
-    folder: PathBuf,
-    slots: PathBuf,
-    shared_pool: Option<PathBuf>,
+    /// [`sandboxd_cluster::PagerOptions`], as JSON.
+    options: String,
 }
 
 #[derive(Debug, clap::Args)]
@@ -103,7 +102,7 @@ impl Pager {
 
     pub fn run(self) -> Result<()> {
         self.log_format.install();
-        sandboxd_cluster::run_pager(self.uid, &self.folder, &self.slots, self.shared_pool)
+        sandboxd_cluster::run_pager(self.uid, &serde_json::from_str(&self.options)?)
     }
 }
 

@@ -57,7 +57,7 @@ impl Identity {
         };
         check_name("a node", &name).context("cluster.name")?;
         let store = Store::connect(url, &name).await?;
-        let cluster_id = store.agree_on("cluster", &random_hex::<8>()).await?;
+        let cluster_id = cluster_id(&store).await?;
         let Some(known) = known else {
             let new = Self { format: FORMAT, name, folder_id: random_hex::<16>(), cluster_id };
             return data.write(FILE, &serde_json::to_vec(&new)?).map(|()| (store, new));
@@ -86,6 +86,11 @@ impl Identity {
         );
         Ok(Some(serde_json::from_value(json)?))
     }
+}
+
+/// A database gets one when it is first asked.
+pub async fn cluster_id(store: &Store) -> Result<String> {
+    Ok(store.agree_on("cluster", &random_hex::<8>()).await?)
 }
 
 /// Moves a claimed folder's database into the cluster's. After a failure, it may be run again.

@@ -2,6 +2,7 @@
 //! team may store, and how much memory and disk must stay free. A limit refuses at once. Only a
 //! burst of starts or saves waits, in queues that serve teams in turn.
 
+mod claims;
 mod disk_usage;
 mod fair_queue;
 mod ledger;
@@ -16,7 +17,6 @@ mod storage;
 mod turns;
 mod variants;
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -26,9 +26,10 @@ use guest_protocol::Meminfo;
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 use sandboxd_common::{Error, Limits, Membership, Metrics, Result, Tasks, seconds};
-use sandboxd_store::{Quota, Running, SandboxRecord, Store, TeamId, now};
+use sandboxd_store::{Claim, Quota, Running, SandboxRecord, Store, TeamId, now};
 use tokio::time::Instant;
 
+use self::claims::{Claims, HeldClaim};
 pub use self::disk_usage::DiskUsage;
 pub use self::ledger::Size;
 use self::ledger::{Capacity, Full, Ledger};
@@ -54,6 +55,7 @@ pub struct Admission {
     storage: Arc<Storage>,
     memory: Mutex<MemoryState>,
     own_quotas: OwnQuotas,
+    claims: Arc<Claims>,
     variant_claims: VariantClaims,
     starting: Turns,
     saving: Turns,
@@ -70,9 +72,15 @@ pub struct Reservation {
     ledger: Arc<Mutex<Ledger>>,
     team: TeamId,
     size: Size,
+    claim: Option<HeldClaim>,
 }
 
 impl Reservation {
+    /// Says that the sandbox's row now shows it as running.
+    pub fn mark_recorded(&mut self) {
+        self.claim.take().iter_mut().for_each(|claim| claim.is_recorded = true);
+    }
+
     pub fn size(&self) -> Size {
         self.size
     }
@@ -111,6 +119,7 @@ impl Admission {
             storage: storage.into(),
             memory: MemoryState { total_bytes, available_bytes, ..MemoryState::default() }.into(),
             own_quotas: OwnQuotas::default(),
+            claims: Claims::new(),
             variant_claims: VariantClaims::default(),
             starting: Turns::new(limits.concurrent_starts.get(), limits.queued_starts),
             saving: Turns::new(limits.concurrent_starts.get(), usize::MAX),
@@ -126,54 +135,73 @@ impl Admission {
     }
 
     /// Reserves room for a sandbox that is about to be created.
-    pub async fn admit_new(&self, team: &TeamId, size: Size) -> Result<Reservation> {
-        let free = self.free_disk_bytes()?;
-        self.check_storage_for_sandbox(team, free)?;
-        self.admit_with(team, size, None, free).await
+    pub async fn admit_new(&self, team: &TeamId, id: &str, size: Size) -> Result<Reservation> {
+        self.check_storage_for_sandbox(team, self.free_disk_bytes()?)?;
+        self.admit(team, Some(id), size).await
     }
 
-    /// Reserves room for a sandbox that is about to resume, whatever its team stores. Quotas count
-    /// the whole cluster, but nodes don't wait for each other, so starts that overlap may pass one.
-    pub async fn admit(&self, team: &TeamId, size: Size) -> Result<Reservation> {
-        self.admit_with(team, size, None, self.free_disk_bytes()?).await
+    /// Reserves room for a VM, whatever its team stores. `id` is the sandbox that will run in it.
+    pub async fn admit(&self, team: &TeamId, id: Option<&str>, size: Size) -> Result<Reservation> {
+        self.refuse_while_draining()?;
+        self.claim(self.reserve_here(team, size, None)?, id).await
     }
 
     /// Reserves room for a sandbox in another size, as if `old` had been dropped already.
-    pub async fn admit_instead(&self, old: &Reservation, size: Size) -> Result<Reservation> {
-        self.admit_with(&old.team, size, Some(old.size), self.free_disk_bytes()?).await
-    }
-
-    async fn admit_with(
+    pub async fn admit_instead(
         &self,
-        team: &TeamId,
+        old: &Reservation,
+        id: &str,
         size: Size,
-        replaced: Option<Size>,
-        free_disk: u64,
     ) -> Result<Reservation> {
-        if self.membership.is_draining() {
-            return Err(Error::Busy(format!("the node {} is draining", self.store.node())));
-        }
-        let elsewhere = self.running_elsewhere(Some(team)).await?.remove(team);
-        self.reserve_beside(team, size, replaced, elsewhere.unwrap_or_default(), free_disk)
+        self.refuse_while_draining()?;
+        self.claim(self.reserve_here(&old.team, size, Some(old.size))?, Some(id)).await
     }
 
-    /// Reserves room for a VM by this node's own limits, whatever other nodes run.
-    pub fn reserve(&self, team: &TeamId, size: Size) -> Result<Reservation> {
+    /// Reserves room for a VM that builds a template. It works on a node that is draining too.
+    pub async fn reserve(&self, team: &TeamId, size: Size) -> Result<Reservation> {
         self.check_memory()?;
-        self.reserve_beside(team, size, None, Running::default(), self.free_disk_bytes()?)
+        self.claim(self.reserve_here(team, size, None)?, None).await
     }
 
-    fn reserve_beside(
+    /// Whether this node has room for a VM, whatever other nodes run.
+    pub fn has_room(&self, team: &TeamId, size: Size) -> bool {
+        self.check_memory().is_ok() && self.reserve_here(team, size, None).is_ok()
+    }
+
+    fn refuse_while_draining(&self) -> Result<()> {
+        match self.membership.is_draining() {
+            true => Err(Error::Busy(format!("the node {} is draining", self.store.node()))),
+            false => Ok(()),
+        }
+    }
+
+    /// In a cluster, counts a reservation against its team's quotas.
+    async fn claim(&self, mut reserved: Reservation, sandbox: Option<&str>) -> Result<Reservation> {
+        if !self.membership.has_peers() {
+            return Ok(reserved);
+        }
+        // It is held first, so that it is released even if no answer comes.
+        let number = reserved.claim.insert(self.claims.hold()).number;
+        let (team, size @ Size { cpus, memory_mib }) = (&reserved.team, reserved.size);
+        let claim = Claim { number, team, sandbox, cpus, memory_mib };
+        match self.store.claim(claim, self.allowed(team)).await? {
+            None => Ok(reserved),
+            Some(refusal) => Err(self.team_is_full(team, refusal.quota, size, refusal.used)),
+        }
+    }
+
+    fn reserve_here(
         &self,
         team: &TeamId,
         size: Size,
         replaced: Option<Size>,
-        elsewhere: Running,
-        free_disk: u64,
     ) -> Result<Reservation> {
-        let limits = &self.limits;
+        let (limits, free_disk) = (&self.limits, self.free_disk_bytes()?);
         self.check_reserve(free_disk)?;
-        let allowed = self.allowed_here(team, elsewhere);
+        let allowed = match self.membership.has_peers() {
+            true => Running { sandboxes: u64::MAX, cpus: u64::MAX, memory_mib: u64::MAX },
+            false => self.allowed(team),
+        };
         let memory_mib = self.memory_capacity_mib(free_disk);
         let mut ledger = self.ledger.lock();
         ledger.capacity.memory_mib = memory_mib;
@@ -182,9 +210,7 @@ impl Admission {
         replaced.inspect(|&old| ledger.add(team, old));
         match admitted {
             Ok(()) => Ok(self.reservation(team, size)),
-            Err(Full::Team(quota)) => {
-                Err(self.team_is_full(team, quota, size, [ledger.of(team), elsewhere]))
-            }
+            Err(Full::Team(quota)) => Err(self.team_is_full(team, quota, size, ledger.of(team))),
             Err(Full::Node) => Err(self.busy(
                 "sandboxes",
                 &format!("this node already runs {} sandboxes", limits.sandboxes),
@@ -272,27 +298,18 @@ impl Admission {
         load.try_into().unwrap_or(u32::MAX)
     }
 
-    async fn running_elsewhere(&self, team: Option<&TeamId>) -> Result<HashMap<TeamId, Running>> {
-        match self.membership.has_peers() {
-            true => Ok(self.store.running_elsewhere(team).await?),
-            false => Ok(HashMap::new()),
-        }
-    }
-
     fn reservation(&self, team: &TeamId, size: Size) -> Reservation {
-        Reservation { ledger: self.ledger.clone(), team: team.clone(), size }
+        Reservation { ledger: self.ledger.clone(), team: team.clone(), size, claim: None }
     }
 
-    fn team_is_full(&self, team: &TeamId, quota: Quota, size: Size, used: [Running; 2]) -> Error {
-        let sum = |of: fn(Running) -> u64| used.map(of).iter().sum::<u64>();
+    fn team_is_full(&self, team: &TeamId, quota: Quota, size: Size, used: Running) -> Error {
         let state = match quota {
-            Quota::Cpus => format!("uses {} vCPUs and asks for {}", sum(|it| it.cpus), size.cpus),
+            Quota::Cpus => format!("uses {} vCPUs and asks for {}", used.cpus, size.cpus),
             Quota::Memory => format!(
                 "uses {} MiB of memory and asks for {} MiB",
-                sum(|it| it.memory_mib),
-                size.memory_mib
+                used.memory_mib, size.memory_mib
             ),
-            _ => format!("already runs {} sandboxes", sum(|it| it.sandboxes)),
+            _ => format!("already runs {} sandboxes", used.sandboxes),
         };
         // Harbor waits and tries again only if it finds E2B's words.
         let advice = "that is its maximum number of concurrent sandboxes, so kill or pause one, or \

@@ -32,15 +32,13 @@ impl Admission {
         self.own_quotas.by_team.lock().get(team)?.get(&quota).copied()
     }
 
-    /// What the team may run on this node, given what it runs `elsewhere`.
-    pub(crate) fn allowed_here(&self, team: &TeamId, elsewhere: Running) -> Running {
-        let left = |quota, used| {
-            self.quota(team, quota).map_or(u64::MAX, |most| u64::from(most).saturating_sub(used))
-        };
+    /// The most that the team may run.
+    pub(crate) fn allowed(&self, team: &TeamId) -> Running {
+        let most = |quota| self.quota(team, quota).map_or(u64::MAX, u64::from);
         Running {
-            sandboxes: left(Quota::Sandboxes, elsewhere.sandboxes),
-            cpus: left(Quota::Cpus, elsewhere.cpus),
-            memory_mib: left(Quota::Memory, elsewhere.memory_mib),
+            sandboxes: most(Quota::Sandboxes),
+            cpus: most(Quota::Cpus),
+            memory_mib: most(Quota::Memory),
         }
     }
 

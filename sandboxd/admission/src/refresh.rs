@@ -5,17 +5,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandboxd_common::Result;
-use sandboxd_store::{SnapshotCount, TeamId};
+use sandboxd_common::{Result, rest_after_scan};
+use sandboxd_store::{SnapshotCount, StoredElsewhere, TeamId};
 use tokio::time::{Instant, sleep};
 
 use crate::Admission;
 use crate::measure::Folders;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// The query about the bucket reads a row for each snapshot, so it gets this part of the time.
-const BUCKET_GETS_ONE_IN: u32 = 200;
-const LONGEST_BUCKET_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Admission {
     /// Reads the quotas and the last counts of stored bytes, and keeps both fresh from then on.
@@ -26,6 +23,9 @@ impl Admission {
         }
         self.tasks.spawn_until_stopped(self.clone().keep_measuring(folders));
         self.tasks.spawn_until_stopped(self.clone().keep_refreshing());
+        if self.membership.has_peers() {
+            self.tasks.spawn_until_stopped(self.claims.clone().keep_releasing(self.store.clone()));
+        }
         Ok(())
     }
 
@@ -62,15 +62,19 @@ impl Admission {
     }
 
     async fn read_storage(&self, bucket_due: &mut Instant) -> Result<()> {
-        let stored = self.store.stored_on_other_nodes().await?;
-        self.storage.space.lock().set_for_all(stored, |it| &mut it.on_other_nodes);
         let began = Instant::now();
-        if began >= *bucket_due {
-            let stored = self.store.stored_in_bucket_alone().await?;
-            self.storage.space.lock().set_for_all(stored, |it| &mut it.in_bucket_alone);
-            *bucket_due =
-                began + (began.elapsed() * BUCKET_GETS_ONE_IN).min(LONGEST_BUCKET_INTERVAL);
+        if began >= *bucket_due && self.membership.is_leader() {
+            let counted = self.store.count_bucket().await;
+            *bucket_due = began + rest_after_scan(began.elapsed());
+            counted?;
         }
+        let stored = self.store.stored_elsewhere().await?;
+        let each = |of: fn(&StoredElsewhere) -> u64| {
+            stored.iter().map(|(team, stored)| (team.clone(), of(stored))).collect()
+        };
+        let mut space = self.storage.space.lock();
+        space.set_for_all(each(|it| it.on_nodes), |it| &mut it.on_other_nodes);
+        space.set_for_all(each(|it| it.in_bucket), |it| &mut it.in_bucket_alone);
         Ok(())
     }
 }

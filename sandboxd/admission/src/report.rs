@@ -22,7 +22,8 @@ pub struct QuotaUse {
 
 /// What only the database knows of teams' use.
 struct Recorded {
-    elsewhere: HashMap<TeamId, Running>,
+    /// None outside a cluster.
+    running: Option<HashMap<TeamId, Running>>,
     variants: HashMap<TeamId, Vec<String>>,
 }
 
@@ -36,6 +37,7 @@ impl Admission {
 
     /// While the database gives no answer, the gauges of quotas keep their values.
     pub async fn update_gauges(&self) {
+        self.metrics.load.set(f64::from(self.load_percent()) / 100.0);
         set_gauge(&self.metrics.queued_starts, self.starting.waiting());
         set_gauge(&self.metrics.queued_saves, self.saving.waiting());
         {
@@ -60,16 +62,22 @@ impl Admission {
 
     async fn recorded(&self, team: Option<&TeamId>) -> Result<Recorded> {
         let variants = self.store.variants_in_use(team).await?;
-        Ok(Recorded { elsewhere: self.running_elsewhere(team).await?, variants })
+        let running = match self.membership.has_peers() {
+            true => Some(self.store.running_in_cluster(team).await?),
+            false => None,
+        };
+        Ok(Recorded { running, variants })
     }
 
     fn quota_use(&self, team: &TeamId, quota: Quota, recorded: &Recorded) -> QuotaUse {
-        let here = self.ledger.lock().of(team);
-        let elsewhere = recorded.elsewhere.get(team).copied().unwrap_or_default();
+        let running = match &recorded.running {
+            Some(by_team) => by_team.get(team).copied().unwrap_or_default(),
+            None => self.ledger.lock().of(team),
+        };
         let used = match quota {
-            Quota::Sandboxes => here.sandboxes + elsewhere.sandboxes,
-            Quota::Cpus => here.cpus + elsewhere.cpus,
-            Quota::Memory => here.memory_mib + elsewhere.memory_mib,
+            Quota::Sandboxes => running.sandboxes,
+            Quota::Cpus => running.cpus,
+            Quota::Memory => running.memory_mib,
             Quota::Variants => recorded.variants.get(team).map_or(0, Vec::len) as u64,
             Quota::Storage => {
                 let used = self.storage.space.lock().of(team).everywhere();

@@ -12,3 +12,10 @@ pub struct TeamFilter {
     /// Only the teams that have a sandbox whose id starts like this.
     pub sandbox: Option<String>,
 }
+
+/// Has the daemon fill its folder for exports with a template or a snapshot, or take one from there.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Transfer {
+    /// An import needs none, and then takes the name that was exported.
+    pub name: Option<String>,
+}

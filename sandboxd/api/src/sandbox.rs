@@ -141,6 +141,10 @@ pub struct Identity {
 pub struct Access {
     /// Its ports are at `<port>-<id>.<domain>`.
     pub domain: String,
+    /// In a cluster, where its node can be reached with no second hop. It takes the same requests as
+    /// the API's URL, which a client falls back to.
+    #[serde(rename = "nodeURL", default, skip_serializing_if = "Option::is_none")]
+    pub node_url: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub envd_access_token: Option<String>,
     /// Null if its ports are public.

@@ -161,15 +161,21 @@ impl Artifacts {
         for some in ids.chunks(IDS_PER_QUERY) {
             used.extend(self.store.snapshots_in_use(some).await?);
         }
-        if used.len() < ids.len() {
-            used.extend(self.replication.retained().await?);
+        let mut unused = Vec::from_iter(ids.into_iter().filter(|id| !used.contains(id)));
+        if !unused.is_empty() {
+            for some in unused.chunks(IDS_PER_QUERY) {
+                used.extend(self.replication.retained(some).await?);
+            }
             used.extend(also_used());
+            unused.retain(|id| !used.contains(id));
         }
         let remove = move |(ids, store): (io::Result<Vec<_>>, Arc<SnapshotStore>)| {
             store.remove(&Vec::from_iter(ids?.into_iter().filter(|id| !used.contains(id))))
         };
         let remove_all = move || marked.into_iter().map(remove).fold(Ok(()), io::Result::and);
-        Ok(spawn_blocking(remove_all).await?.context("removing snapshots")?)
+        let removed = spawn_blocking(remove_all).await?;
+        self.replication.removed(&unused);
+        Ok(removed.context("removing snapshots")?)
     }
 
     /// Removes the template folders that nothing needs, and says whether there were any.
@@ -184,16 +190,18 @@ impl Artifacts {
         }
         let captured = self.store.captured_templates().await?;
         let mut used: HashSet<_> = captured.into_iter().map(|row| row.build_id).collect();
-        used.extend(self.store.tagged_folders().await?);
+        used.extend(self.store.tagged_among(&marked).await?);
         used.extend(self.store.builds_needed().await?);
-        used.extend(self.replication.retained().await?);
+        used.extend(self.replication.retained(&marked).await?);
         marked.retain(|id| !used.contains(id));
         if marked.is_empty() {
             return Ok(false);
         }
-        spawn_blocking(move || marked.iter().try_for_each(|id| local.templates.remove(id)))
-            .await??;
-        Ok(true)
+        let ids = marked.clone();
+        let remove = move || ids.iter().try_for_each(|id| local.templates.remove(id));
+        let removed = spawn_blocking(remove).await?;
+        self.replication.removed(&marked);
+        removed.map(|()| true)
     }
 
     /// Compresses the snapshots' pages that nobody has read for `unused_for`. It never returns.

@@ -78,10 +78,13 @@ pub trait Replication: std::fmt::Debug + Send + Sync {
     /// Says that a row has come to refer to an artifact, which may now belong in the bucket.
     fn references_changed(&self) {}
 
-    /// The artifacts that this node must keep for other nodes, or keeps as a cache.
-    async fn retained(&self) -> Result<Vec<String>> {
+    /// Of these artifacts, those that this node must keep for other nodes, or keeps as a cache.
+    async fn retained(&self, _among: &[String]) -> Result<Vec<String>> {
         Ok(Vec::new())
     }
+
+    /// Says that garbage collection may have removed these artifacts.
+    fn removed(&self, _ids: &[String]) {}
 
     /// The copy of a template's file in the memory pool that the nodes share, if there is one.
     fn shared_copy(&self, _original: &Path) -> Option<PathBuf> {

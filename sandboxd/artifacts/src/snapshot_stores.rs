@@ -71,7 +71,7 @@ impl SnapshotStores {
         Ok(spawn_blocking(list).await?.context("listing the snapshots")?)
     }
 
-    pub(crate) fn existing(&self, team: &TeamId) -> Option<Arc<SnapshotStore>> {
+    pub fn existing(&self, team: &TeamId) -> Option<Arc<SnapshotStore>> {
         self.by_team.lock().get(team).cloned()
     }
 

@@ -5,7 +5,7 @@ use std::fs::File;
 use reqwest::{Body, Method, header};
 use sandboxd_api::{
     AcceptedBuild, BuildLogFilter, BuildPlan, BuildProgress, NewBuild, Snapshot, SnapshotFilter,
-    Template, UploadLink,
+    Template, Transfer, UploadLink,
 };
 use tokio_util::io::ReaderStream;
 
@@ -39,6 +39,16 @@ impl Client {
     /// Does what the first create from the template would wait for.
     pub async fn prepare_template(&self, name: &str) -> Result<()> {
         send(self.request(Method::POST, &["sandboxd", "v1", "templates", name, "prepare"])).await
+    }
+
+    /// For the operator, whose key must name a team. It returns the whole name.
+    pub async fn export(&self, name: &str) -> Result<String> {
+        self.post(&["sandboxd", "v1", "exports"], &Transfer { name: Some(name.into()) }).await
+    }
+
+    /// Likewise.
+    pub async fn import(&self, name: Option<String>) -> Result<String> {
+        self.post(&["sandboxd", "v1", "imports"], &Transfer { name }).await
     }
 
     /// Returns once a create from the image would not wait.

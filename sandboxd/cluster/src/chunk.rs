@@ -120,14 +120,25 @@ pub fn blocks_of(bytes: Range<u64>) -> impl Iterator<Item = (u64, Blocks)> {
 
 /// Makes a piece with those of the `wanted` blocks that hold data.
 pub fn cut(file: &File, number: u64, table: &Table, wanted: Blocks) -> io::Result<Vec<u8>> {
+    cut_with(number, table, wanted, |offsets, room| {
+        let mut blocks = offsets.iter().zip(room.chunks_mut(BLOCK_BYTES));
+        blocks.try_for_each(|(&offset, room)| read_padded(file, room, offset))
+    })
+}
+
+/// `read` gets the blocks' offsets in the file, and zeros to overwrite with those blocks.
+pub fn cut_with<E>(
+    number: u64,
+    table: &Table,
+    wanted: Blocks,
+    read: impl FnOnce(&[u64], &mut [u8]) -> Result<(), E>,
+) -> Result<Vec<u8>, E> {
     let blocks = wanted & with_data(table);
+    let offsets = Vec::from_iter(each_of(blocks).map(|it| number * CHUNK + it as u64 * BLOCK));
     let mut piece = [table, &blocks.to_le_bytes()[..]].concat();
     let start = piece.len();
-    piece.resize(start + blocks.count_ones() as usize * BLOCK_BYTES, 0);
-    for (block, room) in each_of(blocks).zip(piece[start..].chunks_mut(BLOCK_BYTES)) {
-        read_padded(file, room, number * CHUNK + block as u64 * BLOCK)?;
-    }
-    Ok(piece)
+    piece.resize(start + offsets.len() * BLOCK_BYTES, 0);
+    read(&offsets, &mut piece[start..]).map(|()| piece)
 }
 
 /// A piece that has been checked.

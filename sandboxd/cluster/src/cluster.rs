@@ -7,9 +7,10 @@ use anyhow::{Context, Result};
 use sandboxd_snapshot::Hypervisor;
 use sandboxd_store::{Candidate, Store, random_hex};
 
+use crate::device::SharedDevice;
 use crate::exchange::ArtifactExchange;
 use crate::members::Members;
-use crate::pager::{Launcher, Pager};
+use crate::pager::{Launcher, Pager, PagerOptions};
 use crate::peers::Peers;
 use crate::settings::{S3Settings, Settings};
 use crate::{bucket, pager, peers};
@@ -65,19 +66,24 @@ impl Cluster {
             cluster_id: cluster_id.clone(),
             key,
         };
-        let pager = Arc::new(Pager::new(
-            folder.clone(),
-            shared.as_ref().map(|it| it.join(pager::FILE_STORE)),
-            &slots,
-            pager,
-            setup,
-        ));
+        let mounts = folder.join(pager::DEVICE_MOUNTS);
+        let open = |path| SharedDevice::open(path, mounts, &cluster_id, store.clone());
+        let device = settings.shared_device.as_deref().map(open).transpose()?.flatten();
+        let options = PagerOptions {
+            folder: folder.clone(),
+            slots: slots.clone(),
+            shared_pool: shared.as_ref().map(|it| it.join(pager::FILE_STORE)),
+            has_shared_device: device.is_some(),
+            rdma_device: settings.rdma_device.clone(),
+        };
+        let pager = Arc::new(Pager::new(options, pager, setup));
         let exchange = ArtifactExchange::open(
             store.clone(),
             &settings,
             bucket,
             &folder,
             shared,
+            device,
             pager.clone(),
         )?;
         let candidate = Candidate {

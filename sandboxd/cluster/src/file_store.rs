@@ -26,9 +26,14 @@ impl FileStore {
 
     /// Reads the `wanted` blocks of one chunk as a piece. This blocks the thread.
     pub fn cut(&self, id: &str, number: u64, wanted: Blocks) -> Result<Vec<u8>> {
+        self.cut_from(id, "", number, wanted)
+    }
+
+    /// With the `suffix` [`PART`], it reads a file that is still being fetched.
+    pub fn cut_from(&self, id: &str, suffix: &str, number: u64, wanted: Blocks) -> Result<Vec<u8>> {
         ensure!(id.parse::<blake3::Hash>().is_ok() && number < 1 << 32, "that names no chunk");
-        let (file, mut table) = (File::open(self.path(id, ""))?, [0; TABLE_BYTES]);
-        File::open(self.path(id, TABLES))?
+        let (file, mut table) = (File::open(self.path(id, suffix))?, [0; TABLE_BYTES]);
+        File::open(self.path(id, &format!("{TABLES}{suffix}")))?
             .read_exact_at(&mut table, number * TABLE_BYTES as u64)?;
         Ok(chunk::cut(&file, number, &table, wanted)?)
     }
@@ -59,6 +64,12 @@ impl FileStore {
             Ok((name.split('.').next().unwrap_or_default().to_owned(), entry.path()))
         };
         fs::read_dir(&self.0)?.map(describe).collect()
+    }
+
+    /// Like [`Self::list`], for the entries that these files may have.
+    pub fn entries_of(&self, ids: &[String]) -> Vec<(String, PathBuf)> {
+        let suffixes = ["", TABLES, INDEX, PART, &format!("{TABLES}{PART}")];
+        ids.iter().flat_map(|id| suffixes.map(|it| (id.clone(), self.path(id, it)))).collect()
     }
 
     /// Removes the `listed` entries that are not `kept`.

@@ -5,11 +5,12 @@
 //! lease back, which it does unless another has found it down meanwhile.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use async_trait::async_trait;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use sandboxd_common::Membership;
 use sandboxd_jail::Freezer;
 use sandboxd_store::{Candidate, NodeRecord, Report, Store};
@@ -17,7 +18,10 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::clock::uptime;
+use crate::node_list::NodeList;
 use crate::pager::Pager;
+
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -35,7 +39,12 @@ pub struct Members {
     until: watch::Sender<Duration>,
     /// Since when it has reached the database with no gap.
     steady_since: Mutex<Option<Duration>>,
-    nodes: RwLock<Arc<[NodeRecord]>>,
+    nodes: RwLock<NodeList>,
+    /// Keeps an older answer from replacing a newer one.
+    reading: tokio::sync::Mutex<()>,
+    /// Whether a node has gone down since this one last took over from those.
+    must_inherit: AtomicBool,
+    inherited: AtomicU64,
     freezer: Freezer,
     pager: Arc<Pager>,
     /// The sandboxes that have asked to be moved to another node.
@@ -53,8 +62,11 @@ impl Members {
     ) -> Result<Self> {
         let asked_at = uptime();
         store.join(&candidate, lease).await?;
-        Ok(Self {
-            nodes: RwLock::new(store.nodes().await?.into()),
+        let members = Self {
+            nodes: RwLock::new(NodeList::new(store.node())),
+            reading: Default::default(),
+            must_inherit: true.into(),
+            inherited: 0.into(),
             store,
             session: candidate.session,
             lease,
@@ -64,7 +76,8 @@ impl Members {
             pager,
             move_requests: Mutex::default(),
             move_requested: Notify::new(),
-        })
+        };
+        members.read(&[]).await.map(|()| members)
     }
 
     pub fn name(&self) -> &str {
@@ -75,18 +88,33 @@ impl Members {
         self.lease / 12
     }
 
-    /// The nodes, as they were at the last refresh.
-    pub fn nodes(&self) -> Arc<[NodeRecord]> {
-        self.nodes.read().clone()
+    pub(crate) fn nodes(&self) -> RwLockReadGuard<'_, NodeList> {
+        self.nodes.read()
     }
 
     pub fn node(&self, name: &str) -> Option<NodeRecord> {
-        self.nodes.read().iter().find(|node| node.name == name).cloned()
+        self.nodes().get(name).cloned()
+    }
+
+    /// The other nodes that are up.
+    pub fn others(&self) -> Vec<NodeRecord> {
+        self.nodes().all().filter(|it| it.is_up && it.name != self.name()).cloned().collect()
     }
 
     pub async fn refresh(&self) -> Result<()> {
-        let nodes = self.store.nodes().await?;
-        *self.nodes.write() = nodes.into();
+        let names = self.nodes.write().next_names();
+        self.read(&names).await
+    }
+
+    /// Reads the nodes of these names, and all that have joined, left or changed their state.
+    pub async fn read(&self, names: &[String]) -> Result<()> {
+        // While the database is down, callers must not wait for one failure after another.
+        let _turn = timeout(READ_TIMEOUT, self.reading.lock()).await.map_err(|_| {
+            sandboxd_store::Error::Unavailable(anyhow!("it is slow to list the nodes"))
+        })?;
+        let number = self.nodes().number;
+        let changes = self.store.node_changes(number, names).await?;
+        self.must_inherit.fetch_or(self.nodes.write().apply(changes), SeqCst);
         Ok(())
     }
 
@@ -113,16 +141,29 @@ impl Members {
     /// lapsed, so each node first gets half a lease to renew its own.
     pub async fn inherit(&self) -> Result<()> {
         let is_steady = self.steady_since.lock().is_some_and(|it| uptime() > it + self.lease / 2);
-        let nodes = self.nodes();
-        if is_steady && nodes.iter().any(|node| node.is_up && !node.has_lease) {
+        if is_steady && self.nodes().has_silent_node() {
             for name in self.store.find_down(self.lease / 4).await? {
                 tracing::warn!(node = name, "a node has lost its lease, and is now down");
             }
         }
-        if !self.is_draining() && nodes.iter().any(|node| !node.is_up) {
-            self.store.inherit().await?;
+        // A sandbox may be handed to a node that has just gone down, so the leader keeps looking.
+        let is_due = self.must_inherit.swap(false, SeqCst) || self.is_leader();
+        if is_due && !self.is_draining() && self.nodes().has_down_node() {
+            return self.take_sandboxes_of_down_nodes().await;
         }
         Ok(())
+    }
+
+    pub async fn take_sandboxes_of_down_nodes(&self) -> Result<()> {
+        let taken = self.store.inherit().await;
+        // It may have taken them although it seems to have failed.
+        self.inherited.fetch_add(taken.as_ref().map_or(1, |count| *count), SeqCst);
+        Ok(taken.map(drop)?)
+    }
+
+    /// A number that rises whenever it may have taken sandboxes of other nodes.
+    pub(crate) fn inherited(&self) -> u64 {
+        self.inherited.load(SeqCst)
     }
 
     pub fn has_lease(&self) -> bool {
@@ -161,7 +202,11 @@ impl Membership for Members {
     }
 
     fn is_draining(&self) -> bool {
-        self.node(self.name()).is_some_and(|node| node.is_draining)
+        self.nodes().get(self.name()).is_some_and(|node| node.is_draining)
+    }
+
+    fn is_leader(&self) -> bool {
+        self.nodes().is_leader()
     }
 
     async fn lease_lapsed(&self) {

@@ -24,12 +24,19 @@ fn is_open(node: &NodeRecord) -> bool {
     node.is_up && node.has_lease && node.report.is_ready && !node.is_draining
 }
 
+pub fn is_crowded(node: &NodeRecord) -> bool {
+    node.report.load_percent >= CROWDED_PERCENT
+}
+
 fn lot(node: &NodeRecord, key: &str) -> [u8; 32] {
     blake3::hash(format!("{} {key}", node.name).as_bytes()).into()
 }
 
 /// Returns the nodes that can take the sandbox, best first.
-pub fn rank(nodes: &[NodeRecord], preferences: &Preferences) -> Vec<NodeRecord> {
+pub fn rank<'a>(
+    nodes: impl IntoIterator<Item = &'a NodeRecord>,
+    preferences: &Preferences,
+) -> Vec<&'a NodeRecord> {
     let fits = |node: &&NodeRecord| {
         preferences.saved_by.as_ref().is_none_or(|saved_by| {
             let machines = [&node.machine].into_iter().chain(&node.report.earlier_machines);
@@ -39,17 +46,12 @@ pub fn rank(nodes: &[NodeRecord], preferences: &Preferences) -> Vec<NodeRecord> 
     };
     // During an upgrade, an older node may be unable to open the sandbox's template.
     let is_current = |node: &&NodeRecord| node.report.template_format >= Manifest::FORMAT;
-    let mut ranked: Vec<_> = nodes
-        .iter()
-        .filter(|node| is_open(node))
-        .filter(is_current)
-        .filter(fits)
-        .cloned()
-        .collect();
+    let mut ranked: Vec<_> =
+        nodes.into_iter().filter(|node| is_open(node)).filter(is_current).filter(fits).collect();
     ranked.sort_by_cached_key(|node| {
         let load = node.report.load_percent;
         (
-            load >= CROWDED_PERCENT,
+            is_crowded(node),
             !preferences.replicas.contains(&node.name),
             load / LOAD_STEP_PERCENT,
             node.name != preferences.here,
@@ -60,8 +62,11 @@ pub fn rank(nodes: &[NodeRecord], preferences: &Preferences) -> Vec<NodeRecord> 
 }
 
 /// An order on which all nodes agree, and which a node's coming or going changes for few keys.
-pub fn by_key(nodes: &[NodeRecord], key: &str) -> Vec<NodeRecord> {
-    let mut ranked: Vec<_> = nodes.iter().filter(|node| is_open(node)).cloned().collect();
+pub fn by_key<'a>(
+    nodes: impl IntoIterator<Item = &'a NodeRecord>,
+    key: &str,
+) -> Vec<&'a NodeRecord> {
+    let mut ranked: Vec<_> = nodes.into_iter().filter(|node| is_open(node)).collect();
     ranked.sort_by_cached_key(|node| lot(node, key));
     ranked
 }
@@ -123,10 +128,10 @@ mod tests {
 
             nodes.reverse();
             let mut order = by_key(&nodes, "key");
-            if let Some(gone) = nodes.pop() {
+            if let Some((gone, rest)) = nodes.split_last() {
                 order.retain(|node| node.name != gone.name);
+                prop_assert_eq!(by_key(rest, "key"), order);
             }
-            prop_assert_eq!(by_key(&nodes, "key"), order);
         }
     }
 }

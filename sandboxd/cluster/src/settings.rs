@@ -1,10 +1,11 @@
 //! The cluster's part of the config file. `packaging/config.toml` explains each key.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use axum::http::Uri;
 use axum::http::uri::Authority;
 use sandboxd_common::seconds;
 use serde::{Deserialize, Serialize};
@@ -18,6 +19,8 @@ pub struct Settings {
     pub listen: Option<SocketAddr>,
     /// Where other nodes reach `listen`, if not at that very address.
     pub advertise: Option<String>,
+    /// Where clients reach this very node, if they can.
+    pub url: Option<String>,
     pub lease_seconds: u32,
     pub fetch: Fetch,
     /// How long to wait before fetching the rest of a snapshot, so that a start has the link to
@@ -28,6 +31,10 @@ pub struct Settings {
     /// How long the bucket keeps what nothing needs, for the sake of the database's backups.
     pub keep_deleted_seconds: u32,
     pub shared_pool: Option<PathBuf>,
+    pub shared_device: Option<PathBuf>,
+    pub rdma_device: Option<String>,
+    /// How much of its files a node may pin in memory, for others to read by RDMA.
+    pub rdma_mib: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -54,12 +61,16 @@ impl Default for Settings {
             name: None,
             listen: None,
             advertise: None,
+            url: None,
             lease_seconds: 60,
             fetch: Fetch::OnDemand,
             fill_after_seconds: 3,
             cache_seconds: 24 * 3600,
             keep_deleted_seconds: 7 * 24 * 3600,
             shared_pool: None,
+            shared_device: None,
+            rdma_device: None,
+            rdma_mib: 4096,
         }
     }
 }
@@ -75,6 +86,15 @@ impl Settings {
         ensure!(
             self.shared_pool.as_ref().is_none_or(|path| path.is_absolute()),
             "cluster.shared_pool must be an absolute path"
+        );
+        let is_origin = |url: Uri| {
+            matches!(url.scheme_str(), Some("http" | "https"))
+                && url.authority().is_some_and(|it| !it.as_str().contains('@'))
+                && url.path_and_query().is_none_or(|it| it == "/")
+        };
+        ensure!(
+            self.url.as_ref().is_none_or(|url| url.is_ascii() && url.parse().is_ok_and(is_origin)),
+            "cluster.url must be like \"https://node-1.example.com:3000\", with no path"
         );
         self.advertised().map(drop)
     }
@@ -106,10 +126,14 @@ impl Settings {
                  \"10.0.0.5:3001\", or set cluster.advertise",
             );
         };
+        if let Ok(ip) = address.parse::<IpAddr>() {
+            return Ok(SocketAddr::new(ip, USUAL_PORT).to_string());
+        }
         ensure!(
             address.parse::<Authority>().is_ok_and(|it| it.port().is_some())
                 && !address.contains('@'),
-            "cluster.advertise must be a host and a port, such as \"node-1:3001\", not '{address}'"
+            "cluster.advertise must be an IP address, or a host and a port such as \"node-1:3001\", \
+             not '{address}'"
         );
         Ok(address.clone())
     }
@@ -129,6 +153,7 @@ mod tests {
         };
         assert_eq!(bind("10.0.0.5:4000", None).unwrap(), "10.0.0.5:3001");
         assert_eq!(bind("10.0.0.5:4000", Some("0.0.0.0:1")).unwrap(), "0.0.0.0:1");
+        assert_eq!(bind("fd00::5", None).unwrap(), "[fd00::5]:3001");
         assert_eq!(bind("localhost:3001", None), None);
     }
 }

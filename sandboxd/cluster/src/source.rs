@@ -1,5 +1,6 @@
 //! Where pages come from. Nothing that a source returns is trusted: the pager checks it.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -27,7 +28,6 @@ pub struct Wanted<'a> {
     pub blocks: Blocks,
 }
 
-/// Another transport, such as RDMA, would be one more of these.
 #[async_trait]
 pub trait Source: std::fmt::Debug + Send + Sync {
     /// The value of the metrics' label `source`.
@@ -66,6 +66,21 @@ impl Source for Bucket {
         let object = self.get(wanted.folder, wanted.digest).await?;
         // A frame that is damaged is a bad piece like any other.
         Ok(Self::unpack(&object).unwrap_or_default().into())
+    }
+}
+
+/// The folder below which the shared device's files are mounted.
+#[derive(Debug)]
+pub struct Mounts(pub PathBuf);
+
+#[async_trait]
+impl Source for Mounts {
+    fn kind(&self) -> &'static str {
+        "shared_device"
+    }
+
+    async fn fetch(&self, wanted: Wanted<'_>) -> Result<Bytes> {
+        FileStore(self.0.join(wanted.file)).fetch(wanted).await
     }
 }
 

@@ -18,4 +18,4 @@ pub use settings::{
     BaseSettings, BuildSettings, Limits, PauseSettings, PoolSettings, SleepSettings, StartSettings,
     seconds,
 };
-pub use tasks::{Stop, Tasks};
+pub use tasks::{Stop, Tasks, rest_after_scan};

@@ -12,6 +12,10 @@ pub trait Membership: std::fmt::Debug + Send + Sync {
     /// Whether the operator is emptying this node, so that it takes no new sandbox.
     fn is_draining(&self) -> bool;
 
+    /// Whether this node does the upkeep that one does for all. For some seconds after a change, two
+    /// nodes may say so, or none.
+    fn is_leader(&self) -> bool;
+
     /// Resolves while the node has no lease. Its VMs are frozen for that time.
     async fn lease_lapsed(&self);
 
@@ -34,6 +38,10 @@ impl Membership for Standalone {
 
     fn is_draining(&self) -> bool {
         false
+    }
+
+    fn is_leader(&self) -> bool {
+        true
     }
 
     async fn lease_lapsed(&self) {

@@ -19,6 +19,7 @@ pub struct Metrics {
     refused: Family<Labels<1>, Counter>,
     fullest_quota: Family<Labels<1>, Gauge<f64, AtomicU64>>,
     teams_at_quota: Family<Labels<1>, Gauge>,
+    pub load: Gauge<f64, AtomicU64>,
     pub queued_starts: Gauge,
     pub queued_saves: Gauge,
     closed: Family<Labels<1>, Counter>,
@@ -120,6 +121,8 @@ impl Default for Metrics {
         registry.register("fullest_quota_ratio", help, fullest_quota.clone());
         registry.register("teams_at_quota", "Teams that use all of it", teams_at_quota.clone());
         registry.register("refused", "Requests that a limit refused", refused.clone());
+        let load = Gauge::default();
+        registry.register("load_ratio", "How full the node is, by its nearest limit", load.clone());
         let closed = Family::default();
         registry.register("closed", "Connections that a limit closed", closed.clone());
         let lost = Family::default();
@@ -138,6 +141,7 @@ impl Default for Metrics {
             refused,
             fullest_quota,
             teams_at_quota,
+            load,
             queued_starts,
             queued_saves,
             closed,

@@ -9,6 +9,12 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+/// How long to rest after work that reads more the more there is stored. It then takes at most a
+/// two-hundredth of the time, however much that is.
+pub fn rest_after_scan(took: Duration) -> Duration {
+    took * 200
+}
+
 /// What happens to running sandboxes when the daemon stops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {

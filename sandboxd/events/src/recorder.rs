@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::{Mutex, RwLock};
+use sandboxd_common::Membership;
 use sandboxd_store::{Event, Result, Store, TeamId};
 use serde_json::{Value, json};
 use tokio::sync::Notify;
@@ -131,7 +132,7 @@ impl Recorder {
     }
 
     /// It never returns.
-    pub async fn keep_writing(self: Arc<Self>) {
+    pub async fn keep_writing(self: Arc<Self>, membership: Arc<dyn Membership>) {
         let write = async {
             let mut was_failing = false;
             loop {
@@ -154,7 +155,7 @@ impl Recorder {
                 let _ = self.flush_usage().await;
             }
         };
-        tokio::join!(write, tidy, self.keep_forgetting());
+        tokio::join!(write, tidy, self.keep_forgetting(&*membership));
     }
 
     /// For when the daemon stops.

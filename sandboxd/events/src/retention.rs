@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use jiff::SignedDuration;
+use sandboxd_common::Membership;
 use sandboxd_store::{Event, Period, Result, now};
 use tokio::time::{Instant, sleep};
 
@@ -15,13 +16,13 @@ const TRIM_STEPS: u64 = 16;
 const HOURS_KEPT_FOR: SignedDuration = SignedDuration::from_hours(400 * 24);
 
 impl Recorder {
-    pub(crate) async fn keep_forgetting(&self) {
+    pub(crate) async fn keep_forgetting(&self, membership: &dyn Membership) {
         let mut sweep_at = Instant::now();
         loop {
             sleep(TRIM_INTERVAL).await;
             let mut done = self.trim_grown().await;
-            if sweep_at <= Instant::now() {
-                sweep_at += SWEEP_INTERVAL;
+            if sweep_at <= Instant::now() && membership.is_leader() {
+                sweep_at = Instant::now() + SWEEP_INTERVAL;
                 done = done.and(self.sweep().await);
             }
             if let Some(error) = done.err().filter(|error| !error.is_unavailable()) {

@@ -25,14 +25,22 @@ pub fn confine_service(uid: u32) -> Result<()> {
 
 /// Confines the pager like [`confine_service`], with three differences: it keeps its descriptors,
 /// it may write in its working folder, and it may read `more` and the files needed to resolve host
-/// names and verify certificates.
-pub fn confine_pager(uid: u32, more: Option<&str>) -> Result<()> {
+/// names and verify certificates. It may also get the RDMA devices.
+pub fn confine_pager(uid: u32, more: &[&str], uses_rdma: bool) -> Result<()> {
     drop_root(uid)?;
     let certificates = std::env::var("SSL_CERT_FILE").ok();
-    let readable = ["/etc", "/lib", "/usr"].into_iter().chain(more).chain(certificates.as_deref());
+    let readable =
+        ["/etc", "/lib", "/usr"].iter().chain(more).copied().chain(certificates.as_deref());
     let read = AccessFs::ReadFile | AccessFs::ReadDir;
     let write = AccessFs::WriteFile | AccessFs::Truncate | AccessFs::MakeReg | AccessFs::RemoveFile;
-    let allowed: Vec<_> = readable.map(|path| (path, read)).chain([(".", read | write)]).collect();
+    let mut allowed: Vec<_> =
+        readable.map(|path| (path, read)).chain([(".", read | write)]).collect();
+    if uses_rdma {
+        allowed.extend([
+            ("/sys", read),
+            ("/dev/infiniband", read | AccessFs::WriteFile | AccessFs::IoctlDev),
+        ]);
+    }
     restrict_files(&allowed)?;
     Ok(seccompiler::apply_filter(&seccomp::for_pager()?)?)
 }

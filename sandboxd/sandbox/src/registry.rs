@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
@@ -21,6 +21,8 @@ pub struct Registry {
     owned: Arc<Mutex<HashSet<String>>>,
     /// How many were paused when the database last said so.
     paused: AtomicU32,
+    /// How many tasks have started or ended.
+    changes: AtomicU64,
     /// Notified when a sandbox that has a deadline has come to rest on this node.
     pub deadlines_changed: Notify,
     store: Store,
@@ -42,8 +44,8 @@ impl Drop for OwnershipGuard {
 
 impl Registry {
     pub fn new(store: Store) -> Arc<Self> {
-        let (sandboxes, owned, paused, deadlines_changed) = Default::default();
-        Arc::new(Self { sandboxes, owned, paused, deadlines_changed, store })
+        let (sandboxes, owned, paused, changes, deadlines_changed) = Default::default();
+        Arc::new(Self { sandboxes, owned, paused, changes, deadlines_changed, store })
     }
 
     /// Finds a sandbox of any team, if it has a task. One that runs always has.
@@ -60,6 +62,11 @@ impl Registry {
         let sandboxes = self.sandboxes.read();
         let running = sandboxes.values().filter(|it| it.record().paused.is_none()).count();
         (running, self.paused.load(Ordering::Relaxed) as usize)
+    }
+
+    /// A number that rises whenever a sandbox gets or loses its task.
+    pub fn changes(&self) -> u64 {
+        self.changes.load(Ordering::Relaxed)
     }
 
     /// Like [`Self::counts`], after asking the database. If that is down, the last count stands.
@@ -99,18 +106,22 @@ impl Registry {
 
     pub(crate) fn add(&self, sandbox: Arc<Sandbox>) {
         self.sandboxes.write().insert(sandbox.record().id.clone(), sandbox);
+        self.changes.fetch_add(1, Ordering::Relaxed);
     }
 
     pub(crate) fn remove(&self, id: &str) {
         self.sandboxes.write().remove(id);
+        self.changes.fetch_add(1, Ordering::Relaxed);
     }
 
     /// Removes a sandbox if `is_unused` says so, given the number of its handles. Nobody can get
     /// one from the registry meanwhile.
     pub(crate) fn remove_if(&self, id: &str, is_unused: impl FnOnce(usize) -> bool) -> bool {
         let mut sandboxes = self.sandboxes.write();
-        sandboxes.get(id).is_some_and(|sandbox| is_unused(Arc::strong_count(sandbox)))
-            && sandboxes.remove(id).is_some()
+        let is_removed = sandboxes.get(id).is_some_and(|it| is_unused(Arc::strong_count(it)))
+            && sandboxes.remove(id).is_some();
+        self.changes.fetch_add(is_removed.into(), Ordering::Relaxed);
+        is_removed
     }
 }
 

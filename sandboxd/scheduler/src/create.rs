@@ -172,12 +172,13 @@ impl Scheduler {
         }
         let shape = source.template().manifest.shape;
         let size = Size { cpus: shape.cpus, memory_mib: shape.memory_mib };
-        let reservation = services.admission.admit_new(&request.team, size).await?;
+        let id = random_id();
+        let mut reservation = services.admission.admit_new(&request.team, &id, size).await?;
 
         let (idempotency_key, request_digest) =
             request.idempotency.map(|given| (given.key, given.request_digest)).unzip();
         let mut record = SandboxRecord {
-            id: random_id(),
+            id,
             team: request.team,
             spec: request.spec,
             node: services.store.node().into(),
@@ -206,6 +207,7 @@ impl Scheduler {
             ancestors: request.ancestors,
         });
         services.store.insert_sandbox(&record).await.context("recording the sandbox")?;
+        reservation.mark_recorded();
         watch.lap("record");
         services.metrics.started(started.kind, &watch);
         services.events.created(&record);

@@ -56,7 +56,10 @@ impl Scheduler {
     pub async fn keep_forgetting_ended(self: Arc<Self>) {
         let store = &self.services.store;
         loop {
-            let forgotten = store.forget_ended(now() - ENDED_KEPT_FOR, ENDED_KEPT).await;
+            let forgotten = match self.services.membership.is_leader() {
+                true => store.forget_ended(now() - ENDED_KEPT_FOR, ENDED_KEPT).await,
+                false => Ok(()),
+            };
             if let Err(error) = forgotten.and(store.reclaim_space().await) {
                 tracing::warn!("forgetting ended sandboxes: {error}");
             }

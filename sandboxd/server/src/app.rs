@@ -41,6 +41,8 @@ pub struct App {
     pub tls: TlsAcceptor,
     /// Whether clients other than those on loopback may use plain HTTP.
     pub allow_http: bool,
+    /// Where the files of an export or an import lie.
+    pub staging_folder: std::path::PathBuf,
     /// Signs upload URLs. Outside a cluster, each start of the daemon has a new one.
     pub signing_key: [u8; 32],
 }

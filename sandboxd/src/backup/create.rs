@@ -7,14 +7,15 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use jiff::Timestamp;
 use sandboxd_artifacts::CollectionLock;
 use sandboxd_store::{Store, now};
 use tokio::task::spawn_blocking;
 
 use super::staging::{Staging, link_tree};
 use super::{
-    DATA_ARCHIVE, DATABASE_COPY, FORMAT, Manifest, VOLUMES, archive, refuse_cluster,
-    volume_archive, volumes_folder,
+    DATA_ARCHIVE, DATABASE_COPY, FORMAT, Manifest, VOLUMES, archive, cluster, volume_archive,
+    volumes_folder,
 };
 use crate::config::Config;
 use crate::data_dir::{API_KEY, DataDir};
@@ -26,7 +27,6 @@ const VOLUME_ATTEMPTS: u32 = 3;
 
 /// `target` must not exist. If this fails or is cancelled, it is removed again.
 pub async fn create(config: &Config, target: &Path) -> Result<Manifest> {
-    refuse_cluster(config)?;
     let data = DataDir::existing(&config.data_dir)?;
     let (live, staging) =
         (Identity::open_store(&data, config).await?.0, Staging::create(&data.backup())?);
@@ -38,18 +38,19 @@ pub async fn create(config: &Config, target: &Path) -> Result<Manifest> {
         .tempdir_in(target.parent().unwrap_or(&target))
         .with_context(|| format!("creating {}, which must be a new folder", target.display()))?;
 
-    let templates = data.templates();
-    let lock = spawn_blocking(move || CollectionLock::exclusive(&templates)).await??;
-    let (taken_at, database) = (now(), staging.folder.join(DATABASE_COPY));
+    let (is_cluster, database) =
+        (config.database_url.is_some(), staging.folder.join(DATABASE_COPY));
     // SQLite keeps the mode of an empty file.
     File::options().write(true).create_new(true).mode(0o600).open(&database)?;
-    live.copy_to(&database).await.context("copying the database")?;
-    let sources = [data.templates(), data.snapshots(), data.path(API_KEY), data.path(OWN_FILE)];
-    let links = staging.folder.clone();
-    spawn_blocking(move || sources.iter().try_for_each(|it| link_tree(it, &links))).await??;
-    drop(lock);
-
-    let copy = Store::open(&database).await?;
+    let taken_at = match is_cluster {
+        true => cluster::wait_for_uploads(&live).await.map(|()| now())?,
+        false => stage_data_folder(&data, &live, &staging.folder).await?,
+    };
+    link_tree(&data.path(API_KEY), &staging.folder)?;
+    let (copy, mut unsaved) = (Store::open(&database).await?, 0);
+    if is_cluster {
+        unsaved = cluster::save(config, &data, &live, &copy, &target).await?;
+    }
     let inventory = copy.inventory().await?;
     DirBuilder::new().mode(0o700).create(target.join(VOLUMES))?;
     let (mut volumes, mut deleted) = (Vec::new(), Vec::new());
@@ -66,15 +67,28 @@ pub async fn create(config: &Config, target: &Path) -> Result<Manifest> {
     let manifest = Manifest {
         format: FORMAT,
         taken_at,
+        is_cluster,
         templates: inventory.templates.len(),
         snapshots: inventory.snapshots.len(),
         paused_sandboxes: inventory.sandboxes.len() - running_sandboxes,
-        running_sandboxes,
+        running_sandboxes: running_sandboxes + unsaved,
         volumes,
     };
     manifest.write(&target).with_context(|| format!("finishing {}", target.display()))?;
     folder.disable_cleanup(true);
     Ok(manifest)
+}
+
+/// Copies a single daemon's database, and links its files. Returns the time of the copy.
+async fn stage_data_folder(data: &DataDir, live: &Store, staging: &Path) -> Result<Timestamp> {
+    let templates = data.templates();
+    let _lock = spawn_blocking(move || CollectionLock::exclusive(&templates)).await??;
+    let taken_at = now();
+    live.copy_to(&staging.join(DATABASE_COPY)).await.context("copying the database")?;
+    let (sources, links) =
+        ([data.templates(), data.snapshots(), data.path(OWN_FILE)], staging.to_owned());
+    spawn_blocking(move || sources.iter().try_for_each(|it| link_tree(it, &links))).await??;
+    Ok(taken_at)
 }
 
 /// Returns false if its owner has deleted it meanwhile.

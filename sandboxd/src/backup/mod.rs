@@ -1,7 +1,8 @@
-//! Backs up a single daemon's data while it runs, and restores it. `docs/formats.md` describes a
+//! Backs up the data of a daemon or a cluster while it runs, and restores it. `docs/formats.md` describes a
 //! backup's folder.
 
 mod archive;
+mod cluster;
 mod create;
 mod restore;
 mod staging;
@@ -14,9 +15,10 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+pub use self::archive::{pack, unpack};
 pub use self::create::create;
 pub use self::restore::restore;
-pub use self::staging::keep_removing_abandoned;
+pub use self::staging::{Staging, keep_removing_abandoned};
 use crate::config::Config;
 use crate::data_dir::DataDir;
 
@@ -33,6 +35,8 @@ const DATABASE_COPY: &str = "backup.db";
 pub struct Manifest {
     format: u32,
     pub taken_at: Timestamp,
+    #[serde(default)]
+    pub is_cluster: bool,
     pub templates: usize,
     pub snapshots: usize,
     pub paused_sandboxes: usize,
@@ -95,12 +99,4 @@ fn volume_archive(backup: &Path, id: &str) -> PathBuf {
 
 fn volumes_folder(data: &DataDir, config: &Config) -> PathBuf {
     config.volumes.folder.clone().unwrap_or_else(|| data.volumes())
-}
-
-fn refuse_cluster(config: &Config) -> Result<()> {
-    ensure!(
-        config.database_url.is_none(),
-        "this is a cluster's node; docs/cluster.md says how to back up and restore a cluster"
-    );
-    Ok(())
 }

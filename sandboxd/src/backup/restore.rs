@@ -1,15 +1,15 @@
-//! Fills an empty data folder from a backup. It can be run again after a failure.
+//! Fills an empty data folder, or a cluster's empty database, from a backup. It can be run again after a failure.
 
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use sandboxd_store::Store;
 use sandboxd_volumes::mark_for_recount;
 
 use super::{
-    DATA_ARCHIVE, DATABASE_COPY, Manifest, archive, refuse_cluster, volume_archive, volumes_folder,
+    DATA_ARCHIVE, DATABASE_COPY, Manifest, archive, cluster, volume_archive, volumes_folder,
 };
 use crate::config::Config;
 use crate::data_dir::{DATABASE, DataDir};
@@ -24,8 +24,17 @@ pub struct Restored {
 
 /// It blocks the thread.
 pub async fn restore(config: &Config, backup: &Path) -> Result<Restored> {
-    refuse_cluster(config)?;
     let manifest = Manifest::read(backup)?;
+    match (manifest.is_cluster, &config.database_url) {
+        (true, None) => {
+            bail!("this is a cluster's backup, so the config needs database_url and [s3]")
+        }
+        (false, Some(_)) => bail!(
+            "this is a single daemon's backup; restore it with no database_url, and then run \
+             `sandboxd node import`"
+        ),
+        _ => {}
+    }
     let (data, _lock) = DataDir::claim(&config.data_dir)?;
     // SQLite would apply another database's log to this one.
     let log_of = |database| data.path(&format!("{database}-wal"));
@@ -34,6 +43,11 @@ pub async fn restore(config: &Config, backup: &Path) -> Result<Restored> {
         "{} has data already; move that folder away, or give another --data-dir",
         data.root().display()
     );
+    if let Some(url) = &config.database_url {
+        let restoring = cluster::Restoring::begin(config, url, &data, backup).await?;
+        let kept_volumes = restore_volumes(&data, config, backup, &manifest.volumes)?;
+        return restoring.finish(&data).await.map(|()| Restored { manifest, kept_volumes });
+    }
     if log_of(DATABASE_COPY).exists() {
         fs::remove_file(log_of(DATABASE_COPY))?;
     }

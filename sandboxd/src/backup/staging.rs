@@ -1,4 +1,4 @@
-//! A folder of hard links to the files of a backup. They keep those files while they are archived, so
+//! A folder of hard links to the files of a backup or an export. They keep those files while they are archived, so
 //! the daemon's garbage collection has to wait only until they are made.
 
 use std::fs::{self, DirBuilder, File};
@@ -20,11 +20,17 @@ pub struct Staging {
 }
 
 impl Staging {
+    pub fn folder_in(parent: &Path) -> PathBuf {
+        parent.join(FILES)
+    }
+
     pub fn create(parent: &Path) -> Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(parent)?;
         let lock = File::open(parent)?;
-        lock.try_lock().ok().context("another backup of this data folder is under way")?;
-        let folder = parent.join(FILES);
+        lock.try_lock()
+            .ok()
+            .context("another backup, export or import is under way in this data folder")?;
+        let folder = Self::folder_in(parent);
         if folder.exists() {
             fs::remove_dir_all(&folder)?;
         }

@@ -12,6 +12,7 @@ mod restore;
 mod rotate;
 mod serve;
 mod team;
+mod transfer;
 
 use std::process::ExitCode;
 
@@ -45,10 +46,14 @@ pub enum Cli {
     Team(team::Team),
     /// List and drain a cluster's nodes, or move this daemon's data into one
     Node(node::Node),
-    /// Copy all that this daemon has stored to a new folder, while it runs or not
+    /// Copy all that this daemon or its cluster has stored to a new folder, while it runs or not
     Backup(backup::Backup),
-    /// Fill an empty data folder from a backup
+    /// Fill an empty data folder, or a cluster's empty database, from a backup
     Restore(restore::Restore),
+    /// Write one template or snapshot to a file, for another daemon
+    Export(transfer::Export),
+    /// Take a template or a snapshot from such a file
+    Import(transfer::Import),
     /// Show what takes the data folder's space
     Df(df::Df),
     /// Show what lies in each tier of the memory pool, and what sharing saves
@@ -100,6 +105,8 @@ impl Cli {
             Self::Node(node) => node.run(),
             Self::Backup(backup) => backup.run(),
             Self::Restore(restore) => restore.run(),
+            Self::Export(export) => export.run(),
+            Self::Import(import) => import.run(),
             Self::Df(df) => df.run(),
             Self::Pool(pool) => pool.run(),
             Self::Prepare(prepare) => prepare.run(),

@@ -43,6 +43,8 @@ enum Verb {
     Rm { name: String },
     /// Move this data folder's database into the cluster's, while its daemon is stopped
     Import,
+    /// Give the blank device in cluster.shared_device to this cluster. One of its hosts does this
+    FormatDevice,
 }
 
 impl Node {
@@ -70,6 +72,13 @@ impl Node {
                          and stop it first"
                     );
                     Ok(())
+                }
+                Verb::FormatDevice => {
+                    let device = config.cluster.shared_device.as_ref();
+                    let device = device.context("the config has no cluster.shared_device")?;
+                    let cluster_id = identity::cluster_id(&store().await?).await?;
+                    sandboxd_cluster::format_device(device, &cluster_id)?;
+                    print::line("Each node uses the device from its next start.")
                 }
                 Verb::Import => {
                     require_root()?;

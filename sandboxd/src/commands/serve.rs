@@ -172,6 +172,7 @@ impl Serve {
                 domain: endpoint.domain,
                 tls,
                 allow_http: config.tls.allow_http,
+                staging_folder: crate::backup::Staging::folder_in(&data.backup()),
                 signing_key,
             });
             if let Some((socket, node)) = peers.zip(daemon.node.clone()) {

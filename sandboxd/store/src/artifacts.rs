@@ -16,10 +16,11 @@ use crate::sql::{Json, Row, Sql, sql};
 use crate::{Store, TeamId, random_hex};
 
 const SHARE_LOCK: &str = "SELECT pg_advisory_xact_lock_shared(hashtext('sandboxd parcels'))";
-const TAKE_LOCK: &str = "SELECT pg_advisory_xact_lock(hashtext('sandboxd parcels'))";
-const IS_USED: &str = "EXISTS (SELECT 1 FROM uses WHERE uses.id = parcels.id)";
-/// The most that one pass collects. The rest wait for the next.
-const MAX_COLLECTED_FILES: u32 = 1000;
+pub(crate) const TAKE_LOCK: &str = "SELECT pg_advisory_xact_lock(hashtext('sandboxd parcels'))";
+pub(crate) const IS_USED: &str = "EXISTS (SELECT 1 FROM uses WHERE uses.id = parcels.id)";
+pub(crate) const IS_HAD: &str = "EXISTS (SELECT 1 FROM parcel_files WHERE file_id = files.id)";
+/// Follows `=` in a query, for any of the strings of the JSON array `$1`.
+pub(crate) const ANY_GIVEN: &str = "ANY(ARRAY(SELECT json_array_elements_text($1::json)))";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Artifact {
@@ -93,7 +94,8 @@ impl Store {
 
     pub async fn remove_replica(&self, id: &str) -> Result<()> {
         let sql = "DELETE FROM holders WHERE parcel_id = $1 AND node = $2";
-        self.durable.run(sql!(sql, id, self.node())).await.map(drop)
+        let note = sql!("INSERT INTO released_parcels VALUES ($1) ON CONFLICT DO NOTHING", id);
+        self.durable.transact(vec![sql!(sql, id, self.node()), note]).await.map(drop)
     }
 
     /// Lists an artifact's files. If they have been listed before, that list stays.
@@ -111,6 +113,12 @@ impl Store {
             statements.push(sql!(link, id, file.path, file.id));
         }
         statements.push(sql!("UPDATE parcels SET is_described = TRUE WHERE id = $1", id));
+        // The artifact may have gone, or another node may have listed other files.
+        let release = format!(
+            "UPDATE files SET released_at = 0 WHERE id = {ANY_GIVEN} AND released_at IS NULL \
+             AND NOT {IS_HAD}"
+        );
+        statements.push(sql!(release, Json(Vec::from_iter(files.iter().map(|it| &it.id)))));
         self.durable.transact(statements).await.map(drop)
     }
 
@@ -151,15 +159,51 @@ impl Store {
         self.readers.all(sql!(sql, artifact), decode).await
     }
 
-    /// Templates come first.
-    pub async fn own_replicas(&self) -> Result<Vec<OwnReplica>> {
+    /// The names of a few nodes that have all of an artifact, this one among them if it has.
+    pub async fn some_replicas(&self, artifact: &str, count: u32) -> Result<Vec<String>> {
+        let [later, earlier] = [">=", "<"].map(|test| {
+            format!(
+                "(SELECT node AS id FROM holders WHERE parcel_id = $1 AND is_whole \
+                 AND node {test} $2 ORDER BY node LIMIT $3)"
+            )
+        });
+        let sql = format!("{later} UNION ALL {earlier} LIMIT $3");
+        self.readers.ids(sql!(sql, artifact, self.node(), count)).await
+    }
+
+    /// The address of the node from which this one had best fetch an artifact, even if that one is
+    /// still fetching it too. In the order in which they registered, the replicas form a binary
+    /// tree, so each serves at most two others.
+    pub async fn upstream_replica(&self, artifact: &str) -> Result<Option<String>> {
+        let sql = format!(
+            "SELECT address AS id FROM (SELECT address, COUNT(*) OVER () AS count, \
+             ROW_NUMBER() OVER (ORDER BY since, node) AS place FROM holders JOIN nodes \
+             ON name = node WHERE parcel_id = $1 AND is_up AND lease_until > {NOW} AND (since, node) \
+             < (SELECT since, node FROM holders WHERE parcel_id = $1 AND node = $2)) AS earlier \
+             WHERE place = count / 2 + 1"
+        );
+        self.readers.id(sql!(sql, artifact, self.node())).await
+    }
+
+    /// The first ids past `after` of the artifacts that this node has, or is getting.
+    pub async fn own_replica_ids(&self, after: &str, limit: u32) -> Result<Vec<String>> {
+        let sql = "SELECT parcel_id AS id FROM holders WHERE node = $1 AND parcel_id > $2 \
+            ORDER BY parcel_id LIMIT $3";
+        self.readers.ids(sql!(sql, self.node(), after, limit)).await
+    }
+
+    /// Of these artifacts, the ones that this node has, or is getting. Templates come first.
+    pub async fn own_replicas(&self, among: &[String]) -> Result<Vec<OwnReplica>> {
+        if among.is_empty() {
+            return Ok(Vec::new());
+        }
         let sql = format!(
             "SELECT parcels.*, is_whole, GREATEST({NOW} - since, 0) AS age, {IS_USED} AS is_used, \
              EXISTS (SELECT 1 FROM uses WHERE uses.id = parcels.id AND must_last) AS must_last, \
              EXISTS (SELECT 1 FROM holders AS other JOIN nodes ON name = other.node \
              WHERE other.parcel_id = parcels.id AND NOT other.is_whole AND is_up \
-             AND name <> $1) AS is_awaited \
-             FROM holders JOIN parcels ON id = parcel_id WHERE node = $1 \
+             AND name <> $2) AS is_awaited \
+             FROM holders JOIN parcels ON id = parcel_id WHERE node = $2 AND parcel_id = {ANY_GIVEN} \
              ORDER BY team_id IS NULL DESC, since"
         );
         let decode = |row: &Row| {
@@ -172,7 +216,7 @@ impl Store {
                 is_awaited: row.get("is_awaited")?,
             })
         };
-        self.readers.all(sql!(sql, self.node()), decode).await
+        self.readers.all(sql!(sql, Json(among), self.node()), decode).await
     }
 
     /// Of these ids, the ones that something uses.
@@ -193,6 +237,15 @@ impl Store {
         let sql = "SELECT DISTINCT file_id AS id FROM holders JOIN parcel_files USING (parcel_id) \
             WHERE node = $1";
         self.readers.ids(sql!(sql, self.node())).await
+    }
+
+    /// Of these files, the ones that this node's artifacts have.
+    pub async fn held_here(&self, files: &[String]) -> Result<HashSet<String>> {
+        let sql = format!(
+            "SELECT DISTINCT file_id AS id FROM parcel_files JOIN holders USING (parcel_id) \
+             WHERE file_id = {ANY_GIVEN} AND node = $2"
+        );
+        self.readers.ids(sql!(sql, Json(files), self.node())).await
     }
 
     /// Of these ids of artifacts and of files, the ones that some node holds.
@@ -232,43 +285,12 @@ impl Store {
         self.readers.one(sql!(sql, sandbox), decode).await
     }
 
-    /// Forgets the artifacts that nothing uses and no node that is up holds, and the files that no
-    /// artifact has had for so long. Returns those files' folders in the bucket.
-    pub async fn collect_artifacts(&self, kept_for: Duration) -> Result<Vec<String>> {
-        let is_garbage = format!(
-            "NOT {IS_USED} AND NOT EXISTS (SELECT 1 FROM holders JOIN nodes ON name = node \
-             WHERE parcel_id = parcels.id AND is_up)"
-        );
-        let is_had = "EXISTS (SELECT 1 FROM parcel_files WHERE file_id = files.id)";
-        // The long searches are made without the lock, and what they find is checked under it.
-        let among = "id IN (SELECT json_array_elements_text($1::json))";
-        let found: Vec<String> =
-            self.readers.ids(sql!(format!("SELECT id FROM parcels WHERE {is_garbage}"))).await?;
-        if !found.is_empty() {
-            let release = format!(
-                "UPDATE files SET released_at = {NOW} WHERE id IN (SELECT file_id FROM \
-                 parcel_files WHERE parcel_id IN (SELECT json_array_elements_text($1::json)))"
-            );
-            let delete = format!("DELETE FROM parcels WHERE {among} AND {is_garbage}");
-            let (release, delete) = (sql!(release, Json(&found)), sql!(delete, Json(&found)));
-            self.durable.transact(vec![sql!(TAKE_LOCK), release, delete]).await?;
-        }
-        let search = format!(
-            "SELECT id, folder FROM files WHERE released_at IS NULL AND NOT {is_had} UNION ALL \
-             (SELECT id, folder FROM files WHERE released_at <= (SELECT {NOW} - $1) \
-             AND NOT {is_had} ORDER BY released_at LIMIT {MAX_COLLECTED_FILES})"
-        );
-        let decode = |row: &Row| Ok((row.get::<String>("id")?, row.get::<String>("folder")?));
-        let (ids, mut folders): (Vec<_>, Vec<_>) =
-            self.readers.all(sql!(search, kept_for), decode).await?.into_iter().unzip();
-        if !ids.is_empty() {
-            let delete = format!("DELETE FROM files WHERE {among} AND NOT {is_had}");
-            self.durable.transact(vec![sql!(TAKE_LOCK), sql!(delete, Json(&ids))]).await?;
-            let left = format!("SELECT folder AS id FROM files WHERE {among}");
-            let left: HashSet<String> = self.readers.ids(sql!(left, Json(&ids))).await?;
-            folders.retain(|folder| !left.contains(folder));
-        }
-        Ok(folders)
+    /// The artifacts that belong in the bucket and aren't there yet, though a node that is up has them.
+    pub async fn awaiting_upload(&self) -> Result<HashSet<String>> {
+        let sql = "SELECT id FROM parcels WHERE NOT is_durable \
+            AND EXISTS (SELECT 1 FROM uses WHERE uses.id = parcels.id AND must_last) AND EXISTS \
+            (SELECT 1 FROM holders JOIN nodes ON name = node WHERE parcel_id = id AND is_up)";
+        self.readers.ids(sql!(sql)).await
     }
 
     pub async fn bucket_folders(&self) -> Result<HashSet<String>> {

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use async_trait::async_trait;
-use sqlx::migrate::MigrateError;
+use sqlx::migrate::{MigrateError, Migrator};
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{AssertSqlSafe, ConnectOptions, Executor, PgConnection, PgPool, SqlitePool};
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Executor, PgConnection, PgPool, SqlitePool};
 
 use crate::error::{Result, of_postgres, of_sqlite};
 use crate::sql::Value;
@@ -17,9 +17,14 @@ pub use crate::sql::{Row, Sql};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// These are shorter than our own wait for an answer. So nothing commits long after its caller was
 /// told that it failed, and a node that is cut off keeps no lock.
-/// They are no options of the connection's start, which PgBouncer would refuse.
-const SET_TIMEOUTS: &str =
-    "SET statement_timeout = '10s'; SET idle_in_transaction_session_timeout = '5s'";
+/// Behind a pooler, each transaction may get another session, so each sets them.
+const BEGIN: &str = "BEGIN; SET LOCAL statement_timeout = '10s'; \
+    SET LOCAL idle_in_transaction_session_timeout = '5s'";
+/// For the statements outside a transaction. It only spares the server work that nobody waits for.
+const SET_TIMEOUT: &str = "SET statement_timeout = '10s'";
+/// For migrations and backups, which take as long as they take.
+pub(crate) const NO_TIMEOUTS: &str =
+    "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0";
 
 /// A pool of connections. Simulations wrap one to delay its calls and to make them fail.
 #[async_trait]
@@ -34,11 +39,13 @@ pub trait Backend: std::fmt::Debug + Send + Sync {
 
 /// sqlx has separate types for each database, so a macro stands in for a generic implementation.
 macro_rules! impl_backend {
-    ($pool:ty, $database:ty, $row:path, $error:path, $clean_text:expr) => {
-        const _: () = {
+    ($name:ident, $pool:ty, $database:ty, $row:path, $error:path, $begin:expr, $clean_text:expr) => {
+        pub(crate) mod $name {
+            use super::*;
+
             type Arguments = <$database as sqlx::Database>::Arguments;
 
-            fn query(sql: Sql) -> sqlx::query::Query<'static, $database, Arguments> {
+            pub(crate) fn query(sql: Sql) -> sqlx::query::Query<'static, $database, Arguments> {
                 let query = sqlx::query(AssertSqlSafe(sql.text));
                 sql.values.into_iter().fold(query, |query, value| match value {
                     Value::Int(number) => query.bind(number),
@@ -55,7 +62,7 @@ macro_rules! impl_backend {
 
                 async fn transact(&self, statements: Vec<Sql>) -> Result<Vec<u64>> {
                     let (mut transaction, mut counts) =
-                        (self.begin().await.map_err($error)?, Vec::new());
+                        (self.begin_with($begin).await.map_err($error)?, Vec::new());
                     for sql in statements {
                         let done = query(sql).execute(&mut *transaction).await.map_err($error)?;
                         counts.push(done.rows_affected());
@@ -73,12 +80,12 @@ macro_rules! impl_backend {
                     <$pool>::close(self).await;
                 }
             }
-        };
+        }
     };
 }
 
-impl_backend!(SqlitePool, sqlx::Sqlite, Row::Sqlite, of_sqlite, std::convert::identity);
-impl_backend!(PgPool, sqlx::Postgres, Row::Postgres, of_postgres, without_nul);
+impl_backend!(for_sqlite, SqlitePool, sqlx::Sqlite, Row::Sqlite, of_sqlite, "BEGIN", String::from);
+impl_backend!(for_postgres, PgPool, sqlx::Postgres, Row::Postgres, of_postgres, BEGIN, without_nul);
 
 /// PostgreSQL's text can't hold a NUL. JSON escapes it, so this affects only logs and wrong ids.
 fn without_nul(text: String) -> String {
@@ -129,7 +136,7 @@ pub(crate) fn postgres(url: &str, connections: u32) -> anyhow::Result<PgPool> {
         .test_before_acquire(false)
         .before_acquire(|connection, _| Box::pin(is_writable(connection)))
         .after_connect(|connection, _| {
-            Box::pin(async move { connection.execute(SET_TIMEOUTS).await.map(drop) })
+            Box::pin(async move { connection.execute(SET_TIMEOUT).await.map(drop) })
         });
     Ok(pool.connect_lazy_with(options.application_name("sandboxd").extra_float_digits(None)))
 }
@@ -144,8 +151,16 @@ async fn is_writable(connection: &mut PgConnection) -> sqlx::Result<bool> {
 
 pub(crate) async fn migrate_postgres(pool: &PgPool) -> anyhow::Result<()> {
     let mut connection = pool.connect_options().connect().await?;
-    sqlx::query("SET statement_timeout = 0").execute(&mut connection).await?;
-    explain_migration(sqlx::migrate!().run(&mut connection).await)
+    let parts = [sqlx::migrate!(), sqlx::migrate!("migrations/postgres")];
+    let mut migrator =
+        Migrator::with_migrations(parts.iter().flat_map(Migrator::iter).cloned().collect());
+    // Its own lock is the session's, which a pooler would pass on to other clients.
+    migrator.set_locking(false);
+    let mut transaction = connection.begin().await?;
+    transaction.execute(NO_TIMEOUTS).await?;
+    transaction.execute("SELECT pg_advisory_xact_lock(hashtext('sandboxd migrations'))").await?;
+    explain_migration(migrator.run(&mut *transaction).await)?;
+    Ok(transaction.commit().await?)
 }
 
 pub(crate) async fn postgres_version(pool: &PgPool) -> Result<String> {

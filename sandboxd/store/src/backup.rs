@@ -6,7 +6,7 @@ use anyhow::Context;
 
 use crate::error::Result;
 use crate::sql::sql;
-use crate::{Cause, Keep, PausedTimeout, Store};
+use crate::{Cause, Keep, PausedTimeout, SandboxRecord, Store};
 
 impl Store {
     /// Writes the database as it is at one moment to the new file `path`. No writer waits for this.
@@ -23,22 +23,30 @@ impl Store {
     }
 
     /// For a restored copy, which has no slots. A sandbox that was active is paused in its own last
-    /// snapshot, or ended if it has none. Its timeout is off, since that has probably passed.
-    pub async fn settle_active_sandboxes(&self) -> Result<()> {
+    /// snapshot, or ended if it has none. Returns how many there were.
+    pub async fn settle_active_sandboxes(&self) -> Result<usize> {
         const WHY: &str = "it was running when the backup was taken";
-        for mut record in self.active_sandboxes().await? {
+        let records = self.active_sandboxes().await?;
+        for mut record in records.iter().cloned() {
             if !record.has_own_snapshot() {
                 self.end_sandbox(&record, WHY).await?;
                 continue;
             }
             match record.paused.clone().filter(|_| !record.needs_slot()) {
                 // Traffic must not resume a sandbox that has lost anything.
-                None => record.mark_paused(Cause::Crash, Keep::Memory, Some(WHY.into())),
-                Some(hidden) => record.mark_paused(Cause::Owner, hidden.keep, hidden.fault),
+                None => record.pause_for_restore(Cause::Crash, Keep::Memory, Some(WHY.into())),
+                Some(hidden) => record.pause_for_restore(Cause::Owner, hidden.keep, hidden.fault),
             }
-            record.paused.iter_mut().for_each(|paused| paused.timeout = PausedTimeout::Off);
             self.update_sandbox(&record).await?;
         }
-        Ok(())
+        Ok(records.len())
+    }
+}
+
+impl SandboxRecord {
+    /// Its timeout is off, since that has probably passed.
+    pub(crate) fn pause_for_restore(&mut self, cause: Cause, keep: Keep, fault: Option<String>) {
+        self.mark_paused(cause, keep, fault);
+        self.paused.iter_mut().for_each(|paused| paused.timeout = PausedTimeout::Off);
     }
 }

@@ -2,30 +2,9 @@
 
 use crate::Store;
 use crate::error::{Error, Result};
-use crate::sql::{Row, Sql, Value, sql};
+use crate::sql::{Row, Value, sql};
+use crate::tables::{TABLES, Table};
 
-/// Each comes after those that it refers to.
-const TABLES: [&str; 19] = [
-    "teams",
-    "api_keys",
-    "baked_templates",
-    "sandboxes",
-    "sandbox_steps",
-    "snapshot_names",
-    "snapshot_details",
-    "user_templates",
-    "builds",
-    "template_tags",
-    "build_logs",
-    "build_cache",
-    "volumes",
-    "secrets",
-    "team_secrets",
-    "events",
-    "team_usage",
-    "webhooks",
-    "webhook_deliveries",
-];
 /// Each table's columns that may be encrypted.
 const ENCRYPTED: [(&str, &[&str]); 7] = [
     ("sandboxes", &["env", "network", "access_token", "traffic_token"]),
@@ -62,46 +41,31 @@ impl Store {
         }
         let mut statements = vec![sql!("INSERT INTO secrets VALUES ($1, '')", mark)];
         for table in TABLES {
-            let describe = sql!("SELECT name, type FROM pragma_table_info($1)", table);
-            let decode = |row: &Row| Ok((row.get::<String>("name")?, row.get::<String>("type")?));
-            let columns = single.readers.all(describe, decode).await?;
-            let names: Vec<_> = columns.iter().map(|(name, _)| name.as_str()).collect();
-            let places: Vec<_> = (1..=names.len()).map(|place| format!("${place}")).collect();
-            let text = format!(
-                "INSERT INTO {table} ({}) VALUES ({})",
-                names.join(", "),
-                places.join(", ")
-            );
+            let layout = Table::of(single, table).await?;
             let read = |row: &Row| {
-                let value = |(name, kind): &(String, String)| {
-                    Ok(match (name.as_str(), kind.as_str()) {
-                        ("node", _) => Value::Text(Some(self.node().into())),
-                        (_, "BIGINT") => Value::Int(row.optional(name)?),
-                        (_, "BOOLEAN") => Value::Bool(row.optional(name)?),
-                        _ if ENCRYPTED
-                            .iter()
-                            .any(|it| it.0 == table && it.1.contains(&&**name)) =>
-                        {
-                            let again = |text| self.encrypt_again(single, text);
-                            Value::Text(row.optional(name)?.map(again).transpose()?)
-                        }
-                        _ => Value::Text(row.optional(name)?),
-                    })
-                };
-                columns.iter().map(value).collect::<Result<Vec<_>>>()
+                let mut insert = layout.insert(row)?;
+                for ((name, _), value) in layout.columns.iter().zip(&mut insert.values) {
+                    let Value::Text(Some(text)) = value else { continue };
+                    if name == "node" {
+                        *text = self.node().into();
+                    } else if ENCRYPTED.iter().any(|it| it.0 == table && it.1.contains(&&**name)) {
+                        *text = self.encrypt_again(single, std::mem::take(text))?;
+                    }
+                }
+                Ok(insert)
             };
             // Of the daemon's own secrets, the cluster takes only those that guests rely on.
             let only = if table == "secrets" { "WHERE name LIKE 'egress ca %'" } else { "" };
-            for mut values in
+            for mut insert in
                 single.readers.all(sql!(format!("SELECT * FROM {table} {only}")), read).await?
             {
-                if let ("teams", [_, Value::Text(Some(name)), ..]) = (table, &mut values[..])
+                if let ("teams", [_, Value::Text(Some(name)), ..]) = (table, &mut insert.values[..])
                     && taken.contains(name)
                 {
                     let old = std::mem::replace(name, format!("{name}-{}", self.node()));
                     imported.renamed.push((old, name.clone()));
                 }
-                statements.push(Sql { text: text.clone().into(), values });
+                statements.push(insert);
                 imported.rows += 1;
             }
         }

@@ -9,11 +9,15 @@ mod build_cache;
 mod build_logs;
 mod builds;
 mod cipher;
+mod claims;
 pub mod clock;
+mod collection;
 mod database;
+mod dump;
 mod encryption;
 mod error;
 mod events;
+mod extents;
 mod idempotency;
 mod import;
 mod inventory;
@@ -31,6 +35,7 @@ mod snapshots;
 mod spec;
 mod sql;
 mod steps;
+mod tables;
 mod team_id;
 mod team_usage;
 mod teams;
@@ -49,16 +54,18 @@ pub use artifacts::{Artifact, FileRecord, OwnReplica, Replica};
 pub use build_logs::{LogLine, LogQuery};
 pub use builds::{BuildRecord, BuildStatus};
 pub use cipher::{Cipher, KeyBytes};
+pub use claims::{Claim, Refusal};
 pub use clock::now;
 pub use error::{Error, Result};
 pub use events::{Actor, Event, EventDetails, EventFilter};
+pub use extents::Extent;
 pub use idempotency::EarlierRequest;
 pub use import::Imported;
 pub use inventory::{Holding, Inventory};
 pub use keys::{KeyOptions, KeyRecord, check_key_name};
 pub use listing::{Cursor, Filter, SandboxPage};
 pub use metering::{Period, Usage};
-pub use nodes::{Candidate, NodeRecord, Report};
+pub use nodes::{Candidate, NodeChanges, NodeRecord, Report};
 pub use paused::Due;
 pub use quotas::Quota;
 pub use record::{Base, Cause, Ended, Paused, PausedTimeout, SandboxRecord, StartRecord};
@@ -67,7 +74,7 @@ pub use snapshots::{NamedSnapshot, SnapshotDetails, SnapshotFilter};
 pub use spec::{Keep, Network, SandboxSpec, SpecColumns, VolumeMount};
 pub use steps::{Checkpoint, StepDetails, StepRecord};
 pub use team_id::TeamId;
-pub use team_usage::{Running, SnapshotCount, TeamFiles};
+pub use team_usage::{Running, SnapshotCount, StoredElsewhere, TeamFiles};
 pub use teams::{TeamRecord, TeamState};
 pub use templates::TemplateRecord;
 pub use user_templates::{TagRecord, UserTemplate};
@@ -155,6 +162,14 @@ impl Store {
     /// by which to choose among partial indexes, while PostgreSQL does.
     fn using(&self, index: &str) -> String {
         if self.readers.is_remote { String::new() } else { format!("INDEXED BY {index}") }
+    }
+
+    /// A table that has each string of a JSON array in its column `value`.
+    fn values_of(&self, parameter: &str) -> String {
+        match self.readers.is_remote {
+            true => format!("json_array_elements_text({parameter}::json) AS given (value)"),
+            false => format!("json_each({parameter})"),
+        }
     }
 
     /// Afterwards, SQLite's file is complete without its write-ahead log.

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::error::{Error, Result};
 use crate::sql::{Json, Row, sql};
-use crate::{Store, builds, now};
+use crate::{Store, builds, claims, now};
 
 pub(crate) const NOW: &str = "(extract(epoch FROM clock_timestamp()) * 1000000)::BIGINT";
 
@@ -30,6 +30,8 @@ pub struct Candidate {
 #[serde(default)]
 pub struct Report {
     pub version: String,
+    /// Where clients reach this very node, if they can.
+    pub url: Option<String>,
     /// Whether it takes requests.
     pub is_ready: bool,
     /// The other hypervisors whose snapshots it can restore.
@@ -41,6 +43,8 @@ pub struct Report {
     /// Whether it indexes the metadata of the sandboxes that it creates. An earlier release
     /// doesn't.
     pub indexes_labels: bool,
+    /// Whether it can do the upkeep that one node does for all. The first release can't.
+    pub can_lead: bool,
     /// The newest format of templates that it reads. The first release doesn't say.
     pub template_format: u32,
     /// Whether it and its pager read what is encrypted. The first release doesn't.
@@ -58,6 +62,14 @@ pub struct NodeRecord {
     pub is_up: bool,
     pub has_lease: bool,
     pub is_draining: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct NodeChanges {
+    /// The number of the latest change among these, or 0.
+    pub number: u64,
+    /// By their names. One that has been removed has no record.
+    pub nodes: Vec<(String, Option<NodeRecord>)>,
 }
 
 impl Store {
@@ -100,6 +112,24 @@ impl Store {
         self.readers.all(sql!(sql), decode).await
     }
 
+    /// The nodes that have joined, left or changed their state after the change of that `number`,
+    /// and the nodes of these `names`.
+    pub async fn node_changes(&self, number: u64, names: &[String]) -> Result<NodeChanges> {
+        let sql = format!(
+            "SELECT *, lease_until > {NOW} AS has_lease FROM (SELECT * FROM node_changes \
+             WHERE number > $1 UNION ALL SELECT json_array_elements_text($2::json), 0) AS wanted \
+             LEFT JOIN LATERAL (SELECT * FROM nodes WHERE name = changed_name LIMIT 1) AS found \
+             ON TRUE"
+        );
+        let decode = |row: &Row| {
+            let record = row.optional::<String>("name")?.map(|_| decode(row)).transpose()?;
+            Ok((row.get::<u64>("number")?, (row.get("changed_name")?, record)))
+        };
+        let (numbers, nodes): (Vec<_>, _) =
+            self.readers.all(sql!(sql, number, Json(names)), decode).await?.into_iter().unzip();
+        Ok(NodeChanges { number: numbers.into_iter().max().unwrap_or(0), nodes })
+    }
+
     /// Marks as down the nodes whose leases ended over `margin` ago, and returns their names.
     pub async fn find_down(&self, margin: Duration) -> Result<Vec<String>> {
         let sql = format!(
@@ -109,8 +139,9 @@ impl Store {
         self.durable.ids(sql!(sql, margin)).await
     }
 
-    /// Takes the sandboxes of the nodes that are down, and fails their builds.
-    pub async fn inherit(&self) -> Result<()> {
+    /// Takes the sandboxes of the nodes that are down, fails their builds, and ends their claims.
+    /// Returns how many it has taken.
+    pub async fn inherit(&self) -> Result<u64> {
         // The lock makes a node that joins again wait, and then see all of this or none.
         let down = "node IN (SELECT name FROM nodes WHERE NOT is_up FOR SHARE)";
         let take = format!(
@@ -118,7 +149,8 @@ impl Store {
         );
         let reason = "the node that ran the build was lost; start it again";
         let fail = sql!(format!("{} AND {down}", builds::FAIL), reason, now());
-        self.durable.transact(vec![sql!(take, self.node()), fail]).await.map(drop)
+        let taken = self.durable.transact(vec![sql!(take, self.node()), fail]).await?[0];
+        self.durable.run(sql!(claims::release(down))).await.map(|_| taken)
     }
 
     pub async fn set_draining(&self, name: &str, is_draining: bool) -> Result<()> {
@@ -131,12 +163,11 @@ impl Store {
     pub async fn remove_node(&self, name: &str) -> Result<bool> {
         let remove = "DELETE FROM nodes WHERE name = $1 AND NOT is_up \
             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE node = $1 AND ended_at IS NULL)";
-        let forget = |table| {
-            let gone = "NOT EXISTS (SELECT 1 FROM nodes WHERE name = $1)";
-            sql!(format!("DELETE FROM {table} WHERE node = $1 AND {gone}"), name)
-        };
+        const GONE: &str = "NOT EXISTS (SELECT 1 FROM nodes WHERE name = $1)";
+        let forget = |table| sql!(format!("DELETE FROM {table} WHERE node = $1 AND {GONE}"), name);
         let mut statements = vec![sql!(remove, name)];
         statements.extend(["baked_templates", "build_cache", "team_storage"].map(forget));
+        statements.push(sql!(claims::release(&format!("node = $1 AND {GONE}")), name));
         Ok(self.durable.transact(statements).await?[0] > 0)
     }
 }

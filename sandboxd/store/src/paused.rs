@@ -30,8 +30,8 @@ impl Store {
     ) -> Result<Vec<Due>> {
         let sql = format!(
             "SELECT id, due_at FROM sandbox_deadlines CROSS JOIN sandboxes {} \
-             WHERE id = sandbox_id AND {OWN_AND_PAUSED} AND (due_at, sandbox_id) > ($2, $3) \
-             AND due_at <= $4 ORDER BY due_at, sandbox_id LIMIT $5",
+             WHERE id = sandbox_id AND {OWN_AND_PAUSED} AND due_node = $1 \
+             AND (due_at, sandbox_id) > ($2, $3) AND due_at <= $4 ORDER BY due_at, sandbox_id LIMIT $5",
             self.using("sandboxes_paused_on_node")
         );
         let decode = |row: &Row| Ok(Due { at: row.get("due_at")?, id: row.get("id")? });

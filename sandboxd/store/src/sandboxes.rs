@@ -21,7 +21,7 @@ pub(crate) const COLUMNS: &str = "id, team_id, node, epoch, template_id, build_i
 /// The opposite of [`SandboxRecord::can_rest`]. This is the condition of an index.
 const IS_ACTIVE: &str = r#"ended_at IS NULL AND (paused IS NULL OR paused LIKE '%"cause":"idle"%'
     OR paused LIKE '%"cause":"move"%' OR paused LIKE '%"is_unsaved":true%')"#;
-/// How many leases one query looks for.
+/// How many leases one query looks for, and how many rows one statement deletes.
 const BATCH: usize = 1000;
 
 impl Store {
@@ -131,15 +131,18 @@ impl Store {
 
     /// Forgets the sandboxes that ended before `time`, and of the rest all but the last `most`.
     pub async fn forget_ended(&self, time: Timestamp, most: u32) -> Result<()> {
-        let sql = "DELETE FROM sandboxes WHERE ended_at < $1 OR ended_at <= \
-            (SELECT ended_at FROM sandboxes WHERE ended_at IS NOT NULL \
-            ORDER BY ended_at DESC LIMIT 1 OFFSET $2)";
+        let last = "SELECT ended_at AS id FROM sandboxes WHERE ended_at IS NOT NULL \
+            ORDER BY ended_at DESC LIMIT 1 OFFSET $1";
+        let last: Option<i64> = self.readers.id(sql!(last, most)).await?;
+        let until = last.unwrap_or(i64::MIN).max(time.as_microsecond() - 1);
+        let sql = "DELETE FROM sandboxes WHERE id IN \
+            (SELECT id FROM sandboxes WHERE ended_at <= $1 ORDER BY ended_at LIMIT $2)";
         // Lists and deadlines have no use for those that are kept.
         let unindex = |table| {
             let ended = "SELECT id FROM sandboxes WHERE ended_at IS NOT NULL";
             sql!(format!("DELETE FROM {table} WHERE sandbox_id IN ({ended})"))
         };
-        self.quick.run(sql!(sql, time, most)).await?;
+        while self.quick.run(sql!(sql, until, BATCH as u64)).await? == BATCH as u64 {}
         self.quick.run(unindex("sandbox_labels")).await?;
         self.quick.run(unindex("sandbox_deadlines")).await.map(drop)
     }
@@ -304,8 +307,9 @@ impl Store {
 /// The statement that records when a paused sandbox is due, unless it has another owner by now. A
 /// row that is there is replaced only if its epoch is below `older_than`.
 pub(crate) fn set_due(record: &SandboxRecord, older_than: u64) -> Sql {
-    let sql = "INSERT INTO sandbox_deadlines SELECT id, epoch, $3 FROM sandboxes \
+    let sql = "INSERT INTO sandbox_deadlines SELECT id, epoch, $3, node FROM sandboxes \
         WHERE id = $1 AND epoch = $2 ON CONFLICT (sandbox_id) \
-        DO UPDATE SET sandbox_epoch = $2, due_at = $3 WHERE sandbox_deadlines.sandbox_epoch < $4";
+        DO UPDATE SET sandbox_epoch = $2, due_at = $3, due_node = EXCLUDED.due_node \
+        WHERE sandbox_deadlines.sandbox_epoch < $4";
     sql!(sql, record.id, record.epoch, record.due_at(), older_than)
 }

@@ -147,20 +147,22 @@ impl Store {
 
     /// A team's named snapshots and paused sandboxes, together.
     pub async fn count_stored(&self, team: &TeamId) -> Result<u32> {
-        let sql = "SELECT (SELECT COUNT(*) FROM snapshot_names WHERE team_id = $1) + \
-            (SELECT COUNT(*) FROM sandboxes WHERE team_id = $1 AND ended_at IS NULL \
-            AND paused IS NOT NULL) AS count";
+        let sql = if self.readers.is_remote {
+            "SELECT COALESCE(SUM(stored), 0)::BIGINT AS count FROM team_counts WHERE team_id = $1"
+        } else {
+            "SELECT (SELECT COUNT(*) FROM snapshot_names WHERE team_id = $1) + \
+             (SELECT COUNT(*) FROM sandboxes WHERE team_id = $1 AND ended_at IS NULL \
+             AND paused IS NOT NULL) AS count"
+        };
         self.readers.count(sql!(sql, team)).await
     }
 
     /// Of these snapshots, the ones that this node must keep. In a cluster, names and steps don't
     /// count here, because the node's replicas say which of their snapshots it keeps.
     pub async fn snapshots_in_use(&self, among: &[String]) -> Result<HashSet<String>> {
-        let (given, node) = match self.readers.is_remote {
-            true => ("json_array_elements_text($2::json) AS given (value)", "AND node = $1"),
-            // All rows are this node's, so the index alone has the answer.
-            false => ("json_each($2)", ""),
-        };
+        // On SQLite all rows are this node's, so the index alone has the answer.
+        let node = if self.readers.is_remote { "AND node = $1" } else { "" };
+        let given = self.values_of("$2");
         let sql = format!(
             "SELECT value AS id FROM {given} \
              WHERE EXISTS (SELECT 1 FROM sandboxes WHERE snapshot_id = value {node}) \

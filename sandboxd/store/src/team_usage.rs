@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use jiff::Timestamp;
 
+use crate::artifacts::IS_USED;
 use crate::error::Result;
 use crate::sql::{Row, Sql, sql};
 use crate::{Store, TeamId};
@@ -24,6 +25,14 @@ pub struct SnapshotCount {
     pub at: Timestamp,
 }
 
+/// The bytes of a team's that are not on this node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StoredElsewhere {
+    pub on_nodes: u64,
+    /// What the bucket has, and no node.
+    pub in_bucket: u64,
+}
+
 /// Files that belong to a team, apart from its snapshots.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TeamFiles {
@@ -40,19 +49,6 @@ const TAGGED: &str = "SELECT builds.team_id, folder FROM builds \
     JOIN template_tags ON build_id = builds.id";
 
 impl Store {
-    /// The sandboxes that have VMs on other nodes, of one team or of each.
-    pub async fn running_elsewhere(
-        &self,
-        team: Option<&TeamId>,
-    ) -> Result<HashMap<TeamId, Running>> {
-        let mut sql = sql!(format!("{RUNNING} AND paused IS NULL AND node <> $1"), self.node());
-        if let Some(team) = team {
-            sql.push(" AND team_id = ", team);
-        }
-        sql.text += " GROUP BY team_id";
-        self.by_team(sql, running).await
-    }
-
     /// The sandboxes that run or are only idle, on any node. This reads every paused one's row.
     pub async fn running_anywhere(&self) -> Result<HashMap<TeamId, Running>> {
         let sql = format!("{RUNNING} AND (paused IS NULL OR paused LIKE $1) GROUP BY team_id");
@@ -130,9 +126,29 @@ impl Store {
         self.by_team(sql!(format!("{STORED} GROUP BY team_id")), |row| row.get("bytes")).await
     }
 
-    pub async fn stored_on_other_nodes(&self) -> Result<HashMap<TeamId, u64>> {
-        let sql = sql!(format!("{STORED} WHERE node <> $1 GROUP BY team_id"), self.node());
-        self.by_team(sql, |row| row.get("bytes")).await
+    /// For a cluster's node.
+    pub async fn stored_elsewhere(&self) -> Result<HashMap<TeamId, StoredElsewhere>> {
+        let sql = "SELECT team_id, in_bucket, GREATEST(on_nodes - COALESCE((SELECT bytes \
+            FROM team_storage WHERE node = $1 AND team_id = team_bytes.team_id), 0), 0) AS on_nodes \
+            FROM team_bytes";
+        let decode = |row: &Row| {
+            Ok(StoredElsewhere { on_nodes: row.get("on_nodes")?, in_bucket: row.get("in_bucket")? })
+        };
+        self.by_team(sql!(sql, self.node()), decode).await
+    }
+
+    /// Renews [`StoredElsewhere::in_bucket`] for all nodes. This reads a row for each snapshot.
+    pub async fn count_bucket(&self) -> Result<()> {
+        let (old, mut new) = (self.stored_elsewhere().await?, self.stored_in_bucket_alone().await?);
+        old.keys().for_each(|team| _ = new.entry(team.clone()).or_default());
+        new.retain(|team, bytes| old.get(team).is_none_or(|it| it.in_bucket != *bytes));
+        for (team, bytes) in new {
+            let sql = "INSERT INTO team_bytes VALUES ($1, 0, $2) \
+                ON CONFLICT (team_id) DO UPDATE SET in_bucket = $2";
+            self.quick.run(sql!(sql, team, bytes)).await?;
+        }
+        let empty = "DELETE FROM team_bytes WHERE on_nodes = 0 AND in_bucket = 0";
+        self.quick.run(sql!(empty)).await.map(drop)
     }
 
     /// The bytes of each team's files that a cluster's bucket has, and none of its nodes.
@@ -141,7 +157,8 @@ impl Store {
             "SELECT team_id, CAST(SUM(bytes) AS BIGINT) AS bytes \
              FROM files JOIN file_sizes ON sized_id = id JOIN \
              (SELECT DISTINCT team_id, file_id FROM parcel_files JOIN \
-             ({TAGGED} UNION SELECT team_id, id FROM parcels WHERE team_id IS NOT NULL) AS owned \
+             ({TAGGED} UNION SELECT team_id, id FROM parcels WHERE team_id IS NOT NULL \
+             AND {IS_USED}) AS owned \
              ON folder = parcel_id \
              WHERE NOT EXISTS (SELECT 1 FROM holders WHERE parcel_id = folder)) AS unheld \
              ON id = file_id WHERE NOT EXISTS (SELECT 1 FROM parcel_files JOIN holders \
@@ -167,7 +184,7 @@ impl Store {
     }
 }
 
-fn running(row: &Row) -> Result<Running> {
+pub(crate) fn running(row: &Row) -> Result<Running> {
     let (sandboxes, cpus) = (row.get("sandboxes")?, row.get("cpus")?);
     Ok(Running { sandboxes, cpus, memory_mib: row.get("memory_mib")? })
 }

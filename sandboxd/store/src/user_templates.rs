@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::error::Result;
-use crate::sql::{Row, sql};
+use crate::sql::{Json, Row, sql};
 use crate::{BuildRecord, Cursor, Store, TeamId, builds, now};
 
 /// For how long a replaced build is kept, and how many of one template's are.
@@ -58,10 +58,10 @@ impl Store {
         Ok(self.durable.run(sql!(sql, team, name)).await? > 0)
     }
 
-    pub async fn note_spawn(&self, team: &TeamId, name: &str) -> Result<()> {
-        let sql = "UPDATE user_templates SET spawn_count = spawn_count + 1, spawned_at = $3 \
+    pub async fn note_spawns(&self, team: &TeamId, name: &str, count: u32) -> Result<()> {
+        let sql = "UPDATE user_templates SET spawn_count = spawn_count + $4, spawned_at = $3 \
             WHERE team_id = $1 AND name = $2";
-        self.quick.run(sql!(sql, team, name, now())).await.map(drop)
+        self.quick.run(sql!(sql, team, name, now(), count)).await.map(drop)
     }
 
     /// A team's templates and tags, together.
@@ -136,12 +136,15 @@ impl Store {
         self.durable.run(sql!(sql, now() - REPLACED_LIFETIME, KEPT_REPLACED)).await.map(drop)
     }
 
-    /// The folders of the builds that have a tag. In a cluster, only those that this node has.
-    pub async fn tagged_folders(&self) -> Result<HashSet<String>> {
-        let sql = "SELECT DISTINCT folder AS id FROM builds JOIN template_tags \
-            ON build_id = builds.id WHERE $1 = '' OR folder IN \
-            (SELECT parcel_id FROM holders WHERE holders.node = $1)";
-        self.readers.ids(sql!(sql, self.node())).await
+    /// Of these folders, those whose builds have a tag. In a cluster, this node must have them too.
+    pub async fn tagged_among(&self, folders: &[String]) -> Result<HashSet<String>> {
+        let sql = format!(
+            "SELECT value AS id FROM {} WHERE EXISTS (SELECT 1 FROM builds JOIN template_tags \
+             ON build_id = builds.id WHERE folder = value AND ($1 = '' OR EXISTS \
+             (SELECT 1 FROM holders WHERE parcel_id = value AND holders.node = $1)))",
+            self.values_of("$2")
+        );
+        self.readers.ids(sql!(sql, self.node(), Json(folders))).await
     }
 }
 

@@ -27,6 +27,11 @@ async fn add(store: &Store, id: &str, file: &str) {
     store.describe(id, &[file]).await.unwrap();
 }
 
+async fn collect(store: &Store, kept_for: Duration) -> Vec<String> {
+    store.collect_artifacts(&mut String::new()).await.unwrap();
+    store.collect_files(kept_for).await.unwrap().0
+}
+
 #[tokio::test]
 async fn a_node_keeps_its_sandboxes_until_it_is_found_down_and_never_gets_them_back() {
     let Some(url) = new_database().await else { return };
@@ -58,14 +63,11 @@ async fn a_file_goes_when_no_artifact_has_had_it_for_long_enough() {
     }
     let folder = store.files("a").await.unwrap().remove(0).folder;
     store.remove_replica("a").await.unwrap();
-    assert!(store.collect_artifacts(Duration::ZERO).await.unwrap().is_empty());
+    assert!(collect(&store, Duration::ZERO).await.is_empty());
     assert!(!store.add_replica("a", false).await.unwrap());
     store.remove_replica("b").await.unwrap();
-    assert!(store.collect_artifacts(HOUR).await.unwrap().is_empty());
-    assert_eq!(
-        store.collect_artifacts(Duration::ZERO).await.unwrap(),
-        std::slice::from_ref(&folder)
-    );
+    assert!(collect(&store, HOUR).await.is_empty());
+    assert_eq!(collect(&store, Duration::ZERO).await, std::slice::from_ref(&folder));
     add(&store, "c", "shared").await;
     assert_ne!(store.files("c").await.unwrap()[0].folder, folder);
 }
@@ -77,7 +79,7 @@ async fn no_collection_takes_a_artifact_on_its_way_from_a_holder_to_a_name() {
     let (team, collector) = (new_team(&one).await, two.clone());
     let collecting = tokio::spawn(async move {
         loop {
-            collector.collect_artifacts(Duration::ZERO).await.unwrap();
+            collect(&collector, Duration::ZERO).await;
         }
     });
     for id in (0..150).map(|round| round.to_string()) {
@@ -109,4 +111,156 @@ async fn no_connection_to_a_read_only_server_stays_in_the_pool() {
     // As when the address leads to the new primary, only new connections can write.
     run(format!("ALTER DATABASE {name} RESET default_transaction_read_only")).await;
     store.add_key("team", &Store::generate_key()).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_node_reads_the_changes_of_state_and_not_those_of_load() {
+    let Some(url) = new_database().await else { return };
+    let (one, two) = (join(&url, "one", HOUR).await, join(&url, "two", HOUR).await);
+    let mut number = 0;
+    let mut changes = async || {
+        let changes = one.node_changes(number, &[]).await.unwrap();
+        number = number.max(changes.number);
+        Vec::from_iter(changes.nodes.into_iter().map(|(name, it)| (name, it.map(|it| it.is_up))))
+    };
+    assert_eq!(changes().await.len(), 2);
+    for (is_ready, load_percent, is_news) in [(false, 0, true), (true, 0, true), (true, 50, false)]
+    {
+        two.renew("two", HOUR, &Report { is_ready, load_percent, ..Report::default() })
+            .await
+            .unwrap();
+        assert_eq!(changes().await.len(), usize::from(is_news));
+    }
+    let asked = one.node_changes(u64::MAX, &["two".into()]).await.unwrap().nodes;
+    assert_eq!(asked[0].1.as_ref().unwrap().report.load_percent, 50);
+    two.leave("two").await.unwrap();
+    assert_eq!(changes().await, [("two".into(), Some(false))]);
+    assert!(one.remove_node("two").await.unwrap());
+    assert_eq!(changes().await, [("two".into(), None)]);
+}
+
+#[tokio::test]
+async fn the_replicas_of_an_artifact_fetch_it_as_a_binary_tree() {
+    let Some(url) = new_database().await else { return };
+    add(&join(&url, "0", HOUR).await, "a", "file").await;
+    for number in 1..8 {
+        let store = join(&url, &number.to_string(), HOUR).await;
+        store.add_replica("a", false).await.unwrap();
+        assert_eq!(store.upstream_replica("a").await.unwrap(), Some((number / 2).to_string()));
+        store.close().await;
+    }
+}
+
+#[tokio::test]
+async fn an_extent_is_reused_only_when_no_node_may_be_writing_or_mapping_it() {
+    let Some(url) = new_database().await else { return };
+    let (one, two) = (join(&url, "one", HOUR).await, join(&url, "two", HOUR).await);
+    let allocate =
+        async |store: &Store, file| store.allocate_extent("device", 2..10, file, 4).await.unwrap();
+    let use_extent = async |store: &Store, file| {
+        store.use_extent("device", file).await.unwrap();
+        store.own_extents("device").await.unwrap().into_iter().find(|it| it.file == file)
+    };
+    assert_eq!(allocate(&one, "a").await.unwrap().start, 2);
+    assert_eq!((allocate(&two, "a").await, use_extent(&two, "a").await), (None, None));
+
+    // The writer is down, but may only be cut off.
+    one.leave("one").await.unwrap();
+    let extent = allocate(&two, "a").await.unwrap();
+    assert_eq!((extent.start, allocate(&two, "b").await), (6, None));
+    two.finish_extent(&extent.id).await.unwrap();
+    assert!(two.remove_node("one").await.unwrap());
+    assert_eq!(allocate(&two, "b").await.unwrap().start, 2);
+
+    let three = join(&url, "three", HOUR).await;
+    assert_eq!(use_extent(&three, "a").await.unwrap().id, extent.id);
+    two.release_extent(&extent.id).await.unwrap();
+    assert_eq!(allocate(&two, "c").await, None);
+    three.release_extent(&extent.id).await.unwrap();
+    assert_eq!(allocate(&two, "c").await.unwrap().start, 6);
+    assert_eq!(use_extent(&three, "a").await, None);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn claims_at_once_on_many_nodes_take_exactly_the_quota() {
+    let Some(url) = new_database().await else { return };
+    let nodes = [join(&url, "one", HOUR).await, join(&url, "two", HOUR).await];
+    let (team, allowed) =
+        (new_team(&nodes[0]).await, Running { sandboxes: 7, cpus: 99, memory_mib: 9999 });
+    let create = |number: u32| {
+        let (store, team) = (nodes[number as usize % 2].clone(), team.clone());
+        tokio::spawn(async move {
+            let id = number.to_string();
+            let claim = Claim {
+                number: number.into(),
+                team: &team,
+                sandbox: Some(&id),
+                cpus: 1,
+                memory_mib: 512,
+            };
+            if let Some(refusal) = store.claim(claim, allowed).await.unwrap() {
+                assert_eq!((refusal.quota, refusal.used.sandboxes), (Quota::Sandboxes, 7));
+                return false;
+            }
+            let row =
+                SandboxRecord { node: store.node().into(), paused: None, ..record(&team, &id, 1) };
+            store.insert_sandbox(&row).await.unwrap();
+            true
+        })
+    };
+    let created = futures_util::future::try_join_all((0..60).map(create)).await.unwrap();
+    assert_eq!(created.into_iter().filter(|it| *it).count(), 7);
+}
+
+#[tokio::test]
+async fn a_teams_totals_follow_its_rows_and_claims() {
+    let Some(url) = new_database().await else { return };
+    let (one, two) = (join(&url, "one", HOUR).await, join(&url, "two", HOUR).await);
+    let (team, allowed) =
+        (new_team(&one).await, Running { sandboxes: 2, cpus: 4, memory_mib: 9999 });
+    let totals = async || {
+        let Running { sandboxes, cpus, .. } = one.running_in_cluster(None).await.unwrap()[&team];
+        (sandboxes, cpus, one.count_stored(&team).await.unwrap())
+    };
+    let claim = async |store: &Store, number, sandbox, cpus| {
+        let claim = Claim { number, team: &team, sandbox, cpus, memory_mib: 512 };
+        store.claim(claim, allowed).await.unwrap().map(|it| (it.quota, it.used.cpus))
+    };
+    // It is idle, so it keeps its share, and needs no claim to resume.
+    let mut row = SandboxRecord { node: "one".into(), ..record(&team, "a", 1) };
+    one.insert_sandbox(&row).await.unwrap();
+    assert_eq!((claim(&two, 1, None, 1).await, totals().await), (None, (2, 2, 1)));
+    assert_eq!((claim(&one, 1, Some("a"), 1).await, totals().await), (None, (2, 2, 1)));
+
+    assert_eq!(claim(&one, 2, Some("a"), 4).await, Some((Quota::Cpus, 1)));
+    assert_eq!((claim(&one, 3, Some("a"), 3).await, totals().await), (None, (2, 4, 1)));
+    let idle = row.paused.take().unwrap();
+    row.cpus = 3;
+    one.update_sandbox(&row).await.unwrap();
+    one.release_claims(9, &[]).await.unwrap();
+    two.release_claims(9, &[1]).await.unwrap();
+    assert_eq!(totals().await, (2, 4, 0));
+
+    two.leave("two").await.unwrap();
+    one.inherit().await.unwrap();
+    row.paused = Some(Paused { cause: Cause::Owner, ..idle });
+    one.update_sandbox(&row).await.unwrap();
+    for name in ["x", "x", "y"] {
+        one.name_snapshot(&named(&team, name)).await.unwrap();
+    }
+    assert_eq!(totals().await, (0, 0, 3));
+    one.end_sandbox(&row, "killed").await.unwrap();
+    one.unname_snapshots(&team, "x", None).await.unwrap();
+    assert_eq!(totals().await, (0, 0, 1));
+
+    for (store, bytes) in [(&one, 5), (&two, 70), (&two, 30)] {
+        store.put_storage(&team, bytes, SnapshotCount::default()).await.unwrap();
+    }
+    assert_eq!(one.stored_elsewhere().await.unwrap()[&team].on_nodes, 30);
+    assert!(one.remove_node("two").await.unwrap());
+    assert_eq!(one.stored_elsewhere().await.unwrap()[&team].on_nodes, 0);
+    one.set_team_state(&team, TeamState::Removed).await.unwrap();
+    assert!(one.purge_team(&team).await.unwrap());
+    one.count_bucket().await.unwrap();
+    assert!(one.stored_elsewhere().await.unwrap().is_empty());
 }

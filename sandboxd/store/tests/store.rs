@@ -159,7 +159,9 @@ async fn a_tag_stays_with_the_build_that_was_asked_for_last(store: Store, team: 
     for second in 3..110 {
         store.add_build(&build(&second.to_string(), second)).await.unwrap();
     }
-    assert_eq!(store.tagged_folders().await.unwrap(), ["new".into()].into());
+    let folders =
+        Vec::from_iter((0..110).map(|it| it.to_string()).chain(["new".into(), "old".into()]));
+    assert_eq!(store.tagged_among(&folders).await.unwrap(), ["new".into()].into());
     assert_eq!(store.builds(&team, "app").await.unwrap().len(), 101);
     assert!(!store.add_tags("old", &["v1".into()]).await.unwrap());
 
@@ -168,9 +170,9 @@ async fn a_tag_stays_with_the_build_that_was_asked_for_last(store: Store, team: 
         store.finish_build(&build(&id, second), &id, "").await.unwrap();
     }
     store.trim_replaced_builds().await.unwrap();
-    assert_eq!(store.tagged_folders().await.unwrap().len(), 11);
+    assert_eq!(store.tagged_among(&folders).await.unwrap().len(), 11);
     assert!(store.delete_user_template(&team, "app").await.unwrap());
-    assert!(store.tagged_folders().await.unwrap().is_empty());
+    assert!(store.tagged_among(&folders).await.unwrap().is_empty());
 }
 
 async fn a_full_cache_loses_what_was_used_longest_ago(store: Store, team: TeamId) {
@@ -389,7 +391,6 @@ async fn quotas_change_one_at_a_time_and_use_adds_up(store: Store, team: TeamId)
         store.insert_sandbox(&sandbox).await.unwrap();
     }
     let running = |count| Running { sandboxes: count, cpus: count, memory_mib: 512 * count };
-    assert_eq!(store.running_elsewhere(Some(&team)).await.unwrap()[&team], running(1));
     assert_eq!(store.running_anywhere().await.unwrap()[&team], running(2));
     assert_eq!(store.variants_in_use(None).await.unwrap()[&team], ["base@1x256"]);
     store.cache(&team, "key", "file", 1).await.unwrap();
@@ -402,7 +403,6 @@ async fn quotas_change_one_at_a_time_and_use_adds_up(store: Store, team: TeamId)
     }
     assert_eq!(store.snapshot_counts().await.unwrap()[&team], count);
     assert_eq!(store.stored_on_nodes().await.unwrap()[&team], 1 << 41);
-    assert!(store.stored_on_other_nodes().await.unwrap().is_empty());
     assert!(store.stored_in_bucket_alone().await.unwrap().is_empty());
 }
 

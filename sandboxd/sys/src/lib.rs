@@ -13,6 +13,7 @@ pub mod lock;
 pub mod loop_device;
 pub mod packet;
 pub mod pagemap;
+pub mod partition;
 pub mod ptrace;
 pub mod seccomp;
 pub mod socket;

@@ -5,6 +5,7 @@
 
 mod browser;
 mod capture;
+mod export;
 mod images;
 mod load;
 mod names;
@@ -12,7 +13,7 @@ mod stock;
 mod tiers;
 mod variants;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -66,6 +67,8 @@ pub struct Templates {
     /// The id of the files from which the browsers' template was last loaded.
     browser_files: tokio::sync::Mutex<String>,
     ssh_server_turn: Arc<tokio::sync::Mutex<()>>,
+    /// By team and name, the spawns that have yet to be written. A task looks after each entry.
+    spawns: Arc<parking_lot::Mutex<HashMap<(TeamId, String), u32>>>,
     /// Notified when a template is used, since it may then deserve a faster tier.
     used: Notify,
 }
@@ -92,6 +95,7 @@ impl Templates {
             variant_turns: KeyedLocks::default(),
             browser_files: Default::default(),
             ssh_server_turn: Arc::default(),
+            spawns: Arc::default(),
             used: Notify::new(),
         })
     }
@@ -150,7 +154,9 @@ impl Templates {
         let loaded: Vec<_> =
             self.artifacts.local.loaded.all().iter().map(|it| it.id.clone()).collect();
         let captured = self.store.captured_templates().await?;
-        let tagged = self.store.tagged_folders().await?;
+        let all = loaded.iter().chain(captured.iter().map(|row| &row.id));
+        let roots: Vec<_> = all.map(|id| root_of(id).to_owned()).collect();
+        let tagged = self.store.tagged_among(&roots).await?;
         let mut deleted = HashSet::new();
         for id in captured.iter().flat_map(|row| datasets_of(&row.id)) {
             deleted.extend(self.store.volume(id).await?.is_none().then_some(id));

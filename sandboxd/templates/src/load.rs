@@ -85,6 +85,11 @@ impl Templates {
         let can_share = runtime.maps_extents()
             && !runtime.prefaults()
             && !local.tiers.has_tiers()
+            && self
+                .artifacts
+                .replication
+                .shared_copy(&base.template.folder.join(files::MEMORY))
+                .is_none()
             && [&loaded.template, &base.template].into_iter().all(|it| has_local_memory(it));
         let found =
             can_share.then(|| SharedPages::find(&loaded.template, set, base.template.clone()))?;

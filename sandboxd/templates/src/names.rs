@@ -1,5 +1,6 @@
 //! Finds the template that a name refers to, and changes what names refer to.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use guest_image::Stock;
@@ -61,11 +62,25 @@ impl Templates {
 
     /// Counts a sandbox that was created from a user's template, in the background.
     pub fn count_spawn(&self, team: TeamId, name: Name) {
-        if Stock::reserved(&name.name).is_none() {
-            let store = self.store.clone();
-            // It is only a statistic, so a failure doesn't matter.
-            self.tasks.spawn(async move { store.note_spawn(&team, &name.name).await.ok() });
+        if Stock::reserved(&name.name).is_some() {
+            return;
         }
+        let (store, spawns, key) = (self.store.clone(), self.spawns.clone(), (team, name.name));
+        match self.spawns.lock().entry(key.clone()) {
+            Entry::Occupied(mut waiting) => return *waiting.get_mut() += 1,
+            Entry::Vacant(free) => drop(free.insert(0)),
+        }
+        // All nodes write the same row, so each has one write under way.
+        self.tasks.spawn(async move {
+            let mut count = 1;
+            while count > 0 {
+                // It is only a statistic, so a failure doesn't matter.
+                let _ = store.note_spawns(&key.0, &key.1, count).await;
+                let mut spawns = spawns.lock();
+                count = spawns.remove(&key).unwrap_or(0);
+                spawns.extend((count > 0).then(|| (key.clone(), 0)));
+            }
+        });
     }
 
     /// Deletes the name of a template or of a snapshot. A name with no tag stands for all its tags.

@@ -90,7 +90,8 @@ impl Templates {
         for name in template.mapped_files() {
             let original = template.folder.join(name);
             let copy = self.artifacts.local.tiers.copy_of(&original)?;
-            let path = copy.map_or(original, |copy| copy.path.clone());
+            let shared = || self.artifacts.replication.shared_copy(&original);
+            let path = copy.map(|copy| copy.path.clone()).or_else(shared).unwrap_or(original);
             working_set.read_ahead(name, &path).context("reading the working set")?;
         }
         Ok(())

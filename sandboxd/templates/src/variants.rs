@@ -178,7 +178,7 @@ impl Templates {
             }
             // Nothing is captured for a create that would be refused.
             let size = Size { cpus: shape.cpus, memory_mib: shape.memory_mib };
-            let _reservation = this.admission.reserve(&team, size)?;
+            let _reservation = this.admission.reserve(&team, size).await?;
             let (old, source_id) = (source.manifest.clone(), source.id());
             let mut manifest = Manifest {
                 datasets: datasets.iter().map(|it| it.id.clone()).collect(),

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+from ._direct import send_to_node
 from ._frames import frame
 from ._http import MAX_MESSAGE_BYTES, TIMEOUT, Http, Reply
 from ._wire import Chunks, Wire
@@ -27,13 +28,14 @@ class Guest:
     domain: str
     access_token: str = field(repr=False)
     traffic_token: str | None = field(repr=False)
+    node_url: str | None
     #: How much of each unfinished process's output has been read, by pid.
     offsets: dict[int, int] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def of(cls, http: Http, view: Mapping[str, Any]) -> "Guest":
         tokens = view.get("envdAccessToken", ""), view["trafficAccessToken"]
-        return cls(http, view["sandboxID"], view["domain"], *tokens)
+        return cls(http, view["sandboxID"], view["domain"], *tokens, view.get("nodeURL"))
 
     @property
     def wire(self) -> Wire:
@@ -48,7 +50,7 @@ class Guest:
     ) -> Reply:
         routing = {"E2b-Sandbox-Id": self.id, "E2b-Sandbox-Port": str(port)}
         headers = {**routing, **self.traffic_headers, **headers}
-        return await self.http.send(method, path, headers, **options)
+        return await send_to_node(self.http, self.node_url, method, path, headers, **options)
 
     async def request(
         self,

@@ -108,6 +108,7 @@ class Http:
         params: Mapping[str, Any] | None = None,
         content: bytes | Chunks | None = None,
         timeout: float | None = TIMEOUT,
+        connect: float = _CONNECT_SECONDS,
     ) -> Reply:
         request = httpx2.Request(
             method,
@@ -115,7 +116,7 @@ class Http:
             headers=headers,
             params={name: value for name, value in (params or {}).items() if value is not None},
             content=content if isinstance(content, bytes | None) else self.wire.body(content),
-            extensions={"timeout": httpx2.Timeout(timeout, connect=_CONNECT_SECONDS).as_dict()},
+            extensions={"timeout": httpx2.Timeout(timeout, connect=connect).as_dict()},
         )
         with self._explained():
             return Reply(self.wire, await self.wire.send(request))

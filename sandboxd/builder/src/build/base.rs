@@ -121,7 +121,7 @@ impl Build<'_> {
     async fn pack_snapshot(&self, key: &str, snapshot: OpenSnapshot) -> Result<CachedFile> {
         let Shape { cpus, memory_mib, .. } = snapshot.template.manifest.shape;
         let _reservation =
-            self.tools.admission.reserve(&self.build.team, Size { cpus, memory_mib })?;
+            self.tools.admission.reserve(&self.build.team, Size { cpus, memory_mib }).await?;
         let machine = start_snapshot(&self.tools.templates.launcher, snapshot, self.log).await?;
         let mut claim = self.tools.admission.claim_storage(&self.build.team);
         claim.follow(machine.vm.jailed.folder(), Box::pin(self.pack(key, &machine))).await

@@ -63,7 +63,7 @@ impl Build<'_> {
         let mut state = self.open_state(file).await?;
         let Shape { cpus, memory_mib, .. } = state.shape;
         let _reservation =
-            self.tools.admission.reserve(&self.build.team, Size { cpus, memory_mib })?;
+            self.tools.admission.reserve(&self.build.team, Size { cpus, memory_mib }).await?;
         // Knowing the names ahead only saves runs of Buildah.
         let inputs = serde_json::to_vec(&(&file.text, &file.build_args, &file.target))?;
         let names_key = format!("images of {} {}", self.build.name, digest(&[&inputs]));

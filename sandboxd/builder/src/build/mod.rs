@@ -211,7 +211,7 @@ impl<'a> Build<'a> {
             )),
             None => log.say("[finalize] Saving the running guest"),
         }
-        self.reserve()?;
+        self.reserve().await?;
         Ok((
             tools
                 .templates
@@ -244,7 +244,7 @@ impl<'a> Build<'a> {
             return Ok(vm);
         }
         self.check_layer_count(self.layers.len() + 1)?;
-        self.reserve()?;
+        self.reserve().await?;
         let usual =
             BuildVm::manifest(&self.tools.templates, self.manifest().shape, self.layers.len());
         let manifest = Manifest { is_for_build: true, is_image: self.is_image, ..usual };
@@ -272,10 +272,10 @@ impl<'a> Build<'a> {
     }
 
     /// Its VMs count as one sandbox of the team's.
-    fn reserve(&mut self) -> Result<()> {
+    async fn reserve(&mut self) -> Result<()> {
         if self.reservation.is_none() {
             let size = Size { cpus: self.build.cpus, memory_mib: self.build.memory_mib };
-            self.reservation = Some(self.tools.admission.reserve(&self.build.team, size)?);
+            self.reservation = Some(self.tools.admission.reserve(&self.build.team, size).await?);
         }
         Ok(())
     }

@@ -38,7 +38,9 @@ impl ArtifactExchange {
         };
         let records =
             spawn_blocking(move || files.into_iter().map(describe).collect::<Result<Vec<_>>>());
-        let records = records.await??;
+        let records = records.await?.inspect_err(|_| *self.trimmed_at.lock() = None)?;
+        // The artifact may have been deleted meanwhile.
+        self.released_files.lock().extend(records.iter().map(|it| it.id.clone()));
         self.store.describe(id, &records).await?;
         let (file_store, Some(shared)) = (self.file_store.clone(), self.shared.clone()) else {
             return Ok(());
@@ -59,21 +61,20 @@ impl ArtifactExchange {
         Ok(())
     }
 
-    /// The shared pool's copy of one of this node's files.
-    pub fn shared_copy(&self, original: &Path) -> Option<PathBuf> {
-        let shared = self.shared.as_ref()?;
-        let id = id_in(&self.file_store, &self.known, original)?;
-        Some(shared.path(&id, "")).filter(|copy| copy.exists())
+    /// The id of one of this node's files, once that has been described.
+    pub fn id_of(&self, file: &Path) -> Option<String> {
+        id_in(&self.file_store, &self.known, file)
+    }
+
+    /// The file's copy on the shared device or in the shared pool.
+    pub fn shared_copy(&self, id: &str) -> Option<PathBuf> {
+        let on_device = self.device.as_ref().and_then(|device| device.copy_of(id));
+        on_device.or_else(|| Some(self.shared.as_ref()?.path(id, "")).filter(|copy| copy.exists()))
     }
 
     /// Where a snapshot's image lies in the shared pool, if it does.
     pub fn shared_image(&self, snapshot: &str) -> Option<PathBuf> {
         Some(self.shared.as_ref()?.path(snapshot, ".image"))
-    }
-
-    /// Reads the blocks of a chunk that another node asks for. This blocks the thread.
-    pub fn piece(&self, file: &str, chunk: u64, blocks: u64) -> Result<Vec<u8>> {
-        self.file_store.cut(file, chunk, blocks)
     }
 }
 

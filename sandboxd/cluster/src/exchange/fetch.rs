@@ -2,7 +2,7 @@
 
 use std::fs::{File, Permissions};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -40,6 +40,12 @@ pub struct RemoteArtifact {
     files: Vec<Entry>,
 }
 
+impl RemoteArtifact {
+    pub fn file_id(&self, path: &Path) -> Option<&str> {
+        self.files.iter().find(|file| path == file.path.as_str()).map(|file| file.id.as_str())
+    }
+}
+
 impl ArtifactExchange {
     /// Registers this node as a replica of an artifact, and has the pager show its files. Only the
     /// small ones are fetched now.
@@ -57,6 +63,12 @@ impl ArtifactExchange {
         };
         let files = self.store.files(id).await?.into_iter().map(entry).collect();
         let remote = RemoteArtifact { artifact, folder: self.mount.join(id), files };
+        if let (Some(device), None) = (&self.device, &remote.artifact.snapshot_of) {
+            let ids = Vec::from_iter(remote.files.iter().map(|file| file.id.clone()));
+            if let Err(error) = device.attach(&ids).await {
+                tracing::warn!("{id} is fetched, and not mapped from the shared device: {error:#}");
+            }
+        }
         self.show(&remote, nodes).await?;
         let is_small = |file: &&Entry| {
             !file.path.starts_with("packs/")
@@ -72,14 +84,17 @@ impl ArtifactExchange {
         let mut replicas = self.store.replicas(id).await?;
         replicas.retain(|replica| replica.node != self.store.node());
         let artifact = self.store.artifact(id).await?.ok_or_else(|| Missing::Gone(id.into()))?;
-        // The latest come first, so that an artifact that many want spreads as a tree.
         let up = replicas.iter().rev().filter(|replica| replica.is_up).take(MAX_SOURCES);
-        let nodes: Vec<_> = up.map(|replica| replica.address.clone()).collect();
+        let mut nodes: Vec<_> = up.map(|replica| replica.address.clone()).collect();
         if nodes.is_empty() && !artifact.is_durable {
             return Err(anyhow!(match replicas.pop() {
                 Some(replica) => Missing::Stranded(id.into(), replica.node),
                 None => Missing::Gone(id.into()),
             }));
+        }
+        if let Some(upstream) = self.store.upstream_replica(id).await? {
+            nodes.retain(|address| *address != upstream);
+            nodes.insert(0, upstream);
         }
         Ok((artifact, nodes))
     }

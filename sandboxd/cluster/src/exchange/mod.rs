@@ -9,6 +9,7 @@
 
 mod describe;
 mod fetch;
+mod serve;
 mod upkeep;
 
 use std::collections::{HashMap, HashSet};
@@ -16,8 +17,8 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
@@ -26,9 +27,11 @@ use sandboxd_store::Store;
 
 pub use self::fetch::{Missing, RemoteArtifact};
 use crate::bucket::Bucket;
+use crate::device::SharedDevice;
 use crate::file_store::FileStore;
 use crate::pager::Pager;
 use crate::pager::{FILE_STORE, MOUNT};
+use crate::rdma::Exports;
 use crate::settings::Settings;
 
 /// The ids of the files in the file store, by inode. It is a hint.
@@ -40,10 +43,18 @@ pub struct ArtifactExchange {
     pub(crate) bucket: Bucket,
     pub(crate) file_store: FileStore,
     pub(crate) shared: Option<FileStore>,
+    pub(crate) device: Option<SharedDevice>,
+    pub(crate) rdma: Option<Arc<Exports>>,
     pub(crate) keep_deleted: Duration,
     pub uploaded_bytes: AtomicU64,
     /// The bucket may have objects that no row names, which only a sweep finds.
-    pub needs_sweep: tokio::sync::Notify,
+    needs_sweep: AtomicBool,
+    swept_at: Mutex<Option<Instant>>,
+    /// The files that this node may no longer need, and when it last looked at all that it has.
+    released_files: Mutex<HashSet<String>>,
+    trimmed_at: Mutex<Option<Instant>>,
+    /// Where garbage collection goes on.
+    cursor: tokio::sync::Mutex<String>,
     /// Held for reading from when a file enters the file store until its row is written, so that no
     /// trim removes it meanwhile.
     pub(crate) arrivals: tokio::sync::RwLock<()>,
@@ -59,6 +70,7 @@ impl ArtifactExchange {
         bucket: Bucket,
         folder: &Path,
         shared: Option<PathBuf>,
+        device: Option<SharedDevice>,
         pager: Arc<Pager>,
     ) -> Result<Self> {
         let file_store = FileStore(folder.join(FILE_STORE));
@@ -80,7 +92,15 @@ impl ArtifactExchange {
         let whole = file_store.list()?.into_iter().filter(|(id, path)| path.ends_with(id));
         let known =
             whole.filter_map(|(id, path)| Some((path.metadata().ok()?.ino(), id))).collect();
+        let exports = |name: &String| Exports::open(name, u64::from(settings.rdma_mib) << 20);
+        let rdma = settings.rdma_device.as_ref().map(exports).transpose();
         Ok(Self {
+            device,
+            rdma: rdma.context("cluster.rdma_device")?,
+            swept_at: None.into(),
+            released_files: Mutex::default(),
+            trimmed_at: None.into(),
+            cursor: Default::default(),
             store,
             bucket,
             file_store,
@@ -93,9 +113,5 @@ impl ArtifactExchange {
             mount: folder.join(MOUNT),
             pager,
         })
-    }
-
-    pub(crate) fn forget_all_but(&self, ids: &HashSet<String>) {
-        self.known.lock().retain(|_, id| ids.contains(id));
     }
 }

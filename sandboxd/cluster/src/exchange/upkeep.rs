@@ -4,10 +4,10 @@
 use std::future::ready;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use sandboxd_store::FileRecord;
 use tokio::task::spawn_blocking;
 
@@ -17,6 +17,8 @@ use crate::chunk::{Blocks, Index, Piece};
 use crate::file_store::FileStore;
 
 const CHUNKS_AT_ONCE: usize = 4;
+const REMOVALS_AT_ONCE: usize = 16;
+const FULL_TRIM_INTERVAL: Duration = Duration::from_secs(3600);
 /// A temporary file in the shared pool is another node's, until it is so old.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
@@ -28,7 +30,7 @@ impl ArtifactExchange {
             let uploaded = self.upload_file(file).await;
             // Chunks may have arrived after a collection had emptied their folder.
             if !self.store.has_file(file).await? {
-                self.needs_sweep.notify_one();
+                self.needs_sweep.store(true, Relaxed);
             }
             uploaded.with_context(|| format!("uploading {}", file.path))?;
             self.store.note_stored(file).await?;
@@ -65,15 +67,42 @@ impl ArtifactExchange {
         failure.into_inner().map_or(Ok(()), Err)
     }
 
+    /// Stops being a replica of an artifact.
+    pub async fn release(&self, id: &str) -> Result<()> {
+        let files = self.store.files(id).await?;
+        self.store.remove_replica(id).await?;
+        self.rdma.iter().for_each(|exports| exports.revoke(id));
+        self.released_files.lock().extend(files.into_iter().map(|file| file.id));
+        self.device.iter().for_each(|device| device.note_change());
+        Ok(())
+    }
+
+    /// Removes the files that have been released. Now and then it looks at all the others too.
     pub async fn trim_file_store(&self) -> Result<()> {
+        self.rdma.iter().for_each(|exports| exports.expire());
         let Ok(_alone) = self.arrivals.try_write() else {
             return Ok(());
         };
-        let file_store = self.file_store.clone();
-        let listed = spawn_blocking(move || file_store.list()).await??;
-        let kept = self.store.held_files().await?;
-        self.forget_all_but(&kept);
+        let (file_store, released) = (self.file_store.clone(), self.released_files.lock().clone());
+        let is_full = self.trimmed_at.lock().is_none_or(|at| at.elapsed() > FULL_TRIM_INTERVAL);
+        let (listed, kept) = if is_full {
+            (spawn_blocking(move || file_store.list()).await??, self.store.held_files().await?)
+        } else if released.is_empty() {
+            return Ok(());
+        } else {
+            let ids = Vec::from_iter(released.iter().cloned());
+            (file_store.entries_of(&ids), self.store.held_here(&ids).await?)
+        };
+        self.known.lock().retain(|_, id| kept.contains(id) || !is_full && !released.contains(id));
         spawn_blocking(move || FileStore::trim(listed, &kept)).await??;
+        self.released_files.lock().retain(|id| !released.contains(id));
+        if is_full {
+            *self.trimmed_at.lock() = Some(Instant::now());
+        }
+        Ok(())
+    }
+
+    pub async fn trim_shared_pool(&self) -> Result<()> {
         let Some(shared) = self.shared.clone() else {
             return Ok(());
         };
@@ -93,13 +122,18 @@ impl ArtifactExchange {
 
     /// Removes deleted artifacts from the bucket. Any number of nodes may do this at once.
     pub async fn collect(&self) -> Result<()> {
+        self.store.collect_artifacts(&mut *self.cursor.lock().await).await?;
         let collect = async {
-            for folder in self.store.collect_artifacts(self.keep_deleted).await? {
-                self.bucket.remove(&folder).await?;
+            loop {
+                let (folders, has_more) = self.store.collect_files(self.keep_deleted).await?;
+                let removals = stream::iter(folders).map(async |it| self.bucket.remove(&it).await);
+                removals.buffer_unordered(REMOVALS_AT_ONCE).try_collect::<()>().await?;
+                if !has_more {
+                    return anyhow::Ok(());
+                }
             }
-            anyhow::Ok(())
         };
-        collect.await.inspect_err(|_| self.needs_sweep.notify_one())
+        collect.await.inspect_err(|_| self.needs_sweep.store(true, Relaxed))
     }
 
     /// A backup of the database from before the upgrade has no data key, so the plain objects stay
@@ -110,14 +144,25 @@ impl ArtifactExchange {
         {
             tracing::info!(count, "encrypted the bucket's earlier objects");
             // A folder may have been removed meanwhile.
-            self.needs_sweep.notify_one();
+            self.needs_sweep.store(true, Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Sweeps if this node has found a need for that, or if the last sweep was an `interval` ago.
+    pub async fn sweep_if_due(&self, interval: Option<Duration>) -> Result<()> {
+        let swept_at = *self.swept_at.lock();
+        let is_late = interval.is_some_and(|it| swept_at.is_none_or(|at| at.elapsed() > it));
+        if self.needs_sweep.swap(false, Relaxed) || is_late {
+            self.sweep().await.inspect_err(|_| self.needs_sweep.store(true, Relaxed))?;
+            *self.swept_at.lock() = Some(Instant::now());
         }
         Ok(())
     }
 
     /// Removes the objects that have outlived their row. A row comes before its objects, so the
     /// bucket is listed first.
-    pub async fn sweep(&self) -> Result<()> {
+    async fn sweep(&self) -> Result<()> {
         let listed = self.bucket.folders().await?;
         let named = self.store.bucket_folders().await?;
         for folder in listed.iter().filter(|folder| !named.contains(*folder)) {

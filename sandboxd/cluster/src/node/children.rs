@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
 use super::Node;
-use super::placing::MAX_OFFERS;
+use super::placing::{MAX_OFFERS, Search};
 use crate::peers::NotSent;
 
 /// How long another node gets to answer, on top of the time for a start.
@@ -107,7 +107,7 @@ impl Node {
         let ask = async {
             let request =
                 Request::post("/peer/v1/children").body(serde_json::to_vec(child)?.into())?;
-            let time_limit = self.parts.launcher.timeout + ANSWER_TIMEOUT;
+            let time_limit = self.parts.start_timeout + ANSWER_TIMEOUT;
             let answer = self.peers().ask(&to.address, request, time_limit).await?;
             anyhow::Ok(serde_json::from_slice::<Result<String>>(&answer)?)
         };
@@ -123,7 +123,9 @@ impl Node {
 #[async_trait]
 impl ForkPlacement for Placement {
     async fn prepare(&mut self, snapshot: &OpenSnapshot) -> Result<()> {
-        self.candidates = self.node.candidates(Some(snapshot.id()), self.pin.as_deref()).await?;
+        let (artifact, pin) = (Some(snapshot.id()), self.pin.as_deref());
+        self.candidates =
+            self.node.candidates(Search { artifact, pin, ..Search::default() }).await?;
         self.candidates.truncate(MAX_OFFERS);
         Ok(())
     }

@@ -90,7 +90,7 @@ impl Node {
         // A build's template is due for upload once the build has ended, so builds are counted
         // first.
         let sandboxes = store.own_sandbox_ids().await?.union(&parts.sandboxes.owned_ids()).count();
-        let builds = parts.builds.count();
+        let builds = (parts.builds.0)();
         let uploads = parts.replicator.due_for_upload().await?.len();
         let counts = [
             (sandboxes, "sandboxes are still here"),

@@ -24,7 +24,7 @@ impl Node {
         let ask = async {
             let body = serde_json::to_vec(&(image, size))?;
             let request = Request::post("/peer/v1/images").body(body.into())?;
-            let time_limit = self.parts.launcher.timeout + ANSWER_TIMEOUT;
+            let time_limit = self.parts.start_timeout + ANSWER_TIMEOUT;
             let answer = self.peers().ask(&other.address, request, time_limit).await?;
             anyhow::Ok(serde_json::from_slice::<Result<String>>(&answer)?)
         };

@@ -18,7 +18,7 @@ impl Node {
                 let _ = writeln!(text, "sandboxd_{name}_total{labels} {value}");
             }
         };
-        let fetched = ["node", "bucket", "shared_pool"].map(|source| {
+        let fetched = ["node", "rdma", "bucket", "shared_pool", "shared_device"].map(|source| {
             let bytes = traffic.fetched_bytes.get(source).copied().unwrap_or(0);
             (format!("{{source=\"{source}\"}}"), bytes)
         });
@@ -30,6 +30,19 @@ impl Node {
             ("uploaded_bytes", "Sent to the bucket.", cluster.exchange.uploaded_bytes.load(SeqCst)),
         ] {
             counter(name, help, &[(String::new(), value)]);
+        }
+        let uploads = self.parts.replicator.awaiting_upload.load(SeqCst);
+        for (name, help, value) in [
+            ("has_lease", "With 0, its sandboxes are frozen.", self.members().has_lease().into()),
+            ("awaiting_upload", "Snapshots and templates that the bucket lacks.", uploads),
+            (
+                "rdma_pinned_bytes",
+                "What other nodes may read by RDMA.",
+                cluster.exchange.pinned_bytes(),
+            ),
+        ] {
+            let name = format!("sandboxd_{name}");
+            let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} gauge\n{name} {value}");
         }
         text
     }

@@ -6,6 +6,7 @@ mod images;
 mod metrics;
 mod ownership;
 mod placing;
+mod upkeep;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,14 +17,13 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use sandboxd_admission::Admission;
 use sandboxd_artifacts::Artifacts;
-use sandboxd_builder::Builds;
 use sandboxd_common::{Error, Tasks};
-use sandboxd_machine::Launcher;
 use sandboxd_sandbox::{Registry, StoppedVm};
 use sandboxd_scheduler::Scheduler;
+use sandboxd_snapshot::Hypervisor;
 use sandboxd_store::{Report, Store};
 use tokio::sync::Notify;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use self::children::Child;
@@ -32,10 +32,17 @@ use crate::members::{Expelled, Members};
 use crate::peers::Peers;
 use crate::replication::Replicator;
 
-const ENCRYPT_INTERVAL: Duration = Duration::from_secs(30);
-const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 /// How long a node that stops waits for the sandboxes that it has paused to reach the bucket.
 const LAST_UPLOADS_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// Says how many builds are under way.
+pub struct BuildCount(pub Box<dyn Fn() -> usize + Send + Sync>);
+
+impl std::fmt::Debug for BuildCount {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str("BuildCount")
+    }
+}
 
 #[derive(Debug)]
 pub struct NodeParts {
@@ -44,10 +51,13 @@ pub struct NodeParts {
     pub store: Store,
     pub sandboxes: Arc<Registry>,
     pub scheduler: Arc<Scheduler>,
-    pub builds: Arc<Builds>,
+    pub builds: BuildCount,
     pub admission: Arc<Admission>,
     pub artifacts: Arc<Artifacts>,
-    pub launcher: Arc<Launcher>,
+    pub hypervisor: Hypervisor,
+    /// The others whose snapshots it can restore.
+    pub earlier_hypervisors: Vec<Hypervisor>,
+    pub start_timeout: Duration,
     pub tasks: Tasks,
 }
 
@@ -58,6 +68,8 @@ pub struct Node {
     /// sandboxes' ids.
     stranded_disks: Mutex<HashMap<String, Box<dyn StoppedVm>>>,
     served_bytes: AtomicU64,
+    /// When its paused sandboxes were last indexed, and how things stood then.
+    indexed: Mutex<Option<((u64, usize), Instant)>>,
     is_ready: AtomicBool,
     has_left: AtomicBool,
     left_to_drain: Mutex<Option<Vec<String>>>,
@@ -76,6 +88,7 @@ impl Node {
             parts,
             stranded_disks: stranded_disks.into(),
             served_bytes: 0.into(),
+            indexed: None.into(),
             is_ready: false.into(),
             has_left: false.into(),
             left_to_drain: None.into(),
@@ -87,37 +100,7 @@ impl Node {
         tokio::spawn(async move { renewing.keep_lease().await });
         tokio::spawn(async move { fencing.members().keep_fencing().await });
 
-        let often = node.members().interval();
-        node.parts.tasks.spawn_until_stopped(node.clone().keep_moving_on_request());
-        node.repeat("taking over", often, |_| None, |it| async move { it.take_over().await });
-        node.repeat("taking back", often, |_| None, |it| async move { it.take_back().await });
-        node.repeat("indexing", often, |_| None, |it| async move { it.index().await });
-        node.repeat("draining", often, |_| None, |it| async move { it.drain().await });
-        node.repeat("tidying up", often, |_| None, |it| async move { it.tidy().await });
-        node.repeat(
-            "describing",
-            often,
-            |parts| Some(&parts.replicator.referenced),
-            |it| async move { it.parts.replicator.describe_all().await },
-        );
-        node.repeat(
-            "uploading",
-            often,
-            |parts| Some(&parts.replicator.described),
-            |it| async move { it.parts.replicator.upload_all().await },
-        );
-        node.repeat(
-            "encrypting the bucket",
-            ENCRYPT_INTERVAL,
-            |_| None,
-            |it| async move { it.parts.cluster.exchange.encrypt_earlier_objects().await },
-        );
-        node.repeat(
-            "sweeping the bucket",
-            SWEEP_INTERVAL,
-            |parts| Some(&parts.cluster.exchange.needs_sweep),
-            |it| async move { it.parts.cluster.exchange.sweep().await },
-        );
+        node.start_upkeep();
         node
     }
 
@@ -127,6 +110,11 @@ impl Node {
 
     pub fn peers(&self) -> &Peers {
         &self.parts.cluster.peers
+    }
+
+    /// Where clients reach the node of that name, if they can.
+    pub fn url_of(&self, name: &str) -> Option<String> {
+        self.members().nodes().get(name)?.report.url.clone()
     }
 
     /// See [`Replicator::register_all`].
@@ -158,6 +146,11 @@ impl Node {
             tracing::warn!("some snapshots are on this node alone until it is back: {error:#}");
         }
         self.has_left.store(true, SeqCst);
+        if let Some(device) = &self.parts.cluster.exchange.device
+            && let Err(error) = device.release_all().await
+        {
+            tracing::warn!("this node keeps its part of the shared device: {error:#}");
+        }
         if let Err(error) = self.members().leave().await {
             tracing::warn!("the others take over when this node's lease has run out: {error:#}");
         }
@@ -166,42 +159,16 @@ impl Node {
 
     /// Reads some blocks of a chunk of a file, for another node.
     pub async fn read_for_peer(&self, file: String, chunk: u64, blocks: u64) -> Result<Vec<u8>> {
-        let cluster = self.parts.cluster.clone();
-        let read = move || cluster.exchange.piece(&file, chunk, blocks);
-        let piece = tokio::task::spawn_blocking(read).await??;
+        let piece = self.parts.cluster.exchange.piece(file, chunk, blocks).await?;
         self.served_bytes.fetch_add(piece.len() as u64, SeqCst);
         Ok(piece)
     }
 
-    /// Does `work` at each `interval`, and also when `sooner` is notified. Only the first of a run
-    /// of failures is logged.
-    fn repeat<F: Future<Output = Result<()>> + Send + 'static>(
-        self: &Arc<Self>,
-        doing: &'static str,
-        interval: Duration,
-        sooner: fn(&NodeParts) -> Option<&Notify>,
-        work: fn(Arc<Self>) -> F,
-    ) {
-        let node = self.clone();
-        self.parts.tasks.spawn_until_stopped(async move {
-            let (never, mut was_failing) = (Notify::new(), false);
-            let retry_interval = interval.min(node.parts.cluster.settings.lease());
-            loop {
-                let failure = work(node.clone()).await.err();
-                if let Some(error) = failure.as_ref().filter(|_| !was_failing) {
-                    tracing::warn!("{doing}: {error:#}");
-                }
-                was_failing = failure.is_some();
-                let wait = if was_failing { retry_interval } else { interval };
-                let _ = timeout(wait, sooner(&node.parts).unwrap_or(&never).notified()).await;
-            }
-        });
-    }
-
-    async fn tidy(&self) -> Result<()> {
-        self.parts.replicator.tidy(&self.parts.sandboxes).await?;
-        self.parts.cluster.exchange.trim_file_store().await?;
-        self.parts.cluster.exchange.collect().await
+    /// Lets another node's pager read an artifact by RDMA. Both bodies are JSON.
+    pub async fn grant_rdma(&self, artifact: &str, reader: &[u8]) -> Result<Vec<u8>> {
+        let grant =
+            self.parts.cluster.exchange.grant_rdma(artifact, serde_json::from_slice(reader)?);
+        Ok(serde_json::to_vec(&grant.await?)?)
     }
 
     async fn keep_lease(&self) {
@@ -221,16 +188,18 @@ impl Node {
 
     fn report(&self) -> Report {
         let (running, paused) = self.parts.sandboxes.counts();
-        let earlier = self.parts.launcher.earlier_runtimes.iter();
+        let earlier = self.parts.earlier_hypervisors.iter();
         Report {
             template_format: sandboxd_snapshot::Manifest::FORMAT,
             version: env!("CARGO_PKG_VERSION").into(),
             is_ready: self.is_ready.load(SeqCst),
-            earlier_machines: earlier.map(|it| serde_json::json!(it.hypervisor())).collect(),
+            earlier_machines: earlier.map(|it| serde_json::json!(it)).collect(),
             running,
             paused,
             load_percent: self.parts.admission.load_percent(),
             indexes_labels: true,
+            can_lead: true,
+            url: self.parts.cluster.settings.url.as_ref().map(|it| it.trim_end_matches('/').into()),
             decrypts: self.parts.cluster.pager.decrypts(),
             left_to_drain: self.left_to_drain.lock().clone(),
         }

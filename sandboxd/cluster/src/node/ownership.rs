@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::Request;
-use sandboxd_common::{Error, Result};
+use sandboxd_common::{Error, Membership, Result};
 use sandboxd_sandbox::{Resources, Sandbox};
 use sandboxd_store::SandboxRecord;
 use tokio::time::{Instant, sleep};
@@ -13,6 +13,8 @@ use tokio::time::{Instant, sleep};
 use super::Node;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
+/// A sandbox may be handed over with no word to this node.
+const LONGEST_INDEX_REST: Duration = Duration::from_secs(600);
 
 impl Node {
     /// Takes the sandboxes of the nodes that are down.
@@ -31,15 +33,23 @@ impl Node {
     /// nodes of an earlier release have created.
     pub(super) async fn index(&self) -> anyhow::Result<()> {
         let (sandboxes, store) = (&self.parts.sandboxes, &self.parts.store);
+        let has_older_node = self.members().nodes().has_older_node;
+        if has_older_node && self.members().is_leader() {
+            store.index_labels().await?;
+        }
+        // The rest reads all of this node's paused sandboxes, so it waits for a change.
+        let state = (sandboxes.changes() + self.members().inherited(), sandboxes.counts().0);
+        let is_done = |(last, at): (_, Instant)| last == state && at.elapsed() < LONGEST_INDEX_REST;
+        if !has_older_node && self.indexed.lock().is_some_and(is_done) {
+            return Ok(());
+        }
         if sandboxes.counts().1 != sandboxes.recount().await.1 {
             self.report_changed.notify_one();
         }
         if store.index_deadlines().await? {
             sandboxes.deadlines_changed.notify_one();
         }
-        if self.members().nodes().iter().any(|node| !node.report.indexes_labels) {
-            store.index_labels().await?;
-        }
+        *self.indexed.lock() = Some((state, Instant::now()));
         Ok(())
     }
 

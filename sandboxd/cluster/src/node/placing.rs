@@ -3,42 +3,68 @@
 use guest_image::Stock;
 use sandboxd_artifacts::Name;
 use sandboxd_common::{Error, Result};
+use sandboxd_snapshot::Hypervisor;
 use sandboxd_store::{NodeRecord, SandboxRecord, TeamId, random_hex};
 
 use super::Node;
-use crate::placement::{Preferences, by_key, rank};
+use crate::placement::{Preferences, by_key, is_crowded, rank};
 
 /// The most nodes that are asked to start one sandbox.
 pub const MAX_OFFERS: usize = 4;
+/// How many of the nodes that have an artifact are looked at, and how many nodes are returned.
+const MAX_REPLICAS: u32 = 8;
+const MAX_CANDIDATES: usize = 32;
+
+/// What a search for nodes is about.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Search<'a> {
+    /// The template or the snapshot to start from.
+    pub artifact: Option<&'a str>,
+    /// In its place, the hypervisor that will save one.
+    pub saved_by: Option<&'a Hypervisor>,
+    /// Only the node of this name will do.
+    pub pin: Option<&'a str>,
+    /// Retries that overlap must meet on one node, where they take turns.
+    pub idempotency_key: Option<&'a str>,
+}
 
 impl Node {
-    /// The nodes that can start from this template or snapshot, best first. With a `pin`, only the
-    /// node of that name.
-    pub(super) async fn candidates(
-        &self,
-        artifact: Option<&str>,
-        pin: Option<&str>,
-    ) -> Result<Vec<NodeRecord>> {
-        let (members, store) = (self.members(), &self.parts.store);
+    /// Some nodes that can start the sandbox, best first.
+    pub(super) async fn candidates(&self, search: Search<'_>) -> Result<Vec<NodeRecord>> {
+        let (members, store, pin) = (self.members(), &self.parts.store, search.pin);
         let mut preferences = Preferences {
             here: members.name().into(),
             salt: random_hex::<4>(),
+            saved_by: search.saved_by.cloned(),
             ..Preferences::default()
         };
-        if let Some(id) = artifact {
-            let (artifact, replicas) = tokio::try_join!(store.artifact(id), store.replicas(id))?;
+        if let Some(id) = search.artifact {
+            let (artifact, replicas) =
+                tokio::try_join!(store.artifact(id), store.some_replicas(id, MAX_REPLICAS))?;
             preferences.saved_by = artifact.and_then(|it| serde_json::from_value(it.machine?).ok());
-            preferences.replicas = replicas.into_iter().map(|replica| replica.node).collect();
+            preferences.replicas = replicas;
         }
         let find = || {
-            let mut ranked = rank(&members.nodes(), &preferences);
-            ranked.retain(|node| pin.is_none_or(|pin| node.name == pin));
-            ranked
+            let nodes = members.nodes();
+            let ranked = match (pin, search.idempotency_key) {
+                (Some(pin), _) => rank(nodes.get(pin), &preferences),
+                (None, Some(key)) => by_key(rank(nodes.all(), &preferences), key),
+                // What is known of the others' loads is older, so they count only at need.
+                (None, None) => Some(rank(nodes.recent_and(&preferences.replicas), &preferences))
+                    .filter(|it| it.get(MAX_OFFERS).is_some_and(|node| !is_crowded(node)))
+                    .unwrap_or_else(|| rank(nodes.all(), &preferences)),
+            };
+            Vec::from_iter(ranked.into_iter().take(MAX_CANDIDATES).cloned())
         };
-        if find().is_empty() {
-            members.refresh().await?;
+        let mut found = find();
+        if found.is_empty() {
+            match pin {
+                Some(pin) => members.read(&[pin.into()]).await?,
+                None => members.refresh().await?,
+            }
+            found = find();
         }
-        match (find(), pin) {
+        match (found, pin) {
             (found, _) if !found.is_empty() => Ok(found),
             (_, Some(pin)) if members.node(pin).is_none() => {
                 Err(Error::Invalid(format!("the cluster has no node '{pin}'")))
@@ -69,11 +95,8 @@ impl Node {
             return Ok(vec![owner]);
         }
         let artifact = self.artifact_named(team, template).await?;
-        let mut nodes = self.candidates(artifact.as_deref(), pin).await?;
-        // Retries that overlap must meet on one node, where they take turns.
-        if let Some(key) = idempotency_key {
-            nodes = by_key(&nodes, key);
-        }
+        let search = Search { artifact: artifact.as_deref(), pin, idempotency_key, saved_by: None };
+        let mut nodes = self.candidates(search).await?;
         nodes.truncate(MAX_OFFERS);
         Ok(nodes)
     }
@@ -95,7 +118,7 @@ impl Node {
 
     /// A team's uploads and cached steps lie on one node, so its builds run there.
     pub fn build_node(&self, team: &TeamId) -> Option<NodeRecord> {
-        by_key(&self.members().nodes(), team.as_str()).into_iter().next()
+        by_key(self.members().nodes().all(), team.as_str()).into_iter().next().cloned()
     }
 
     /// The node on which one of this node's paused sandboxes had better resume, if there is one.
@@ -106,12 +129,12 @@ impl Node {
         tried: &[&str],
         pin: Option<&str>,
     ) -> Result<Option<NodeRecord>> {
-        let snapshot = record.base.as_ref().map(|base| base.snapshot.as_str());
-        let mut nodes = match self.candidates(snapshot, pin).await {
+        let artifact = record.base.as_ref().map(|base| base.snapshot.as_str());
+        let mut nodes = match self.candidates(Search { artifact, pin, ..Search::default() }).await {
             Err(Error::Busy(_)) if pin.is_none() => return Ok(None),
             other => other?,
         };
-        let has_room = self.parts.admission.reserve(&record.team, record.into()).is_ok();
+        let has_room = self.parts.admission.has_room(&record.team, record.into());
         let is_here = |node: &NodeRecord| node.name == self.members().name();
         nodes.retain(|node| match is_here(node) {
             true => has_room,
@@ -127,12 +150,10 @@ impl Node {
     /// The best node for a sandbox that must leave this one.
     pub(super) async fn other_node(&self, record: &SandboxRecord) -> Result<NodeRecord> {
         let paused_in = record.paused.as_ref().and(record.base.as_ref());
-        let mut nodes = self.candidates(paused_in.map(|base| base.snapshot.as_str()), None).await?;
-        if paused_in.is_none() {
-            let saved_by = Some(self.parts.launcher.hypervisor().clone());
-            let salt = record.id.clone();
-            nodes = rank(&nodes, &Preferences { saved_by, salt, ..Preferences::default() });
-        }
+        let artifact = paused_in.map(|base| base.snapshot.as_str());
+        let search =
+            Search { artifact, saved_by: Some(&self.parts.hypervisor), ..Search::default() };
+        let nodes = self.candidates(search).await?;
         let found = nodes.into_iter().find(|node| node.name != self.members().name());
         found.ok_or_else(|| Error::Busy("no other node is up that can restore it".into()))
     }

@@ -124,7 +124,7 @@ impl Lazy {
         Ok(())
     }
 
-    async fn get(&self, number: u64, blocks: Blocks, time_limit: Duration) -> Result<()> {
+    pub async fn get(&self, number: u64, blocks: Blocks, time_limit: Duration) -> Result<()> {
         let lacks = |chunk: &Chunk| blocks & !chunk.here.load(SeqCst);
         let Some(chunk) = self.chunks.get(&number).filter(|chunk| lacks(chunk) != 0) else {
             return Ok(());

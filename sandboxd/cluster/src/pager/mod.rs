@@ -12,7 +12,6 @@ mod wire;
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -24,7 +23,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
-pub use self::service::run_pager;
+pub use self::service::{PagerOptions, run_pager};
 use self::wire::Answer;
 pub use self::wire::Traffic;
 pub(crate) use self::wire::{Entry, Request, Setup};
@@ -32,10 +31,12 @@ pub(crate) use self::wire::{Entry, Request, Setup};
 /// These are names in the node's `cluster` folder.
 pub(crate) const FILE_STORE: &str = "files";
 pub(crate) const MOUNT: &str = "view";
+pub(crate) const DEVICE_MOUNTS: &str = "device";
 const SOCKET: &str = "pager.sock";
 const TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Makes the command that calls [`run_pager`] with the paths that are appended to it.
+/// Makes the command that calls [`run_pager`]. Its last argument is appended to it, and has the
+/// [`PagerOptions`] as JSON.
 pub struct Launcher(pub Box<dyn Fn() -> Command + Send + Sync>);
 
 impl std::fmt::Debug for Launcher {
@@ -46,9 +47,7 @@ impl std::fmt::Debug for Launcher {
 
 #[derive(Debug)]
 pub struct Pager {
-    folder: PathBuf,
-    shared: Option<PathBuf>,
-    slots: PathBuf,
+    options: PagerOptions,
     launcher: Launcher,
     setup: Setup,
     decrypts: AtomicBool,
@@ -57,15 +56,9 @@ pub struct Pager {
 }
 
 impl Pager {
-    pub(crate) fn new(
-        folder: PathBuf,
-        shared: Option<PathBuf>,
-        slots: &Path,
-        launcher: Launcher,
-        setup: Setup,
-    ) -> Self {
+    pub(crate) fn new(options: PagerOptions, launcher: Launcher, setup: Setup) -> Self {
         let (decrypts, starts) = Default::default();
-        Self { folder, shared, slots: slots.into(), launcher, setup, decrypts, starts }
+        Self { options, launcher, setup, decrypts, starts }
     }
 
     /// Whether the one that runs reads encrypted objects. It may be of an earlier release.
@@ -96,7 +89,7 @@ impl Pager {
 
     async fn start(&self) -> Result<()> {
         let mut command = (self.launcher.0)();
-        let mut child = command.args([&self.folder, &self.slots]).args(&self.shared).spawn()?;
+        let mut child = command.arg(serde_json::to_string(&self.options)?).spawn()?;
         while self.connect().await.is_err() {
             if let Some(status) = child.try_wait()? {
                 bail!("it ended with {status}");
@@ -109,7 +102,7 @@ impl Pager {
 
     async fn connect(&self) -> std::io::Result<UnixStream> {
         // The folder's own path may be too long for a socket's address.
-        let folder = File::open(&self.folder)?;
+        let folder = File::open(&self.options.folder)?;
         UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())).await
     }
 
@@ -139,7 +132,7 @@ impl Pager {
     /// Stops the pager. No guest may be using it.
     pub async fn quit(&self) -> Result<()> {
         let _ = timeout(TIMEOUT, self.call(&Request::Quit)).await;
-        let _ = unmount(self.folder.join(MOUNT), UnmountFlags::DETACH);
-        sandboxd_jail::remove_pagers_cgroup(&self.slots).await
+        let _ = unmount(self.options.folder.join(MOUNT), UnmountFlags::DETACH);
+        sandboxd_jail::remove_pagers_cgroup(&self.options.slots).await
     }
 }

@@ -3,16 +3,19 @@
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::chown;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use fuser::{Session, SessionACL};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use sandboxd_jail::Freezer;
+use sandboxd_rdma::Device;
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
@@ -20,28 +23,46 @@ use super::fs::Fs;
 use super::lazy::Lazy;
 use super::tree::{Content, Image, Node, Tree};
 use super::wire::Answer;
-use super::{Entry, FILE_STORE, MOUNT, Request, SOCKET, Traffic};
+use super::{DEVICE_MOUNTS, Entry, FILE_STORE, MOUNT, Request, SOCKET, Traffic};
 use crate::bucket::Bucket;
 use crate::clock::uptime;
 use crate::file_store::FileStore;
 use crate::peers::Peers;
+use crate::rdma::RdmaSource;
 use crate::source::{self, Source};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 const FILES_AT_ONCE: usize = 8;
+/// The buffers of its RDMA connections are pinned.
+const MAX_PINNED_BYTES: u64 = 256 << 20;
+/// A node that asks for blocks may be a little ahead of this one in opening their file.
+const SHOW_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PagerOptions {
+    /// The node's `cluster` folder.
+    pub(crate) folder: PathBuf,
+    pub(crate) slots: PathBuf,
+    pub(crate) shared_pool: Option<PathBuf>,
+    pub(crate) has_shared_device: bool,
+    pub(crate) rdma_device: Option<String>,
+}
 
 #[derive(Debug)]
 struct Service {
     tree: Arc<Mutex<Tree>>,
     file_store: FileStore,
-    shared: Option<FileStore>,
+    /// The sources that need no network.
+    shared: Vec<Arc<dyn Source>>,
+    rdma: Option<Arc<Device>>,
     links: Mutex<Option<(Peers, Bucket)>>,
     lease_until: Mutex<Option<Duration>>,
     traffic: Arc<Mutex<Traffic>>,
 }
 
 /// The pager's entry point. The process must be root, and have one thread.
-pub fn run_pager(uid: u32, folder: &Path, slots: &Path, shared: Option<PathBuf>) -> Result<()> {
+pub fn run_pager(uid: u32, options: &PagerOptions) -> Result<()> {
+    let PagerOptions { folder, slots, shared_pool, has_shared_device, rdma_device } = options;
     sandboxd_jail::close_from(3)?;
     sandboxd_jail::SideCgroup::Pager.enter(slots)?;
     let freezer = Freezer::open(slots)?;
@@ -50,18 +71,32 @@ pub fn run_pager(uid: u32, folder: &Path, slots: &Path, shared: Option<PathBuf>)
     let _ = fs::remove_file(SOCKET);
     let listener = std::os::unix::net::UnixListener::bind(SOCKET)?;
     listener.set_nonblocking(true)?;
-    // The folders above these two are closed to it.
-    let shared = shared.map(File::open).transpose()?;
-    let shared_path = shared.as_ref().map(|it| format!("/proc/self/fd/{}", it.as_raw_fd()));
+    // The folders above these are closed to it.
+    let pool = shared_pool.as_ref().map(File::open).transpose()?;
+    let mounts = has_shared_device.then(|| File::open(DEVICE_MOUNTS)).transpose()?;
+    let paths =
+        [&pool, &mounts].map(|it| Some(format!("/proc/self/fd/{}", it.as_ref()?.as_raw_fd())));
     chown(FILE_STORE, Some(uid), Some(uid))?;
     std::env::set_current_dir(FILE_STORE)?;
-    sandboxd_jail::confine_pager(uid, shared_path.as_deref())?;
+    if rdma_device.is_some() {
+        let most = Some(MAX_PINNED_BYTES);
+        setrlimit(Resource::Memlock, Rlimit { current: most, maximum: most })?;
+    }
+    let readable = Vec::from_iter(paths.iter().flatten().map(String::as_str));
+    sandboxd_jail::confine_pager(uid, &readable, rdma_device.is_some())?;
+    let rdma = rdma_device.as_deref().and_then(|name| {
+        Device::open(name).inspect_err(|it| tracing::error!("the pager uses TCP: {it:#}")).ok()
+    });
+    let ([pool_path, mounts_path], mut shared) = (paths, Vec::<Arc<dyn Source>>::new());
+    shared.extend(mounts_path.map(|path| Arc::new(source::Mounts(path.into())) as _));
+    shared.extend(pool_path.map(|path| Arc::new(FileStore(path.into())) as _));
 
     let tokio = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let service = Arc::new(Service {
         tree: Arc::default(),
         file_store: FileStore(".".into()),
-        shared: shared_path.map(|path| FileStore(path.into())),
+        shared,
+        rdma,
         links: None.into(),
         lease_until: None.into(),
         traffic: Arc::default(),
@@ -140,7 +175,7 @@ impl Service {
                 let image = Image { base: self.file(tree, &base)?, packs, patches };
                 // It is whole here, or its template is shown, unless the file store has been lost.
                 if let Some(file) = image.base.lazy().filter(|it| it.sources.read().1.is_empty()) {
-                    *file.sources.write() = (base.folder, self.sources(&[])?);
+                    *file.sources.write() = (base.folder, self.sources("", &[])?);
                 }
                 let image = tree.add(Content::Image(image));
                 tree.top.entry(name).or_insert(image);
@@ -152,6 +187,18 @@ impl Service {
                 };
                 stream::iter(files).map(Ok).try_for_each_concurrent(FILES_AT_ONCE, fill).await?;
             }
+            Request::FetchBlocks { file, chunk, blocks } => {
+                let late = Instant::now() + SHOW_TIMEOUT;
+                let file = loop {
+                    let found = self.tree.lock().file(&file).and_then(|it| it.lazy().cloned());
+                    if found.is_some() || Instant::now() > late {
+                        break found.context("the file is not shown")?;
+                    }
+                    tokio::time::sleep(Duration::from_millis(10)).await;
+                };
+                // The daemon hangs up when its time is up.
+                file.get(chunk, blocks, Duration::from_secs(60)).await?;
+            }
             Request::Keep(prefixes) => self.tree.lock().keep(&prefixes),
             Request::Count => {}
             Request::Quit => std::process::exit(0),
@@ -159,10 +206,18 @@ impl Service {
         Ok(())
     }
 
-    fn sources(&self, nodes: &[String]) -> Result<Vec<Arc<dyn Source>>> {
+    fn sources(&self, artifact: &str, nodes: &[String]) -> Result<Vec<Arc<dyn Source>>> {
         let (peers, bucket) = self.links.lock().clone().context("it has not been set up")?;
-        let mut sources: Vec<Arc<dyn Source>> = Vec::new();
-        sources.extend(self.shared.clone().map(|file_store| Arc::new(file_store) as _));
+        let mut sources = self.shared.clone();
+        // If its link has failed, trying each node by RDMA would take too long.
+        if let Some((device, address)) = self.rdma.clone().zip(nodes.first().cloned()) {
+            sources.push(Arc::new(RdmaSource::new(
+                device,
+                peers.clone(),
+                address,
+                artifact.into(),
+            )));
+        }
         for address in nodes.iter().cloned() {
             sources.push(Arc::new(source::Node { peers: peers.clone(), address }));
         }
@@ -171,7 +226,7 @@ impl Service {
     }
 
     fn show(&self, view: String, entries: &[Entry], nodes: &[String]) -> Result<()> {
-        let sources = self.sources(nodes)?;
+        let sources = self.sources(&view, nodes)?;
         let (tree, mut files) = (&mut *self.tree.lock(), Vec::new());
         for entry in entries {
             let node = self.file(tree, entry)?;

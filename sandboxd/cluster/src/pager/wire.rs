@@ -52,6 +52,12 @@ pub enum Request {
         #[serde(rename = "patience")]
         time_limit: Duration,
     },
+    /// Return once these blocks of a file are here, for another node that has asked for them.
+    FetchBlocks {
+        file: String,
+        chunk: u64,
+        blocks: u64,
+    },
     /// Stop showing all whose names don't start with one of these. Open files stay readable.
     Keep(Vec<String>),
     Count,

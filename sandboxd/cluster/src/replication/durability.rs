@@ -2,6 +2,7 @@
 //! outlive the node.
 
 use std::collections::HashSet;
+use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use sandboxd_artifacts::{OpenSnapshot, Replication};
@@ -17,12 +18,13 @@ impl Replicator {
     /// Registers this node as a replica of all in its data folder that is in use, such as what has
     /// been imported. It must come before the first garbage collection.
     pub async fn register_all(&self) -> Result<(), Error> {
-        let replicas = self.store.own_replicas().await?;
-        let registered: HashSet<_> = replicas.into_iter().map(|it| it.artifact.id).collect();
         let (snapshots, templates) =
             (self.local.snapshots.list().await?, self.local.templates.list()?);
         let all = templates.iter().chain(snapshots.iter().map(|(_, id)| id));
-        let others: Vec<_> = all.filter(|id| !registered.contains(*id)).cloned().collect();
+        let mut others: Vec<_> = all.cloned().collect();
+        let replicas = self.own_replicas(&others).await?;
+        let registered: HashSet<_> = replicas.into_iter().map(|it| it.artifact.id).collect();
+        others.retain(|id| !registered.contains(id));
         let used = self.store.used_among(&others).await?;
         for id in templates.iter().filter(|id| used.contains(*id)) {
             if let Ok(template) = self.local.templates.open(id) {
@@ -37,7 +39,7 @@ impl Replicator {
                 // It is damaged, and this keeps it for a boot from its disk.
                 let snapshot_of = Some((team.clone(), String::new()));
                 let artifact = Artifact { id: id.clone(), snapshot_of, ..Artifact::default() };
-                self.store.add_artifact(&artifact).await?;
+                self.register(&artifact).await?;
             }
         }
         Ok(())
@@ -49,8 +51,15 @@ impl Replicator {
         let is_due = |it: &OwnReplica| {
             it.is_whole && !it.artifact.is_durable && (it.must_last || is_leaving && it.is_awaited)
         };
-        let replicas = self.store.own_replicas().await?;
-        Ok(replicas.into_iter().filter(is_due).map(|it| it.artifact).collect())
+        self.mark_all_once().await?;
+        let marked = self.undurable.list();
+        let replicas = self.own_replicas(&marked.ids).await?;
+        let undurable = replicas.iter().map(|it| &it.artifact).filter(|it| !it.is_durable);
+        let undurable: HashSet<_> = undurable.map(|it| &it.id).collect();
+        marked.clear(|id| undurable.contains(id));
+        let due = Vec::from_iter(replicas.into_iter().filter(is_due).map(|it| it.artifact));
+        self.awaiting_upload.store(due.len() as u64, Ordering::SeqCst);
+        Ok(due)
     }
 
     /// An artifact that fails holds up no other.
@@ -66,14 +75,18 @@ impl Replicator {
     /// Of an artifact's replicas that are up, the oldest uploads it.
     pub(crate) async fn upload_all(&self) -> Result<()> {
         let mut result = Ok(());
-        for Artifact { id, .. } in self.due_for_upload().await?.iter().filter(|it| it.is_described)
-        {
+        let mut due = self.due_for_upload().await?;
+        due.retain(|it| it.is_described);
+        for Artifact { id, snapshot_of, .. } in &due {
             let first = self.store.replicas(id).await?.into_iter().find(|replica| replica.is_up);
             if first.is_none_or(|replica| replica.node == self.store.node()) {
                 match self.cluster.exchange.upload(id).await {
                     Err(error) if error.is::<BucketDown>() => return Err(error),
                     uploaded => result = result.and(self.ignore_if_deleted(id, uploaded).await),
                 }
+                let device =
+                    self.cluster.exchange.device.as_ref().filter(|_| snapshot_of.is_none());
+                device.inspect(|device| device.note_change());
             }
         }
         result
@@ -94,6 +107,7 @@ impl Replicator {
             Some(None) => {
                 let template = self.local.templates.open(id)?;
                 exchange.describe(id, id, template.files()?).await?;
+                exchange.device.iter().for_each(|device| device.note_change());
             }
             Some(Some((team, _))) => {
                 let snapshot = self.local.snapshots.get(&team, id)?;

@@ -2,7 +2,7 @@
 //! the rest of it is fetched in the background. Once whole, it is installed as this node's own.
 
 use std::collections::{HashMap, HashSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use sandboxd_artifacts::Need;
 use sandboxd_common::seconds;
 use sandboxd_sandbox::Registry;
 use sandboxd_snapshot::{Snapshot, Template};
-use sandboxd_store::{Artifact, TeamId};
+use sandboxd_store::{Artifact, OwnReplica, TeamId};
 use tokio::sync::{OnceCell, RwLock};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
@@ -23,6 +23,8 @@ use super::Replicator;
 use crate::exchange::RemoteArtifact;
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
+/// How many replicas a pass looks at beside those that are marked.
+const CHECKED_IN_TURN: u32 = 64;
 
 #[derive(Debug, Default)]
 pub struct Remotes {
@@ -30,6 +32,8 @@ pub struct Remotes {
     /// Whoever opens or uses a remote artifact takes this to read, and [`Replicator::tidy`] takes
     /// it to write, so that none is closed under its user.
     in_use: RwLock<()>,
+    /// The last of the replicas that [`Replicator::tidy`] has looked at in turn.
+    cursor: Mutex<String>,
 }
 
 #[derive(Debug, Default)]
@@ -70,6 +74,13 @@ impl Opened {
 impl Remotes {
     pub fn has(&self, id: &str) -> bool {
         self.open.lock().by_id.contains_key(id)
+    }
+
+    /// The id of a file of a template that is open remotely.
+    pub fn file_id(&self, path: &Path) -> Option<String> {
+        let folder = path.parent()?;
+        let remote = self.open.lock().by_id.get(folder.file_name()?.to_str()?)?.clone();
+        Some(remote.source.file_id(path.strip_prefix(&remote.source.folder).ok()?)?.into())
     }
 }
 
@@ -129,6 +140,7 @@ impl Replicator {
             return Ok(remote.clone());
         }
         self.admission.check_disk()?;
+        self.unsettled.add([id.into()]);
         let source = self.cluster.exchange.open_remote(id).await?;
         let (name, folder, is_template) =
             (id.to_owned(), source.folder.clone(), source.artifact.snapshot_of.is_none());
@@ -199,8 +211,26 @@ impl Replicator {
             };
             spawn_blocking(install).await?.with_context(|| format!("storing {}", artifact.id))?;
         }
-        self.store.add_replica(&artifact.id, true).await?;
-        Ok(())
+        self.note_whole(artifact).await
+    }
+
+    async fn note_whole(&self, artifact: &Artifact) -> Result<()> {
+        let added = self.store.add_replica(&artifact.id, true).await;
+        self.undurable.add([artifact.id.clone()]);
+        let device =
+            self.cluster.exchange.device.as_ref().filter(|_| artifact.snapshot_of.is_none());
+        device.inspect(|device| device.note_change());
+        Ok(added.map(drop)?)
+    }
+
+    /// Whether it has a folder here, finished or not.
+    fn is_here(&self, artifact: &Artifact) -> bool {
+        match &artifact.snapshot_of {
+            Some((team, _)) => {
+                self.local.snapshots.existing(team).is_some_and(|it| it.has(&artifact.id))
+            }
+            None => self.local.templates.folder.join(&artifact.id).exists(),
+        }
     }
 
     fn is_installed(&self, artifact: &Artifact) -> bool {
@@ -245,24 +275,28 @@ impl Replicator {
             by_id.extract_if(|id, _| !needed.contains(id)).for_each(|(_, it)| it.closed.cancel());
             by_id.keys().cloned().collect()
         };
-        let replicas = self.store.own_replicas().await?;
-        let shown = replicas.iter().map(|it| &it.artifact.id).filter(|id| needed.contains(*id));
+        let shown = needed.iter().filter(|id| !id.is_empty());
         self.cluster.exchange.close_all_but(shown.cloned().collect()).await?;
 
-        let snapshots = self.local.snapshots.list().await?.into_iter().map(|(_, id)| id);
-        let here: HashSet<_> = snapshots.chain(self.local.templates.list()?).collect();
-        let mut unfinished = Vec::new();
-        for replica in replicas.into_iter().filter(|it| !still_open.contains(&it.artifact.id)) {
-            let id = replica.artifact.id.clone();
-            match (here.contains(&id), replica.is_whole) {
-                (true, true) => {}
-                (true, false) if self.is_installed(&replica.artifact) => {
-                    self.store.add_replica(&id, true).await?;
-                }
-                (_, false) if needed.contains(&id) => unfinished.push(id),
-                _ => self.store.remove_replica(&id).await?,
+        self.mark_all_once().await?;
+        let after = self.remotes.cursor.lock().clone();
+        let in_turn = self.store.own_replica_ids(&after, CHECKED_IN_TURN).await?;
+        let last = in_turn.get(CHECKED_IN_TURN as usize - 1);
+        *self.remotes.cursor.lock() = last.cloned().unwrap_or_default();
+        self.unsettled.add(in_turn);
+        let (marked, mut unfinished) = (self.unsettled.list(), Vec::new());
+        let ids = Vec::from_iter(marked.ids.iter().filter(|id| !still_open.contains(*id)).cloned());
+        for OwnReplica { artifact, is_whole, .. } in self.own_replicas(&ids).await? {
+            match (self.is_here(&artifact), is_whole) {
+                (true, true) if artifact.is_durable => {}
+                (true, true) => self.undurable.add([artifact.id]),
+                (true, false) if self.is_installed(&artifact) => self.note_whole(&artifact).await?,
+                (_, false) if needed.contains(&artifact.id) => unfinished.push(artifact.id),
+                _ => self.cluster.exchange.release(&artifact.id).await?,
             }
         }
+        // Those that are open stay marked, so that they get a look once they are closed.
+        marked.clear(|id| still_open.contains(id) || unfinished.contains(id));
         let _in_use = alone.downgrade();
         for id in unfinished {
             if let Err(error) = Box::pin(self.open_remote(&id)).await {

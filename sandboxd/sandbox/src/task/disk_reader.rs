@@ -34,7 +34,7 @@ impl DiskReader {
         let shape = snapshot.template.manifest.shape;
         (record.cpus, record.memory_mib) = (shape.cpus, shape.memory_mib);
         record.spec.network = Network { allow_internet_access: Some(false), ..Network::default() };
-        let _reservation = services.admission.admit(&record.team, (&record).into()).await?;
+        let _reservation = services.admission.admit(&record.team, None, (&record).into()).await?;
         let (source, mut watch) =
             (StartSource::Snapshot(snapshot, RestoreMode::ReadFiles), Stopwatch::start());
         let vm = services.driver.start(&source, &mut record, None, &mut watch).await?.vm;

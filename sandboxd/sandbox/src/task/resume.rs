@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use jiff::Timestamp;
+use sandboxd_admission::Reservation;
 use sandboxd_artifacts::{Need, OpenSnapshot};
 use sandboxd_common::{Error, Result, Stopwatch, crash_point};
 use sandboxd_snapshot::Shape;
@@ -151,10 +152,10 @@ impl Task {
         let Shape { cpus, memory_mib, .. } = snapshot.template.manifest.shape;
         (record.cpus, record.memory_mib) = (cpus, memory_mib);
         let size = (&record).into();
-        let reservation = match &self.reservation {
-            None => Some(services.admission.admit(&record.team, size).await?),
+        let mut reservation = match &self.reservation {
+            None => Some(services.admission.admit(&record.team, Some(&record.id), size).await?),
             Some(old) if old.size() == size => None,
-            Some(old) => Some(services.admission.admit_instead(old, size).await?),
+            Some(old) => Some(services.admission.admit_instead(old, &record.id, size).await?),
         };
         let mode = if keep == Keep::Memory { RestoreMode::Private } else { RestoreMode::Boot };
         let source = StartSource::Snapshot(snapshot, mode);
@@ -175,6 +176,7 @@ impl Task {
             }
             return Err(error);
         }
+        reservation.iter_mut().for_each(Reservation::mark_recorded);
         watch.lap("record");
         services.metrics.started(started.kind, &watch);
         tracing::info!(kind = started.kind, pid = started.pid, millis = watch.millis(), "resumed");

@@ -217,7 +217,7 @@ impl Routing<'_> {
                 }
                 // It may have left since we last looked.
                 Err(error) if error.is::<NotSent>() && std::mem::take(&mut may_retry) => {
-                    self.node.members().refresh().await?;
+                    self.node.members().read(&[owner.name]).await?;
                 }
                 Err(error) => return Err(silent(&owner, &error)),
             }
@@ -237,10 +237,10 @@ impl Routing<'_> {
             }
         };
         if members.node(&name).is_none_or(|it| !it.is_up || !it.has_lease) {
-            members.refresh().await?;
+            members.read(std::slice::from_ref(&name)).await?;
             // Its sandboxes would come to some node within seconds anyway.
             if members.node(&name).is_some_and(|it| !it.is_up) && !members.is_draining() {
-                self.app.store.inherit().await?;
+                members.take_sandboxes_of_down_nodes().await?;
                 return Ok(members.node(members.name()));
             }
         }

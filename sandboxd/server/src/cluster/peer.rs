@@ -24,6 +24,7 @@ pub fn router(app: Arc<App>, node: Arc<Node>) -> Router {
         .route("/peer/v1/signed", get(has_signer));
     let of_node = Router::new()
         .route("/peer/v1/files/{file}/{chunk}/{blocks}", get(piece))
+        .route("/peer/v1/rdma/{artifact}", post(grant_rdma))
         .route("/peer/v1/children", post(start_child))
         .route("/peer/v1/sandboxes/{id}", post(take_up))
         .route("/peer/v1/sandboxes/{id}/node", put(give_back));
@@ -36,6 +37,15 @@ async fn piece(
 ) -> Result<Vec<u8>, ApiError> {
     let piece = node.read_for_peer(file, chunk, blocks).await;
     piece.map_err(|error| ApiError::new(StatusCode::NOT_FOUND, format!("{error:#}")))
+}
+
+async fn grant_rdma(
+    node: OwnNode,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Result<Vec<u8>, ApiError> {
+    let grant = node.grant_rdma(&id, &body).await;
+    grant.map_err(|error| ApiError::new(StatusCode::NOT_FOUND, format!("{error:#}")))
 }
 
 async fn start_child(node: OwnNode, body: Bytes) -> Json<Result<String, Error>> {

@@ -54,8 +54,7 @@ pub async fn pass_on(node: &Node, to: &NodeRecord, parts: &Parts, body: Body) ->
 
 /// The first other node that answers this path with success.
 pub async fn search(node: &Node, path: &str) -> Option<NodeRecord> {
-    let mut others = node.members().nodes().to_vec();
-    others.retain(|it| it.is_up && it.name != node.members().name());
+    let others = node.members().others();
     let ask = async |other: NodeRecord| {
         let request = Request::get(path).body(Body::empty()).ok()?;
         node.peers().ask(&other.address, request, SEARCH_TIMEOUT).await.ok().map(|_| other)

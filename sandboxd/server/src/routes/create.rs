@@ -95,7 +95,7 @@ async fn create(
         sandbox.kill().await?;
         return Err(error.into());
     }
-    Ok(JsonWith(views::connection(&sandbox.record(), &app.domain, &caller.key)))
+    Ok(JsonWith(views::connection(&sandbox.record(), app, &caller.key)))
 }
 
 fn check(spec: &SandboxSpec) -> Result<()> {

@@ -51,7 +51,7 @@ pub async fn connect(
     };
     let has_resumed = sandbox.connect(connect).await? || is_resized;
     Ok(Connected {
-        connection: views::connection(&sandbox.record(), &app.domain, &caller.key),
+        connection: views::connection(&sandbox.record(), &app, &caller.key),
         has_resumed,
     })
 }

@@ -27,6 +27,7 @@ mod snapshots;
 mod tags;
 mod teams;
 mod templates;
+mod transfers;
 mod tunnel;
 mod unsupported;
 mod uploads;
@@ -61,6 +62,8 @@ pub fn table() -> Table {
         .undocumented("GET /dashboard/", pages::index)
         .undocumented("GET /dashboard/{name}", pages::dashboard)
         .undocumented("GET /sandboxd/v1/teams", teams::list)
+        .undocumented("POST /sandboxd/v1/exports", transfers::export)
+        .undocumented("POST /sandboxd/v1/imports", transfers::import)
         .route("GET /sandboxd/v1/openapi.json", describe,
             "describe", "This file")
         .route("GET /sandboxd/v1/overview", overview::get,

@@ -19,7 +19,7 @@ pub async fn get(
 ) -> Result<Json<SandboxDetail>> {
     let record = sandbox.record();
     let durable = Durable::among_sandboxes(&app, std::slice::from_ref(&record)).await?;
-    Ok(Json(views::detail(&record, &app.domain, &caller.key, &durable)))
+    Ok(Json(views::detail(&record, &app, &caller.key, &durable)))
 }
 
 pub async fn kill(Owned(sandbox): Owned) -> Result<NoContent> {

@@ -115,7 +115,7 @@ async fn start_children(
     };
     let children = app.scheduler.fork(&sandbox, fork, placement).await?;
     let outcomes = children.into_iter().map(|child| match child {
-        Ok(child) => ForkOutcome::Sandbox(views::connection(&child, &app.domain, &caller.key)),
+        Ok(child) => ForkOutcome::Sandbox(views::connection(&child, &app, &caller.key)),
         Err(error) => ForkOutcome::Error(ApiError::from(error).body()),
     });
     Ok(outcomes.collect())
@@ -133,7 +133,7 @@ pub async fn roll_back(
         _ => return Err(ApiError::bad_request("a rollback needs either snapshotID or step")),
     };
     app.scheduler.roll_back(&sandbox, &to, Keep::from_request(body.memory)).await?;
-    Ok(Json(views::connection(&sandbox.record(), &app.domain, &caller.key)))
+    Ok(Json(views::connection(&sandbox.record(), &app, &caller.key)))
 }
 
 fn parse(name: Option<String>) -> Result<Option<Name>> {

@@ -5,10 +5,11 @@ use sandboxd_snapshot::{Isolation, MemoryUse};
 use sandboxd_store::{BuildStatus, SandboxRecord, VolumeMount};
 
 use super::durable::Durable;
+use crate::app::App;
 use crate::keys::Key;
 
-pub fn connection(record: &SandboxRecord, domain: &str, key: &Key) -> api::Connection {
-    api::Connection { identity: identity(record), access: access(record, domain, key) }
+pub fn connection(record: &SandboxRecord, app: &App, key: &Key) -> api::Connection {
+    api::Connection { identity: identity(record), access: access(record, app, key) }
 }
 
 pub fn listed(record: &SandboxRecord, durable: &Durable) -> api::ListedSandbox {
@@ -44,14 +45,14 @@ fn volume_mount(mount: &VolumeMount) -> api::VolumeMount {
 
 pub fn detail(
     record: &SandboxRecord,
-    domain: &str,
+    app: &App,
     key: &Key,
     durable: &Durable,
 ) -> api::SandboxDetail {
     let (network, spec) = (&record.spec.network, &record.spec);
     api::SandboxDetail {
         listed: listed(record, durable),
-        access: access(record, domain, key),
+        access: access(record, app, key),
         allow_internet_access: network.allow_internet_access,
         network: super::network::view(record, key),
         lifecycle: api::Lifecycle {
@@ -75,9 +76,10 @@ fn identity(record: &SandboxRecord) -> api::Identity {
     }
 }
 
-fn access(record: &SandboxRecord, domain: &str, key: &Key) -> api::Access {
+fn access(record: &SandboxRecord, app: &App, key: &Key) -> api::Access {
     api::Access {
-        domain: domain.to_owned(),
+        domain: app.domain.clone(),
+        node_url: app.node.as_ref().and_then(|node| node.url_of(&record.node)),
         envd_access_token: record.access_token.as_deref().map(|secret| key.token(secret)),
         traffic_access_token: record.traffic_token.as_deref().map(|secret| key.token(secret)),
     }
