@@ -85,7 +85,8 @@ e2e *arguments: build
     {{ root }} python -m pytest "$@"
 
 # Measure: `all`, or one that --help lists
-bench *arguments: build
+bench *arguments:
+    @cargo build {{ manifest }} --release --locked --package sandboxd --package sandboxd-fleet
     @{{ root }} python -m bench "$@"
 
 # Use an emulated host that has KVM: `test`, `serve` or `shell`

@@ -18,6 +18,7 @@ from . import (
     compare,
     density,
     disk,
+    fleet,
     functions,
     images,
     interpreter,
@@ -25,6 +26,7 @@ from . import (
     neighbours,
     page,
     paused,
+    rdma,
     sleep,
     snapshot,
     soak,
@@ -58,6 +60,8 @@ BENCHMARKS = {
     "volumes": (volumes, VMS),
     "functions": (functions, ["container"]),
     "cluster": (cluster, VMS),
+    "fleet": (fleet, ["container"]),
+    "rdma": (rdma, ["cloud-hypervisor"]),
     "soak": (soak, RUNTIMES),
 }
 

@@ -1,15 +1,16 @@
-"""A fork onto another node, against a local one and against copying first; and what a cluster
-costs its database."""
+"""A fork onto another node, against a local one and against copying first; and what a second hop
+costs a request."""
 
 import argparse
 import json
-import os
 import time
 from pathlib import Path
 from statistics import median
 
 from devtools.cluster import Cluster, Node, cluster_of
+from devtools.daemon import Daemon
 from devtools.host import Host, wait_for
+from devtools.lab_pair import LabNode
 
 from .client import Session, call
 from .report import MIB, heading, line
@@ -41,21 +42,21 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
         one.place.limit(None)
         if options.children:
             measure_children(cluster, options.children)
-        measure_costs(cluster)
+        measure_hop(cluster)
 
 
-def session_at(node: Node, created: dict[str, object] | None = None) -> Session:
+def session_at(node: Daemon, created: dict[str, object] | None = None) -> Session:
     session = Session(node.port, node.env["E2B_API_KEY"])
     session.created = created or {}
     return session
 
 
-def start(node: Node) -> Session:
+def start(node: Node | LabNode) -> Session:
     body, pin = {"templateID": "base", "timeout": 86400}, {"Sandboxd-Node": node.name}
     return session_at(node, node.api.post("/v2/sandboxes", json=body, headers=pin).json())
 
 
-def fork(parent: Session, node: Node, count: int = 1) -> list[Session]:
+def fork(parent: Session, node: Node | LabNode, count: int = 1) -> list[Session]:
     path, body = f"/sandboxes/{parent.created['sandboxID']}/fork", json.dumps({"count": count})
     headers = {"x_api_key": parent.key, "sandboxd_node": node.name}
     forks = json.loads(call(parent.connection, "POST", path, body.encode(), **headers))
@@ -133,36 +134,17 @@ def measure_children(cluster: Cluster, count: int) -> None:
         session.kill()
 
 
-def database_seconds(cluster: Cluster) -> float:
-    """The CPU time of PostgreSQL's processes, ended ones too."""
-    pid = cluster.database.process.pid
-    pids = [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
-    fields = (Path(f"/proc/{it}/stat").read_text().rsplit(")")[-1].split()[11:15] for it in pids)
-    return sum(int(ticks) for times in fields for ticks in times) / os.sysconf("SC_CLK_TCK")
-
-
-def measure_costs(cluster: Cluster) -> None:
+def measure_hop(cluster: Cluster) -> None:
     one, two, _ = cluster.members
     wait_until_clean(cluster)
-    before, seconds = database_seconds(cluster), 30
-    time.sleep(seconds)
-    idle = (database_seconds(cluster) - before) / seconds
-    line("\nthe database's CPU, for each idle node", f"{idle * 1000 / 3:.2f} ms/s")
-
-    before, began, count = database_seconds(cluster), time.perf_counter(), 200
-    for _ in range(count):
-        start(one).kill()
-    used = database_seconds(cluster) - before - idle * (time.perf_counter() - began)
-    line("  for a create and its kill", f"{used * 1000 / count:.2f} ms")
-
     owner = start(one)
     times: dict[Session, list[float]] = {owner: [], session_at(two, owner.created): []}
-    for _ in range(count):
+    for _ in range(200):
         for session, samples in times.items():
             began = time.perf_counter()
             sandbox = session.created["sandboxID"]
             call(session.connection, "GET", "/health", e2b_sandbox_id=sandbox)
             samples.append(time.perf_counter() - began)
     direct, relayed = (median(samples) * 1000 for samples in times.values())
-    line("a request to a guest, at its node and at another", f"{direct:.2f} and {relayed:.2f} ms")
+    line("\na request to a guest, at its node and at another", f"{direct:.2f} and {relayed:.2f} ms")
     owner.kill()

@@ -17,7 +17,7 @@ from typing import Any, Self
 from .daemon import Config, Daemon
 from .host import RUNTIMES, Host, free_ports, local_host, wait_for
 from .network import Place, Relay, bridged
-from .services import Postgres, Seaweed, why_no_cluster
+from .services import PgBouncer, Postgres, Seaweed, why_no_cluster
 
 NAMES = ("one", "two", "three")
 
@@ -67,7 +67,8 @@ class Cluster(Daemon):
     """Three nodes and both services, behind a port that gives each request to a random node.
 
     With `is_isolated`, each node has a network namespace, and the services a fourth. With a
-    `seed`, the first node imports that stopped daemon's data.
+    `seed`, the first node imports that stopped daemon's data. With `is_pooled`, which needs no
+    namespaces, the nodes reach the database through PgBouncer.
     """
 
     def __init__(
@@ -77,9 +78,10 @@ class Cluster(Daemon):
         config: Config | None = None,
         seed: Daemon | None = None,
         is_isolated: bool = True,
+        is_pooled: bool = False,
     ) -> None:
         super().__init__(host, runtime, config)
-        self.seed, self.is_isolated = seed, is_isolated
+        self.seed, self.is_isolated, self.is_pooled = seed, is_isolated, is_pooled
         self.members: list[Node] = []
         self._home: Node | None = None
         self._stack = contextlib.ExitStack()
@@ -103,6 +105,10 @@ class Cluster(Daemon):
         stack.callback(self.database.stop)
         self.s3.wait()
         self.config |= self.s3.config() | {"database_url": self.database.url}
+        if self.is_pooled:
+            pooler = PgBouncer(self.database, server_connections=4)
+            stack.callback(pooler.process.end, "KILL")
+            self.config["database_url"] = pooler.url
         self.config["encryption_key_file"] = str(key_file := self.host.new_path("key"))
         self.host.write(key_file, secrets.token_hex(32))
         self.config.setdefault("domain", f"sbx.localhost:{self.port}")

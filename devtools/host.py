@@ -77,6 +77,17 @@ def bootstrap(tree: Path, *flags: str, suite: str = "trixie") -> None:
         )
 
 
+def loader_of(tree: Path) -> list[str]:
+    """The words that run a program of an unpacked Debian with that Debian's libraries."""
+    libraries = tree / "usr/lib/x86_64-linux-gnu"
+    return [
+        f"{libraries}/ld-linux-x86-64.so.2",
+        "--inhibit-cache",
+        "--library-path",
+        str(libraries),
+    ]
+
+
 class Host:
     """This machine. `Lab` is the other kind."""
 

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from urllib.parse import urlsplit
 
 from . import oci_image
 from .host import DEV_CACHE, IMAGE_CACHE, Host, Process, free_ports, wait_for
@@ -18,7 +19,7 @@ from .lab import Lab, lab_host
 
 PROGRAMS = DEV_CACHE / "kubernetes/bin"
 PACKAGES = ["kubernetes-server=1.34", "kubernetes-node=1.34", "kubernetes-client=1.34", "etcd"]
-PODS, SERVICES = "10.88.0.0/24", "10.96.0.0/24"
+MACHINE, PODS, SERVICES = "10.0.2.15", "10.88.0.0/24", "10.96.0.0/24"
 PAUSE_IMAGE = "localhost/pause:1"
 CONTAINERD = f"""
 version = 2
@@ -31,7 +32,12 @@ cni = {{ bin_dir = "/usr/lib/cni", conf_dir = "/etc/cni/net.d" }}
 NETWORK = {
     "cniVersion": "1.0.0",
     "name": "pods",
-    "plugins": [{"type": "ptp", "ipam": {"type": "host-local", "subnet": PODS}}],
+    "plugins": [
+        {
+            "type": "ptp",
+            "ipam": {"type": "host-local", "subnet": PODS, "routes": [{"dst": "0.0.0.0/0"}]},
+        }
+    ],
 }
 
 
@@ -128,7 +134,7 @@ class Kubernetes:
         self._start(
             lab,
             programs / "kubelet",
-            f"{common} --config={file} --root-dir={lab.scratch}/kubelet --node-ip=10.0.2.15 "
+            f"{common} --config={file} --root-dir={lab.scratch}/kubelet --node-ip={MACHINE} "
             "--housekeeping-interval=5m",
         )
         self._start(
@@ -164,6 +170,18 @@ class Kubernetes:
         spec, (port,) = self.get(f"service/{service}")["spec"], free_ports(1)
         self.lab.forward(port, f"{spec['clusterIP']}:{spec['ports'][0]['port']}")
         return f"http://127.0.0.1:{port}"
+
+    def share_with_pods(self, url: str) -> str:
+        """Returns where pods reach a server on our loopback."""
+        port = urlsplit(url).port
+        assert port
+        self.lab.share_port(port)
+        self.lab.run(
+            "echo 1 > /proc/sys/net/ipv4/conf/all/route_localnet && nft --file -",
+            f"table ip port-{port} {{ chain in {{ type nat hook prerouting priority dstnat; "
+            f"ip daddr {MACHINE} tcp dport {port} dnat to 127.0.0.1; }}; }}\n",
+        )
+        return url.replace("127.0.0.1", MACHINE)
 
     def diagnosis(self) -> str:
         kubectl = f"{PROGRAMS}/kubectl --kubeconfig={self.config}"

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from .host import IMAGE_CACHE, bootstrap
+from .host import IMAGE_CACHE, bootstrap, loader_of
 
 PROGRAM = "usr/bin/qemu-system-x86_64"
 NOP = b"\x90"
@@ -35,10 +35,8 @@ def command() -> list[str]:
             bootstrap(unpacked, "--variant=extract", "--include=qemu-system-x86", suite="forky")
             remove_fault(unpacked / PROGRAM)
             unpacked.rename(tree)
-    libraries = tree / "usr/lib/x86_64-linux-gnu"
-    loader = [libraries / "ld-linux-x86-64.so.2", "--inhibit-cache", "--library-path", libraries]
     firmware = ["-L", tree / "usr/share/qemu", "-L", tree / "usr/share/seabios"]
-    return [str(word) for word in (*loader, tree / PROGRAM, *firmware)]
+    return [str(word) for word in (*loader_of(tree), tree / PROGRAM, *firmware)]
 
 
 def remove_fault(path: Path) -> None:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tarfile
 from collections.abc import Sequence
+from datetime import date
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -64,11 +65,15 @@ def write_archive(archive: Path, name: str, layers: Sequence[Path], config: dict
 
 
 def system_layer() -> Path:
-    """Debian, with the packages that the .deb depends on. It is built once, and cached."""
+    """Debian, with the packages that the .deb needs or suggests. It is cached for a day."""
     control = (CHECKOUT / "packaging/debian/control").read_text()
-    packages = re.findall(r"^Depends: @LIBRARIES@, (.*)", control, re.MULTILINE)[0].replace(" ", "")
-    layer = IMAGE_CACHE / f"image-system-{hashlib.sha256(packages.encode()).hexdigest()[:16]}.tar"
+    lists = re.findall(r"^(?:Depends: @LIBRARIES@,|Suggests:) (.*)", control, re.MULTILINE)
+    packages = ",".join(lists).replace(" ", "")
+    key = hashlib.sha256(f"{packages} {date.today()}".encode()).hexdigest()[:16]
+    layer = IMAGE_CACHE / f"image-system-{key}.tar"
     if not layer.exists():
+        for older in IMAGE_CACHE.glob("image-system-*.tar"):
+            older.unlink()
         with TemporaryDirectory(prefix="image-build-", dir=IMAGE_CACHE) as name:
             tree = Path(name, "tree")
             bootstrap(tree, "--variant=minbase", f"--include={packages}")

@@ -12,8 +12,9 @@ import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from urllib.parse import urlsplit
 
-from .host import DEV_CACHE, Host, Process, free_ports, wait_for
+from .host import DEV_CACHE, IMAGE_CACHE, Host, Process, bootstrap, free_ports, loader_of, wait_for
 from .network import Place
 
 BUCKET = "sandboxd"
@@ -32,8 +33,10 @@ def why_no_cluster() -> str | None:
 
 
 class Postgres:
-    def __init__(self, place: Place) -> None:
-        self.place, self.programs = place, postgres_folder()
+    """Its data is thrown away, so by default it is not synced."""
+
+    def __init__(self, place: Place, flags: str = "-F") -> None:
+        self.place, self.programs, self.flags = place, postgres_folder(), flags
         self.folder, (self.port,) = place.host.new_path("postgres"), free_ports(1)
         self.log, password = place.host.new_path("log"), secrets.token_hex(16)
         self.url = f"postgres://postgres:{password}@{place.ip}:{self.port}/postgres"
@@ -48,8 +51,7 @@ class Postgres:
         self.start()
 
     def start(self) -> None:
-        # Its data is thrown away, so it need not outlive a power cut.
-        options = f"-F -D {self.folder} -h {self.place.ip} -p {self.port} -k ''"
+        options = f"{self.flags} -D {self.folder} -h {self.place.ip} -p {self.port} -k ''"
         command = f"{self.place.enter} {self.as_user} {self.programs}/postgres {options}"
         self.process = Process(self.place.host, command, self.log)
         wait_for("PostgreSQL", lambda: self._psql("SELECT 1").returncode == 0)
@@ -62,6 +64,16 @@ class Postgres:
         psql = f"{self.place.enter} {self.programs}/psql -XAt -v ON_ERROR_STOP=1 {self.url}"
         return self.place.host.attempt(psql, sql)
 
+    def cpu_seconds(self) -> float:
+        """Of all its processes, ended ones too."""
+        pid = self.process.pid
+        pids, ticks = [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()], 0
+        for it in pids:
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                fields = Path(f"/proc/{it}/stat").read_text().rsplit(")")[-1].split()
+                ticks += sum(map(int, fields[11:15]))
+        return ticks / os.sysconf("SC_CLK_TCK")
+
     def dump(self, flags: str = "--clean") -> str:
         """By default, as SQL that replaces whatever the database has by then."""
         return self.place.host.run(f"{self.place.enter} {self.programs}/pg_dump {flags} {self.url}")
@@ -70,6 +82,36 @@ class Postgres:
         done = self._psql(sql)
         assert done.returncode == 0, done.stderr
         return [line.split("|") for line in done.stdout.splitlines()]
+
+
+class PgBouncer:
+    """In transaction mode, before a database on loopback."""
+
+    def __init__(self, database: Postgres, server_connections: int) -> None:
+        host, (port,), tree = database.place.host, free_ports(1), self._unpack()
+        config, log = host.new_path("pgbouncer"), host.new_path("log")
+        self.url = f"postgres://postgres@127.0.0.1:{port}/postgres"
+        host.write(
+            config,
+            f"[databases]\npostgres = host=127.0.0.1 port={database.port} user=postgres "
+            f"password={urlsplit(database.url).password}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+            f"listen_port = {port}\nauth_type = any\nunix_socket_dir =\npool_mode = transaction\n"
+            f"default_pool_size = {server_connections}\nmax_client_conn = 10000\n"
+            "max_prepared_statements = 200\nlog_connections = 0\nlog_disconnections = 0\n",
+        )
+        command = shlex.join([*loader_of(tree), str(tree / "usr/sbin/pgbouncer"), str(config)])
+        self.process = Process(host, f"{database.as_user} {command}", log)
+        wait_for("PgBouncer", lambda: "process up" in host.attempt(f"cat {log}").stdout)
+
+    @staticmethod
+    def _unpack() -> Path:
+        """Debian 12's is too old for prepared statements."""
+        tree = IMAGE_CACHE / "pgbouncer-trixie"
+        if not tree.exists():
+            with TemporaryDirectory(prefix="pgbouncer-", dir=IMAGE_CACHE) as name:
+                bootstrap(Path(name, "tree"), "--variant=extract", "--include=pgbouncer")
+                Path(name, "tree").rename(tree)
+        return tree
 
 
 class Seaweed:
@@ -135,6 +177,9 @@ class Seaweed:
 
     def read(self, path: str) -> bytes:
         return self._filer("GET", path)[1]
+
+    def remove(self, path: str) -> None:
+        assert self._filer("DELETE", f"{path}?recursive=true")[0] == 204
 
     def write(self, path: str, data: bytes) -> None:
         assert self._filer("PUT", path, data)[0] == 201

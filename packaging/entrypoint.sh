@@ -22,17 +22,24 @@ echo "+memory +cpu +pids" >$cgroups/cgroup.subtree_control
 # Kubernetes has the kernel kill a whole container where one process would do.
 echo 0 >$cgroups/memory.oom.group
 
-# The container's end would kill every VM, so a daemon that has crashed is started again here, and
-# adopts them. One that fails at once ends the container.
-is_stopping=
-trap 'is_stopping=1; kill "$!" 2>/dev/null || true' TERM INT
+# The container's end would kill every VM. So for as long as there are any, a daemon that has failed
+# is started again here, and adopts them.
+is_stopping= daemon=
+stop() {
+    is_stopping=1
+    kill "$daemon" 2>/dev/null || true
+}
+trap stop TERM INT
 while true; do
-    SECONDS=0
     sandboxd serve "$@" &
+    daemon=$!
+    # The signal has gone to an earlier daemon, and this one can pause only what it has adopted.
+    if [ -n "$is_stopping" ]; then (sleep 10 && stop) & fi
     # A signal ends a wait, but leaves `ended` unset.
-    until wait -n -p ended "$!" && status=0 || status=$?; [ -n "${ended-}" ]; do :; done
-    if [ -n "$is_stopping" ] || [ "$status" = 0 ] || [ "$SECONDS" -lt 10 ]; then
+    until wait -n -p ended "$daemon" && status=0 || status=$?; [ -n "${ended-}" ]; do :; done
+    if [ "$status" = 0 ] || ! grep -qs "populated 1" $cgroups/sandboxd-????????????/cgroup.events; then
         exit "$status"
     fi
     echo "sandboxd exited with $status, and starts again" >&2
+    sleep 2
 done

@@ -198,7 +198,9 @@ def full_disk(new_daemon):
 
 @pytest.fixture(scope="module")
 def module_cluster(seed, request):
-    with cluster_like(seed, request.module.CONFIG) as cluster:
+    with cluster_like(
+        seed, request.module.CONFIG, **getattr(request.module, "OPTIONS", {})
+    ) as cluster:
         yield cluster
 
 

@@ -1,4 +1,4 @@
-"""`sandboxd backup` and `restore`, for one machine."""
+"""`sandboxd backup` and `restore`, for one machine and for a cluster; and `export` and `import`."""
 
 import contextlib
 import threading
@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import e2b
 import pytest
+from support.cluster import cluster_like
 from support.guest import out
 from support.promises import assert_no_snapshot_left
 from support.quotas import MIB
 
 from devtools.host import Process, wait_for
+from devtools.services import Postgres
 from sandboxd import NotRunningError, Sandbox, Secret, Volume
 
 pytestmark = pytest.mark.slow
@@ -174,3 +176,86 @@ def test_bad_backups_and_used_folders_are_refused_and_a_volume_that_survived_sta
     assert "has its files already" in succeed(new, "restore", backup)
     new.start().use()
     assert Volume.get("data").files.read("/file") == "after"
+
+
+def test_a_clusters_backup_is_restored_beside_it_and_needs_nothing_of_it(seed):
+    config = {"start.standbys": 0, "start.spare_slots": 2, "cluster.keep_deleted_seconds": 3600}
+    with cluster_like(seed, config, is_isolated=False) as old:
+        old.use()
+        host, (first, *_), backup = old.host, old.nodes, old.host.new_path("backup")
+        recipe = e2b.Template().from_template("base").run_cmd("echo built > ~/note")
+        e2b.Template.build(recipe, "app", cpu_count=1, memory_mb=512)
+        Secret.set("token", "hunter2")
+        Volume.create("data").files.write("/kept", "in the volume")
+        saved, running, resumed = (remembering(it) for it in ("saved", "running", "resumed"))
+        saved.snapshot("saved")
+        saved.kill()
+        resumed.pause()
+        wait_for("its upload", lambda: resumed.info().durable)
+        resumed.resume()
+        out(resumed, "echo later > file")
+        paused = remembering("paused", "app", metadata={"found": "yes"})
+        with load(old):
+            paused.pause()
+            assert "templates: 1, snapshots: " in succeed(first, "backup", backup)
+        assert host.attempt(f"grep -rla 'hunter2\\|echo paused' {backup}").stdout == ""
+        assert "a cluster's backup" in attempt(seed, "restore", backup).stderr
+
+        database, (*others, new) = Postgres(first.place), old.nodes
+        try:
+            for node in old.nodes:
+                node.stop()
+            host.run(f"rm -r {new.data_dir} {new.config['volumes.folder']}/*")
+            assert "has data already" in attempt(new, "restore", backup).stderr
+            new.config["database_url"] = database.url
+            succeed(new, "restore", backup)
+            for folder in old.s3.names(old.bucket_root):
+                old.s3.remove(f"{old.bucket_root}/{folder}")
+            new.start().use()
+            assert host.read(new.data_dir / "api-key") == host.read(others[0].data_dir / "api-key")
+
+            (found,) = Sandbox.list(metadata={"found": "yes"})
+            box = Sandbox.connect(found.id)
+            assert (memory_of(box), out(box, "cat note")) == ({"paused", "1"}, "built")
+            assert memory_of(Sandbox.create("saved", timeout=1800)) == {"saved", "1"}
+            assert out(Sandbox.create("app", timeout=1800), "cat note") == "built"
+            assert Volume.get("data").files.read("/kept") == "in the volume"
+            Sandbox.create(secrets={"token": "api.example.org"})
+            assert memory_of(Sandbox.connect(resumed.id)) == {"resumed", "1"}
+            with pytest.raises(NotRunningError, match="when the backup was taken"):
+                Sandbox.connect(running.id)
+            new.kill_all()
+            assert database.query("SELECT SUM(sandboxes), SUM(stored) FROM team_counts") == [
+                ["0", "0"]
+            ]
+        finally:
+            new.stop()
+            database.stop()
+
+
+def test_a_template_and_a_snapshot_pass_to_another_daemon_in_files(new_daemon):
+    old = new_daemon()
+    recipe = e2b.Template().from_template("base").run_cmd("echo built > ~/note")
+    e2b.Template.build(recipe, "app", cpu_count=1, memory_mb=512)
+    remembering("saved", "app", env={"KEPT": "yes"}).snapshot("saved")
+    files = {name: old.host.new_path("export") for name in ("app", "saved")}
+    for name, file in files.items():
+        succeed(old, f"export {name}", file)
+    assert "exists already" in attempt(old, "export app", files["app"]).stderr
+    assert "not found" in attempt(old, "export none", old.host.new_path("export")).stderr
+    assert old.api.post("/sandboxd/v1/imports", json={}).status_code == 401
+    old.kill_all()
+    old.stop()
+
+    new = new_daemon()
+    assert succeed(new, "import", files["saved"]).startswith("saved")
+    assert "name of a snapshot" in attempt(new, "import --name saved", files["app"]).stderr
+    assert "unpacking" in attempt(new, "import", new.config_file()).stderr
+    assert succeed(new, "import --name other:v1", files["app"]) == "other:v1\n"
+    new.stop()
+    new.start()
+    box = Sandbox.create("saved", timeout=1800)
+    assert (memory_of(box), out(box, "echo $KEPT; cat note")) == ({"saved", "1"}, "yes\nbuilt")
+    assert out(Sandbox.create("other:v1", timeout=1800), "cat note") == "built"
+    new.kill_all()
+    assert_no_snapshot_left(new)

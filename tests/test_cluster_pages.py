@@ -42,6 +42,24 @@ def test_children_fetch_what_they_touch_and_each_page_once(cluster):
 
 
 @pytest.mark.slow_on_qemu
+def test_a_later_node_fetches_through_an_earlier_one_and_spares_the_parents(cluster):
+    one, two, three = cluster.nodes
+    with reconfigure(two, NEVER_FILL):
+        parent = create_on(one)
+        expected = fill(parent, 32)
+        name = parent.create_snapshot().snapshot_id
+        before = [node.metrics()["served_bytes_total"] for node in (one, two)]
+        children = [create_on(node, name) for node in (two, three)]
+        assert [contents(child) for child in reversed(children)] == [expected] * 2
+        served = [
+            it.metrics()["served_bytes_total"] - was
+            for it, was in zip((one, two), before, strict=True)
+        ]
+        assert 32 * MIB < served[1] <= served[0] < 64 * MIB
+        cluster.kill_all()
+
+
+@pytest.mark.slow_on_qemu
 def test_a_child_outlives_its_daemon_and_then_its_parents_node(cluster):
     one, two, _ = cluster.nodes
     with reconfigure(two, NEVER_FILL):

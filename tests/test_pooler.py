@@ -1,40 +1,65 @@
-"""A cluster's database behind the real PgBouncer."""
+"""Three nodes behind the real PgBouncer, in transaction mode, with fewer sessions than they use."""
 
-import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.cluster import contents, create_on, fill, on, pause_durably, reconfigure, resume_on
+from support.quotas import set_quotas
 
-from devtools.daemon import Daemon
-from devtools.host import DEV_CACHE, Process, free_ports, wait_for
-from devtools.network import Place
-from devtools.services import Postgres, postgres_folder
+from devtools.host import free_ports, wait_for
+from devtools.network import Relay
+from sandboxd import Sandbox
 
-PGBOUNCER = DEV_CACHE / "pgbouncer/usr"
+pytestmark = pytest.mark.container_only("the daemon's part is the same for each runtime")
+CONFIG = {"start.standbys": 0, "start.spare_slots": 2, "cluster.lease_seconds": 24}
+OPTIONS = {"is_isolated": False, "is_pooled": True}
 
 
-@pytest.mark.container_only("the daemon's part is the same for each runtime")
-def test_the_database_works_through_pgbouncer_in_session_mode(host):
-    if not (postgres_folder() and PGBOUNCER.exists()):
-        pytest.skip("PostgreSQL or PgBouncer is not installed; ./dev unpacks them")
-    database, (port,) = Postgres(Place(host)), free_ports(1)
-    password, config = database.url.split(":")[2].split("@")[0], host.new_path("pgbouncer")
-    host.write(
-        config,
-        f"[databases]\npostgres = host=127.0.0.1 port={database.port} user=postgres "
-        f"password={password}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\n"
-        "auth_type = any\nunix_socket_dir =\n",
-    )
-    libraries = f"env LD_LIBRARY_PATH={PGBOUNCER}/lib/x86_64-linux-gnu"
-    command = f"{database.as_user} {libraries} {PGBOUNCER}/sbin/pgbouncer {config}"
-    pooler = Process(host, command, log := host.new_path("log"))
+def test_a_sandbox_moves_and_no_session_keeps_a_lock(cluster):
+    one, two, _ = cluster.nodes
+    sandbox = create_on(one)
+    expected = fill(sandbox)
+    pause_durably(cluster, sandbox)
+    assert resume_on(two, sandbox).status_code == 201
+    assert contents(sandbox) == expected
+    locks = "SELECT 1 FROM pg_locks WHERE locktype = 'advisory'"
+    wait_for("the locks to go", lambda: not cluster.query(locks))
+
+
+def test_creates_at_once_on_all_nodes_take_exactly_the_quota(cluster):
+    def create(node):
+        return node.api.post("/sandboxes", json={"templateID": "base"}, headers=on(node))
+
+    set_quotas(cluster, "--sandboxes 4")
     try:
-        wait_for("PgBouncer", lambda: "process up" in host.attempt(f"cat {log}").stdout)
-        url = f"postgres://postgres@127.0.0.1:{port}/postgres"
-        settings = {"database_url": url, "s3.bucket": "a", "cluster.listen": "127.0.0.1:1"}
-        node = Daemon(host, "container", settings)
-        key = node.command(f"key --config {node.config_file()}")
-        host.run(f"{key} create --team pooled")
-        assert [it["team"] for it in json.loads(host.run(f"{key} ls --json"))] == ["pooled"]
+        with ThreadPoolExecutor(12) as threads:
+            replies = list(threads.map(create, cluster.nodes * 4))
+        assert Counter(reply.status_code for reply in replies) == {201: 4, 429: 8}
+        # Its place is free on every node as soon as a kill has returned.
+        last = next(reply for reply in replies if reply.is_success)
+        for node in cluster.nodes:
+            assert cluster.api.delete(f"/sandboxes/{last.json()['sandboxID']}").is_success
+            assert (last := create(node)).status_code == 201
+        assert cluster.query("SELECT * FROM quota_claims") == []
     finally:
-        pooler.end()
-        database.stop()
+        set_quotas(cluster, "--sandboxes default")
+
+
+def test_our_sdk_goes_straight_to_a_node_for_as_long_as_that_answers(cluster):
+    (one, *_), (port,), dials = cluster.nodes, free_ports(1), []
+
+    def dial():
+        dials.append(one.place.dial(one.port))
+        return dials[-1]
+
+    with reconfigure(one, {"cluster.url": f"http://127.0.0.1:{port}/"}):
+        with Relay(port, dial):
+            box = Sandbox.connect(create_on(one).sandbox_id, daemon=one.for_sdk)
+            assert box.run("echo straight").stdout == "straight\n"
+            assert dials
+        for stream in dials:
+            stream.shutdown(2)
+        wait_for("the relay to hang up", lambda: all(it.fileno() < 0 for it in dials))
+        assert box.run("echo around").stdout == "around\n"
+        box.kill()

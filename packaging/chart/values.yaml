@@ -14,7 +14,13 @@ domain: ""
 
 # Any settings of config.toml, such as {base: {memory_mib: 1024}}. The chart sets those that it
 # has values for.
-config: {}
+config:
+  # This fails on a machine with no /dev/kvm. "auto" would emulate there, which is for development.
+  runtime: cloud-hypervisor
+
+# Guests reach no private address. These are closed too: add the ranges of your Services, pods and
+# machines that are public. The first is the one that GKE gives to Services.
+closedRanges: [34.118.224.0/20]
 # More variables for the daemon, such as https_proxy, in the form that a container takes.
 env: []
 
@@ -49,12 +55,13 @@ resources:
   limits:
     memory: 8Gi
 
-# How long a pod gets to pause its sandboxes, and in a cluster to upload them.
+# How long a pod gets to pause its sandboxes, and in a cluster to upload them. The uploads get
+# two thirds of it.
 terminationGracePeriodSeconds: 900
 
 # Keeps the pods on different machines, so that a machine's failure takes one node.
 onePerMachine: true
-# The machines should have /dev/kvm. Without it, guests are emulated.
+# Choose machines that have /dev/kvm.
 nodeSelector: {}
 tolerations: []
 priorityClassName: ""

@@ -15,13 +15,13 @@ from .promises import assert_no_snapshot_left, assert_nothing_left, assert_slots
 
 
 @contextlib.contextmanager
-def cluster_like(seed, config, is_isolated=True):
+def cluster_like(seed, config, **options):
     if reason := why_no_cluster():
         pytest.skip(reason)
     if seed.host.is_lab:
         pytest.skip("the lab host takes longer to pass a template on than nodes wait for it")
     config = {"cluster.keep_deleted_seconds": 0, **config}
-    with Cluster(seed.host, seed.runtime, config, seed, is_isolated) as cluster:
+    with Cluster(seed.host, seed.runtime, config, seed, **options) as cluster:
         yield cluster
         print(cluster.logs())
     assert_nothing_left(cluster)

@@ -43,12 +43,14 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $own := dict "listen" "0.0.0.0:3000" "data_dir" "/var/lib/sandboxd" "encryption_key_file" "/run/secrets/key/encryption-key" }}
 {{- /* The probes and the Ingress use plain HTTP. */}}
 {{- $_ := set $own "tls" (dict "allow_http" true) }}
+{{- $_ := set $own "egress" (dict "deny" (concat (dig "egress" "deny" list .Values.config) .Values.closedRanges)) }}
 {{- with .Values.domain }}{{ $_ := set $own "domain" . }}{{ end }}
 {{- if .Values.cluster.enabled }}
 {{- $_ := required "a cluster needs cluster.s3.bucket" .Values.cluster.s3.bucket }}
 {{- $s3 := dict }}
 {{- range $key, $value := .Values.cluster.s3 }}{{ if $value }}{{ $_ := set $s3 $key $value }}{{ end }}{{ end }}
 {{- $_ := set $own "s3" $s3 }}
+{{- $_ := set $own "cluster" (dict "last_upload_seconds" (div (mul .Values.terminationGracePeriodSeconds 2) 3)) }}
 {{- $_ := set $own "database_url_file" "/run/secrets/cluster/database-url" }}
 {{- if .Values.cluster.volumesClaim }}{{ $_ := set $own "volumes" (dict "folder" "/mnt/volumes") }}{{ end }}
 {{- end }}

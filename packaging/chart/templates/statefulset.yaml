@@ -12,8 +12,8 @@ spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
   {{- end }}
-  # The first node builds `base` and the others take it. One at a time stops, too.
-  podManagementPolicy: OrderedReady
+  # A pod whose machine has gone must not hold up the others. An upgrade still takes one at a time.
+  podManagementPolicy: Parallel
   selector:
     matchLabels:
       {{- include "sandboxd.selector" . | nindent 6 }}

@@ -32,7 +32,7 @@ pub struct HeldClaim {
 
 impl Claims {
     pub fn new() -> Arc<Self> {
-        // These are above the numbers of this node's earlier daemons.
+        // A claim of this node's last daemon may still be on its way, and has a lower one.
         let first = now().as_microsecond().cast_unsigned();
         Arc::new(Self { numbers: (first, BTreeSet::new()).into(), dropped: Notify::new() })
     }

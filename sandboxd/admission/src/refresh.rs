@@ -24,6 +24,8 @@ impl Admission {
         self.tasks.spawn_until_stopped(self.clone().keep_measuring(folders));
         self.tasks.spawn_until_stopped(self.clone().keep_refreshing());
         if self.membership.has_peers() {
+            // The clock may have been set back since the last daemon made its claims.
+            self.store.release_claims(u64::MAX, &[]).await?;
             self.tasks.spawn_until_stopped(self.claims.clone().keep_releasing(self.store.clone()));
         }
         Ok(())

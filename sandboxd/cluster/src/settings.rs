@@ -30,6 +30,8 @@ pub struct Settings {
     pub cache_seconds: u32,
     /// How long the bucket keeps what nothing needs, for the sake of the database's backups.
     pub keep_deleted_seconds: u32,
+    /// How long a node that stops waits for its snapshots to reach the bucket.
+    pub last_upload_seconds: u32,
     pub shared_pool: Option<PathBuf>,
     pub shared_device: Option<PathBuf>,
     pub rdma_device: Option<String>,
@@ -67,6 +69,7 @@ impl Default for Settings {
             fill_after_seconds: 3,
             cache_seconds: 24 * 3600,
             keep_deleted_seconds: 7 * 24 * 3600,
+            last_upload_seconds: 300,
             shared_pool: None,
             shared_device: None,
             rdma_device: None,

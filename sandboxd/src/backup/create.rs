@@ -28,6 +28,9 @@ const VOLUME_ATTEMPTS: u32 = 3;
 /// `target` must not exist. If this fails or is cancelled, it is removed again.
 pub async fn create(config: &Config, target: &Path) -> Result<Manifest> {
     let data = DataDir::existing(&config.data_dir)?;
+    if let Some(url) = &config.database_url {
+        cluster::check(config, url, &data).await?;
+    }
     let (live, staging) =
         (Identity::open_store(&data, config).await?.0, Staging::create(&data.backup())?);
     let target = std::path::absolute(target)?;
@@ -43,13 +46,13 @@ pub async fn create(config: &Config, target: &Path) -> Result<Manifest> {
     // SQLite keeps the mode of an empty file.
     File::options().write(true).create_new(true).mode(0o600).open(&database)?;
     let taken_at = match is_cluster {
-        true => cluster::wait_for_uploads(&live).await.map(|()| now())?,
+        true => now(),
         false => stage_data_folder(&data, &live, &staging.folder).await?,
     };
     link_tree(&data.path(API_KEY), &staging.folder)?;
-    let (copy, mut unsaved) = (Store::open(&database).await?, 0);
+    let (copy, mut undurable) = (Store::open(&database).await?, cluster::Undurable::default());
     if is_cluster {
-        unsaved = cluster::save(config, &data, &live, &copy, &target).await?;
+        undurable = cluster::save(config, &data, &live, &copy, &target).await?;
     }
     let inventory = copy.inventory().await?;
     DirBuilder::new().mode(0o700).create(target.join(VOLUMES))?;
@@ -71,7 +74,8 @@ pub async fn create(config: &Config, target: &Path) -> Result<Manifest> {
         templates: inventory.templates.len(),
         snapshots: inventory.snapshots.len(),
         paused_sandboxes: inventory.sandboxes.len() - running_sandboxes,
-        running_sandboxes: running_sandboxes + unsaved,
+        running_sandboxes: running_sandboxes + undurable.sandboxes,
+        left_out: undurable.names,
         volumes,
     };
     manifest.write(&target).with_context(|| format!("finishing {}", target.display()))?;

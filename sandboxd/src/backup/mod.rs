@@ -42,6 +42,9 @@ pub struct Manifest {
     pub paused_sandboxes: usize,
     /// Those whose latest state was in no snapshot.
     pub running_sandboxes: usize,
+    /// The snapshots and templates that could not reach a cluster's bucket.
+    #[serde(default)]
+    pub left_out: Vec<String>,
     /// By their ids.
     pub volumes: Vec<String>,
 }

@@ -43,6 +43,9 @@ impl Backup {
                 manifest.running_sandboxes
             ))?;
         }
+        for name in &manifest.left_out {
+            print::line(&format!("It lacks {name}, which has not reached the bucket."))?;
+        }
         if config.encryption_key_file.is_some() {
             print::line("It lacks the key in encryption_key_file, which a restore needs.")?;
         }

@@ -221,8 +221,13 @@ impl Serve {
         };
         daemon.stop(how).await;
         let (left_running, paused) = daemon.sandboxes.recount().await;
-        if let (Some(node), 0) = (&daemon.node, left_running) {
-            node.leave().await?;
+        if let Some(node) = &daemon.node {
+            if how == Stop::PauseSandboxes || left_running == 0 {
+                node.finish_uploads().await;
+            }
+            if left_running == 0 {
+                node.leave().await?;
+            }
         }
         tracing::info!(left_running, paused, "stopped");
         ensure!(

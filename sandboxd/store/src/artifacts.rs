@@ -17,7 +17,9 @@ use crate::{Store, TeamId, random_hex};
 
 const SHARE_LOCK: &str = "SELECT pg_advisory_xact_lock_shared(hashtext('sandboxd parcels'))";
 pub(crate) const TAKE_LOCK: &str = "SELECT pg_advisory_xact_lock(hashtext('sandboxd parcels'))";
-pub(crate) const IS_USED: &str = "EXISTS (SELECT 1 FROM uses WHERE uses.id = parcels.id)";
+/// Follows `FROM` in a query, for the uses of one row of `parcels`.
+pub(crate) const USES: &str = "(SELECT * FROM uses UNION ALL SELECT pinned_id, TRUE \
+    FROM pinned_parcels) AS uses WHERE uses.id = parcels.id";
 pub(crate) const IS_HAD: &str = "EXISTS (SELECT 1 FROM parcel_files WHERE file_id = files.id)";
 /// Follows `=` in a query, for any of the strings of the JSON array `$1`.
 pub(crate) const ANY_GIVEN: &str = "ANY(ARRAY(SELECT json_array_elements_text($1::json)))";
@@ -198,8 +200,9 @@ impl Store {
             return Ok(Vec::new());
         }
         let sql = format!(
-            "SELECT parcels.*, is_whole, GREATEST({NOW} - since, 0) AS age, {IS_USED} AS is_used, \
-             EXISTS (SELECT 1 FROM uses WHERE uses.id = parcels.id AND must_last) AS must_last, \
+            "SELECT parcels.*, is_whole, GREATEST({NOW} - since, 0) AS age, \
+             EXISTS (SELECT 1 FROM {USES}) AS is_used, \
+             EXISTS (SELECT 1 FROM {USES} AND must_last) AS must_last, \
              EXISTS (SELECT 1 FROM holders AS other JOIN nodes ON name = other.node \
              WHERE other.parcel_id = parcels.id AND NOT other.is_whole AND is_up \
              AND name <> $2) AS is_awaited \
@@ -283,14 +286,6 @@ impl Store {
         let sql = "SELECT * FROM parcels \
             WHERE id = (SELECT durable_snapshot_id FROM sandboxes WHERE id = $1)";
         self.readers.one(sql!(sql, sandbox), decode).await
-    }
-
-    /// The artifacts that belong in the bucket and aren't there yet, though a node that is up has them.
-    pub async fn awaiting_upload(&self) -> Result<HashSet<String>> {
-        let sql = "SELECT id FROM parcels WHERE NOT is_durable \
-            AND EXISTS (SELECT 1 FROM uses WHERE uses.id = parcels.id AND must_last) AND EXISTS \
-            (SELECT 1 FROM holders JOIN nodes ON name = node WHERE parcel_id = id AND is_up)";
-        self.readers.ids(sql!(sql)).await
     }
 
     pub async fn bucket_folders(&self) -> Result<HashSet<String>> {

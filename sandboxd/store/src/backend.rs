@@ -26,6 +26,8 @@ const SET_TIMEOUT: &str = "SET statement_timeout = '10s'";
 pub(crate) const NO_TIMEOUTS: &str =
     "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0";
 
+const FIRST_WITH_NODES: i64 = 5;
+
 /// A pool of connections. Simulations wrap one to delay its calls and to make them fail.
 #[async_trait]
 pub trait Backend: std::fmt::Debug + Send + Sync {
@@ -146,21 +148,52 @@ async fn is_writable(connection: &mut PgConnection) -> sqlx::Result<bool> {
     Ok(sqlx::Row::try_get::<&str, _>(&row, 0)? == "off")
 }
 
-// These two connect by themselves, since the pool retries until its time is up and then doesn't
+// These connect by themselves, since the pool retries until its time is up and then doesn't
 // say why it failed.
 
 pub(crate) async fn migrate_postgres(pool: &PgPool) -> anyhow::Result<()> {
-    let mut connection = pool.connect_options().connect().await?;
-    let parts = [sqlx::migrate!(), sqlx::migrate!("migrations/postgres")];
-    let mut migrator =
-        Migrator::with_migrations(parts.iter().flat_map(Migrator::iter).cloned().collect());
+    let (mut connection, mut migrator) =
+        (pool.connect_options().connect().await?, postgres_migrator());
     // Its own lock is the session's, which a pooler would pass on to other clients.
     migrator.set_locking(false);
-    let mut transaction = connection.begin().await?;
-    transaction.execute(NO_TIMEOUTS).await?;
-    transaction.execute("SELECT pg_advisory_xact_lock(hashtext('sandboxd migrations'))").await?;
-    explain_migration(migrator.run(&mut *transaction).await)?;
-    Ok(transaction.commit().await?)
+    let applied = schema_version(&mut connection).await?;
+    // Each has a transaction to itself, since older nodes may be waiting for its locks. The last run
+    // checks those that were applied before.
+    let pending = migrator.iter().map(|it| it.version).filter(|version| *version > applied);
+    for version in pending.chain([i64::MAX]) {
+        let mut transaction = connection.begin().await?;
+        transaction.execute(NO_TIMEOUTS).await?;
+        transaction
+            .execute("SELECT pg_advisory_xact_lock(hashtext('sandboxd migrations'))")
+            .await?;
+        explain_migration(migrator.run_to(version, &mut *transaction).await)?;
+        transaction.commit().await?;
+    }
+    Ok(())
+}
+
+/// Whether it has this release's schema, and whether it has a team or a node. It changes nothing.
+pub(crate) async fn inspect_postgres(pool: &PgPool) -> anyhow::Result<(bool, bool)> {
+    let mut connection = pool.connect_options().connect().await?;
+    let version = schema_version(&mut connection).await?;
+    let used = "SELECT FROM teams UNION ALL SELECT FROM nodes LIMIT 1";
+    let is_used = version >= FIRST_WITH_NODES && connection.fetch_optional(used).await?.is_some();
+    Ok((postgres_migrator().iter().all(|it| it.version <= version), is_used))
+}
+
+fn postgres_migrator() -> Migrator {
+    let parts = [sqlx::migrate!(), sqlx::migrate!("migrations/postgres")];
+    Migrator::with_migrations(parts.iter().flat_map(Migrator::iter).cloned().collect())
+}
+
+/// It is 0 for an empty database.
+async fn schema_version(connection: &mut PgConnection) -> sqlx::Result<i64> {
+    let exists = "SELECT WHERE to_regclass('_sqlx_migrations') IS NOT NULL";
+    if connection.fetch_optional(exists).await?.is_none() {
+        return Ok(0);
+    }
+    let last = "SELECT COALESCE(MAX(version), 0) FROM _sqlx_migrations";
+    sqlx::query_scalar(last).fetch_one(connection).await
 }
 
 pub(crate) async fn postgres_version(pool: &PgPool) -> Result<String> {

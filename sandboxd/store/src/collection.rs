@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use crate::Store;
-use crate::artifacts::{ANY_GIVEN, IS_HAD, IS_USED, TAKE_LOCK};
+use crate::artifacts::{ANY_GIVEN, IS_HAD, TAKE_LOCK, USES};
 use crate::error::Result;
 use crate::nodes::NOW;
 use crate::sql::{Json, Row, sql};
@@ -16,6 +16,8 @@ impl Store {
     /// Forgets artifacts that nothing uses and no node that is up holds. `cursor` says where the
     /// last pass has ended.
     pub async fn collect_artifacts(&self, cursor: &mut String) -> Result<()> {
+        let unpin = format!("DELETE FROM pinned_parcels WHERE expires_at < {NOW}");
+        self.durable.run(sql!(unpin)).await?;
         let released = format!(
             "DELETE FROM released_parcels WHERE released_id IN \
              (SELECT released_id FROM released_parcels LIMIT {BATCH}) RETURNING released_id AS id"
@@ -39,8 +41,8 @@ impl Store {
             return Ok(());
         }
         let is_garbage = format!(
-            "id = {ANY_GIVEN} AND NOT {IS_USED} AND NOT EXISTS (SELECT 1 FROM holders \
-             JOIN nodes ON name = node WHERE parcel_id = parcels.id AND is_up)"
+            "id = {ANY_GIVEN} AND NOT EXISTS (SELECT 1 FROM {USES}) AND NOT EXISTS \
+             (SELECT 1 FROM holders JOIN nodes ON name = node WHERE parcel_id = parcels.id AND is_up)"
         );
         // The search is made without the lock, and what it finds is checked under it.
         let search = sql!(format!("SELECT id FROM parcels WHERE {is_garbage}"), Json(among));

@@ -6,10 +6,16 @@
 //! ```
 
 use std::ops::Range;
+use std::time::Duration;
 
 use crate::error::Result;
+use crate::nodes::NOW;
 use crate::sql::{Row, Sql, sql};
 use crate::{Store, random_hex};
+
+/// A node that has been removed or replaced may only be stuck, so for this long, nobody else reuses
+/// an extent that it has not finished.
+const LONGEST_WRITE: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Extent {
@@ -45,19 +51,30 @@ impl Store {
         file: &str,
         bytes: u64,
     ) -> Result<Option<Extent>> {
-        let free = "DELETE FROM device_extents WHERE device = $1 \
-            AND NOT EXISTS (SELECT 1 FROM extent_users WHERE extent_id = id)";
-        let allocate = "INSERT INTO device_extents SELECT $1, $2, gap, $3, $4 FROM (SELECT $5 AS gap \
+        let free = format!(
+            "DELETE FROM device_extents WHERE device = $1 AND (is_written OR writer = (SELECT \
+             folder_id FROM nodes WHERE name = $2) OR allocated_at < {NOW} - $3) \
+             AND NOT EXISTS (SELECT 1 FROM extent_users WHERE extent_id = id)"
+        );
+        let allocate = format!(
+            "INSERT INTO device_extents SELECT $1, $2, gap, $3, $4, (SELECT \
+            folder_id FROM nodes WHERE name = $7), {NOW} FROM (SELECT $5 AS gap \
             UNION SELECT start + bytes FROM device_extents WHERE device = $2) AS gaps \
             WHERE gap + $3 <= $6 AND NOT EXISTS (SELECT 1 FROM device_extents WHERE device = $2 \
             AND start < gap + $3 AND gap < start + bytes) AND NOT EXISTS (SELECT 1 FROM \
             device_extents JOIN extent_users ON extent_id = id JOIN nodes ON name = node \
-            WHERE device = $2 AND file_id = $4 AND (is_written OR is_up)) ORDER BY gap LIMIT 1";
+            WHERE device = $2 AND file_id = $4 AND (is_written OR is_up)) ORDER BY gap LIMIT 1"
+        );
         let own = "INSERT INTO extent_users SELECT $1, id FROM device_extents WHERE id = $2";
         let id = random_hex::<16>();
-        let allocate = sql!(allocate, id, device, bytes, file, within.start, within.end);
-        let statements =
-            vec![lock(device), sql!(free, device), allocate, sql!(own, self.node(), id)];
+        let allocate =
+            sql!(allocate, id, device, bytes, file, within.start, within.end, self.node());
+        let statements = vec![
+            lock(device),
+            sql!(free, device, self.node(), LONGEST_WRITE),
+            allocate,
+            sql!(own, self.node(), id),
+        ];
         if self.durable.transact(statements).await?[2] == 0 {
             return Ok(None);
         }

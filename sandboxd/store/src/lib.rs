@@ -153,6 +153,16 @@ impl Store {
         database::with_timeout(backend::postgres_version(&backend::postgres(url, 1)?)).await
     }
 
+    /// Whether [`Self::connect`] would migrate nothing. Older nodes can't start once it has.
+    pub async fn is_up_to_date(url: &str) -> Result<bool> {
+        Ok(backend::inspect_postgres(&backend::postgres(url, 1)?).await?.0)
+    }
+
+    /// Whether a cluster's database has a team or a node. It changes nothing.
+    pub async fn is_in_use(url: &str) -> Result<bool> {
+        Ok(backend::inspect_postgres(&backend::postgres(url, 1)?).await?.1)
+    }
+
     /// The name of the node that this acts for. It is empty outside a cluster.
     pub fn node(&self) -> &str {
         &self.node

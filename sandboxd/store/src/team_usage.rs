@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use jiff::Timestamp;
 
-use crate::artifacts::IS_USED;
+use crate::artifacts::USES;
 use crate::error::Result;
 use crate::sql::{Row, Sql, sql};
 use crate::{Store, TeamId};
@@ -158,7 +158,7 @@ impl Store {
              FROM files JOIN file_sizes ON sized_id = id JOIN \
              (SELECT DISTINCT team_id, file_id FROM parcel_files JOIN \
              ({TAGGED} UNION SELECT team_id, id FROM parcels WHERE team_id IS NOT NULL \
-             AND {IS_USED}) AS owned \
+             AND EXISTS (SELECT 1 FROM {USES})) AS owned \
              ON folder = parcel_id \
              WHERE NOT EXISTS (SELECT 1 FROM holders WHERE parcel_id = folder)) AS unheld \
              ON id = file_id WHERE NOT EXISTS (SELECT 1 FROM parcel_files JOIN holders \

@@ -170,7 +170,9 @@ async fn an_extent_is_reused_only_when_no_node_may_be_writing_or_mapping_it() {
     assert_eq!((extent.start, allocate(&two, "b").await), (6, None));
     two.finish_extent(&extent.id).await.unwrap();
     assert!(two.remove_node("one").await.unwrap());
-    assert_eq!(allocate(&two, "b").await.unwrap().start, 2);
+    assert_eq!(allocate(&two, "b").await, None);
+    let one = join(&url, "one", HOUR).await;
+    assert_eq!(allocate(&one, "b").await.unwrap().start, 2);
 
     let three = join(&url, "three", HOUR).await;
     assert_eq!(use_extent(&three, "a").await.unwrap().id, extent.id);

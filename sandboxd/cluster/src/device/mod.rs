@@ -95,7 +95,13 @@ impl SharedDevice {
         }
         let mut extents = self.store.own_extents(&self.id).await?;
         extents.retain(|it| it.is_written && files.contains(&it.file));
-        self.on_disk(move |disk| extents.iter().try_for_each(|it| disk.mount(it))).await
+        extents.retain(|it| self.copy_of(&it.file).is_none());
+        if extents.is_empty() {
+            return Ok(());
+        }
+        self.check_header().await?;
+        self.on_disk(move |disk| extents.iter().map(|it| disk.mount(it)).fold(Ok(()), Result::and))
+            .await
     }
 
     /// Whether it is time for [`Self::update`], and whether that is because of a change.
@@ -115,17 +121,18 @@ impl SharedDevice {
         let writing = Arc::new(self.writing.clone().lock_owned().await);
         self.release(false, &writing).await?;
         let missing = Vec::from_iter(files.iter().filter(|it| self.copy_of(it).is_none()).cloned());
+        let mut result = Ok(());
         for file in &missing {
-            self.write(file, file_store, &writing).await?;
+            result = result.and(self.write(file, file_store, &writing).await);
         }
-        self.attach(&missing).await?;
+        result = result.and(self.attach(&missing).await);
         // Fetching, hashing and uploading have left the node's own copies in the page cache.
         let shared = files
             .iter()
             .filter(|it| (has_changed || missing.contains(it)) && self.copy_of(it).is_some());
         let paths = Vec::from_iter(shared.map(|file| file_store.path(file, "")));
         let evict = |path| anyhow::Ok(fadvise(File::open(path)?, 0, None, Advice::DontNeed)?);
-        spawn_blocking(move || paths.into_iter().try_for_each(evict)).await?
+        result.and(spawn_blocking(move || paths.into_iter().try_for_each(evict)).await?)
     }
 
     async fn write(
@@ -141,9 +148,17 @@ impl SharedDevice {
         let Some(extent) = self.store.allocate_extent(&self.id, within, file, bytes).await? else {
             return Ok(());
         };
+        self.check_header().await?;
         let (id, file_store, writing) = (extent.id.clone(), file_store.clone(), writing.clone());
         self.on_disk(move |disk| (disk.write(&extent, &file_store), writing).0).await?;
         Ok(self.store.finish_extent(&id).await?)
+    }
+
+    /// Once it has been formatted again, other nodes allocate the same space under another id.
+    async fn check_header(&self) -> Result<()> {
+        let header = self.on_disk(|disk| Header::read(&disk.file)).await?;
+        ensure!(header.is_some_and(|it| it.id == self.id), "it has been erased; restart this node");
+        Ok(())
     }
 
     /// For a node that leaves.

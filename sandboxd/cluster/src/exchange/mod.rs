@@ -92,11 +92,18 @@ impl ArtifactExchange {
         let whole = file_store.list()?.into_iter().filter(|(id, path)| path.ends_with(id));
         let known =
             whole.filter_map(|(id, path)| Some((path.metadata().ok()?.ino(), id))).collect();
-        let exports = |name: &String| Exports::open(name, u64::from(settings.rdma_mib) << 20);
-        let rdma = settings.rdma_device.as_ref().map(exports).transpose();
+        // A node whose card has failed is still of use.
+        let rdma = settings.rdma_device.as_ref().and_then(|name| {
+            let exports = Exports::open(name, u64::from(settings.rdma_mib) << 20);
+            exports
+                .inspect_err(|it| {
+                    tracing::error!("TCP takes the place of cluster.rdma_device: {it:#}")
+                })
+                .ok()
+        });
         Ok(Self {
             device,
-            rdma: rdma.context("cluster.rdma_device")?,
+            rdma,
             swept_at: None.into(),
             released_files: Mutex::default(),
             trimmed_at: None.into(),

@@ -70,8 +70,9 @@ impl ArtifactExchange {
     /// Stops being a replica of an artifact.
     pub async fn release(&self, id: &str) -> Result<()> {
         let files = self.store.files(id).await?;
-        self.store.remove_replica(id).await?;
+        let removed = self.store.remove_replica(id).await;
         self.rdma.iter().for_each(|exports| exports.revoke(id));
+        removed?;
         self.released_files.lock().extend(files.into_iter().map(|file| file.id));
         self.device.iter().for_each(|device| device.note_change());
         Ok(())
@@ -79,7 +80,6 @@ impl ArtifactExchange {
 
     /// Removes the files that have been released. Now and then it looks at all the others too.
     pub async fn trim_file_store(&self) -> Result<()> {
-        self.rdma.iter().for_each(|exports| exports.expire());
         let Ok(_alone) = self.arrivals.try_write() else {
             return Ok(());
         };

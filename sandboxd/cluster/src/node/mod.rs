@@ -17,23 +17,23 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use sandboxd_admission::Admission;
 use sandboxd_artifacts::Artifacts;
-use sandboxd_common::{Error, Tasks};
+use sandboxd_common::{Error, Tasks, seconds};
 use sandboxd_sandbox::{Registry, StoppedVm};
 use sandboxd_scheduler::Scheduler;
 use sandboxd_snapshot::Hypervisor;
 use sandboxd_store::{Report, Store};
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use self::children::Child;
+use crate::bucket::BucketDown;
 use crate::cluster::Cluster;
 use crate::members::{Expelled, Members};
 use crate::peers::Peers;
 use crate::replication::Replicator;
 
-/// How long a node that stops waits for the sandboxes that it has paused to reach the bucket.
-const LAST_UPLOADS_TIMEOUT: Duration = Duration::from_secs(300);
+const UPLOAD_RETRY_DELAY: Duration = Duration::from_secs(2);
 
 /// Says how many builds are under way.
 pub struct BuildCount(pub Box<dyn Fn() -> usize + Send + Sync>);
@@ -136,15 +136,26 @@ impl Node {
         self.expelled.cancelled().await;
     }
 
+    /// For a daemon that has stopped its other work. The node may never come back.
+    pub async fn finish_uploads(&self) {
+        let (replicator, mut result) = (&self.parts.replicator, Ok(()));
+        let upload = async {
+            loop {
+                result = replicator.describe_all().await.and(replicator.upload_all().await);
+                match &result {
+                    Err(error) if error.is::<BucketDown>() => sleep(UPLOAD_RETRY_DELAY).await,
+                    _ => return,
+                }
+            }
+        };
+        let late = timeout(seconds(self.parts.cluster.settings.last_upload_seconds), upload).await;
+        if let Err(error) = result.and(late.map_err(Into::into)) {
+            tracing::error!("some snapshots are on this node alone until it is back: {error:#}");
+        }
+    }
+
     /// Hands its paused sandboxes to the other nodes. None of its sandboxes may be running.
     pub async fn leave(&self) -> Result<(), Error> {
-        let replicator = &self.parts.replicator;
-        let upload = async { replicator.describe_all().await.and(replicator.upload_all().await) };
-        if let Err(error) =
-            timeout(LAST_UPLOADS_TIMEOUT, upload).await.map_err(Into::into).flatten()
-        {
-            tracing::warn!("some snapshots are on this node alone until it is back: {error:#}");
-        }
         self.has_left.store(true, SeqCst);
         if let Some(device) = &self.parts.cluster.exchange.device
             && let Err(error) = device.release_all().await

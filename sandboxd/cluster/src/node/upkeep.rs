@@ -40,6 +40,10 @@ impl Node {
             it.parts.replicator.tidy(&it.parts.sandboxes).await?;
             it.parts.cluster.exchange.trim_file_store().await
         });
+        self.repeat("ending RDMA grants", Often, |it| async move {
+            it.parts.cluster.exchange.rdma.iter().for_each(|exports| exports.expire());
+            Ok(())
+        });
         self.repeat("trimming the shared pool", AfterRest, |it| async move {
             it.parts.cluster.exchange.trim_shared_pool().await
         });

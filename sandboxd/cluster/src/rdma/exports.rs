@@ -55,10 +55,11 @@ impl Exports {
         file_store: &FileStore,
         reader: &Endpoint,
     ) -> Result<Grant> {
-        let _alone = self.pinning.lock();
-        let known = self.by_artifact.lock().get(artifact).map(|export| export.domain.clone());
-        let (domain, new) = match known {
+        let known = || self.by_artifact.lock().get(artifact).map(|export| export.domain.clone());
+        let alone = known().is_none().then(|| self.pinning.lock());
+        let (domain, new) = match known() {
             Some(domain) => (domain, None),
+            None if alone.is_none() => anyhow::bail!("{artifact} has just been revoked"),
             None => self.pin(files, file_store).map(|new| (new.domain.clone(), Some(new)))?,
         };
         let (responder, mut all) = (domain.accept(reader)?, self.by_artifact.lock());

@@ -17,7 +17,7 @@ use crate::peers::Peers;
 use crate::source::{Source, Wanted};
 
 /// A guest may be waiting, and TCP needs no grant.
-const GRANT_TIMEOUT: Duration = Duration::from_secs(4);
+const GRANT_TIMEOUT: Duration = Duration::from_secs(2);
 /// After a failure, other files of the artifact don't try for this long.
 const REST: Duration = Duration::from_secs(60);
 

@@ -6,6 +6,9 @@ CREATE TABLE device_extents (
     start BIGINT NOT NULL,
     bytes BIGINT NOT NULL,
     file_id TEXT NOT NULL,
+    -- The data folder of the node that has allocated it, and when that was.
+    writer TEXT NOT NULL,
+    allocated_at BIGINT NOT NULL,
     -- Until this is true it has one user, which writes it. Afterwards it never changes.
     is_written BOOLEAN NOT NULL DEFAULT FALSE
 );

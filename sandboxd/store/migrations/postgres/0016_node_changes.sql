@@ -1,6 +1,5 @@
--- With these, a node reads what has changed, and not all that there is.
-
--- Each node's last change, apart from its lease and its load. A removed node keeps its row.
+-- Each node's last change, apart from its lease and its load, so that a node reads only what has
+-- changed. A removed node keeps its row.
 CREATE TABLE node_changes (
     changed_name TEXT PRIMARY KEY,
     number BIGSERIAL
@@ -25,13 +24,3 @@ CREATE CONSTRAINT TRIGGER note_changed AFTER UPDATE ON nodes DEFERRABLE INITIALL
     ) EXECUTE FUNCTION note_node_change();
 
 INSERT INTO node_changes SELECT name FROM nodes;
-
--- The artifacts that have lost a replica since garbage collection last looked.
-CREATE TABLE released_parcels (released_id TEXT PRIMARY KEY);
-
--- From now on, a file that no artifact has is always marked.
-UPDATE files SET released_at = 0
-    WHERE released_at IS NULL AND NOT EXISTS (SELECT 1 FROM parcel_files WHERE file_id = files.id);
-
-DROP INDEX holders_node;
-CREATE INDEX holders_node ON holders (node, parcel_id);
