@@ -23,6 +23,7 @@ from .report import heading, line, percentile
 RUNNING, PAUSED = 50, 200
 RATE, CLIENTS = 100, 32
 STORED = """
+BEGIN;
 CREATE TEMPORARY TABLE copies AS SELECT sandboxes.* FROM (SELECT MIN(id) AS first FROM sandboxes
     GROUP BY node) AS firsts JOIN sandboxes ON id = first, generate_series(1, {count});
 UPDATE copies SET id = md5(random()::TEXT), snapshot_id = gen_random_uuid(), snapshot_is_own = TRUE,
@@ -35,6 +36,7 @@ INSERT INTO parcel_files SELECT snapshot_id, n, snapshot_id || n
     FROM copies, generate_series(1, 4) AS n;
 INSERT INTO sandboxes SELECT * FROM copies;
 INSERT INTO sandbox_deadlines SELECT id, epoch, NULL, node FROM copies;
+COMMIT;
 VACUUM ANALYZE;
 CHECKPOINT;
 """

@@ -100,6 +100,7 @@ class Lab(Host):
         if self.machine:
             self.machine.kill()
             self.machine.wait()
+            self.machine = None
 
     def reboot(self) -> None:
         assert self.machine

@@ -25,7 +25,7 @@ def hosts():
 def pair(hosts):
     hosts.one.use()
     yield hosts
-    print(hosts.one.logs()[-4000:], hosts.two.logs()[-4000:])
+    print(*(it.logs()[-4000:] for it in (hosts.one, hosts.two) if it.lab.machine))
     hosts.one.kill_all()
 
 
@@ -133,3 +133,34 @@ def test_a_templates_space_is_kept_while_a_host_maps_it_and_freed_afterwards(pai
     assert run(sandboxes[1], "cat note") == "built"
     sandboxes[1].kill()
     wait_for("the second to let go", lambda: extents() == of_base, seconds=300)
+
+
+def test_a_host_that_dies_while_it_writes_harms_nobody(pair):
+    """It is the last test, since that host stays off."""
+    one, two = pair.one, pair.two
+    running = create_on(one)
+    expected = fill(running, 2)
+    create_on(two, memoryMB=384).kill()
+    unfinished = (
+        "SELECT start, bytes FROM device_extents JOIN extent_users ON extent_id = id "
+        "WHERE node = 'host-2' AND NOT is_written"
+    )
+    ((start, size),) = wait_for("a write", lambda: pair.database.query(unfinished), seconds=300)
+    two.lab.cut_power()
+    assert pair.database.query(unfinished) == [[start, size]]
+
+    create_on(one, memoryMB=320).kill()
+    own = "SELECT 1 FROM extent_users JOIN device_extents ON extent_id = id WHERE node = 'host-1'"
+    wait_for("its write", lambda: len(pair.database.query(f"{own} AND is_written")) > 2, 300)
+
+    def starts_on_device():
+        sandbox = create_on(one, memoryMB=320)
+        found = mapped_from_device(pair, one, sandbox).get("memory")
+        assert run(sandbox, "echo $((6 * 7))") == "42"
+        sandbox.kill()
+        return found
+
+    offset = wait_for("a guest on the device", starts_on_device, seconds=300)
+    assert not int(start) <= offset < int(start) + int(size)
+    assert pair.database.query(unfinished) == [[start, size]]
+    assert contents(running) == expected

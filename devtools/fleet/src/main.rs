@@ -53,8 +53,9 @@ fn main() -> Result<()> {
     };
     let obeyed =
         std::io::stdin().lines().try_for_each(|line| obey(line?).map(|it| println!("{it}")));
-    tokio.block_on(try_join_all(fleet.nodes.iter().map(FakeNode::remove_cgroups)))?;
     tokio.shutdown_background();
+    let cleaning = try_join_all(fleet.nodes.iter().map(FakeNode::remove_cgroups));
+    tokio::runtime::Runtime::new()?.block_on(cleaning)?;
     obeyed
 }
 

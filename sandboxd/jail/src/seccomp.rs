@@ -64,7 +64,7 @@ const SERVICE: &[c_long] = &[SYS_bind, SYS_connect];
 #[rustfmt::skip]
 const PAGER: &[c_long] = &[
     SYS_access, SYS_fsync, SYS_ftruncate, SYS_getdents64, SYS_geteuid, SYS_getuid, SYS_pread64,
-    SYS_pwrite64, SYS_readlink, SYS_rename, SYS_sendmmsg,
+    SYS_prlimit64, SYS_pwrite64, SYS_readlink, SYS_rename, SYS_sendmmsg,
 ];
 
 #[rustfmt::skip]

@@ -11,8 +11,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::error::Result;
-use crate::nodes::NOW;
-use crate::sql::{Json, Row, Sql, sql};
+use crate::sql::{Json, NOW, Row, Sql, sql};
 use crate::{Store, TeamId, random_hex};
 
 const SHARE_LOCK: &str = "SELECT pg_advisory_xact_lock_shared(hashtext('sandboxd parcels'))";

@@ -7,8 +7,7 @@ use std::time::Duration;
 use crate::Store;
 use crate::artifacts::{ANY_GIVEN, IS_HAD, TAKE_LOCK, USES};
 use crate::error::Result;
-use crate::nodes::NOW;
-use crate::sql::{Json, Row, sql};
+use crate::sql::{Json, NOW, Row, sql};
 
 const BATCH: usize = 500;
 

@@ -10,8 +10,7 @@ use crate::artifacts::{ANY_GIVEN, USES};
 use crate::backend::{self, NO_TIMEOUTS, for_postgres};
 use crate::database::Database;
 use crate::error::{Error, Result};
-use crate::nodes::NOW;
-use crate::sql::{Json, Row, Sql, sql};
+use crate::sql::{Json, NOW, Row, Sql, sql};
 use crate::tables::{TABLES, Table};
 use crate::{Base, Cause, FileRecord, Keep, Store, random_hex};
 

@@ -9,8 +9,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::error::Result;
-use crate::nodes::NOW;
-use crate::sql::{Row, Sql, sql};
+use crate::sql::{NOW, Row, Sql, sql};
 use crate::{Store, random_hex};
 
 /// A node that has been removed or replaced may only be stuck, so for this long, nobody else reuses

@@ -11,10 +11,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::error::{Error, Result};
-use crate::sql::{Json, Row, sql};
+use crate::sql::{Json, NOW, Row, sql};
 use crate::{Store, builds, claims, now};
-
-pub(crate) const NOW: &str = "(extract(epoch FROM clock_timestamp()) * 1000000)::BIGINT";
 
 /// What a daemon joins with.
 #[derive(Clone, Debug)]

@@ -14,6 +14,9 @@ use sqlx::sqlite::SqliteRow;
 
 use crate::error::Result;
 
+/// PostgreSQL's own time, in microseconds.
+pub(crate) const NOW: &str = "(extract(epoch FROM clock_timestamp()) * 1000000)::BIGINT";
+
 /// A statement, and the values of its `$1`, `$2` and so on.
 macro_rules! sql {
     ($text:expr $(, $value:expr)* $(,)?) => {

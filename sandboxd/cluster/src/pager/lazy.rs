@@ -153,7 +153,7 @@ impl Lazy {
             }
         };
         timeout(time_limit, keep_trying).await.map_err(|_| {
-            let errors = errors.iter().map(|(kind, error)| format!("; from a {kind}: {error}"));
+            let errors = errors.iter().map(|(kind, error)| format!("; {kind}: {error}"));
             anyhow!("chunk {number} of {} did not come{}", self.id, errors.collect::<String>())
         })
     }

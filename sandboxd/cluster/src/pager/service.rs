@@ -175,7 +175,7 @@ impl Service {
                 let image = Image { base: self.file(tree, &base)?, packs, patches };
                 // It is whole here, or its template is shown, unless the file store has been lost.
                 if let Some(file) = image.base.lazy().filter(|it| it.sources.read().1.is_empty()) {
-                    *file.sources.write() = (base.folder, self.sources("", &[])?);
+                    *file.sources.write() = (base.folder, self.sources(None, &[])?);
                 }
                 let image = tree.add(Content::Image(image));
                 tree.top.entry(name).or_insert(image);
@@ -206,17 +206,14 @@ impl Service {
         Ok(())
     }
 
-    fn sources(&self, artifact: &str, nodes: &[String]) -> Result<Vec<Arc<dyn Source>>> {
+    /// RDMA is used only for a `snapshot`.
+    fn sources(&self, snapshot: Option<&str>, nodes: &[String]) -> Result<Vec<Arc<dyn Source>>> {
         let (peers, bucket) = self.links.lock().clone().context("it has not been set up")?;
         let mut sources = self.shared.clone();
         // If its link has failed, trying each node by RDMA would take too long.
-        if let Some((device, address)) = self.rdma.clone().zip(nodes.first().cloned()) {
-            sources.push(Arc::new(RdmaSource::new(
-                device,
-                peers.clone(),
-                address,
-                artifact.into(),
-            )));
+        if let (Some(device), Some(id), Some(address)) = (&self.rdma, snapshot, nodes.first()) {
+            let source = RdmaSource::new(device.clone(), peers.clone(), address.clone(), id.into());
+            sources.push(Arc::new(source));
         }
         for address in nodes.iter().cloned() {
             sources.push(Arc::new(source::Node { peers: peers.clone(), address }));
@@ -226,7 +223,9 @@ impl Service {
     }
 
     fn show(&self, view: String, entries: &[Entry], nodes: &[String]) -> Result<()> {
-        let sources = self.sources(&view, nodes)?;
+        // A template is copied once, and its node would have to pin gibibytes for that.
+        let has_saved_pages = entries.iter().any(|entry| entry.path.starts_with("packs/"));
+        let sources = self.sources(has_saved_pages.then_some(&view), nodes)?;
         let (tree, mut files) = (&mut *self.tree.lock(), Vec::new());
         for entry in entries {
             let node = self.file(tree, entry)?;
