@@ -12,7 +12,7 @@ from devtools.lab_pair import LabNode, Pair, lab_pair
 from .cluster import fork, start
 from .report import MIB, heading, line
 
-DATA_MIB = 64
+DATA_MIB = 32
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

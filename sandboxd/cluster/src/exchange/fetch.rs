@@ -17,7 +17,7 @@ use crate::pager::{Entry, Request};
 
 /// How long to wait for a replica to describe an artifact that it has just made.
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long to wait for one chunk. A caller may be waiting too.
+/// How long to wait while no chunk comes. A caller may be waiting too.
 const CHUNK_TIMEOUT: Duration = Duration::from_secs(8);
 const MAX_SOURCES: usize = 3;
 

@@ -8,12 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use blake3::Hash;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::{Mutex, RwLock};
+use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{Entry, Traffic};
 use crate::chunk::{BLOCK, Blocks, CHUNK, Index, Piece, TABLE_BYTES, blocks_of, read_padded};
@@ -21,7 +22,34 @@ use crate::file_store::{FileStore, PART, TABLES};
 use crate::source::{Source, Wanted};
 
 const RETRY_DELAY: Duration = Duration::from_millis(300);
-const CHUNKS_AT_ONCE: usize = 8;
+/// For all the files of a request. With more, each would outlast its source's timeout on a slow link.
+const CHUNKS_AT_ONCE: usize = 16;
+
+/// What the files of one request share. It fails only when no chunk of any has come for a while.
+#[derive(Debug)]
+pub struct Progress {
+    turns: Semaphore,
+    last_chunk_at: Mutex<Instant>,
+    time_limit: Duration,
+}
+
+impl Progress {
+    pub fn new(time_limit: Duration) -> Self {
+        let (turns, last_chunk_at) = (Semaphore::new(CHUNKS_AT_ONCE), Instant::now().into());
+        Self { turns, last_chunk_at, time_limit }
+    }
+
+    async fn stalled(&self) {
+        let mut since = Instant::now();
+        loop {
+            sleep_until(since + self.time_limit).await;
+            match *self.last_chunk_at.lock() {
+                at if at > since => since = at,
+                _ => return,
+            }
+        }
+    }
+}
 
 #[derive(Debug)]
 pub struct Lazy {
@@ -98,17 +126,21 @@ impl Lazy {
 
     pub async fn read(&self, offset: u64, to: &mut [u8], time_limit: Duration) -> Result<()> {
         for (number, blocks) in blocks_of(offset..offset + to.len() as u64) {
-            self.get(number, blocks, time_limit).await?;
+            self.get(number, blocks, sleep(time_limit)).await?;
         }
         Ok(read_padded(&self.data.read(), to, offset)?)
     }
 
     /// Fetches the rest of the file, syncs it, and puts it in the file store under its id.
-    pub async fn fill(&self, time_limit: Duration) -> Result<()> {
+    pub async fn fill(&self, progress: &Progress) -> Result<()> {
+        let get = |number| async move {
+            let _turn = progress.turns.acquire().await?;
+            self.get(number, Blocks::MAX, progress.stalled()).await?;
+            *progress.last_chunk_at.lock() = Instant::now();
+            anyhow::Ok(())
+        };
         let chunks = stream::iter(self.chunks.keys().copied()).map(Ok);
-        chunks
-            .try_for_each_concurrent(CHUNKS_AT_ONCE, |it| self.get(it, Blocks::MAX, time_limit))
-            .await?;
+        chunks.try_for_each_concurrent(CHUNKS_AT_ONCE, get).await?;
         let mut unfinished = self.tables.lock().await;
         if let Some(tables) = unfinished.clone() {
             let data = self.data.read().try_clone()?;
@@ -124,7 +156,8 @@ impl Lazy {
         Ok(())
     }
 
-    pub async fn get(&self, number: u64, blocks: Blocks, time_limit: Duration) -> Result<()> {
+    /// Tries the sources in turn until `give_up` is ready.
+    pub async fn get(&self, number: u64, blocks: Blocks, give_up: impl Future) -> Result<()> {
         let lacks = |chunk: &Chunk| blocks & !chunk.here.load(SeqCst);
         let Some(chunk) = self.chunks.get(&number).filter(|chunk| lacks(chunk) != 0) else {
             return Ok(());
@@ -152,10 +185,13 @@ impl Lazy {
                 sleep(RETRY_DELAY).await;
             }
         };
-        timeout(time_limit, keep_trying).await.map_err(|_| {
-            let errors = errors.iter().map(|(kind, error)| format!("; {kind}: {error}"));
-            anyhow!("chunk {number} of {} did not come{}", self.id, errors.collect::<String>())
-        })
+        tokio::select! {
+            biased;
+            () = keep_trying => return Ok(()),
+            _ = give_up => {}
+        }
+        let errors = errors.iter().map(|(kind, error)| format!("; {kind}: {error}"));
+        bail!("chunk {number} of {} did not come{}", self.id, errors.collect::<String>())
     }
 
     async fn fetch(&self, source: &dyn Source, wanted: Wanted<'_>, chunk: &Chunk) -> Result<()> {
@@ -184,5 +220,23 @@ impl Lazy {
         }
         chunk.here.fetch_or(piece.settled(), SeqCst);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_request_stalls_only_when_no_chunk_has_come_for_the_time_limit() {
+        let (progress, began) = (Progress::new(Duration::from_secs(8)), Instant::now());
+        let trickle = async {
+            for _ in 0..3 {
+                sleep(Duration::from_secs(7)).await;
+                *progress.last_chunk_at.lock() = Instant::now();
+            }
+        };
+        tokio::join!(trickle, progress.stalled());
+        assert_eq!(began.elapsed().as_secs(), 3 * 7 + 8);
     }
 }

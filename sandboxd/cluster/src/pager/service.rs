@@ -20,7 +20,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
 use super::fs::Fs;
-use super::lazy::Lazy;
+use super::lazy::{Lazy, Progress};
 use super::tree::{Content, Image, Node, Tree};
 use super::wire::Answer;
 use super::{DEVICE_MOUNTS, Entry, FILE_STORE, MOUNT, Request, SOCKET, Traffic};
@@ -181,9 +181,10 @@ impl Service {
                 tree.top.entry(name).or_insert(image);
             }
             Request::Fetch { files, time_limit } => {
+                let progress = Progress::new(time_limit);
                 let fill = async |id: String| {
                     let file = self.tree.lock().file(&id).and_then(|node| node.lazy().cloned());
-                    file.context("a file is not shown")?.fill(time_limit).await
+                    file.context("a file is not shown")?.fill(&progress).await
                 };
                 stream::iter(files).map(Ok).try_for_each_concurrent(FILES_AT_ONCE, fill).await?;
             }
@@ -197,7 +198,7 @@ impl Service {
                     tokio::time::sleep(Duration::from_millis(10)).await;
                 };
                 // The daemon hangs up when its time is up.
-                file.get(chunk, blocks, Duration::from_secs(60)).await?;
+                file.get(chunk, blocks, tokio::time::sleep(Duration::from_secs(60))).await?;
             }
             Request::Keep(prefixes) => self.tree.lock().keep(&prefixes),
             Request::Count => {}

@@ -51,7 +51,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION count_sandbox() RETURNS TRIGGER LANGUAGE plpgsql AS $$
+CREATE FUNCTION count_sandbox() RETURNS TRIGGER LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     ran INTEGER := CASE WHEN TG_OP = 'INSERT' THEN 0 ELSE uses_quota(OLD.ended_at, OLD.paused) END;
     runs INTEGER := CASE WHEN TG_OP = 'DELETE' THEN 0 ELSE uses_quota(NEW.ended_at, NEW.paused) END;
@@ -82,7 +82,7 @@ CREATE CONSTRAINT TRIGGER count_changed AFTER UPDATE ON sandboxes DEFERRABLE INI
     EXECUTE FUNCTION count_sandbox();
 
 -- One statement may delete all of a team's names, so this runs once for each statement.
-CREATE FUNCTION count_names() RETURNS TRIGGER LANGUAGE plpgsql AS $$
+CREATE FUNCTION count_names() RETURNS TRIGGER LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
     PERFORM add_to_counts(team_id, 16 + pg_backend_pid() % 16, 0, 0, 0, COUNT(*) * TG_ARGV[0]::BIGINT)
         FROM changed GROUP BY team_id ORDER BY team_id;
@@ -140,7 +140,7 @@ CREATE TABLE team_bytes (
     in_bucket BIGINT NOT NULL DEFAULT 0
 );
 
-CREATE FUNCTION count_bytes() RETURNS TRIGGER LANGUAGE plpgsql AS $$
+CREATE FUNCTION count_bytes() RETURNS TRIGGER LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
     -- Every node may write this row each second, and measures again after a failure.
     IF TG_OP <> 'DELETE' THEN

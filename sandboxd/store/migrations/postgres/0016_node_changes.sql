@@ -6,7 +6,7 @@ CREATE TABLE node_changes (
 );
 CREATE INDEX node_changes_number ON node_changes (number);
 
-CREATE FUNCTION note_node_change() RETURNS TRIGGER LANGUAGE plpgsql AS $$
+CREATE FUNCTION note_node_change() RETURNS TRIGGER LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
     -- Changes then commit in the order of their numbers, so a reader misses none.
     PERFORM pg_advisory_xact_lock(hashtext('sandboxd nodes'));
