@@ -20,7 +20,7 @@ put lib/systemd/system/sandboxd.service <"$here/sandboxd.service"
 # The manual, and all that it links to.
 (cd "$here/.." && cp -r --parents --no-preserve=mode -t "$scratch/root/usr/share/doc/sandboxd" \
     README.md CHANGELOG.md LICENSE docs examples/*.py examples/harbor-task hypervisor-patches packaging/config.toml \
-    bench/agents/traces.toml sdk-python/src/sandboxd/_errors.py)
+    packaging/compose.yaml packaging/chart/values.yaml bench/agents/traces.toml sdk-python/src/sandboxd/_errors.py)
 "$binary" completions bash | put usr/share/bash-completion/completions/sandboxd
 "$binary" completions zsh | put usr/share/zsh/vendor-completions/_sandboxd
 "$binary" completions fish | put usr/share/fish/vendor_completions.d/sandboxd.fish
