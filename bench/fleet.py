@@ -103,7 +103,7 @@ def run(host: Host, runtime: str, options: argparse.Namespace) -> None:
     s3, costs = Seaweed(Place(host)), []
     try:
         s3.wait()
-        for count in options.nodes or (10, 200):
+        for count in sorted(options.nodes or (10, 200)):
             with fleet_of(host, count, s3) as fleet:
                 costs.append(measure(fleet, count, options.seconds))
     finally:
