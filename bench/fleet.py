@@ -3,13 +3,11 @@ behind PgBouncer, against a PostgreSQL that syncs its commits. All share this ma
 
 import argparse
 import json
-import os
 import resource
 import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -63,9 +61,7 @@ class Fleet:
     def cpu_seconds(self) -> list[float]:
         """Of the database, the pooler and the nodes."""
         pids = (self.pooler.process.pid, self.nodes.pid)
-        fields = (Path(f"/proc/{it}/stat").read_text().rsplit(")")[-1].split() for it in pids)
-        others = [(int(it[11]) + int(it[12])) / os.sysconf("SC_CLK_TCK") for it in fields]
-        return [self.database.cpu_seconds(), *others]
+        return [self.database.cpu_seconds(), *map(self.database.place.host.cpu_seconds, pids)]
 
     def cores_during(
         self, seconds: int, clients: int, gap_millis: int

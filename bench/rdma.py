@@ -2,7 +2,6 @@
 emulation of a card, so its work falls on the same emulated CPUs."""
 
 import argparse
-import os
 import time
 from statistics import median
 
@@ -21,8 +20,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def daemon_seconds(node: LabNode) -> float:
     assert node.process
-    fields = node.host.read(f"/proc/{node.process.pid}/stat").rsplit(")")[-1].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return node.host.cpu_seconds(node.process.pid)
 
 
 def measure(pair: Pair, source: str) -> tuple[float, ...]:

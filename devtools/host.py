@@ -124,6 +124,11 @@ class Host:
         """Where the host has that file of ours."""
         return path
 
+    def cpu_seconds(self, pid: int) -> float:
+        """Of one process, without its children."""
+        fields = self.read(f"/proc/{pid}/stat").rsplit(")")[-1].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
     def read(self, path: Path | str) -> str:
         return self.run(f"cat {shlex.quote(str(path))}")
 
